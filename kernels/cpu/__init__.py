@@ -1,0 +1,1 @@
+"""The tuned CPU kernels: C with vector extensions, compiled on the machine that runs it."""

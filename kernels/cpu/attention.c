@@ -1,0 +1,150 @@
+// Paged attention with a running softmax. Query rows (token, head) lie across the lanes of a vector, so the
+// softmax needs no sum across lanes, and both products are the same register tile as a linear layer's.
+#include "vector.h"
+
+#define KEYS 48    // Keys per block; a multiple of TILE.
+#define PANELS 4   // Panels of query rows that share one widened block of keys.
+#define LOW -1e30f // Stands in for -inf as a running maximum, so that differences stay numbers.
+
+// A cache row is [groups][width]. A group's key starts its row, and its value starts at `value_offset`.
+// The query comes in two parts, which together are as wide as the key.
+typedef struct { const float *data; i64 token_stride, head_stride, width; } Part;
+typedef struct { i64 sequence, group, first, rows; } Rows;
+typedef struct {
+    Part parts[2];
+    const char *cache;
+    i64 bf16, page_size, groups, width, value_offset, value_width, heads, causal;
+    const int32_t *query_starts, *lengths, *page_starts, *pages;
+    float scale;
+    const Rows *work;
+    i64 splits, total;  // Each split of the keys writes its own `total` rows.
+    float *out, *lse;
+} Job;
+
+static void widen(const Job *job, Rows rows, i64 first, i64 count, float *restrict keys) {
+    const int32_t *pages = job->pages + job->page_starts[rows.sequence];
+    for (i64 key = first, width = job->width; key < first + count; key++, keys += width) {
+        i64 at = ((pages[key / job->page_size] * job->page_size + key % job->page_size) * job->groups + rows.group) * width;
+        if (!job->bf16) memcpy(keys, (const float *)job->cache + at, width * sizeof(float));
+        else for (i64 i = 0; i < width; i++) {
+            uint32_t bits = (uint32_t)((const uint16_t *)job->cache)[at + i] << 16;
+            memcpy(keys + i, &bits, sizeof(float));
+        }
+    }
+}
+
+// Fold one block of keys into one panel of queries. A lane sees the block's first `visible` keys.
+static void absorb(const Job *job, const float *query, const float *keys, i64 count, const ivec visible[2],
+                   vec peak[2], vec mass[2], vec (*values)[2]) {
+    vec scores[KEYS][2], shrink[2];
+    const float *x[TILE];
+    for (i64 key = 0; key < count; key += TILE) {
+        vec sums[TILE][2] = {0};
+        for (int row = 0; row < TILE; row++) x[row] = keys + MIN(key + row, count - 1) * job->width;
+        tile(TILE, 0, x, 1, query, job->parts[0].width + job->parts[1].width, sums);
+        for (int row = 0; row < TILE; row++)
+            for (int half = 0; half < 2; half++)
+                scores[key + row][half] = choose((int)(key + row) < visible[half], sums[row][half], splat(-INFINITY));
+    }
+    for (int half = 0; half < 2; half++) {
+        vec top = peak[half];
+        for (i64 key = 0; key < count; key++) top = larger(top, scores[key][half]);
+        shrink[half] = exponential(peak[half] - top);
+        vec sum = mass[half] * shrink[half];
+        for (i64 key = 0; key < count; key++) sum += scores[key][half] = exponential(scores[key][half] - top);
+        peak[half] = top, mass[half] = sum;
+    }
+    for (i64 column = 0; column < job->value_width; column += TILE) {
+        vec sums[TILE][2];
+        for (int row = 0; row < TILE; row++) {
+            x[row] = keys + job->value_offset + MIN(column + row, job->value_width - 1);
+            for (int half = 0; half < 2; half++) sums[row][half] = values[column + row][half] * shrink[half];
+        }
+        tile(TILE, 0, x, job->width, scores, count, sums);
+        for (int row = 0; row < TILE; row++)
+            for (int half = 0; half < 2; half++) values[column + row][half] = sums[row][half];
+    }
+}
+
+static void attend_task(const void *argument, i64 index) {
+    const Job *job = argument;
+    Rows rows = job->work[index / job->splits];
+    i64 split = index % job->splits, panels = CEIL(rows.rows, PANEL), per_group = job->heads / job->groups;
+    i64 depth = job->parts[0].width + job->parts[1].width, length = job->lengths[rows.sequence];
+    float query[panels][depth][PANEL] __attribute__((aligned(64))), keys[KEYS * job->width];
+    vec values[panels][job->value_width + TILE][2] __attribute__((aligned(64))), peak[panels][2], mass[panels][2];
+    int32_t visible[PANELS * PANEL] = {0};
+    i64 targets[PANELS * PANEL];
+    memset(query, 0, sizeof(query)), memset(values, 0, sizeof(values)), memset(mass, 0, sizeof(mass));
+    for (i64 p = 0; p < panels; p++) peak[p][0] = peak[p][1] = splat(LOW);
+
+    for (i64 row = 0; row < rows.rows; row++) {
+        i64 token = job->query_starts[rows.sequence] + (rows.first + row) / per_group, k = 0;
+        i64 head = rows.group * per_group + (rows.first + row) % per_group;
+        visible[row] = job->causal ? length - (job->query_starts[rows.sequence + 1] - 1 - token) : length;
+        targets[row] = split * job->total + token * job->heads + head;
+        for (const Part *part = job->parts; part < job->parts + 2; part++)
+            for (i64 i = 0; i < part->width; i++)
+                query[row / PANEL][k++][row % PANEL] = job->scale * part->data[token * part->token_stride + head * part->head_stride + i];
+    }
+
+    i64 seen = MAX(0, visible[rows.rows - 1]), share = CEIL(CEIL(seen, KEYS), job->splits) * KEYS;
+    for (i64 first = split * share; first < MIN(seen, (split + 1) * share); first += KEYS) {
+        i64 count = MIN(KEYS, seen - first);
+        widen(job, rows, first, count, keys);
+        for (i64 p = 0; p < panels; p++) {
+            const ivec *limit = (const ivec *)(visible + p * PANEL);
+            ivec left[2] = {limit[0] - (int)first, limit[1] - (int)first};
+            absorb(job, query[p][0], keys, count, left, peak[p], mass[p], values[p]);
+        }
+    }
+
+    for (i64 row = 0; row < rows.rows; row++) {
+        i64 p = row / PANEL, half = row % PANEL / LANES, lane = row % LANES;
+        float sum = mass[p][half][lane], inverse = sum == 0 ? 0 : 1 / sum;
+        job->lse[targets[row]] = peak[p][half][lane] + logf(sum);
+        for (i64 i = 0; i < job->value_width; i++)
+            job->out[targets[row] * job->value_width + i] = values[p][i][half][lane] * inverse;
+    }
+}
+
+// Combine the splits' results by their log-sum-exps.
+static void merge(const Job *job, float *out, float *lse) {
+    for (i64 row = 0, width = job->value_width; row < job->total; row++) {
+        float top = LOW, sum = 0;
+        for (i64 at = row; at < job->splits * job->total; at += job->total) top = MAX(top, job->lse[at]);
+        for (i64 at = row; at < job->splits * job->total; at += job->total) sum += expf(job->lse[at] - top);
+        lse[row] = top + logf(sum);
+        float *restrict merged = memset(out + row * width, 0, width * sizeof(float));
+        for (i64 at = row; sum != 0 && at < job->splits * job->total; at += job->total) {
+            float weight = expf(job->lse[at] - top) / sum;
+            for (i64 i = 0; i < width; i++) merged[i] += weight * job->out[at * width + i];
+        }
+    }
+}
+
+void attend(Pool *pool, const float *first, i64 first_token, i64 first_head, i64 first_width,
+            const float *second, i64 second_token, i64 second_head, i64 second_width, i64 heads,
+            const char *cache, i64 bf16, i64 page_size, i64 groups, i64 width, i64 value_offset, i64 value_width,
+            i64 sequences, const int32_t *query_starts, const int32_t *lengths, const int32_t *page_starts,
+            const int32_t *pages, i64 causal, double scale, float *out, float *lse) {
+    i64 total = query_starts[sequences] * heads, count = 0, longest = 0;
+    Rows *work = malloc((sequences * groups + total / (PANELS * PANEL) + 1) * sizeof(Rows));
+    for (i64 s = 0; s < sequences; s++) {
+        i64 rows = (query_starts[s + 1] - query_starts[s]) * (heads / groups);
+        longest = MAX(longest, lengths[s]);
+        for (i64 group = 0; group < groups; group++)
+            for (i64 row = 0; row < rows; row += PANELS * PANEL)
+                work[count++] = (Rows){s, group, row, MIN(PANELS * PANEL, rows - row)};
+    }
+    // With too few query rows to occupy the threads, share out the keys as well.
+    i64 splits = MAX(1, MIN(4 * (pool_threads(pool) - 1) / MAX(1, count), longest / (2 * KEYS)));
+    float *partial = splits > 1 ? malloc(splits * total * (value_width + 1) * sizeof(float)) : NULL;
+    Job job = {{{first, first_token, first_head, first_width}, {second, second_token, second_head, second_width}},
+               cache, bf16, page_size, groups, width, value_offset, value_width, heads, causal,
+               query_starts, lengths, page_starts, pages, scale, work, splits, total,
+               partial ? partial + splits * total : out, partial ? partial : lse};
+    pool_run(pool, attend_task, &job, count * splits);
+    if (partial) merge(&job, out, lse);
+    free(partial), free(work);
+}

@@ -1,0 +1,73 @@
+// Work on one token at a time: norms, rotary turns, cache writes and draws.
+#include "vector.h"
+
+static void normalize(const float *x, i64 width, const float *weight, float epsilon, float *restrict y) {
+    vec squares = {0};
+    float sum = 0;
+    i64 i = 0;
+    for (; i + LANES <= width; i += LANES) squares += *(const vec *)(x + i) * *(const vec *)(x + i);
+    for (; i < width; i++) sum += x[i] * x[i];
+    for (int lane = 0; lane < LANES; lane++) sum += squares[lane];
+    float inverse = 1 / sqrtf(sum / width + epsilon);
+    for (i = 0; i < width; i++) y[i] = x[i] * inverse * weight[i];
+}
+
+void norm(float *x, i64 tokens, i64 stride, i64 width, const float *add, const float *weight, double epsilon, float *y) {
+    for (i64 token = 0; token < tokens; token++, x += stride) {
+        if (add) for (i64 i = 0; i < width; i++) x[i] += add[token * width + i];
+        normalize(x, width, weight, epsilon, y + token * width);
+    }
+}
+
+static void rotate(float *restrict x, const float *turns, i64 width) {
+    for (i64 i = 0; i < width; i += 2) {
+        float even = x[i], odd = x[i + 1];
+        x[i] = even * turns[i] - odd * turns[i + 1];
+        x[i + 1] = odd * turns[i] + even * turns[i + 1];
+    }
+}
+
+void rotate_and_store(float *query, i64 tokens, i64 heads, i64 token_stride, i64 head_stride, const float *rows,
+                      i64 row_stride, i64 latent, i64 rope, const float *weight, double epsilon, const float *turns,
+                      const int32_t *slots, void *cache, i64 bf16) {
+    i64 width = latent + rope;
+    float row[width];
+    for (i64 token = 0; token < tokens; token++, turns += rope, rows += row_stride) {
+        for (i64 head = 0; head < heads; head++) rotate(query + token * token_stride + head * head_stride, turns, rope);
+        if (slots[token] < 0) continue;
+        normalize(rows, latent, weight, epsilon, row);
+        rotate(memcpy(row + latent, rows + latent, rope * sizeof(float)), turns, rope);
+        if (!bf16) memcpy((float *)cache + slots[token] * width, row, sizeof(row));
+        else for (i64 i = 0; i < width; i++) {
+            uint32_t bits;
+            memcpy(&bits, row + i, sizeof(bits));
+            ((uint16_t *)cache)[slots[token] * width + i] = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // Ties to even.
+        }
+    }
+}
+
+typedef struct { const float *logits; const i64 *keys; i64 *drawn, vocabulary; } Draw;
+
+INLINE uint32_t scramble(uint32_t bits) {
+    bits = (bits ^ bits >> 16) * 0x21f0aaadu;
+    bits = (bits ^ bits >> 15) * 0x735a2d97u;
+    return bits ^ bits >> 15;
+}
+
+static void draw_task(const void *argument, i64 row) {
+    const Draw *job = argument;
+    const float *logits = job->logits + row * job->vocabulary;
+    float best = -INFINITY;
+    job->drawn[row] = 0;
+    for (i64 token = 0; token < job->vocabulary; token++) {
+        uint32_t bits = scramble(scramble(token ^ job->keys[2 * row]) ^ job->keys[2 * row + 1]);
+        // Each leading zero adds at most ln 2 to the noise, which rules out nearly every token without a logarithm.
+        if (logits[token] + 0.6932f * (__builtin_clz(bits | 1) + 2) < best) continue;
+        float score = logits[token] - logf(-log1pf(-MIN((bits + 0.5f) * 0x1p-32f, 1 - 0x1p-24f)));
+        if (score > best) best = score, job->drawn[row] = token;
+    }
+}
+
+void draw(Pool *pool, const float *logits, i64 rows, i64 vocabulary, const i64 *keys, i64 *drawn) {
+    pool_run(pool, draw_task, &(Draw){logits, keys, drawn, vocabulary}, rows);
+}

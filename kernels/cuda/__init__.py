@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA GPUs: our own in Triton, and FlashInfer's attention."""

@@ -1,0 +1,154 @@
+"""The kernel interface, written in plain torch. Every other backend overrides it and is tested against it.
+
+Inputs may be views, as long as their last dimension is dense.
+"""
+
+import math
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+
+from latentserve.kernels.types import NO_SLOT, Attention, AttentionShape, Capacity, Matrices, PageTable, Routing
+
+
+class Kernels:
+    name = "reference"
+    graphs = False  # Whether a decode step runs without the host, so that a CUDA graph can hold it.
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype  # Of the weights and the cache.
+        self.activations = dtype
+
+    def pack(self, matrices: Iterable[Tensor], count: int, outputs: int, inputs: int) -> Matrices:
+        """Take weights in one at a time, so that loading never holds a second copy of the stack."""
+        data = torch.empty(count, outputs, inputs, dtype=self.dtype, device=self.device)
+        for target, matrix in zip(data, matrices, strict=True):
+            target.copy_(matrix)
+        return Matrices(data, count, outputs, inputs)
+
+    def linear(self, x: Tensor, weight: Matrices) -> Tensor:
+        """[tokens, inputs] to [tokens, outputs]."""
+        return F.linear(x, weight.data[0])
+
+    def head_linear(self, x: Tensor, weights: Matrices) -> Tensor:
+        """[tokens, heads, inputs] to [tokens, heads, outputs], each head through its own matrix."""
+        out = x.new_empty(len(x), weights.count, weights.outputs)
+        torch.bmm(x.transpose(0, 1), weights.data.mT, out=out.transpose(0, 1))
+        return out
+
+    def mlp(self, x: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
+        """A SwiGLU block. Gate and up rows alternate in `gate_up`."""
+        return self.linear(swiglu(self.linear(x, gate_up)), down)
+
+    def route(self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Return each token's experts (int32) and their weights (float32), both [tokens, chosen].
+
+        gate: [experts, hidden] and bias: [experts], both float32.
+        """
+        logits = F.linear(x.float(), gate)
+        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
+        merit = scores + bias  # The bias picks the experts; it must not weigh them.
+        if routing.groups_chosen < routing.groups:
+            grouped = merit.unflatten(1, (routing.groups, -1))
+            ranks = grouped.topk(routing.best_per_group).values.sum(-1)
+            shut = torch.ones_like(ranks, dtype=torch.bool).scatter_(1, ranks.topk(routing.groups_chosen)[1], False)
+            merit = grouped.masked_fill(shut[..., None], -math.inf).flatten(1)
+        experts = merit.topk(routing.chosen).indices
+        weights = scores.gather(1, experts)
+        if routing.normalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return experts.int(), weights * routing.scale
+
+    def moe(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
+        """The weighted sum of each token's experts. A number outside the stack is another rank's, and adds nothing."""
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert in experts.unique().tolist():
+            if 0 <= expert < gate_up.count:
+                tokens, places = torch.where(experts == expert)
+                hidden = swiglu(F.linear(x[tokens], gate_up.data[expert]))
+                out.index_add_(0, tokens, F.linear(hidden, down.data[expert]) * weights[tokens, places, None])
+        return out.to(x.dtype)
+
+    def norm(self, x: Tensor, weight: Tensor, epsilon: float, add: Tensor | None = None) -> Tensor:
+        """RMS norm of [tokens, width] by a float32 weight. `add` is first added to `x`, in place."""
+        if add is not None:
+            x += add
+        return F.rms_norm(x.float(), weight.shape, weight, epsilon).to(x.dtype)
+
+    def rotate_and_store(
+        self, query_rope: Tensor, rows: Tensor, weight: Tensor, epsilon: float, turns: Tensor, slots: Tensor, cache: Tensor
+    ) -> None:
+        """Rotate the queries in place, and write [normed latent | rotated key] to each token's slot.
+
+        rows: [tokens, latent + rope]; turns: [tokens, rope / 2, (cos, sin)] in float32; slots: [tokens] in int32.
+        """
+        query_rope.copy_(rotate(query_rope, turns[:, None]))
+        latent, key = rows.tensor_split([len(weight)], dim=1)
+        rows = torch.cat([self.norm(latent, weight, epsilon), rotate(key, turns)], dim=1)
+        live = slots != NO_SLOT
+        cache.flatten(0, 1)[slots[live]] = rows[live].to(cache.dtype)
+
+    def attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> Attention:
+        return ReferenceAttention(shape)
+
+    def expanded_attention(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Ordinary causal attention of one sequence's last tokens. All three are [tokens, heads, width]."""
+        mask = causal_lower_right(len(query), len(key))
+        query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)[0].transpose(0, 1)
+
+    def draw(self, logits: Tensor, keys: Tensor) -> Tensor:
+        """Draw one token per row of float32 logits. The noise is a function of the row's key and the token alone.
+
+        keys: [rows, 2], two 32-bit words in int64. Each token gets an exponential waiting time, shortened by its
+        probability, and the first to arrive wins. Unlike a search of cumulative sums, this lets rounding in the
+        logits change the result only in a near tie.
+        """
+        tokens = torch.arange(logits.shape[1], device=logits.device)
+        bits = scramble(scramble(tokens ^ keys[:, :1]) ^ keys[:, 1:])
+        uniform = ((bits.float() + 0.5) * 2.0**-32).clamp_(max=1 - 2.0**-24)
+        return (logits - (-(-uniform).log1p()).log()).argmax(-1)
+
+
+class ReferenceAttention:
+    def __init__(self, shape: AttentionShape) -> None:
+        self.shape = shape
+
+    def plan(self, table: PageTable, causal: bool) -> None:
+        self.causal = causal
+        self.starts = table.query_starts.tolist()
+        self.slots = [table.slots(sequence, self.shape.page_size) for sequence in range(len(table.lengths))]
+
+    def run(self, query: Tensor, query_rope: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
+        whole = torch.cat([query, query_rope], dim=-1).float()
+        out, lse = query.new_empty(query.shape), whole.new_empty(query.shape[:2])
+        for start, end, slots in zip(self.starts, self.starts[1:], self.slots, strict=False):
+            rows = cache.flatten(0, 1)[slots].float()
+            scores = whole[start:end] @ rows.T * self.shape.scale
+            if self.causal:
+                ahead = scores.new_ones(end - start, len(rows)).triu(len(rows) - (end - start) + 1)
+                scores.masked_fill_(ahead[:, None].bool(), -math.inf)
+            lse[start:end] = scores.logsumexp(-1)
+            out[start:end] = scores.softmax(-1).nan_to_num() @ rows[:, : self.shape.latent]
+        return out, lse
+
+
+def swiglu(x: Tensor) -> Tensor:
+    return F.silu(x[:, 0::2]) * x[:, 1::2]
+
+
+def rotate(x: Tensor, turns: Tensor) -> Tensor:
+    """Turn each pair of neighbours in the last dimension."""
+    even, odd, cos, sin = x[..., 0::2], x[..., 1::2], turns[..., 0], turns[..., 1]
+    return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2).to(x.dtype)
+
+
+def scramble(bits: Tensor) -> Tensor:
+    """A 32-bit integer hash. The multipliers are under 2^31, so int64 holds the products."""
+    bits = (bits ^ (bits >> 16)) * 0x21F0AAAD & 0xFFFFFFFF
+    bits = (bits ^ (bits >> 15)) * 0x735A2D97 & 0xFFFFFFFF
+    return bits ^ (bits >> 15)

@@ -1,0 +1,83 @@
+"""The values that cross the kernel interface."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+NO_SLOT = -1  # The write slot of a token that must leave the cache untouched, such as padding.
+
+
+class KernelsUnavailable(RuntimeError):
+    """A backend cannot run on this machine; the message says why."""
+
+
+@dataclass(frozen=True, slots=True)
+class Matrices:
+    """A stack of weight matrices, each [outputs, inputs], in the layout that its backend chose."""
+
+    data: Tensor
+    count: int
+    outputs: int
+    inputs: int
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """How a layer picks experts. With one group, the choice is a plain top-k."""
+
+    chosen: int
+    groups: int
+    groups_chosen: int
+    best_per_group: int  # A group ranks by the sum of this many of its best experts: 1 or 2.
+    sigmoid: bool  # Otherwise softmax.
+    normalize: bool
+    scale: float
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionShape:
+    """What stays the same in every call of one rank's latent attention."""
+
+    heads: int
+    latent: int
+    rope: int
+    page_size: int
+    scale: float
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """The size of a decode batch whose buffers never move, so that a CUDA graph can replay it."""
+
+    sequences: int
+    pages: int
+
+
+@dataclass(frozen=True, slots=True)
+class PageTable:
+    """Where each sequence's queries and keys are, in int32 on the host. The queries are a sequence's last tokens."""
+
+    query_starts: Tensor  # [sequences + 1]
+    lengths: Tensor  # [sequences], the number of keys
+    page_starts: Tensor  # [sequences + 1]
+    pages: Tensor  # Every sequence's pages, end to end, and no more than its length needs.
+
+    def slots(self, sequence: int, page_size: int) -> Tensor:
+        """The cache rows of one sequence's keys, in order."""
+        pages = self.pages[self.page_starts[sequence] : self.page_starts[sequence + 1]].long()
+        return (pages[:, None] * page_size + torch.arange(page_size)).flatten()[: self.lengths[sequence]]
+
+
+class Attention(Protocol):
+    """Absorbed latent attention over a paged cache: planned once per step, run once per layer."""
+
+    def plan(self, table: PageTable, causal: bool) -> None: ...
+
+    def run(self, query: Tensor, query_rope: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the output [tokens, heads, latent] and the natural-log log-sum-exp [tokens, heads].
+
+        query: [tokens, heads, latent]; query_rope: [tokens, heads, rope]; cache: [pages, page_size, latent + rope].
+        A query that sees no key gives zeros and -inf.
+        """

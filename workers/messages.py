@@ -1,0 +1,118 @@
+"""What passes between the ingress, the router and the ranks. Plain values: reading them needs no torch."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Finish = Literal["stop", "length", "error"]
+
+
+class StartupError(Exception):
+    """The server cannot start. The message is one line that names the cause and the way out."""
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """How a group runs. The fields are the flags of the same names; `model` is None for the demo."""
+
+    model: str | None = None
+    dtype: str = "auto"
+    kernels: str = "auto"
+    cache_tokens: int | None = None
+    max_context: int | None = None
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFacts:
+    """What the ingress needs to know of a checkpoint."""
+
+    folder: str
+    vocabulary: int
+    context: int
+    end_tokens: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class EngineFacts:
+    """What a group settled on as it started."""
+
+    kernels: str
+    dtype: str
+    cache_tokens: int
+
+
+class Key(NamedTuple):
+    request: str
+    choice: int
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Every default is already filled in, so that a second attempt draws what the first would have."""
+
+    seed: int
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    stop_tokens: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class Submit:
+    """A request's whole state. Submitting it again, with the tokens generated so far, resumes it."""
+
+    key: Key
+    prompt: list[int]
+    sampling: Sampling
+    generated: list[int] = field(default_factory=list)
+    arrived: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Abort:
+    key: Key
+
+
+@dataclass(frozen=True, slots=True)
+class Clear:
+    """Drop every request: they belonged to a router that is gone."""
+
+
+Command = Submit | Abort | Clear
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    key: Key
+    position: int  # How many generated tokens come before these.
+    tokens: list[int]
+    finish: Finish | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    running: int = 0
+    waiting: int = 0
+    preemptions: int = 0
+    cache_tokens_in_use: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """Rank 0's one message per step."""
+
+    outputs: list[Output]
+    load: Load
+
+
+@dataclass(frozen=True, slots=True)
+class RankStatus:
+    rank: int
+    pid: int
+    node: str
+    loaded: float = 0.0  # The share of its weights that the rank has read.
+    facts: EngineFacts | None = None  # Set once the rank can generate.
+    error: str | None = None

@@ -1,0 +1,1 @@
+"""One decoder for every family, split over the ranks."""

@@ -1,0 +1,27 @@
+"""A step as the model sees it."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from latentserve.kernels.types import Attention
+
+
+@dataclass(frozen=True, slots=True)
+class Expanded:
+    """A chunk of prefill that attends to expanded keys and values."""
+
+    tokens: slice
+    slots: Tensor  # The cache rows of its sequence, up to its own last.
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """The first `absorbed` tokens go through `attention`, which is already planned; `expanded` covers the rest."""
+
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]
+    logit_rows: Tensor | None  # The tokens that need logits; None for all.
+    attention: Attention
+    absorbed: int
+    expanded: list[Expanded]

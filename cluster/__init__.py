@@ -1,0 +1,1 @@
+"""The command line, the Serve app and the HTTP API."""

@@ -80,7 +80,14 @@ class Kernels:
         return F.rms_norm(x.float(), weight.shape, weight, epsilon).to(x.dtype)
 
     def rotate_and_store(
-        self, query_rope: Tensor, rows: Tensor, weight: Tensor, epsilon: float, turns: Tensor, slots: Tensor, cache: Tensor
+        self,
+        query_rope: Tensor,
+        rows: Tensor,
+        weight: Tensor,
+        epsilon: float,
+        turns: Tensor,
+        slots: Tensor,
+        cache: Tensor,
     ) -> None:
         """Rotate the queries in place, and write [normed latent | rotated key] to each token's slot.
 

@@ -6,14 +6,16 @@ Plain sockets on the host: reading them never stalls a GPU, and an idle rank sle
 import secrets
 import socket
 import struct
+from datetime import timedelta
 
 import torch
-from torch.distributed import Store
+from torch.distributed import Store, TCPStore
 
 from latentserve.workers.layout import Layout
 
 HEADER = struct.Struct("<qq?")  # Step number, length in bytes, error flag. With the flag set, a message follows.
 HELLO = struct.Struct("<32si")  # The group's secret and a rank.
+PATIENCE = timedelta(days=1)  # For the slowest rank's download. Whoever started the ranks watches for dead ones.
 
 
 class GroupError(RuntimeError):
@@ -73,6 +75,17 @@ class Control:
             return receive(self.peers[rank], length)
         except OSError as error:
             raise GroupError(f"Rank {rank} did not answer at step {self.step} ({error}).") from error
+
+
+def open_store(host: str) -> TCPStore:
+    """Left to itself, a TCPStore listens on every interface."""
+    server = listen(host)
+    port = server.getsockname()[1]
+    return TCPStore(host, port, is_master=True, timeout=PATIENCE, master_listen_fd=server.detach())
+
+
+def join_store(host: str, port: int) -> TCPStore:
+    return TCPStore(host, port, timeout=PATIENCE)
 
 
 def answer(store: Store, size: int, host: str, deadline: float) -> dict[int, socket.socket]:

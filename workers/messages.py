@@ -1,9 +1,13 @@
 """What passes between the ingress, the router and the ranks. Plain values: reading them needs no torch."""
 
+import asyncio
+import contextlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 Finish = Literal["stop", "length", "error"]
+T = TypeVar("T")
 
 
 class StartupError(Exception):
@@ -21,6 +25,9 @@ class Options:
     max_context: int | None = None
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
+    tensor_parallel: int = 1
+    device: str = "cpu"
+    step_timeout: float = 120.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +75,7 @@ class Submit:
     sampling: Sampling
     generated: list[int] = field(default_factory=list)
     arrived: float = 0.0
+    crashes: int = 0  # How many groups have gone down while they held it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +121,30 @@ class RankStatus:
     rank: int
     pid: int
     node: str
+    restarts: int  # Of its group. The ranks keep the count, because they outlive routers.
     loaded: float = 0.0  # The share of its weights that the rank has read.
     facts: EngineFacts | None = None  # Set once the rank can generate.
     error: str | None = None
+
+
+class Mailbox(Generic[T]):
+    """A queue whose one reader takes everything at once, so that steps merge when it is behind."""
+
+    def __init__(self) -> None:
+        self.items: list[T] = []
+        self.rung = asyncio.Event()
+
+    def put(self, items: Iterable[T] = ()) -> None:
+        """With no items, this only wakes the reader."""
+        self.items += items
+        self.rung.set()
+
+    async def take(self, patience: float | None = None) -> list[T]:
+        """Empty if nothing came within `patience` seconds."""
+        if not self.rung.is_set():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await self.rung.wait()
+        items, self.items = self.items, []
+        self.rung.clear()
+        return items

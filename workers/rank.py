@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
 from queue import SimpleQueue
 from typing import NoReturn
 
@@ -15,7 +14,7 @@ from latentserve.kernels.types import KernelsUnavailable
 from latentserve.workers.checkpoint.locate import locate
 from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.collectives import connect, poll
-from latentserve.workers.control import Control, listen
+from latentserve.workers.control import Control
 from latentserve.workers.engine import Engine
 from latentserve.workers.memory import cache_pages
 from latentserve.workers.messages import Command, EngineFacts, Options, Report, StartupError
@@ -27,7 +26,6 @@ from latentserve.workers.runner import Runner
 from latentserve.workers.scheduler import Scheduler
 
 STEP_TOKENS = {"cpu": 1024, "cuda": 8192}  # The default of --max-num-batched-tokens.
-PATIENCE = timedelta(days=1)  # For the slowest rank's download. Whoever started the ranks watches for dead ones.
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +47,7 @@ class Rank:
     ) -> None:
         store, rank, size, device = seat.store, seat.rank, seat.size, torch.device(seat.device)
         if device.type == "cuda":
+            device = torch.device("cuda", device.index or 0)  # Ray shows each rank its own GPU alone.
             torch.cuda.set_device(device)
         neighbours = poll(store, "host", rank, size, seat.host).count(seat.host)
         threads = max(1, seat.cores // neighbours)
@@ -91,14 +90,3 @@ class Rank:
         except Exception as error:
             self.control.close(str(error))
             raise
-
-
-def open_store(host: str) -> dist.TCPStore:
-    """Left to itself, a TCPStore listens on every interface."""
-    server = listen(host)
-    port = server.getsockname()[1]
-    return dist.TCPStore(host, port, is_master=True, timeout=PATIENCE, master_listen_fd=server.detach())
-
-
-def join_store(host: str, port: int) -> dist.TCPStore:
-    return dist.TCPStore(host, port, timeout=PATIENCE)

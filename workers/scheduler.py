@@ -114,7 +114,9 @@ class Scheduler:
     def _make_room(self) -> bool:
         """Give each running sequence a slot for its next token, at the cost of the youngest if need be."""
         for sequence in list(self.running.values()):
-            while sequence.key in self.running and not self.pool.extend(sequence.pages, sequence.planned + sequence.due):
+            while sequence.key in self.running and not self.pool.extend(
+                sequence.pages, sequence.planned + sequence.due
+            ):
                 if self.steps_in_flight:
                     return False  # That step still uses its pages. Let it land; it may free some, too.
                 self._preempt(max(self.running.values()))

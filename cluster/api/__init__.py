@@ -1,0 +1,1 @@
+"""The OpenAI-compatible routes: thin translations onto one generation path."""

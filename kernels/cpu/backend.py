@@ -75,7 +75,14 @@ class CpuKernels(Kernels):
         return out
 
     def rotate_and_store(
-        self, query_rope: Tensor, rows: Tensor, weight: Tensor, epsilon: float, turns: Tensor, slots: Tensor, cache: Tensor
+        self,
+        query_rope: Tensor,
+        rows: Tensor,
+        weight: Tensor,
+        epsilon: float,
+        turns: Tensor,
+        slots: Tensor,
+        cache: Tensor,
     ) -> None:
         tokens, heads, rope = query_rope.shape
         self.native.rotate_and_store(

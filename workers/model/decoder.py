@@ -71,4 +71,6 @@ class Decoder:
         parts = self.ranks.gather(F.pad(own, (0, max(widths) - own.shape[1])) if own.shape[1] < max(widths) else own)
         if parts is None:
             return None
-        return (torch.cat([part[:, :n] for part, n in zip(parts, widths, strict=True)], 1) if widths[1:] else own).float()
+        return (
+            torch.cat([part[:, :n] for part, n in zip(parts, widths, strict=True)], 1) if widths[1:] else own
+        ).float()

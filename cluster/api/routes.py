@@ -1,0 +1,64 @@
+"""The HTTP routes."""
+
+import time
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from latentserve.cluster.api.chat import ChatRequest, chat
+from latentserve.cluster.api.completions import CompletionRequest, complete
+from latentserve.cluster.api.wire import read_body
+from latentserve.cluster.errors import ApiError
+from latentserve.cluster.generation import Generator
+
+
+def create_api(generator: Generator) -> FastAPI:
+    # The interactive pages would load scripts from elsewhere.
+    api = FastAPI(title="latentserve", docs_url=None, redoc_url=None)
+    api.add_exception_handler(ApiError, refuse)
+    api.add_exception_handler(HTTPException, refuse)
+    card = {"id": generator.settings.name, "object": "model", "created": int(time.time()), "owned_by": "latentserve"}
+    card["max_model_len"] = generator.model.context
+
+    @api.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        return await chat(generator, await read_body(request, ChatRequest))
+
+    @api.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        return await complete(generator, await read_body(request, CompletionRequest))
+
+    @api.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [card]}
+
+    @api.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        generator.check_model(name)
+        return card
+
+    @api.get("/health")
+    async def health() -> dict[str, str]:
+        if not generator.link.ready:
+            raise ApiError("No group can generate now.", status=503)
+        return {"status": "ok"}
+
+    @api.get("/v1/cluster")
+    async def cluster() -> dict[str, Any]:
+        try:
+            return dict(await generator.link.call("describe"))
+        except Exception as error:
+            raise ApiError("The router is being replaced; try again shortly.", status=503) from error
+
+    return api
+
+
+async def refuse(request: Request, error: Exception) -> Response:
+    headers = None
+    if isinstance(error, HTTPException):
+        headers = error.headers
+        error = ApiError(f"{request.method} {request.url.path}: {error.detail}.", status=error.status_code)
+    assert isinstance(error, ApiError)
+    return JSONResponse(error.body, error.status, headers)

@@ -1,0 +1,56 @@
+"""The Serve app: ingress replicas in front of one router."""
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI
+from ray import serve
+
+from latentserve.cluster import replica
+from latentserve.cluster.api.routes import create_api
+from latentserve.cluster.generation import Generator
+from latentserve.cluster.link import Link
+from latentserve.cluster.placement import settle
+from latentserve.cluster.router import Router
+from latentserve.cluster.settings import Settings
+from latentserve.cluster.text.tokenizer import Tokenizer
+from latentserve.workers.actor import prepare
+
+NAME = "latentserve"
+UNLIMITED = 1_000_000  # Serve would admit 5 requests to a replica. The scheduler is the one to make them wait.
+
+
+class Ingress:
+    async def __init__(self, settings: Settings, router: Any) -> None:  # type: ignore[misc]
+        replica.listen_on_node_alone()
+        model = await asyncio.to_thread(prepare, settings.options, weights=False)
+        tokenizer = await asyncio.to_thread(Tokenizer, Path(model.folder))
+        self.generator = Generator(settings, model, tokenizer, Link(router, settings))
+        self.line = asyncio.create_task(self.generator.link.keep_open())
+
+    async def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_api(self.generator)
+
+    async def progress(self) -> tuple[dict[str, Any], bool]:
+        """The cluster's description, and whether this replica can generate."""
+        link = self.generator.link
+        return await link.router.describe.remote(), link.ready
+
+
+def build(arguments: dict[str, Any]) -> serve.Application:
+    """What `serve deploy` calls. The arguments are the settings, as in a --config file."""
+    return bind(settle(Settings.gather(arguments)))
+
+
+def bind(settings: Settings) -> serve.Application:
+    common: dict[str, Any] = {
+        "max_ongoing_requests": UNLIMITED,
+        "ray_actor_options": {"num_cpus": 0, "runtime_env": {"env_vars": replica.ENVIRONMENT}},
+        "logging_config": {"enable_access_log": False},
+        "graceful_shutdown_wait_loop_s": 0.1,
+    }
+    # Serve replaces a replica after three failed checks.
+    watched = {"health_check_period_s": 1, "health_check_timeout_s": settings.heartbeat_timeout / 3}
+    router = serve.deployment(Router, **common, **watched, graceful_shutdown_timeout_s=3)
+    return serve.deployment(serve.ingress()(Ingress), **common).bind(settings, router.bind(settings))

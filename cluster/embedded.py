@@ -1,0 +1,81 @@
+"""A Ray of the server's own: on loopback, contacting nothing, and gone when the server is."""
+
+import contextlib
+import os
+import secrets
+import site
+import socket
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+# Ray reads these as it is imported.
+ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite the name, this is what keeps Ray on loopback.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",  # Busy cores miss the default, and each miss is a warning.
+    "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve's own use of Ray sets this one off.
+}
+OBJECT_STORE_BYTES = 512 << 20  # Ray would take a third of the memory, and only messages pass through it.
+DASHBOARD_PORT = 8265
+
+
+@contextlib.contextmanager
+def embedded_ray() -> Iterator[str]:
+    """Yields the dashboard's address."""
+    import ray
+
+    home = Path.home()
+    with tempfile.TemporaryDirectory(prefix="latentserve-") as private:
+        # Without this file in its home, Ray's dashboard asks the cloud metadata addresses where it is.
+        Path(private, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+        os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(ensure_token(home / ".ray" / "auth_token")))
+        os.environ["HOME"] = private
+        try:
+            context = ray.init(
+                address="local",
+                namespace="latentserve",
+                dashboard_host="127.0.0.1",
+                dashboard_port=free_port(DASHBOARD_PORT),
+                object_store_memory=OBJECT_STORE_BYTES,
+                runtime_env={"env_vars": {"HOME": str(home)}},
+                logging_level="WARNING",
+            )
+            os.environ["HOME"] = str(home)
+            yield f"http://{context.dashboard_url}"
+        finally:
+            os.environ["HOME"] = str(home)
+            descendants = psutil.Process().children(recursive=True)
+            ray.shutdown()
+            end(descendants)
+
+
+def ensure_token(path: Path) -> Path:
+    """Ray's token stays in the user's home, where `ray get-auth-token` finds it for the dashboard."""
+    path.parent.mkdir(exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, contextlib.suppress(FileExistsError):
+        draft.write(secrets.token_hex(32))
+        draft.flush()
+        os.link(draft.name, path)
+    return path
+
+
+def free_port(preferred: int) -> int:
+    with socket.socket() as probe:
+        try:
+            probe.bind(("127.0.0.1", preferred))
+        except OSError:
+            probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def end(processes: list[psutil.Process]) -> None:
+    """Ray's own shutdown leaves its agents and workers to notice, which a stopped or busy one does not."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=5)

@@ -1,0 +1,134 @@
+"""Keeps one tensor-parallel group alive: adopts or creates its ranks, talks to rank 0, and rebuilds it."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Awaitable
+from typing import Any
+
+from ray.exceptions import RayActorError
+
+from latentserve.cluster.dispatch import Dispatcher, Lane
+from latentserve.cluster.placement import Placement
+from latentserve.cluster.settings import Settings
+from latentserve.cluster.tasks import forever, together
+from latentserve.workers.actor import Superseded
+from latentserve.workers.messages import Load, RankStatus
+
+MAX_BACK_OFF = 30.0
+STEADY_SECONDS = 60.0  # A group that lasted this long is rebuilt at once.
+log = logging.getLogger("ray.serve")
+
+
+class GroupDown(Exception):
+    """The message says which rank failed, and how."""
+
+
+class Group:
+    def __init__(self, placement: Placement, settings: Settings, router: str, dispatcher: Dispatcher) -> None:
+        self.placement, self.settings, self.router, self.dispatcher = placement, settings, router, dispatcher
+        self.state, self.restarts = "placing", 0
+        self.error: str | None = None
+        self.statuses: dict[int, RankStatus] = {}
+        self.load = Load()
+
+    async def keep_alive(self) -> None:
+        back_off, adopting = 0.0, True
+        while True:
+            began = time.monotonic()
+            try:
+                await self._serve((adopting and await self._adopt()) or await self._create())
+            except Superseded:
+                return
+            except Exception as error:
+                self.error = str(error) if isinstance(error, GroupDown) else repr(error)
+                log.error("%s is down and will be rebuilt. %s", self.placement.name, self.error)
+            self.state, self.statuses, self.load, adopting = "down", {}, Load(), False
+            self.restarts += 1
+            await asyncio.to_thread(self.placement.remove)
+            back_off = 0 if time.monotonic() - began > STEADY_SECONDS else min(MAX_BACK_OFF, 2 * back_off or 0.5)
+            await asyncio.sleep(back_off)
+
+    def describe(self) -> dict[str, Any]:
+        ranks = [status for _, status in sorted(self.statuses.items())]
+        facts = ranks[0].facts if ranks else None
+        return {
+            "state": self.state,
+            "restarts": self.restarts,
+            "error": self.error,
+            "kernels": facts and facts.kernels,
+            "dtype": facts and facts.dtype,
+            "cache_tokens_total": facts.cache_tokens if facts else 0,
+            **dataclasses.asdict(self.load),
+            "ranks": [{"rank": s.rank, "pid": s.pid, "node": s.node, "loaded": s.loaded} for s in ranks],
+        }
+
+    async def _adopt(self) -> list[Any]:
+        """The ranks that an earlier router left, if they are all there and run as the settings say."""
+        ranks = await asyncio.to_thread(self.placement.find)
+        with contextlib.suppress(RayActorError, TimeoutError):
+            async with asyncio.timeout(self.settings.heartbeat_timeout):
+                running = await asyncio.gather(*(rank.claim.remote(self.router) for rank in ranks))
+            if set(running) == {self.settings.options}:
+                return ranks
+        return []
+
+    async def _create(self) -> list[Any]:
+        self.state = "placing"
+        ranks = await self.placement.create(self.restarts)
+        self.state = "loading"
+        async with asyncio.timeout(self.settings.step_timeout + STEADY_SECONDS):
+            await asyncio.gather(*(rank.claim.remote(self.router) for rank in ranks))
+            meeting = await ranks[0].rendezvous.remote()
+            await asyncio.gather(*(rank.start.remote(*meeting) for rank in ranks))
+        return ranks
+
+    async def _serve(self, ranks: list[Any]) -> None:
+        """Returns only by raising."""
+        self.state, loaded = "loading", asyncio.Event()
+        watches = [self._watch(number, rank, loaded) for number, rank in enumerate(ranks)]
+        await together(*watches, self._relay(ranks[0], loaded))
+
+    async def _watch(self, number: int, rank: Any, loaded: asyncio.Event) -> None:
+        while True:
+            # Importing torch and CUDA can hold the interpreter for longer than a heartbeat.
+            patience = self.settings.heartbeat_timeout + (0 if loaded.is_set() else STEADY_SECONDS)
+            status = self.statuses[number] = await call(number, rank.watch.remote(self.router), patience)
+            self.restarts = status.restarts
+            if status.error:
+                raise GroupDown(status.error)
+            if sum(bool(status.facts) for status in self.statuses.values()) == self.settings.tensor_parallel:
+                loaded.set()
+
+    async def _relay(self, leader: Any, loaded: asyncio.Event) -> None:
+        await loaded.wait()
+        facts = self.statuses[0].facts
+        assert facts
+        lane = Lane(facts.cache_tokens)
+
+        async def send() -> None:
+            await call(0, leader.send.remote(self.router, await lane.commands.take()))
+
+        async def receive() -> None:
+            report = await call(0, leader.take.remote(self.router))
+            self.load = report.load
+            self.dispatcher.deliver(lane, report.outputs)
+
+        self.state, self.error = "ready", None
+        self.dispatcher.add(lane)
+        try:
+            await together(forever(send), forever(receive))
+        finally:
+            self.dispatcher.remove(lane, crashed=True)
+
+
+async def call(rank: int, reply: Awaitable[Any], patience: float | None = None) -> Any:
+    try:
+        async with asyncio.timeout(patience):
+            return await reply
+    except TimeoutError as error:
+        raise GroupDown(f"Rank {rank} has not answered for {patience:g} s.") from error
+    except RayActorError as error:
+        raise GroupDown(f"Rank {rank} died.") from error

@@ -1,0 +1,119 @@
+"""The ingress's end of the line. It holds each request's tokens, and answers every fault by submitting them again."""
+
+import asyncio
+import dataclasses
+import logging
+import math
+import secrets
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from latentserve.cluster.dispatch import Returned
+from latentserve.cluster.settings import Settings
+from latentserve.cluster.tasks import forever, together
+from latentserve.workers.messages import Abort, Key, Mailbox, Output, Submit
+
+RETRY_SECONDS = 0.2
+log = logging.getLogger("ray.serve")
+
+
+@dataclass(slots=True)
+class Stream:
+    """One choice of one request."""
+
+    submit: Submit
+    generated: list[int]
+    sink: Mailbox[Output]
+
+
+class Link:
+    def __init__(self, router: Any, settings: Settings) -> None:
+        self.router, self.settings, self.name = router, settings, secrets.token_hex(8)
+        self.streams: dict[tuple[str, int], Stream] = {}
+        self.outbox: Mailbox[Submit | Abort] = Mailbox()
+        self.ready = False
+        self.ready_at = -math.inf  # When some group was last known to be ready.
+        self.cache_tokens = 0
+
+    @property
+    def hopeful(self) -> bool:
+        """Whether a group is ready, or was so lately that requests should wait for it."""
+        return self.ready or time.monotonic() - self.ready_at < self.settings.recovery_timeout
+
+    def submit(self, submit: Submit, sink: Mailbox[Output]) -> None:
+        """Each token reaches `sink` once, in order, whatever happens to the groups and the router."""
+        self.streams[submit.key[:2]] = Stream(submit, [], sink)
+        self.outbox.put([submit])
+
+    def abort(self, key: Key) -> None:
+        if stream := self.streams.pop(key[:2], None):
+            self.outbox.put([Abort(stream.submit.key)])
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        response = getattr(self.router, method).remote(*arguments)
+        try:
+            async with asyncio.timeout(self.settings.heartbeat_timeout):
+                return await response
+        except TimeoutError:
+            response.cancel()
+            raise
+
+    async def keep_open(self) -> None:
+        while True:
+            try:
+                await self._session(await self.call("open", self.name))
+            except Exception as error:
+                if self.ready:
+                    log.warning("The line to the router broke (%s); opening another.", type(error).__name__)
+            self._note(ready=False)
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _session(self, name: str) -> None:
+        self.outbox = Mailbox()
+        for stream in self.streams.values():
+            self._resubmit(stream, stream.submit.crashes)
+
+        async def send() -> None:
+            if not await self.call("send", name, await self.outbox.take()):
+                raise ConnectionResetError
+
+        async def receive() -> None:
+            if not (delivery := await self.call("poll", name)):
+                raise ConnectionResetError
+            self.cache_tokens = delivery.cache_tokens or self.cache_tokens
+            for item in delivery.items:
+                self._accept(item)
+            self._note(ready=delivery.cache_tokens > 0)
+
+        await together(forever(send), forever(receive))
+
+    def _accept(self, item: Output | Returned) -> None:
+        stream = self.streams.get(item.key[:2])
+        if not stream or stream.submit.key != item.key:
+            return
+        if isinstance(item, Returned):
+            self._resubmit(stream, item.crashes)
+        elif item.position != len(stream.generated) and item.finish != "error":
+            self.outbox.put([Abort(item.key)])
+            self._resubmit(stream, stream.submit.crashes)
+        else:
+            stream.generated += item.tokens
+            stream.sink.put([item])
+            if item.finish:
+                del self.streams[item.key[:2]]
+
+    def _resubmit(self, stream: Stream, crashes: int) -> None:
+        key = stream.submit.key._replace(attempt=stream.submit.key.attempt + 1)
+        stream.submit = dataclasses.replace(stream.submit, key=key, generated=stream.generated.copy(), crashes=crashes)
+        self.outbox.put([stream.submit])
+
+    def _note(self, ready: bool) -> None:
+        if ready or self.ready:
+            self.ready_at = time.monotonic()
+        self.ready = ready
+        if not self.hopeful:
+            reason = f"No group came back within {self.settings.recovery_timeout:g} s (--recovery-timeout)."
+            for stream in list(self.streams.values()):
+                stream.sink.put([Output(stream.submit.key, len(stream.generated), [], "error", reason)])
+                self.abort(stream.submit.key)

@@ -1,0 +1,18 @@
+"""What both of the app's deployments change about a Serve replica."""
+
+import ray
+from ray.serve._private import replica
+
+ENVIRONMENT = {
+    # By default every message moves between threads, and each crossing costs more than the work on either side.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+}
+
+
+def listen_on_node_alone() -> None:
+    """After its constructor, a replica opens a port on every interface. Serve has no setting for that."""
+    if add_port := getattr(replica, "add_port_to_grpc_server", None):
+        host = ray.util.get_node_ip_address()
+        address = f"[{host}]:0" if ":" in host else f"{host}:0"
+        replica.add_port_to_grpc_server = lambda server, address_: add_port(server, address)  # type: ignore[assignment]

@@ -1,0 +1,91 @@
+"""Every setting, once. Each is a flag, a key of the --config file and a LATENTSERVE_* variable."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BeforeValidator, Field, ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+
+from latentserve.workers.messages import Options, StartupError
+
+DEMO_NAME = "latentserve-demo"
+ANY_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+
+
+def count(default: int | None, description: str) -> Any:
+    return Field(default, ge=1, description=description)
+
+
+def seconds(default: float, description: str) -> Any:
+    return Field(default, gt=0, allow_inf_nan=False, description=description)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="LATENTSERVE_", env_ignore_empty=True, str_strip_whitespace=True, extra="forbid", frozen=True
+    )
+
+    model: str | None = Field(None, description="A hub ID or a folder. Without one, the demo model.")
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
+    device: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = Field(
+        "auto", description="Where ranks run: auto, cpu or cuda."
+    )
+    tensor_parallel: int | None = count(None, "Ranks in a group. By default one per GPU, or 1.")
+    dtype: Annotated[Literal["auto", "bfloat16", "float32"], ANY_CASE] = Field(
+        "auto", description="Of the weights and the cache: auto, bfloat16 or float32."
+    )
+    kernels: Annotated[Literal["auto", "reference", "cpu", "triton", "flashinfer"], ANY_CASE] = Field(
+        "auto", description="auto, reference, cpu, triton or flashinfer."
+    )
+    cache_tokens: int | None = count(None, "Tokens that a group's cache holds. By default sized from free memory.")
+    max_context: int | None = count(None, "Tokens in a prompt and its reply together. By default the model's.")
+    max_num_seqs: int = count(256, "Sequences that a group runs at once.")
+    max_num_batched_tokens: int | None = count(None, "Tokens in one step. By default 8192 on GPUs and 1024 on CPUs.")
+    max_output_tokens: int | None = count(None, "Tokens in one reply. By default only the context limits it.")
+    heartbeat_timeout: float = Field(10, ge=2, le=3600, description="Seconds until a silent process counts as dead.")
+    step_timeout: float = seconds(120, "Seconds that one step or collective may take.")
+    recovery_timeout: float = seconds(600, "Seconds that requests wait for a group to come back.")
+    lease: float = seconds(120, "Seconds that ranks wait for a router before they exit.")
+
+    @classmethod
+    def gather(cls, flags: dict[str, Any], config: Path | None = None) -> "Settings":
+        """Flags come first, then variables, then the file. A null leaves a setting to the next of them."""
+        layers = [read_config(config) if config else {}, EnvSettingsSource(cls)(), flags]
+        values = {field_name(key): value for layer in layers for key, value in layer.items() if value is not None}
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = str(problem["loc"][0]).replace("_", "-")
+            if problem["type"] == "extra_forbidden":
+                raise StartupError(f"There is no setting {name!r}; `latentserve serve --help` lists them.") from error
+            raise StartupError(f"--{name} cannot be {problem['input']!r}: {problem['msg']}.") from error
+
+    @property
+    def name(self) -> str:
+        """What clients call the model."""
+        return self.model or DEMO_NAME
+
+    @property
+    def options(self) -> Options:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
+        return Options(**{name: value for name, value in values.items() if value is not None})
+
+
+def field_name(key: object) -> str:
+    return str(key).strip().lower().removeprefix("--").replace("-", "_")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
+    except yaml.YAMLError as error:
+        raise StartupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(content, dict | None):
+        raise StartupError(f"{path} must hold settings, one `name: value` to a line.")
+    return content or {}

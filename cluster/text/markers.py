@@ -1,0 +1,34 @@
+"""Finding strings in text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+class Scanner:
+    """Passes text on up to the first of some markers, holding back whatever might be the start of one."""
+
+    def __init__(self, markers: Sequence[str]) -> None:
+        self.markers, self.held = markers, ""
+
+    def push(self, text: str) -> tuple[str, str | None, str]:
+        """Returns (text that is safe to pass on, the marker if one is complete, the text after it)."""
+        text, self.held = self.held + text, ""
+        # The first to end wins, since that is the one a reader of single characters would meet.
+        found = [(at + len(marker), at) for marker in self.markers if (at := text.find(marker)) >= 0]
+        if found:
+            end, start = min(found)
+            return text[:start], text[start:end], text[end:]
+        safe = min((overlap_start(text, marker) for marker in self.markers), default=len(text))
+        self.held = text[safe:]
+        return text[:safe], None, ""
+
+    def flush(self) -> str:
+        held, self.held = self.held, ""
+        return held
+
+
+def overlap_start(text: str, marker: str) -> int:
+    """Where the longest end of `text` that begins `marker` starts."""
+    at = text.find(marker[0], max(0, len(text) - len(marker)))
+    while at >= 0 and not marker.startswith(text[at:]):
+        at = text.find(marker[0], at + 1)
+    return len(text) if at < 0 else at

@@ -1,0 +1,147 @@
+"""A rank as a Ray actor: the engine runs in a thread, and the router talks to it through these methods.
+
+The router imports this file, so torch is imported only where it is used.
+"""
+
+import asyncio
+import dataclasses
+import logging
+import os
+import threading
+import time
+from queue import SimpleQueue
+from typing import Any
+
+import psutil
+import ray
+
+from latentserve.workers.messages import Clear, Command, Mailbox, ModelFacts, Options, RankStatus, Report, StartupError
+
+HEARTBEAT = 1.0  # The longest that `watch` stays silent, in seconds.
+log = logging.getLogger(__name__)
+
+
+class Superseded(Exception):
+    """A newer router has claimed this rank."""
+
+
+def prepare(options: Options, weights: bool) -> ModelFacts:
+    """Bring the model to this machine and check it. Only ranks need the `weights`."""
+    from latentserve.workers.checkpoint.locate import locate
+    from latentserve.workers.checkpoint.reader import Checkpoint, describe
+
+    folder = locate(options.model, weights)
+    if weights:
+        Checkpoint(folder)
+    return describe(folder, options.max_context)
+
+
+class RankActor:
+    def __init__(self, name: str, rank: int, restarts: int, options: Options, lease: float) -> None:
+        self.name, self.options, self.lease = name, options, lease
+        self.status = RankStatus(rank, os.getpid(), ray.util.get_node_ip_address(), restarts)
+        self.router: str | None = None
+        self.heard = time.monotonic()
+        self.started = False
+        self.store: Any = None
+        self.inbox: SimpleQueue[list[Command]] = SimpleQueue()
+        self.reports: Mailbox[Report] = Mailbox()
+        self.changes: Mailbox[None] = Mailbox()
+        threading.Thread(target=self._expire, daemon=True).start()
+
+    def __repr__(self) -> str:
+        return self.name
+
+    async def claim(self, router: str) -> Options | None:
+        """Serve this router alone from now on. Returns how the rank runs, if it was ever started."""
+        self.router, self.heard = router, time.monotonic()
+        self.inbox.put([Clear()])
+        self.reports, self.changes = Mailbox(), Mailbox()  # The last router may still be waiting on the old ones.
+        self.changes.put()
+        return self.options if self.started else None
+
+    async def rendezvous(self) -> tuple[str, int]:
+        """Rank 0 opens the store where the group meets."""
+
+        def open_store() -> Any:
+            from latentserve.workers.control import open_store
+
+            return open_store(self.status.node)
+
+        self.store = await asyncio.to_thread(open_store)
+        return self.status.node, self.store.port
+
+    async def start(self, host: str, port: int) -> None:
+        self.loop, self.started = asyncio.get_running_loop(), True
+        threading.Thread(target=self._run, args=(host, port), name="engine", daemon=True).start()
+
+    async def watch(self, router: str) -> RankStatus:
+        """Answer at the next change or heartbeat."""
+        self._admit(router)
+        await self.changes.take(HEARTBEAT)
+        return self.status
+
+    async def send(self, router: str, commands: list[Command]) -> None:
+        self._admit(router)
+        self.inbox.put(commands)
+
+    async def take(self, router: str) -> Report:
+        """Every step since the last call, as one."""
+        self._admit(router)
+        reports = await self.reports.take()
+        return Report([output for report in reports for output in report.outputs], reports[-1].load)
+
+    def _admit(self, router: str) -> None:
+        if router != self.router:
+            raise Superseded
+        self.heard = time.monotonic()
+
+    def _run(self, host: str, port: int) -> None:
+        try:
+            use_interface_of(self.status.node)
+            from latentserve.workers.control import join_store
+            from latentserve.workers.rank import Rank, Seat
+
+            options, status = self.options, self.status
+            store = self.store or join_store(host, port)
+            seat = Seat(
+                store, status.rank, options.tensor_parallel, status.node, options.device, cores(), options.step_timeout
+            )
+            rank = Rank.load(seat, options, lambda share: self._update(loaded=share))
+            self._update(facts=rank.facts)
+            rank.serve(self.inbox, lambda report: self._later(lambda: self.reports.put([report])))
+        except StartupError as error:
+            self._update(error=str(error))
+        except Exception as error:
+            log.exception("%s stopped.", self.name)
+            self._update(error=f"{type(error).__name__}: {' '.join(str(error).split())}")
+
+    def _update(self, **changes: Any) -> None:
+        self.status = dataclasses.replace(self.status, **changes)
+        self._later(lambda: self.changes.put())
+
+    def _later(self, action: Any) -> None:
+        self.loop.call_soon_threadsafe(action)
+
+    def _expire(self) -> None:
+        """Ranks are detached, so nothing else would end them if their app vanished."""
+        group = ray.util.get_placement_group(self.name.rpartition("/")[0])
+        while (left := self.heard + self.lease - time.monotonic()) > 0:
+            time.sleep(left)
+        log.warning("No router has claimed %s for %g s; its group is leaving.", self.name, self.lease)
+        ray.util.remove_placement_group(group)
+
+
+def cores() -> int:
+    """What Ray counted on this node, which respects a container's limit."""
+    node = ray.get_runtime_context().get_node_id()
+    counted = next(entry["Resources"].get("CPU", 1) for entry in ray.nodes() if entry["NodeID"] == node)
+    return max(1, min(int(counted), len(os.sched_getaffinity(0))))
+
+
+def use_interface_of(address: str) -> None:
+    """Collectives take the network that Ray uses. Left alone they may pick a Docker bridge, or the host name's."""
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")

@@ -51,6 +51,6 @@ def bind(settings: Settings) -> serve.Application:
         "graceful_shutdown_wait_loop_s": 0.1,
     }
     # Serve replaces a replica after three failed checks.
-    watched = {"health_check_period_s": 1, "health_check_timeout_s": settings.heartbeat_timeout / 3}
+    watched: dict[str, Any] = {"health_check_period_s": 1, "health_check_timeout_s": settings.heartbeat_timeout / 3}
     router = serve.deployment(Router, **common, **watched, graceful_shutdown_timeout_s=3)
     return serve.deployment(serve.ingress()(Ingress), **common).bind(settings, router.bind(settings))

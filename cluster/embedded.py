@@ -1,6 +1,7 @@
 """A Ray of the server's own: on loopback, contacting nothing, and gone when the server is."""
 
 import contextlib
+import logging
 import os
 import secrets
 import site
@@ -16,6 +17,7 @@ ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite the name, this is what keeps Ray on loopback.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DEDUP_LOGS": "0",
+    "RAY_worker_niceness": "0",  # Ray would put the ranks behind every other program.
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",  # Busy cores miss the default, and each miss is a warning.
     "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve's own use of Ray sets this one off.
 }
@@ -43,7 +45,7 @@ def embedded_ray() -> Iterator[str]:
                 dashboard_port=free_port(DASHBOARD_PORT),
                 object_store_memory=OBJECT_STORE_BYTES,
                 runtime_env={"env_vars": {"HOME": str(home)}},
-                logging_level="WARNING",
+                logging_level=logging.WARNING,
             )
             os.environ["HOME"] = str(home)
             yield f"http://{context.dashboard_url}"

@@ -44,7 +44,8 @@ class Group:
                 return
             except Exception as error:
                 self.error = str(error) if isinstance(error, GroupDown) else repr(error)
-                log.error("%s is down and will be rebuilt. %s", self.placement.name, self.error)
+                if self.restarts or self.state == "ready":  # A first start's failure is for the launcher to tell.
+                    log.error("%s is down and will be rebuilt. %s", self.placement.name, self.error)
             self.state, self.statuses, self.load, adopting = "down", {}, Load(), False
             self.restarts += 1
             await asyncio.to_thread(self.placement.remove)

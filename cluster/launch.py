@@ -49,7 +49,7 @@ def deploy(settings: Settings, console: Console) -> dict[str, Any]:
     serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=quiet)
     target = serve.RunTarget(app.bind(settings), app.NAME)
     [ingress] = serve.run_many([target], wait_for_applications_running=False)
-    with Progress(console=console, transient=True) as progress:
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         bar = progress.add_task("Loading weights", total=1)
         while not running():
             time.sleep(POLL_SECONDS)

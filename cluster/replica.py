@@ -15,4 +15,4 @@ def listen_on_node_alone() -> None:
     if add_port := getattr(replica, "add_port_to_grpc_server", None):
         host = ray.util.get_node_ip_address()
         address = f"[{host}]:0" if ":" in host else f"{host}:0"
-        replica.add_port_to_grpc_server = lambda server, address_: add_port(server, address)  # type: ignore[assignment]
+        replica.add_port_to_grpc_server = lambda server, address_: add_port(server, address)

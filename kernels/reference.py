@@ -9,7 +9,6 @@ from collections.abc import Iterable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 
 from latentserve.kernels.types import NO_SLOT, Attention, AttentionShape, Capacity, Matrices, PageTable, Routing
 
@@ -104,6 +103,8 @@ class Kernels:
 
     def expanded_attention(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Ordinary causal attention of one sequence's last tokens. All three are [tokens, heads, width]."""
+        from torch.nn.attention.bias import causal_lower_right  # It takes a second, which most backends never need.
+
         mask = causal_lower_right(len(query), len(key))
         query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
         return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)[0].transpose(0, 1)

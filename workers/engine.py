@@ -42,7 +42,7 @@ class Engine:
         return bool(self.scheduler.sequences or self.flying)
 
     def obey(self, commands: list[Command]) -> list[Output]:
-        outputs = []
+        outputs: list[Output] = []
         for command in commands:
             if isinstance(command, Submit):
                 outputs += filter(None, [self.scheduler.submit(command)])

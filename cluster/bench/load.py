@@ -1,0 +1,82 @@
+"""Send streaming completions, and note when each chunk came."""
+
+import asyncio
+import itertools
+import json
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+TOKEN_IDS = range(300, 30000)  # Inside any real vocabulary, and past its special tokens.
+SILENCE = 900  # Seconds without a byte after which a request has failed.
+
+
+class LoadError(Exception):
+    """The server refused or cut short a request, so its figures would mean nothing."""
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    requests: int
+    tokens_in: int
+    tokens_out: int
+    concurrency: int | None = None  # The most requests in flight.
+    rate: float | None = None  # Poisson arrivals per second; without it, as fast as `concurrency` allows.
+    shared_prefix: int = 0  # How many of the tokens in are the same in every request.
+    fields: dict[str, Any] = field(default_factory=dict)  # More for the request's body.
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    sent: float
+    chunks: list[float]
+    tokens: int
+
+
+class Target:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self.url = f"{url.rstrip('/').removesuffix('/v1')}/v1"
+        self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+
+    async def run(self, workload: Workload, done: Callable[[], None] = lambda: None) -> list[Trace]:
+        """Prompts are fresh random IDs, so that a prefix cache helps only with `shared_prefix`."""
+        slots = asyncio.Semaphore(workload.concurrency or workload.requests)
+        prefix = random.choices(TOKEN_IDS, k=workload.shared_prefix)
+        gaps = (random.expovariate(workload.rate) if workload.rate else 0 for _ in range(workload.requests - 1))
+
+        async def one(session: aiohttp.ClientSession, model: str, delay: float) -> Trace:
+            prompt = prefix + random.choices(TOKEN_IDS, k=workload.tokens_in - len(prefix))
+            await asyncio.sleep(delay)
+            async with slots:
+                trace = await self._stream(session, {"model": model, "prompt": prompt}, workload)
+            done()
+            return trace
+
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_connect=30, sock_read=SILENCE)
+        try:
+            async with aiohttp.ClientSession(connector=connector, timeout=timeout, headers=self.headers) as session:
+                async with session.get(f"{self.url}/models", raise_for_status=True) as reply:
+                    model = (await reply.json())["data"][0]["id"]
+                return await asyncio.gather(*(one(session, model, at) for at in itertools.accumulate(gaps, initial=0)))
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise LoadError(f"{self.url} failed: {error!s}") from error
+
+    async def _stream(self, session: aiohttp.ClientSession, body: dict[str, Any], workload: Workload) -> Trace:
+        body |= {"max_tokens": workload.tokens_out, "ignore_eos": True, "temperature": 1.0, "stream": True}
+        body |= {"stream_options": {"include_usage": True}} | workload.fields
+        sent, chunks, last = time.perf_counter(), [], b"{}"
+        async with session.post(f"{self.url}/completions", json=body) as reply:
+            if reply.status != 200:
+                raise LoadError(f"{self.url} answered {reply.status}: {(await reply.text())[:300]}")
+            async for line in reply.content:
+                if line.startswith(b"data:") and b"[DONE]" not in line[:12]:
+                    chunks.append(time.perf_counter())
+                    last = line[5:]
+        ending = json.loads(last)
+        if not ending.get("usage"):
+            raise LoadError(f"{self.url} ended a stream without its usage: {last[:300]!r}")
+        return Trace(sent, chunks if ending.get("choices") else chunks[:-1], ending["usage"]["completion_tokens"])

@@ -1,0 +1,105 @@
+"""Real servers, each on its own loopback port and its own Ray."""
+
+import contextlib
+import json
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import openai
+import psutil
+
+COMMAND = str(Path(sys.executable).with_name("latentserve"))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"Still waiting after {seconds} s."
+        time.sleep(0.1)
+    return result
+
+
+def alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Server:
+    def __init__(self, *arguments, command=COMMAND, env=None, key=None):
+        self.port, self.key = free_port(), key
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.folder = tempfile.TemporaryDirectory()
+        self.log_path = Path(self.folder.name, "log")
+        with self.log_path.open("w") as log:
+            line = [command, "serve", *map(str, arguments), "--port", str(self.port)]
+            self.process = subprocess.Popen(line, stdout=log, stderr=log, cwd=self.folder.name, env=env)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, timeout=120)
+
+    def __enter__(self):
+        try:
+            wait_for(lambda: "Serving " in self.log or self.process.poll() is not None, 300)
+            assert self.process.poll() is None, self.log
+            self.model = self.client.models.list().data[0].id
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *error):
+        self.stop()
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    @property
+    def processes(self):
+        return [psutil.Process(self.process.pid), *psutil.Process(self.process.pid).children(recursive=True)]
+
+    def stop(self, number=signal.SIGTERM):
+        """Fails if anything is left behind."""
+        if self.process.poll() is not None:
+            return
+        processes = self.processes
+        self.process.send_signal(number)
+        try:
+            assert self.process.wait(90) == 0, self.log
+            assert [process.name() for process in processes if alive(process)] == []
+        finally:
+            for process in filter(alive, processes):
+                process.kill()
+
+    def request(self, path, body=None, method=None, headers=None):
+        """Returns the status and the JSON. A body that is not bytes is sent as JSON."""
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        headers = {"Authorization": f"Bearer {self.key}"} if headers is None else headers
+        try:
+            reply = urllib.request.urlopen(
+                urllib.request.Request(self.url + path, data, headers, method=method), None, 120
+            )
+        except urllib.error.HTTPError as error:
+            reply = error
+        with reply:
+            return reply.status, json.load(reply)
+
+    def group(self, index=0):
+        return self.request("/v1/cluster")[1]["groups"][index]
+
+    def complete(self, prompt, **fields):
+        """A text completion's first choice, as JSON, with its token IDs."""
+        status, body = self.request("/v1/completions", {"prompt": prompt, "return_token_ids": True, **fields})
+        assert status == 200, body
+        return body["choices"][0]

@@ -1,0 +1,37 @@
+import pytest
+
+from latentserve.cluster.settings import Settings
+from latentserve.workers.messages import StartupError
+
+
+def from_file(tmp_path, content, **flags):
+    (path := tmp_path / "settings.yaml").write_bytes(content)
+    return Settings.gather(flags, path)
+
+
+def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("LATENTSERVE_PORT", "2")
+    monkeypatch.setenv("LATENTSERVE_MAX_CONTEXT", "2")
+    settings = from_file(tmp_path, b"port: 1\nmax-context: 1\ncache-tokens: 1", port="3", cache_tokens=None)
+    assert (settings.port, settings.max_context, settings.cache_tokens) == (3, 2, 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_from_windows_in_any_case_reads_like_a_clean_one(tmp_path, encoding):
+    content = "Tensor-Parallel: '2'\r\nDTYPE: Float32\r\nmax_num_seqs:\r\n".encode(encoding)
+    assert from_file(tmp_path, content) == Settings(tensor_parallel=2, dtype="float32")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"tensor-paralel: 2", "no setting 'tensor-paralel'"),
+        (b"port: 70000", "--port cannot be 70000"),
+        (b"dtype: float16", "--dtype cannot be 'float16'"),
+        (b"- port", "must hold settings"),
+        (b"port: [", "not valid YAML"),
+    ],
+)
+def test_a_bad_file_names_the_cause(tmp_path, content, message):
+    with pytest.raises(StartupError, match=message):
+        from_file(tmp_path, content)

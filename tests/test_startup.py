@@ -1,0 +1,74 @@
+"""What cannot start says why, in one line."""
+
+import json
+import shutil
+import socket
+import subprocess
+
+import pytest
+from safetensors.torch import load_file, save_file
+from servers import COMMAND, free_port
+
+from latentserve.workers.actor import prepare
+from latentserve.workers.messages import Options, StartupError
+
+
+def configure(**changes):
+    def damage(folder):
+        (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+    return damage
+
+
+def retensor(change):
+    return lambda folder: save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+def cut_short(folder):
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-100])
+
+
+DAMAGE = {
+    "cut short": cut_short,
+    "no .safetensors files": lambda folder: (folder / "model.safetensors").unlink(),
+    "Cannot read .*config.json": lambda folder: (folder / "config.json").unlink(),
+    "not valid JSON": lambda folder: (folder / "config.json").write_text("{"),
+    "'gpt2' is not supported": configure(model_type="gpt2"),
+    "'awq' is not supported": configure(quantization_config={"quant_method": "awq"}),
+    r"has the shape .*config.json implies": configure(kv_lora_rank=48),
+    "config.json is not valid": configure(num_experts_per_tok=99),
+    "lacks 1 .* model.norm.weight": retensor(lambda all: {k: v for k, v in all.items() if k != "model.norm.weight"}),
+    "'surplus'": retensor(lambda all: all | {"surplus": all["model.norm.weight"].clone()}),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_bad_checkpoint_is_refused_by_its_cause(checkpoint, tmp_path, message):
+    DAMAGE[message](folder := shutil.copytree(checkpoint("v3"), tmp_path / "model"))
+    with pytest.raises(StartupError, match=message):
+        prepare(Options(str(folder)), weights=True)
+
+
+def last_words(*arguments, port=None):
+    command = [COMMAND, "serve", *map(str, arguments), "--port", str(port or free_port())]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=180)
+    assert result.returncode == 1
+    [line] = (result.stdout + result.stderr).strip().splitlines()
+    return line
+
+
+def test_a_missing_folder():
+    assert "There is no folder /no/[red]such\\x1b" in last_words("/no/[red]such\x1b")
+
+
+def test_a_busy_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Address already in use" in last_words(port=taken.getsockname()[1])
+
+
+def test_more_ranks_than_fit(checkpoint):
+    assert "lower --tensor-parallel" in last_words(checkpoint("v3"), "--tensor-parallel", 9999)
+
+
+def test_a_failure_inside_a_rank(checkpoint):
+    assert "lower --cache-tokens" in last_words(checkpoint("v3"), "--cache-tokens", 10**12)

@@ -1,0 +1,87 @@
+"""Small seeded checkpoints in the published layouts, written and scored by transformers."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCABULARY = 300  # 3 special tokens, 256 bytes, and some rows that the tokenizer does not have.
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<turn>{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant: {% endif %}"
+)
+YARN = {
+    "rope_type": "yarn", "rope_theta": 10000.0, "factor": 40.0, "original_max_position_embeddings": 64,
+    "mscale": 1.0, "mscale_all_dim": 0.707, "beta_fast": 32.0, "beta_slow": 1.0,
+}  # fmt: skip
+COMMON = {
+    "vocab_size": VOCABULARY, "hidden_size": 80, "intermediate_size": 104, "num_hidden_layers": 3,
+    "num_attention_heads": 5, "num_key_value_heads": 5, "kv_lora_rank": 40, "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8, "v_head_dim": 20, "first_k_dense_replace": 1, "n_routed_experts": 8,
+    "num_experts_per_tok": 3, "n_shared_experts": 2, "moe_intermediate_size": 56, "routed_scaling_factor": 2.5,
+    "max_position_embeddings": 2560, "bos_token_id": 0, "eos_token_id": 1,
+}  # fmt: skip
+# Widths are no multiple of a vector, and heads do not divide by 2 or 3.
+CONFIGS = {
+    "v3": ("DeepseekV3Config", {"q_lora_rank": 36, "n_group": 4, "topk_group": 2, "rope_parameters": YARN}),
+    "v3-plain": (
+        "DeepseekV3Config",
+        # With 3 ranks, one has no head, and experts are too narrow to split.
+        {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "norm_topk_prob": False, "rope_interleave": False}
+        | {
+            "num_attention_heads": 2,
+            "num_key_value_heads": 2,
+            "moe_intermediate_size": 24,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "v2": (
+        "DeepseekV2Config",
+        {"q_lora_rank": 36, "topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}
+        | {"rope_parameters": YARN},
+    ),
+    "v2-lite": ("DeepseekV2Config", {"q_lora_rank": None, "topk_method": "greedy", "rope_parameters": YARN}),
+}
+
+
+def random_model(name, **changes):
+    kind, own = CONFIGS[name]
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(getattr(transformers, kind)(**COMMON | own | changes))
+    for key, tensor in model.state_dict().items():
+        if tensor.ndim > 1:
+            tensor.normal_(
+                std=1 if "embed" in key and not model.config.tie_word_embeddings else tensor.shape[-1] ** -0.5
+            )
+        else:
+            tensor.normal_(mean=1 if "norm" in key else 0, std=0.2)
+    return model.eval()
+
+
+def byte_tokenizer(template=TEMPLATE):
+    """One token per byte, so that every character beyond ASCII is split over tokens."""
+    special = ["<s>", "</s>", "<turn>"]
+    pieces = special + sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(special)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+
+
+def write(name, folder, **changes):
+    random_model(name, **changes).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def oracle(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def greedy(model, prompt, count):
+    tokens = list(prompt)
+    with torch.inference_mode():
+        for _ in range(count):
+            tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
+    return tokens[len(prompt) :]

@@ -1,0 +1,9 @@
+import pytest
+from servers import Server
+
+
+@pytest.fixture(scope="package")
+def server(checkpoint):
+    limits = ["--cache-tokens", 256, "--max-context", 1024, "--step-timeout", 8]
+    with Server(checkpoint("v3"), "--tensor-parallel", 2, *limits) as server:
+        yield server

@@ -1,0 +1,121 @@
+"""Two ranks with a cache of 256 tokens and a context of 1,024."""
+
+import contextlib
+import http.client
+import ipaddress
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import tiny
+from servers import wait_for
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def test_32_streams_that_preempt_each_other_give_the_text_each_gives_alone(server):
+    def stream(number):
+        chunks = server.client.completions.create(
+            model=server.model, prompt=random.Random(number).choices(range(tiny.VOCABULARY), k=3 + number),
+            temperature=number % 2, seed=number, max_tokens=70, stream=True, extra_body={"ignore_eos": True},
+        )  # fmt: skip
+        return "".join(chunk.choices[0].text for chunk in chunks)
+
+    alone, before = list(map(stream, range(32))), server.group()["preemptions"]
+    with ThreadPoolExecutor(32) as pool:
+        assert list(pool.map(stream, range(32))) == alone
+    assert server.group()["preemptions"] > before
+    assert len(set(alone)) == 32
+
+
+def test_without_max_tokens_a_reply_fills_the_cache_and_ends_with_length(server):
+    before = server.group()["preemptions"]
+    choice = server.complete([7] * 200, ignore_eos=True)
+    assert (len(choice["token_ids"]), choice["finish_reason"], server.group()["preemptions"]) == (56, "length", before)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_clients_that_disconnect_free_their_pages(server, stream):
+    connections = [http.client.HTTPConnection("127.0.0.1", server.port) for _ in range(100)]
+    for number, connection in enumerate(connections):
+        body = {"prompt": [number] * 5, "ignore_eos": True, "stream": stream}
+        connection.request("POST", "/v1/completions", json.dumps(body), {"Authorization": f"Bearer {server.key}"})
+    wait_for(lambda: server.group()["waiting"] > 60)
+    for connection in connections:
+        connection.close()
+    # Left to run, they would take some 20,000 steps, and preempt each other throughout.
+    before = server.group()["preemptions"]
+    wait_for(lambda: not any(server.group()[name] for name in ("running", "waiting", "cache_tokens_in_use")))
+    assert server.group()["preemptions"] - before < 40
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "words"),
+    [
+        ("completions", b'{"prompt": "a"', 400, "Invalid JSON"),
+        ("completions", b"\xff\xfe", 400, "Invalid JSON"),
+        ("completions", b'{"prompt": "\\ud800"}', 400, "Invalid JSON"),
+        ("completions", b"[" * 100_000, 400, "Invalid JSON"),
+        ("completions", b'{"prompt": "a", "temperature": NaN}', 400, "temperature"),
+        ("completions", {}, 400, "prompt: Field required"),
+        ("completions", {"prompt": ""}, 400, "empty"),
+        ("completions", {"prompt": [1.5]}, 400, "token IDs"),
+        ("completions", {"prompt": [300]}, 400, "token ID 300"),
+        ("completions", {"prompt": [-1]}, 400, "token ID -1"),
+        ("completions", {"prompt": [2**70]}, 400, "outside the vocabulary"),
+        ("completions", {"prompt": [5] * 500}, 400, "cache is 256 (--cache-tokens)"),
+        ("completions", {"prompt": [5] * 2000}, 400, "2,000 tokens; this server's context is 1,024"),
+        ("completions", {"prompt": "a", "max_tokens": 1024}, 400, "max_tokens is 1,024"),
+        ("completions", {"prompt": "a", "temperature": -1}, 400, "temperature"),
+        ("completions", {"prompt": "a", "top_p": 1.5}, 400, "top_p"),
+        ("completions", {"prompt": "a", "model": "other"}, 404, "'other' does not exist"),
+        ("chat/completions", {"messages": {}}, 400, "messages"),
+        ("chat/completions", {"messages": []}, 400, "messages"),
+        ("chat/completions", {"messages": HELLO, "max_tokens": 0}, 400, "max_tokens"),
+        ("chat/completions", None, 405, "Method Not Allowed"),
+        ("embeddings", {}, 404, "/v1/embeddings"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_request_gets_an_openai_error_that_names_the_cause(server, path, body, status, words):
+    found, reply = server.request(f"/v1/{path}", body)
+    assert (found, set(reply["error"])) == (status, {"message", "type", "param", "code"})
+    assert words in reply["error"]["message"]
+
+
+def test_nulls_unknown_fields_and_a_byte_order_mark_change_nothing(server):
+    clean = {"messages": HELLO, "seed": 1, "max_tokens": 9}
+    nulls = dict.fromkeys(["temperature", "top_p", "stop", "stream", "stream_options", "ignore_eos", "model"])
+    messy = b"\xef\xbb\xbf" + json.dumps(clean | nulls | {"novel": 1}, indent=1).replace("\n", "\r\n").encode()
+    replies = [server.request("/v1/chat/completions", body)[1]["choices"] for body in (clean, messy)]
+    assert replies[0] == replies[1]
+
+
+def test_a_tiny_temperature_is_greedy(server, checkpoint):
+    expected = tiny.greedy(tiny.oracle(checkpoint("v3")), [9, 8, 7], 10)
+    assert server.complete([9, 8, 7], temperature=0.00005, max_tokens=10, ignore_eos=True)["token_ids"] == expected
+
+
+def test_the_cluster_describes_its_real_processes(server):
+    cluster, pids = server.request("/v1/cluster")[1], {process.pid for process in server.processes}
+    [group] = cluster["groups"]
+    assert (group["state"], group["restarts"], group["kernels"], group["cache_tokens_total"]) == (
+        "ready",
+        0,
+        "cpu",
+        256,
+    )
+    assert len({cluster["router"]["pid"], *(rank["pid"] for rank in group["ranks"])} & pids) == 3
+    assert server.request("/health")[0] == 200
+    assert "kernels: cpu" in server.log
+
+
+def test_every_socket_is_on_loopback(server):
+    hosts = set()
+    for process in server.processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for connection in process.net_connections("tcp"):
+                hosts |= {end.ip.removeprefix("::ffff:") for end in (connection.laddr, connection.raddr) if end}
+    assert hosts and all(ipaddress.ip_address(host).is_loopback for host in hosts), hosts

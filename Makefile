@@ -4,7 +4,7 @@ BIN := .venv/bin
 EXTRAS ?= $(if $(shell command -v nvidia-smi),dev$(COMMA)cuda,dev)
 COMMA := ,
 
-.PHONY: serve test lint bench
+.PHONY: serve test lint bench gpu-check
 
 # Two ranks need two GPUs; with fewer, the demo runs on the CPU.
 serve: .venv/installed
@@ -24,7 +24,12 @@ lint: .venv/installed
 bench: .venv/installed
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)
 
+# It needs only torch, triton and transformers, so it takes the system's Python where there is no .venv.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e '.[$(EXTRAS)]'
+	$(BIN)/pip install -q -c constraints.txt --no-deps flashinfer-python
 	touch $@

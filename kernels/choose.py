@@ -1,6 +1,7 @@
 """Pick a backend at start."""
 
 import logging
+import os
 
 import torch
 
@@ -8,6 +9,7 @@ from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import KernelsUnavailable
 
+FASTEST_FIRST = {"cpu": ["cpu"], "cuda": ["flashinfer", "triton"]}
 log = logging.getLogger(__name__)
 
 
@@ -15,12 +17,39 @@ def choose(name: str, device: torch.device, dtype: torch.dtype, threads: int) ->
     """A named backend loads or raises. `auto` takes the fastest that loads, and says why it passed over another."""
     if name != "auto":
         return load(name, device, dtype, threads)
-    try:
-        return load("cpu", device, dtype, threads)
-    except KernelsUnavailable as error:
-        log.warning("%s Using the reference kernels, which are slower.", error)
+    for candidate in FASTEST_FIRST[device.type]:
+        try:
+            return load(candidate, device, dtype, threads)
+        except KernelsUnavailable as error:
+            log.warning("%s Using slower kernels.", error)
     return Kernels(device, dtype)
 
 
 def load(name: str, device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
-    return CpuKernels(dtype, threads) if name == "cpu" else Kernels(device, dtype)
+    if name == "reference":
+        return Kernels(device, dtype)
+    if name == "cpu" and device.type == "cpu":
+        return CpuKernels(dtype, threads)
+    if name == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
+        if dtype == torch.bfloat16:
+            raise KernelsUnavailable("Triton's interpreter cannot multiply bfloat16; add --dtype float32.")
+    elif name not in FASTEST_FIRST[device.type]:
+        raise KernelsUnavailable(f"The {name} kernels do not run on the device {device.type!r}.")
+    elif torch.cuda.get_device_capability(device) < (8, 0):
+        raise KernelsUnavailable(f"The {name} kernels need a GPU of compute capability 8.0 or later.")
+    try:
+        return load_for_gpu(name, device, dtype)
+    except Exception as error:  # Both libraries compile as they load, and fail in many ways.
+        raise KernelsUnavailable(f"The {name} kernels did not load ({' '.join(str(error).split())[:300]}).") from error
+
+
+def load_for_gpu(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
+    if name == "triton":
+        from latentserve.kernels.cuda.backend import TritonKernels
+
+        return TritonKernels(device, dtype)
+    from latentserve.kernels.cuda.flash import FlashInferKernels
+
+    kernels = FlashInferKernels(device, dtype)
+    kernels.prove()
+    return kernels

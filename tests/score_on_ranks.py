@@ -1,7 +1,10 @@
-"""Run under torchrun by test_parity.py: compute each case's logits in several orders, and save rank 0's."""
+"""Logits of two fixed sequences, computed in several orders on real processes under plain torchrun."""
 
 import json
 import os
+import random
+import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,16 +15,36 @@ from latentserve.workers.layout import Layout, Span
 from latentserve.workers.messages import Options
 from latentserve.workers.rank import Rank, Seat
 
-# Each step's token counts for the two sequences, of 150 and 37 tokens.
+SEQUENCES = [random.Random(length).choices(range(300), k=length) for length in (150, 37)]
+PAGES = [[13, 2, 9, 4, 11, 0, 7, 15, 5, 3], [8, 1, 14]]
+# Each step's token counts for the two sequences.
 SCHEDULES = {
     "prefill": [(150, 37)],
     "chunked": [(7, 0), (70, 16), (1, 17), (72, 4)],
     "decode": [(145, 32), *[(1, 1)] * 5],
 }
-PAGES = [[13, 2, 9, 4, 11, 0, 7, 15, 5, 3], [8, 1, 14]]
 
 
-def score(rank, sequences, schedule):
+def logits_of(oracle):
+    with torch.inference_mode():
+        return torch.cat([oracle(torch.tensor([tokens])).logits[0] for tokens in SEQUENCES]).float()
+
+
+def run(cases, ranks, folder):
+    """`cases` holds options by name. Returns each one's logits by schedule."""
+    (folder / "cases.json").write_text(json.dumps(cases))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        meeting = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting, __file__, folder]
+    subprocess.run(command, check=True, timeout=500, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    return torch.load(folder / "logits.pt")
+
+
+def score_all(rank):
+    return {name: score(rank, schedule) for name, schedule in SCHEDULES.items()}
+
+
+def score(rank, schedule):
     done, logits = [0, 0], [[], []]
     for counts in schedule:
         order = sorted((index for index in (0, 1) if counts[index]), key=lambda index: counts[index])
@@ -30,8 +53,9 @@ def score(rank, sequences, schedule):
             rank.runner.run(rank.control.hear())
         else:
             rank.control.announce(layout)
-            ids = torch.tensor([token for i in order for token in sequences[i][done[i] : done[i] + counts[i]]])
-            for index, part in zip(order, rank.runner.run(layout, ids).split([counts[i] for i in order]), strict=True):
+            ids = [token for i in order for token in SEQUENCES[i][done[i] : done[i] + counts[i]]]
+            found = rank.runner.run(layout, torch.tensor(ids, device=rank.runner.kernels.device)).to("cpu", copy=True)
+            for index, part in zip(order, found.split([counts[i] for i in order]), strict=True):
                 logits[index].append(part)
         done = [before + count for before, count in zip(done, counts, strict=True)]
     return None if rank.control.rank else torch.cat(logits[0] + logits[1])
@@ -39,12 +63,13 @@ def score(rank, sequences, schedule):
 
 if __name__ == "__main__":
     folder, number, size = Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    job, store = json.loads((folder / "job.json").read_text()), dist.FileStore(str(folder / "store"), size)
-    for case, options in job["cases"].items():
-        seat = Seat(dist.PrefixStore(case, store), number, size, cores=2)
-        rank = Rank.load(seat, Options(dtype="float32", cache_tokens=256, **options))
-        results = {name: score(rank, job["sequences"], schedule) for name, schedule in SCHEDULES.items()}
-        if number == 0:
-            torch.save(results, folder / f"{case}.pt")
+    store, results = dist.FileStore(str(folder / "store"), size), {}
+    limits = {"dtype": "float32", "cache_tokens": 256, "max_num_seqs": 4, "max_num_batched_tokens": 256}
+    for case, options in json.loads((folder / "cases.json").read_text()).items():
+        device = f"cuda:{number % torch.cuda.device_count()}" if options.get("device") == "cuda" else "cpu"
+        seat = Seat(dist.PrefixStore(case, store), number, size, device=device, cores=2)
+        results[case] = score_all(Rank.load(seat, Options(**limits | options)))
         if dist.is_initialized():
             dist.destroy_process_group()
+    if number == 0:
+        torch.save(results, folder / "logits.pt")

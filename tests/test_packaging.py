@@ -26,7 +26,8 @@ def install(folder, source):
     return folder / "bin" / "latentserve"
 
 
-def test_installs_from_a_wheel_and_from_git_serve_side_by_side_and_leave_nothing_behind(checkpoint, tmp_path):
+def test_installs_from_a_wheel_and_from_git_serve_side_by_side_and_leave_nothing(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     copy = tmp_path / "checkout"
     for name in ("cluster", "workers", "kernels"):
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))

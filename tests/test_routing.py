@@ -6,17 +6,16 @@ import pytest
 import tiny
 import torch
 
-from latentserve.kernels.cpu.backend import CpuKernels
-from latentserve.kernels.reference import Kernels
+from latentserve.kernels.choose import choose
 from latentserve.kernels.types import Routing
 from latentserve.workers.checkpoint.reader import Checkpoint
 
 V3 = Routing(chosen=2, groups=4, groups_chosen=2, best_per_group=2, sigmoid=True, normalize=True, scale=1.0)
 
 
-@pytest.fixture(scope="module", params=["reference", "cpu"])
+@pytest.fixture(scope="module", params=["reference", "cpu", "triton"])
 def route(request):
-    kernels = CpuKernels(torch.float32, 1) if request.param == "cpu" else Kernels(torch.device("cpu"), torch.float32)
+    kernels = choose(request.param, torch.device("cpu"), torch.float32, 1)
 
     def route(logits, bias):
         experts, weights = kernels.route(torch.tensor([logits]), torch.eye(8), torch.tensor(bias), V3)

@@ -75,8 +75,8 @@ def write(name, folder, **changes):
     return folder
 
 
-def oracle(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+def oracle(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
 
 
 def greedy(model, prompt, count):

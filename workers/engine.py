@@ -8,13 +8,13 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from latentserve.kernels.transfer import Download, upload
 from latentserve.workers.control import Control
 from latentserve.workers.layout import Layout, Span
 from latentserve.workers.messages import Abort, Command, Output, Report, Submit
 from latentserve.workers.runner import Runner
 from latentserve.workers.sampling import Draw, sample
 from latentserve.workers.scheduler import Chunk, Scheduler
-from latentserve.workers.transfer import Download, upload
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +55,7 @@ class Engine:
         step = self.launch()
         if self.overlap:
             step, self.flying = self.flying, step
-        return self.scheduler.commit(step.chunks, [[token] for token in step.download.tolist()]) if step else []
+        return self.scheduler.commit(step.chunks, [[token] for token in step.download.wait().tolist()]) if step else []
 
     @torch.inference_mode()
     def launch(self) -> Step | None:

@@ -1,5 +1,7 @@
 """How many pages of cache fit."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -8,21 +10,49 @@ import torch
 from latentserve.workers.messages import Options, StartupError
 from latentserve.workers.model.decoder import Decoder
 from latentserve.workers.pages import PAGE_SIZE, pages_for
+from latentserve.workers.runner import Runner
+from latentserve.workers.warmup import warm_up
 
+LESS_PER_STEP = "lower --max-num-batched-tokens or --max-num-seqs, or raise --tensor-parallel"
 HOST_SHARE = 0.5  # Of a host's free memory; the rest is for activations, Ray and other programs.
+GPU_MARGIN = 0.05  # Of a GPU's memory, for the graphs and for what the allocator wastes.
 
 
-def cache_pages(decoder: Decoder, options: Options, context: int, neighbours: int) -> int:
-    """`neighbours` counts the ranks on this host, this one included."""
-    model, device = decoder.model, decoder.kernels.device
+def cache_pages(decoder: Decoder, options: Options, neighbours: int) -> int:
+    """`neighbours` counts the ranks that share this one's memory, itself included."""
+    model, on_gpu = decoder.model, decoder.kernels.device.type == "cuda"
     page_bytes = model.layers * PAGE_SIZE * (model.latent + model.rope) * decoder.kernels.dtype.itemsize
-    on_gpu = device.type == "cuda"
-    room = (torch.cuda.mem_get_info(device)[0] if on_gpu else free_host_memory() // neighbours) // page_bytes
+    room = (free_gpu_memory(decoder, options) if on_gpu else free_host_memory()) // neighbours // page_bytes
+    if room < 1:
+        raise StartupError(f"The weights and one step leave no memory for a cache; {LESS_PER_STEP}.")
     if not options.cache_tokens:
-        return max(1, min(int(room * HOST_SHARE), options.max_num_seqs * pages_for(context)))
+        return (
+            room if on_gpu else max(1, min(int(room * HOST_SHARE), options.max_num_seqs * pages_for(decoder.context)))
+        )
     if pages_for(options.cache_tokens) > room:
         raise StartupError(f"Free memory holds {room * PAGE_SIZE:,} tokens of cache; lower --cache-tokens.")
     return pages_for(options.cache_tokens)
+
+
+def free_gpu_memory(decoder: Decoder, options: Options) -> int:
+    """What is left at the peak of the largest steps."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    with memory_for("a step", LESS_PER_STEP):
+        warm_up(Runner(decoder, pages=1), options.max_num_seqs, options.step_tokens)
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    free -= torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    return free - int(total * GPU_MARGIN)
+
+
+@contextlib.contextmanager
+def memory_for(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise StartupError(f"The GPU has too little memory for {what}; {remedy}.") from error
 
 
 def free_host_memory() -> int:

@@ -29,6 +29,10 @@ class Options:
     device: str = "cpu"
     step_timeout: float = 120.0
 
+    @property
+    def step_tokens(self) -> int:
+        return self.max_num_batched_tokens or (8192 if self.device == "cuda" else 1024)
+
 
 @dataclass(frozen=True, slots=True)
 class ModelFacts:

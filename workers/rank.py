@@ -16,7 +16,7 @@ from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.collectives import connect, poll
 from latentserve.workers.control import Control
 from latentserve.workers.engine import Engine
-from latentserve.workers.memory import cache_pages
+from latentserve.workers.memory import cache_pages, memory_for
 from latentserve.workers.messages import Command, EngineFacts, Options, Report, StartupError
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.decoder import Decoder
@@ -24,8 +24,6 @@ from latentserve.workers.model.weights import Source, Weights
 from latentserve.workers.pages import PAGE_SIZE, PagePool
 from latentserve.workers.runner import Runner
 from latentserve.workers.scheduler import Scheduler
-
-STEP_TOKENS = {"cpu": 1024, "cuda": 8192}  # The default of --max-num-batched-tokens.
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,16 +61,20 @@ class Rank:
         self.control = Control(store, rank, size, seat.host, seat.deadline)
         context = model.context_under(options.max_context)
         ranks = connect(store, rank, size, kernels, seat.deadline)
-        decoder = Decoder(model, Weights(source, kernels), ranks, context, progress)
+        with memory_for("the weights", "raise --tensor-parallel"):
+            decoder = Decoder(model, Weights(source, kernels), ranks, context, progress)
         if isinstance(kernels, CpuKernels):
             torch.set_num_threads(1)  # From here torch's threads would only compete with the kernels' own.
 
         poll(store, "loaded", rank, size, "yes")  # Free memory means little while a neighbour is still loading.
-        pages = min(map(int, poll(store, "pages", rank, size, cache_pages(decoder, options, context, neighbours))))
-        self.runner = Runner(decoder, pages)
+        memory = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else seat.host
+        room = cache_pages(decoder, options, poll(store, "memory", rank, size, memory).count(memory))
+        pages = min(map(int, poll(store, "pages", rank, size, room)))
+        with memory_for("the cache and the decode graphs", "lower --cache-tokens or --max-num-seqs"):
+            self.runner = Runner(decoder, pages)
+            self.runner.capture(options.max_num_seqs)
         self.facts = EngineFacts(kernels.name, dtype, pages * PAGE_SIZE)
-        step_tokens = options.max_num_batched_tokens or STEP_TOKENS[device.type]
-        scheduler = Scheduler(PagePool(pages), context, options.max_num_seqs, step_tokens)
+        scheduler = Scheduler(PagePool(pages), context, options.max_num_seqs, options.step_tokens)
         self.engine = Engine(scheduler, self.runner, self.control, overlap=device.type == "cuda")
 
     @classmethod

@@ -1,18 +1,16 @@
 """One step on one rank: the same on all of them."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from latentserve.kernels.transfer import upload
 from latentserve.kernels.types import PageTable
+from latentserve.workers.graphs import Graphs
 from latentserve.workers.layout import Layout, Operation
 from latentserve.workers.model.attention import cheaper_expanded
 from latentserve.workers.model.batch import Batch, Expanded
 from latentserve.workers.model.decoder import Decoder
 from latentserve.workers.pages import PAGE_SIZE
-from latentserve.workers.transfer import upload
-
-ID_PADDING = 8  # Input IDs are gathered in multiples of this.
 
 
 class Runner:
@@ -24,6 +22,12 @@ class Runner:
         shape = (model.layers, pages, PAGE_SIZE, model.latent + model.rope)
         self.cache = allocate(shape, dtype=self.kernels.dtype, device=device)
         self.attention = self.kernels.attention(decoder.attention_shape)
+        self.graphs: Graphs | None = None
+
+    @torch.inference_mode()
+    def capture(self, max_sequences: int) -> None:
+        if self.kernels.graphs and self.decoder.ranks.graphs:
+            self.graphs = Graphs(self.decoder, self.cache, max_sequences)
 
     @torch.inference_mode()
     def run(self, layout: Layout, ids: Tensor | None = None) -> Tensor | None:
@@ -33,12 +37,11 @@ class Runner:
                 self.cache[:, target] = self.cache[:, source]
         if not layout.tokens:
             return None
-        return self.decoder(self.gather_ids(layout.tokens, ids), self.batch(layout), self.cache)
-
-    def gather_ids(self, count: int, ids: Tensor | None) -> Tensor:
-        """Every rank adds a padded row, and all use rank 0's."""
-        own = torch.zeros(count, dtype=torch.int64, device=self.kernels.device) if ids is None else ids
-        return self.decoder.ranks.all_gather(F.pad(own, (0, -count % ID_PADDING)))[0, :count]
+        if self.graphs and self.graphs.hold(layout):
+            return self.graphs.run(layout, ids)
+        if ids is None:
+            ids = torch.zeros(layout.tokens, dtype=torch.int64, device=self.kernels.device)
+        return self.decoder(ids, self.batch(layout), self.cache)
 
     def batch(self, layout: Layout) -> Batch:
         """The last sequences attend in the expanded form for as long as that is cheaper; the rest, absorbed."""

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.reference import Kernels
+from latentserve.kernels.transfer import upload
 from latentserve.workers.messages import Sampling
-from latentserve.workers.transfer import upload
 
 GREEDY_BELOW = 1e-4  # Dividing by less could overflow, and would pick the same token.
 

@@ -16,6 +16,8 @@ from latentserve.workers.model.shards import Shard
 from latentserve.workers.model.weights import Weights
 from latentserve.workers.pages import PAGE_SIZE
 
+ID_PADDING = 8  # Input IDs are gathered in multiples of this.
+
 
 class Layer:
     def __init__(self, model: Architecture, shard: Shard, index: int, weights: Weights) -> None:
@@ -30,7 +32,7 @@ class Decoder:
     def __init__(
         self, model: Architecture, weights: Weights, ranks: Collectives, context: int, progress: Callable[[float], None]
     ) -> None:
-        self.model, self.kernels, self.ranks = model, weights.kernels, ranks
+        self.model, self.kernels, self.ranks, self.context = model, weights.kernels, ranks, context
         shards = [Shard.of(model, rank, ranks.size) for rank in range(ranks.size)]
         shard, self.vocabulary_widths = shards[ranks.rank], [len(shard.vocabulary) for shard in shards]
         self.attention_shape = AttentionShape(len(shard.heads), model.latent, model.rope, PAGE_SIZE, model.scale)
@@ -50,7 +52,7 @@ class Decoder:
     def __call__(self, ids: Tensor, batch: Batch, cache: Tensor) -> Tensor | None:
         """ids: [tokens]; cache: [layers, pages, page_size, latent + rope]. Rank 0 gets float32 logits, if any."""
         norm, add_up, epsilon = self.kernels.norm, self.ranks.all_reduce, self.model.epsilon
-        stream, update, turns = add_up(self.embed(ids)), None, self.turns[batch.positions]
+        stream, update, turns = add_up(self.embed(self.agree_on(ids))), None, self.turns[batch.positions]
         for layer, pages in zip(self.layers, cache, strict=True):
             x = norm(stream, layer.attention_norm, epsilon, update)
             update = layer.attention(x, turns, batch, pages) if layer.attention else torch.zeros_like(x)
@@ -61,6 +63,10 @@ class Decoder:
                 stream, update = stream[batch.logit_rows], update[batch.logit_rows]
             update = add_up(layer.mlp(norm(stream, layer.mlp_norm, epsilon, add_up(update))))
         return self.logits(norm(stream, self.norm, epsilon, update))
+
+    def agree_on(self, ids: Tensor) -> Tensor:
+        """Every rank adds a padded row of IDs, and all use rank 0's."""
+        return self.ranks.all_gather(F.pad(ids, (0, -len(ids) % ID_PADDING)))[0, : len(ids)]
 
     def embed(self, ids: Tensor) -> Tensor:
         rows = (ids - (self.first_token - 1)).clamp_(0, len(self.embedding) - 1)

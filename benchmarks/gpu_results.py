@@ -1,0 +1,135 @@
+"""The parts of the GPU check that compare results. Each takes the device's name."""
+
+import importlib.util
+import random
+import tempfile
+from pathlib import Path
+
+import kernel_checks
+import score_on_ranks
+import tiny
+import torch
+import torch.distributed as dist
+
+from latentserve.kernels.choose import choose
+from latentserve.kernels.types import AttentionShape
+from latentserve.workers.collectives import Distributed
+from latentserve.workers.layout import Layout, Span
+from latentserve.workers.messages import Options
+from latentserve.workers.rank import Rank, Seat
+
+# As wide as DeepSeek's attention, which FlashInfer takes.
+WIDE = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_attention_heads": 8, "num_key_value_heads": 8}
+
+
+class Skipped(Exception):
+    """The message says what is missing."""
+
+
+def require(device: str, gpu: bool = False, flashinfer: bool = False) -> torch.device:
+    if (gpu or device == "cuda") and (device != "cuda" or not torch.cuda.is_available()):
+        raise Skipped("There is no GPU.")
+    if flashinfer and not importlib.util.find_spec("flashinfer"):
+        raise Skipped("FlashInfer is not installed.")
+    torch.manual_seed(0)
+    return torch.device(device)
+
+
+def ragged_batches() -> list[list[tuple[int, int]]]:
+    rng = random.Random(0)
+    sizes = [(1, 1), (37, 1), (9, 4), (5, 200)]
+    return [[(rng.randint(1, most), rng.randint(0, 3000)) for _ in range(count)] for count, most in sizes]
+
+
+def triton_kernels(device: str) -> None:
+    for dtype in (torch.float32, torch.bfloat16) if device == "cuda" else [torch.float32]:
+        kernels = choose("triton", require(device), dtype, 1)
+        for check in kernel_checks.CHECKS:
+            check(kernels)
+    for heads, latent, rope in [(16, 512, 64), (9, 192, 192)] if device == "cuda" else []:
+        kernel_checks.paged_attention(kernels, AttentionShape(heads, latent, rope, 16, 0.05), ragged_batches())
+
+
+def flashinfer_kernels(device: str) -> None:
+    kernels = choose("flashinfer", require(device, gpu=True, flashinfer=True), torch.bfloat16, 1)
+    for heads in (8, 16, 128):
+        kernel_checks.paged_attention(kernels, AttentionShape(heads, 512, 64, 16, 0.05), ragged_batches())
+
+
+def open_rank(folder: Path, device: str, **options: str) -> Rank:
+    limits = {"cache_tokens": 256, "max_context": 256, "max_num_seqs": 8, "max_num_batched_tokens": 256}
+    return Rank.load(Seat(dist.HashStore(), device=device), Options(str(folder), device=device, **limits, **options))
+
+
+def logits(device: str) -> dict[str, float]:
+    """Float32 must match closely. In bf16, the mean error may be twice that of transformers' own bf16."""
+    require(device)
+    errors = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in ("v3", "v2-lite") if device == "cuda" else ["v3"]:
+            folder = tiny.write(name, Path(scratch, name))
+            errors[f"{name}, float32"] = largest_error(open_rank(folder, device, kernels="triton"), folder)
+            assert errors[f"{name}, float32"] < 1e-3, errors
+        if device == "cuda":
+            folder = tiny.write("v3", Path(scratch, "wide"), **WIDE)
+            rank, expected = open_rank(folder, device, dtype="bfloat16"), score_on_ranks.logits_of(tiny.oracle(folder))
+            allowed = 2 * (score_on_ranks.logits_of(tiny.oracle(folder, torch.bfloat16)) - expected).abs().mean()
+            for schedule, found in score_on_ranks.score_all(rank).items():
+                error = errors[f"bf16 on {rank.facts.kernels}, {schedule}"] = float((found - expected).abs().mean())
+                assert error < allowed, (errors, allowed)
+    return errors
+
+
+def largest_error(rank: Rank, folder: Path) -> float:
+    expected = score_on_ranks.logits_of(tiny.oracle(folder))
+    return max(float((found - expected).abs().max()) for found in score_on_ranks.score_all(rank).values())
+
+
+def graphs(device: str) -> None:
+    require(device)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = tiny.write("v3", Path(scratch), **WIDE, first_k_dense_replace=3)  # No routing for rounding to flip.
+        if device == "cuda":
+            same_as_eager(open_rank(folder, device, dtype="bfloat16"))
+        same_as_eager(open_rank(tiny.write("v3", Path(scratch)), device, kernels="triton"))
+
+
+def same_as_eager(rank: Rank) -> None:
+    """Padded decode gives eager's logits and cache, and writes only its own rows."""
+    runner, spans = rank.runner, [Span([0, 7], 20, 1), Span([3], 0, 1), Span([*range(8, 16), 1, 2], 150, 1)]
+    replayed, before = runner.graphs, torch.randn_like(runner.cache)
+    # The smaller batch comes second, when rows of the larger one linger in the buffers.
+    for layout in (Layout.of([*spans, Span([4], 9, 1), Span([5], 3, 1)]), Layout.of(spans)):
+        assert replayed.hold(layout) and layout.tokens not in replayed.sizes
+        ids, results = torch.arange(5, 5 + layout.tokens, device=before.device), []
+        for runner.graphs in (replayed, None):
+            runner.cache.copy_(before)
+            results.append((runner.run(layout, ids).cpu().clone(), runner.cache.cpu().float().clone()))
+        for found, expected in zip(*results, strict=True):
+            kernel_checks.close(runner.kernels, found, expected)
+        written = (results[0][1] != before.cpu()).any(0).any(-1).flatten().nonzero().flatten()
+        assert written.tolist() == sorted(layout.slots.tolist())
+
+
+def two_ranks(device: str) -> dict[str, float]:
+    """Over NCCL with two GPUs. With one, the ranks share it over gloo."""
+    require(device)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = tiny.write("v3", Path(scratch, "model"))
+        case = {"model": str(folder), "device": device, "kernels": "triton" if device == "cuda" else "reference"}
+        found = score_on_ranks.run({"case": case}, 2, Path(scratch))["case"]
+        error = max(
+            float((each - score_on_ranks.logits_of(tiny.oracle(folder))).abs().max()) for each in found.values()
+        )
+    assert error < 1e-3, error
+    return {f"largest error over {'NCCL' if torch.cuda.device_count() > 1 else 'gloo'}": error}
+
+
+def nccl_in_a_graph(device: str) -> None:
+    """A group of one still goes through NCCL's calls, and through their capture."""
+    require(device, gpu=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        rank = open_rank(tiny.write("v3", Path(scratch)), device, kernels="triton")
+    rank.runner.decoder.ranks = Distributed(dist.HashStore(), 0, 1, "nccl", 30)
+    rank.runner.capture(8)
+    same_as_eager(rank)

@@ -1,0 +1,81 @@
+"""The parts of the GPU check that take times. Each takes the device's name."""
+
+import importlib.util
+import random
+import time
+
+import kernel_checks
+import shapes
+import torch
+import torch.distributed as dist
+import transformers
+from gpu_results import require
+
+from latentserve.kernels.choose import choose
+from latentserve.kernels.types import AttentionShape
+from latentserve.workers.engine import Engine
+from latentserve.workers.messages import Key, Options, Sampling, Submit
+from latentserve.workers.rank import Rank, Seat
+
+PROMPT, STEPS, BATCHES = 128, 32, (1, 64)
+V2_LITE_BYTES = 4.9e9  # Of weights that one token reads.
+
+
+def attention(device: str) -> dict[str, float]:
+    """Decode with 16 heads, 128 sequences and 4,096 keys each, beside a plain copy."""
+    gpu = require(device, gpu=True)
+    from triton.testing import do_bench
+
+    source = torch.empty(2 << 30, dtype=torch.uint8, device=gpu)
+    target = torch.empty_like(source)
+    figures = {"copy GB/s": 2 * source.nbytes / do_bench(lambda: target.copy_(source)) / 1e6}
+    table = kernel_checks.page_table([(1, 4096)] * 128)
+    cache = torch.randn(len(table.pages) + 3, 16, 576, dtype=torch.bfloat16, device=gpu)
+    query = [torch.randn(128, 16, width, dtype=torch.bfloat16, device=gpu) for width in (512, 64)]
+    for name in filter(importlib.util.find_spec, ["triton", "flashinfer"]):
+        planned = choose(name, gpu, torch.bfloat16, 1).attention(AttentionShape(16, 512, 64, 16, 0.05))
+        planned.plan(table, causal=True)
+        figures[f"{name} GB/s"] = cache.nbytes / do_bench(lambda planned=planned: planned.run(*query, cache)) / 1e6
+    return figures
+
+
+def v2_lite(device: str) -> dict[str, float]:
+    source = shapes.RandomWeights(shapes.V2_LITE, require(device, gpu=True))
+    options = Options(device=device, cache_tokens=1 << 15, max_context=4096, max_num_seqs=64)
+    engine = Rank(Seat(dist.HashStore(), device=device), options, source.model, source, lambda share: None).engine
+    figures = {f"tokens/s, batch {batch}": decode_rate(engine, batch) for batch in BATCHES}
+    return figures | {"V2-Lite GB/s": figures["tokens/s, batch 1"] * V2_LITE_BYTES / 1e9}
+
+
+def decode_rate(engine: Engine, batch: int) -> float:
+    prompts = [random.choices(range(30000), k=PROMPT) for _ in range(batch)]
+    engine.obey([Submit(Key(str(n), 0, 0), prompt, Sampling(n, 2 * STEPS)) for n, prompt in enumerate(prompts)])
+    for _ in range(8):
+        engine.step()
+    start = time.perf_counter()
+    tokens = sum(len(engine.step()) for _ in range(STEPS))
+    elapsed = time.perf_counter() - start
+    while engine.busy:
+        engine.step()
+    return tokens / elapsed
+
+
+def v2_lite_in_transformers(device: str) -> dict[str, float]:
+    with require(device, gpu=True):
+        config = transformers.DeepseekV2Config.from_dict(shapes.V2_LITE)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.get_input_embeddings().weight.data.normal_()
+
+    def rate(batch: int) -> float:
+        times: list[float] = []
+
+        def note(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            torch.cuda.synchronize()
+            times.append(time.perf_counter())
+            return scores
+
+        ids, lengths = torch.randint(30000, (batch, PROMPT), device=device), {"min_new_tokens": STEPS}
+        model.generate(ids, do_sample=True, top_k=0, logits_processor=[note], max_new_tokens=STEPS, **lengths)
+        return batch * (len(times) - 9) / (times[-1] - times[8])
+
+    return {f"transformers tokens/s, batch {batch}": rate(batch) for batch in BATCHES}

@@ -1,0 +1,62 @@
+"""The kernel interface over the Triton kernels. Dense products stay with torch, and so with cuBLAS."""
+
+import torch
+import torch.nn.functional as F
+import triton
+from torch import Tensor
+
+from latentserve.kernels.cuda import experts as grouped
+from latentserve.kernels.cuda import rows as by_row
+from latentserve.kernels.cuda.attention import TritonAttention
+from latentserve.kernels.cuda.chip import Chip, block
+from latentserve.kernels.reference import Kernels
+from latentserve.kernels.types import Attention, AttentionShape, Capacity, Matrices, Routing
+
+
+class TritonKernels(Kernels):
+    name = "triton"
+    graphs = True
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None) -> None:
+        super().__init__(device, dtype)
+        self.chip = chip or Chip.of(device)
+
+    def mlp(self, x: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
+        hidden = x.new_empty(len(x), down.inputs)
+        by_row.swiglu[len(x), triton.cdiv(down.inputs, 1024)](self.linear(x, gate_up), hidden, down.inputs, 1024)
+        return self.linear(hidden, down)
+
+    def route(self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        return grouped.route(F.linear(x.float(), gate), bias, routing)
+
+    def moe(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
+        return grouped.moe(x, experts, weights, gate_up, down, self.chip)
+
+    def norm(self, x: Tensor, weight: Tensor, epsilon: float, add: Tensor | None = None) -> Tensor:
+        out, width, add = x.new_empty(x.shape), x.shape[1], None if add is None else add.contiguous()
+        by_row.norm[(len(x),)](x, x.stride(0), add, weight, out, width, epsilon, block(width), num_warps=8)
+        return out
+
+    def rotate_and_store(
+        self,
+        query_rope: Tensor,
+        rows: Tensor,
+        weight: Tensor,
+        epsilon: float,
+        turns: Tensor,
+        slots: Tensor,
+        cache: Tensor,
+    ) -> None:
+        (tokens, heads, rope), latent = query_rope.shape, len(weight)
+        by_row.rotate_and_store[(tokens,)](
+            query_rope, *query_rope.stride()[:2], heads, rows, rows.stride(0), weight, epsilon, turns, slots, cache,
+            latent, block(latent), rope, block(rope),
+        )  # fmt: skip
+
+    def attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> Attention:
+        return TritonAttention(shape, self.device, self.dtype, self.chip, fixed)
+
+    def draw(self, logits: Tensor, keys: Tensor) -> Tensor:
+        drawn = logits.new_empty(len(logits), dtype=torch.int64)
+        by_row.draw[(len(logits),)](logits.contiguous(), keys.contiguous(), drawn, logits.shape[1], 4096, num_warps=16)
+        return drawn

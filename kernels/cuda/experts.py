@@ -1,0 +1,164 @@
+"""Routing and grouped experts in Triton. The host never learns which experts were chosen, so it never waits."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentserve.kernels.cuda.chip import Chip, block
+from latentserve.kernels.types import Matrices, Routing
+
+COLUMNS = 1024
+
+
+def route(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    tokens, size = len(logits), logits.shape[1] // routing.groups
+    experts = logits.new_empty(tokens, routing.chosen, dtype=torch.int32)
+    weights = logits.new_empty(tokens, routing.chosen)
+    pick[(tokens,)](
+        logits, bias, experts, weights, routing.scale, routing.chosen, block(routing.chosen),
+        routing.groups, triton.next_power_of_2(routing.groups), size, block(size),
+        routing.groups_chosen, routing.best_per_group, routing.sigmoid, routing.normalize, num_warps=1,
+    )  # fmt: skip
+    return experts, weights
+
+
+def moe(x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices, chip: Chip) -> Tensor:
+    """A pair is a token and one of its experts. Pairs are sorted by expert, multiplied in tiles, and added up."""
+    x, experts, weights = x.contiguous(), experts.contiguous(), weights.contiguous()
+    (tokens, chosen), pairs, count = experts.shape, experts.numel(), down.count
+    order, ends = experts.new_empty(pairs), experts.new_empty(count)
+    sort_pairs[(count,)](experts, pairs, order, ends, COLUMNS)
+    hidden, results = x.new_empty(pairs, down.inputs), x.new_empty(pairs, down.outputs)
+    tiles = tiling(pairs // count, x.element_size(), chip)
+    most = min(pairs, count + pairs // tiles["ROWS"])
+    for source, per_row, matrices, target in [(x, chosen, gate_up, hidden), (hidden, 1, down, results)]:
+        grouped_product[triton.cdiv(matrices.outputs, tiles["OUTPUTS"]), most](
+            source, per_row, matrices.data, target, order, ends, count, matrices.outputs, matrices.inputs,
+            matrices is gate_up, block(count), **tiles,
+        )  # fmt: skip
+    out = torch.empty_like(x)
+    mix[tokens, triton.cdiv(down.outputs, COLUMNS)](
+        results, experts, weights, out, count, down.outputs, chosen, COLUMNS
+    )
+    return out
+
+
+def tiling(rows: int, itemsize: int, chip: Chip) -> dict[str, int]:
+    """With few rows for each matrix, the time goes to reading weights, and narrow tiles keep more reads in flight."""
+    rows, outputs, depth = (16, 64, 256 // itemsize) if rows <= 16 else (64, 128, 128 // itemsize)
+    stages = min(4, chip.shared_memory // ((rows + outputs) * depth * itemsize))
+    return {"ROWS": rows, "OUTPUTS": outputs, "DEPTH": depth, "num_stages": stages}
+
+
+@triton.jit
+def pick(
+    logits: tl.tensor, bias: tl.tensor, experts: tl.tensor, weights: tl.tensor, scale: float,
+    CHOSEN: tl.constexpr, CHOSEN_BLOCK: tl.constexpr, GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr,
+    SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, GROUPS_CHOSEN: tl.constexpr, BEST: tl.constexpr,
+    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    token, group, member = tl.program_id(0), tl.arange(0, GROUP_BLOCK), tl.arange(0, SIZE_BLOCK)[None, :]
+    real = (group < GROUPS)[:, None] & (member < SIZE)
+    expert = tl.where(real, group[:, None] * SIZE + member, GROUPS * SIZE)
+    scores = tl.load(logits + token * GROUPS * SIZE + expert, real, float("-inf"))
+    if SIGMOID:
+        scores = 1 / (1 + tl.exp(tl.minimum(-scores, 88.0)))
+    else:
+        scores = tl.exp(scores - tl.max(scores))
+        scores /= tl.sum(scores)
+    merit = scores + tl.load(bias + expert, real, float("-inf"))  # The bias picks the experts; it must not weigh them.
+    if GROUPS_CHOSEN < GROUPS:
+        rank = tl.max(merit, 1)
+        if BEST == 2:
+            rank += tl.max(tl.where(member == tl.argmax(merit, 1)[:, None], float("-inf"), merit), 1)
+        shut = group >= 0
+        for _ in tl.static_range(GROUPS_CHOSEN):
+            shut &= group != tl.argmax(tl.where(shut, rank, float("-inf")), 0)
+        merit = tl.where(shut[:, None], float("-inf"), merit)
+    place = tl.arange(0, CHOSEN_BLOCK)
+    picks, shares = tl.zeros([CHOSEN_BLOCK], tl.int32), tl.zeros([CHOSEN_BLOCK], tl.float32)
+    for turn in range(CHOSEN):
+        best = tl.min(tl.where(merit == tl.max(merit), expert, GROUPS * SIZE))
+        picks = tl.where(place == turn, best, picks)
+        shares = tl.where(place == turn, tl.sum(tl.where(expert == best, scores, 0.0)), shares)
+        merit = tl.where(expert == best, float("-inf"), merit)
+    if NORMALIZE:
+        shares /= tl.sum(shares) + 1e-20
+    tl.store(experts + token * CHOSEN + place, picks, place < CHOSEN)
+    tl.store(weights + token * CHOSEN + place, shares * scale, place < CHOSEN)
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def sort_pairs(experts: tl.tensor, pairs: int, order: tl.tensor, ends: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Each expert counts the pairs that come before its own, and then lists its own."""
+    own, end = tl.program_id(0), 0
+    for first in range(0, pairs, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        expert = tl.load(experts + pair, pair < pairs, -1)
+        end += tl.sum(((expert >= 0) & (expert < own)).to(tl.int32))
+    for first in range(0, pairs, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        mine = (tl.load(experts + pair, pair < pairs, -1) == own).to(tl.int32)
+        tl.store(order + end + tl.cumsum(mine, 0) - 1, pair, mine > 0)
+        end += tl.sum(mine)
+    tl.store(ends + own, end)
+
+
+@triton.jit(do_not_specialize=["per_row", "count"])
+def grouped_product(
+    x: tl.tensor, per_row: int, matrices: tl.tensor, out: tl.tensor, order: tl.tensor, ends: tl.tensor,
+    count: int, outputs: int, inputs: int, GATED: tl.constexpr, COUNT_BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """out[pair] = x[pair // per_row] times its expert's matrix. The grid allows for the worst spread of pairs."""
+    tile, each = tl.program_id(1), tl.arange(0, COUNT_BLOCK)
+    lasts, firsts = tl.load(ends + each, each < count, 0), tl.load(ends + each - 1, (each > 0) & (each < count), 0)
+    tiles = tl.cdiv(lasts - firsts, ROWS)
+    passed = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(passed.to(tl.int32))
+    if expert < count:
+        first = tl.sum(tl.where(each == expert, firsts, 0)) + (tile - tl.sum(tl.where(passed, tiles, 0))) * ROWS
+        live = first + tl.arange(0, ROWS) < tl.load(ends + expert)
+        pair = tl.load(order + first + tl.arange(0, ROWS), live, 0).to(tl.int64)
+        matrix = matrices + expert.to(tl.int64) * outputs * inputs
+        rows = x + pair // per_row * inputs
+        multiply(rows, live, matrix, out, pair, outputs, inputs, GATED, ROWS, OUTPUTS, DEPTH)
+
+
+@triton.jit
+def multiply(
+    rows: tl.tensor, live: tl.tensor, matrix: tl.tensor, out: tl.tensor, places: tl.tensor, outputs: int, inputs: int,
+    GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
+    sums = tl.zeros([ROWS, OUTPUTS], tl.float32)
+    for first in range(0, inputs, DEPTH):
+        k = first + tl.arange(0, DEPTH)
+        values = tl.load(rows[:, None] + k[None, :], live[:, None] & (k < inputs)[None, :], 0.0)
+        at = matrix + column[None, :] * inputs + k[:, None]
+        weights = tl.load(at, (column < outputs)[None, :] & (k < inputs)[:, None], 0.0)
+        sums = tl.dot(values, weights, sums, input_precision="ieee")
+    if GATED:
+        gate, up = tl.split(tl.reshape(sums, [ROWS, OUTPUTS // 2, 2]))
+        half = tl.program_id(0) * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)[None, :]
+        inside = live[:, None] & (half < outputs // 2)
+        tl.store(out + places[:, None] * (outputs // 2) + half, gate * tl.sigmoid(gate) * up, inside)
+    else:
+        tl.store(out + places[:, None] * outputs + column[None, :], sums, live[:, None] & (column < outputs)[None, :])
+
+
+@triton.jit(do_not_specialize=["count"])
+def mix(
+    results: tl.tensor, experts: tl.tensor, weights: tl.tensor, out: tl.tensor, count: int, width: int,
+    CHOSEN: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros([COLUMNS], tl.float32)
+    for turn in tl.static_range(CHOSEN):
+        pair = token * CHOSEN + turn
+        expert = tl.load(experts + pair)
+        present = tl.where((expert >= 0) & (expert < count), width, 0)  # Another rank's expert left no result.
+        result = tl.load(results + pair * width + column, column < present, 0.0)
+        total += result.to(tl.float32) * tl.load(weights + pair)
+    tl.store(out + token * width + column, total, column < width)

@@ -1,0 +1,93 @@
+"""FlashInfer's paged latent attention where it is tested, and the Triton kernels for all else."""
+
+import functools
+import math
+
+import torch
+from flashinfer.mla import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
+from torch import Tensor
+
+from latentserve.kernels.cuda.backend import TritonKernels
+from latentserve.kernels.transfer import Fence, pinned, upload
+from latentserve.kernels.types import Attention, AttentionShape, Capacity, PageTable
+
+WORKSPACE_BYTES = 128 << 20
+MAX_TILES = 15000  # Of 64 query rows. FlashInfer's planner holds 16,384, less what splitting the keys adds.
+
+
+class FlashInferKernels(TritonKernels):
+    name = "flashinfer"
+
+    @functools.cached_property
+    def workspace(self) -> Tensor:
+        return torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=self.device)
+
+    def supports(self, shape: AttentionShape) -> bool:
+        """Its causal mask is wrong where a tile of 64 or 128 rows ends inside a token's heads."""
+        return (shape.latent, shape.rope, self.dtype.itemsize) == (512, 64, 2) and 128 % max(1, shape.heads) == 0
+
+    def attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> Attention:
+        if not self.supports(shape):
+            return super().attention(shape, fixed)
+        return FlashInferAttention(self, shape, fixed, overflow=super().attention(shape))
+
+    def prove(self) -> None:
+        """FlashInfer compiles on first use, which fails on a machine without the CUDA toolkit."""
+        table = PageTable(*(torch.tensor(part, dtype=torch.int32) for part in ([0, 1], [1], [0, 1], [0])))
+        self.attention(AttentionShape(16, 512, 64, 16, 1.0)).plan(table, causal=True)
+
+
+class FlashInferAttention:
+    def __init__(
+        self, kernels: FlashInferKernels, shape: AttentionShape, fixed: Capacity | None, overflow: Attention
+    ) -> None:
+        self.kernels, self.shape, self.overflow, self.fixed = kernels, shape, overflow, fixed
+        buffers = {}
+        if fixed:
+            sizes = {"qo_indptr": fixed.sequences + 1, "kv_indptr": fixed.sequences + 1}
+            sizes |= {"kv_indices": fixed.pages + fixed.sequences, "kv_len_arr": fixed.sequences}
+            buffers = {name: torch.zeros(n, dtype=torch.int32, device=kernels.device) for name, n in sizes.items()}
+            self.keyless = torch.zeros(fixed.sequences, dtype=torch.bool, device=kernels.device)
+        backend = "fa3" if kernels.chip.capability == 90 else "fa2"
+        self.wrapper = BatchMLAPagedAttentionWrapper(kernels.workspace, bool(fixed), backend=backend, **buffers)
+        self.planned = Fence(kernels.device)
+
+    def plan(self, table: PageTable, causal: bool) -> None:
+        shape, dtype, device = self.shape, self.kernels.dtype, self.kernels.device
+        tiles = int(table.query_starts[-1]) * shape.heads // 64 + len(table.lengths)
+        self.causal, self.overflowing = causal, tiles > MAX_TILES and not self.fixed
+        if self.overflowing:
+            return self.overflow.plan(table, causal)
+        if not causal:
+            keyless = upload((table.lengths == 0).repeat_interleave(table.query_starts.diff()), device)
+            self.keyless = self.keyless.copy_(keyless) if self.fixed else keyless
+            table = with_a_key_each(table)
+        parts = table.query_starts, table.page_starts, table.pages, table.lengths
+        self.planned.wait()  # The wrapper stages every plan in one pinned buffer, which the GPU reads when it can.
+        self.wrapper.plan(
+            metadata=MLAPlanMetadata.csr(*(pinned(part, device) for part in parts)),
+            num_heads=shape.heads, head_dim_ckv=shape.latent, head_dim_kpe=shape.rope, page_size=shape.page_size,
+            causal=causal, sm_scale=shape.scale, q_data_type=dtype, kv_data_type=dtype,
+            query_layout="split", kv_cache_layout="packed", lse_mode="basee",
+        )  # fmt: skip
+        self.planned = Fence(device)
+
+    def run(self, query: Tensor, query_rope: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
+        if self.overflowing:
+            return self.overflow.run(query, query_rope, cache)
+        out, lse = self.wrapper.run(
+            query=(query.contiguous(), query_rope), kv_cache=cache, return_lse=True, return_lse_base_on_e=True
+        )
+        if not self.causal:
+            out.masked_fill_(self.keyless[:, None, None], 0)
+            lse.masked_fill_(self.keyless[:, None], -math.inf)
+        return out, lse
+
+
+def with_a_key_each(table: PageTable) -> PageTable:
+    """FlashInfer promises nothing for a sequence without keys. Lend it one from page 0, and drop the result."""
+    counts, keyless = table.page_starts.diff(), table.lengths == 0
+    pages = table.pages.new_zeros(len(table.pages) + int(keyless.sum()))
+    pages[~keyless.repeat_interleave(counts + keyless)] = table.pages
+    starts = torch.cat([counts.new_zeros(1), (counts + keyless).cumsum(0).int()])
+    return PageTable(table.query_starts, table.lengths.clamp(min=1), starts, pages)

@@ -1,0 +1,85 @@
+"""Triton kernels that work on one token at a time: norms, SwiGLU, rotary turns with cache writes, and draws."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def normalized(x: tl.tensor, weight: tl.tensor, width: int, epsilon: float) -> tl.tensor:
+    x = x.to(tl.float32)
+    return x * tl.rsqrt(tl.sum(x * x) / width + epsilon) * weight
+
+
+@triton.jit
+def norm(
+    x: tl.tensor, stride: int, add: tl.tensor, weight: tl.tensor, out: tl.tensor, width: int, epsilon: float,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside = column < width
+    values = tl.load(x + token * stride + column, inside, 0.0)
+    if add is not None:
+        values += tl.load(add + token * width + column, inside, 0.0)
+        tl.store(x + token * stride + column, values, inside)
+    result = normalized(values, tl.load(weight + column, inside, 0.0), width, epsilon)
+    tl.store(out + token * width + column, result, inside)
+
+
+@triton.jit
+def swiglu(x: tl.tensor, out: tl.tensor, width: int, BLOCK: tl.constexpr) -> None:
+    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    both, column = 2 * first + tl.arange(0, 2 * BLOCK), first + tl.arange(0, BLOCK)
+    pairs = tl.load(x + 2 * token * width + both, both < 2 * width, 0.0).to(tl.float32)
+    gate, up = tl.split(tl.reshape(pairs, [BLOCK, 2]))
+    tl.store(out + token * width + column, gate * tl.sigmoid(gate) * up, column < width)
+
+
+@triton.jit
+def rotated(x: tl.tensor, turns: tl.tensor) -> tl.tensor:
+    """x: [rows, width]; turns: [1, width]. Neighbours are pairs in both."""
+    even, odd = tl.split(tl.reshape(x.to(tl.float32), [x.shape[0], x.shape[1] // 2, 2]))
+    cos, sin = tl.split(tl.reshape(turns, [1, x.shape[1] // 2, 2]))
+    return tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), x.shape)
+
+
+@triton.jit(do_not_specialize=["heads"], do_not_specialize_on_alignment=["slots"])
+def rotate_and_store(
+    query: tl.tensor, token_stride: int, head_stride: int, heads: int, rows: tl.tensor, row_stride: int,
+    weight: tl.tensor, epsilon: float, turns: tl.tensor, slots: tl.tensor, cache: tl.tensor,
+    LATENT: tl.constexpr, LATENT_BLOCK: tl.constexpr, ROPE: tl.constexpr, ROPE_BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token, latent, rope = tl.program_id(0).to(tl.int64), tl.arange(0, LATENT_BLOCK), tl.arange(0, ROPE_BLOCK)[None, :]
+    turn = tl.load(turns + token * ROPE + rope, rope < ROPE, 0.0)
+    for first in range(0, heads, 16):
+        head = first + tl.arange(0, 16)[:, None]
+        at, inside = query + token * token_stride + head * head_stride + rope, (head < heads) & (rope < ROPE)
+        tl.store(at, rotated(tl.load(at, inside, 0.0), turn), inside)
+    slot = tl.load(slots + token).to(tl.int64)
+    if slot >= 0:
+        source, target = rows + token * row_stride, cache + slot * (LATENT + ROPE)
+        values, scales = tl.load(source + latent, latent < LATENT, 0.0), tl.load(weight + latent, latent < LATENT, 0.0)
+        tl.store(target + latent, normalized(values, scales, LATENT, epsilon), latent < LATENT)
+        tl.store(target + LATENT + rope, rotated(tl.load(source + LATENT + rope, rope < ROPE, 0.0), turn), rope < ROPE)
+
+
+@triton.jit
+def scramble(bits: tl.tensor) -> tl.tensor:
+    bits = (bits ^ (bits >> 16)) * 0x21F0AAAD
+    bits = (bits ^ (bits >> 15)) * 0x735A2D97
+    return bits ^ (bits >> 15)
+
+
+@triton.jit
+def draw(logits: tl.tensor, keys: tl.tensor, drawn: tl.tensor, vocabulary: int, BLOCK: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    first_key, second_key = tl.load(keys + 2 * row).to(tl.uint32), tl.load(keys + 2 * row + 1).to(tl.uint32)
+    best, winners = tl.full([BLOCK], float("-inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
+    for first in range(0, vocabulary, BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        bits = scramble(scramble(token.to(tl.uint32) ^ first_key) ^ second_key)
+        u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+        # The winners have the smallest u, where 1 - u would round them all alike.
+        wait = tl.where(u < 0.03, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(1 - u))
+        score = tl.load(logits + row * vocabulary + token, token < vocabulary, float("-inf")) - tl.log(wait)
+        winners, best = tl.where(score > best, token, winners), tl.where(score > best, score, best)
+    tl.store(drawn + row, tl.max(tl.where(best == tl.max(best), winners, 0)))

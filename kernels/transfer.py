@@ -1,0 +1,35 @@
+"""Moving small tensors between the host and a GPU without making either wait."""
+
+import torch
+from torch import Tensor
+
+
+def pinned(tensor: Tensor, device: torch.device) -> Tensor:
+    """From ordinary memory, a copy to a GPU may wait for the step that is still running."""
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor if device.type == "cpu" else pinned(tensor, device).to(device, non_blocking=True)
+
+
+class Fence:
+    """A point in the device's queue. Waiting for it does not wait for work queued after it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def wait(self) -> None:
+        if self.event:
+            self.event.synchronize()
+
+
+class Download:
+    """A tensor on its way to the host."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.host, self.copied = tensor.to("cpu", non_blocking=True), Fence(tensor.device)
+
+    def wait(self) -> Tensor:
+        self.copied.wait()
+        return self.host

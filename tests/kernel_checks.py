@@ -1,0 +1,125 @@
+"""Each kernel against the float32 reference, on any backend and device. The tests and the GPU check share these."""
+
+import math
+import random
+
+import torch
+
+from latentserve.kernels.reference import Kernels
+from latentserve.kernels.types import NO_SLOT, AttentionShape, PageTable, Routing
+
+REFERENCE = Kernels(torch.device("cpu"), torch.float32)
+# By the activations' type: a few roundings of values near 1.
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+ODD_SHAPE = AttentionShape(5, 44, 10, 16, 0.2)
+# For each sequence, its queries and its keys.
+BATCHES = [[(1, 700)], [(1, 1), (40, 40), (3, 100), (1, 0), (70, 333)]]
+
+
+def values(kernels, *shape):
+    """The same random values, for the backend and for the reference."""
+    own = torch.randn(shape).to(kernels.device, kernels.activations)
+    return own, own.to("cpu", torch.float32, copy=True)
+
+
+def weights(kernels, *shape):
+    stack = (torch.randn(shape) * shape[-1] ** -0.5).to(kernels.dtype)
+    return kernels.pack(stack, *shape), REFERENCE.pack(stack, *shape)
+
+
+def on(kernels, *tensors):
+    return [tensor.to(kernels.device) for tensor in tensors]
+
+
+def close(kernels, found, expected):
+    tolerance = TOLERANCES[kernels.activations]
+    torch.testing.assert_close(found.cpu().float(), expected, atol=tolerance, rtol=tolerance / 2)
+
+
+def page_table(counts):
+    queries, lengths = zip(*counts, strict=True)
+    used = [math.ceil(length / 16) for length in lengths]
+    parts = [0, *queries], lengths, [0, *used], random.Random(0).sample(range(sum(used) + 3), sum(used))
+    starts, lengths, page_starts, pages = (torch.tensor(part, dtype=torch.int32) for part in parts)
+    return PageTable(starts.cumsum(0).int(), lengths, page_starts.cumsum(0).int(), pages)
+
+
+def linear_layers(kernels):
+    for tokens in (1, 2, 7, 13, 130):
+        for outputs, inputs in [(1, 1), (37, 51), (300, 1100)]:
+            (x, same), (own, plain) = values(kernels, tokens, inputs + 3), weights(kernels, 1, outputs, inputs)
+            close(kernels, kernels.linear(x[:, 3:], own), REFERENCE.linear(same[:, 3:], plain))
+        (x, same), (own, plain) = values(kernels, tokens, 5, 40), weights(kernels, 5, 21, 33)
+        close(kernels, kernels.head_linear(x[..., :33], own), REFERENCE.head_linear(same[..., :33], plain))
+
+
+def gated_blocks(kernels):
+    parts = values(kernels, 3, 50), weights(kernels, 1, 2 * 1100, 50), weights(kernels, 1, 50, 1100)
+    own, plain = zip(*parts, strict=True)
+    close(kernels, kernels.mlp(*own), REFERENCE.mlp(*plain))
+
+
+def routing(kernels):
+    kinds = [Routing(3, 1, 1, 1, False, False, 1.0), Routing(3, 4, 2, 1, False, False, 16.0)]
+    for kind in [*kinds, Routing(5, 3, 2, 2, True, True, 2.5), Routing(2, 1, 1, 2, True, False, 1.0)]:
+        (x, same), gate, bias = values(kernels, 9, 40), torch.randn(24, 40) / 6, (torch.randn(24) - 2) * kind.sigmoid
+        found, expected = kernels.route(x, *on(kernels, gate, bias), kind), REFERENCE.route(same, gate, bias, kind)
+        spread = [
+            torch.zeros(9, 24).scatter(1, picks.cpu().long(), shares.cpu()) for picks, shares in (found, expected)
+        ]
+        torch.testing.assert_close(*spread)
+
+
+def experts(kernels):
+    """Some picks are other ranks' experts, which add nothing."""
+    gate_up, down = weights(kernels, 6, 2 * 77, 150), weights(kernels, 6, 150, 77)
+    for tokens in (1, 9, 370):
+        (x, same), shares = values(kernels, tokens, 150), torch.rand(tokens, 3)
+        picks = torch.rand(tokens, 10).topk(3).indices.int() - 2
+        found = kernels.moe(x, *on(kernels, picks, shares), gate_up[0], down[0])
+        close(kernels, found, REFERENCE.moe(same, picks, shares, gate_up[1], down[1]))
+
+
+def norms(kernels):
+    (x, same), (add, same_add), weight = values(kernels, 3, 90), values(kernels, 3, 83), torch.randn(83)
+    close(kernels, kernels.norm(x[:, 7:], *on(kernels, weight), 1e-6), REFERENCE.norm(same[:, 7:], weight, 1e-6))
+    found = kernels.norm(x[:, 7:], *on(kernels, weight), 1e-6, add)
+    close(kernels, found, REFERENCE.norm(same[:, 7:], weight, 1e-6, same_add))
+    close(kernels, x, same)
+
+
+def paged_attention(kernels, shape=ODD_SHAPE, batches=BATCHES):
+    for counts, causal in ((counts, causal) for counts in batches for causal in (True, False)):
+        if causal and shape != ODD_SHAPE:
+            counts = [(queries, max(queries, keys)) for queries, keys in counts]  # As in any real causal step.
+        table, width = page_table(counts), shape.latent + shape.rope
+        queries = values(kernels, int(table.query_starts[-1]), shape.heads, width)
+        cache, results = torch.randn(len(table.pages) + 3, 16, width).to(kernels.dtype), []
+        for backend, query in zip((kernels, REFERENCE), queries, strict=True):
+            attention = backend.attention(shape)
+            attention.plan(table, causal)
+            results.append(attention.run(*query.tensor_split([shape.latent], dim=2), *on(backend, cache)))
+        for found, expected in zip(*results, strict=True):
+            close(kernels, found, expected)
+
+
+def rotating_and_storing(kernels):
+    """A token without a slot leaves the cache alone."""
+    queries, rows, weight = values(kernels, 4, 19, 20), values(kernels, 4, 50), torch.randn(42)
+    turns, slots, results = torch.rand(4, 4, 2), torch.tensor([17, NO_SLOT, 0, 30], dtype=torch.int32), []
+    for backend, query, row in zip((kernels, REFERENCE), queries, rows, strict=True):
+        cache = torch.zeros(2, 16, 50, dtype=kernels.dtype, device=backend.device)
+        backend.rotate_and_store(query[..., 12:], row, *on(backend, weight), 1e-6, *on(backend, turns, slots), cache)
+        results.append(cache.cpu())
+    close(kernels, *queries)
+    close(kernels, results[0], results[1].float())
+    assert results[0].flatten(0, 1).any(1).nonzero().flatten().tolist() == [0, 17, 30]
+
+
+def draws(kernels):
+    logits, keys = torch.randn(60, 5000) * 3, torch.randint(2**32, (60, 2))
+    logits[:, ::3] = -math.inf
+    assert kernels.draw(*on(kernels, logits, keys)).tolist() == REFERENCE.draw(logits, keys).tolist()
+
+
+CHECKS = [linear_layers, gated_blocks, routing, experts, norms, paged_attention, rotating_and_storing, draws]

@@ -16,7 +16,8 @@ class Chip:
         if device.type != "cuda":
             return cls(2, 163 << 10, 80)  # The interpreter pays for every program, so it gets few.
         gpu = torch.cuda.get_device_properties(device)
-        return cls(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, 10 * gpu.major + gpu.minor)
+        shared = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        return cls(gpu.multi_processor_count, shared, 10 * gpu.major + gpu.minor)
 
 
 def block(width: int) -> int:

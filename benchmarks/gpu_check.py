@@ -19,6 +19,7 @@ PARTS = {
     "results.two_ranks": 90, "results.nccl_in_a_graph": 60, "speed.attention": 60, "speed.v2_lite": 150,
     "speed.v2_lite_in_transformers": 120,
 }  # fmt: skip
+TOTAL_SECONDS = 470
 PROGRAM = """
 import importlib, json, sys
 module, name = sys.argv[1].split(".")
@@ -39,9 +40,12 @@ def main() -> int:
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
-    results = {}
+    results, deadline = {}, time.monotonic() + TOTAL_SECONDS
     for part in arguments.parts or PARTS:
-        show(part, results.setdefault(part, run(part, arguments.device)))
+        show(
+            part,
+            results.setdefault(part, run(part, arguments.device, min(PARTS[part], int(deadline - time.monotonic())))),
+        )
         arguments.json.write_text(json.dumps(results, indent=1))
     if ratios := against_targets(results):
         show("targets", results.setdefault("targets", {"state": "measured", "figures": ratios}))
@@ -50,7 +54,9 @@ def main() -> int:
     return int("failed" in states or "passed" not in states)
 
 
-def run(part: str, device: str) -> dict:
+def run(part: str, device: str, seconds: int) -> dict:
+    if seconds < 5:
+        return {"state": "skipped", "why": "The check's time ran out; name this part to run it alone."}
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "latentserve").symlink_to(ROOT)
@@ -58,10 +64,10 @@ def run(part: str, device: str) -> dict:
         env = os.environ | {"PYTHONPATH": os.pathsep.join(path), "TRITON_INTERPRET": str(int(device == "cpu"))}
         env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
         # `timeout` ends the part's children with it.
-        command = ["timeout", "-k5", str(PARTS[part]), sys.executable, "-c", PROGRAM, part, device]
+        command = ["timeout", "-k5", str(seconds), sys.executable, "-c", PROGRAM, part, device]
         done = subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True, errors="replace")
     if done.returncode:
-        why = f"It took over {PARTS[part]} s." if done.returncode == 124 else done.stderr.strip()[-2000:]
+        why = f"It took over {seconds} s." if done.returncode == 124 else done.stderr.strip()[-2000:]
         result = {"state": "failed", "why": why}
     else:
         result = json.loads(done.stdout.splitlines()[-1])

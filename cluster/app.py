@@ -1,7 +1,6 @@
 """The Serve app: ingress replicas in front of one router."""
 
 import asyncio
-from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI
@@ -10,12 +9,11 @@ from ray import serve
 from latentserve.cluster import replica
 from latentserve.cluster.api.routes import create_api
 from latentserve.cluster.generation import Generator
+from latentserve.cluster.language import Language
 from latentserve.cluster.link import Link
 from latentserve.cluster.placement import settle
 from latentserve.cluster.router import Router
 from latentserve.cluster.settings import Settings
-from latentserve.cluster.text.tokenizer import Tokenizer
-from latentserve.workers.actor import prepare
 
 NAME = "latentserve"
 UNLIMITED = 1_000_000  # Serve would admit 5 requests to a replica. The scheduler is the one to make them wait.
@@ -24,9 +22,8 @@ UNLIMITED = 1_000_000  # Serve would admit 5 requests to a replica. The schedule
 class Ingress:
     async def __init__(self, settings: Settings, router: Any) -> None:  # type: ignore[misc]
         replica.listen_on_node_alone()
-        model = await asyncio.to_thread(prepare, settings.options, weights=False)
-        tokenizer = await asyncio.to_thread(Tokenizer, Path(model.folder))
-        self.generator = Generator(settings, model, tokenizer, Link(router, settings))
+        replica.log_requests()
+        self.generator = Generator(settings, await asyncio.to_thread(Language, settings), Link(router, settings))
         self.line = asyncio.create_task(self.generator.link.keep_open())
 
     async def __serve_build_asgi_app__(self) -> FastAPI:

@@ -8,17 +8,15 @@ from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import typer
-from rich.console import Console
 
 from latentserve.cluster import embedded
+from latentserve.cluster.client import Client, ClientError
 from latentserve.cluster.settings import Settings
+from latentserve.cluster.terminal import converse, plain_console, printable
 from latentserve.workers.messages import StartupError
 
 cli = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-
-def terminal() -> Console:
-    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+ApiKey = Annotated[str | None, typer.Option(envvar="LATENTSERVE_API_KEY", help="The server's key.")]
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -26,7 +24,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
     for name, field in Settings.model_fields.items():
         kinds = get_args(field.annotation) or [field.annotation]
-        text = f"{field.description}{'' if field.default in (None, False) else f' [default: {field.default}]'}"
+        text = f"{field.description}{'' if not field.default else f' [default: {field.default}]'}"
         metavar = "N" if int in kinds or float in kinds else "TEXT"
         flag = typer.Argument(help=text) if name == "model" else typer.Option(help=text, metavar=metavar)
         annotation = Annotated[(bool if bool in kinds else str) | None, flag]  # type: ignore[valid-type]
@@ -50,12 +48,22 @@ def serve(config: Annotated[Path | None, typer.Option(help="A YAML file of setti
     with contextlib.suppress(KeyboardInterrupt):
         from latentserve.cluster.launch import launch
 
-        launch(settings, terminal())
+        launch(settings, plain_console(stderr=True))
+
+
+@cli.command()
+def chat(
+    url: Annotated[str, typer.Argument(help="The server.")] = "http://127.0.0.1:8000",
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Talk to a server. Ctrl-C cuts a reply short, and Ctrl-D leaves."""
+    converse(Client(url, api_key), system)
 
 
 def main() -> None:
     try:
         cli()
-    except StartupError as error:
-        terminal().print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in f"latentserve: {error}"))
+    except (StartupError, ClientError) as error:
+        plain_console(stderr=True).print(printable(f"latentserve: {error}", keep=""))
         raise SystemExit(1) from None

@@ -1,137 +1,105 @@
-"""The one generation path: a prompt's tokens and parameters in, pieces of text out."""
+"""The one generation path: prompts' tokens and parameters in, a reply out."""
 
+import dataclasses
 import secrets
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from latentserve.cluster.choice import Choice, Reading
 from latentserve.cluster.errors import ApiError
+from latentserve.cluster.language import Language
 from latentserve.cluster.link import Link
 from latentserve.cluster.parameters import Parameters
+from latentserve.cluster.reply import Reply, Ticket
 from latentserve.cluster.settings import Settings
-from latentserve.cluster.text.detokenizer import Detokenizer
-from latentserve.cluster.text.markers import Scanner
-from latentserve.cluster.text.tokenizer import Tokenizer
-from latentserve.workers.messages import Key, Mailbox, ModelFacts, Output, Sampling, Submit
+from latentserve.cluster.text.reasoning import CLOSE, OPEN, Thinking
+from latentserve.workers.messages import Key, Sampling, Submit
 
-KEEP_ALIVE_SECONDS = 5.0
+MAX_SEQUENCES = 2048  # A request's prompts times its `n`.
 
 
-@dataclass(slots=True)
-class Delta:
-    """What one choice has added."""
+@dataclass(frozen=True, slots=True)
+class Job:
+    """What an endpoint has made of a request."""
 
-    index: int
-    text: str = ""
-    tokens: list[int] = field(default_factory=list)
-    finish: str | None = None
-
-    def add(self, other: "Delta") -> None:
-        self.text += other.text
-        self.tokens += other.tokens
-        self.finish = other.finish
-
-
-class Choice:
-    def __init__(self, submit: Submit, tokenizer: Tokenizer, stops: list[str]) -> None:
-        self.submit, self.generated, self.finished = submit, 0, False
-        self.detokenizer, self.stops = Detokenizer(tokenizer, submit.prompt), Scanner(stops)
-
-    def read(self, output: Output, delta: Delta) -> None:
-        for place, token in enumerate(output.tokens, 1):
-            self.generated += 1
-            delta.tokens.append(token)
-            if output.finish != "stop" or place < len(output.tokens):  # The token that ends a reply is not its text.
-                self._write(self.detokenizer.push(token), delta)
-            if self.finished:
-                return
-        if output.finish:
-            self._write(self.detokenizer.flush(), delta)
-            delta.text += self.stops.flush()
-            delta.finish, self.finished = delta.finish or output.finish, True
-
-    def _write(self, text: str, delta: Delta) -> None:
-        text, stop, _ = self.stops.push(text)
-        delta.text += text
-        if stop:
-            delta.finish, self.finished = "stop", True
-
-
-class Reply:
-    def __init__(self, link: Link, choices: list[Choice]) -> None:
-        self.link, self.choices = link, choices
-
-    @property
-    def usage(self) -> dict[str, int]:
-        prompt, generated = len(self.choices[0].submit.prompt), sum(choice.generated for choice in self.choices)
-        return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
-
-    async def steps(self) -> AsyncGenerator[list[Delta]]:
-        """Generate for as long as this is read. An empty list means that a while has passed in silence."""
-        sink: Mailbox[Output] = Mailbox()
-        try:
-            for choice in self.choices:
-                self.link.submit(choice.submit, sink)
-            while not all(choice.finished for choice in self.choices):
-                yield self._read(await sink.take(KEEP_ALIVE_SECONDS))
-        finally:
-            for choice in self.choices:
-                self.link.abort(choice.submit.key)
-
-    async def whole(self) -> list[Delta]:
-        totals = [Delta(index) for index in range(len(self.choices))]
-        async for deltas in self.steps():
-            for delta in deltas:
-                totals[delta.index].add(delta)
-        return totals
-
-    def _read(self, outputs: list[Output]) -> list[Delta]:
-        deltas: dict[int, Delta] = {}
-        for output in outputs:
-            choice = self.choices[index := output.key.choice]
-            if output.error:
-                raise ApiError(output.error, status=503)
-            if not choice.finished:
-                choice.read(output, deltas.setdefault(index, Delta(index)))
-                if choice.finished:
-                    self.link.abort(output.key)
-        return list(deltas.values())
+    prompts: list[list[int]]
+    param: str  # The field that they came from.
+    grammar: str | None = None
+    logprobs: int | None = None
+    score_prompt: bool = False
+    reading: Reading = field(default_factory=Reading)
 
 
 class Generator:
-    def __init__(self, settings: Settings, model: ModelFacts, tokenizer: Tokenizer, link: Link) -> None:
-        self.settings, self.model, self.tokenizer, self.link = settings, model, tokenizer, link
+    def __init__(self, settings: Settings, language: Language, link: Link) -> None:
+        self.settings, self.language, self.link = settings, language, link
+        self.model, self.tokenizer = language.model, language.tokenizer
 
     def check_model(self, name: str | None) -> None:
         if name is not None and name != self.settings.name:
             message = f"The model {name[:200]!r} does not exist; this server has {self.settings.name!r}."
             raise ApiError(message, "model", 404, "model_not_found")
 
-    def reply(self, prompt: list[int], parameters: Parameters, field: str) -> Reply:
-        """Refuse now, or return a reply that starts when it is read. `field` is where the prompt came from."""
+    def check_tokens(self, tokens: Iterable[int], param: str) -> None:
+        if (worst := next((token for token in tokens if not 0 <= token < self.model.vocabulary), None)) is not None:
+            raise ApiError(f"The token ID {worst} is outside the vocabulary of {self.model.vocabulary:,}.", param)
+
+    def reply(self, job: Job, parameters: Parameters, ticket: Ticket) -> Reply:
+        """Refuse now, or return a reply that starts when it is read."""
         if not self.link.hopeful:
             raise ApiError("No group can generate yet; /v1/cluster says why.", status=503)
-        self._check_prompt(prompt, field)
-        sampling = Sampling(
-            seed=secrets.randbits(63) if parameters.seed is None else parameters.seed,
-            max_tokens=self._max_tokens(len(prompt), parameters.max_tokens),
-            temperature=parameters.temperature,
-            top_p=parameters.top_p,
-            stop_tokens=frozenset(() if parameters.ignore_eos else self.model.end_tokens),
-        )
-        submit = Submit(Key(secrets.token_hex(12), 0, 0), prompt, sampling, arrived=time.time())
-        return Reply(self.link, [Choice(submit, self.tokenizer, parameters.stop)])
+        if len(job.prompts) * parameters.n > MAX_SEQUENCES:
+            raise ApiError(f"The prompts times n are over the limit of {MAX_SEQUENCES:,}.", job.param)
+        self.check_tokens(parameters.logit_bias, "logit_bias")
+        self.check_tokens(parameters.stop_token_ids, "stop_token_ids")
+        reading, choices = self._reading(job.reading, parameters), []
+        for prompt in job.prompts:
+            self._check_prompt(prompt, job.param)
+            name, sampling, now = secrets.token_hex(12), self._sampling(job, parameters, len(prompt)), time.time()
+            for choice in range(parameters.n):
+                submit = Submit(Key(name, choice, 0), prompt, sampling, arrived=now, salt=parameters.cache_salt)
+                choices.append(Choice(submit, self.tokenizer, reading))
+        return Reply(self.link, choices, ticket)
 
-    def _check_prompt(self, prompt: list[int], field: str) -> None:
+    def _sampling(self, job: Job, parameters: Parameters, prompt: int) -> Sampling:
+        max_tokens = self._max_tokens(prompt, parameters.max_tokens)
+        if parameters.min_tokens > max_tokens:
+            raise ApiError(f"min_tokens is over the {max_tokens:,} tokens that the reply may have.", "min_tokens")
+        # A grammar that is complete allows nothing but the end.
+        ends = () if parameters.ignore_eos and not job.grammar else self.model.end_tokens
+        return Sampling(
+            seed=secrets.randbits(63) if parameters.seed is None else parameters.seed,
+            max_tokens=max(1, max_tokens),
+            min_tokens=parameters.min_tokens,
+            logit_bias=tuple(parameters.logit_bias.items()),
+            stop_tokens=frozenset([*ends, *parameters.stop_token_ids]),
+            grammar=job.grammar,
+            logprobs=job.logprobs,
+            score_prompt=job.score_prompt,
+            **self.language.defaults | parameters.given,
+        )
+
+    def _reading(self, reading: Reading, parameters: Parameters) -> Reading:
+        markers = [OPEN, CLOSE] * (reading.thinking != Thinking.NEVER) + (reading.form.markers if reading.form else [])
+        shown = set(map(self.tokenizer.backend.token_to_id, markers + parameters.stop))
+        return dataclasses.replace(
+            reading,
+            stops=parameters.stop,
+            keep_stop=parameters.include_stop_str_in_output,
+            hidden=self.tokenizer.special - shown if parameters.skip_special_tokens else frozenset(),
+            silent=parameters.max_tokens == 0,
+        )
+
+    def _check_prompt(self, prompt: list[int], param: str) -> None:
         if not prompt:
-            raise ApiError("The prompt is empty.", field)
+            raise ApiError("The prompt is empty.", param)
         limits = [(self.model.context, "context", "--max-context"), (self.link.cache_tokens, "cache", "--cache-tokens")]
         for limit, name, flag in limits:
             if len(prompt) >= limit:
                 message = f"The prompt has {len(prompt):,} tokens; this server's {name} is {limit:,} ({flag})."
-                raise ApiError(message, field, code="context_length_exceeded")
-        if (worst := next((token for token in prompt if not 0 <= token < self.model.vocabulary), None)) is not None:
-            raise ApiError(f"The token ID {worst} is outside the vocabulary of {self.model.vocabulary:,}.", field)
+                raise ApiError(message, param, code="context_length_exceeded")
+        self.check_tokens(prompt, param)
 
     def _max_tokens(self, prompt: int, wanted: int | None) -> int:
         room, ceiling = self.model.context - prompt, self.settings.max_output_tokens

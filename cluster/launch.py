@@ -4,7 +4,6 @@ import logging
 import signal
 import socket
 import time
-from pathlib import Path
 from typing import Any
 
 from ray import serve
@@ -13,10 +12,9 @@ from rich.progress import Progress
 
 from latentserve.cluster import app
 from latentserve.cluster.embedded import embedded_ray
+from latentserve.cluster.language import Language
 from latentserve.cluster.placement import check_room, settle
 from latentserve.cluster.settings import Settings
-from latentserve.cluster.text.tokenizer import Tokenizer
-from latentserve.workers.actor import prepare
 from latentserve.workers.messages import StartupError
 
 POLL_SECONDS = 0.25
@@ -25,7 +23,7 @@ POLL_SECONDS = 0.25
 def launch(settings: Settings, console: Console) -> None:
     interrupt_on_signals()
     check_port(settings.host, settings.port)
-    Tokenizer(Path(prepare(settings.options, weights=True).folder))
+    Language(settings, weights=True)
     with embedded_ray() as dashboard:
         interrupt_on_signals()  # Ray has put in a handler of its own.
         settings = settle(settings)

@@ -94,7 +94,7 @@ class Link:
             return
         if isinstance(item, Returned):
             self._resubmit(stream, item.crashes)
-        elif item.position != len(stream.generated) and item.finish != "error":
+        elif item.position != len(stream.generated) and not item.error:
             self.outbox.put([Abort(item.key)])
             self._resubmit(stream, stream.submit.crashes)
         else:

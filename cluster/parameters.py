@@ -1,21 +1,30 @@
 """What a client may say about how to generate, on any endpoint."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_STOPS, MAX_STOP_LENGTH, MAX_CHOICES, MAX_LOGPROBS = 64, 1024, 128, 20
+Json = dict[str, Any]
+ANY_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
 
 class Lenient(BaseModel):
     """Unknown fields are ignored, and a null is the same as an absent field."""
 
     model_config = ConfigDict(allow_inf_nan=False)
+    # Known fields that cannot be honoured, each with the one value, besides empty ones, that asks for nothing.
+    unsupported: ClassVar[Json] = {}
 
     @model_validator(mode="before")
     @classmethod
     def drop_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        for name, harmless in cls.unsupported.items():
+            if data.get(name) and data[name] != harmless:
+                raise ValueError(f"{name} is not supported")
+        return {key: value for key, value in data.items() if value is not None}
 
 
 def listed(value: Any) -> Any:
@@ -24,12 +33,36 @@ def listed(value: Any) -> Any:
     return [item for item in value if item != ""] if isinstance(value, list) else value
 
 
-class Parameters(Lenient):
-    max_tokens: int | None = Field(None, ge=1)
+class SamplingValues(Lenient):
+    """Those that an operator or a checkpoint can give defaults for."""
+
     temperature: float = Field(1.0, ge=0, le=100)
+    top_k: Annotated[int, AfterValidator(lambda k: max(k, 0))] = Field(0, ge=-1, lt=2**31)
     top_p: float = Field(1.0, ge=0, le=1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    typical_p: float = Field(1.0, gt=0, le=1)
+    epsilon_cutoff: float = Field(0.0, ge=0, lt=1)
+    eta_cutoff: float = Field(0.0, ge=0, lt=1)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+
+    @property
+    def given(self) -> Json:
+        return {name: getattr(self, name) for name in self.model_fields_set & SamplingValues.model_fields.keys()}
+
+
+class Parameters(SamplingValues):
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    max_tokens: int | None = Field(None, ge=1)
+    min_tokens: int = Field(0, ge=0)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     stop: Annotated[list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(listed)] = Field(
         [], max_length=MAX_STOPS
     )
+    stop_token_ids: list[int] = Field([], max_length=1024)
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    cache_salt: str = Field("", max_length=1024)

@@ -1,5 +1,7 @@
 """What both of the app's deployments change about a Serve replica."""
 
+import logging
+
 import ray
 from ray.serve._private import replica
 
@@ -16,3 +18,10 @@ def listen_on_node_alone() -> None:
         host = ray.util.get_node_ip_address()
         address = f"[{host}]:0" if ":" in host else f"{host}:0"
         replica.add_port_to_grpc_server = lambda server, address_: add_port(server, address)
+
+
+def log_requests() -> None:
+    """Our line for each request takes the place of Serve's, which are turned down to warnings."""
+    log = logging.getLogger("latentserve.requests")
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.INFO)

@@ -1,17 +1,18 @@
 """Every setting, once. Each is a flag, a key of the --config file and a LATENTSERVE_* variable."""
 
 import dataclasses
+import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import BeforeValidator, Field, ValidationError
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
+from latentserve.cluster.parameters import ANY_CASE, SamplingValues
 from latentserve.workers.messages import Options, StartupError
 
 DEMO_NAME = "latentserve-demo"
-ANY_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
 
 def count(default: int | None, description: str) -> Any:
@@ -20,6 +21,26 @@ def count(default: int | None, description: str) -> Any:
 
 def seconds(default: float, description: str) -> Any:
     return Field(default, gt=0, allow_inf_nan=False, description=description)
+
+
+def template_text(value: Any) -> Any:
+    """The file is read here, once, because the ingress may run on another machine."""
+    if not isinstance(value, str) or "{{" in value:
+        return value
+    try:
+        return Path(value).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ValueError(error.strerror) from error
+
+
+def sampling_values(value: Any) -> dict[str, Any]:
+    values = json.loads(value) if isinstance(value, str) else value
+    if not isinstance(values, dict):
+        raise ValueError("it must be a JSON object")
+    values = {field_name(key): each for key, each in values.items()}
+    if unknown := values.keys() - SamplingValues.model_fields:
+        raise ValueError(f"{unknown.pop()} is not one of {', '.join(SamplingValues.model_fields)}")
+    return SamplingValues(**values).given
 
 
 class Settings(BaseSettings):
@@ -45,6 +66,13 @@ class Settings(BaseSettings):
     max_num_seqs: int = count(256, "Sequences that a group runs at once.")
     max_num_batched_tokens: int | None = count(None, "Tokens in one step. By default 8192 on GPUs and 1024 on CPUs.")
     max_output_tokens: int | None = count(None, "Tokens in one reply. By default only the context limits it.")
+    override_generation_config: Annotated[dict[str, Any], NoDecode, BeforeValidator(sampling_values)] = Field(
+        {}, description='Sampling defaults that beat the checkpoint\'s, as JSON: {"temperature": 0.6}.'
+    )
+    chat_template: Annotated[str | None, BeforeValidator(template_text)] = Field(
+        None, description="A Jinja file to use in place of the checkpoint's chat template."
+    )
+    force_think: bool = Field(False, description="Open the think block for the model, unless the template has.")
     heartbeat_timeout: float = Field(10, ge=2, le=3600, description="Seconds until a silent process counts as dead.")
     step_timeout: float = seconds(120, "Seconds that one step or collective may take.")
     recovery_timeout: float = seconds(600, "Seconds that requests wait for a group to come back.")
@@ -62,7 +90,9 @@ class Settings(BaseSettings):
             name = str(problem["loc"][0]).replace("_", "-")
             if problem["type"] == "extra_forbidden":
                 raise StartupError(f"There is no setting {name!r}; `latentserve serve --help` lists them.") from error
-            raise StartupError(f"--{name} cannot be {problem['input']!r}: {problem['msg']}.") from error
+            raise StartupError(
+                f"--{name} cannot be {problem['input']!r}: {problem['msg'].removeprefix('Value error, ')}."
+            ) from error
 
     @property
     def name(self) -> str:

@@ -109,6 +109,15 @@ class Kernels:
         query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
         return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)[0].transpose(0, 1)
 
+    def threshold(self, merit: Tensor, weights: Tensor, mass: Tensor) -> Tensor:
+        """For each row, the highest merit such that the tokens with at least that much weigh `mass` together.
+
+        merit and weights: [rows, vocabulary]; mass and the result: [rows, 1]. All are float32.
+        """
+        merit, order = merit.sort(descending=True)
+        short = (weights.gather(1, order).cumsum(-1) < mass).sum(-1, keepdim=True)
+        return merit.gather(1, short.clamp_(max=merit.shape[1] - 1))
+
     def draw(self, logits: Tensor, keys: Tensor) -> Tensor:
         """Draw one token per row of float32 logits. The noise is a function of the row's key and the token alone.
 

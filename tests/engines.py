@@ -12,8 +12,8 @@ def open_rank(folder, **options):
 
 def outputs_of(engine, submits):
     outputs = engine.obey(submits)
-    while engine.busy:
-        outputs += engine.step()
+    while engine.busy or engine.intake.pending:
+        outputs += engine.turn()
     return [[output for output in outputs if output.key == submit.key] for submit in submits]
 
 

@@ -116,10 +116,27 @@ def rotating_and_storing(kernels):
     assert results[0].flatten(0, 1).any(1).nonzero().flatten().tolist() == [0, 17, 30]
 
 
+def thresholds(kernels):
+    merit, weights = torch.randn(6, 5000) * 3, torch.randint(0, 3, (6, 5000)).float()
+    merit[:, ::3], mass = -math.inf, torch.tensor([0, 1, 2.5, 700, 4000, 1e9])[:, None]
+    found = kernels.threshold(*on(kernels, merit, weights, mass))
+    assert found.tolist() == REFERENCE.threshold(merit, weights, mass).tolist()
+
+
 def draws(kernels):
     logits, keys = torch.randn(60, 5000) * 3, torch.randint(2**32, (60, 2))
     logits[:, ::3] = -math.inf
     assert kernels.draw(*on(kernels, logits, keys)).tolist() == REFERENCE.draw(logits, keys).tolist()
 
 
-CHECKS = [linear_layers, gated_blocks, routing, experts, norms, paged_attention, rotating_and_storing, draws]
+CHECKS = [
+    linear_layers,
+    gated_blocks,
+    routing,
+    experts,
+    norms,
+    paged_attention,
+    rotating_and_storing,
+    thresholds,
+    draws,
+]

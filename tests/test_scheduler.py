@@ -35,7 +35,7 @@ class Machine:
         self.tokens, self.finish = {}, {}
 
     def step(self):
-        if chunks := self.scheduler.plan():
+        if chunks := self.scheduler.plan().chunks:
             assert sum(chunk.length for chunk in chunks) <= self.scheduler.max_tokens
             assert len(chunks) <= self.scheduler.max_sequences
             self.flying.append((chunks, [[token] for chunk in chunks if (token := self.run(chunk)) is not None]))

@@ -8,6 +8,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from latentserve.cluster.text.detokenizer import Detokenizer
 from latentserve.cluster.text.markers import Scanner
+from latentserve.cluster.text.template import Template, said
 from latentserve.cluster.text.tokenizer import Tokenizer
 
 TEXT = "naïve 你好世界 👩‍👩‍👧 𝔘 ok \ufffd done"  # noqa: RUF001
@@ -19,7 +20,7 @@ def tokenizer(request, checkpoint):
 
 
 def pieces(tokenizer, tokens, prompt=()):
-    detokenizer = Detokenizer(tokenizer, list(prompt))
+    detokenizer = Detokenizer(tokenizer, list(prompt), tokenizer.special)
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
 
@@ -48,7 +49,7 @@ def test_a_byte_level_tokenizer_that_calls_itself_llama_keeps_spaces_and_has_one
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     tokenizer = Tokenizer(tmp_path)
     assert tokenizer.decode(tokenizer.encode(" two  words\n")) == " two  words\n"
-    chat = tokenizer.encode(tokenizer.render([{"role": "user", "content": "a"}]), add_special=False)
+    chat = tokenizer.encode(Template(tokenizer).render([said("user")], [], {}, False, True)[0], add_special=False)
     assert [tokens.count(0) for tokens in (tokenizer.encode("a"), tokenizer.encode("<s>a"), chat)] == [1, 1, 1]
 
 
@@ -64,3 +65,12 @@ def test_stops_cut_the_same_text_however_it_is_split():
             (piece, stop, _), rest = scanner.push(rest[:size]), rest[size:]
             sent += piece
         assert sent + scanner.flush() == (text[: min(ends)[1]] if ends else text)
+
+
+def test_a_long_run_of_broken_characters_is_not_held_back(checkpoint):
+    tokenizer, rng = Tokenizer(checkpoint("v3")), random.Random(0)
+    broken = tokenizer.encode("你🦩")
+    for _ in range(100):
+        tokens = rng.choices(broken, k=200)
+        assert "".join(pieces(tokenizer, tokens)) == tokenizer.decode(tokens)
+    assert len(pieces(tokenizer, broken[1:2] * 500)[-1]) <= 20

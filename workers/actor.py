@@ -9,7 +9,6 @@ import logging
 import os
 import threading
 import time
-from queue import SimpleQueue
 from typing import Any
 
 import psutil
@@ -44,7 +43,7 @@ class RankActor:
         self.heard = time.monotonic()
         self.started = False
         self.store: Any = None
-        self.inbox: SimpleQueue[list[Command]] = SimpleQueue()
+        self.engine: Any = None
         self.reports: Mailbox[Report] = Mailbox()
         self.changes: Mailbox[None] = Mailbox()
         threading.Thread(target=self._expire, daemon=True).start()
@@ -55,7 +54,8 @@ class RankActor:
     async def claim(self, router: str) -> Options | None:
         """Serve this router alone from now on. Returns how the rank runs, if it was ever started."""
         self.router, self.heard = router, time.monotonic()
-        self.inbox.put([Clear()])
+        if self.engine:
+            self.engine.inbox.put([Clear()])
         self.reports, self.changes = Mailbox(), Mailbox()  # The last router may still be waiting on the old ones.
         self.changes.put()
         return self.options if self.started else None
@@ -83,7 +83,7 @@ class RankActor:
 
     async def send(self, router: str, commands: list[Command]) -> None:
         self._admit(router)
-        self.inbox.put(commands)
+        self.engine.inbox.put(commands)
 
     async def take(self, router: str) -> Report:
         """Every step since the last call, as one."""
@@ -108,8 +108,9 @@ class RankActor:
                 store, status.rank, options.tensor_parallel, status.node, options.device, cores(), options.step_timeout
             )
             rank = Rank.load(seat, options, lambda share: self._update(loaded=share))
+            self.engine = rank.engine
             self._update(facts=rank.facts)
-            rank.serve(self.inbox, lambda report: self._later(lambda: self.reports.put([report])))
+            rank.serve(lambda report: self._later(lambda: self.reports.put([report])))
         except StartupError as error:
             self._update(error=str(error))
         except Exception as error:

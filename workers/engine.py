@@ -1,20 +1,28 @@
 """Rank 0's loop: take commands, plan a step, launch it on every rank, and report what it drew."""
 
+import itertools
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import NoReturn
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from latentserve.kernels.transfer import Download, upload
 from latentserve.workers.control import Control
-from latentserve.workers.layout import Layout, Span
-from latentserve.workers.messages import Abort, Command, Output, Report, Submit
+from latentserve.workers.grammars import Grammars
+from latentserve.workers.intake import Intake
+from latentserve.workers.layout import Layout, Operation, Span
+from latentserve.workers.messages import Abort, Command, Opening, Output, Report, Score, Submit
 from latentserve.workers.runner import Runner
 from latentserve.workers.sampling import Draw, sample
-from latentserve.workers.scheduler import Chunk, Scheduler
+from latentserve.workers.scheduler import Plan, Scheduler
+from latentserve.workers.scores import Scores, fill_in
+from latentserve.workers.sequence import Chunk, Sequence
+from latentserve.workers.steering import Steering, steer
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,62 +30,133 @@ class Step:
     chunks: list[Chunk]
     drawn: Tensor  # One token for each chunk that draws, on the device.
     download: Download
+    scores: Scores | None
+
+
+@dataclass(slots=True)
+class Notes:
+    """What the engine knows of a sequence and the scheduler does not."""
+
+    steering: Steering | None
+    submitted: float
+    started: float | None = None
+    scores: list[Score] = field(default_factory=list)  # Not yet reported.
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner, control: Control, overlap: bool) -> None:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, control: Control, grammars: Grammars | None, overlap: bool
+    ) -> None:
         """With `overlap`, a step is launched before the last one's tokens are read, so a GPU never waits for Python."""
         self.scheduler, self.runner, self.control, self.overlap = scheduler, runner, control, overlap
+        self.inbox: SimpleQueue[list[Command]] = SimpleQueue()
+        self.intake = Intake(grammars, wake=lambda: self.inbox.put([]))
+        self.notes: WeakKeyDictionary[Sequence, Notes] = WeakKeyDictionary()
         self.flying: Step | None = None
+        self.turn_began: float | None = None  # None while it waits for commands.
 
-    def serve(self, inbox: SimpleQueue[list[Command]], send: Callable[[Report], None]) -> NoReturn:
+    def serve(self, send: Callable[[Report], None]) -> NoReturn:
         while True:
-            commands = [] if self.busy else inbox.get()
-            while not inbox.empty():
-                commands += inbox.get()
-            send(Report(self.obey(commands) + self.step(), self.scheduler.load()))
+            send(Report(self.turn(), self.scheduler.load()))
+
+    def turn(self) -> list[Output]:
+        self.turn_began = None
+        commands = [] if self.busy else self.inbox.get()
+        self.turn_began = time.monotonic()
+        while not self.inbox.empty():
+            commands += self.inbox.get()
+        return self.obey(commands) + self.step()
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.sequences or self.flying)
 
     def obey(self, commands: list[Command]) -> list[Output]:
-        outputs: list[Output] = []
         for command in commands:
             if isinstance(command, Submit):
-                outputs += filter(None, [self.scheduler.submit(command)])
+                self.intake.add(command)
+                continue
+            for key in (
+                [command.key] if isinstance(command, Abort) else [*self.scheduler.sequences, *self.intake.pending]
+            ):
+                self.scheduler.abort(key)
+                self.intake.abort(key)
+        outputs = []
+        for submit, prepared in self.intake.ready():
+            if error := prepared.exception():
+                outputs.append(Output(submit.key, len(submit.generated), [], "invalid", str(error)))
+            elif output := self.scheduler.submit(submit):
+                outputs.append(output)
             else:
-                for key in [command.key] if isinstance(command, Abort) else list(self.scheduler.sequences):
-                    self.scheduler.abort(key)
+                self.notes[self.scheduler.sequences[submit.key]] = Notes(prepared.result(), time.monotonic())
         return outputs
 
-    def step(self) -> list[Output]:
-        step = self.launch()
-        if self.overlap:
-            step, self.flying = self.flying, step
-        return self.scheduler.commit(step.chunks, [[token] for token in step.download.wait().tolist()]) if step else []
-
     @torch.inference_mode()
-    def launch(self) -> Step | None:
-        chunks = sorted(self.scheduler.plan(), key=lambda chunk: chunk.length)  # The runner wants long chunks last.
-        if not chunks:
-            return None
-        layout = Layout.of([Span(chunk.sequence.pages, chunk.start, chunk.length, chunk.draws) for chunk in chunks])
-        self.control.announce(layout)
-        logits = self.runner.run(layout, self.input_ids(chunks))
-        draws = [draw_for(chunk) for chunk in chunks if chunk.draws]
-        drawn = torch.empty(0) if logits is None else sample(self.runner.kernels, logits, draws)
-        return Step(chunks, drawn, Download(drawn))
+    def step(self) -> list[Output]:
+        plan = self.scheduler.plan()
+        plan.chunks.sort(key=lambda chunk: chunk.length)  # The runner wants long chunks last.
+        logits = self.launch(plan) if plan.chunks else None
+        outputs = self.collect()  # Penalties and grammars need the last step's tokens; the model did not.
+        self.flying = self.draw(plan.chunks, logits) if plan.chunks else None
+        return plan.refused + (outputs if self.overlap else outputs + self.collect())
 
-    def input_ids(self, chunks: list[Chunk]) -> Tensor:
-        """A token that the step in flight is still drawing is filled in on the device; -1 - row marks its place."""
+    def launch(self, plan: Plan) -> Tensor | None:
         drawing = [chunk.sequence for chunk in self.flying.chunks if chunk.draws] if self.flying else []
         marks = {sequence: [-1 - row] for row, sequence in enumerate(drawing)}
-        known: list[int] = []
-        for chunk in chunks:
-            known += marks.get(chunk.sequence) or chunk.sequence.tokens[chunk.start : chunk.start + chunk.length]
-        ids = upload(torch.tensor(known), self.runner.kernels.device)
-        return torch.where(ids < 0, self.flying.drawn[(-1 - ids).clamp_(min=0)], ids) if self.flying and marks else ids
+        spans, ids, now = [], [], time.monotonic()
+        for sequence, start, length, _, logits in plan.chunks:
+            spans.append(Span(sequence.pages, start, length, logits, sequence.passed, sequence.base))
+            ids += marks.get(sequence) or sequence.tokens[start : start + length]
+            if start < sequence.prompt_length:
+                self.notes[sequence].started = self.notes[sequence].started or now
+        layout = Layout.of(spans, [(Operation.COPY, *pages) for pages in plan.copies])
+        self.control.announce(layout)
+        return self.runner.run(layout, fill_in(ids, self.flying.drawn if self.flying else self._nothing()))
+
+    def draw(self, chunks: list[Chunk], logits: Tensor | None) -> Step:
+        drawn, scores = self._nothing(), None
+        if logits is not None and any(c.logits and c.sequence.sampling.logprobs is not None for c in chunks):
+            scores = Scores(chunks, logits)
+        if logits is not None and (drawing := [chunk for chunk in chunks if chunk.draws]):
+            if len(drawing) < len(logits):
+                ends = itertools.accumulate(chunk.logits for chunk in chunks)
+                rows = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.draws]
+                logits = logits[upload(torch.tensor(rows), logits.device)]
+            steerings = (None if chunk.sequence.ended else self.notes[chunk.sequence].steering for chunk in drawing)
+            steer(logits, {row: steering for row, steering in enumerate(steerings) if steering})
+            drawn = sample(self.runner.kernels, logits, [draw_for(chunk) for chunk in drawing])
+        if scores:
+            scores.start(drawn)
+        return Step(chunks, drawn, Download(drawn), scores)
+
+    def collect(self) -> list[Output]:
+        step, self.flying = self.flying, None
+        if not step:
+            return []
+        for chunk, scores in step.scores.wait() if step.scores else []:
+            kept = chunk.start if chunk.start < chunk.sequence.prompt_length else 0  # A preempted prompt starts over.
+            self.notes[chunk.sequence].scores[kept:] = scores
+        sequences = {chunk.sequence.key: chunk.sequence for chunk in step.chunks}
+        outputs = self.scheduler.commit(step.chunks, [[token] for token in step.download.wait().tolist()])
+        return [self._complete(output, sequences[output.key]) for output in outputs]
+
+    def _complete(self, output: Output, sequence: Sequence) -> Output:
+        notes = self.notes[sequence]
+        if notes.steering:
+            if not output.finish:
+                notes.steering.advance(output.tokens)
+            if fault := notes.steering.fault:
+                self.scheduler.abort(output.key)
+                return Output(output.key, output.position, [], "invalid", f"The grammar cannot go on: {fault}")
+        if not output.position:
+            queued = (notes.started or notes.submitted) - notes.submitted
+            output = output._replace(opening=Opening(queued, sequence.cached or 0, notes.scores[:-1]))
+        if notes.scores:
+            output, notes.scores = output._replace(scores=notes.scores[-1:]), []
+        return output
+
+    def _nothing(self) -> Tensor:
+        return torch.empty(0, dtype=torch.int64, device=self.runner.kernels.device)
 
 
 def draw_for(chunk: Chunk) -> Draw:

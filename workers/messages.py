@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-Finish = Literal["stop", "length", "error"]
+# After "error" the server is at fault, after "invalid" the request, and after "missing" its edited cache is gone.
+Finish = Literal["stop", "length", "error", "invalid", "missing"]
 T = TypeVar("T")
 
 
@@ -42,6 +43,7 @@ class ModelFacts:
     vocabulary: int
     context: int
     end_tokens: tuple[int, ...]
+    generation: dict[str, Any]  # generation_config.json
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,8 +68,21 @@ class Sampling:
     seed: int
     max_tokens: int
     temperature: float = 1.0
+    top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    epsilon_cutoff: float = 0.0
+    eta_cutoff: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
+    grammar: str | None = None  # For llguidance.
+    logprobs: int | None = None  # How many of the likeliest tokens to report beside each drawn one.
+    score_prompt: bool = False  # Whether to report the same for the prompt's tokens.
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +95,8 @@ class Submit:
     generated: list[int] = field(default_factory=list)
     arrived: float = 0.0
     crashes: int = 0  # How many groups have gone down while they held it.
+    salt: str = ""  # Requests share cached prefixes only under the same salt.
+    base: int = 0  # How many of the prompt's tokens have edited rows under that salt, which no step can compute.
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,13 +112,29 @@ class Clear:
 Command = Submit | Abort | Clear
 
 
-@dataclass(frozen=True, slots=True)
-class Output:
+class Score(NamedTuple):
+    """Log-probabilities as the model gave them, before any penalty, temperature or filter."""
+
+    logprob: float
+    likeliest: list[tuple[int, float]]
+
+
+class Opening(NamedTuple):
+    """What comes once, with a choice's first token."""
+
+    queued: float  # Seconds.
+    cached: int  # Tokens of the prompt that were not computed.
+    scores: list[Score]  # Of the prompt's tokens but the first, if they were asked for.
+
+
+class Output(NamedTuple):
     key: Key
     position: int  # How many generated tokens come before these.
     tokens: list[int]
     finish: Finish | None = None
     error: str | None = None
+    scores: list[Score] | None = None
+    opening: Opening | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,9 @@
-"""Which pages of the cache are free."""
+"""Which pages of the cache are free, which are shared, and which hold a prefix that may be wanted again."""
 
+import hashlib
 from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
 
 PAGE_SIZE = 16
 
@@ -9,15 +12,68 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
+class Chain:
+    """The names of one sequence's pages. A name stands for the salt and for every token up to the page's end."""
+
+    def __init__(self, salt: str, tokens: list[int]) -> None:
+        """`tokens` may grow."""
+        self.tokens, self.links = tokens, [hashlib.blake2b(salt.encode(), digest_size=20, person=b"salt").digest()]
+
+    def names(self, first: int, end: int) -> list[bytes]:
+        """Of the whole pages from `first` to `end`."""
+        while len(self.links) <= end:
+            self.links.append(self._link(len(self.links) - 1, len(self.links) * PAGE_SIZE))
+        return self.links[first + 1 : end + 1]
+
+    def ragged(self, length: int) -> bytes:
+        """The name of the page in which the first `length` tokens end, short of its last row."""
+        self.names(0, length // PAGE_SIZE)
+        return self._link(length // PAGE_SIZE, length)
+
+    def _link(self, page: int, end: int) -> bytes:
+        tokens = array("i", self.tokens[page * PAGE_SIZE : end]).tobytes()
+        return hashlib.blake2b(self.links[page] + tokens, digest_size=20).digest()
+
+
 class PagePool:
+    """A page with a name is never written again. Once nobody holds it, it lasts until its room is needed."""
+
     def __init__(self, count: int) -> None:
         self.count = count
         # Last freed, first taken: a lightly used cache touches little memory.
         self.spare = array("i", range(count - 1, -1, -1))
+        self.holders = array("i", [0]) * count
+        self.index: dict[bytes, int] = {}
+        self.names: dict[int, bytes] = {}
+        self.idle: OrderedDict[int, None] = OrderedDict()  # Named and not held; the least recently used is first.
+        self.fresh: OrderedDict[int, None] = OrderedDict()  # Named, and not yet offered to the spill.
 
     @property
     def free(self) -> int:
-        return len(self.spare)
+        return len(self.spare) + len(self.idle)
+
+    def find(self, names: Iterable[bytes]) -> list[int]:
+        """The pages of these names, up to the first that is not here."""
+        pages = []
+        for name in names:
+            if (page := self.index.get(name)) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def hold(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self.holders[page] += 1
+            self.idle.pop(page, None)
+
+    def take(self) -> int:
+        """A page to write to. There must be a free one."""
+        page = self.spare.pop() if self.spare else self.idle.popitem(last=False)[0]
+        if name := self.names.pop(page, None):
+            del self.index[name]
+            self.fresh.pop(page, None)
+        self.holders[page] = 1
+        return page
 
     def extend(self, pages: array, tokens: int) -> bool:
         """Add pages until `pages` holds that many tokens; or add none and return False."""
@@ -25,9 +81,20 @@ class PagePool:
         if missing > self.free:
             return False
         for _ in range(missing):
-            pages.append(self.spare.pop())
+            pages.append(self.take())
         return True
 
-    def release(self, pages: array) -> None:
-        while pages:
-            self.spare.append(pages.pop())
+    def publish(self, name: bytes, page: int) -> None:
+        if name not in self.index and page not in self.names:
+            self.index[name], self.names[page], self.fresh[page] = page, name, None
+
+    def release(self, pages: array | list[int]) -> None:
+        """From the last to the first, so that a prefix outlasts what follows it."""
+        for page in reversed(pages):
+            self.holders[page] -= 1
+            if self.holders[page]:
+                continue
+            if page in self.names:
+                self.idle[page] = None
+            else:
+                self.spare.append(page)

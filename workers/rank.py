@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from queue import SimpleQueue
 from typing import NoReturn
 
 import torch
@@ -12,12 +11,13 @@ from latentserve.kernels.choose import choose
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.types import KernelsUnavailable
 from latentserve.workers.checkpoint.locate import locate
-from latentserve.workers.checkpoint.reader import Checkpoint
+from latentserve.workers.checkpoint.reader import Checkpoint, describe
 from latentserve.workers.collectives import connect, poll
 from latentserve.workers.control import Control
 from latentserve.workers.engine import Engine
+from latentserve.workers.grammars import Grammars
 from latentserve.workers.memory import cache_pages, memory_for
-from latentserve.workers.messages import Command, EngineFacts, Options, Report, StartupError
+from latentserve.workers.messages import EngineFacts, Options, Report, StartupError
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.decoder import Decoder
 from latentserve.workers.model.weights import Source, Weights
@@ -41,7 +41,13 @@ class Seat:
 
 class Rank:
     def __init__(
-        self, seat: Seat, options: Options, model: Architecture, source: Source, progress: Callable[[float], None]
+        self,
+        seat: Seat,
+        options: Options,
+        model: Architecture,
+        source: Source,
+        progress: Callable[[float], None],
+        grammars: Grammars | None = None,
     ) -> None:
         store, rank, size, device = seat.store, seat.rank, seat.size, torch.device(seat.device)
         if device.type == "cuda":
@@ -75,18 +81,20 @@ class Rank:
             self.runner.capture(options.max_num_seqs)
         self.facts = EngineFacts(kernels.name, dtype, pages * PAGE_SIZE)
         scheduler = Scheduler(PagePool(pages), context, options.max_num_seqs, options.step_tokens)
-        self.engine = Engine(scheduler, self.runner, self.control, overlap=device.type == "cuda")
+        self.engine = Engine(scheduler, self.runner, self.control, grammars, overlap=device.type == "cuda")
 
     @classmethod
     def load(cls, seat: Seat, options: Options, progress: Callable[[float], None] = lambda share: None) -> "Rank":
         checkpoint = Checkpoint(locate(options.model))
-        return cls(seat, options, checkpoint.model, checkpoint, progress)
+        facts = describe(checkpoint.folder, options.max_context)
+        grammars = None if seat.rank else Grammars(facts)
+        return cls(seat, options, checkpoint.model, checkpoint, progress, grammars)
 
-    def serve(self, inbox: SimpleQueue[list[Command]], send: Callable[[Report], None]) -> NoReturn:
+    def serve(self, send: Callable[[Report], None]) -> NoReturn:
         """Lead or follow until something fails, and then tell the other ranks why."""
         try:
             if self.control.rank == 0:
-                self.engine.serve(inbox, send)
+                self.engine.serve(send)
             while True:
                 self.runner.run(self.control.hear())
         except Exception as error:

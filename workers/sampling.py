@@ -10,6 +10,7 @@ from torch import Tensor
 
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.transfer import upload
+from latentserve.workers.filters import FILTERS
 from latentserve.workers.messages import Sampling
 
 GREEDY_BELOW = 1e-4  # Dividing by less could overflow, and would pick the same token.
@@ -26,20 +27,25 @@ def sample(kernels: Kernels, logits: Tensor, draws: list[Draw]) -> Tensor:
     greedy = [draw.sampling.temperature < GREEDY_BELOW for draw in draws]
     if all(greedy):
         return logits.argmax(-1)
-    values = [(max(draw.sampling.temperature, GREEDY_BELOW), draw.sampling.top_p) for draw in draws]
-    temperature, top_p = upload(torch.tensor(values), logits.device).T[..., None]
-    scaled = logits / temperature
-    if any(draw.sampling.top_p < 1 and not skip for draw, skip in zip(draws, greedy, strict=True)):
-        scaled = nucleus(scaled, top_p)
-    drawn = kernels.draw(scaled, upload(torch.tensor([noise_key(draw) for draw in draws]), logits.device))
+    shaped = shape(kernels, logits, [draw.sampling for draw in draws])
+    drawn = kernels.draw(shaped, upload(torch.tensor([noise_key(draw) for draw in draws]), logits.device))
     return torch.where(upload(torch.tensor(greedy), logits.device), logits.argmax(-1), drawn) if any(greedy) else drawn
 
 
-def nucleus(logits: Tensor, top_p: Tensor) -> Tensor:
-    """Keep the likeliest tokens that together reach `top_p`, and at least one."""
-    ascending = logits.sort(-1).values
-    dropped = (ascending.softmax(-1).cumsum(-1) <= 1 - top_p).sum(-1, keepdim=True).clamp_(max=logits.shape[1] - 1)
-    return logits.masked_fill(logits < ascending.gather(1, dropped), -math.inf)
+def shape(kernels: Kernels, logits: Tensor, samplings: list[Sampling]) -> Tensor:
+    """Apply each row's temperature and filters. A filter costs nothing to the rows that do not use it."""
+
+    def column(values: list[float]) -> Tensor:
+        return upload(torch.tensor(values, dtype=torch.float32), logits.device)[:, None]
+
+    logits = logits / column([max(sampling.temperature, GREEDY_BELOW) for sampling in samplings])
+    sampled = [(row, sampling) for row, sampling in enumerate(samplings) if sampling.temperature >= GREEDY_BELOW]
+    for keep, off in FILTERS.items():
+        if values := {row: value for row, each in sampled if (value := getattr(each, keep.__name__)) != off}:
+            rows = upload(torch.tensor(list(values)), logits.device)
+            part = logits[rows]
+            logits[rows] = part.where(keep(kernels, part, column(list(values.values()))), -math.inf)
+    return logits
 
 
 def noise_key(draw: Draw) -> tuple[int, int]:

@@ -6,49 +6,32 @@ Planning may run a step ahead of committing. A sequence's next input is then a t
 import heapq
 import itertools
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from latentserve.workers.messages import Finish, Key, Load, Output, Submit
 from latentserve.workers.pages import PAGE_SIZE, PagePool, pages_for
+from latentserve.workers.sequence import Chunk, Sequence
+
+MAX_SCORED = 256  # Tokens of a prompt in one step, when each needs a row of logits.
+MIN_SHARED = 256  # Tokens of prefill that a step takes beside decodes, however small the budget's quarter is.
+MISSING = "The edited cache that cache_salt names is no longer held, or the prompt does not begin with its tokens."
 
 
-class Sequence:
-    def __init__(self, submit: Submit, capacity: int, number: int) -> None:
-        self.key, self.sampling = submit.key, submit.sampling
-        self.age = (submit.arrived, number)
-        self.tokens = submit.prompt + submit.generated  # Committed ones only.
-        self.prompt_length = len(submit.prompt)
-        self.limit = min(capacity, self.prompt_length + submit.sampling.max_tokens)
-        self.pages = array("i")
-        self.planned = 0  # Tokens whose rows are in the cache, or will be after the steps in flight.
-        self.steps_in_flight = 0
-        self.ended = False
-
-    def __lt__(self, other: "Sequence") -> bool:
-        return self.age < other.age
-
-    @property
-    def due(self) -> int:
-        """How many tokens the next step could compute."""
-        if self.planned < len(self.tokens):
-            return len(self.tokens) - self.planned
-        return int(self.planned + 1 < self.limit)  # The token being drawn, unless it is the last.
-
-
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """The part of one sequence that a step computes."""
-
-    sequence: Sequence
-    start: int
-    length: int
-    draws: bool  # Whether it reaches the sequence's end, and so yields tokens.
+@dataclass(slots=True)
+class Plan:
+    chunks: list[Chunk] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)  # Source and target pages, before the chunks run.
+    refused: list[Output] = field(default_factory=list)
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, context: int, max_sequences: int, max_tokens: int) -> None:
-        self.pool, self.max_sequences, self.max_tokens = pool, max_sequences, max_tokens
-        self.capacity = min(context, pool.count * PAGE_SIZE)
+    def __init__(
+        self, pool: PagePool, context: int, max_sequences: int, max_tokens: int, window: int | None = None
+    ) -> None:
+        self.pool, self.max_sequences, self.max_tokens, self.window = pool, max_sequences, max_tokens, window
+        # The most tokens that one sequence holds pages for.
+        self.reach = min(context, window + max_tokens + PAGE_SIZE) if window else context
+        self.capacity = context if self.reach <= pool.count * PAGE_SIZE else pool.count * PAGE_SIZE
         self.sequences: dict[Key, Sequence] = {}
         self.running: dict[Key, Sequence] = {}  # In order of admission, so only the last can be mid-prefill.
         self.waiting: list[Sequence] = []  # A heap, oldest first. Aborted ones are dropped as they surface.
@@ -70,31 +53,45 @@ class Scheduler:
         if sequence := self.sequences.pop(key, None):
             self.running.pop(key, None)
             sequence.ended = True
-            self._release(sequence)
+            if not sequence.steps_in_flight:
+                self._release(sequence)
 
-    def plan(self) -> list[Chunk]:
-        """Decodes first, then prefill, within the budget. Every plan that is not empty must be committed, in order."""
+    def plan(self) -> Plan:
+        """Decodes first, then prefill, within the budget. Every plan with chunks must be committed, in order."""
+        plan, budget, decoding = Plan(), self.max_tokens, False
         if not self._make_room():
-            return []
-        chunks, budget = [], self.max_tokens
+            return plan
         queue = iter(list(self.running.values()))
-        while budget and (sequence := next(queue, None) or self._admit()):
-            if length := min(sequence.due, budget):
-                start, sequence.planned = sequence.planned, sequence.planned + length
-                chunks.append(Chunk(sequence, start, length, sequence.planned >= len(sequence.tokens)))
+        while budget and (sequence := next(queue, None) or self._admit(plan)):
+            start, due, scoring = sequence.planned, sequence.due, sequence.scoring
+            if start >= sequence.prompt_length and due == 1:
+                decoding = True
+            elif decoding:  # A long step would stall the streams that share it.
+                budget, decoding = min(budget, max(MIN_SHARED, self.max_tokens // 4)), False
+            if scoring:
+                budget = min(budget, MAX_SCORED)
+            if length := min(due, budget):
+                sequence.planned += length
                 sequence.steps_in_flight += 1
+                plan.chunks.append(Chunk(sequence, start, length, length == due, length if scoring else length == due))
                 budget -= length
-        self.steps_in_flight += bool(chunks)
-        return chunks
+                if sequence.planned // PAGE_SIZE > sequence.published:
+                    self._publish(sequence)
+        self.steps_in_flight += bool(plan.chunks)
+        return plan
 
     def commit(self, chunks: list[Chunk], drawn: list[list[int]]) -> list[Output]:
         """`drawn` holds zero or more tokens for each chunk that draws. Those past a sequence's end are discarded."""
         self.steps_in_flight -= 1
-        for chunk in chunks:
-            chunk.sequence.steps_in_flight -= 1
-            self._release(chunk.sequence)
-        drawing = zip((chunk.sequence for chunk in chunks if chunk.draws), drawn, strict=True)
-        return [self._append(sequence, tokens) for sequence, tokens in drawing if not sequence.ended]
+        outputs, each = [], iter(drawn)
+        for sequence, _, _, draws, _ in chunks:
+            sequence.steps_in_flight -= 1
+            tokens = next(each) if draws else None
+            if sequence.ended and not sequence.steps_in_flight:
+                self._release(sequence)
+            elif tokens is not None and not sequence.ended:
+                outputs.append(self._append(sequence, tokens))
+        return outputs
 
     def load(self) -> Load:
         in_use = (self.pool.count - self.pool.free) * PAGE_SIZE
@@ -112,37 +109,80 @@ class Scheduler:
         return Output(sequence.key, before - sequence.prompt_length, sequence.tokens[before:], finish)
 
     def _make_room(self) -> bool:
-        """Give each running sequence a slot for its next token, at the cost of the youngest if need be."""
+        """Give each running sequence slots for its next tokens, at the cost of the youngest if need be."""
         for sequence in list(self.running.values()):
-            while sequence.key in self.running and not self.pool.extend(
-                sequence.pages, sequence.planned + sequence.due
-            ):
+            if self.window and sequence.key in self.running:
+                self._slide(sequence, self.window)
+            end = sequence.planned + min(sequence.due, self.max_tokens)
+            if end <= len(sequence.pages) * PAGE_SIZE:
+                continue
+            while sequence.key in self.running and not self.pool.extend(sequence.pages, end):
                 if self.steps_in_flight:
                     return False  # That step still uses its pages. Let it land; it may free some, too.
                 self._preempt(max(self.running.values()))
         return True
 
+    def _slide(self, sequence: Sequence, window: int) -> None:
+        passed = max(0, sequence.planned + 1 - window) // PAGE_SIZE
+        self.pool.release(sequence.pages[sequence.passed : passed])
+        sequence.passed, sequence.published = passed, max(passed, sequence.published)
+
     def _preempt(self, sequence: Sequence) -> None:
         del self.running[sequence.key]
-        self.pool.release(sequence.pages)
-        sequence.planned = 0
+        self._release(sequence)
         heapq.heappush(self.waiting, sequence)
         self.preemptions += 1
 
-    def _admit(self) -> Sequence | None:
+    def _admit(self, plan: Plan) -> Sequence | None:
         """Start the oldest waiting sequence if it fits. Nothing overtakes it, so it cannot starve."""
-        while self.waiting and self.waiting[0].ended:
-            heapq.heappop(self.waiting)
-        if not self.waiting or len(self.running) >= self.max_sequences:
-            return None
-        sequence = self.waiting[0]
+        while self.waiting and len(self.running) < self.max_sequences:
+            sequence = self.waiting[0]
+            if not sequence.ended and (found := self._lookup(sequence)):
+                return self._start(sequence, *found, plan)
+            if not heapq.heappop(self.waiting).ended:
+                position = len(sequence.tokens) - sequence.prompt_length
+                plan.refused.append(Output(sequence.key, position, [], "missing", MISSING))
+                self.abort(sequence.key)
+        return None
+
+    def _lookup(self, sequence: Sequence) -> tuple[list[int], int | None] | None:
+        """The whole pages that it can share, and the ragged last page of its edited rows. None if those are gone."""
+        wanted = 0 if sequence.scoring else max(len(sequence.tokens) - 1, sequence.base)  # The last gives the logits.
+        shared = self.pool.find(sequence.chain.names(0, wanted // PAGE_SIZE))
+        if len(shared) * PAGE_SIZE >= sequence.base:
+            return shared, None
+        ragged = self.pool.index.get(sequence.chain.ragged(sequence.base))
+        return None if ragged is None or len(shared) < sequence.base // PAGE_SIZE else (shared, ragged)
+
+    def _start(self, sequence: Sequence, shared: list[int], ragged: int | None, plan: Plan) -> Sequence | None:
+        pool, length = self.pool, len(sequence.tokens)
+        start = min(max(len(shared) * PAGE_SIZE, sequence.base), length - 1)
+        passed = max(0, start + 1 - self.window) // PAGE_SIZE if self.window else 0
         # A spare page for everyone, so that admitting one does not preempt another a few tokens later.
-        if pages_for(min(len(sequence.tokens) + PAGE_SIZE, sequence.limit)) + len(self.running) > self.pool.free:
+        needed = pages_for(min(length + PAGE_SIZE, sequence.limit, passed * PAGE_SIZE + self.reach)) - passed
+        if needed - sum(pool.holders[page] > 0 for page in shared[passed:]) + len(self.running) > pool.free:
             return None
-        self.pool.extend(sequence.pages, len(sequence.tokens))
+        pool.hold(shared[passed:])
+        sequence.pages, sequence.planned = array("i", shared), start
+        sequence.passed, sequence.published = passed, len(shared)
+        sequence.cached = start if sequence.cached is None else sequence.cached
+        if ragged is not None and ragged in pool.idle:
+            pool.idle.move_to_end(ragged)
+        pool.extend(sequence.pages, min(length, start + self.max_tokens) if self.window else length)
+        if ragged is not None:
+            plan.copies.append((ragged, sequence.pages[len(shared)]))
         self.running[sequence.key] = heapq.heappop(self.waiting)
         return sequence
 
+    def _publish(self, sequence: Sequence) -> None:
+        """As soon as they are planned: a step writes each layer's rows before any sequence in it reads them."""
+        first, end = sequence.published, min(sequence.planned, len(sequence.tokens)) // PAGE_SIZE
+        for name, page in zip(sequence.chain.names(first, end), sequence.pages[first:end], strict=True):
+            self.pool.publish(name, page)
+        sequence.published = max(first, end)
+
     def _release(self, sequence: Sequence) -> None:
-        if sequence.ended and not sequence.steps_in_flight:
-            self.pool.release(sequence.pages)
+        self._publish(sequence)
+        self.pool.release(sequence.pages[sequence.passed :])
+        sequence.pages = array("i")
+        sequence.planned = sequence.passed = sequence.published = 0

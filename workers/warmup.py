@@ -9,7 +9,7 @@ from latentserve.workers.pages import pages_for
 from latentserve.workers.runner import Runner
 from latentserve.workers.sampling import Draw, sample
 
-COSTLIEST = Sampling(seed=0, max_tokens=1, top_p=0.5)
+COSTLIEST = Sampling(seed=0, max_tokens=1, top_p=0.5, typical_p=0.5)
 
 
 @torch.inference_mode()

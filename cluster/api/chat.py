@@ -4,50 +4,54 @@ import asyncio
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
-from pydantic import Field
 
-from latentserve.cluster.api.envelope import GenerationRequest, Json, heading, stream
+from latentserve.cluster.api import logprobs
+from latentserve.cluster.api.envelope import heading, stream
+from latentserve.cluster.api.prompting import ChatRequest, prepare_chat
 from latentserve.cluster.api.wire import EventStream
-from latentserve.cluster.errors import ApiError
-from latentserve.cluster.generation import Delta, Generator
-from latentserve.cluster.parameters import Lenient
-from latentserve.cluster.text.tokenizer import Tokenizer
+from latentserve.cluster.choice import Delta
+from latentserve.cluster.generation import Generator
+from latentserve.cluster.parameters import Json
+from latentserve.cluster.reply import Ticket
+from latentserve.cluster.text.calls import Call
 
 
-class Message(Lenient):
-    role: str
-    content: str = ""
-
-
-class ChatRequest(GenerationRequest):
-    messages: list[Message] = Field(min_length=1)
-
-
-async def chat(generator: Generator, request: ChatRequest) -> Response:
+async def chat(generator: Generator, request: ChatRequest, ticket: Ticket) -> Response:
     generator.check_model(request.model)
-    prompt = await asyncio.to_thread(encode, generator.tokenizer, request)
-    reply, name = generator.reply(prompt, request, "messages"), generator.settings.name
-    first = {"prompt_token_ids": prompt} if request.return_token_ids else {}
+    job = await asyncio.to_thread(prepare_chat, generator.language, request)
+    reply, name = generator.reply(job, request, ticket), generator.settings.name
+    first = {"prompt_token_ids": job.prompts[0]} if request.return_token_ids else {}
     begun: set[int] = set()
 
-    def write(delta: Delta) -> Json:
-        message = {"content": delta.text} if delta.index in begun else {"role": "assistant", "content": delta.text}
-        begun.add(delta.index)
-        choice = {"index": delta.index, "delta" if request.stream else "message": message, "logprobs": None}
+    def write(delta: Delta) -> Json | None:
+        message = message_of(delta, request) | ({} if delta.index in begun else {"role": "assistant"})
+        if not (message or delta.finish or request.logprobs or request.return_token_ids):
+            return None
+        if delta.index not in begun:
+            message.setdefault("content", None if delta.calls else "")
+            begun.add(delta.index)
+        choice: Json = {"index": delta.index, "delta" if request.stream else "message": message, "logprobs": None}
+        if request.logprobs:
+            choice["logprobs"] = {"content": logprobs.for_chat(generator.tokenizer, delta.tokens, delta.scores)}
         return choice | {"finish_reason": delta.finish} | ({"token_ids": delta.tokens} if first else {})
 
     if request.stream:
         head = heading("chatcmpl", "chat.completion.chunk", name)
         return EventStream(stream(reply, head, request.stream_options, write, first))
-    choices = [write(delta) for delta in await reply.whole()]
+    choices = await asyncio.to_thread(list, map(write, await reply.whole()))
     return JSONResponse(
         heading("chatcmpl", "chat.completion", name) | first | {"choices": choices, "usage": reply.usage}
     )
 
 
-def encode(tokenizer: Tokenizer, request: ChatRequest) -> list[int]:
-    try:
-        text = tokenizer.render([message.model_dump() for message in request.messages])
-    except Exception as error:  # A template is a program, and may raise anything.
-        raise ApiError(f"The model's chat template refused these messages: {error}", "messages") from error
-    return tokenizer.encode(text, add_special=False)
+def message_of(delta: Delta, request: ChatRequest) -> Json:
+    reasoning = delta.reasoning if request.include_reasoning else ""
+    calls = [call_of(call) | ({"index": call.index} if request.stream else {}) for call in delta.calls]
+    parts = {"content": delta.text, "reasoning": reasoning, "reasoning_content": reasoning, "tool_calls": calls}
+    return {name: part for name, part in parts.items() if part}
+
+
+def call_of(call: Call) -> Json:
+    if not call.id:
+        return {"function": {"arguments": call.arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -4,14 +4,13 @@ import contextlib
 import secrets
 import time
 from collections.abc import AsyncGenerator, Callable
-from typing import Any
 
-from latentserve.cluster.api.wire import event
+from latentserve.cluster.api.constraints import Constraints
+from latentserve.cluster.api.wire import KEEP_ALIVE, event
+from latentserve.cluster.choice import Delta
 from latentserve.cluster.errors import ApiError
-from latentserve.cluster.generation import Delta, Reply
-from latentserve.cluster.parameters import Lenient, Parameters
-
-Json = dict[str, Any]
+from latentserve.cluster.parameters import Json, Lenient, Parameters
+from latentserve.cluster.reply import KEEP_ALIVE_SECONDS, Reply
 
 
 class StreamOptions(Lenient):
@@ -19,7 +18,13 @@ class StreamOptions(Lenient):
     continuous_usage_stats: bool = False
 
 
-class GenerationRequest(Parameters):
+class GenerationRequest(Parameters, Constraints):
+    unsupported = dict.fromkeys([
+        "allowed_token_ids", "audio", "bad_words", "chat_template", "documents", "function_call", "functions",
+        "logits_processors", "prompt_embeds", "prompt_logprobs", "return_tokens_as_token_ids", "structural_tag",
+        "suffix", "truncate_prompt_tokens", "use_beam_search", "web_search_options",
+    ]) | {"best_of": 1, "length_penalty": 1, "modalities": ["text"]}  # fmt: skip
+
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -31,19 +36,22 @@ def heading(prefix: str, kind: str, model: str) -> Json:
 
 
 async def stream(
-    reply: Reply, head: Json, options: StreamOptions, write: Callable[[Delta], Json], first: Json | None = None
+    reply: Reply, head: Json, options: StreamOptions, write: Callable[[Delta], Json | None], first: Json | None = None
 ) -> AsyncGenerator[str]:
     """One write per step. `first` holds fields for the first chunk alone."""
     usage: Json = {"usage": None} if options.include_usage else {}
+    written = time.monotonic()
     try:
         async with contextlib.aclosing(reply.steps()) as steps:
             async for deltas in steps:
                 if options.continuous_usage_stats:
                     usage = {"usage": reply.usage}
-                chunks = [head | usage | {"choices": [write(delta)]} for delta in deltas]
+                chunks = [head | usage | {"choices": [choice]} for choice in map(write, deltas) if choice]
                 if chunks and first:
                     chunks[0], first = chunks[0] | first, None
-                yield "".join(map(event, chunks)) or ": keep-alive\n\n"
+                if chunks or time.monotonic() - written > KEEP_ALIVE_SECONDS / 2:
+                    written = time.monotonic()
+                    yield "".join(map(event, chunks)) or KEEP_ALIVE
         last = event(head | {"choices": [], "usage": reply.usage}) if options.include_usage else ""
     except ApiError as error:
         last = event(error.body)

@@ -3,34 +3,71 @@
 import codecs
 import contextlib
 import json
-from collections.abc import AsyncGenerator
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from typing import Any
 
-from fastapi import Request
+from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, ValidationError
+from fastapi.routing import APIRoute
+from pydantic_core import from_json
+from starlette.datastructures import MutableHeaders
 from starlette.types import Receive, Scope, Send
 
 from latentserve.cluster.errors import ApiError
+from latentserve.cluster.reply import Ticket
 
 MAX_BODY_BYTES = 32 << 20
-Body = TypeVar("Body", bound=BaseModel)
+KEEP_ALIVE = ": keep-alive\n\n"
 
 
-async def read_body(request: Request, kind: type[Body]) -> Body:
-    """The body is JSON whatever its Content-Type says: `curl -d` calls it a form."""
+async def read_bytes(request: Request) -> bytes:
     body = bytearray()
     async for piece in request.stream():
         body += piece
         if len(body) > MAX_BODY_BYTES:
             raise ApiError(f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB.", status=413)
-    try:
-        return kind.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
-    except ValidationError as error:
-        problem = error.errors(include_input=False)[0]
-        param = ".".join(map(str, problem["loc"]))
-        reason = problem["msg"].removeprefix("Value error, ")
-        raise ApiError(f"{param or 'The request body'}: {reason}", param or None) from error
+    return bytes(body)
+
+
+class ParsedRequest(Request):
+    """Its body is JSON whatever its Content-Type said: `curl -d` calls it a form."""
+
+    def __init__(self, request: Request, parsed: Any) -> None:
+        super().__init__(request.scope, request.receive)
+        MutableHeaders(scope=self.scope)["content-type"] = "application/json"
+        self.parsed = parsed
+
+    async def body(self) -> bytes:
+        return b"parsed"
+
+    async def json(self) -> Any:
+        return self.parsed
+
+
+class JsonRoute(APIRoute):
+    """Bodies are bounded in size and depth, and hold only text that can be encoded again."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def parse_and_handle(request: Request) -> Response:
+            request.state.ticket = Ticket(request.headers.get("x-request-id", ""))  # Serve's proxy sees to that one.
+            if not self.body_field:
+                return await handle(request)
+            body = (await read_bytes(request)).removeprefix(codecs.BOM_UTF8)
+            try:
+                parsed = from_json(body or b"{}", allow_inf_nan=False)
+            except ValueError as error:
+                raise ApiError(f"The request body: Invalid JSON: {error}") from error
+            return await handle(ParsedRequest(request, parsed))
+
+        return parse_and_handle
+
+
+def refusal(problem: Any) -> ApiError:
+    """From one of pydantic's errors."""
+    param = ".".join(map(str, problem["loc"][1:]))[:200]
+    return ApiError(f"{param or 'The request body'}: {problem['msg'].removeprefix('Value error, ')}", param or None)
 
 
 def event(data: Any) -> str:

@@ -117,6 +117,11 @@ class CpuKernels(Kernels):
         )  # fmt: skip
         return out, lse
 
+    def threshold(self, merit: Tensor, weights: Tensor, mass: Tensor) -> Tensor:
+        merit, weights, found = merit.contiguous(), weights.contiguous(), mass.clone()
+        self.native.threshold(self.pool, merit.data_ptr(), weights.data_ptr(), *merit.shape, found.data_ptr())
+        return found
+
     def draw(self, logits: Tensor, keys: Tensor) -> Tensor:
         logits, keys, drawn = logits.contiguous(), keys.contiguous(), torch.empty(len(logits), dtype=torch.int64)
         self.native.draw(self.pool, logits.data_ptr(), *logits.shape, keys.data_ptr(), drawn.data_ptr())

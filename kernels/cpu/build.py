@@ -21,6 +21,7 @@ SIGNATURES = {
     "attend": "v p piii piii i p iiiiii ipppp id pp",
     "norm": "v piii pp d p",
     "rotate_and_store": "v piiii piii pd ppp i",
+    "threshold": "v p pp ii p",
     "draw": "v p pii pp",
     "exchange_bytes": "i i",
     "exchange": "i pii piip d",

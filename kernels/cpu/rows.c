@@ -1,4 +1,4 @@
-// Work on one token at a time: norms, rotary turns, cache writes and draws.
+// Work on one token at a time: norms, rotary turns and cache writes.
 #include "vector.h"
 
 static void normalize(const float *x, i64 width, const float *weight, float epsilon, float *restrict y) {
@@ -44,30 +44,4 @@ void rotate_and_store(float *query, i64 tokens, i64 heads, i64 token_stride, i64
             ((uint16_t *)cache)[slots[token] * width + i] = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // Ties to even.
         }
     }
-}
-
-typedef struct { const float *logits; const i64 *keys; i64 *drawn, vocabulary; } Draw;
-
-INLINE uint32_t scramble(uint32_t bits) {
-    bits = (bits ^ bits >> 16) * 0x21f0aaadu;
-    bits = (bits ^ bits >> 15) * 0x735a2d97u;
-    return bits ^ bits >> 15;
-}
-
-static void draw_task(const void *argument, i64 row) {
-    const Draw *job = argument;
-    const float *logits = job->logits + row * job->vocabulary;
-    float best = -INFINITY;
-    job->drawn[row] = 0;
-    for (i64 token = 0; token < job->vocabulary; token++) {
-        uint32_t bits = scramble(scramble(token ^ job->keys[2 * row]) ^ job->keys[2 * row + 1]);
-        // Each leading zero adds at most ln 2 to the noise, which rules out nearly every token without a logarithm.
-        if (logits[token] + 0.6932f * (__builtin_clz(bits | 1) + 2) < best) continue;
-        float score = logits[token] - logf(-log1pf(-MIN((bits + 0.5f) * 0x1p-32f, 1 - 0x1p-24f)));
-        if (score > best) best = score, job->drawn[row] = token;
-    }
-}
-
-void draw(Pool *pool, const float *logits, i64 rows, i64 vocabulary, const i64 *keys, i64 *drawn) {
-    pool_run(pool, draw_task, &(Draw){logits, keys, drawn, vocabulary}, rows);
 }

@@ -58,7 +58,7 @@ def test_clients_that_disconnect_free_their_pages(server, stream):
         ("completions", b"\xff\xfe", 400, "Invalid JSON"),
         ("completions", b'{"prompt": "\\ud800"}', 400, "Invalid JSON"),
         ("completions", b"[" * 100_000, 400, "Invalid JSON"),
-        ("completions", b'{"prompt": "a", "temperature": NaN}', 400, "temperature"),
+        ("completions", b'{"prompt": "a", "temperature": NaN}', 400, "Invalid JSON"),
         ("completions", {}, 400, "prompt: Field required"),
         ("completions", {"prompt": ""}, 400, "empty"),
         ("completions", {"prompt": [1.5]}, 400, "token IDs"),

@@ -47,11 +47,14 @@ class Checkpoint:
 
 
 def describe(folder: Path, max_context: int | None) -> ModelFacts:
-    config, generation = read_json(folder / "config.json"), folder / "generation_config.json"
-    model = architecture.parse(config)
-    ends = [source.get("eos_token_id") for source in (config, read_json(generation) if generation.exists() else {})]
+    config, path = read_json(folder / "config.json"), folder / "generation_config.json"
+    model, generation = architecture.parse(config), read_json(path) if path.exists() else {}
+    ends = [source.get("eos_token_id") for source in (config, generation)]
     tokens = {token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])}
-    return ModelFacts(str(folder), model.vocabulary, model.context_under(max_context), tuple(sorted(tokens)))
+    if strange := [token for token in tokens if token not in range(model.vocabulary)]:
+        raise StartupError(f"The end token {strange[0]!r} of {folder} is not in its vocabulary.")
+    context = model.context_under(max_context)
+    return ModelFacts(str(folder), model.vocabulary, context, tuple(sorted(tokens)), generation)
 
 
 def read_json(path: Path) -> dict[str, Any]:

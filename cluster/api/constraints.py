@@ -1,0 +1,72 @@
+"""The fields that hold a reply to a form: OpenAI's, vLLM's, and vLLM's older ones."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+from pydantic_core import from_json
+
+from latentserve.cluster.errors import ApiError
+from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
+from latentserve.cluster.text import grammar
+
+Schema = Annotated[Json, BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value)]
+Choices = Annotated[list[str], Field(min_length=1)]
+ANY_OBJECT = {"type": "object"}
+
+
+class NamedSchema(Lenient):
+    name: str = "reply"
+    definition: Schema = Field(alias="schema")
+
+
+class ResponseFormat(Lenient):
+    type: Annotated[Literal["text", "json_object", "json_schema"], ANY_CASE] = "text"
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Lenient):
+    unsupported = dict.fromkeys(["structural_tag", "whitespace_pattern"])
+
+    definition: Schema | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
+
+
+class Constraints(Lenient):
+    response_format: ResponseFormat = ResponseFormat()
+    structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = None
+
+    def constraint(self) -> tuple[str, grammar.Part] | None:
+        """The field that sets the answer's form, and that form."""
+        shape, newer = self.response_format, self.structured_outputs
+        if shape.type == "json_schema" and not shape.json_schema:
+            raise ApiError("response_format needs json_schema.schema.", "response_format")
+        named = shape.json_schema.definition if shape.type == "json_schema" and shape.json_schema else None
+        fields: list[tuple[str, str, Any]] = [
+            ("response_format", "schema", ANY_OBJECT if shape.type == "json_object" else named),
+            ("structured_outputs.json", "schema", newer.definition),
+            ("structured_outputs.json_object", "schema", ANY_OBJECT if newer.json_object else None),
+            ("guided_json", "schema", self.guided_json),
+        ]
+        for kind in ("regex", "choice", "grammar"):
+            fields.append((f"structured_outputs.{kind}", kind, getattr(newer, kind)))
+            fields.append((f"guided_{kind}", kind, getattr(self, f"guided_{kind}")))
+        match [field for field in fields if field[2] is not None]:
+            case []:
+                return None
+            case [(param, "schema", value)]:
+                return param, grammar.from_schema(value, param)
+            case [(param, "regex", value)]:
+                return param, grammar.from_regex(value)
+            case [(param, "choice", value)]:
+                return param, grammar.from_choices(value)
+            case [(param, _, value)]:
+                return param, grammar.from_ebnf(value, param)
+            case given:
+                raise ApiError(f"{given[0][0]} and {given[1][0]} cannot be used together.", given[1][0])

@@ -1,0 +1,57 @@
+"""A small client of the HTTP API, for the commands and the SDK."""
+
+import contextlib
+import http.client
+import json
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from typing import Any
+
+SILENCE = 900  # Seconds without a byte after which a request has failed.
+
+
+class ClientError(Exception):
+    """`code` is the server's, where it gave one."""
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Client:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self.url = f"{'' if '://' in url else 'http://'}{url.rstrip('/').removesuffix('/v1')}/v1"
+        self.headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+
+    def json(self, path: str, body: Any = None) -> Any:
+        with self.open(path, body) as reply:
+            return json.load(reply)
+
+    def events(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        with self.open(path, body | {"stream": True}) as reply:
+            for line in reply:
+                if line.startswith(b"data: [DONE]"):
+                    return
+                if line.startswith(b"data:"):
+                    if error := (event := json.loads(line[5:])).get("error"):
+                        raise ClientError(error["message"], error.get("code"))
+                    yield event
+        raise ClientError(f"{self.url} closed the stream before its end.")
+
+    @contextlib.contextmanager
+    def open(self, path: str, body: Any = None, timeout: float = SILENCE) -> Iterator[http.client.HTTPResponse]:
+        """A body that is not bytes is sent as JSON."""
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        headers = self.headers | {"Content-Type": "application/octet-stream" if data is body else "application/json"}
+        try:
+            with urllib.request.urlopen(urllib.request.Request(self.url + path, data, headers), None, timeout) as reply:
+                yield reply
+        except urllib.error.HTTPError as error:
+            with error, contextlib.suppress(ValueError, KeyError, TypeError):
+                refusal = json.load(error)["error"]
+                raise ClientError(refusal["message"], refusal.get("code")) from None
+            raise ClientError(f"{self.url} answered {error.code}.") from None
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            reason = "the key or the reply is malformed" if isinstance(error, ValueError) else error
+            raise ClientError(f"{self.url} failed: {getattr(reason, 'reason', reason)}.") from error

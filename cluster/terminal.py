@@ -1,0 +1,38 @@
+"""What the commands show in a terminal."""
+
+import contextlib
+import sys
+
+from rich.console import Console
+
+from latentserve.cluster.client import Client, ClientError
+
+
+def printable(text: str, keep: str = "\n\t") -> str:
+    """Control characters would be commands to the terminal."""
+    return "".join(ascii(c)[1:-1] if c not in keep and (c < " " or "\x7f" <= c < "\xa0") else c for c in text)
+
+
+def plain_console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def converse(client: Client, system: str | None) -> None:
+    console, model = plain_console(), client.json("/models")["data"][0]["id"]
+    messages = [{"role": "system", "content": system}] if system else []
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            if not (line := input("> " if sys.stdin.isatty() else "").strip()):
+                continue
+            asked, answer = [*messages, {"role": "user", "content": line}], ""
+            try:
+                with contextlib.suppress(KeyboardInterrupt):
+                    for event in client.events("/chat/completions", {"model": model, "messages": asked}):
+                        delta = event["choices"][0]["delta"]
+                        answer += delta.get("content") or ""
+                        console.print(printable(delta.get("reasoning") or ""), style="dim", end="")
+                        console.print(printable(delta.get("content") or ""), end="")
+                messages = [*asked, {"role": "assistant", "content": answer}]
+            except ClientError as error:
+                console.print(printable(str(error)), style="red", end="")
+            console.print()

@@ -1,0 +1,138 @@
+"""From messages to a prompt. Templates differ in what they take, so each is asked once, by rendering samples."""
+
+import inspect
+import itertools
+import json
+from typing import Any
+
+from latentserve.cluster.errors import ApiError
+from latentserve.cluster.parameters import Json
+from latentserve.cluster.text import formats
+from latentserve.cluster.text.reasoning import CLOSE, OPEN, Thinking
+from latentserve.cluster.text.tokenizer import Tokenizer
+from latentserve.workers.messages import StartupError
+
+INSTRUCTIONS = """You have these tools:
+
+{definitions}
+
+To use one, write the following, with the tool's name and its arguments as JSON:
+
+{example}"""
+MARK = "qzxjv"  # Stands for the text whose way into the prompt is being followed.
+SAMPLE_TOOL = {"type": "function", "function": {"name": "f", "description": MARK, "parameters": {"type": "object"}}}
+
+
+def said(role: str, content: str | None = "text", **more: Any) -> Json:
+    return {"role": role, "content": content, **more}
+
+
+class Template:
+    def __init__(self, tokenizer: Tokenizer, source: str | None = None, force_think: bool = False) -> None:
+        own = tokenizer.wrapped.chat_template
+        own = own.get("tool_use") or own.get("default") if isinstance(own, dict) else own
+        self.apply, self.source, self.force_think = tokenizer.wrapped.apply_chat_template, source or own, force_think
+        self.reserved = {"messages", "self", "conversations", *inspect.signature(self.apply).parameters}
+        if source and not self._sample(said("user", MARK)).count(MARK):
+            raise StartupError("The template of --chat-template fails, or leaves out a user's message.")
+        native = formats.detect(self.source or "")
+        self.format = native or formats.HERMES
+        self.thinks = any(marker in (self.source or "") for marker in (OPEN, CLOSE))
+        user, assistant, system = said("user"), said("assistant"), said("system", MARK)
+        self.takes_system = MARK in self._sample(system, user)
+        self.takes_late_system = MARK in self._sample(said("system"), user, assistant, system, user)
+        self.takes_repeats = self._sample(said("user", MARK), said("user", MARK)).count(MARK) == 2
+        self.takes_tools = bool(native) and MARK in self._sample(user, tools=[SAMPLE_TOOL])
+        # Whether arguments are a string, and whether a call may have content beside it. None if no way works.
+        ways = itertools.product((True, False), repeat=2) if native else ()
+        self.call_way = next((way for way in sorted(ways, key=lambda way: not way[1]) if self._takes_calls(*way)), None)
+
+    def render(
+        self, messages: list[Json], tools: list[Json], options: Json, resume: bool, prompt: bool
+    ) -> tuple[str, Thinking]:
+        """With `resume`, the reply continues the last message; else with `prompt`, it begins the assistant's turn."""
+        if not self.source:
+            raise ApiError("This model has no chat template; start the server with --chat-template.", "messages")
+        if taken := self.reserved & options.keys():
+            raise ApiError(f"chat_template_kwargs cannot set {taken.pop()!r}.", "chat_template_kwargs")
+        if tools and not self.takes_tools:
+            messages, tools = self._instructed(messages, tools), []
+        options = dict.fromkeys(["thinking", "enable_thinking"] * self.force_think, True) | options
+        messages = self._folded(self._with_calls(messages))
+        try:
+            text = self._render(messages, tools or None, resume, prompt and not resume, **options)
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise ApiError(f"The model's chat template refused these messages: {error}", "messages") from error
+        if resume:
+            begun = messages[-1]["content"] or ""
+            return text, Thinking.OPENED if begun.rfind(OPEN) > begun.rfind(CLOSE) else Thinking.NEVER
+        if text.rstrip().endswith((OPEN, CLOSE)):
+            return text, Thinking.OPENED if text.rstrip().endswith(OPEN) else Thinking.NEVER
+        if self.force_think and prompt:
+            return f"{text}{OPEN}\n", Thinking.OPENED
+        return text, Thinking.MAYBE if self.thinks else Thinking.NEVER
+
+    def _instructed(self, messages: list[Json], tools: list[Json]) -> list[Json]:
+        definitions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        example = self.format.write([("tool_name", '{"parameter": "value"}')])
+        text = INSTRUCTIONS.format(definitions=definitions, example=example)
+        if messages[0]["role"] == "system":
+            return [said("system", f"{messages[0]['content']}\n\n{text}"), *messages[1:]]
+        return [said("system", text), *messages]
+
+    def _with_calls(self, messages: list[Json]) -> list[Json]:
+        """Calls and results in the form that the template takes, or else as text."""
+        ids: dict[str, str] = {}
+        numbers, result = itertools.count(), []
+        for message in messages:
+            content, calls = message["content"], message.get("tool_calls")
+            if message["role"] == "tool" and not self.call_way:
+                message = said("user", f"<tool_response>\n{content}\n</tool_response>")
+            elif message.get("tool_call_id") in ids:
+                message = message | {"tool_call_id": ids[message["tool_call_id"]]}
+            elif calls and (not self.call_way or (content and not self.call_way[1])):
+                written = self.format.write((c["function"]["name"], c["function"]["arguments"]) for c in calls)
+                message = said("assistant", f"{content}\n{written}" if content else written)
+            elif calls and self.call_way:
+                if self.format is formats.KIMI:  # It reads a call's name from its ID.
+                    ids |= {call["id"]: f"functions.{call['function']['name']}:{next(numbers)}" for call in calls}
+                calls = [shaped(call, ids.get(call["id"], call["id"]), self.call_way[0]) for call in calls]
+                message = message | {"tool_calls": calls, "content": content if self.call_way[1] else None}
+            result.append(message)
+        return result
+
+    def _folded(self, messages: list[Json]) -> list[Json]:
+        result: list[Json] = []
+        for message in messages:
+            if message["role"] == "system" and not (self.takes_late_system if result else self.takes_system):
+                message = said("user", message["content"])
+            repeat = result and message["role"] == result[-1]["role"] == "user"
+            if repeat and not (self.takes_repeats and self.takes_system):
+                message = said("user", f"{result.pop()['content']}\n\n{message['content']}")
+            result.append(message)
+        return result
+
+    def _takes_calls(self, as_string: bool, with_content: bool) -> bool:
+        call = {"id": "call12345", "type": "function", "function": {"name": "f", "arguments": f'{{"key": "{MARK}"}}'}}
+        asked = said("assistant", "text" if with_content else None, tool_calls=[shaped(call, "call12345", as_string)])
+        text = self._sample(said("user"), asked, said("tool", MARK, tool_call_id="call12345"))
+        return text.count(MARK) == 2 and f'{MARK}\\"' not in text and f"{MARK}'" not in text
+
+    def _sample(self, *messages: Json, tools: list[Any] | None = None) -> str:
+        try:
+            return self._render(list(messages), tools, False, True)
+        except Exception:
+            return ""
+
+    def _render(
+        self, messages: list[Json], tools: list[Json] | None, resume: bool, prompt: bool, /, **options: Any
+    ) -> str:
+        settings = {"continue_final_message": resume, "add_generation_prompt": prompt, "chat_template": self.source}
+        return str(self.apply(messages, tools=tools, tokenize=False, **settings, **options))
+
+
+def shaped(call: Json, name: str, as_string: bool) -> Json:
+    arguments = call["function"]["arguments"]
+    if not as_string and not isinstance(arguments := formats.loose(arguments), dict):
+        raise ApiError(f"The arguments of the tool call {call['id'][:100]!r} are not a JSON object.", "messages")
+    return call | {"id": name, "function": call["function"] | {"arguments": arguments}}

@@ -1,0 +1,85 @@
+"""Programs written for OpenAI, against the demo model."""
+
+import json
+import os
+import subprocess
+import sys
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+import tiny
+import torch
+import transformers
+from langchain_openai import ChatOpenAI
+
+from latentserve.workers.checkpoint import demo
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+class Capital(pydantic.BaseModel):
+    """Look up a capital."""
+
+    city: Literal["Paris", "Rome"]
+    certain: bool
+
+
+def test_the_sdk_parses_a_reply_whole_and_streamed(server):
+    ask = {"model": server.model, "messages": QUESTION, "response_format": Capital, "temperature": 0}
+    whole = server.client.chat.completions.parse(**ask).choices[0].message.parsed
+    with server.client.chat.completions.stream(**ask) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed == whole
+    assert whole.city == "Paris"
+
+
+def test_the_sdk_gets_a_named_call_and_sends_its_result_back(server):
+    ask = {"model": server.model, "tools": [openai.pydantic_function_tool(Capital)], "temperature": 0}
+    named = {"type": "function", "function": {"name": "Capital"}}
+    message = server.client.chat.completions.parse(messages=QUESTION, tool_choice=named, **ask).choices[0].message
+    [call] = message.tool_calls
+    assert message.content is None and isinstance(call.function.parsed_arguments, Capital)
+    history = [*QUESTION, message, {"role": "tool", "tool_call_id": call.id, "content": "It is Paris."}]
+    reply = server.client.chat.completions.create(
+        messages=history, max_tokens=1, extra_body={"return_token_ids": True}, **ask
+    )
+    prompt = server.request("/detokenize", {"tokens": reply.prompt_token_ids})[1]["prompt"]
+    assert all(part in prompt for part in ("Look up a capital.", call.function.arguments, "It is Paris."))
+
+
+def test_langchain_invokes_streams_and_gets_structure_and_calls(server):
+    model = ChatOpenAI(base_url=f"{server.url}/v1", api_key="none", model=server.model, temperature=0, max_tokens=60)
+    answer = model.invoke(QUESTION)
+    assert "Paris" in answer.content and answer.content == "".join(chunk.content for chunk in model.stream(QUESTION))
+    assert model.with_structured_output(Capital).invoke(QUESTION).city == "Paris"
+    [call] = model.bind_tools([Capital], tool_choice="any", parallel_tool_calls=False).invoke(QUESTION).tool_calls
+    assert call["name"] == "Capital" and Capital(**call["args"])
+
+
+def test_lm_evaluation_harness_gets_transformers_log_likelihoods(server, tmp_path):
+    rows = [{"q": "The capital of France is", "a": ["Paris", "a large pear"]}, {"q": "2 + 2 =", "a": ["4", "naïve"]}]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    task = {
+        "task": "local",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": "rows.jsonl"},
+        "test_split": "train",
+    }
+    task |= {"output_type": "multiple_choice", "doc_to_text": "q", "doc_to_choice": "a", "doc_to_target": 0}
+    (tmp_path / "local.yaml").write_text(json.dumps(task | {"metric_list": [{"metric": "acc"}]}))
+    target = f"model={server.model},base_url={server.url}/v1/completions,tokenizer={demo.ORIGINAL}"
+    command = [sys.executable, "-m", "lm_eval", "--model=local-completions", f"--model_args={target}", "--batch_size=2"]
+    command += ["--tasks=local.yaml", "--log_samples", "--output_path=out"]
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path)}
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(demo.ORIGINAL), tiny.oracle(demo.ORIGINAL)
+    subprocess.run(command, cwd=tmp_path, env=env, check=True, timeout=300)
+
+    def likelihood(question, answer):
+        tokens, start = torch.tensor(tokenizer.encode(f"{question} {answer}")), len(tokenizer.encode(question))
+        logprobs = model(tokens[None, :-1]).logits[0].log_softmax(-1).detach()
+        return float(logprobs.gather(1, tokens[1:, None])[start - 1 :].sum())
+
+    samples = map(json.loads, next(tmp_path.glob("out/*/samples*")).read_text().splitlines())
+    found = [float(value) for sample in samples for value, _ in sample["filtered_resps"]]
+    assert found == pytest.approx([likelihood(row["q"], answer) for row in rows for answer in row["a"]], abs=1e-3)

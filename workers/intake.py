@@ -1,0 +1,38 @@
+"""Gets requests ready in other threads, so that one with a grammar to compile stalls no stream."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from latentserve.workers.grammars import Grammars
+from latentserve.workers.messages import Key, Submit
+from latentserve.workers.steering import Steering
+
+THREADS = 4
+
+
+class Intake:
+    def __init__(self, grammars: Grammars | None, wake: Callable[[], None]) -> None:
+        """`wake` is called, from another thread, when a request has become ready."""
+        self.grammars, self.wake = grammars, wake
+        self.threads = ThreadPoolExecutor(THREADS, "intake")
+        self.pending: dict[Key, tuple[Submit, Future[Steering | None]]] = {}
+
+    def add(self, submit: Submit) -> None:
+        future: Future[Steering | None] = Future()
+        if Steering.needed(submit.sampling):
+            future = self.threads.submit(self._prepare, submit)
+            future.add_done_callback(lambda _: self.wake())
+        else:
+            future.set_result(None)
+        self.pending[submit.key] = submit, future
+
+    def abort(self, key: Key) -> None:
+        if entry := self.pending.pop(key, None):
+            entry[1].cancel()
+
+    def ready(self) -> list[tuple[Submit, Future[Steering | None]]]:
+        return [self.pending.pop(key) for key, (_, future) in list(self.pending.items()) if future.done()]
+
+    def _prepare(self, submit: Submit) -> Steering | None:
+        grammar = submit.sampling.grammar
+        return Steering(submit, self.grammars.matcher(grammar) if grammar and self.grammars else None)

@@ -4,7 +4,7 @@ BIN := .venv/bin
 EXTRAS ?= $(if $(shell command -v nvidia-smi),dev$(COMMA)cuda,dev)
 COMMA := ,
 
-.PHONY: serve test lint bench gpu-check
+.PHONY: serve test cluster-test lint bench gpu-check
 
 # Two ranks need two GPUs; with fewer, the demo runs on the CPU.
 serve: .venv/installed
@@ -12,6 +12,10 @@ serve: .venv/installed
 
 test: .venv/installed
 	$(BIN)/pytest -q $(ARGS)
+
+# As root, with Debian's openssh-server, rsync and iproute2. Its network reaches nothing else.
+cluster-test: .venv/installed
+	unshare --net $(BIN)/pytest -x -o addopts= tests/ray_up $(ARGS)
 
 # mypy cannot follow the package-dir mapping, so it gets a folder in which `latentserve` links to the root.
 lint: .venv/installed

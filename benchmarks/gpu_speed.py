@@ -42,7 +42,7 @@ def attention(device: str) -> dict[str, float]:
 def v2_lite(device: str) -> dict[str, float]:
     source = shapes.RandomWeights(shapes.V2_LITE, require(device, gpu=True))
     options = Options(device=device, cache_tokens=1 << 15, max_context=4096, max_num_seqs=64)
-    engine = Rank(Seat(dist.HashStore(), device=device), options, source.model, source, lambda share: None).engine
+    engine = Rank(Seat(dist.HashStore(), device=device), options, source.model, lambda: source).engine
     figures = {f"tokens/s, batch {batch}": decode_rate(engine, batch) for batch in BATCHES}
     return figures | {"V2-Lite GB/s": figures["tokens/s, batch 1"] * V2_LITE_BYTES / 1e9}
 

@@ -11,11 +11,12 @@ from latentserve.cluster.api.routes import create_api
 from latentserve.cluster.generation import Generator
 from latentserve.cluster.language import Language
 from latentserve.cluster.link import Link
-from latentserve.cluster.placement import settle
+from latentserve.cluster.placement import nccl_settings, settle
 from latentserve.cluster.router import Router
 from latentserve.cluster.settings import Settings
 
 NAME = "latentserve"
+HEAD = "node:__internal_head__"
 UNLIMITED = 1_000_000  # Serve would admit 5 requests to a replica. The scheduler is the one to make them wait.
 
 
@@ -23,6 +24,7 @@ class Ingress:
     async def __init__(self, settings: Settings, router: Any) -> None:  # type: ignore[misc]
         replica.listen_on_node_alone()
         replica.log_requests()
+        settings.check_access((await asyncio.to_thread(replica.http_address))[0])
         self.generator = Generator(settings, await asyncio.to_thread(Language, settings), Link(router, settings))
         self.line = asyncio.create_task(self.generator.link.keep_open())
 
@@ -32,7 +34,16 @@ class Ingress:
     async def progress(self) -> tuple[dict[str, Any], bool]:
         """The cluster's description, and whether this replica can generate."""
         link = self.generator.link
-        return await link.router.describe.remote(), link.ready
+        return await link.ask("describe"), link.ready
+
+    async def settings(self) -> Settings:
+        return self.generator.settings
+
+    async def resize(self, groups: int) -> None:
+        await self.generator.link.ask("resize", groups)
+
+    async def drain(self, seconds: float) -> None:
+        await self.generator.link.router.drain.remote(seconds)
 
 
 def build(arguments: dict[str, Any]) -> serve.Application:
@@ -41,13 +52,23 @@ def build(arguments: dict[str, Any]) -> serve.Application:
 
 
 def bind(settings: Settings) -> serve.Application:
-    common: dict[str, Any] = {
-        "max_ongoing_requests": UNLIMITED,
-        "ray_actor_options": {"num_cpus": 0, "runtime_env": {"env_vars": replica.ENVIRONMENT}},
-        "logging_config": {"enable_access_log": False},
-        "graceful_shutdown_wait_loop_s": 0.1,
-    }
+    def deployment(target: Any, on_head: bool, **options: Any) -> Any:
+        actor = {"num_cpus": 0, "runtime_env": {"env_vars": replica.ENVIRONMENT | nccl_settings()}}
+        return serve.deployment(
+            target,
+            max_ongoing_requests=UNLIMITED,
+            ray_actor_options=actor | {"resources": {HEAD: 0.001} if on_head else {}},
+            logging_config={"enable_access_log": False},
+            graceful_shutdown_wait_loop_s=0.1,
+            **options,
+        )
+
     # Serve replaces a replica after three failed checks.
     watched: dict[str, Any] = {"health_check_period_s": 1, "health_check_timeout_s": settings.heartbeat_timeout / 3}
-    router = serve.deployment(Router, **common, **watched, graceful_shutdown_timeout_s=3)
-    return serve.deployment(serve.ingress()(Ingress), **common).bind(settings, router.bind(settings))
+    router = deployment(Router, True, graceful_shutdown_timeout_s=3, **watched)
+    # No stream survives the head's loss in any case, and on the head, an ingress is lost with no other node.
+    replicas, drain = settings.ingress_replicas, settings.drain_timeout
+    ingress = deployment(
+        serve.ingress()(Ingress), replicas == 1, num_replicas=replicas, graceful_shutdown_timeout_s=drain
+    )
+    return ingress.bind(settings, router.bind(settings))

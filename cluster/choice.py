@@ -51,7 +51,7 @@ class Choice:
     def __init__(self, submit: Submit, tokenizer: Tokenizer, reading: Reading) -> None:
         self.submit, self.reading = submit, reading
         self.generated, self.reasoned, self.finished = 0, 0, False
-        self.opening = Opening(0.0, 0, [])
+        self.opening = Opening(0.0, 0, [], "")
         self.detokenizer = Detokenizer(tokenizer, submit.prompt, reading.hidden)
         self.splitter, self.stops = Splitter(reading.thinking), Scanner(reading.stops)
         self.calls = reading.form and CallReader(reading.form, reading.schemas, reading.single_call)

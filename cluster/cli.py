@@ -12,10 +12,12 @@ import typer
 from latentserve.cluster import embedded
 from latentserve.cluster.client import Client, ClientError
 from latentserve.cluster.settings import Settings
-from latentserve.cluster.terminal import converse, plain_console, printable
+from latentserve.cluster.terminal import converse, plain_console, printable, show_cluster
 from latentserve.workers.messages import StartupError
 
 cli = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+LOCAL = "http://127.0.0.1:8000"
+Url = Annotated[str, typer.Argument(help="The server.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="LATENTSERVE_API_KEY", help="The server's key.")]
 
 
@@ -41,19 +43,44 @@ def about() -> None:
 
 @cli.command()
 @with_settings
-def serve(config: Annotated[Path | None, typer.Option(help="A YAML file of settings.")] = None, **flags: Any) -> None:
+def serve(
+    config: Annotated[Path | None, typer.Option(help="A YAML file of settings.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="With --address, return once it is serving.")] = False,
+    **flags: Any,
+) -> None:
     """Serve a model until Ctrl-C. Each flag is also a key of --config and a LATENTSERVE_* variable."""
     settings = Settings.gather(flags, config)
-    os.environ.update(embedded.ENVIRONMENT)
+    if not settings.address:
+        os.environ.update(embedded.ENVIRONMENT)
     with contextlib.suppress(KeyboardInterrupt):
         from latentserve.cluster.launch import launch
 
-        launch(settings, plain_console(stderr=True))
+        launch(settings, plain_console(stderr=True), detach)
+
+
+@cli.command()
+def stop(address: Annotated[str, typer.Option(help="The Ray.")] = "auto") -> None:
+    """Drain and remove what `serve --detach` deployed."""
+    from latentserve.cluster import launch
+
+    launch.stop(address, plain_console(stderr=True))
+
+
+@cli.command()
+def status(url: Url = LOCAL, api_key: ApiKey = None) -> None:
+    """Show a server's groups and ranks."""
+    show_cluster(Client(url, api_key).json("/cluster"))
+
+
+@cli.command()
+def scale(groups: int, url: Url = LOCAL, api_key: ApiKey = None) -> None:
+    """Change the number of groups while serving."""
+    show_cluster(Client(url, api_key).json("/cluster", {"groups": groups}, "PUT"))
 
 
 @cli.command()
 def chat(
-    url: Annotated[str, typer.Argument(help="The server.")] = "http://127.0.0.1:8000",
+    url: Url = LOCAL,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     api_key: ApiKey = None,
 ) -> None:

@@ -24,8 +24,8 @@ class Client:
         self.url = f"{'' if '://' in url else 'http://'}{url.rstrip('/').removesuffix('/v1')}/v1"
         self.headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
 
-    def json(self, path: str, body: Any = None) -> Any:
-        with self.open(path, body) as reply:
+    def json(self, path: str, body: Any = None, method: str | None = None) -> Any:
+        with self.open(path, body, method) as reply:
             return json.load(reply)
 
     def events(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -40,12 +40,15 @@ class Client:
         raise ClientError(f"{self.url} closed the stream before its end.")
 
     @contextlib.contextmanager
-    def open(self, path: str, body: Any = None, timeout: float = SILENCE) -> Iterator[http.client.HTTPResponse]:
+    def open(
+        self, path: str, body: Any = None, method: str | None = None, timeout: float = SILENCE
+    ) -> Iterator[http.client.HTTPResponse]:
         """A body that is not bytes is sent as JSON."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         headers = self.headers | {"Content-Type": "application/octet-stream" if data is body else "application/json"}
         try:
-            with urllib.request.urlopen(urllib.request.Request(self.url + path, data, headers), None, timeout) as reply:
+            request = urllib.request.Request(self.url + path, data, headers, method=method)
+            with urllib.request.urlopen(request, None, timeout) as reply:
                 yield reply
         except urllib.error.HTTPError as error:
             with error, contextlib.suppress(ValueError, KeyError, TypeError):

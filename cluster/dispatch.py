@@ -23,7 +23,7 @@ Inbox = Mailbox[Output | Returned]  # One ingress replica's.
 class Lane:
     """A group that is ready."""
 
-    cache_tokens: int
+    longest: int  # Tokens in one sequence.
     commands: Mailbox[Command] = field(default_factory=Mailbox)
     keys: set[Key] = field(default_factory=set)
     trial: Key | None = None  # A suspect that has the group to itself.
@@ -46,19 +46,17 @@ class Dispatcher:
     def add(self, lane: Lane) -> None:
         self.lanes.append(lane)
         self._place()
-        self._announce()
+        self.announce()
 
     def remove(self, lane: Lane, crashed: bool) -> None:
         self.lanes.remove(lane)
         for key in list(lane.keys):
             if crashed and key == lane.trial:
-                request = self._forget(key)
-                reason = "This request brought down its group three times, the last time alone."
-                request.inbox.put([Output(key, len(request.submit.generated), [], "error", reason)])
+                self._fail(key, "This request brought down its group three times, the last time alone.")
             else:
                 self._hand_back(key, self.requests[key].submit.crashes + crashed)
         self._place()
-        self._announce()
+        self.announce()
 
     def obey(self, inbox: Inbox, commands: list[Submit | Abort]) -> None:
         for command in commands:
@@ -71,6 +69,10 @@ class Dispatcher:
     def close(self, inbox: Inbox) -> None:
         self.inboxes.discard(inbox)
         self.obey(inbox, [Abort(key) for key, request in self.requests.items() if request.inbox is inbox])
+
+    def fail_all(self, reason: str) -> None:
+        for key in list(self.requests):
+            self._fail(key, reason)
 
     def deliver(self, lane: Lane, outputs: list[Output]) -> None:
         for output in outputs:
@@ -105,6 +107,9 @@ class Dispatcher:
         lane.keys.add(key)
         lane.commands.put([request.submit])
 
+    def _fail(self, key: Key, reason: str) -> None:
+        self._forget(key).inbox.put([Output(key, 0, [], "error", reason)])
+
     def _hand_back(self, key: Key, crashes: int) -> None:
         self._forget(key).inbox.put([Returned(key, crashes)])
 
@@ -118,6 +123,6 @@ class Dispatcher:
                 lane.commands.put([Abort(key)])
         return request
 
-    def _announce(self) -> None:
+    def announce(self) -> None:
         for inbox in self.inboxes:
             inbox.put()

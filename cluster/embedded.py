@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from latentserve.cluster import proxy
+
 # Ray reads these as it is imported.
 ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite the name, this is what keeps Ray on loopback.
@@ -20,14 +22,14 @@ ENVIRONMENT = {
     "RAY_worker_niceness": "0",  # Ray would put the ranks behind every other program.
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",  # Busy cores miss the default, and each miss is a warning.
     "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve's own use of Ray sets this one off.
+    **proxy.ENVIRONMENT,
 }
 OBJECT_STORE_BYTES = 512 << 20  # Ray would take a third of the memory, and only messages pass through it.
-DASHBOARD_PORT = 8265
+DASHBOARD_PORT, METRICS_PORT = 8265, 8080
 
 
 @contextlib.contextmanager
-def embedded_ray() -> Iterator[str]:
-    """Yields the dashboard's address."""
+def embedded_ray(metrics_port: int | None) -> Iterator[None]:
     import ray
 
     home = Path.home()
@@ -38,17 +40,18 @@ def embedded_ray() -> Iterator[str]:
         os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(ensure_token(home / ".ray" / "auth_token")))
         os.environ["HOME"] = private
         try:
-            context = ray.init(
+            ray.init(
                 address="local",
                 namespace="latentserve",
                 dashboard_host="127.0.0.1",
                 dashboard_port=free_port(DASHBOARD_PORT),
+                _metrics_export_port=metrics_port or free_port(METRICS_PORT),
                 object_store_memory=OBJECT_STORE_BYTES,
                 runtime_env={"env_vars": {"HOME": str(home)}},
                 logging_level=logging.WARNING,
             )
             os.environ["HOME"] = str(home)
-            yield f"http://{context.dashboard_url}"
+            yield
         finally:
             os.environ["HOME"] = str(home)
             descendants = psutil.Process().children(recursive=True)

@@ -47,8 +47,7 @@ class Generator:
 
     def reply(self, job: Job, parameters: Parameters, ticket: Ticket) -> Reply:
         """Refuse now, or return a reply that starts when it is read."""
-        if not self.link.hopeful:
-            raise ApiError("No group can generate yet; /v1/cluster says why.", status=503)
+        self.link.admit()
         if len(job.prompts) * parameters.n > MAX_SEQUENCES:
             raise ApiError(f"The prompts times n are over the limit of {MAX_SEQUENCES:,}.", job.param)
         self.check_tokens(parameters.logit_bias, "logit_bias")
@@ -94,7 +93,7 @@ class Generator:
     def _check_prompt(self, prompt: list[int], param: str) -> None:
         if not prompt:
             raise ApiError("The prompt is empty.", param)
-        limits = [(self.model.context, "context", "--max-context"), (self.link.cache_tokens, "cache", "--cache-tokens")]
+        limits = [(self.model.context, "context", "--max-context"), (self.link.longest, "cache", "--cache-tokens")]
         for limit, name, flag in limits:
             if len(prompt) >= limit:
                 message = f"The prompt has {len(prompt):,} tokens; this server's {name} is {limit:,} ({flag})."

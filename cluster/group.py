@@ -19,6 +19,7 @@ from latentserve.workers.messages import Load, RankStatus
 
 MAX_BACK_OFF = 30.0
 STEADY_SECONDS = 60.0  # A group that lasted this long is rebuilt at once.
+SHOWN = ["rank", "pid", "node", "stage", "downloaded_bytes", "loaded"]
 log = logging.getLogger("ray.serve")
 
 
@@ -27,12 +28,24 @@ class GroupDown(Exception):
 
 
 class Group:
-    def __init__(self, placement: Placement, settings: Settings, router: str, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, placement: Placement, settings: Settings, router: str, dispatcher: Dispatcher, crowd: int
+    ) -> None:
+        """`crowd` is the number of groups that a node's cores and memory are shared out for."""
         self.placement, self.settings, self.router, self.dispatcher = placement, settings, router, dispatcher
         self.state, self.restarts = "placing", 0
         self.error: str | None = None
         self.statuses: dict[int, RankStatus] = {}
-        self.load = Load()
+        self.load, self.crowd = Load(), crowd
+        self.progressed = time.monotonic()
+        self.leaving = False
+        self.task = asyncio.create_task(self.keep_alive())
+
+    async def let_go(self) -> None:
+        """Hand the requests back, and leave the ranks as they are."""
+        self.leaving = True
+        self.task.cancel()
+        await asyncio.wait([self.task])
 
     async def keep_alive(self) -> None:
         back_off, adopting = 0.0, True
@@ -62,8 +75,10 @@ class Group:
             "kernels": facts and facts.kernels,
             "dtype": facts and facts.dtype,
             "cache_tokens_total": facts.cache_tokens if facts else 0,
+            "collectives": ranks[0].collectives if ranks else None,
+            "all_reduce_ms": ranks[0].all_reduce_ms if ranks else None,
             **dataclasses.asdict(self.load),
-            "ranks": [{"rank": s.rank, "pid": s.pid, "node": s.node, "loaded": s.loaded} for s in ranks],
+            "ranks": [{name: getattr(status, name) for name in SHOWN} for status in ranks],
         }
 
     async def _adopt(self) -> list[Any]:
@@ -83,12 +98,12 @@ class Group:
         async with asyncio.timeout(self.settings.step_timeout + STEADY_SECONDS):
             await asyncio.gather(*(rank.claim.remote(self.router) for rank in ranks))
             meeting = await ranks[0].rendezvous.remote()
-            await asyncio.gather(*(rank.start.remote(*meeting) for rank in ranks))
+            await asyncio.gather(*(rank.start.remote(*meeting, self.crowd) for rank in ranks))
         return ranks
 
     async def _serve(self, ranks: list[Any]) -> None:
         """Returns only by raising."""
-        self.state, loaded = "loading", asyncio.Event()
+        self.state, self.progressed, loaded = "loading", time.monotonic(), asyncio.Event()
         watches = [self._watch(number, rank, loaded) for number, rank in enumerate(ranks)]
         await together(*watches, self._relay(ranks[0], loaded))
 
@@ -96,8 +111,13 @@ class Group:
         while True:
             # Importing torch and CUDA can hold the interpreter for longer than a heartbeat.
             patience = self.settings.heartbeat_timeout + (0 if loaded.is_set() else STEADY_SECONDS)
-            status = self.statuses[number] = await call(number, rank.watch.remote(self.router), patience)
-            self.restarts = status.restarts
+            status = await call(number, rank.watch.remote(self.router), patience)
+            if status != self.statuses.get(number) or loaded.is_set():
+                self.progressed = time.monotonic()
+            elif time.monotonic() - self.progressed > (limit := self.settings.stall_timeout):
+                stages = ", ".join(sorted({each.stage for each in self.statuses.values()}))
+                raise GroupDown(f"No rank has made progress for {limit:g} s while {stages} (--stall-timeout).")
+            self.statuses[number], self.restarts = status, status.restarts
             if status.error:
                 raise GroupDown(status.error)
             if sum(bool(status.facts) for status in self.statuses.values()) == self.settings.tensor_parallel:
@@ -107,7 +127,7 @@ class Group:
         await loaded.wait()
         facts = self.statuses[0].facts
         assert facts
-        lane = Lane(facts.cache_tokens)
+        lane = Lane(facts.longest)
 
         async def send() -> None:
             await call(0, leader.send.remote(self.router, await lane.commands.take()))
@@ -122,7 +142,7 @@ class Group:
         try:
             await together(forever(send), forever(receive))
         finally:
-            self.dispatcher.remove(lane, crashed=True)
+            self.dispatcher.remove(lane, crashed=not self.leaving)
 
 
 async def call(rank: int, reply: Awaitable[Any], patience: float | None = None) -> Any:

@@ -1,90 +1,95 @@
-"""`latentserve serve`: check, deploy, show progress, and stay until told to stop."""
+"""`latentserve serve` and `stop`: check, join or start a Ray, deploy, and stay until told to stop."""
 
+import contextlib
 import logging
 import signal
 import socket
-import time
+from collections.abc import Iterator
 from typing import Any
 
-from ray import serve
+import ray
 from rich.console import Console
-from rich.progress import Progress
 
-from latentserve.cluster import app
+from latentserve.cluster import deploy
 from latentserve.cluster.embedded import embedded_ray
 from latentserve.cluster.language import Language
 from latentserve.cluster.placement import check_room, settle
 from latentserve.cluster.settings import Settings
 from latentserve.workers.messages import StartupError
 
-POLL_SECONDS = 0.25
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def launch(settings: Settings, console: Console) -> None:
+def launch(settings: Settings, console: Console, detach: bool) -> None:
+    if not settings.address and (detach or settings.nodes > 1):
+        raise StartupError("--detach and --nodes need a Ray that outlives this command; give its --address.")
     interrupt_on_signals()
-    check_port(settings.host, settings.port)
-    Language(settings, weights=True)
-    with embedded_ray() as dashboard:
+    settings.check_access(settings.host)
+    if not settings.address:
+        check_port(settings.host, settings.port)
+        if settings.metrics_port:
+            check_port("127.0.0.1", settings.metrics_port, "--metrics-port")
+    Language(settings, weights=not settings.address)
+    with joined(settings.address, logs=not detach) if settings.address else embedded_ray(settings.metrics_port):
         interrupt_on_signals()  # Ray has put in a handler of its own.
+        deploy.wait_for_nodes(settings, console)
         settings = settle(settings)
-        check_room(settings)
-        group = deploy(settings, console)["groups"][0]
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        console.print(
-            f"Serving {settings.name} at http://{host}:{settings.port}/v1\n"
-            f"  ranks: {settings.tensor_parallel}, kernels: {group['kernels']}, dtype: {group['dtype']}, "
-            f"cache: {group['cache_tokens_total']:,} tokens\n"
-            f"  Ray dashboard: {dashboard} (`ray get-auth-token` prints its token)"
-        )
-        while True:
-            signal.pause()
+        check_room(settings, settings.groups)
+        try:
+            console.print(summary(settings, deploy.deploy(settings, console)))
+            while not detach:
+                signal.pause()
+        except KeyboardInterrupt as interrupt:
+            if not detach:
+                deploy.drain(0 if interrupt.args == (signal.SIGINT,) else settings.drain_timeout)
+            if settings.address and not detach:
+                deploy.retire()
 
 
-def deploy(settings: Settings, console: Console) -> dict[str, Any]:
-    """Returns the cluster's description once every group is ready."""
-    logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    quiet = {"log_level": "WARNING", "enable_access_log": False}
-    serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=quiet)
-    target = serve.RunTarget(app.bind(settings), app.NAME)
-    [ingress] = serve.run_many([target], wait_for_applications_running=False)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        bar = progress.add_task("Loading weights", total=1)
-        while not running():
-            time.sleep(POLL_SECONDS)
-        while True:
-            cluster, ready = ingress.progress.remote().result()
-            for group in cluster["groups"]:
-                if group["error"]:
-                    raise StartupError(group["error"])
-            if ready:
-                return dict(cluster)
-            shares = [rank["loaded"] for group in cluster["groups"] for rank in group["ranks"]]
-            progress.update(bar, completed=sum(shares) / max(1, len(shares)))
-            time.sleep(POLL_SECONDS)
+def stop(address: str, console: Console) -> None:
+    with joined(address, logs=False):
+        console.print("Drained and removed." if deploy.retire() else "Nothing was being served.")
 
 
-def running() -> bool:
-    status = serve.status().applications[app.NAME]
-    if status.status == "DEPLOY_FAILED":
-        reasons = [status.message, *(deployment.message for deployment in status.deployments.values())]
-        raise StartupError(f"Serve could not start the app: {max(reasons, key=len).strip().splitlines()[-1]}")
-    return status.status == "RUNNING"
+@contextlib.contextmanager
+def joined(address: str, logs: bool) -> Iterator[None]:
+    try:
+        ray.init(address=address, namespace="latentserve", logging_level=logging.WARNING, log_to_driver=logs)
+    except Exception as error:  # Ray has no one type for an address that is wrong, silent or wants a token.
+        raise StartupError(f"Cannot join the Ray at {address}: {' '.join(str(error).split())[:300]}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
 
 
-def check_port(host: str, port: int) -> None:
+def summary(settings: Settings, cluster: dict[str, Any]) -> str:
+    group, here = cluster["groups"][0], ray.get_runtime_context().get_node_id()
+    node = next(node for node in ray.nodes() if node["NodeID"] == here)
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    return (
+        f"Serving {settings.name} at http://{host}:{settings.port}/v1\n"
+        f"  groups: {len(cluster['groups'])}, ranks: {settings.tensor_parallel}, kernels: {group['kernels']}, "
+        f"dtype: {group['dtype']}, cache: {group['cache_tokens_total']:,} tokens\n"
+        f"  Ray dashboard: http://{ray._private.worker.get_dashboard_url()} (`ray get-auth-token` prints its token)\n"
+        f"  metrics: http://{node['NodeManagerAddress']}:{node['MetricsExportPort']}/metrics"
+    )
+
+
+def check_port(host: str, port: int, flags: str = "--host or --port") -> None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0]
-        raise StartupError(f"Cannot listen on {host} port {port} ({reason}); change --host or --port.") from error
+        raise StartupError(f"Cannot listen on {host} port {port} ({reason}); change {flags}.") from error
 
 
 def interrupt_on_signals() -> None:
     def interrupt(number: int, frame: object) -> None:
-        for name in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for name in SIGNALS:
             signal.signal(name, signal.SIG_IGN)  # A second one must not cut the clean-up short.
-        raise KeyboardInterrupt
+        raise KeyboardInterrupt(number)
 
-    for name in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for name in SIGNALS:
         if name != signal.SIGHUP or signal.getsignal(name) != signal.SIG_IGN:  # nohup's wish stands.
             signal.signal(name, interrupt)

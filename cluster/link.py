@@ -9,7 +9,13 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+
 from latentserve.cluster.dispatch import Returned
+from latentserve.cluster.errors import ApiError
+from latentserve.cluster.metrics import RequestMetrics
+from latentserve.cluster.router import SHUTTING_DOWN, Delivery
 from latentserve.cluster.settings import Settings
 from latentserve.cluster.tasks import forever, together
 from latentserve.workers.messages import Abort, Key, Mailbox, Output, Submit
@@ -34,12 +40,24 @@ class Link:
         self.outbox: Mailbox[Submit | Abort] = Mailbox()
         self.ready = False
         self.ready_at = -math.inf  # When some group was last known to be ready.
-        self.cache_tokens = 0
+        self.longest = 0
+        self.news = Delivery([])  # The latest.
+        self.metrics = RequestMetrics()
 
     @property
     def hopeful(self) -> bool:
         """Whether a group is ready, or was so lately that requests should wait for it."""
         return self.ready or time.monotonic() - self.ready_at < self.settings.recovery_timeout
+
+    def admit(self) -> None:
+        """For new requests alone. One that is submitted again has had its turn in the queue."""
+        if self.news.draining or not self.hopeful:
+            reason = SHUTTING_DOWN if self.news.draining else "No group can generate now; /v1/cluster says why."
+            raise ApiError(reason, status=503)
+        present, limit = len(self.streams) + self.news.others, self.settings.max_waiting
+        # The groups' own count is a step old, and a burst must not get past it.
+        if min(present, self.news.waiting) >= max(1, limit) or present - self.news.slots >= limit:
+            raise ApiError(f"The queue is at its limit of {limit:,} (--max-waiting).", None, 429, "rate_limit_exceeded")
 
     def submit(self, submit: Submit, sink: Mailbox[Output]) -> None:
         """Each token reaches `sink` once, in order, whatever happens to the groups and the router."""
@@ -59,10 +77,20 @@ class Link:
             response.cancel()
             raise
 
+    async def ask(self, method: str, *arguments: Any) -> Any:
+        """Call the router on a client's behalf."""
+        try:
+            return await self.call(method, *arguments)
+        except (RayError, RayServeException, TimeoutError) as error:
+            raise ApiError("The router is being replaced; try again shortly.", status=503) from error
+
     async def keep_open(self) -> None:
         while True:
             try:
-                await self._session(await self.call("open", self.name))
+                if name := await self.call("open", self.name, self.settings.identity):
+                    await self._session(name)
+                self.ready, self.ready_at = False, -math.inf
+                self._fail_all("The server has been given another model.")
             except Exception as error:
                 if self.ready:
                     log.warning("The line to the router broke (%s); opening another.", type(error).__name__)
@@ -81,10 +109,10 @@ class Link:
         async def receive() -> None:
             if not (delivery := await self.call("poll", name)):
                 raise ConnectionResetError
-            self.cache_tokens = delivery.cache_tokens or self.cache_tokens
+            self.news, self.longest = delivery, delivery.longest or self.longest
             for item in delivery.items:
                 self._accept(item)
-            self._note(ready=delivery.cache_tokens > 0)
+            self._note(ready=delivery.longest > 0)
 
         await together(forever(send), forever(receive))
 
@@ -99,6 +127,8 @@ class Link:
             self._resubmit(stream, stream.submit.crashes)
         else:
             stream.generated += item.tokens
+            if item.opening:
+                stream.submit = dataclasses.replace(stream.submit, weights=item.opening.weights)
             stream.sink.put([item])
             if item.finish:
                 del self.streams[item.key[:2]]
@@ -107,13 +137,16 @@ class Link:
         key = stream.submit.key._replace(attempt=stream.submit.key.attempt + 1)
         stream.submit = dataclasses.replace(stream.submit, key=key, generated=stream.generated.copy(), crashes=crashes)
         self.outbox.put([stream.submit])
+        self.metrics.resumed.inc()
 
     def _note(self, ready: bool) -> None:
         if ready or self.ready:
             self.ready_at = time.monotonic()
         self.ready = ready
         if not self.hopeful:
-            reason = f"No group came back within {self.settings.recovery_timeout:g} s (--recovery-timeout)."
-            for stream in list(self.streams.values()):
-                stream.sink.put([Output(stream.submit.key, len(stream.generated), [], "error", reason)])
-                self.abort(stream.submit.key)
+            self._fail_all(f"No group came back within {self.settings.recovery_timeout:g} s (--recovery-timeout).")
+
+    def _fail_all(self, reason: str) -> None:
+        for stream in list(self.streams.values()):
+            stream.sink.put([Output(stream.submit.key, len(stream.generated), [], "error", reason)])
+            self.abort(stream.submit.key)

@@ -14,31 +14,45 @@ from latentserve.workers.actor import RankActor
 from latentserve.workers.messages import StartupError
 
 RANK_CPUS = 0.5  # Ranks on a CPU share their node's cores, however many they reserve.
+PACKING_SECONDS = 3.0  # For the resources of a group that has just been removed to come free.
+
+
+def node_resources() -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
 def settle(settings: Settings) -> Settings:
     """Fill in what depends on the cluster, once, so that a node's absence later changes nothing."""
-    gpus = int(ray.cluster_resources().get("GPU", 0))
-    device = settings.device
+    nodes, ranks, cpus = node_resources(), settings.tensor_parallel, settings.rank_cpus
+    gpus, device = int(sum(node.get("GPU", 0) for node in nodes)), settings.device
     if device == "auto":
         device = "cuda" if gpus and settings.kernels != "cpu" else "cpu"
-    ranks = settings.tensor_parallel or (max(1, gpus) if device == "cuda" else 1)
-    return settings.model_copy(update={"device": device, "tensor_parallel": ranks})
+    if device == "cpu" and settings.nodes > 1 and not ranks:  # A node then counts as one device.
+        cpus = cpus or min(node["CPU"] for node in nodes if "CPU" in node)
+    ranks = ranks or max(1, (gpus if device == "cuda" else settings.nodes) // settings.groups)
+    return settings.model_copy(update={"device": device, "tensor_parallel": ranks, "rank_cpus": cpus})
 
 
-def check_room(settings: Settings) -> None:
+def check_room(settings: Settings, groups: int) -> None:
     """Ray would wait for ever for resources that the cluster does not have."""
+    [resource], ranks, room = bundle(settings), groups * settings.options.tensor_parallel, sum(seats(settings))
+    if ranks > room:
+        remedy = "lower --tensor-parallel" + " or --groups" * (groups > 1)
+        raise StartupError(f"{ranks} ranks were asked for, but the cluster's {resource}s hold {room}; {remedy}.")
+
+
+def seats(settings: Settings) -> list[int]:
+    """How many ranks each node could hold."""
     [(resource, each)] = bundle(settings).items()
-    present, ranks = ray.cluster_resources().get(resource, 0), settings.options.tensor_parallel
-    if ranks * each > present:
-        raise StartupError(
-            f"{ranks} ranks were asked for, but {present:g} {resource}s hold at most {int(present / each)}; "
-            "lower --tensor-parallel."
-        )
+    return [int(node.get(resource, 0) / each + 1e-6) for node in node_resources()]
 
 
 def bundle(settings: Settings) -> dict[str, float]:
-    return {"GPU": 1} if settings.device == "cuda" else {"CPU": RANK_CPUS}
+    return {"GPU": 1} if settings.device == "cuda" else {"CPU": settings.rank_cpus or RANK_CPUS}
+
+
+def nccl_settings() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
 
 
 class Placement:
@@ -54,11 +68,22 @@ class Placement:
             return []
 
     async def create(self, restarts: int) -> list[Any]:
+        """On one node if one has room, and else on as few as may be."""
+        count, group = len(self.rank_names), None
+        if count <= max(await asyncio.to_thread(seats, self.settings)):
+            with contextlib.suppress(TimeoutError):
+                group = await self._reserve("STRICT_PACK", PACKING_SECONDS)
+        placed = group or await self._reserve("PACK", None)
+        return await asyncio.to_thread(lambda: [self._start(placed, rank, restarts) for rank in range(count)])
+
+    async def _reserve(self, strategy: str, patience: float | None) -> PlacementGroup:
         await asyncio.to_thread(self.remove)
         bundles = [bundle(self.settings)] * len(self.rank_names)
-        group = await asyncio.to_thread(ray.util.placement_group, bundles, "PACK", self.name, "detached")
-        await group.ready()
-        return await asyncio.to_thread(lambda: [self._start(group, rank, restarts) for rank in range(len(bundles))])
+        group = await asyncio.to_thread(ray.util.placement_group, bundles, strategy, self.name, "detached")
+        async with asyncio.timeout(patience):
+            while not await asyncio.to_thread(group.wait, 1):
+                continue
+        return group
 
     def remove(self) -> None:
         for name in self.rank_names:
@@ -69,14 +94,13 @@ class Placement:
 
     def _start(self, group: PlacementGroup, rank: int, restarts: int) -> Any:
         resources, name = bundle(self.settings), self.rank_names[rank]
-        passed_on = {key: value for key, value in os.environ.items() if key.startswith("NCCL_")}
         actor = ray.remote(RankActor).options(
             name=name,
             lifetime="detached",
             num_cpus=resources.get("CPU", 0),
             num_gpus=resources.get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
-            runtime_env={"env_vars": passed_on},
+            runtime_env={"env_vars": nccl_settings()},
             enable_task_events=False,  # There is a call for every step; recording them costs more than making them.
         )
         return actor.remote(name, rank, restarts, self.settings.options, self.settings.lease)

@@ -4,6 +4,7 @@ import logging
 
 import ray
 from ray.serve._private import replica
+from ray.serve.context import _get_global_client
 
 ENVIRONMENT = {
     # By default every message moves between threads, and each crossing costs more than the work on either side.
@@ -18,6 +19,13 @@ def listen_on_node_alone() -> None:
         host = ray.util.get_node_ip_address()
         address = f"[{host}]:0" if ":" in host else f"{host}:0"
         replica.add_port_to_grpc_server = lambda server, address_: add_port(server, address)
+
+
+def http_address() -> tuple[str, int]:
+    """Where Serve's proxy listens. That is settled once for the cluster, when Serve starts."""
+    client = _get_global_client()
+    assert client
+    return str(client.http_config.host or "127.0.0.1"), client.http_config.port
 
 
 def log_requests() -> None:

@@ -79,14 +79,22 @@ class Reply:
                 if choice.finished:
                     self.link.abort(output.key)
         if deltas:
-            self.last = time.monotonic()
-            self.first, self.heard = self.first if self.heard else self.last, True
+            before, self.last = self.last, time.monotonic()
+            if self.heard:
+                self.link.metrics.between_tokens.observe(self.last - before)
+            else:
+                self.first, self.heard = self.last, True
+                self.link.metrics.first_token.observe(self.first - self.ticket.arrived)
         return list(deltas.values())
 
     def _record(self, outcome: str) -> None:
         usage, queued = self.usage, self.choices[0].opening.queued
         prefill, decode = max(0, self.first - self.tokenised - queued), self.last - self.first
         cached, generated = usage["prompt_tokens_details"]["cached_tokens"], usage["completion_tokens"]
+        self.link.metrics.requests.inc(tags={"outcome": outcome})
+        for kind, count in {"prompt": usage["prompt_tokens"], "cached": cached, "generated": generated}.items():
+            if count:
+                self.link.metrics.tokens.inc(count, {"kind": kind})
         log.info(
             "request %s %s: tokenise %.1f ms, queue %.1f ms, prefill %.1f ms (%d tokens, %d cached, %.1f tokens/s), "
             "decode %.1f ms (%d tokens, %.1f tokens/s)",

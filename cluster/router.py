@@ -8,14 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray import serve
+from ray.experimental import internal_kv
 
 from latentserve.cluster.dispatch import Dispatcher, Inbox, Returned
 from latentserve.cluster.group import Group
-from latentserve.cluster.placement import Placement
+from latentserve.cluster.metrics import GroupMetrics
+from latentserve.cluster.placement import Placement, check_room, seats
 from latentserve.cluster.replica import listen_on_node_alone
 from latentserve.cluster.settings import Settings
 from latentserve.workers.actor import HEARTBEAT
-from latentserve.workers.messages import Abort, Mailbox, Output, Submit
+from latentserve.workers.messages import Abort, Mailbox, Output, StartupError, Submit
+
+SHUTTING_DOWN = "The server is shutting down."
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +27,11 @@ class Delivery:
     """The router's one message to an ingress replica."""
 
     items: list[Output | Returned]
-    cache_tokens: int  # Of the smallest group that is ready; 0 if none is.
+    longest: int = 0  # The tokens in a sequence that every ready group can take; 0 if none is ready.
+    slots: int = 0  # Sequences that the ready groups can run at once.
+    waiting: int = 0
+    others: int = 0  # Sequences from other ingress replicas.
+    draining: bool = False
 
 
 @dataclass(slots=True)
@@ -39,14 +47,20 @@ class Router:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         listen_on_node_alone()
         self.settings, self.app = settings, serve.get_replica_context().app_name
-        self.dispatcher = Dispatcher()
+        self.name, self.dispatcher, self.metrics = secrets.token_hex(8), Dispatcher(), GroupMetrics()
         self.sessions: dict[str, Session] = {}
-        self.groups = [
-            Group(Placement(f"{self.app}/group0", settings), settings, secrets.token_hex(8), self.dispatcher)
-        ]
-        self.tasks = [asyncio.create_task(job) for job in [self._expire(), *(g.keep_alive() for g in self.groups)]]
+        self.groups: list[Group] = []
+        self.resizing, self.draining = asyncio.Lock(), False
+        # A count that was changed while serving outlives the router, but not a change of --groups.
+        self.count_key = f"latentserve/{self.app}/groups"
+        flag, _, count = (internal_kv._internal_kv_get(self.count_key) or b"").decode().partition(" ")
+        await self._resize(int(count) if flag == str(settings.groups) else settings.groups)
+        self.rounds = asyncio.create_task(self._make_rounds())
 
-    async def open(self, ingress: str) -> str:
+    async def open(self, ingress: str, model: str) -> str | None:
+        """None for a replica of an earlier deployment, whose tokens would mean nothing to this model."""
+        if model != self.settings.identity:
+            return None
         self._close([name for name, session in self.sessions.items() if session.ingress == ingress])
         name, session = secrets.token_hex(8), Session(ingress, Mailbox(), time.monotonic())
         self.sessions[name] = session
@@ -63,29 +77,70 @@ class Router:
     async def poll(self, name: str) -> Delivery | None:
         if not (session := self.sessions.get(name)):
             return None
-        session.heard = time.monotonic()
+        session.heard, dispatcher = time.monotonic(), self.dispatcher
         items = await session.inbox.take(HEARTBEAT)
-        return Delivery(items, min((lane.cache_tokens for lane in self.dispatcher.lanes), default=0))
+        shared = len(self.sessions) > 1
+        return Delivery(
+            items,
+            longest=min((lane.longest for lane in dispatcher.lanes), default=0),
+            slots=len(dispatcher.lanes) * self.settings.max_num_seqs,
+            waiting=len(dispatcher.unplaced) + sum(group.load.waiting for group in self.groups),
+            others=sum(each.inbox is not session.inbox for each in dispatcher.requests.values()) if shared else 0,
+            draining=self.draining,
+        )
 
     async def describe(self) -> dict[str, Any]:
-        router = {"pid": os.getpid(), "waiting": len(self.dispatcher.unplaced)}
+        router = {"pid": os.getpid(), "waiting": len(self.dispatcher.unplaced), "draining": self.draining}
         return {"model": self.settings.name, "router": router, "groups": [group.describe() for group in self.groups]}
+
+    async def resize(self, count: int) -> str | None:
+        """Returns why not, if the cluster has no room for that many groups."""
+        try:
+            if count > len(self.groups):
+                await asyncio.to_thread(check_room, self.settings, count)
+        except StartupError as error:
+            return str(error)
+        await asyncio.shield(self._resize(count))
+        return None
+
+    async def drain(self, seconds: float) -> None:
+        """Turn new requests away, and end those that are still running after that long."""
+        self.draining, deadline = True, time.monotonic() + seconds
+        self.dispatcher.announce()
+        await asyncio.sleep(0.2)
+        while self.dispatcher.requests and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
+        self.dispatcher.fail_all(SHUTTING_DOWN)
 
     async def __del__(self) -> None:
         """Serve calls this when it replaces the router, too. The ranks go only if the app does."""
-        for task in self.tasks:
-            task.cancel()
+        self.rounds.cancel()
+        for group in self.groups:
+            await group.let_go()
         app = (await asyncio.to_thread(serve.status)).applications.get(self.app)
         if app is None or app.status == "DELETING":
-            for group in self.groups:
-                await asyncio.to_thread(group.placement.remove)
+            await self._resize(0)
+            internal_kv._internal_kv_del(self.count_key)
 
-    async def _expire(self) -> None:
-        """Abort the requests of ingress replicas that have died."""
+    async def _resize(self, count: int) -> None:
+        async with self.resizing:
+            internal_kv._internal_kv_put(self.count_key, f"{self.settings.groups} {count}")
+            ranks, room = self.settings.options.tensor_parallel, max(await asyncio.to_thread(seats, self.settings))
+            crowd = max(1, min(count, room // ranks))
+            for number in range(len(self.groups), count):
+                placement = Placement(f"{self.app}/group{number}", self.settings)
+                self.groups.append(Group(placement, self.settings, self.name, self.dispatcher, crowd))
+            self.groups, leaving = self.groups[:count], self.groups[count:]
+            await asyncio.gather(*(group.let_go() for group in leaving))
+            await asyncio.gather(*(asyncio.to_thread(group.placement.remove) for group in leaving))
+
+    async def _make_rounds(self) -> None:
+        """Abort the requests of ingress replicas that have died, and publish the groups' figures."""
         while True:
             await asyncio.sleep(HEARTBEAT)
             limit = time.monotonic() - self.settings.heartbeat_timeout
             self._close([name for name, session in self.sessions.items() if session.heard < limit])
+            self.metrics.publish([group.describe() for group in self.groups], len(self.dispatcher.unplaced))
 
     def _close(self, names: list[str]) -> None:
         for name in names:

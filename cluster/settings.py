@@ -1,18 +1,22 @@
 """Every setting, once. Each is a flag, a key of the --config file and a LATENTSERVE_* variable."""
 
 import dataclasses
+import ipaddress
 import json
+import socket
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from latentserve.cluster.parameters import ANY_CASE, SamplingValues
 from latentserve.workers.messages import Options, StartupError
 
 DEMO_NAME = "latentserve-demo"
+MAX_GROUPS = 1024
+SECRETS = {"api-key", "database-url", "hf-token"}
 
 
 def count(default: int | None, description: str) -> Any:
@@ -45,16 +49,29 @@ def sampling_values(value: Any) -> dict[str, Any]:
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
-        env_prefix="LATENTSERVE_", env_ignore_empty=True, str_strip_whitespace=True, extra="forbid", frozen=True
+        env_prefix="LATENTSERVE_",
+        env_ignore_empty=True,
+        str_strip_whitespace=True,
+        extra="forbid",
+        frozen=True,
+        coerce_numbers_to_str=True,
     )
 
     model: str | None = Field(None, description="A hub ID or a folder. Without one, the demo model.")
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
+    api_key: SecretStr | None = Field(None, min_length=1, description="The key that clients must send.")
+    insecure_no_api_key: bool = Field(False, description="Listen beyond loopback with no key.")
+    address: str | None = Field(None, description="A Ray to join, such as `auto`. Without one, the server's own.")
+    nodes: int = count(1, "Nodes to wait for before deploying.")
+    metrics_port: int | None = Field(None, ge=1, le=65535, description="Of the server's own Ray. By default 8080.")
+    ingress_replicas: int = count(1, "Processes that speak HTTP and turn text into tokens.")
+    groups: int = Field(1, ge=1, le=MAX_GROUPS, description="Copies of the tensor-parallel group.")
+    rank_cpus: float | None = Field(None, gt=0, le=1024, description="CPUs that a rank without a GPU reserves.")
     device: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = Field(
         "auto", description="Where ranks run: auto, cpu or cuda."
     )
-    tensor_parallel: int | None = count(None, "Ranks in a group. By default one per GPU, or 1.")
+    tensor_parallel: int | None = count(None, "Ranks in a group. By default the groups share out the GPUs.")
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], ANY_CASE] = Field(
         "auto", description="Of the weights and the cache: auto, bfloat16 or float32."
     )
@@ -66,6 +83,7 @@ class Settings(BaseSettings):
     max_num_seqs: int = count(256, "Sequences that a group runs at once.")
     max_num_batched_tokens: int | None = count(None, "Tokens in one step. By default 8192 on GPUs and 1024 on CPUs.")
     max_output_tokens: int | None = count(None, "Tokens in one reply. By default only the context limits it.")
+    max_waiting: int = Field(4096, ge=0, description="Sequences that may wait before requests get a 429.")
     override_generation_config: Annotated[dict[str, Any], NoDecode, BeforeValidator(sampling_values)] = Field(
         {}, description='Sampling defaults that beat the checkpoint\'s, as JSON: {"temperature": 0.6}.'
     )
@@ -76,6 +94,8 @@ class Settings(BaseSettings):
     heartbeat_timeout: float = Field(10, ge=2, le=3600, description="Seconds until a silent process counts as dead.")
     step_timeout: float = seconds(120, "Seconds that one step or collective may take.")
     recovery_timeout: float = seconds(600, "Seconds that requests wait for a group to come back.")
+    stall_timeout: float = seconds(600, "Seconds that nodes, a download or a load may make no progress.")
+    drain_timeout: float = Field(30, ge=0, le=86400, description="Seconds that streams get to end after SIGTERM.")
     lease: float = seconds(120, "Seconds that ranks wait for a router before they exit.")
 
     @classmethod
@@ -90,14 +110,33 @@ class Settings(BaseSettings):
             name = str(problem["loc"][0]).replace("_", "-")
             if problem["type"] == "extra_forbidden":
                 raise StartupError(f"There is no setting {name!r}; `latentserve serve --help` lists them.") from error
+            value = "that" if name in SECRETS else repr(problem["input"])
             raise StartupError(
-                f"--{name} cannot be {problem['input']!r}: {problem['msg'].removeprefix('Value error, ')}."
+                f"--{name} cannot be {value}: {problem['msg'].removeprefix('Value error, ')}."
             ) from error
+
+    def check_access(self, host: str) -> None:
+        """`host` is where HTTP is served, which on an existing Ray may have been settled by someone else."""
+        if self.api_key or self.insecure_no_api_key:
+            return
+        try:
+            addresses = [str(entry[4][0]) for entry in socket.getaddrinfo(host, None)]
+        except (OSError, UnicodeError) as error:
+            raise StartupError(f"--host {host} is not an address here ({error}).") from error
+        if not all(ipaddress.ip_address(address).is_loopback for address in addresses):
+            raise StartupError(
+                f"Anyone who can reach {host} could use the model; set --api-key, or --insecure-no-api-key."
+            )
 
     @property
     def name(self) -> str:
         """What clients call the model."""
         return self.model or DEMO_NAME
+
+    @property
+    def identity(self) -> str:
+        """What an ingress and a router must agree on."""
+        return str(self.model)
 
     @property
     def options(self) -> Options:
@@ -115,7 +154,14 @@ def read_config(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
     except yaml.YAMLError as error:
-        raise StartupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+        raise StartupError(f"{path} is not valid YAML{where(error)}.") from error
     if not isinstance(content, dict | None):
         raise StartupError(f"{path} must hold settings, one `name: value` to a line.")
     return content or {}
+
+
+def where(error: yaml.YAMLError) -> str:
+    """Not the error's own text, which quotes the line, key and all."""
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f" at line {error.problem_mark.line + 1}: {error.problem}"
+    return f": {getattr(error, 'reason', 'it cannot be read')}"

@@ -2,8 +2,10 @@
 
 import contextlib
 import sys
+from typing import Any
 
 from rich.console import Console
+from rich.table import Table
 
 from latentserve.cluster.client import Client, ClientError
 
@@ -15,6 +17,21 @@ def printable(text: str, keep: str = "\n\t") -> str:
 
 def plain_console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def show_cluster(cluster: dict[str, Any]) -> None:
+    groups = Table("group", "state", "restarts", "running", "waiting", "cache in use", "all-reduce", box=None)
+    ranks = Table("group", "rank", "node", "pid", "stage", "downloaded", "loaded", box=None)
+    for number, group in enumerate(cluster["groups"]):
+        cache = f"{group['cache_tokens_in_use']:,} of {group['cache_tokens_total']:,}"
+        figures = [group[name] for name in ("state", "restarts", "running", "waiting")]
+        groups.add_row(*map(str, [number, *figures, cache, f"{group['all_reduce_ms'] or 0:g} ms"]))
+        for rank in group["ranks"]:
+            progress = f"{rank['downloaded_bytes'] / 1e9:.1f} GB", f"{rank['loaded']:.0%}"
+            ranks.add_row(*map(str, [number, rank["rank"], rank["node"], rank["pid"], rank["stage"], *progress]))
+    errors = [f"group {n}: {printable(group['error'])}" for n, group in enumerate(cluster["groups"]) if group["error"]]
+    for part in [printable(cluster["model"]), groups, "", ranks, *errors]:
+        plain_console().print(part)
 
 
 def converse(client: Client, system: str | None) -> None:

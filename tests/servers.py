@@ -45,6 +45,7 @@ class Server:
         self.log_path = Path(self.folder.name, "log")
         with self.log_path.open("w") as log:
             line = [command, "serve", *map(str, arguments), "--port", str(self.port)]
+            line += ["--api-key", key] if key else []
             self.process = subprocess.Popen(line, stdout=log, stderr=log, cwd=self.folder.name, env=env)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, timeout=120)
 
@@ -94,6 +95,17 @@ class Server:
             reply = error
         with reply:
             return reply.status, json.load(reply)
+
+    def idle(self):
+        groups = self.request("/v1/cluster")[1].get("groups", [{"running": 1}])
+        return not any(group[name] for group in groups for name in ("running", "waiting", "cache_tokens_in_use"))
+
+    def ready(self, count=1):
+        """The groups, once that many are ready and the ingress knows it."""
+        groups = self.request("/v1/cluster")[1].get("groups", [])
+        return (
+            [group["state"] for group in groups] == ["ready"] * count and self.request("/health")[0] == 200 and groups
+        )
 
     def group(self, index=0):
         return self.request("/v1/cluster")[1]["groups"][index]

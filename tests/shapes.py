@@ -46,3 +46,6 @@ class RandomWeights:
             return torch.full(shape, float("norm" in name), device=self.device)
         spread = 1 if "embed" in name else whole[1] ** -0.5
         return torch.empty(shape, dtype=torch.bfloat16, device=self.device).normal_(std=spread)
+
+    def fingerprint(self, thorough):
+        return "random"

@@ -86,3 +86,10 @@ def test_a_grammar_that_does_not_compile_fails_its_own_request_alone(checkpoint)
     bad = Submit(Key("bad", 0, 0), [1], Sampling(0, 5, grammar="start: nothing"))
     [[refused], served] = outputs_of(open_rank(checkpoint("v3")).engine, [bad, *requests(1)])
     assert (refused.finish, served[-1].finish) == ("invalid", "length")
+
+
+def test_a_reply_does_not_resume_on_other_weights(checkpoint):
+    first, second = (open_rank(checkpoint(name)).engine for name in ("v3", "v2"))
+    [[output, *_]] = outputs_of(first, [submit := Submit(Key("a", 0, 0), [5], Sampling(0, 3))])
+    again = dataclasses.replace(submit, generated=output.tokens, weights=output.opening.weights)
+    assert [outputs_of(engine, [again])[0][-1].finish for engine in (first, second)] == ["length", "error"]

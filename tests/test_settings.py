@@ -35,3 +35,10 @@ def test_a_file_from_windows_in_any_case_reads_like_a_clean_one(tmp_path, encodi
 def test_a_bad_file_names_the_cause(tmp_path, content, message):
     with pytest.raises(StartupError, match=message):
         from_file(tmp_path, content)
+
+
+@pytest.mark.parametrize("content", [b"api-key: [hunter2]", b"api-key: 'hunter2"])
+def test_a_complaint_does_not_repeat_a_key(tmp_path, content):
+    with pytest.raises(StartupError) as caught:
+        from_file(tmp_path, content)
+    assert "hunter2" not in str(caught.value)

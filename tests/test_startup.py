@@ -72,3 +72,7 @@ def test_more_ranks_than_fit(checkpoint):
 
 def test_a_failure_inside_a_rank(checkpoint):
     assert "lower --cache-tokens" in last_words(checkpoint("v3"), "--cache-tokens", 10**12)
+
+
+def test_listening_beyond_loopback_without_a_key():
+    assert "set --api-key, or --insecure-no-api-key" in last_words("--host", "0.0.0.0")

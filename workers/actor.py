@@ -41,7 +41,7 @@ class RankActor:
         self.status = RankStatus(rank, os.getpid(), ray.util.get_node_ip_address(), restarts)
         self.router: str | None = None
         self.heard = time.monotonic()
-        self.started = False
+        self.started, self.downloaded = False, 0
         self.store: Any = None
         self.engine: Any = None
         self.reports: Mailbox[Report] = Mailbox()
@@ -71,15 +71,25 @@ class RankActor:
         self.store = await asyncio.to_thread(open_store)
         return self.status.node, self.store.port
 
-    async def start(self, host: str, port: int) -> None:
+    async def start(self, host: str, port: int, groups: int) -> None:
+        """`groups` counts those that share this node."""
         self.loop, self.started = asyncio.get_running_loop(), True
-        threading.Thread(target=self._run, args=(host, port), name="engine", daemon=True).start()
+        threading.Thread(target=self._run, args=(host, port, groups), name="engine", daemon=True).start()
 
     async def watch(self, router: str) -> RankStatus:
         """Answer at the next change or heartbeat."""
         self._admit(router)
         await self.changes.take(HEARTBEAT)
-        return self.status
+        began, limit = self.engine and self.engine.turn_began, self.options.step_timeout
+        if (
+            began and time.monotonic() - began > limit and not self.status.error
+        ):  # A captured collective has no deadline.
+            self._update(error=f"A step has taken over {limit:g} s (--step-timeout).")
+        if self.status.stage in ("downloading", "loading"):
+            from latentserve.workers.checkpoint.locate import downloaded_bytes
+
+            self.downloaded = downloaded_bytes(self.options.model)
+        return dataclasses.replace(self.status, downloaded_bytes=self.downloaded)
 
     async def send(self, router: str, commands: list[Command]) -> None:
         self._admit(router)
@@ -96,7 +106,7 @@ class RankActor:
             raise Superseded
         self.heard = time.monotonic()
 
-    def _run(self, host: str, port: int) -> None:
+    def _run(self, host: str, port: int, groups: int) -> None:
         try:
             use_interface_of(self.status.node)
             from latentserve.workers.control import join_store
@@ -105,11 +115,18 @@ class RankActor:
             options, status = self.options, self.status
             store = self.store or join_store(host, port)
             seat = Seat(
-                store, status.rank, options.tensor_parallel, status.node, options.device, cores(), options.step_timeout
+                store,
+                status.rank,
+                options.tensor_parallel,
+                status.node,
+                options.device,
+                cores(),
+                options.step_timeout,
+                groups,
             )
-            rank = Rank.load(seat, options, lambda share: self._update(loaded=share))
+            rank = Rank.load(seat, options, self._update)
             self.engine = rank.engine
-            self._update(facts=rank.facts)
+            self._update(stage="ready", facts=rank.facts)
             rank.serve(lambda report: self._later(lambda: self.reports.put([report])))
         except StartupError as error:
             self._update(error=str(error))

@@ -4,6 +4,8 @@ import ctypes
 import mmap
 import os
 import secrets
+import statistics
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -87,6 +89,16 @@ class SharedMemory(Collectives):
         )
         if late >= 0:
             raise GroupError(f"Rank {late} did not join a collective within {self.deadline:g} s.")
+
+
+def time_all_reduce(ranks: Collectives, device: torch.device) -> float:
+    """Milliseconds for 1 MiB. It also proves the network before minutes go into the weights."""
+    x, times = torch.zeros(1 << 18, device=device), []
+    for _ in range(7):
+        start = time.perf_counter()
+        ranks.all_reduce(x)[0].item()
+        times.append(time.perf_counter() - start)
+    return round(1e3 * statistics.median(times), 3)
 
 
 def connect(store: dist.Store, rank: int, size: int, kernels: Kernels, deadline: float) -> Collectives:

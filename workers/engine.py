@@ -24,6 +24,8 @@ from latentserve.workers.scores import Scores, fill_in
 from latentserve.workers.sequence import Chunk, Sequence
 from latentserve.workers.steering import Steering, steer
 
+OTHER_WEIGHTS = "The model's weights changed while this reply was being written."
+
 
 @dataclass(frozen=True, slots=True)
 class Step:
@@ -45,10 +47,17 @@ class Notes:
 
 class Engine:
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, control: Control, grammars: Grammars | None, overlap: bool
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        control: Control,
+        grammars: Grammars | None,
+        weights: str,
+        overlap: bool,
     ) -> None:
         """With `overlap`, a step is launched before the last one's tokens are read, so a GPU never waits for Python."""
         self.scheduler, self.runner, self.control, self.overlap = scheduler, runner, control, overlap
+        self.weights = weights
         self.inbox: SimpleQueue[list[Command]] = SimpleQueue()
         self.intake = Intake(grammars, wake=lambda: self.inbox.put([]))
         self.notes: WeakKeyDictionary[Sequence, Notes] = WeakKeyDictionary()
@@ -85,6 +94,8 @@ class Engine:
         for submit, prepared in self.intake.ready():
             if error := prepared.exception():
                 outputs.append(Output(submit.key, len(submit.generated), [], "invalid", str(error)))
+            elif submit.weights not in ("", self.weights):
+                outputs.append(Output(submit.key, len(submit.generated), [], "error", OTHER_WEIGHTS))
             elif output := self.scheduler.submit(submit):
                 outputs.append(output)
             else:
@@ -150,7 +161,7 @@ class Engine:
                 return Output(output.key, output.position, [], "invalid", f"The grammar cannot go on: {fault}")
         if not output.position:
             queued = (notes.started or notes.submitted) - notes.submitted
-            output = output._replace(opening=Opening(queued, sequence.cached or 0, notes.scores[:-1]))
+            output = output._replace(opening=Opening(queued, sequence.cached or 0, notes.scores[:-1], self.weights))
         if notes.scores:
             output, notes.scores = output._replace(scores=notes.scores[-1:]), []
         return output

@@ -53,6 +53,8 @@ class EngineFacts:
     kernels: str
     dtype: str
     cache_tokens: int
+    longest: int  # Tokens in one sequence. With a sliding window, more than the cache holds.
+    weights: str  # Their fingerprint.
 
 
 class Key(NamedTuple):
@@ -97,6 +99,7 @@ class Submit:
     crashes: int = 0  # How many groups have gone down while they held it.
     salt: str = ""  # Requests share cached prefixes only under the same salt.
     base: int = 0  # How many of the prompt's tokens have edited rows under that salt, which no step can compute.
+    weights: str = ""  # The fingerprint of those that `generated` came from.
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +128,7 @@ class Opening(NamedTuple):
     queued: float  # Seconds.
     cached: int  # Tokens of the prompt that were not computed.
     scores: list[Score]  # Of the prompt's tokens but the first, if they were asked for.
+    weights: str
 
 
 class Output(NamedTuple):
@@ -159,6 +163,10 @@ class RankStatus:
     pid: int
     node: str
     restarts: int  # Of its group. The ranks keep the count, because they outlive routers.
+    stage: str = "starting"  # Then connecting, downloading, loading, warming and ready.
+    collectives: str | None = None
+    all_reduce_ms: float | None = None  # For 1 MiB.
+    downloaded_bytes: int = 0
     loaded: float = 0.0  # The share of its weights that the rank has read.
     facts: EngineFacts | None = None  # Set once the rank can generate.
     error: str | None = None

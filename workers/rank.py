@@ -9,16 +9,17 @@ import torch.distributed as dist
 
 from latentserve.kernels.choose import choose
 from latentserve.kernels.cpu.backend import CpuKernels
+from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import KernelsUnavailable
 from latentserve.workers.checkpoint.locate import locate
-from latentserve.workers.checkpoint.reader import Checkpoint, describe
-from latentserve.workers.collectives import connect, poll
+from latentserve.workers.checkpoint.reader import Checkpoint, describe, read_json
+from latentserve.workers.collectives import connect, poll, time_all_reduce
 from latentserve.workers.control import Control
 from latentserve.workers.engine import Engine
 from latentserve.workers.grammars import Grammars
 from latentserve.workers.memory import cache_pages, memory_for
 from latentserve.workers.messages import EngineFacts, Options, Report, StartupError
-from latentserve.workers.model.architecture import Architecture
+from latentserve.workers.model.architecture import Architecture, parse
 from latentserve.workers.model.decoder import Decoder
 from latentserve.workers.model.weights import Source, Weights
 from latentserve.workers.pages import PAGE_SIZE, PagePool
@@ -37,58 +38,55 @@ class Seat:
     device: str = "cpu"
     cores: int = 1  # Of the whole host; its ranks share them.
     deadline: float = 120.0  # For any one collective or handshake.
+    groups: int = 1  # That share the host.
+
+
+Tell = Callable[..., None]  # Takes fields of `RankStatus`.
+
+
+def ignore(**news: object) -> None:
+    pass
 
 
 class Rank:
     def __init__(
-        self,
-        seat: Seat,
-        options: Options,
-        model: Architecture,
-        source: Source,
-        progress: Callable[[float], None],
+        self, seat: Seat, options: Options, model: Architecture, fetch: Callable[[], Source], tell: Tell = ignore,
         grammars: Grammars | None = None,
-    ) -> None:
-        store, rank, size, device = seat.store, seat.rank, seat.size, torch.device(seat.device)
-        if device.type == "cuda":
-            device = torch.device("cuda", device.index or 0)  # Ray shows each rank its own GPU alone.
-            torch.cuda.set_device(device)
-        neighbours = poll(store, "host", rank, size, seat.host).count(seat.host)
-        threads = max(1, seat.cores // neighbours)
-        dtype = options.dtype
-        if dtype == "auto":
-            dtype = "float32" if model.stored_dtype == "float32" else "bfloat16"
-        try:
-            kernels = choose(options.kernels, device, getattr(torch, dtype), threads)
-        except KernelsUnavailable as error:
-            raise StartupError(f"{error} Leave out --kernels to use what works here.") from error
-
-        torch.set_num_threads(threads)
+    ) -> None:  # fmt: skip
+        """`fetch` is called once the ranks have shown that they can reach each other."""
+        store, rank, size = seat.store, seat.rank, seat.size
+        tell(stage="connecting")
+        kernels = open_kernels(seat, options, model)
         self.control = Control(store, rank, size, seat.host, seat.deadline)
-        context = model.context_under(options.max_context)
-        ranks = connect(store, rank, size, kernels, seat.deadline)
+        ranks, device = connect(store, rank, size, kernels, seat.deadline), kernels.device
+        tell(stage="downloading", collectives=ranks.name, all_reduce_ms=time_all_reduce(ranks, device) * (size > 1))
+        source, context = fetch(), model.context_under(options.max_context)
+        tell(stage="loading")
+        weights = "" if rank else source.fingerprint(thorough=False)
         with memory_for("the weights", "raise --tensor-parallel"):
-            decoder = Decoder(model, Weights(source, kernels), ranks, context, progress)
+            decoder = Decoder(model, Weights(source, kernels), ranks, context, lambda share: tell(loaded=share))
         if isinstance(kernels, CpuKernels):
             torch.set_num_threads(1)  # From here torch's threads would only compete with the kernels' own.
 
         poll(store, "loaded", rank, size, "yes")  # Free memory means little while a neighbour is still loading.
+        tell(stage="warming")
         memory = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else seat.host
-        room = cache_pages(decoder, options, poll(store, "memory", rank, size, memory).count(memory))
-        pages = min(map(int, poll(store, "pages", rank, size, room)))
+        sharing = poll(store, "memory", rank, size, memory).count(memory) * (seat.groups if device.type == "cpu" else 1)
+        pages = min(map(int, poll(store, "pages", rank, size, cache_pages(decoder, options, sharing))))
         with memory_for("the cache and the decode graphs", "lower --cache-tokens or --max-num-seqs"):
             self.runner = Runner(decoder, pages)
             self.runner.capture(options.max_num_seqs)
-        self.facts = EngineFacts(kernels.name, dtype, pages * PAGE_SIZE)
         scheduler = Scheduler(PagePool(pages), context, options.max_num_seqs, options.step_tokens)
-        self.engine = Engine(scheduler, self.runner, self.control, grammars, overlap=device.type == "cuda")
+        dtype = str(kernels.dtype).removeprefix("torch.")
+        self.facts = EngineFacts(kernels.name, dtype, pages * PAGE_SIZE, scheduler.capacity, weights)
+        self.engine = Engine(scheduler, self.runner, self.control, grammars, weights, overlap=device.type == "cuda")
 
     @classmethod
-    def load(cls, seat: Seat, options: Options, progress: Callable[[float], None] = lambda share: None) -> "Rank":
-        checkpoint = Checkpoint(locate(options.model))
-        facts = describe(checkpoint.folder, options.max_context)
-        grammars = None if seat.rank else Grammars(facts)
-        return cls(seat, options, checkpoint.model, checkpoint, progress, grammars)
+    def load(cls, seat: Seat, options: Options, tell: Tell = ignore) -> "Rank":
+        folder = locate(options.model, weights=False)
+        grammars = None if seat.rank else Grammars(describe(folder, options.max_context))
+        model = parse(read_json(folder / "config.json"))
+        return cls(seat, options, model, lambda: Checkpoint(locate(options.model)), tell, grammars)
 
     def serve(self, send: Callable[[Report], None]) -> NoReturn:
         """Lead or follow until something fails, and then tell the other ranks why."""
@@ -100,3 +98,19 @@ class Rank:
         except Exception as error:
             self.control.close(str(error))
             raise
+
+
+def open_kernels(seat: Seat, options: Options, model: Architecture) -> Kernels:
+    device = torch.device(seat.device)
+    if device.type == "cuda":
+        device = torch.device("cuda", device.index or 0)  # Ray shows each rank its own GPU alone.
+        torch.cuda.set_device(device)
+    neighbours = poll(seat.store, "host", seat.rank, seat.size, seat.host).count(seat.host)
+    torch.set_num_threads(threads := max(1, seat.cores // (neighbours * seat.groups)))
+    dtype = options.dtype
+    if dtype == "auto":
+        dtype = "float32" if model.stored_dtype == "float32" else "bfloat16"
+    try:
+        return choose(options.kernels, device, getattr(torch, dtype), threads)
+    except KernelsUnavailable as error:
+        raise StartupError(f"{error} Leave out --kernels to use what works here.") from error

@@ -54,5 +54,6 @@ async def stream(
                     yield "".join(map(event, chunks)) or KEEP_ALIVE
         last = event(head | {"choices": [], "usage": reply.usage}) if options.include_usage else ""
     except ApiError as error:
+        reply.link.metrics.errors.inc(tags={"status": str(error.status)})
         last = event(error.body)
     yield last + "data: [DONE]\n\n"

@@ -6,8 +6,10 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from pydantic import Field
 from starlette.exceptions import HTTPException
 
+from latentserve.cluster.api.access import KeyCheck
 from latentserve.cluster.api.chat import chat
 from latentserve.cluster.api.completions import CompletionRequest, complete
 from latentserve.cluster.api.prompting import ChatRequest
@@ -15,11 +17,22 @@ from latentserve.cluster.api.tokens import DetokenizeRequest, TokenizeRequest, d
 from latentserve.cluster.api.wire import JsonRoute, refusal
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.generation import Generator
+from latentserve.cluster.parameters import Lenient
+from latentserve.cluster.settings import MAX_GROUPS
+
+RETRY_AFTER = {"Retry-After": "1"}
+
+
+class Resize(Lenient):
+    groups: int = Field(ge=1, le=MAX_GROUPS)
 
 
 def create_api(generator: Generator) -> FastAPI:
     # The interactive pages would load scripts from elsewhere.
     api = FastAPI(title="latentserve", docs_url=None, redoc_url=None)
+    api.state.metrics = generator.link.metrics
+    if key := generator.settings.api_key:
+        api.add_middleware(KeyCheck, key.get_secret_value())
     api.router.route_class = JsonRoute
     for kind in (ApiError, HTTPException, RequestValidationError):
         api.add_exception_handler(kind, refuse)
@@ -53,16 +66,19 @@ def create_api(generator: Generator) -> FastAPI:
 
     @api.get("/health")
     async def health() -> dict[str, str]:
-        if not generator.link.ready:
+        if not generator.link.ready or generator.link.news.draining:
             raise ApiError("No group can generate now.", status=503)
         return {"status": "ok"}
 
     @api.get("/v1/cluster")
     async def cluster() -> dict[str, Any]:
-        try:
-            return dict(await generator.link.call("describe"))
-        except Exception as error:
-            raise ApiError("The router is being replaced; try again shortly.", status=503) from error
+        return dict(await generator.link.ask("describe"))
+
+    @api.put("/v1/cluster")
+    async def resize(body: Resize) -> dict[str, Any]:
+        if reason := await generator.link.ask("resize", body.groups):
+            raise ApiError(reason, "groups")
+        return await cluster()
 
     return api
 
@@ -75,4 +91,6 @@ async def refuse(request: Request, error: Exception) -> Response:
     elif isinstance(error, RequestValidationError):
         error = refusal(error.errors()[0])
     assert isinstance(error, ApiError)
-    return JSONResponse(error.body, error.status, headers)
+    if request.url.path != "/health":
+        request.app.state.metrics.errors.inc(tags={"status": str(error.status)})
+    return JSONResponse(error.body, error.status, RETRY_AFTER if error.status in (429, 503) else headers)

@@ -1,4 +1,4 @@
-"""One rank of a small random model, behind a key. Its checkpoint asks for greedy sampling, and its operator does not."""
+"""One rank of a small random model, behind a key. Its checkpoint asks for greedy sampling; its operator does not."""
 
 import json
 import shutil
@@ -12,5 +12,5 @@ def server(checkpoint, tmp_path_factory):
     folder = shutil.copytree(checkpoint("v3"), tmp_path_factory.mktemp("api") / "model")
     (folder / "generation_config.json").write_text(json.dumps({"temperature": 0, "top_k": 200, "eos_token_id": [1, 2]}))
     flags = ["--override-generation-config", '{"temperature": 1}', "--cache-tokens", 16384]
-    with Server(folder, *flags) as server:
+    with Server(folder, *flags, key="test-key-7f3a") as server:
         yield server

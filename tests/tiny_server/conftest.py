@@ -5,5 +5,5 @@ from servers import Server
 @pytest.fixture(scope="package")
 def server(checkpoint):
     limits = ["--cache-tokens", 256, "--max-context", 1024, "--step-timeout", 8]
-    with Server(checkpoint("v3"), "--tensor-parallel", 2, *limits) as server:
+    with Server(checkpoint("v3"), "--tensor-parallel", 2, *limits, key="test-key") as server:
         yield server

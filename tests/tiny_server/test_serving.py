@@ -5,6 +5,7 @@ import http.client
 import ipaddress
 import json
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -47,7 +48,7 @@ def test_clients_that_disconnect_free_their_pages(server, stream):
         connection.close()
     # Left to run, they would take some 20,000 steps, and preempt each other throughout.
     before = server.group()["preemptions"]
-    wait_for(lambda: not any(server.group()[name] for name in ("running", "waiting", "cache_tokens_in_use")))
+    wait_for(server.idle)
     assert server.group()["preemptions"] - before < 40
 
 
@@ -119,3 +120,11 @@ def test_every_socket_is_on_loopback(server):
             for connection in process.net_connections("tcp"):
                 hosts |= {end.ip.removeprefix("::ffff:") for end in (connection.laddr, connection.raddr) if end}
     assert hosts and all(ipaddress.ip_address(host).is_loopback for host in hosts), hosts
+
+
+def test_a_group_idle_for_longer_than_the_collective_deadline_serves_with_no_restart(server):
+    wait_for(server.idle)
+    time.sleep(9)
+    assert server.complete("a", max_tokens=2, ignore_eos=True)["finish_reason"] == "length"
+    assert (server.group()["restarts"], server.group()["collectives"]) == (0, "shared memory")
+    assert server.group()["all_reduce_ms"] > 0

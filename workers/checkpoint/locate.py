@@ -1,9 +1,10 @@
 """From what the user typed to a folder on this machine."""
 
+import contextlib
 from pathlib import Path
 
 from filelock import FileLock
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 
 from latentserve.kernels.cpu.build import cache_folder
 from latentserve.workers.checkpoint import demo
@@ -46,3 +47,12 @@ def download(repository: str, patterns: list[str]) -> Path:
     except Exception as error:  # The hub client passes on the errors of its HTTP library, too.
         reason = " ".join(str(error).split())[:300]
         raise StartupError(f"{repository} is not a folder here, and the hub did not supply it: {reason}") from error
+
+
+def downloaded_bytes(model: str | None) -> int:
+    """What this machine has of a hub model, whichever of its processes is fetching it."""
+    total, folder = 0, f"models--{(model or demo.ORIGINAL).replace('/', '--')}"
+    for path in Path(constants.HF_HUB_CACHE, folder, "blobs").glob("*"):
+        with contextlib.suppress(FileNotFoundError):  # A file is renamed when it is complete.
+            total += min(path.stat().st_size, path.stat().st_blocks * 512)
+    return total

@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from latentserve.workers.checkpoint.fingerprint import fingerprint
 from latentserve.workers.messages import ModelFacts, StartupError
 from latentserve.workers.model import architecture
 from latentserve.workers.model.weights import tensor_shapes
@@ -18,7 +19,8 @@ INDEX = "model.safetensors.index.json"
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.model = architecture.parse(read_json(folder / "config.json"))
+        self.config = read_json(folder / "config.json")
+        self.model = architecture.parse(self.config)
         self.files: dict[str, Path] = {}
         expected = tensor_shapes(self.model)
         for path in weight_files(folder):
@@ -38,6 +40,9 @@ class Checkpoint:
         with safe_open(self.files[name], "pt") as file:
             whole = file.get_tensor(name)
         return whole[index[: whole.ndim]]
+
+    def fingerprint(self, thorough: bool) -> str:
+        return fingerprint(self.config, sorted(set(self.files.values())), thorough)
 
     def _unused(self, name: str) -> bool:
         """Layers past the last predict further tokens, which this decoder does not do."""

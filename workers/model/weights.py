@@ -15,6 +15,8 @@ from latentserve.workers.model.architecture import Architecture
 class Source(Protocol):
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Tensor: ...
 
+    def fingerprint(self, thorough: bool) -> str: ...
+
 
 @dataclass(frozen=True, slots=True)
 class Weights:

@@ -1,0 +1,32 @@
+"""The API key."""
+
+import secrets
+
+from fastapi.responses import JSONResponse
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from latentserve.cluster.errors import ApiError
+
+REFUSAL = ApiError("Send the server's key as `Authorization: Bearer KEY`.", None, 401, "invalid_api_key")
+
+
+class KeyCheck:
+    """Plain ASGI: Starlette's request-and-response middleware would hide a client's leaving from the routes."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self.app, self.key = app, key.strip().encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (
+            scope["type"] == "lifespan"
+            or scope["path"] == f"{scope.get('root_path', '')}/health"
+            or self._admits(scope)
+        ):
+            await self.app(scope, receive, send)
+        else:
+            await JSONResponse(REFUSAL.body, REFUSAL.status, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+
+    def _admits(self, scope: Scope) -> bool:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").encode("latin-1").partition(b" ")
+        return scheme.lower() == b"bearer" and secrets.compare_digest(key.strip(), self.key)

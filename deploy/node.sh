@@ -1,0 +1,45 @@
+# What `ray up` runs on each machine. The commands of cluster.yaml source this file.
+
+STATE=~/.latentserve
+export PATH="$STATE/venv/bin:$PATH"
+export RAY_USAGE_STATS_ENABLED=0 RAY_DEDUP_LOGS=0 RAY_worker_niceness=0
+export RAY_enable_autoscaler_v2=0  # With version 2, the workers of a local provider never join.
+export RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=latentserve.cluster.proxy.middleware
+export RAY_gcs_rpc_server_reconnect_timeout_s=20  # How long workers outlive their head.
+
+install_checkout() {
+    extras=$(command -v nvidia-smi >/dev/null && echo '[cuda]')
+    [ -x "$STATE/venv/bin/python" ] || { mkdir -p -m 700 "$STATE" && python3 -m venv "$STATE/venv"; } || return
+    python -m pip install -q -c ~/latentserve/constraints.txt -e ~/latentserve"$extras" || return
+    # `ray down`, `ray exec` and `ray monitor` look for ray in an interactive shell.
+    line='. ~/latentserve/deploy/node.sh'
+    grep -qsxF "$line" ~/.bashrc || echo "$line" >>~/.bashrc
+    # Without this file in its home, Ray's dashboard asks the cloud metadata addresses where it is.
+    [ -e ~/ray_bootstrap_config.yaml ] || echo 'provider: {type: local}' >~/ray_bootstrap_config.yaml
+}
+
+from_config() {
+    python -c "import json, sys; config = json.load(open(sys.argv[1])); print($1)" ~/ray_bootstrap_config.yaml
+}
+
+# All that a running Ray would not take up: the code, the token, the machines, and how they start.
+head_stamp() {
+    {
+        find ~/latentserve/cluster ~/latentserve/workers ~/latentserve/kernels -type f ! -name '*.pyc' | sort | xargs cat
+        cat ~/latentserve/deploy/node.sh ~/latentserve/constraints.txt ~/latentserve/pyproject.toml ~/.ray/auth_token
+        from_config 'config | {"head_start_ray_commands": config["head_start_ray_commands"][:-1]}'
+    } | sha256sum
+}
+
+ray_is_running() { timeout 20 ray health-check --address 127.0.0.1:6379 >/dev/null 2>&1; }
+head_is_current() { [ "$(head_stamp)" = "$(cat "$STATE/stamp" 2>/dev/null)" ] && ray_is_running; }
+mark_head_current() { head_stamp >"$STATE/stamp"; }
+retire() { ! ray_is_running || latentserve stop; }
+
+serve_on_cluster() {
+    [ -s "$STATE/api_key" ] || (umask 077 && python -c 'import secrets; print(secrets.token_urlsafe())' >"$STATE/api_key")
+    nodes=$(from_config '1 + sum(kind.get("min_workers", 0) for kind in config["available_node_types"].values())')
+    LATENTSERVE_API_KEY=$(cat "$STATE/api_key") \
+        latentserve serve --address auto --detach --host 0.0.0.0 --nodes "$nodes" "$@" &&
+        echo "The API key is in $STATE/api_key on the head."
+}

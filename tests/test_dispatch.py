@@ -1,0 +1,79 @@
+"""The router's decisions, against groups that answer at once or crash."""
+
+import asyncio
+import dataclasses
+import random
+
+import pytest
+
+from latentserve.cluster.dispatch import Dispatcher, Lane, Returned
+from latentserve.cluster.errors import ApiError
+from latentserve.cluster.link import Link
+from latentserve.cluster.router import Delivery
+from latentserve.cluster.settings import Settings
+from latentserve.workers.messages import Key, Mailbox, Output, Sampling, Submit
+
+LENGTH = 30
+
+
+def run(seed, groups):
+    """Twelve requests, of which one crashes its group at some token. Returns how each ended."""
+    rng, dispatcher, inbox = random.Random(seed), Dispatcher(), Mailbox()
+    submits = {str(n): Submit(Key(str(n), 0, 0), [n], Sampling(0, LENGTH)) for n in range(12)}
+    tokens, ends, fatal = dict.fromkeys(submits, 0), {}, ("3", rng.randrange(LENGTH))
+    dispatcher.obey(inbox, list(submits.values()))
+    for _ in range(2000):
+        while len(dispatcher.lanes) < groups:
+            dispatcher.add(Lane(100))
+        lane = rng.choice(dispatcher.lanes)
+        step = [(key, tokens[key.request]) for key in sorted(lane.keys)]
+        if fatal in [(key.request, at) for key, at in step]:
+            dispatcher.remove(lane, crashed=True)
+        else:
+            dispatcher.deliver(lane, [Output(key, at, [0], "length" if at + 1 == LENGTH else None) for key, at in step])
+        items, inbox.items = inbox.items, []
+        for item in items:
+            name = item.key.request
+            if isinstance(item, Returned):
+                key, generated = item.key._replace(attempt=item.key.attempt + 1), [0] * tokens[name]
+                dispatcher.obey(
+                    inbox, [dataclasses.replace(submits[name], key=key, generated=generated, crashes=item.crashes)]
+                )
+            else:
+                tokens[name] += len(item.tokens)
+                ends[name] = item.finish
+    assert not dispatcher.requests
+    return ends
+
+
+def test_a_request_that_crashes_groups_fails_alone():
+    for seed in range(40):
+        assert run(seed, groups=1 + seed % 3) == {str(n): "error" if n == 3 else "length" for n in range(12)}
+
+
+def test_when_no_group_returns_in_time_streams_end_with_an_error_and_new_requests_are_refused():
+    class Router:
+        def __init__(self):
+            self.ready = True
+
+        async def __call__(self, method, *arguments):
+            await asyncio.sleep(0.01)
+            return Delivery([], longest=100 * self.ready, slots=1) if method == "poll" else "session"
+
+    async def scenario():
+        link, sink = Link(None, Settings(recovery_timeout=0.2)), Mailbox()
+        link.call = router = Router()
+        line = asyncio.create_task(link.keep_open())
+        while not link.ready:
+            await asyncio.sleep(0.01)
+        link.submit(Submit(Key("a", 0, 0), [1], Sampling(0, 5)), sink)
+        router.ready = False
+        [output] = await sink.take(30)
+        line.cancel()
+        return output, link
+
+    output, link = asyncio.run(scenario())
+    assert output.finish == "error" and "--recovery-timeout" in output.error
+    with pytest.raises(ApiError) as caught:
+        link.admit()
+    assert caught.value.status == 503

@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PARTS = {
     "results.triton_kernels": 90, "results.flashinfer_kernels": 200, "results.logits": 90, "results.graphs": 60,
     "results.two_ranks": 90, "results.nccl_in_a_graph": 60, "speed.attention": 60, "speed.v2_lite": 150,
-    "speed.v2_lite_in_transformers": 120,
+    "speed.v2_lite_in_transformers": 120, "speed.r1_share": 120,
 }  # fmt: skip
 TOTAL_SECONDS = 470
 PROGRAM = """
@@ -81,6 +81,7 @@ def against_targets(results: dict) -> dict[str, float]:
         "attention / copy (target 0.8)": (f"{default} GB/s", "copy GB/s"),
         "triton's time / flashinfer's (target 1.25 or less)": ("flashinfer GB/s", "triton GB/s"),
         "V2-Lite, one stream / copy (target 0.5)": ("V2-Lite GB/s", "copy GB/s"),
+        "a rank of R1, one stream / copy (target 0.5)": ("R1 rank GB/s", "copy GB/s"),
         "V2-Lite / transformers, batch 1 (target 5)": ("tokens/s, batch 1", "transformers tokens/s, batch 1"),
         "V2-Lite / transformers, batch 64 (target 5)": ("tokens/s, batch 64", "transformers tokens/s, batch 64"),
     }

@@ -66,7 +66,7 @@ def logits(device: str) -> dict[str, float]:
     require(device)
     errors = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for name in ("v3", "v2-lite") if device == "cuda" else ["v3"]:
+        for name in ("v3", "v2-lite", "v3-fp8", "qwen3", "mistral") if device == "cuda" else ["v3-fp8", "mistral"]:
             folder = tiny.write(name, Path(scratch, name))
             errors[f"{name}, float32"] = largest_error(open_rank(folder, device, kernels="triton"), folder)
             assert errors[f"{name}, float32"] < 1e-3, errors
@@ -97,14 +97,14 @@ def graphs(device: str) -> None:
 def same_as_eager(rank: Rank) -> None:
     """Padded decode gives eager's logits and cache, and writes only its own rows."""
     runner, spans = rank.runner, [Span([0, 7], 20, 1), Span([3], 0, 1), Span([*range(8, 16), 1, 2], 150, 1)]
-    replayed, before = runner.graphs, torch.randn_like(runner.cache)
+    replayed, before = runner.graphs, torch.randn_like(runner.cache.rows)
     # The smaller batch comes second, when rows of the larger one linger in the buffers.
     for layout in (Layout.of([*spans, Span([4], 9, 1), Span([5], 3, 1)]), Layout.of(spans)):
         assert replayed.hold(layout) and layout.tokens not in replayed.sizes
         ids, results = torch.arange(5, 5 + layout.tokens, device=before.device), []
         for runner.graphs in (replayed, None):
-            runner.cache.copy_(before)
-            results.append((runner.run(layout, ids).cpu().clone(), runner.cache.cpu().float().clone()))
+            runner.cache.rows.copy_(before)
+            results.append((runner.run(layout, ids).cpu().clone(), runner.cache.rows.cpu().float().clone()))
         for found, expected in zip(*results, strict=True):
             kernel_checks.close(runner.kernels, found, expected)
         written = (results[0][1] != before.cpu()).any(0).any(-1).flatten().nonzero().flatten()

@@ -13,9 +13,13 @@ from gpu_results import require
 
 from latentserve.kernels.choose import choose
 from latentserve.kernels.types import AttentionShape
+from latentserve.workers.capacity import Footprint
 from latentserve.workers.engine import Engine
+from latentserve.workers.layout import Layout, Span
 from latentserve.workers.messages import Key, Options, Sampling, Submit
+from latentserve.workers.model.decoder import Decoder
 from latentserve.workers.rank import Rank, Seat
+from latentserve.workers.runner import Runner
 
 PROMPT, STEPS, BATCHES = 128, 32, (1, 64)
 V2_LITE_BYTES = 4.9e9  # Of weights that one token reads.
@@ -45,6 +49,26 @@ def v2_lite(device: str) -> dict[str, float]:
     engine = Rank(Seat(dist.HashStore(), device=device), options, source.model, lambda: source).engine
     figures = {f"tokens/s, batch {batch}": decode_rate(engine, batch) for batch in BATCHES}
     return figures | {"V2-Lite GB/s": figures["tokens/s, batch 1"] * V2_LITE_BYTES / 1e9}
+
+
+def r1_share(device: str) -> dict[str, float]:
+    """The first of 16 ranks' share in FP8, with no other rank to wait for."""
+    gpu = require(device, gpu=True)
+    source, options = shapes.RandomWeights(shapes.V3 | shapes.FP8, gpu), Options(device=device)
+    decoder = Decoder(source.model, source, choose("auto", gpu, torch.bfloat16, 1), shapes.OneOfMany(0, 16), 4096, bool)
+    runner, layout = Runner(decoder, 256), Layout.of([Span(range(256), PROMPT, 1)])
+    runner.capture(1)
+    for timed in (8, STEPS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for token in range(timed):
+            runner.run(layout, torch.full([1], token, device=gpu))
+        torch.cuda.synchronize()
+    rate = STEPS / (time.perf_counter() - start)
+    return {
+        "R1 rank steps/s": rate,
+        "R1 rank GB/s": rate * Footprint.of(source.model, options, 0, 16).active_bytes / 1e9,
+    }
 
 
 def decode_rate(engine: Engine, batch: int) -> float:

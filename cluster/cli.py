@@ -59,6 +59,28 @@ def serve(
 
 
 @cli.command()
+def plan(
+    model: Annotated[str, typer.Argument(help="A hub ID, a folder or a config.json.")],
+    gpu_memory: Annotated[float, typer.Option(min=0.001, max=1e6, help="GiB for each rank.")] = 80,
+    tensor_parallel: Annotated[int, typer.Option(min=1, max=256)] = 1,
+    bandwidth: Annotated[float, typer.Option(min=0.001, max=1e6, help="GB/s of each rank's memory.")] = 3350,
+    dtype: str = "auto",
+    shard_cache: bool = False,
+    revision: str | None = None,
+) -> None:
+    """Say whether a model fits, from its config alone."""
+    from latentserve.workers import actor
+
+    flags = {"model": model, "tensor_parallel": tensor_parallel, "dtype": dtype, "shard_cache": shard_cache}
+    rows, problem = actor.plan(
+        Settings.gather(flags | {"revision": revision}).options, gpu_memory * 2**30, bandwidth * 1e9
+    )
+    plain_console().print("\n".join(f"{name:24}{value}" for name, value in rows.items()))
+    if problem:
+        raise StartupError(problem)
+
+
+@cli.command()
 def stop(address: Annotated[str, typer.Option(help="The Ray.")] = "auto") -> None:
     """Drain and remove what `serve --detach` deployed."""
     from latentserve.cluster import launch

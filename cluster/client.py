@@ -41,14 +41,15 @@ class Client:
 
     @contextlib.contextmanager
     def open(
-        self, path: str, body: Any = None, method: str | None = None, timeout: float = SILENCE
+        self, path: str, body: Any = None, method: str | None = None, headers: dict[str, str] | None = None
     ) -> Iterator[http.client.HTTPResponse]:
         """A body that is not bytes is sent as JSON."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
-        headers = self.headers | {"Content-Type": "application/octet-stream" if data is body else "application/json"}
+        kind = "application/octet-stream" if data is body else "application/json"
+        headers = self.headers | {"Content-Type": kind} | (headers or {})
         try:
             request = urllib.request.Request(self.url + path, data, headers, method=method)
-            with urllib.request.urlopen(request, None, timeout) as reply:
+            with urllib.request.urlopen(request, None, SILENCE) as reply:
                 yield reply
         except urllib.error.HTTPError as error:
             with error, contextlib.suppress(ValueError, KeyError, TypeError):

@@ -1,10 +1,13 @@
 """Which group gets a request, and who hears of its tokens. Plain Python: no Ray and no clock."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
-from latentserve.workers.messages import Abort, Command, Key, Mailbox, Output, Submit
+from latentserve.cluster.affinity import Prefixes, marks
+from latentserve.workers.messages import Abort, Command, Key, Mailbox, Output, Prefix, Submit
 
 SUSPECT_AFTER = 2  # Crashes that a request must have been present at before it is tried alone.
+OVERLOAD = 4  # With this many more sequences than the least loaded, and half as many again, a group is passed over.
 TRIAL_TOKENS = 8  # What it must then generate. It resumes where the crashes were, so a fault of its own shows at once.
 
 
@@ -24,6 +27,8 @@ class Lane:
     """A group that is ready."""
 
     longest: int  # Tokens in one sequence.
+    prefixes: Prefixes = field(default_factory=Prefixes)
+    leader: Any = None  # Its rank 0.
     commands: Mailbox[Command] = field(default_factory=Mailbox)
     keys: set[Key] = field(default_factory=set)
     trial: Key | None = None  # A suspect that has the group to itself.
@@ -99,7 +104,10 @@ class Dispatcher:
         chosen: dict[str, Lane] = {}  # A request's choices stay together, where they can share its prompt.
         for key, request in list(self.unplaced.items()) if lanes else []:
             if request.submit.crashes < SUSPECT_AFTER:
-                self._assign(key, chosen.setdefault(key.request, min(lanes, key=lambda lane: len(lane.keys))))
+                if key.request not in chosen:
+                    submit = request.submit
+                    chosen[key.request] = choose(lanes, Prefix(submit.salt, submit.prompt, submit.base))
+                self._assign(key, chosen[key.request])
 
     def _assign(self, key: Key, lane: Lane) -> None:
         request = self.unplaced.pop(key)
@@ -126,3 +134,12 @@ class Dispatcher:
     def announce(self) -> None:
         for inbox in self.inboxes:
             inbox.put()
+
+
+def choose(lanes: list[Lane], prefix: Prefix) -> Lane:
+    """The group with the longest prefix, unless it is overloaded. No other could compute an edited one."""
+    wanted, least = marks(prefix), min(len(lane.keys) for lane in lanes)
+    fit = [lane for lane in lanes if prefix.base or len(lane.keys) < 1.5 * least + OVERLOAD]
+    lane = max(fit, key=lambda lane: (lane.prefixes.depth(wanted), -len(lane.keys)))
+    lane.prefixes.note(wanted)
+    return lane

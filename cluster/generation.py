@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from latentserve.cluster.choice import Choice, Reading
 from latentserve.cluster.errors import ApiError
+from latentserve.cluster.handles import edited_length
 from latentserve.cluster.language import Language
 from latentserve.cluster.link import Link
 from latentserve.cluster.parameters import Parameters
@@ -53,11 +54,15 @@ class Generator:
         self.check_tokens(parameters.logit_bias, "logit_bias")
         self.check_tokens(parameters.stop_token_ids, "stop_token_ids")
         reading, choices = self._reading(job.reading, parameters), []
+        base = edited_length(salt := parameters.cache_salt)
+        if base and (job.score_prompt or min(map(len, job.prompts)) < base):
+            message = f"cache_salt names an edited cache: the prompt must begin with its {base:,} tokens"
+            raise ApiError(f"{message}, and cannot be scored.", "cache_salt")
         for prompt in job.prompts:
             self._check_prompt(prompt, job.param)
             name, sampling, now = secrets.token_hex(12), self._sampling(job, parameters, len(prompt)), time.time()
             for choice in range(parameters.n):
-                submit = Submit(Key(name, choice, 0), prompt, sampling, arrived=now, salt=parameters.cache_salt)
+                submit = Submit(Key(name, choice, 0), prompt, sampling, arrived=now, salt=salt, base=base)
                 choices.append(Choice(submit, self.tokenizer, reading))
         return Reply(self.link, choices, ticket)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from ray.exceptions import RayActorError
 
+from latentserve.cluster.affinity import Prefixes
 from latentserve.cluster.dispatch import Dispatcher, Lane
 from latentserve.cluster.placement import Placement
 from latentserve.cluster.settings import Settings
@@ -127,7 +128,7 @@ class Group:
         await loaded.wait()
         facts = self.statuses[0].facts
         assert facts
-        lane = Lane(facts.longest)
+        lane = Lane(facts.longest, Prefixes(facts.cache_tokens), leader)
 
         async def send() -> None:
             await call(0, leader.send.remote(self.router, await lane.commands.take()))

@@ -7,7 +7,9 @@ import socket
 from collections.abc import Iterator
 from typing import Any
 
+import huggingface_hub
 import ray
+from pydantic import SecretStr
 from rich.console import Console
 
 from latentserve.cluster import deploy
@@ -29,7 +31,7 @@ def launch(settings: Settings, console: Console, detach: bool) -> None:
         check_port(settings.host, settings.port)
         if settings.metrics_port:
             check_port("127.0.0.1", settings.metrics_port, "--metrics-port")
-    Language(settings, weights=not settings.address)
+    settings = pinned(settings)
     with joined(settings.address, logs=not detach) if settings.address else embedded_ray(settings.metrics_port):
         interrupt_on_signals()  # Ray has put in a handler of its own.
         deploy.wait_for_nodes(settings, console)
@@ -44,6 +46,14 @@ def launch(settings: Settings, console: Console, detach: bool) -> None:
                 deploy.drain(0 if interrupt.args == (signal.SIGINT,) else settings.drain_timeout)
             if settings.address and not detach:
                 deploy.retire()
+
+
+def pinned(settings: Settings) -> Settings:
+    """Check the model, and settle what other machines and later rebuilds would see otherwise."""
+    if commit := Language(settings, weights=not settings.address).model.commit:
+        token = settings.hf_token or ((own := huggingface_hub.get_token()) and SecretStr(own))
+        return settings.model_copy(update={"revision": commit, "hf_token": token})
+    return settings
 
 
 def stop(address: str, console: Console) -> None:

@@ -68,19 +68,19 @@ class Link:
         if stream := self.streams.pop(key[:2], None):
             self.outbox.put([Abort(stream.submit.key)])
 
-    async def call(self, method: str, *arguments: Any) -> Any:
+    async def call(self, method: str, *arguments: Any, patience: float = 0) -> Any:
         response = getattr(self.router, method).remote(*arguments)
         try:
-            async with asyncio.timeout(self.settings.heartbeat_timeout):
+            async with asyncio.timeout(self.settings.heartbeat_timeout + patience):
                 return await response
         except TimeoutError:
             response.cancel()
             raise
 
-    async def ask(self, method: str, *arguments: Any) -> Any:
+    async def ask(self, method: str, *arguments: Any, patience: float = 0) -> Any:
         """Call the router on a client's behalf."""
         try:
-            return await self.call(method, *arguments)
+            return await self.call(method, *arguments, patience=patience)
         except (RayError, RayServeException, TimeoutError) as error:
             raise ApiError("The router is being replaced; try again shortly.", status=503) from error
 

@@ -8,16 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray import serve
+from ray.exceptions import RayActorError
 from ray.experimental import internal_kv
 
-from latentserve.cluster.dispatch import Dispatcher, Inbox, Returned
+from latentserve.cluster.dispatch import Dispatcher, Inbox, Returned, choose
 from latentserve.cluster.group import Group
 from latentserve.cluster.metrics import GroupMetrics
 from latentserve.cluster.placement import Placement, check_room, seats
 from latentserve.cluster.replica import listen_on_node_alone
 from latentserve.cluster.settings import Settings
 from latentserve.workers.actor import HEARTBEAT
-from latentserve.workers.messages import Abort, Mailbox, Output, StartupError, Submit
+from latentserve.workers.messages import Abort, Mailbox, Output, Prefix, StartupError, Submit
 
 SHUTTING_DOWN = "The server is shutting down."
 
@@ -88,6 +89,18 @@ class Router:
             others=sum(each.inbox is not session.inbox for each in dispatcher.requests.values()) if shared else 0,
             draining=self.draining,
         )
+
+    async def edit(self, method: str, prefix: Prefix, *arguments: Any) -> Any:
+        """Call the cache's editor in the group that holds a prefix. None if no group answers."""
+        if not (lanes := list(self.dispatcher.lanes)):
+            return None
+        try:
+            if method == "retrieve" and len(lanes) > 1:
+                held = await asyncio.gather(*(each.leader.edit.remote("measure", prefix) for each in lanes))
+                lanes = [lanes[held.index(max(held))]]
+            return await choose(lanes, prefix).leader.edit.remote(method, prefix, *arguments)
+        except RayActorError:
+            return None
 
     async def describe(self) -> dict[str, Any]:
         router = {"pid": os.getpid(), "waiting": len(self.dispatcher.unplaced), "draining": self.draining}

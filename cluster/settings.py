@@ -58,6 +58,10 @@ class Settings(BaseSettings):
     )
 
     model: str | None = Field(None, description="A hub ID or a folder. Without one, the demo model.")
+    revision: str | None = Field(None, description="A hub model's branch, tag or commit.")
+    hf_token: SecretStr | None = Field(None, description="For a gated model. By default this machine's own.")
+    trust_remote_code: bool = Field(False, description="Run the checkpoint's tokenizer code, if it has no other.")
+    served_model_name: str | None = Field(None, min_length=1, description="What clients call the model.")
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
     api_key: SecretStr | None = Field(None, min_length=1, description="The key that clients must send.")
@@ -79,6 +83,10 @@ class Settings(BaseSettings):
         "auto", description="auto, reference, cpu, triton or flashinfer."
     )
     cache_tokens: int | None = count(None, "Tokens that a group's cache holds. By default sized from free memory.")
+    shard_cache: bool = Field(False, description="Keep one copy of the cache in a group, not one on each rank.")
+    spill_dir: str | None = Field(None, min_length=1, description="A folder for reusable pages, on rank 0's node.")
+    spill_gb: float = Field(50, gt=0, le=1e9, description="The most that --spill-dir holds, in GB.")
+    cache_api: bool = Field(False, description="Let clients read and edit the cache.")
     max_context: int | None = count(None, "Tokens in a prompt and its reply together. By default the model's.")
     max_num_seqs: int = count(256, "Sequences that a group runs at once.")
     max_num_batched_tokens: int | None = count(None, "Tokens in one step. By default 8192 on GPUs and 1024 on CPUs.")
@@ -131,16 +139,17 @@ class Settings(BaseSettings):
     @property
     def name(self) -> str:
         """What clients call the model."""
-        return self.model or DEMO_NAME
+        return self.served_model_name or self.model or DEMO_NAME
 
     @property
     def identity(self) -> str:
         """What an ingress and a router must agree on."""
-        return str(self.model)
+        return f"{self.model} {self.revision}"
 
     @property
     def options(self) -> Options:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
+        values["hf_token"] = self.hf_token and self.hf_token.get_secret_value()
         return Options(**{name: value for name, value in values.items() if value is not None})
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from latentserve.kernels import fp8
 from latentserve.kernels.types import NO_SLOT, Attention, AttentionShape, Capacity, Matrices, PageTable, Routing
 
 
@@ -22,16 +23,20 @@ class Kernels:
         self.dtype = dtype  # Of the weights and the cache.
         self.activations = dtype
 
-    def pack(self, matrices: Iterable[Tensor], count: int, outputs: int, inputs: int) -> Matrices:
+    def pack(self, matrices: Iterable[Tensor], count: int, outputs: int, inputs: int, is_fp8: bool = False) -> Matrices:
         """Take weights in one at a time, so that loading never holds a second copy of the stack."""
-        data = torch.empty(count, outputs, inputs, dtype=self.dtype, device=self.device)
-        for target, matrix in zip(data, matrices, strict=True):
-            target.copy_(matrix)
-        return Matrices(data, count, outputs, inputs)
+        data = torch.empty(count, outputs, inputs, dtype=torch.uint8 if is_fp8 else self.dtype, device=self.device)
+        scales = torch.empty(count, fp8.blocks(inputs), outputs, device=self.device) if is_fp8 else None
+        for number, matrix in enumerate(matrices):
+            if scales is not None:
+                matrix, own = fp8.split(matrix)
+                scales[number].copy_(own.T)
+            data[number].copy_(matrix)
+        return Matrices(data, count, outputs, inputs, is_fp8, scales)
 
     def linear(self, x: Tensor, weight: Matrices) -> Tensor:
         """[tokens, inputs] to [tokens, outputs]."""
-        return F.linear(x, weight.data[0])
+        return product(x, weight, 0)
 
     def head_linear(self, x: Tensor, weights: Matrices) -> Tensor:
         """[tokens, heads, inputs] to [tokens, heads, outputs], each head through its own matrix."""
@@ -68,8 +73,8 @@ class Kernels:
         for expert in experts.unique().tolist():
             if 0 <= expert < gate_up.count:
                 tokens, places = torch.where(experts == expert)
-                hidden = swiglu(F.linear(x[tokens], gate_up.data[expert]))
-                out.index_add_(0, tokens, F.linear(hidden, down.data[expert]) * weights[tokens, places, None])
+                hidden = swiglu(product(x[tokens], gate_up, expert))
+                out.index_add_(0, tokens, product(hidden, down, expert) * weights[tokens, places, None])
         return out.to(x.dtype)
 
     def norm(self, x: Tensor, weight: Tensor, epsilon: float, add: Tensor | None = None) -> Tensor:
@@ -82,7 +87,7 @@ class Kernels:
         self,
         query_rope: Tensor,
         rows: Tensor,
-        weight: Tensor,
+        weight: Tensor | None,
         epsilon: float,
         turns: Tensor,
         slots: Tensor,
@@ -91,10 +96,15 @@ class Kernels:
         """Rotate the queries in place, and write [normed latent | rotated key] to each token's slot.
 
         rows: [tokens, latent + rope]; turns: [tokens, rope / 2, (cos, sin)] in float32; slots: [tokens] in int32.
+        With no `weight`, rows are [value | key] for each group, both as wide as `rope`, and nothing is normed.
         """
         query_rope.copy_(rotate(query_rope, turns[:, None]))
-        latent, key = rows.tensor_split([len(weight)], dim=1)
-        rows = torch.cat([self.norm(latent, weight, epsilon), rotate(key, turns)], dim=1)
+        rope = query_rope.shape[2]
+        latent, key = rows.unflatten(1, (-1, 2 * rope if weight is None else rows.shape[1])).tensor_split(
+            [-rope], dim=2
+        )
+        latent = latent if weight is None else self.norm(latent, weight, epsilon)
+        rows = torch.cat([latent, rotate(key, turns[:, None])], dim=2).flatten(1)
         live = slots != NO_SLOT
         cache.flatten(0, 1)[slots[live]] = rows[live].to(cache.dtype)
 
@@ -141,17 +151,24 @@ class ReferenceAttention:
         self.slots = [table.slots(sequence, self.shape.page_size) for sequence in range(len(table.lengths))]
 
     def run(self, query: Tensor, query_rope: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
-        whole = torch.cat([query, query_rope], dim=-1).float()
-        out, lse = query.new_empty(query.shape), whole.new_empty(query.shape[:2])
+        shape, whole = self.shape, torch.cat([query, query_rope], dim=-1).float()
+        out, lse = query.new_empty(*query.shape[:2], shape.latent), whole.new_empty(query.shape[:2])
         for start, end, slots in zip(self.starts, self.starts[1:], self.slots, strict=False):
-            rows = cache.flatten(0, 1)[slots].float()
-            scores = whole[start:end] @ rows.T * self.shape.scale
-            if self.causal:
-                ahead = scores.new_ones(end - start, len(rows)).triu(len(rows) - (end - start) + 1)
-                scores.masked_fill_(ahead[:, None].bool(), -math.inf)
-            lse[start:end] = scores.logsumexp(-1)
-            out[start:end] = scores.softmax(-1).nan_to_num() @ rows[:, : self.shape.latent]
+            rows = cache.flatten(0, 1)[slots].float().unflatten(1, (shape.groups, -1))
+            asked = whole[start:end].unflatten(1, (shape.groups, -1))
+            scores = torch.einsum("tghw,kgw->tghk", asked, rows[..., -whole.shape[2] :]) * shape.scale
+            last = len(rows) - 1 - torch.arange(end - start - 1, -1, -1, device=rows.device) * self.causal
+            age = (last[:, None] - torch.arange(len(rows), device=rows.device))[:, None, None]
+            scores = scores.masked_fill((age < 0) | (age >= shape.window), -math.inf)
+            lse[start:end] = scores.logsumexp(-1).flatten(1)
+            mixed = torch.einsum("tghk,kgw->tghw", scores.softmax(-1).nan_to_num(), rows[..., : shape.latent])
+            out[start:end] = mixed.flatten(1, 2)
         return out, lse
+
+
+def product(x: Tensor, weights: Matrices, number: int) -> Tensor:
+    matrix = weights.data[number]
+    return F.linear(x, matrix if weights.scales is None else fp8.widen(matrix, weights.scales[number].T).to(x.dtype))
 
 
 def swiglu(x: Tensor) -> Tensor:

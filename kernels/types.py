@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 NO_SLOT = -1  # The write slot of a token that must leave the cache untouched, such as padding.
+NO_WINDOW = 1 << 30
 
 
 class KernelsUnavailable(RuntimeError):
@@ -21,6 +22,8 @@ class Matrices:
     count: int
     outputs: int
     inputs: int
+    fp8: bool = False
+    scales: Tensor | None = None  # [count, blocks of inputs, outputs], unless `data` holds them too.
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,13 +41,24 @@ class Routing:
 
 @dataclass(frozen=True, slots=True)
 class AttentionShape:
-    """What stays the same in every call of one rank's latent attention."""
+    """What stays the same in every call of one rank's attention.
+
+    A cache row is [latent | rope] for each group of heads. The latent is the value. In latent attention there is one
+    group, and the whole row is the key. In grouped-query attention, `rope` alone is.
+    """
 
     heads: int
     latent: int
     rope: int
     page_size: int
     scale: float
+    groups: int = 1
+    latent_in_key: bool = True
+    window: int = NO_WINDOW  # A query sees at most this many keys.
+
+    @property
+    def width(self) -> int:
+        return self.groups * (self.latent + self.rope)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +92,6 @@ class Attention(Protocol):
     def run(self, query: Tensor, query_rope: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
         """Return the output [tokens, heads, latent] and the natural-log log-sum-exp [tokens, heads].
 
-        query: [tokens, heads, latent]; query_rope: [tokens, heads, rope]; cache: [pages, page_size, latent + rope].
+        query: [tokens, heads, latent], or 0 wide; query_rope: [tokens, heads, rope]; cache: [pages, page_size, width].
         A query that sees no key gives zeros and -inf.
         """

@@ -15,10 +15,8 @@ from triton.backends.compiler import GPUTarget
 from latentserve.kernels import transfer
 from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.kernels.cuda.chip import Chip
-from latentserve.workers.collectives import Collectives
 from latentserve.workers.layout import Layout, Span
 from latentserve.workers.model.decoder import Decoder
-from latentserve.workers.model.weights import Weights
 from latentserve.workers.runner import Runner
 from latentserve.workers.warmup import warm_up
 
@@ -27,15 +25,12 @@ CHIPS = {80: Chip(108, 163 << 10, 80), 90: Chip(132, 227 << 10, 90)}
 TWO_LAYERS = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "max_position_embeddings": 20000}
 MODELS = {
     "v3": (shapes.V3 | TWO_LAYERS, 8),
+    "v3-fp8": (shapes.V3 | shapes.FP8 | TWO_LAYERS, 16),
+    "qwen3": (shapes.QWEN3 | {"num_hidden_layers": 2}, 2),
     "v2-lite": (shapes.V2_LITE | TWO_LAYERS, 1),
     "demo": (shapes.DEMO | {"num_hidden_layers": 2}, 1),
 }
 LATER_STEPS = [[(9, 1)] * 3, [(5000, 1)] * 17, [(700, 1), (40, 33)], [(3000, 1)] * 5 + [(6000, 777)], [(7, 7)]]
-
-
-class OneOfMany(Collectives):
-    def gather(self, x):
-        return x.expand(self.size, *x.shape)
 
 
 def compile_only(capability, compiled):
@@ -58,7 +53,7 @@ if __name__ == "__main__":
         compiled.clear()
         source, kernels = shapes.RandomWeights(config, device), TritonKernels(device, torch.bfloat16, chip)
         kernels.expanded_attention = lambda query, key, value, scale: value[: len(query)]  # torch's own, not Triton's.
-        decoder = Decoder(source.model, Weights(source, kernels), OneOfMany(0, size), source.model.context, bool)
+        decoder = Decoder(source.model, source, kernels, shapes.OneOfMany(0, size), source.model.context, bool)
         warm_up(runner := Runner(decoder, pages=1), 256, 8192)
         runner.capture(24)
         warmed = set(compiled)

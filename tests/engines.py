@@ -1,8 +1,10 @@
 """One real rank in this process."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import torch.distributed as dist
 
-from latentserve.workers.messages import Options
+from latentserve.workers.messages import Key, Options, Sampling, Submit
 from latentserve.workers.rank import Rank, Seat
 
 
@@ -19,3 +21,26 @@ def outputs_of(engine, submits):
 
 def generate(engine, submits):
     return [[token for output in outputs for token in output.tokens] for outputs in outputs_of(engine, submits)]
+
+
+def scored(engine, prompt, **fields):
+    """How many tokens were cached, and the log-probability of every token at each of four steps."""
+    sampling = Sampling(0, 4, temperature=0, logprobs=300)
+    [outputs] = outputs_of(engine, [Submit(Key("scored", 0, 0), prompt, sampling, **fields)])
+    return outputs[0].opening.cached, [[p for _, p in sorted(output.scores[0].likeliest)] for output in outputs]
+
+
+def attended(engine, call, *arguments):
+    """Call from another thread, as the actor does, while the engine turns."""
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(call, *arguments)
+        while not result.done():
+            engine.transfers.attend()
+    return result.result()
+
+
+def flush(engine):
+    """Let the spill catch up."""
+    while engine.scheduler.pool.fresh:
+        engine.transfers.attend()
+    engine.transfers.writer.submit(bool).result()

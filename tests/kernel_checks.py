@@ -4,7 +4,9 @@ import math
 import random
 
 import torch
+from published import quantise
 
+from latentserve.kernels import fp8
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import NO_SLOT, AttentionShape, PageTable, Routing
 
@@ -25,6 +27,16 @@ def values(kernels, *shape):
 def weights(kernels, *shape):
     stack = (torch.randn(shape) * shape[-1] ** -0.5).to(kernels.dtype)
     return kernels.pack(stack, *shape), REFERENCE.pack(stack, *shape)
+
+
+def fp8_weights(kernels, *shape):
+    """The reference gets the dequantised ones. Some values are subnormal."""
+    rows, meant = [], []
+    for matrix in torch.randn(shape) * shape[-1] ** -0.5 * torch.rand(shape) ** 6 * 3:
+        values, scales, wide = quantise(matrix)
+        rows.append(fp8.join(values, scales.repeat_interleave(128, 0)[: len(values)]))
+        meant.append(wide)
+    return kernels.pack(rows, *shape, True), REFERENCE.pack(meant, *shape)
 
 
 def on(kernels, *tensors):
@@ -70,7 +82,7 @@ def routing(kernels):
         torch.testing.assert_close(*spread)
 
 
-def experts(kernels):
+def experts(kernels, weights=weights):
     """Some picks are other ranks' experts, which add nothing."""
     gate_up, down = weights(kernels, 6, 2 * 77, 150), weights(kernels, 6, 150, 77)
     for tokens in (1, 9, 370):
@@ -78,6 +90,13 @@ def experts(kernels):
         picks = torch.rand(tokens, 10).topk(3).indices.int() - 2
         found = kernels.moe(x, *on(kernels, picks, shares), gate_up[0], down[0])
         close(kernels, found, REFERENCE.moe(same, picks, shares, gate_up[1], down[1]))
+
+
+def fp8_layers_and_experts(kernels):
+    for tokens, outputs, inputs in [(1, 37, 51), (7, 300, 384), (130, 130, 1101)]:
+        (x, same), (own, plain) = values(kernels, tokens, inputs), fp8_weights(kernels, 1, outputs, inputs)
+        close(kernels, kernels.linear(x, own), REFERENCE.linear(same, plain))
+    experts(kernels, fp8_weights)
 
 
 def norms(kernels):
@@ -92,15 +111,19 @@ def paged_attention(kernels, shape=ODD_SHAPE, batches=BATCHES):
     for counts, causal in ((counts, causal) for counts in batches for causal in (True, False)):
         if causal and shape != ODD_SHAPE:
             counts = [(queries, max(queries, keys)) for queries, keys in counts]  # As in any real causal step.
-        table, width = page_table(counts), shape.latent + shape.rope
-        queries = values(kernels, int(table.query_starts[-1]), shape.heads, width)
-        cache, results = torch.randn(len(table.pages) + 3, 16, width).to(kernels.dtype), []
+        table, latent = page_table(counts), shape.latent * shape.latent_in_key
+        queries = values(kernels, int(table.query_starts[-1]), shape.heads, latent + shape.rope)
+        cache, results = torch.randn(len(table.pages) + 3, 16, shape.width).to(kernels.dtype), []
         for backend, query in zip((kernels, REFERENCE), queries, strict=True):
             attention = backend.attention(shape)
             attention.plan(table, causal)
-            results.append(attention.run(*query.tensor_split([shape.latent], dim=2), *on(backend, cache)))
+            results.append(attention.run(*query.tensor_split([latent], dim=2), *on(backend, cache)))
         for found, expected in zip(*results, strict=True):
             close(kernels, found, expected)
+
+
+def grouped_attention_in_a_window(kernels):
+    paged_attention(kernels, AttentionShape(6, 20, 20, 16, 0.2, 3, False, 57), [[(1, 300)], [(1, 1), (70, 133)]])
 
 
 def rotating_and_storing(kernels):
@@ -136,6 +159,8 @@ CHECKS = [
     experts,
     norms,
     paged_attention,
+    grouped_attention_in_a_window,
+    fp8_layers_and_experts,
     rotating_and_storing,
     thresholds,
     draws,

@@ -1,8 +1,10 @@
 """Logits of two fixed sequences, computed in several orders on real processes under plain torchrun."""
 
+import contextlib
 import json
 import os
 import random
+import secrets
 import socket
 import subprocess
 import sys
@@ -10,9 +12,12 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from engines import attended, flush, scored
+from safetensors.torch import load, save
 
+from latentserve.workers.control import GroupError
 from latentserve.workers.layout import Layout, Span
-from latentserve.workers.messages import Options
+from latentserve.workers.messages import Options, Prefix
 from latentserve.workers.rank import Rank, Seat
 
 SEQUENCES = [random.Random(length).choices(range(300), k=length) for length in (150, 37)]
@@ -61,6 +66,26 @@ def score(rank, schedule):
     return None if rank.control.rank else torch.cat(logits[0] + logits[1])
 
 
+def through_every_tier(rank):
+    """The first sequence from an earlier spill, cold, cached, spilled by this group, and as an identity edit."""
+    if rank.control.rank:
+        with contextlib.suppress(GroupError):
+            rank.serve(print)
+        return None
+    engine, tokens, salt = rank.engine, SEQUENCES[0], secrets.token_hex()
+    found = {"earlier": scored(engine, tokens, salt="earlier")}
+    found |= {tier: scored(engine, tokens, salt=salt) for tier in ("cold", "cached")}
+    flush(engine)
+    scored(engine, [7] * 250)
+    found["spilled"] = scored(engine, tokens, salt=salt)
+    kv = load(attended(engine, rank.editor.retrieve, Prefix(salt, tokens, 0), 0))["kv"][:, :, :139].contiguous()
+    body = save({"kv": kv, "tokens": torch.tensor(tokens[:139])})
+    attended(engine, rank.editor.store, Prefix(f"{salt} edited", [], 139), body, 0)
+    found["edited"] = scored(engine, tokens, salt=f"{salt} edited", base=139)
+    rank.control.close("Done.")
+    return found
+
+
 if __name__ == "__main__":
     folder, number, size = Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     store, results = dist.FileStore(str(folder / "store"), size), {}
@@ -68,7 +93,8 @@ if __name__ == "__main__":
     for case, options in json.loads((folder / "cases.json").read_text()).items():
         device = f"cuda:{number % torch.cuda.device_count()}" if options.get("device") == "cuda" else "cpu"
         seat = Seat(dist.PrefixStore(case, store), number, size, device=device, cores=2)
-        results[case] = score_all(Rank.load(seat, Options(**limits | options)))
+        rank = Rank.load(seat, Options(**limits | options))
+        results[case] = through_every_tier(rank) if "spill_dir" in options else score_all(rank)
         if dist.is_initialized():
             dist.destroy_process_group()
     if number == 0:

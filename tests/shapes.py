@@ -2,8 +2,10 @@
 
 import torch
 
-from latentserve.workers.model.architecture import parse
-from latentserve.workers.model.weights import tensor_shapes
+from latentserve.kernels import fp8
+from latentserve.workers.collectives import Collectives
+from latentserve.workers.model.families import parse
+from latentserve.workers.model.shards import parts
 
 MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 MLA |= {"max_position_embeddings": 163840, "dtype": "bfloat16"}
@@ -24,6 +26,18 @@ V3 = V2 | {
     "n_shared_experts": 1, "num_experts_per_tok": 8, "topk_method": "noaux_tc", "topk_group": 4,
     "routed_scaling_factor": 2.5, "norm_topk_prob": True,
 }  # fmt: skip
+FP8 = {
+    "quantization_config": {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "weight_block_size": [128, 128],
+        "activation_scheme": "dynamic",
+    }
+}
+QWEN3 = {
+    "model_type": "qwen3", "vocab_size": 151936, "num_hidden_layers": 36, "hidden_size": 4096, "head_dim": 128,
+    "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 40960,
+}  # fmt: skip
 DEMO = {
     "model_type": "deepseek_v3", "vocab_size": 49152, "num_hidden_layers": 30, "first_k_dense_replace": 30,
     "hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 9,
@@ -32,20 +46,31 @@ DEMO = {
 }  # fmt: skip
 
 
+class OneOfMany(Collectives):
+    """A rank whose group is not there."""
+
+    def gather(self, x):
+        return x.expand(self.size, *x.shape)
+
+
 class RandomWeights:
     """A checkpoint that makes each slice up, on the device, as it is asked for."""
 
     def __init__(self, config, device):
         self.model, self.device = parse(config), device
-        self.shapes = tensor_shapes(self.model)
+        self.parts = parts(self.model)
 
     def read(self, name, rows=None, columns=None):
-        whole = self.shapes[name]
+        whole = self.parts[name].shape
         shape = [size if part is None else len(part) for size, part in zip(whole, (rows, columns), strict=False)]
         if len(shape) == 1:
             return torch.full(shape, float("norm" in name), device=self.device)
         spread = 1 if "embed" in name else whole[1] ** -0.5
-        return torch.empty(shape, dtype=torch.bfloat16, device=self.device).normal_(std=spread)
+        values = torch.empty(shape, dtype=torch.bfloat16, device=self.device)
+        if self.model.fp8 and "_proj" in name:
+            scales = torch.full([shape[0], fp8.blocks(shape[1])], spread / 50, device=self.device)
+            return fp8.join(values.normal_(std=50).to(torch.float8_e4m3fn), scales)
+        return values.normal_(std=spread)
 
     def fingerprint(self, thorough):
         return "random"

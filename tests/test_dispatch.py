@@ -6,12 +6,13 @@ import random
 
 import pytest
 
-from latentserve.cluster.dispatch import Dispatcher, Lane, Returned
+from latentserve.cluster.affinity import Prefixes
+from latentserve.cluster.dispatch import Dispatcher, Lane, Returned, choose
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.link import Link
 from latentserve.cluster.router import Delivery
 from latentserve.cluster.settings import Settings
-from latentserve.workers.messages import Key, Mailbox, Output, Sampling, Submit
+from latentserve.workers.messages import Key, Mailbox, Output, Prefix, Sampling, Submit
 
 LENGTH = 30
 
@@ -77,3 +78,15 @@ def test_when_no_group_returns_in_time_streams_end_with_an_error_and_new_request
     with pytest.raises(ApiError) as caught:
         link.admit()
     assert caught.value.status == 503
+
+
+def test_a_request_follows_its_prefix_until_that_group_is_overloaded_and_an_edited_one_always():
+    first, second = lanes = [Lane(100, Prefixes(4096)) for _ in range(2)]
+    prompt = list(range(200))
+    assert choose([second], Prefix("", prompt, 0)) is choose([second], Prefix("handle", [], 9)) is second
+    second.keys = set(range(3))
+    assert choose(lanes, Prefix("", [*prompt, 1, 2], 0)) is second
+    assert choose(lanes, Prefix("other salt", prompt, 0)) is first
+    second.keys = set(range(30))
+    assert choose(lanes, Prefix("", prompt, 0)) is first
+    assert choose(lanes, Prefix("handle", prompt, 9)) is second

@@ -31,6 +31,7 @@ def test_every_kernel_compiles_within_shared_memory_and_none_after_the_warm_up(c
     assert set(report) >= {"v3", "v2-lite", "demo"}
     for model, found in report.items():
         assert {name for name, _ in found["kernels"]} >= EVERYWHERE | (FOR_EXPERTS if "v" in model else set())
+        assert ("product" in {name for name, _ in found["kernels"]}) == ("fp8" in model)
         assert [kernel for kernel in found["kernels"] if kernel[1] > found["limit"]] == [], model
         assert found["late"] == [], model
 

@@ -1,5 +1,6 @@
 """Seeded random workloads against a stand-in model whose every token depends on the whole cache of its sequence."""
 
+import dataclasses
 import random
 from collections import deque
 
@@ -50,8 +51,10 @@ class Machine:
         sequence, end = chunk.sequence, chunk.start + chunk.length
         slots = [(sequence.pages[place // PAGE_SIZE], place % PAGE_SIZE) for place in range(end)]
         ids = sequence.tokens[chunk.start : end] or [self.last[sequence]]
-        others = {page for other in self.holders() - {sequence} for page in other.pages}
-        assert not others & {page for page, _ in slots[chunk.start :]}
+        # Another sequence may hold a page that is being written only to read those same tokens later in the step.
+        for place in range(chunk.start, end, 5):
+            for other in self.holders() - {sequence}:
+                assert slots[place][0] not in other.pages or other.tokens[: place + 1] == sequence.tokens[: place + 1]
         self.cache.update(zip(slots[chunk.start :], ids, strict=True))
         self.last[sequence] = next_token([self.cache[slot] for slot in slots])
         return self.last[sequence] if chunk.draws else None
@@ -111,3 +114,41 @@ def test_a_resubmitted_request_that_is_already_complete_ends_at_once():
     submit = Submit(Key("a", 0, 1), [1, 2], Sampling(0, 3), generated=[4, 5, 6])
     output = Scheduler(PagePool(4), 64, 4, 64).submit(submit)
     assert (output.position, output.tokens, output.finish) == (3, [], "length")
+
+
+@pytest.mark.parametrize("lookahead", [0, 1])
+def test_requests_that_share_fork_and_evict_prefixes_get_the_tokens_they_would_alone(lookahead):
+    reused = 0
+    for seed in range(40):
+        rng = random.Random(seed)
+        scheduler = Scheduler(PagePool(rng.randint(8, 30)), 128, rng.randint(1, 6), rng.randint(8, 90))
+        machine, wanted, histories, sequences = Machine(scheduler, lookahead), {}, [[1]], []
+        for number in range(30):
+            prompt = rng.choice(histories)[: rng.randint(1, 80)] + rng.choices(range(1, 60), k=rng.choice([0, 0, 30]))
+            submit = dataclasses.replace(request(number, prompt, rng.randint(1, 40), number), salt=rng.choice("aab"))
+            wanted[submit.key] = alone(submit, scheduler.capacity)
+            histories.append(prompt + wanted[submit.key][0])
+            scheduler.submit(submit)
+            sequences.append(scheduler.sequences[submit.key])
+            for _ in range(rng.randint(0, 20)):
+                machine.step()
+        while scheduler.sequences or machine.flying:
+            machine.step()
+        assert {key: (machine.tokens[key], machine.finish[key]) for key in wanted} == wanted
+        assert scheduler.load().cache_tokens_in_use == 0
+        reused += sum(sequence.cached > 0 for sequence in sequences)
+    assert reused > 200
+
+
+def test_the_least_recently_used_prefix_goes_first_and_a_wholly_cached_prompt_still_generates():
+    machine = Machine(scheduler := Scheduler(PagePool(8), 128, 1, 128), 0)
+
+    def cached(token):
+        scheduler.submit(submit := request(next(scheduler.numbers), [token] * 48, 1))
+        sequence = scheduler.sequences[submit.key]
+        machine.step()
+        assert machine.tokens[submit.key] == alone(submit, 128)[0]
+        return sequence.cached
+
+    assert [cached(token) for token in (1, 2, 1, 3, 4, 2)] == [0, 0, 32, 0, 0, 0]
+    assert [cached(token) for token in (4, 5, 4)] == [32, 0, 32]

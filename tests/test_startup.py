@@ -1,11 +1,12 @@
 """What cannot start says why, in one line."""
 
-import json
 import shutil
 import socket
 import subprocess
 
 import pytest
+import tiny
+import torch
 from safetensors.torch import load_file, save_file
 from servers import COMMAND, free_port
 
@@ -14,10 +15,7 @@ from latentserve.workers.messages import Options, StartupError
 
 
 def configure(**changes):
-    def damage(folder):
-        (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
-
-    return damage
+    return lambda folder: tiny.configure(folder, **changes)
 
 
 def retensor(change):
@@ -28,6 +26,7 @@ def cut_short(folder):
     (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-100])
 
 
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
 DAMAGE = {
     "cut short": cut_short,
     "no .safetensors files": lambda folder: (folder / "model.safetensors").unlink(),
@@ -35,6 +34,12 @@ DAMAGE = {
     "not valid JSON": lambda folder: (folder / "config.json").write_text("{"),
     "'gpt2' is not supported": configure(model_type="gpt2"),
     "'awq' is not supported": configure(quantization_config={"quant_method": "awq"}),
+    "V3.2's sparse attention": configure(model_type="deepseek_v32"),
+    "blocks of 128 by 128": configure(quantization_config={"quant_method": "fp8"}),
+    "rotary scaling 'dynamic'": configure(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}),
+    "Git LFS pointer": lambda folder: (folder / "model.safetensors").write_text(POINTER),
+    "GGUF is not supported": lambda folder: (folder / "config.json").rename(folder / "model.gguf"),
+    "stored as F8_E4M3": retensor(lambda all: {k: v.to(torch.float8_e4m3fn) for k, v in all.items()}),
     r"has the shape .*config.json implies": configure(kv_lora_rank=48),
     "config.json is not valid": configure(num_experts_per_tok=99),
     "lacks 1 .* model.norm.weight": retensor(lambda all: {k: v for k, v in all.items() if k != "model.norm.weight"}),

@@ -1,7 +1,12 @@
 """Small seeded checkpoints in the published layouts, written and scored by transformers."""
 
+import json
+from pathlib import Path
+
 import torch
 import transformers
+from published import publish
+from shapes import FP8
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCABULARY = 300  # 3 special tokens, 256 bytes, and some rows that the tokenizer does not have.
@@ -13,6 +18,10 @@ YARN = {
     "rope_type": "yarn", "rope_theta": 10000.0, "factor": 40.0, "original_max_position_embeddings": 64,
     "mscale": 1.0, "mscale_all_dim": 0.707, "beta_fast": 32.0, "beta_slow": 1.0,
 }  # fmt: skip
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 64}
+LONGROPE = dict.fromkeys(["short_factor", "long_factor"], [1.0, 1.5, 4.0, 9.0])  # noqa: RUF024
+LONGROPE |= {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 2560}
 COMMON = {
     "vocab_size": VOCABULARY, "hidden_size": 80, "intermediate_size": 104, "num_hidden_layers": 3,
     "num_attention_heads": 5, "num_key_value_heads": 5, "kv_lora_rank": 40, "qk_nope_head_dim": 24,
@@ -40,6 +49,31 @@ CONFIGS = {
         | {"rope_parameters": YARN},
     ),
     "v2-lite": ("DeepseekV2Config", {"q_lora_rank": None, "topk_method": "greedy", "rope_parameters": YARN}),
+    "kimi": ("DeepseekV3Config", {"q_lora_rank": 36, "n_group": 1, "topk_group": 1, "rope_parameters": YARN}),
+    "glm": ("Glm4MoeLiteConfig", {"q_lora_rank": 36, "n_group": 1, "topk_group": 1}),
+    "minicpm3": (
+        "MiniCPM3Config",
+        {"q_lora_rank": 36, "scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 20, "rope_parameters": LONGROPE},
+    ),
+    "youtu": ("YoutuConfig", {"q_lora_rank": 36}),
+    # Two groups on three ranks repeat; three on two split unevenly.
+    "llama": ("LlamaConfig", {"num_attention_heads": 4, "num_key_value_heads": 2, "rope_parameters": LLAMA3}),
+    "mistral": ("MistralConfig", {"num_key_value_heads": 1, "sliding_window": 41}),
+    "qwen2": ("Qwen2Config", {"num_attention_heads": 4, "num_key_value_heads": 4}),
+    "qwen3": ("Qwen3Config", {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 12}),
+    # Last blocks are ragged, and on three ranks the experts are dealt out whole.
+    "v3-fp8": (
+        "DeepseekV3Config",
+        {"hidden_size": 200, "intermediate_size": 384, "moe_intermediate_size": 300, "q_lora_rank": 136}
+        | {"kv_lora_rank": 144, "v_head_dim": 64, "n_group": 4, "topk_group": 2, "rope_parameters": YARN},
+    ),
+    "qwen3-fp8": ("Qwen3Config", {"hidden_size": 200, "head_dim": 32, "num_attention_heads": 10}),
+}
+# These are written as their makers publish them, with these changes to config.json.
+PUBLISHED = {
+    "kimi": {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}},
+    "v3-fp8": FP8,
+    "qwen3-fp8": FP8,
 }
 
 
@@ -70,12 +104,19 @@ def byte_tokenizer(template=TEMPLATE):
 
 
 def write(name, folder, **changes):
-    random_model(name, **changes).save_pretrained(folder)
+    random_model(name, **changes).save_pretrained(folder / "plain" if name in PUBLISHED else folder)
+    if name in PUBLISHED:
+        publish(folder / "plain", folder, PUBLISHED[name], keep_source=False)
     byte_tokenizer().save_pretrained(folder)
     return folder
 
 
+def configure(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
 def oracle(folder, dtype=torch.float32):
+    folder = folder / "plain" if Path(folder, "plain").exists() else folder
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
 
 
@@ -85,3 +126,9 @@ def greedy(model, prompt, count):
         for _ in range(count):
             tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
     return tokens[len(prompt) :]
+
+
+def fill_cache(cache, number, attention, rows):
+    """Give transformers one layer's rows [tokens, latent + rope]. It keeps the rotary pairs as two halves."""
+    latent, key = rows[None, None].tensor_split([attention.kv_lora_rank], dim=3)
+    cache.update(latent, torch.cat([key[..., 0::2], key[..., 1::2]], dim=3), number)

@@ -9,12 +9,23 @@ import logging
 import os
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 import psutil
 import ray
 
-from latentserve.workers.messages import Clear, Command, Mailbox, ModelFacts, Options, RankStatus, Report, StartupError
+from latentserve.workers.messages import (
+    Clear,
+    Command,
+    Mailbox,
+    ModelFacts,
+    Options,
+    RankStatus,
+    Refusal,
+    Report,
+    StartupError,
+)
 
 HEARTBEAT = 1.0  # The longest that `watch` stays silent, in seconds.
 log = logging.getLogger(__name__)
@@ -25,14 +36,27 @@ class Superseded(Exception):
 
 
 def prepare(options: Options, weights: bool) -> ModelFacts:
-    """Bring the model to this machine and check it. Only ranks need the `weights`."""
+    """Bring all but a model's weights to this machine. With `weights`, check those of a folder too."""
+    from latentserve.workers.checkpoint.describe import describe
     from latentserve.workers.checkpoint.locate import locate
-    from latentserve.workers.checkpoint.reader import Checkpoint, describe
+    from latentserve.workers.checkpoint.reader import Checkpoint
 
-    folder = locate(options.model, weights)
-    if weights:
+    facts = describe(folder := locate(options, weights=False), options)
+    if weights and not facts.commit:
         Checkpoint(folder)
-    return describe(folder, options.max_context)
+    return facts
+
+
+def plan(options: Options, memory: float, bandwidth: float) -> tuple[dict[str, str], str | None]:
+    """See `capacity.report`."""
+    from latentserve.workers.capacity import report
+    from latentserve.workers.checkpoint.locate import locate
+    from latentserve.workers.checkpoint.reader import read_json
+    from latentserve.workers.model.families import parse
+
+    given = Path(options.model or "").expanduser()
+    config = given if given.suffix == ".json" else locate(options, weights=False) / "config.json"
+    return report(parse(read_json(config)), options, memory, bandwidth)
 
 
 class RankActor:
@@ -44,6 +68,7 @@ class RankActor:
         self.started, self.downloaded = False, 0
         self.store: Any = None
         self.engine: Any = None
+        self.editor: Any = None
         self.reports: Mailbox[Report] = Mailbox()
         self.changes: Mailbox[None] = Mailbox()
         threading.Thread(target=self._expire, daemon=True).start()
@@ -101,6 +126,13 @@ class RankActor:
         reports = await self.reports.take()
         return Report([output for report in reports for output in report.outputs], reports[-1].load)
 
+    async def edit(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the `Editor`. A refusal is returned, since Ray would log one that was raised."""
+        try:
+            return await asyncio.to_thread(getattr(self.editor, method), *arguments)
+        except Refusal as refusal:
+            return refusal
+
     def _admit(self, router: str) -> None:
         if router != self.router:
             raise Superseded
@@ -125,7 +157,7 @@ class RankActor:
                 groups,
             )
             rank = Rank.load(seat, options, self._update)
-            self.engine = rank.engine
+            self.engine, self.editor = rank.engine, rank.editor
             self._update(stage="ready", facts=rank.facts)
             rank.serve(lambda report: self._later(lambda: self.reports.put([report])))
         except StartupError as error:

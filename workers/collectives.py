@@ -39,6 +39,10 @@ class Collectives:
         """Like `all_gather`, for rank 0 alone."""
         return x[None]
 
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Rank 0's. It may reuse `x`."""
+        return self.all_gather(x)[0]
+
 
 class Distributed(Collectives):
     def __init__(self, store: dist.Store, rank: int, size: int, backend: str, deadline: float) -> None:
@@ -59,6 +63,10 @@ class Distributed(Collectives):
         out = None if self.rank else x.new_empty(self.size, *x.shape)
         dist.gather(x.contiguous(), None if out is None else list(out), dst=0)
         return out
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        dist.broadcast(x, src=0)
+        return x
 
 
 class SharedMemory(Collectives):

@@ -22,7 +22,9 @@ from latentserve.workers.sampling import Draw, sample
 from latentserve.workers.scheduler import Plan, Scheduler
 from latentserve.workers.scores import Scores, fill_in
 from latentserve.workers.sequence import Chunk, Sequence
+from latentserve.workers.spill import Spill
 from latentserve.workers.steering import Steering, steer
+from latentserve.workers.transfers import Transfers
 
 OTHER_WEIGHTS = "The model's weights changed while this reply was being written."
 
@@ -52,6 +54,7 @@ class Engine:
         runner: Runner,
         control: Control,
         grammars: Grammars | None,
+        spill: Spill | None,
         weights: str,
         overlap: bool,
     ) -> None:
@@ -59,7 +62,8 @@ class Engine:
         self.scheduler, self.runner, self.control, self.overlap = scheduler, runner, control, overlap
         self.weights = weights
         self.inbox: SimpleQueue[list[Command]] = SimpleQueue()
-        self.intake = Intake(grammars, wake=lambda: self.inbox.put([]))
+        self.transfers = Transfers(scheduler.pool, runner.cache, control, spill, wake=lambda: self.inbox.put([]))
+        self.intake = Intake(grammars, self.transfers)
         self.notes: WeakKeyDictionary[Sequence, Notes] = WeakKeyDictionary()
         self.flying: Step | None = None
         self.turn_began: float | None = None  # None while it waits for commands.
@@ -69,6 +73,7 @@ class Engine:
             send(Report(self.turn(), self.scheduler.load()))
 
     def turn(self) -> list[Output]:
+        self.transfers.attend()  # After the last report has gone, so that no token waits for the spill.
         self.turn_began = None
         commands = [] if self.busy else self.inbox.get()
         self.turn_began = time.monotonic()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from latentserve.kernels.transfer import upload
 from latentserve.kernels.types import NO_SLOT, Capacity, PageTable
+from latentserve.workers.cache import Cache
 from latentserve.workers.layout import Layout
 from latentserve.workers.model.batch import Batch
 from latentserve.workers.model.decoder import Decoder
@@ -16,7 +17,7 @@ SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512)
 
 
 class Graphs:
-    def __init__(self, decoder: Decoder, cache: Tensor, max_sequences: int) -> None:
+    def __init__(self, decoder: Decoder, cache: Cache, max_sequences: int) -> None:
         self.decoder, self.cache, self.device = decoder, cache, cache.device
         largest = min(max_sequences, SIZES[-1])
         self.sizes = [*(size for size in SIZES if size < largest), largest]
@@ -42,19 +43,19 @@ class Graphs:
 
     def _batch(self, size: int) -> Batch:
         capacity = Capacity(size, size * pages_for(self.decoder.context))
-        attention = self.decoder.kernels.attention(self.decoder.attention_shape, capacity)
+        attention = self.cache.attention(capacity)
         return Batch(self.places[0, :size], self.places[1, :size], None, attention, size, [])
 
     def _load(self, layout: Layout, size: int) -> None:
         """Padding writes nowhere. It reads the first row of page 0, and nobody reads what comes of that."""
         places = torch.tensor([[0], [NO_SLOT]], dtype=torch.int32).repeat(1, self.places.shape[1])
-        places[0, : layout.tokens], places[1, : layout.tokens] = layout.positions, layout.slots
+        places[0, : layout.tokens], places[1, : layout.tokens] = layout.positions, self.cache.local(layout.slots)
         self.places.copy_(upload(places, self.device))
         if self.decoder.attention_shape.heads:
             self.batches[size].attention.plan(padded(layout.table, size), causal=True)
 
     def _forward(self, size: int) -> None:
-        logits = self.decoder(self.ids[:size], self.batches[size], self.cache)
+        logits = self.decoder(self.ids[:size], self.batches[size], self.cache.rows)
         if logits is not None:
             self.logits[:size] = logits
 

@@ -1,27 +1,27 @@
-"""Gets requests ready in other threads, so that one with a grammar to compile stalls no stream."""
+"""Gets requests ready in other threads, so that one with a grammar to compile or pages to read stalls no stream."""
 
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from latentserve.workers.grammars import Grammars
 from latentserve.workers.messages import Key, Submit
+from latentserve.workers.pages import Chain
 from latentserve.workers.steering import Steering
+from latentserve.workers.transfers import Transfers
 
 THREADS = 4
 
 
 class Intake:
-    def __init__(self, grammars: Grammars | None, wake: Callable[[], None]) -> None:
-        """`wake` is called, from another thread, when a request has become ready."""
-        self.grammars, self.wake = grammars, wake
+    def __init__(self, grammars: Grammars | None, transfers: Transfers) -> None:
+        self.grammars, self.transfers = grammars, transfers
         self.threads = ThreadPoolExecutor(THREADS, "intake")
         self.pending: dict[Key, tuple[Submit, Future[Steering | None]]] = {}
 
     def add(self, submit: Submit) -> None:
         future: Future[Steering | None] = Future()
-        if Steering.needed(submit.sampling):
+        if self.transfers.spill or Steering.needed(submit.sampling):
             future = self.threads.submit(self._prepare, submit)
-            future.add_done_callback(lambda _: self.wake())
+            future.add_done_callback(lambda _: self.transfers.wake())
         else:
             future.set_result(None)
         self.pending[submit.key] = submit, future
@@ -34,5 +34,8 @@ class Intake:
         return [self.pending.pop(key) for key, (_, future) in list(self.pending.items()) if future.done()]
 
     def _prepare(self, submit: Submit) -> Steering | None:
-        grammar = submit.sampling.grammar
+        tokens, grammar = submit.prompt + submit.generated, submit.sampling.grammar
+        self.transfers.restore(Chain(submit.salt, tokens), len(tokens), submit.base)
+        if not Steering.needed(submit.sampling):
+            return None
         return Steering(submit, self.grammars.matcher(grammar) if grammar and self.grammars else None)

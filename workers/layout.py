@@ -19,6 +19,8 @@ class Operation(IntEnum):
     """Done to pages, in order, before a step's tokens are computed."""
 
     COPY = 0
+    EXPORT = 1  # To rank 0; it has no target.
+    IMPORT = 2  # From rank 0; it has no source.
 
 
 class Span(NamedTuple):

@@ -19,9 +19,9 @@ GPU_MARGIN = 0.05  # Of a GPU's memory, for the graphs and for what the allocato
 
 
 def cache_pages(decoder: Decoder, options: Options, neighbours: int) -> int:
-    """`neighbours` counts the ranks that share this one's memory, itself included."""
+    """On this rank. `neighbours` counts the ranks that share this one's memory, itself included."""
     model, on_gpu = decoder.model, decoder.kernels.device.type == "cuda"
-    page_bytes = model.layers * PAGE_SIZE * (model.latent + model.rope) * decoder.kernels.dtype.itemsize
+    page_bytes = model.layers * PAGE_SIZE * max(1, decoder.attention_shape.width) * decoder.kernels.dtype.itemsize
     room = (free_gpu_memory(decoder, options) if on_gpu else free_host_memory()) // neighbours // page_bytes
     if room < 1:
         raise StartupError(f"The weights and one step leave no memory for a cache; {LESS_PER_STEP}.")
@@ -29,9 +29,10 @@ def cache_pages(decoder: Decoder, options: Options, neighbours: int) -> int:
         return (
             room if on_gpu else max(1, min(int(room * HOST_SHARE), options.max_num_seqs * pages_for(decoder.context)))
         )
-    if pages_for(options.cache_tokens) > room:
-        raise StartupError(f"Free memory holds {room * PAGE_SIZE:,} tokens of cache; lower --cache-tokens.")
-    return pages_for(options.cache_tokens)
+    ways = decoder.ranks.size if options.shard_cache else 1
+    if (pages := -(-pages_for(options.cache_tokens) // ways)) > room:
+        raise StartupError(f"Free memory holds {room * ways * PAGE_SIZE:,} tokens of cache; lower --cache-tokens.")
+    return pages
 
 
 def free_gpu_memory(decoder: Decoder, options: Options) -> int:
@@ -39,7 +40,7 @@ def free_gpu_memory(decoder: Decoder, options: Options) -> int:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     with memory_for("a step", LESS_PER_STEP):
-        warm_up(Runner(decoder, pages=1), options.max_num_seqs, options.step_tokens)
+        warm_up(Runner(decoder, 1, options.shard_cache), options.max_num_seqs, options.step_tokens)
     torch.cuda.synchronize()
     free, total = torch.cuda.mem_get_info()
     free -= torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()

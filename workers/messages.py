@@ -15,6 +15,10 @@ class StartupError(Exception):
     """The server cannot start. The message is one line that names the cause and the way out."""
 
 
+class Refusal(Exception):
+    """A call on the cache that changed nothing. Its arguments are the reason and a `Finish`."""
+
+
 @dataclass(frozen=True, slots=True)
 class Options:
     """How a group runs. The fields are the flags of the same names; `model` is None for the demo."""
@@ -29,6 +33,12 @@ class Options:
     tensor_parallel: int = 1
     device: str = "cpu"
     step_timeout: float = 120.0
+    revision: str | None = None
+    hf_token: str | None = field(default=None, repr=False, compare=False)
+    trust_remote_code: bool = False
+    shard_cache: bool = False
+    spill_dir: str | None = None
+    spill_gb: float = 50.0
 
     @property
     def step_tokens(self) -> int:
@@ -39,7 +49,8 @@ class Options:
 class ModelFacts:
     """What the ingress needs to know of a checkpoint."""
 
-    folder: str
+    folder: str  # Of its tokenizer.
+    commit: str | None  # On the hub.
     vocabulary: int
     context: int
     end_tokens: tuple[int, ...]
@@ -100,6 +111,14 @@ class Submit:
     salt: str = ""  # Requests share cached prefixes only under the same salt.
     base: int = 0  # How many of the prompt's tokens have edited rows under that salt, which no step can compute.
     weights: str = ""  # The fingerprint of those that `generated` came from.
+
+
+class Prefix(NamedTuple):
+    """Names some rows of the cache. `salt` and `base` are as in `Submit`."""
+
+    salt: str
+    tokens: list[int]
+    base: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,6 +25,10 @@ class Chain:
             self.links.append(self._link(len(self.links) - 1, len(self.links) * PAGE_SIZE))
         return self.links[first + 1 : end + 1]
 
+    def covering(self, length: int) -> list[bytes]:
+        """Of every page of the first `length` tokens, the last being ragged if they end inside it."""
+        return self.names(0, length // PAGE_SIZE) + [self.ragged(length)] * bool(length % PAGE_SIZE)
+
     def ragged(self, length: int) -> bytes:
         """The name of the page in which the first `length` tokens end, short of its last row."""
         self.names(0, length // PAGE_SIZE)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NoReturn
 
 import torch
@@ -11,20 +12,25 @@ from latentserve.kernels.choose import choose
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import KernelsUnavailable
+from latentserve.workers.capacity import check_fit, check_layout, dtype_name
+from latentserve.workers.checkpoint.describe import describe
 from latentserve.workers.checkpoint.locate import locate
-from latentserve.workers.checkpoint.reader import Checkpoint, describe, read_json
+from latentserve.workers.checkpoint.reader import Checkpoint, read_json
 from latentserve.workers.collectives import connect, poll, time_all_reduce
 from latentserve.workers.control import Control
+from latentserve.workers.editing import Editor
 from latentserve.workers.engine import Engine
 from latentserve.workers.grammars import Grammars
-from latentserve.workers.memory import cache_pages, memory_for
+from latentserve.workers.memory import cache_pages, free_host_memory, memory_for
 from latentserve.workers.messages import EngineFacts, Options, Report, StartupError
-from latentserve.workers.model.architecture import Architecture, parse
+from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.decoder import Decoder
-from latentserve.workers.model.weights import Source, Weights
+from latentserve.workers.model.families import parse
+from latentserve.workers.model.weights import Source
 from latentserve.workers.pages import PAGE_SIZE, PagePool
 from latentserve.workers.runner import Runner
 from latentserve.workers.scheduler import Scheduler
+from latentserve.workers.spill import Spill
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,37 +62,53 @@ class Rank:
         """`fetch` is called once the ranks have shown that they can reach each other."""
         store, rank, size = seat.store, seat.rank, seat.size
         tell(stage="connecting")
+        check_layout(model, options, size)
         kernels = open_kernels(seat, options, model)
         self.control = Control(store, rank, size, seat.host, seat.deadline)
         ranks, device = connect(store, rank, size, kernels, seat.deadline), kernels.device
+        on_gpu = device.type == "cuda"
+        memory = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else seat.host
+        free = torch.cuda.mem_get_info(device)[0] if on_gpu else free_host_memory()  # Before any neighbour loads.
+        sharing = poll(store, "memory", rank, size, memory).count(memory)
+        check_fit(model, options, rank, size, free / sharing)
         tell(stage="downloading", collectives=ranks.name, all_reduce_ms=time_all_reduce(ranks, device) * (size > 1))
         source, context = fetch(), model.context_under(options.max_context)
         tell(stage="loading")
-        weights = "" if rank else source.fingerprint(thorough=False)
+        weights = "" if rank else source.fingerprint(thorough=bool(options.spill_dir))
         with memory_for("the weights", "raise --tensor-parallel"):
-            decoder = Decoder(model, Weights(source, kernels), ranks, context, lambda share: tell(loaded=share))
+            decoder = Decoder(model, source, kernels, ranks, context, lambda share: tell(loaded=share))
         if isinstance(kernels, CpuKernels):
             torch.set_num_threads(1)  # From here torch's threads would only compete with the kernels' own.
 
         poll(store, "loaded", rank, size, "yes")  # Free memory means little while a neighbour is still loading.
         tell(stage="warming")
-        memory = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else seat.host
-        sharing = poll(store, "memory", rank, size, memory).count(memory) * (seat.groups if device.type == "cpu" else 1)
-        pages = min(map(int, poll(store, "pages", rank, size, cache_pages(decoder, options, sharing))))
+        room = cache_pages(decoder, options, sharing if on_gpu else sharing * seat.groups)
+        pages = min(map(int, poll(store, "pages", rank, size, room)))
         with memory_for("the cache and the decode graphs", "lower --cache-tokens or --max-num-seqs"):
-            self.runner = Runner(decoder, pages)
+            self.runner = Runner(decoder, pages, options.shard_cache)
             self.runner.capture(options.max_num_seqs)
-        scheduler = Scheduler(PagePool(pages), context, options.max_num_seqs, options.step_tokens)
-        dtype = str(kernels.dtype).removeprefix("torch.")
-        self.facts = EngineFacts(kernels.name, dtype, pages * PAGE_SIZE, scheduler.capacity, weights)
-        self.engine = Engine(scheduler, self.runner, self.control, grammars, weights, overlap=device.type == "cuda")
+        cache, spill = self.runner.cache, None
+        if options.spill_dir and not rank:
+            spill = Spill(
+                Path(options.spill_dir).expanduser(),
+                int(options.spill_gb * 1e9),
+                weights,
+                cache.page_shape,
+                kernels.dtype,
+            )
+        scheduler = Scheduler(PagePool(cache.pages), context, options.max_num_seqs, options.step_tokens, model.window)
+        self.facts = EngineFacts(
+            kernels.name, dtype_name(model, options), cache.pages * PAGE_SIZE, scheduler.capacity, weights
+        )
+        self.engine = Engine(scheduler, self.runner, self.control, grammars, spill, weights, overlap=on_gpu)
+        self.editor = Editor(model, self.engine.transfers, scheduler.capacity)
 
     @classmethod
     def load(cls, seat: Seat, options: Options, tell: Tell = ignore) -> "Rank":
-        folder = locate(options.model, weights=False)
-        grammars = None if seat.rank else Grammars(describe(folder, options.max_context))
+        folder = locate(options, weights=False)
+        grammars = None if seat.rank else Grammars(describe(folder, options))
         model = parse(read_json(folder / "config.json"))
-        return cls(seat, options, model, lambda: Checkpoint(locate(options.model)), tell, grammars)
+        return cls(seat, options, model, lambda: Checkpoint(locate(options)), tell, grammars)
 
     def serve(self, send: Callable[[Report], None]) -> NoReturn:
         """Lead or follow until something fails, and then tell the other ranks why."""
@@ -107,10 +129,7 @@ def open_kernels(seat: Seat, options: Options, model: Architecture) -> Kernels:
         torch.cuda.set_device(device)
     neighbours = poll(seat.store, "host", seat.rank, seat.size, seat.host).count(seat.host)
     torch.set_num_threads(threads := max(1, seat.cores // (neighbours * seat.groups)))
-    dtype = options.dtype
-    if dtype == "auto":
-        dtype = "float32" if model.stored_dtype == "float32" else "bfloat16"
     try:
-        return choose(options.kernels, device, getattr(torch, dtype), threads)
+        return choose(options.kernels, device, getattr(torch, dtype_name(model, options)), threads)
     except KernelsUnavailable as error:
         raise StartupError(f"{error} Leave out --kernels to use what works here.") from error

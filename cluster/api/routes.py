@@ -10,6 +10,7 @@ from pydantic import Field
 from starlette.exceptions import HTTPException
 
 from latentserve.cluster.api.access import KeyCheck
+from latentserve.cluster.api.cache import cache_routes
 from latentserve.cluster.api.chat import chat
 from latentserve.cluster.api.completions import CompletionRequest, complete
 from latentserve.cluster.api.prompting import ChatRequest
@@ -80,6 +81,7 @@ def create_api(generator: Generator) -> FastAPI:
             raise ApiError(reason, "groups")
         return await cluster()
 
+    api.include_router(cache_routes(generator))
     return api
 
 

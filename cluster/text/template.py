@@ -1,5 +1,6 @@
 """From messages to a prompt. Templates differ in what they take, so each is asked once, by rendering samples."""
 
+import functools
 import inspect
 import itertools
 import json
@@ -29,10 +30,15 @@ def said(role: str, content: str | None = "text", **more: Any) -> Json:
 
 class Template:
     def __init__(self, tokenizer: Tokenizer, source: str | None = None, force_think: bool = False) -> None:
-        own = tokenizer.wrapped.chat_template
-        own = own.get("tool_use") or own.get("default") if isinstance(own, dict) else own
-        self.apply, self.source, self.force_think = tokenizer.wrapped.apply_chat_template, source or own, force_think
-        self.reserved = {"messages", "self", "conversations", *inspect.signature(self.apply).parameters}
+        # Not apply_chat_template: it drops a null content, which is how DeepSeek's templates know a call.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        own = source or tokenizer.wrapped.chat_template
+        named = own if isinstance(own, dict) else {"default": own}
+        self.source = named.get("tool_use") or named.get("default")
+        self.without_tools, self.force_think = named.get("default") or self.source, force_think
+        self.apply = functools.partial(render_jinja_template, **tokenizer.wrapped.special_tokens_map)
+        self.reserved = {"messages", "self", *inspect.signature(render_jinja_template).parameters}
         if source and not self._sample(said("user", MARK)).count(MARK):
             raise StartupError("The template of --chat-template fails, or leaves out a user's message.")
         native = formats.detect(self.source or "")
@@ -127,8 +133,9 @@ class Template:
     def _render(
         self, messages: list[Json], tools: list[Json] | None, resume: bool, prompt: bool, /, **options: Any
     ) -> str:
-        settings = {"continue_final_message": resume, "add_generation_prompt": prompt, "chat_template": self.source}
-        return str(self.apply(messages, tools=tools, tokenize=False, **settings, **options))
+        source = self.source if tools or any("tool_calls" in message for message in messages) else self.without_tools
+        settings = {"continue_final_message": resume, "add_generation_prompt": prompt, "chat_template": source}
+        return str(self.apply([messages], tools=tools, **settings, **options)[0][0])
 
 
 def shaped(call: Json, name: str, as_string: bool) -> Json:

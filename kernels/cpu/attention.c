@@ -6,14 +6,14 @@
 #define PANELS 4   // Panels of query rows that share one widened block of keys.
 #define LOW -1e30f // Stands in for -inf as a running maximum, so that differences stay numbers.
 
-// A cache row is [groups][width]. A group's key starts its row, and its value starts at `value_offset`.
+// A cache row is [groups][width]. A group's value starts its row, and its key ends it.
 // The query comes in two parts, which together are as wide as the key.
 typedef struct { const float *data; i64 token_stride, head_stride, width; } Part;
 typedef struct { i64 sequence, group, first, rows; } Rows;
 typedef struct {
     Part parts[2];
     const char *cache;
-    i64 bf16, page_size, groups, width, value_offset, value_width, heads, causal;
+    i64 bf16, page_size, groups, width, value_width, heads, causal, window;
     const int32_t *query_starts, *lengths, *page_starts, *pages;
     float scale;
     const Rows *work;
@@ -33,18 +33,21 @@ static void widen(const Job *job, Rows rows, i64 first, i64 count, float *restri
     }
 }
 
-// Fold one block of keys into one panel of queries. A lane sees the block's first `visible` keys.
+// Fold one block of keys into one panel of queries. A lane sees a window of the block's first `visible` keys.
 static void absorb(const Job *job, const float *query, const float *keys, i64 count, const ivec visible[2],
                    vec peak[2], vec mass[2], vec (*values)[2]) {
     vec scores[KEYS][2], shrink[2];
     const float *x[TILE];
+    i64 depth = job->parts[0].width + job->parts[1].width;
     for (i64 key = 0; key < count; key += TILE) {
         vec sums[TILE][2] = {0};
-        for (int row = 0; row < TILE; row++) x[row] = keys + MIN(key + row, count - 1) * job->width;
-        tile(TILE, 0, x, 1, query, job->parts[0].width + job->parts[1].width, sums);
+        for (int row = 0; row < TILE; row++) x[row] = keys + MIN(key + row + 1, count) * job->width - depth;
+        tile(TILE, 0, x, 1, query, depth, sums);
         for (int row = 0; row < TILE; row++)
-            for (int half = 0; half < 2; half++)
-                scores[key + row][half] = choose((int)(key + row) < visible[half], sums[row][half], splat(-INFINITY));
+            for (int half = 0; half < 2; half++) {
+                uvec age = (uvec)(visible[half] - (int)(key + row + 1));  // A key from the future wraps round.
+                scores[key + row][half] = choose(age < (uint32_t)job->window, sums[row][half], splat(-INFINITY));
+            }
     }
     for (int half = 0; half < 2; half++) {
         vec top = peak[half];
@@ -57,7 +60,7 @@ static void absorb(const Job *job, const float *query, const float *keys, i64 co
     for (i64 column = 0; column < job->value_width; column += TILE) {
         vec sums[TILE][2];
         for (int row = 0; row < TILE; row++) {
-            x[row] = keys + job->value_offset + MIN(column + row, job->value_width - 1);
+            x[row] = keys + MIN(column + row, job->value_width - 1);
             for (int half = 0; half < 2; half++) sums[row][half] = values[column + row][half] * shrink[half];
         }
         tile(TILE, 0, x, job->width, scores, count, sums);
@@ -125,9 +128,9 @@ static void merge(const Job *job, float *out, float *lse) {
 
 void attend(Pool *pool, const float *first, i64 first_token, i64 first_head, i64 first_width,
             const float *second, i64 second_token, i64 second_head, i64 second_width, i64 heads,
-            const char *cache, i64 bf16, i64 page_size, i64 groups, i64 width, i64 value_offset, i64 value_width,
+            const char *cache, i64 bf16, i64 page_size, i64 groups, i64 width, i64 value_width,
             i64 sequences, const int32_t *query_starts, const int32_t *lengths, const int32_t *page_starts,
-            const int32_t *pages, i64 causal, double scale, float *out, float *lse) {
+            const int32_t *pages, i64 causal, i64 window, double scale, float *out, float *lse) {
     i64 total = query_starts[sequences] * heads, count = 0, longest = 0;
     Rows *work = malloc((sequences * groups + total / (PANELS * PANEL) + 1) * sizeof(Rows));
     for (i64 s = 0; s < sequences; s++) {
@@ -141,7 +144,7 @@ void attend(Pool *pool, const float *first, i64 first_token, i64 first_head, i64
     i64 splits = MAX(1, MIN(4 * (pool_threads(pool) - 1) / MAX(1, count), longest / (2 * KEYS)));
     float *partial = splits > 1 ? malloc(splits * total * (value_width + 1) * sizeof(float)) : NULL;
     Job job = {{{first, first_token, first_head, first_width}, {second, second_token, second_head, second_width}},
-               cache, bf16, page_size, groups, width, value_offset, value_width, heads, causal,
+               cache, bf16, page_size, groups, width, value_width, heads, causal, window,
                query_starts, lengths, page_starts, pages, scale, work, splits, total,
                partial ? partial + splits * total : out, partial ? partial : lse};
     pool_run(pool, attend_task, &job, count * splits);

@@ -10,9 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from latentserve.kernels import fp8
 from latentserve.kernels.cpu import build
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import Attention, AttentionShape, Capacity, Matrices, PageTable
+
+FP8 = 2  # As in vector.h, where float32 is 0 and bf16 is 1.
+PANELS_AT_ONCE = 64  # Bounds the copies that packing makes.
 
 
 class CpuKernels(Kernels):
@@ -27,16 +31,15 @@ class CpuKernels(Kernels):
         weakref.finalize(self, self.native.pool_close, self.pool).atexit = False
         self.scratch = torch.empty(0)
 
-    def pack(self, matrices: Iterable[Tensor], count: int, outputs: int, inputs: int) -> Matrices:
+    def pack(self, matrices: Iterable[Tensor], count: int, outputs: int, inputs: int, is_fp8: bool = False) -> Matrices:
         width = self.native.panel_width()
-        panels = -(-outputs // width)
-        # A bf16 panel keeps each even column beside its odd one; a float32 panel has all the even ones first.
-        pairs, order = ((width // 2, 2), (0, 3, 1, 2)) if self.bf16 else ((2, width // 2), (0, 3, 2, 1))
-        data = huge_empty((count, panels, inputs, *pairs), self.dtype)
-        for target, matrix in zip(data, matrices, strict=True):
-            padded = F.pad(matrix, (0, 0, 0, -outputs % width)) if outputs % width else matrix
-            target.copy_(padded.reshape(panels, width // 2, 2, inputs).permute(order))
-        return Matrices(data, count, outputs, inputs)
+        shape = (fp8.blocks(inputs), fp8.BLOCK + 4, width) if is_fp8 else (inputs, width)
+        data = huge_empty((count, -(-outputs // width), *shape), torch.uint8 if is_fp8 else self.dtype)
+        for stack, matrix in zip(data, matrices, strict=True):
+            for panels, rows in zip(stack.split(PANELS_AT_ONCE), matrix.split(PANELS_AT_ONCE * width), strict=True):
+                rows = F.pad(rows, (0, 0, 0, -len(rows) % width)) if len(rows) % width else rows
+                (fill_fp8 if is_fp8 else fill)(panels, rows)
+        return Matrices(data, count, outputs, inputs, is_fp8)
 
     def linear(self, x: Tensor, weight: Matrices) -> Tensor:
         return self._multiply(x, 0, weight, torch.empty(x.shape[0], weight.outputs))
@@ -49,8 +52,8 @@ class CpuKernels(Kernels):
 
     def _multiply(self, x: Tensor, head_stride: int, weights: Matrices, out: Tensor, gated: bool = False) -> Tensor:
         self.native.linear(
-            self.pool, weights.data.data_ptr(), self.bf16, weights.count, weights.outputs, weights.inputs, gated,
-            x.data_ptr(), x.shape[0], x.stride(0), head_stride, out.data_ptr(),
+            self.pool, weights.data.data_ptr(), FP8 if weights.fp8 else self.bf16, weights.count, weights.outputs,
+            weights.inputs, gated, x.data_ptr(), x.shape[0], x.stride(0), head_stride, out.data_ptr(),
         )  # fmt: skip
         return out
 
@@ -60,9 +63,9 @@ class CpuKernels(Kernels):
         if self.scratch.numel() < needed:
             self.scratch = huge_empty((needed,), torch.float32)
         self.native.moe(
-            self.pool, gate_up.data.data_ptr(), down.data.data_ptr(), self.bf16, down.count, down.outputs, down.inputs,
-            x.data_ptr(), x.shape[0], experts.data_ptr(), weights.data_ptr(), experts.shape[1],
-            self.scratch.data_ptr(), out.data_ptr(),
+            self.pool, gate_up.data.data_ptr(), down.data.data_ptr(), FP8 if down.fp8 else self.bf16,
+            down.count, down.outputs, down.inputs, x.data_ptr(), x.shape[0], experts.data_ptr(), weights.data_ptr(),
+            experts.shape[1], self.scratch.data_ptr(), out.data_ptr(),
         )  # fmt: skip
         return out
 
@@ -78,7 +81,7 @@ class CpuKernels(Kernels):
         self,
         query_rope: Tensor,
         rows: Tensor,
-        weight: Tensor,
+        weight: Tensor | None,
         epsilon: float,
         turns: Tensor,
         slots: Tensor,
@@ -87,35 +90,22 @@ class CpuKernels(Kernels):
         tokens, heads, rope = query_rope.shape
         self.native.rotate_and_store(
             query_rope.data_ptr(), tokens, heads, query_rope.stride(0), query_rope.stride(1),
-            rows.data_ptr(), rows.stride(0), weight.shape[0], rope, weight.data_ptr(), epsilon,
-            turns.data_ptr(), slots.data_ptr(), cache.data_ptr(), self.bf16,
+            rows.data_ptr(), rows.stride(0), rows.shape[1], rope, None if weight is None else weight.data_ptr(),
+            epsilon, turns.data_ptr(), slots.data_ptr(), cache.data_ptr(), self.bf16,
         )  # fmt: skip
 
     def attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> Attention:
         return CpuAttention(self, shape)
 
     def expanded_attention(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        # The whole sequence is one page, whose rows are [key | value] for each head.
+        # The whole sequence is one page, whose rows are [value | key] for each head.
         parts = [0, len(query)], [len(key)], [0, 1], [0]
         table = PageTable(*(torch.tensor(part, dtype=torch.int32) for part in parts))
-        cache = torch.cat([key, value], dim=-1)[None]
-        return self.attend(query, query[..., :0], cache, key.shape[2], value.shape[2], table, True, scale)[0]
-
-    def attend(
-        self, query: Tensor, rest: Tensor, cache: Tensor, value_offset: int, value_width: int,
-        table: PageTable, causal: bool, scale: float,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        """cache: [pages, page_size, key-value heads, width]; the query is `query` and `rest` side by side."""
-        tokens, heads, _ = query.shape
-        out, lse = torch.empty(tokens, heads, value_width), torch.empty(tokens, heads)
-        self.native.attend(
-            self.pool, query.data_ptr(), *query.stride()[:2], query.shape[2],
-            rest.data_ptr(), *rest.stride()[:2], rest.shape[2], heads,
-            cache.data_ptr(), cache.dtype == torch.bfloat16, *cache.shape[1:], value_offset, value_width,
-            table.lengths.shape[0], table.query_starts.data_ptr(), table.lengths.data_ptr(),
-            table.page_starts.data_ptr(), table.pages.data_ptr(), causal, scale, out.data_ptr(), lse.data_ptr(),
-        )  # fmt: skip
-        return out, lse
+        cache = torch.cat([value, key], dim=-1).flatten(1)[None]
+        heads = query.shape[1]
+        attention = self.attention(AttentionShape(heads, value.shape[2], key.shape[2], len(key), scale, heads, False))
+        attention.plan(table, causal=True)
+        return attention.run(query[..., :0], query, cache)[0]
 
     def threshold(self, merit: Tensor, weights: Tensor, mass: Tensor) -> Tensor:
         merit, weights, found = merit.contiguous(), weights.contiguous(), mass.clone()
@@ -136,10 +126,33 @@ class CpuAttention:
         self.table, self.causal = table, causal
 
     def run(self, query: Tensor, query_rope: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
-        shape = self.shape
-        return self.kernels.attend(
-            query, query_rope, cache.unsqueeze(2), 0, shape.latent, self.table, self.causal, shape.scale
-        )
+        shape, table, tokens = self.shape, self.table, query.shape[0]
+        out, lse = torch.empty(tokens, shape.heads, shape.latent), torch.empty(tokens, shape.heads)
+        self.kernels.native.attend(
+            self.kernels.pool, query.data_ptr(), *query.stride()[:2], query.shape[2],
+            query_rope.data_ptr(), *query_rope.stride()[:2], shape.rope, shape.heads,
+            cache.data_ptr(), cache.dtype == torch.bfloat16, shape.page_size, shape.groups, shape.latent + shape.rope,
+            shape.latent, table.lengths.shape[0], table.query_starts.data_ptr(), table.lengths.data_ptr(),
+            table.page_starts.data_ptr(), table.pages.data_ptr(), self.causal, shape.window, shape.scale,
+            out.data_ptr(), lse.data_ptr(),
+        )  # fmt: skip
+        return out, lse
+
+
+def fill(panels: Tensor, rows: Tensor) -> None:
+    """panels: [panels, inputs, width]. In bf16 the even and odd columns alternate; in float32 the evens lead."""
+    pairs = rows.reshape(len(panels), panels.shape[2] // 2, 2, rows.shape[1])
+    ordered = pairs.permute(0, 3, 1, 2) if panels.dtype == torch.bfloat16 else pairs.permute(0, 3, 2, 1)
+    panels.view(ordered.shape).copy_(ordered)
+
+
+def fill_fp8(panels: Tensor, rows: Tensor) -> None:
+    """panels: [panels, blocks, 4 + 128, width], in bytes, as `tile_fp8` reads them."""
+    (count, blocks, _, width), (values, scales) = panels.shape, fp8.split(rows)
+    scales = (scales * 2.0**120).view(count, width // 2, 2, blocks).permute(0, 3, 2, 1)
+    panels[:, :, :4] = scales.flatten().view(torch.uint8).view(count, blocks, 4, width)
+    values = F.pad(values, (0, -values.shape[1] % fp8.BLOCK)).reshape(count, width // 2, 2, blocks, fp8.BLOCK // 2, 2)
+    panels[:, :, 4:] = values.permute(0, 3, 4, 1, 5, 2).reshape(count, blocks, fp8.BLOCK, width)
 
 
 def huge_empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

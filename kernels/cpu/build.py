@@ -18,7 +18,7 @@ SIGNATURES = {
     "panel_width": "i",
     "linear": "v pp iiiii piii p",
     "moe": "v ppp iiii pi ppi pp",
-    "attend": "v p piii piii i p iiiiii ipppp id pp",
+    "attend": "v p piii piii i p iiiii ipppp iid pp",
     "norm": "v piii pp d p",
     "rotate_and_store": "v piiii piii pd ppp i",
     "threshold": "v p pp ii p",

@@ -5,7 +5,7 @@
 #define BLOCK_ROWS (8 * TILE)  // The input rows that stay in the L2 cache while panels stream past.
 #define TASK_BYTES (128 << 10)
 
-typedef struct { const char *data; i64 bf16, count, outputs, inputs; } Weights;
+typedef struct { const char *data; i64 format, count, outputs, inputs; } Weights;
 typedef struct { const float *x; float *y; } Row;
 typedef struct { i64 matrix, first, rows; } Block;
 typedef struct {
@@ -21,7 +21,8 @@ INLINE void multiply_tile(const int count, const Product *job, const Row *rows, 
     const float *x[TILE];
     vec sums[TILE][2];
     for (int row = 0; row < count; row++) x[row] = rows[row].x, sums[row][0] = sums[row][1] = splat(0);
-    if (job->weights.bf16) tile(count, 1, x, 1, panel, job->weights.inputs, sums);
+    if (job->weights.format == FP8) tile_fp8(count, x, panel, job->weights.inputs, sums);
+    else if (job->weights.format == BF16) tile(count, 1, x, 1, panel, job->weights.inputs, sums);
     else tile(count, 0, x, 1, panel, job->weights.inputs, sums);
     i64 width = MIN(PANEL, job->weights.outputs - column);
 #pragma GCC unroll 8
@@ -58,7 +59,8 @@ static void multiply(Pool *pool, Weights weights, i64 gated, const Row *rows, co
         for (i64 row = starts[m]; row < starts[m + 1]; row += BLOCK_ROWS)
             blocks[count++] = (Block){m, row, MIN(BLOCK_ROWS, starts[m + 1] - row)};
     Product job = {weights, rows, blocks, gated, CEIL(weights.outputs, PANEL)};
-    job.panel_bytes = weights.inputs * PANEL * (weights.bf16 ? 2 : 4);
+    job.panel_bytes = weights.format == FP8 ? CEIL(weights.inputs, FP8_BLOCK) * (FP8_BLOCK + 4) * PANEL
+                                            : weights.inputs * PANEL * (weights.format == BF16 ? 2 : 4);
     job.panels_per_task = MAX(1, TASK_BYTES / MAX(1, job.panel_bytes));
     job.tasks_per_block = CEIL(job.panels, job.panels_per_task);
     pool_run(pool, multiply_task, &job, count * job.tasks_per_block);
@@ -66,7 +68,7 @@ static void multiply(Pool *pool, Weights weights, i64 gated, const Row *rows, co
 }
 
 // y[token][m] = x[token][m] times matrix m; with `gated`, through SwiGLU and so half as wide.
-void linear(Pool *pool, const char *data, i64 bf16, i64 count, i64 outputs, i64 inputs, i64 gated,
+void linear(Pool *pool, const char *data, i64 format, i64 count, i64 outputs, i64 inputs, i64 gated,
             const float *x, i64 tokens, i64 token_stride, i64 matrix_stride, float *y) {
     Row *rows = malloc((count * tokens + 1) * sizeof(Row));
     i64 starts[count + 1];
@@ -74,7 +76,7 @@ void linear(Pool *pool, const char *data, i64 bf16, i64 count, i64 outputs, i64 
     for (i64 m = 0; m < count; m++)
         for (i64 t = 0; t < tokens; t++)
             rows[m * tokens + t] = (Row){x + t * token_stride + m * matrix_stride, y + (t * count + m) * (outputs >> gated)};
-    multiply(pool, (Weights){data, bf16, count, outputs, inputs}, gated, rows, starts);
+    multiply(pool, (Weights){data, format, count, outputs, inputs}, gated, rows, starts);
     free(rows);
 }
 
@@ -89,7 +91,7 @@ static void mix_task(const void *argument, i64 token) {
 }
 
 // Each expert's weights are read once, for all the tokens that chose it. scratch: tokens * chosen * (hidden + width).
-void moe(Pool *pool, const char *gate_up, const char *down, i64 bf16, i64 count, i64 hidden, i64 width, const float *x,
+void moe(Pool *pool, const char *gate_up, const char *down, i64 format, i64 count, i64 hidden, i64 width, const float *x,
          i64 tokens, const int32_t *experts, const float *weights, i64 chosen, float *scratch, float *y) {
     i64 pairs = tokens * chosen, starts[count + 2];
     memset(starts, 0, sizeof(starts));
@@ -103,8 +105,8 @@ void moe(Pool *pool, const char *gate_up, const char *down, i64 bf16, i64 count,
         in[place] = (Row){x + pair / chosen * hidden, scratch + pairs * hidden + place * width};
         out[place] = (Row){in[place].y, scratch + pair * hidden};
     }
-    multiply(pool, (Weights){gate_up, bf16, count, 2 * width, hidden}, 1, in, starts);
-    multiply(pool, (Weights){down, bf16, count, hidden, width}, 0, out, starts);
+    multiply(pool, (Weights){gate_up, format, count, 2 * width, hidden}, 1, in, starts);
+    multiply(pool, (Weights){down, format, count, hidden, width}, 0, out, starts);
     pool_run(pool, mix_task, &(Mix){experts, weights, scratch, y, count, chosen, hidden}, tokens);
     free(in);
 }

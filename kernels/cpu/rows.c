@@ -28,15 +28,16 @@ static void rotate(float *restrict x, const float *turns, i64 width) {
 }
 
 void rotate_and_store(float *query, i64 tokens, i64 heads, i64 token_stride, i64 head_stride, const float *rows,
-                      i64 row_stride, i64 latent, i64 rope, const float *weight, double epsilon, const float *turns,
+                      i64 row_stride, i64 width, i64 rope, const float *weight, double epsilon, const float *turns,
                       const int32_t *slots, void *cache, i64 bf16) {
-    i64 width = latent + rope;
+    i64 group = weight ? width : 2 * rope;
     float row[width];
     for (i64 token = 0; token < tokens; token++, turns += rope, rows += row_stride) {
         for (i64 head = 0; head < heads; head++) rotate(query + token * token_stride + head * head_stride, turns, rope);
         if (slots[token] < 0) continue;
-        normalize(rows, latent, weight, epsilon, row);
-        rotate(memcpy(row + latent, rows + latent, rope * sizeof(float)), turns, rope);
+        memcpy(row, rows, sizeof(row));
+        if (weight) normalize(rows, width - rope, weight, epsilon, row);
+        for (i64 end = group; end <= width; end += group) rotate(row + end - rope, turns, rope);
         if (!bf16) memcpy((float *)cache + slots[token] * width, row, sizeof(row));
         else for (i64 i = 0; i < width; i++) {
             uint32_t bits;

@@ -34,6 +34,9 @@ typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias))
 typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
+enum { FLOAT32, BF16, FP8 };  // How weights are stored.
+#define FP8_BLOCK 128
+
 typedef struct Pool Pool;
 typedef void (*Task)(const void *job, i64 index);
 void pool_run(Pool *pool, Task task, const void *job, i64 count);
@@ -74,6 +77,33 @@ INLINE void tile(const int rows, const int bf16, const float *const *x, i64 step
             vec value = splat(x[row][k * step]);
             sums[row][0] += value * first;
             sums[row][1] += value * second;
+        }
+    }
+}
+
+// The e4m3 number in each word's top byte, times 2^-120: its bits, moved to where a float keeps them.
+INLINE vec top_byte(uvec words) { return (vec)((uvec)((ivec)words >> 4) & 0x87f00000u); }
+
+// The same over an FP8 panel. For each block of inputs it has two vectors of scales, times 2^120, and then a vector
+// for every two inputs.
+INLINE void tile_fp8(const int rows, const float *const *x, const void *panel, i64 depth, vec sums[TILE][2]) {
+    const vec *scales = panel;
+    for (i64 start = 0; start < depth; start += FP8_BLOCK, scales += 2 + FP8_BLOCK / 2) {
+        const uvec *words = (const uvec *)scales + 2;
+        for (i64 k = start, end = MIN(depth, start + FP8_BLOCK); k < end; k += 2, words++) {
+            __builtin_prefetch((const char *)words + 2048);
+#pragma GCC unroll 2
+            for (int odd = 0; odd < 2; odd++) {
+                if (k + odd == end) break;
+                vec first = top_byte(*words << (24 - 16 * odd)) * scales[0];
+                vec second = top_byte(*words << (16 - 16 * odd)) * scales[1];
+#pragma GCC unroll 8
+                for (int row = 0; row < rows; row++) {
+                    vec value = splat(x[row][k + odd]);
+                    sums[row][0] += value * first;
+                    sums[row][1] += value * second;
+                }
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
-"""Paged latent attention in Triton, for any widths.
+"""Paged attention in Triton, for any widths.
 
-A program takes a tile of one sequence's query rows, each a (token, head) pair, and a share of its keys. Where the keys
-were shared out, a second kernel merges the results by their log-sum-exps.
+A program takes a tile of one sequence's query rows, each a (token, head) pair of one group, and a share of its keys.
+Where the keys were shared out, a second kernel merges the results by their log-sum-exps.
 """
 
 import numpy as np
@@ -29,14 +29,14 @@ class TritonAttention:
         self.fixed = torch.zeros(size, dtype=torch.int32, device=device) if size else None
 
     def plan(self, table: PageTable, causal: bool) -> None:
-        rows = np.diff(table.query_starts.numpy()) * self.shape.heads
+        rows = np.diff(table.query_starts.numpy()) * (self.shape.heads // self.shape.groups)
         self.causal, self.tiling = causal, self._tiling(wide=rows.mean() > 32)
         counts = -(-rows // self.tiling["ROWS"])
         sequences = np.repeat(np.arange(len(rows)), counts)
         firsts = (np.arange(len(sequences)) - np.repeat(counts.cumsum() - counts, counts)) * self.tiling["ROWS"]
         parts = [sequences, firsts, table.query_starts, table.lengths, table.page_starts, table.pages]
         words = upload(torch.from_numpy(np.concatenate(parts, dtype=np.int32)), self.device)
-        self.splits = min(MAX_SPLITS, triton.cdiv(4 * self.chip.processors, len(sequences)))
+        self.splits = min(MAX_SPLITS, triton.cdiv(4 * self.chip.processors, len(sequences) * self.shape.groups))
         if self.fixed is None:
             self.splits = min(self.splits, int(table.lengths.max()) // MIN_SHARE + 1)
         else:  # A graph keeps its grid and its addresses, whatever the lengths.
@@ -48,9 +48,11 @@ class TritonAttention:
         out, lse = query.new_empty(tokens, heads, shape.latent), query.new_empty(tokens, heads, dtype=torch.float32)
         shares = lse.new_empty(tokens * heads, self.splits, shape.latent) if self.splits > 1 else lse
         share_lse = lse.new_empty(tokens * heads, self.splits) if self.splits > 1 else lse
-        attend[len(self.table[0]), self.splits](
-            query, *query.stride()[:2], query_rope, *query_rope.stride()[:2], cache, out, shares, share_lse,
-            *self.table, heads, int(self.causal), shape.scale, MIN_SHARE,
+        attend[len(self.table[0]), self.splits, shape.groups](
+            query if shape.latent_in_key else query_rope, *query.stride()[:2], query_rope, *query_rope.stride()[:2],
+            cache, out, shares, share_lse,
+            *self.table, heads // shape.groups, int(self.causal), shape.scale, MIN_SHARE,
+            shape.groups, shape.latent_in_key, shape.window,
             shape.latent, block(shape.latent), shape.rope, block(shape.rope), shape.page_size, **self.tiling,
         )  # fmt: skip
         if self.splits > 1:
@@ -75,6 +77,7 @@ def attend(
     cache: tl.tensor, out: tl.tensor, shares: tl.tensor, share_lse: tl.tensor,
     tile_sequences: tl.tensor, tile_firsts: tl.tensor, query_starts: tl.tensor, lengths: tl.tensor,
     page_starts: tl.tensor, pages: tl.tensor, heads: int, causal: int, scale: float, MIN_SHARE: tl.constexpr,
+    GROUPS: tl.constexpr, LATENT_IN_KEY: tl.constexpr, WINDOW: tl.constexpr,
     LATENT: tl.constexpr, LATENT_BLOCK: tl.constexpr, ROPE: tl.constexpr, ROPE_BLOCK: tl.constexpr,
     PAGE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -82,14 +85,15 @@ def attend(
     start, end = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
     length, own_pages = tl.load(lengths + sequence), pages + tl.load(page_starts + sequence)
     row = tl.load(tile_firsts + tl.program_id(0)) + tl.arange(0, ROWS)
-    token, head = start + row // heads, row % heads
+    token, head = start + row // heads, tl.program_id(2) * heads + row % heads
     live = token < end
     visible = tl.where(live, length - causal * (end - 1 - token), 0)
     token = token.to(tl.int64)
 
     latent, rope = tl.arange(0, LATENT_BLOCK)[None, :], tl.arange(0, ROPE_BLOCK)[None, :]
     wanted = live[:, None] & (latent < LATENT)
-    asked = tl.load(query + (token * query_token + head * query_head)[:, None] + latent, wanted, 0.0)
+    if LATENT_IN_KEY:
+        asked = tl.load(query + (token * query_token + head * query_head)[:, None] + latent, wanted, 0.0)
     at = query_rope + (token * rope_token + head * rope_head)[:, None] + rope
     asked_rope = tl.load(at, live[:, None] & (rope < ROPE), 0.0)
 
@@ -101,19 +105,21 @@ def attend(
     for first in range(split * share, last, KEYS):
         key = first + tl.arange(0, KEYS)
         slot = tl.load(own_pages + key // PAGE, key < last, 0).to(tl.int64) * PAGE + key % PAGE
-        rows = cache + slot[:, None] * (LATENT + ROPE)
+        rows = cache + (slot[:, None] * GROUPS + tl.program_id(2)) * (LATENT + ROPE)
         values = tl.load(rows + latent, (key < last)[:, None] & (latent < LATENT), 0.0)
         keys = tl.load(rows + LATENT + rope, (key < last)[:, None] & (rope < ROPE), 0.0)
         scores = tl.dot(asked_rope, tl.trans(keys), input_precision="ieee")
-        scores = tl.dot(asked, tl.trans(values), scores, input_precision="ieee")
-        scores = tl.where(key[None, :] < visible[:, None], scores * scale, float("-inf"))
+        if LATENT_IN_KEY:
+            scores = tl.dot(asked, tl.trans(values), scores, input_precision="ieee")
+        age = visible[:, None] - 1 - key[None, :]
+        scores = tl.where((age >= 0) & (age < WINDOW), scores * scale, float("-inf"))
         top = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp(scores - top[:, None]), tl.exp(peak - top)
         mixed = tl.dot(weights.to(values.dtype), values, mixed * shrink[:, None], input_precision="ieee")
         peak, mass = top, mass * shrink + tl.sum(weights, 1)
 
     divisor = tl.where(mass > 0, mass, 1.0)
-    place = (token * heads + head) * splits + split
+    place = (token * heads * GROUPS + head) * splits + split
     tl.store(share_lse + place, tl.where(mass > 0, peak + tl.log(divisor), float("-inf")), live)
     if splits == 1:
         tl.store(out + place[:, None] * LATENT + latent, mixed / divisor[:, None], wanted)

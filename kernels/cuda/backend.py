@@ -1,4 +1,4 @@
-"""The kernel interface over the Triton kernels. Dense products stay with torch, and so with cuBLAS."""
+"""The kernel interface over the Triton kernels. Dense products stay with cuBLAS, unless they are FP8."""
 
 import torch
 import torch.nn.functional as F
@@ -6,6 +6,7 @@ import triton
 from torch import Tensor
 
 from latentserve.kernels.cuda import experts as grouped
+from latentserve.kernels.cuda import products
 from latentserve.kernels.cuda import rows as by_row
 from latentserve.kernels.cuda.attention import TritonAttention
 from latentserve.kernels.cuda.chip import Chip, block
@@ -20,6 +21,9 @@ class TritonKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None) -> None:
         super().__init__(device, dtype)
         self.chip = chip or Chip.of(device)
+
+    def linear(self, x: Tensor, weight: Matrices) -> Tensor:
+        return products.linear(x, weight, self.chip) if weight.fp8 else super().linear(x, weight)
 
     def mlp(self, x: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
         hidden = x.new_empty(len(x), down.inputs)
@@ -41,16 +45,17 @@ class TritonKernels(Kernels):
         self,
         query_rope: Tensor,
         rows: Tensor,
-        weight: Tensor,
+        weight: Tensor | None,
         epsilon: float,
         turns: Tensor,
         slots: Tensor,
         cache: Tensor,
     ) -> None:
-        (tokens, heads, rope), latent = query_rope.shape, len(weight)
+        tokens, heads, rope = query_rope.shape
+        latent = rope if weight is None else len(weight)
         by_row.rotate_and_store[(tokens,)](
             query_rope, *query_rope.stride()[:2], heads, rows, rows.stride(0), weight, epsilon, turns, slots, cache,
-            latent, block(latent), rope, block(rope),
+            latent, block(latent), rope, block(rope), rows.shape[1] // (latent + rope),
         )  # fmt: skip
 
     def attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> Attention:

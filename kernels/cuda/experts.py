@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels.cuda.chip import Chip, block
+from latentserve.kernels.cuda.products import multiply, tiling
 from latentserve.kernels.types import Matrices, Routing
 
 COLUMNS = 1024
@@ -34,21 +35,14 @@ def moe(x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Ma
     most = min(pairs, count + pairs // tiles["ROWS"])
     for source, per_row, matrices, target in [(x, chosen, gate_up, hidden), (hidden, 1, down, results)]:
         grouped_product[triton.cdiv(matrices.outputs, tiles["OUTPUTS"]), most](
-            source, per_row, matrices.data, target, order, ends, count, matrices.outputs, matrices.inputs,
-            matrices is gate_up, block(count), **tiles,
+            source, per_row, matrices.data, matrices.scales, target, order, ends, count, matrices.outputs,
+            matrices.inputs, matrices is gate_up, block(count), **tiles,
         )  # fmt: skip
     out = torch.empty_like(x)
     mix[tokens, triton.cdiv(down.outputs, COLUMNS)](
         results, experts, weights, out, count, down.outputs, chosen, COLUMNS
     )
     return out
-
-
-def tiling(rows: int, itemsize: int, chip: Chip) -> dict[str, int]:
-    """With few rows for each matrix, the time goes to reading weights, and narrow tiles keep more reads in flight."""
-    rows, outputs, depth = (16, 64, 256 // itemsize) if rows <= 16 else (64, 128, 128 // itemsize)
-    stages = min(4, chip.shared_memory // ((rows + outputs) * depth * itemsize))
-    return {"ROWS": rows, "OUTPUTS": outputs, "DEPTH": depth, "num_stages": stages}
 
 
 @triton.jit
@@ -107,9 +101,9 @@ def sort_pairs(experts: tl.tensor, pairs: int, order: tl.tensor, ends: tl.tensor
 
 @triton.jit(do_not_specialize=["per_row", "count"])
 def grouped_product(
-    x: tl.tensor, per_row: int, matrices: tl.tensor, out: tl.tensor, order: tl.tensor, ends: tl.tensor,
-    count: int, outputs: int, inputs: int, GATED: tl.constexpr, COUNT_BLOCK: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    x: tl.tensor, per_row: int, matrices: tl.tensor, scales: tl.tensor, out: tl.tensor, order: tl.tensor,
+    ends: tl.tensor, count: int, outputs: int, inputs: int, GATED: tl.constexpr, COUNT_BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, HAS_FP8: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[pair] = x[pair // per_row] times its expert's matrix. The grid allows for the worst spread of pairs."""
     tile, each = tl.program_id(1), tl.arange(0, COUNT_BLOCK)
@@ -121,31 +115,8 @@ def grouped_product(
         first = tl.sum(tl.where(each == expert, firsts, 0)) + (tile - tl.sum(tl.where(passed, tiles, 0))) * ROWS
         live = first + tl.arange(0, ROWS) < tl.load(ends + expert)
         pair = tl.load(order + first + tl.arange(0, ROWS), live, 0).to(tl.int64)
-        matrix = matrices + expert.to(tl.int64) * outputs * inputs
-        rows = x + pair // per_row * inputs
-        multiply(rows, live, matrix, out, pair, outputs, inputs, GATED, ROWS, OUTPUTS, DEPTH)
-
-
-@triton.jit
-def multiply(
-    rows: tl.tensor, live: tl.tensor, matrix: tl.tensor, out: tl.tensor, places: tl.tensor, outputs: int, inputs: int,
-    GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
-    column = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
-    sums = tl.zeros([ROWS, OUTPUTS], tl.float32)
-    for first in range(0, inputs, DEPTH):
-        k = first + tl.arange(0, DEPTH)
-        values = tl.load(rows[:, None] + k[None, :], live[:, None] & (k < inputs)[None, :], 0.0)
-        at = matrix + column[None, :] * inputs + k[:, None]
-        weights = tl.load(at, (column < outputs)[None, :] & (k < inputs)[:, None], 0.0)
-        sums = tl.dot(values, weights, sums, input_precision="ieee")
-    if GATED:
-        gate, up = tl.split(tl.reshape(sums, [ROWS, OUTPUTS // 2, 2]))
-        half = tl.program_id(0) * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)[None, :]
-        inside = live[:, None] & (half < outputs // 2)
-        tl.store(out + places[:, None] * (outputs // 2) + half, gate * tl.sigmoid(gate) * up, inside)
-    else:
-        tl.store(out + places[:, None] * outputs + column[None, :], sums, live[:, None] & (column < outputs)[None, :])
+        rows, number = x + pair // per_row * inputs, expert.to(tl.int64)
+        multiply(rows, live, matrices, scales, number, out, pair, outputs, inputs, GATED, ROWS, OUTPUTS, DEPTH, HAS_FP8)
 
 
 @triton.jit(do_not_specialize=["count"])

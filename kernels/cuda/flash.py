@@ -24,7 +24,8 @@ class FlashInferKernels(TritonKernels):
 
     def supports(self, shape: AttentionShape) -> bool:
         """Its causal mask is wrong where a tile of 64 or 128 rows ends inside a token's heads."""
-        return (shape.latent, shape.rope, self.dtype.itemsize) == (512, 64, 2) and 128 % max(1, shape.heads) == 0
+        widths = shape.latent, shape.rope, shape.latent_in_key, self.dtype.itemsize
+        return widths == (512, 64, True, 2) and 128 % max(1, shape.heads) == 0
 
     def attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> Attention:
         if not self.supports(shape):

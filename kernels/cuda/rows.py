@@ -47,6 +47,7 @@ def rotate_and_store(
     query: tl.tensor, token_stride: int, head_stride: int, heads: int, rows: tl.tensor, row_stride: int,
     weight: tl.tensor, epsilon: float, turns: tl.tensor, slots: tl.tensor, cache: tl.tensor,
     LATENT: tl.constexpr, LATENT_BLOCK: tl.constexpr, ROPE: tl.constexpr, ROPE_BLOCK: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
     token, latent, rope = tl.program_id(0).to(tl.int64), tl.arange(0, LATENT_BLOCK), tl.arange(0, ROPE_BLOCK)[None, :]
     turn = tl.load(turns + token * ROPE + rope, rope < ROPE, 0.0)
@@ -56,10 +57,16 @@ def rotate_and_store(
         tl.store(at, rotated(tl.load(at, inside, 0.0), turn), inside)
     slot = tl.load(slots + token).to(tl.int64)
     if slot >= 0:
-        source, target = rows + token * row_stride, cache + slot * (LATENT + ROPE)
-        values, scales = tl.load(source + latent, latent < LATENT, 0.0), tl.load(weight + latent, latent < LATENT, 0.0)
-        tl.store(target + latent, normalized(values, scales, LATENT, epsilon), latent < LATENT)
-        tl.store(target + LATENT + rope, rotated(tl.load(source + LATENT + rope, rope < ROPE, 0.0), turn), rope < ROPE)
+        for group in range(GROUPS):
+            source = rows + token * row_stride + group * (LATENT + ROPE)
+            target = cache + (slot * GROUPS + group) * (LATENT + ROPE)
+            values = tl.load(source + latent, latent < LATENT, 0.0)
+            if weight is not None:
+                values = normalized(values, tl.load(weight + latent, latent < LATENT, 0.0), LATENT, epsilon)
+            tl.store(target + latent, values, latent < LATENT)
+            tl.store(
+                target + LATENT + rope, rotated(tl.load(source + LATENT + rope, rope < ROPE, 0.0), turn), rope < ROPE
+            )
 
 
 @triton.jit

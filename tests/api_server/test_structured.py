@@ -32,6 +32,7 @@ SCHEMAS = [
     {"type": "object", "properties": {"a": WORD, "b": WORD}, "additionalProperties": False},
     {"type": "object"},
 ]
+BOUNDED = {0, 1, 4, 5, 6, 7, 8}  # The others allow replies of any length.
 
 
 def ask(server, **fields):
@@ -46,9 +47,11 @@ def shaped(schema):
 
 def test_100_sampled_replies_validate_or_end_with_length(server):
     with ThreadPoolExecutor(20) as pool:
-        replies = list(pool.map(lambda seed: ask(server, seed=seed, **shaped(SCHEMAS[seed % 10])), range(100)))
+        replies = list(
+            pool.map(lambda seed: ask(server, seed=seed, temperature=3, **shaped(SCHEMAS[seed % 10])), range(100))
+        )
     finished = [(seed, reply) for seed, reply in enumerate(replies) if reply["finish_reason"] != "length"]
-    assert len(finished) > 70
+    assert {seed for seed, _ in finished} >= {seed for seed in range(100) if seed % 10 in BOUNDED}
     for seed, reply in finished:
         jsonschema.validate(json.loads(reply["message"]["content"]), SCHEMAS[seed % 10])
 
@@ -90,7 +93,7 @@ def test_required_calls_resolve_each_tools_own_definitions(server):
     tools = [{"type": "function", "function": {"name": name, "parameters": each}} for name, each in schemas.items()]
     called = set()
     for seed in range(8):
-        reply = ask(server, tools=tools, tool_choice="required", parallel_tool_calls=False, seed=seed)
+        reply = ask(server, tools=tools, tool_choice="required", parallel_tool_calls=False, seed=seed, temperature=9)
         if reply["finish_reason"] == "tool_calls":
             [call] = reply["message"]["tool_calls"]
             jsonschema.validate(json.loads(call["function"]["arguments"]), schemas[call["function"]["name"]])

@@ -4,5 +4,5 @@ from servers import Server
 
 @pytest.fixture(scope="package")
 def server():
-    with Server("--tensor-parallel", 2, "--dtype", "float32", "--max-output-tokens", 400) as server:
+    with Server("--tensor-parallel", 2, "--dtype", "float32", "--max-output-tokens", 400, "--cache-api") as server:
         yield server

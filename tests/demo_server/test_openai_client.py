@@ -1,5 +1,10 @@
 """The official client against the demo model on two ranks."""
 
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import openai
 import pytest
 import tiny
@@ -76,3 +81,10 @@ def test_an_unknown_model_and_too_many_tokens_are_the_clients_own_errors(server)
     with pytest.raises(openai.BadRequestError, match="--max-output-tokens"):
         server.client.chat.completions.create(model=server.model, messages=QUESTION, max_tokens=401)
     assert server.client.models.retrieve("latentserve-demo").id == server.model
+
+
+def test_the_example_halves_a_cache_and_goes_on_with_the_diary(server):
+    script = Path(__file__).parents[2] / "examples" / "halve_the_cache.py"
+    output = subprocess.run([sys.executable, script, server.url], capture_output=True, text=True, check=True).stdout
+    whole, halved = map(int, re.findall(r"(\d+) tokens in", output))
+    assert 0.5 < halved / whole < 0.55 and "the keeper counted" in output.splitlines()[-1]

@@ -13,7 +13,10 @@ from pathlib import Path
 import openai
 import psutil
 import pytest
+import torch
 from servers import COMMAND, alive, wait_for
+
+from latentserve.cluster.sdk import connect
 
 LIST = {"type": "array", "items": {"enum": ["left", "right"]}, "minItems": 30}
 KINDS = [{"temperature": 0}, {"top_p": 0.9, "frequency_penalty": 0.5}, {"n": 2}, {"guided_json": LIST}]
@@ -71,6 +74,20 @@ def test_streams_go_on_unchanged_after_a_rank_is_lost(server, undisturbed, rank,
     assert texts(server, lambda: ranks[rank].send_signal(signal.Signals[harm])) == undisturbed
     assert server.group()["restarts"] == before["restarts"] + 1
     wait_for(lambda: server.idle() and not any(map(alive, ranks)))
+
+
+def test_a_stream_restores_its_edited_cache_when_a_rank_dies_under_it(server):
+    context, fields = connect(server.url, server.key), {"temperature": 0, "max_tokens": 400, "ignore_eos": True}
+    streams, rank = [context.create_request([]) for _ in range(2)], ranks_of(server.group())[1]
+    for stream in streams:
+        stream.update_kv(torch.linspace(-2, 2, 3 * 21 * 48).sin().view(1, 3, 21, 48), range(21))
+    streams[0].generate(fields)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(streams[1].generate, fields)
+        wait_for(streams[1].decoded_tokens)
+        rank.kill()
+        assert max(running.result().tpot) > 1
+    assert streams[1].output_tokens() == streams[0].output_tokens()
 
 
 @pytest.mark.parametrize("harm", ["SIGKILL", "SIGSTOP"])

@@ -1,4 +1,4 @@
-"""Two ranks with a cache of 256 tokens and a context of 1,024."""
+"""Two ranks that share a cache of 256 tokens and a context of 1,024."""
 
 import contextlib
 import http.client

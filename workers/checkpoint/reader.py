@@ -5,41 +5,61 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from latentserve.kernels import fp8
 from latentserve.workers.checkpoint.fingerprint import fingerprint
-from latentserve.workers.messages import ModelFacts, StartupError
-from latentserve.workers.model import architecture
-from latentserve.workers.model.weights import tensor_shapes
+from latentserve.workers.messages import StartupError
+from latentserve.workers.model.families import parse
+from latentserve.workers.model.shards import parts
 
 INDEX = "model.safetensors.index.json"
+SCALES = "_scale_inv"
+LFS = b"version https://git-lfs"
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
         self.config = read_json(folder / "config.json")
-        self.model = architecture.parse(self.config)
-        self.files: dict[str, Path] = {}
-        expected = tensor_shapes(self.model)
-        for path in weight_files(folder):
-            for name, shape, dtype in headers(path):
-                if name in expected:
-                    check_tensor(name, shape, dtype, expected[name])
-                    self.files[name] = path
-                elif not self._unused(name):
-                    raise StartupError(f"{path} holds the tensor {name!r}, for which config.json has no place.")
-        if missing := [name for name in expected if name not in self.files]:
+        self.model = parse(self.config)
+        found = {name: (path, shape, dtype) for path in weight_files(folder) for name, shape, dtype in headers(path)}
+        expected = {name: part.shape for name, part in parts(self.model).items()}
+        self.fp8 = {name for name in expected.keys() & found if self.model.fp8 and found[name][2] == "F8_E4M3"}
+        # A module's matrices are fused, so one that was left wide widens the others.
+        self.wide = {module(name) for name in expected.keys() - self.fp8 if "_proj" in name and name.endswith("weight")}
+        expected |= {name + SCALES: tuple(map(fp8.blocks, expected[name])) for name in self.fp8}
+        for name, (_, shape, dtype) in found.items():
+            if name in expected:
+                check_tensor(name, shape, "F32" if name in self.fp8 and len(shape) == 2 else dtype, expected[name])
+        if missing := [name for name in expected if name not in found]:
             raise StartupError(f"{folder} lacks {len(missing):,} of the model's tensors, such as {missing[0]}.")
+        if extra := [name for name in found if name not in expected and not self._unused(name)]:
+            raise StartupError(
+                f"{found[extra[0]][0]} holds the tensor {extra[0]!r}, for which config.json has no place."
+            )
+        self.files = {name: found[name][0] for name in expected}
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Tensor:
-        index = tuple(slice(None) if part is None else slice(part.start, part.stop) for part in (rows, columns))
-        # The tensor is a view of the mapped file, so only the slice is ever read. Mapping it anew each time lets
-        # those pages go with the slice, instead of counting against the rank until the whole file is loaded.
+        whole = self._mapped(name)
+        values = whole[
+            tuple(slice(None) if cut is None else slice(cut.start, cut.stop) for cut in (rows, columns))[: whole.ndim]
+        ]
+        if name not in self.fp8:
+            return values
+        top, left = (0 if cut is None else cut.start for cut in (rows, columns))
+        scales = self._mapped(name + SCALES)[torch.arange(top, top + len(values)) // fp8.BLOCK]
+        scales = scales[:, left // fp8.BLOCK : fp8.blocks(left + values.shape[1])]
+        if left % fp8.BLOCK or module(name) in self.wide:
+            return fp8.widen(values, scales, left % fp8.BLOCK)
+        return fp8.join(values, scales)
+
+    def _mapped(self, name: str) -> Tensor:
+        """A view of the file, so that only a slice is ever read. Mapping it anew each time lets those pages go with
+        the slice, instead of counting against the rank until the whole file is loaded."""
         with safe_open(self.files[name], "pt") as file:
-            whole = file.get_tensor(name)
-        return whole[index[: whole.ndim]]
+            return file.get_tensor(name)
 
     def fingerprint(self, thorough: bool) -> str:
         return fingerprint(self.config, sorted(set(self.files.values())), thorough)
@@ -51,15 +71,9 @@ class Checkpoint:
         return extra_layer or name == "lm_head.weight" or name.endswith("rotary_emb.inv_freq")
 
 
-def describe(folder: Path, max_context: int | None) -> ModelFacts:
-    config, path = read_json(folder / "config.json"), folder / "generation_config.json"
-    model, generation = architecture.parse(config), read_json(path) if path.exists() else {}
-    ends = [source.get("eos_token_id") for source in (config, generation)]
-    tokens = {token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])}
-    if strange := [token for token in tokens if token not in range(model.vocabulary)]:
-        raise StartupError(f"The end token {strange[0]!r} of {folder} is not in its vocabulary.")
-    context = model.context_under(max_context)
-    return ModelFacts(str(folder), model.vocabulary, context, tuple(sorted(tokens)), generation)
+def module(name: str) -> str:
+    """The tensor's attention or MLP block; a layer's routed experts count as one."""
+    return re.sub(r"(\.\d+)?\.\w+\.weight$", "", name)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -79,7 +93,7 @@ def weight_files(folder: Path) -> list[Path]:
         return [folder / name for name in sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))]
     if files := sorted(folder.glob("*.safetensors")):
         return files
-    raise StartupError(f"{folder} has no .safetensors files; other formats of weights are not supported.")
+    raise StartupError(f"{folder} has no .safetensors files; GGUF, .bin and other formats are not supported.")
 
 
 def headers(path: Path) -> list[tuple[str, tuple[int, ...], str]]:
@@ -90,11 +104,13 @@ def headers(path: Path) -> list[tuple[str, tuple[int, ...], str]]:
     except FileNotFoundError as error:
         raise StartupError(f"{path} is missing; download it again.") from error
     except (SafetensorError, OSError) as error:
+        if isinstance(error, SafetensorError) and path.stat().st_size < 1024 and path.read_bytes().startswith(LFS):
+            raise StartupError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`.") from error
         raise StartupError(f"{path} is cut short or damaged ({error}); download it again.") from error
 
 
 def check_tensor(name: str, shape: tuple[int, ...], dtype: str, expected: tuple[int, ...]) -> None:
-    if dtype not in ("BF16", "F16", "F32"):
+    if dtype not in ("BF16", "F16", "F32", *["F8_E8M0"] * name.endswith(SCALES)):
         raise StartupError(f"The tensor {name} is stored as {dtype}, which is not supported.")
     if shape != expected:
         raise StartupError(f"The tensor {name} has the shape {list(shape)}, but config.json implies {list(expected)}.")

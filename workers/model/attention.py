@@ -5,7 +5,7 @@ from torch import Tensor
 
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.batch import Batch
-from latentserve.workers.model.shards import widen
+from latentserve.workers.model.shards import Shard
 from latentserve.workers.model.weights import Weights
 
 LATENT_EPSILON = 1e-6  # The two inner norms do not follow rms_norm_eps.
@@ -17,26 +17,30 @@ def cheaper_expanded(model: Architecture, tokens: int, keys: int) -> bool:
     """Expanding projects every key instead of every query, and in return makes each pair's product narrower."""
     pairs, projection = tokens * (keys - tokens // 2), model.latent * (model.nope + model.value)
     saved = pairs * (2 * model.latent - model.nope - model.value)
-    return tokens >= MIN_EXPANDED_TOKENS and keys <= MAX_EXPANDED_KEYS and saved > (keys - tokens) * projection
+    return (
+        not model.grouped
+        and tokens >= MIN_EXPANDED_TOKENS
+        and keys <= MAX_EXPANDED_KEYS
+        and saved > (keys - tokens) * projection
+    )
 
 
 class LatentAttention:
-    def __init__(self, model: Architecture, heads: range, weights: Weights) -> None:
-        self.model, self.heads, self.kernels = model, len(heads), weights.kernels
-        width = model.nope + model.rope
-        query = weights.read("q_b_proj" if model.query_latent else "q_proj", widen(heads, width))
-        query = model.rotary.interleave(query.unflatten(0, (len(heads), width))).flatten(0, 1)
+    def __init__(self, model: Architecture, shard: Shard, weights: Weights) -> None:
+        self.model, self.heads, self.kernels = model, len(shard.heads), weights.kernels
+        query = weights.read("q_b_proj" if model.query_latent else "q_proj")
+        query = model.rotary.interleave(query.unflatten(0, (self.heads, -1))).flatten(0, 1)
         self.query_up = None
         if model.query_latent:
-            self.query_norm, self.query_up = weights.exact("q_a_layernorm.weight"), weights.pack(query)
+            self.query_norm, self.query_up = weights.exact("q_a_layernorm"), weights.pack(query)
             query = weights.read("q_a_proj")
         self.down = weights.pack(torch.cat([query, model.rotary.interleave(weights.read("kv_a_proj_with_mqa"))]))
-        self.latent_norm = weights.exact("kv_a_layernorm.weight")
+        self.latent_norm = weights.exact("kv_a_layernorm")
 
-        up = weights.read("kv_b_proj", widen(heads, model.nope + model.value))
-        key_up, value_up = up.unflatten(0, (len(heads), -1)).tensor_split([model.nope], dim=1)
+        up = weights.wide("kv_b_proj")  # Absorbing turns it over, across the blocks of any FP8 scales.
+        key_up, value_up = up.unflatten(0, (self.heads, -1)).tensor_split([model.nope], dim=1)
         self.key_up, self.absorb, self.value_up = weights.pack(key_up), weights.pack(key_up.mT), weights.pack(value_up)
-        self.out = weights.pack(weights.read("o_proj", columns=widen(heads, model.value)))
+        self.out = weights.pack(weights.read("o_proj"))
 
     def __call__(self, x: Tensor, turns: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         """x: [tokens, hidden]; cache: [pages, page_size, latent + rope]. Returns this rank's share of the sum."""
@@ -49,7 +53,7 @@ class LatentAttention:
             query[..., model.nope :], rows, self.latent_norm, LATENT_EPSILON, turns, batch.slots, cache
         )
         parts = [self.absorbed(query[: batch.absorbed], batch, cache)] if batch.absorbed else []
-        parts += [self.expanded(query[chunk.tokens], cache.flatten(0, 1)[chunk.slots]) for chunk in batch.expanded]
+        parts += [self.expanded(query[chunk.tokens], chunk.rows(cache)) for chunk in batch.expanded]
         return kernels.linear((torch.cat(parts) if len(parts) > 1 else parts[0]).flatten(1), self.out)
 
     def absorbed(self, query: Tensor, batch: Batch, cache: Tensor) -> Tensor:
@@ -59,7 +63,7 @@ class LatentAttention:
         return self.kernels.head_linear(mixed, self.value_up)
 
     def expanded(self, query: Tensor, rows: Tensor) -> Tensor:
-        latent, rope = rows.to(query.dtype)[:, None].expand(-1, self.heads, -1).tensor_split([self.model.latent], dim=2)
+        latent, rope = rows[:, None].expand(-1, self.heads, -1).tensor_split([self.model.latent], dim=2)
         key = torch.cat([self.kernels.head_linear(latent, self.key_up), rope], dim=2)
         value = self.kernels.head_linear(latent, self.value_up)
         return self.kernels.expanded_attention(query, key, value, self.model.scale)

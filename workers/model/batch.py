@@ -1,5 +1,6 @@
 """A step as the model sees it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -12,7 +13,7 @@ class Expanded:
     """A chunk of prefill that attends to expanded keys and values."""
 
     tokens: slice
-    slots: Tensor  # The cache rows of its sequence, up to its own last.
+    rows: Callable[[Tensor], Tensor]  # From a layer's cache to the rows of its sequence, up to its own last.
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,14 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from latentserve.kernels.types import AttentionShape
+from latentserve.kernels.reference import Kernels
+from latentserve.kernels.types import NO_WINDOW, AttentionShape
 from latentserve.workers.collectives import Collectives
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.attention import LatentAttention
 from latentserve.workers.model.batch import Batch
 from latentserve.workers.model.feedforward import Experts, Mlp
-from latentserve.workers.model.shards import Shard
-from latentserve.workers.model.weights import Weights
+from latentserve.workers.model.grouped import GroupedAttention
+from latentserve.workers.model.shards import Shard, parts
+from latentserve.workers.model.weights import Source, Weights
 from latentserve.workers.pages import PAGE_SIZE
 
 ID_PADDING = 8  # Input IDs are gathered in multiples of this.
@@ -21,36 +23,43 @@ ID_PADDING = 8  # Input IDs are gathered in multiples of this.
 
 class Layer:
     def __init__(self, model: Architecture, shard: Shard, index: int, weights: Weights) -> None:
-        self.attention_norm = weights.exact("input_layernorm.weight")
-        self.attention = LatentAttention(model, shard.heads, weights.under("self_attn")) if shard.heads else None
-        self.mlp_norm = weights.exact("post_attention_layernorm.weight")
-        dense, block = index < model.dense_layers, weights.under("mlp")
-        self.mlp = Mlp(model, shard.mlp, block) if dense else Experts(model, shard, block)
+        attention = GroupedAttention if model.grouped else LatentAttention
+        self.attention_norm = weights.exact("input_layernorm")
+        self.attention = attention(model, shard, weights.under("self_attn")) if shard.heads else None
+        self.mlp_norm = weights.exact("post_attention_layernorm")
+        routing, block = model.routing if index >= model.dense_layers else None, weights.under("mlp")
+        self.mlp = Experts(model, routing, shard, block) if routing else Mlp(model, shard.mlp, block)
 
 
 class Decoder:
     def __init__(
-        self, model: Architecture, weights: Weights, ranks: Collectives, context: int, progress: Callable[[float], None]
-    ) -> None:
-        self.model, self.kernels, self.ranks, self.context = model, weights.kernels, ranks, context
-        shards = [Shard.of(model, rank, ranks.size) for rank in range(ranks.size)]
-        shard, self.vocabulary_widths = shards[ranks.rank], [len(shard.vocabulary) for shard in shards]
-        self.attention_shape = AttentionShape(len(shard.heads), model.latent, model.rope, PAGE_SIZE, model.scale)
-        self.turns = model.rotary.table(context).to(self.kernels.device)
+        self, model: Architecture, source: Source, kernels: Kernels, ranks: Collectives, context: int,
+        progress: Callable[[float], object],
+    ) -> None:  # fmt: skip
+        self.model, self.kernels, self.ranks, self.context = model, kernels, ranks, context
+        self.shards = [Shard.of(model, rank, ranks.size) for rank in range(ranks.size)]
+        shard, self.vocabulary_widths = self.shards[ranks.rank], [len(shard.vocabulary) for shard in self.shards]
+        self.attention_shape = AttentionShape(
+            len(shard.heads), model.latent, model.rope, PAGE_SIZE, model.scale,
+            len(shard.groups), not model.grouped, model.window or NO_WINDOW,
+        )  # fmt: skip
+        self.turns = model.rotary.table(context).to(kernels.device)
 
-        self.first_token = shard.vocabulary.start
-        self.head = weights.pack(weights.read("model.embed_tokens" if model.tied else "lm_head", shard.vocabulary))
+        weights, self.first_token = Weights(source, kernels, parts(model, shard)), shard.vocabulary.start
+        self.head = weights.pack(weights.read("model.embed_tokens" if model.tied else "lm_head"))
         # A row of zeros at each end stands for the tokens of the other ranks.
-        self.embedding = F.pad(weights.read("model.embed_tokens", shard.vocabulary), (0, 0, 1, 1))
-        self.embedding = self.embedding.to(self.kernels.device, self.kernels.dtype)
-        self.norm = weights.exact("model.norm.weight")
+        self.embedding = torch.zeros(
+            len(shard.vocabulary) + 2, model.hidden, dtype=kernels.dtype, device=kernels.device
+        )
+        self.embedding[1:-1] = weights.wide("model.embed_tokens")
+        self.norm = weights.exact("model.norm") * model.logit_scale
         self.layers = []
         for index in range(model.layers):
             self.layers.append(Layer(model, shard, index, weights.under(f"model.layers.{index}")))
             progress((index + 1) / model.layers)
 
     def __call__(self, ids: Tensor, batch: Batch, cache: Tensor) -> Tensor | None:
-        """ids: [tokens]; cache: [layers, pages, page_size, latent + rope]. Rank 0 gets float32 logits, if any."""
+        """ids: [tokens]; cache: [layers, pages, page_size, width]. Rank 0 gets float32 logits, if any."""
         norm, add_up, epsilon = self.kernels.norm, self.ranks.all_reduce, self.model.epsilon
         stream, update, turns = add_up(self.embed(self.agree_on(ids))), None, self.turns[batch.positions]
         for layer, pages in zip(self.layers, cache, strict=True):
@@ -70,13 +79,14 @@ class Decoder:
 
     def embed(self, ids: Tensor) -> Tensor:
         rows = (ids - (self.first_token - 1)).clamp_(0, len(self.embedding) - 1)
-        return self.embedding[rows].to(self.kernels.activations)
+        found = self.embedding[rows].to(self.kernels.activations)
+        return found if self.model.embedding_scale == 1 else found.mul_(self.model.embedding_scale)
 
     def logits(self, x: Tensor) -> Tensor | None:
         own, widths = self.kernels.linear(x, self.head), self.vocabulary_widths
-        parts = self.ranks.gather(F.pad(own, (0, max(widths) - own.shape[1])) if own.shape[1] < max(widths) else own)
-        if parts is None:
+        shares = self.ranks.gather(F.pad(own, (0, max(widths) - own.shape[1])) if own.shape[1] < max(widths) else own)
+        if shares is None:
             return None
         return (
-            torch.cat([part[:, :n] for part, n in zip(parts, widths, strict=True)], 1) if widths[1:] else own
+            torch.cat([part[:, :n] for part, n in zip(shares, widths, strict=True)], 1) if widths[1:] else own
         ).float()

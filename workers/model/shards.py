@@ -1,7 +1,11 @@
-"""Which part of each weight a rank holds."""
+"""Which part of each weight a rank holds. The loader reads by this table, and the capacity plan adds it up."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from latentserve.kernels import fp8
 from latentserve.workers.model.architecture import Architecture
 
 BLOCK = 16  # Columns are dealt out in blocks, which keeps every shard's rows aligned for vector loads.
@@ -9,10 +13,11 @@ BLOCK = 16  # Columns are dealt out in blocks, which keeps every shard's rows al
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    """Any of these ranges may be empty."""
+    """Any of these ranges may be empty, but rank 0 has a head."""
 
     vocabulary: range
     heads: range
+    groups: range  # Of the cache's rows.
     mlp: range
     shared: range
     experts: range
@@ -20,15 +25,30 @@ class Shard:
 
     @classmethod
     def of(cls, model: Architecture, rank: int, size: int) -> "Shard":
-        by_columns = model.expert_width >= BLOCK * size
+        block = fp8.BLOCK if model.fp8 else BLOCK
+        by_columns, (heads, groups) = model.expert_width >= block * size, split_heads(model, rank, size)
         return cls(
             vocabulary=split(model.vocabulary, rank, size, BLOCK),
-            heads=split(model.heads, rank, size),
-            mlp=split(model.mlp_width, rank, size, BLOCK),
-            shared=split(model.shared_width, rank, size, BLOCK),
+            heads=heads,
+            groups=groups if heads else range(0),
+            mlp=split(model.mlp_width, rank, size, block),
+            shared=split(model.shared_width, rank, size, block),
             experts=range(model.experts) if by_columns else split(model.experts, rank, size),
-            expert_columns=split(model.expert_width, rank, size, BLOCK) if by_columns else range(model.expert_width),
+            expert_columns=split(model.expert_width, rank, size, block) if by_columns else range(model.expert_width),
         )
+
+
+class Part(NamedTuple):
+    """A tensor's shape, and the rows and columns of it that one rank reads. None stands for all."""
+
+    shape: tuple[int, ...]
+    rows: range | None = None
+    columns: range | None = None
+
+    @property
+    def size(self) -> int:
+        cuts = zip(self.shape, (self.rows, self.columns), strict=False)
+        return math.prod(whole if cut is None else len(cut) for whole, cut in cuts)
 
 
 def split(count: int, rank: int, size: int, block: int = 1) -> range:
@@ -37,6 +57,75 @@ def split(count: int, rank: int, size: int, block: int = 1) -> range:
     return range(min(count, blocks * rank // size * block), min(count, blocks * (rank + 1) // size * block))
 
 
+def split_heads(model: Architecture, rank: int, size: int) -> tuple[range, range]:
+    """Whole groups where there are enough of them. Else a group repeats on several ranks, which share its heads."""
+    per_group = model.heads // model.groups
+    if size <= model.groups:
+        return widen(groups := split(model.groups, rank, size), per_group), groups
+    group, ranks = next((g, ranks) for g in range(model.groups) if rank in (ranks := split(size, g, model.groups)))
+    block = fp8.BLOCK // math.gcd(fp8.BLOCK, model.value) if model.fp8 else 1
+    own = split(per_group, rank - ranks.start, min(len(ranks), -(-per_group // block)), block)
+    return range(group * per_group + own.start, group * per_group + own.stop), range(group, group + 1)
+
+
 def widen(heads: range, width: int) -> range:
     """The rows of a projection that belong to these heads."""
     return range(heads.start * width, heads.stop * width)
+
+
+def parts(model: Architecture, shard: Shard | None = None) -> dict[str, Part]:
+    """Every tensor that a rank reads, under its published name. With no shard, the whole model's."""
+    shard = shard or Shard.of(model, 0, 1)
+    found = dict(outer_parts(model, shard))
+    for layer in range(model.layers):
+        found |= {f"model.layers.{layer}.{name}": part for name, part in layer_parts(model, shard, layer)}
+    return found
+
+
+def outer_parts(model: Architecture, shard: Shard) -> Iterator[tuple[str, Part]]:
+    yield "model.norm.weight", Part((model.hidden,))
+    for name in ["model.embed_tokens"] + ["lm_head"] * (not model.tied):
+        yield f"{name}.weight", Part((model.vocabulary, model.hidden), shard.vocabulary)
+
+
+def layer_parts(model: Architecture, shard: Shard, layer: int) -> Iterator[tuple[str, Part]]:
+    hidden = model.hidden
+    yield "input_layernorm.weight", Part((hidden,))
+    yield "post_attention_layernorm.weight", Part((hidden,))
+    if shard.heads:
+        yield from ((f"self_attn.{name}", part) for name, part in attention_parts(model, shard))
+    blocks = {"mlp": (model.mlp_width, shard.mlp)}
+    if model.routing and layer >= model.dense_layers:
+        yield "mlp.gate.weight", Part((model.experts, hidden))
+        if model.routing.sigmoid:
+            yield "mlp.gate.e_score_correction_bias", Part((model.experts,))
+        blocks = {f"mlp.experts.{expert}": (model.expert_width, shard.expert_columns) for expert in shard.experts}
+        blocks["mlp.shared_experts"] = (model.shared_width, shard.shared)
+    for name, (width, columns) in blocks.items():
+        if columns:
+            yield f"{name}.gate_proj.weight", Part((width, hidden), columns)
+            yield f"{name}.up_proj.weight", Part((width, hidden), columns)
+            yield f"{name}.down_proj.weight", Part((hidden, width), None, columns)
+
+
+def attention_parts(model: Architecture, shard: Shard) -> Iterator[tuple[str, Part]]:
+    hidden, key, up = model.hidden, model.nope + model.rope, model.nope + model.value
+    yield "o_proj.weight", Part((hidden, model.heads * model.value), None, widen(shard.heads, model.value))
+    if model.grouped:
+        for name, count, own in [
+            ("q", model.heads, shard.heads),
+            *((each, model.groups, shard.groups) for each in "kv"),
+        ]:
+            yield f"{name}_proj.weight", Part((count * key, hidden), widen(own, key))
+            if model.attention_bias:
+                yield f"{name}_proj.bias", Part((count * key,), widen(own, key))
+        yield from ((f"{name}_norm.weight", Part((key,))) for name in "qk" * model.head_norms)
+        return
+    if model.query_latent:
+        yield "q_a_proj.weight", Part((model.query_latent, hidden))
+        yield "q_a_layernorm.weight", Part((model.query_latent,))
+    query = Part((model.heads * key, model.query_latent or hidden), widen(shard.heads, key))
+    yield "q_b_proj.weight" if model.query_latent else "q_proj.weight", query
+    yield "kv_a_proj_with_mqa.weight", Part((model.latent + model.rope, hidden))
+    yield "kv_a_layernorm.weight", Part((model.latent,))
+    yield "kv_b_proj.weight", Part((model.heads * up, model.latent), widen(shard.heads, up))

@@ -1,0 +1,40 @@
+"""FP8 weights on their way to a backend.
+
+Each row is its e4m3 bytes and then a float32 scale for every 128 of them, all as uint8. So rows can be cut, joined and
+reordered like those of any other matrix, whatever blocks they came from.
+"""
+
+import torch
+from torch import Tensor
+
+BLOCK = 128
+
+
+def blocks(count: int) -> int:
+    return -(-count // BLOCK)
+
+
+def join(values: Tensor, scales: Tensor) -> Tensor:
+    """values: [rows, inputs] in e4m3; scales: [rows, blocks]."""
+    return torch.cat(
+        [values.view(torch.uint8), scales.float().flatten().view(torch.uint8).view(len(values), 4 * scales.shape[1])],
+        dim=1,
+    )
+
+
+def split(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The values, as uint8, and the scales."""
+    count = rows.shape[-1] - inputs(rows)
+    scales = rows[:, inputs(rows) :].flatten().clone().view(torch.float32)
+    return rows[:, : inputs(rows)], scales.view(len(rows), count // 4)
+
+
+def inputs(rows: Tensor) -> int:
+    width = rows.shape[-1]
+    return width - 4 * -(-width // (BLOCK + 4)) if rows.dtype == torch.uint8 else width
+
+
+def widen(values: Tensor, scales: Tensor, first: int = 0) -> Tensor:
+    """In float32. `first` is the place of the first value in its block."""
+    wide = values.view(torch.float8_e4m3fn).float()
+    return wide.mul_(scales.float().repeat_interleave(BLOCK, dim=1)[:, first : first + wide.shape[1]])

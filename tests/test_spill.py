@@ -1,0 +1,65 @@
+import resource
+import shutil
+
+import pytest
+from engines import flush, open_rank, scored
+
+from latentserve.workers import spill
+
+PROMPT = list(range(100))
+
+
+def cached_after_a_restart(folder, place, salts=("",), **options):
+    engine = open_rank(folder, spill_dir=str(place), **options).engine
+    counts = [scored(engine, PROMPT, salt=salt)[0] for salt in salts]
+    flush(engine)
+    return counts
+
+
+def test_salts_x_y_x_miss_miss_hit_in_memory_and_in_spill(checkpoint, tmp_path):
+    assert cached_after_a_restart(checkpoint("v3"), tmp_path / "a", "xyx") == [0, 0, 96]
+    assert [cached_after_a_restart(checkpoint("v3"), tmp_path / "b", salt) for salt in "xyx"] == [[0], [0], [96]]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[:-9], lambda data: b"", lambda data: data[:999] + bytes([data[999] ^ 1]) + data[1000:], None],
+    ids=["cut", "empty", "one bit", "another page"],
+)
+def test_a_damaged_file_is_a_miss_and_is_written_again(checkpoint, tmp_path, damage):
+    cached_after_a_restart(checkpoint("v3"), tmp_path)
+    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for (path, own), other in zip(files.items(), reversed(files.values()), strict=True):
+        path.write_bytes(damage(own) if damage else other)
+    assert [cached_after_a_restart(checkpoint("v3"), tmp_path) for _ in range(2)] == [[0], [96]]
+
+
+def test_other_weights_dtypes_and_versions_miss_and_a_copy_of_the_weights_hits(checkpoint, tmp_path, monkeypatch):
+    cached_after_a_restart(checkpoint("v3"), place := tmp_path / "spill")
+    assert cached_after_a_restart(shutil.copytree(checkpoint("v3"), tmp_path / "copy"), place) == [96]
+    assert cached_after_a_restart(checkpoint("v2"), place) == [0]
+    assert cached_after_a_restart(checkpoint("v3"), place, dtype="bfloat16") == [0]
+    monkeypatch.setattr(spill, "VERSION", spill.VERSION + 1)
+    assert cached_after_a_restart(checkpoint("v3"), place) == [0]
+
+
+def test_the_folder_stays_under_its_cap_and_keeps_other_files(checkpoint, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    cached_after_a_restart(checkpoint("v3"), tmp_path, "abcdefgh", spill_gb=2e-4)
+    assert 1e5 < sum(path.stat().st_size for path in tmp_path.glob("*.page")) <= 2e5
+    assert cached_after_a_restart(checkpoint("v3"), tmp_path, "ha", spill_gb=2e-4) == [96, 0]
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_full_disk_stops_spilling_and_not_serving(checkpoint, tmp_path, caplog):
+    engine, limits = (
+        open_rank(checkpoint("v3"), spill_dir=str(tmp_path)).engine,
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        counts = [scored(engine, PROMPT)[0] for _ in range(2)]
+        flush(engine)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (counts, list(tmp_path.iterdir()), caplog.text.count("not being spilled")) == ([0, 96], [], 1)

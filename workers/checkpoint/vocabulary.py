@@ -1,0 +1,44 @@
+"""Kimi's and Moonlight's tokenizers are code around tiktoken. Run it once, and keep the result as a tokenizer.json."""
+
+import hashlib
+import tempfile
+from pathlib import Path
+
+from latentserve.kernels.cpu.build import cache_folder
+from latentserve.workers.checkpoint.reader import read_json
+from latentserve.workers.messages import StartupError
+
+SOURCES = ("tokenizer_config.json", "tiktoken.model", "chat_template.jinja", "tokenization*.py")
+
+
+def tokenizer_folder(folder: Path, trusted: bool) -> Path:
+    config = folder / "tokenizer_config.json"
+    if (folder / "tokenizer.json").exists() or not config.exists() or "auto_map" not in read_json(config):
+        return folder
+    if not trusted:
+        raise StartupError(f"The tokenizer of {folder} is code; read it, and then allow it with --trust-remote-code.")
+    files = sorted(path for pattern in SOURCES for path in folder.glob(pattern))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
+    if not (target := cache_folder() / f"tokenizer-{digest}").exists():
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            try:
+                convert(folder, Path(scratch, "tokenizer"))
+            except Exception as error:  # It is somebody else's code.
+                raise StartupError(f"The tokenizer code of {folder} failed: {' '.join(repr(error).split())}") from error
+            if not target.exists():
+                Path(scratch, "tokenizer").rename(target)
+    return target
+
+
+def convert(folder: Path, target: Path) -> None:
+    from transformers import AutoTokenizer, PretrainedConfig, PreTrainedTokenizerFast
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    # With a config given, the checkpoint's other code is not run.
+    own = AutoTokenizer.from_pretrained(folder, config=PretrainedConfig(), trust_remote_code=True)
+    special = sorted(own.special_tokens, key=own.special_tokens.get)
+    backend = TikTokenConverter(str(folder / "tiktoken.model"), own.pat_str, extra_special_tokens=special).converted()
+    if any(backend.token_to_id(name) != number for name, number in own.special_tokens.items()):
+        raise ValueError("its special tokens do not follow the others")
+    named = {name: getattr(own, name) for name in ("bos_token", "eos_token", "chat_template")}
+    PreTrainedTokenizerFast(tokenizer_object=backend, **named).save_pretrained(target)

@@ -1,0 +1,161 @@
+"""From config.json, as published, to an architecture. A family is a few small mappings of transformers' config."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import transformers
+
+from latentserve.kernels import fp8
+from latentserve.kernels.types import Routing
+from latentserve.workers.messages import StartupError
+from latentserve.workers.model.architecture import Architecture
+from latentserve.workers.model.rotary import Rotary
+
+Fields = dict[str, Any]
+# Settings that change the arithmetic in ways the decoder does not implement, with the values that it does.
+FIXED = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "moe_layer_freq": 1,
+    "partial_rotary_factor": 1,
+}
+
+
+def common(config: Any) -> Fields:
+    return {
+        "vocabulary": config.vocab_size,
+        "context": config.max_position_embeddings,
+        "layers": config.num_hidden_layers,
+        "hidden": config.hidden_size,
+        "epsilon": config.rms_norm_eps,
+        "tied": config.tie_word_embeddings,
+        "stored_dtype": str(config.dtype).removeprefix("torch."),
+        "heads": config.num_attention_heads,
+        "mlp_width": config.intermediate_size,
+        "dense_layers": config.num_hidden_layers,
+    }
+
+
+def latent(config: Any) -> Fields:
+    interleaved = config.model_type != "minicpm3" and bool(getattr(config, "rope_interleave", True))
+    return {
+        "query_latent": config.q_lora_rank,
+        "latent": config.kv_lora_rank,
+        "nope": config.qk_nope_head_dim,
+        "rope": config.qk_rope_head_dim,
+        "value": config.v_head_dim,
+        "rotary": Rotary.of(config, config.qk_rope_head_dim, interleaved, sharpens=True),
+    }
+
+
+def grouped(config: Any) -> Fields:
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    groups, kinds = config.num_key_value_heads, set(getattr(config, "layer_types", None) or ["sliding_attention"])
+    if config.num_attention_heads % groups:
+        raise ValueError(f"{groups} key-value heads do not divide {config.num_attention_heads} heads.")
+    if len(kinds) > 1:
+        raise StartupError("A sliding window in only some layers is not supported.")
+    slides = config.model_type != "llama" and kinds == {"sliding_attention"}
+    return dict.fromkeys(["latent", "rope", "value"], width) | {
+        "grouped": True,
+        "groups": groups,
+        "rotary": Rotary.of(config, width, interleaved=False, sharpens=False),
+        "window": config.sliding_window if slides else None,
+        "attention_bias": config.model_type == "qwen2",
+        "head_norms": config.model_type == "qwen3",
+    }
+
+
+def sparse(config: Any) -> Fields:
+    kinds = getattr(config, "mlp_layer_types", None)
+    dense = kinds.count("dense") if kinds else min(config.first_k_dense_replace or 0, config.num_hidden_layers)
+    if kinds and "dense" in kinds[dense:]:
+        raise StartupError("A dense layer after a sparse one is not supported.")
+    return {
+        "dense_layers": dense,
+        "experts": config.n_routed_experts,
+        "expert_width": config.moe_intermediate_size,
+        "shared_width": config.moe_intermediate_size * (config.n_shared_experts or 0),
+        "routing": routing(config) if dense < config.num_hidden_layers else None,
+    }
+
+
+def routing(config: Any) -> Routing:
+    v3 = config.model_type != "deepseek_v2"
+    if not v3 and config.topk_method not in ("greedy", "group_limited_greedy"):
+        raise StartupError(f"config.json sets topk_method to {config.topk_method!r}, which DeepSeek-V2 does not have.")
+    limited = (v3 or config.topk_method != "greedy") and config.n_group
+    groups, groups_chosen = (config.n_group, config.topk_group) if limited else (1, 1)
+    chosen, experts = config.num_experts_per_tok or 0, config.n_routed_experts
+    if experts % groups or not 0 < chosen <= experts // groups * min(groups, groups_chosen):
+        raise ValueError(f"{chosen} of {experts} experts cannot be chosen from {groups_chosen} of {groups} groups.")
+    return Routing(
+        chosen=chosen,
+        groups=groups,
+        groups_chosen=groups_chosen,
+        best_per_group=2 if v3 and experts > groups else 1,
+        sigmoid=v3,
+        normalize=v3 and bool(config.norm_topk_prob),
+        scale=config.routed_scaling_factor,
+    )
+
+
+def scaled(config: Any) -> Fields:
+    """MiniCPM scales what each block adds. Only norms read the sum, so the rest of it can be divided instead."""
+    added = config.scale_depth / math.sqrt(config.num_hidden_layers)
+    return {
+        "embedding_scale": config.scale_emb / added,
+        "epsilon": config.rms_norm_eps / added**2,
+        "logit_scale": config.dim_model_base / config.hidden_size,
+    }
+
+
+# By model_type: transformers' config class, and the mappings.
+FAMILIES: dict[str, tuple[str, list[Callable[[Any], Fields]]]] = {
+    "deepseek_v2": ("DeepseekV2Config", [latent, sparse]),
+    "deepseek_v3": ("DeepseekV3Config", [latent, sparse]),
+    "kimi_k2": ("DeepseekV3Config", [latent, sparse]),
+    "glm4_moe_lite": ("Glm4MoeLiteConfig", [latent, sparse]),
+    "minicpm3": ("MiniCPM3Config", [latent, scaled]),
+    "youtu": ("YoutuConfig", [latent]),
+    "youtu_llm": ("YoutuConfig", [latent]),
+    "llama": ("LlamaConfig", [grouped]),
+    "mistral": ("MistralConfig", [grouped]),
+    "qwen2": ("Qwen2Config", [grouped]),
+    "qwen3": ("Qwen3Config", [grouped]),
+}
+
+
+def parse(raw: Fields) -> Architecture:
+    refuse_unsupported(raw)
+    kind, mappings = FAMILIES[raw["model_type"]]
+    try:
+        config = getattr(transformers, kind).from_dict({k: v for k, v in raw.items() if k != "model_type"})
+        fields = {name: value for mapping in [common, *mappings] for name, value in mapping(config).items()}
+        return Architecture(**fields, fp8=bool(raw.get("quantization_config")))
+    except StartupError:
+        raise
+    except Exception as error:  # transformers raises several unrelated types for a bad field.
+        raise StartupError(f"config.json is not valid: {' '.join(str(error).split())}") from error
+
+
+def refuse_unsupported(raw: Fields) -> None:
+    kind = raw.get("model_type")
+    if kind == "deepseek_v32" or raw.get("index_topk"):
+        raise StartupError("DeepSeek V3.2's sparse attention (deepseek_v32) is not supported.")
+    if str(kind) not in FAMILIES:
+        raise StartupError(f"The model type {kind!r} is not supported; these are: {', '.join(FAMILIES)}.")
+    if quantization := raw.get("quantization_config") or raw.get("quantization"):
+        details = quantization if isinstance(quantization, dict) else {"quant_method": quantization}
+        method, block = details.get("quant_method"), details.get("weight_block_size")
+        if method != "fp8":
+            raise StartupError(
+                f"The quantisation {method or details!r} is not supported; use block FP8, bf16 or float32."
+            )
+        if block != [fp8.BLOCK] * 2 or details.get("fmt", "e4m3") != "e4m3":
+            raise StartupError(f"FP8 is supported as e4m3 in blocks of 128 by 128 alone; config.json has {details}.")
+    for name, supported in (FIXED | {"scoring_func": "softmax" if kind == "deepseek_v2" else "sigmoid"}).items():
+        if raw.get(name) not in (None, supported):
+            raise StartupError(f"config.json sets {name} to {raw[name]!r}; only {supported!r} is supported.")

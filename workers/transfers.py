@@ -1,0 +1,112 @@
+"""Rank 0's traffic in whole pages: to the spill and back, and for those who edit the cache."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.transfer import Download
+from latentserve.workers.cache import Cache
+from latentserve.workers.control import Control
+from latentserve.workers.layout import Layout, Operation
+from latentserve.workers.pages import PAGE_SIZE, Chain, PagePool
+from latentserve.workers.spill import Spill
+
+PIECE_BYTES = 16 << 20
+T = TypeVar("T")
+
+
+class Transfers:
+    """Pages are the engine thread's alone. Other threads `ask` it to act between two steps."""
+
+    def __init__(
+        self, pool: PagePool, cache: Cache, control: Control, spill: Spill | None, wake: Callable[[], None]
+    ) -> None:
+        self.pool, self.cache, self.control, self.spill, self.wake = pool, cache, control, spill, wake
+        self.piece = max(1, PIECE_BYTES // (math.prod(cache.page_shape) * cache.rows.itemsize))  # In pages.
+        self.errands: SimpleQueue[tuple[Callable[[], Any], Future]] = SimpleQueue()
+        self.writer = ThreadPoolExecutor(1, "spill")
+        self.writing: Future | None = None
+
+    def ask(self, errand: Callable[[], T]) -> T:
+        result: Future[T] = Future()
+        self.errands.put((errand, result))
+        self.wake()
+        return result.result()
+
+    def restore(self, chain: Chain, length: int, base: int) -> None:
+        """From another thread: bring in from the spill as much of the first `length` tokens as is to be had."""
+        if not self.spill:
+            return
+        found: dict[bytes, Tensor] = {}
+        names = chain.names(0, length // PAGE_SIZE)
+        if base % PAGE_SIZE and base <= length:
+            names.insert(base // PAGE_SIZE, chain.ragged(base))
+        for name in names:
+            if name in self.pool.index:
+                self.spill.touch(name)
+            elif (rows := self.spill.read(name)) is None:
+                break
+            else:
+                found[name] = rows
+            if len(found) == self.piece and not self._admit_spilled(found):
+                return
+        self._admit_spilled(found)
+
+    @torch.inference_mode()
+    def attend(self) -> None:
+        """Between steps: run the errands, and hand the writer its next piece if it is free."""
+        while not self.errands.empty():
+            errand, result = self.errands.get()
+            result.set_result(errand())
+        if self.spill and self.pool.fresh and (not self.writing or self.writing.done()):
+            pages = [self.pool.fresh.popitem(last=False)[0] for _ in range(min(self.piece, len(self.pool.fresh)))]
+            self.writing = self.writer.submit(
+                write, self.spill, [self.pool.names[page] for page in pages], self.export(pages)
+            )
+            self.writing.add_done_callback(lambda _: self.wake() if self.pool.fresh else None)
+
+    def export(self, pages: list[int]) -> Download:
+        rows = self._operate([(Operation.EXPORT, page, 0) for page in pages])
+        assert rows is not None
+        return Download(rows)
+
+    def admit(self, names: list[bytes], rows: Tensor) -> bool:
+        """Make pages reusable under these names. False, with nothing changed, if live requests leave no room."""
+        places = [place for place, name in enumerate(names) if name not in self.pool.index]
+        if len(places) > self.pool.free:
+            return False
+        pages = [self.pool.take() for _ in places]
+        self._operate([(Operation.IMPORT, 0, page) for page in pages], rows[places])
+        for place, page in zip(places, pages, strict=True):
+            self.pool.publish(names[place], page)
+        self.pool.release(pages)
+        return True
+
+    def _admit_spilled(self, found: dict[bytes, Tensor]) -> bool:
+        if not found:
+            return True
+        names, rows = list(found), torch.stack(list(found.values()))
+        found.clear()
+
+        def admit() -> bool:
+            admitted = self.admit(names, rows)
+            for page in self.pool.find(names):
+                self.pool.fresh.pop(page, None)
+            return admitted
+
+        return self.ask(admit)
+
+    def _operate(self, operations: list[tuple[Operation, int, int]], rows: Tensor | None = None) -> Tensor | None:
+        layout = Layout.of([], operations)
+        self.control.announce(layout)
+        return self.cache.operate(layout.operations, rows)
+
+
+def write(spill: Spill, names: list[bytes], rows: Download) -> None:
+    for name, page in zip(names, rows.wait(), strict=True):
+        spill.write(name, page)

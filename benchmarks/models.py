@@ -4,7 +4,8 @@ from pathlib import Path
 
 import torch
 import transformers
-from shapes import V2_LITE
+from published import publish
+from shapes import FP8, V2_LITE
 
 from latentserve.kernels.cpu.build import cache_folder
 from latentserve.workers.checkpoint import demo
@@ -24,4 +25,13 @@ def lite4() -> Path:
         model.get_input_embeddings().weight.data.normal_()
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
+    return folder
+
+
+def lite4_in_fp8() -> Path:
+    folder = cache_folder() / "lite4-fp8"
+    if not (folder / "tokenizer.json").exists():
+        folder.mkdir(exist_ok=True)
+        publish(lite4(), folder, FP8)
+        transformers.AutoTokenizer.from_pretrained(lite4()).save_pretrained(folder)
     return folder

@@ -2,16 +2,26 @@
 
 import json
 import sys
+from pathlib import Path
 
+import caching
+import machine
+import overheads
+import resilience
 import speed
 
-SECTIONS = {"served": speed.served, "transformers": speed.baseline}
+SECTIONS = {
+    "machine": machine.limits, "lite4": speed.lite4_and_peer, "transformers": speed.baseline, "demo": speed.demo,
+    "fp8": speed.fp8, "stall": speed.stall, "context": overheads.context, "reuse": caching.reuse,
+    "shard": caching.shard, "scheduler": overheads.scheduler, "detokenizer": overheads.detokenizer,
+    "path": overheads.path, "store": overheads.store, "recovery": resilience.recovery, "soak": resilience.soak,
+}  # fmt: skip
 
 if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(SECTIONS):
+        raise SystemExit(f"There is no section {unknown.pop()}; these are: {', '.join(SECTIONS)}.")
     results = {}
     for name in sys.argv[1:] or SECTIONS:
         results[name] = SECTIONS[name]()
-        for row, figures in results[name].items():
-            print(f"{name:14}{row:34}", ", ".join(f"{key} {value:,.2f}" for key, value in figures.items()), flush=True)
-    with open("bench.json", "w") as file:
-        json.dump(results, file, indent=1)
+        print("\n".join(f"{name:14}{row:60}{value:12,.3f}" for row, value in results[name].items()), flush=True)
+        Path("bench.json").write_text(json.dumps(results, indent=1))

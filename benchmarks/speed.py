@@ -1,18 +1,31 @@
-"""Tokens per second on four workloads, over HTTP, beside transformers."""
+"""Tokens per second over HTTP, beside transformers and a peer."""
 
 import asyncio
+import contextlib
+import dataclasses
+import itertools
+import os
+import re
+import shlex
 import statistics
+import subprocess
 import time
+import urllib.request
 from pathlib import Path
 
+import machine
 import psutil
 import torch
 import transformers
-from models import lite4
-from servers import Server
+from models import lite4, lite4_in_fp8
+from servers import Server, free_port, wait_for
 
-from latentserve.cluster.bench.load import Target, Workload
+from latentserve.cluster.bench.load import Target, Trace, Workload
+from latentserve.workers.checkpoint.locate import locate
+from latentserve.workers.messages import Options
 
+RECORD = {"name": {"type": "string", "maxLength": 40}, "age": {"type": "integer"}, "kind": {"enum": ["cat", "dog"]}}
+RECORDS = {"type": "array", "minItems": 99, "items": {"type": "object", "properties": RECORD, "required": list(RECORD)}}
 REPEATS = 3
 WORKLOADS = {
     "single": Workload(1, 16, 64),
@@ -30,14 +43,15 @@ def rate(workload: Workload, start: float, first: float, last: float) -> float:
     return (workload.tokens_out - 1) / (last - first)
 
 
-def over_http(url: str, names: list[str]) -> dict[str, float]:
-    def once(workload: Workload) -> float:
-        traces = asyncio.run(Target(url).run(workload))
-        assert all(trace.tokens == workload.tokens_out for trace in traces)
-        return rate(workload, traces[0].sent, traces[0].chunks[0], max(trace.chunks[-1] for trace in traces))
+def measure(url: str, workload: Workload) -> float:
+    traces = asyncio.run(Target(url).run(workload))
+    assert all(trace.tokens == workload.tokens_out for trace in traces)
+    return rate(workload, traces[0].sent, traces[0].chunks[0], max(trace.chunks[-1] for trace in traces))
 
-    once(Workload(1, 16, 4))
-    return {name: statistics.median(once(WORKLOADS[name]) for _ in range(REPEATS)) for name in names}
+
+def over_http(url: str, names: list[str]) -> dict[str, float]:
+    measure(url, Workload(1, 16, 4))
+    return {name: statistics.median(measure(url, WORKLOADS[name]) for _ in range(REPEATS)) for name in names}
 
 
 def in_transformers(folder: Path, dtype: torch.dtype, names: list[str]) -> dict[str, float]:
@@ -59,25 +73,90 @@ def in_transformers(folder: Path, dtype: torch.dtype, names: list[str]) -> dict[
     return {name: statistics.median(once(WORKLOADS[name]) for _ in range(REPEATS)) for name in names}
 
 
-def memory_ratio(server: Server, folder: Path) -> float:
-    """The ranks' memory over the checkpoint's size. It includes as much of the cache as has been used."""
-    held = sum(psutil.Process(rank["pid"]).memory_full_info().pss for rank in server.group()["ranks"])
-    return held / sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+def held(server: Server) -> int:
+    """The ranks' memory, with as much of the cache as has been used."""
+    return sum(psutil.Process(rank["pid"]).memory_full_info().pss for rank in server.group()["ranks"])
 
 
-def served() -> dict[str, dict[str, float]]:
-    rows = {}
-    for ranks in (1, 2):
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+
+
+def named(label: str, figures: dict[str, float]) -> dict[str, float]:
+    return {f"{label}, {name}": value for name, value in figures.items()}
+
+
+def lite4_and_peer() -> dict[str, float]:
+    """PEER is the command of another server for the same weights, with {port} in it."""
+    rows: dict[str, float] = {}
+    for ranks, names in [(1, list(WORKLOADS)), (2, ["single", "batch"])]:
         with Server(lite4(), "--tensor-parallel", ranks) as server:
-            speeds = over_http(server.url, list(WORKLOADS))
-            rows[f"lite4, {ranks} rank(s)"] = speeds | {"memory / checkpoint": memory_ratio(server, lite4())}
-    start = time.perf_counter()
-    with Server("--tensor-parallel", 2) as server:
-        server.complete("Hello", max_tokens=1)
-        rows["demo, 2 ranks"] = {"seconds to the first token": time.perf_counter() - start}
+            speeds = over_http(server.url, names)
+            rows |= named(f"{ranks} rank(s)", speeds | {"memory / checkpoint": held(server) / size_of(lite4())})
+    if command := os.environ.get("PEER"):
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(shlex.split(command.format(port=(port := free_port()))), **quiet) as peer:
+            try:
+                wait_for(lambda: answers(f"http://127.0.0.1:{port}/health"), 600)
+                rows |= named("peer", over_http(f"http://127.0.0.1:{port}", list(WORKLOADS)))
+            finally:
+                peer.terminate()
+        rows |= {f"ratio, {name}": rows[f"1 rank(s), {name}"] / rows[f"peer, {name}"] for name in WORKLOADS}
     return rows
 
 
-def baseline() -> dict[str, dict[str, float]]:
-    names = ["single", "batch", "prefill"]
-    return {f"transformers, {kind}": in_transformers(lite4(), kind, names) for kind in (torch.bfloat16, torch.float32)}
+def answers(url: str) -> bool:
+    with contextlib.suppress(OSError), urllib.request.urlopen(url, timeout=5):
+        return True
+    return False
+
+
+def baseline() -> dict[str, float]:
+    names, rows = ["single", "batch", "prefill"], {}
+    for dtype in (torch.bfloat16, torch.float32):
+        rows |= named(str(dtype), in_transformers(lite4(), dtype, names))
+    return rows
+
+
+def demo() -> dict[str, float]:
+    weights, start = size_of(locate(Options())), time.perf_counter()  # A token reads all of them.
+    with Server("--tensor-parallel", 2) as server:
+        server.complete("Hello", max_tokens=1)
+        rows = {"seconds to the first token, 2 ranks": time.perf_counter() - start}
+    with Server() as server:
+        rows |= over_http(server.url, ["single"])
+        for name, workload in {"1 stream": Workload(1, 16, 128), "16 streams": Workload(16, 16, 64)}.items():
+            held_to = dataclasses.replace(workload, fields={"guided_json": RECORDS})
+            ratios = [measure(server.url, held_to) / measure(server.url, workload) for _ in range(7)]
+            rows[f"with a schema / without, {name}"] = statistics.median(ratios)
+    return rows | {"share of the bandwidth limit": rows["single"] * weights / 1e9 / machine.limits()["GB/s"]}
+
+
+def fp8() -> dict[str, float]:
+    rows: dict[str, float] = {}
+    for name, folder in {"bf16": lite4(), "FP8": lite4_in_fp8()}.items():
+        with Server(folder) as server:
+            status = Path(f"/proc/{server.group()['ranks'][0]['pid']}/status").read_text()
+            peak, now = (int(re.search(rf"{field}:\s*(\d+)", status)[1]) / 1e3 for field in ("VmHWM", "VmRSS"))
+            figures = over_http(server.url, ["single"]) | {"GB": held(server) / 1e9}
+            rows |= named(name, figures | {"MB more at the peak of loading": peak - now})
+    return rows | {f"FP8 / bf16, {name}": rows[f"FP8, {name}"] / rows[f"bf16, {name}"] for name in ("single", "GB")}
+
+
+def stall() -> dict[str, float]:
+    """A prompt of 4,096 tokens arrives among 8 streams."""
+
+    async def together(url: str) -> list[list[Trace]]:
+        async def late() -> list[Trace]:
+            await asyncio.sleep(3)
+            return await Target(url).run(Workload(1, 4096, 1))
+
+        return list(await asyncio.gather(Target(url).run(Workload(8, 16, 200)), late()))
+
+    with Server(lite4()) as server:
+        alone = 4096 / measure(server.url, Workload(1, 4096, 1))
+        streams, [prompt] = asyncio.run(together(server.url))
+    assert all(trace.chunks[0] < prompt.sent and prompt.chunks[0] < trace.chunks[-1] for trace in streams)
+    longest = max(later - earlier for trace in streams for earlier, later in itertools.pairwise(trace.chunks))
+    rows = {"the prompt's seconds alone": alone, "among the streams": prompt.chunks[0] - prompt.sent}
+    return rows | {"longest stall / the prompt's time alone": longest / alone}

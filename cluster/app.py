@@ -67,8 +67,8 @@ def bind(settings: Settings) -> serve.Application:
     watched: dict[str, Any] = {"health_check_period_s": 1, "health_check_timeout_s": settings.heartbeat_timeout / 3}
     router = deployment(Router, True, graceful_shutdown_timeout_s=3, **watched)
     # No stream survives the head's loss in any case, and on the head, an ingress is lost with no other node.
+    # SQLite's file is there too.
     replicas, drain = settings.ingress_replicas, settings.drain_timeout
-    ingress = deployment(
-        serve.ingress()(Ingress), replicas == 1, num_replicas=replicas, graceful_shutdown_timeout_s=drain
-    )
+    pinned = replicas == 1 or not settings.database_url
+    ingress = deployment(serve.ingress()(Ingress), pinned, num_replicas=replicas, graceful_shutdown_timeout_s=drain)
     return ingress.bind(settings, router.bind(settings))

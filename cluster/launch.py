@@ -14,9 +14,11 @@ from rich.console import Console
 
 from latentserve.cluster import deploy
 from latentserve.cluster.embedded import embedded_ray
+from latentserve.cluster.errors import ApiError
 from latentserve.cluster.language import Language
-from latentserve.cluster.placement import check_room, settle
+from latentserve.cluster.placement import check_room, node_resources, settle
 from latentserve.cluster.settings import Settings
+from latentserve.cluster.store.database import Store
 from latentserve.workers.messages import StartupError
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -31,12 +33,16 @@ def launch(settings: Settings, console: Console, detach: bool) -> None:
         check_port(settings.host, settings.port)
         if settings.metrics_port:
             check_port("127.0.0.1", settings.metrics_port, "--metrics-port")
+    if settings.database_url or not settings.address:
+        check_store(settings)
     settings = pinned(settings)
     with joined(settings.address, logs=not detach) if settings.address else embedded_ray(settings.metrics_port):
         interrupt_on_signals()  # Ray has put in a handler of its own.
         deploy.wait_for_nodes(settings, console)
         settings = settle(settings)
         check_room(settings, settings.groups)
+        if settings.ingress_replicas > 1 and len(node_resources()) > 1 and not settings.database_url:
+            console.print("Every ingress replica stays on the head, with SQLite's file; --database-url spreads them.")
         try:
             console.print(summary(settings, deploy.deploy(settings, console)))
             while not detach:
@@ -54,6 +60,15 @@ def pinned(settings: Settings) -> Settings:
         token = settings.hf_token or ((own := huggingface_hub.get_token()) and SecretStr(own))
         return settings.model_copy(update={"revision": commit, "hf_token": token})
     return settings
+
+
+def check_store(settings: Settings) -> None:
+    try:
+        (store := Store(settings)).transact(bool)
+    except ApiError as error:
+        place = "--database-url" if settings.database_url else f"--data-dir {settings.data_folder}"
+        raise StartupError(f"{error} It is at {place}.") from error
+    store.engine.dispose()
 
 
 def stop(address: str, console: Console) -> None:

@@ -1,5 +1,6 @@
 """A request's choices while they are generated, and what it cost."""
 
+import asyncio
 import json
 import logging
 import time
@@ -44,19 +45,21 @@ class Reply:
             "completion_tokens_details": {"reasoning_tokens": sum(choice.reasoned for choice in self.choices)},
         }
 
-    async def steps(self) -> AsyncGenerator[list[Delta]]:
+    async def steps(self, until: asyncio.Event | None = None) -> AsyncGenerator[list[Delta]]:
         """Generate for as long as this is read. An empty list means that a while has passed in silence."""
         sink: Mailbox[Output] = Mailbox()
-        outcome = "aborted"
+        outcome, until = "aborted", until or asyncio.Event()
+        (alarm := asyncio.create_task(until.wait())).add_done_callback(lambda _: sink.put())
         try:
             for choice in self.choices:
                 self.link.submit(choice.submit, sink)
-            while not all(choice.finished for choice in self.choices):
+            while not (until.is_set() or all(choice.finished for choice in self.choices)):
                 yield self._read(await sink.take(KEEP_ALIVE_SECONDS))
         except ApiError:
             outcome = "failed"
             raise
         finally:
+            alarm.cancel()
             for choice in self.choices:
                 self.link.abort(choice.submit.key)
             self._record("finished" if all(choice.finished for choice in self.choices) else outcome)

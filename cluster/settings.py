@@ -3,12 +3,14 @@
 import dataclasses
 import ipaddress
 import json
+import os
+import re
 import socket
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BeforeValidator, Field, SecretStr, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from latentserve.cluster.parameters import ANY_CASE, SamplingValues
@@ -45,6 +47,14 @@ def sampling_values(value: Any) -> dict[str, Any]:
     if unknown := values.keys() - SamplingValues.model_fields:
         raise ValueError(f"{unknown.pop()} is not one of {', '.join(SamplingValues.model_fields)}")
     return SamplingValues(**values).given
+
+
+def postgresql_url(url: SecretStr | None) -> SecretStr | None:
+    if url and not re.fullmatch(
+        r"(?i)postgres(ql)?(\+\w+)?://(.*@)?(\[.*\]|[^:/]*)(:\d+)?([/?].*)?", url.get_secret_value()
+    ):
+        raise ValueError("it must look like postgresql://user:password@host:5432/name; for SQLite, give --data-dir")
+    return url
 
 
 class Settings(BaseSettings):
@@ -87,6 +97,10 @@ class Settings(BaseSettings):
     spill_dir: str | None = Field(None, min_length=1, description="A folder for reusable pages, on rank 0's node.")
     spill_gb: float = Field(50, gt=0, le=1e9, description="The most that --spill-dir holds, in GB.")
     cache_api: bool = Field(False, description="Let clients read and edit the cache.")
+    data_dir: str | None = Field(None, min_length=1, description="The folder for conversations, on the head.")
+    database_url: Annotated[SecretStr | None, AfterValidator(postgresql_url)] = Field(
+        None, description="A PostgreSQL for conversations, in place of --data-dir."
+    )
     max_context: int | None = count(None, "Tokens in a prompt and its reply together. By default the model's.")
     max_num_seqs: int = count(256, "Sequences that a group runs at once.")
     max_num_batched_tokens: int | None = count(None, "Tokens in one step. By default 8192 on GPUs and 1024 on CPUs.")
@@ -140,6 +154,11 @@ class Settings(BaseSettings):
     def name(self) -> str:
         """What clients call the model."""
         return self.served_model_name or self.model or DEMO_NAME
+
+    @property
+    def data_folder(self) -> Path:
+        default = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "latentserve")
+        return Path(self.data_dir or default).expanduser()
 
     @property
     def identity(self) -> str:

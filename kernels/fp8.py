@@ -16,10 +16,8 @@ def blocks(count: int) -> int:
 
 def join(values: Tensor, scales: Tensor) -> Tensor:
     """values: [rows, inputs] in e4m3; scales: [rows, blocks]."""
-    return torch.cat(
-        [values.view(torch.uint8), scales.float().flatten().view(torch.uint8).view(len(values), 4 * scales.shape[1])],
-        dim=1,
-    )
+    scales = scales.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    return torch.cat([values.view(torch.uint8), scales.view(torch.uint8)], dim=1)
 
 
 def split(rows: Tensor) -> tuple[Tensor, Tensor]:

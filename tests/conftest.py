@@ -1,10 +1,16 @@
 import functools
 import os
+import shutil
 
 import pytest
 
 # The suite runs on the CPU wherever it is; `make gpu-check` is for GPUs. Triton reads this as it is imported.
 os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def data_home(tmp_path_factory):
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
 
 
 @pytest.fixture(scope="session")
@@ -18,3 +24,14 @@ def checkpoint(tmp_path_factory):
     return functools.cache(
         lambda name: locate(Options()) if name == "demo" else tiny.write(name, tmp_path_factory.mktemp(name))
     )
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    from postgres import PROGRAMS, Postgres
+
+    if not PROGRAMS.exists():
+        pytest.skip("There is no PostgreSQL here; install Debian's postgresql.")
+    yield (server := Postgres())
+    server.stop()
+    shutil.rmtree(server.folder)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -46,8 +47,10 @@ class Server:
         with self.log_path.open("w") as log:
             line = [command, "serve", *map(str, arguments), "--port", str(self.port)]
             line += ["--api-key", key] if key else []
+            env = (env or os.environ) | {"XDG_DATA_HOME": self.folder.name}
             self.process = subprocess.Popen(line, stdout=log, stderr=log, cwd=self.folder.name, env=env)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, timeout=120)
+        self.strict = self.client.with_options(_extra_kwargs={"_strict_response_validation": True})
 
     def __enter__(self):
         try:

@@ -126,9 +126,3 @@ def greedy(model, prompt, count):
         for _ in range(count):
             tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
     return tokens[len(prompt) :]
-
-
-def fill_cache(cache, number, attention, rows):
-    """Give transformers one layer's rows [tokens, latent + rope]. It keeps the rotary pairs as two halves."""
-    latent, key = rows[None, None].tensor_split([attention.kv_lora_rank], dim=3)
-    cache.update(latent, torch.cat([key[..., 0::2], key[..., 1::2]], dim=3), number)

@@ -17,6 +17,10 @@ def joined(content: Any) -> Any:
     return "\n".join(map(text_of, content)) if isinstance(content, list) else content
 
 
+def texts(content: Any) -> list[str]:
+    return list(map(text_of, content if isinstance(content, list) else [content]))
+
+
 def text_of(part: Any) -> str:
     if isinstance(part, str):
         return part

@@ -10,16 +10,22 @@ from pydantic import Field
 from starlette.exceptions import HTTPException
 
 from latentserve.cluster.api.access import KeyCheck
+from latentserve.cluster.api.assistants.routes import assistant_routes
+from latentserve.cluster.api.assistants.states import abandon as abandon_run
 from latentserve.cluster.api.cache import cache_routes
 from latentserve.cluster.api.chat import chat
 from latentserve.cluster.api.completions import CompletionRequest, complete
 from latentserve.cluster.api.prompting import ChatRequest
+from latentserve.cluster.api.responses.responding import abandon as abandon_response
+from latentserve.cluster.api.responses.routes import response_routes
 from latentserve.cluster.api.tokens import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
 from latentserve.cluster.api.wire import JsonRoute, refusal
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.generation import Generator
 from latentserve.cluster.parameters import Lenient
 from latentserve.cluster.settings import MAX_GROUPS
+from latentserve.cluster.store.database import Store
+from latentserve.cluster.store.keeper import Keeper
 
 RETRY_AFTER = {"Retry-After": "1"}
 
@@ -81,7 +87,10 @@ def create_api(generator: Generator) -> FastAPI:
             raise ApiError(reason, "groups")
         return await cluster()
 
-    api.include_router(cache_routes(generator))
+    settings = generator.settings
+    keeper = Keeper(Store(settings), settings.heartbeat_timeout, {"run": abandon_run, "response": abandon_response})
+    for routes in (cache_routes(generator), assistant_routes(generator, keeper), response_routes(generator, keeper)):
+        api.include_router(routes)
     return api
 
 

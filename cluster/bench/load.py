@@ -11,12 +11,7 @@ from typing import Any
 
 import aiohttp
 
-TOKEN_IDS = range(300, 30000)  # Inside any real vocabulary, and past its special tokens.
-SILENCE = 900  # Seconds without a byte after which a request has failed.
-
-
-class LoadError(Exception):
-    """The server refused or cut short a request, so its figures would mean nothing."""
+from latentserve.cluster.client import SILENCE, Client, ClientError
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +22,7 @@ class Workload:
     concurrency: int | None = None  # The most requests in flight.
     rate: float | None = None  # Poisson arrivals per second; without it, as fast as `concurrency` allows.
     shared_prefix: int = 0  # How many of the tokens in are the same in every request.
+    vocabulary: int = 30000  # Token IDs are drawn from under this, and past the special ones at its start.
     fields: dict[str, Any] = field(default_factory=dict)  # More for the request's body.
 
 
@@ -38,32 +34,35 @@ class Trace:
 
 
 class Target:
-    def __init__(self, url: str, api_key: str | None = None) -> None:
-        self.url = f"{url.rstrip('/').removesuffix('/v1')}/v1"
-        self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
+        client = Client(url, api_key)
+        self.url, self.headers = client.url, client.headers
+        try:
+            self.model = model or client.json("/models")["data"][0]["id"]
+        except (LookupError, TypeError):
+            raise ClientError(f"{self.url}/models lists no model; give --model.") from None
 
     async def run(self, workload: Workload, done: Callable[[], None] = lambda: None) -> list[Trace]:
         """Prompts are fresh random IDs, so that a prefix cache helps only with `shared_prefix`."""
         slots = asyncio.Semaphore(workload.concurrency or workload.requests)
-        prefix = random.choices(TOKEN_IDS, k=workload.shared_prefix)
+        ids = range(workload.vocabulary // 100, workload.vocabulary)
+        prefix = random.choices(ids, k=workload.shared_prefix)
         gaps = (random.expovariate(workload.rate) if workload.rate else 0 for _ in range(workload.requests - 1))
 
-        async def one(session: aiohttp.ClientSession, model: str, delay: float) -> Trace:
-            prompt = prefix + random.choices(TOKEN_IDS, k=workload.tokens_in - len(prefix))
+        async def one(session: aiohttp.ClientSession, delay: float) -> Trace:
+            prompt = prefix + random.choices(ids, k=workload.tokens_in - len(prefix))
             await asyncio.sleep(delay)
             async with slots:
-                trace = await self._stream(session, {"model": model, "prompt": prompt}, workload)
+                trace = await self._stream(session, {"model": self.model, "prompt": prompt}, workload)
             done()
             return trace
 
         connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_connect=30, sock_read=SILENCE)
         try:
             async with aiohttp.ClientSession(connector=connector, timeout=timeout, headers=self.headers) as session:
-                async with session.get(f"{self.url}/models", raise_for_status=True) as reply:
-                    model = (await reply.json())["data"][0]["id"]
-                return await asyncio.gather(*(one(session, model, at) for at in itertools.accumulate(gaps, initial=0)))
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise LoadError(f"{self.url} failed: {error!s}") from error
+                return await asyncio.gather(*(one(session, at) for at in itertools.accumulate(gaps, initial=0)))
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise ClientError(f"{self.url} failed: {error!s}") from error
 
     async def _stream(self, session: aiohttp.ClientSession, body: dict[str, Any], workload: Workload) -> Trace:
         body |= {"max_tokens": workload.tokens_out, "ignore_eos": True, "temperature": 1.0, "stream": True}
@@ -71,12 +70,13 @@ class Target:
         sent, chunks, last = time.perf_counter(), [], b"{}"
         async with session.post(f"{self.url}/completions", json=body) as reply:
             if reply.status != 200:
-                raise LoadError(f"{self.url} answered {reply.status}: {(await reply.text())[:300]}")
+                raise ClientError(f"{self.url} answered {reply.status}: {(await reply.text())[:300]}")
             async for line in reply.content:
                 if line.startswith(b"data:") and b"[DONE]" not in line[:12]:
                     chunks.append(time.perf_counter())
                     last = line[5:]
         ending = json.loads(last)
         if not ending.get("usage"):
-            raise LoadError(f"{self.url} ended a stream without its usage: {last[:300]!r}")
-        return Trace(sent, chunks if ending.get("choices") else chunks[:-1], ending["usage"]["completion_tokens"])
+            raise ClientError(f"{self.url} ended a stream without its usage: {last[:300]!r}")
+        tokens = ending["usage"]["completion_tokens"]  # Chunks past that many hold only a finish reason or the usage.
+        return Trace(sent, (chunks if ending.get("choices") else chunks[:-1])[:tokens] or chunks, tokens)

@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -106,3 +107,16 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout[-4000:]
     assert server.group()["restarts"] == 0
+
+
+def test_the_bench_command_compares_servers_and_writes_its_figures_and_a_plot(server, tmp_path):
+    command = [COMMAND, "bench", server.url, f"localhost:{server.port}", "--api-key", server.key, "--concurrency=2"]
+    command += ["--rate=50", "--requests=5", "--tokens-out=7", "--shared-prefix=100"]
+    refused = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert refused.returncode == 1 and "outside the vocabulary" in refused.stderr
+    printed = subprocess.run([*command, "--vocabulary=300"], cwd=tmp_path, capture_output=True, text=True).stdout
+    results = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert [(each["concurrency"], each["rate"]) for each in results] == [(2, None), (None, 50)] * 2
+    assert all(each["tokens_per_second"] == pytest.approx(7 * each["requests_per_second"]) for each in results)
+    assert printed.count("2 at once") == 2 and (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+    assert "(128 tokens, 96 cached" in server.log

@@ -64,8 +64,8 @@ def test_an_edit_gives_what_transformers_does_from_the_same_cache_and_others_get
 ):
     kv = begun(context).retrieve_kv()[:, :, :53] * torch.linspace(-2, 2, 53)[:, None]
     cache = transformers.DynamicCache()
-    for number, (rows, layer) in enumerate(zip(kv[0], oracle.model.layers, strict=True)):
-        tiny.fill_cache(cache, number, layer.self_attn, rows)
+    for number, rows in enumerate(kv[0, :, None, None]):  # transformers keeps the rotary pairs as two halves.
+        cache.update(rows[..., :40], torch.cat([rows[..., 40::2], rows[..., 41::2]], dim=3), number)
     with torch.inference_mode():
         logits = oracle(torch.tensor([PROMPT[53:]]), past_key_values=cache).logits[0, -1].log_softmax(-1)
     edited = server.complete(PROMPT, cache_salt=context.store(kv, PROMPT[:53]), logprobs=5, **GREEDY)

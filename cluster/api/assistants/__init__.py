@@ -1,0 +1,1 @@
+"""The Assistants API: assistants, threads, messages, runs and steps."""

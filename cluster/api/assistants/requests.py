@@ -1,0 +1,121 @@
+"""What clients send, and the objects that it becomes."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from latentserve.cluster.api.constraints import ResponseFormat
+from latentserve.cluster.api.messages import Tool, ToolChoice, texts
+from latentserve.cluster.api.prompting import MAX_TOOLS
+from latentserve.cluster.api.turns import Labelled, TurnRequest
+from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
+from latentserve.cluster.store.records import fresh
+
+
+def no_resources(resources: Any) -> Json:
+    for name, given in resources.items() if isinstance(resources, dict) else ():
+        if any(given.values()) if isinstance(given, dict) else given:
+            raise ValueError(f"The tool {name[:50]!r} is not supported; this server has function tools alone")
+    return {}
+
+
+Resources = Annotated[Json, BeforeValidator(no_resources)]
+
+
+class Behaviour(Labelled):
+    """What an assistant sets, and a run may override."""
+
+    model: str | None = None
+    instructions: str | None = Field(None, max_length=256_000)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_resources: Resources = {}
+    response_format: Annotated[ResponseFormat | Literal["auto"], ANY_CASE] = "auto"
+    reasoning_effort: str | None = None
+
+
+class AssistantRequest(Behaviour):
+    name: str | None = Field(None, max_length=256)
+    description: str | None = Field(None, max_length=512)
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=0, le=1)
+
+    def made(self, model: str) -> Json:
+        return fresh("asst", "assistant") | AssistantRequest.model_validate({"model": model}).model_dump() | self.dump()
+
+
+class MessageRequest(Labelled):
+    unsupported = dict.fromkeys(["attachments", "file_ids"])
+
+    role: Annotated[Literal["user", "assistant"], ANY_CASE]
+    content: Annotated[list[str], BeforeValidator(texts, json_schema_input_type=str | list[Json])]
+
+    def made(self, thread: str) -> Json:
+        return new_message(thread, self.role, self.content) | {"metadata": self.metadata}
+
+
+class ThreadChange(Labelled):
+    tool_resources: Resources = {}
+
+
+class ThreadRequest(ThreadChange):
+    messages: list[MessageRequest] = Field([], max_length=10_000)
+
+    def made(self) -> Json:
+        return fresh("thread", "thread") | {"metadata": self.metadata, "tool_resources": {}}
+
+
+class Truncation(Lenient):
+    type: Annotated[Literal["auto", "last_messages"], ANY_CASE] = "auto"
+    last_messages: int | None = Field(None, ge=1, lt=2**31)
+
+    @model_validator(mode="after")
+    def complete(self) -> "Truncation":
+        if self.type == "last_messages" and not self.last_messages:
+            raise ValueError("last_messages must say how many")
+        return self
+
+
+class RunRequest(Behaviour, TurnRequest):
+    assistant_id: str
+    additional_instructions: str = ""
+    additional_messages: list[MessageRequest] = Field([], max_length=10_000)
+    tool_choice: ToolChoice = "auto"
+    truncation_strategy: Truncation = Truncation()
+    max_prompt_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    thread: ThreadRequest = ThreadRequest()  # For create-and-run.
+
+    def made(self, assistant: Json, thread: str) -> Json:
+        inherited = ("model", "instructions", "tools", "response_format", "reasoning_effort", "temperature", "top_p")
+        own = ("metadata", "parallel_tool_calls", "tool_choice", "truncation_strategy")
+        run = fresh("run", "thread.run") | {name: (assistant | self.dump())[name] for name in inherited}
+        run |= self.model_dump(include={*own, "max_prompt_tokens", "max_completion_tokens"})
+        run["instructions"] = "\n\n".join(filter(None, [run["instructions"], self.additional_instructions]))
+        run |= dict.fromkeys(["started_at", "expires_at", "completed_at", "cancelled_at", "failed_at", "usage"])
+        run |= dict.fromkeys(["required_action", "last_error", "incomplete_details"])
+        return run | {
+            "assistant_id": assistant["id"],
+            "thread_id": thread,
+            "status": "queued",
+            "_chat": self.for_chat(),
+        }
+
+
+class ToolOutput(Lenient):
+    tool_call_id: str
+    output: str = ""
+
+
+class ToolOutputs(Lenient):
+    tool_outputs: list[ToolOutput]
+    stream: bool = False
+
+
+def new_message(thread: str, role: str, parts: list[str]) -> Json:
+    message = fresh("msg", "thread.message") | {"thread_id": thread, "role": role, "content": blocks(parts)}
+    message |= dict.fromkeys(["assistant_id", "run_id", "completed_at", "incomplete_at", "incomplete_details"])
+    return message | {"status": "completed", "attachments": [], "metadata": {}}
+
+
+def blocks(parts: list[str]) -> list[Json]:
+    return [{"type": "text", "text": {"value": part, "annotations": []}} for part in parts]

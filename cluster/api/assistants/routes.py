@@ -1,0 +1,151 @@
+"""/v1/assistants and /v1/threads."""
+
+import asyncio
+from collections.abc import Callable
+
+from fastapi import APIRouter, Request, Response
+
+from latentserve.cluster.api.assistants import states
+from latentserve.cluster.api.assistants.history import chat_fields
+from latentserve.cluster.api.assistants.requests import (
+    AssistantRequest,
+    MessageRequest,
+    RunRequest,
+    ThreadChange,
+    ThreadRequest,
+    ToolOutputs,
+)
+from latentserve.cluster.api.assistants.running import Turn
+from latentserve.cluster.api.stored import Page, answer, deleted, nested, top_level, within
+from latentserve.cluster.api.turns import Feed, prepare_turn
+from latentserve.cluster.api.wire import JsonRoute
+from latentserve.cluster.errors import ApiError
+from latentserve.cluster.generation import Generator
+from latentserve.cluster.parameters import Json
+from latentserve.cluster.store.keeper import Keeper, Work
+from latentserve.cluster.store.records import Records
+
+
+def assistant_routes(generator: Generator, keeper: Keeper) -> APIRouter:
+    routes, store = APIRouter(prefix="/v1", route_class=JsonRoute), keeper.store
+
+    async def check(behaviour: Json) -> None:
+        """A bad schema or tool is refused now, and fails no run later."""
+        generator.check_model(behaviour.get("model"))
+        await asyncio.to_thread(prepare_turn, generator, chat_fields(behaviour), "", [], False)
+
+    @routes.post("/assistants")
+    async def create_assistant(body: AssistantRequest) -> Response:
+        await check(assistant := body.made(generator.settings.name))
+        await store.write(lambda records: records.add("assistant", [assistant]))
+        return answer(assistant)
+
+    @routes.get("/assistants")
+    async def list_assistants(paging: Page) -> Response:
+        return answer(await store.read(lambda records: records.page("assistant", "", paging)))
+
+    @routes.post("/assistants/{name}")
+    async def update_assistant(name: str, body: AssistantRequest) -> Response:
+        await check(changes := body.dump())
+        return answer(await store.write(lambda records: records.patch("assistant", name, **changes)))
+
+    @routes.post("/threads")
+    async def create_thread(body: ThreadRequest) -> Response:
+        thread = body.made()
+        await store.write(lambda records: add_thread(records, thread, body))
+        return answer(thread)
+
+    @routes.post("/threads/{thread}/messages")
+    async def create_message(thread: str, body: MessageRequest) -> Response:
+        return answer((await store.write(lambda records: add_messages(records, thread, [body])))[0])
+
+    @routes.delete("/threads/{thread}/messages/{name}")
+    async def delete_message(thread: str, name: str) -> Response:
+        def delete(records: Records) -> None:
+            if within(records, "thread", thread).get("message", name, thread)["status"] == "in_progress":
+                raise ApiError("A run is writing this message; cancel the run first.")
+            records.delete("message", name, thread)
+
+        await store.write(delete)
+        return deleted(name, "thread.message.deleted")
+
+    async def take_turn(
+        work: Work, begin: Callable[[Records], states.Events], stream: bool, request: Request
+    ) -> Response:
+        generator.link.admit()
+        turn = Turn(generator, work, Feed(stream), request.state.ticket)
+        events = await keeper.start(work, begin, turn.take)
+        return turn.feed.stream() if stream else answer(events[-1][1])
+
+    async def start(thread: str, new: Json | None, body: RunRequest, request: Request) -> Response:
+        await check(run := body.made(await store.read(lambda all: all.get("assistant", body.assistant_id)), thread))
+        work = Work(keeper, "run", run["id"], thread)
+
+        def begin(records: Records) -> states.Events:
+            if new:
+                add_thread(records, new, body.thread)
+            add_messages(records, thread, body.additional_messages)
+            records.add("run", [run], thread)
+            work.claim(records)
+            return ([("thread.created", new)] if new else []) + states.born(run)
+
+        return await take_turn(work, begin, body.stream, request)
+
+    @routes.post("/threads/runs")
+    async def create_thread_and_run(body: RunRequest, request: Request) -> Response:
+        thread = body.thread.made()
+        return await start(thread["id"], thread, body, request)
+
+    @routes.post("/threads/{thread}/runs")
+    async def create_run(thread: str, body: RunRequest, request: Request) -> Response:
+        return await start(thread, None, body, request)
+
+    @routes.post("/threads/{thread}/runs/{run}/submit_tool_outputs")
+    async def submit_tool_outputs(thread: str, run: str, body: ToolOutputs, request: Request) -> Response:
+        work, outputs = Work(keeper, "run", run, thread), [(o.tool_call_id, o.output) for o in body.tool_outputs]
+
+        def begin(records: Records) -> states.Events:
+            events = states.take_outputs(records, run_of(records, thread, run), outputs)
+            work.claim(records)
+            return events
+
+        return await take_turn(work, begin, body.stream, request)
+
+    @routes.post("/threads/{thread}/runs/{run}/cancel")
+    async def cancel_run(thread: str, run: str) -> Response:
+        return answer(await store.write(lambda records: states.cancel(records, run_of(records, thread, run))))
+
+    @routes.get("/threads/{thread}/runs/{run}/steps")
+    async def list_steps(thread: str, run: str, paging: Page) -> Response:
+        def page(records: Records) -> Json:
+            paging.run_id = run_of(records, thread, run)["id"]
+            return records.page("step", thread, paging)
+
+        return answer(await store.read(page))
+
+    @routes.get("/threads/{thread}/runs/{run}/steps/{name}")
+    async def retrieve_step(thread: str, run: str, name: str) -> Response:
+        if (step := await store.read(lambda records: records.get("step", name, thread)))["run_id"] != run:
+            raise ApiError(f"No step found with id {name!r} in that run.", status=404, code="not_found")
+        return answer(step)
+
+    top_level(routes, store, "assistant")
+    top_level(routes, store, "thread", ThreadChange)
+    nested(routes, store, "thread", "message", labelled=True)
+    nested(routes, store, "thread", "run", labelled=True)
+    return routes
+
+
+def run_of(records: Records, thread: str, run: str) -> Json:
+    return within(records, "thread", thread).get("run", run, thread)
+
+
+def add_thread(records: Records, thread: Json, request: ThreadRequest) -> None:
+    records.add("thread", [thread])
+    add_messages(records, thread["id"], request.messages)
+
+
+def add_messages(records: Records, thread: str, requests: list[MessageRequest]) -> list[Json]:
+    states.require_idle(records, thread)
+    records.add("message", messages := [request.made(thread) for request in requests], thread)
+    return messages

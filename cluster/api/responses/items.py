@@ -1,0 +1,114 @@
+"""Items: as clients send them, as they are stored, and as chat would have them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from latentserve.cluster.api.messages import Content, texts
+from latentserve.cluster.errors import ApiError
+from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
+from latentserve.cluster.store.records import Records, new_id
+
+PREFIXES = {"message": "msg", "function_call": "fc", "function_call_output": "fco", "reasoning": "rs"}
+
+
+class MessageItem(Lenient):
+    type: Literal["message"]
+    role: Annotated[Literal["system", "developer", "user", "assistant"], ANY_CASE]
+    content: Annotated[list[str], BeforeValidator(texts, json_schema_input_type=str | list[Json])] = []
+
+
+class CallItem(Lenient):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str = "{}"
+
+
+class OutputItem(Lenient):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: Content = ""
+
+
+class Thought(Lenient):
+    type: Literal["reasoning_text"] = "reasoning_text"
+    text: str
+
+
+class ReasoningItem(Lenient):
+    type: Literal["reasoning"]
+    content: list[Thought] = []
+
+
+class Reference(Lenient):
+    type: Literal["item_reference"]
+    id: str
+
+
+def typed(item: Any) -> Any:
+    """A message and a reference may leave their type out."""
+    if not isinstance(item, dict):
+        return item
+    kind = item.get("type") or ("item_reference" if "id" in item and "role" not in item else "message")
+    if (kind := str(kind).lower()) not in (*PREFIXES, "item_reference"):
+        raise ValueError(f"Items of the type {kind[:50]!r} are not supported")
+    return item | {"type": kind}
+
+
+Item = Annotated[
+    MessageItem | CallItem | OutputItem | ReasoningItem | Reference, Field(discriminator="type"), BeforeValidator(typed)
+]
+
+
+def new_item(kind: str, **fields: Any) -> Json:
+    return {"id": new_id(PREFIXES[kind]), "type": kind, "status": "completed"} | fields
+
+
+def text_part(role: str, text: str) -> Json:
+    return (
+        {"type": "output_text", "text": text, "annotations": []}
+        if role == "assistant"
+        else {"type": "input_text", "text": text}
+    )
+
+
+def as_stored(item: Item) -> Json:
+    """Each has an ID of its own. A reference stays one until it is `resolved`."""
+    fields = item.model_dump()
+    if isinstance(item, Reference):
+        return fields
+    if isinstance(item, MessageItem):
+        fields["content"] = [text_part(item.role, text) for text in item.content]
+    return new_item(item.type, **fields) | ({"summary": []} if isinstance(item, ReasoningItem) else {})
+
+
+def resolved(records: Records, item: Json) -> Json:
+    if item["type"] != "item_reference":
+        return item
+    try:
+        found = records.get("output", item["id"], None)
+    except ApiError:
+        found = records.get("item", item["id"], None)
+    return found | {"id": new_id(PREFIXES[found["type"]])}
+
+
+def as_chat(items: list[Json]) -> list[Json]:
+    """The reasoning, text and calls of one reply are one message."""
+    chat: list[Json] = []
+    for item in items:
+        kind, said = item["type"], [part["text"] for part in item.get("content", [])]
+        if kind == "function_call_output":
+            chat.append({"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]})
+        elif item.get("role", "assistant") != "assistant":
+            chat.append({"role": item["role"], "content": said})
+        else:
+            if not chat or chat[-1]["role"] != "assistant":
+                chat.append({"role": "assistant", "content": [], "reasoning_content": "", "tool_calls": []})
+            if kind == "message":
+                chat[-1]["content"] += said
+            elif kind == "reasoning":
+                chat[-1]["reasoning_content"] += "".join(said)
+            elif item["status"] == "completed":
+                chat[-1]["tool_calls"].append({"id": item["call_id"], "function": item})
+    return chat

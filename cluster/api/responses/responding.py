@@ -1,0 +1,147 @@
+"""One response, from its context to its last event."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from latentserve.cluster.api.responses.items import as_chat, as_stored, resolved
+from latentserve.cluster.api.responses.output import Output
+from latentserve.cluster.api.responses.requests import ResponseRequest
+from latentserve.cluster.api.turns import LOST, Feed, as_api_error, failure, prepare_turn, recent
+from latentserve.cluster.errors import ApiError
+from latentserve.cluster.generation import Generator
+from latentserve.cluster.parameters import Json
+from latentserve.cluster.reply import Ticket
+from latentserve.cluster.store.keeper import Keeper, Work
+from latentserve.cluster.store.records import Records
+
+ACTIVE = ("queued", "in_progress")
+
+
+class Responding:
+    def __init__(self, generator: Generator, keeper: Keeper, request: ResponseRequest) -> None:
+        self.generator, self.keeper, self.request = generator, keeper, request
+        self.response = request.made(generator.settings.name, generator.language.defaults)
+        self.work = Work(keeper, "response", self.response["id"], request.conversation or self.response["id"])
+        self.output, self.items = Output(Feed(request.stream)), list(map(as_stored, request.input))
+        self.kept = bool(request.store or request.conversation)  # Else it needs no store.
+        self.error: ApiError | None = None
+        self.ended = asyncio.Event()
+
+    async def start(self, ticket: Ticket) -> None:
+        """What is wrong with the request is raised before anything is stored."""
+        request, earlier = self.request, []
+        if (
+            request.conversation
+            or request.previous_response_id
+            or any(i.type == "item_reference" for i in request.input)
+        ):
+            earlier = await self.keeper.store.read(self._earlier)
+        chat, truncate = as_chat(earlier + self.items), request.truncation == "auto"
+        turn = await asyncio.to_thread(
+            prepare_turn, self.generator, request.for_chat(), request.instructions or "", chat, truncate
+        )
+        self.reply = self.generator.reply(*turn, ticket)
+        if self.kept:
+            await self.keeper.start(self.work, self._begin, self._respond)
+        else:
+            self.keeper.spawn(self._respond(None))
+
+    def _earlier(self, records: Records) -> list[Json]:
+        self.items, context = [resolved(records, item) for item in self.items], self.generator.model.context
+        if not (name := self.request.conversation):
+            return recent(chained(records, self.request.previous_response_id), context)
+        records.get("conversation", name)
+        return recent(records.newest_first("item", name), context)
+
+    def _begin(self, records: Records) -> None:
+        if self.request.conversation:
+            require_idle(records, self.request.conversation)
+        if self.request.store:
+            records.add("response", [self.response])
+            records.add("item", self.items, self.work.name)
+        self.work.claim(records)
+
+    async def _respond(self, _: None) -> None:
+        self.output.emit("response.created", response=self.response)
+        finish = None
+        try:
+            if self.request.background:
+                self.output.emit("response.queued", response=self.response)
+                self.response = await self.work.write(
+                    lambda all: all.patch("response", self.work.name, status=ACTIVE[1])
+                )
+            self.output.emit("response.in_progress", response=self.response)
+            async with contextlib.aclosing(self.reply.steps(self.work.stopped)) as steps:
+                async for deltas in steps:
+                    for delta in deltas:
+                        self.output.add(delta)
+                        finish = delta.finish
+        except Exception as error:
+            self.error = as_api_error(error)
+        await self._conclude(finish)
+
+    async def _conclude(self, finish: str | None) -> None:
+        status = "failed" if self.error else {None: "cancelled", "length": "incomplete"}.get(finish, "completed")
+        self.output.close("completed" if status == "completed" else "incomplete")
+        self.response = self.response | {
+            "status": status,
+            "output": self.output.items,
+            "usage": usage_of(self.reply.usage),
+            "error": self.error and failure(self.error),
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "completed_at": int(time.time()) if status == "completed" else None,
+        }
+        try:
+            if self.kept:
+                await self.work.write(self._save)
+            # The API has no event for a cancel.
+            self.output.emit(f"response.{'incomplete' if status == 'cancelled' else status}", response=self.response)
+        except Exception as error:
+            self.error = as_api_error(error)
+            self.output.emit("error", **self.error.body, message=str(self.error), code=self.error.code, param=None)
+        self.output.feed.end()
+        self.ended.set()
+
+    def _save(self, records: Records) -> None:
+        if self.request.store:
+            with contextlib.suppress(ApiError):  # It was deleted, and its conversation was not.
+                records.patch("response", self.work.name, **self.response)
+                records.add("output", self.output.items, self.work.name)
+        if self.request.conversation and self.response["status"] in ("completed", "incomplete"):
+            records.add("item", self.items + self.output.items, self.request.conversation)
+        records.leases.release(self.work.scope)
+
+
+def chained(records: Records, name: str | None) -> Iterator[Json]:
+    """The items of a response and of those before it, newest first."""
+    while name:
+        if (response := records.get("response", name))["status"] in ACTIVE:
+            raise ApiError(f"The response {name} has not ended yet.", "previous_response_id")
+        yield from reversed(response["output"])
+        yield from records.newest_first("item", name)
+        name = response["previous_response_id"]
+
+
+def require_idle(records: Records, conversation: str) -> None:
+    records.get("conversation", conversation)
+    if lease := records.leases.on(conversation):
+        raise ApiError(f"The response {lease.id} is at work on this conversation.", None, 400, "conversation_locked")
+
+
+def abandon(records: Records, lease: Any) -> None:
+    with contextlib.suppress(ApiError):  # It was never stored, or has been deleted.
+        ending: Json = {"status": "cancelled"} if lease.cancelled else {"status": "failed", "error": failure(LOST)}
+        records.patch("response", lease.id, **ending)
+
+
+def usage_of(usage: Json) -> Json:
+    return {
+        "input_tokens": usage["prompt_tokens"],
+        "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
+        "output_tokens": usage["completion_tokens"],
+        "output_tokens_details": usage["completion_tokens_details"],
+        "total_tokens": usage["total_tokens"],
+    }

@@ -1,0 +1,109 @@
+"""/v1/responses and /v1/conversations."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+
+from latentserve.cluster.api.responses.items import as_stored, resolved
+from latentserve.cluster.api.responses.requests import ConversationRequest, Items, NewItems, ResponseRequest
+from latentserve.cluster.api.responses.responding import ACTIVE, Responding, abandon, require_idle
+from latentserve.cluster.api.stored import Page, answer, deleted, nested, top_level, within
+from latentserve.cluster.api.turns import Labelled
+from latentserve.cluster.api.wire import JsonRoute
+from latentserve.cluster.errors import ApiError
+from latentserve.cluster.generation import Generator
+from latentserve.cluster.parameters import Json
+from latentserve.cluster.store.keeper import TICK, Keeper
+from latentserve.cluster.store.records import Records, fresh, listing
+
+
+def response_routes(generator: Generator, keeper: Keeper) -> APIRouter:
+    routes, store = APIRouter(prefix="/v1", route_class=JsonRoute), keeper.store
+
+    @routes.post("/responses")
+    async def create_response(body: ResponseRequest, request: Request) -> Response:
+        generator.check_model(body.model)
+        responding = Responding(generator, keeper, body)
+        leave = (lambda: None) if body.background else responding.work.stopped.set
+        try:
+            await responding.start(request.state.ticket)
+            if body.stream:
+                return responding.output.feed.stream(leave)
+            if not body.background:
+                await responding.ended.wait()
+        except asyncio.CancelledError:
+            leave()
+            raise
+        if responding.error:
+            raise responding.error
+        return answer(responding.response)
+
+    @routes.get("/responses/{name}")
+    async def retrieve_response(name: str, stream: bool = False) -> Response:
+        if stream:
+            raise ApiError("A stream cannot be joined again; poll the response.", "stream")
+        return answer(await store.read(lambda records: records.get("response", name)))
+
+    @routes.delete("/responses/{name}")
+    async def delete_response(name: str) -> Response:
+        def delete(records: Records) -> None:
+            records.delete("response", name)
+            records.leases.cancel(name)
+
+        await store.write(delete)
+        return deleted(name, "response")
+
+    @routes.post("/responses/{name}/cancel")
+    async def cancel_response(name: str) -> Response:
+        """It answers once the response has ended, which its owner or the end of its lease sees to."""
+        await store.write(lambda records: within(records, "response", name).leases.cancel(name))
+        while (response := await store.read(lambda records: records.get("response", name)))["status"] in ACTIVE:
+            await asyncio.sleep(TICK / 2)
+        return answer(response)
+
+    @routes.get("/responses/{name}/input_items")
+    async def list_input_items(name: str, paging: Page) -> Response:
+        return answer(await store.read(lambda records: within(records, "response", name).page("item", name, paging)))
+
+    @routes.post("/conversations")
+    async def create_conversation(body: ConversationRequest) -> Response:
+        conversation: Json = fresh("conv", "conversation") | {"metadata": body.metadata}
+
+        def create(records: Records) -> None:
+            records.add("conversation", [conversation])
+            add_items(records, conversation["id"], body.items)
+
+        await store.write(create)
+        return answer(conversation)
+
+    @routes.delete("/conversations/{name}")
+    async def delete_conversation(name: str) -> Response:
+        def delete(records: Records) -> None:
+            if lease := within(records, "conversation", name).leases.on(name):
+                abandon(records, lease)
+            records.delete("conversation", name)
+
+        await store.write(delete)
+        return deleted(name, "conversation.deleted")
+
+    @routes.post("/conversations/{name}/items")
+    async def create_items(name: str, body: NewItems) -> Response:
+        return answer(listing(await store.write(lambda records: add_items(records, name, body.items))))
+
+    @routes.delete("/conversations/{parent}/items/{name}")
+    async def delete_item(parent: str, name: str) -> Response:
+        def delete(records: Records) -> Json:
+            within(records, "conversation", parent).delete("item", name, parent)
+            return records.get("conversation", parent)
+
+        return answer(await store.write(delete))
+
+    top_level(routes, store, "conversation", Labelled, deletes=False)
+    nested(routes, store, "conversation", "item")
+    return routes
+
+
+def add_items(records: Records, conversation: str, items: Items) -> list[Json]:
+    require_idle(records, conversation)
+    records.add("item", stored := [resolved(records, as_stored(item)) for item in items], conversation)
+    return stored

@@ -1,0 +1,108 @@
+"""What one transaction can do. A writer locks each top-level object that it reads, and so all that is under it."""
+
+import json
+import re
+import secrets
+import time
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal
+
+import sqlalchemy as sa
+from pydantic import BaseModel, Field
+
+from latentserve.cluster.errors import ApiError
+from latentserve.cluster.parameters import ANY_CASE, Json
+from latentserve.cluster.store.leases import Leases
+from latentserve.cluster.store.tables import objects
+
+ID = re.compile(r"\w{1,64}", re.ASCII)
+GONE = "deleted"  # The kind of what is left of an object, so that a client may delete as it pages.
+row = objects.c
+
+
+class Paging(BaseModel):
+    limit: int = Field(20, ge=1, le=100)
+    order: Annotated[Literal["asc", "desc"], ANY_CASE] = "desc"
+    after: str = ""
+    before: str = ""
+    run_id: str = ""
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(16)}"
+
+
+def fresh(prefix: str, name: str) -> Json:
+    return {"id": new_id(prefix), "object": name, "created_at": int(time.time())}
+
+
+def shown(body: Json) -> Json:
+    """A field that begins with an underscore is the server's own."""
+    return {name: value for name, value in body.items() if not name.startswith("_")}
+
+
+def listing(bodies: list[Json], more: bool = False) -> Json:
+    first, last = (bodies[0]["id"], bodies[-1]["id"]) if bodies else (None, None)
+    return {"object": "list", "data": list(map(shown, bodies)), "first_id": first, "last_id": last, "has_more": more}
+
+
+class Records:
+    def __init__(self, connection: sa.Connection, writing: bool) -> None:
+        self.execute, self.writing, self.leases = connection.execute, writing, Leases(connection)
+
+    def add(self, kind: str, bodies: Iterable[Json], parent: str = "") -> None:
+        rows = [{"id": body["id"], "run": body.get("run_id") or "", "body": json.dumps(body)} for body in bodies]
+        if rows:
+            self.execute(objects.insert(), [each | {"kind": kind, "parent": parent} for each in rows])
+
+    def get(self, kind: str, name: str, parent: str | None = "") -> Json:
+        """With None, under any parent."""
+        query = sa.select(row.body).where(row.id == checked(name), row.kind == kind).limit(1)
+        query = query if parent is None else query.where(row.parent == checked(parent))
+        if (body := self.execute(query.with_for_update() if self.writing and parent == "" else query).scalar()) is None:
+            raise ApiError(f"No {kind} found with id {name[:100]!r}.", status=404, code="not_found")
+        return dict(json.loads(body))
+
+    def lock(self, name: str) -> None:
+        self.execute(sa.select(row.number).where(row.id == name, row.parent == "").with_for_update())
+
+    def patch(self, kind: str, name: str, parent: str = "", /, **changes: Any) -> Json:
+        body = self.get(kind, name, parent) | changes
+        self.execute(objects.update().where(row.id == name, row.parent == parent).values(body=json.dumps(body)))
+        return body
+
+    def delete(self, kind: str, name: str, parent: str = "") -> None:
+        """With all that is under it, and any work on it."""
+        self.get(kind, name, parent)
+        self.execute(objects.update().where(row.id == name, row.parent == parent).values(kind=GONE, body=""))
+        self.execute(objects.delete().where(row.parent == name))
+        self.leases.release(name)
+
+    def page(self, kind: str, parent: str, paging: Paging) -> Json:
+        query, rising = self._under(kind, parent, paging.run_id), paging.order == "asc"
+        for param, onward in (("after", rising), ("before", not rising)):
+            if name := getattr(paging, param):
+                cursor = sa.select(row.number).where(row.id == checked(name), row.parent == parent)
+                if (number := self.execute(cursor).scalar()) is None:
+                    raise ApiError(f"No {kind} found with id {name[:100]!r}.", param, 404, "not_found")
+                query = query.where(row.number > number if onward else row.number < number)
+        backwards = bool(paging.before and not paging.after)  # The page is then the one next to the cursor.
+        query = query.order_by(row.number if rising != backwards else row.number.desc()).limit(paging.limit + 1)
+        found = [json.loads(each.body) for each in self.execute(query)]
+        return listing(found[: paging.limit][:: -1 if backwards else 1], len(found) > paging.limit)
+
+    def newest_first(self, kind: str, parent: str, run: str = "") -> Iterator[Json]:
+        """Read as they are wanted. `_number` orders objects of different kinds."""
+        query = batch = self._under(kind, parent, run).order_by(row.number.desc()).limit(256)
+        while found := self.execute(batch).all():
+            yield from (json.loads(each.body) | {"_number": each.number} for each in found)
+            batch = query.where(row.number < found[-1].number)
+
+    def _under(self, kind: str, parent: str, run: str) -> sa.Select:
+        query = sa.select(row.number, row.body).where(row.parent == parent, row.kind == kind)
+        return query.where(row.run == checked(run)) if run else query
+
+
+def checked(name: str) -> str:
+    """What is no ID matches nothing, and must not reach a database that refuses some characters."""
+    return name if not name or ID.fullmatch(name) else "?"

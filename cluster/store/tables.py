@@ -1,0 +1,32 @@
+"""Today's schema. A change needs a migration, in `migrations/versions`."""
+
+from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, MetaData, String, Table, Text
+
+schema = MetaData()
+
+# Every object of both APIs, as the JSON that clients get. It is all ASCII, because PostgreSQL's text cannot hold NUL.
+objects = Table(
+    "latentserve_objects",
+    schema,
+    Column("number", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),  # In order of creation.
+    Column("id", String, nullable=False),
+    Column("kind", String, nullable=False),
+    Column("parent", String, nullable=False),  # A thread, a conversation or a response; empty for those.
+    Column("run", String, nullable=False),  # That made a message or a step.
+    Column("body", Text, nullable=False),
+    Index("latentserve_by_id", "id", "parent", unique=True),
+    Index("latentserve_by_parent", "parent", "kind", "number"),
+    Index("latentserve_by_run", "parent", "run", "kind", "number"),
+)
+
+# A run or a response that has not ended.
+leases = Table(
+    "latentserve_leases",
+    schema,
+    Column("scope", String, primary_key=True),  # What it has to itself: its thread, its conversation, or its own ID.
+    Column("kind", String, nullable=False),
+    Column("id", String, nullable=False),
+    Column("owner", String, nullable=False),  # Empty while a run waits for tool outputs.
+    Column("deadline", BigInteger, nullable=False),  # By the database's clock, since nodes' clocks may differ.
+    Column("cancelled", Boolean, nullable=False),
+)

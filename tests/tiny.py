@@ -10,9 +10,10 @@ from shapes import FP8
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCABULARY = 300  # 3 special tokens, 256 bytes, and some rows that the tokenizer does not have.
+# It hides its marker, or a random model would be let begin thoughts that it never ends.
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<turn>{{ message.role }}: {{ message.content }}\n{% endfor %}"
-    "{% if add_generation_prompt %}<turn>assistant: {{ '<think>' if thinking }}{% endif %}"
+    "{% if add_generation_prompt %}<turn>assistant: {{ '<' ~ 'think>' if thinking }}{% endif %}"
 )
 YARN = {
     "rope_type": "yarn", "rope_theta": 10000.0, "factor": 40.0, "original_max_position_embeddings": 64,

@@ -64,11 +64,9 @@ class Editor:
         )
 
         def admit() -> str | None:
-            if len(earlier := self.pool.find(names[:first])) < first:
+            if len(self.pool.find(names[:first])) < first:
                 return "The pieces before this one are not held; start again."
-            self.pool.hold(earlier)
-            admitted = self.transfers.admit(names[first : first + len(rows)], rows)
-            self.pool.release(earlier)
+            admitted = self.transfers.admit(names, dict(zip(names[first:], rows, strict=False)))
             return None if admitted else "Running requests leave no room in the cache; try again."
 
         if reason := self.transfers.ask(admit):

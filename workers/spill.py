@@ -59,7 +59,7 @@ class Spill:
 
     def write(self, name: bytes, rows: Tensor) -> None:
         """For one thread alone."""
-        if self.touch(name):
+        if self.read(name) is not None:
             return
         data = save({"rows": rows, "check": torch.tensor(self._check(name, rows), dtype=torch.uint8)})
         draft = Path(f"{self._path(name)}.{secrets.token_hex(4)}")

@@ -1,5 +1,6 @@
 """Rank 0's traffic in whole pages: to the spill and back, and for those who edit the cache."""
 
+import functools
 import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -46,16 +47,19 @@ class Transfers:
         names = chain.names(0, length // PAGE_SIZE)
         if base % PAGE_SIZE and base <= length:
             names.insert(base // PAGE_SIZE, chain.ragged(base))
-        for name in names:
+        for count, name in enumerate(names, 1):
             if name in self.pool.index:
                 self.spill.touch(name)
             elif (rows := self.spill.read(name)) is None:
                 break
             else:
                 found[name] = rows
-            if len(found) == self.piece and not self._admit_spilled(found):
-                return
-        self._admit_spilled(found)
+            if len(found) == self.piece:
+                if not self.ask(functools.partial(self.admit, names[:count], found, spilled=True)):
+                    return
+                found = {}
+        if found:
+            self.ask(lambda: self.admit(names, found, spilled=True))
 
     @torch.inference_mode()
     def attend(self) -> None:
@@ -75,31 +79,20 @@ class Transfers:
         assert rows is not None
         return Download(rows)
 
-    def admit(self, names: list[bytes], rows: Tensor) -> bool:
-        """Make pages reusable under these names. False, with nothing changed, if live requests leave no room."""
-        places = [place for place, name in enumerate(names) if name not in self.pool.index]
-        if len(places) > self.pool.free:
-            return False
-        pages = [self.pool.take() for _ in places]
-        self._operate([(Operation.IMPORT, 0, page) for page in pages], rows[places])
-        for place, page in zip(places, pages, strict=True):
-            self.pool.publish(names[place], page)
-        self.pool.release(pages)
-        return True
-
-    def _admit_spilled(self, found: dict[bytes, Tensor]) -> bool:
-        if not found:
-            return True
-        names, rows = list(found), torch.stack(list(found.values()))
-        found.clear()
-
-        def admit() -> bool:
-            admitted = self.admit(names, rows)
-            for page in self.pool.find(names):
-                self.pool.fresh.pop(page, None)
-            return admitted
-
-        return self.ask(admit)
+    def admit(self, names: list[bytes], rows: dict[bytes, Tensor], spilled: bool = False) -> bool:
+        """Add the pages in `rows` to the prefix of these names. False if live requests leave no room."""
+        pool = self.pool
+        new = [name for name in rows if name not in pool.index]
+        pool.hold(pool.index[name] for name in names if name in pool.index)  # Or the new might evict them.
+        if (fits := len(new) <= pool.free) and new:
+            pages = [pool.take() for _ in new]
+            self._operate([(Operation.IMPORT, 0, page) for page in pages], torch.stack([rows[name] for name in new]))
+            for name, page in zip(new, pages, strict=True):
+                pool.publish(name, page)
+                if spilled:
+                    del pool.fresh[page]
+        pool.release([pool.index[name] for name in names if name in pool.index])
+        return fits
 
     def _operate(self, operations: list[tuple[Operation, int, int]], rows: Tensor | None = None) -> Tensor | None:
         layout = Layout.of([], operations)

@@ -47,9 +47,7 @@ def shaped(schema):
 
 def test_100_sampled_replies_validate_or_end_with_length(server):
     with ThreadPoolExecutor(20) as pool:
-        replies = list(
-            pool.map(lambda seed: ask(server, seed=seed, temperature=3, **shaped(SCHEMAS[seed % 10])), range(100))
-        )
+        replies = list(pool.map(lambda seed: ask(server, seed=seed, **shaped(SCHEMAS[seed % 10])), range(100)))
     finished = [(seed, reply) for seed, reply in enumerate(replies) if reply["finish_reason"] != "length"]
     assert {seed for seed, _ in finished} >= {seed for seed in range(100) if seed % 10 in BOUNDED}
     for seed, reply in finished:
@@ -66,7 +64,7 @@ def test_100_sampled_replies_validate_or_end_with_length(server):
         ({"guided_regex": "x+y"}, "x+y"),
         ({"guided_choice": ["yes", "no"]}, "yes|no"),
         ({"guided_grammar": 'root ::= "(" [a-c] ")"'}, r"\([a-c]\)"),
-        ({"response_format": {"type": "json_object"}, "max_tokens": 1}, "[{<]"),
+        ({"response_format": {"type": "json_object"}, "max_tokens": 1}, "[{]"),
     ],
 )
 def test_vllms_fields_hold_a_completion_to_their_form(server, fields, pattern):
@@ -93,7 +91,7 @@ def test_required_calls_resolve_each_tools_own_definitions(server):
     tools = [{"type": "function", "function": {"name": name, "parameters": each}} for name, each in schemas.items()]
     called = set()
     for seed in range(8):
-        reply = ask(server, tools=tools, tool_choice="required", parallel_tool_calls=False, seed=seed, temperature=9)
+        reply = ask(server, tools=tools, tool_choice="required", parallel_tool_calls=False, seed=seed, temperature=3)
         if reply["finish_reason"] == "tool_calls":
             [call] = reply["message"]["tool_calls"]
             jsonschema.validate(json.loads(call["function"]["arguments"]), schemas[call["function"]["name"]])

@@ -25,6 +25,10 @@ class Prefixes:
     def depth(self, marks: list[int]) -> int:
         return sum(1 for _ in takewhile(self.known.__contains__, marks))
 
+    def forget(self, marks: list[int]) -> None:
+        for mark in marks:
+            self.known.pop(mark, None)
+
     def note(self, marks: list[int]) -> None:
         for mark in reversed(marks):
             self.known[mark] = None

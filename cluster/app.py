@@ -1,6 +1,8 @@
 """The Serve app: ingress replicas in front of one router."""
 
 import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastapi import FastAPI
@@ -11,9 +13,10 @@ from latentserve.cluster.api.routes import create_api
 from latentserve.cluster.generation import Generator
 from latentserve.cluster.language import Language
 from latentserve.cluster.link import Link
-from latentserve.cluster.placement import nccl_settings, settle
+from latentserve.cluster.placement import settle
 from latentserve.cluster.router import Router
 from latentserve.cluster.settings import Settings
+from latentserve.workers.messages import STACK_BYTES
 
 NAME = "latentserve"
 HEAD = "node:__internal_head__"
@@ -24,6 +27,9 @@ class Ingress:
     async def __init__(self, settings: Settings, router: Any) -> None:  # type: ignore[misc]
         replica.listen_on_node_alone()
         replica.log_requests()
+        threading.stack_size(STACK_BYTES)
+        # Serve's own pool has five threads, which as many slow grammars would fill.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(32))
         settings.check_access((await asyncio.to_thread(replica.http_address))[0])
         self.generator = Generator(settings, await asyncio.to_thread(Language, settings), Link(router, settings))
         self.line = asyncio.create_task(self.generator.link.keep_open())
@@ -53,7 +59,7 @@ def build(arguments: dict[str, Any]) -> serve.Application:
 
 def bind(settings: Settings) -> serve.Application:
     def deployment(target: Any, on_head: bool, **options: Any) -> Any:
-        actor = {"num_cpus": 0, "runtime_env": {"env_vars": replica.ENVIRONMENT | nccl_settings()}}
+        actor = {"num_cpus": 0, "runtime_env": {"env_vars": replica.ENVIRONMENT}}
         return serve.deployment(
             target,
             max_ongoing_requests=UNLIMITED,

@@ -23,6 +23,7 @@ class Reading:
     form: Format | None = None  # Of tool calls, if there may be any.
     schemas: dict[str, dict] = field(default_factory=dict)  # Of the tools' arguments.
     single_call: bool = False
+    forced_call: bool = False  # No stop cuts it.
     silent: bool = False  # The prompt alone is wanted, so the one token that the engine draws is dropped.
 
 
@@ -65,9 +66,8 @@ class Choice:
             self.reasoned += self.splitter.reasoning
             delta.tokens.append(token)
             delta.scores += output.scores[place : place + 1] if output.scores else []
-            if output.finish != "stop" or place + 1 < len(
-                output.tokens
-            ):  # The token that ends a reply is not its text.
+            ends = output.finish == "stop" and place + 1 == len(output.tokens)
+            if not ends or self.reading.keep_stop:
                 self._write(*self.splitter.push(self.detokenizer.push(token)), delta)
             if self.finished:
                 return None

@@ -26,6 +26,8 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command's `**flags` one flag for each setting. They arrive as text, for `Settings` to judge."""
     own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
     for name, field in Settings.model_fields.items():
+        if field.exclude:
+            continue
         kinds = get_args(field.annotation) or [field.annotation]
         text = f"{field.description}{'' if not field.default else f' [default: {field.default}]'}"
         metavar = "N" if int in kinds or float in kinds else "TEXT"

@@ -39,6 +39,7 @@ class Request:
     submit: Submit
     inbox: Inbox
     lane: Lane | None = None
+    tried: tuple[Lane, ...] = ()  # The groups that lack its edited cache.
 
 
 class Dispatcher:
@@ -84,6 +85,8 @@ class Dispatcher:
             if output.key not in lane.keys:
                 continue
             request = self.requests[output.key]
+            if output.finish == "missing" and self._try_another(request, lane, output):
+                continue
             request.inbox.put([output])
             if output.finish:
                 self._forget(output.key, abort=False)
@@ -91,6 +94,17 @@ class Dispatcher:
                 self._hand_back(output.key, crashes=0)
         if not lane.trial:
             self._place()
+
+    def _try_another(self, request: Request, lane: Lane, output: Output) -> bool:
+        """A new router does not know which group holds an edit."""
+        submit, tried = request.submit, (*request.tried, lane)
+        lane.prefixes.forget(marks(prefix := Prefix(submit.salt, submit.prompt, submit.base)))
+        others = [other for other in self.lanes if other not in tried and not other.trial]
+        if found := bool(others) and output.position == len(submit.generated):
+            self._forget(submit.key, abort=False)
+            self.requests[submit.key] = self.unplaced[submit.key] = Request(submit, request.inbox, tried=tried)
+            self._assign(submit.key, choose(others, prefix))
+        return found
 
     def _place(self) -> None:
         suspect = next((key for key, request in self.unplaced.items() if request.submit.crashes >= SUSPECT_AFTER), None)

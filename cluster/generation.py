@@ -89,7 +89,7 @@ class Generator:
         shown = set(map(self.tokenizer.backend.token_to_id, markers + parameters.stop))
         return dataclasses.replace(
             reading,
-            stops=parameters.stop,
+            stops=[] if reading.forced_call else parameters.stop,
             keep_stop=parameters.include_stop_str_in_output,
             hidden=self.tokenizer.special - shown if parameters.skip_special_tokens else frozenset(),
             silent=parameters.max_tokens == 0,

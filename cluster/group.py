@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import math
 import time
 from collections.abc import Awaitable
 from typing import Any
@@ -147,10 +148,16 @@ class Group:
 
 
 async def call(rank: int, reply: Awaitable[Any], patience: float | None = None) -> Any:
+    """Patience is counted in short waits, so that a router that was itself stopped blames no rank when it wakes."""
+    answer = asyncio.ensure_future(reply)
     try:
-        async with asyncio.timeout(patience):
-            return await reply
-    except TimeoutError as error:
-        raise GroupDown(f"Rank {rank} has not answered for {patience:g} s.") from error
+        for _ in range(math.ceil(2 * patience)) if patience else ():
+            if (await asyncio.wait([answer], timeout=0.5))[0]:
+                break
+        if patience and not answer.done():
+            raise GroupDown(f"Rank {rank} has not answered for {patience:g} s.")
+        return await answer
     except RayActorError as error:
         raise GroupDown(f"Rank {rank} died.") from error
+    finally:
+        answer.cancel()

@@ -1,9 +1,12 @@
 """What a client may say about how to generate, on any endpoint."""
 
+import math
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import from_json
 
+MAX_OBJECTS = 100_000
 MAX_STOPS, MAX_STOP_LENGTH, MAX_CHOICES, MAX_LOGPROBS = 64, 1024, 128, 20
 Json = dict[str, Any]
 ANY_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
@@ -22,9 +25,22 @@ class Lenient(BaseModel):
         if not isinstance(data, dict):
             return data
         for name, harmless in cls.unsupported.items():
-            if data.get(name) and data[name] != harmless:
+            if (data.get(name) or (name, data.get(name)) == ("prompt_logprobs", 0)) and data[name] != harmless:
                 raise ValueError(f"{name} is not supported")
         return {key: value for key, value in data.items() if value is not None}
+
+
+def parse_json(text: str | bytes) -> Any:
+    """Each object is validated on the event loop, and 1e999 could be read but never written again."""
+    level, objects = [parsed := from_json(text, allow_inf_nan=False)], 0
+    while level:
+        if math.inf in level or -math.inf in level:
+            raise ValueError("a number is too large")
+        level = [each for each in level if isinstance(each, dict | list)]
+        if (objects := objects + len(level)) > MAX_OBJECTS:
+            raise ValueError(f"it has more objects and arrays than the limit of {MAX_OBJECTS:,}")
+        level = [inner for each in level for inner in (each.values() if isinstance(each, dict) else each)]
+    return parsed
 
 
 def listed(value: Any) -> Any:

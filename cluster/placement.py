@@ -30,7 +30,8 @@ def settle(settings: Settings) -> Settings:
     if device == "cpu" and settings.nodes > 1 and not ranks:  # A node then counts as one device.
         cpus = cpus or min(node["CPU"] for node in nodes if "CPU" in node)
     ranks = ranks or max(1, (gpus if device == "cuda" else settings.nodes) // settings.groups)
-    return settings.model_copy(update={"device": device, "tensor_parallel": ranks, "rank_cpus": cpus})
+    nccl = tuple(sorted(item for item in os.environ.items() if item[0].startswith("NCCL_")))
+    return settings.model_copy(update={"device": device, "tensor_parallel": ranks, "rank_cpus": cpus, "nccl": nccl})
 
 
 def check_room(settings: Settings, groups: int) -> None:
@@ -49,10 +50,6 @@ def seats(settings: Settings) -> list[int]:
 
 def bundle(settings: Settings) -> dict[str, float]:
     return {"GPU": 1} if settings.device == "cuda" else {"CPU": settings.rank_cpus or RANK_CPUS}
-
-
-def nccl_settings() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
 
 
 class Placement:
@@ -100,7 +97,7 @@ class Placement:
             num_cpus=resources.get("CPU", 0),
             num_gpus=resources.get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
-            runtime_env={"env_vars": nccl_settings()},
+            runtime_env={"env_vars": dict(self.settings.nccl)},
             enable_task_events=False,  # There is a call for every step; recording them costs more than making them.
         )
         return actor.remote(name, rank, restarts, self.settings.options, self.settings.lease)

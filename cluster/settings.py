@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, StringConstraints, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from latentserve.cluster.parameters import ANY_CASE, SamplingValues
@@ -18,6 +18,7 @@ from latentserve.workers.messages import Options, StartupError
 
 DEMO_NAME = "latentserve-demo"
 MAX_GROUPS = 1024
+Verbatim = Annotated[str, StringConstraints(strip_whitespace=False)]
 SECRETS = {"api-key", "database-url", "hf-token"}
 
 
@@ -109,7 +110,7 @@ class Settings(BaseSettings):
     override_generation_config: Annotated[dict[str, Any], NoDecode, BeforeValidator(sampling_values)] = Field(
         {}, description='Sampling defaults that beat the checkpoint\'s, as JSON: {"temperature": 0.6}.'
     )
-    chat_template: Annotated[str | None, BeforeValidator(template_text)] = Field(
+    chat_template: Annotated[Verbatim | None, BeforeValidator(template_text)] = Field(
         None, description="A Jinja file to use in place of the checkpoint's chat template."
     )
     force_think: bool = Field(False, description="Open the think block for the model, unless the template has.")
@@ -119,6 +120,7 @@ class Settings(BaseSettings):
     stall_timeout: float = seconds(600, "Seconds that nodes, a download or a load may make no progress.")
     drain_timeout: float = Field(30, ge=0, le=86400, description="Seconds that streams get to end after SIGTERM.")
     lease: float = seconds(120, "Seconds that ranks wait for a router before they exit.")
+    nccl: tuple[tuple[str, str], ...] = Field((), exclude=True)  # No flag: `settle` takes them from the environment.
 
     @classmethod
     def gather(cls, flags: dict[str, Any], config: Path | None = None) -> "Settings":
@@ -176,9 +178,24 @@ def field_name(key: object) -> str:
     return str(key).strip().lower().removeprefix("--").replace("-", "_")
 
 
+class TextLoader(yaml.SafeLoader):
+    """Values stay text, for each setting to judge. YAML would read the key 0123 as the number 83."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [rule for rule in rules if rule[0].endswith(":null")]
+        for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        names = [field_name(key.value) for key, _ in node.value]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise StartupError(f"The settings give {twice[0].replace('_', '-')!r} twice.")
+        return super().construct_mapping(node, deep)
+
+
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.safe_load(path.read_bytes())
+        content = yaml.load(path.read_bytes(), TextLoader)
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
     except yaml.YAMLError as error:

@@ -4,7 +4,7 @@ Inputs may be views, as long as their last dimension is dense.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.nn.functional as F
@@ -16,12 +16,16 @@ from latentserve.kernels.types import NO_SLOT, Attention, AttentionShape, Capaci
 
 class Kernels:
     name = "reference"
-    graphs = False  # Whether a decode step runs without the host, so that a CUDA graph can hold it.
+    graph_sizes: tuple[int, ...] = ()  # The decode batches that are worth a `record`. Others are padded to the next.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype  # Of the weights and the cache.
         self.activations = dtype
+
+    def record(self, forward: Callable[[], None]) -> Callable[[], None]:
+        """A quicker way to repeat `forward`, whose inputs and outputs never move."""
+        return forward
 
     def pack(self, matrices: Iterable[Tensor], count: int, outputs: int, inputs: int, is_fp8: bool = False) -> Matrices:
         """Take weights in one at a time, so that loading never holds a second copy of the stack."""

@@ -63,7 +63,7 @@ class AttentionShape:
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
-    """The size of a decode batch whose buffers never move, so that a CUDA graph can replay it."""
+    """The size of a decode batch whose buffers never move, so that a recorded step can be replayed."""
 
     sequences: int
     pages: int

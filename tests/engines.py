@@ -41,6 +41,6 @@ def attended(engine, call, *arguments):
 
 def flush(engine):
     """Let the spill catch up."""
-    while engine.scheduler.pool.fresh:
+    while engine.transfers.behind:
         engine.transfers.attend()
     engine.transfers.writer.submit(bool).result()

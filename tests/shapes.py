@@ -72,5 +72,5 @@ class RandomWeights:
             return fp8.join(values.normal_(std=50).to(torch.float8_e4m3fn), scales)
         return values.normal_(std=spread)
 
-    def fingerprint(self, thorough):
+    def fingerprint(self, thorough, progress):
         return "random"

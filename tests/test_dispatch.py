@@ -3,12 +3,14 @@
 import asyncio
 import dataclasses
 import random
+import time
 
 import pytest
 
 from latentserve.cluster.affinity import Prefixes
 from latentserve.cluster.dispatch import Dispatcher, Lane, Returned, choose
 from latentserve.cluster.errors import ApiError
+from latentserve.cluster.group import call
 from latentserve.cluster.link import Link
 from latentserve.cluster.router import Delivery
 from latentserve.cluster.settings import Settings
@@ -90,3 +92,27 @@ def test_a_request_follows_its_prefix_until_that_group_is_overloaded_and_an_edit
     second.keys = set(range(30))
     assert choose(lanes, Prefix("", prompt, 0)) is first
     assert choose(lanes, Prefix("handle", prompt, 9)) is second
+
+
+def test_an_edit_is_missing_only_when_no_group_has_it():
+    dispatcher, inbox, key = Dispatcher(), Mailbox(), Key("a", 0, 0)
+    for _ in range(3):
+        dispatcher.add(Lane(100))
+    dispatcher.obey(inbox, [Submit(key, [1, 2], Sampling(0, 1), salt="handle", base=2)])
+    for lane in dispatcher.lanes:
+        assert (lane.keys, inbox.items) == ({key}, [])
+        dispatcher.deliver(lane, [Output(key, 0, [], "missing", "Gone.")])
+    assert ([item.finish for item in inbox.items], dispatcher.requests) == (["missing"], {})
+
+
+def test_a_router_that_was_stopped_for_longer_than_its_patience_blames_no_rank():
+    async def wake():
+        asyncio.get_running_loop().call_later(0.05, time.sleep, 2.2)
+
+        async def reply():
+            await asyncio.sleep(0.1)
+            return await asyncio.sleep(0.1, "alive")
+
+        return await call(0, reply(), patience=2)
+
+    assert asyncio.run(wake()) == "alive"

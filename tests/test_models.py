@@ -27,6 +27,7 @@ R1 = shapes.V3 | shapes.FP8
 ON_EVERY_RANK = ("norm", "q_a_proj", "kv_a_proj", "mlp.gate.")
 TOKENIZER_CODE = """
 from transformers import PreTrainedTokenizer
+from transformers.models.gpt2.tokenization_gpt2 import bytes_to_unicode
 
 class Own(PreTrainedTokenizer):
     pat_str = r" ?\\p{L}+|[\\s\\S]"
@@ -95,6 +96,11 @@ def test_the_original_smollm2_is_served_from_the_hub_on_the_tuned_kernels():
     rank, prompt = open_rank(demo.ORIGINAL, revision="main", cache_tokens=64), [504, 3575, 282, 4649, 314]
     found = generate(rank.engine, [Submit(Key("a", 0, 0), prompt, Sampling(0, 8, temperature=0))])
     assert (rank.facts.kernels, found) == ("cpu", [tiny.greedy(tiny.oracle(demo.ORIGINAL), prompt, 8)])
+
+
+def test_yarn_added_to_a_config_extends_its_context():
+    yarn = {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}}
+    assert parse(shapes.QWEN3 | yarn).context == 131072
 
 
 def test_float16_is_refused():

@@ -26,7 +26,8 @@ def test_a_file_from_windows_in_any_case_reads_like_a_clean_one(tmp_path, encodi
     ("content", "message"),
     [
         (b"tensor-paralel: 2", "no setting 'tensor-paralel'"),
-        (b"port: 70000", "--port cannot be 70000"),
+        (b"port: 70000", "--port cannot be '70000'"),
+        (b"port: 1\nPort: 2", "'port' twice"),
         (b"dtype: float16", "--dtype cannot be 'float16'"),
         (b"- port", "must hold settings"),
         (b"port: [", "not valid YAML"),
@@ -42,3 +43,9 @@ def test_a_complaint_does_not_repeat_a_key(tmp_path, content):
     with pytest.raises(StartupError) as caught:
         from_file(tmp_path, content)
     assert "hunter2" not in str(caught.value)
+
+
+def test_text_that_looks_like_a_number_and_a_templates_last_space_are_kept(tmp_path):
+    settings = from_file(tmp_path, b"api-key: 0123\nrevision: 1.10\ncache-api: yes\nchat-template: '{{ 1 }}: '")
+    assert (settings.api_key.get_secret_value(), settings.revision) == ("0123", "1.10")
+    assert (settings.cache_api, settings.chat_template) == (True, "{{ 1 }}: ")

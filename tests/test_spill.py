@@ -2,9 +2,12 @@ import resource
 import shutil
 
 import pytest
-from engines import flush, open_rank, scored
+import torch
+from engines import attended, flush, open_rank, outputs_of, scored
+from safetensors.torch import save
 
 from latentserve.workers import spill
+from latentserve.workers.messages import Key, Prefix, Sampling, Submit
 
 PROMPT = list(range(100))
 
@@ -63,3 +66,27 @@ def test_a_full_disk_stops_spilling_and_not_serving(checkpoint, tmp_path, caplog
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (counts, list(tmp_path.iterdir()), caplog.text.count("not being spilled")) == ([0, 96], [], 1)
+
+
+def test_a_prefix_loses_its_end_first_and_the_folder_may_be_deleted(checkpoint, tmp_path):
+    engine = open_rank(checkpoint("v3"), spill_dir=str(tmp_path), spill_gb=2e-4).engine
+    shutil.rmtree(tmp_path)
+    for prompt in (PROMPT * 2, [9] * 170):
+        scored(engine, prompt)
+        flush(engine)
+    assert cached_after_a_restart(checkpoint("v3"), tmp_path) == [96]
+
+
+def test_a_request_that_waits_while_its_pages_are_evicted_still_gets_them_from_the_spill(checkpoint, tmp_path):
+    rank = open_rank(checkpoint("v3"), spill_dir=str(tmp_path), cache_tokens=256)
+    body = save({"kv": torch.ones(1, 3, 70, 48), "tokens": torch.tensor(PROMPT[:70])})
+    attended(rank.engine, rank.editor.store, Prefix("edit", [], 70), body, 0)
+    flush(rank.engine)
+    rank.engine.scheduler.max_sequences = 1
+    first = Submit(Key("first", 0, 0), [7] * 170, Sampling(0, 85))
+    second = Submit(Key("second", 0, 0), PROMPT, Sampling(0, 1), arrived=1, salt="edit", base=70)
+    rank.engine.obey([first])
+    while not rank.engine.scheduler.running:
+        rank.engine.turn()
+    [[output]] = outputs_of(rank.engine, [second])
+    assert (output.finish, output.opening.cached) == ("length", 70)

@@ -32,7 +32,23 @@ def test_any_tokens_stream_to_the_text_they_decode_to(tokenizer):
     rng = random.Random(0)
     for _ in range(300):
         tokens, prompt = rng.choices(range(300), k=rng.randint(1, 20)), rng.choices(range(300), k=5)
-        assert "".join(pieces(tokenizer, tokens, prompt)) == tokenizer.decode(tokens)
+        assert "".join(pieces(tokenizer, tokens, prompt + tokenizer.encode("."))) == tokenizer.decode(tokens)
+
+
+def test_a_reply_spells_the_character_that_its_prompt_ended_in(tokenizer):
+    tokens = tokenizer.encode("ab 🦩 c")
+    for cut in range(1, len(tokens)):
+        assert (
+            tokenizer.decode(tokens[:cut]).rstrip("\ufffd") + "".join(pieces(tokenizer, tokens[cut:], tokens[:cut]))
+            == "ab 🦩 c"
+        )
+
+
+def test_a_stray_byte_under_byte_fallback_loses_no_other_text(tmp_path):
+    backend = Backend(models.BPE({"<0x0A>": 0, "<0xE4>": 1, "b": 2}, [], byte_fallback=True))
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert "".join(pieces(Tokenizer(tmp_path), [0, 1, 2, 2])) == "\n\ufffdbb"
 
 
 def test_a_reply_keeps_its_leading_space_with_a_sentencepiece_decoder(tmp_path):

@@ -16,6 +16,7 @@ import psutil
 import ray
 
 from latentserve.workers.messages import (
+    STACK_BYTES,
     Clear,
     Command,
     Mailbox,
@@ -61,6 +62,7 @@ def plan(options: Options, memory: float, bandwidth: float) -> tuple[dict[str, s
 
 class RankActor:
     def __init__(self, name: str, rank: int, restarts: int, options: Options, lease: float) -> None:
+        threading.stack_size(STACK_BYTES)
         self.name, self.options, self.lease = name, options, lease
         self.status = RankStatus(rank, os.getpid(), ray.util.get_node_ip_address(), restarts)
         self.router: str | None = None

@@ -8,6 +8,7 @@ import statistics
 import time
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,7 @@ class Collectives:
     """The interface, and all that a lone rank needs."""
 
     name = "none"
-    graphs = True  # Whether a CUDA graph can hold these calls.
+    graphs = True  # Whether a recorded step can hold these calls.
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
@@ -76,6 +77,7 @@ class SharedMemory(Collectives):
         super().__init__(rank, size)
         self.native, self.deadline = native, deadline
         self.desks = torch.frombuffer(memory, dtype=torch.uint8)
+        native.exchange.errcheck = self._check  # So that a replayed call is checked too.
 
     def all_reduce(self, x: Tensor) -> Tensor:
         x = x.contiguous()
@@ -92,9 +94,11 @@ class SharedMemory(Collectives):
 
     def _exchange(self, x: Tensor, out: Tensor | None, add: bool = False) -> None:
         target = None if out is None else out.data_ptr()
-        late = self.native.exchange(
+        self.native.exchange(
             self.desks.data_ptr(), self.rank, self.size, x.data_ptr(), x.nbytes, add, target, self.deadline
         )
+
+    def _check(self, late: Any, *_: Any) -> Any:
         if late >= 0:
             raise GroupError(f"Rank {late} did not join a collective within {self.deadline:g} s.")
 

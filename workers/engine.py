@@ -63,6 +63,7 @@ class Engine:
         self.weights = weights
         self.inbox: SimpleQueue[list[Command]] = SimpleQueue()
         self.transfers = Transfers(scheduler.pool, runner.cache, control, spill, wake=lambda: self.inbox.put([]))
+        scheduler.tier = self.transfers if spill else None
         self.intake = Intake(grammars, self.transfers)
         self.notes: WeakKeyDictionary[Sequence, Notes] = WeakKeyDictionary()
         self.flying: Step | None = None
@@ -177,4 +178,4 @@ class Engine:
 
 def draw_for(chunk: Chunk) -> Draw:
     sequence = chunk.sequence
-    return Draw(sequence.sampling, sequence.key.choice, chunk.start + chunk.length - sequence.prompt_length)
+    return Draw(sequence.sampling, sequence.key.choice, chunk.start + chunk.length)

@@ -1,4 +1,4 @@
-"""Decode steps at a few padded sizes, in buffers that never move, so that CUDA graphs can replay them."""
+"""Decode steps at a few padded sizes, in buffers that never move, so that they can be recorded and replayed."""
 
 from collections.abc import Callable
 
@@ -13,21 +13,18 @@ from latentserve.workers.model.batch import Batch
 from latentserve.workers.model.decoder import Decoder
 from latentserve.workers.pages import pages_for
 
-SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512)
-
 
 class Graphs:
     def __init__(self, decoder: Decoder, cache: Cache, max_sequences: int) -> None:
         self.decoder, self.cache, self.device = decoder, cache, cache.device
-        largest = min(max_sequences, SIZES[-1])
-        self.sizes = [*(size for size in SIZES if size < largest), largest]
+        largest = min(max_sequences, decoder.kernels.graph_sizes[-1])
+        self.sizes = [*(size for size in decoder.kernels.graph_sizes if size < largest), largest]
         self.ids = torch.zeros(largest, dtype=torch.int64, device=self.device)
         self.places = torch.zeros(2, largest, dtype=torch.int32, device=self.device)  # Positions, and slots.
         self.logits = torch.empty(0 if decoder.ranks.rank else largest, decoder.model.vocabulary, device=self.device)
         self.batches = {size: self._batch(size) for size in self.sizes}
-        pool = torch.cuda.graph_pool_handle() if self.device.type == "cuda" else None
-        # Largest first: the smaller ones then fit in the memory that it leaves in the pool.
-        self.replays = {size: self._capture(size, pool) for size in reversed(self.sizes)}
+        # Largest first: the smaller ones then fit in the memory that it leaves in a GPU's pool.
+        self.replays = {size: self._capture(size) for size in reversed(self.sizes)}
 
     def hold(self, layout: Layout) -> bool:
         return layout.tokens == len(layout.table.lengths) == len(layout.logit_rows) <= self.sizes[-1]
@@ -59,16 +56,9 @@ class Graphs:
         if logits is not None:
             self.logits[:size] = logits
 
-    def _capture(self, size: int, pool: tuple[int, int] | None) -> Callable[[], None]:
-        if pool is None:
-            return lambda: self._forward(size)
+    def _capture(self, size: int) -> Callable[[], None]:
         self._load(Layout.of([]), size)
-        self._forward(size)  # Compiling kernels and opening NCCL's connections cannot be captured.
-        graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog and Ray have threads of their own, whose CUDA calls must not spoil the capture.
-        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # type: ignore[arg-type]
-            self._forward(size)
-        return graph.replay
+        return self.decoder.kernels.record(lambda: self._forward(size))
 
 
 def padded(table: PageTable, size: int) -> PageTable:

@@ -9,6 +9,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 # After "error" the server is at fault, after "invalid" the request, and after "missing" its edited cache is gone.
 Finish = Literal["stop", "length", "error", "invalid", "missing"]
 T = TypeVar("T")
+STACK_BYTES = 512 << 20  # For threads that hold grammars. llguidance recurses along every chain of references.
 
 
 class StartupError(Exception):
@@ -39,6 +40,7 @@ class Options:
     shard_cache: bool = False
     spill_dir: str | None = None
     spill_gb: float = 50.0
+    nccl: tuple[tuple[str, str], ...] = ()  # The ranks' NCCL_* variables.
 
     @property
     def step_tokens(self) -> int:
@@ -186,6 +188,7 @@ class RankStatus:
     collectives: str | None = None
     all_reduce_ms: float | None = None  # For 1 MiB.
     downloaded_bytes: int = 0
+    hashed: int = 0  # Files, for the fingerprint.
     loaded: float = 0.0  # The share of its weights that the rank has read.
     facts: EngineFacts | None = None  # Set once the rank can generate.
     error: str | None = None

@@ -29,6 +29,13 @@ class Chain:
         """Of every page of the first `length` tokens, the last being ragged if they end inside it."""
         return self.names(0, length // PAGE_SIZE) + [self.ragged(length)] * bool(length % PAGE_SIZE)
 
+    def reusable(self, length: int, base: int) -> list[bytes]:
+        """Of the whole pages of the first `length` tokens, and of the ragged one in which an edit ends."""
+        names = self.names(0, length // PAGE_SIZE)
+        if base % PAGE_SIZE and base <= length:
+            names.insert(base // PAGE_SIZE, self.ragged(base))
+        return names
+
     def ragged(self, length: int) -> bytes:
         """The name of the page in which the first `length` tokens end, short of its last row."""
         self.names(0, length // PAGE_SIZE)

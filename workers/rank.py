@@ -74,7 +74,7 @@ class Rank:
         tell(stage="downloading", collectives=ranks.name, all_reduce_ms=time_all_reduce(ranks, device) * (size > 1))
         source, context = fetch(), model.context_under(options.max_context)
         tell(stage="loading")
-        weights = "" if rank else source.fingerprint(thorough=bool(options.spill_dir))
+        weights = "" if rank else source.fingerprint(bool(options.spill_dir), lambda files: tell(hashed=files))
         with memory_for("the weights", "raise --tensor-parallel"):
             decoder = Decoder(model, source, kernels, ranks, context, lambda share: tell(loaded=share))
         if isinstance(kernels, CpuKernels):

@@ -23,7 +23,7 @@ class Runner:
 
     @torch.inference_mode()
     def capture(self, max_sequences: int) -> None:
-        if self.kernels.graphs and self.decoder.ranks.graphs:
+        if self.kernels.graph_sizes and self.decoder.ranks.graphs:
             self.graphs = Graphs(self.decoder, self.cache, max_sequences)
 
     @torch.inference_mode()

@@ -19,7 +19,7 @@ GREEDY_BELOW = 1e-4  # Dividing by less could overflow, and would pick the same 
 class Draw(NamedTuple):
     sampling: Sampling
     choice: int
-    position: int  # Among the generated tokens.
+    position: int  # In the whole sequence, so that a reply which is sent back as a prompt goes on as it would have.
 
 
 def sample(kernels: Kernels, logits: Tensor, draws: list[Draw]) -> Tensor:

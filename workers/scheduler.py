@@ -7,6 +7,7 @@ import heapq
 import itertools
 from array import array
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from latentserve.workers.messages import Finish, Key, Load, Output, Submit
 from latentserve.workers.pages import PAGE_SIZE, PagePool, pages_for
@@ -24,6 +25,16 @@ class Plan:
     refused: list[Output] = field(default_factory=list)
 
 
+class Tier(Protocol):
+    """Somewhere beneath the pool that keeps pages too."""
+
+    def fetch(self, sequence: Sequence) -> None:
+        """Bring its pages into the pool, now."""
+
+    def retire(self, sequence: Sequence) -> None:
+        """It has stopped using them."""
+
+
 class Scheduler:
     def __init__(
         self, pool: PagePool, context: int, max_sequences: int, max_tokens: int, window: int | None = None
@@ -38,6 +49,7 @@ class Scheduler:
         self.numbers = itertools.count()
         self.steps_in_flight = 0
         self.preemptions = 0
+        self.tier: Tier | None = None
 
     def submit(self, submit: Submit) -> Output | None:
         """Queue a request, or answer at once if it has no room for another token."""
@@ -137,6 +149,11 @@ class Scheduler:
         """Start the oldest waiting sequence if it fits. Nothing overtakes it, so it cannot starve."""
         while self.waiting and len(self.running) < self.max_sequences:
             sequence = self.waiting[0]
+            if self.tier and not sequence.ended:
+                # What came in with the request may have been evicted as it waited. A copy's source must not be.
+                if plan.copies or not self._fits(sequence, self._shared(sequence)):
+                    return None
+                self.tier.fetch(sequence)
             if not sequence.ended and (found := self._lookup(sequence)):
                 return self._start(sequence, *found, plan)
             if not heapq.heappop(self.waiting).ended:
@@ -145,23 +162,34 @@ class Scheduler:
                 self.abort(sequence.key)
         return None
 
+    def _shared(self, sequence: Sequence) -> list[int]:
+        wanted = 0 if sequence.scoring else max(len(sequence.tokens) - 1, sequence.base)  # The last gives the logits.
+        return self.pool.find(sequence.chain.names(0, wanted // PAGE_SIZE))
+
+    def _resumes_at(self, sequence: Sequence, shared: list[int]) -> tuple[int, int]:
+        """Its first token to compute, and how many pages lie behind that token's window."""
+        start = min(max(len(shared) * PAGE_SIZE, sequence.base), len(sequence.tokens) - 1)
+        return start, max(0, start + 1 - self.window) // PAGE_SIZE if self.window else 0
+
+    def _fits(self, sequence: Sequence, shared: list[int]) -> bool:
+        """With a spare page for everyone, so that admitting one does not preempt another a few tokens later."""
+        pool, (_, passed) = self.pool, self._resumes_at(sequence, shared)
+        end = min(len(sequence.tokens) + PAGE_SIZE, sequence.limit, passed * PAGE_SIZE + self.reach)
+        held = sum(pool.holders[page] > 0 for page in shared[passed:])
+        return pages_for(end) - passed - held + len(self.running) <= pool.free
+
     def _lookup(self, sequence: Sequence) -> tuple[list[int], int | None] | None:
         """The whole pages that it can share, and the ragged last page of its edited rows. None if those are gone."""
-        wanted = 0 if sequence.scoring else max(len(sequence.tokens) - 1, sequence.base)  # The last gives the logits.
-        shared = self.pool.find(sequence.chain.names(0, wanted // PAGE_SIZE))
+        shared = self._shared(sequence)
         if len(shared) * PAGE_SIZE >= sequence.base:
             return shared, None
         ragged = self.pool.index.get(sequence.chain.ragged(sequence.base))
         return None if ragged is None or len(shared) < sequence.base // PAGE_SIZE else (shared, ragged)
 
     def _start(self, sequence: Sequence, shared: list[int], ragged: int | None, plan: Plan) -> Sequence | None:
-        pool, length = self.pool, len(sequence.tokens)
-        start = min(max(len(shared) * PAGE_SIZE, sequence.base), length - 1)
-        passed = max(0, start + 1 - self.window) // PAGE_SIZE if self.window else 0
-        # A spare page for everyone, so that admitting one does not preempt another a few tokens later.
-        needed = pages_for(min(length + PAGE_SIZE, sequence.limit, passed * PAGE_SIZE + self.reach)) - passed
-        if needed - sum(pool.holders[page] > 0 for page in shared[passed:]) + len(self.running) > pool.free:
+        if not self._fits(sequence, shared):
             return None
+        pool, length, (start, passed) = self.pool, len(sequence.tokens), self._resumes_at(sequence, shared)
         pool.hold(shared[passed:])
         sequence.pages, sequence.planned = array("i", shared), start
         sequence.passed, sequence.published = passed, len(shared)
@@ -183,6 +211,8 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._publish(sequence)
+        if self.tier:
+            self.tier.retire(sequence)
         self.pool.release(sequence.pages[sequence.passed :])
         sequence.pages = array("i")
         sequence.planned = sequence.passed = sequence.published = 0

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import secrets
+import time
 from pathlib import Path
 
 import torch
@@ -49,13 +50,10 @@ class Spill:
             self._path(name).unlink()  # So that a good one can take its place.
         return None
 
-    def touch(self, name: bytes) -> bool:
-        """Mark a page as lately used. False if it is not there."""
-        try:
-            os.utime(self._path(name))
-        except OSError:
-            return False
-        return True
+    def touch(self, name: bytes) -> None:
+        """Mark a page as lately used. The system's own stamp is too coarse to order them."""
+        with contextlib.suppress(OSError):
+            os.utime(self._path(name), ns=(time.time_ns(),) * 2)
 
     def write(self, name: bytes, rows: Tensor) -> None:
         """For one thread alone."""
@@ -64,6 +62,7 @@ class Spill:
         data = save({"rows": rows, "check": torch.tensor(self._check(name, rows), dtype=torch.uint8)})
         draft = Path(f"{self._path(name)}.{secrets.token_hex(4)}")
         try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)  # It may be deleted at any time.
             if self.room < len(data) <= self.cap:
                 self._evict(max(len(data), int(self.cap * SLACK)))
             if len(data) <= self.room:

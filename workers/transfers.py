@@ -2,6 +2,8 @@
 
 import functools
 import math
+import operator
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
@@ -15,6 +17,7 @@ from latentserve.workers.cache import Cache
 from latentserve.workers.control import Control
 from latentserve.workers.layout import Layout, Operation
 from latentserve.workers.pages import PAGE_SIZE, Chain, PagePool
+from latentserve.workers.sequence import Sequence
 from latentserve.workers.spill import Spill
 
 PIECE_BYTES = 16 << 20
@@ -32,6 +35,7 @@ class Transfers:
         self.errands: SimpleQueue[tuple[Callable[[], Any], Future]] = SimpleQueue()
         self.writer = ThreadPoolExecutor(1, "spill")
         self.writing: Future | None = None
+        self.used: deque[list[bytes]] = deque(maxlen=256)  # Prefixes that the spill has yet to hear of.
 
     def ask(self, errand: Callable[[], T]) -> T:
         result: Future[T] = Future()
@@ -39,27 +43,30 @@ class Transfers:
         self.wake()
         return result.result()
 
-    def restore(self, chain: Chain, length: int, base: int) -> None:
+    def restore(self, chain: Chain, length: int, base: int, ask: Callable[[Callable], Any] | None = None) -> None:
         """From another thread: bring in from the spill as much of the first `length` tokens as is to be had."""
         if not self.spill:
             return
         found: dict[bytes, Tensor] = {}
-        names = chain.names(0, length // PAGE_SIZE)
-        if base % PAGE_SIZE and base <= length:
-            names.insert(base // PAGE_SIZE, chain.ragged(base))
+        names, ask = chain.reusable(length, base), ask or self.ask
         for count, name in enumerate(names, 1):
             if name in self.pool.index:
-                self.spill.touch(name)
-            elif (rows := self.spill.read(name)) is None:
+                continue
+            if (rows := self.spill.read(name)) is None:
                 break
-            else:
-                found[name] = rows
+            found[name] = rows
             if len(found) == self.piece:
-                if not self.ask(functools.partial(self.admit, names[:count], found, spilled=True)):
+                if not ask(functools.partial(self.admit, names[:count], found, spilled=True)):
                     return
                 found = {}
         if found:
-            self.ask(lambda: self.admit(names, found, spilled=True))
+            ask(lambda: self.admit(names, found, spilled=True))
+
+    def fetch(self, sequence: Sequence) -> None:
+        self.restore(sequence.chain, len(sequence.tokens), sequence.base, operator.call)
+
+    def retire(self, sequence: Sequence) -> None:
+        self.used.append(sequence.chain.reusable(sequence.published * PAGE_SIZE, sequence.base))
 
     @torch.inference_mode()
     def attend(self) -> None:
@@ -67,12 +74,18 @@ class Transfers:
         while not self.errands.empty():
             errand, result = self.errands.get()
             result.set_result(errand())
-        if self.spill and self.pool.fresh and (not self.writing or self.writing.done()):
-            pages = [self.pool.fresh.popitem(last=False)[0] for _ in range(min(self.piece, len(self.pool.fresh)))]
-            self.writing = self.writer.submit(
-                write, self.spill, [self.pool.names[page] for page in pages], self.export(pages)
-            )
-            self.writing.add_done_callback(lambda _: self.wake() if self.pool.fresh else None)
+        if self.spill and self.behind and (not self.writing or self.writing.done()):
+            fresh = self.pool.fresh
+            pages = [fresh.popitem(last=False)[0] for _ in range(min(self.piece, len(fresh)))]
+            names, used = [self.pool.names[page] for page in pages], [] if fresh else list(self.used)
+            if used:
+                self.used.clear()
+            self.writing = self.writer.submit(write, self.spill, names, self.export(pages) if pages else None, used)
+            self.writing.add_done_callback(lambda _: self.wake() if self.behind else None)
+
+    @property
+    def behind(self) -> bool:
+        return bool(self.pool.fresh or self.used)
 
     def export(self, pages: list[int]) -> Download:
         rows = self._operate([(Operation.EXPORT, page, 0) for page in pages])
@@ -100,6 +113,10 @@ class Transfers:
         return self.cache.operate(layout.operations, rows)
 
 
-def write(spill: Spill, names: list[bytes], rows: Download) -> None:
-    for name, page in zip(names, rows.wait(), strict=True):
+def write(spill: Spill, names: list[bytes], rows: Download | None, used: list[list[bytes]]) -> None:
+    """A prefix is marked as used from its end to its start, so that its start, which the rest needs, goes last."""
+    for name, page in zip(names, rows.wait() if rows else (), strict=True):
         spill.write(name, page)
+    for prefix in used:
+        for name in reversed(prefix):
+            spill.touch(name)

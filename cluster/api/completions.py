@@ -1,11 +1,11 @@
 """POST /v1/completions."""
 
 import asyncio
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
-from pydantic import AliasChoices, Field, StrictInt, ValidatorFunctionWrapHandler, field_validator
+from pydantic import AliasChoices, BeforeValidator, Field, StrictInt, ValidatorFunctionWrapHandler, field_validator
 
 from latentserve.cluster.api.envelope import GenerationRequest, heading, stream
 from latentserve.cluster.api.logprobs import TextLogprobs
@@ -18,11 +18,13 @@ from latentserve.cluster.parameters import MAX_LOGPROBS, Json
 from latentserve.cluster.reply import Ticket
 from latentserve.cluster.text.tokenizer import Tokenizer
 
+FALSE_IS_ABSENT = BeforeValidator(lambda value: None if value is False else value)
+
 
 class CompletionRequest(GenerationRequest):
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]] = Field(union_mode="left_to_right")
     max_tokens: int | None = Field(None, ge=0, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
-    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    logprobs: Annotated[Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None, FALSE_IS_ABSENT] = None
     echo: bool = False
     add_special_tokens: bool = True
 

@@ -3,20 +3,23 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
-from pydantic_core import from_json
 
 from latentserve.cluster.errors import ApiError
-from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
+from latentserve.cluster.parameters import ANY_CASE, Json, Lenient, parse_json
 from latentserve.cluster.text import grammar
 
-Schema = Annotated[Json, BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value)]
+Schema = Annotated[Json, BeforeValidator(lambda value: parse_json(value) if isinstance(value, str) else value)]
 Choices = Annotated[list[str], Field(min_length=1)]
+Pattern = Annotated[str, Field(max_length=8 << 10)]  # Compiling takes time that grows faster than the length.
+Rules = Annotated[str, Field(max_length=32 << 10)]
 ANY_OBJECT = {"type": "object"}
 
 
 class NamedSchema(Lenient):
     name: str = "reply"
     definition: Schema = Field(alias="schema")
+    description: str | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(Lenient):
@@ -29,18 +32,18 @@ class StructuredOutputs(Lenient):
 
     definition: Schema | None = Field(None, alias="json")
     json_object: bool = False
-    regex: str | None = None
+    regex: Pattern | None = None
     choice: Choices | None = None
-    grammar: str | None = None
+    grammar: Rules | None = None
 
 
 class Constraints(Lenient):
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
     guided_json: Schema | None = None
-    guided_regex: str | None = None
+    guided_regex: Pattern | None = None
     guided_choice: Choices | None = None
-    guided_grammar: str | None = None
+    guided_grammar: Rules | None = None
 
     def constraint(self) -> tuple[str, grammar.Part] | None:
         """The field that sets the answer's form, and that form."""

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, field_validator
+from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag, field_validator
 
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
 from latentserve.cluster.text.formats import NAME
@@ -78,6 +78,7 @@ class Function(Lenient):
     name: ToolName
     description: str = ""
     parameters: Json = {"type": "object", "properties": {}, "additionalProperties": False}
+    strict: bool | None = None
 
 
 class Tool(Lenient):
@@ -94,4 +95,8 @@ class NamedTool(Lenient):
     function: Named
 
 
-ToolChoice = Annotated[Literal["auto", "none", "required"] | NamedTool, ANY_CASE]
+ToolChoice = Annotated[
+    Annotated[Literal["auto", "none", "required"], Tag("mode")] | Annotated[NamedTool, Tag("named")],
+    Discriminator(lambda choice: "mode" if isinstance(choice, str) else "named"),
+    ANY_CASE,
+]

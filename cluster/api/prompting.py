@@ -40,7 +40,9 @@ def write_prompt(language: Language, request: ChatRequest) -> tuple[str, Thinkin
         options = {"reasoning_effort": effort, "thinking": effort != "none", "enable_thinking": effort != "none"}
     return language.template.render(
         [message.for_template() for message in request.messages],
-        [] if request.tool_choice == "none" else [tool.model_dump() for tool in request.tools],
+        []
+        if request.tool_choice == "none"
+        else [tool.model_dump(exclude={"function": {"strict"}}) for tool in request.tools],
         options | request.chat_template_kwargs,
         request.continue_final_message,
         request.add_generation_prompt,
@@ -62,7 +64,7 @@ def prepare_chat(language: Language, request: ChatRequest) -> Job:
     if answer or forced:
         tools = {name: from_schema(schema | {"type": "object"}, "tools") for name, schema in schemas.items()}
         grammar = language.grammars.write(param, answer, thinking, tools, form, single)
-    reading = Reading(thinking=thinking, form=form, schemas=schemas, single_call=single)
+    reading = Reading(thinking=thinking, form=form, schemas=schemas, single_call=single, forced_call=forced)
     return Job([prompt], "messages", grammar, request.top_logprobs if request.logprobs else None, reading=reading)
 
 

@@ -4,11 +4,12 @@ import bisect
 import itertools
 import logging
 import zlib
-from collections.abc import AsyncGenerator, Callable, Iterable
-from typing import Annotated, Any
+from collections.abc import AsyncGenerator, Callable
+from typing import Annotated
 
 from pydantic import Field, ValidationError
 
+from latentserve.cluster.api.constraints import Constraints
 from latentserve.cluster.api.messages import Message
 from latentserve.cluster.api.prompting import ChatRequest, prepare_chat, write_prompt
 from latentserve.cluster.api.wire import KEEP_ALIVE, EventStream, event, refusal
@@ -19,7 +20,6 @@ from latentserve.cluster.reply import KEEP_ALIVE_SECONDS
 from latentserve.cluster.store.records import shown
 from latentserve.workers.messages import Mailbox
 
-MOST_CHARACTERS_PER_TOKEN = 32
 Metadata = Annotated[
     dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
 ]
@@ -36,6 +36,8 @@ class Labelled(Lenient):
 class TurnRequest(Parameters, Labelled):
     """Chat's sampling fields work here too."""
 
+    unsupported = dict.fromkeys(Constraints.model_fields.keys() - {"response_format"}) | {"n": 1}
+
     model: str | None = None
     stream: bool = False
     parallel_tool_calls: bool = True
@@ -44,22 +46,6 @@ class TurnRequest(Parameters, Labelled):
     def for_chat(self) -> Json:
         names = {*Parameters.model_fields, "parallel_tool_calls", "chat_template_kwargs"} - {"n"}
         return self.model_dump(include=names, exclude_unset=True)
-
-
-def recent(newest_first: Iterable[Json], context: int) -> list[Json]:
-    """Oldest first, and not many more than could fit."""
-    found, room = [], MOST_CHARACTERS_PER_TOKEN * context
-    for body in itertools.islice(newest_first, context):
-        found.append(body)
-        if (room := room - text_length(body)) < 0:
-            break
-    return found[::-1]
-
-
-def text_length(value: Any) -> int:
-    if isinstance(value, dict):
-        return sum(text_length(value.get(name)) for name in ("content", "text", "value"))
-    return sum(map(text_length, value)) if isinstance(value, list) else len(value or "")
 
 
 def prepare_turn(

@@ -9,11 +9,11 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
-from pydantic_core import from_json
 from starlette.datastructures import MutableHeaders
 from starlette.types import Receive, Scope, Send
 
 from latentserve.cluster.errors import ApiError
+from latentserve.cluster.parameters import parse_json
 from latentserve.cluster.reply import Ticket
 
 MAX_BODY_BYTES = 32 << 20
@@ -56,7 +56,7 @@ class JsonRoute(APIRoute):
                 return await handle(request)
             body = (await read_bytes(request)).removeprefix(codecs.BOM_UTF8)
             try:
-                parsed = from_json(body or b"{}", allow_inf_nan=False)
+                parsed = parse_json(body or b"{}")
             except ValueError as error:
                 raise ApiError(f"The request body: Invalid JSON: {error}") from error
             return await handle(ParsedRequest(request, parsed))

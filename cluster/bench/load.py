@@ -70,7 +70,8 @@ class Target:
         sent, chunks, last = time.perf_counter(), [], b"{}"
         async with session.post(f"{self.url}/completions", json=body) as reply:
             if reply.status != 200:
-                raise ClientError(f"{self.url} answered {reply.status}: {(await reply.text())[:300]}")
+                hint = " See --vocabulary." * ("vocab" in (text := await reply.text()))
+                raise ClientError(f"{self.url} answered {reply.status}: {text[:300]}{hint}")
             async for line in reply.content:
                 if line.startswith(b"data:") and b"[DONE]" not in line[:12]:
                     chunks.append(time.perf_counter())

@@ -43,6 +43,7 @@ class Stream:
         self._cache, self._salt, self._post = cache, salt, post or self._post_over_http
         self._id, self._tokens = secrets.token_hex(12), integers(prompt, "prompt_token_ids")
         self._suffix: list[int] = []
+        self._seen = len(self._tokens)  # How many there would be with no edit.
         self._output: list[TokenEvent] = []
         self._edit: Tensor | None = None
         self._done = False
@@ -52,13 +53,25 @@ class Stream:
         fields = {name: value for name, value in sampling_params.items() if value is not None}
         if fields.get("n", 1) != 1 or fields.get("echo"):
             raise ClientError("A stream has one choice, and no echo.")
-        self._tokens += self._suffix + integers(suffix_tokens, "suffix_tokens")
-        self._suffix, self._done = [], False
-        given, start, times = len(self._tokens), time.perf_counter(), []
-        for event in self._events(fields):
-            self._tokens.append(event.token_id)
-            self._output.append(event)
-            times.append(time.perf_counter())
+        added, before = integers(suffix_tokens, "suffix_tokens"), (self._tokens, self._suffix, self._seen)
+        self._tokens, self._suffix, self._done = self._tokens + self._suffix + added, [], False
+        self._seen += len(added)
+        if isinstance(seed := fields.get("seed"), int) and (dropped := self._seen - len(self._tokens)):
+            fields["seed"] = (seed + dropped) % 2**63  # A draw depends on its position, which an edit brings back.
+        given, start, times = len(self._tokens), time.perf_counter(), list[float]()
+        try:
+            for event in self._events(fields):
+                if not times and not added and self._output and self._post == self._post_over_http:
+                    # The last pass may have ended inside a character, which this one spells whole.
+                    self._output[-1] = self._output[-1]._replace(text=self._output[-1].text.removesuffix("\ufffd"))
+                self._tokens.append(event.token_id)
+                self._output.append(event)
+                self._seen += 1
+                times.append(time.perf_counter())
+        except BaseException:
+            if not times:
+                self._tokens, self._suffix, self._seen = before
+            raise
         if self._post != self._post_over_http:  # Its events give no reason for their end.
             self._done = len(times) != fields.get("max_completion_tokens", fields.get("max_tokens"))
         duration, gaps = time.perf_counter() - start, [later - earlier for earlier, later in pairwise(times)]
@@ -76,7 +89,7 @@ class Stream:
             if kv is not None:
                 return kv
             if time.monotonic() + poll_interval > deadline:
-                raise ClientError("Nothing of this stream is cached: a pass must fill a page first.", "cache_missing")
+                raise ClientError("Nothing of this stream is cached, or its start is no longer.", "cache_missing")
             time.sleep(poll_interval)
 
     def update_kv(self, kv: Tensor, tokens: Iterable[int]) -> None:

@@ -81,7 +81,8 @@ def read_whole(form: Format, body: str, schemas: dict[str, dict]) -> tuple[str, 
     """The name and arguments of a call that has no head followed by JSON. None if it is no call at all."""
     if bare := re.fullmatch(form.pattern + r"\s*(?:```\s*)?", body):
         return bare[1], "{}"
-    if keyed := re.fullmatch(rf"\s*({NAME})\s*(<arg_key>.*)?", body, re.DOTALL):
+    # One word between the markers may be prose about them.
+    if (keyed := re.fullmatch(rf"\s*({NAME})\s*(<arg_key>.*)?", body, re.DOTALL)) and (keyed[2] or keyed[1] in schemas):
         pairs = re.findall(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", keyed[2] or "", re.DOTALL)
         values = {key.strip(): typed(text, schemas.get(keyed[1], {}), key.strip()) for key, text in pairs}
         return keyed[1], json.dumps(values, ensure_ascii=False)

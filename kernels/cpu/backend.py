@@ -4,7 +4,7 @@ import contextlib
 import math
 import mmap
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from latentserve.kernels import fp8
 from latentserve.kernels.cpu import build
+from latentserve.kernels.cpu.tape import Tape
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import Attention, AttentionShape, Capacity, Matrices, PageTable
 
@@ -21,6 +22,7 @@ PANELS_AT_ONCE = 64  # Bounds the copies that packing makes.
 
 class CpuKernels(Kernels):
     name = "cpu"
+    graph_sizes = (1, 2, 3, 4, 5, 6)  # Padding is not free here, and in a larger step the Python hardly shows.
 
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
         super().__init__(torch.device("cpu"), dtype)
@@ -30,6 +32,9 @@ class CpuKernels(Kernels):
         self.pool = self.native.pool_open(threads)
         weakref.finalize(self, self.native.pool_close, self.pool).atexit = False
         self.scratch = torch.empty(0)
+
+    def record(self, forward: Callable[[], None]) -> Callable[[], None]:
+        return Tape(self.native, forward).replay
 
     def pack(self, matrices: Iterable[Tensor], count: int, outputs: int, inputs: int, is_fp8: bool = False) -> Matrices:
         width = self.native.panel_width()
@@ -62,10 +67,11 @@ class CpuKernels(Kernels):
         needed = experts.numel() * (down.outputs + down.inputs)
         if self.scratch.numel() < needed:
             self.scratch = huge_empty((needed,), torch.float32)
+        scratch = self.scratch[:needed]  # A tape keeps this view alive, though a larger step replaces the whole.
         self.native.moe(
             self.pool, gate_up.data.data_ptr(), down.data.data_ptr(), FP8 if down.fp8 else self.bf16,
             down.count, down.outputs, down.inputs, x.data_ptr(), x.shape[0], experts.data_ptr(), weights.data_ptr(),
-            experts.shape[1], self.scratch.data_ptr(), out.data_ptr(),
+            experts.shape[1], scratch.data_ptr(), out.data_ptr(),
         )  # fmt: skip
         return out
 
@@ -95,7 +101,7 @@ class CpuKernels(Kernels):
         )  # fmt: skip
 
     def attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> Attention:
-        return CpuAttention(self, shape)
+        return CpuAttention(self, shape, fixed)
 
     def expanded_attention(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         # The whole sequence is one page, whose rows are [value | key] for each head.
@@ -119,11 +125,17 @@ class CpuKernels(Kernels):
 
 
 class CpuAttention:
-    def __init__(self, kernels: CpuKernels, shape: AttentionShape) -> None:
-        self.kernels, self.shape = kernels, shape
+    def __init__(self, kernels: CpuKernels, shape: AttentionShape, fixed: Capacity | None) -> None:
+        self.kernels, self.shape, self.buffers = kernels, shape, list[Tensor]()
+        if fixed:
+            sizes = fixed.sequences + 1, fixed.sequences, fixed.sequences + 1, fixed.pages
+            self.buffers = [torch.empty(size, dtype=torch.int32) for size in sizes]
 
     def plan(self, table: PageTable, causal: bool) -> None:
-        self.table, self.causal = table, causal
+        parts = table.query_starts, table.lengths, table.page_starts, table.pages
+        for buffer, part in zip(self.buffers, parts, strict=False):
+            buffer[: len(part)] = part
+        self.table, self.causal = PageTable(*self.buffers) if self.buffers else table, causal
 
     def run(self, query: Tensor, query_rope: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
         shape, table, tokens = self.shape, self.table, query.shape[0]

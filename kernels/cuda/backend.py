@@ -1,5 +1,7 @@
 """The kernel interface over the Triton kernels. Dense products stay with cuBLAS, unless they are FP8."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 import triton
@@ -16,11 +18,22 @@ from latentserve.kernels.types import Attention, AttentionShape, Capacity, Matri
 
 class TritonKernels(Kernels):
     name = "triton"
-    graphs = True
+    graph_sizes = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512)
 
     def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None) -> None:
         super().__init__(device, dtype)
         self.chip = chip or Chip.of(device)
+        self.graph_pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+
+    def record(self, forward: Callable[[], None]) -> Callable[[], None]:
+        if self.graph_pool is None:
+            return forward
+        forward()  # Compiling kernels and opening NCCL's connections cannot be captured.
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog and Ray have threads of their own, whose CUDA calls must not spoil the capture.
+        with torch.cuda.graph(graph, self.graph_pool, capture_error_mode="thread_local"):
+            forward()
+        return graph.replay
 
     def linear(self, x: Tensor, weight: Matrices) -> Tensor:
         return products.linear(x, weight, self.chip) if weight.fp8 else super().linear(x, weight)

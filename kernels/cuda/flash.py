@@ -29,6 +29,7 @@ class FlashInferKernels(TritonKernels):
 
     def attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> Attention:
         if not self.supports(shape):
+            self.name = TritonKernels.name  # A rank has one shape, so this is what it runs on.
             return super().attention(shape, fixed)
         return FlashInferAttention(self, shape, fixed, overflow=super().attention(shape))
 

@@ -33,7 +33,7 @@ def names(stream):
 def test_assistants_are_created_changed_listed_and_deleted(server):
     assistants = server.strict.beta.assistants
     made = assistants.create(model=server.model, name=TEXT, tools=TOOLS, metadata={"a": TEXT}, temperature=0.5)
-    changed = assistants.update(made.id, description="New", name=None)
+    changed = assistants.update(made.id, description="New", temperature=None)
     assert changed == assistants.retrieve(made.id) == next(iter(assistants.list(limit=1)))
     assert (changed.name, changed.description, changed.metadata, changed.tools) == (
         TEXT,
@@ -41,6 +41,7 @@ def test_assistants_are_created_changed_listed_and_deleted(server):
         {"a": TEXT},
         made.tools,
     )
+    assert (made.temperature, changed.temperature) == (0.5, None)
     assert assistants.delete(made.id).deleted
     with pytest.raises(openai.NotFoundError, match="No assistant found"):
         assistants.retrieve(made.id)
@@ -156,6 +157,8 @@ def test_a_thread_longer_than_the_context_follows_its_truncation_setting(threads
     [
         ("assistants", {"tools": [{"type": "code_interpreter"}]}, 400, "'code_interpreter' is not supported"),
         ("assistants", {"response_format": saying(1) | {"json_schema": {"schema": {"type": "x"}}}}, 400, "enforced"),
+        ("assistants", b'{"tools": [{"function": {"name": "f", "parameters": {"maximum": 1e999}}}]}', 400, "too large"),
+        ("responses", {"input": [{"type": "function_call_output", "call_id": "c"}]}, 400, "No function call"),
         ("assistants", {"model": "other"}, 404, "'other' does not exist"),
         ("threads", {"tool_resources": {"file_search": {"vector_store_ids": ["a"]}}}, 400, "'file_search'"),
         ("threads", {"metadata": {"k": "v" * 513}}, 400, "512"),

@@ -91,12 +91,24 @@ def test_required_calls_resolve_each_tools_own_definitions(server):
     tools = [{"type": "function", "function": {"name": name, "parameters": each}} for name, each in schemas.items()]
     called = set()
     for seed in range(8):
-        reply = ask(server, tools=tools, tool_choice="required", parallel_tool_calls=False, seed=seed, temperature=3)
+        reply = ask(
+            server, tools=tools, tool_choice="required", parallel_tool_calls=False, stop="\n", seed=seed, temperature=3
+        )
         if reply["finish_reason"] == "tool_calls":
             [call] = reply["message"]["tool_calls"]
             jsonschema.validate(json.loads(call["function"]["arguments"]), schemas[call["function"]["name"]])
             called.add(call["function"]["name"])
     assert called == {"flag", "word"}
+
+
+def test_a_long_chain_of_references_brings_nothing_down(server):
+    links = {f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(4000)}
+    assert (
+        ask(server, max_tokens=1, **shaped({"$ref": "#/$defs/d0", "$defs": links | {"d4000": {}}}))["message"][
+            "content"
+        ]
+        == "["
+    )
 
 
 def nested(depth):
@@ -118,6 +130,10 @@ def nested(depth):
         ({"tools": [{"type": "web_search"}]}, "'web_search' is not supported"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "'image_url' is not supported"),
         ({"logit_bias": {"300": 1}}, "token ID 300"),
+        ({"messages": HELLO * 100_000}, "limit of 100,000"),
+        ({"guided_regex": "a?" * 20000}, "at most 8192"),
+        ({"tool_choice": {"type": "function", "function": {}}}, "function.name: Field required"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs is not supported"),
         ({"n": 129}, "n: "),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"stop": ["a"] * 65}, "stop"),

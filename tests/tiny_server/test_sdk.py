@@ -133,3 +133,15 @@ def test_a_bad_upload_is_a_4xx_that_changes_nothing(server, context, change, wor
     )
     assert status in (400, 413) and words in reply["error"]["message"]
     assert torch.equal(context.retrieve(PROMPT), before[:, :, :64])
+
+
+def test_passes_add_up_to_one_with_a_seed_and_through_a_character_and_a_refused_one_changes_nothing(server, context):
+    bytes_of_e = dict.fromkeys(server.request("/tokenize", {"prompt": "é"})[1]["tokens"], 100)
+    fields, (whole, passes) = {"seed": 1, "logit_bias": bytes_of_e}, [context.create_request(PROMPT) for _ in range(2)]
+    whole.generate(fields | {"max_tokens": 24})
+    with pytest.raises(ClientError, match="token ID 999"):
+        passes.generate(fields, suffix_tokens=[999])
+    for _ in range(24):
+        passes.generate(fields | {"max_tokens": 1})
+    assert passes.output_tokens() == whole.output_tokens()
+    assert passes.output_text().count("é") == whole.output_text().count("é") > 1

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,10 +12,13 @@ from latentserve.kernels.cpu.build import cache_folder
 SAMPLES, SAMPLE_BYTES = 256, 1024
 
 
-def fingerprint(config: dict, files: list[Path], thorough: bool) -> str:
+def fingerprint(config: dict, files: list[Path], thorough: bool, progress: Callable[[int], object]) -> str:
     """Samples tell one model or fine-tune from another. What outlives the server is worth reading every byte for."""
-    with ThreadPoolExecutor() as threads:
-        digests = list(threads.map(whole if thorough else sampled, files))
+    digests = []
+    with ThreadPoolExecutor(4) as threads:
+        for digest in threads.map(whole if thorough else sampled, files):
+            digests.append(digest)
+            progress(len(digests))
     return hashlib.sha256(json.dumps([config, digests], sort_keys=True).encode()).hexdigest()[:32]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -61,8 +62,8 @@ class Checkpoint:
         with safe_open(self.files[name], "pt") as file:
             return file.get_tensor(name)
 
-    def fingerprint(self, thorough: bool) -> str:
-        return fingerprint(self.config, sorted(set(self.files.values())), thorough)
+    def fingerprint(self, thorough: bool, progress: Callable[[int], object]) -> str:
+        return fingerprint(self.config, sorted(set(self.files.values())), thorough, progress)
 
     def _unused(self, name: str) -> bool:
         """Layers past the last predict further tokens, which this decoder does not do."""

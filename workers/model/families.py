@@ -24,9 +24,11 @@ FIXED = {
 
 
 def common(config: Any) -> Fields:
+    rope = config.rope_parameters
+    stretched = rope["rope_type"] == "yarn" and (rope.get("factor") or 1) * rope["original_max_position_embeddings"]
     return {
         "vocabulary": config.vocab_size,
-        "context": config.max_position_embeddings,
+        "context": max(config.max_position_embeddings, int(stretched)),
         "layers": config.num_hidden_layers,
         "hidden": config.hidden_size,
         "epsilon": config.rms_norm_eps,
@@ -86,6 +88,8 @@ def routing(config: Any) -> Routing:
     v3 = config.model_type != "deepseek_v2"
     if not v3 and config.topk_method not in ("greedy", "group_limited_greedy"):
         raise StartupError(f"config.json sets topk_method to {config.topk_method!r}, which DeepSeek-V2 does not have.")
+    if not v3 and getattr(config, "norm_topk_prob", False):
+        raise StartupError("config.json sets norm_topk_prob, which is not supported for DeepSeek-V2.")
     limited = (v3 or config.topk_method != "greedy") and config.n_group
     groups, groups_chosen = (config.n_group, config.topk_group) if limited else (1, 1)
     chosen, experts = config.num_experts_per_tok or 0, config.n_routed_experts

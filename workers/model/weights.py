@@ -1,6 +1,7 @@
 """The way of a rank's tensors from a checkpoint into the kernels."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -17,7 +18,7 @@ class Source(Protocol):
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Tensor:
         """An FP8 matrix comes as `kernels.fp8` describes."""
 
-    def fingerprint(self, thorough: bool) -> str: ...
+    def fingerprint(self, thorough: bool, progress: Callable[[int], object]) -> str: ...
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,10 +2,12 @@
 
 import heapq
 import itertools
+from collections.abc import Iterable
 
-from latentserve.cluster.api.turns import recent
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.records import Records
+
+MOST_CHARACTERS_PER_TOKEN = 32
 
 
 def chat_fields(run: Json, resumed: bool = False) -> Json:
@@ -13,6 +15,16 @@ def chat_fields(run: Json, resumed: bool = False) -> Json:
     fields = {name: run.get(name) for name in ("tools", "temperature", "top_p", "reasoning_effort", "tool_choice")}
     fields |= {"response_format": None if run.get("response_format") == "auto" else run.get("response_format")}
     return run.get("_chat", {}) | fields | ({"tool_choice": "auto"} if resumed else {})
+
+
+def recent(newest_first: Iterable[Json], context: int) -> list[Json]:
+    """Oldest first, and not many more than could fit."""
+    found, room = [], MOST_CHARACTERS_PER_TOKEN * context
+    for message in itertools.islice(newest_first, context):
+        found.append(message)
+        if (room := room - sum(len(block["text"]["value"]) for block in message["content"])) < 0:
+            break
+    return found[::-1]
 
 
 def history(records: Records, run: Json, context: int) -> list[Json]:

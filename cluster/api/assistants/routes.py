@@ -25,6 +25,8 @@ from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.keeper import Keeper, Work
 from latentserve.cluster.store.records import Records
 
+NULLABLE = ("name", "description", "instructions", "temperature", "top_p", "reasoning_effort")
+
 
 def assistant_routes(generator: Generator, keeper: Keeper) -> APIRouter:
     routes, store = APIRouter(prefix="/v1", route_class=JsonRoute), keeper.store
@@ -45,8 +47,11 @@ def assistant_routes(generator: Generator, keeper: Keeper) -> APIRouter:
         return answer(await store.read(lambda records: records.page("assistant", "", paging)))
 
     @routes.post("/assistants/{name}")
-    async def update_assistant(name: str, body: AssistantRequest) -> Response:
-        await check(changes := body.dump())
+    async def update_assistant(name: str, body: AssistantRequest, request: Request) -> Response:
+        cleared = {
+            field: None for field, value in (await request.json()).items() if value is None and field in NULLABLE
+        }
+        await check(changes := body.dump() | cleared)
         return answer(await store.write(lambda records: records.patch("assistant", name, **changes)))
 
     @routes.post("/threads")

@@ -36,9 +36,15 @@ class Thought(Lenient):
     text: str
 
 
+class Summary(Lenient):
+    type: Literal["summary_text"] = "summary_text"
+    text: str
+
+
 class ReasoningItem(Lenient):
     type: Literal["reasoning"]
     content: list[Thought] = []
+    summary: list[Summary] = []
 
 
 class Reference(Lenient):
@@ -80,7 +86,7 @@ def as_stored(item: Item) -> Json:
         return fields
     if isinstance(item, MessageItem):
         fields["content"] = [text_part(item.role, text) for text in item.content]
-    return new_item(item.type, **fields) | ({"summary": []} if isinstance(item, ReasoningItem) else {})
+    return new_item(item.type, **fields)
 
 
 def resolved(records: Records, item: Json) -> Json:

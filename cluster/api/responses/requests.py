@@ -42,7 +42,7 @@ class Text(Lenient):
 
 
 class Reasoning(Lenient):
-    effort: Annotated[str | None, ANY_CASE] = None
+    effort: Annotated[Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None, ANY_CASE] = None
 
 
 def from_text(value: Any) -> Any:
@@ -50,13 +50,16 @@ def from_text(value: Any) -> Any:
 
 
 class ResponseRequest(TurnRequest):
-    unsupported = dict.fromkeys(["prompt", "context_management", "moderation", "top_logprobs"])
+    unsupported = TurnRequest.unsupported | dict.fromkeys(
+        ["prompt", "context_management", "moderation", "top_logprobs"]
+    )
 
     input: Annotated[Items, BeforeValidator(from_text, json_schema_input_type=str | list[Json])] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     conversation: Annotated[str | None, BeforeValidator(lambda c: c.get("id") if isinstance(c, dict) else c)] = None
     store: bool = True
+    include: list[str] = []
     background: bool = False
     tools: list[FlatTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Annotated[NamedFunction | Literal["auto", "none", "required"], ANY_CASE] = "auto"
@@ -69,6 +72,8 @@ class ResponseRequest(TurnRequest):
     def consistent(self) -> "ResponseRequest":
         if self.conversation and self.previous_response_id:
             raise ValueError("conversation and previous_response_id cannot be used together")
+        if "message.output_text.logprobs" in self.include:
+            raise ValueError("logprobs are not supported here; /v1/chat/completions has them")
         if self.background and not self.store:
             raise ValueError("background needs store")
         if not (self.input or self.conversation or self.previous_response_id):

@@ -9,13 +9,13 @@ from typing import Any
 from latentserve.cluster.api.responses.items import as_chat, as_stored, resolved
 from latentserve.cluster.api.responses.output import Output
 from latentserve.cluster.api.responses.requests import ResponseRequest
-from latentserve.cluster.api.turns import LOST, Feed, as_api_error, failure, prepare_turn, recent
+from latentserve.cluster.api.turns import LOST, Feed, as_api_error, failure, prepare_turn
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.generation import Generator
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.reply import Ticket
 from latentserve.cluster.store.keeper import Keeper, Work
-from latentserve.cluster.store.records import Records
+from latentserve.cluster.store.records import Records, shown
 
 ACTIVE = ("queued", "in_progress")
 
@@ -39,6 +39,9 @@ class Responding:
             or any(i.type == "item_reference" for i in request.input)
         ):
             earlier = await self.keeper.store.read(self._earlier)
+        called = {item["call_id"] for item in earlier + self.items if item["type"] == "function_call"}
+        if stray := {item["call_id"] for item in self.items if "call_id" in item} - called:
+            raise ApiError(f"No function call has the call_id {stray.pop()[:100]!r}.", "input")
         chat, truncate = as_chat(earlier + self.items), request.truncation == "auto"
         turn = await asyncio.to_thread(
             prepare_turn, self.generator, request.for_chat(), request.instructions or "", chat, truncate
@@ -50,30 +53,34 @@ class Responding:
             self.keeper.spawn(self._respond(None))
 
     def _earlier(self, records: Records) -> list[Json]:
-        self.items, context = [resolved(records, item) for item in self.items], self.generator.model.context
+        self.items = [resolved(records, item) for item in self.items]
         if not (name := self.request.conversation):
-            return recent(chained(records, self.request.previous_response_id), context)
+            return list(chained(records, self.request.previous_response_id))[::-1]
         records.get("conversation", name)
-        return recent(records.newest_first("item", name), context)
+        earlier = list(records.newest_first("item", name))
+        self.response["_after"] = earlier[0]["_number"] if earlier else 0
+        return earlier[::-1]
 
     def _begin(self, records: Records) -> None:
-        if self.request.conversation:
-            require_idle(records, self.request.conversation)
+        if name := self.request.conversation:
+            require_idle(records, name)
+            if next(records.newest_first("item", name), {}).get("_number", 0) != self.response["_after"]:
+                raise ApiError("The conversation changed as this began; try again.", None, 409, "conversation_locked")
         if self.request.store:
             records.add("response", [self.response])
             records.add("item", self.items, self.work.name)
         self.work.claim(records)
 
     async def _respond(self, _: None) -> None:
-        self.output.emit("response.created", response=self.response)
+        self.output.emit("response.created", response=shown(self.response))
         finish = None
         try:
             if self.request.background:
-                self.output.emit("response.queued", response=self.response)
+                self.output.emit("response.queued", response=shown(self.response))
                 self.response = await self.work.write(
                     lambda all: all.patch("response", self.work.name, status=ACTIVE[1])
                 )
-            self.output.emit("response.in_progress", response=self.response)
+            self.output.emit("response.in_progress", response=shown(self.response))
             async with contextlib.aclosing(self.reply.steps(self.work.stopped)) as steps:
                 async for deltas in steps:
                     for delta in deltas:
@@ -98,7 +105,9 @@ class Responding:
             if self.kept:
                 await self.work.write(self._save)
             # The API has no event for a cancel.
-            self.output.emit(f"response.{'incomplete' if status == 'cancelled' else status}", response=self.response)
+            self.output.emit(
+                f"response.{'incomplete' if status == 'cancelled' else status}", response=shown(self.response)
+            )
         except Exception as error:
             self.error = as_api_error(error)
             self.output.emit("error", **self.error.body, message=str(self.error), code=self.error.code, param=None)
@@ -122,6 +131,9 @@ def chained(records: Records, name: str | None) -> Iterator[Json]:
             raise ApiError(f"The response {name} has not ended yet.", "previous_response_id")
         yield from reversed(response["output"])
         yield from records.newest_first("item", name)
+        if conversation := response["conversation"]:
+            items = records.newest_first("item", records.get("conversation", conversation["id"])["id"])
+            yield from (item for item in items if item["_number"] <= response["_after"])
         name = response["previous_response_id"]
 
 

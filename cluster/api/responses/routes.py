@@ -80,7 +80,8 @@ def response_routes(generator: Generator, keeper: Keeper) -> APIRouter:
     async def delete_conversation(name: str) -> Response:
         def delete(records: Records) -> None:
             if lease := within(records, "conversation", name).leases.on(name):
-                abandon(records, lease)
+                records.leases.cancel(lease.id)
+                abandon(records, records.leases.on(name))
             records.delete("conversation", name)
 
         await store.write(delete)

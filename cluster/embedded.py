@@ -21,6 +21,10 @@ ENVIRONMENT = {
     "RAY_DEDUP_LOGS": "0",
     "RAY_worker_niceness": "0",  # Ray would put the ranks behind every other program.
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",  # Busy cores miss the default, and each miss is a warning.
+    # By default each of these wakes ten times a second, and takes a core from a rank for a moment.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
     "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve's own use of Ray sets this one off.
     **proxy.ENVIRONMENT,
 }

@@ -15,8 +15,8 @@ from latentserve.cluster.affinity import Prefixes
 from latentserve.cluster.dispatch import Dispatcher, Lane
 from latentserve.cluster.placement import Placement
 from latentserve.cluster.settings import Settings
-from latentserve.cluster.tasks import forever, together
 from latentserve.workers.actor import Superseded
+from latentserve.workers.line import Line, dial, forever, together
 from latentserve.workers.messages import Load, RankStatus
 
 MAX_BACK_OFF = 30.0
@@ -131,20 +131,23 @@ class Group:
         assert facts
         lane = Lane(facts.longest, Prefixes(facts.cache_tokens), leader)
 
-        async def send() -> None:
-            await call(0, leader.send.remote(self.router, await lane.commands.take()))
+        async def send(line: Line) -> None:
+            await line.send(await lane.commands.take())
 
-        async def receive() -> None:
-            report = await call(0, leader.take.remote(self.router))
+        async def receive(line: Line) -> None:
+            report = await line.receive()
             self.load = report.load
             self.dispatcher.deliver(lane, report.outputs)
 
-        self.state, self.error = "ready", None
-        self.dispatcher.add(lane)
-        try:
-            await together(forever(send), forever(receive))
-        finally:
-            self.dispatcher.remove(lane, crashed=not self.leaving)
+        async with dial(await call(0, leader.line.remote(self.router)), self.settings.step_timeout) as line:
+            self.state, self.error = "ready", None
+            self.dispatcher.add(lane)
+            try:
+                await together(forever(lambda: send(line)), forever(lambda: receive(line)))
+            except OSError as error:
+                raise GroupDown("Rank 0 died, or cannot be reached.") from error
+            finally:
+                self.dispatcher.remove(lane, crashed=not self.leaving)
 
 
 async def call(rank: int, reply: Awaitable[Any], patience: float | None = None) -> Any:

@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import logging
 import math
-import secrets
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,8 @@ from latentserve.cluster.errors import ApiError
 from latentserve.cluster.metrics import RequestMetrics
 from latentserve.cluster.router import SHUTTING_DOWN, Delivery
 from latentserve.cluster.settings import Settings
-from latentserve.cluster.tasks import forever, together
+from latentserve.workers.actor import HEARTBEAT
+from latentserve.workers.line import Line, dial, forever, together
 from latentserve.workers.messages import Abort, Key, Mailbox, Output, Submit
 
 RETRY_SECONDS = 0.2
@@ -35,7 +35,7 @@ class Stream:
 
 class Link:
     def __init__(self, router: Any, settings: Settings) -> None:
-        self.router, self.settings, self.name = router, settings, secrets.token_hex(8)
+        self.router, self.settings = router, settings
         self.streams: dict[tuple[str, int], Stream] = {}
         self.outbox: Mailbox[Submit | Abort] = Mailbox()
         self.ready = False
@@ -87,8 +87,9 @@ class Link:
     async def keep_open(self) -> None:
         while True:
             try:
-                if name := await self.call("open", self.name, self.settings.identity):
-                    await self._session(name)
+                if address := await self.call("open", self.settings.identity):
+                    async with dial(address, self.settings.heartbeat_timeout) as line:
+                        await self._talk(line)
                 self.ready, self.ready_at = False, -math.inf
                 self._fail_all("The server has been given another model.")
             except Exception as error:
@@ -97,18 +98,16 @@ class Link:
             self._note(ready=False)
             await asyncio.sleep(RETRY_SECONDS)
 
-    async def _session(self, name: str) -> None:
+    async def _talk(self, line: Line) -> None:
         self.outbox = Mailbox()
         for stream in self.streams.values():
             self._resubmit(stream, stream.submit.crashes)
 
         async def send() -> None:
-            if not await self.call("send", name, await self.outbox.take()):
-                raise ConnectionResetError
+            await line.send(await self.outbox.take(HEARTBEAT))
 
         async def receive() -> None:
-            if not (delivery := await self.call("poll", name)):
-                raise ConnectionResetError
+            delivery = await line.receive(self.settings.heartbeat_timeout)
             self.news, self.longest = delivery, delivery.longest or self.longest
             for item in delivery.items:
                 self._accept(item)

@@ -1,14 +1,19 @@
-"""Runs in Serve's proxy, and bounds what a slow reader costs.
+"""A stream's bytes go from its ingress to Serve's proxy over a socket of their own.
 
-A replica cannot be told to wait, so what a client has not read would pile up in the object store, an object a step.
+Serve would make each chunk a Ray object: over a millisecond of work, and no bound on what a slow client leaves unread.
 """
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator
 
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from latentserve.workers.line import OFFER_SECONDS, Address, Line, dial, offer
+
 ENVIRONMENT = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{__name__}.middleware"}
+RELAY = "latentserve.relay"  # In a request's scope, it says that the proxy can; in a response's start, where to.
 MAX_BACKLOG_BYTES = 8 << 20
 TOO_SLOW = (
     b'data: {"error":{"message":"The client has fallen over 8 MiB behind.","type":"invalid_request_error",'
@@ -16,54 +21,59 @@ TOO_SLOW = (
 )
 
 
+async def pour(events: AsyncIterator[str], host: str, start: Message, send: Send) -> None:
+    """The ingress's half."""
+    dialled, ended = asyncio.Future[Line](), asyncio.Event()
+
+    async def hold(line: Line) -> None:
+        if not dialled.cancelled():
+            dialled.set_result(line)
+            await ended.wait()
+
+    try:
+        await send({**start, RELAY: await offer(host, hold)})
+        async for text in events:
+            writer = (dialled.result() if dialled.done() else await asyncio.wait_for(dialled, OFFER_SECONDS)).writer
+            behind = writer.transport.get_write_buffer_size() > MAX_BACKLOG_BYTES
+            writer.write(TOO_SLOW if behind else text.encode())
+            if behind or writer.is_closing():
+                break
+    finally:
+        ended.set()
+    await send({"type": "http.response.body"})
+
+
 def middleware() -> list[Middleware]:
-    return [Middleware(BoundedStreams)]
+    return [Middleware(Relay)]
 
 
-class Backlog:
-    """Takes an event stream as fast as it comes, and passes it on as fast as it is read."""
+class Relay:
+    """The proxy's half."""
 
-    def __init__(self, send: Send) -> None:
-        self.downstream, self.streaming, self.ended = send, False, False
-        self.bytes = bytearray()
-        self.writer: asyncio.Task[None] | None = None
-        self.overflowed: asyncio.Future[Message] = asyncio.Future()
-
-    async def send(self, message: Message) -> None:
-        if not self.streaming:
-            self.streaming = any(value.startswith(b"text/event-stream") for _, value in message.get("headers", []))
-            await self.downstream(message)
-        elif not self.ended:
-            overflow = len(self.bytes) > MAX_BACKLOG_BYTES
-            self.bytes += TOO_SLOW if overflow else message.get("body", b"")
-            self.ended = overflow or not message.get("more_body")
-            if overflow:
-                self.overflowed.set_result({"type": "http.disconnect"})  # Which makes Serve cancel the request.
-            if not self.writer or self.writer.done():
-                self.writer = asyncio.create_task(self._write())
-
-    async def _write(self) -> None:
-        more = True
-        while more and (self.bytes or self.ended):
-            body, self.bytes, more = bytes(self.bytes), bytearray(), not self.ended
-            await self.downstream({"type": "http.response.body", "body": body, "more_body": more})
-
-
-class BoundedStreams:
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        backlog = Backlog(send)
+        copying: asyncio.Task[None] | None = None
 
-        async def receive_or_overflow() -> Message:
-            next_message = asyncio.ensure_future(receive())
-            try:
-                done, _ = await asyncio.wait([next_message, backlog.overflowed], return_when=asyncio.FIRST_COMPLETED)
-                return done.pop().result()
-            finally:
-                next_message.cancel()
+        async def pass_on(message: Message) -> None:
+            nonlocal copying
+            if copying:
+                await copying
+            address = message.pop(RELAY, None)
+            await send(message)
+            if address:
+                copying = asyncio.create_task(copy(address, send))
 
-        await self.app(scope, receive_or_overflow, backlog.send)
-        if backlog.writer:
-            await backlog.writer
+        try:
+            await self.app({**scope, RELAY: True}, receive, pass_on)
+        finally:
+            if copying:
+                copying.cancel()
+
+
+async def copy(address: Address, send: Send) -> None:
+    with contextlib.suppress(OSError):  # Serve hears of a dead ingress too, and ends the response.
+        async with dial(address, OFFER_SECONDS) as line:
+            while data := await line.reader.read(1 << 16):
+                await send({"type": "http.response.body", "body": data, "more_body": True})

@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+import ray
 from ray import serve
 from ray.exceptions import RayActorError
 from ray.experimental import internal_kv
@@ -18,7 +19,8 @@ from latentserve.cluster.placement import Placement, check_room, seats
 from latentserve.cluster.replica import listen_on_node_alone
 from latentserve.cluster.settings import Settings
 from latentserve.workers.actor import HEARTBEAT
-from latentserve.workers.messages import Abort, Mailbox, Output, Prefix, StartupError, Submit
+from latentserve.workers.line import Address, Line, forever, offer, together
+from latentserve.workers.messages import Mailbox, Output, Prefix, StartupError
 
 SHUTTING_DOWN = "The server is shutting down."
 
@@ -35,60 +37,22 @@ class Delivery:
     draining: bool = False
 
 
-@dataclass(slots=True)
-class Session:
-    """One unbroken line to an ingress replica. After any doubt, the replica opens another and submits all again."""
-
-    ingress: str
-    inbox: Inbox
-    heard: float
-
-
 class Router:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         listen_on_node_alone()
         self.settings, self.app = settings, serve.get_replica_context().app_name
         self.name, self.dispatcher, self.metrics = secrets.token_hex(8), Dispatcher(), GroupMetrics()
-        self.sessions: dict[str, Session] = {}
         self.groups: list[Group] = []
         self.resizing, self.draining = asyncio.Lock(), False
         # A count that was changed while serving outlives the router, but not a change of --groups.
         self.count_key = f"latentserve/{self.app}/groups"
         flag, _, count = (internal_kv._internal_kv_get(self.count_key) or b"").decode().partition(" ")
         await self._resize(int(count) if flag == str(settings.groups) else settings.groups)
-        self.rounds = asyncio.create_task(self._make_rounds())
+        self.rounds = asyncio.create_task(forever(self._publish))
 
-    async def open(self, ingress: str, model: str) -> str | None:
-        """None for a replica of an earlier deployment, whose tokens would mean nothing to this model."""
-        if model != self.settings.identity:
-            return None
-        self._close([name for name, session in self.sessions.items() if session.ingress == ingress])
-        name, session = secrets.token_hex(8), Session(ingress, Mailbox(), time.monotonic())
-        self.sessions[name] = session
-        self.dispatcher.inboxes.add(session.inbox)
-        session.inbox.put()
-        return name
-
-    async def send(self, name: str, commands: list[Submit | Abort]) -> bool:
-        """False if the session is unknown here."""
-        if session := self.sessions.get(name):
-            self.dispatcher.obey(session.inbox, commands)
-        return session is not None
-
-    async def poll(self, name: str) -> Delivery | None:
-        if not (session := self.sessions.get(name)):
-            return None
-        session.heard, dispatcher = time.monotonic(), self.dispatcher
-        items = await session.inbox.take(HEARTBEAT)
-        shared = len(self.sessions) > 1
-        return Delivery(
-            items,
-            longest=min((lane.longest for lane in dispatcher.lanes), default=0),
-            slots=len(dispatcher.lanes) * self.settings.max_num_seqs,
-            waiting=len(dispatcher.unplaced) + sum(group.load.waiting for group in self.groups),
-            others=sum(each.inbox is not session.inbox for each in dispatcher.requests.values()) if shared else 0,
-            draining=self.draining,
-        )
+    async def open(self, model: str) -> Address | None:
+        """A line for an ingress replica. None for one of an earlier deployment, which has another tokenizer."""
+        return await offer(ray.util.get_node_ip_address(), self._talk) if model == self.settings.identity else None
 
     async def edit(self, method: str, prefix: Prefix, *arguments: Any) -> Any:
         """Call the cache's editor in the group that holds a prefix. None if no group answers."""
@@ -147,14 +111,34 @@ class Router:
             await asyncio.gather(*(group.let_go() for group in leaving))
             await asyncio.gather(*(asyncio.to_thread(group.placement.remove) for group in leaving))
 
-    async def _make_rounds(self) -> None:
-        """Abort the requests of ingress replicas that have died, and publish the groups' figures."""
-        while True:
-            await asyncio.sleep(HEARTBEAT)
-            limit = time.monotonic() - self.settings.heartbeat_timeout
-            self._close([name for name, session in self.sessions.items() if session.heard < limit])
-            self.metrics.publish([group.describe() for group in self.groups], len(self.dispatcher.unplaced))
+    async def _talk(self, line: Line) -> None:
+        """When a line breaks or falls silent, its requests are aborted. A replica that lives submits them again."""
+        inbox: Inbox = Mailbox()
 
-    def _close(self, names: list[str]) -> None:
-        for name in names:
-            self.dispatcher.close(self.sessions.pop(name).inbox)
+        async def obey() -> None:
+            self.dispatcher.obey(inbox, await line.receive(self.settings.heartbeat_timeout))
+
+        async def deliver() -> None:
+            await line.send(self._delivery(inbox, await inbox.take(HEARTBEAT)))
+
+        self.dispatcher.inboxes.add(inbox)
+        inbox.put()
+        try:
+            await together(forever(obey), forever(deliver))
+        finally:
+            self.dispatcher.close(inbox)
+
+    def _delivery(self, inbox: Inbox, items: list[Output | Returned]) -> Delivery:
+        dispatcher, shared = self.dispatcher, len(self.dispatcher.inboxes) > 1
+        return Delivery(
+            items,
+            longest=min((lane.longest for lane in dispatcher.lanes), default=0),
+            slots=len(dispatcher.lanes) * self.settings.max_num_seqs,
+            waiting=len(dispatcher.unplaced) + sum(group.load.waiting for group in self.groups),
+            others=sum(each.inbox is not inbox for each in dispatcher.requests.values()) if shared else 0,
+            draining=self.draining,
+        )
+
+    async def _publish(self) -> None:
+        await asyncio.sleep(HEARTBEAT)
+        self.metrics.publish([group.describe() for group in self.groups], len(self.dispatcher.unplaced))

@@ -16,7 +16,7 @@ from latentserve.workers.messages import Key, Output, Sampling, Submit
 TRICKY = {"code": 'if (a < b) { "}" } \\ ``` </tool_call> 你好', "n": [1, {"deep": None}]}
 ARGUMENTS = json.dumps(TRICKY, ensure_ascii=False)
 BOTH = [("run", TRICKY), ("get.time", {})]
-SCHEMAS = {"run": {"properties": {"zip": {"type": "string"}, "n": {"type": "integer"}}}}
+SCHEMAS = {"run": {"properties": {"zip": {"type": "string"}, "n": {"type": "integer"}}}, "get.time": {}}
 # The format, what the model writes, and the content and calls in it.
 REPLIES = {
     "v3": (

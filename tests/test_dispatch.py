@@ -14,6 +14,7 @@ from latentserve.cluster.group import call
 from latentserve.cluster.link import Link
 from latentserve.cluster.router import Delivery
 from latentserve.cluster.settings import Settings
+from latentserve.workers.line import dial, offer
 from latentserve.workers.messages import Key, Mailbox, Output, Prefix, Sampling, Submit
 
 LENGTH = 30
@@ -60,8 +61,12 @@ def test_when_no_group_returns_in_time_streams_end_with_an_error_and_new_request
             self.ready = True
 
         async def __call__(self, method, *arguments):
-            await asyncio.sleep(0.01)
-            return Delivery([], longest=100 * self.ready, slots=1) if method == "poll" else "session"
+            return await offer("127.0.0.1", self.talk)
+
+        async def talk(self, line):
+            while True:
+                await line.send(Delivery([], longest=100 * self.ready, slots=1))
+                await asyncio.sleep(0.01)
 
     async def scenario():
         link, sink = Link(None, Settings(recovery_timeout=0.2)), Mailbox()
@@ -116,3 +121,17 @@ def test_a_router_that_was_stopped_for_longer_than_its_patience_blames_no_rank()
         return await call(0, reply(), patience=2)
 
     assert asyncio.run(wake()) == "alive"
+
+
+def test_a_line_admits_one_caller_and_only_with_its_secret():
+    async def outcomes():
+        address, found = await offer("127.0.0.1", lambda line: line.send("hello")), []
+        for each in (address._replace(secret=bytes(32)), address, address):
+            try:
+                async with dial(each, 5) as line:
+                    found.append(await line.receive(5))
+            except ConnectionError:
+                found.append(None)
+        return found
+
+    assert asyncio.run(outcomes()) == [None, "hello", None]

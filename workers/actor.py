@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 import ray
 
+from latentserve.workers.line import Address, Line, forever, offer, together
 from latentserve.workers.messages import (
     STACK_BYTES,
     Clear,
@@ -108,9 +109,8 @@ class RankActor:
         self._admit(router)
         await self.changes.take(HEARTBEAT)
         began, limit = self.engine and self.engine.turn_began, self.options.step_timeout
-        if (
-            began and time.monotonic() - began > limit and not self.status.error
-        ):  # A captured collective has no deadline.
+        # A captured collective has no deadline of its own.
+        if began and time.monotonic() - began > limit and not self.status.error:
             self._update(error=f"A step has taken over {limit:g} s (--step-timeout).")
         if self.status.stage in ("downloading", "loading"):
             from latentserve.workers.checkpoint.locate import downloaded_bytes
@@ -118,15 +118,24 @@ class RankActor:
             self.downloaded = downloaded_bytes(self.options.model)
         return dataclasses.replace(self.status, downloaded_bytes=self.downloaded)
 
-    async def send(self, router: str, commands: list[Command]) -> None:
+    async def line(self, router: str) -> Address:
+        """Rank 0 takes lists of commands on it, and sends a `Report` for every step, or for several as one."""
         self._admit(router)
-        self.engine.inbox.put(commands)
+        reports = self.reports
 
-    async def take(self, router: str) -> Report:
-        """Every step since the last call, as one."""
-        self._admit(router)
-        reports = await self.reports.take()
-        return Report([output for report in reports for output in report.outputs], reports[-1].load)
+        async def talk(line: Line) -> None:
+            async def obey() -> None:
+                commands: list[Command] = await line.receive()
+                if router == self.router:
+                    self.engine.inbox.put(commands)
+
+            async def report() -> None:
+                steps = await reports.take()
+                await line.send(Report([output for step in steps for output in step.outputs], steps[-1].load))
+
+            await together(forever(obey), forever(report))
+
+        return await offer(self.status.node, talk)
 
     async def edit(self, method: str, *arguments: Any) -> Any:
         """Call a method of the `Editor`. A refusal is returned, since Ray would log one that was raised."""

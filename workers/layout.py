@@ -3,9 +3,9 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,20 +49,24 @@ class Layout:
     @classmethod
     def of(cls, spans: list[Span], operations: Iterable[tuple[Operation, int, int]] = ()) -> "Layout":
         """A step may have operations and no spans. An operation is (kind, source page, target page)."""
-        pages, page_starts = array("i"), [0]
-        for span in spans:
-            pages.extend(span.pages[span.passed : pages_for(span.start + span.length)])
+        starts, lengths, page_starts, pages, positions, slots, logit_rows = (array("i") for _ in range(7))
+        for own, start, length, logits, passed, edited in spans:
+            starts.append(len(positions))
             page_starts.append(len(pages))
-        starts, counts, logits, passed, edited = np.array([span[1:] for span in spans], np.int32).reshape(-1, 5).T
-        query_starts = np.cumsum([0, *counts.tolist()])
-        rows = np.arange(query_starts[-1])
-        positions = rows + np.repeat(starts - query_starts[:-1], counts)
-        places = np.repeat(page_starts[:-1] - passed, counts).astype(int) + positions // PAGE_SIZE
-        slots = np.asarray(pages, np.int32)[places] * PAGE_SIZE + positions % PAGE_SIZE
-        slots[positions < np.repeat(edited, counts)] = NO_SLOT
-        logit_rows = rows[rows >= np.repeat(query_starts[1:] - logits, counts)]
-        steps = np.array(list(operations), np.int32).ravel()
-        lengths = starts + counts - passed * PAGE_SIZE
-        parts: list[Any] = [query_starts, lengths, page_starts, pages, positions, slots, logit_rows, steps]
-        aligned = [piece for part in parts for piece in (part, np.zeros(-len(part) % 4, np.int32))]
-        return cls(torch.from_numpy(np.concatenate([[len(part) for part in parts], *aligned], dtype=np.int32)))
+            lengths.append((end := start + length) - passed * PAGE_SIZE)
+            pages.extend(own[passed : pages_for(end)])
+            positions.extend(range(start, end))
+            slots.extend(
+                [
+                    NO_SLOT if at < edited else own[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE
+                    for at in range(start, end)
+                ]
+            )
+            logit_rows.extend(range(len(positions) - logits, len(positions)))
+        starts.append(len(positions))
+        page_starts.append(len(pages))
+        parts = [starts, lengths, page_starts, pages, positions, slots, logit_rows, array("i", chain(*operations))]
+        words = array("i", map(len, parts))
+        for part in parts:
+            words += part + array("i", [0] * (-len(part) % 4))
+        return cls(torch.frombuffer(words, dtype=torch.int32))

@@ -6,12 +6,14 @@ import json
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Any
 
+import ray
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
 from starlette.types import Receive, Scope, Send
 
+from latentserve.cluster import proxy
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import parse_json
 from latentserve.cluster.reply import Ticket
@@ -83,4 +85,11 @@ class EventStream(StreamingResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Starlette abandons the generator when the client leaves. Closing it is what aborts the request.
         async with contextlib.aclosing(self.events):
+            self.relayed = proxy.RELAY in scope
             await super().__call__(scope, receive, send)
+
+    async def stream_response(self, send: Send) -> None:
+        if not self.relayed:
+            return await super().stream_response(send)
+        start = {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
+        return await proxy.pour(self.events, ray.util.get_node_ip_address(), start, send)

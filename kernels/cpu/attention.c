@@ -34,7 +34,8 @@ static void widen(const Job *job, Rows rows, i64 first, i64 count, float *restri
 }
 
 // Fold one block of keys into one panel of queries. A lane sees a window of the block's first `visible` keys.
-static void absorb(const Job *job, const float *query, const float *keys, i64 count, const ivec visible[2],
+// When the rows fill only one of the panel's halves, the compiler drops the other's work.
+INLINE void absorb(const int halves, const Job *job, const float *query, const float *keys, i64 count, const ivec visible[2],
                    vec peak[2], vec mass[2], vec (*values)[2]) {
     vec scores[KEYS][2], shrink[2];
     const float *x[TILE];
@@ -44,12 +45,12 @@ static void absorb(const Job *job, const float *query, const float *keys, i64 co
         for (int row = 0; row < TILE; row++) x[row] = keys + MIN(key + row + 1, count) * job->width - depth;
         tile(TILE, 0, x, 1, query, depth, sums);
         for (int row = 0; row < TILE; row++)
-            for (int half = 0; half < 2; half++) {
+            for (int half = 0; half < halves; half++) {
                 uvec age = (uvec)(visible[half] - (int)(key + row + 1));  // A key from the future wraps round.
                 scores[key + row][half] = choose(age < (uint32_t)job->window, sums[row][half], splat(-INFINITY));
             }
     }
-    for (int half = 0; half < 2; half++) {
+    for (int half = 0; half < halves; half++) {
         vec top = peak[half];
         for (i64 key = 0; key < count; key++) top = larger(top, scores[key][half]);
         shrink[half] = exponential(peak[half] - top);
@@ -58,14 +59,14 @@ static void absorb(const Job *job, const float *query, const float *keys, i64 co
         peak[half] = top, mass[half] = sum;
     }
     for (i64 column = 0; column < job->value_width; column += TILE) {
-        vec sums[TILE][2];
+        vec sums[TILE][2] = {0};
         for (int row = 0; row < TILE; row++) {
             x[row] = keys + MIN(column + row, job->value_width - 1);
-            for (int half = 0; half < 2; half++) sums[row][half] = values[column + row][half] * shrink[half];
+            for (int half = 0; half < halves; half++) sums[row][half] = values[column + row][half] * shrink[half];
         }
         tile(TILE, 0, x, job->width, scores, count, sums);
         for (int row = 0; row < TILE; row++)
-            for (int half = 0; half < 2; half++) values[column + row][half] = sums[row][half];
+            for (int half = 0; half < halves; half++) values[column + row][half] = sums[row][half];
     }
 }
 
@@ -98,7 +99,8 @@ static void attend_task(const void *argument, i64 index) {
         for (i64 p = 0; p < panels; p++) {
             const ivec *limit = (const ivec *)(visible + p * PANEL);
             ivec left[2] = {limit[0] - (int)first, limit[1] - (int)first};
-            absorb(job, query[p][0], keys, count, left, peak[p], mass[p], values[p]);
+            if (rows.rows - p * PANEL > LANES) absorb(2, job, query[p][0], keys, count, left, peak[p], mass[p], values[p]);
+            else absorb(1, job, query[p][0], keys, count, left, peak[p], mass[p], values[p]);
         }
     }
 

@@ -14,7 +14,7 @@ from latentserve.kernels import fp8
 from latentserve.kernels.cpu import build
 from latentserve.kernels.cpu.tape import Tape
 from latentserve.kernels.reference import Kernels
-from latentserve.kernels.types import Attention, AttentionShape, Capacity, Matrices, PageTable
+from latentserve.kernels.types import Attention, AttentionShape, Capacity, Matrices, PageTable, Routing
 
 FP8 = 2  # As in vector.h, where float32 is 0 and bf16 is 1.
 PANELS_AT_ONCE = 64  # Bounds the copies that packing makes.
@@ -61,6 +61,15 @@ class CpuKernels(Kernels):
             weights.inputs, gated, x.data_ptr(), x.shape[0], x.stride(0), head_stride, out.data_ptr(),
         )  # fmt: skip
         return out
+
+    def route(self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        experts, weights = torch.empty(len(x), routing.chosen, dtype=torch.int32), torch.empty(len(x), routing.chosen)
+        self.native.route(
+            self.pool, x.data_ptr(), len(x), x.stride(0), gate.data_ptr(), bias.data_ptr(), *gate.shape,
+            routing.chosen, routing.groups, routing.groups_chosen, routing.best_per_group, routing.sigmoid,
+            routing.normalize, routing.scale, experts.data_ptr(), weights.data_ptr(),
+        )  # fmt: skip
+        return experts, weights
 
     def moe(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
         x, experts, weights, out = x.contiguous(), experts.contiguous(), weights.contiguous(), torch.empty(x.shape)

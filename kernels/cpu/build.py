@@ -17,6 +17,7 @@ SIGNATURES = {
     "pool_close": "v p",
     "panel_width": "i",
     "linear": "v pp iiiii piii p",
+    "route": "v p pii ppii iiiiiid pp",
     "moe": "v ppp iiii pi ppi pp",
     "attend": "v p piii piii i p iiiii ipppp iid pp",
     "norm": "v piii pp d p",

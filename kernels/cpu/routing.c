@@ -1,0 +1,63 @@
+// Which experts each token goes to.
+#include "vector.h"
+
+typedef struct {
+    const float *x, *gate, *bias;
+    i64 stride, hidden, count, chosen, groups, groups_chosen, best_per_group, sigmoid, normalize;
+    float scale, *weights;
+    int32_t *experts;
+} Routing;
+
+static float dot(const float *a, const float *b, i64 width) {
+    vec sums[2] = {0};
+    float sum = 0;
+    i64 i = 0;
+    for (; i + PANEL <= width; i += PANEL)
+        for (int half = 0; half < 2; half++) sums[half] += ((const vec *)(a + i))[half] * ((const vec *)(b + i))[half];
+    for (; i < width; i++) sum += a[i] * b[i];
+    for (int lane = 0; lane < LANES; lane++) sum += sums[0][lane] + sums[1][lane];
+    return sum;
+}
+
+// The place of the largest value that is not yet taken, which it takes.
+static i64 take_best(const float *values, char *taken, i64 count) {
+    i64 best = -1;
+    for (i64 i = 0; i < count; i++)
+        if (!taken[i] && (best < 0 || values[i] > values[best])) best = i;
+    taken[best] = 1;
+    return best;
+}
+
+static void route_task(const void *argument, i64 token) {
+    const Routing *job = argument;
+    i64 count = job->count, size = count / job->groups;
+    float scores[count], merit[count], ranks[job->groups], top = -INFINITY, sum = 0;
+    char taken[count], open[job->groups];
+    for (i64 e = 0; e < count; e++) {
+        scores[e] = dot(job->x + token * job->stride, job->gate + e * job->hidden, job->hidden);
+        top = MAX(top, scores[e]);
+    }
+    for (i64 e = 0; e < count; e++) sum += scores[e] = job->sigmoid ? 1 / (1 + expf(-scores[e])) : expf(scores[e] - top);
+    for (i64 e = 0; e < count; e++) merit[e] = (scores[e] /= job->sigmoid ? 1 : sum) + job->bias[e];
+
+    memset(taken, 0, count), memset(open, 0, job->groups), memset(ranks, 0, sizeof(ranks));
+    for (i64 g = 0; g < job->groups; g++)
+        for (i64 n = 0; n < job->best_per_group; n++)
+            ranks[g] += merit[g * size + take_best(merit + g * size, taken + g * size, size)];
+    for (i64 n = 0; n < MIN(job->groups, job->groups_chosen); n++) take_best(ranks, open, job->groups);
+    for (i64 e = 0; e < count; e++) taken[e] = !open[e / size];
+
+    int32_t *experts = job->experts + token * job->chosen;
+    sum = 1e-20f;
+    for (i64 n = 0; n < job->chosen; n++) sum += scores[experts[n] = take_best(merit, taken, count)];
+    for (i64 n = 0; n < job->chosen; n++)
+        job->weights[token * job->chosen + n] = scores[experts[n]] / (job->normalize ? sum : 1) * job->scale;
+}
+
+void route(Pool *pool, const float *x, i64 tokens, i64 stride, const float *gate, const float *bias, i64 count, i64 hidden,
+           i64 chosen, i64 groups, i64 groups_chosen, i64 best_per_group, i64 sigmoid, i64 normalize, double scale,
+           int32_t *experts, float *weights) {
+    Routing job = {x, gate, bias, stride, hidden, count, chosen, groups, groups_chosen, best_per_group, sigmoid, normalize,
+                   scale, weights, experts};
+    pool_run(pool, route_task, &job, tokens);
+}

@@ -15,8 +15,8 @@ from latentserve.cluster.affinity import Prefixes
 from latentserve.cluster.dispatch import Dispatcher, Lane
 from latentserve.cluster.placement import Placement
 from latentserve.cluster.settings import Settings
-from latentserve.workers.actor import Superseded
-from latentserve.workers.line import Line, dial, forever, together
+from latentserve.workers.actor import HEARTBEAT, Superseded
+from latentserve.workers.line import Line, Unreachable, dial, forever, together
 from latentserve.workers.messages import Load, RankStatus
 
 MAX_BACK_OFF = 30.0
@@ -58,7 +58,7 @@ class Group:
             except Superseded:
                 return
             except Exception as error:
-                self.error = str(error) if isinstance(error, GroupDown) else repr(error)
+                self.error = str(error) if isinstance(error, GroupDown | Unreachable) else repr(error)
                 if self.restarts or self.state == "ready":  # A first start's failure is for the launcher to tell.
                     log.error("%s is down and will be rebuilt. %s", self.placement.name, self.error)
             self.state, self.statuses, self.load, adopting = "down", {}, Load(), False
@@ -132,10 +132,10 @@ class Group:
         lane = Lane(facts.longest, Prefixes(facts.cache_tokens), leader)
 
         async def send(line: Line) -> None:
-            await line.send(await lane.commands.take())
+            await line.send(await lane.commands.take(HEARTBEAT))  # A firewall may forget an idle connection.
 
         async def receive(line: Line) -> None:
-            report = await line.receive()
+            report = await line.receive(2 * self.settings.step_timeout)
             self.load = report.load
             self.dispatcher.deliver(lane, report.outputs)
 

@@ -17,7 +17,7 @@ from latentserve.cluster.metrics import RequestMetrics
 from latentserve.cluster.router import SHUTTING_DOWN, Delivery
 from latentserve.cluster.settings import Settings
 from latentserve.workers.actor import HEARTBEAT
-from latentserve.workers.line import Line, dial, forever, together
+from latentserve.workers.line import Line, Unreachable, dial, forever, together
 from latentserve.workers.messages import Abort, Key, Mailbox, Output, Submit
 
 RETRY_SECONDS = 0.2
@@ -93,8 +93,8 @@ class Link:
                 self.ready, self.ready_at = False, -math.inf
                 self._fail_all("The server has been given another model.")
             except Exception as error:
-                if self.ready:
-                    log.warning("The line to the router broke (%s); opening another.", type(error).__name__)
+                if self.ready or isinstance(error, Unreachable):
+                    log.warning("The line to the router broke (%r); opening another.", error)
             self._note(ready=False)
             await asyncio.sleep(RETRY_SECONDS)
 

@@ -14,7 +14,8 @@ from latentserve.workers.line import OFFER_SECONDS, Address, Line, dial, offer
 
 ENVIRONMENT = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{__name__}.middleware"}
 RELAY = "latentserve.relay"  # In a request's scope, it says that the proxy can; in a response's start, where to.
-MAX_BACKLOG_BYTES = 8 << 20
+END = b"\0"  # No event holds one, so a socket that closes without it has broken.
+MAX_BACKLOG_BYTES, GRACE_SECONDS = 8 << 20, 2  # One event can be larger, and a quick client must get it.
 TOO_SLOW = (
     b'data: {"error":{"message":"The client has fallen over 8 MiB behind.","type":"invalid_request_error",'
     b'"param":null,"code":"slow_reader"}}\n\n'
@@ -22,25 +23,39 @@ TOO_SLOW = (
 
 
 async def pour(events: AsyncIterator[str], host: str, start: Message, send: Send) -> None:
-    """The ingress's half."""
-    dialled, ended = asyncio.Future[Line](), asyncio.Event()
+    """The ingress's half. The first event is under way while the proxy dials."""
+    dialled = asyncio.Future[Line]()
 
     async def hold(line: Line) -> None:
-        if not dialled.cancelled():
+        if not dialled.done():
+            line.writer.transport.set_write_buffer_limits(MAX_BACKLOG_BYTES, MAX_BACKLOG_BYTES)
             dialled.set_result(line)
-            await ended.wait()
+            await line.reader.read()  # The side that closes first keeps its port for a minute.
 
     try:
         await send({**start, RELAY: await offer(host, hold)})
-        async for text in events:
-            writer = (dialled.result() if dialled.done() else await asyncio.wait_for(dialled, OFFER_SECONDS)).writer
-            behind = writer.transport.get_write_buffer_size() > MAX_BACKLOG_BYTES
-            writer.write(TOO_SLOW if behind else text.encode())
-            if behind or writer.is_closing():
-                break
-    finally:
-        ended.set()
+        with contextlib.suppress(OSError):  # The proxy knows of that too.
+            async for text in events:
+                line = dialled.result() if dialled.done() else await asyncio.wait_for(dialled, OFFER_SECONDS)
+                if not await keeps_up(line):
+                    line.write(TOO_SLOW)
+                    break
+                line.write(text.encode())
+            (await asyncio.wait_for(dialled, OFFER_SECONDS)).write(END)
+    except BaseException:
+        if not dialled.cancel() and not dialled.cancelled():
+            dialled.result().writer.close()
+        raise
     await send({"type": "http.response.body"})
+
+
+async def keeps_up(line: Line) -> bool:
+    if line.writer.transport.get_write_buffer_size() > MAX_BACKLOG_BYTES:
+        try:
+            await asyncio.wait_for(line.writer.drain(), GRACE_SECONDS)
+        except TimeoutError:
+            return False
+    return True
 
 
 def middleware() -> list[Middleware]:
@@ -73,7 +88,11 @@ class Relay:
 
 
 async def copy(address: Address, send: Send) -> None:
-    with contextlib.suppress(OSError):  # Serve hears of a dead ingress too, and ends the response.
-        async with dial(address, OFFER_SECONDS) as line:
-            while data := await line.reader.read(1 << 16):
-                await send({"type": "http.response.body", "body": data, "more_body": True})
+    """When this raises, the client's connection is dropped, so that it cannot take a part for the whole."""
+    async with dial(address, OFFER_SECONDS) as line:
+        data = b""
+        while not data.endswith(END):
+            async with asyncio.timeout(OFFER_SECONDS):  # Far longer than between two keep-alives.
+                if not (data := await line.reader.read(1 << 16)):
+                    raise ConnectionResetError("The stream's ingress is gone.")
+            await send({"type": "http.response.body", "body": data.removesuffix(END), "more_body": True})

@@ -5,6 +5,9 @@ export PATH="$STATE/venv/bin:$PATH"
 export RAY_USAGE_STATS_ENABLED=0 RAY_DEDUP_LOGS=0 RAY_worker_niceness=0
 export RAY_enable_autoscaler_v2=0  # With version 2, the workers of a local provider never join.
 export RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=latentserve.cluster.proxy.middleware
+# By default each of these wakes ten times a second, and takes a core from a rank for a moment.
+export RAY_SERVE_CONTROL_LOOP_INTERVAL_S=0.3 RAY_SERVE_METRICS_EXPORT_INTERVAL_MS=2000
+export RAY_raylet_report_resources_period_milliseconds=500
 export RAY_gcs_rpc_server_reconnect_timeout_s=20  # How long workers outlive their head.
 
 install_checkout() {

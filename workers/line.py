@@ -14,6 +14,10 @@ from typing import Any, NamedTuple
 OFFER_SECONDS = 60
 
 
+class Unreachable(OSError):
+    pass
+
+
 class Address(NamedTuple):
     host: str
     port: int
@@ -21,15 +25,20 @@ class Address(NamedTuple):
 
 
 class Line:
-    """Both methods raise OSError once it is broken."""
+    """Its methods raise OSError once it is broken."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader, self.writer = reader, writer
 
     async def send(self, message: Any) -> None:
         data = pickle.dumps(message)
-        self.writer.write(len(data).to_bytes(8) + data)
+        self.write(len(data).to_bytes(8) + data)
         await self.writer.drain()
+
+    def write(self, data: bytes) -> None:
+        if self.writer.is_closing():  # uvloop would raise RuntimeError.
+            raise ConnectionResetError
+        self.writer.write(data)
 
     async def receive(self, patience: float | None = None) -> Any:
         """It does not yield while messages are waiting, so a reader that is behind takes them as one step."""
@@ -58,7 +67,10 @@ async def offer(host: str, talk: Callable[[Line], Awaitable[None]]) -> Address:
 
 @contextlib.asynccontextmanager
 async def dial(address: Address, patience: float) -> AsyncIterator[Line]:
-    reader, writer = await asyncio.wait_for(asyncio.open_connection(address.host, address.port), patience)
+    try:
+        reader, writer = await asyncio.wait_for(asyncio.open_connection(address.host, address.port), patience)
+    except OSError as error:
+        raise Unreachable(f"Cannot reach {address.host}:{address.port}. Is a firewall in the way?") from error
     with contextlib.closing(writer):
         writer.write(address.secret)
         yield Line(reader, writer)

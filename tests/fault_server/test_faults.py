@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import threading
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +17,7 @@ import pytest
 import torch
 from servers import COMMAND, alive, wait_for
 
+from latentserve.cluster.proxy import GRACE_SECONDS
 from latentserve.cluster.sdk import connect
 
 LIST = {"type": "array", "items": {"enum": ["left", "right"]}, "minItems": 30}
@@ -124,6 +126,7 @@ def test_a_reader_that_falls_far_behind_is_cut_off_and_stalls_nobody(server):
     with open_stream(server, n=20, logprobs=20, max_tokens=700, echo=True, prompt="a" * 1800) as unread:
         assert server.complete("a", max_tokens=5, ignore_eos=True)["finish_reason"] == "length"
         wait_for(server.idle, 120)
+        time.sleep(2 * GRACE_SECONDS)
         body = unread.read()
     assert b'"slow_reader"' in body[-200:] and len(body) < 32 << 20
 

@@ -35,3 +35,16 @@ def test_without_a_compiler_auto_says_so_and_takes_the_reference(monkeypatch, ca
     assert "need a C compiler" in caplog.text
     with pytest.raises(KernelsUnavailable, match="need a C compiler"):
         choose("cpu", CPU, torch.float32, 1)
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_narrow_weights_lose_no_bit_and_a_matrix_with_too_many_outliers_stays_whole(lanes, monkeypatch):
+    monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} -DLANES={lanes}")
+    kernels, _ = choose("cpu", CPU, torch.bfloat16, 2), torch.manual_seed(0)
+    matrix = (torch.randn(70, 1024) * torch.logspace(-30, 30, 70)[:, None]).bfloat16()
+    matrix[3], matrix[5, ::500], matrix[69, -1], matrix[0, 0] = 0, 0, -1e-9, -1e-37
+    for weight, narrow in [(matrix, True), (matrix * (torch.rand(70, 1024) < 0.5), False)]:
+        packed = kernels.pack([weight], 1, 70, 1024)
+        assert (packed.data[0, 0].nbytes < 0.77 * 1024 * 4 * lanes) == narrow
+        assert torch.equal(kernels.linear(torch.eye(1024), packed), weight.T.float())
+        assert torch.equal(kernels.linear(torch.eye(1024)[-2:], packed), weight.T[-2:].float())

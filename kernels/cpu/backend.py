@@ -4,19 +4,19 @@ import contextlib
 import math
 import mmap
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from latentserve.kernels import fp8
-from latentserve.kernels.cpu import build
+from latentserve.kernels.cpu import build, narrow
 from latentserve.kernels.cpu.tape import Tape
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import Attention, AttentionShape, Capacity, Matrices, PageTable, Routing
 
-FP8 = 2  # As in vector.h, where float32 is 0 and bf16 is 1.
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.uint8: 2, torch.int16: 3}  # As in vector.h.
 PANELS_AT_ONCE = 64  # Bounds the copies that packing makes.
 
 
@@ -38,12 +38,16 @@ class CpuKernels(Kernels):
 
     def pack(self, matrices: Iterable[Tensor], count: int, outputs: int, inputs: int, is_fp8: bool = False) -> Matrices:
         width = self.native.panel_width()
+        panels = -(-outputs // width)
+        # A stack arrives one matrix at a time, so it could not start again if one of them did not narrow.
+        if self.bf16 and not is_fp8 and count == 1 and inputs and inputs % narrow.RUN == 0:
+            matrices, data = list(matrices), huge_empty((1, panels, narrow.length(inputs), width), torch.int16)
+            if all(fill_narrow(*piece) for piece in pieces(data, matrices)):
+                return Matrices(data, count, outputs, inputs)
         shape = (fp8.blocks(inputs), fp8.BLOCK + 4, width) if is_fp8 else (inputs, width)
-        data = huge_empty((count, -(-outputs // width), *shape), torch.uint8 if is_fp8 else self.dtype)
-        for stack, matrix in zip(data, matrices, strict=True):
-            for panels, rows in zip(stack.split(PANELS_AT_ONCE), matrix.split(PANELS_AT_ONCE * width), strict=True):
-                rows = F.pad(rows, (0, 0, 0, -len(rows) % width)) if len(rows) % width else rows
-                (fill_fp8 if is_fp8 else fill)(panels, rows)
+        data = huge_empty((count, panels, *shape), torch.uint8 if is_fp8 else self.dtype)
+        for piece in pieces(data, matrices):
+            (fill_fp8 if is_fp8 else fill)(*piece)
         return Matrices(data, count, outputs, inputs, is_fp8)
 
     def linear(self, x: Tensor, weight: Matrices) -> Tensor:
@@ -57,7 +61,7 @@ class CpuKernels(Kernels):
 
     def _multiply(self, x: Tensor, head_stride: int, weights: Matrices, out: Tensor, gated: bool = False) -> Tensor:
         self.native.linear(
-            self.pool, weights.data.data_ptr(), FP8 if weights.fp8 else self.bf16, weights.count, weights.outputs,
+            self.pool, weights.data.data_ptr(), FORMATS[weights.data.dtype], weights.count, weights.outputs,
             weights.inputs, gated, x.data_ptr(), x.shape[0], x.stride(0), head_stride, out.data_ptr(),
         )  # fmt: skip
         return out
@@ -78,9 +82,9 @@ class CpuKernels(Kernels):
             self.scratch = huge_empty((needed,), torch.float32)
         scratch = self.scratch[:needed]  # A tape keeps this view alive, though a larger step replaces the whole.
         self.native.moe(
-            self.pool, gate_up.data.data_ptr(), down.data.data_ptr(), FP8 if down.fp8 else self.bf16,
-            down.count, down.outputs, down.inputs, x.data_ptr(), x.shape[0], experts.data_ptr(), weights.data_ptr(),
-            experts.shape[1], scratch.data_ptr(), out.data_ptr(),
+            self.pool, gate_up.data.data_ptr(), down.data.data_ptr(), FORMATS[gate_up.data.dtype],
+            FORMATS[down.data.dtype], down.count, down.outputs, down.inputs, x.data_ptr(), x.shape[0],
+            experts.data_ptr(), weights.data_ptr(), experts.shape[1], scratch.data_ptr(), out.data_ptr(),
         )  # fmt: skip
         return out
 
@@ -158,6 +162,19 @@ class CpuAttention:
             out.data_ptr(), lse.data_ptr(),
         )  # fmt: skip
         return out, lse
+
+
+def pieces(data: Tensor, matrices: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """A few panels at a time, with their rows."""
+    width = data.shape[-1]
+    for stack, matrix in zip(data, matrices, strict=True):
+        for panels, rows in zip(stack.split(PANELS_AT_ONCE), matrix.split(PANELS_AT_ONCE * width), strict=True):
+            yield panels, F.pad(rows, (0, 0, 0, -len(rows) % width)) if len(rows) % width else rows
+
+
+def fill_narrow(panels: Tensor, rows: Tensor) -> bool:
+    fill(wide := torch.empty(len(panels), rows.shape[1], panels.shape[2], dtype=torch.bfloat16), rows)
+    return narrow.fill(panels, wide)
 
 
 def fill(panels: Tensor, rows: Tensor) -> None:

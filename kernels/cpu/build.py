@@ -18,7 +18,7 @@ SIGNATURES = {
     "panel_width": "i",
     "linear": "v pp iiiii piii p",
     "route": "v p pii ppii iiiiiid pp",
-    "moe": "v ppp iiii pi ppi pp",
+    "moe": "v ppp iiiii pi ppi pp",
     "attend": "v p piii piii i p iiiii ipppp iid pp",
     "norm": "v piii pp d p",
     "rotate_and_store": "v piiii piii pd ppp i",

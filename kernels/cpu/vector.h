@@ -34,7 +34,7 @@ typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias))
 typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-enum { FLOAT32, BF16, FP8 };  // How weights are stored.
+enum { FLOAT32, BF16, FP8, NARROW };  // How weights are stored.
 #define FP8_BLOCK 128
 
 typedef struct Pool Pool;
@@ -62,14 +62,17 @@ INLINE vec exponential(vec x) {
     return choose(x < -87.0f, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
 }
 
+// What to fetch from memory meanwhile: `pace` bytes for each input.
+typedef struct { const char *start; i64 pace; } Ahead;
+
 // sums[row] += x[row][k * step] * panel[k], over k. A bf16 panel holds its two vectors in the low and high halves
 // of the same words, so that widening them takes one shift and one mask.
 INLINE void tile(const int rows, const int bf16, const float *const *x, i64 step, const void *panel, i64 depth,
-                 vec sums[TILE][2]) {
+                 vec sums[TILE][2], Ahead ahead) {
     const vec *weights = panel;
 #pragma GCC unroll 2
     for (i64 k = 0; k < depth; k++, weights += bf16 ? 1 : 2) {
-        __builtin_prefetch((const char *)weights + 2048);
+        __builtin_prefetch(ahead.start + k * ahead.pace);
         vec first = bf16 ? (vec)((uvec)weights[0] << 16) : weights[0];
         vec second = bf16 ? (vec)((uvec)weights[0] & 0xffff0000u) : weights[1];
 #pragma GCC unroll 8

@@ -11,7 +11,7 @@ serve: .venv/installed
 	$(BIN)/latentserve serve --tensor-parallel 2 $(if $(word 2,$(shell nvidia-smi -L 2>/dev/null | cut -c1)),,--device cpu) $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
 
 # As root, with Debian's openssh-server, rsync and iproute2. Its network reaches nothing else.
 cluster-test: .venv/installed

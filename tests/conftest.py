@@ -8,6 +8,20 @@ import pytest
 os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` runs two lanes at once. Servers have deadlines, so they take turns, and all else gives way."""
+    for item in items:
+        serves = "server" in item.fixturenames or item.get_closest_marker("starts_ray")
+        item.add_marker(pytest.mark.xdist_group("servers" if serves else "rest"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.nodeid.endswith("@rest"):
+        os.setpriority(os.PRIO_PROCESS, 0, 19)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def data_home(tmp_path_factory):
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))

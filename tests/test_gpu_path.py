@@ -43,6 +43,7 @@ def test_padded_decode_in_fixed_buffers_equals_eager_and_the_gpu_check_names_wha
     assert (skipped["state"], skipped["why"], passed["state"]) == ("skipped", "There is no GPU.", "passed")
 
 
+@pytest.mark.starts_ray
 def test_the_triton_kernels_serve_a_model_in_the_interpreter(checkpoint):
     prompt = [9, 8, 7] * 7
     with Server(checkpoint("v3"), "--kernels", "triton", "--dtype", "float32") as server:

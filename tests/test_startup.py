@@ -71,10 +71,12 @@ def test_a_busy_port():
         assert "Address already in use" in last_words(port=taken.getsockname()[1])
 
 
+@pytest.mark.starts_ray
 def test_more_ranks_than_fit(checkpoint):
     assert "lower --tensor-parallel" in last_words(checkpoint("v3"), "--tensor-parallel", 9999)
 
 
+@pytest.mark.starts_ray
 def test_a_failure_inside_a_rank(checkpoint):
     assert "lower --cache-tokens" in last_words(checkpoint("v3"), "--cache-tokens", 10**12)
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 OFFER_SECONDS = 60
 
 
-class Unreachable(OSError):
+class Unreachable(ConnectionError):
     pass
 
 

@@ -35,13 +35,15 @@ def milliseconds(action: Callable[[], object], count: int) -> float:
 def scheduler() -> dict[str, float]:
     """Planning and committing a step of 256 decodes."""
 
-    def step_time(waiting: int) -> float:
+    def stepper(waiting: int) -> Callable[[], object]:
         planner = Scheduler(PagePool(1 << 16), 8192, 256, 8192)
         for number in range(256 + waiting):
             planner.submit(Submit(Key(str(number), 0, 0), random.choices(range(999), k=500), Sampling(0, 4000)))
-        return milliseconds(lambda: planner.commit(planner.plan().chunks, [[7]] * 256), 1000)
+        return lambda: planner.commit(planner.plan().chunks, [[7]] * 256)
 
-    return {f"ms with {waiting} waiting": step_time(waiting) for waiting in (200, 2000)}
+    steps = {f"ms with {waiting} waiting": stepper(waiting) for waiting in (200, 2000)}
+    rounds = [{name: milliseconds(step, 100) for name, step in steps.items()} for _ in range(30)]  # The host drifts.
+    return {name: statistics.median(each[name] for each in rounds) for name in steps}
 
 
 def detokenizer() -> dict[str, float]:

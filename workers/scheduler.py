@@ -73,22 +73,25 @@ class Scheduler:
         plan, budget, decoding = Plan(), self.max_tokens, False
         if not self._make_room():
             return plan
-        queue = iter(list(self.running.values()))
-        while budget and (sequence := next(queue, None) or self._admit(plan)):
-            start, due, scoring = sequence.planned, sequence.due, sequence.scoring
+        for sequence in itertools.chain(list(self.running.values()), iter(lambda: self._admit(plan), None)):
+            start, due, scoring = sequence.planned, sequence.due, False
             if start >= sequence.prompt_length and due == 1:
-                decoding = True
-            elif decoding:  # A long step would stall the streams that share it.
-                budget, decoding = min(budget, max(MIN_SHARED, self.max_tokens // 4)), False
-            if scoring:
-                budget = min(budget, MAX_SCORED)
-            if length := min(due, budget):
+                decoding, length = True, 1
+            else:
+                if decoding:  # A long step would stall the streams that share it.
+                    budget, decoding = min(budget, max(MIN_SHARED, self.max_tokens // 4)), False
+                if scoring := sequence.scoring:
+                    budget = min(budget, MAX_SCORED)
+                length = min(due, budget)
+            if length:
                 sequence.planned += length
                 sequence.steps_in_flight += 1
                 plan.chunks.append(Chunk(sequence, start, length, length == due, length if scoring else length == due))
                 budget -= length
                 if sequence.planned // PAGE_SIZE > sequence.published:
                     self._publish(sequence)
+            if not budget:
+                break
         self.steps_in_flight += bool(plan.chunks)
         return plan
 
@@ -110,24 +113,23 @@ class Scheduler:
         return Load(len(self.running), len(self.sequences) - len(self.running), self.preemptions, in_use)
 
     def _append(self, sequence: Sequence, tokens: list[int]) -> Output:
-        before = len(sequence.tokens)
-        finish: Finish | None = None
+        known, stops, before = sequence.tokens, sequence.sampling.stop_tokens, len(sequence.tokens)
         for token in tokens:
-            sequence.tokens.append(token)
-            if token in sequence.sampling.stop_tokens or len(sequence.tokens) == sequence.limit:
-                finish = "stop" if token in sequence.sampling.stop_tokens else "length"
+            known.append(token)
+            if token in stops or len(known) == sequence.limit:
                 self.abort(sequence.key)
-                break
-        return Output(sequence.key, before - sequence.prompt_length, sequence.tokens[before:], finish)
+                finish: Finish = "stop" if token in stops else "length"
+                return Output(sequence.key, before - sequence.prompt_length, known[before:], finish)
+        return Output(sequence.key, before - sequence.prompt_length, tokens)
 
     def _make_room(self) -> bool:
         """Give each running sequence slots for its next tokens, at the cost of the youngest if need be."""
         for sequence in list(self.running.values()):
             if self.window and sequence.key in self.running:
                 self._slide(sequence, self.window)
-            end = sequence.planned + min(sequence.due, self.max_tokens)
-            if end <= len(sequence.pages) * PAGE_SIZE:
+            if sequence.planned < len(sequence.pages) * PAGE_SIZE >= len(sequence.tokens):
                 continue
+            end = sequence.planned + min(sequence.due, self.max_tokens)
             while sequence.key in self.running and not self.pool.extend(sequence.pages, end):
                 if self.steps_in_flight:
                     return False  # That step still uses its pages. Let it land; it may free some, too.

@@ -29,8 +29,8 @@ class Sequence:
     @property
     def due(self) -> int:
         """How many tokens the next step could compute."""
-        if self.planned < len(self.tokens):
-            return len(self.tokens) - self.planned
+        if (left := len(self.tokens) - self.planned) > 0:
+            return left
         return int(self.planned + 1 < self.limit)  # The token being drawn, unless it is the last.
 
     @property

@@ -1,5 +1,7 @@
 """What prefix reuse, the spill and one copy per group are worth."""
 
+import asyncio
+import dataclasses
 import random
 import statistics
 import tempfile
@@ -8,7 +10,9 @@ from pathlib import Path
 
 from models import lite4
 from servers import Server, wait_for
-from speed import REPEATS, over_http
+from speed import REPEATS, WORKLOADS, rate
+
+from latentserve.cluster.bench.load import Target
 
 
 def first_tokens(server: Server, prompts: list[list[int]]) -> float:
@@ -34,10 +38,14 @@ def reuse() -> dict[str, float]:
 
 def shard() -> dict[str, float]:
     """Each server sizes its cache from the same free memory, so the tokens that fit show the bytes for each."""
-    found = []
+    found, long = [], dataclasses.replace(WORKLOADS["long"], requests=15, concurrency=1, shared_prefix=4096)
     for flags in ([], ["--shard-cache"]):
         with Server(lite4(), "--tensor-parallel", 2, "--max-num-seqs", 4096, *flags) as server:
-            found.append((over_http(server.url, ["long"])["long"], server.group()["cache_tokens_total"]))
+            traces = asyncio.run(Target(server.url).run(long))
+            speed = statistics.median(
+                rate(WORKLOADS["long"], each.sent, each.chunks[0], each.chunks[-1]) for each in traces
+            )
+            found.append((speed, server.group()["cache_tokens_total"]))
     (plain, room), (sharded, sharded_room) = found
     return {
         "long, plain": plain,

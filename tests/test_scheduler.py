@@ -152,3 +152,13 @@ def test_the_least_recently_used_prefix_goes_first_and_a_wholly_cached_prompt_st
 
     assert [cached(token) for token in (1, 2, 1, 3, 4, 2)] == [0, 0, 32, 0, 0, 0]
     assert [cached(token) for token in (4, 5, 4)] == [32, 0, 32]
+
+
+def test_a_long_prompt_comes_in_small_chunks_only_while_it_would_stall_a_stream():
+    scheduler = Scheduler(PagePool(1024), 8192, 4, 1024)
+    scheduler.submit(stream := request(0, [1], 100, 0))
+    scheduler.commit(scheduler.plan().chunks, [[5]])
+    scheduler.submit(request(1, [2] * 4096, 1, 1))
+    assert [chunk.length for chunk in scheduler.plan().chunks] == [1, 160]
+    scheduler.abort(stream.key)
+    assert [chunk.length for chunk in scheduler.plan().chunks] == [1024]

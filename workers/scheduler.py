@@ -14,7 +14,7 @@ from latentserve.workers.pages import PAGE_SIZE, PagePool, pages_for
 from latentserve.workers.sequence import Chunk, Sequence
 
 MAX_SCORED = 256  # Tokens of a prompt in one step, when each needs a row of logits.
-MIN_SHARED = 256  # Tokens of prefill that a step takes beside decodes, however small the budget's quarter is.
+MIN_SHARED = 160  # Tokens of prefill that a step takes beside decodes, however small the budget's eighth is.
 MISSING = "The edited cache that cache_salt names is no longer held, or the prompt does not begin with its tokens."
 
 
@@ -79,7 +79,7 @@ class Scheduler:
                 decoding, length = True, 1
             else:
                 if decoding:  # A long step would stall the streams that share it.
-                    budget, decoding = min(budget, max(MIN_SHARED, self.max_tokens // 4)), False
+                    budget, decoding = min(budget, max(MIN_SHARED, self.max_tokens // 8)), False
                 if scoring := sequence.scoring:
                     budget = min(budget, MAX_SCORED)
                 length = min(due, budget)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from models import lite4
 from servers import Server, wait_for
-from speed import REPEATS, WORKLOADS
+from speed import REPEATS, WORKLOADS, rate
 
 from latentserve.cluster.bench.load import Target
 

@@ -6,51 +6,94 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from latentserve.kernels.types import FP8, WeightFormat
+from latentserve.kernels.formats import WeightFormat
+
+BY_BLOCK = ("scales", "zeros", "offsets")
+BY_GROUP = ("steps", "offset_steps")
 
 
 @dataclass(frozen=True, slots=True)
 class Quantised:
-    """A matrix in which each row has its own scales, so that rows can be moved whatever blocks they came from."""
+    """A matrix in which each row has its own scales, so that rows can be moved whatever blocks they came from.
+
+    `WeightFormat` says what the parts mean, and which are there. Each code has a byte to itself.
+    """
 
     format: WeightFormat
-    codes: Tensor  # [outputs, inputs], in bytes
-    scales: Tensor  # [outputs, blocks of inputs], in float32
+    codes: Tensor  # [outputs, inputs], in uint8
+    scales: Tensor  # [outputs, blocks], in the format's `scale_dtype`
+    zeros: Tensor | None = None  # [outputs, blocks], in uint8
+    offsets: Tensor | None = None  # As `scales`.
+    steps: Tensor | None = None  # [outputs, groups], in uint8
+    offset_steps: Tensor | None = None  # As `steps`.
 
     @property
     def shape(self) -> torch.Size:
         return self.codes.shape
 
+    @property
+    def parts(self) -> dict[str, Tensor]:
+        found = {name: getattr(self, name) for name in ("codes", *BY_BLOCK, *BY_GROUP)}
+        return {name: part for name, part in found.items() if part is not None}
+
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, rows: slice) -> "Quantised":
-        return Quantised(self.format, self.codes[rows], self.scales[rows])
+    def __getitem__(self, rows: slice | Tensor) -> "Quantised":
+        return Quantised(self.format, **{name: part[rows] for name, part in self.parts.items()})
 
     def columns(self, columns: range) -> "Weight":
-        """A cut that starts inside a block comes back widened."""
-        first_block, offset = divmod(columns.start, self.format.block)
-        codes = self.codes[:, columns.start - offset : columns.stop]
-        scales = self.scales[:, first_block : self.format.blocks(columns.stop)]
-        aligned = Quantised(self.format, codes, scales)
-        return aligned.widen()[:, offset:] if offset else aligned
+        """In the format that `WeightFormat.from_column` names."""
+        format = self.format.from_column(columns.start)
+        if format is None:
+            skipped = columns.start % self.format.block
+            return widen(self.columns(range(columns.start - skipped, columns.stop)))[:, skipped:]
+        cut = {}
+        for name, part in self.parts.items():
+            if name in BY_BLOCK and format != self.format:
+                part = part.repeat_interleave(self.format.block // format.block, dim=1)
+            width = format.block if name in BY_BLOCK else format.group if name in BY_GROUP else 1
+            cut[name] = part[:, columns.start // width : -(-columns.stop // width)]
+        return Quantised(format, **cut)
 
     def widen(self) -> Tensor:
         """The values that it stands for, in float32."""
-        values = DECODERS[self.format](self.codes)
-        scales = self.scales.repeat_interleave(self.format.block, dim=1)
-        return values.mul_(scales[:, : values.shape[1]])
+        format = self.format
+        inputs = self.shape[1]
+
+        def spread(values: Tensor, width: int) -> Tensor:
+            return values.float().repeat_interleave(width, dim=1)[:, :inputs]
+
+        values = levels(format, self.codes)
+        if self.zeros is not None:
+            values -= spread(self.zeros, format.block)
+        scales = spread(self.scales, format.block)
+        if self.steps is not None:
+            steps = decode_e4m3(self.steps) if format.e4m3_steps else self.steps.float() - format.step_zero
+            scales *= spread(steps, format.group)
+        values *= scales
+        if self.offsets is not None:
+            offsets = spread(self.offsets, format.block)
+            if self.offset_steps is not None:
+                offsets *= spread(self.offset_steps, format.group)
+            values -= offsets
+        return values
 
 
 Weight = Tensor | Quantised
 
 
-def decode_fp8(codes: Tensor) -> Tensor:
+def levels(format: WeightFormat, codes: Tensor) -> Tensor:
+    """In a new float32 tensor."""
+    if format.e4m3:
+        return decode_e4m3(codes)
+    if format.table:
+        return torch.tensor(format.table, dtype=torch.float32, device=codes.device)[codes.int()]
+    return codes.float().sub_(format.zero)
+
+
+def decode_e4m3(codes: Tensor) -> Tensor:
     return codes.view(torch.float8_e4m3fn).float()
-
-
-# From a format's codes to a new float32 tensor, before scaling.
-DECODERS: dict[WeightFormat, Callable[[Tensor], Tensor]] = {FP8: decode_fp8}
 
 
 def format_of(weight: Weight) -> WeightFormat | None:
@@ -67,9 +110,8 @@ def map_rows(move: Callable[..., Tensor], *weights: Weight) -> Weight:
     if not quantised:
         return move(*weights)
     assert all(format_of(weight) == quantised[0].format for weight in weights)
-    codes = move(*(weight.codes for weight in quantised))
-    scales = move(*(weight.scales for weight in quantised))
-    return Quantised(quantised[0].format, codes, scales)
+    moved = {name: move(*(weight.parts[name] for weight in quantised)) for name in quantised[0].parts}
+    return Quantised(quantised[0].format, **moved)
 
 
 def concatenate(*weights: Weight) -> Weight:

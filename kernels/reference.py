@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from latentserve.kernels.quantised import Quantised, Weight
+from latentserve.kernels import stacks
+from latentserve.kernels.formats import WeightFormat
+from latentserve.kernels.quantised import Weight, widen
 from latentserve.kernels.types import (
     NO_SLOT,
     Attention,
@@ -20,7 +22,6 @@ from latentserve.kernels.types import (
     Matrices,
     PageTable,
     Routing,
-    WeightFormat,
 )
 
 # Not cuDNN's attention, which makes a plan for every new length of prompt.
@@ -44,16 +45,18 @@ class Kernels:
         self, matrices: Iterable[Weight], count: int, outputs: int, inputs: int, format: WeightFormat | None = None
     ) -> Matrices:
         """Take weights, all of that format, one at a time, so that loading never holds a second copy of the stack."""
-        data = torch.empty(count, outputs, inputs, dtype=torch.uint8 if format else self.dtype, device=self.device)
-        scales = torch.empty(count, format.blocks(inputs), outputs, device=self.device) if format else None
+        if format:
+            return stacks.pack(matrices, count, outputs, inputs, format, self.device)
+        data = torch.empty(count, outputs, inputs, dtype=self.dtype, device=self.device)
         for number, matrix in enumerate(matrices):
-            if isinstance(matrix, Quantised):
-                assert scales is not None
-                data[number].copy_(matrix.codes)
-                scales[number].copy_(matrix.scales.T)
-            else:
-                data[number].copy_(matrix)
-        return Matrices(data, count, outputs, inputs, format, scales)
+            data[number].copy_(widen(matrix))
+        return Matrices(data, count, outputs, inputs)
+
+    def lookup(self, rows: Tensor, table: Matrices) -> Tensor:
+        """Rows [tokens] of one matrix that is quantised, and not to FP8. A row that it does not have gives zeros."""
+        inside = rows.clamp(0, table.outputs - 1)
+        found = stacks.unpack(table, 0, inside).widen()
+        return (found * (inside == rows)[:, None]).to(self.activations)
 
     def linear(self, x: Tensor, weight: Matrices) -> Tensor:
         """[tokens, inputs] to [tokens, outputs]."""
@@ -61,6 +64,8 @@ class Kernels:
 
     def head_linear(self, x: Tensor, weights: Matrices) -> Tensor:
         """[tokens, heads, inputs] to [tokens, heads, outputs], each head through its own matrix."""
+        if weights.format:
+            return torch.stack([product(x[:, head], weights, head) for head in range(weights.count)], dim=1)
         out = x.new_empty(len(x), weights.count, weights.outputs)
         torch.bmm(x.transpose(0, 1), weights.data.mT, out=out.transpose(0, 1))
         return out
@@ -191,10 +196,7 @@ class ReferenceAttention:
 
 
 def product(x: Tensor, weights: Matrices, number: int) -> Tensor:
-    matrix = weights.data[number]
-    if weights.format:
-        assert weights.scales is not None
-        matrix = Quantised(weights.format, matrix, weights.scales[number].T).widen().to(x.dtype)
+    matrix = stacks.unpack(weights, number).widen().to(x.dtype) if weights.format else weights.data[number]
     return F.linear(x, matrix)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+from latentserve.kernels.formats import WeightFormat
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,24 +18,6 @@ class KernelsUnavailable(RuntimeError):
     """A backend cannot run on this machine; the message says why."""
 
 
-class WeightFormat(NamedTuple):
-    """How a quantised matrix is held: a code for each weight, and a float32 scale for each block of a row."""
-
-    name: str
-    bits: int  # Of a code.
-    block: int
-
-    @property
-    def bytes_per_weight(self) -> float:
-        return self.bits / 8 + 4 / self.block
-
-    def blocks(self, inputs: int) -> int:
-        return -(-inputs // self.block)
-
-
-FP8 = WeightFormat("FP8", bits=8, block=128)  # e4m3
-
-
 @dataclass(frozen=True, slots=True)
 class Matrices:
     """A stack of weight matrices, each [outputs, inputs], in the layout that its backend chose."""
@@ -43,7 +27,7 @@ class Matrices:
     outputs: int
     inputs: int
     format: WeightFormat | None = None  # None for plain floats.
-    scales: Tensor | None = None  # [count, blocks of inputs, outputs], unless `data` holds them too.
+    parts: dict[str, Tensor] = field(default_factory=dict)  # Scales and the like, unless `data` holds them too.
 
 
 @dataclass(frozen=True, slots=True)

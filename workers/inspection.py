@@ -7,7 +7,6 @@ import os
 import sys
 from pathlib import Path
 
-from latentserve.workers.checkpoint.files import read_json
 from latentserve.workers.checkpoint.locate import commit_of, locate
 from latentserve.workers.protocol.startup import ModelFacts, Options
 
@@ -49,8 +48,8 @@ def prepare(options: Options, weights: bool) -> ModelFacts:
 def plan(options: Options, memory: float, bandwidth: float) -> tuple[dict[str, str], str | None]:
     """See `capacity.report`."""
     from latentserve.workers.cache.capacity import report
-    from latentserve.workers.model.families import parse
+    from latentserve.workers.checkpoint.load import read_architecture
 
     given = Path(options.model or "").expanduser()
-    config = given if given.suffix == ".json" else locate(options, weights=False) / "config.json"
-    return report(parse(read_json(config)), options, memory, bandwidth)
+    path = given if given.suffix == ".json" else locate(options, weights=False)
+    return report(read_architecture(path, options), options, memory, bandwidth)

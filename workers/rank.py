@@ -20,9 +20,8 @@ from latentserve.workers.cache.memory import cache_pages, free_host_memory, memo
 from latentserve.workers.cache.pages import PAGE_SIZE, PagePool
 from latentserve.workers.cache.spill import Spill
 from latentserve.workers.checkpoint.describe import describe
-from latentserve.workers.checkpoint.files import read_json
+from latentserve.workers.checkpoint.load import open_weights, read_architecture
 from latentserve.workers.checkpoint.locate import locate
-from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.distributed.broadcast import StepBroadcast
 from latentserve.workers.distributed.collectives import time_all_reduce
 from latentserve.workers.distributed.connect import connect
@@ -33,7 +32,6 @@ from latentserve.workers.execution.progress import watching_compilers
 from latentserve.workers.execution.runner import Runner
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.decoder import Decoder
-from latentserve.workers.model.families import parse
 from latentserve.workers.model.weights import Source
 from latentserve.workers.protocol.messages import EngineFacts, Report
 from latentserve.workers.protocol.startup import Options, StartupError
@@ -113,8 +111,8 @@ class Rank:
     def load(cls, seat: Seat, options: Options, set_status: SetStatus = ignore) -> "Rank":
         folder = locate(options, weights=False)
         grammars = None if seat.rank else Grammars(describe(folder, options))
-        model = parse(read_json(folder / "config.json"))
-        return cls(seat, options, model, lambda: Checkpoint(locate(options)), set_status, grammars)
+        model = read_architecture(folder, options)
+        return cls(seat, options, model, lambda: open_weights(locate(options), options), set_status, grammars)
 
     def serve(self, send: Callable[[Report], None]) -> NoReturn:
         """Lead or follow until something fails, and then tell the other ranks why."""

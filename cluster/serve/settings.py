@@ -92,6 +92,12 @@ class Settings(BaseSettings):
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], ANY_CASE] = Field(
         "auto", description="Of the weights and the cache: auto, bfloat16 or float32."
     )
+    quantization: Annotated[Literal["int4", "int8", "fp8"] | None, ANY_CASE] = Field(
+        None, description="Round a 16-bit checkpoint as it loads: int4, int8 or fp8."
+    )
+    cpu_experts: Annotated[Literal["all"] | Annotated[int, Field(ge=0)] | None, ANY_CASE] = Field(
+        None, description="Layers whose routed experts stay in host memory and run on the CPU: all, or a count."
+    )
     kernels: Annotated[Literal["auto", "reference", "cpu", "triton", "flashinfer"], ANY_CASE] = Field(
         "auto", description="auto, reference, cpu, triton or flashinfer."
     )

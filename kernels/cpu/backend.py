@@ -9,9 +9,10 @@ from torch import Tensor
 from latentserve.kernels.cpu import TAPED_BATCHES, build, panels
 from latentserve.kernels.cpu.panels import huge_empty, layout_of
 from latentserve.kernels.cpu.tape import Tape
+from latentserve.kernels.formats import WeightFormat
 from latentserve.kernels.quantised import Weight
 from latentserve.kernels.reference import Kernels
-from latentserve.kernels.types import Attention, AttentionShape, Capacity, Matrices, PageTable, Routing, WeightFormat
+from latentserve.kernels.types import Attention, AttentionShape, Capacity, Matrices, PageTable, Routing
 
 
 class CpuKernels(Kernels):

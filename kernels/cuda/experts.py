@@ -35,7 +35,7 @@ def moe(x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Ma
     most = min(pairs, count + pairs // tiles["ROWS"])
     for source, per_row, matrices, target in [(x, chosen, gate_up, hidden), (hidden, 1, down, results)]:
         grouped_product[triton.cdiv(matrices.outputs, tiles["OUTPUTS"]), most](
-            source, per_row, matrices.data, matrices.scales, target, order, ends, count, matrices.outputs,
+            source, per_row, matrices.data, matrices.parts.get("scales"), target, order, ends, count, matrices.outputs,
             matrices.inputs, matrices is gate_up, block(count), **tiles,
         )  # fmt: skip
     out = torch.empty_like(x)

@@ -18,7 +18,7 @@ def linear(x: Tensor, weight: Matrices, chip: Chip) -> Tensor:
     if tiles["ROWS"] == 16 and weight.outputs < 64 * chip.processors:
         tiles["OUTPUTS"] = 16  # So that every processor has some to read.
     product[triton.cdiv(weight.outputs, tiles["OUTPUTS"]), triton.cdiv(len(x), tiles["ROWS"])](
-        x, x.stride(0), len(x), weight.data, weight.scales, out, weight.outputs, weight.inputs, **tiles
+        x, x.stride(0), len(x), weight.data, weight.parts["scales"], out, weight.outputs, weight.inputs, **tiles
     )
     return out
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 from published import quantise
 
+from latentserve.kernels.formats import FP8
 from latentserve.kernels.quantised import Quantised, alternate, concatenate, widen
-from latentserve.kernels.types import FP8
 
 
 def matrix(seed):

@@ -6,9 +6,10 @@ import random
 import torch
 from published import quantise
 
+from latentserve.kernels.formats import FP8
 from latentserve.kernels.quantised import Quantised
 from latentserve.kernels.reference import Kernels
-from latentserve.kernels.types import FP8, NO_SLOT, AttentionShape, PageTable, Routing
+from latentserve.kernels.types import NO_SLOT, AttentionShape, PageTable, Routing
 
 REFERENCE = Kernels(torch.device("cpu"), torch.float32)
 # By the activations' type: a few roundings of values near 1.

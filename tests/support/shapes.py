@@ -67,7 +67,7 @@ class RandomWeights:
             return torch.full(shape, float("norm" in name), device=self.device)
         spread = 1 if "embed" in name else whole[1] ** -0.5
         values = torch.empty(shape, dtype=torch.bfloat16, device=self.device)
-        format = self.model.weight_format if "_proj" in name else None
+        format = self.model.format_of(name)
         if not values.is_meta:  # There it would draw nothing, and slowly.
             values.normal_(std=50 if format else spread)
         if format:

@@ -102,8 +102,8 @@ def bytes_per_weight(model: Architecture, name: str, part: Part, dtype_bytes: in
         return 4
     if "kv_b_proj" in name:  # Its key part is kept both ways round.
         return dtype_bytes * (2 * model.nope + model.value) / (model.nope + model.value)
-    if model.weight_format and "_proj" in name:
-        return model.weight_format.bytes_per_weight
+    if format := model.format_of(name):
+        return format.row_bytes(part.shape[1]) / part.shape[1]
     return dtype_bytes
 
 
@@ -156,7 +156,7 @@ def report(model: Architecture, options: Options, memory: float, bandwidth: floa
     weights = [rank.weight_bytes / GIB for rank in ranks]
     fit = tokens_that_fit(ranks, memory)
     total = whole.parameters / 1e9
-    kind = model.weight_format.name if model.weight_format else dtype_name(model, options)
+    kind = model.quantisation.name if model.quantisation else dtype_name(model, options)
     rows = {
         "total parameters": f"{total:.3g}B" if total < 999.5 else f"{total / 1e3:.3g}T",
         "active parameters": f"{whole.active_parameters / 1e9:.3g}B",

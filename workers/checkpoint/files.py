@@ -21,6 +21,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_config(path: Path) -> dict[str, Any]:
+    """A config.json."""
+    return read_json(path)
+
+
 def weight_files(folder: Path) -> list[Path]:
     if (folder / INDEX).exists():
         return [folder / name for name in sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from latentserve.kernels.types import FP8
+from latentserve.kernels.formats import FP8
 from latentserve.workers.checkpoint.files import read_json, weight_files
 from latentserve.workers.model.families import parse
 from latentserve.workers.model.slices import parts
@@ -21,7 +21,7 @@ class Manifest:
         self.model = parse(self.config)
         found = {name: (path, shape, dtype) for path in weight_files(folder) for name, shape, dtype in headers(path)}
         expected = {name: part.shape for name, part in parts(self.model).items()}
-        declares_fp8 = self.model.weight_format == FP8
+        declares_fp8 = self.model.quantisation is not None
         self.fp8 = {name for name in expected.keys() & found if declares_fp8 and found[name][2] == "F8_E4M3"}
         # A module's matrices are fused, so one that was left wide widens the others.
         self.wide = {module(name) for name in expected.keys() - self.fp8 if "_proj" in name and name.endswith("weight")}

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from latentserve.kernels.formats import FP8
 from latentserve.kernels.quantised import Quantised, Weight, widen
-from latentserve.kernels.types import FP8
 from latentserve.workers.checkpoint.fingerprint import fingerprint
 from latentserve.workers.checkpoint.manifest import SCALES, Manifest, module
 from latentserve.workers.checkpoint.mapped import MappedFile

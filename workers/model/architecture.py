@@ -1,10 +1,24 @@
 """The numbers that the decoder needs. `families.py` reads them from a config.json."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from latentserve.kernels.types import Routing, WeightFormat
+from latentserve.kernels.formats import WeightFormat
+from latentserve.kernels.types import Routing
 from latentserve.workers.model.rotary import Rotary
 from latentserve.workers.protocol.startup import StartupError
+
+
+@dataclass(frozen=True, slots=True)
+class Quantisation:
+    """How a checkpoint's matrices reach the kernels.
+
+    A layer's routed experts share their formats, and so do a block's gate and up matrices, which are fused.
+    """
+
+    name: str  # As users know it.
+    block: int  # Ranks divide columns in multiples of this, so that few blocks are cut. At most 128.
+    format_of: Callable[[str], WeightFormat | None]  # By a tensor's name in `slices.parts`. None for plain floats.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -16,7 +30,7 @@ class Architecture:
     epsilon: float
     tied: bool
     stored_dtype: str
-    weight_format: WeightFormat | None  # Of the projections, if they are quantised.
+    quantisation: Quantisation | None = None
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
 
@@ -29,6 +43,7 @@ class Architecture:
     nope: int = 0  # The part of a key that carries no position.
     rope: int
     value: int
+    key_up_transposed: bool = False  # The file has `k_b_proj`, as decode wants it, and `v_b_proj` for `kv_b_proj`.
     rotary: Rotary
     window: int | None = None
     attention_bias: bool = False  # Of queries, keys and values.
@@ -44,6 +59,9 @@ class Architecture:
     @property
     def scale(self) -> float:
         return (self.nope + self.rope) ** -0.5 * self.rotary.softmax_factor
+
+    def format_of(self, name: str) -> WeightFormat | None:
+        return self.quantisation.format_of(name) if self.quantisation else None
 
     def context_under(self, max_context: int | None) -> int:
         if max_context and max_context > self.context:

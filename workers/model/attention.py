@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from latentserve.kernels.quantised import concatenate, map_rows
+from latentserve.kernels.quantised import Weight, map_rows, widen
 from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.batch import Batch
+from latentserve.workers.model.projection import Projection
 from latentserve.workers.model.slices import Shard
 from latentserve.workers.model.weights import Weights
 
@@ -62,20 +63,15 @@ class LatentAttention(AttentionBlock):
             self.query_up = weights.pack(query)
             query = weights.read("q_a_proj")
         key_value = map_rows(model.rotary.interleave, weights.read("kv_a_proj_with_mqa"))
-        self.down = weights.pack(concatenate(query, key_value))
+        self.down = Projection(weights, lambda *parts: torch.cat(parts), query, key_value)
         self.latent_norm = weights.exact("kv_a_layernorm")
-
-        up = weights.wide("kv_b_proj")  # Absorbing turns it over, across the blocks of any scales.
-        key_up, value_up = up.unflatten(0, (self.heads, -1)).tensor_split([model.nope], dim=1)
-        self.key_up = weights.pack_stack(key_up)
-        self.absorb = weights.pack_stack(key_up.mT)
-        self.value_up = weights.pack_stack(value_up)
+        self.key_up, self.absorb, self.value_up = map(weights.pack_stack, self._read_up(weights))
         self.out = weights.pack(weights.read("o_proj"))
 
     def partial(self, x: Tensor, turns: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         model = self.model
         kernels = self.kernels
-        query, rows = kernels.linear(x, self.down).tensor_split([-model.latent - model.rope], dim=1)
+        query, rows = self.down(x).tensor_split([-model.latent - model.rope], dim=1)
         if self.query_up:
             query = kernels.linear(kernels.norm(query, self.query_norm, LATENT_EPSILON), self.query_up)
         query = query.view(x.shape[0], self.heads, -1)
@@ -97,6 +93,19 @@ class LatentAttention(AttentionBlock):
         key = torch.cat([self.kernels.head_linear(latent, self.key_up), rope], dim=2)
         value = self.kernels.head_linear(latent, self.value_up)
         return self.kernels.expanded_attention(query, key, value, self.model.scale)
+
+    def _read_up(self, weights: Weights) -> tuple[list[Weight], list[Weight], list[Weight]]:
+        """Each head's `key_up`, its transpose, and `value_up`. A transpose crosses the blocks, so it is widened."""
+        if self.model.key_up_transposed:
+            absorb = self._by_head(weights.read("k_b_proj"))
+            return [widen(head).T for head in absorb], absorb, self._by_head(weights.read("v_b_proj"))
+        heads = self._by_head(weights.read("kv_b_proj"))
+        key_up = [head[: self.model.nope] for head in heads]
+        return key_up, [widen(head).T for head in key_up], [head[self.model.nope :] for head in heads]
+
+    def _by_head(self, weight: Weight) -> list[Weight]:
+        rows = len(weight) // self.heads
+        return [weight[first : first + rows] for first in range(0, len(weight), rows)]
 
     def _interleave_heads(self, query: Tensor) -> Tensor:
         return self.model.rotary.interleave(query.unflatten(0, (self.heads, -1))).flatten(0, 1)

@@ -14,6 +14,7 @@ from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.attention import AttentionBlock, LatentAttention
 from latentserve.workers.model.batch import Batch
+from latentserve.workers.model.embedding import Embedding
 from latentserve.workers.model.feedforward import Experts, Mlp
 from latentserve.workers.model.grouped import GroupedAttention
 from latentserve.workers.model.slices import Shard, parts
@@ -31,7 +32,7 @@ class Layer:
         if model.routing and index >= model.dense_layers:
             self.mlp = Experts(model, model.routing, shard, weights.under("mlp"), ranks)
         else:
-            self.mlp = Mlp(model, shard.mlp, weights.under("mlp"), ranks)
+            self.mlp = Mlp(shard.mlp, weights.under("mlp"), ranks)
 
 
 def attention_class(model: Architecture, shard: Shard) -> type[AttentionBlock]:
@@ -52,7 +53,6 @@ class Decoder:
         self.shards = [Shard.of(model, rank, ranks.size) for rank in range(ranks.size)]
         self.vocabulary_widths = [len(shard.vocabulary) for shard in self.shards]
         shard = self.shards[ranks.rank]
-        self.first_token = shard.vocabulary.start
         self.cache_spec = CacheSpec.of(model, str(kernels.dtype).removeprefix("torch."))
         self.own_cache_spec = self.cache_spec.on_rank(shard.groups)
         self.attention_shape = AttentionShape(
@@ -63,11 +63,7 @@ class Decoder:
 
         weights = Weights(source, kernels, parts(model, shard))
         self.head = weights.pack(weights.read("model.embed_tokens" if model.tied else "lm_head"))
-        # A row of zeros at each end stands for the tokens of the other ranks.
-        self.embedding = torch.zeros(
-            len(shard.vocabulary) + 2, model.hidden, dtype=kernels.dtype, device=kernels.device
-        )
-        self.embedding[1:-1] = weights.wide("model.embed_tokens")
+        self.embedding = Embedding(shard.vocabulary, weights, self.head if model.tied else None)
         self.norm = weights.exact("model.norm") * model.logit_scale
         self.layers = []
         for index in range(model.layers):
@@ -99,8 +95,7 @@ class Decoder:
         return self.ranks.all_gather(F.pad(ids, (0, -len(ids) % ID_PADDING)))[0, : len(ids)]
 
     def embed(self, ids: Tensor) -> Tensor:
-        rows = (ids - (self.first_token - 1)).clamp_(0, len(self.embedding) - 1)
-        found = self.embedding[rows].to(self.kernels.activations)
+        found = self.embedding(ids)
         if self.model.embedding_scale != 1:
             found.mul_(self.model.embedding_scale)
         return self.ranks.all_reduce(found)

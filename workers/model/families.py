@@ -6,8 +6,9 @@ from typing import Any
 
 import transformers
 
-from latentserve.kernels.types import FP8, Routing
-from latentserve.workers.model.architecture import Architecture
+from latentserve.kernels.formats import FP8
+from latentserve.kernels.types import Routing
+from latentserve.workers.model.architecture import Architecture, Quantisation
 from latentserve.workers.model.rotary import Rotary
 from latentserve.workers.protocol.startup import StartupError
 
@@ -139,7 +140,8 @@ def parse(raw: Fields) -> Architecture:
     try:
         config = getattr(transformers, kind).from_dict({k: v for k, v in raw.items() if k != "model_type"})
         fields = {name: value for mapping in [common, *mappings] for name, value in mapping(config).items()}
-        return Architecture(**fields, weight_format=FP8 if raw.get("quantization_config") else None)
+        fp8 = Quantisation("FP8", FP8.block, lambda name: FP8 if "_proj" in name and name.endswith("weight") else None)
+        return Architecture(**fields, quantisation=fp8 if raw.get("quantization_config") else None)
     except StartupError:
         raise
     except Exception as error:  # transformers raises several unrelated types for a bad field.

@@ -1,11 +1,13 @@
 """Dense and mixture-of-experts blocks. Each returns the sum over the ranks."""
 
 import itertools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from latentserve.kernels.quantised import alternate, format_of
+from latentserve.kernels.quantised import Weight, alternate, format_of
+from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import Matrices, Routing
 from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.model.architecture import Architecture
@@ -14,10 +16,10 @@ from latentserve.workers.model.weights import Weights
 
 
 class Mlp:
-    def __init__(self, model: Architecture, columns: range, weights: Weights, ranks: Collectives) -> None:
+    def __init__(self, columns: range, weights: Weights, ranks: Collectives) -> None:
         self.kernels = weights.kernels
         self.ranks = ranks
-        self.matrices = load_blocks([weights], model.hidden, len(columns)) if columns else None
+        self.matrices = load_blocks([weights]) if columns else None
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.ranks.all_reduce(self.partial(x))
@@ -39,8 +41,8 @@ class Experts:
         biased = routing.sigmoid
         self.bias = weights.exact("gate", "e_score_correction_bias") if biased else self.gate.new_zeros(model.experts)
         experts = [weights.under(f"experts.{expert}") for expert in shard.experts]
-        self.matrices = load_blocks(experts, model.hidden, len(shard.expert_columns)) if experts else None
-        self.shared = Mlp(model, shard.shared, weights.under("shared_experts"), ranks)
+        self.matrices = load_blocks(experts) if experts else None
+        self.shared = Mlp(shard.shared, weights.under("shared_experts"), ranks)
 
     def __call__(self, x: Tensor) -> Tensor:
         out = self.shared.partial(x)  # One all-reduce serves both kinds of expert.
@@ -50,13 +52,15 @@ class Experts:
         return self.ranks.all_reduce(out)
 
 
-def load_blocks(blocks: list[Weights], hidden: int, width: int) -> tuple[Matrices, Matrices]:
+def load_blocks(blocks: list[Weights]) -> tuple[Matrices, Matrices]:
     """Stack SwiGLU blocks as the kernels take them: gate and up rows in alternation, and down."""
     kernels = blocks[0].kernels
-    downs = (block.read("down_proj") for block in blocks)
-    first = next(downs)
-    format = format_of(first)
-    down = kernels.pack(itertools.chain([first], downs), len(blocks), hidden, width, format)
-    del first
     pairs = (alternate(block.read("gate_proj"), block.read("up_proj")) for block in blocks)
-    return kernels.pack(pairs, len(blocks), 2 * width, hidden, format), down
+    downs = (block.read("down_proj") for block in blocks)
+    return pack_all(kernels, pairs, len(blocks)), pack_all(kernels, downs, len(blocks))
+
+
+def pack_all(kernels: Kernels, matrices: Iterator[Weight], count: int) -> Matrices:
+    first = next(matrices)
+    outputs, inputs = first.shape
+    return kernels.pack(itertools.chain([first], matrices), count, outputs, inputs, format_of(first))

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from latentserve.kernels.quantised import map_rows
 from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.attention import AttentionBlock
 from latentserve.workers.model.batch import Batch
+from latentserve.workers.model.projection import Projection
 from latentserve.workers.model.slices import Shard
 from latentserve.workers.model.weights import Weights
 
@@ -15,7 +15,7 @@ from latentserve.workers.model.weights import Weights
 class GroupedAttention(AttentionBlock):
     def __init__(self, model: Architecture, shard: Shard, weights: Weights, ranks: Collectives) -> None:
         super().__init__(model, shard, weights, ranks)
-        self.projection = weights.pack(map_rows(self._fused, *(weights.read(f"{name}_proj") for name in "qkv")))
+        self.projection = Projection(weights, self._fused, *(weights.read(f"{name}_proj") for name in "qkv"))
         self.bias = self.norms = None
         if model.attention_bias:
             bias = self._fused(*(weights.exact(f"{name}_proj", "bias")[:, None] for name in "qkv"))
@@ -27,7 +27,7 @@ class GroupedAttention(AttentionBlock):
     def partial(self, x: Tensor, turns: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         kernels = self.kernels
         width = self.model.rope
-        projected = kernels.linear(x, self.projection)
+        projected = self.projection(x)
         if self.bias is not None:
             projected += self.bias
         query, rows = projected.view(x.shape[0], -1, width).tensor_split([self.heads], dim=1)

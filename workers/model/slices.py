@@ -24,7 +24,7 @@ class Shard:
 
     @classmethod
     def of(cls, model: Architecture, rank: int, size: int) -> "Shard":
-        block = model.weight_format.block if model.weight_format else BLOCK
+        block = model.quantisation.block if model.quantisation else BLOCK
         by_columns = model.expert_width >= block * size
         heads, groups = split_heads(model, rank, size)
         return cls(
@@ -65,7 +65,7 @@ def split_heads(model: Architecture, rank: int, size: int) -> tuple[range, range
         return rows_of(groups, per_group), groups
     group = next(group for group in range(model.groups) if rank in split(size, group, model.groups))
     ranks = split(size, group, model.groups)
-    columns = model.weight_format.block if model.weight_format else 1
+    columns = model.quantisation.block if model.quantisation else 1
     block = columns // math.gcd(columns, model.value)  # The fewest heads whose values fill whole blocks.
     own = split(per_group, rank - ranks.start, min(len(ranks), -(-per_group // block)), block)
     return range(group * per_group + own.start, group * per_group + own.stop), range(group, group + 1)
@@ -136,4 +136,8 @@ def attention_parts(model: Architecture, shard: Shard) -> Iterator[tuple[str, Pa
     yield "q_b_proj.weight" if model.query_latent else "q_proj.weight", query
     yield "kv_a_proj_with_mqa.weight", Part((model.latent + model.rope, hidden))
     yield "kv_a_layernorm.weight", Part((model.latent,))
-    yield "kv_b_proj.weight", Part((model.heads * up, model.latent), rows_of(shard.heads, up))
+    if model.key_up_transposed:
+        yield "k_b_proj.weight", Part((model.heads * model.latent, model.nope), rows_of(shard.heads, model.latent))
+        yield "v_b_proj.weight", Part((model.heads * model.value, model.latent), rows_of(shard.heads, model.value))
+    else:
+        yield "kv_b_proj.weight", Part((model.heads * up, model.latent), rows_of(shard.heads, up))

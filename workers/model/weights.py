@@ -1,7 +1,7 @@
 """The way of a rank's tensors from a checkpoint into the kernels."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -59,6 +59,6 @@ class Weights:
         outputs, inputs = weight.shape
         return self.kernels.pack([weight], 1, outputs, inputs, format_of(weight))
 
-    def pack_stack(self, stack: Tensor) -> Matrices:
-        count, outputs, inputs = stack.shape
-        return self.kernels.pack(stack, count, outputs, inputs)
+    def pack_stack(self, stack: Sequence[Weight]) -> Matrices:
+        outputs, inputs = stack[0].shape
+        return self.kernels.pack(stack, len(stack), outputs, inputs, format_of(stack[0]))

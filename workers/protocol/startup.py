@@ -16,6 +16,8 @@ class Options:
 
     model: str | None = None
     dtype: str = "auto"
+    quantization: str | None = None
+    cpu_experts: int | str | None = None  # "all", or a count of layers.
     kernels: str = "auto"
     cache_tokens: int | None = None
     max_context: int | None = None

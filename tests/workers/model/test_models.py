@@ -81,7 +81,8 @@ def test_fp8_of_width_384_splits_into_256_and_128_and_stays_8_bit(checkpoint):
     model = Checkpoint(checkpoint("v3-fp8")).model
     assert {len(Shard.of(model, rank, 2).mlp) for rank in (0, 1)} == {256, 128}
     layers = open_rank(checkpoint("v3-fp8")).runner.decoder.layers
-    held = [*layers[0].mlp.matrices, *layers[1].mlp.matrices, layers[1].attention.out, layers[1].attention.down]
+    held = [*layers[0].mlp.matrices, *layers[1].mlp.matrices, layers[1].attention.out]
+    held += layers[1].attention.down.matrices
     assert {matrices.data.itemsize for matrices in held} == {1}
 
 

@@ -1,0 +1,64 @@
+"""The layouts that quantised weights are held in. Readers know the files' formats, and kernels know only these."""
+
+import math
+from dataclasses import dataclass, replace
+
+CHUNK = 32  # Inputs that the kernels unpack at a time. Blocks are made of whole chunks.
+LARGEST_BLOCK = 256
+DTYPE_BITS = {"float16": 16, "bfloat16": 16, "float32": 32}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WeightFormat:
+    """A row is cut into blocks, and a block into groups. Each weight has a code, which stands for a level:
+
+        weight = scale[block] * step[group] * (level - zero[block]) - offset[block] * offset_step[group]
+
+    A format that has no steps has 1 in their place, and one that has no zeros or offsets has 0.
+    """
+
+    bits: int  # Of a code: 2, 3, 4, 5, 6 or 8.
+    zero: int = 0  # A level is the code less this...
+    table: tuple[int, ...] = ()  # ...or the code's entry here: 16 numbers from -128 to 127.
+    e4m3: bool = False  # For `FP8` alone, whose code is a float.
+
+    block: int = CHUNK
+    scale_dtype: str = "float16"  # Of scales and offsets.
+    has_zeros: bool = False  # A byte each. Never together with steps or offsets.
+    has_offsets: bool = False
+
+    group: int = CHUNK  # Or half of that.
+    step_bits: int = 0  # Of a step's code: 4, 6 or 8. Offsets have steps if scales do.
+    step_zero: int = 0  # A scale's step is its code less this...
+    e4m3_steps: bool = False  # ...or its code read as a float that is not negative.
+
+    def __post_init__(self) -> None:
+        assert self.block % CHUNK == 0 and self.block <= LARGEST_BLOCK
+
+    def blocks(self, inputs: int) -> int:
+        return -(-inputs // self.block)
+
+    def groups(self, inputs: int) -> int:
+        return -(-inputs // self.group)
+
+    @property
+    def header_bits(self) -> int:
+        """Of all that one row keeps for a block, beside its codes."""
+        per_scale = DTYPE_BITS[self.scale_dtype] + self.block // self.group * self.step_bits
+        return per_scale * (1 + self.has_offsets) + 8 * self.has_zeros
+
+    def row_bytes(self, inputs: int) -> int:
+        """The most that any backend holds. Codes fill whole chunks, and headers whole pairs of bytes."""
+        codes = -(-inputs // CHUNK) * CHUNK * self.bits // 8
+        return codes + self.blocks(inputs) * -(-self.header_bits // 16) * 2
+
+    def from_column(self, start: int) -> "WeightFormat | None":
+        """Of the columns from `start` on. Inside a block they need smaller blocks; inside a chunk they are widened."""
+        if start % self.block == 0:
+            return self
+        if start % CHUNK or self.e4m3:
+            return None
+        return replace(self, block=math.gcd(self.block, start))
+
+
+FP8 = WeightFormat(bits=8, e4m3=True, block=128, scale_dtype="float32")

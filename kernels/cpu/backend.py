@@ -1,4 +1,7 @@
-"""The kernel interface over the C kernels: bf16 or float32 weights and cache, float32 activations and sums."""
+"""The kernel interface over the C kernels, with float32 activations and sums.
+
+A product with quantised weights rounds its activations to 8 bits, unless the weights are FP8 or the dtype is float32.
+"""
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -6,11 +9,11 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from latentserve.kernels.cpu import TAPED_BATCHES, build, panels
-from latentserve.kernels.cpu.panels import huge_empty, layout_of
+from latentserve.kernels.cpu import TAPED_BATCHES, build, codecs, panels
+from latentserve.kernels.cpu.panels import huge_empty
 from latentserve.kernels.cpu.tape import Tape
-from latentserve.kernels.formats import WeightFormat
-from latentserve.kernels.quantised import Weight
+from latentserve.kernels.formats import FP8, WeightFormat
+from latentserve.kernels.quantised import Quantised, Weight
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import Attention, AttentionShape, Capacity, Matrices, PageTable, Routing
 
@@ -27,6 +30,7 @@ class CpuKernels(Kernels):
         self.pool = self.native.pool_open(threads)
         weakref.finalize(self, self.native.pool_close, self.pool).atexit = False
         self.scratch = torch.empty(0)
+        self.codecs: dict[WeightFormat, int] = {}
 
     def record(self, forward: Callable[[], None]) -> Callable[[], None]:
         return Tape(self.native, forward).replay
@@ -34,8 +38,36 @@ class CpuKernels(Kernels):
     def pack(
         self, matrices: Iterable[Weight], count: int, outputs: int, inputs: int, format: WeightFormat | None = None
     ) -> Matrices:
-        data = panels.pack(matrices, count, outputs, inputs, format or self.dtype, self.native.panel_width())
+        width = self.native.panel_width()
+        if format is None or format == FP8:
+            data = panels.pack(matrices, count, outputs, inputs, format or self.dtype, width)
+            return Matrices(data, count, outputs, inputs, format)
+        if format not in self.codecs:
+            self.codecs[format] = codecs.load(format)
+        codec = self.codecs[format]
+        data = huge_empty((count, -(-outputs // width), self.native.packed_bytes(codec, inputs)), torch.uint8)
+        for target, matrix in zip(data, matrices, strict=True):
+            assert isinstance(matrix, Quantised) and matrix.format == format and matrix.shape == (outputs, inputs)
+            parts = codecs.dense_parts(matrix)
+            addresses = [None if part is None else part.data_ptr() for part in parts]
+            self.native.pack(self.pool, codec, *addresses, outputs, inputs, target.data_ptr())
         return Matrices(data, count, outputs, inputs, format)
+
+    def _stored(self, weights: Matrices) -> tuple[int, int, int | None]:
+        """A stack's address, its layout as vector.h numbers them, and its codec."""
+        if weights.format in self.codecs:
+            layout = codecs.ROUNDED if self.bf16 else codecs.WIDENED
+            return weights.data.data_ptr(), layout, self.codecs[weights.format]
+        return weights.data.data_ptr(), panels.LAYOUTS[weights.format or weights.data.dtype], None
+
+    def lookup(self, rows: Tensor, table: Matrices) -> Tensor:
+        rows = rows.long().contiguous()
+        out = torch.empty(len(rows), table.inputs)
+        data, _, codec = self._stored(table)
+        self.native.lookup(
+            self.pool, codec, data, table.outputs, table.inputs, rows.data_ptr(), len(rows), out.data_ptr()
+        )
+        return out
 
     def linear(self, x: Tensor, weight: Matrices) -> Tensor:
         return self._multiply(x, 0, weight, torch.empty(x.shape[0], weight.outputs))
@@ -48,7 +80,7 @@ class CpuKernels(Kernels):
 
     def _multiply(self, x: Tensor, head_stride: int, weights: Matrices, out: Tensor, gated: bool = False) -> Tensor:
         self.native.linear(
-            self.pool, weights.data.data_ptr(), layout_of(weights), weights.count, weights.outputs,
+            self.pool, *self._stored(weights), weights.count, weights.outputs,
             weights.inputs, gated, x.data_ptr(), x.shape[0], x.stride(0), head_stride, out.data_ptr(),
         )  # fmt: skip
         return out
@@ -69,8 +101,8 @@ class CpuKernels(Kernels):
             self.scratch = huge_empty((needed,), torch.float32)
         scratch = self.scratch[:needed]  # A tape keeps this view alive, though a larger step replaces the whole.
         self.native.moe(
-            self.pool, gate_up.data.data_ptr(), down.data.data_ptr(), layout_of(gate_up),
-            layout_of(down), down.count, down.outputs, down.inputs, x.data_ptr(), x.shape[0],
+            self.pool, *self._stored(gate_up), *self._stored(down),
+            down.count, down.outputs, down.inputs, x.data_ptr(), x.shape[0],
             experts.data_ptr(), weights.data_ptr(), experts.shape[1], scratch.data_ptr(), out.data_ptr(),
         )  # fmt: skip
         return out

@@ -1,12 +1,14 @@
 // Linear layers and experts. Weights are [matrix][panel][input][PANEL columns]; a panel's first vector holds
 // its even columns and the second its odd ones, which for a gated matrix are the gate and the up rows.
+#include "codec.h"
 #include "narrow.h"
 
 #define BLOCK_ROWS (8 * TILE)  // The input rows that stay in the L2 cache while panels stream past.
+#define ROUNDED_ROWS (24 * TILE)  // The same, at a byte for each input.
 #define TASK_BYTES (128 << 10)
 
-typedef struct { const char *data; i64 format, count, outputs, inputs; } Weights;
-typedef struct { const float *x; float *y; } Row;
+typedef struct { const char *data; i64 format; const Codec *codec; i64 count, outputs, inputs; } Weights;
+typedef struct { const void *x; float *y; } Row;
 typedef struct { i64 matrix, first, rows; } Block;
 typedef struct {
     Weights weights;
@@ -17,6 +19,14 @@ typedef struct {
 
 i64 panel_width(void) { return PANEL; }
 
+INLINE void store(const Product *job, float *y, i64 column, const vec sums[2]) {
+    vec even = sums[0], odd = sums[1];
+    float result[PANEL];
+    if (job->gated) *(vec *)result = even / (1 + exponential(-even)) * odd;
+    else for (int lane = 0; lane < LANES; lane++) result[2 * lane] = even[lane], result[2 * lane + 1] = odd[lane];
+    memcpy(y + (column >> job->gated), result, (MIN(PANEL, job->weights.outputs - column) >> job->gated) * sizeof(float));
+}
+
 INLINE void multiply_tile(const int count, const Product *job, const Row *rows, int format, const void *panel,
                           i64 column, svec *wide, int keep, Ahead ahead) {
     const float *x[TILE];
@@ -26,15 +36,8 @@ INLINE void multiply_tile(const int count, const Product *job, const Row *rows, 
     else if (format == NARROW) tile_narrow(count, x, panel, job->weights.inputs, sums, wide, keep, ahead);
     else if (format == BF16) tile(count, 1, x, 1, panel, job->weights.inputs, sums, ahead);
     else tile(count, 0, x, 1, panel, job->weights.inputs, sums, ahead);
-    i64 width = MIN(PANEL, job->weights.outputs - column);
 #pragma GCC unroll 8
-    for (int row = 0; row < count; row++) {
-        vec even = sums[row][0], odd = sums[row][1];
-        float result[PANEL];
-        if (job->gated) *(vec *)result = even / (1 + exponential(-even)) * odd;
-        else for (int lane = 0; lane < LANES; lane++) result[2 * lane] = even[lane], result[2 * lane + 1] = odd[lane];
-        memcpy(rows[row].y + (column >> job->gated), result, (width >> job->gated) * sizeof(float));
-    }
+    for (int row = 0; row < count; row++) store(job, rows[row].y, column, sums[row]);
 }
 
 static void multiply_task(const void *argument, i64 index) {
@@ -42,9 +45,11 @@ static void multiply_task(const void *argument, i64 index) {
     Block block = job->blocks[index / job->tasks_per_block];
     i64 first = index % job->tasks_per_block * job->panels_per_task;
     svec wide[job->weights.format == NARROW && block.rows > TILE ? job->weights.inputs : RUN] __attribute__((aligned(64)));
+    vec (*widened)[2] = job->weights.format == WIDENED ? malloc((job->weights.inputs + CHUNK) * sizeof(*widened)) : NULL;
     for (i64 p = first; p < MIN(first + job->panels_per_task, job->panels); p++) {
         int format = job->weights.format;
         const void *panel = job->weights.data + (block.matrix * job->panels + p) * job->panel_bytes;
+        if (format == WIDENED) job->weights.codec->widen(panel, job->weights.inputs, widened), format = FLOAT32, panel = widened;
         // With several tiles, each fetches its share of the next panel, so that memory never waits for arithmetic.
         i64 share = job->panel_bytes / CEIL(block.rows, TILE), lead = block.rows > TILE ? job->panel_bytes : 4096;
         Ahead ahead = {(const char *)panel + lead, CEIL(share, MAX(1, job->weights.inputs))};
@@ -58,36 +63,86 @@ static void multiply_task(const void *argument, i64 index) {
             if (format == NARROW) format = BF16, panel = wide;
         }
     }
+    free(widened);
+}
+
+static void multiply_rounded_task(const void *argument, i64 index) {
+    const Product *job = argument;
+    Block block = job->blocks[index / job->tasks_per_block];
+    const Row *rows = job->rows + block.first;
+    const void *x[ROUNDED_ROWS];
+    _Alignas(64) vec sums[ROUNDED_ROWS][2];
+    for (i64 row = 0; row < block.rows; row++) x[row] = rows[row].x;
+    i64 first = index % job->tasks_per_block * job->panels_per_task;
+    for (i64 p = first; p < MIN(first + job->panels_per_task, job->panels); p++) {
+        const void *panel = job->weights.data + (block.matrix * job->panels + p) * job->panel_bytes;
+        job->weights.codec->multiply(panel, job->weights.inputs, x, block.rows, sums);
+        for (i64 row = 0; row < block.rows; row++) store(job, rows[row].y, p * PANEL, sums[row]);
+    }
+}
+
+// Activations [tokens][heads][inputs] as a product reads them. Strides are in bytes.
+typedef struct { const char *data; i64 token_stride, head_stride; void *owned; } Inputs;
+typedef struct { Weights weights; Inputs from, to; i64 tokens, heads; } Rounding;
+
+static void round_task(const void *argument, i64 index) {
+    const Rounding *job = argument;
+    for (i64 token = index * TILE; token < MIN(job->tokens, (index + 1) * TILE); token++)
+        for (i64 head = 0; head < job->heads; head++) {
+            const char *x = job->from.data + token * job->from.token_stride + head * job->from.head_stride;
+            char *rounded = (char *)job->to.owned + token * job->to.token_stride + head * job->to.head_stride;
+            job->weights.codec->round((const float *)x, job->weights.inputs, rounded);
+        }
+}
+
+// The caller frees `owned`. With a `head_stride` of 0, all matrices share a token's row.
+static Inputs prepare(Pool *pool, Weights weights, const float *x, i64 tokens, i64 token_stride, i64 head_stride) {
+    Inputs plain = {(const char *)x, token_stride * sizeof(float), head_stride * sizeof(float)};
+    if (weights.format != ROUNDED) return plain;
+    i64 heads = head_stride ? weights.count : 1, bytes = weights.codec->rounded_bytes(weights.inputs);
+    char *memory = malloc(tokens * heads * bytes + 1);
+    Inputs rounded = {memory, heads * bytes, head_stride ? bytes : 0, memory};
+    pool_run(pool, round_task, &(Rounding){weights, plain, rounded, tokens, heads}, CEIL(tokens, TILE));
+    return rounded;
+}
+
+static i64 panel_bytes(Weights weights) {
+    switch (weights.format) {
+    case FLOAT32: return weights.inputs * PANEL * 4;
+    case BF16: return weights.inputs * PANEL * 2;
+    case FP8: return CEIL(weights.inputs, FP8_BLOCK) * (FP8_BLOCK + 4) * PANEL;
+    case NARROW: return narrow_bytes(weights.inputs);
+    default: return weights.codec->panel_bytes(weights.inputs);
+    }
 }
 
 // Rows starts[m] to starts[m + 1] go through matrix m.
 static void multiply(Pool *pool, Weights weights, i64 gated, const Row *rows, const i64 *starts) {
     Block *blocks = malloc((weights.count + starts[weights.count] / BLOCK_ROWS + 1) * sizeof(Block));
-    i64 count = 0;
+    i64 count = 0, most = weights.format == ROUNDED ? ROUNDED_ROWS : BLOCK_ROWS;
     for (i64 m = 0; m < weights.count; m++)
-        for (i64 row = starts[m]; row < starts[m + 1]; row += BLOCK_ROWS)
-            blocks[count++] = (Block){m, row, MIN(BLOCK_ROWS, starts[m + 1] - row)};
-    Product job = {weights, rows, blocks, gated, CEIL(weights.outputs, PANEL)};
-    job.panel_bytes = weights.format == FP8 ? CEIL(weights.inputs, FP8_BLOCK) * (FP8_BLOCK + 4) * PANEL
-                                            : weights.inputs * PANEL * (weights.format == BF16 ? 2 : 4);
-    if (weights.format == NARROW) job.panel_bytes = narrow_bytes(weights.inputs);
+        for (i64 row = starts[m]; row < starts[m + 1]; row += most)
+            blocks[count++] = (Block){m, row, MIN(most, starts[m + 1] - row)};
+    Product job = {weights, rows, blocks, gated, CEIL(weights.outputs, PANEL), panel_bytes(weights)};
     job.panels_per_task = MAX(1, TASK_BYTES / MAX(1, job.panel_bytes));
     job.tasks_per_block = CEIL(job.panels, job.panels_per_task);
-    pool_run(pool, multiply_task, &job, count * job.tasks_per_block);
+    pool_run(pool, weights.format == ROUNDED ? multiply_rounded_task : multiply_task, &job, count * job.tasks_per_block);
     free(blocks);
 }
 
 // y[token][m] = x[token][m] times matrix m; with `gated`, through SwiGLU and so half as wide.
-void linear(Pool *pool, const char *data, i64 format, i64 count, i64 outputs, i64 inputs, i64 gated,
+void linear(Pool *pool, const char *data, i64 format, const Codec *codec, i64 count, i64 outputs, i64 inputs, i64 gated,
             const float *x, i64 tokens, i64 token_stride, i64 matrix_stride, float *y) {
+    Weights weights = {data, format, codec, count, outputs, inputs};
+    Inputs in = prepare(pool, weights, x, tokens, token_stride, matrix_stride);
     Row *rows = malloc((count * tokens + 1) * sizeof(Row));
     i64 starts[count + 1];
     for (i64 m = 0; m <= count; m++) starts[m] = m * tokens;
     for (i64 m = 0; m < count; m++)
         for (i64 t = 0; t < tokens; t++)
-            rows[m * tokens + t] = (Row){x + t * token_stride + m * matrix_stride, y + (t * count + m) * (outputs >> gated)};
-    multiply(pool, (Weights){data, format, count, outputs, inputs}, gated, rows, starts);
-    free(rows);
+            rows[m * tokens + t] = (Row){in.data + t * in.token_stride + m * in.head_stride, y + (t * count + m) * (outputs >> gated)};
+    multiply(pool, weights, gated, rows, starts);
+    free(rows), free(in.owned);
 }
 
 typedef struct { const int32_t *experts; const float *weights, *results; float *y; i64 count, chosen, hidden; } Mix;
@@ -101,23 +156,29 @@ static void mix_task(const void *argument, i64 token) {
 }
 
 // Each expert's weights are read once, for all the tokens that chose it. scratch: tokens * chosen * (hidden + width).
-void moe(Pool *pool, const char *gate_up, const char *down, i64 format, i64 down_format, i64 count, i64 hidden,
-         i64 width, const float *x, i64 tokens, const int32_t *experts, const float *weights, i64 chosen, float *scratch,
-         float *y) {
+void moe(Pool *pool, const char *gate_up_data, i64 format, const Codec *codec, const char *down_data, i64 down_format,
+         const Codec *down_codec, i64 count, i64 hidden, i64 width, const float *x, i64 tokens, const int32_t *experts,
+         const float *weights, i64 chosen, float *scratch, float *y) {
+    Weights gate_up = {gate_up_data, format, codec, count, 2 * width, hidden};
+    Weights down = {down_data, down_format, down_codec, count, hidden, width};
     i64 pairs = tokens * chosen, starts[count + 2];
     memset(starts, 0, sizeof(starts));
     for (i64 pair = 0; pair < pairs; pair++)
         if (experts[pair] >= 0 && experts[pair] < count) starts[experts[pair] + 2]++;
     for (i64 e = 0; e < count; e++) starts[e + 2] += starts[e + 1];
     Row *in = malloc((2 * pairs + 1) * sizeof(Row)), *out = in + pairs;
+    Inputs first = prepare(pool, gate_up, x, tokens, hidden, 0);
+    float *between = scratch + pairs * hidden;
     for (i64 pair = 0; pair < pairs; pair++) {
         if (experts[pair] < 0 || experts[pair] >= count) continue;
         i64 place = starts[experts[pair] + 1]++;
-        in[place] = (Row){x + pair / chosen * hidden, scratch + pairs * hidden + place * width};
-        out[place] = (Row){in[place].y, scratch + pair * hidden};
+        in[place] = (Row){first.data + pair / chosen * first.token_stride, between + place * width};
+        out[place].y = scratch + pair * hidden;
     }
-    multiply(pool, (Weights){gate_up, format, count, 2 * width, hidden}, 1, in, starts);
-    multiply(pool, (Weights){down, down_format, count, hidden, width}, 0, out, starts);
+    multiply(pool, gate_up, 1, in, starts);
+    Inputs second = prepare(pool, down, between, starts[count], width, 0);
+    for (i64 place = 0; place < starts[count]; place++) out[place].x = second.data + place * second.token_stride;
+    multiply(pool, down, 0, out, starts);
     pool_run(pool, mix_task, &(Mix){experts, weights, scratch, y, count, chosen, hidden}, tokens);
-    free(in);
+    free(in), free(first.owned), free(second.owned);
 }

@@ -13,15 +13,10 @@ from torch import Tensor
 from latentserve.kernels.cpu import narrow
 from latentserve.kernels.formats import FP8, WeightFormat
 from latentserve.kernels.quantised import Quantised, Weight, map_rows
-from latentserve.kernels.types import Matrices
 
 NARROW = torch.int16  # The dtype that narrowed bf16 is held in.
 LAYOUTS = {torch.float32: 0, torch.bfloat16: 1, FP8: 2, NARROW: 3}  # As in vector.h.
 PANELS_AT_ONCE = 64  # Bounds the copies that packing makes.
-
-
-def layout_of(weights: Matrices) -> int:
-    return LAYOUTS[weights.format or weights.data.dtype]
 
 
 def pack(

@@ -34,7 +34,8 @@ typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias))
 typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-enum { FLOAT32, BF16, FP8, NARROW };  // How weights are stored.
+// How weights are stored. The last two have a codec: one widens the weights, and the other rounds the activations.
+enum { FLOAT32, BF16, FP8, NARROW, WIDENED, ROUNDED };
 #define FP8_BLOCK 128
 
 typedef struct Pool Pool;

@@ -1,0 +1,24 @@
+// What the kernels need of a quantised layout. The sources in codec/ are compiled once for each layout in use.
+#pragma once
+#include "vector.h"
+
+#define CHUNK 32  // Inputs that are unpacked at a time.
+
+// A `Quantised`, with its rows dense. A part that its format lacks is NULL.
+typedef struct {
+    const uint8_t *codes, *scales, *zeros, *offsets, *steps, *offset_steps;
+    i64 outputs, inputs;
+} Parts;
+
+typedef struct {
+    i64 (*panel_bytes)(i64 inputs);
+    // Write the panel that starts at this output.
+    void (*pack)(const Parts *matrix, i64 output, void *panel);
+    // To a float32 panel, with room for whole chunks.
+    void (*widen)(const void *panel, i64 inputs, vec (*wide)[2]);
+    // Activations are rounded to 8 bits before `multiply`.
+    i64 (*rounded_bytes)(i64 inputs);
+    void (*round)(const float *x, i64 inputs, void *rounded);
+    // sums[row] = rounded[row] times the panel.
+    void (*multiply)(const void *panel, i64 inputs, const void *const *rounded, i64 rows, vec (*sums)[2]);
+} Codec;

@@ -38,10 +38,10 @@ def prepare(options: Options, weights: bool) -> ModelFacts:
     from latentserve.workers.checkpoint.describe import describe
     from latentserve.workers.checkpoint.manifest import Manifest
 
-    folder = locate(options, weights=False)
-    facts = describe(folder, options)
-    if weights and not facts.commit:
-        Manifest(folder)
+    path = locate(options, weights=False)
+    facts = describe(path, options)  # This checks all the tensors of a GGUF model, whose headers list them.
+    if weights and not facts.commit and path.is_dir():
+        Manifest(path)
     return facts
 
 

@@ -10,6 +10,7 @@ import huggingface_hub
 from huggingface_hub import HfApi, RepoFile, constants
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
 
+from latentserve.workers.checkpoint.gguf.files import tag_advice, tags_of
 from latentserve.workers.protocol.startup import StartupError
 
 PARALLEL_FILES = 8
@@ -31,6 +32,8 @@ def download(repository: str, patterns: list[str], revision: str | None = None, 
                 )
             )
         raise refusal(repository, error) from error
+    if not any(name.endswith(".safetensors") for name in listed):
+        offer_gguf(hub, repository, revision)
     if "config.json" not in listed:
         raise StartupError(f"{repository} has no config.json; name a repository of .safetensors weights.")
 
@@ -57,6 +60,18 @@ def list_files(hub: HfApi, repository: str, revision: str | None) -> dict[str, i
     return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
 
 
+def all_names(hub: HfApi, repository: str, revision: str | None) -> list[str]:
+    entries = hub.list_repo_tree(repository, revision=revision, recursive=True)
+    return [entry.path for entry in entries if isinstance(entry, RepoFile)]
+
+
+def offer_gguf(hub: HfApi, repository: str, revision: str | None) -> None:
+    """A repository of GGUF files was named without a tag."""
+    with contextlib.suppress(HfHubHTTPError):
+        if tags := tags_of(all_names(hub, repository, revision)):
+            raise StartupError(f"{repository} holds GGUF files; {tag_advice(repository, tags)}")
+
+
 def head_of_main(hub: HfApi, repository: str) -> str | None:
     with contextlib.suppress(HfHubHTTPError):  # The model may be on another branch alone.
         url = huggingface_hub.hf_hub_url(repository, "config.json")
@@ -67,6 +82,7 @@ def head_of_main(hub: HfApi, repository: str) -> str | None:
 def check_disk(repository: str, needed: int) -> None:
     """What another rank has fetched of these files is no longer free, and no longer needed."""
     begun = downloaded_bytes(repository, "*.incomplete")
+    Path(constants.HF_HUB_CACHE).mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(constants.HF_HUB_CACHE).free
     if needed - begun > free:
         raise StartupError(

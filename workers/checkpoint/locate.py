@@ -1,4 +1,4 @@
-"""From what the user typed to a folder on this machine."""
+"""From what the user typed to files on this machine."""
 
 import subprocess
 import sys
@@ -9,6 +9,8 @@ from filelock import FileLock
 from latentserve.kernels.folders import cache_folder
 from latentserve.workers.checkpoint import hub
 from latentserve.workers.checkpoint.files import INDEX, weight_files
+from latentserve.workers.checkpoint.gguf import remote
+from latentserve.workers.checkpoint.gguf.files import is_gguf, model_in
 from latentserve.workers.protocol.startup import Options, StartupError
 
 DEMO_ORIGINAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -18,20 +20,31 @@ TOKENIZER_CODE = ["*.py", "tiktoken.model"]
 
 
 def locate(options: Options, weights: bool = True) -> Path:
-    """The model is a folder, a hub ID, or None for the demo. The ingress needs no `weights`."""
+    """A folder of safetensors, or a part of a GGUF model. The ingress needs no `weights`.
+
+    The model is a folder, a GGUF file, a hub ID with a tag if it is of GGUF files, or None for the demo.
+    """
     if (model := options.model) is None:
         return demo_folder()
     path = Path(model).expanduser()
-    if model.lower().endswith("gguf") or (
-        path.is_dir() and not (path / "config.json").exists() and any(path.glob("*.gguf"))
-    ):
-        raise StartupError("GGUF is not supported; name the original checkpoint, with its .safetensors files.")
     if path.is_dir():
-        return path.resolve()
+        return model_in(path.resolve()) or path.resolve()
+    if is_gguf(path):
+        return path.parent.resolve() / path.name  # It may be a link, and its name leads to the other parts.
     if path.exists():
         raise StartupError(f"{model} is a file; name the folder that holds config.json and the .safetensors files.")
-    if model.startswith(("/", ".", "~")) or model.count("/") != 1:
+    repository, colon, tag = model.partition(":")
+    if not colon and model.lower().endswith(".gguf"):
+        raise StartupError(f"There is no file {model}, and a GGUF on the hub has the form owner/name:Q4_K_M.")
+    if model.startswith(("/", ".", "~")) or repository.count("/") != 1:
         raise StartupError(f"There is no folder {model}, and a hub ID has the form owner/name.")
+    if colon:
+        found = remote.Remote(repository, tag, options.revision, options.hf_token)
+        return found.weights() if weights else found.headers()
+    return download_folder(model, options, weights)
+
+
+def download_folder(model: str, options: Options, weights: bool) -> Path:
     folder = hub.download(
         model, SMALL_FILES + TOKENIZER_CODE * options.trust_remote_code, options.revision, options.hf_token
     )
@@ -41,9 +54,11 @@ def locate(options: Options, weights: bool = True) -> Path:
     return folder
 
 
-def commit_of(folder: Path, options: Options) -> str | None:
+def commit_of(path: Path, options: Options) -> str | None:
     """Of what `locate` returned, if that came from the hub."""
-    return folder.name if options.model and not Path(options.model).expanduser().is_dir() else None
+    if not options.model or Path(options.model).expanduser().exists():
+        return None
+    return path.name if path.is_dir() else remote.commit_of(path)
 
 
 def demo_folder() -> Path:
@@ -66,4 +81,4 @@ def convert_demo(source: Path, target: Path) -> None:
 
 
 def downloaded_bytes(model: str | None) -> int:
-    return hub.downloaded_bytes(model or DEMO_ORIGINAL)
+    return hub.downloaded_bytes((model or DEMO_ORIGINAL).partition(":")[0])

@@ -1,0 +1,1 @@
+"""GGUF files, as llama.cpp writes them. Only the reader needs torch."""

@@ -1,0 +1,195 @@
+"""From a GGUF file's metadata to the config.json that the model was converted from."""
+
+from collections.abc import Callable
+from typing import Any
+
+from latentserve.workers.checkpoint.gguf.header import Header
+from latentserve.workers.checkpoint.gguf.metadata import Metadata, shown
+from latentserve.workers.protocol.startup import StartupError
+
+Config = dict[str, Any]
+SOFTMAX = 1
+SIGMOID = 2
+# Older files do not say how experts are grouped. By layers and experts: DeepSeek V2's groups, and V3's.
+PUBLISHED_GROUPS = {(60, 160): (8, 3), (61, 256): (8, 4)}
+# Keys that change the arithmetic in ways the decoder does not implement, with the values that it does.
+FIXED = {"attention.temperature_scale": 0, "rope.scaling.yarn_ext_factor": 1, "attention.causal": 1}
+
+
+def config_of(header: Header) -> Config:
+    name = header.metadata.text("general.architecture")
+    if name not in ARCHITECTURES:
+        raise StartupError(
+            f"{header.metadata.file} has the architecture {shown(name)}, which is not supported; "
+            f"these are: {', '.join(ARCHITECTURES)}."
+        )
+    keys = header.metadata.under(name)
+    for key, supported in FIXED.items():
+        if keys.number(key, supported) != supported:
+            raise keys.invalid(key, f"{supported}, because no other is supported")
+    config = common(header, keys)
+    return config | ARCHITECTURES[name](header, keys, config)
+
+
+def common(header: Header, keys: Metadata) -> Config:
+    if "token_embd.weight" not in header.tensors:
+        raise StartupError(f"{keys.file} lacks the tensor token_embd.weight.")
+    blocks = keys.integer("block_count", most=len(header.tensors))
+    is_float32 = all(entry.type.name == "F32" for entry in header.tensors.values())
+    return {
+        "vocab_size": header.tensors["token_embd.weight"].shape[0],
+        "max_position_embeddings": keys.integer("context_length"),
+        "num_hidden_layers": blocks - keys.integer("nextn_predict_layers", 0, most=blocks - 1),
+        "hidden_size": keys.integer("embedding_length"),
+        "intermediate_size": keys.integer("feed_forward_length"),
+        "num_attention_heads": keys.integer("attention.head_count"),
+        "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
+        "tie_word_embeddings": "output.weight" not in header.tensors,
+        "dtype": "float32" if is_float32 else "bfloat16",
+        **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"]),
+    }
+
+
+def llama(header: Header, keys: Metadata, config: Config) -> Config:
+    if keys.integer("expert_count", 0):
+        raise StartupError(f"{keys.file} is a Mixtral, a llama with experts, which is not supported.")
+    if window := keys.integer("attention.sliding_window", 0):
+        return grouped(header, keys, config) | {"model_type": "mistral", "sliding_window": window}
+    return grouped(header, keys, config)
+
+
+def grouped(header: Header, keys: Metadata, config: Config) -> Config:
+    heads = config["num_attention_heads"]
+    width = keys.integer("attention.key_length", config["hidden_size"] // heads)
+    if keys.integer("rope.dimension_count", width) != width:
+        raise keys.invalid("rope.dimension_count", f"a head's whole width, {width}")
+    return {
+        "model_type": header.metadata.text("general.architecture"),
+        "num_key_value_heads": keys.integer("attention.head_count_kv", heads),
+        "head_dim": width,
+        "rope_parameters": rotary(header, keys, width),
+    }
+
+
+def latent(header: Header, keys: Metadata, config: Config) -> Config:
+    """Files with `attn_k_b` give the cache's widths as the key's and value's, and a head's own under `_mla`."""
+    heads = config["num_attention_heads"]
+    rope = keys.integer("rope.dimension_count")
+    suffix = "_mla" if "attention.key_length_mla" in keys else ""
+    return {
+        "num_key_value_heads": heads,
+        "q_lora_rank": keys.integer("attention.q_lora_rank", 0) or None,
+        "kv_lora_rank": keys.integer("attention.kv_lora_rank"),
+        "qk_nope_head_dim": keys.integer(f"attention.key_length{suffix}", least=rope + 1) - rope,
+        "qk_rope_head_dim": rope,
+        "v_head_dim": keys.integer(f"attention.value_length{suffix}", config["hidden_size"] // heads),
+        "rope_parameters": rotary(header, keys, rope),
+    }
+
+
+def minicpm3(header: Header, keys: Metadata, config: Config) -> Config:
+    """The file leaves out the scales, which llama.cpp has built in."""
+    scales = {"scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 256}
+    return latent(header, keys, config) | scales | {"model_type": "minicpm3"}
+
+
+def deepseek2(header: Header, keys: Metadata, config: Config) -> Config:
+    layers = config["num_hidden_layers"]
+    experts = keys.integer("expert_count", 0)
+    dense = keys.integer("leading_dense_block_count", 0)
+    if not experts or dense >= layers:
+        return latent(header, keys, config) | {"model_type": "youtu"}
+    # The first files of GLM-4.7-Flash name no gating function, but only a sigmoid comes with this bias.
+    has_bias = f"blk.{dense}.exp_probs_b.bias" in header.tensors
+    gating = keys.integer("expert_gating_func", 0, most=SIGMOID) or (SIGMOID if has_bias else SOFTMAX)
+    groups, groups_chosen = PUBLISHED_GROUPS.get((layers, experts), (1, 1))
+    groups = keys.integer("expert_group_count", groups, least=0) or 1
+    return latent(header, keys, config) | {
+        "model_type": "deepseek_v3" if gating == SIGMOID else "deepseek_v2",
+        "first_k_dense_replace": dense,
+        "n_routed_experts": experts,
+        "num_experts_per_tok": keys.integer("expert_used_count"),
+        "n_shared_experts": keys.integer("expert_shared_count", 0),
+        "moe_intermediate_size": keys.integer("expert_feed_forward_length"),
+        "routed_scaling_factor": keys.number("expert_weights_scale", 0) or 1.0,
+        "norm_topk_prob": keys.flag("expert_weights_norm"),
+        "topk_method": "group_limited_greedy" if groups > 1 else "greedy",
+        "n_group": groups,
+        "topk_group": keys.integer("expert_group_used_count", groups_chosen, least=0) or 1,
+    }
+
+
+def rotary(header: Header, keys: Metadata, width: int) -> Config:
+    if width % 2:
+        raise StartupError(f"{keys.file} has an odd rotary width, {width}.")
+    theta = keys.number("rope.freq_base", 10000)
+    if theta <= 1:
+        raise keys.invalid("rope.freq_base", "over 1")
+    return {"rope_theta": theta} | scaling(header, keys, width)
+
+
+def scaling(header: Header, model: Metadata, width: int) -> Config:
+    keys = model.under("rope.scaling")
+    kind = keys.text("type", "linear")
+    factor = keys.number("factor", model.number("rope.scale_linear", 0)) or 1.0
+    context = model.integer("context_length")
+    original = keys.integer("original_context_length", context)
+    if header.rotary_factors:
+        if factor != 1:
+            raise keys.invalid("factor" if "factor" in keys else "type", "left out beside a tensor of rotary factors")
+        return divided(header, width, original, keys.number("attn_factor", 1))
+    if keys.number("attn_factor", 1) != 1:
+        raise keys.invalid("attn_factor", "1, because no other is supported")
+    if kind not in ("none", "linear", "yarn"):
+        raise keys.invalid("type", "none, linear or yarn")
+    if kind == "none" or factor == 1:
+        return {"rope_type": "default"}
+    if kind == "linear":
+        return {"rope_type": "linear", "factor": factor}
+    if not 1 <= factor <= (1 << 24) / original:
+        raise StartupError(f"{keys.file} stretches a context of {original:,} by {factor:g}, which is not supported.")
+    return {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original} | yarn(model, factor)
+
+
+def yarn(model: Metadata, factor: float) -> Config:
+    keys = model.under("rope.scaling")
+    is_first_kimi_k2 = model.integer("expert_count", 0) == 384 and factor == 32  # Its files predate the key.
+    found = {
+        "beta_fast": keys.number("yarn_beta_fast", 1 if is_first_kimi_k2 else 32),
+        "beta_slow": keys.number("yarn_beta_slow", 1),
+        "truncate": keys.flag("yarn_truncate", True),
+    }
+    if amplitude := keys.number("yarn_attn_factor", 0):
+        found["attention_factor"] = amplitude
+    if multiplier := keys.number("yarn_log_multiplier", 0):
+        # deepseek2 files have always held a tenth of mscale_all_dim, and no mscale, which DeepSeek sets to the same.
+        is_deepseek = model.prefix == "deepseek2."
+        found["mscale_all_dim"] = 10 * multiplier if is_deepseek else multiplier
+        found["mscale"] = found["mscale_all_dim"] if is_deepseek else 1.0
+    return found
+
+
+def divided(header: Header, width: int, original_context: int, amplitude: float) -> Config:
+    """A divisor for each frequency, which is how Llama 3's scaling is stored. LongRoPE says the same."""
+    factors = header.rotary_factors
+    for name, values in factors.items():
+        if len(values) != width // 2:
+            raise StartupError(f"{name} of {header.metadata.file} has {len(values)} factors, not {width // 2}.")
+    only = next(iter(factors.values()))
+    return {
+        "rope_type": "longrope",
+        "short_factor": factors.get("rope_factors_short.weight", only),
+        "long_factor": factors.get("rope_factors_long.weight", only),
+        "factor": 1.0,
+        "attention_factor": amplitude,
+        "original_max_position_embeddings": original_context,
+    }
+
+
+ARCHITECTURES: dict[str, Callable[[Header, Metadata, Config], Config]] = {
+    "deepseek2": deepseek2,
+    "llama": llama,
+    "minicpm3": minicpm3,
+    "qwen2": grouped,
+    "qwen3": grouped,
+}

@@ -1,0 +1,77 @@
+"""Which files make up one model: the parts of a split, and the quantisation that a name declares."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from latentserve.workers.checkpoint.gguf.header import MAGIC
+from latentserve.workers.checkpoint.gguf.metadata import shown
+from latentserve.workers.protocol.startup import StartupError
+
+PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf(\.header)?$)", re.IGNORECASE)
+TAG = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|BF16|FP?16|FP?32|MXFP4|NVFP4)\w*")
+COMPANION = re.compile(r"mmproj|^imatrix|imatrix\.gguf$", re.IGNORECASE)  # Files that hold no language model.
+
+
+def is_gguf(path: Path) -> bool:
+    """A file that says so by its name, or by its first bytes."""
+    if not path.is_file():
+        return False
+    if path.suffix.lower() == ".gguf":
+        return True
+    try:
+        with path.open("rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def part_names(name: str) -> list[str]:
+    """Of all the parts of a split, given any one."""
+    if not (match := PART.search(name)):
+        return [name]
+    count = max(1, int(match[1]))
+    return [PART.sub(f"-{number:05}-of-{match[1]}", name) for number in range(1, count + 1)]
+
+
+def models_among(names: Iterable[str]) -> list[str]:
+    """The name of each model's first part."""
+    files = [name for name in names if name.lower().endswith(".gguf")]
+    return sorted({part_names(name)[0] for name in files if not COMPANION.search(PurePosixPath(name).name)})
+
+
+def model_in(folder: Path) -> Path | None:
+    """Publishers often put a config.json beside GGUF files, so it is the weights that tell."""
+    if any(folder.glob("*.safetensors")):
+        return None
+    models = models_among(path.name for path in folder.glob("*"))
+    if len(models) > 1:
+        raise StartupError(f"{folder} holds several GGUF models; name one of these files: {listed(models)}.")
+    return folder / models[0] if models else None
+
+
+def tags_of(names: Iterable[str]) -> dict[str, str]:
+    """What to ask for to get each model: its quantisation, or its whole name where that does not single it out."""
+    declared = {name: TAG.findall(PART.sub("", name).upper())[-1:] for name in models_among(names)}
+    found = list(declared.values())
+    return {tag[0] if tag and found.count(tag) == 1 else name: name for name, tag in declared.items()}
+
+
+def choose(repository: str, names: list[str], tag: str) -> str:
+    """The first part of the model that has this tag or name."""
+    tags = tags_of(names)
+    known = {key.upper(): name for key, name in [*tags.items(), *((name, name) for name in tags.values())]}
+    for wanted in (tag.upper(), f"UD-{tag.upper()}"):
+        if wanted in known:
+            return known[wanted]
+    if not tags:
+        raise StartupError(f"{repository} has no GGUF files; name it without {':' + tag!r}.")
+    raise StartupError(f"{repository} has no single model for the tag {tag!r}; {tag_advice(repository, tags)}")
+
+
+def tag_advice(repository: str, tags: Iterable[str]) -> str:
+    return f"name it as {repository}:TAG, with one of {listed(sorted(tags))}."
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(name if name.isprintable() else shown(name) for name in names)

@@ -1,0 +1,72 @@
+"""The keys of a GGUF file. Each is checked as it is asked for, because a file may give any key any type."""
+
+import array
+from dataclasses import dataclass, replace
+from typing import Any
+
+from latentserve.workers.protocol.startup import StartupError
+
+LARGEST_INTEGER = 1 << 24
+LARGEST_NUMBER = 1e12
+REQUIRED: Any = object()
+
+
+def shown(value: object) -> str:
+    """Something from a file, as one short line of plain text."""
+    text = repr(value[:100] if isinstance(value, str | list | array.array) else value)
+    return text if len(text) <= 100 else f"{text[:100]}..."
+
+
+@dataclass(frozen=True, slots=True)
+class Metadata:
+    file: str
+    values: dict[str, Any]
+    prefix: str = ""
+
+    def under(self, name: str) -> "Metadata":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def __contains__(self, key: str) -> bool:
+        return self.prefix + key in self.values
+
+    def integer(self, key: str, default: int = REQUIRED, least: int = 1, most: int = LARGEST_INTEGER) -> int:
+        value: int = self._get(key, default, int, "a whole number")
+        if value != default and not least <= value <= most:
+            raise self.invalid(key, f"from {least:,} to {most:,}")
+        return value
+
+    def number(self, key: str, default: float = REQUIRED) -> float:
+        value = self._get(key, default, (int, float), "a number")
+        if not 0 <= value <= LARGEST_NUMBER:
+            raise self.invalid(key, f"from 0 to {LARGEST_NUMBER:g}")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return bool(self._get(key, default, int, "true or false"))
+
+    def text(self, key: str, default: str = REQUIRED) -> str:
+        return str(self._get(key, default, str, "a string"))
+
+    def texts(self, key: str) -> list[str]:
+        return list(self._get(key, REQUIRED, list, "a list of strings"))
+
+    def numbers(self, key: str, count: int, default: float) -> list[float]:
+        if key not in self:
+            return [default] * count
+        values = self._get(key, REQUIRED, array.array, "a list of numbers")
+        if len(values) != count:
+            raise self.invalid(key, f"a list of {count:,} numbers")
+        return list(values)
+
+    def invalid(self, key: str, expected: str) -> StartupError:
+        name = self.prefix + key
+        return StartupError(f"{self.file} sets {shown(name)} to {shown(self.values[name])}; it must be {expected}.")
+
+    def _get(self, key: str, default: Any, kind: type | tuple[type, ...], expected: str) -> Any:
+        if key not in self:
+            if default is REQUIRED:
+                raise StartupError(f"{self.file} lacks the key {self.prefix}{key}; convert the model again.")
+            return default
+        if not isinstance(value := self.values[self.prefix + key], kind):
+            raise self.invalid(key, expected)
+        return value

@@ -1,0 +1,85 @@
+"""GGUF's tensor types, and the layout that each is held in. `blocks.py` fills the layouts."""
+
+import functools
+from dataclasses import replace
+from typing import NamedTuple
+
+from latentserve.kernels.formats import WeightFormat
+from latentserve.workers.protocol.startup import StartupError
+
+FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+def signed(*magnitudes: int) -> tuple[int, ...]:
+    """A table for codes whose top bit is the sign."""
+    padded = magnitudes + (0,) * (8 - len(magnitudes))
+    return padded + tuple(-magnitude for magnitude in padded)
+
+
+def lattice(table: tuple[int, ...], group: int) -> WeightFormat:
+    """The scale is the file's over a power of two, which a float16 could not always hold."""
+    return WeightFormat(bits=4, table=table, block=256, scale_dtype="float32", group=group, step_bits=6)
+
+
+E2M1 = signed(0, 1, 2, 3, 4, 6, 8, 12)  # Twice the floats' values.
+NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+Q4_K = WeightFormat(bits=4, block=256, has_offsets=True, step_bits=6)
+TERNARY = WeightFormat(bits=2, zero=1, block=256)
+FORMATS = {
+    "Q4_0": WeightFormat(bits=4, zero=8),
+    "Q4_1": WeightFormat(bits=4, has_offsets=True),
+    "Q5_0": WeightFormat(bits=5, zero=16),
+    "Q5_1": WeightFormat(bits=5, has_offsets=True),
+    "Q8_0": WeightFormat(bits=8, zero=128),
+    "Q2_K": WeightFormat(bits=2, block=256, has_offsets=True, group=16, step_bits=4),
+    "Q3_K": WeightFormat(bits=3, zero=4, block=256, group=16, step_bits=6, step_zero=32),
+    "Q4_K": Q4_K,
+    "Q5_K": replace(Q4_K, bits=5),
+    "Q6_K": WeightFormat(bits=6, zero=32, block=256, group=16, step_bits=8, step_zero=128),
+    "IQ4_NL": WeightFormat(bits=4, table=NONLINEAR),
+    "IQ4_XS": WeightFormat(bits=4, table=NONLINEAR, block=256, step_bits=6, step_zero=32),
+    "MXFP4": WeightFormat(bits=4, table=E2M1, scale_dtype="bfloat16"),
+    "NVFP4": WeightFormat(bits=4, table=E2M1, block=256, scale_dtype="float32", group=16, step_bits=8, e4m3_steps=True),
+    "TQ1_0": TERNARY,
+    "TQ2_0": TERNARY,
+    "IQ1_S": WeightFormat(bits=2, block=256, scale_dtype="float32", has_offsets=True, step_bits=8),
+    "IQ1_M": lattice((-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0), group=16),
+    "IQ2_XXS": lattice(signed(8, 25, 43), group=32),
+    "IQ2_XS": lattice(signed(8, 25, 43), group=16),
+    "IQ2_S": lattice(signed(8, 25, 43), group=16),
+    "IQ3_XXS": lattice(signed(4, 12, 20, 28, 36, 44, 52, 62), group=32),
+    "IQ3_S": lattice(signed(1, 3, 5, 7, 9, 11, 13, 15), group=32),
+}
+
+
+class TensorType(NamedTuple):
+    name: str
+    block: int  # Weights in one of the file's blocks.
+    block_bytes: int
+
+    @property
+    def format(self) -> WeightFormat | None:
+        return FORMATS.get(self.name)
+
+
+@functools.cache
+def known_types() -> dict[int, TensorType]:
+    from gguf import GGML_QUANT_SIZES
+
+    return {kind.value: TensorType(kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
+
+
+def tensor_type(number: int, subject: str) -> TensorType:
+    kind = known_types().get(number)
+    if kind is None or not (kind.format or kind.name in FLOATS):
+        name = f"the type {kind.name}" if kind else f"the unknown type {number}"
+        raise StartupError(f"{subject} has {name}, which is not supported; choose another quantisation.")
+    return kind
+
+
+def file_type_name(number: int) -> str | None:
+    """Of the mixture of types that `general.file_type` stands for, such as Q4_K_M."""
+    from gguf import LlamaFileType
+
+    names = {kind.value: kind.name.removeprefix("MOSTLY_") for kind in LlamaFileType if "MOSTLY_" in kind.name}
+    return None if names.get(number) in FLOATS else names.get(number)

@@ -1,30 +1,13 @@
 // Paged attention with a running softmax. Query rows (token, head) lie across the lanes of a vector, so the
 // softmax needs no sum across lanes, and both products are the same register tile as a linear layer's.
-#include "vector.h"
+#include "attention.h"
 
 #define KEYS 48    // Keys per block; a multiple of TILE.
 #define PANELS 4   // Panels of query rows that share one widened block of keys.
-#define LOW -1e30f // Stands in for -inf as a running maximum, so that differences stay numbers.
-
-// A cache row is [groups][width]. A group's value starts its row, and its key ends it.
-// The query comes in two parts, which together are as wide as the key.
-typedef struct { const float *data; i64 token_stride, head_stride, width; } Part;
-typedef struct { i64 sequence, group, first, rows; } Rows;
-typedef struct {
-    Part parts[2];
-    const char *cache;
-    i64 bf16, page_size, groups, width, value_width, heads, causal, window;
-    const int32_t *query_starts, *lengths, *page_starts, *pages;
-    float scale;
-    const Rows *work;
-    i64 splits, total;  // Each split of the keys writes its own `total` rows.
-    float *out, *lse;
-} Job;
 
 static void widen(const Job *job, Rows rows, i64 first, i64 count, float *restrict keys) {
-    const int32_t *pages = job->pages + job->page_starts[rows.sequence];
     for (i64 key = first, width = job->width; key < first + count; key++, keys += width) {
-        i64 at = ((pages[key / job->page_size] * job->page_size + key % job->page_size) * job->groups + rows.group) * width;
+        i64 at = row_of(job, rows.sequence, key) + rows.group * width;
         if (!job->bf16) memcpy(keys, (const float *)job->cache + at, width * sizeof(float));
         else for (i64 i = 0; i < width; i++) {
             uint32_t bits = (uint32_t)((const uint16_t *)job->cache)[at + i] << 16;
@@ -73,6 +56,7 @@ INLINE void absorb(const int halves, const Job *job, const float *query, const f
 static void attend_task(const void *argument, i64 index) {
     const Job *job = argument;
     Rows rows = job->work[index / job->splits];
+    if (!rows.rows) return attend_by_key(job, rows.sequence, index % job->splits);
     i64 split = index % job->splits, panels = CEIL(rows.rows, PANEL), per_group = job->heads / job->groups;
     i64 depth = job->parts[0].width + job->parts[1].width, length = job->lengths[rows.sequence];
     float query[panels][depth][PANEL] __attribute__((aligned(64))), keys[KEYS * job->width];
@@ -133,17 +117,20 @@ void attend(Pool *pool, const float *first, i64 first_token, i64 first_head, i64
             const char *cache, i64 bf16, i64 page_size, i64 groups, i64 width, i64 value_width,
             i64 sequences, const int32_t *query_starts, const int32_t *lengths, const int32_t *page_starts,
             const int32_t *pages, i64 causal, i64 window, double scale, float *out, float *lse) {
-    i64 total = query_starts[sequences] * heads, count = 0, longest = 0;
+    i64 total = query_starts[sequences] * heads, count = 0, most_splits = 0;
+    int in_vectors = (first_width + second_width) % PANEL == 0 && value_width % PANEL == 0;
     Rows *work = malloc((sequences * groups + total / (PANELS * PANEL) + 1) * sizeof(Rows));
     for (i64 s = 0; s < sequences; s++) {
         i64 rows = (query_starts[s + 1] - query_starts[s]) * (heads / groups);
-        longest = MAX(longest, lengths[s]);
-        for (i64 group = 0; group < groups; group++)
+        int by_key = in_vectors && rows == heads / groups && rows < LANES / 2;
+        most_splits = MAX(most_splits, lengths[s] / (by_key ? 16 : 2 * KEYS));
+        if (by_key) work[count++] = (Rows){s};
+        else for (i64 group = 0; group < groups; group++)
             for (i64 row = 0; row < rows; row += PANELS * PANEL)
                 work[count++] = (Rows){s, group, row, MIN(PANELS * PANEL, rows - row)};
     }
     // With too few query rows to occupy the threads, share out the keys as well.
-    i64 splits = MAX(1, MIN(4 * (pool_threads(pool) - 1) / MAX(1, count), longest / (2 * KEYS)));
+    i64 splits = MAX(1, MIN(4 * (pool_threads(pool) - 1) / MAX(1, count), most_splits));
     float *partial = splits > 1 ? malloc(splits * total * (value_width + 1) * sizeof(float)) : NULL;
     Job job = {{{first, first_token, first_head, first_width}, {second, second_token, second_head, second_width}},
                cache, bf16, page_size, groups, width, value_width, heads, causal, window,

@@ -24,7 +24,9 @@ INLINE void store(const Product *job, float *y, i64 column, const vec sums[2]) {
     float result[PANEL];
     if (job->gated) *(vec *)result = even / (1 + exponential(-even)) * odd;
     else for (int lane = 0; lane < LANES; lane++) result[2 * lane] = even[lane], result[2 * lane + 1] = odd[lane];
-    memcpy(y + (column >> job->gated), result, (MIN(PANEL, job->weights.outputs - column) >> job->gated) * sizeof(float));
+    y += column >> job->gated;
+    if (column + PANEL > job->weights.outputs) memcpy(y, result, ((job->weights.outputs - column) >> job->gated) * sizeof(float));
+    else for (int half = 0; half < 2 - job->gated; half++) ((vec *)y)[half] = ((vec *)result)[half];
 }
 
 INLINE void multiply_tile(const int count, const Product *job, const Row *rows, int format, const void *panel,

@@ -4,13 +4,9 @@
 
 // Inputs that share an activation's scale. Fine weights deserve fine activations.
 #define RUN (BLOCK % 128 == 0 && BITS < 8 ? 128 : CHUNK)
-#define GROUPS (CHUNK / GROUP)  // In a chunk.
-#ifndef ROWS
+#define GROUPS (CHUNK / GROUP)    // In a chunk.
 #define ROWS (TILE == 8 ? 6 : 4)  // Of a tile. Each takes four registers.
-#endif
-#ifndef LEAD
-#define LEAD 4096  // How far ahead weights are fetched, in bytes.
-#endif
+#define LEAD 4096                 // How far ahead one tile fetches weights, in bytes.
 #define CHUNK_LINES CEIL(words_for(SLAB) * sizeof(uvec), SLAB / CHUNK * 64)
 
 // A chunk of activations. `starts` is BASE times each group's sum, which makes up for what the operands lack.
@@ -82,9 +78,9 @@ INLINE void multiply_tile(const int rows, const int unpacked, const uvec *codes,
     UNROLL for (int row = 0; row < rows; row++) x[row] = (const Rounded *)rounded[row] + first;
     for (i64 start = 0; start < chunks; start += RUN / CHUNK) {
         vec run[ROWS][2] = {0};
-        _Pragma("GCC unroll 1") for (i64 chunk = start; chunk < MIN(chunks, start + RUN / CHUNK); chunk++) {
+        for (i64 chunk = start, end = MIN(chunks, start + RUN / CHUNK); chunk < end; chunk++) {
             UNROLL for (int line = 0; line < CEIL(CHUNK_LINES, 1 + unpacked); line++, ahead->start += ahead->pace)
-                __builtin_prefetch(ahead->start);
+                __builtin_prefetch(ahead->start, 0, 2);  // Into L2, which can have more lines on their way than L1.
             UNROLL for (int group = 0; group < GROUPS; group++) {
                 i64 place = chunk * GROUPS + group;
                 multiply_group(rows, unpacked, codes + chunk * 2 * (unpacked ? QUADS : BITS), group,

@@ -38,7 +38,7 @@ def reuse() -> dict[str, float]:
 
 def shard() -> dict[str, float]:
     """Each server sizes its cache from the same free memory, so the tokens that fit show the bytes for each."""
-    found, long = [], dataclasses.replace(WORKLOADS["long"], requests=15, concurrency=1, shared_prefix=4096)
+    found, long = [], dataclasses.replace(WORKLOADS["long"], requests=15, concurrency=1)
     for flags in ([], ["--shard-cache"]):
         with Server(lite4(), "--tensor-parallel", 2, "--max-num-seqs", 4096, *flags) as server:
             traces = asyncio.run(Target(server.url).run(long))

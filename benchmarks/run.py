@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 import caching
+import divergence
+import gguf_files
 import limits
 import machine
 import overheads
@@ -14,6 +16,8 @@ import speed
 SECTIONS = {
     "machine": machine.limits,
     "lite4": speed.lite4_and_peer,
+    "gguf": gguf_files.against_peers,
+    "kl": divergence.divergences,
     "transformers": speed.baseline,
     "start": speed.start,
     "demo": speed.demo,
@@ -38,5 +42,5 @@ if __name__ == "__main__":
     results = {}
     for name in sys.argv[1:] or SECTIONS:
         results[name] = SECTIONS[name]()
-        print("\n".join(f"{name:14}{row:60}{value:12,.3f}" for row, value in results[name].items()), flush=True)
+        print("\n".join(f"{name:14}{row:60}{value:12,.4f}" for row, value in results[name].items()), flush=True)
         Path("bench.json").write_text(json.dumps(results, indent=1))

@@ -5,12 +5,14 @@ import contextlib
 import dataclasses
 import itertools
 import os
+import random
 import re
 import shlex
 import statistics
 import subprocess
 import time
 import urllib.request
+from collections.abc import Iterator
 from pathlib import Path
 
 import machine
@@ -31,7 +33,8 @@ WORKLOADS = {
     "single": Workload(1, 16, 64),
     "batch": Workload(16, 32, 32),
     "prefill": Workload(1, 1024, 1),
-    "long": Workload(1, 4096, 32),
+    # Only its decode is timed, so its repeats share a prompt, which the servers then have in their caches.
+    "long": Workload(1, 4096, 32, fields={"prompt": random.Random(0).choices(range(300, 30000), k=4096)}),
 }
 
 
@@ -94,15 +97,22 @@ def lite4_and_peer() -> dict[str, float]:
             speeds = over_http(server.url, names)
             rows |= named(f"{ranks} rank(s)", speeds | {"memory / checkpoint": held(server) / size_of(lite4())})
     if command := os.environ.get("PEER"):
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        with subprocess.Popen(shlex.split(command.format(port=(port := free_port()))), **quiet) as peer:
-            try:
-                wait_for(lambda: answers(f"http://127.0.0.1:{port}/health"), 600)
-                rows |= named("peer", over_http(f"http://127.0.0.1:{port}", list(WORKLOADS)))
-            finally:
-                peer.terminate()
+        with peer_server(command) as url:
+            rows |= named("peer", over_http(url, list(WORKLOADS)))
         rows |= {f"ratio, {name}": rows[f"1 rank(s), {name}"] / rows[f"peer, {name}"] for name in WORKLOADS}
     return rows
+
+
+@contextlib.contextmanager
+def peer_server(command: str) -> Iterator[str]:
+    port = free_port()
+    words = shlex.split(command.replace("{port}", str(port)))
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as peer:
+        try:
+            wait_for(lambda: answers(f"http://127.0.0.1:{port}/health"), 600)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            peer.terminate()
 
 
 def answers(url: str) -> bool:

@@ -4,10 +4,10 @@ import os
 
 import pytest
 import torch
-from kernel_checks import CHECKS
+from kernel_checks import CHECKS, paged_attention
 
 from latentserve.kernels.choose import choose
-from latentserve.kernels.types import KernelsUnavailable
+from latentserve.kernels.types import AttentionShape, KernelsUnavailable
 
 CPU = torch.device("cpu")
 # The interpreter cannot multiply bf16, so float16 stands in for it.
@@ -48,3 +48,11 @@ def test_narrow_weights_lose_no_bit_and_a_matrix_with_too_many_outliers_stays_wh
         assert (packed.data[0, 0].nbytes < 0.77 * 1024 * 4 * lanes) == narrow
         assert torch.equal(kernels.linear(torch.eye(1024), packed), weight.T.float())
         assert torch.equal(kernels.linear(torch.eye(1024)[-2:], packed), weight.T[-2:].float())
+
+
+@pytest.mark.parametrize("kernels", [name for name in BACKENDS if "cpu" in name], indirect=True)
+def test_a_decode_with_few_heads_to_a_group_matches_the_reference(kernels):
+    """These widths fill whole vectors, so the C kernels attend along the keys."""
+    batches = [[(1, 301)], [(1, 1), (1, 6), (3, 40)]]
+    paged_attention(kernels, AttentionShape(18, 32, 32, 16, 0.2, 18, False, 57), batches)
+    paged_attention(kernels, AttentionShape(3, 64, 32, 16, 0.2), batches)

@@ -1,0 +1,67 @@
+"""How far quantised weights move a model's predictions: the KL divergence from its 16-bit weights, in nats a token.
+
+KL_MODEL is the 16-bit model, and KL_GGUF a quantised file of it. For llama.cpp's figure on that file, KL_PEER is its
+llama-perplexity command with a 16-bit GGUF. The text and the positions that count are the same for both.
+"""
+
+import gc
+import os
+import pydoc_data.topics
+import re
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from engines import open_rank
+
+from latentserve.workers.cache.pages import pages_for
+from latentserve.workers.execution.layout import Layout, Span
+
+CHUNKS = 8
+LENGTH = 512
+SCORED = slice(LENGTH // 2, -1)  # As in llama-perplexity.
+TEXT = "\n".join(text[:1500] for _, text in sorted(pydoc_data.topics.topics.items()))  # Prose with some code.
+
+
+def divergences() -> dict[str, float]:
+    model = os.environ.get("KL_MODEL", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    ids = transformers.AutoTokenizer.from_pretrained(model)(TEXT).input_ids
+    chunks = torch.tensor(ids[: CHUNKS * LENGTH]).view(CHUNKS, LENGTH)
+    expected = in_transformers(model, chunks)
+
+    def divergence(path: str, **options: str) -> float:
+        found = in_latentserve(path, chunks, **options)
+        gc.collect()
+        return float((expected.exp() * (expected - found)).sum(-1).mean())
+
+    rows = {f"--quantization {name}": divergence(model, quantization=name) for name in ("int8", "fp8", "int4")}
+    if file := os.environ.get("KL_GGUF"):
+        rows["the GGUF"] = divergence(file)
+    if file and (command := os.environ.get("KL_PEER")):
+        rows["the GGUF in llama.cpp"] = in_llama_cpp(shlex.split(command), file)
+        rows["ratio"] = rows["the GGUF"] / rows["the GGUF in llama.cpp"]
+    return rows
+
+
+@torch.inference_mode()
+def in_transformers(model: str, chunks: torch.Tensor) -> torch.Tensor:
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    return torch.cat([oracle(chunk[None]).logits[0, SCORED].log_softmax(-1) for chunk in chunks])
+
+
+def in_latentserve(path: str, chunks: torch.Tensor, **options: str) -> torch.Tensor:
+    runner = open_rank(path, dtype="auto", cache_tokens=LENGTH, max_num_seqs=1, **options).runner
+    layout = Layout.of([Span(list(range(pages_for(LENGTH))), 0, LENGTH, logit_rows=LENGTH)])
+    return torch.cat([runner.run(layout, chunk)[SCORED].log_softmax(-1) for chunk in chunks])
+
+
+def in_llama_cpp(command: list[str], file: str) -> float:
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "text").write_text(TEXT)
+        command += ["-c", str(LENGTH), "--chunks", str(CHUNKS), "--kl-divergence-base", f"{scratch}/base"]
+        subprocess.run([*command, "-f", f"{scratch}/text"], capture_output=True, check=True)
+        result = subprocess.run([*command, "-m", file, "--kl-divergence"], capture_output=True, check=True, text=True)
+    return float(re.search(r"Mean\s+KLD:\s*([\d.]+)", result.stdout + result.stderr)[1])

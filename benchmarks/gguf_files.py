@@ -1,0 +1,42 @@
+"""The same GGUF files in latentserve and in its peers, over HTTP.
+
+GGUF lists the files. GGUF_PEERS has a command on each line, as NAME=COMMAND, with {model} and {port} in it.
+"""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+from servers import Server
+from speed import WORKLOADS, named, over_http, peer_server
+
+CACHE_TOKENS = 16384  # As the peers' is.
+
+
+def against_peers() -> dict[str, float]:
+    rows: dict[str, float] = {}
+    for file in shlex.split(os.environ.get("GGUF", "")):
+        rows |= named(Path(file).stem, one_file(Path(file)))
+    return rows
+
+
+def one_file(file: Path) -> dict[str, float]:
+    with Server(file, "--cache-tokens", CACHE_TOKENS) as server:
+        memory = memory_of(server.group()["ranks"][0]["pid"], file)
+        ours = over_http(server.url, list(WORKLOADS))
+    rows = ours | memory
+    for line in os.environ.get("GGUF_PEERS", "").strip().splitlines():
+        peer, _, command = line.strip().partition("=")
+        with peer_server(command.replace("{model}", shlex.quote(str(file)))) as url:
+            theirs = over_http(url, list(WORKLOADS))
+        rows |= named(peer, theirs)
+        rows |= named(f"ratio to {peer}", {name: ours[name] / theirs[name] for name in WORKLOADS})
+    return rows
+
+
+def memory_of(pid: int, file: Path) -> dict[str, float]:
+    """Of a rank that has just loaded, and so has touched none of its cache."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    peak, now = (int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024 for field in ("VmHWM", "VmRSS"))
+    return {"MB of the file": file.stat().st_size / 1e6, "MB held": now / 1e6, "MB at the peak of loading": peak / 1e6}

@@ -1,0 +1,173 @@
+"""The C kernels' quantised products, in every layout and instruction set, against the widened weights."""
+
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from random_weights import FORMATS, random_quantised
+
+from latentserve.kernels.cpu import build, codecs
+from latentserve.kernels.cpu.backend import CpuKernels
+from latentserve.kernels.quantised import Quantised
+from latentserve.kernels.reference import Kernels
+
+# Between them, these take every path of codec/dot.h: each length of partial sum, signed bytes, and a table.
+TELLING = ["Q4_K", "Q5_1", "Q6_K", "IQ4_XS", "Q8_0"]
+# The compiler's target, and the flag in /proc/cpuinfo that it needs.
+X86 = {
+    "AVX-512 with VNNI": ("cascadelake", "avx512_vnni"),
+    "AVX-512": ("skylake-avx512", "avx512bw"),
+    "AVX2": ("haswell", "avx2"),
+    "SSE4": ("nehalem", "sse4_2"),
+}
+ARM = {"NEON's dot product": "armv8.2-a+dotprod", "NEON": "armv8-a"}
+CROSS_COMPILER = "aarch64-linux-gnu-gcc"
+
+
+@pytest.fixture(scope="module")
+def rounding():
+    return CpuKernels(torch.bfloat16, 3)
+
+
+@pytest.fixture(scope="module")
+def exact():
+    return CpuKernels(torch.float32, 3)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def already_rounded(*shape):
+    """Activations that 8 bits hold exactly, with a scale for each 128. The first row overflows narrow sums."""
+    whole = torch.randint(-127, 128, shape).float()
+    whole[0] = 127
+    whole[..., ::32] = 127
+    scales = 2.0 ** torch.randint(-8, -5, (*shape[:-1], -(-shape[-1] // 128)))
+    return whole * scales.repeat_interleave(128, -1)[..., : shape[-1]]
+
+
+def with_extremes(format, outputs, inputs):
+    matrix = random_quantised(format, outputs, inputs)
+    matrix.codes[0] = 2**format.bits - 1
+    matrix.codes[1] = 0
+    return matrix
+
+
+def assert_product(found, x, matrix):
+    expected = x.double() @ matrix.widen().double().T
+    torch.testing.assert_close(found.double(), expected, atol=5e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_layout_loses_no_value_and_takes_the_bytes_that_plan_says(exact, name):
+    format = FORMATS[name]
+    matrix = random_quantised(format, 64, 811)
+    packed = exact.pack([matrix], 1, 64, 811, format)
+    assert packed.data.nbytes == 64 * format.row_bytes(811)
+    torch.testing.assert_close(exact.linear(torch.eye(811), packed).T, matrix.widen(), atol=1e-8, rtol=1e-6)
+    rows = exact.lookup(torch.tensor([-1, 0, 37, 63, 64]), packed)
+    torch.testing.assert_close(rows[1:4], matrix.widen()[[0, 37, 63]], atol=1e-8, rtol=1e-6)
+    assert not rows[[0, 4]].any()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_integer_products_are_exact_for_any_count_of_tokens(rounding, name):
+    for outputs, inputs in [(37, 51), (70, 1100)]:
+        matrix = with_extremes(FORMATS[name], outputs, inputs)
+        packed = rounding.pack([matrix], 1, outputs, inputs, matrix.format)
+        for tokens in [*range(1, 15), 200]:
+            x = already_rounded(tokens, inputs)
+            assert_product(rounding.linear(x, packed), x, matrix)
+
+
+@pytest.mark.parametrize(("name", "run"), [("Q4_K", 128), ("Q8_0", 32)])
+def test_activations_go_to_the_nearest_of_255_levels_and_an_outlier_spoils_only_its_run(rounding, name, run):
+    matrix = random_quantised(FORMATS[name], 40, 512)
+    x = torch.randn(5, 512)
+    x[1, 7] = 30
+    x[2, :256] = 0
+    runs = x.view(5, -1, run)
+    scales = runs.abs().amax(-1, keepdim=True) / 127
+    nearest = ((runs / scales).nan_to_num().round() * scales).flatten(1)
+    assert_product(rounding.linear(x, rounding.pack([matrix], 1, 40, 512, matrix.format)), nearest, matrix)
+
+
+def test_each_head_has_its_own_matrix_and_may_share_its_input(rounding):
+    heads = [random_quantised(FORMATS["Q5_1"], 21, 96) for _ in range(3)]
+    packed = rounding.pack(heads, 3, 21, 96, heads[0].format)
+    for x in (already_rounded(9, 3, 128)[..., :96], already_rounded(9, 1, 96).expand(-1, 3, -1)):
+        found = rounding.head_linear(x, packed)
+        for head, matrix in enumerate(heads):
+            assert_product(found[:, head], x[:, head], matrix)
+
+
+@pytest.mark.parametrize("tokens", [1, 9, 700])
+def test_experts_of_two_layouts_match_the_reference(exact, rounding, tokens):
+    """Some picks are other ranks' experts. Rounding twice to 8 bits costs about a hundredth each time."""
+    stacks = [
+        [random_quantised(FORMATS[name], *shape) for _ in range(4)]
+        for name, shape in [("Q4_K", (2 * 96, 256)), ("Q8_0", (256, 96))]
+    ]
+    x = torch.randn(tokens, 256)
+    picks = torch.rand(tokens, 6).topk(3).indices.int() - 1
+    shares = torch.rand(tokens, 3)
+
+    def result(kernels):
+        packed = [kernels.pack(stack, 4, *stack[0].shape, stack[0].format) for stack in stacks]
+        return kernels.moe(x, picks, shares, *packed)
+
+    expected = result(Kernels(torch.device("cpu"), torch.float32))
+    assert (result(exact) - expected).norm() < 1e-5 * expected.norm()
+    assert (result(rounding) - expected).norm() < 0.02 * expected.norm()
+
+
+def test_parts_of_the_wrong_size_never_reach_the_c_code(exact):
+    matrix = random_quantised(FORMATS["Q4_0"], 8, 64)
+    with pytest.raises(AssertionError):
+        exact.pack([Quantised(matrix.format, matrix.codes, matrix.scales[:, :1])], 1, 8, 64, matrix.format)
+
+
+def run_alone(compiler, emulator, format, folder):
+    """One product, by a program that is built for the processor."""
+    matrix = with_extremes(format, 37, 300)
+    x = already_rounded(9, 300)
+    for name, part in (matrix.parts | {"x": x}).items():
+        (folder / name).write_bytes(part.contiguous().view(torch.uint8).numpy().tobytes())
+    source = Path(__file__).with_name("one_product.c")
+    options = [*build.OPTIONS, *codecs.flags(format), f"-I{build.FOLDER}", "-static"]
+    subprocess.run([*compiler, *options, source, "-lm", "-o", folder / "product"], check=True)
+    for tokens in (1, 3, 9):
+        command = [*emulator, folder / "product", "37", "300", str(tokens)]
+        output = subprocess.run(command, cwd=folder, capture_output=True, check=True, timeout=60).stdout
+        assert_product(torch.frombuffer(bytearray(output), dtype=torch.float32).view(tokens, 37), x[:tokens], matrix)
+
+
+def cases(sets):
+    """The plain sets treat all layouts alike, but for their tables and signs."""
+    plain = ("SSE4", "NEON", "AVX-512 with VNNI", "AVX-512")
+    return [(each, name) for each in sets for name in (["Q4_K", "IQ4_XS"] if each in plain else TELLING)]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="This machine's compiler is not for x86-64.")
+@pytest.mark.parametrize(("instructions", "name"), cases(X86))
+def test_products_are_exact_on_x86(instructions, name, tmp_path):
+    target, flag = X86[instructions]
+    emulator = []
+    if flag not in Path("/proc/cpuinfo").read_text().split():
+        if "512" in flag or not shutil.which("qemu-x86_64"):
+            pytest.skip(f"This processor has no {instructions}, and no emulator here has it.")
+        emulator = ["qemu-x86_64", "-cpu", "max"]
+    run_alone([*os.environ.get("CC", "cc").split(), f"-march={target}"], emulator, FORMATS[name], tmp_path)
+
+
+@pytest.mark.parametrize(("instructions", "name"), cases(ARM))
+def test_products_are_exact_on_arm(instructions, name, tmp_path):
+    if not shutil.which(CROSS_COMPILER) or not shutil.which("qemu-aarch64"):
+        pytest.skip("There is no emulator for Arm here; install Debian's qemu-user and gcc-aarch64-linux-gnu.")
+    run_alone([CROSS_COMPILER, f"-march={ARM[instructions]}"], ["qemu-aarch64", "-cpu", "max"], FORMATS[name], tmp_path)

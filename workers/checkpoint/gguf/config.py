@@ -136,7 +136,7 @@ def scaling(header: Header, model: Metadata, width: int) -> Config:
     original = keys.integer("original_context_length", context)
     if header.rotary_factors:
         if factor != 1:
-            raise keys.invalid("factor" if "factor" in keys else "type", "left out beside a tensor of rotary factors")
+            raise StartupError(f"{keys.file} has a rotary scaling beside its rotary factors, which is not supported.")
         return divided(header, width, original, keys.number("attn_factor", 1))
     if keys.number("attn_factor", 1) != 1:
         raise keys.invalid("attn_factor", "1, because no other is supported")

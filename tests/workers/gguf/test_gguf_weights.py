@@ -1,0 +1,130 @@
+"""Weights against the `gguf` package's, and logits against transformers' on those weights."""
+
+import re
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import score_on_ranks
+import torch
+from engines import open_rank
+from gguf import GGMLQuantizationType as Type
+from tiny_gguf import Draft
+
+from latentserve.kernels.quantised import format_of, widen
+from latentserve.workers.checkpoint.gguf.blocks import unpack
+from latentserve.workers.checkpoint.gguf.reader import GgufCheckpoint
+from latentserve.workers.checkpoint.gguf.types import tensor_type
+from latentserve.workers.model.slices import Shard, parts
+
+QUANTISED = [kind for kind in gguf.quants._type_traits if kind != Type.BF16]
+WIDER = ("IQ1", "IQ2", "IQ3", "TQ1")
+# By name: the model, how its file is laid out, and the tensors in each part.
+CASES = {
+    "v3 with k_b, split": ("v3", {}, 9),
+    "v3 with all three, fused experts": ("v3", {"up": ("k_b", "v_b", "kv_b"), "fused_experts": True}, 0),
+    "v2 with kv_b": ("v2", {"up": ("kv_b",)}, 0),
+    "llama": ("llama", {}, 0),
+    "qwen2": ("qwen2", {}, 0),
+    "qwen3": ("qwen3", {}, 0),
+}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Some random scales are not numbers.
+@pytest.mark.parametrize("kind", QUANTISED, ids=lambda kind: kind.name)
+def test_every_type_keeps_its_values_and_nearly_its_size(kind, monkeypatch):
+    monkeypatch.setattr("latentserve.workers.checkpoint.gguf.blocks.PIECE", 7 * 2048)
+    shape = gguf.quant_shape_to_byte_shape((64, 2048), kind)
+    data = np.random.default_rng(0).integers(0, 255 if kind.name == "NVFP4" else 256, shape, np.uint8)
+    expected = gguf.quants.dequantize(data, kind)
+    weight = unpack(tensor_type(kind, ""), data)
+    finite = np.isfinite(expected)
+    assert finite.mean() > 0.85
+    assert np.array_equal(weight.widen().numpy()[finite], expected[finite])
+    assert int(weight.codes.max()) < 2**weight.format.bits
+    for steps in (weight.steps, weight.offset_steps):
+        assert steps is None or int(steps.max()) < 2**weight.format.step_bits
+    most_bytes = 2048 * 4.5 / 8 if kind.name.startswith(WIDER) else 1.1 * shape[1]
+    assert weight.format.row_bytes(2048) <= most_bytes
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """By case: its first part, and transformers' logits."""
+    found = {}
+    for case, (name, layout, tensors_per_part) in CASES.items():
+        draft = Draft(name, **layout)
+        path = draft.write(tmp_path_factory.mktemp("gguf") / "model.gguf", tensors_per_part)
+        found[case] = path, score_on_ranks.logits_of(draft.model)
+    return found
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(files, tmp_path_factory):
+    cases = {case: {"model": str(path)} for case, (path, _) in files.items()}
+    return score_on_ranks.run(cases, 2, tmp_path_factory.mktemp("ranks"))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_match_transformers_on_one_rank_and_on_two(files, on_two_ranks, case):
+    path, expected = files[case]
+    rank = open_rank(path, cache_tokens=256, max_num_seqs=2, max_num_batched_tokens=256)
+    for logits in [*score_on_ranks.score_all(rank).values(), *on_two_ranks[case].values()]:
+        torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
+    rank.close()
+
+
+def test_each_rank_reads_its_slices_in_the_formats_that_the_plan_counts(files):
+    source = GgufCheckpoint(files["v3 with k_b, split"][0])
+    model = source.model
+    assert model.format_of("model.embed_tokens.weight") and model.format_of("lm_head.weight")
+    assert model.format_of("model.layers.1.mlp.experts.7.up_proj.weight")
+    assert not model.format_of("model.layers.1.mlp.shared_experts.up_proj.weight")
+    for rank in range(3):
+        for name, part in parts(model, Shard.of(model, rank, 3)).items():
+            weight = source.read(name, part.rows, part.columns)
+            format = model.format_of(name)
+            assert format_of(weight) == (format and format.from_column(part.columns.start if part.columns else 0))
+            expected = widen(source.read(name))
+            for dimension, cut in enumerate([part.rows, part.columns]):
+                expected = expected if cut is None else expected.narrow(dimension, cut.start, len(cut))
+            assert torch.equal(widen(weight), expected)
+
+
+def test_nvfp4_is_multiplied_by_each_expert_s_scale(tmp_path):
+    draft = Draft("v2", ["F16"])
+    data = np.random.default_rng(0).integers(0, 127, (8, 256, 256 // 64 * 36), np.uint8)
+    scales = np.linspace(0.1, 0.8, 8, dtype=np.float32)
+    draft.tensors["blk.1.ffn_down_exps.weight"] = data, Type.NVFP4
+    draft.tensors["blk.1.ffn_down_exps.scale"] = draft.tensors["blk.1.ffn_down_exps.input_scale"] = scales, Type.F32
+    source = GgufCheckpoint(draft.write(tmp_path / "model.gguf"))
+    weight = source.read("model.layers.1.mlp.experts.5.down_proj.weight", None, range(96, 256))
+    expected = gguf.quants.dequantize(data, Type.NVFP4)[5, :, 96:] * scales[5]
+    np.testing.assert_allclose(weight.widen(), expected, rtol=1e-6)
+
+
+def test_a_file_s_pages_are_let_go_once_they_are_read(files):
+    path = files["v2 with kv_b"][0]
+    source = GgufCheckpoint(path)
+
+    def resident():
+        sizes = re.findall(rf"{re.escape(str(path))}\n.*?Rss: +(\d+)", Path("/proc/self/smaps").read_text(), re.DOTALL)
+        assert sizes
+        return sum(map(int, sizes))
+
+    norm = source.read("model.norm.weight")
+    assert norm.sum() and resident()
+    del norm
+    for name in parts(source.model):
+        widen(source.read(name)).sum()
+    assert resident() == 0
+
+
+def test_the_fingerprint_covers_every_part(tmp_path):
+    draft = Draft("qwen2", ["Q8_0"])
+    first = draft.write(tmp_path / "model.gguf", 20)
+    before = GgufCheckpoint(first).fingerprint(False, bool)
+    assert GgufCheckpoint(max(tmp_path.iterdir())).fingerprint(False, bool) == before
+    draft.tensors["output.weight"][0][:] = 0
+    assert GgufCheckpoint(draft.write(tmp_path / "model.gguf", 20)).fingerprint(False, bool) != before

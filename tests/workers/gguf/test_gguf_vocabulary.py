@@ -18,7 +18,20 @@ from latentserve.workers.checkpoint.locate import DEMO_ORIGINAL, SMALL_FILES
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 WORDS = ["Hello", " world", "I'LL", "don't", "camelCase", "x += 1;", "1234567", "3.14", " ", "    ", "\t", "\n", "\r\n"]
-WORDS += ["你好", "こんにちは", "한국어", " привет", "مرحبا", "हिन्दी", "e\u0301", "🦙", "\u00a0", "²", "<|im_start|>", "</s>"]
+WORDS += [
+    "你好",
+    "こんにちは",
+    "한국어",
+    " привет",
+    "مرحبا",
+    "हिन्दी",
+    "e\u0301",
+    "🦙",
+    "\u00a0",
+    "²",
+    "<|im_start|>",
+    "</s>",
+]
 TEXTS = ["".join(random.Random(seed).choices(WORDS, k=seed % 12)) for seed in range(500)]
 BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
 
@@ -60,7 +73,7 @@ def test_sentencepiece_has_the_ids_of_transformers_llama_tokenizer():
         assert rebuilt.decode(ids) == text
 
 
-# The words that llama.cpp makes of this text, with a bar after each.
+# The words that each original's patterns make of this text, with bars between them.
 SAMPLE = "I'LL useHTTP 12345 你好World!?\n  x"
 CUTS = {
     "default": "I|'|LL| useHTTP| |123|45| 你好World|!?|\n | x",

@@ -19,6 +19,7 @@ from latentserve.workers.checkpoint.gguf.types import tensor_type
 from latentserve.workers.model.slices import Shard, parts
 
 QUANTISED = [kind for kind in gguf.quants._type_traits if kind != Type.BF16]
+KERNELS = "reference"  # The others are compared with it layout by layout, and take seconds to compile for each.
 WIDER = ("IQ1", "IQ2", "IQ3", "TQ1")
 # By name: the model, how its file is laid out, and the tensors in each part.
 CASES = {
@@ -62,14 +63,14 @@ def files(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def on_two_ranks(files, tmp_path_factory):
-    cases = {case: {"model": str(path)} for case, (path, _) in files.items()}
+    cases = {case: {"model": str(path), "kernels": KERNELS} for case, (path, _) in files.items()}
     return score_on_ranks.run(cases, 2, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_logits_match_transformers_on_one_rank_and_on_two(files, on_two_ranks, case):
     path, expected = files[case]
-    rank = open_rank(path, cache_tokens=256, max_num_seqs=2, max_num_batched_tokens=256)
+    rank = open_rank(path, kernels=KERNELS, cache_tokens=256, max_num_seqs=2, max_num_batched_tokens=256)
     for logits in [*score_on_ranks.score_all(rank).values(), *on_two_ranks[case].values()]:
         torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
     rank.close()
@@ -102,6 +103,16 @@ def test_nvfp4_is_multiplied_by_each_expert_s_scale(tmp_path):
     weight = source.read("model.layers.1.mlp.experts.5.down_proj.weight", None, range(96, 256))
     expected = gguf.quants.dequantize(data, Type.NVFP4)[5, :, 96:] * scales[5]
     np.testing.assert_allclose(weight.widen(), expected, rtol=1e-6)
+
+
+def test_queries_keys_and_values_may_share_a_tensor(tmp_path):
+    draft = Draft("qwen2", ["Q8_0"], num_key_value_heads=2)
+    for kind in ("weight", "bias"):
+        data, types = zip(*(draft.tensors.pop(f"blk.1.attn_{name}.{kind}") for name in "qkv"), strict=True)
+        draft.tensors[f"blk.1.attn_qkv.{kind}"] = np.concatenate(data), types[0]
+    source = GgufCheckpoint(draft.write(tmp_path / "model.gguf"))
+    for name, expected in draft.model.state_dict().items():
+        assert torch.equal(widen(source.read(name, range(64, 128))), expected[64:128])
 
 
 def test_a_file_s_pages_are_let_go_once_they_are_read(files):

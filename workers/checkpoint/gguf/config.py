@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from latentserve.workers.checkpoint.gguf.header import Header
-from latentserve.workers.checkpoint.gguf.metadata import Metadata, shown
+from latentserve.workers.checkpoint.gguf.metadata import LARGEST_INTEGER, Metadata, shown
 from latentserve.workers.protocol.startup import StartupError
 
 Config = dict[str, Any]
@@ -146,12 +146,13 @@ def scaling(header: Header, model: Metadata, width: int) -> Config:
         return {"rope_type": "default"}
     if kind == "linear":
         return {"rope_type": "linear", "factor": factor}
-    if not 1 <= factor <= (1 << 24) / original:
+    if not 1 <= factor <= LARGEST_INTEGER / original:
         raise StartupError(f"{keys.file} stretches a context of {original:,} by {factor:g}, which is not supported.")
     return {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original} | yarn(model, factor)
 
 
 def yarn(model: Metadata, factor: float) -> Config:
+    """`yarn_attn_factor` may stand for either of two settings. llama.cpp ignores it for these families, as we do."""
     keys = model.under("rope.scaling")
     is_first_kimi_k2 = model.integer("expert_count", 0) == 384 and factor == 32  # Its files predate the key.
     found = {
@@ -159,8 +160,6 @@ def yarn(model: Metadata, factor: float) -> Config:
         "beta_slow": keys.number("yarn_beta_slow", 1),
         "truncate": keys.flag("yarn_truncate", True),
     }
-    if amplitude := keys.number("yarn_attn_factor", 0):
-        found["attention_factor"] = amplitude
     if multiplier := keys.number("yarn_log_multiplier", 0):
         # deepseek2 files have always held a tenth of mscale_all_dim, and no mscale, which DeepSeek sets to the same.
         is_deepseek = model.prefix == "deepseek2."

@@ -38,7 +38,6 @@ MODULES = {
         for name in ("gate", "up", "down")
     },
 }
-FUSED_EXPERTS = re.compile(r"ffn_(gate|up)_exps")
 LARGEST_SHARD_BLOCK = 128
 
 
@@ -84,10 +83,10 @@ class Manifest:
         tensors = self.header.tensors
         tensor = name_in_file(name)
         rows = range(shape[0])
-        if tensor not in tensors and (fused := FUSED_EXPERTS.sub("ffn_gate_up_exps", tensor)) in tensors:
-            rows = range(shape[0], 2 * shape[0]) if "ffn_up" in tensor else rows
-            shape = (2 * shape[0], shape[1])
-            tensor = fused
+        if tensor not in tensors and (fusion := self._fusion(tensor)):
+            tensor, first, total = fusion
+            rows = range(first, first + shape[0])
+            shape = (total, *shape[1:])
         if tensor not in tensors:
             raise StartupError(f"{self.header.metadata.file} lacks the tensor {tensor}.")
         entry = tensors[tensor]
@@ -97,6 +96,20 @@ class Manifest:
             shape = (self.model.heads, shape[0] // self.model.heads, shape[1])
         check_shape(tensor, entry, shape)
         return Place(tensor, entry, rows)
+
+    def _fusion(self, tensor: str) -> tuple[str, int, int] | None:
+        """The converter can join matrices. If it has: their tensor, this one's first row, and the count of all."""
+        model = self.model
+        keys = model.groups * model.rope
+        fusions = {"ffn_gate_up_exps": dict.fromkeys(["ffn_gate_exps", "ffn_up_exps"], model.expert_width)}
+        if model.grouped:
+            fusions["attn_qkv"] = {"attn_q": model.heads * model.rope, "attn_k": keys, "attn_v": keys}
+        module = tensor.split(".")[-2]
+        for fused, rows in fusions.items():
+            if module in rows and (name := tensor.replace(module, fused)) in self.header.tensors:
+                counts = list(rows.values())
+                return name, sum(counts[: list(rows).index(module)]), sum(counts)
+        return None
 
     def _check_nothing_is_left(self) -> None:
         used = {place.tensor for place in self.places.values()} | self.header.rotary_factors.keys()

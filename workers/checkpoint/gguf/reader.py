@@ -5,7 +5,6 @@ import os
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -35,15 +34,13 @@ class GgufCheckpoint:
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weight:
         place = self.manifest.place(name)
+        rows = own_rows(place, rows)
         if len(place.entry.shape) == 1:
-            vector = self._vector(place.entry)
-            return vector if rows is None else vector[rows.start : rows.stop]
-        weight = self._matrix(place.entry, own_rows(place, rows), columns)
+            return self._vector(place.entry)[rows.start : rows.stop]
+        weight = self._matrix(place.entry, rows, columns)
         if multipliers := self.manifest.multipliers(place):
-            factor = self._vector(multipliers)[place.expert].item()
-            weight = (
-                replace(weight, scales=weight.scales * factor) if isinstance(weight, Quantised) else weight * factor
-            )
+            assert isinstance(weight, Quantised)
+            weight.scales.mul_(self._vector(multipliers)[place.expert])
         return weight if self.model.format_of(name) else widen(weight)
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
@@ -61,8 +58,6 @@ class GgufCheckpoint:
         """Only the blocks that hold these columns are touched."""
         kind = entry.type
         columns = range(entry.shape[-1]) if columns is None else columns
-        if not rows or not columns:
-            return empty(entry, len(rows), len(columns))
         data = self.files[entry.file].view(span(entry, rows)).reshape(len(rows), -1)
         if not kind.format:
             return torch.from_numpy(data).view(getattr(torch, FLOATS[kind.name]))[:, columns.start : columns.stop]
@@ -78,13 +73,6 @@ def own_rows(place: Place, rows: range | None) -> range:
 
 def span(entry: Entry, rows: range) -> range:
     return range(entry.start + rows.start * entry.row_bytes, entry.start + rows.stop * entry.row_bytes)
-
-
-def empty(entry: Entry, outputs: int, inputs: int) -> Weight:
-    """A rank's share of a small vocabulary may have no rows."""
-    if not entry.type.format or outputs:
-        return torch.empty(outputs, inputs)
-    return unpack(entry.type, np.zeros((1, entry.row_bytes), np.uint8))[:0]
 
 
 class MappedBytes:

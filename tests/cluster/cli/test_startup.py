@@ -45,7 +45,7 @@ DAMAGE = {
     "blocks of 128 by 128": configure(quantization_config={"quant_method": "fp8"}),
     "rotary scaling 'dynamic'": configure(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}),
     "Git LFS pointer": lambda folder: (folder / "model.safetensors").write_text(POINTER),
-    "GGUF is not supported": lambda folder: (folder / "config.json").rename(folder / "model.gguf"),
+    "is not a GGUF file": lambda folder: (folder / "model.safetensors").rename(folder / "model.gguf"),
     "stored as F8_E4M3": retensor(lambda all: {k: v.to(torch.float8_e4m3fn) for k, v in all.items()}),
     r"has the shape .*config.json implies": configure(kv_lora_rank=48),
     "config.json is not valid": configure(num_experts_per_tok=99),

@@ -55,7 +55,7 @@ class Kernels:
     def lookup(self, rows: Tensor, table: Matrices) -> Tensor:
         """Rows [tokens] of one matrix that is quantised, and not to FP8. A row that it does not have gives zeros."""
         inside = rows.clamp(0, table.outputs - 1)
-        found = stacks.unpack(table, 0, inside).widen()
+        found = stacks.widen(table, 0, inside)
         return (found * (inside == rows)[:, None]).to(self.activations)
 
     def linear(self, x: Tensor, weight: Matrices) -> Tensor:
@@ -196,7 +196,7 @@ class ReferenceAttention:
 
 
 def product(x: Tensor, weights: Matrices, number: int) -> Tensor:
-    matrix = stacks.unpack(weights, number).widen().to(x.dtype) if weights.format else weights.data[number]
+    matrix = stacks.widen(weights, number).to(x.dtype) if weights.format else weights.data[number]
     return F.linear(x, matrix)
 
 

@@ -1,31 +1,150 @@
-"""Stacks of quantised matrices as the reference and the Triton kernels hold them."""
+"""Stacks of quantised matrices as the reference and the Triton kernels hold them.
+
+    data, high              [count, outputs, words]. The low 8, 4 or 2 bits of the codes, and any other 2 or 1.
+    scales, zeros, offsets  [count, blocks, outputs]
+    steps                   [count, bytes, outputs]. Each group's step and then its offset's, end to end.
+
+A word has eight codes, so it has a byte for each of their bits. A chunk's pairs of inputs are dealt out in turn to its
+four words, as a tensor core deals them out to four threads. Words and bytes fill from the lowest bit up.
+
+A tile needs few scales of each row, so there the outputs come last, to be read together.
+
+FP8's `data` has a byte for each input, in their order.
+"""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from latentserve.kernels.formats import WeightFormat
-from latentserve.kernels.quantised import Quantised, Weight
+from latentserve.kernels.formats import CHUNK, WeightFormat
+from latentserve.kernels.quantised import BY_BLOCK, Quantised, Weight
 from latentserve.kernels.types import Matrices
+
+WEIGHTS_AT_ONCE = 1 << 24  # Bounds the copies that packing makes.
+BY_ROW = ("codes", "high")
+WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By the bits of a code that they hold.
 
 
 def pack(
     matrices: Iterable[Weight], count: int, outputs: int, inputs: int, format: WeightFormat, device: torch.device
 ) -> Matrices:
-    """`data` has the codes [count, outputs, inputs], and each other part is [count, blocks or groups, outputs]."""
     stacks: dict[str, Tensor] = {}
+    rows_at_once = max(1, WEIGHTS_AT_ONCE // inputs)
     for number, matrix in enumerate(matrices):
         assert isinstance(matrix, Quantised) and matrix.format == format
-        for name, part in matrix.parts.items():
-            part = part if name == "codes" else part.T
-            if name not in stacks:
-                stacks[name] = torch.empty(count, *part.shape, dtype=part.dtype, device=device)
-            stacks[name][number] = part
+        for first in range(0, max(1, outputs), rows_at_once):  # A matrix with no rows still has its parts.
+            rows = slice(first, first + rows_at_once)
+            for name, part in compact(matrix[rows], device).items():
+                if name not in stacks:
+                    shape = (outputs, part.shape[1]) if name in BY_ROW else (part.shape[1], outputs)
+                    stacks[name] = part.new_empty(count, *shape)
+                outputs_first(name, stacks[name][number])[rows] = part
     return Matrices(stacks.pop("codes"), count, outputs, inputs, format, stacks)
 
 
+def widen(weights: Matrices, number: int, rows: slice | Tensor = slice(None)) -> Tensor:
+    """In float32. It neither waits for the device nor copies to it, so a CUDA graph can capture it."""
+    matrix = unpack(weights, number, rows)
+    if matrix.format.table:  # `Quantised` would copy the table to the device.
+        format = replace(matrix.format, table=(), bits=8, zero=128)
+        matrix = replace(matrix, format=format, codes=look_up(matrix.codes, matrix.format.table))
+    return matrix.widen()
+
+
+def look_up(codes: Tensor, table: tuple[int, ...]) -> Tensor:
+    """Each entry plus 128. Each half of the table is a number, which travels with the launch."""
+    entries = bytes(entry + 128 for entry in table)
+    low, high = (int.from_bytes(half, "little", signed=True) for half in (entries[:8], entries[8:]))
+    return (torch.where(codes < 8, low, high) >> (codes & 7) * 8).to(torch.uint8)
+
+
 def unpack(weights: Matrices, number: int, rows: slice | Tensor = slice(None)) -> Quantised:
-    assert weights.format
-    parts = {name: part[number].T[rows] for name, part in weights.parts.items()}
-    return Quantised(weights.format, weights.data[number, rows], **parts)
+    format = weights.format
+    assert format
+    parts = {name: outputs_first(name, part[number])[rows] for name, part in weights.parts.items()}
+    if format.e4m3:
+        return Quantised(format, weights.data[number, rows], **parts)
+    if format.step_bits:
+        parts |= unpack_steps(parts["steps"], format, format.groups(weights.inputs))
+    codes = unpack_codes(weights.data[number, rows])
+    if "high" in parts:
+        codes |= unpack_codes(parts.pop("high")) << low_bits(format)
+    return Quantised(format, codes[:, : weights.inputs], **parts)
+
+
+def compact(matrix: Quantised, device: torch.device) -> dict[str, Tensor]:
+    """Its parts as they are held, but with outputs first."""
+    format = matrix.format
+    parts = {name: part.to(device) for name, part in matrix.parts.items()}
+    held = {name: parts[name] for name in BY_BLOCK if name in parts}
+    low = low_bits(format)
+    held["codes"] = parts["codes"] if format.e4m3 else pack_codes(parts["codes"] & (1 << low) - 1, low)
+    if format.bits > low:
+        held["high"] = pack_codes(parts["codes"] >> low, format.bits - low)
+    if format.step_bits:
+        steps = [parts[name] for name in step_names(format)]
+        held["steps"] = join(torch.stack(steps, dim=2).flatten(1), format.step_bits)
+    return held
+
+
+def outputs_first(name: str, part: Tensor) -> Tensor:
+    return part if name in BY_ROW else part.T
+
+
+def low_bits(format: WeightFormat) -> int:
+    return max(width for width in WORDS if width <= format.bits)
+
+
+def pack_codes(codes: Tensor, width: int) -> Tensor:
+    """[outputs, inputs] to [outputs, words]."""
+    dealt = deal(F.pad(codes, (0, -codes.shape[1] % CHUNK)))
+    return join(dealt, width).contiguous().view(WORDS[width])
+
+
+def unpack_codes(words: Tensor) -> Tensor:
+    return deal(split(words.view(torch.uint8), words.element_size()))
+
+
+def deal(codes: Tensor) -> Tensor:
+    """From the order of the inputs to that of the words, or back."""
+    return codes.unflatten(1, (-1, 4, 4, 2)).transpose(2, 3).flatten(1)
+
+
+def step_names(format: WeightFormat) -> list[str]:
+    return ["steps", "offset_steps"] if format.has_offsets else ["steps"]
+
+
+def unpack_steps(packed: Tensor, format: WeightFormat, groups: int) -> dict[str, Tensor]:
+    names = step_names(format)
+    steps = split(packed, format.step_bits)[:, : groups * len(names)]
+    return {name: steps[:, place :: len(names)] for place, name in enumerate(names)}
+
+
+def join(fields: Tensor, width: int) -> Tensor:
+    """Put the low `width` bits of each byte end to end, along the last dimension."""
+    if 8 % width:  # Six bits are three pairs, and pairs never straddle bytes.
+        return join(cut(fields, width, 2), 2)
+    per_byte = 8 // width
+    fields = F.pad(fields, (0, -fields.shape[-1] % per_byte))
+    packed = fields[..., ::per_byte].clone()
+    for place in range(1, per_byte):
+        packed |= fields[..., place::per_byte] << place * width
+    return packed
+
+
+def split(packed: Tensor, width: int) -> Tensor:
+    """Undo `join`. Padding may add fields at the end."""
+    if 8 % width == 0:
+        return cut(packed, 8, width)
+    pairs = cut(packed, 8, 2)
+    pairs = pairs[..., : pairs.shape[-1] // 3 * 3]
+    return pairs[..., 0::3] | pairs[..., 1::3] << 2 | pairs[..., 2::3] << 4
+
+
+def cut(fields: Tensor, width: int, piece: int) -> Tensor:
+    """Cut fields of `width` bits into pieces of `piece` bits."""
+    shifts = torch.arange(0, width, piece, dtype=torch.uint8, device=fields.device)
+    return (fields[..., None] >> shifts & (1 << piece) - 1).flatten(-2)

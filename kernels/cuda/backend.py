@@ -42,7 +42,10 @@ class TritonKernels(Kernels):
         return graph.replay
 
     def linear(self, x: Tensor, weight: Matrices) -> Tensor:
-        return products.linear(x, weight, self.chip) if weight.format else super().linear(x, weight)
+        return self.head_linear(x[:, None], weight)[:, 0] if weight.format else super().linear(x, weight)
+
+    def head_linear(self, x: Tensor, weights: Matrices) -> Tensor:
+        return products.head_linear(x, weights, self.chip) if weights.format else super().head_linear(x, weights)
 
     def mlp(self, x: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
         hidden = x.new_empty(len(x), down.inputs)

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels.cuda.chip import Chip, block
-from latentserve.kernels.cuda.products import multiply, tiling
+from latentserve.kernels.cuda.products import multiply, store, tiling
+from latentserve.kernels.cuda.widening import Stack
 from latentserve.kernels.types import Matrices, Routing
 
 COLUMNS = 1024
@@ -31,12 +32,12 @@ def moe(x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Ma
     order, ends = experts.new_empty(pairs), experts.new_empty(count)
     sort_pairs[(count,)](experts, pairs, order, ends, COLUMNS)
     hidden, results = x.new_empty(pairs, down.inputs), x.new_empty(pairs, down.outputs)
-    tiles = tiling(pairs // count, x.element_size(), chip)
-    most = min(pairs, count + pairs // tiles["ROWS"])
     for source, per_row, matrices, target in [(x, chosen, gate_up, hidden), (hidden, 1, down, results)]:
+        tiles = tiling(pairs // count, x.element_size(), matrices.format, chip)
+        most = min(pairs, count + pairs // tiles["ROWS"])
         grouped_product[triton.cdiv(matrices.outputs, tiles["OUTPUTS"]), most](
-            source, per_row, matrices.data, matrices.parts.get("scales"), target, order, ends, count, matrices.outputs,
-            matrices.inputs, matrices is gate_up, block(count), **tiles,
+            source, per_row, Stack.of(matrices), target, order, ends, count, matrices.outputs, matrices.inputs,
+            matrices is gate_up, block(count), **tiles,
         )  # fmt: skip
     out = torch.empty_like(x)
     mix[tokens, triton.cdiv(down.outputs, COLUMNS)](
@@ -101,9 +102,9 @@ def sort_pairs(experts: tl.tensor, pairs: int, order: tl.tensor, ends: tl.tensor
 
 @triton.jit(do_not_specialize=["per_row", "count"])
 def grouped_product(
-    x: tl.tensor, per_row: int, matrices: tl.tensor, scales: tl.tensor, out: tl.tensor, order: tl.tensor,
+    x: tl.tensor, per_row: int, stack: Stack, out: tl.tensor, order: tl.tensor,
     ends: tl.tensor, count: int, outputs: int, inputs: int, GATED: tl.constexpr, COUNT_BLOCK: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, HAS_FP8: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, FORMAT: tl.constexpr, HAS_FP8: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[pair] = x[pair // per_row] times its expert's matrix. The grid allows for the worst spread of pairs."""
     tile, each = tl.program_id(1), tl.arange(0, COUNT_BLOCK)
@@ -116,7 +117,12 @@ def grouped_product(
         live = first + tl.arange(0, ROWS) < tl.load(ends + expert)
         pair = tl.load(order + first + tl.arange(0, ROWS), live, 0).to(tl.int64)
         rows, number = x + pair // per_row * inputs, expert.to(tl.int64)
-        multiply(rows, live, matrices, scales, number, out, pair, outputs, inputs, GATED, ROWS, OUTPUTS, DEPTH, HAS_FP8)
+        sums = multiply(rows, live, stack, number, 0, inputs, outputs, inputs, ROWS, OUTPUTS, DEPTH, FORMAT, HAS_FP8)
+        if GATED:
+            gate, up = tl.split(tl.reshape(sums, [ROWS, OUTPUTS // 2, 2]))
+            store(gate * tl.sigmoid(gate) * up, out, pair, live, outputs // 2)
+        else:
+            store(sums, out, pair, live, outputs)
 
 
 @triton.jit(do_not_specialize=["count"])

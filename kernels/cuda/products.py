@@ -1,74 +1,151 @@
-"""Matrix products in Triton: the tile that experts and FP8 layers share.
+"""Matrix products in Triton: the tile that experts and quantised layers share.
 
-FP8 weights are widened as they are read, and activations are never quantised.
+Weights are widened as they are read, and activations are never quantised.
 """
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels.cuda.chip import Chip
+from latentserve.kernels.cuda.widening import Stack, widen
+from latentserve.kernels.formats import WeightFormat
 from latentserve.kernels.types import Matrices
 
+FEW_ROWS = 16
+PROGRAMS_PER_PROCESSOR = 4  # While one waits for memory, the others widen.
+LEAST_SPLIT = 256  # Inputs. Fewer would not repay writing their sums and reading them again.
+SUMS_AT_ONCE = 512
 
-def linear(x: Tensor, weight: Matrices, chip: Chip) -> Tensor:
-    out, tiles = x.new_empty(len(x), weight.outputs), tiling(len(x), x.element_size(), chip)
-    if tiles["ROWS"] == 16 and weight.outputs < 64 * chip.processors:
+
+def head_linear(x: Tensor, weights: Matrices, chip: Chip) -> Tensor:
+    """[tokens, heads, inputs] to [tokens, heads, outputs]. A linear layer is one head."""
+    tokens, heads, inputs = x.shape
+    outputs = weights.outputs
+    tiles = tiling(tokens, x.element_size(), weights.format, chip)
+    if not is_packed(weights.format) and tiles["ROWS"] == FEW_ROWS and heads * outputs < 64 * chip.processors:
         tiles["OUTPUTS"] = 16  # So that every processor has some to read.
-    product[triton.cdiv(weight.outputs, tiles["OUTPUTS"]), triton.cdiv(len(x), tiles["ROWS"])](
-        x, x.stride(0), len(x), weight.data, weight.parts["scales"], out, weight.outputs, weight.inputs, **tiles
-    )
+    across = triton.cdiv(outputs, tiles["OUTPUTS"])
+    down = triton.cdiv(tokens, tiles["ROWS"])
+    wanted = splits_for(across * down * heads, inputs, chip) if is_packed(weights.format) else 1
+    turns = triton.cdiv(inputs, wanted * tiles["DEPTH"])
+    splits = triton.cdiv(inputs, turns * tiles["DEPTH"])
+    out = x.new_empty(tokens, heads, outputs)
+    partial = x.new_empty(splits if splits > 1 else 0, *out.shape, dtype=torch.float32)
+    product[across, down, heads * splits](
+        x, x.stride(0), x.stride(1) if heads > 1 else 0, tokens, heads, Stack.of(weights), out, partial, turns,
+        outputs, inputs, **tiles,
+    )  # fmt: skip
+    if splits > 1:
+        add_splits[(triton.cdiv(out.numel(), SUMS_AT_ONCE),)](partial, out, splits, out.numel(), SUMS_AT_ONCE)
     return out
 
 
-def tiling(rows: int, itemsize: int, chip: Chip) -> dict[str, Any]:
+def is_packed(format: WeightFormat | None) -> bool:
+    return format is not None and not format.e4m3
+
+
+def tiling(rows: int, itemsize: int, format: WeightFormat | None, chip: Chip) -> dict[str, Any]:
     """With few rows for each matrix, the time goes to reading weights, and narrow tiles keep more reads in flight."""
-    rows, outputs, depth = (16, 64, 256 // itemsize) if rows <= 16 else (64, 128, 128 // itemsize)
+    rows, outputs, depth = (FEW_ROWS, 64, 256 // itemsize) if rows <= FEW_ROWS else (64, 128, 128 // itemsize)
     stages = min(4, chip.shared_memory // ((rows + outputs) * depth * itemsize))
-    return {"ROWS": rows, "OUTPUTS": outputs, "DEPTH": depth, "HAS_FP8": chip.capability >= 89, "num_stages": stages}
+    shape = {"ROWS": rows, "OUTPUTS": outputs, "DEPTH": depth}
+    return shape | {"FORMAT": format, "HAS_FP8": chip.capability >= 89, "num_stages": stages}
 
 
-@triton.jit(do_not_specialize=["tokens"])
+def splits_for(programs: int, inputs: int, chip: Chip) -> int:
+    """Where a product has too few tiles to fill the chip, several programs share each tile's inputs."""
+    return max(1, min(PROGRAMS_PER_PROCESSOR * chip.processors // max(1, programs), inputs // LEAST_SPLIT))
+
+
+@triton.jit(do_not_specialize=["tokens", "heads", "turns"])
 def product(
-    x: tl.tensor, stride: int, tokens: int, matrix: tl.tensor, scales: tl.tensor, out: tl.tensor, outputs: int,
-    inputs: int, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, HAS_FP8: tl.constexpr,
+    x: tl.tensor, token_stride: int, head_stride: int, tokens: int, heads: int, stack: Stack, out: tl.tensor,
+    partial: tl.tensor, turns: int, outputs: int, inputs: int,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, FORMAT: tl.constexpr, HAS_FP8: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Whether the inputs are split is no constant, so that no number of tokens needs a kernel of its own."""
     token = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    rows, live = x + token * stride, token < tokens
-    multiply(rows, live, matrix, scales, 0, out, token, outputs, inputs, False, ROWS, OUTPUTS, DEPTH, HAS_FP8)
+    head = (tl.program_id(2) % heads).to(tl.int64)
+    split = tl.program_id(2) // heads
+    rows = x + token * token_stride + head * head_stride
+    live = token < tokens
+    start = split * turns * DEPTH
+    stop = tl.minimum(start + turns * DEPTH, inputs)
+    sums = multiply(rows, live, stack, head, start, stop, outputs, inputs, ROWS, OUTPUTS, DEPTH, FORMAT, HAS_FP8)
+    if tl.num_programs(2) == heads:
+        store(sums, out, token * heads + head, live, outputs)
+    else:
+        store(sums, partial, (split * tokens + token) * heads + head, live, outputs)
+
+
+@triton.jit(do_not_specialize=["splits", "size"])
+def add_splits(partial: tl.tensor, out: tl.tensor, splits: int, size: int, BLOCK: tl.constexpr) -> None:
+    """In a fixed order, which atomic additions would not keep."""
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for split in tl.range(splits, loop_unroll_factor=4):
+        total += tl.load(partial + split * size + at, at < size, 0.0)
+    tl.store(out + at, total, at < size)
 
 
 @triton.jit
 def multiply(
-    rows: tl.tensor, live: tl.tensor, matrices: tl.tensor, scales: tl.tensor, number: tl.tensor, out: tl.tensor,
-    places: tl.tensor, outputs: int, inputs: int,
-    GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, HAS_FP8: tl.constexpr,
-) -> None:  # fmt: skip
-    """out[places] = rows times the matrix of that number. DEPTH divides 128, so one turn has one scale per column."""
-    column, matrix = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), matrices + number * outputs * inputs
-    sums = tl.zeros([ROWS, OUTPUTS], tl.float32)
-    for first in range(0, inputs, DEPTH):
-        k = first + tl.arange(0, DEPTH)
-        values = tl.load(rows[:, None] + k[None, :], live[:, None] & (k < inputs)[None, :], 0.0)
-        at = matrix + column[None, :] * inputs + k[:, None]
-        weights = tl.load(at, (column < outputs)[None, :] & (k < inputs)[:, None], 0)
-        if scales is None:
-            sums = tl.dot(values, weights, sums, input_precision="ieee")
-        else:
-            block = number * tl.cdiv(inputs, 128) + first // 128
-            scale = tl.load(scales + block * outputs + column, column < outputs, 0.0)
-            if HAS_FP8:
-                wide = weights.to(tl.float8e4nv, bitcast=True).to(tl.float16)
-            else:  # The same bits in a float16's places are the number over 256.
-                bits = weights.to(tl.uint16)
-                wide, scale = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True), scale * 256
-            sums += tl.dot(values, wide.to(values.dtype), input_precision="ieee") * scale[None, :]
-    if GATED:
-        gate, up = tl.split(tl.reshape(sums, [ROWS, OUTPUTS // 2, 2]))
-        half = tl.program_id(0) * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)[None, :]
-        inside = live[:, None] & (half < outputs // 2)
-        tl.store(out + places[:, None] * (outputs // 2) + half, gate * tl.sigmoid(gate) * up, inside)
+    rows: tl.tensor, live: tl.tensor, stack: Stack, number: tl.tensor, start: int, stop: int, outputs: int, inputs: int,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, FORMAT: tl.constexpr, HAS_FP8: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[ROWS, OUTPUTS] in float32: rows times the matrix of that number, over the inputs from `start` to `stop`."""
+    column = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
+    if FORMAT is None or FORMAT.e4m3:
+        sums = tl.zeros([ROWS, OUTPUTS], tl.float32)
+        for first in range(start, stop, DEPTH):
+            values = read_values(rows, live, first, inputs, DEPTH)
+            sums = add_floats(sums, values, stack, number, first, column, outputs, inputs, HAS_FP8)
     else:
-        tl.store(out + places[:, None] * outputs + column[None, :], sums, live[:, None] & (column < outputs)[None, :])
+        # Weights go on the left, the only side that Hopper's tensor cores take from registers.
+        turned = tl.zeros([OUTPUTS, ROWS], tl.float32)
+        for first in range(start, stop, DEPTH):
+            values = read_values(rows, live, first, inputs, DEPTH)
+            weights = widen(stack, number, column, first, outputs, inputs, FORMAT, DEPTH).to(values.dtype)
+            turned = tl.dot(weights, values.T, turned, input_precision="ieee")
+        sums = turned.T
+    return sums
+
+
+@triton.jit
+def read_values(rows: tl.tensor, live: tl.tensor, first: tl.tensor, inputs: int, DEPTH: tl.constexpr) -> tl.tensor:
+    k = first + tl.arange(0, DEPTH)
+    return tl.load(rows[:, None] + k[None, :], live[:, None] & (k < inputs)[None, :], 0.0)
+
+
+@triton.jit
+def add_floats(
+    sums: tl.tensor, values: tl.tensor, stack: Stack, number: tl.tensor, first: tl.tensor, column: tl.tensor,
+    outputs: int, inputs: int, HAS_FP8: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """One turn over plain or FP8 weights. Its depth divides 128, so it has one scale per column."""
+    k = first + tl.arange(0, values.shape[1])
+    at = stack.data + number * outputs * inputs + column[None, :] * inputs + k[:, None]
+    weights = tl.load(at, (column < outputs)[None, :] & (k < inputs)[:, None], 0)
+    if stack.scales is None:
+        sums = tl.dot(values, weights, sums, input_precision="ieee")
+    else:
+        block = number * tl.cdiv(inputs, 128) + first // 128
+        scale = tl.load(stack.scales + block * outputs + column, column < outputs, 0.0)
+        if HAS_FP8:
+            wide = weights.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+        else:  # The same bits in a float16's places are the number over 256.
+            bits = weights.to(tl.uint16)
+            wide, scale = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True), scale * 256
+        sums += tl.dot(values, wide.to(values.dtype), input_precision="ieee") * scale[None, :]
+    return sums
+
+
+@triton.jit
+def store(tile: tl.tensor, out: tl.tensor, places: tl.tensor, live: tl.tensor, width: int) -> None:
+    """out[places] = tile, in this program's columns."""
+    column = tl.program_id(0) * tile.shape[1] + tl.arange(0, tile.shape[1])[None, :]
+    tl.store(out + places[:, None] * width + column, tile, live[:, None] & (column < width))

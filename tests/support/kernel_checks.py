@@ -2,9 +2,11 @@
 
 import math
 import random
+from dataclasses import replace
 
 import torch
 from published import quantise
+from random_weights import random_quantised
 
 from latentserve.kernels.formats import FP8
 from latentserve.kernels.quantised import Quantised
@@ -38,6 +40,19 @@ def fp8_weights(kernels, *shape):
         rows.append(Quantised(FP8, values.view(torch.uint8), scales.repeat_interleave(128, 0)[: len(values)]))
         meant.append(wide)
     return kernels.pack(rows, *shape, FP8), REFERENCE.pack(meant, *shape)
+
+
+def quantised_weights(kernels, format, count, outputs, inputs):
+    """The reference gets the values that they stand for."""
+    stack = [near_one(random_quantised(format, outputs, inputs)) for _ in range(count)]
+    wide = [matrix.widen() for matrix in stack]
+    return kernels.pack(stack, count, outputs, inputs, format), REFERENCE.pack(wide, count, outputs, inputs)
+
+
+def near_one(matrix):
+    """Rows of length 1 on average, like `weights`: the tolerances are for that, and SwiGLU blocks cube any excess."""
+    length = matrix.widen().square().sum(1).mean().sqrt().item()
+    return replace(matrix, **{name: part / length for name, part in matrix.parts.items() if part.is_floating_point()})
 
 
 def on(kernels, *tensors):
@@ -97,7 +112,55 @@ def fp8_layers_and_experts(kernels):
     for tokens, outputs, inputs in [(1, 37, 51), (7, 300, 384), (130, 130, 1101)]:
         (x, same), (own, plain) = values(kernels, tokens, inputs), fp8_weights(kernels, 1, outputs, inputs)
         close(kernels, kernels.linear(x, own), REFERENCE.linear(same, plain))
+    heads_of_views(kernels, *fp8_weights(kernels, 3, 21, 150))
     experts(kernels, fp8_weights)
+
+
+def heads_of_views(kernels, own, plain):
+    """A few tokens cut from wider rows, and many that every head shares."""
+    heads, inputs = own.count, own.inputs
+    x, same = values(kernels, 2, heads, inputs + 7)
+    close(kernels, kernels.head_linear(x[..., 7:], own), REFERENCE.head_linear(same[..., 7:], plain))
+    x, same = (part.expand(-1, heads, -1) for part in values(kernels, 19, 1, inputs))
+    close(kernels, kernels.head_linear(x, own), REFERENCE.head_linear(same, plain))
+
+
+def quantised_layers(kernels, format):
+    """The first ends inside a chunk, and is long enough for a GPU's programs to share its inputs."""
+    for tokens, outputs, inputs in [(3, 70, 531), (66, 16, 64)]:
+        (x, same), (own, plain) = (
+            values(kernels, tokens, inputs),
+            quantised_weights(kernels, format, 1, outputs, inputs),
+        )
+        close(kernels, kernels.linear(x, own), REFERENCE.linear(same, plain))
+
+
+def quantised_heads(kernels, format):
+    heads_of_views(kernels, *quantised_weights(kernels, format, 2, 21, 45))
+
+
+def quantised_gated_blocks(kernels, format):
+    gate_up, down = quantised_weights(kernels, format, 1, 2 * 30, 50), quantised_weights(kernels, format, 1, 50, 30)
+    own, plain = zip(values(kernels, 3, 50), gate_up, down, strict=True)
+    close(kernels, kernels.mlp(*own), REFERENCE.mlp(*plain))
+
+
+def quantised_experts(kernels, format):
+    """Some picks are other ranks' experts."""
+    gate_up, down = quantised_weights(kernels, format, 2, 2 * 23, 64), quantised_weights(kernels, format, 2, 64, 23)
+    for tokens in (2, 9):
+        (x, same), shares = values(kernels, tokens, 64), torch.rand(tokens, 4)
+        picks = torch.rand(tokens, 4).argsort().int() - 1
+        found = kernels.moe(x, *on(kernels, picks, shares), gate_up[0], down[0])
+        close(kernels, found, REFERENCE.moe(same, picks, shares, gate_up[1], down[1]))
+
+
+def quantised_lookups(kernels, format):
+    """A row outside the table is another rank's."""
+    own, plain = quantised_weights(kernels, format, 1, 37, 300)
+    found = kernels.lookup(*on(kernels, torch.tensor([36, 0, 5, 5, -1, 37])), own)
+    close(kernels, found[:4], plain.data[0, [36, 0, 5, 5]])
+    assert not found[4:].any()
 
 
 def norms(kernels):
@@ -166,3 +229,5 @@ CHECKS = [
     thresholds,
     draws,
 ]
+# Each also takes a `WeightFormat`.
+QUANTISED_CHECKS = [quantised_layers, quantised_heads, quantised_gated_blocks, quantised_experts, quantised_lookups]

@@ -1,0 +1,81 @@
+"""Quantised weights as a GPU holds them, and the reference and the Triton kernels that read them."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from device_watch import watched
+from kernel_checks import QUANTISED_CHECKS
+from random_weights import FORMATS, random_quantised
+
+from latentserve.kernels import stacks
+from latentserve.kernels.choose import choose
+from latentserve.kernels.cuda.backend import TritonKernels
+from latentserve.kernels.cuda.chip import Chip
+from latentserve.kernels.reference import Kernels
+
+CPU = torch.device("cpu")
+META = torch.device("meta")
+# A cut between ranks makes smaller blocks, whose steps end inside a byte.
+ODD_BLOCKS = {
+    f"{name} in blocks of {block}": replace(FORMATS[name], block=block)
+    for name, block in [("Q4_K", 96), ("Q3_K", 32), ("IQ4_XS", 160), ("AWQ", 224)]
+}
+ALL_FORMATS = FORMATS | ODD_BLOCKS | {"4-bit steps alone": replace(FORMATS["Q2_K"], has_offsets=False)}
+# The interpreter is slow, and only the widening differs between formats. That is tested for all of them.
+CASES = [
+    *(("reference float32", name) for name in FORMATS),
+    *(("triton float32", name) for name in ("Q3_K", "Q8_0", "AWQ")),
+    *(("triton float16", name) for name in ("Q4_K", "Q5_1", "NVFP4")),
+]
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("name", ALL_FORMATS)
+def test_a_stack_loses_no_bit_and_is_no_larger_than_planned(name, monkeypatch):
+    monkeypatch.setattr(stacks, "WEIGHTS_AT_ONCE", 1000)
+    for block in (32, 96, 160, 256):
+        format = replace(ALL_FORMATS[name], block=block)
+        for inputs in (1, block, 2 * block + 17):
+            matrices = [random_quantised(format, 5, inputs) for _ in range(2)]
+            held = stacks.pack(matrices, 2, 5, inputs, format, CPU)
+            assert sum(part.nbytes for part in (held.data, *held.parts.values())) <= 10 * format.row_bytes(inputs)
+            torch.testing.assert_close(stacks.unpack(held, 1).parts, matrices[1].parts, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", ALL_FORMATS)
+def test_triton_widens_every_weight_exactly_in_float32(name):
+    format = ALL_FORMATS[name]
+    kernels = choose("triton", CPU, torch.float32, 1)
+    matrix = random_quantised(format, 19, 290)
+    chosen = [*range(32), *range(32, 290, 9)]  # Every place in a chunk, and every group.
+    found = kernels.linear(torch.eye(290)[chosen], kernels.pack([matrix], 1, 19, 290, format))
+    assert torch.equal(found, matrix.widen().T[chosen])
+
+
+@pytest.mark.parametrize("check", QUANTISED_CHECKS, ids=lambda check: check.__name__)
+@pytest.mark.parametrize(("backend", "name"), CASES)
+def test_a_backend_matches_the_widened_weights_in(backend, name, check):
+    kernels, dtype = backend.split()
+    check(choose(kernels, CPU, getattr(torch, dtype), 1), FORMATS[name])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_lookup_neither_waits_for_the_device_nor_copies_to_it(name):
+    kernels = Kernels(META, torch.bfloat16)
+    table = kernels.pack([random_quantised(FORMATS[name], 9, 70)], 1, 9, 70, FORMATS[name])
+    with watched(), torch.inference_mode():
+        assert kernels.lookup(torch.arange(3, device=META), table).shape == (3, 70)
+
+
+@pytest.mark.parametrize(("tokens", "split"), [(1, True), (64, True), (32768, False)])
+def test_a_product_shares_out_its_inputs_only_when_it_has_too_few_tiles_for_the_chip(tokens, split):
+    kernels = TritonKernels(META, torch.bfloat16, Chip(132, 227 << 10, 90))
+    weight = kernels.pack([random_quantised(FORMATS["Q4_0"], 256, 1024)], 1, 256, 1024, FORMATS["Q4_0"])
+    with watched() as ran:
+        kernels.linear(torch.empty(tokens, 1024, dtype=torch.bfloat16, device=META), weight)
+    assert ("add_splits" in ran) == split

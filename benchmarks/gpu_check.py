@@ -24,14 +24,24 @@ class Round(NamedTuple):
 
 
 ROOT = Path(__file__).resolve().parent.parent
-RESULTS = ["triton_kernels", "flashinfer_kernels", "logits", "graphs", "two_ranks", "nccl_in_a_graph"]
+RESULTS = [
+    "triton_kernels",
+    "quantised_kernels",
+    "flashinfer_kernels",
+    "logits",
+    "graphs",
+    "two_ranks",
+    "nccl_in_a_graph",
+]
 # The results' time goes to compilers, and their models are tiny. A part that takes times needs the GPU to itself.
 ROUNDS = [
-    Round([f"results.{name}" for name in RESULTS], 240),
-    Round(["speed.attention"], 40),
-    Round(["speed.v2_lite"], 110),
-    Round(["speed.v2_lite_in_transformers"], 80),
-    Round(["speed.r1_share"], 100),
+    Round([f"results.{name}" for name in RESULTS], 210),
+    Round(["speed.attention"], 35),
+    Round(["speed.products"], 25),
+    Round(["speed.v2_lite"], 85),
+    Round(["speed.v2_lite_in_4_bits"], 70),
+    Round(["speed.v2_lite_in_transformers"], 65),
+    Round(["speed.r1_share"], 80),
 ]
 PARTS = [part for each in ROUNDS for part in each.parts]
 TOTAL_SECONDS = sum(each.seconds for each in ROUNDS)
@@ -128,6 +138,8 @@ def against_targets(results: dict) -> dict[str, float]:
         "attention / copy (target 0.8)": (f"{default} GB/s", "copy GB/s"),
         "triton's time / flashinfer's (target 1.25 or less)": ("flashinfer GB/s", "triton GB/s"),
         "V2-Lite, one stream / copy (target 0.5)": ("V2-Lite GB/s", "copy GB/s"),
+        "a 4-bit product, one token / copy (target 0.5)": ("Q4_K product GB/s", "copy GB/s"),
+        "V2-Lite in 4 bits / in bf16, batch 1 (target 1.5)": ("4-bit tokens/s, batch 1", "tokens/s, batch 1"),
         "a rank of R1, one stream / copy (target 0.5)": ("R1 rank GB/s", "copy GB/s"),
         "V2-Lite / transformers, batch 1 (target 5)": ("tokens/s, batch 1", "transformers tokens/s, batch 1"),
         "V2-Lite / transformers, batch 64 (target 5)": ("tokens/s, batch 64", "transformers tokens/s, batch 64"),

@@ -11,6 +11,7 @@ import score_on_ranks
 import tiny
 import torch
 import torch.distributed as dist
+from random_weights import FORMATS
 
 from latentserve.kernels.choose import choose
 from latentserve.kernels.types import AttentionShape
@@ -49,6 +50,19 @@ def triton_kernels(device: str) -> None:
             check(kernels)
     for heads, latent, rope in [(16, 512, 64), (9, 192, 192)] if device == "cuda" else []:
         kernel_checks.paged_attention(kernels, AttentionShape(heads, latent, rope, 16, 0.05), ragged_batches())
+
+
+def quantised_kernels(device: str) -> None:
+    """Each check of each format compiles kernels of its own, so only two formats go through them all."""
+    exact = choose("triton", require(device), torch.float32, 1)
+    rounded = choose("triton", require(device), torch.bfloat16 if device == "cuda" else torch.float16, 1)
+    for format in FORMATS.values():
+        kernel_checks.quantised_layers(rounded, format)
+        kernel_checks.quantised_lookups(rounded, format)
+    for check in kernel_checks.QUANTISED_CHECKS:
+        check(exact, FORMATS["Q4_K"])
+        check(rounded, FORMATS["Q4_K"])
+        check(rounded, FORMATS["MXFP4"])
 
 
 def flashinfer_kernels(device: str) -> None:

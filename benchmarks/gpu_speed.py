@@ -1,5 +1,6 @@
 """The parts of the GPU check that take times. Each takes the device's name."""
 
+import functools
 import importlib.util
 import random
 import time
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from gpu_results import require
+from random_weights import FORMATS, random_quantised
 
 from latentserve.kernels.choose import choose
 from latentserve.kernels.types import AttentionShape
@@ -44,12 +46,44 @@ def attention(device: str) -> dict[str, float]:
     return figures
 
 
+def products(device: str) -> dict[str, float]:
+    """One matrix of R1's dense layers: the bytes a second that one token reads, and the arithmetic of many."""
+    gpu = require(device, gpu=True)
+    from triton.testing import do_bench
+
+    kernels = choose("triton", gpu, torch.bfloat16, 1)
+    outputs, inputs = shapes.V3["intermediate_size"], shapes.V3["hidden_size"]
+    x = torch.randn(2048, inputs, dtype=torch.bfloat16, device=gpu)
+    with gpu:
+        weights = {"bf16": kernels.pack([torch.randn(outputs, inputs)], 1, outputs, inputs)}
+        for name in ("Q4_K", "AWQ", "MXFP4"):
+            matrix = random_quantised(FORMATS[name], outputs, inputs)
+            weights[name] = kernels.pack([matrix], 1, outputs, inputs, matrix.format)
+    # A graph leaves out the time that Python takes to launch. All stay alive, since they share a pool of memory.
+    graphs = {name: kernels.record(functools.partial(kernels.linear, x[:1], each)) for name, each in weights.items()}
+    figures = {}
+    for name, weight in weights.items():
+        size = sum(part.nbytes for part in (weight.data, *weight.parts.values()))
+        figures[f"{name} product GB/s"] = size / do_bench(graphs[name]) / 1e6
+        milliseconds = do_bench(functools.partial(kernels.linear, x, weight))
+        figures[f"{name} product TFLOP/s, {len(x)} tokens"] = 2 * len(x) * outputs * inputs / milliseconds / 1e9
+    return figures
+
+
 def v2_lite(device: str) -> dict[str, float]:
-    source = shapes.RandomWeights(shapes.V2_LITE, require(device, gpu=True))
+    figures = decode_rates(shapes.RandomWeights(shapes.V2_LITE, require(device, gpu=True)), device)
+    return figures | {"V2-Lite GB/s": figures["tokens/s, batch 1"] * V2_LITE_BYTES / 1e9}
+
+
+def v2_lite_in_4_bits(device: str) -> dict[str, float]:
+    source = shapes.RandomWeights(shapes.V2_LITE, require(device, gpu=True), shapes.FOUR_BITS)
+    return {f"4-bit {name}": rate for name, rate in decode_rates(source, device).items()}
+
+
+def decode_rates(source: shapes.RandomWeights, device: str) -> dict[str, float]:
     options = Options(device=device, cache_tokens=1 << 15, max_context=4096, max_num_seqs=64)
     engine = Rank(Seat(dist.HashStore(), device=device), options, source.model, lambda: source).engine
-    figures = {f"tokens/s, batch {batch}": decode_rate(engine, batch) for batch in BATCHES}
-    return figures | {"V2-Lite GB/s": figures["tokens/s, batch 1"] * V2_LITE_BYTES / 1e9}
+    return {f"tokens/s, batch {batch}": decode_rate(engine, batch) for batch in BATCHES}
 
 
 def r1_share(device: str) -> dict[str, float]:

@@ -9,6 +9,7 @@ import types
 import shapes
 import torch
 import triton
+from random_weights import FORMATS
 from triton.backends.compiler import GPUTarget
 
 from latentserve.kernels import transfer
@@ -23,11 +24,14 @@ META = torch.device("meta")
 CHIPS = {80: Chip(108, 163 << 10, 80), 90: Chip(132, 227 << 10, 90)}
 # A dense layer and a sparse one, and the ranks that would hold the model.
 TWO_LAYERS = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "max_position_embeddings": 20000}
+# Between them: steps, offsets, two planes of bits, and a table.
+MIXED = {"down_proj": FORMATS["NVFP4"]} | shapes.FOUR_BITS
 MODELS = {
     "v3": (shapes.V3 | TWO_LAYERS, 8),
     "v3-fp8": (shapes.V3 | shapes.FP8 | TWO_LAYERS, 16),
     "qwen3": (shapes.QWEN3 | {"num_hidden_layers": 2}, 2),
     "v2-lite": (shapes.V2_LITE | TWO_LAYERS, 1),
+    "v2-lite-4-bit": (shapes.V2_LITE | TWO_LAYERS | {"n_routed_experts": 16}, 1, MIXED),
     "demo": (shapes.DEMO | {"num_hidden_layers": 2}, 1),
 }
 LATER_STEPS = [[(9, 1)] * 3, [(5000, 1)] * 17, [(700, 1), (40, 33)], [(3000, 1)] * 5 + [(6000, 777)], [(7, 7)]]
@@ -50,8 +54,8 @@ def aim_at(capability):
     triton.runtime.driver.set_active(types.SimpleNamespace(**{k: lambda *_, v=v: v for k, v in driver.items()}))
 
 
-def load(config, size):
-    source, kernels = shapes.RandomWeights(config, META), TritonKernels(META, torch.bfloat16)
+def load(config, size, formats=None):
+    source, kernels = shapes.RandomWeights(config, META, formats), TritonKernels(META, torch.bfloat16)
     kernels.expanded_attention = lambda query, key, value, scale: value[: len(query)]  # torch's own, not Triton's.
     return Decoder(source.model, source, kernels, shapes.OneOfMany(0, size), source.model.context, bool)
 

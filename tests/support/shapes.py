@@ -1,9 +1,13 @@
 """The sizes of published models, for work that needs no weights."""
 
+from dataclasses import replace
+
 import torch
+from random_weights import FORMATS, random_quantised
 
 from latentserve.kernels.quantised import Quantised
 from latentserve.workers.distributed.collectives import Collectives
+from latentserve.workers.model.architecture import Quantisation
 from latentserve.workers.model.families import parse
 from latentserve.workers.model.slices import parts
 
@@ -44,6 +48,8 @@ DEMO = {
     "q_lora_rank": None, "kv_lora_rank": 192, "qk_nope_head_dim": 64, "qk_rope_head_dim": 192, "v_head_dim": 64,
     "max_position_embeddings": 8192, "tie_word_embeddings": True, "dtype": "bfloat16",
 }  # fmt: skip
+# As a Q4_K_M file mixes them. A tensor takes the first format whose key is in its name.
+FOUR_BITS = {"lm_head": FORMATS["Q6_K"], "kv_b_proj": None, "_proj": FORMATS["Q4_K"], "embed": FORMATS["Q4_K"]}
 
 
 class OneOfMany(Collectives):
@@ -56,8 +62,16 @@ class OneOfMany(Collectives):
 class RandomWeights:
     """A checkpoint that makes each slice up, on the device, as it is asked for."""
 
-    def __init__(self, config, device):
+    def __init__(self, config, device, formats=None):
+        """`formats`, such as `FOUR_BITS`, takes the place of the config's quantisation."""
         self.model, self.device = parse(config), device
+        if formats:
+
+            def format_of(name):
+                matches = (format for key, format in formats.items() if key in name and name.endswith("weight"))
+                return next(matches, None)
+
+            self.model = replace(self.model, quantisation=Quantisation("random", 128, format_of))
         self.parts = parts(self.model)
 
     def read(self, name, rows=None, columns=None):
@@ -65,9 +79,14 @@ class RandomWeights:
         shape = [size if part is None else len(part) for size, part in zip(whole, (rows, columns), strict=False)]
         if len(shape) == 1:
             return torch.full(shape, float("norm" in name), device=self.device)
+        format = self.model.format_of(name)
+        if format and columns:
+            format = format.from_column(columns.start)
+        if format and not format.e4m3:
+            with self.device:
+                return random_quantised(format, *shape)
         spread = 1 if "embed" in name else whole[1] ** -0.5
         values = torch.empty(shape, dtype=torch.bfloat16, device=self.device)
-        format = self.model.format_of(name)
         if not values.is_meta:  # There it would draw nothing, and slowly.
             values.normal_(std=50 if format else spread)
         if format:

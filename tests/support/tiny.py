@@ -1,11 +1,13 @@
 """Small seeded checkpoints in the published layouts, written and scored by transformers."""
 
+import importlib.util
 import json
 from pathlib import Path
 
 import torch
 import transformers
 from published import publish
+from quantisers import compressed, group
 from shapes import FP8
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -29,6 +31,11 @@ COMMON = {
     "qk_rope_head_dim": 8, "v_head_dim": 20, "first_k_dense_replace": 1, "n_routed_experts": 8,
     "num_experts_per_tok": 3, "n_shared_experts": 2, "moe_intermediate_size": 56, "routed_scaling_factor": 2.5,
     "max_position_embeddings": 2560, "bos_token_id": 0, "eos_token_id": 1,
+}  # fmt: skip
+# Quantisers want whole groups. On two ranks, the columns are cut inside a block of 256, and inside a group of 64.
+IN_GROUPS = {
+    "hidden_size": 128, "intermediate_size": 320, "moe_intermediate_size": 64, "q_lora_rank": 64, "kv_lora_rank": 64,
+    "v_head_dim": 32, "num_hidden_layers": 2, "n_routed_experts": 4, "n_group": 1, "topk_group": 1,
 }  # fmt: skip
 # Widths are no multiple of a vector, and heads do not divide by 2 or 3.
 CONFIGS = {
@@ -69,12 +76,31 @@ CONFIGS = {
         | {"kv_lora_rank": 144, "v_head_dim": 64, "n_group": 4, "topk_group": 2, "rope_parameters": YARN},
     ),
     "qwen3-fp8": ("Qwen3Config", {"hidden_size": 200, "head_dim": 32, "num_attention_heads": 10}),
+    "v3-compressed": ("DeepseekV3Config", IN_GROUPS),
+    "v3-nvfp4": ("DeepseekV3Config", IN_GROUPS),
+    "v3-awq": ("DeepseekV3Config", IN_GROUPS | {"v_head_dim": 64, "moe_intermediate_size": 128}),
+    "qwen2-gptq": ("Qwen2Config", IN_GROUPS | {"num_attention_heads": 4, "num_key_value_heads": 4}),
 }
+MIXED = compressed(
+    group(["Linear"], "pack-quantized", num_bits=4, strategy="group", group_size=32),
+    group(["Embedding", "re:.*q_._proj"], "pack-quantized", num_bits=4, group_size=32, symmetric=False),
+    group(["re:.*shared_experts", "re:.*o_proj"], "int-quantized", num_bits=8, strategy="channel"),
+    group(["re:.*kv_b_proj"], "float-quantized", num_bits=8, type="float", strategy="tensor"),
+    ignore=["lm_head", "model.layers.0.mlp.up_proj", "re:.*experts.2.down"],
+)
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "exclude_modules": ["model.layers.0.self_attn.q*"]}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "modules_to_not_convert": ["kv_a_proj_with_mqa"]}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "lm_head": True}
+UNWRITABLE = [] if importlib.util.find_spec("compressed_tensors") else ["v3-compressed", "v3-nvfp4"]
 # These are written as their makers publish them, with these changes to config.json.
 PUBLISHED = {
     "kimi": {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}},
     "v3-fp8": FP8,
     "qwen3-fp8": FP8,
+    "v3-compressed": {"quantization_config": MIXED},
+    "v3-nvfp4": {"quantization_config": NVFP4},
+    "v3-awq": {"quantization_config": AWQ},
+    "qwen2-gptq": {"quantization_config": GPTQ},
 }
 
 
@@ -116,9 +142,13 @@ def configure(folder, **changes):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
 
+def plain(folder):
+    """The same model as transformers saves it, in floats."""
+    return folder / "plain" if Path(folder, "plain").exists() else folder
+
+
 def oracle(folder, dtype=torch.float32):
-    folder = folder / "plain" if Path(folder, "plain").exists() else folder
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+    return transformers.AutoModelForCausalLM.from_pretrained(plain(folder), dtype=dtype).eval()
 
 
 def greedy(model, prompt, count):

@@ -7,6 +7,8 @@ from typing import Any
 from latentserve.workers.protocol.startup import StartupError
 
 INDEX = "model.safetensors.index.json"
+SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+RENAMED = {"w_bit": "bits", "q_group_size": "group_size"}  # From quant_config.json.
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -22,8 +24,16 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """A config.json."""
-    return read_json(path)
+    """A config.json, with the quantisation that some tools declare only in a file beside it."""
+    config = read_json(path)
+    declared = config.get("quantization_config") or {}
+    for name, method in SIDE_FILES.items():
+        is_open = isinstance(declared, dict) and (not declared or declared.get("quant_method") == method)
+        if is_open and (side := path.with_name(name)).exists():
+            details = {RENAMED.get(key, key): value for key, value in read_json(side).items()}
+            stated = {key: value for key, value in declared.items() if value is not None}
+            return config | {"quantization_config": {"quant_method": method} | details | stated}
+    return config
 
 
 def weight_files(folder: Path) -> list[Path]:

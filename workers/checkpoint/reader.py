@@ -4,14 +4,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
-from latentserve.kernels.formats import FP8
-from latentserve.kernels.quantised import Quantised, Weight, widen
+from latentserve.kernels.quantised import Weight, widen
 from latentserve.workers.checkpoint.fingerprint import fingerprint
-from latentserve.workers.checkpoint.manifest import SCALES, Manifest, module
+from latentserve.workers.checkpoint.manifest import Manifest
 from latentserve.workers.checkpoint.mapped import MappedFile
+from latentserve.workers.checkpoint.schemes.encodings import Encoding
+from latentserve.workers.checkpoint.schemes.readers import StoredMatrix, as_slice
 
 READ_AHEAD_THREADS = 4
 
@@ -24,32 +24,37 @@ class Checkpoint:
         self.readers = ThreadPoolExecutor(READ_AHEAD_THREADS, "read-ahead")
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weight:
-        if name not in self.manifest.fp8:
+        encoding = self.manifest.encoding(name)
+        if encoding is None:
             values = self._tensor(name)[as_slice(rows)]
             return values if columns is None else values[:, as_slice(columns)]
-        own_rows = self._fp8_rows(name, rows)
-        weight = own_rows if columns is None else own_rows.columns(columns)
-        return widen(weight) if module(name) in self.manifest.wide else weight
+        outputs, inputs = self.manifest.shapes[name]
+        matrix = self._matrix(name, encoding)
+        weight = matrix.read(range(outputs) if rows is None else rows, range(inputs) if columns is None else columns)
+        return weight if self.model.format_of(name) else widen(weight)
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
-        self.readers.submit(self._file(name).prefetch, name, rows)
+        self.readers.submit(self._prefetch, name, rows)
 
     def fingerprint(self, thorough: bool, progress: Callable[[int], object]) -> str:
         return fingerprint(self.manifest.config, list(self.files), thorough, progress)
 
-    def _fp8_rows(self, name: str, rows: range | None) -> Quantised:
-        """The file has a scale for each square block, and each row gets a copy of its own."""
-        codes = self._tensor(name).view(torch.uint8)
-        rows = range(len(codes)) if rows is None else rows
-        scales = self._tensor(name + SCALES)[torch.arange(rows.start, rows.stop) // FP8.block]
-        return Quantised(FP8, codes[as_slice(rows)], scales.float())
+    def _prefetch(self, name: str, rows: range | None) -> None:
+        encoding = self.manifest.encoding(name)
+        is_transposed = encoding is not None and encoding.transposed
+        for tensor, stored in self.manifest.tensors(name).items():
+            has_the_rows = stored.shape[:1] == self.manifest.shapes[name][:1] and not is_transposed
+            if not stored.optional:
+                self._file(tensor).prefetch(tensor, rows if has_the_rows else None)
+
+    def _matrix(self, name: str, encoding: Encoding) -> StoredMatrix:
+        module = name.removesuffix(".weight")
+        optional = [tensor for tensor, stored in self.manifest.tensors(name).items() if stored.optional]
+        extras = frozenset(tensor.rpartition(".")[2] for tensor in optional if tensor in self.manifest.files)
+        return StoredMatrix(module, encoding, lambda suffix: self._tensor(f"{module}.{suffix}"), extras)
 
     def _tensor(self, name: str) -> Tensor:
         return self._file(name).tensor(name)
 
     def _file(self, name: str) -> MappedFile:
         return self.files[self.manifest.files[name]]
-
-
-def as_slice(cut: range | None) -> slice:
-    return slice(None) if cut is None else slice(cut.start, cut.stop)

@@ -6,9 +6,9 @@ from typing import Any
 
 import transformers
 
-from latentserve.kernels.formats import FP8
 from latentserve.kernels.types import Routing
-from latentserve.workers.model.architecture import Architecture, Quantisation
+from latentserve.workers.checkpoint.schemes.methods import declared_scheme
+from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.rotary import Rotary
 from latentserve.workers.protocol.startup import StartupError
 
@@ -136,12 +136,13 @@ FAMILIES: dict[str, tuple[str, list[Callable[[Any], Fields]]]] = {
 
 def parse(raw: Fields) -> Architecture:
     refuse_unsupported(raw)
+    scheme = declared_scheme(raw)
     kind, mappings = FAMILIES[raw["model_type"]]
     try:
         config = getattr(transformers, kind).from_dict({k: v for k, v in raw.items() if k != "model_type"})
         fields = {name: value for mapping in [common, *mappings] for name, value in mapping(config).items()}
-        fp8 = Quantisation("FP8", FP8.block, lambda name: FP8 if "_proj" in name and name.endswith("weight") else None)
-        return Architecture(**fields, quantisation=fp8 if raw.get("quantization_config") else None)
+        quantisation = scheme.quantisation(fields.get("experts", 0)) if scheme else None
+        return Architecture(**fields, quantisation=quantisation)
     except StartupError:
         raise
     except Exception as error:  # transformers raises several unrelated types for a bad field.
@@ -154,15 +155,6 @@ def refuse_unsupported(raw: Fields) -> None:
         raise StartupError("DeepSeek V3.2's sparse attention (deepseek_v32) is not supported.")
     if str(kind) not in FAMILIES:
         raise StartupError(f"The model type {kind!r} is not supported; these are: {', '.join(FAMILIES)}.")
-    if quantization := raw.get("quantization_config") or raw.get("quantization"):
-        details = quantization if isinstance(quantization, dict) else {"quant_method": quantization}
-        method, block = details.get("quant_method"), details.get("weight_block_size")
-        if method != "fp8":
-            raise StartupError(
-                f"The quantisation {method or details!r} is not supported; use block FP8, bf16 or float32."
-            )
-        if block != [FP8.block] * 2 or details.get("fmt", "e4m3") != "e4m3":
-            raise StartupError(f"FP8 is supported as e4m3 in blocks of 128 by 128 alone; config.json has {details}.")
     for name, supported in (FIXED | {"scoring_func": "softmax" if kind == "deepseek_v2" else "sigmoid"}).items():
         if raw.get(name) not in (None, supported):
             raise StartupError(f"config.json sets {name} to {raw[name]!r}; only {supported!r} is supported.")

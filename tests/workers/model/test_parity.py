@@ -35,7 +35,8 @@ def expected(checkpoint):
 
 @pytest.fixture(scope="module", params=[1, 2, 3], ids="{}-ranks".format)
 def results(request, checkpoint, spill, tmp_path_factory):
-    cases = {f"{m}-{k}": {"model": str(checkpoint(m)), "kernels": k} for m in MODELS for k in KERNELS}
+    models = [model for model in MODELS if model not in tiny.UNWRITABLE]
+    cases = {f"{m}-{k}": {"model": str(checkpoint(m)), "kernels": k} for m in models for k in KERNELS}
     if request.param > 1:
         cases |= {f"{m}-{k}-sharded": cases[f"{m}-{k}"] | {"shard_cache": True} for m in SHARDED for k in KERNELS}
     for name, (model, options) in TIERS.items():
@@ -47,6 +48,8 @@ def results(request, checkpoint, spill, tmp_path_factory):
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("model", MODELS)
 def test_logits_match_transformers_in_prefill_chunks_and_decode(results, expected, model, kernels):
+    if model in tiny.UNWRITABLE:
+        pytest.skip("compressed-tensors is not installed.")
     plain = results[f"{model}-{kernels}"]
     for found in (plain, results.get(f"{model}-{kernels}-sharded", plain)):
         errors = {schedule: float((logits - expected(model)).abs().max()) for schedule, logits in found.items()}

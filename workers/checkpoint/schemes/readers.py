@@ -1,0 +1,121 @@
+"""Some rows and columns of a quantised matrix, from its tensors. No value changes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.quantised import Quantised, Weight, decode_e4m3
+from latentserve.workers.checkpoint.schemes.encodings import Awq, Bytes, Encoding, Float8, Gptq, Nvfp4, Packed
+from latentserve.workers.checkpoint.schemes.packing import unpack, unpack_awq
+from latentserve.workers.protocol.startup import StartupError
+
+E4M3_NAN = 0x7F  # The codes above it are negative.
+
+
+@dataclass(frozen=True, slots=True)
+class StoredMatrix:
+    module: str
+    encoding: Encoding
+    tensor: Callable[[str], Tensor]  # By the last part of its name.
+    extras: frozenset[str]  # The optional tensors that are there.
+
+    def read(self, rows: range, columns: range) -> Weight:
+        self._check_extras()
+        format = self.encoding.format
+        if format is None:
+            return self._widened(rows, columns)
+        blocks = range(columns.start - columns.start % format.block, columns.stop)
+        if isinstance(self.encoding, Nvfp4):
+            parts = self._nvfp4_scales(self.encoding, rows, blocks)
+        else:
+            groups = self._groups(blocks[:: format.block])
+            parts = {"scales": self._scales(rows, groups).to(getattr(torch, format.scale_dtype))}
+            if format.has_zeros:
+                parts["zeros"] = self._zeros(rows, groups)
+        weight = Quantised(format, self._codes(rows, blocks), **parts)
+        return weight.columns(range(columns.start - blocks.start, len(blocks)))
+
+    def _widened(self, rows: range, columns: range) -> Tensor:
+        encoding = self.encoding
+        groups = self.tensor(encoding.order)[as_slice(columns)] if encoding.reordered else self._groups(columns)
+        codes = self._codes(rows, columns)
+        if isinstance(encoding, Float8):
+            return decode_e4m3(codes).mul_(self._scales(rows, groups).float())
+        zeros = 1 << encoding.bits - 1 if encoding.symmetric else self._zeros(rows, groups)
+        return codes.float().sub_(zeros).mul_(self._scales(rows, groups))
+
+    def _groups(self, columns: range) -> Tensor:
+        numbers = torch.arange(columns.start, columns.stop, columns.step)
+        return numbers // self.encoding.group if self.encoding.group else torch.zeros_like(numbers)
+
+    def _codes(self, rows: range, columns: range) -> Tensor:
+        stored = self.tensor(self.encoding.codes)
+        match self.encoding:
+            case Float8():
+                return stored.view(torch.uint8)[as_slice(rows), as_slice(columns)]
+            case Bytes():
+                return self._unsigned(stored[as_slice(rows), as_slice(columns)])
+            case Awq():
+                return unpack_awq(stored[as_slice(columns)], rows)
+            case Gptq():
+                return unpack(stored.T[as_slice(rows)], self.encoding.bits, columns)
+        return unpack(stored[as_slice(rows)], self.encoding.bits, columns)
+
+    def _scales(self, rows: range, groups: Tensor) -> Tensor:
+        stored = self.tensor(self.encoding.scales)
+        return self._by_row(stored.T if self.encoding.transposed else stored, rows, groups)
+
+    def _zeros(self, rows: range, groups: Tensor) -> Tensor:
+        stored = self.tensor(self.encoding.zeros)
+        bits = self.encoding.bits
+        match self.encoding:
+            case Awq():
+                return unpack_awq(stored, rows)[:, groups]
+            case Gptq(zero_shortfall=shortfall):
+                return (unpack(stored, bits, rows).T[:, groups] + shortfall) & (1 << bits) - 1
+            case Packed(packs_zeros=True):
+                return unpack(stored.T, bits, rows).T[:, groups]
+        return self._unsigned(self._by_row(stored, rows, groups))
+
+    def _by_row(self, grid: Tensor, rows: range, groups: Tensor) -> Tensor:
+        """Where rows share a value, each gets a copy of its own."""
+        band = self.encoding.band
+        if band is None:
+            return grid.reshape(1, -1)[:, groups].repeat(len(rows), 1)
+        own = grid[as_slice(rows)] if band == 1 else grid[torch.arange(rows.start, rows.stop) // band]
+        return own[:, groups]
+
+    def _unsigned(self, signed: Tensor) -> Tensor:
+        return signed.view(torch.uint8) + (1 << self.encoding.bits - 1)
+
+    def _nvfp4_scales(self, encoding: Nvfp4, rows: range, columns: range) -> dict[str, Tensor]:
+        groups = slice(columns.start // encoding.group, encoding.format.groups(columns.stop))
+        steps = self.tensor(encoding.scales).view(torch.uint8)[as_slice(rows), groups]
+        if steps.numel() and steps.max() >= E4M3_NAN:
+            raise self._refusal(encoding.scales, "has a scale that is negative or not a number; download it again")
+        overall = self.tensor(encoding.overall).float().reshape(1, 1)
+        halved = 0.5 / overall if encoding.overall_divides else 0.5 * overall
+        return {"scales": halved.repeat(len(rows), encoding.format.blocks(len(columns))), "steps": steps}
+
+    def _check_extras(self) -> None:
+        """A tensor that the config has no use for must say nothing."""
+        encoding = self.encoding
+        for name in self.extras & {"bias", encoding.zeros}:
+            if self.tensor(name).any():
+                raise self._refusal(name, "is not zero, but config.json has no place for it")
+        if encoding.reordered or encoding.order in self.extras:
+            order = self.tensor(encoding.order).long()
+            in_turn = self._groups(range(len(order)))
+            if not encoding.reordered and not torch.equal(order, in_turn):
+                raise self._refusal(encoding.order, "reorders the columns; declare desc_act or actorder in config.json")
+            if order.min() < 0 or order.max() > in_turn[-1]:
+                raise self._refusal(encoding.order, "names a group that has no scale; download it again")
+
+    def _refusal(self, name: str, fault: str) -> StartupError:
+        return StartupError(f"The tensor {self.module}.{name} {fault}.")
+
+
+def as_slice(cut: range | None) -> slice:
+    return slice(None) if cut is None else slice(cut.start, cut.stop)

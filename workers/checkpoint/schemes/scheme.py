@@ -1,0 +1,82 @@
+"""What a config says of a checkpoint's quantisation, and the formats that follow from it."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from latentserve.kernels.formats import CHUNK, WeightFormat
+from latentserve.workers.checkpoint.schemes.encodings import Encoding
+from latentserve.workers.model.architecture import Quantisation
+from latentserve.workers.protocol.startup import StartupError
+
+Details = dict[str, Any]  # A `quantization_config`.
+EncodingOf = Callable[[str], Encoding | None]  # By a module's name, which is its matrix's without ".weight".
+WIDEST_CUT = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Scheme:
+    method: str  # Empty where the kind of number says it all.
+    encodings: tuple[Encoding, ...]  # The first is that of a quantised matrix which the config does not mention.
+    encoding_of: EncodingOf
+
+    def quantisation(self, experts: int, encoding_of: EncodingOf | None = None) -> Quantisation:
+        """`encoding_of` is what the files hold, where that is known."""
+        kinds = " and ".join(sorted({encoding.kind for encoding in self.encodings}))
+        block = max(encoding.format.block if encoding.format else CHUNK for encoding in self.encodings)
+        format_of = held_formats(encoding_of or self.encoding_of, experts)
+        return Quantisation(f"{self.method} {kinds}".strip(), min(block, WIDEST_CUT), format_of)
+
+
+def held_formats(encoding_of: EncodingOf, experts: int) -> Callable[[str], WeightFormat | None]:
+    """Matrices that are fused or stacked stay quantised only if all have one format."""
+
+    @functools.cache
+    def shared(block: str, *matrices: str) -> WeightFormat | None:
+        blocks = [f"{block}.{expert}" for expert in range(experts)] if block.endswith(".experts") else [block]
+        encodings = {encoding_of(f"{block}.{matrix}".lstrip(".")) for block in blocks for matrix in matrices}
+        formats = {encoding.format if encoding else None for encoding in encodings}
+        return formats.pop() if len(formats) == 1 else None
+
+    def format_of(name: str) -> WeightFormat | None:
+        if not is_matrix(name):
+            return None
+        block, _, matrix = name.removesuffix(".weight").rpartition(".")
+        if ".experts." in block:
+            block = block.rpartition(".")[0]
+        return shared(block, "gate_proj", "up_proj") if matrix in ("gate_proj", "up_proj") else shared(block, matrix)
+
+    return format_of
+
+
+def is_matrix(name: str) -> bool:
+    """Of those that the kernels multiply by or look up in. The router's gate is held in float32."""
+    return name.endswith(("_proj.weight", "_proj_with_mqa.weight", "lm_head.weight", "embed_tokens.weight"))
+
+
+def in_layer(module: str) -> bool:
+    return module not in ("lm_head", "model.embed_tokens")
+
+
+def names(details: Details, key: str) -> list[str]:
+    given = details.get(key) or []
+    return [given] if isinstance(given, str) else list(given)
+
+
+def setting(details: Details, method: str, key: str, supported: tuple[Any, ...], default: Any = None) -> Any:
+    """The entry of `supported` that the config names, in any letter case."""
+    given = default if details.get(key) is None else details[key]
+    for choice in supported:
+        if str(given).lower() == str(choice).lower():
+            return choice
+    choices = ", ".join(map(repr, supported))
+    raise StartupError(f"{method} with {key} {given!r} is not supported; use a checkpoint with {choices}.")
+
+
+def group_size(details: Details, method: str, default: int | None = None) -> int | None:
+    """None for whole rows."""
+    size = default if details.get("group_size") is None else details["group_size"]
+    if type(size) is not int or (size < 1 and size != -1):
+        raise StartupError(f"{method} with group_size {size!r} is not supported; it must be a count of columns, or -1.")
+    return None if size == -1 else size

@@ -1,0 +1,140 @@
+"""A source whose matrices are rounded as they are read."""
+
+import hashlib
+from collections.abc import Callable
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from latentserve.kernels.formats import CHUNK, WeightFormat
+from latentserve.kernels.quantised import Quantised, Weight, widen
+from latentserve.workers.model.architecture import Architecture
+from latentserve.workers.model.slices import parts
+from latentserve.workers.model.weights import Source
+
+VERSION = 1  # Of the arithmetic below and the choice of formats. Another makes another model.
+READ_WEIGHTS = 1 << 22  # Asked of the source at a time.
+ROUNDED_WEIGHTS = 1 << 18  # Rounded at a time, so that the temporaries stay in the processor's cache.
+E4M3_LARGEST = 448
+REFITS = 2
+
+
+class RoundedSource:
+    def __init__(self, source: Source, model: Architecture) -> None:
+        """`model` is the rounded one."""
+        self.source = source
+        self.model = model
+        self.shapes = {name: part.shape for name, part in parts(model).items()}
+
+    def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weight:
+        format = self.model.format_of(name)
+        if format is None:
+            return self.source.read(name, rows, columns)
+        outputs, inputs = self.shapes[name]
+        rows = range(outputs) if rows is None else rows
+        columns = range(inputs) if columns is None else columns
+        # Whole blocks are rounded and then cut, so that no value depends on the count of ranks.
+        skipped = columns.start % format.block
+        blocks = range(columns.start - skipped, min(inputs, format.blocks(columns.stop) * format.block))
+        return self._round(name, format, rows, blocks).columns(range(skipped, skipped + len(columns)))
+
+    def prefetch(self, name: str, rows: range | None = None) -> None:
+        self.source.prefetch(name, rows)
+
+    def fingerprint(self, thorough: bool, progress: Callable[[int], object]) -> str:
+        assert self.model.quantisation
+        identity = f"{self.source.fingerprint(thorough, progress)} {self.model.quantisation.name} {VERSION}"
+        return hashlib.sha256(identity.encode()).hexdigest()[:32]
+
+    def _round(self, name: str, format: WeightFormat, rows: range, columns: range) -> Quantised:
+        blank = round_rows(torch.zeros(1, len(columns)), format)
+        whole = {key: part.new_empty(len(rows), part.shape[1]) for key, part in blank.parts.items()}
+        rows_read = max(1, READ_WEIGHTS // len(columns))
+        done = 0
+        while done < len(rows):
+            values = widen(self.source.read(name, rows[done : done + rows_read], columns))
+            for piece in values.split(max(1, ROUNDED_WEIGHTS // len(columns))):
+                for key, part in round_rows(piece, format).parts.items():
+                    whole[key][done : done + len(piece)] = part
+                done += len(piece)
+        return Quantised(format, **whole)
+
+
+def round_rows(values: Tensor, format: WeightFormat) -> Quantised:
+    """Each block's result depends on its own values alone."""
+    inputs = values.shape[1]
+    padded = F.pad(values, (0, -inputs % format.block)) if inputs % format.block else values
+    blocks = padded.float().contiguous().unflatten(1, (-1, format.block))
+    rounded = round_with_offsets(blocks, format) if format.has_offsets else round_about_zero(blocks, format)
+    return cast(Quantised, rounded.columns(range(inputs)))
+
+
+def round_about_zero(blocks: Tensor, format: WeightFormat) -> Quantised:
+    """blocks: [rows, blocks, block]. A block's largest value gets the largest level."""
+    largest = E4M3_LARGEST if format.e4m3 else format.zero - 1
+    scales = (blocks.abs().amax(-1, keepdim=True) / largest).to(getattr(torch, format.scale_dtype))
+    levels = (blocks * inverse(scales.float())).clamp_(-largest, largest)
+    if format.e4m3:
+        codes = levels.to(torch.float8_e4m3fn).view(torch.uint8)
+    else:
+        codes = as_bytes(levels.round_().add_(format.zero))
+    return Quantised(format, codes.flatten(1), scales.flatten(1))
+
+
+def round_with_offsets(blocks: Tensor, format: WeightFormat) -> Quantised:
+    """Each group's scale and offset are fitted to it, and then rounded to steps of its block's."""
+    groups = blocks.unflatten(2, (-1, CHUNK))
+    top = (1 << format.bits) - 1
+    scale, offset = fit_groups(groups, top)
+    scales, steps = round_to_steps(scale, format)
+    scale = scales.float() * steps
+    offsets, offset_steps = round_to_steps(offset, format)
+    codes = nearest_codes(groups, scale, offsets.float() * offset_steps, top)
+    return Quantised(
+        format,
+        as_bytes(codes).flatten(1),
+        scales.flatten(1),
+        offsets=offsets.flatten(1),
+        steps=as_bytes(steps).flatten(1),
+        offset_steps=as_bytes(offset_steps).flatten(1),
+    )
+
+
+def fit_groups(groups: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    """Start from each group's range. Then, in turn, choose the codes and fit a line to them by least squares."""
+    offset = groups.amin(-1, keepdim=True).neg_().clamp_(min=0)
+    scale = (groups.amax(-1, keepdim=True) + offset) / top
+    mean = groups.mean(-1, keepdim=True)
+    for _ in range(REFITS):
+        codes = nearest_codes(groups, scale, offset, top)
+        mean_code = codes.mean(-1, keepdim=True)
+        covariance = (codes * groups).mean(-1, keepdim=True) - mean_code * mean
+        variance = codes.square_().mean(-1, keepdim=True) - mean_code * mean_code
+        slope = covariance * inverse(variance)
+        intercept = mean - slope * mean_code
+        is_storable = (slope > 0) & (intercept <= 0)
+        scale = slope.where(is_storable, scale)
+        offset = intercept.neg_().where(is_storable, offset)
+    return scale, offset
+
+
+def nearest_codes(groups: Tensor, scale: Tensor, offset: Tensor, top: int) -> Tensor:
+    return (groups + offset).mul_(inverse(scale)).round_().clamp_(0, top)
+
+
+def round_to_steps(values: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
+    """values: [rows, blocks, groups, 1], none negative. Returns each block's unit, and each group's count of it."""
+    most = (1 << format.step_bits) - 1
+    unit = (values.amax(2, keepdim=True) / most).to(getattr(torch, format.scale_dtype))
+    return unit, (values * inverse(unit.float())).round_().clamp_(0, most)
+
+
+def inverse(values: Tensor) -> Tensor:
+    """With 0 for 0."""
+    return values.reciprocal().nan_to_num_(posinf=0, neginf=0)
+
+
+def as_bytes(whole_numbers: Tensor) -> Tensor:
+    return whole_numbers.to(torch.int16).to(torch.uint8)  # Several times as fast as in one step.

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from latentserve.workers.checkpoint.files import read_config
 from latentserve.workers.checkpoint.gguf.contents import read_contents
 from latentserve.workers.checkpoint.gguf.manifest import Manifest
+from latentserve.workers.checkpoint.rounding import rounded_architecture, rounded_source
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.families import parse
 from latentserve.workers.protocol.startup import Options
@@ -17,15 +18,18 @@ if TYPE_CHECKING:
 def read_architecture(path: Path, options: Options) -> Architecture:
     """This needs no torch, and reads no weights."""
     if is_gguf_model(path):
-        return Manifest(read_contents(path)).model
-    return parse(read_config(path if path.suffix == ".json" else path / "config.json"))
+        model = Manifest(read_contents(path)).model
+    else:
+        model = parse(read_config(path if path.suffix == ".json" else path / "config.json"))
+    return rounded_architecture(model, options)
 
 
 def open_weights(path: Path, options: Options) -> "Source":
     from latentserve.workers.checkpoint.gguf.reader import GgufCheckpoint
     from latentserve.workers.checkpoint.reader import Checkpoint
 
-    return GgufCheckpoint(path) if is_gguf_model(path) else Checkpoint(path)
+    source = GgufCheckpoint(path) if is_gguf_model(path) else Checkpoint(path)
+    return rounded_source(source, source.model, options)
 
 
 def is_gguf_model(path: Path) -> bool:

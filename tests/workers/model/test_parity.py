@@ -1,20 +1,26 @@
 """Logits against transformers', on real processes under plain torchrun."""
 
 import functools
+import shutil
 
 import pytest
 import score_on_ranks
 import tiny
 import torch
 from engines import flush, open_rank, scored
+from safetensors.torch import load_file, save_file
 from score_on_ranks import CROWD, SEQUENCES, logits_of
 
+from latentserve.kernels.quantised import widen
+from latentserve.workers.checkpoint.load import open_weights
 from latentserve.workers.checkpoint.locate import DEMO_ORIGINAL
 from latentserve.workers.protocol.messages import Scope
+from latentserve.workers.protocol.startup import Options
 
 MODELS = [*tiny.CONFIGS, "demo"]
 SHARDED = ["v3", "v2-lite"]
 KERNELS = ["reference", "cpu"]
+ROUNDED = {"int4": "v3-fp8", "int8": "llama", "fp8": "qwen3-fp8"}  # For their widths; the plain twin is rounded.
 TIERS = {"latent": ("v3", {}), "sharded": ("v3", {"shard_cache": True}), "grouped": ("llama", {})}
 
 
@@ -39,6 +45,8 @@ def results(request, checkpoint, spill, tmp_path_factory):
     cases = {f"{m}-{k}": {"model": str(checkpoint(m)), "kernels": k} for m in models for k in KERNELS}
     if request.param > 1:
         cases |= {f"{m}-{k}-sharded": cases[f"{m}-{k}"] | {"shard_cache": True} for m in SHARDED for k in KERNELS}
+    for flag, model in ROUNDED.items():
+        cases[flag] = {"model": str(tiny.plain(checkpoint(model))), "quantization": flag}
     for name, (model, options) in TIERS.items():
         cases[name] = {"model": str(checkpoint(model)), "spill_dir": spill, "script": "tiers", **options}
     cases["overlap"] = {"model": str(checkpoint("v3")), "max_num_batched_tokens": 48, "script": "overlap"}
@@ -54,6 +62,18 @@ def test_logits_match_transformers_in_prefill_chunks_and_decode(results, expecte
     for found in (plain, results.get(f"{model}-{kernels}-sharded", plain)):
         errors = {schedule: float((logits - expected(model)).abs().max()) for schedule, logits in found.items()}
         assert len(errors) == 3 and all(error < 1e-3 for error in errors.values()), errors
+
+
+@pytest.mark.parametrize("flag", ROUNDED)
+def test_a_model_rounded_as_it_loads_is_the_same_on_any_number_of_ranks(results, checkpoint, expected, flag, tmp_path):
+    folder = tiny.plain(checkpoint(ROUNDED[flag]))
+    source = open_weights(folder, Options(quantization=flag))
+    weights = {name: widen(source.read(name)).contiguous() for name in load_file(folder / "model.safetensors")}
+    save_file(weights, tmp_path / "model.safetensors")
+    shutil.copy(folder / "config.json", tmp_path)
+    rounded = logits_of(tiny.oracle(tmp_path))
+    assert all((logits - rounded).abs().max() < 1e-3 for logits in results[flag].values())
+    assert (rounded - expected(ROUNDED[flag])).abs().max() > 1e-2
 
 
 @pytest.mark.parametrize("case", TIERS)

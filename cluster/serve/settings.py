@@ -20,6 +20,7 @@ from latentserve.workers.protocol.startup import Options, StartupError
 APP_NAME = "latentserve"  # In Serve.
 DEMO_NAME = "latentserve-demo"
 MAX_GROUPS = 1024
+MODEL_FORMS = "A hub ID, a folder, a GGUF file, or OWNER/REPO:Q4_K_M for a GGUF on the hub"
 Verbatim = Annotated[str, StringConstraints(strip_whitespace=False)]
 SECRETS = {"api-key", "database-url", "hf-token"}
 
@@ -52,6 +53,14 @@ def sampling_values(value: Any) -> dict[str, Any]:
     return SamplingValues(**values).given
 
 
+def layer_count(value: Any) -> Any:
+    """Left to pydantic, a mistake would be told only that it is not `all`."""
+    text = str(value).strip().lower()
+    if value is not None and not re.fullmatch(r"all|[0-9]{1,9}", text):
+        raise ValueError("it must be `all`, or a number of layers")
+    return None if value is None else text if text == "all" else int(text)
+
+
 def postgresql_url(url: SecretStr | None) -> SecretStr | None:
     if url and not re.fullmatch(
         r"(?i)postgres(ql)?(\+\w+)?://(.*@)?(\[.*\]|[^:/]*)(:\d+)?([/?].*)?", url.get_secret_value()
@@ -70,7 +79,7 @@ class Settings(BaseSettings):
         coerce_numbers_to_str=True,
     )
 
-    model: str | None = Field(None, description="A hub ID or a folder. Without one, the demo model.")
+    model: str | None = Field(None, description=f"{MODEL_FORMS}. Without one, the demo model.")
     revision: str | None = Field(None, description="A hub model's branch, tag or commit.")
     hf_token: SecretStr | None = Field(None, description="For a gated model. By default this machine's own.")
     trust_remote_code: bool = Field(False, description="Run the checkpoint's tokenizer code, if it has no other.")
@@ -88,15 +97,17 @@ class Settings(BaseSettings):
     device: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = Field(
         "auto", description="Where ranks run: auto, cpu or cuda."
     )
-    tensor_parallel: int | None = count(None, "Ranks in a group. By default the groups share out the GPUs.")
+    tensor_parallel: int | None = count(
+        None, "Ranks in a group. By default the groups share out the GPUs, or the NUMA nodes."
+    )
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], ANY_CASE] = Field(
         "auto", description="Of the weights and the cache: auto, bfloat16 or float32."
     )
     quantization: Annotated[Literal["int4", "int8", "fp8"] | None, ANY_CASE] = Field(
         None, description="Round a 16-bit checkpoint as it loads: int4, int8 or fp8."
     )
-    cpu_experts: Annotated[Literal["all"] | Annotated[int, Field(ge=0)] | None, ANY_CASE] = Field(
-        None, description="Layers whose routed experts stay in host memory and run on the CPU: all, or a count."
+    cpu_experts: Annotated[Literal["all"] | int | None, BeforeValidator(layer_count)] = Field(
+        None, description="Run routed experts on the CPU, from host memory: all, or those of the first N sparse layers."
     )
     kernels: Annotated[Literal["auto", "reference", "cpu", "triton", "flashinfer"], ANY_CASE] = Field(
         "auto", description="auto, reference, cpu, triton or flashinfer."
@@ -112,7 +123,9 @@ class Settings(BaseSettings):
     )
     max_context: int | None = count(None, "Tokens in a prompt and its reply together. By default the model's.")
     max_num_seqs: int = count(256, "Sequences that a group runs at once.")
-    max_num_batched_tokens: int | None = count(None, "Tokens in one step. By default 8192 on GPUs and 1024 on CPUs.")
+    max_num_batched_tokens: int | None = count(
+        None, "Tokens in one step. By default 8192 on GPUs, and 1024 on CPUs or with --cpu-experts."
+    )
     max_output_tokens: int | None = count(None, "Tokens in one reply. By default only the context limits it.")
     max_waiting: int = Field(4096, ge=0, description="Sequences that may wait before requests get a 429.")
     override_generation_config: Annotated[dict[str, Any], NoDecode, BeforeValidator(sampling_values)] = Field(

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from latentserve.workers.cache.capacity import tape_bytes
+from latentserve.workers.cache.footprint import tape_bytes
 from latentserve.workers.cache.pages import PAGE_SIZE, pages_for
 from latentserve.workers.execution.runner import Runner
 from latentserve.workers.execution.warmup import warm_up

@@ -49,3 +49,17 @@ def test_text_that_looks_like_a_number_and_a_templates_last_space_are_kept(tmp_p
     settings = from_file(tmp_path, b"api-key: 0123\nrevision: 1.10\ncache-api: yes\nchat-template: '{{ 1 }}: '")
     assert (settings.api_key.get_secret_value(), settings.revision) == ("0123", "1.10")
     assert (settings.cache_api, settings.chat_template) == (True, "{{ 1 }}: ")
+
+
+@pytest.mark.parametrize(("text", "expected"), [("all", "all"), (" All ", "all"), ("12", 12), ("0", 0)])
+def test_cpu_experts_reads_the_same_as_a_flag_a_key_and_a_variable(tmp_path, monkeypatch, text, expected):
+    found = [Settings.gather({"cpu_experts": text}), from_file(tmp_path, f"cpu-experts: {text}".encode())]
+    monkeypatch.setenv("LATENTSERVE_CPU_EXPERTS", text)
+    found += [Settings.gather({}), Settings.gather({"cpu_experts": expected})]
+    assert [settings.options.cpu_experts for settings in found] == [expected] * 4
+
+
+@pytest.mark.parametrize("value", ["-1", "1.5", "true", "half", "[1, 2]"])
+def test_a_bad_cpu_experts_is_told_both_forms(tmp_path, value):
+    with pytest.raises(StartupError, match=r"--cpu-experts cannot be .*: it must be `all`, or a number of layers"):
+        from_file(tmp_path, f"cpu-experts: {value}".encode())

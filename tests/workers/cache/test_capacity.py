@@ -1,0 +1,148 @@
+"""The plan's sizes against what a decoder holds, and what it suggests."""
+
+import dataclasses
+import json
+import re
+import zlib
+
+import pytest
+import shapes
+import torch
+from random_weights import FORMATS, random_quantised
+from typer.testing import CliRunner
+
+from latentserve.cluster.cli.commands import cli
+from latentserve.kernels.cpu.backend import CpuKernels
+from latentserve.kernels.types import Matrices
+from latentserve.workers import rank
+from latentserve.workers.cache.capacity import GIB, check_fit, report
+from latentserve.workers.cache.footprint import Footprint
+from latentserve.workers.model.architecture import Quantisation
+from latentserve.workers.model.decoder import Decoder
+from latentserve.workers.model.families import parse
+from latentserve.workers.model.host import Host
+from latentserve.workers.model.slices import parts
+from latentserve.workers.protocol.startup import Options, StartupError
+
+R1 = shapes.V3 | shapes.FP8
+GPU = Options(device="cuda")
+# On three ranks, columns are cut inside blocks. Every count of rows fills whole panels.
+SPARSE = shapes.V3 | {
+    "vocab_size": 384, "num_hidden_layers": 4, "first_k_dense_replace": 1, "hidden_size": 256, "q_lora_rank": 256,
+    "intermediate_size": 768, "moe_intermediate_size": 288, "n_routed_experts": 4, "num_experts_per_tok": 2,
+    "n_group": 1, "topk_group": 1, "num_attention_heads": 3, "num_key_value_heads": 3, "kv_lora_rank": 256,
+}  # fmt: skip
+
+
+def mixed_format(name):
+    """Another in each layer and for each kind of matrix, and some in plain floats."""
+    kind = re.sub(r"experts\.\d+", "experts", name).replace("up_proj", "gate_proj")
+    choices = [FORMATS["Q4_K"], FORMATS["Q6_K"], FORMATS["Q8_0"], None]
+    return choices[zlib.crc32(kind.encode()) % len(choices)] if re.search("_proj|embed|head", name) else None
+
+
+class MixedWeights:
+    def __init__(self, model):
+        self.model, self.parts = model, parts(model)
+
+    def read(self, name, rows=None, columns=None):
+        shape = self.parts[name].shape
+        shape = (len(rows), *shape[1:]) if rows else shape
+        if format := self.model.format_of(name):
+            return random_quantised(format, *shape).columns(columns or range(shape[1]))
+        return torch.randn(shape)[..., : len(columns) if columns else None]
+
+    def prefetch(self, name, rows=None):
+        pass
+
+
+def tensors_in(value):
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Matrices):
+        yield from [value.data, *value.parts.values()]
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from tensors_in(each)
+    elif type(value).__module__.startswith("latentserve.workers.model") and hasattr(value, "__dict__"):
+        yield from tensors_in(list(vars(value).values()))
+
+
+def bytes_in(*values):
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors_in(values)}.values())
+
+
+@pytest.mark.parametrize(
+    ("changes", "block", "number", "size"),
+    [
+        ({}, 32, 0, 1),
+        ({"tied": True, "key_up_transposed": True}, 32, 1, 3),
+        ({"expert_width": 240, "shared_width": 240}, 16, 1, 3),  # A cut inside a chunk is widened.
+        ({"expert_width": 64}, 32, 2, 3),  # Experts are dealt out whole.
+    ],
+)
+def test_the_plan_gives_the_bytes_that_a_decoder_holds_in_each_memory(changes, block, number, size):
+    model = dataclasses.replace(parse(SPARSE), quantisation=Quantisation("mixed", block, mixed_format), **changes)
+    assert model.format_of("model.embed_tokens.weight")
+    kernels = CpuKernels(torch.float32, 1)
+    host = Host(kernels, kernels.device, range(1, 3))
+    decoder = Decoder(model, MixedWeights(model), kernels, shapes.OneOfMany(number, size), 16, bool, host)
+    on_host = bytes_in([layer.mlp.matrices for layer in decoder.layers[1:3]])
+    on_device = bytes_in(decoder.head, decoder.embedding, decoder.norm, decoder.layers) - on_host
+    planned = Footprint.of(model, Options(device="cuda", dtype="float32", cpu_experts=2), number, size)
+    assert (planned.weight_bytes, planned.host_bytes) == pytest.approx((on_device, on_host), rel=0.01)
+
+
+def plan(folder, config, *flags):
+    (folder / "config.json").write_text(json.dumps(config))
+    result = CliRunner().invoke(cli, ["plan", str(folder), *flags])
+    return {line[:24].strip(): line[24:] for line in result.stdout.splitlines()}, result.exception
+
+
+def figure(text):
+    return float(text.split()[0].replace(",", ""))
+
+
+def test_the_plan_gives_both_memories_and_the_speed_that_each_allows(tmp_path):
+    flags = ["--cpu-experts", "ALL", "--host-bandwidth", "400", "--bandwidth", "1000"]
+    rows, problem = plan(tmp_path, R1, *flags, "--host-memory", "1024")
+    expert = 3 * 7168 * 2048 * (1 + 4 / 128)  # In FP8, with a float32 scale for each 128.
+    assert problem is None
+    assert figure(rows["host memory per rank"]) == pytest.approx(58 * 256 * expert / GIB, abs=0.5)
+    assert figure(rows["limit of the host"]) == pytest.approx(400e9 / (58 * 8 * expert), abs=0.05)
+    in_turn = 1 / figure(rows["limit of the host"]) + 1 / figure(rows["limit of the device"])
+    assert figure(rows["decode limit"]) == pytest.approx(1 / (in_turn - 58 * expert / 1000e9), abs=0.1)
+    _, problem = plan(tmp_path, R1, *flags, "--host-memory", "512")
+    assert re.search(r"needs 628\.\d GiB of host memory for --cpu-experts, but has 512", str(problem))
+
+
+def test_a_model_that_is_too_large_gets_the_fewest_layers_that_fit():
+    # Of R1's 647 GiB, 72 may stay. Each sparse layer's routed experts take 10.83.
+    model = parse(R1)
+    assert "--cpu-experts 54 would fit" in report(model, GPU, 80 * GIB, 1e12)[1]
+    with pytest.raises(StartupError, match=r"--tensor-parallel 16 would fit.*--cpu-experts 54 would fit, with 585"):
+        check_fit(model, GPU, 0, 1, 80 * GIB, 1024 * GIB)
+    check_fit(model, Options(device="cuda", cpu_experts=54), 0, 1, 80 * GIB, 1024 * GIB)
+    with pytest.raises(StartupError, match="--cpu-experts 54"):
+        check_fit(model, Options(device="cuda", cpu_experts=53), 0, 1, 80 * GIB, 1024 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "memory", "host_memory"),
+    [(R1, Options(), 80, 1024), (R1, GPU, 80, 256), (R1, GPU, 8, 1024), (shapes.QWEN3, GPU, 8, 1024)],
+    ids=["no GPU", "a small host", "a small GPU", "no experts"],
+)
+def test_the_flag_is_not_suggested_where_it_would_not_help(config, options, memory, host_memory):
+    assert "--cpu-experts" not in report(parse(config), options, memory * GIB, 1e12, host_memory * GIB)[1]
+
+
+def test_a_gpus_rank_checks_the_hosts_memory_before_it_loads(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (80 * GIB, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: type("Gpu", (), {"uuid": "a"}))
+    monkeypatch.setattr(rank, "free_host_memory", lambda: 1000 * GIB)
+    store = torch.distributed.HashStore()
+    store.set("host memory/1", "127.0.0.1")
+    store.set("memory/1", "b")
+    seat, options = rank.Seat(store, 0, 2), Options(device="cuda", cpu_experts="all")
+    with pytest.raises(StartupError, match=r"needs 609\.\d GiB of host memory for --cpu-experts, but has 500\.0"):
+        rank.check_memory(seat, options, parse(shapes.V3), torch.device("cuda"), rank.Share(1))

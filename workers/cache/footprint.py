@@ -1,0 +1,164 @@
+"""What a model needs of each rank, from its config alone."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from latentserve.kernels.cpu import TAPED_BATCHES
+from latentserve.workers.cache.pages import pages_for
+from latentserve.workers.cache.spec import DTYPE_BYTES, CacheSpec
+from latentserve.workers.model.architecture import Architecture
+from latentserve.workers.model.slices import Part, Shard, layer_parts, outer_parts
+from latentserve.workers.protocol.startup import Options
+
+CALL_BYTES = 32 << 10  # Of Python objects, for one layer's calls on one tape.
+ROUTED = ".mlp.experts."
+SHARED = ".mlp.shared_experts."
+
+
+class Counted(NamedTuple):
+    """A rank's part of a tensor, and how many like it there are."""
+
+    name: str
+    part: Part
+    copies: int = 1
+    layer: int | None = None
+
+
+@dataclass(slots=True)
+class Footprint:
+    """One rank's. What is `active` is what one token is multiplied by, on average."""
+
+    token_bytes: float  # Of cache.
+    tape_bytes: int
+    host_step_bytes: int  # For the largest step of the experts on the host.
+    parameters: int = 0
+    active_parameters: float = 0
+    weight_bytes: float = 0  # On its device.
+    active_bytes: float = 0
+    host_bytes: float = 0  # Of the experts that --cpu-experts keeps on the host.
+    host_active_bytes: float = 0
+    overlapped_bytes: float = 0  # Of `active_bytes`, those that the device reads while the host works.
+
+    @classmethod
+    def of(cls, model: Architecture, options: Options, rank: int, size: int) -> "Footprint":
+        shard = Shard.of(model, rank, size)
+        dtype = dtype_name(model, options)
+        on_host = host_layers(model, options)
+        token_bytes = CacheSpec.of(model, dtype).on_rank(shard.groups).token_bytes
+        own = cls(
+            token_bytes / size if options.shard_cache else token_bytes,
+            tape_bytes(model, options, rank, size),
+            host_step_bytes(model, options, shard) if on_host else 0,
+        )
+        for name, part, copies, layer in counted_parts(model, shard):
+            held, read = tensor_bytes(model, name, part, DTYPE_BYTES[dtype])
+            used = copies * share_used(model, name)
+            own.parameters += copies * part.size
+            own.active_parameters += used * part.size
+            if ROUTED in name and layer in on_host:
+                own.host_bytes += copies * held
+                own.host_active_bytes += used * read
+            else:
+                own.weight_bytes += copies * held
+                own.active_bytes += used * read
+            if SHARED in name and layer in on_host:
+                own.overlapped_bytes += read
+        return own
+
+    def token_seconds(self, bandwidth: float, host_bandwidth: float) -> float:
+        """The least for one stream. Device and host take turns, but for the shared experts."""
+        together = max(self.overlapped_bytes / bandwidth, self.host_active_bytes / host_bandwidth)
+        return (self.active_bytes - self.overlapped_bytes) / bandwidth + together
+
+
+def runs_on_cpu_kernels(options: Options) -> bool:
+    return options.kernels == "cpu" or (options.kernels == "auto" and options.device == "cpu")
+
+
+def host_layers(model: Architecture, options: Options) -> range:
+    """Those that --cpu-experts moves. It counts from the first layer that has experts."""
+    if not options.cpu_experts or not model.routing or runs_on_cpu_kernels(options):
+        return range(0)
+    sparse = range(model.dense_layers, model.layers)
+    return sparse if options.cpu_experts == "all" else sparse[: int(options.cpu_experts)]
+
+
+def counted_parts(model: Architecture, shard: Shard) -> Iterator[Counted]:
+    """Formats may differ from layer to layer, but one routed expert stands for all of its layer's."""
+    for name, part in outer_parts(model, shard):
+        yield Counted(name, part)
+    one_expert = dataclasses.replace(shard, experts=shard.experts[:1])
+    dense = list(layer_parts(model, one_expert, 0))
+    sparse = list(layer_parts(model, one_expert, model.dense_layers))
+    for layer in range(model.layers):
+        for own_name, part in dense if layer < model.dense_layers else sparse:
+            name = f"model.layers.{layer}.{own_name}"
+            yield Counted(name, part, len(shard.experts) if ROUTED in name else 1, layer)
+
+
+def tensor_bytes(model: Architecture, name: str, part: Part, dtype_bytes: int) -> tuple[float, float]:
+    """What a rank holds for its part of a tensor, and how much of that a decode reads."""
+    size = part.size
+    if len(part.shape) == 1 or name.endswith("mlp.gate.weight"):
+        return 4 * size, 4 * size
+    format = model.format_of(name)
+    if format and part.columns:
+        format = format.from_column(part.columns.start)
+    inputs = part.shape[1] if part.columns is None else len(part.columns)
+    wide = size * dtype_bytes
+    packed = size // inputs * format.row_bytes(inputs) if format else wide
+    if "kv_b_proj" in name:  # Its key part is also kept widened and transposed, and decode reads that one.
+        keys = model.nope / (model.nope + model.value)
+        return packed + keys * wide, keys * wide + (1 - keys) * packed
+    if "k_b_proj" in name:  # Its widened transpose is for prefill.
+        return packed + wide, packed
+    if "embed_tokens" in name and model.tied and not format:  # Only a quantised head serves as the table too.
+        return 2 * wide, wide
+    return packed, packed
+
+
+def share_used(model: Architecture, name: str) -> float:
+    """How much of a tensor one token is multiplied by, on average."""
+    if ROUTED in name and model.routing:
+        return model.routing.chosen / model.experts
+    if "embed_tokens" in name and not model.tied:
+        return 0.0  # A token looks up one row.
+    return 1.0
+
+
+def host_step_bytes(model: Architecture, options: Options, shard: Shard) -> int:
+    """The buffers in and out, and the CPU kernels' rows for each token's experts. All are float32."""
+    assert model.routing
+    width = 3 * model.hidden + model.routing.chosen * (model.hidden + len(shard.expert_columns))
+    return 4 * width * max(options.step_tokens, options.max_num_seqs)
+
+
+def tape_bytes(model: Architecture, options: Options, rank: int, size: int) -> int:
+    """The most that the CPU kernels' decode tapes hold. A tape's layers share their memory, so one layer counts."""
+    if options.device == "cuda" or options.kernels not in ("auto", "cpu") or host_layers(model, options):
+        return 0
+    shard = Shard.of(model, rank, size)
+    row = CacheSpec.of(model, dtype_name(model, options)).kv.group_width
+    stream = 8 * model.hidden
+    projections = 2 * (model.query_latent or 0) + 2 * len(shard.groups) * row
+    attention = len(shard.heads) * (model.nope + model.value + 3 * row)
+    if options.shard_cache:  # Every head's query comes to every rank, and is copied once.
+        attention += 4 * (model.heads + size) * row
+    feedforward = len(shard.mlp) + len(shard.shared)
+    if model.routing:
+        feedforward += model.routing.chosen * (model.hidden + len(shard.expert_columns))
+    logits = 2 * len(shard.vocabulary)
+    if rank == 0 and size > 1:  # It gathers the shares, and joins them.
+        logits += 3 * model.vocabulary
+    page_table = pages_for(options.max_context or model.context)
+    token_bytes = 4 * (stream + projections + attention + feedforward + logits + page_table)
+    batches = [batch for batch in TAPED_BATCHES if batch <= options.max_num_seqs]
+    return sum(batch * token_bytes + (model.layers + 1) * CALL_BYTES for batch in batches)
+
+
+def dtype_name(model: Architecture, options: Options) -> str:
+    if options.dtype != "auto":
+        return options.dtype
+    return "float32" if model.stored_dtype == "float32" else "bfloat16"

@@ -1,5 +1,7 @@
 """Start one rank. This needs only a torch.distributed store, so it runs under torchrun as it does under Ray."""
 
+import dataclasses
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +16,9 @@ from latentserve.kernels.cuda.needs import GpuNotReady, check_cuda
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import KernelsUnavailable
 from latentserve.workers.cache.cache import Cache
-from latentserve.workers.cache.capacity import check_fit, check_layout, dtype_name
+from latentserve.workers.cache.capacity import GIB, check_fit, check_layout
 from latentserve.workers.cache.editing import Editor
+from latentserve.workers.cache.footprint import Footprint, dtype_name, host_layers
 from latentserve.workers.cache.memory import cache_pages, free_host_memory, memory_for
 from latentserve.workers.cache.pages import PAGE_SIZE, PagePool
 from latentserve.workers.cache.spill import Spill
@@ -28,14 +31,18 @@ from latentserve.workers.distributed.connect import connect
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.engine.scheduler import Scheduler
+from latentserve.workers.execution.numa import Share, take_share
 from latentserve.workers.execution.progress import watching_compilers
 from latentserve.workers.execution.runner import Runner
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.decoder import Decoder
+from latentserve.workers.model.host import Host
 from latentserve.workers.model.weights import Source
 from latentserve.workers.protocol.messages import EngineFacts, Report
 from latentserve.workers.protocol.startup import Options, StartupError
 from latentserve.workers.sampling.grammars import Grammars
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,12 +78,15 @@ class Rank:
         """`fetch` is called once the ranks have shown that they can reach each other."""
         set_status(stage="connecting")
         check_layout(model, options, seat.size)
+        options = settle_cpu_experts(model, options)
+        self.share = share_host(seat, options)  # Before any thread starts, and before any weight is touched.
         with watching_compilers(lambda seconds: set_status(compiled=seconds)):
-            kernels = open_kernels(seat, options, model)
+            kernels = open_kernels(seat, options, model, self.share.threads)
+            host = open_host(model, options, kernels, self.share.threads)
         seat.rendezvous.barrier("kernels")  # The handshakes below have deadlines, and a build has none.
         self.broadcast = StepBroadcast(seat.store, seat.rank, seat.size, seat.host, seat.deadline)
         ranks = connect(seat.rendezvous, kernels, seat.deadline)
-        neighbours = check_memory(seat, options, model, kernels.device)
+        neighbours = check_memory(seat, options, model, kernels.device, self.share)
         all_reduce_ms = time_all_reduce(ranks, kernels.device) if seat.size > 1 else 0.0
 
         set_status(stage="downloading", collectives=ranks.name, all_reduce_ms=all_reduce_ms)
@@ -87,9 +97,9 @@ class Rank:
         weights = ""
         if seat.rank == 0:
             weights = source.fingerprint(bool(options.spill_dir), lambda files: set_status(hashed=files))
-        with memory_for("the weights", "raise --tensor-parallel"):
-            decoder = Decoder(model, source, kernels, ranks, context, lambda share: set_status(loaded=share))
-        if isinstance(kernels, CpuKernels):
+        with memory_for("the weights", "raise --tensor-parallel" + " or --cpu-experts" * bool(model.routing)):
+            decoder = Decoder(model, source, kernels, ranks, context, lambda share: set_status(loaded=share), host)
+        if host or isinstance(kernels, CpuKernels):
             torch.set_num_threads(1)  # From here torch's threads would only compete with the kernels' own.
         seat.rendezvous.barrier("loaded")  # Free memory means little while a neighbour is still loading.
 
@@ -100,7 +110,8 @@ class Rank:
         cache = self.runner.cache
         spill = open_spill(options, cache, weights) if seat.rank == 0 else None
         scheduler = Scheduler(PagePool(cache.pages), context, options.max_num_seqs, options.step_tokens, model.window)
-        overlap = kernels.device.type == "cuda"
+        # With experts on the host a launch lasts as long as its step, so overlap would only hold each token back.
+        overlap = kernels.device.type == "cuda" and not host
         self.engine = Engine(scheduler, self.runner, self.broadcast, grammars, spill, weights, overlap)
         self.editor = Editor(model, self.engine.transfers, scheduler.capacity)
         self.facts = EngineFacts(
@@ -137,16 +148,29 @@ class Rank:
         self.runner.decoder.ranks.close()
 
 
-def check_memory(seat: Seat, options: Options, model: Architecture, device: torch.device) -> int:
+def check_memory(seat: Seat, options: Options, model: Architecture, device: torch.device, share: Share) -> int:
     """Refuse a model that cannot fit, before any rank loads. Returns how many ranks share this one's memory."""
+    on_host = seat.rendezvous.count_same("host memory", seat.host)
+    host_memory = free_host_memory() / on_host
+    own = Footprint.of(model, options, seat.rank, seat.size)
     if device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(device)
         sharing = seat.rendezvous.count_same("memory", str(torch.cuda.get_device_properties(device).uuid))
-    else:
-        free = free_host_memory()
-        sharing = seat.rendezvous.count_same("memory", seat.host)
-    check_fit(model, options, seat.rank, seat.size, free / sharing)
-    return sharing if device.type == "cuda" else sharing * seat.groups
+        check_fit(model, options, seat.rank, seat.size, free / sharing, host_memory)
+        warn_unless_local(own.host_bytes, share)
+        return sharing
+    check_fit(model, dataclasses.replace(options, cpu_experts=None), seat.rank, seat.size, host_memory)  # One memory.
+    warn_unless_local(own.weight_bytes + own.host_bytes, share)
+    return on_host * seat.groups
+
+
+def warn_unless_local(weight_bytes: float, share: Share) -> None:
+    """Linux takes the rest from another node, which works."""
+    if share.nodes and weight_bytes > share.free_bytes:
+        log.warning(
+            "A rank has %.1f GiB of weights, but %.1f GiB free on NUMA node %d; the rest will be slower to read.",
+            weight_bytes / GIB, share.free_bytes / GIB, share.nodes[0].number,
+        )  # fmt: skip
 
 
 def open_spill(options: Options, cache: Cache, weights: str) -> Spill | None:
@@ -167,9 +191,32 @@ def warm_runner(seat: Seat, options: Options, decoder: Decoder, neighbours: int)
     return runner
 
 
-def open_kernels(seat: Seat, options: Options, model: Architecture) -> Kernels:
-    neighbours = seat.rendezvous.count_same("host", seat.host)
-    threads = max(1, seat.cores // (neighbours * seat.groups))
+def settle_cpu_experts(model: Architecture, options: Options) -> Options:
+    """From here on it is the number of layers that do move, or None."""
+    if options.cpu_experts and not model.routing:
+        log.warning("The model has no routed experts, so --cpu-experts changes nothing.")
+    return dataclasses.replace(options, cpu_experts=len(host_layers(model, options)) or None)
+
+
+def share_host(seat: Seat, options: Options) -> Share:
+    hosts = seat.rendezvous.all_gather("host", seat.host)
+    ranks = hosts.count(seat.host)
+    if seat.device != "cpu" and not options.cpu_experts:  # Its weights are not in this memory.
+        return Share(max(1, seat.cores // (ranks * seat.groups)))
+    return take_share(seat.cores, hosts[: seat.rank].count(seat.host), ranks, seat.groups)
+
+
+def open_host(model: Architecture, options: Options, kernels: Kernels, threads: int) -> Host | None:
+    layers = host_layers(model, options)
+    if not layers:
+        return None
+    try:
+        return Host(CpuKernels(kernels.dtype, threads), kernels.device, layers)
+    except KernelsUnavailable as error:
+        raise StartupError(f"--cpu-experts runs on the CPU kernels. {error}") from error
+
+
+def open_kernels(seat: Seat, options: Options, model: Architecture, threads: int) -> Kernels:
     torch.set_num_threads(threads)
     dtype = getattr(torch, dtype_name(model, options))
     try:

@@ -11,6 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from latentserve.cluster.serve.settings import Settings
 from latentserve.workers.actor import RankActor
+from latentserve.workers.inspection import numa_ranks
 from latentserve.workers.protocol.startup import StartupError
 
 RANK_CPUS = 0.5  # Ranks on a CPU share their node's cores, however many they reserve.
@@ -32,9 +33,17 @@ def settle(settings: Settings) -> Settings:
         device = "cuda" if gpus and settings.kernels != "cpu" else "cpu"
     if device == "cpu" and settings.nodes > 1 and not ranks:  # A node then counts as one device.
         cpus = cpus or min(node["CPU"] for node in nodes if "CPU" in node)
+    if device == "cpu" and len(nodes) == settings.nodes == 1 and not ranks:
+        ranks = ranks_on_one_host(settings, nodes[0].get("CPU", 0))
     ranks = ranks or max(1, (gpus if device == "cuda" else settings.nodes) // settings.groups)
     nccl = tuple(sorted(item for item in os.environ.items() if item[0].startswith("NCCL_")))
     return settings.model_copy(update={"device": device, "tensor_parallel": ranks, "rank_cpus": cpus, "nccl": nccl})
+
+
+def ranks_on_one_host(settings: Settings, cpus: float) -> int:
+    """One for each NUMA node, if each can have a core. Only the CPU kernels talk through shared memory."""
+    ranks = numa_ranks(settings.options, settings.groups) if settings.kernels in ("auto", "cpu") else 1
+    return ranks if ranks * settings.groups * max(1, settings.rank_cpus or 0) <= cpus else 1
 
 
 def check_room(settings: Settings, groups: int) -> None:

@@ -10,6 +10,7 @@ from latentserve.kernels.types import NO_SLOT, Capacity, PageTable
 from latentserve.workers.cache.cache import Cache
 from latentserve.workers.cache.pages import pages_for
 from latentserve.workers.execution.layout import Layout
+from latentserve.workers.execution.pieces import record_in_pieces
 from latentserve.workers.model.batch import Batch
 from latentserve.workers.model.decoder import Decoder
 
@@ -25,6 +26,7 @@ class Graphs:
         self.places = torch.zeros(2, largest, dtype=torch.int32, device=self.device)  # Positions, and slots.
         self.logits = torch.empty(0 if decoder.ranks.rank else largest, decoder.model.vocabulary, device=self.device)
         self.batches = {size: self._batch(size) for size in self.sizes}
+        self.pool = torch.cuda.graph_pool_handle() if decoder.host and self.device.type == "cuda" else None
         # Largest first: the smaller ones then fit in the memory that it leaves in a GPU's pool.
         self.replays = {size: self._capture(size) for size in reversed(self.sizes)}
 
@@ -39,7 +41,8 @@ class Graphs:
         if ids is not None:
             self.ids[: layout.tokens] = ids
         self._load(layout, size)
-        self.replays[size]()
+        with self.decoder.real_tokens(layout.tokens):
+            self.replays[size]()
         return None if ids is None else self.logits[: layout.tokens]
 
     def close(self) -> None:
@@ -67,7 +70,10 @@ class Graphs:
 
     def _capture(self, size: int) -> Callable[[], None]:
         self._load(Layout.of([]), size)
-        return self.decoder.kernels.record(lambda: self._forward(size))
+        with self.decoder.real_tokens(0):
+            if self.pool and self.decoder.host:
+                return record_in_pieces(lambda: self._forward(size), self.decoder.host, self.pool)
+            return self.decoder.kernels.record(lambda: self._forward(size))
 
 
 def padded(table: PageTable, size: int) -> PageTable:

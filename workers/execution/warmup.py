@@ -20,7 +20,9 @@ def warm_up(runner: Runner, max_sequences: int, max_tokens: int) -> None:
     for ends_and_lengths in steps(context, min(max_sequences, max_tokens), max_tokens):
         layout = Layout.of([Span(pages, end - length, length) for end, length in ends_and_lengths])
         ids = torch.arange(layout.tokens, device=runner.kernels.device) % runner.decoder.model.vocabulary
-        if (logits := runner.run(layout, ids)) is not None:
+        with runner.decoder.real_tokens(0):  # The host's kernels are compiled already, and would take minutes.
+            logits = runner.run(layout, ids)
+        if logits is not None:
             sample(runner.kernels, logits, [Draw(COSTLIEST, 0, 0)] * len(logits))
 
 

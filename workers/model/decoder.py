@@ -1,6 +1,7 @@
 """The decoder: one rank's share of every layer. Each block does its own talking to the other ranks."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,7 @@ from latentserve.workers.model.batch import Batch
 from latentserve.workers.model.embedding import Embedding
 from latentserve.workers.model.feedforward import Experts, Mlp
 from latentserve.workers.model.grouped import GroupedAttention
+from latentserve.workers.model.host import Host
 from latentserve.workers.model.slices import Shard, parts
 from latentserve.workers.model.weights import Source, Weights
 
@@ -24,13 +26,16 @@ ID_PADDING = 8  # Input IDs are gathered in multiples of this.
 
 
 class Layer:
-    def __init__(self, model: Architecture, shard: Shard, index: int, weights: Weights, ranks: Collectives) -> None:
+    def __init__(
+        self, model: Architecture, shard: Shard, index: int, weights: Weights, ranks: Collectives, host: Host | None
+    ) -> None:
         self.attention_norm = weights.exact("input_layernorm")
         self.attention = attention_class(model, shard)(model, shard, weights.under("self_attn"), ranks)
         self.mlp_norm = weights.exact("post_attention_layernorm")
         self.mlp: Mlp | Experts
         if model.routing and index >= model.dense_layers:
-            self.mlp = Experts(model, model.routing, shard, weights.under("mlp"), ranks)
+            own_host = host if host and index in host.layers else None
+            self.mlp = Experts(model, model.routing, shard, weights.under("mlp"), ranks, own_host)
         else:
             self.mlp = Mlp(shard.mlp, weights.under("mlp"), ranks)
 
@@ -44,12 +49,13 @@ def attention_class(model: Architecture, shard: Shard) -> type[AttentionBlock]:
 class Decoder:
     def __init__(
         self, model: Architecture, source: Source, kernels: Kernels, ranks: Collectives, context: int,
-        progress: Callable[[float], object],
+        progress: Callable[[float], object], host: Host | None = None,
     ) -> None:  # fmt: skip
         self.model = model
         self.kernels = kernels
         self.ranks = ranks
         self.context = context
+        self.host = host
         self.shards = [Shard.of(model, rank, ranks.size) for rank in range(ranks.size)]
         self.vocabulary_widths = [len(shard.vocabulary) for shard in self.shards]
         shard = self.shards[ranks.rank]
@@ -68,7 +74,7 @@ class Decoder:
         self.layers = []
         for index in range(model.layers):
             weights.under(f"model.layers.{index + 1}").prefetch()
-            self.layers.append(Layer(model, shard, index, weights.under(f"model.layers.{index}"), ranks))
+            self.layers.append(Layer(model, shard, index, weights.under(f"model.layers.{index}"), ranks, host))
             progress((index + 1) / model.layers)
 
     def __call__(self, ids: Tensor, batch: Batch, cache: Tensor) -> Tensor | None:
@@ -89,6 +95,10 @@ class Decoder:
                 stream = stream[wanted]
             update = layer.mlp(norm(stream, layer.mlp_norm, epsilon, update))
         return self.logits(norm(stream, self.norm, epsilon, update))
+
+    def real_tokens(self, count: int) -> AbstractContextManager[None]:
+        """For steps in which nobody reads the results of the tokens after these, so that the host can skip them."""
+        return self.host.only_first(count) if self.host else nullcontext()
 
     def agree_on(self, ids: Tensor) -> Tensor:
         """Every rank adds a padded row of IDs, and all use rank 0's."""

@@ -1,5 +1,6 @@
 """Dense and mixture-of-experts blocks. Each returns the sum over the ranks."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 
@@ -11,6 +12,7 @@ from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import Matrices, Routing
 from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.model.architecture import Architecture
+from latentserve.workers.model.host import Host
 from latentserve.workers.model.slices import Shard
 from latentserve.workers.model.weights import Weights
 
@@ -31,25 +33,39 @@ class Mlp:
 
 class Experts:
     def __init__(
-        self, model: Architecture, routing: Routing, shard: Shard, weights: Weights, ranks: Collectives
-    ) -> None:
+        self, model: Architecture, routing: Routing, shard: Shard, weights: Weights, ranks: Collectives,
+        host: Host | None,
+    ) -> None:  # fmt: skip
+        """With a `host`, the routed experts stay there."""
         self.kernels = weights.kernels
+        self.host = host
         self.ranks = ranks
         self.routing = routing
         self.first = shard.experts.start
         self.gate = weights.exact("gate")
         biased = routing.sigmoid
         self.bias = weights.exact("gate", "e_score_correction_bias") if biased else self.gate.new_zeros(model.experts)
-        experts = [weights.under(f"experts.{expert}") for expert in shard.experts]
+        routed = dataclasses.replace(weights, kernels=host.kernels) if host else weights
+        experts = [routed.under(f"experts.{expert}") for expert in shard.experts]
         self.matrices = load_blocks(experts) if experts else None
         self.shared = Mlp(shard.shared, weights.under("shared_experts"), ranks)
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = self.shared.partial(x)  # One all-reduce serves both kinds of expert.
-        if self.matrices:
-            experts, weights = self.kernels.route(x, self.gate, self.bias, self.routing)
-            out += self.kernels.moe(x, experts - self.first if self.first else experts, weights, *self.matrices)
-        return self.ranks.all_reduce(out)
+        return self.ranks.all_reduce(self.partial(x))  # One all-reduce serves both kinds of expert.
+
+    def partial(self, x: Tensor) -> Tensor:
+        if not self.matrices:
+            return self.shared.partial(x)
+        if not self.host:
+            return self.shared.partial(x).add_(self.kernels.moe(x, *self.route(x), *self.matrices))
+        sent = self.host.send(x, *self.route(x))
+        out = self.shared.partial(x)  # The device works on this while the host works on the rest.
+        return out.add_(self.host.moe(sent, *self.matrices))
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts, counted from this rank's first, and their weights."""
+        experts, weights = self.kernels.route(x, self.gate, self.bias, self.routing)
+        return experts - self.first if self.first else experts, weights
 
 
 def load_blocks(blocks: list[Weights]) -> tuple[Matrices, Matrices]:

@@ -36,7 +36,8 @@ class Options:
 
     @property
     def step_tokens(self) -> int:
-        return self.max_num_batched_tokens or (8192 if self.device == "cuda" else 1024)
+        all_on_gpu = self.device == "cuda" and not self.cpu_experts
+        return self.max_num_batched_tokens or (8192 if all_on_gpu else 1024)
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,8 @@ from latentserve.workers.protocol.messages import Key, Sampling, Submit
 SETTINGS = {
     "kernels": ["reference", "cpu"],
     "dtype": ["float32", "auto"],  # The checkpoints are in float32. Any other dtype makes another model.
+    "quantization": [None, "int4"],  # It makes another model too, which has a plain path of its own.
+    "cpu_experts": [None, 1],
     "cache_tokens": [2048, 128],
     "max_num_batched_tokens": [256, 19],
     "max_num_seqs": [1, 5],
@@ -38,7 +40,11 @@ def pairwise(table):
     rng = random.Random(0)
 
     def pairs(case):
-        return set(itertools.combinations(case.items(), 2))
+        found = set(itertools.combinations(case.items(), 2))
+        if case["model"] == "v3" and case["kernels"] == "reference":
+            return found
+        # Elsewhere no experts move, which says nothing of the flag beside the other settings.
+        return {pair for pair in found if ("cpu_experts", 1) not in pair or pair[0][0] in ("model", "kernels")}
 
     missing = {
         ((first, one), (second, other))
@@ -79,12 +85,17 @@ def replies(folder, scratch, overlap, spill, resumed, **options):
 @pytest.fixture(scope="module")
 def plain(checkpoint):
     settings = {name: values[0] for name, values in SETTINGS.items()}
-    return functools.cache(lambda model: replies(checkpoint(model), None, **settings))
+
+    @functools.cache
+    def plain_replies(model, quantization):
+        return replies(checkpoint(model), None, **settings | {"quantization": quantization})
+
+    return plain_replies
 
 
 @pytest.mark.parametrize("model", MODELS)
 def test_the_plain_path_gives_transformers_greedy_reply(checkpoint, plain, model):
-    prompt, reply = next(requests()).prompt, plain(model)[0]
+    prompt, reply = next(requests()).prompt, plain(model, None)[0]
     logits = tiny.oracle(checkpoint(model))(torch.tensor([prompt + reply[:-1]])).logits[0, len(prompt) - 1 :]
     assert len(reply) == 24 and reply == logits.argmax(-1).tolist()
 
@@ -95,4 +106,4 @@ def test_the_plain_path_gives_transformers_greedy_reply(checkpoint, plain, model
 def test_any_two_settings_give_the_plain_paths_replies(checkpoint, plain, tmp_path, case):
     settings = dict(case)
     model = settings.pop("model")
-    assert replies(checkpoint(model), tmp_path, **settings) == plain(model)
+    assert replies(checkpoint(model), tmp_path, **settings) == plain(model, case["quantization"])

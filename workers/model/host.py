@@ -1,0 +1,90 @@
+"""Routed experts that stay in host memory, and the way of a step's tokens to them and back."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.reference import Kernels
+from latentserve.kernels.transfer import Fence
+from latentserve.kernels.types import Matrices
+
+HostCall = Callable[[], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Buffers:
+    """In pinned memory, which a GPU reads and writes without the host's help."""
+
+    x: Tensor  # [tokens, hidden]
+    experts: Tensor  # [tokens, chosen]
+    weights: Tensor  # [tokens, chosen]
+    out: Tensor  # [tokens, hidden]
+
+    @classmethod
+    def of(cls, tokens: int, hidden: int, chosen: int, pinned: bool) -> "Buffers":
+        def zeros(width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+            return torch.zeros(tokens, width, dtype=dtype, pin_memory=pinned)
+
+        return cls(zeros(hidden), zeros(chosen, torch.int32), zeros(chosen), zeros(hidden))
+
+    def first(self, tokens: int) -> "Buffers":
+        return Buffers(self.x[:tokens], self.experts[:tokens], self.weights[:tokens], self.out[:tokens])
+
+
+class Host:
+    """All layers share the buffers. A layer's one wait also proves that the device has fetched the last result."""
+
+    def __init__(self, kernels: Kernels, device: torch.device, layers: range) -> None:
+        self.kernels = kernels
+        self.device = device
+        self.layers = layers
+        self.buffers: Buffers | None = None
+        self.arrived: Fence | None = None
+        self.wanted: int | None = None
+        self.call: Callable[[HostCall], None] = call_now  # What a graph cannot hold goes through this.
+
+    def send(self, x: Tensor, experts: Tensor, weights: Tensor) -> Buffers:
+        """Queue the copies to the host. What the device is given next runs while the host computes."""
+        if not self.buffers or len(self.buffers.x) < len(x):  # A graph keeps the smaller ones that it recorded.
+            self.buffers = Buffers.of(len(x), x.shape[1], experts.shape[1], pinned=self.device.type == "cuda")
+        buffers = self.buffers.first(len(x))
+        buffers.x.copy_(x.float(), non_blocking=True)
+        buffers.experts.copy_(experts, non_blocking=True)
+        buffers.weights.copy_(weights, non_blocking=True)
+        self.call(self._mark_arrival)
+        return buffers
+
+    def moe(self, buffers: Buffers, gate_up: Matrices, down: Matrices) -> Tensor:
+        """`Kernels.moe` of what was sent: on the device, in float32."""
+        self.call(lambda: self._compute(buffers, gate_up, down))
+        return buffers.out.to(self.device, non_blocking=True)
+
+    @contextlib.contextmanager
+    def only_first(self, tokens: int) -> Iterator[None]:
+        """The other tokens get zeros. Padding is nearly free on a GPU, but here each token reads experts of its own."""
+        before = self.wanted
+        self.wanted = tokens
+        try:
+            yield
+        finally:
+            self.wanted = before
+
+    def _mark_arrival(self) -> None:
+        self.arrived = Fence(self.device)
+
+    def _compute(self, buffers: Buffers, gate_up: Matrices, down: Matrices) -> None:
+        assert self.arrived
+        self.arrived.wait()
+        own = buffers
+        if self.wanted is not None and self.wanted < len(buffers.x):
+            own = buffers.first(self.wanted)
+            buffers.out[self.wanted :].zero_()
+        if len(own.x):
+            own.out.copy_(self.kernels.moe(own.x, own.experts, own.weights, gate_up, down))
+
+
+def call_now(call: HostCall) -> None:
+    call()

@@ -45,11 +45,27 @@ def prepare(options: Options, weights: bool) -> ModelFacts:
     return facts
 
 
-def plan(options: Options, memory: float, bandwidth: float) -> tuple[dict[str, str], str | None]:
+def plan(
+    options: Options, memory: float, bandwidth: float, host_memory: float, host_bandwidth: float
+) -> tuple[dict[str, str], str | None]:
     """See `capacity.report`."""
     from latentserve.workers.cache.capacity import report
     from latentserve.workers.checkpoint.load import read_architecture
 
     given = Path(options.model or "").expanduser()
     path = given if given.suffix == ".json" else locate(options, weights=False)
-    return report(read_architecture(path, options), options, memory, bandwidth)
+    return report(read_architecture(path, options), options, memory, bandwidth, host_memory, host_bandwidth)
+
+
+def numa_ranks(options: Options, groups: int) -> int:
+    """The size of a group that gives each of this machine's NUMA nodes a rank, or 1 if there is none such."""
+    from latentserve.workers.execution.numa import usable_nodes
+
+    ranks, left_over = divmod(len(usable_nodes()), groups)
+    if ranks < 2 or left_over:
+        return 1
+    import_transformers_without_torch()
+    from latentserve.workers.cache.capacity import splits_well
+    from latentserve.workers.checkpoint.load import read_architecture
+
+    return ranks if splits_well(read_architecture(locate(options, weights=False), options), ranks) else 1

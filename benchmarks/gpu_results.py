@@ -109,6 +109,8 @@ def graphs(device: str) -> None:
         folder = tiny.write("v3", Path(scratch))
         rank = open_rank(folder, device, kernels="triton")
         same_as_transformers(rank, folder)
+        if device == "cuda":  # Its graphs are cut around the host's work.
+            same_as_transformers(open_rank(folder, device, kernels="triton", cpu_experts="all"), folder)
         same_as_eager(rank)
 
 

@@ -47,6 +47,7 @@ def results(request, checkpoint, spill, tmp_path_factory):
         cases |= {f"{m}-{k}-sharded": cases[f"{m}-{k}"] | {"shard_cache": True} for m in SHARDED for k in KERNELS}
     for flag, model in ROUNDED.items():
         cases[flag] = {"model": str(tiny.plain(checkpoint(model))), "quantization": flag}
+    cases |= {f"{m}-host": cases[f"{m}-reference"] | {"cpu_experts": "all"} for m in ("v3", "v3-plain")}
     for name, (model, options) in TIERS.items():
         cases[name] = {"model": str(checkpoint(model)), "spill_dir": spill, "script": "tiers", **options}
     cases["overlap"] = {"model": str(checkpoint("v3")), "max_num_batched_tokens": 48, "script": "overlap"}
@@ -74,6 +75,10 @@ def test_a_model_rounded_as_it_loads_is_the_same_on_any_number_of_ranks(results,
     rounded = logits_of(tiny.oracle(tmp_path))
     assert all((logits - rounded).abs().max() < 1e-3 for logits in results[flag].values())
     assert (rounded - expected(ROUNDED[flag])).abs().max() > 1e-2
+@pytest.mark.parametrize("model", ["v3", "v3-plain"])
+def test_logits_match_transformers_with_experts_on_the_host(results, expected, model):
+    errors = [float((logits - expected(model)).abs().max()) for logits in results[f"{model}-host"].values()]
+    assert len(errors) == 3 and max(errors) < 1e-3, errors
 
 
 @pytest.mark.parametrize("case", TIERS)

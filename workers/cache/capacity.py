@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from latentserve.workers.cache.footprint import Footprint, dtype_name, host_layers
+from latentserve.workers.checkpoint.rounding import rounded_architecture
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.slices import Shard
 from latentserve.workers.protocol.startup import Options, StartupError
@@ -126,7 +127,12 @@ def fewest_host_layers(model: Architecture, options: Options, size: int, room: R
 
 def roundings(model: Architecture, options: Options) -> Iterator[tuple[str, Architecture]]:
     """What --quantization could make of this model, the most faithful first."""
-    yield from ()
+    if model.quantisation and model.quantisation.name != options.quantization:
+        return  # The checkpoint itself is quantised.
+    original = dataclasses.replace(model, quantisation=None)
+    for name in ("int8", "int4"):  # fp8 saves about what int8 does.
+        if name != options.quantization:
+            yield name, rounded_architecture(original, dataclasses.replace(options, quantization=name))
 
 
 def ends(model: Architecture, options: Options, size: int) -> list[Footprint]:

@@ -136,6 +136,24 @@ def test_the_flag_is_not_suggested_where_it_would_not_help(config, options, memo
     assert "--cpu-experts" not in report(parse(config), options, memory * GIB, 1e12, host_memory * GIB)[1]
 
 
+@pytest.mark.parametrize(
+    ("config", "memories", "way"),
+    [
+        (shapes.V2_LITE, ["--gpu-memory", "24"], "--quantization int8"),  # 15.7B weights.
+        (shapes.V2_LITE, ["--gpu-memory", "12"], "--quantization int4"),
+        (shapes.V3, ["--gpu-memory", "16", "--host-memory", "512"], "--quantization int4 --cpu-experts 58"),
+    ],
+)
+def test_a_16_bit_model_gets_the_mildest_rounding_that_fits(tmp_path, config, memories, way):
+    assert f"{way} would fit" in str(plan(tmp_path, config, *memories)[1])
+    assert plan(tmp_path, config, *memories, *way.split())[1] is None
+
+
+def test_a_quantised_checkpoint_is_not_told_to_round(tmp_path):
+    problem = str(plan(tmp_path, R1, "--gpu-memory", "500")[1])
+    assert "do not fit" in problem and "--quantization" not in problem
+
+
 def test_a_gpus_rank_checks_the_hosts_memory_before_it_loads(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (80 * GIB, 80 * GIB))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: type("Gpu", (), {"uuid": "a"}))

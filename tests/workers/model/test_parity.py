@@ -75,6 +75,8 @@ def test_a_model_rounded_as_it_loads_is_the_same_on_any_number_of_ranks(results,
     rounded = logits_of(tiny.oracle(tmp_path))
     assert all((logits - rounded).abs().max() < 1e-3 for logits in results[flag].values())
     assert (rounded - expected(ROUNDED[flag])).abs().max() > 1e-2
+
+
 @pytest.mark.parametrize("model", ["v3", "v3-plain"])
 def test_logits_match_transformers_with_experts_on_the_host(results, expected, model):
     errors = [float((logits - expected(model)).abs().max()) for logits in results[f"{model}-host"].values()]

@@ -1,11 +1,13 @@
 """The same GGUF files in latentserve and in its peers, over HTTP.
 
-GGUF lists the files. GGUF_PEERS has a command on each line, as NAME=COMMAND, with {model} and {port} in it.
+GGUF lists the files. GGUF_PEERS has a command on each line, as NAME=COMMAND, with {model} and {port} in it. A peer
+that divides its cache evenly between its slots can take their count from {slots}.
 """
 
 import os
 import re
 import shlex
+from collections import defaultdict
 from pathlib import Path
 
 from servers import Server
@@ -28,11 +30,21 @@ def one_file(file: Path) -> dict[str, float]:
     rows = ours | memory
     for line in os.environ.get("GGUF_PEERS", "").strip().splitlines():
         peer, _, command = line.strip().partition("=")
-        with peer_server(command.replace("{model}", shlex.quote(str(file)))) as url:
-            theirs = over_http(url, list(WORKLOADS))
+        theirs = in_peer(command.replace("{model}", shlex.quote(str(file))))
         rows |= named(peer, theirs)
         rows |= named(f"ratio to {peer}", {name: ours[name] / theirs[name] for name in WORKLOADS})
     return rows
+
+
+def in_peer(command: str) -> dict[str, float]:
+    starts = defaultdict(list)
+    for name, workload in WORKLOADS.items():
+        starts[command.replace("{slots}", str(workload.requests))].append(name)
+    speeds: dict[str, float] = {}
+    for start, names in starts.items():
+        with peer_server(start) as url:
+            speeds |= over_http(url, names)
+    return speeds
 
 
 def memory_of(pid: int, file: Path) -> dict[str, float]:

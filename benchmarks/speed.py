@@ -109,7 +109,8 @@ def peer_server(command: str) -> Iterator[str]:
     words = shlex.split(command.replace("{port}", str(port)))
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as peer:
         try:
-            wait_for(lambda: answers(f"http://127.0.0.1:{port}/health"), 600)
+            wait_for(lambda: peer.poll() is not None or answers(f"http://127.0.0.1:{port}/health"), 600)
+            assert peer.poll() is None, f"The peer ended as it started: {shlex.join(words)}"
             yield f"http://127.0.0.1:{port}"
         finally:
             peer.terminate()

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from published import quantise
+from quantisers import fp8_blocks
 
 from latentserve.kernels.formats import FP8
 from latentserve.kernels.quantised import Quantised, alternate, concatenate, widen
@@ -9,7 +9,8 @@ from latentserve.kernels.quantised import Quantised, alternate, concatenate, wid
 def matrix(seed):
     """A quantised one, and the values that it stands for."""
     torch.manual_seed(seed)
-    values, scales, wide = quantise(torch.randn(130, 300) * torch.linspace(0.1, 9, 300))
+    stored, wide = fp8_blocks(torch.randn(130, 300) * torch.linspace(0.1, 9, 300))
+    values, scales = stored["weight"], stored["weight_scale_inv"]
     return Quantised(FP8, values.view(torch.uint8), scales.repeat_interleave(128, 0)[:130]), wide.float()
 
 

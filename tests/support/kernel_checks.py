@@ -5,7 +5,7 @@ import random
 from dataclasses import replace
 
 import torch
-from published import quantise
+from quantisers import fp8_blocks
 from random_weights import random_quantised
 
 from latentserve.kernels.formats import FP8
@@ -36,7 +36,8 @@ def fp8_weights(kernels, *shape):
     """The reference gets the dequantised ones. Some values are subnormal."""
     rows, meant = [], []
     for matrix in torch.randn(shape) * shape[-1] ** -0.5 * torch.rand(shape) ** 6 * 3:
-        values, scales, wide = quantise(matrix)
+        stored, wide = fp8_blocks(matrix)
+        values, scales = stored["weight"], stored["weight_scale_inv"]
         rows.append(Quantised(FP8, values.view(torch.uint8), scales.repeat_interleave(128, 0)[: len(values)]))
         meant.append(wide)
     return kernels.pack(rows, *shape, FP8), REFERENCE.pack(meant, *shape)

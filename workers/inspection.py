@@ -57,15 +57,22 @@ def plan(
     return report(read_architecture(path, options), options, memory, bandwidth, host_memory, host_bandwidth)
 
 
-def numa_ranks(options: Options, groups: int) -> int:
-    """The size of a group that gives each of this machine's NUMA nodes a rank, or 1 if there is none such."""
+def numa_ranks(options: Options, groups: int, cpus: float) -> int:
+    """The size of a group that gives each of this machine's NUMA nodes a rank, or 1 if there is none such.
+
+    `cpus` is what the server may use. A small container on a large machine would gain only processes.
+    """
     from latentserve.workers.execution.numa import usable_nodes
 
-    ranks, left_over = divmod(len(usable_nodes()), groups)
-    if ranks < 2 or left_over:
+    nodes = usable_nodes()
+    ranks, left_over = divmod(len(nodes), groups)
+    if ranks < 2 or left_over or cpus < len(nodes) or cpus <= len(nodes[0].cores):
         return 1
     import_transformers_without_torch()
     from latentserve.workers.cache.capacity import splits_well
     from latentserve.workers.checkpoint.load import read_architecture
 
-    return ranks if splits_well(read_architecture(locate(options, weights=False), options), ranks) else 1
+    model = read_architecture(locate(options, weights=False), options)
+    if options.cache_tokens and not options.shard_cache and model.groups < ranks:
+        return 1  # Each rank would hold a copy of a cache whose size was chosen for one.
+    return ranks if splits_well(model, ranks) else 1

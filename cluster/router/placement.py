@@ -41,9 +41,12 @@ def settle(settings: Settings) -> Settings:
 
 
 def ranks_on_one_host(settings: Settings, cpus: float) -> int:
-    """One for each NUMA node, if each can have a core. Only the CPU kernels talk through shared memory."""
-    ranks = numa_ranks(settings.options, settings.groups) if settings.kernels in ("auto", "cpu") else 1
-    return ranks if ranks * settings.groups * max(1, settings.rank_cpus or 0) <= cpus else 1
+    """One for each NUMA node, where that is likely to be faster and takes no room that the settings count on."""
+    if settings.kernels not in ("auto", "cpu"):  # Only the CPU kernels talk through shared memory.
+        return 1
+    if settings.rank_cpus:  # More ranks would reserve the CPUs that were left for `scale`, or for other apps.
+        return 1
+    return numa_ranks(settings.options, settings.groups, cpus)
 
 
 def check_room(settings: Settings, groups: int) -> None:

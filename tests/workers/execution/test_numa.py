@@ -95,7 +95,10 @@ def test_a_gpus_rank_is_pinned_only_if_it_has_experts_on_the_host(machine, cpu_e
         (2, 16, {"tensor_parallel": 3}, 3),
         (8, 16, {}, 1),  # The model has five heads.
         (2, 1, {}, 1),  # A container's limit.
-        (2, 16, {"rank_cpus": 16}, 1),
+        (2, 2, {}, 1),  # One node has as many cores as that limit.
+        (2, 16, {"rank_cpus": 8}, 1),  # It leaves room for `scale 2`.
+        (2, 16, {"cache_tokens": 4096}, 1),
+        (2, 16, {"cache_tokens": 4096, "shard_cache": True}, 2),
     ],
 )
 def test_by_default_each_node_gets_a_rank(checkpoint, machine, monkeypatch, nodes, cpus, flags, ranks):

@@ -190,7 +190,8 @@ class Settings(BaseSettings):
 
     @property
     def options(self) -> Options:
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
+        # Serve restarts a replica with the settings as they were deployed, which may be an earlier release's.
+        values = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(Options)}
         values["hf_token"] = self.hf_token and self.hf_token.get_secret_value()
         return Options(**{name: value for name, value in values.items() if value is not None})
 

@@ -1,6 +1,6 @@
 """What a group is started with, what is known of its model, and how a start fails."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 STACK_BYTES = 512 << 20  # For threads that hold grammars. llguidance recurses along every chain of references.
@@ -10,14 +10,15 @@ class StartupError(Exception):
     """The server cannot start. The message is one line that names the cause and the way out."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Options:
-    """How a group runs. The fields are the flags of the same names; `model` is None for the demo."""
+    """How a group runs. The fields are the flags of the same names; `model` is None for the demo.
+
+    A router that outlives an upgrade sends its own release's fields, as a list. So new fields go last.
+    """
 
     model: str | None = None
     dtype: str = "auto"
-    quantization: str | None = None
-    cpu_experts: int | str | None = None  # "all", or a count of layers.
     kernels: str = "auto"
     cache_tokens: int | None = None
     max_context: int | None = None
@@ -33,6 +34,14 @@ class Options:
     spill_dir: str | None = None
     spill_gb: float = 50.0
     nccl: tuple[tuple[str, str], ...] = ()  # The ranks' NCCL_* variables.
+    quantization: str | None = None
+    cpu_experts: int | str | None = None  # "all", or a count of layers.
+
+    def __getstate__(self) -> list[Any]:
+        return [getattr(self, each.name) for each in fields(self)]
+
+    def __setstate__(self, values: list[Any]) -> None:
+        vars(self).update(vars(Options(*values)))
 
     @property
     def step_tokens(self) -> int:

@@ -1,7 +1,10 @@
+import copyreg
+import pickle
+
 import pytest
 
 from latentserve.cluster.serve.settings import Settings
-from latentserve.workers.protocol.startup import StartupError
+from latentserve.workers.protocol.startup import Options, StartupError
 
 
 def from_file(tmp_path, content, **flags):
@@ -63,3 +66,28 @@ def test_cpu_experts_reads_the_same_as_a_flag_a_key_and_a_variable(tmp_path, mon
 def test_a_bad_cpu_experts_is_told_both_forms(tmp_path, value):
     with pytest.raises(StartupError, match=r"--cpu-experts cannot be .*: it must be `all`, or a number of layers"):
         from_file(tmp_path, f"cpu-experts: {value}".encode())
+
+
+class FirstRelease:
+    """Pickles as that release's `Options` did."""
+
+    def __reduce__(self):
+        state = ["m", "float32", "cpu", 64, 32, 2, 16, 3, "cpu", 9.0, "main", "token", True, True, "spill", 1.0, ()]
+        return copyreg._reconstructor, (Options, object, None), state
+
+
+def test_a_rank_reads_the_options_of_a_router_from_before_an_upgrade():
+    found = pickle.loads(pickle.dumps(FirstRelease()))
+    assert found == Options(
+        model="m", dtype="float32", kernels="cpu", cache_tokens=64, max_context=32, max_num_seqs=2,
+        max_num_batched_tokens=16, tensor_parallel=3, step_timeout=9.0, revision="main", trust_remote_code=True,
+        shard_cache=True, spill_dir="spill", spill_gb=1.0,
+    )  # fmt: skip
+    assert found.hf_token == "token"
+    assert pickle.loads(pickle.dumps(Options(quantization="int4", cpu_experts=3))).cpu_experts == 3
+
+
+def test_a_replica_restarts_on_settings_that_were_deployed_before_an_upgrade():
+    deployed = Settings(max_context=32)
+    del vars(deployed)["quantization"], vars(deployed)["cpu_experts"]
+    assert pickle.loads(pickle.dumps(deployed)).options == Options(max_context=32, device="auto")

@@ -54,6 +54,8 @@ class Kernels:
 
     def lookup(self, rows: Tensor, table: Matrices) -> Tensor:
         """Rows [tokens] of one matrix that is quantised, and not to FP8. A row that it does not have gives zeros."""
+        if not table.outputs:
+            return torch.zeros(len(rows), table.inputs, dtype=self.activations, device=self.device)
         inside = rows.clamp(0, table.outputs - 1)
         found = stacks.widen(table, 0, inside)
         return (found * (inside == rows)[:, None]).to(self.activations)

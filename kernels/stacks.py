@@ -101,7 +101,8 @@ def low_bits(format: WeightFormat) -> int:
 def pack_codes(codes: Tensor, width: int) -> Tensor:
     """[outputs, inputs] to [outputs, words]."""
     dealt = deal(F.pad(codes, (0, -codes.shape[1] % CHUNK)))
-    return join(dealt, width).contiguous().view(WORDS[width])
+    # With no rows, `contiguous` would keep strides that the view refuses.
+    return join(dealt, width).clone(memory_format=torch.contiguous_format).view(WORDS[width])
 
 
 def unpack_codes(words: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
 """Quantised weights as a GPU holds them, and the reference and the Triton kernels that read them."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 from device_watch import watched
-from kernel_checks import QUANTISED_CHECKS
+from kernel_checks import QUANTISED_CHECKS, quantised_heads, quantised_layers
 from random_weights import FORMATS, random_quantised
 
 from latentserve.kernels import stacks
@@ -22,11 +23,14 @@ ODD_BLOCKS = {
     for name, block in [("Q4_K", 96), ("Q3_K", 32), ("IQ4_XS", 160), ("AWQ", 224)]
 }
 ALL_FORMATS = FORMATS | ODD_BLOCKS | {"4-bit steps alone": replace(FORMATS["Q2_K"], has_offsets=False)}
-# The interpreter is slow, and only the widening differs between formats. That is tested for all of them.
+# The interpreter is slow, and only the widening differs between formats. These reach it with each tile, in a stack.
+WIDENING = [quantised_layers, quantised_heads]
 CASES = [
-    *(("reference float32", name) for name in FORMATS),
-    *(("triton float32", name) for name in ("Q3_K", "Q8_0", "AWQ")),
-    *(("triton float16", name) for name in ("Q4_K", "Q5_1", "NVFP4")),
+    *product(["reference float32"], FORMATS, QUANTISED_CHECKS),
+    *product(["triton float32"], ["Q3_K"], QUANTISED_CHECKS),
+    *product(["triton float16"], ["Q4_K"], QUANTISED_CHECKS),
+    *product(["triton float32"], ["Q8_0", "AWQ"], WIDENING),
+    *product(["triton float16"], ["Q5_1", "NVFP4"], WIDENING),
 ]
 
 
@@ -57,11 +61,19 @@ def test_triton_widens_every_weight_exactly_in_float32(name):
     assert torch.equal(found, matrix.widen().T[chosen])
 
 
-@pytest.mark.parametrize("check", QUANTISED_CHECKS, ids=lambda check: check.__name__)
-@pytest.mark.parametrize(("backend", "name"), CASES)
+@pytest.mark.parametrize(("backend", "name", "check"), CASES)
 def test_a_backend_matches_the_widened_weights_in(backend, name, check):
     kernels, dtype = backend.split()
     check(choose(kernels, CPU, getattr(torch, dtype), 1), FORMATS[name])
+
+
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0"])
+def test_a_rank_may_have_no_rows_of_the_vocabulary(backend, name):
+    kernels = choose(backend, CPU, torch.float32, 1)
+    table = kernels.pack([random_quantised(FORMATS[name], 0, 70)], 1, 0, 70, FORMATS[name])
+    assert torch.equal(kernels.lookup(torch.tensor([0, 5]), table), torch.zeros(2, 70))
+    assert kernels.linear(torch.ones(2, 70), table).shape == (2, 0)
 
 
 @pytest.mark.parametrize("name", FORMATS)

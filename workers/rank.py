@@ -1,8 +1,9 @@
 """Start one rank. This needs only a torch.distributed store, so it runs under torchrun as it does under Ray."""
 
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -97,7 +98,8 @@ class Rank:
         weights = ""
         if seat.rank == 0:
             weights = source.fingerprint(bool(options.spill_dir), lambda files: set_status(hashed=files))
-        with memory_for("the weights", "raise --tensor-parallel" + " or --cpu-experts" * bool(model.routing)):
+        remedy = "raise --tensor-parallel or --cpu-experts" if model.routing else "raise --tensor-parallel"
+        with memory_for("the weights", remedy), building_codecs():
             decoder = Decoder(model, source, kernels, ranks, context, lambda share: set_status(loaded=share), host)
         if host or isinstance(kernels, CpuKernels):
             torch.set_num_threads(1)  # From here torch's threads would only compete with the kernels' own.
@@ -214,6 +216,15 @@ def open_host(model: Architecture, options: Options, kernels: Kernels, threads: 
         return Host(CpuKernels(kernels.dtype, threads), kernels.device, layers)
     except KernelsUnavailable as error:
         raise StartupError(f"--cpu-experts runs on the CPU kernels. {error}") from error
+
+
+@contextlib.contextmanager
+def building_codecs() -> Iterator[None]:
+    """The CPU kernels compile each quantised layout when they first meet it, and ask more of the compiler for that."""
+    try:
+        yield
+    except KernelsUnavailable as error:
+        raise StartupError(f"{error} For quantised weights, set CC to clang, or to GCC 9 or later.") from error
 
 
 def open_kernels(seat: Seat, options: Options, model: Architecture, threads: int) -> Kernels:

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
+from latentserve.kernels.cpu import codecs
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.kernels.transfer import Fence
@@ -200,3 +201,10 @@ def test_without_a_compiler_the_flag_is_refused(checkpoint, monkeypatch):
     monkeypatch.setenv("CC", "/no/such/compiler")
     with pytest.raises(StartupError, match=r"--cpu-experts .* need a C compiler"):
         open_rank(checkpoint("v3"), kernels="reference", cpu_experts="all")
+
+
+@pytest.mark.parametrize("options", [{"kernels": "cpu"}, {"kernels": "reference", "cpu_experts": 1}], ids=str)
+def test_a_layout_that_does_not_compile_ends_the_start_in_one_line(checkpoint, monkeypatch, options):
+    monkeypatch.setattr(codecs, "flags", lambda format: ["--no-such-flag"])
+    with pytest.raises(StartupError, match=r"^The C compiler could not .*--no-such-flag.* set CC to clang"):
+        open_rank(checkpoint("v3"), quantization="int8", **options)

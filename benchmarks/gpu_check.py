@@ -30,6 +30,7 @@ RESULTS = [
     "flashinfer_kernels",
     "logits",
     "graphs",
+    "cut_graphs",
     "two_ranks",
     "nccl_in_a_graph",
 ]

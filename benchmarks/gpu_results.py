@@ -1,5 +1,6 @@
 """The parts of the GPU check that compare results. Each takes the device's name."""
 
+import gc
 import importlib.util
 import random
 import tempfile
@@ -71,7 +72,8 @@ def flashinfer_kernels(device: str) -> None:
         kernel_checks.paged_attention(kernels, AttentionShape(heads, 512, 64, 16, 0.05), ragged_batches())
 
 
-def open_rank(folder: Path, device: str, **options: str) -> Rank:
+def open_rank(folder: Path, device: str, **options: str | int) -> Rank:
+    gc.collect()  # Left to itself, it might free the last rank's graphs in the middle of a capture, and spoil that.
     limits = {"cache_tokens": 256, "max_context": 256, "max_num_seqs": 8, "max_num_batched_tokens": 256}
     return Rank.load(Seat(dist.HashStore(), device=device), Options(str(folder), device=device, **limits, **options))
 
@@ -109,9 +111,16 @@ def graphs(device: str) -> None:
         folder = tiny.write("v3", Path(scratch))
         rank = open_rank(folder, device, kernels="triton")
         same_as_transformers(rank, folder)
-        if device == "cuda":  # Its graphs are cut around the host's work.
-            same_as_transformers(open_rank(folder, device, kernels="triton", cpu_experts="all"), folder)
         same_as_eager(rank)
+
+
+def cut_graphs(device: str) -> None:
+    """They are cut around the host's work. In 4 bits they also hold a quantised embedding and quantised products."""
+    require(device)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = tiny.write("v3", Path(scratch))
+        same_as_transformers(open_rank(folder, device, kernels="triton", cpu_experts="all"), folder)
+        same_as_eager(open_rank(folder, device, kernels="triton", cpu_experts=1, quantization="int4"))
 
 
 def same_as_transformers(rank: Rank, folder: Path) -> None:
@@ -161,10 +170,12 @@ def two_ranks(device: str) -> dict[str, float]:
 
 
 def nccl_in_a_graph(device: str) -> None:
-    """A group of one still goes through NCCL's calls, and through their capture."""
+    """A group of one still goes through NCCL's calls, and through their capture: in whole graphs, then in cut ones."""
     require(device, gpu=True)
     with tempfile.TemporaryDirectory() as scratch, mock.patch("latentserve.workers.rank.connect") as connect:
         connect.side_effect = lambda *_: Distributed(dist.HashStore(), 0, 1, "nccl", 30)
-        rank = open_rank(tiny.write("v3", Path(scratch)), device, kernels="triton")
-    same_as_eager(rank)
-    rank.close()
+        folder = tiny.write("v3", Path(scratch))
+        for cpu_experts in (0, 1):
+            rank = open_rank(folder, device, kernels="triton", cpu_experts=cpu_experts)
+            same_as_eager(rank)
+            rank.close()

@@ -1,7 +1,4 @@
-"""One .safetensors file, opened once.
-
-The library checks the file. It does not say where a tensor lies, which reading ahead and letting pages go both need.
-"""
+"""A file of weights, opened once and mapped a piece at a time."""
 
 import json
 import mmap
@@ -13,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+READ_AHEAD_THREADS = 4
 DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
@@ -30,31 +28,46 @@ class MappedFile:
     def __init__(self, path: Path) -> None:
         self.descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
-        self.memory = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_COPY)
-        self.data_start = 8 + int.from_bytes(self.memory[:8], "little")
-        self.entries = json.loads(self.memory[8 : self.data_start])
+
+    def view(self, span: range) -> np.ndarray:
+        """These bytes, of which only those that are used are ever read. They must not be written to.
+
+        Each view has its own mapping, so its pages leave with it and do not count against the rank. And torch wants
+        a writable one, which Linux would refuse for a whole file that is larger than the machine's memory.
+        """
+        if not span:
+            return np.empty(0, np.uint8)
+        skipped = span.start % mmap.ALLOCATIONGRANULARITY
+        memory = mmap.mmap(self.descriptor, skipped + len(span), access=mmap.ACCESS_COPY, offset=span.start - skipped)
+        return np.frombuffer(memory, np.uint8, offset=skipped)
+
+    def fetch(self, span: range) -> None:
+        """Bring these bytes into the page cache. Advising the kernel would fetch only their first megabyte or so."""
+        with open(os.devnull, "wb") as nowhere:
+            while span and (sent := os.sendfile(nowhere.fileno(), self.descriptor, span.start, len(span))):
+                span = span[sent:]
+
+
+class SafetensorsFile(MappedFile):
+    """The library has checked it, but does not say where a tensor lies."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        header_bytes = int.from_bytes(os.pread(self.descriptor, 8, 0), "little")
+        self.entries = json.loads(os.pread(self.descriptor, header_bytes, 8))
+        self.data_start = 8 + header_bytes
 
     def tensor(self, name: str) -> Tensor:
-        """A view of the file, so that only the slice that is used is ever read. It must not be written to."""
-        start, end = self._span(name)
-        data = np.frombuffer(self.memory, np.uint8, end - start, start)
-        # Its pages leave with its last view. They would count against the rank until all the weights had loaded.
-        first_page = start - start % mmap.PAGESIZE
-        weakref.finalize(data, self.memory.madvise, mmap.MADV_DONTNEED, first_page, end - first_page)
         entry = self.entries[name]
-        return torch.frombuffer(data, dtype=DTYPES[entry["dtype"]]).view(entry["shape"])
+        return torch.frombuffer(self.view(self._span(name)), dtype=DTYPES[entry["dtype"]]).view(entry["shape"])
 
     def prefetch(self, name: str, rows: range | None) -> None:
-        """Bring these rows into the page cache. Advising the kernel would fetch only their first megabyte or so."""
-        start, end = self._span(name, rows)
-        with open(os.devnull, "wb") as nowhere:
-            while start < end and (sent := os.sendfile(nowhere.fileno(), self.descriptor, start, end - start)):
-                start += sent
+        self.fetch(self._span(name, rows))
 
-    def _span(self, name: str, rows: range | None = None) -> tuple[int, int]:
+    def _span(self, name: str, rows: range | None = None) -> range:
         entry = self.entries[name]
         start, end = (self.data_start + offset for offset in entry["data_offsets"])
         if rows is None:
-            return start, end
+            return range(start, end)
         row_bytes = (end - start) // entry["shape"][0]
-        return start + rows.start * row_bytes, start + rows.stop * row_bytes
+        return range(start + rows.start * row_bytes, start + rows.stop * row_bytes)

@@ -9,18 +9,16 @@ from torch import Tensor
 from latentserve.kernels.quantised import Weight, widen
 from latentserve.workers.checkpoint.fingerprint import fingerprint
 from latentserve.workers.checkpoint.manifest import Manifest
-from latentserve.workers.checkpoint.mapped import MappedFile
+from latentserve.workers.checkpoint.mapped import READ_AHEAD_THREADS, SafetensorsFile
 from latentserve.workers.checkpoint.schemes.encodings import Encoding
 from latentserve.workers.checkpoint.schemes.readers import StoredMatrix, as_slice
-
-READ_AHEAD_THREADS = 4
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.manifest = Manifest(folder)
         self.model = self.manifest.model
-        self.files = {path: MappedFile(path) for path in sorted(set(self.manifest.files.values()))}
+        self.files = {path: SafetensorsFile(path) for path in sorted(set(self.manifest.files.values()))}
         self.readers = ThreadPoolExecutor(READ_AHEAD_THREADS, "read-ahead")
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weight:
@@ -56,5 +54,5 @@ class Checkpoint:
     def _tensor(self, name: str) -> Tensor:
         return self._file(name).tensor(name)
 
-    def _file(self, name: str) -> MappedFile:
+    def _file(self, name: str) -> SafetensorsFile:
         return self.files[self.manifest.files[name]]

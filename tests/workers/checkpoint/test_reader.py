@@ -8,14 +8,14 @@ from engines import open_rank
 from safetensors.torch import load_file, save_file
 
 from latentserve.workers.checkpoint import manifest
-from latentserve.workers.checkpoint.mapped import MappedFile
+from latentserve.workers.checkpoint.mapped import MappedFile, SafetensorsFile
 from latentserve.workers.checkpoint.reader import Checkpoint
 
 
 @pytest.mark.parametrize("model", ["v3", "v3-fp8"])
 def test_a_mapped_tensor_is_the_one_that_safetensors_reads(checkpoint, model):
     for path in checkpoint(model).glob("*.safetensors"):
-        file = MappedFile(path)
+        file = SafetensorsFile(path)
         for name, expected in load_file(path).items():
             found = file.tensor(name)
             assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
@@ -38,12 +38,21 @@ def test_a_tensors_pages_leave_the_process_with_its_last_view(tmp_path):
 
     path = tmp_path / "large.safetensors"
     save_file({"ones": torch.ones(2048, 2048)}, path)
-    file = MappedFile(path)
+    file = SafetensorsFile(path)
     half = file.tensor("ones")[1024:]
     assert half.sum() == 1 << 21 and resident() >= 8 << 20
     del half
     assert resident() < 1 << 20
     assert file.tensor("ones").sum() == 1 << 22
+
+
+def test_a_file_may_be_larger_than_the_machines_memory(tmp_path):
+    size = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    with (tmp_path / "sparse").open("wb") as file:
+        file.seek(size)
+        file.write(b"the end")
+    assert MappedFile(tmp_path / "sparse").view(range(size + 4, size + 7)).tobytes() == b"end"
+    (tmp_path / "sparse").unlink()
 
 
 def test_reading_ahead_covers_a_slices_bytes_and_no_others(tmp_path, monkeypatch):
@@ -55,7 +64,7 @@ def test_reading_ahead_covers_a_slices_bytes_and_no_others(tmp_path, monkeypatch
     real, fetched, matrix = os.sendfile, bytearray(), torch.randn(40, 30)
     save_file({"before": torch.ones(7), "matrix": matrix}, tmp_path / "file.safetensors")
     monkeypatch.setattr(os, "sendfile", sendfile)
-    MappedFile(tmp_path / "file.safetensors").prefetch("matrix", range(10, 25))
+    SafetensorsFile(tmp_path / "file.safetensors").prefetch("matrix", range(10, 25))
     assert fetched == matrix[10:25].numpy().tobytes()
 
 

@@ -121,7 +121,6 @@ def test_a_file_s_pages_are_let_go_once_they_are_read(files):
 
     def resident():
         sizes = re.findall(rf"{re.escape(str(path))}\n.*?Rss: +(\d+)", Path("/proc/self/smaps").read_text(), re.DOTALL)
-        assert sizes
         return sum(map(int, sizes))
 
     norm = source.read("model.norm.weight")

@@ -1,13 +1,9 @@
 """A GGUF model's weights, read a slice at a time."""
 
-import mmap
-import os
-import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,9 +15,7 @@ from latentserve.workers.checkpoint.gguf.files import part_names
 from latentserve.workers.checkpoint.gguf.header import Entry
 from latentserve.workers.checkpoint.gguf.manifest import Manifest, Place
 from latentserve.workers.checkpoint.gguf.types import FLOATS
-
-READ_AHEAD_THREADS = 4
-HUGE_PAGE = 2 << 20  # Touching a byte of a file may map all of this around it.
+from latentserve.workers.checkpoint.mapped import READ_AHEAD_THREADS, MappedFile
 
 
 class GgufCheckpoint:
@@ -29,7 +23,7 @@ class GgufCheckpoint:
         self.manifest = Manifest(read_contents(path))
         self.model = self.manifest.model
         self.paths = [path.with_name(name) for name in part_names(path.name)]
-        self.files = {str(path): MappedBytes(path) for path in self.paths}
+        self.files = {str(path): MappedFile(path) for path in self.paths}
         self.readers = ThreadPoolExecutor(READ_AHEAD_THREADS, "read-ahead")
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weight:
@@ -46,7 +40,7 @@ class GgufCheckpoint:
     def prefetch(self, name: str, rows: range | None = None) -> None:
         place = self.manifest.place(name)
         if len(place.entry.shape) > 1:
-            self.readers.submit(self.files[place.entry.file].prefetch, span(place.entry, own_rows(place, rows)))
+            self.readers.submit(self.files[place.entry.file].fetch, span(place.entry, own_rows(place, rows)))
 
     def fingerprint(self, thorough: bool, progress: Callable[[int], object]) -> str:
         return fingerprint(self.manifest.config, self.paths, thorough, progress)
@@ -58,7 +52,7 @@ class GgufCheckpoint:
         """Only the blocks that hold these columns are touched."""
         kind = entry.type
         columns = range(entry.shape[-1]) if columns is None else columns
-        data = self.files[entry.file].view(span(entry, rows)).reshape(len(rows), -1)
+        data = self.files[entry.file].view(span(entry, rows)).reshape(len(rows), entry.row_bytes)
         if not kind.format:
             return torch.from_numpy(data).view(getattr(torch, FLOATS[kind.name]))[:, columns.start : columns.stop]
         first = columns.start - columns.start % kind.format.block
@@ -73,24 +67,3 @@ def own_rows(place: Place, rows: range | None) -> range:
 
 def span(entry: Entry, rows: range) -> range:
     return range(entry.start + rows.start * entry.row_bytes, entry.start + rows.stop * entry.row_bytes)
-
-
-class MappedBytes:
-    def __init__(self, path: Path) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
-        self.memory = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_COPY)
-
-    def view(self, span: range) -> np.ndarray:
-        """It must not be written to. Its pages leave with its last view, or they would count against the rank."""
-        data = np.frombuffer(self.memory, np.uint8, len(span), span.start)
-        first = span.start - span.start % HUGE_PAGE
-        end = span.stop + -span.stop % HUGE_PAGE
-        weakref.finalize(data, self.memory.madvise, mmap.MADV_DONTNEED, first, end - first)
-        return data
-
-    def prefetch(self, span: range) -> None:
-        """Bring these bytes into the page cache. Advising the kernel would fetch only their first megabyte or so."""
-        with open(os.devnull, "wb") as nowhere:
-            while span and (sent := os.sendfile(nowhere.fileno(), self.descriptor, span.start, len(span))):
-                span = span[sent:]

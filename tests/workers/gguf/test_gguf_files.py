@@ -88,6 +88,14 @@ def test_an_older_file_routes_as_the_published_model_does(draft, tmp_path):
     assert (config["model_type"], config["n_group"], config["topk_group"]) == ("deepseek_v3", 8, 4)  # As R1's.
 
 
+@pytest.mark.parametrize(("experts", "factor", "beta_fast"), [(384, 32.0, 1), (384, 64.0, 1), (256, 40.0, 32)])
+def test_an_older_file_has_the_published_yarn(draft, tmp_path, experts, factor, beta_fast):
+    """Of Kimi K2, K2-0905 and R1."""
+    del draft.keys["deepseek2.rope.scaling.yarn_beta_fast"]
+    draft.keys |= {"deepseek2.expert_count": experts, "deepseek2.rope.scaling.factor": factor}
+    assert config_of(read_contents(draft.write(tmp_path / "model.gguf")))["rope_parameters"]["beta_fast"] == beta_fast
+
+
 def test_the_ingress_reads_a_file_without_torch(draft, tmp_path):
     script = (
         "import sys; from latentserve.workers import inspection as i; i.import_transformers_without_torch();"

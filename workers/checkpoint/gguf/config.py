@@ -148,15 +148,15 @@ def scaling(header: Header, model: Metadata, width: int) -> Config:
         return {"rope_type": "linear", "factor": factor}
     if not 1 <= factor <= LARGEST_INTEGER / original:
         raise StartupError(f"{keys.file} stretches a context of {original:,} by {factor:g}, which is not supported.")
-    return {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original} | yarn(model, factor)
+    return {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original} | yarn(model)
 
 
-def yarn(model: Metadata, factor: float) -> Config:
+def yarn(model: Metadata) -> Config:
     """`yarn_attn_factor` may stand for either of two settings. llama.cpp ignores it for these families, as we do."""
     keys = model.under("rope.scaling")
-    is_first_kimi_k2 = model.integer("expert_count", 0) == 384 and factor == 32  # Its files predate the key.
+    is_kimi_k2 = model.integer("expert_count", 0) == 384  # K2.5 has 32, but is younger than the key.
     found = {
-        "beta_fast": keys.number("yarn_beta_fast", 1 if is_first_kimi_k2 else 32),
+        "beta_fast": keys.number("yarn_beta_fast", 1 if is_kimi_k2 else 32),
         "beta_slow": keys.number("yarn_beta_slow", 1),
         "truncate": keys.flag("yarn_truncate", True),
     }

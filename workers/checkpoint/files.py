@@ -41,4 +41,4 @@ def weight_files(folder: Path) -> list[Path]:
         return [folder / name for name in sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))]
     if files := sorted(folder.glob("*.safetensors")):
         return files
-    raise StartupError(f"{folder} has no .safetensors files; GGUF, .bin and other formats are not supported.")
+    raise StartupError(f"{folder} has no .safetensors files and no GGUF; .bin and other formats are not supported.")

@@ -10,7 +10,7 @@ from latentserve.kernels.folders import cache_folder
 from latentserve.workers.checkpoint import hub
 from latentserve.workers.checkpoint.files import INDEX, weight_files
 from latentserve.workers.checkpoint.gguf import remote
-from latentserve.workers.checkpoint.gguf.files import is_gguf, model_in
+from latentserve.workers.checkpoint.gguf.files import is_gguf, model_in, refuse_pieces
 from latentserve.workers.protocol.startup import Options, StartupError
 
 DEMO_ORIGINAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,10 +29,12 @@ def locate(options: Options, weights: bool = True) -> Path:
     path = Path(model).expanduser()
     if path.is_dir():
         return model_in(path.resolve()) or path.resolve()
+    if path.exists():
+        refuse_pieces(path.parent.resolve(), [path.name])
     if is_gguf(path):
         return path.parent.resolve() / path.name  # It may be a link, and its name leads to the other parts.
     if path.exists():
-        raise StartupError(f"{model} is a file; name the folder that holds config.json and the .safetensors files.")
+        raise StartupError(f"{model} is a file, but not GGUF; name the folder of config.json and the .safetensors files.")
     repository, colon, tag = model.partition(":")
     if not colon and model.lower().endswith(".gguf"):
         raise StartupError(f"There is no file {model}, and a GGUF on the hub has the form owner/name:Q4_K_M.")

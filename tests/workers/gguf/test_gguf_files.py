@@ -16,6 +16,7 @@ from tiny_gguf import Draft
 
 from latentserve.workers.checkpoint.gguf.config import config_of
 from latentserve.workers.checkpoint.gguf.contents import read_contents
+from latentserve.workers.checkpoint.gguf.files import choose
 from latentserve.workers.checkpoint.gguf.header import Header, parse_header
 from latentserve.workers.checkpoint.gguf.manifest import Manifest
 from latentserve.workers.checkpoint.gguf.metadata import Metadata
@@ -58,12 +59,36 @@ def test_a_model_is_found_by_any_part_by_its_folder_or_by_its_first_bytes(draft,
     (folder := tmp_path / "split").mkdir()
     draft.write(folder / "model.gguf", 9, small_first_shard=True)
     last = max(folder.iterdir())
-    for name in ("mmproj-F16.gguf", "imatrix.gguf", "config.json"):
+    for name in ("mmproj-F16.gguf", "imatrix.gguf", "mtp-model-Q8_0.gguf", "._other.gguf", "config.json"):
         (folder / name).touch()
-    for path in (whole, last, folder):
+    for path in (whole, last, folder, tmp_path):
         assert architecture(path).experts == 8
     draft.write(folder / "other.GGUF")
     assert "model-00001-of-00005.gguf, other.GGUF" in refusal(folder)
+
+
+def test_a_path_may_be_relative_or_lead_through_links(draft, tmp_path, monkeypatch):
+    """As in the hub's cache, whose blobs have no names."""
+    (folder := tmp_path / "my models").mkdir()
+    draft.write(folder / "model.gguf", 12)
+    for number, part in enumerate(sorted(folder.iterdir())):
+        part.with_suffix(".GGUF").symlink_to(part.rename(tmp_path / f"blob{number}"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for path in ("my models", "~/my models/model-00002-of-00003.GGUF", "my models/model-00001-of-00003.GGUF"):
+        assert prepare(Options(path), weights=True).commit is None
+        assert architecture(path).experts == 8
+
+
+@pytest.mark.parametrize("suffixes", [(".part1of2", ".part2of2"), ("-split-a", "-split-b")])
+def test_the_pieces_of_a_file_that_was_cut_at_any_byte_are_to_be_joined(tmp_path, suffixes):
+    names = [f"model.Q6_K.gguf{suffix}" for suffix in suffixes]
+    (tmp_path / names[0]).write_bytes(b"GGUF")
+    (tmp_path / names[1]).write_bytes(b"rest")
+    for name in [*names, ""]:
+        assert "'model.Q6_K.gguf' only in pieces; join" in refusal(tmp_path / name)
+    with pytest.raises(StartupError, match="only in pieces"):
+        choose("owner/model", [*names, "model.Q2_K.gguf"], "q6_k")
 
 
 def test_the_quantisation_has_the_name_that_the_file_gives_it(draft, tmp_path):

@@ -10,7 +10,9 @@ from latentserve.workers.protocol.startup import StartupError
 
 PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf(\.header)?$)", re.IGNORECASE)
 TAG = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|BF16|FP?16|FP?32|MXFP4|NVFP4)\w*")
-COMPANION = re.compile(r"mmproj|^imatrix|imatrix\.gguf$", re.IGNORECASE)  # Files that hold no language model.
+# Files that hold no language model: encoders, statistics, drafters, and the attributes that macOS keeps of a file.
+COMPANION = re.compile(r"mmproj|^imatrix|imatrix\.gguf$|^(mtp|dflash|dspark|eagle3)-|^\._", re.IGNORECASE)
+PIECE = re.compile(r"(.+\.gguf)(\.part\d+of\d+|-split-[a-z])", re.IGNORECASE)  # Of one file's bytes; not a part.
 
 
 def is_gguf(path: Path) -> bool:
@@ -34,6 +36,14 @@ def part_names(name: str) -> list[str]:
     return [PART.sub(f"-{number:05}-of-{match[1]}", name) for number in range(1, count + 1)]
 
 
+def refuse_pieces(place: object, names: Iterable[str]) -> None:
+    """Some publishers cut a large file at any byte, to get it under the hub's limit."""
+    if piece := next(filter(None, map(PIECE.fullmatch, sorted(names))), None):
+        raise StartupError(
+            f"{place} has {shown(piece[1])} only in pieces; join them in order with `cat`, and name the joined file."
+        )
+
+
 def models_among(names: Iterable[str]) -> list[str]:
     """The name of each model's first part."""
     files = [name for name in names if name.lower().endswith(".gguf")]
@@ -41,10 +51,16 @@ def models_among(names: Iterable[str]) -> list[str]:
 
 
 def model_in(folder: Path) -> Path | None:
-    """Publishers often put a config.json beside GGUF files, so it is the weights that tell."""
+    """Publishers often put a config.json beside GGUF files, so it is the weights that tell.
+
+    A download keeps a repository's layout, which has a subfolder for each split.
+    """
     if any(folder.glob("*.safetensors")):
         return None
-    models = models_among(path.name for path in folder.glob("*"))
+    names = [path.name for path in folder.glob("*")]
+    models = models_among(names) or models_among(str(path.relative_to(folder)) for path in folder.glob("*/*"))
+    if not models:
+        refuse_pieces(folder, names)
     if len(models) > 1:
         raise StartupError(f"{folder} holds several GGUF models; name one of these files: {listed(models)}.")
     return folder / models[0] if models else None
@@ -64,6 +80,7 @@ def choose(repository: str, names: list[str], tag: str) -> str:
     for wanted in (tag.upper(), f"UD-{tag.upper()}"):
         if wanted in known:
             return known[wanted]
+    refuse_pieces(repository, (name for name in names if tag.upper() in TAG.findall(name.upper())))
     if not tags:
         raise StartupError(f"{repository} has no GGUF files; name it without {':' + tag!r}.")
     raise StartupError(f"{repository} has no single model for the tag {tag!r}; {tag_advice(repository, tags)}")

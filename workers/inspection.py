@@ -36,10 +36,13 @@ def hub_commit(options: Options) -> str | None:
 def prepare(options: Options, weights: bool) -> ModelFacts:
     """Bring all but a model's weights to this machine. With `weights`, check those of a folder too."""
     from latentserve.workers.checkpoint.describe import describe
+    from latentserve.workers.checkpoint.load import read_architecture
     from latentserve.workers.checkpoint.manifest import Manifest
 
     path = locate(options, weights=False)
     facts = describe(path, options)  # This checks all the tensors of a GGUF model, whose headers list them.
+    if options.quantization:
+        read_architecture(path, options)  # It refuses a checkpoint that is quantised already.
     if weights and not facts.commit and path.is_dir():
         Manifest(path)
     return facts

@@ -36,9 +36,14 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
+def read_index(folder: Path) -> dict[str, str]:
+    """The file of each tensor."""
+    return dict(read_json(folder / INDEX).get("weight_map", {}))
+
+
 def weight_files(folder: Path) -> list[Path]:
     if (folder / INDEX).exists():
-        return [folder / name for name in sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))]
+        return [folder / name for name in sorted(set(read_index(folder).values()))]
     if files := sorted(folder.glob("*.safetensors")):
         return files
     raise StartupError(f"{folder} has no .safetensors files and no GGUF; .bin and other formats are not supported.")

@@ -3,12 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from latentserve.workers.checkpoint.files import read_config
 from latentserve.workers.checkpoint.gguf.contents import read_contents
 from latentserve.workers.checkpoint.gguf.manifest import Manifest
+from latentserve.workers.checkpoint.manifest import planned_model
 from latentserve.workers.checkpoint.rounding import rounded_architecture, rounded_source
 from latentserve.workers.model.architecture import Architecture
-from latentserve.workers.model.families import parse
 from latentserve.workers.protocol.startup import Options
 
 if TYPE_CHECKING:
@@ -20,7 +19,7 @@ def read_architecture(path: Path, options: Options) -> Architecture:
     if is_gguf_model(path):
         model = Manifest(read_contents(path)).model
     else:
-        model = parse(read_config(path if path.suffix == ".json" else path / "config.json"))
+        model = planned_model(path / "config.json" if path.is_dir() else path)
     return rounded_architecture(model, options)
 
 

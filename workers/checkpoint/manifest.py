@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from latentserve.workers.checkpoint.files import read_config, read_json, weight_files
+from latentserve.workers.checkpoint.files import INDEX, read_config, read_index, read_json, weight_files
 from latentserve.workers.checkpoint.schemes.encodings import FLOATS, Encoding, Stored
 from latentserve.workers.checkpoint.schemes.methods import declared_scheme
 from latentserve.workers.checkpoint.schemes.scheme import Scheme
+from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.families import parse
 from latentserve.workers.model.slices import parts
 from latentserve.workers.protocol.startup import StartupError
@@ -36,8 +37,7 @@ class Manifest:
         self.encodings: dict[str, Encoding] = {}  # By module.
         if scheme := declared_scheme(config):
             self.encodings = find_encodings(scheme, self.shapes, found)
-            quantisation = scheme.quantisation(self.model.experts, self.encodings.get)
-            self.model = dataclasses.replace(self.model, quantisation=quantisation)
+            self.model = encoded(self.model, scheme, self.encodings)
         # For the fingerprint. A side file that was left beside plain weights says nothing about them.
         self.config = config if self.encodings else read_json(folder / "config.json")
         expected = {name: stored for weight in self.shapes for name, stored in self.tensors(weight).items()}
@@ -75,6 +75,25 @@ class Manifest:
         extra_layer = layer is not None and int(layer[1]) >= self.model.layers
         tied_head = self.model.tied and name.startswith("lm_head.") and name != "lm_head.bias"
         return extra_layer or tied_head or name.endswith("rotary_emb.inv_freq") or bool(CALIBRATION.search(name))
+
+
+def planned_model(config_path: Path) -> Architecture:
+    """From the small files, which every node has before any weights. The index says which matrices have scales."""
+    config = read_config(config_path)
+    model = parse(config)
+    scheme = declared_scheme(config)
+    if not scheme or not config_path.with_name(INDEX).exists():
+        return model
+    index = read_index(config_path.parent)
+    modules = (name.removesuffix(".weight") for name in parts(model))
+    candidates = ((module, scheme.encoding_of(module) or scheme.encodings[0]) for module in modules)
+    return encoded(model, scheme, {module: each for module, each in candidates if f"{module}.{each.scales}" in index})
+
+
+def encoded(model: Architecture, scheme: Scheme, encodings: dict[str, Encoding]) -> Architecture:
+    """A checkpoint that was widened often keeps the config of its original."""
+    quantisation = scheme.quantisation(model.experts, encodings.get) if encodings else None
+    return dataclasses.replace(model, quantisation=quantisation)
 
 
 def find_encodings(scheme: Scheme, shapes: dict[str, tuple[int, ...]], found: dict[str, Header]) -> dict[str, Encoding]:

@@ -7,14 +7,17 @@ import pytest
 import shapes
 import tiny
 import torch
+from published import publish
 from quantisers import compressed, group
 from safetensors.torch import load_file, save_file
 
 from latentserve.kernels.quantised import format_of
 from latentserve.workers.cache.capacity import GIB, report
 from latentserve.workers.checkpoint.files import read_config
+from latentserve.workers.checkpoint.load import open_weights, read_architecture
 from latentserve.workers.checkpoint.manifest import Manifest
 from latentserve.workers.checkpoint.reader import Checkpoint
+from latentserve.workers.inspection import prepare
 from latentserve.workers.model.families import parse
 from latentserve.workers.model.slices import Shard, parts
 from latentserve.workers.protocol.startup import Options, StartupError
@@ -140,6 +143,30 @@ def test_the_files_decide_what_a_config_gets_wrong(checkpoint, tmp_path):
     assert all(format_of(source.read(name)) == source.model.format_of(name) for name in parts(source.model))
     assert source.model.format_of("model.layers.0.self_attn.o_proj.weight").bits == 4
     assert torch.equal(source.read(f"{Q}.weight").scales, original.read(f"{Q}.weight").scales.float() * 1e-9)
+
+
+def test_the_index_decides_what_a_config_gets_wrong_in_the_plan(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("v3-awq"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    tiny.configure(folder, quantization_config=tiny.AWQ | {"modules_to_not_convert": ["o_proj"]})
+    planned = read_architecture(folder, Options())
+    held = Checkpoint(checkpoint("v3-awq"))
+    assert all(planned.format_of(name) == format_of(held.read(name)) for name in parts(planned))
+
+
+def test_a_widened_checkpoint_that_kept_its_originals_config_is_planned_and_rounded_as_plain(checkpoint, tmp_path):
+    """DeepSeek's script for this leaves config.json as it is."""
+    publish(checkpoint("v3"), tmp_path, {})
+    tiny.configure(tmp_path, **shapes.FP8)
+    assert read_architecture(tmp_path, Options()).quantisation is None
+    for flag, bits in {"int4": 4, "fp8": 8}.items():
+        options = Options(quantization=flag)
+        assert read_architecture(tmp_path, options).format_of(f"{Q}.weight").bits == bits
+        assert open_weights(tmp_path, options).read(f"{Q}.weight").format.bits == bits
+
+
+def test_a_flag_that_cannot_be_followed_is_refused_before_any_rank_starts(checkpoint):
+    with pytest.raises(StartupError, match="in AWQ int4 already"):
+        prepare(Options(str(checkpoint("v3-awq")), quantization="int8"), weights=False)
 
 
 def test_fp8_leaves_the_modules_that_its_config_lists():

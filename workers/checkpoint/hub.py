@@ -5,6 +5,7 @@ import fnmatch
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import huggingface_hub
 from huggingface_hub import HfApi, RepoFile, constants
@@ -14,6 +15,13 @@ from latentserve.workers.checkpoint.gguf.files import tag_advice, tags_of
 from latentserve.workers.protocol.startup import StartupError
 
 PARALLEL_FILES = 8
+
+
+class Blob(NamedTuple):
+    """A file's content, which the cache keeps once for all the commits that have it."""
+
+    digest: str | None
+    size: int
 
 
 def download(repository: str, patterns: list[str], revision: str | None = None, token: str | None = None) -> Path:
@@ -46,18 +54,19 @@ def download(repository: str, patterns: list[str], revision: str | None = None, 
     folder = fetch("config.json", revision).parent
     wanted = [name for name in listed if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)]
     missing = [name for name in wanted if not (folder / name).exists()]
-    check_disk(repository, sum(listed[name] for name in missing))
+    check_disk(repository, [listed[name] for name in missing])
     with ThreadPoolExecutor(PARALLEL_FILES) as threads:
         list(threads.map(lambda name: fetch(name, folder.name), missing))
     return folder
 
 
-def list_files(hub: HfApi, repository: str, revision: str | None) -> dict[str, int]:
-    """The size of each file at the top level."""
+def list_files(hub: HfApi, repository: str, revision: str | None) -> dict[str, Blob]:
+    """Those at the top level."""
     if revision and revision == head_of_main(hub, repository):
         revision = None
     entries = hub.list_repo_tree(repository, revision=revision)
-    return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+    files = [entry for entry in entries if isinstance(entry, RepoFile)]
+    return {file.path: Blob(file.lfs.sha256 if file.lfs else file.blob_id, file.size) for file in files}
 
 
 def all_names(hub: HfApi, repository: str, revision: str | None) -> list[str]:
@@ -79,8 +88,10 @@ def head_of_main(hub: HfApi, repository: str) -> str | None:
     return None
 
 
-def check_disk(repository: str, needed: int) -> None:
+def check_disk(repository: str, blobs: list[Blob]) -> None:
     """What another rank has fetched of these files is no longer free, and no longer needed."""
+    held = {path.name for path in (cached_folder(repository) / "blobs").glob("*") if path.exists()}
+    needed = sum(blob.size for blob in blobs if blob.digest not in held)
     begun = downloaded_bytes(repository, "*.incomplete")
     Path(constants.HF_HUB_CACHE).mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(constants.HF_HUB_CACHE).free
@@ -91,9 +102,13 @@ def check_disk(repository: str, needed: int) -> None:
         )
 
 
+def cached_folder(repository: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+
+
 def downloaded_bytes(repository: str, pattern: str = "*") -> int:
     """What this machine has of a repository, whichever of its processes is fetching it."""
-    blobs = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "blobs")
+    blobs = cached_folder(repository) / "blobs"
     total = 0
     for path in blobs.glob(pattern):
         with contextlib.suppress(FileNotFoundError):  # A file is renamed when it is complete.

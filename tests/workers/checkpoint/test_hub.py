@@ -21,7 +21,8 @@ class Mirror(BaseHTTPRequestHandler):
         body = None
         if path == "/api/models/owner/model/tree/main":
             sizes = {name: len(data) for name, data in FILES.items()} | self.server.claimed_sizes
-            body = json.dumps([{"type": "file", "oid": "0", "path": n, "size": s} for n, s in sizes.items()]).encode()
+            ids = {name: hashlib.sha1(data).hexdigest() for name, data in FILES.items()}
+            body = json.dumps([{"type": "file", "oid": ids[n], "path": n, "size": sizes[n]} for n in FILES]).encode()
         elif path.startswith(("/owner/model/resolve/main/", f"/owner/model/resolve/{COMMIT}/")):
             body = FILES.get(path.rpartition("/")[2])
         self.server.paths.append(path)
@@ -81,6 +82,13 @@ def test_weights_that_the_disk_cannot_hold_are_refused_before_they_are_fetched(m
     with pytest.raises(StartupError, match=r"needs 1,000,000,000.0 GB more.*set HF_HOME"):
         locate(Options("owner/model"))
     assert not any(path.endswith(".safetensors") for path in mirror.paths)
+
+
+def test_a_new_commit_of_the_same_weights_needs_no_room_for_them(mirror):
+    folder = locate(Options("owner/model"))
+    folder.rename(folder.with_name("b" * 40))
+    mirror.claimed_sizes = {"model.safetensors": 10**18}
+    assert (locate(Options("owner/model")) / "model.safetensors").read_bytes() == b"weights"
 
 
 def test_an_unknown_repository_or_revision_is_named(mirror):

@@ -120,6 +120,15 @@ def test_what_was_downloaded_is_served_without_the_hub(mirror, monkeypatch, revi
         assert str(locate(Options(MODEL, revision=revision))) == str(paths[0])
 
 
+def test_a_new_commit_of_the_same_files_needs_no_room_for_them(mirror):
+    first = locate(Options(MODEL))
+    first.parents[1].rename(first.parents[2] / ("b" * 40))
+    mirror.claimed_size = 10**18
+    mirror.sent = 0
+    assert locate(Options(MODEL)) == first and first.exists()
+    assert mirror.sent < min(len(mirror.files[name]) for name in PARTS)
+
+
 @pytest.mark.parametrize("model", ["owner/model", "owner/model:", "owner/model:Q4_K"])
 def test_a_missing_or_unknown_tag_lists_those_there_are(mirror, model):
     with pytest.raises(StartupError, match=r"owner/model:TAG, with one of Q4_K_M, Q8_0, UD-Q4_K_XL\.$"):

@@ -35,7 +35,7 @@ class Remote:
         self.token = token
         self.api = HfApi(token=token)
         self.kept = cache_folder() / "gguf-headers" / escaped(repository)
-        self.hub_folder = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+        self.hub_folder = hub.cached_folder(repository)
 
     def headers(self) -> Path:
         """The first part's. A pinned commit cannot change, so what is kept of one needs no hub."""
@@ -68,7 +68,8 @@ class Remote:
         download = functools.partial(self.api.hf_hub_download, self.repository, revision=commit)
         try:
             if missing:
-                hub.check_disk(self.repository, sum(self._describe(name, commit).size or 0 for name in missing))
+                described = (self._describe(name, commit) for name in missing)
+                hub.check_disk(self.repository, [hub.Blob(each.etag, each.size or 0) for each in described])
             with ThreadPoolExecutor(hub.PARALLEL_FILES) as threads:
                 list(threads.map(download, missing))
         except StartupError:

@@ -124,7 +124,7 @@ def test_an_older_file_has_the_published_yarn(draft, tmp_path, experts, factor, 
 def test_the_ingress_reads_a_file_without_torch(draft, tmp_path):
     script = (
         "import sys; from latentserve.workers import inspection as i; i.import_transformers_without_torch();"
-        "options = i.Options(sys.argv[1]); i.prepare(options, True); i.plan(options, 80, 1000);"
+        "options = i.Options(sys.argv[1]); i.prepare(options, True); i.plan(options, *[1e9] * 4);"
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, draft.write(tmp_path / "model.gguf")], check=True)

@@ -121,6 +121,12 @@ def test_an_older_file_has_the_published_yarn(draft, tmp_path, experts, factor, 
     assert config_of(read_contents(draft.write(tmp_path / "model.gguf")))["rope_parameters"]["beta_fast"] == beta_fast
 
 
+def test_the_heads_need_not_divide_the_hidden_size(tmp_path):
+    """GLM-4.7-Flash has 20 for 2,048."""
+    draft = Draft("v3", ["Q8_0"], num_attention_heads=5, num_key_value_heads=5)
+    assert architecture(draft.write(tmp_path / "model.gguf")).heads == 5
+
+
 def test_the_ingress_reads_a_file_without_torch(draft, tmp_path):
     script = (
         "import sys; from latentserve.workers import inspection as i; i.import_transformers_without_torch();"

@@ -100,9 +100,10 @@ def test_nvfp4_is_multiplied_by_each_expert_s_scale(tmp_path):
     draft.tensors["blk.1.ffn_down_exps.weight"] = data, Type.NVFP4
     draft.tensors["blk.1.ffn_down_exps.scale"] = draft.tensors["blk.1.ffn_down_exps.input_scale"] = scales, Type.F32
     source = GgufCheckpoint(draft.write(tmp_path / "model.gguf"))
-    weight = source.read("model.layers.1.mlp.experts.5.down_proj.weight", None, range(96, 256))
-    expected = gguf.quants.dequantize(data, Type.NVFP4)[5, :, 96:] * scales[5]
-    np.testing.assert_allclose(weight.widen(), expected, rtol=1e-6)
+    for start in (96, 112):
+        weight = source.read("model.layers.1.mlp.experts.5.down_proj.weight", None, range(start, 256))
+        expected = gguf.quants.dequantize(data, Type.NVFP4)[5, :, start:] * scales[5]
+        np.testing.assert_allclose(widen(weight), expected, rtol=1e-6)
 
 
 def test_queries_keys_and_values_may_share_a_tensor(tmp_path):

@@ -33,8 +33,8 @@ class GgufCheckpoint:
             return self._vector(place.entry)[rows.start : rows.stop]
         weight = self._matrix(place.entry, rows, columns)
         if multipliers := self.manifest.multipliers(place):
-            assert isinstance(weight, Quantised)
-            weight.scales.mul_(self._vector(multipliers)[place.expert])
+            scaled = weight.scales if isinstance(weight, Quantised) else weight  # Some cuts are widened.
+            scaled.mul_(self._vector(multipliers)[place.expert])
         return weight if self.model.format_of(name) else widen(weight)
 
     def prefetch(self, name: str, rows: range | None = None) -> None:

@@ -18,8 +18,9 @@ static void widen(const Job *job, Rows rows, i64 first, i64 count, float *restri
 
 // Fold one block of keys into one panel of queries. A lane sees a window of the block's first `visible` keys.
 // When the rows fill only one of the panel's halves, the compiler drops the other's work.
+// Meanwhile it fetches the cache rows that come `next`.
 INLINE void absorb(const int halves, const Job *job, const float *query, const float *keys, i64 count, const ivec visible[2],
-                   vec peak[2], vec mass[2], vec (*values)[2]) {
+                   vec peak[2], vec mass[2], vec (*values)[2], const Ahead next[KEYS]) {
     vec scores[KEYS][2], shrink[2];
     const float *x[TILE];
     i64 depth = job->parts[0].width + job->parts[1].width;
@@ -47,7 +48,7 @@ INLINE void absorb(const int halves, const Job *job, const float *query, const f
             x[row] = keys + MIN(column + row, job->value_width - 1);
             for (int half = 0; half < halves; half++) sums[row][half] = values[column + row][half] * shrink[half];
         }
-        tile(TILE, 0, x, job->width, scores, count, sums, (Ahead){(const char *)scores, 0});
+        tile(TILE, 0, x, job->width, scores, count, sums, next[column / TILE % KEYS]);
         for (int row = 0; row < TILE; row++)
             for (int half = 0; half < halves; half++) values[column + row][half] = sums[row][half];
     }
@@ -80,11 +81,16 @@ static void attend_task(const void *argument, i64 index) {
     for (i64 first = split * share; first < MIN(seen, (split + 1) * share); first += KEYS) {
         i64 count = MIN(KEYS, seen - first);
         widen(job, rows, first, count, keys);
+        Ahead next[KEYS];
+        for (i64 key = 0, size = job->bf16 ? 2 : 4; key < KEYS; key++) {
+            i64 at = row_of(job, rows.sequence, MIN(first + KEYS + key, seen - 1)) + rows.group * job->width;
+            next[key] = (Ahead){job->cache + at * size, job->width * size / KEYS};
+        }
         for (i64 p = 0; p < panels; p++) {
             const ivec *limit = (const ivec *)(visible + p * PANEL);
             ivec left[2] = {limit[0] - (int)first, limit[1] - (int)first};
-            if (rows.rows - p * PANEL > LANES) absorb(2, job, query[p][0], keys, count, left, peak[p], mass[p], values[p]);
-            else absorb(1, job, query[p][0], keys, count, left, peak[p], mass[p], values[p]);
+            if (rows.rows - p * PANEL > LANES) absorb(2, job, query[p][0], keys, count, left, peak[p], mass[p], values[p], next);
+            else absorb(1, job, query[p][0], keys, count, left, peak[p], mass[p], values[p], next);
         }
     }
 

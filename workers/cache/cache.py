@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from latentserve.kernels.cpu.panels import huge_empty
 from latentserve.kernels.transfer import upload
 from latentserve.kernels.types import Attention, Capacity
 from latentserve.workers.cache.pages import PAGE_SIZE
@@ -39,10 +40,12 @@ class Cache:
         self.spec = decoder.cache_spec
         self.page_shape = self.spec.kv.page_shape
         own = decoder.own_cache_spec.kv
-        # The host backs only the pages that get used. A GPU has no such saving, and its padding reads page 0.
-        allocate = torch.empty if self.device.type == "cpu" else torch.zeros
         shape = (own.layers, pages, PAGE_SIZE, own.width)
-        self.rows = allocate(shape, dtype=getattr(torch, own.dtype), device=self.device)
+        dtype = getattr(torch, own.dtype)
+        if self.device.type == "cpu":  # The host backs only the pages that get used.
+            self.rows = huge_empty(shape, dtype)
+        else:  # A GPU's padding reads page 0.
+            self.rows = torch.zeros(shape, dtype=dtype, device=self.device)
 
     @property
     def is_sharded(self) -> bool:

@@ -50,5 +50,6 @@ def in_peer(command: str) -> dict[str, float]:
 def memory_of(pid: int, file: Path) -> dict[str, float]:
     """Of a rank that has just loaded, and so has touched none of its cache."""
     status = Path(f"/proc/{pid}/status").read_text()
-    peak, now = (int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024 for field in ("VmHWM", "VmRSS"))
-    return {"MB of the file": file.stat().st_size / 1e6, "MB held": now / 1e6, "MB at the peak of loading": peak / 1e6}
+    fields = {"held": "VmRSS", "held, but for libraries' shared code": "RssAnon", "at the peak of loading": "VmHWM"}
+    sizes = {name: int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024 for name, field in fields.items()}
+    return named("memory / file", {name: size / file.stat().st_size for name, size in sizes.items()})

@@ -34,7 +34,9 @@ def locate(options: Options, weights: bool = True) -> Path:
     if is_gguf(path):
         return path.parent.resolve() / path.name  # It may be a link, and its name leads to the other parts.
     if path.exists():
-        raise StartupError(f"{model} is a file, but not GGUF; name the folder of config.json and the .safetensors files.")
+        raise StartupError(
+            f"{model} is a file, but not GGUF; name the folder of config.json and the .safetensors files."
+        )
     repository, colon, tag = model.partition(":")
     if not colon and model.lower().endswith(".gguf"):
         raise StartupError(f"There is no file {model}, and a GGUF on the hub has the form owner/name:Q4_K_M.")

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 # After "error" the server is at fault, after "invalid" the request, and after "missing" its edited cache is gone.
 Finish = Literal["stop", "length", "error", "invalid", "missing"]
-VERSION = 1  # Raise it with any change to a message's fields or meaning.
+VERSION = 2  # Raise it with any change to a message's fields or meaning.
 HEARTBEAT = 1.0  # The longest that an actor stays silent, in seconds.
 SHUTTING_DOWN = "The server is shutting down."
 
@@ -147,6 +147,7 @@ class Score(NamedTuple):
 
     logprob: float
     likeliest: list[tuple[int, float]]
+    rank: int = 1  # The token's place among them all.
 
 
 class Opening(NamedTuple):

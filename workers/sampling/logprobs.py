@@ -41,7 +41,8 @@ class Logprobs:
         best, tokens = self.logprobs.topk(min(most, self.logprobs.shape[1]))
         own = self.logprobs.gather(1, targets[:, None])
         self.values = Download(torch.cat([own, best], 1).nan_to_num_(LOWEST).clamp_(LOWEST, 0))
-        self.tokens = Download(tokens)
+        rank = (self.logprobs > own).sum(1, keepdim=True) + 1
+        self.tokens = Download(torch.cat([rank, tokens], 1))
         del self.logprobs
 
     def wait(self) -> list[tuple[Chunk, list[Score]]]:
@@ -49,9 +50,9 @@ class Logprobs:
         found = []
         for chunk in self.chunks:
             scores = []
-            for (own, *best), tokens in itertools.islice(rows, chunk.logit_rows):
+            for (own, *best), (rank, *tokens) in itertools.islice(rows, chunk.logit_rows):
                 likeliest = list(zip(tokens, best, strict=True))
-                scores.append(Score(own, likeliest[: chunk.sequence.sampling.logprobs]))
+                scores.append(Score(own, likeliest[: chunk.sequence.sampling.logprobs], rank))
             found.append((chunk, scores))
         return found
 

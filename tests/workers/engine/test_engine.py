@@ -80,6 +80,8 @@ def test_scores_of_a_chunked_prompt_and_its_reply_are_transformers_before_any_st
     scores = outputs[0].opening.scores + [output.scores[0] for output in outputs]
     assert [score.logprob for score in scores] == pytest.approx(expected[range(603), tokens[1:]].tolist(), abs=1e-3)
     assert [token for token, _ in scores[-1].likeliest] == expected[-1].topk(3).indices.tolist()
+    ranks = expected.argsort(descending=True).argsort()[range(20), tokens[1:21]] + 1
+    assert [score.rank for score in scores[:20]] == ranks.tolist()
 
 
 def test_a_grammar_that_does_not_compile_fails_its_own_request_alone(checkpoint):

@@ -56,8 +56,7 @@ class Lenient(BaseModel):
             return data
         for name, harmless in cls.unsupported.items():
             value = data.get(name)
-            is_set = bool(value) or (name == "prompt_logprobs" and value == 0)  # That 0 asks for the prompt's own.
-            if is_set and value != harmless:
+            if value and value != harmless:
                 raise ValueError(f"{name} is not supported")
         return {key: value for key, value in data.items() if value is not None}
 

@@ -8,9 +8,9 @@ from latentserve.cluster.text.calls import ToolCallParser, merge
 from latentserve.cluster.text.detokenizer import Detokenizer
 from latentserve.cluster.text.formats import Format
 from latentserve.cluster.text.markers import Scanner
-from latentserve.cluster.text.reasoning import ReasoningParser, Thinking
+from latentserve.cluster.text.reasoning import CLOSE, ReasoningParser, Thinking
 from latentserve.cluster.text.tokenizer import Tokenizer
-from latentserve.workers.protocol.messages import Opening, Output, Submit
+from latentserve.workers.protocol.messages import Opening, Output, Score, Submit
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +26,9 @@ class ParseOptions:
     single_call: bool = False
     forced_call: bool = False  # No stop cuts it.
     prompt_only: bool = False  # The one token that the engine draws is dropped.
+    custom_tools: Set[str] = frozenset()
+    continues: bool = False  # The answer has begun in the prompt.
+    reasoning_budget: int | None = None  # Tokens.
 
 
 class Choice:
@@ -35,40 +38,74 @@ class Choice:
         self.submit = submit
         self.options = options
         self.opening = Opening(0.0, 0, [], "")
-        self.generated_tokens = 0
+        self.generated: list[int] = []
         self.reasoning_tokens = 0
         self.finished = False
+        self.tokenizer = tokenizer
         self.detokenizer = Detokenizer(tokenizer, submit.prompt, options.hidden)
         self.reasoning_parser = ReasoningParser(options.thinking)
         self.stops = Scanner(options.stops)
         self.call_parser: ToolCallParser | None = None
         if options.tool_format:
-            self.call_parser = ToolCallParser(options.tool_format, options.schemas, options.single_call)
+            self.call_parser = ToolCallParser(
+                options.tool_format, options.schemas, options.single_call, options.custom_tools, options.continues
+            )
 
-    def read(self, output: Output, delta: Delta) -> None:
-        """Add to `delta` what the engine's `output` says."""
-        self.opening = output.opening or self.opening
+    @property
+    def generated_tokens(self) -> int:
+        return len(self.generated)
+
+    def read(self, output: Output, delta: Delta) -> Output:
+        """Add to `delta` what the engine's `output` says, and return that output.
+
+        Where the reasoning's budget runs out, the end of the think block takes the place of the remaining tokens.
+        The output that says so is returned instead, and the engine must be given the choice again.
+        """
+        if output.opening and not self.generated:
+            self.opening = output.opening
         if self.options.prompt_only:
             self._finish(FinishReason.LENGTH, delta)
-            return
+            return output
         stopped = output.finish == "stop"
-        for place, token in enumerate(output.tokens):
-            self.generated_tokens += 1
-            if self.reasoning_parser.reasoning:
-                self.reasoning_tokens += 1
-            delta.tokens.append(token)
-            if output.scores:
-                delta.scores += output.scores[place : place + 1]
-            is_stop_token = stopped and place + 1 == len(output.tokens)
-            if not is_stop_token or self.options.keep_stop:
-                reasoning, answer = self.reasoning_parser.push(self.detokenizer.push(token))
-                self._write(reasoning, answer, delta)
+        for count, token in enumerate(output.tokens, 1):
+            is_last = count == len(output.tokens)
+            self._add_token(token, (output.scores or [])[count - 1 : count], stopped and is_last, delta)
             if self.finished:
-                return
+                return output
+            if not (is_last and output.finish) and (closing := self._closing_if_due()):
+                return self._close_reasoning(output, count, closing, delta)
         if output.finish:
             self._write(*self.reasoning_parser.push(self.detokenizer.flush()), delta)
             self._write(*self.reasoning_parser.flush(), delta)
             self._finish(FinishReason.STOP if stopped else FinishReason.LENGTH, delta)
+        return output
+
+    def _add_token(self, token: int, scores: list[Score], is_stop_token: bool, delta: Delta) -> None:
+        self.generated.append(token)
+        if self.reasoning_parser.reasoning:
+            self.reasoning_tokens += 1
+        delta.tokens.append(token)
+        delta.scores += scores
+        if not is_stop_token or self.options.keep_stop:
+            reasoning, answer = self.reasoning_parser.push(self.detokenizer.push(token))
+            self._write(reasoning, answer, delta)
+
+    def _closing_if_due(self) -> list[int]:
+        budget = self.options.reasoning_budget
+        if budget is None or self.reasoning_tokens < budget or not self.reasoning_parser.reasoning:
+            return []
+        if self.detokenizer.held or self.reasoning_parser.close.held:  # Half a character, or half the marker.
+            return []
+        closing = self.tokenizer.encode(CLOSE, add_special=False)
+        has_room = self.generated_tokens + len(closing) < self.submit.sampling.max_tokens
+        return closing if has_room else []
+
+    def _close_reasoning(self, output: Output, kept: int, closing: list[int], delta: Delta) -> Output:
+        certain = [Score(0.0, [])] if output.scores else []
+        for token in closing:
+            self._add_token(token, certain, False, delta)
+        scores = output.scores and output.scores[:kept] + certain * len(closing)
+        return output._replace(tokens=output.tokens[:kept] + closing, scores=scores, finish=None)
 
     def _write(self, reasoning: str, answer: str, delta: Delta) -> None:
         if self.finished:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from latentserve.cluster.errors import ApiError
+from latentserve.cluster.errors import ApiError, ContextOverflow, naming_prompt
 from latentserve.cluster.ingress.choice import Choice, ParseOptions
 from latentserve.cluster.ingress.context import RequestContext
 from latentserve.cluster.ingress.handles import scope_of
@@ -62,7 +62,7 @@ class Generator:
         """The reply to what another replica admitted, not yet submitted. The context may have shrunk since."""
         room = self.model.context - len(submit.prompt)
         if room < 1:
-            raise ApiError(f"The prompt no longer fits this server's context of {self.model.context:,}.")
+            raise ApiError(f"The prompt no longer fits this server's context of {self.model.context}.")
         self.check_tokens(submit.prompt, "input")
         sampling = dataclasses.replace(submit.sampling, max_tokens=min(submit.sampling.max_tokens, room))
         key = Key(secrets.token_hex(12), 0, 0)  # The router may still hold the old one.
@@ -78,7 +78,7 @@ class Generator:
         vocabulary = self.model.vocabulary
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < vocabulary:
-                raise ApiError(f"The token ID {token} is outside the vocabulary of {vocabulary:,}.", param)
+                raise ApiError(f"The token ID {token} is outside the vocabulary of {vocabulary}.", param)
 
     def _check_request(self, job: Job, parameters: Parameters) -> None:
         check_products(job, parameters)
@@ -86,7 +86,7 @@ class Generator:
         self.check_tokens(parameters.stop_token_ids, "stop_token_ids")
         edited = scope_of(parameters.cache_salt).edited
         if edited and (job.score_prompt or min(map(len, job.prompts)) < edited):
-            message = f"cache_salt names an edited cache: the prompt must begin with its {edited:,} tokens"
+            message = f"cache_salt names an edited cache: the prompt must begin with its {edited} tokens"
             raise ApiError(f"{message}, and cannot be scored.", "cache_salt")
 
     def _choices(self, job: Job, parameters: Parameters) -> list[Choice]:
@@ -96,7 +96,8 @@ class Generator:
         batch = secrets.token_hex(12)
         choices = []
         for index, prompt in enumerate(job.prompts):
-            self._check_prompt(prompt, job.param)
+            with naming_prompt(index, len(job.prompts)):
+                self._check_prompt(prompt, job.param)
             name = prompt_name(batch, index)
             sampling = self._sampling(job, parameters, len(prompt), logit_bias)
             arrived = time.time()
@@ -110,7 +111,7 @@ class Generator:
     ) -> Sampling:
         max_tokens = self._max_tokens(prompt_length, parameters.max_tokens)
         if parameters.min_tokens > max_tokens:
-            raise ApiError(f"min_tokens is over the {max_tokens:,} tokens that the reply may have.", "min_tokens")
+            raise ApiError(f"min_tokens is over the {max_tokens} tokens that the reply may have.", "min_tokens")
         # A grammar that is complete allows nothing but the end.
         ends = () if parameters.ignore_eos and not job.grammar else self.model.end_tokens
         return Sampling(
@@ -146,28 +147,15 @@ class Generator:
     def _check_prompt(self, prompt: list[int], param: str) -> None:
         if not prompt:
             raise ApiError("The prompt is empty.", param)
-        limits = [(self.model.context, "context", "--max-context"), (self.router.longest, "cache", "--cache-tokens")]
-        for limit, name, flag in limits:
+        for flag, limit in {"--max-context": self.model.context, "--cache-tokens": self.router.longest}.items():
             if len(prompt) >= limit:
-                message = f"The prompt has {len(prompt):,} tokens; this server's {name} is {limit:,} ({flag})."
-                raise ApiError(message, param, code="context_length_exceeded")
+                raise ContextOverflow(len(prompt), limit, param, flag)
         self.check_tokens(prompt, param)
 
     def _max_tokens(self, prompt_length: int, wanted: int | None) -> int:
-        room = self.model.context - prompt_length
-        ceiling = self.settings.max_output_tokens
-        if wanted is None:
-            return min(room, ceiling or room)
-        if ceiling and wanted > ceiling:
-            message = f"max_tokens is {wanted:,}; this server allows {ceiling:,} (--max-output-tokens)."
-            raise ApiError(message, "max_tokens")
-        if wanted > room:
-            message = (
-                f"The prompt has {prompt_length:,} tokens and max_tokens is {wanted:,}; "
-                f"this server's context is {self.model.context:,} (--max-context)."
-            )
-            raise ApiError(message, "max_tokens", code="context_length_exceeded")
-        return wanted
+        """Agents ask for far more than they expect to get, so it is a ceiling and no promise of room."""
+        limits = [self.model.context - prompt_length, self.settings.max_output_tokens, wanted]
+        return min(limit for limit in limits if limit is not None)
 
 
 def check_products(job: Job, parameters: Parameters) -> None:
@@ -180,7 +168,7 @@ def check_products(job: Job, parameters: Parameters) -> None:
         ("The prompts' tokens times n", tokens, MAX_CHOICE_TOKENS, job.param),
         ("The prompts times the entries of logit_bias", prompts * len(parameters.logit_bias), MAX_BIASES, "logit_bias"),
         ("The prompts times the grammar's bytes", prompts * len(job.grammar or ""), MAX_GRAMMAR_BYTES, job.param),
-        ("The log-probabilities of the echoed prompts", scores, MAX_PROMPT_SCORES, "logprobs"),
+        ("The log-probabilities of the prompts", scores, MAX_PROMPT_SCORES, "logprobs"),
     ]
     for name, product, limit, param in products:
         if product > limit:

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from latentserve.cluster.errors import ApiError
-from latentserve.cluster.parameters import SamplingValues
+from latentserve.cluster.errors import ContextOverflow
+from latentserve.cluster.parameters import MAX_PROMPT_TOKENS, SamplingValues
 from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.text.departure import check_client
 from latentserve.cluster.text.grammar import GrammarWriter
@@ -19,7 +19,7 @@ from latentserve.workers.inspection import import_transformers_without_torch, pr
 from latentserve.workers.protocol.startup import StartupError
 
 GRAMMAR_THREADS = 12  # Well under the event loop's pool, which every request needs.
-FAR_OVER = 1024  # Tokens past the context, after which the rest of a prompt is not counted.
+COUNTED_CONTEXTS = 2  # Clients use the count to tell how much to cut. The rest of a longer prompt is not read.
 T = TypeVar("T")
 
 
@@ -43,12 +43,11 @@ class Language:
         async with self.grammar_threads if has_grammar else contextlib.nullcontext():
             return await asyncio.to_thread(work, *arguments)
 
-    def encode(self, text: str, add_special: bool, param: str) -> list[int]:
-        """For a prompt. It takes a while, so call it in a thread."""
+    def encode(self, text: str, add_special: bool, param: str, whole: bool = False) -> list[int]:
+        """For a prompt, which with `whole` may yet be cut to fit. It takes a while, so call it in a thread."""
         check_client()
-        most = self.model.context + FAR_OVER
+        most = max(MAX_PROMPT_TOKENS if whole else 0, COUNTED_CONTEXTS * self.model.context)
         tokens = self.tokenizer.encode(text, add_special, stop_after=most)
         if len(tokens) > most:
-            message = f"The prompt has far more tokens than this server's context of {self.model.context:,}"
-            raise ApiError(f"{message} (--max-context).", param, code="context_length_exceeded")
+            raise ContextOverflow(most, self.model.context, param, exact=False)
         return tokens

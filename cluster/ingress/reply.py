@@ -1,6 +1,7 @@
 """A request's choices while they are generated, and what it cost."""
 
 import asyncio
+import dataclasses
 import json
 import logging
 import time
@@ -30,6 +31,7 @@ class Reply:
         self.indexes = {choice.submit.key[:2]: index for index, choice in enumerate(choices)}
         self.outputs: Mailbox[Output] = Mailbox()
         self.last_outputs: list[Output] = []  # Those that the latest step was read from.
+        self.amended: set[int] = set()  # The choices whose tokens, after that step, are not the engine's.
         self.submitted_at = self.first_token_at = self.last_token_at = time.monotonic()
         self.has_tokens = False
         self.failed = False
@@ -62,8 +64,9 @@ class Reply:
         waker.add_done_callback(lambda _: self.outputs.put())
         try:
             while not (until.is_set() or self.finished):
-                self.last_outputs = await self.outputs.take(KEEP_ALIVE_SECONDS)
-                deltas = self.read(self.last_outputs)
+                deltas = self.read(await self.outputs.take(KEEP_ALIVE_SECONDS))
+                for index in self.amended:
+                    self._submit_again(index)
                 if deltas:
                     self._time_tokens()
                 yield deltas
@@ -91,20 +94,38 @@ class Reply:
     def read(self, outputs: list[Output]) -> list[Delta]:
         """`steps` does this. A reply that is resumed is first given the outputs that it had before."""
         deltas: dict[int, Delta] = {}
+        self.last_outputs = []
+        self.amended = set()
         for output in outputs:
+            index = self.indexes.get(output.key[:2])
+            if index is None or index in self.amended:
+                continue
             if output.error:
                 self.failed = True
                 raise engine_error(output.error, output.finish or "error")
-            index = self.indexes[output.key[:2]]
             choice = self.choices[index]
             if choice.finished:
                 continue
             if index not in deltas:
                 deltas[index] = Delta(index)
-            choice.read(output, deltas[index])
+            counted = choice.read(output, deltas[index])
+            self.last_outputs.append(counted)
             if choice.finished:
                 self.router.abort(output.key)  # The engine knows nothing of stop strings.
+            elif counted is not output:
+                self.amended.add(index)
         return list(deltas.values())
+
+    def _submit_again(self, index: int) -> None:
+        """Under a new name, since outputs of the old one may still be on their way."""
+        choice = self.choices[index]
+        old = choice.submit.key
+        self.router.abort(old)
+        key = old._replace(request=f"{old.request}+")
+        self.indexes[key[:2]] = self.indexes.pop(old[:2])
+        generated = choice.generated.copy()
+        choice.submit = dataclasses.replace(choice.submit, key=key, generated=generated, weights=choice.opening.weights)
+        self.router.submit(choice.submit, self.outputs)
 
     def _time_tokens(self) -> None:
         now = time.monotonic()

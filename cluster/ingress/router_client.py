@@ -75,7 +75,7 @@ class RouterClient:
         reported_full = min(present, self.news.waiting) >= max(1, limit)
         counted_full = present - self.news.slots >= limit  # The report is a step old, and a burst must not pass it.
         if reported_full or counted_full:
-            raise ApiError(f"The queue is at its limit of {limit:,} (--max-waiting).", None, 429, "rate_limit_exceeded")
+            raise ApiError(f"The queue is at its limit of {limit} (--max-waiting).", None, 429, "rate_limit_exceeded")
 
     def submit(self, submit: Submit, sink: Mailbox[Output]) -> None:
         """Each token reaches `sink` once, in order, whatever happens to the groups and the router."""

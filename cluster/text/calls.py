@@ -2,8 +2,10 @@
 
 import re
 import secrets
+from collections.abc import Set
 from dataclasses import dataclass
 
+from latentserve.cluster.text.custom_input import InputReader
 from latentserve.cluster.text.formats import Format, read_whole
 from latentserve.cluster.text.markers import Scanner
 
@@ -18,15 +20,26 @@ class Call:
     arguments: str = ""
     id: str | None = None
     name: str | None = None
+    custom: bool = False  # Then its arguments are the tool's input, as plain text.
 
 
 class ToolCallParser:
     """Each state takes text, and returns what is left of it for the next state."""
 
-    def __init__(self, tool_format: Format, schemas: dict[str, dict], single: bool = False) -> None:
+    def __init__(
+        self,
+        tool_format: Format,
+        schemas: dict[str, dict],
+        single: bool = False,
+        custom: Set[str] = frozenset(),
+        continues: bool = False,
+    ) -> None:
+        """`custom` names the tools that take free text. With `continues`, the answer has begun in the prompt."""
         self.format = tool_format
         self.schemas = schemas
         self.single = single
+        self.custom = custom
+        self.input_reader: InputReader | None = None  # For the latest call, if it is of a custom tool.
         self.head = re.compile(tool_format.pattern + r"(?=\{)")
         self.outside = Scanner([marker for marker in (tool_format.begin, tool_format.open, tool_format.end) if marker])
         self.closing = Scanner([tool_format.close])
@@ -36,7 +49,7 @@ class ToolCallParser:
         self.content = ""
         self.calls: list[Call] = []
         self.space = ""  # Held back: white space is content only between other content.
-        self.has_content = False
+        self.has_content = continues
         self.body = ""
         self.depth = 0
         self.quoted = False
@@ -104,7 +117,7 @@ class ToolCallParser:
                 end = at if self.depth else at + 1
                 self.state = self._tail
                 break
-        self.calls.append(Call(self.count - 1, text[:end]))
+        self.calls.append(self._piece(text[:end]))
         self.done = self.single and self.state == self._tail
         return text[end:]
 
@@ -123,8 +136,14 @@ class ToolCallParser:
             self._add_content(self.format.open + body + close)
 
     def _begin_call(self, name: str, arguments: str) -> None:
-        self.calls.append(Call(self.count, arguments, f"call_{secrets.token_hex(12)}", name))
         self.count += 1
+        self.input_reader = InputReader() if name in self.custom else None
+        self.calls.append(self._piece(arguments, f"call_{secrets.token_hex(12)}", name))
+
+    def _piece(self, arguments: str, call_id: str | None = None, name: str | None = None) -> Call:
+        if self.input_reader:
+            return Call(self.count - 1, self.input_reader.push(arguments), call_id, name, custom=True)
+        return Call(self.count - 1, arguments, call_id, name)
 
     def _add_content(self, text: str) -> None:
         text = self.space + text if self.has_content else text.lstrip()
@@ -140,4 +159,4 @@ def merge(calls: list[Call], pieces: list[Call]) -> None:
         if calls and calls[-1].index == piece.index:
             calls[-1].arguments += piece.arguments
         else:
-            calls.append(Call(piece.index, piece.arguments, piece.id, piece.name))
+            calls.append(Call(piece.index, piece.arguments, piece.id, piece.name, piece.custom))

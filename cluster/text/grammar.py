@@ -1,47 +1,20 @@
 """From schemas, patterns and tools to one grammar in llguidance's form."""
 
 import json
-from typing import Any
+from collections.abc import Set
+from typing import NamedTuple
 
 import llguidance
 
 from latentserve.cluster.errors import ApiError
+from latentserve.cluster.text import custom_input
 from latentserve.cluster.text.formats import Format
 from latentserve.cluster.text.grammar_check import GrammarChecker
 from latentserve.cluster.text.reasoning import CLOSE, OPEN, Thinking
+from latentserve.cluster.text.schemas import MAX_BYTES, TOO_LARGE, Part
 from latentserve.cluster.text.tokenizer import Tokenizer
 
-MAX_DEPTH = 64
-MAX_BYTES = 1 << 20
-MAX_OPTIONAL = 2000  # Properties of one object. The cost of compiling grows with their square.
-TOO_LARGE = f"The schemas or grammar are over the limit of {MAX_BYTES >> 20} MiB."
-# With free white space, a model can pad for ever.
-SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-Part = dict[str, Any]  # One of llguidance's grammars.
-
-
-def from_schema(schema: dict[str, Any], param: str) -> Part:
-    level: list[Any] = [schema]
-    values = 0
-    for _ in range(MAX_DEPTH):
-        values += sum(map(len, level))
-        if values > MAX_BYTES // 3:  # Each takes a character, a comma and a space.
-            raise ApiError(TOO_LARGE, param)
-        if any(optional_properties(item) > MAX_OPTIONAL for item in level):
-            message = f"The schema has an object with more optional properties than the limit of {MAX_OPTIONAL:,}."
-            raise ApiError(f"{message} List some as required, or leave some out.", param)
-        level = [each for item in level for each in (item.values() if isinstance(item, dict) else item)]
-        level = [item for item in level if isinstance(item, dict | list)]
-    if level:
-        raise ApiError(f"The schema is nested deeper than the limit of {MAX_DEPTH}.", param)
-    return {"json_schema": schema | {"x-guidance": SPACING}}
-
-
-def optional_properties(schema: Any) -> int:
-    if not isinstance(schema, dict) or not isinstance(schema.get("properties"), dict):
-        return 0
-    required = schema.get("required")
-    return len(schema["properties"]) - (len(required) if isinstance(required, list) else 0)
+ANY_TEXT = "/(?s:.*)/"
 
 
 def from_regex(pattern: str) -> Part:
@@ -65,36 +38,37 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+class Calls(NamedTuple):
+    """The tool calls that a reply may hold."""
+
+    format: Format
+    arguments: dict[str, Part]  # By the tool's name.
+    custom: Set[str]  # Of these, the part is their input alone.
+    single: bool
+    amid_text: bool  # Whether the reply is free text, with calls or without.
+
+
 class GrammarWriter:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.checker = GrammarChecker(tokenizer.file)
 
     def write(
-        self,
-        param: str,
-        answer: Part | None,
-        thinking: Thinking = Thinking.NEVER,
-        tools: dict[str, Part] | None = None,
-        tool_format: Format | None = None,
-        single_call: bool = False,
+        self, param: str, answer: Part | None, thinking: Thinking = Thinking.NEVER, calls: Calls | None = None
     ) -> str:
-        """Any reasoning, and then either `answer` or calls of `tools`. This compiles it, so call it in a thread."""
+        """Any reasoning, and then either `answer` or `calls`. This compiles it, so call it in a thread."""
         if not self.tokenizer.guide:
             raise ApiError("llguidance cannot read this model's tokenizer, so replies cannot be constrained.", param)
         parts = []
         alternatives = []
-        rules = []
+        rules = [self._text_until("thought", CLOSE)] if thinking != Thinking.NEVER else []
         if answer:
             parts.append(answer | {"name": "answer"})
             alternatives.append("@answer")
-        if tools and tool_format:
-            parts += [schema | {"name": f"tool{number}"} for number, schema in enumerate(tools.values())]
-            alternatives.append(self._calls(tool_format, single_call))
-            calls = [self._call(tool_format, name, f"@tool{number}") for number, name in enumerate(tools)]
-            rules.append(f"call: {' | '.join(calls)}")
-        if thinking != Thinking.NEVER:
-            rules.append(self._thought_rule())
+        if calls:
+            parts += [part | {"name": f"tool{number}"} for number, part in enumerate(calls.arguments.values())]
+            rules += self._call_rules(calls)
+            alternatives.append("calls")
         start = f"start: {self._reasoning(thinking)} ({' | '.join(alternatives)})"
         grammar = json.dumps({"grammars": [{"lark_grammar": "\n".join([start, *rules])}, *parts]})
         self._check(grammar, param)
@@ -112,20 +86,32 @@ class GrammarWriter:
         thought = "thought /\\n{0,2}/"
         return thought if thinking == Thinking.OPENED else f"({self._literal(OPEN)} {thought})?"
 
-    def _thought_rule(self) -> str:
-        close = self._literal(CLOSE)
-        is_text = close.startswith('"')  # Unlike a special token, it could be part of the thought.
-        name = "thought[lazy]" if is_text else "thought"
-        return f"{name}: /(?s:.*)/ {close}"
+    def _text_until(self, name: str, marker: str) -> str:
+        """A rule for any text, and then the marker."""
+        literal = self._literal(marker)
+        is_text = literal.startswith('"')  # Unlike a special token, it could be part of the text.
+        return f"{name}{'[lazy]' if is_text else ''}: {ANY_TEXT} {literal}"
 
-    def _calls(self, tool_format: Format, single_call: bool) -> str:
-        more = "" if single_call else f"({self._literal(tool_format.between)} call)*"
-        return f"{self._literal(tool_format.begin)} call {more} {self._literal(tool_format.end)}"
+    def _call_rules(self, calls: Calls) -> list[str]:
+        form = calls.format
+        opening = self._literal(form.open)
+        each = [self._call(calls, name, f"@tool{number}") for number, name in enumerate(calls.arguments)]
+        call = f"call: {' | '.join(each)}"
+        more = "" if calls.single else f"({self._literal(form.between + form.open)} call)*"
+        section = f"{opening} call {more} {self._literal(form.end)}"
+        if not calls.amid_text:
+            return [f"calls: {self._literal(form.begin)} {section}", call]
+        after_marker = section if form.begin else "call"
+        lead = self._text_until("lead", form.begin or form.open)
+        return [f"calls: (lead {after_marker})* {ANY_TEXT}", lead, call]
 
-    def _call(self, tool_format: Format, name: str, arguments: str) -> str:
-        around_number = (tool_format.open + tool_format.head.format(name=name, number="\0")).split("\0")
+    def _call(self, calls: Calls, name: str, arguments: str) -> str:
+        """All that follows its opening marker."""
+        form = calls.format
+        before, after = (custom_input.BEFORE, custom_input.AFTER) if name in calls.custom else ("", "")
+        around_number = (form.head.format(name=name, number="\0") + before).split("\0")
         head = " /[0-9]{1,3}/ ".join(map(self._literal, around_number))
-        return f"{head} {arguments} {self._literal(tool_format.tail + tool_format.close)}"
+        return f"{head} {arguments} {self._literal(after + form.tail + form.close)}"
 
     def _literal(self, text: str) -> str:
         """No text matches a special token, which must be named by its ID."""

@@ -1,11 +1,14 @@
 """From messages to a prompt. Templates differ in what they take, so each is asked once, by rendering samples."""
 
+import dataclasses
 import functools
 import inspect
 import itertools
 import json
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from latentserve.cluster.errors import ApiError
@@ -14,6 +17,7 @@ from latentserve.cluster.text import formats
 from latentserve.cluster.text.bounded_json import OverLimit, check_size
 from latentserve.cluster.text.departure import check_client
 from latentserve.cluster.text.reasoning import CLOSE, OPEN, Thinking
+from latentserve.cluster.text.thinking import ReasoningWish, ThinkingSwitch, closed, opened
 from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.workers.protocol.startup import StartupError
 
@@ -27,6 +31,25 @@ To use one, write the following, with the tool's name and its arguments as JSON:
 MAX_SECONDS = 3  # Of processor time, for one rendering.
 MARK = "qzxjv"  # Stands for the text whose way into the prompt is being followed.
 SAMPLE_TOOL = {"type": "function", "function": {"name": "f", "description": MARK, "parameters": {"type": "object"}}}
+SAMPLE_FORMAT = {"type": "json_schema", "json_schema": {"name": "reply", "schema": {"description": MARK}}}
+
+
+class Ending(Enum):
+    """What follows a prompt's last message."""
+
+    NEW_REPLY = auto()
+    CONTINUE = auto()  # The rest of that message.
+    NOTHING = auto()
+
+
+@dataclass(slots=True)
+class Chat:
+    messages: list[Json]
+    tools: list[Json] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # For the end of the system message.
+    options: Json = field(default_factory=dict)  # The template's own variables.
+    reasoning: ReasoningWish = field(default_factory=ReasoningWish)
+    ending: Ending = Ending.NEW_REPLY
 
 
 class CallStyle(NamedTuple):
@@ -75,61 +98,70 @@ class Template:
         named = own if isinstance(own, dict) else {"default": own}
         self.source = named.get("tool_use") or named.get("default")
         self.without_tools = named.get("default") or self.source
-        self.force_think = force_think
         self.apply = functools.partial(render_jinja_template, **tokenizer.wrapped.special_tokens_map)
         self.reserved = {"messages", "self", *inspect.signature(render_jinja_template).parameters}
         if source and not self._sample(said("user", MARK)).count(MARK):
             raise StartupError("The template of --chat-template fails, or leaves out a user's message.")
         native = formats.detect(self.source or "")
         self.format = native or formats.HERMES
-        self.thinks = any(marker in (self.source or "") for marker in (OPEN, CLOSE))
         user = said("user")
-        assistant = said("assistant")
+        self.switch = ThinkingSwitch(self.source or "", functools.partial(self._sample, user), force_think)
         system = said("system", MARK)
         self.takes_system = MARK in self._sample(system, user)
-        self.takes_late_system = MARK in self._sample(said("system"), user, assistant, system, user)
+        # DeepSeek's move it to the front, where each new one would cost the whole cached prefix.
+        late = self._sample(said("system"), user, said("assistant", "earlier"), system, user)
+        self.takes_late_system = MARK in late.partition("earlier")[2]
+        self.takes_schema = MARK in self._sample(user, response_format=SAMPLE_FORMAT)
         self.takes_repeats = self._sample(said("user", MARK), said("user", MARK)).count(MARK) == 2
         self.takes_tools = bool(native) and MARK in self._sample(user, tools=[SAMPLE_TOOL])
         self.call_style = next(filter(self._takes_calls, CALL_STYLES), None) if native else None
 
-    def render(
-        self, messages: list[Json], tools: list[Json], options: Json, resume: bool, add_prompt: bool
-    ) -> tuple[str, Thinking]:
-        """With `resume`, the reply continues the last message; else with `add_prompt`, it begins a new one."""
+    def render(self, chat: Chat) -> tuple[str, Thinking]:
+        """The prompt, and how it leaves the think block."""
         if not self.source:
             raise ApiError("This model has no chat template; start the server with --chat-template.", "messages")
-        if taken := self.reserved & options.keys():
+        if taken := self.reserved & chat.options.keys():
             raise ApiError(f"chat_template_kwargs cannot set {taken.pop()!r}.", "chat_template_kwargs")
-        if tools and not self.takes_tools:
-            messages = self._with_tool_instructions(messages, tools)
-            tools = []
-        if self.force_think:
-            options = {"thinking": True, "enable_thinking": True} | options
+        last = chat.messages[-1]
+        if chat.ending is Ending.CONTINUE and last.get("reasoning_content") and len(chat.messages) > 1:
+            return self._continue_reasoning(chat)
+        text = self._render_chat(chat, chat.messages, chat.ending)
+        if chat.ending is Ending.NEW_REPLY:
+            return self.switch.open_reply(text, chat.reasoning)
+        begun = last["content"] if chat.ending is Ending.CONTINUE else ""
+        if begun.rfind(OPEN) > begun.rfind(CLOSE) or text.rstrip().endswith(OPEN):
+            return text, Thinking.OPENED
+        return text, Thinking.MAYBE if self.switch.may_think and not begun else Thinking.NEVER
+
+    def _continue_reasoning(self, chat: Chat) -> tuple[str, Thinking]:
+        """A template would close the reasoning of a message, or drop it."""
+        *earlier, last = chat.messages
+        thinking = dataclasses.replace(chat, reasoning=chat.reasoning._replace(enabled=True))
+        start = opened(self._render_chat(thinking, earlier, Ending.NEW_REPLY))
+        if not last["content"]:
+            return start + last["reasoning_content"], Thinking.OPENED
+        return start + last["reasoning_content"] + closed(start).removeprefix(start) + last["content"], Thinking.NEVER
+
+    def _render_chat(self, chat: Chat, messages: list[Json], ending: Ending) -> str:
+        notes = chat.notes
+        if chat.tools and not self.takes_tools:
+            notes = [self._tool_instructions(chat.tools), *notes]
         if self.call_style and not self.call_style.string_arguments:
             check_arguments(messages)
-        messages = self._with_accepted_roles(self._with_calls(messages))
+        messages = self._with_accepted_roles(self._with_calls(with_notes(messages, notes)))
+        tools = chat.tools if chat.tools and self.takes_tools else None
+        options = self.switch.options(chat.reasoning) | chat.options
         try:
-            text = self._render(WatchedMessages(messages), tools or None, resume, add_prompt and not resume, **options)
+            return self._render(WatchedMessages(messages), tools, ending, **options)
         except ApiError:
             raise
         except Exception as error:  # A template is a program, and may raise anything.
             raise ApiError(f"The model's chat template refused these messages: {error}", "messages") from error
-        if resume:
-            begun = messages[-1]["content"] or ""
-            return text, Thinking.OPENED if begun.rfind(OPEN) > begun.rfind(CLOSE) else Thinking.NEVER
-        if text.rstrip().endswith((OPEN, CLOSE)):
-            return text, Thinking.OPENED if text.rstrip().endswith(OPEN) else Thinking.NEVER
-        if self.force_think and add_prompt:
-            return f"{text}{OPEN}\n", Thinking.OPENED
-        return text, Thinking.MAYBE if self.thinks else Thinking.NEVER
 
-    def _with_tool_instructions(self, messages: list[Json], tools: list[Json]) -> list[Json]:
+    def _tool_instructions(self, tools: list[Json]) -> str:
         definitions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         example = self.format.write([("tool_name", '{"parameter": "value"}')])
-        text = INSTRUCTIONS.format(definitions=definitions, example=example)
-        if messages[0]["role"] == "system":
-            return [said("system", f"{messages[0]['content']}\n\n{text}"), *messages[1:]]
-        return [said("system", text), *messages]
+        return INSTRUCTIONS.format(definitions=definitions, example=example)
 
     def _with_calls(self, messages: list[Json]) -> list[Json]:
         """Calls and results in the form that the template takes, or else as text."""
@@ -171,18 +203,27 @@ class Template:
         text = self._sample(said("user"), asked, said("tool", MARK, tool_call_id="call12345"))
         return text.count(MARK) == 2 and f'{MARK}\\"' not in text and f"{MARK}'" not in text
 
-    def _sample(self, *messages: Json, tools: list[Any] | None = None) -> str:
+    def _sample(self, *messages: Json, tools: list[Any] | None = None, **options: Any) -> str:
         try:
-            return self._render(list(messages), tools, False, True)
+            return self._render(list(messages), tools, Ending.NEW_REPLY, **options)
         except Exception:
             return ""
 
-    def _render(
-        self, messages: list[Json], tools: list[Json] | None, resume: bool, add_prompt: bool, /, **options: Any
-    ) -> str:
+    def _render(self, messages: list[Json], tools: list[Json] | None, ending: Ending, /, **options: Any) -> str:
         source = self.source if tools or any("tool_calls" in message for message in messages) else self.without_tools
-        settings = {"continue_final_message": resume, "add_generation_prompt": add_prompt, "chat_template": source}
-        return str(self.apply([messages], tools=tools, **settings, **options)[0][0])
+        ends = {
+            "continue_final_message": ending is Ending.CONTINUE,
+            "add_generation_prompt": ending is Ending.NEW_REPLY,
+        }
+        return str(self.apply([messages], tools=tools, chat_template=source, **ends, **options)[0][0])
+
+
+def with_notes(messages: list[Json], notes: list[str]) -> list[Json]:
+    if not notes:
+        return messages
+    if messages[0]["role"] == "system":
+        return [said("system", "\n\n".join([messages[0]["content"], *notes])), *messages[1:]]
+    return [said("system", "\n\n".join(notes)), *messages]
 
 
 def with_user_turns_folded(messages: list[Json]) -> list[Json]:
@@ -207,7 +248,7 @@ def check_arguments(messages: list[Json]) -> None:
 def call_in_style(call: Json, call_id: str, style: CallStyle) -> Json:
     arguments = call["function"]["arguments"]
     if not style.string_arguments:
-        arguments = formats.json_or_text(arguments)
-        if not isinstance(arguments, dict):
-            raise ApiError(f"The arguments of the tool call {call['id'][:100]!r} are not a JSON object.", "messages")
+        parsed = formats.json_or_text(arguments)
+        # A call that was cut short comes back in every later request.
+        arguments = parsed if isinstance(parsed, dict) else {"malformed_arguments": arguments}
     return call | {"id": call_id, "function": call["function"] | {"arguments": arguments}}

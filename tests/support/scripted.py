@@ -2,9 +2,10 @@
 
 import asyncio
 import collections
-import os
 import socket
 import threading
+from itertools import takewhile
+from operator import eq
 from unittest import mock
 
 import httpx2
@@ -25,7 +26,8 @@ THINKER = (
     "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content or '' }}"
-    "{% for c in m.tool_calls %}<tool_call>\n{{ {'name': c.function.name, 'arguments': c.function.arguments} | tojson }}"
+    "{% for c in m.tool_calls %}<tool_call>\n"
+    "{{ {'name': c.function.name, 'arguments': c.function.arguments} | tojson }}"
     "\n</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{{ '<think>' if thinking else '' }}{% endif %}"
 )
@@ -93,7 +95,7 @@ class ScriptedRouter:
 
     def _cached(self, submit):
         earlier = [each.prompt for each in self.submits if each.scope == submit.scope]
-        shared = max((len(os.path.commonprefix([submit.prompt[:-1], prompt])) for prompt in earlier), default=0)
+        shared = max((len(list(takewhile(bool, map(eq, submit.prompt[:-1], each)))) for each in earlier), default=0)
         return shared // PAGE * PAGE
 
 

@@ -3,7 +3,7 @@
 from fastapi import Response
 
 from latentserve.cluster.api.chat.bodies import choices_and_usage, new_head, stream_chunks
-from latentserve.cluster.api.chat.logprobs import chat_logprobs
+from latentserve.cluster.api.chat.logprobs import chat_logprobs, prompt_logprobs
 from latentserve.cluster.api.chat.prompting import prepare_chat
 from latentserve.cluster.api.chat.requests import ChatRequest
 from latentserve.cluster.api.large_json import json_response
@@ -11,7 +11,7 @@ from latentserve.cluster.api.openai import render
 from latentserve.cluster.api.transport import EventStream
 from latentserve.cluster.ingress.context import RequestContext
 from latentserve.cluster.ingress.generation import Generator
-from latentserve.cluster.ingress.outputs import Delta
+from latentserve.cluster.ingress.outputs import Delta, FinishReason
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.text.calls import Call
 from latentserve.cluster.text.tokenizer import Tokenizer
@@ -30,6 +30,8 @@ async def complete_chat(generator: Generator, request: ChatRequest, context: Req
             stream_chunks(reply, head, request.stream_options, writer.write, prompt_ids, bool(prompt_ids))
         )
     body = await choices_and_usage(reply, writer.write)
+    if request.prompt_logprobs is not None:
+        body["prompt_logprobs"] = prompt_logprobs(generator.tokenizer, reply.choices[0], request.prompt_logprobs)
     return await json_response(new_head("chatcmpl", "chat.completion", generator.settings.name) | prompt_ids | body)
 
 
@@ -53,8 +55,10 @@ class ChatWriter:
             "logprobs": None,
             "finish_reason": render.finish_reason(delta.finish),
         }
+        if request.functions and delta.finish is FinishReason.TOOL_CALLS:
+            choice["finish_reason"] = "function_call"
         if request.logprobs:
-            entries = chat_logprobs(self.tokenizer, delta.tokens, delta.scores)
+            entries = chat_logprobs(self.tokenizer, delta.tokens, delta.scores, request.top_logprobs)
             choice["logprobs"] = {"content": list(entries) if request.stream else entries}
         if request.return_token_ids:
             choice["token_ids"] = delta.tokens
@@ -64,9 +68,11 @@ class ChatWriter:
         message: Json = {}
         if delta.text:
             message["content"] = delta.text
-        if delta.reasoning and self.request.include_reasoning:
+        if delta.reasoning and self.request.shows_reasoning:
             message["reasoning"] = message["reasoning_content"] = delta.reasoning
-        if delta.calls:
+        if delta.calls and self.request.functions:
+            message["function_call"] = render.tool_call(delta.calls[0])["function"]
+        elif delta.calls:
             message["tool_calls"] = [self._call(call) for call in delta.calls]
         if delta.index not in self.begun:
             self.begun.add(delta.index)
@@ -78,4 +84,6 @@ class ChatWriter:
         written = render.tool_call(call)
         if self.request.stream:
             written["index"] = call.index
+            if call.custom:
+                written.pop("type", None)  # In a chunk, OpenAI's SDK allows no type but `function`.
         return written

@@ -8,6 +8,7 @@ from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
 from latentserve.cluster.text import grammar
 from latentserve.cluster.text.bounded_json import parse_json
+from latentserve.cluster.text.schemas import Part, from_schema
 
 Schema = Annotated[Json, BeforeValidator(lambda value: parse_json(value) if isinstance(value, str) else value)]
 Choices = Annotated[list[str], Field(min_length=1)]
@@ -18,7 +19,7 @@ ANY_OBJECT = {"type": "object"}
 
 class NamedSchema(Lenient):
     name: str = "reply"
-    definition: Schema = Field(alias="schema")
+    definition: Schema = Field(ANY_OBJECT, alias="schema")
     description: str | None = None
     strict: bool | None = None
 
@@ -50,13 +51,22 @@ class Constraints(Lenient):
     def is_constrained(self) -> bool:
         return bool(self._given_constraints())
 
-    def constraint(self) -> tuple[str, grammar.Part] | None:
+    def answer_schema(self) -> Json | None:
+        """What the model should be shown of the answer's form."""
+        schemas = [value for _, kind, value in self._given_constraints() if kind == "schema" and value != ANY_OBJECT]
+        named = self.response_format.json_schema
+        if schemas and named and named.description:
+            return {"description": named.description} | schemas[0]
+        return schemas[0] if schemas else None
+
+    def constraint(self) -> tuple[str, Part] | None:
         """The field that sets the answer's form, and that form."""
         match self._given_constraints():
             case []:
                 return None
             case [(param, "schema", value)]:
-                return param, grammar.from_schema(value, param)
+                named = self.response_format.json_schema
+                return param, from_schema(value, param, strict=bool(named and named.strict))
             case [(param, "regex", value)]:
                 return param, grammar.from_regex(value)
             case [(param, "choice", value)]:
@@ -86,5 +96,5 @@ class Constraints(Lenient):
         if self.response_format.type == "json_object":
             return ANY_OBJECT
         if not self.response_format.json_schema:
-            raise ApiError("response_format needs json_schema.schema.", "response_format")
+            raise ApiError("response_format needs its json_schema.", "response_format")
         return self.response_format.json_schema.definition

@@ -1,8 +1,9 @@
-"""Log-probabilities in the two shapes that OpenAI gives them."""
+"""Log-probabilities in the two shapes that OpenAI gives them, and in vLLM's for a prompt."""
 
 from collections.abc import Iterator, Sequence
 
-from latentserve.cluster.parameters import Json
+from latentserve.cluster.ingress.choice import Choice
+from latentserve.cluster.parameters import MAX_LOGPROBS, Json
 from latentserve.cluster.text.detokenizer import Detokenizer
 from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.workers.protocol.messages import Score
@@ -17,21 +18,37 @@ def token_text(tokenizer: Tokenizer, token: int) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def chat_logprobs(tokenizer: Tokenizer, tokens: list[int], scores: list[Score]) -> Iterator[Json]:
+def chat_logprobs(
+    tokenizer: Tokenizer, tokens: list[int], scores: list[Score], count: int = MAX_LOGPROBS
+) -> Iterator[Json]:
     def entry(token: int, logprob: float) -> Json:
         return {"token": token_text(tokenizer, token), "logprob": logprob, "bytes": list(tokenizer.bytes_of(token))}
 
     return (
-        entry(token, score.logprob) | {"top_logprobs": [entry(*other) for other in score.likeliest]}
+        entry(token, score.logprob) | {"top_logprobs": [entry(*other) for other in score.likeliest[:count]]}
         for token, score in zip(tokens, scores, strict=True)
     )
+
+
+def prompt_logprobs(tokenizer: Tokenizer, choice: Choice, count: int) -> Iterator[Json | None]:
+    """For each token but the first, itself and the likeliest ones, by their IDs."""
+
+    def entry(token: int, logprob: float, rank: int) -> Json:
+        return {"logprob": logprob, "rank": rank, "decoded_token": tokenizer.bytes_of(token).decode(errors="replace")}
+
+    yield None
+    for token, score in zip(choice.submit.prompt[1:], choice.opening.scores, strict=True):
+        ranked = enumerate(score.likeliest[:count], 1)
+        others = {str(other): entry(other, logprob, rank) for rank, (other, logprob) in ranked}
+        yield {str(token): entry(token, score.logprob, score.rank)} | others
 
 
 class TextLogprobs:
     """For one choice of a text completion. Offsets count from the start of its text."""
 
-    def __init__(self, tokenizer: Tokenizer, context: list[int], offset: int = 0) -> None:
+    def __init__(self, tokenizer: Tokenizer, context: list[int], count: int, offset: int = 0) -> None:
         self.tokenizer = tokenizer
+        self.count = count  # Of the likeliest tokens.
         self.offset = offset
         self.detokenizer = Detokenizer(tokenizer, context)
 
@@ -49,6 +66,6 @@ class TextLogprobs:
 
     def _top(self, token: int, score: Score) -> dict[str, float]:
         top: dict[str, float] = {}
-        for other, logprob in [*score.likeliest, (token, score.logprob)]:
+        for other, logprob in [*score.likeliest[: self.count], (token, score.logprob)]:
             top.setdefault(token_text(self.tokenizer, other), logprob)
         return top

@@ -1,14 +1,15 @@
-"""The messages and tools of a chat, as clients send them."""
+"""The messages of a chat, as clients send them."""
 
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag, field_validator
+from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
+from latentserve.cluster.api.chat.tools import Function, Named
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
-from latentserve.cluster.text.formats import NAME
+from latentserve.cluster.text.custom_input import as_arguments
 
-ToolName = Annotated[str, Field(pattern=f"^{NAME}$", max_length=128)]
+ROLE_FOR_TEMPLATES = {"developer": "system", "function": "tool"}
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
@@ -24,13 +25,38 @@ def texts(content: Any) -> list[str]:
 def text_of(part: Any) -> str:
     if isinstance(part, str):
         return part
-    kind = str(part.get("type") or "text").lower() if isinstance(part, dict) else "text"
+    kind = type_of(part)
     if kind not in TEXT_PARTS:
         raise ValueError(f"Content of the type {kind[:50]!r} is not supported; this model reads text alone")
     text = part.get(TEXT_PARTS[kind]) if isinstance(part, dict) else None
     if not isinstance(text, str):
         raise ValueError("A content part should be an object with a string as its text")
     return text
+
+
+def type_of(part: Any) -> str:
+    return str(part.get("type") or "text").lower() if isinstance(part, dict) else "text"
+
+
+def readable(content: Any) -> Any:
+    """Content parts as one text, which says where one was left out. A refusal would recur on every later turn."""
+    if not isinstance(content, list):
+        return content
+    return "\n".join(text_of(part) if type_of(part) in TEXT_PARTS else left_out(type_of(part)) for part in content)
+
+
+def left_out(kind: str) -> str:
+    name = kind[:50].removeprefix("input_").removesuffix("_url")
+    return f"[The {name} that was here is left out: this model reads text alone.]"
+
+
+def check_last_turn(messages: Any) -> Any:
+    """A user who has just sent an image must learn that it is not seen. Agents send a tool's image as the user's."""
+    if isinstance(messages, list) and all(isinstance(message, dict) for message in messages[-2:]):
+        roles = [str(message.get("role")).strip().lower() for message in messages[-2:]]
+        if roles[-1:] == ["user"] and "tool" not in roles:
+            joined(messages[-1].get("content"))
+    return messages
 
 
 def function_only(kind: Any) -> Any:
@@ -55,40 +81,46 @@ class Invocation(Lenient):
 
 class ToolCall(Lenient):
     id: str = ""
-    type: FunctionKind = "function"
     function: Invocation
+
+    @model_validator(mode="before")
+    @classmethod
+    def custom_as_function(cls, call: Any) -> Any:
+        custom = call.get("custom") if isinstance(call, dict) else None
+        if not isinstance(custom, dict):
+            return call
+        return call | {"function": {"name": custom.get("name"), "arguments": as_arguments(custom.get("input") or "")}}
 
 
 class Message(Lenient):
-    unsupported = dict.fromkeys(["audio", "function_call"])
-
-    role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], ANY_CASE]
-    content: Content = ""
+    role: Annotated[Literal["system", "developer", "user", "assistant", "tool", "function"], ANY_CASE]
+    content: Annotated[str, BeforeValidator(readable, json_schema_input_type=str | list[Json])] = ""
+    refusal: str = ""
     name: str = ""
     reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: list[ToolCall] = []
     tool_call_id: str = ""
+    function_call: Invocation | None = None  # The older form of a call. It has no ID, so its name stands for one.
+    prefix: bool = Field(False, validation_alias=AliasChoices("prefix", "partial"))  # DeepSeek's, and Moonshot's.
 
     def for_template(self) -> Json:
         """Templates ask whether a key is there, so empty ones are left out."""
-        given = {name: value for name, value in self.model_dump().items() if value}
-        return given | {"role": "system" if self.role == "developer" else self.role, "content": self.content}
-
-
-class Function(Lenient):
-    name: ToolName
-    description: str = ""
-    parameters: Json = {"type": "object", "properties": {}, "additionalProperties": False}
-    strict: bool | None = None
+        calls = self.tool_calls
+        if self.function_call and not calls:
+            calls = [ToolCall(id=self.function_call.name, function=self.function_call)]
+        optional = {
+            "name": self.name,
+            "reasoning_content": self.reasoning_content,
+            "tool_calls": [{"id": call.id, "type": "function", "function": dict(call.function)} for call in calls],
+            "tool_call_id": self.name if self.role == "function" else self.tool_call_id,
+        }
+        message = {"role": ROLE_FOR_TEMPLATES.get(self.role, self.role), "content": self.content or self.refusal}
+        return message | {name: value for name, value in optional.items() if value}
 
 
 class Tool(Lenient):
     type: FunctionKind = "function"
     function: Function
-
-
-class Named(Lenient):
-    name: str
 
 
 class NamedTool(Lenient):

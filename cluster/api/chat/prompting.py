@@ -1,78 +1,115 @@
-"""From a chat request to a job. Runs and responses come this way too."""
+"""From a chat request to a job. Every other protocol's conversations come this way too."""
 
-from latentserve.cluster.api.chat.messages import NamedTool
+import json
+
 from latentserve.cluster.api.chat.requests import ChatRequest
+from latentserve.cluster.api.chat.tools import Custom, Function, NamedChoice, callable_tools, forces_call
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.choice import ParseOptions
 from latentserve.cluster.ingress.generation import Job
 from latentserve.cluster.ingress.language import Language
-from latentserve.cluster.parameters import Json
-from latentserve.cluster.text.grammar import from_schema
+from latentserve.cluster.text.grammar import Calls
 from latentserve.cluster.text.reasoning import Thinking
+from latentserve.cluster.text.schemas import from_schema
+from latentserve.cluster.text.template import Chat, Ending
+
+VERBOSITY = {"low": "Keep your answers short.", "high": "Give long and thorough answers."}
+SCHEMA_NOTE = "Write your answer as JSON that fits this schema:\n\n{schema}"
+SCHEMA_AND_TOOLS_NOTE = "Call a tool only for what you do not know yet. " + SCHEMA_NOTE
+SCHEMA_SHARE = 4  # A schema that is shown takes up to a quarter of the context.
 
 
 def prepare_chat(language: Language, request: ChatRequest) -> Job:
     """It takes a while, so call it in a thread."""
+    check_request(request)
+    tools = callable_tools(request.tools, request.tool_choice)
+    text, thinking = write_prompt(language, request)
+    prompt = language.encode(text, add_special=False, param="messages", whole=request.truncates)
+    prompt = request.truncated(prompt, language.model.context)
+    parsing = parse_options(language, request, tools, thinking)
+    grammar = write_grammar(language, request, tools, parsing)
+    logprobs = request.most_logprobs(request.top_logprobs if request.logprobs else None)
+    return Job([prompt], "messages", grammar, logprobs, request.prompt_logprobs is not None, parsing)
+
+
+def check_request(request: ChatRequest) -> None:
     if request.top_logprobs and not request.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    text, thinking = write_prompt(language, request)
-    prompt = language.encode(text, add_special=False, param="messages")
-    parsing = parse_options(language, request, thinking)
-    grammar = write_grammar(language, request, parsing)
-    logprobs = request.top_logprobs if request.logprobs else None
-    return Job([prompt], "messages", grammar, logprobs, parsing=parsing)
+    has_form = request.is_constrained or forces_call(request.tool_choice)
+    if has_form and request.has_prefix and request.messages[-1].content:
+        message = "A reply that is held to a form or a forced call starts at its beginning, so it cannot have a prefix."
+        raise ApiError(message, "messages")
 
 
 def write_prompt(language: Language, request: ChatRequest) -> tuple[str, Thinking]:
-    messages = [message.for_template() for message in request.messages]
-    tools = []
-    if request.tool_choice != "none":
-        tools = [tool.model_dump(exclude={"function": {"strict"}}) for tool in request.tools]
-    options: Json = {}
-    if effort := request.reasoning_effort:
-        options = {"reasoning_effort": effort, "thinking": effort != "none", "enable_thinking": effort != "none"}
-    options |= request.chat_template_kwargs
-    return language.template.render(
-        messages, tools, options, request.continue_final_message, request.add_generation_prompt
+    ending = Ending.NEW_REPLY if request.add_generation_prompt else Ending.NOTHING
+    if request.continue_final_message or request.has_prefix:
+        ending = Ending.CONTINUE
+    tools = [] if request.tool_choice == "none" else [tool.definition.for_template() for tool in request.tools]
+    chat = Chat(
+        messages=[message.for_template() for message in request.messages],
+        tools=tools,
+        notes=[VERBOSITY[request.verbosity]] if request.verbosity in VERBOSITY else [],
+        options=request.template_options(),
+        reasoning=request.reasoning_wish(),
+        ending=ending,
     )
+    show_schema(language, request, chat)
+    return language.template.render(chat)
 
 
-def parse_options(language: Language, request: ChatRequest, thinking: Thinking) -> ParseOptions:
-    schemas = callable_tools(request)
-    names_a_tool = isinstance(request.tool_choice, NamedTool)
+def show_schema(language: Language, request: ChatRequest, chat: Chat) -> None:
+    """A grammar says which tokens may come, and not what the fields mean, or that JSON is wanted at all."""
+    schema = request.answer_schema()
+    if schema is None:
+        return
+    text = json.dumps(schema, ensure_ascii=False)
+    room = language.model.context // SCHEMA_SHARE
+    if len(language.tokenizer.encode(text, add_special=False, stop_after=room)) > room:
+        return
+    if language.template.takes_schema:
+        chat.options["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+    else:
+        chat.notes.append((SCHEMA_AND_TOOLS_NOTE if chat.tools else SCHEMA_NOTE).format(schema=text))
+
+
+def parse_options(
+    language: Language, request: ChatRequest, tools: dict[str, Function | Custom], thinking: Thinking
+) -> ParseOptions:
+    template = language.template
     return ParseOptions(
         thinking=thinking,
-        tool_format=language.template.format if schemas else None,
-        schemas=schemas,
-        single_call=names_a_tool or not request.parallel_tool_calls,
-        forced_call=request.forces_call,
+        tool_format=template.format if tools else None,
+        schemas={name: tool.parameters for name, tool in tools.items()},
+        single_call=isinstance(request.tool_choice, NamedChoice) or not request.parallel_tool_calls,
+        forced_call=forces_call(request.tool_choice),
+        custom_tools=frozenset(name for name, tool in tools.items() if isinstance(tool, Custom)),
+        continues=request.has_prefix and bool(request.messages[-1].content),
+        reasoning_budget=None if thinking is Thinking.NEVER else template.switch.budget(request.reasoning_wish()),
     )
 
 
-def write_grammar(language: Language, request: ChatRequest, parsing: ParseOptions) -> str | None:
+def write_grammar(
+    language: Language, request: ChatRequest, tools: dict[str, Function | Custom], parsing: ParseOptions
+) -> str | None:
     constraint = request.constraint()
-    if parsing.forced_call:
-        param = "tools"
-        answer = None
-    elif constraint:
-        param, answer = constraint
-    else:
+    param, answer = constraint if constraint and not parsing.forced_call else ("tools", None)
+    amid_text = not (answer or parsing.forced_call)
+    if amid_text and not restricts_calls(request, tools):
         return None
-    tools = {name: from_schema(schema | {"type": "object"}, "tools") for name, schema in parsing.schemas.items()}
-    return language.grammars.write(param, answer, parsing.thinking, tools, parsing.tool_format, parsing.single_call)
+    # Amid text, only the tools that ask for it are held to their schemas: agents bring hundreds.
+    any_object = from_schema({"type": "object"}, param, strict=False)
+    arguments = {name: any_object if amid_text and is_loose(tool) else tool.arguments() for name, tool in tools.items()}
+    calls = Calls(language.template.format, arguments, parsing.custom_tools, parsing.single_call, amid_text)
+    return language.grammars.write(param, answer, parsing.thinking, calls if tools else None)
 
 
-def callable_tools(request: ChatRequest) -> dict[str, Json]:
-    """The schema of each tool that the reply may call."""
-    schemas = {tool.function.name: tool.function.parameters for tool in request.tools}
-    if len(schemas) < len(request.tools):
-        raise ApiError("Two tools have the same name.", "tools")
-    choice = request.tool_choice
-    if isinstance(choice, NamedTool):
-        name = choice.function.name
-        if name not in schemas:
-            raise ApiError(f"tool_choice names {name[:200]!r}, which is not among the tools.", "tool_choice")
-        return {name: schemas[name]}
-    if choice == "required" and not schemas:
-        raise ApiError("tool_choice is required, but there are no tools.", "tool_choice")
-    return {} if choice == "none" else schemas
+def restricts_calls(request: ChatRequest, tools: dict[str, Function | Custom]) -> bool:
+    """Whether a reply that is free to call or not still needs a grammar."""
+    has_custom = any(isinstance(tool, Custom) for tool in tools.values())
+    has_strict = not all(map(is_loose, tools.values()))
+    return 0 < len(tools) < len(request.tools) or has_custom or has_strict
+
+
+def is_loose(tool: Function | Custom) -> bool:
+    return isinstance(tool, Function) and not tool.strict

@@ -1,15 +1,26 @@
 """What clients send for chat and text completions."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, StrictInt, ValidatorFunctionWrapHandler, field_validator
+from pydantic import (
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    StrictInt,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from latentserve.cluster.api.chat.constraints import Constraints
-from latentserve.cluster.api.chat.messages import Message, Tool, ToolChoice
-from latentserve.cluster.parameters import ANY_CASE, MAX_LOGPROBS, MAX_PROMPT_TOKENS, Json, Lenient, Parameters
+from latentserve.cluster.api.chat.messages import Message, check_last_turn
+from latentserve.cluster.api.chat.reasoning import ReasoningFields
+from latentserve.cluster.api.chat.tools import ChatTool, ChatToolChoice, Function, without_hosted
+from latentserve.cluster.parameters import ANY_CASE, MAX_LOGPROBS, MAX_PROMPT_TOKENS, Lenient, Parameters
 
 MAX_TOOLS = 512
 FALSE_IS_ABSENT = BeforeValidator(lambda value: None if value is False else value)
+LogprobCount = Annotated[Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None, FALSE_IS_ABSENT]
 
 
 class StreamOptions(Lenient):
@@ -19,48 +30,93 @@ class StreamOptions(Lenient):
 
 class GenerationRequest(Parameters, Constraints):
     unsupported = dict.fromkeys([
-        "allowed_token_ids", "audio", "bad_words", "chat_template", "documents", "function_call", "functions",
-        "logits_processors", "prompt_embeds", "prompt_logprobs", "return_tokens_as_token_ids", "structural_tag",
-        "suffix", "truncate_prompt_tokens", "use_beam_search", "web_search_options",
+        "allowed_token_ids", "audio", "bad_words", "chat_template", "documents", "logits_processors", "moderation",
+        "prompt_embeds", "return_tokens_as_token_ids", "structural_tag", "use_beam_search", "web_search_options",
     ]) | {"best_of": 1, "length_penalty": 1, "modalities": ["text"]}  # fmt: skip
 
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    prompt_logprobs: LogprobCount = None
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)  # -1 is as many as leave the reply its room.
+    truncation_side: Annotated[Literal["left", "right"], ANY_CASE] = "left"
+
+    @model_validator(mode="after")
+    def scores_come_whole(self) -> "GenerationRequest":
+        if self.stream and self.prompt_logprobs is not None:
+            raise ValueError("prompt_logprobs cannot be streamed")
+        return self
+
+    @property
+    def truncates(self) -> bool:
+        return bool(self.truncate_prompt_tokens)
+
+    def truncated(self, prompt: list[int], context: int) -> list[int]:
+        if not self.truncate_prompt_tokens:
+            return prompt
+        kept = self.truncate_prompt_tokens
+        if kept < 0:
+            kept = context - min(self.max_tokens or 1, context - 1)
+        return prompt[-kept:] if self.truncation_side == "left" else prompt[:kept]
+
+    def most_logprobs(self, for_reply: int | None) -> int | None:
+        """The engine reports as many for the prompt as for the reply."""
+        return max((count for count in (for_reply, self.prompt_logprobs) if count is not None), default=None)
 
 
-class ChatRequest(GenerationRequest):
-    unsupported = GenerationRequest.unsupported | {"echo": None}
+class ChatRequest(GenerationRequest, ReasoningFields):
+    unsupported = GenerationRequest.unsupported | dict.fromkeys(["echo", "suffix"])
 
-    messages: list[Message] = Field(min_length=1)
+    messages: Annotated[list[Message], Field(min_length=1), BeforeValidator(check_last_turn)]
     max_tokens: int | None = Field(None, ge=1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: ToolChoice = "auto"
+    tools: Annotated[list[ChatTool], Field(max_length=MAX_TOOLS), BeforeValidator(without_hosted)] = []
+    tool_choice: ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Annotated[str | None, ANY_CASE] = None
+    functions: list[Function] = []  # The older form of tools, which also gets the older form of reply.
     include_reasoning: bool = True
-    chat_template_kwargs: Json = {}
+    verbosity: Annotated[Literal["low", "medium", "high"], ANY_CASE] = "medium"
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    @property
-    def has_grammar(self) -> bool:
-        return self.is_constrained or self.forces_call
+    @model_validator(mode="before")
+    @classmethod
+    def functions_as_tools(cls, body: Any) -> Any:
+        if not isinstance(body, dict) or not body.get("functions") or not isinstance(body["functions"], list):
+            return body
+        if body.get("tools"):
+            raise ValueError("functions and tools cannot be used together")
+        choice = body.get("function_call")
+        return body | {
+            "tools": [{"function": function} for function in body["functions"]],
+            "tool_choice": {"function": choice} if isinstance(choice, dict) else choice,
+            "parallel_tool_calls": False,
+        }
 
     @property
-    def forces_call(self) -> bool:
-        return self.tool_choice not in ("auto", "none")
+    def has_grammar(self) -> bool:
+        """Whether it may need one."""
+        return self.is_constrained or bool(self.tools)
+
+    @property
+    def has_prefix(self) -> bool:
+        return self.messages[-1].role == "assistant" and self.messages[-1].prefix
+
+    @property
+    def shows_reasoning(self) -> bool:
+        return self.include_reasoning and not self.reasoning.exclude
 
 
 class CompletionRequest(GenerationRequest):
+    unsupported = GenerationRequest.unsupported | dict.fromkeys(["function_call", "functions"])
     token_ids = MAX_PROMPT_TOKENS
 
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]] = Field(union_mode="left_to_right")
     max_tokens: int | None = Field(None, ge=0, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
-    logprobs: Annotated[Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None, FALSE_IS_ABSENT] = None
+    logprobs: LogprobCount = None
+    suffix: str = ""
     echo: bool = False
     add_special_tokens: bool = True
 

@@ -6,12 +6,12 @@ from typing import Any
 from fastapi import Response
 
 from latentserve.cluster.api.chat.bodies import choices_and_usage, new_head, stream_chunks
-from latentserve.cluster.api.chat.logprobs import TextLogprobs
+from latentserve.cluster.api.chat.logprobs import TextLogprobs, prompt_logprobs
 from latentserve.cluster.api.chat.requests import CompletionRequest
 from latentserve.cluster.api.large_json import json_response
 from latentserve.cluster.api.openai import render
 from latentserve.cluster.api.transport import EventStream
-from latentserve.cluster.errors import ApiError
+from latentserve.cluster.errors import ApiError, naming_prompt
 from latentserve.cluster.ingress.choice import Choice
 from latentserve.cluster.ingress.context import RequestContext
 from latentserve.cluster.ingress.generation import MAX_SEQUENCES, Generator, Job
@@ -20,6 +20,14 @@ from latentserve.cluster.ingress.outputs import Delta
 from latentserve.cluster.parameters import MAX_PROMPT_TOKENS, Json
 from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.workers.protocol.messages import Score
+
+# ruff: noqa: RUF001 (DeepSeek's markers do have those bars.)
+# The tokens before the prompt, before the suffix and after it, in each vocabulary that can fill in a middle.
+FILL_MARKERS = [
+    ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
+]
 
 
 async def complete_text(generator: Generator, request: CompletionRequest, context: RequestContext) -> Response:
@@ -48,8 +56,8 @@ def prepare_text(language: Language, request: CompletionRequest) -> Job:
     prompts = encode_prompts(language, request)
     constraint = request.constraint()
     grammar = language.grammars.write(*constraint) if constraint else None
-    score_prompt = request.echo and request.logprobs is not None
-    return Job(prompts, "prompt", grammar, request.logprobs, score_prompt)
+    score_prompt = (request.echo and request.logprobs is not None) or request.prompt_logprobs is not None
+    return Job(prompts, "prompt", grammar, request.most_logprobs(request.logprobs), score_prompt)
 
 
 def encode_prompts(language: Language, request: CompletionRequest) -> list[list[int]]:
@@ -57,13 +65,32 @@ def encode_prompts(language: Language, request: CompletionRequest) -> list[list[
         raise ApiError(f"There are more prompts than the limit of {MAX_SEQUENCES:,}.", "prompt")
     prompts = []
     total = 0
-    for given in request.prompts:
-        prompt = language.encode(given, request.add_special_tokens, "prompt") if isinstance(given, str) else given
-        prompts.append(prompt)
+    given_prompts = request.prompts
+    for index, given in enumerate(given_prompts):
+        with naming_prompt(index, len(given_prompts)):
+            prompt = encode_prompt(language, request, given)
+        prompts.append(request.truncated(prompt, language.model.context))
         total += len(prompt)
         if total > MAX_PROMPT_TOKENS:
             raise ApiError(f"The prompts together have more tokens than the limit of {MAX_PROMPT_TOKENS:,}.", "prompt")
     return prompts
+
+
+def encode_prompt(language: Language, request: CompletionRequest, given: Any) -> list[int]:
+    if request.suffix:
+        given = around_a_gap(language.tokenizer, request, given)
+    if not isinstance(given, str):
+        return list(given)
+    return language.encode(given, request.add_special_tokens, "prompt", whole=request.truncates)
+
+
+def around_a_gap(tokenizer: Tokenizer, request: CompletionRequest, given: Any) -> str:
+    if request.echo or not isinstance(given, str):
+        raise ApiError("suffix needs a prompt that is text, and no echo.", "suffix")
+    for begin, gap, end in FILL_MARKERS:
+        if tokenizer.backend.token_to_id(gap) is not None:
+            return begin + given + gap + request.suffix + end
+    raise ApiError("suffix is not supported: this model has no tokens for filling in a middle.", "suffix")
 
 
 class TextWriter:
@@ -92,8 +119,10 @@ class TextWriter:
         finish_reason = render.finish_reason(delta.finish)
         choice: Json = {"index": delta.index, "text": text, "logprobs": None, "finish_reason": finish_reason}
         if request.logprobs is not None:
-            self.logprobs = self.logprobs or TextLogprobs(self.tokenizer, prompt)
+            self.logprobs = self.logprobs or TextLogprobs(self.tokenizer, prompt, request.logprobs)
             choice["logprobs"] = self.logprobs.write(tokens, scores)
+        if request.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = prompt_logprobs(self.tokenizer, self.choice, request.prompt_logprobs)
         if request.return_token_ids:
             choice["token_ids"] = delta.tokens
             choice["prompt_token_ids"] = prompt if is_first else None
@@ -102,6 +131,7 @@ class TextWriter:
     def _echo(self) -> str:
         """The prompt's text. Offsets then count from its start, less any start token that was added."""
         decoded = self.tokenizer.decode(self.choice.submit.prompt, skip_special=False)
-        echoed = self.given_prompt if isinstance(self.given_prompt, str) else decoded
-        self.logprobs = TextLogprobs(self.tokenizer, [], offset=len(echoed) - len(decoded))
+        is_as_given = isinstance(self.given_prompt, str) and not self.request.truncates
+        echoed = self.given_prompt if is_as_given else decoded
+        self.logprobs = TextLogprobs(self.tokenizer, [], self.request.logprobs or 0, offset=len(echoed) - len(decoded))
         return echoed

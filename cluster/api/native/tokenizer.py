@@ -1,4 +1,4 @@
-"""POST /tokenize and /detokenize."""
+"""POST /tokenize and /detokenize, and Moonshot's route for counting."""
 
 import asyncio
 
@@ -42,6 +42,11 @@ def tokenizer_routes(generator: Generator) -> APIRouter:
     @routes.post("/detokenize")
     async def to_text(body: DetokenizeRequest) -> Response:
         return await json_response(await asyncio.to_thread(detokenize, generator, body))
+
+    @routes.post("/v1/tokenizers/estimate-token-count")
+    async def count(body: TokenizeRequest) -> Json:
+        counted = await asyncio.to_thread(tokenize, generator, body)
+        return {"data": {"total_tokens": counted["count"]}}
 
     return routes
 

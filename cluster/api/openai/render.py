@@ -31,6 +31,9 @@ def completion_usage(usage: Usage) -> Json:
     return run_usage(usage) | {
         "prompt_tokens_details": {"cached_tokens": usage.cached},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+        "cached_tokens": usage.cached,  # Moonshot's name, and then DeepSeek's.
+        "prompt_cache_hit_tokens": usage.cached,
+        "prompt_cache_miss_tokens": usage.prompt - usage.cached,
     }
 
 
@@ -46,6 +49,7 @@ def response_usage(usage: Usage) -> Json:
 
 def tool_call(call: Call) -> Json:
     """Only a call's first piece has its ID and name."""
+    kind, field = ("custom", "input") if call.custom else ("function", "arguments")
     if not call.id:
-        return {"function": {"arguments": call.arguments}}
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        return {kind: {field: call.arguments}}
+    return {"id": call.id, "type": kind, kind: {"name": call.name, field: call.arguments}}

@@ -6,7 +6,7 @@ from latentserve.cluster.api.chat.messages import Message
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.text import formats
 from latentserve.cluster.text.reasoning import Thinking
-from latentserve.cluster.text.template import Template, said
+from latentserve.cluster.text.template import Chat, Template, said
 from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.workers.protocol.startup import StartupError
 
@@ -67,7 +67,7 @@ def tokenizer(checkpoint):
 
 
 def render(template, messages, tools=(), **options):
-    return template.render([Message(**each).for_template() for each in messages], list(tools), options, False, True)
+    return template.render(Chat([Message(**each).for_template() for each in messages], list(tools), options=options))
 
 
 @pytest.mark.parametrize("habit", TEMPLATES)

@@ -8,7 +8,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from latentserve.cluster.text.detokenizer import Detokenizer
 from latentserve.cluster.text.markers import Scanner
-from latentserve.cluster.text.template import Template, said
+from latentserve.cluster.text.template import Chat, Template, said
 from latentserve.cluster.text.tokenizer import Tokenizer
 
 TEXT = "naïve 你好世界 👩‍👩‍👧 𝔘 ok \ufffd done"  # noqa: RUF001
@@ -65,7 +65,7 @@ def test_a_byte_level_tokenizer_that_calls_itself_llama_keeps_spaces_and_has_one
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     tokenizer = Tokenizer(tmp_path)
     assert tokenizer.decode(tokenizer.encode(" two  words\n")) == " two  words\n"
-    chat = tokenizer.encode(Template(tokenizer).render([said("user")], [], {}, False, True)[0], add_special=False)
+    chat = tokenizer.encode(Template(tokenizer).render(Chat([said("user")]))[0], add_special=False)
     assert [tokens.count(0) for tokens in (tokenizer.encode("a"), tokenizer.encode("<s>a"), chat)] == [1, 1, 1]
 
 

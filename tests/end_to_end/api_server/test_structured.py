@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
+import tiny
+from servers import wait_for
 
 HELLO = [{"role": "user", "content": "Hello"}]
 WORD = {"type": "string", "maxLength": 6}
@@ -41,8 +43,8 @@ def ask(server, **fields):
     return reply["choices"][0]
 
 
-def shaped(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}}
+def shaped(schema, **more):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema, **more}}}
 
 
 def test_100_sampled_replies_validate_or_end_with_length(server):
@@ -83,6 +85,16 @@ def test_a_schema_applies_after_the_reasoning(server):
     assert set(message["reasoning"]) <= set("</think>") and '{"a": 1}'.startswith(message["content"])
 
 
+def test_a_budget_ends_the_reasoning_where_it_would_have_stood_and_the_schema_follows(server):
+    fields = {"thinking": True, "return_token_ids": True, "temperature": 0, **shaped({"const": {"a": 1}})}
+    fields["logit_bias"] = dict.fromkeys(tiny.byte_tokenizer().encode("abc"), 50)
+    endless = ask(server, **fields | {"max_tokens": 30})
+    cut = ask(server, thinking_token_budget=20, **fields)
+    assert cut["message"]["reasoning"] == endless["message"]["reasoning"][:20]
+    assert (cut["message"]["content"], cut["finish_reason"]) == ('{"a": 1}', "stop")
+    wait_for(server.idle)
+
+
 def test_required_calls_resolve_each_tools_own_definitions(server):
     schemas = {
         name: record(value={"$ref": "#/$defs/own"}) | {"$defs": {"own": own}}
@@ -120,25 +132,25 @@ def nested(depth):
     [
         (shaped({"type": "nonsense"}), "response_format cannot be enforced"),
         (shaped({"$ref": "#/$defs/absent"}), "response_format cannot be enforced"),
-        (shaped({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (shaped({"type": "array", "uniqueItems": True}, strict=True), "uniqueItems"),
         (shaped(nested(70)), "limit of 64"),
         (shaped({"const": "x" * 2**20}), "1 MiB"),
         ({"guided_regex": "("}, "guided_regex cannot be enforced"),
         ({"guided_grammar": "root ::= ("}, "cannot be"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "cannot be used together"),
         ({"tool_choice": "required"}, "no tools"),
-        ({"tools": [{"type": "web_search"}]}, "'web_search' is not supported"),
+        ({"tool_choice": {"type": "web_search"}}, "'web_search' is not supported"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "'image_url' is not supported"),
         ({"logit_bias": {"300": 1}}, "token ID 300"),
         ({"messages": HELLO * 100_000}, "limit of 100,000"),
         ({"guided_regex": "a?" * 20000}, "at most 8192"),
         ({"tool_choice": {"type": "function", "function": {}}}, "function.name: Field required"),
-        ({"prompt_logprobs": 0}, "prompt_logprobs is not supported"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs cannot be streamed"),
         ({"n": 129}, "n: "),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"stop": ["a"] * 65}, "stop"),
         ({"best_of": 3}, "best_of is not supported"),
-        ({"messages": [{"role": "user", "content": "word " * 5_000_000}]}, "far more tokens"),
+        ({"messages": [{"role": "user", "content": "word " * 5_000_000}]}, "your prompt has more than"),
     ],
     ids=lambda value: str(value)[:40],
 )

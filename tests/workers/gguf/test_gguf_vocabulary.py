@@ -8,7 +8,7 @@ import pytest
 import transformers
 from tokenizers import pre_tokenizers
 
-from latentserve.cluster.text.template import Template
+from latentserve.cluster.text.template import Chat, Template
 from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.workers.checkpoint import hub
 from latentserve.workers.checkpoint.gguf.metadata import Metadata
@@ -54,8 +54,8 @@ def test_smollm2_has_its_original_ids_template_and_end_tokens():
     for text in TEXTS:
         assert rebuilt.encode(text) == (ids := original.encode(text))
         assert rebuilt.decode(ids) == original.decode(ids)
-    chat = [{"role": "user", "content": "Hello"}], [], {}, False, True
-    assert Template(rebuilt).render(*chat) == Template(original).render(*chat)
+    chat = Chat([{"role": "user", "content": "Hello"}])
+    assert Template(rebuilt).render(chat) == Template(original).render(chat)
     assert {tokens[number] for number in found.end_tokens()} == {"<|endoftext|>", "<|im_end|>"}
 
 

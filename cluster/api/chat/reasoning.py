@@ -1,0 +1,104 @@
+"""One meaning for every way in which clients say whether a model should reason, and how much."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
+from latentserve.cluster.text.thinking import ReasoningWish
+
+NO_EFFORT = ("none", "off", "disabled")
+Effort = Annotated[str | None, ANY_CASE]
+Budget = Annotated[int | None, Field(ge=-1, lt=2**31)]  # -1 is vLLM's word for no limit.
+
+
+class ReasoningOptions(Lenient):
+    """OpenAI's and OpenRouter's."""
+
+    effort: Effort = None
+    enabled: bool | None = None
+    max_tokens: Budget = None
+    exclude: bool = False
+
+
+class ThinkingOptions(Lenient):
+    """Anthropic's, DeepSeek's, Moonshot's and Z.ai's."""
+
+    type: Annotated[Literal["enabled", "disabled", "adaptive"] | None, ANY_CASE] = None
+    budget_tokens: Budget = None
+    keep: Annotated[Literal["all"] | None, ANY_CASE] = None
+    clear_thinking: bool | None = None
+
+
+def as_reasoning(value: Any) -> Any:
+    if isinstance(value, bool):
+        return {"enabled": value}
+    return {"effort": value} if isinstance(value, str) else value
+
+
+def as_thinking(value: Any) -> Any:
+    if isinstance(value, bool):
+        return {"type": "enabled" if value else "disabled"}
+    return {"type": value} if isinstance(value, str) else value
+
+
+class ReasoningFields(Lenient):
+    reasoning_effort: Effort = None
+    reasoning: Annotated[ReasoningOptions, BeforeValidator(as_reasoning)] = ReasoningOptions()
+    thinking: Annotated[ThinkingOptions, BeforeValidator(as_thinking)] = ThinkingOptions()
+    enable_thinking: bool | None = None
+    thinking_token_budget: Budget = Field(
+        None, validation_alias=AliasChoices("thinking_token_budget", "thinking_budget")
+    )
+    chat_template_kwargs: Json = {}
+
+    def reasoning_fields(self) -> Json:
+        """Those that were given, for a `ChatRequest`."""
+        return self.model_dump(include=set(ReasoningFields.model_fields), exclude_unset=True)
+
+    def reasoning_wish(self) -> ReasoningWish:
+        """A switch beats an effort or a budget, and what is said to the template beats the rest."""
+        said = self.chat_template_kwargs
+        effort = first_given(word(said.get("reasoning_effort")), self.reasoning_effort, self.reasoning.effort)
+        budget = first_given(self.thinking_token_budget, self.thinking.budget_tokens, self.reasoning.max_tokens)
+        enabled = first_given(
+            switch(said.get("thinking")),
+            switch(said.get("enable_thinking")),
+            switch(self.thinking.type),
+            self.enable_thinking,
+            self.reasoning.enabled,
+            effort not in NO_EFFORT if effort else None,
+        )
+        if enabled is None and budget not in (None, -1):
+            enabled = True
+        if enabled is False or budget == 0:
+            return ReasoningWish(enabled=False)
+        return ReasoningWish(enabled, None if effort in NO_EFFORT else effort, budget)
+
+    def template_options(self) -> Json:
+        """All that is meant for the template, but for what `reasoning_wish` has read."""
+        options = {}
+        if self.thinking.keep or self.thinking.clear_thinking is not None:
+            keep = bool(self.thinking.keep) or not self.thinking.clear_thinking
+            options = {"preserve_thinking": keep, "clear_thinking": not keep}
+        options |= self.chat_template_kwargs
+        for name, read in {"thinking": switch, "enable_thinking": switch, "reasoning_effort": word}.items():
+            if name in options and (options[name] is None or read(options[name]) is not None):
+                del options[name]
+        return options
+
+
+def first_given(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
+def word(value: Any) -> str | None:
+    return value.strip().lower() if isinstance(value, str) else None
+
+
+def switch(value: Any) -> bool | None:
+    """To a template, the text "false" would be true."""
+    said = str(value).strip().lower()
+    if said in ("true", "1", "on", "enabled", "adaptive"):
+        return True
+    return False if said in ("false", "0", "off", "disabled") else None

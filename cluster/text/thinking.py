@@ -1,0 +1,83 @@
+"""Getting a template, whatever switch it has, to open a reply with as much reasoning as was asked for."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from latentserve.cluster.parameters import Json
+from latentserve.cluster.text.reasoning import CLOSE, OPEN, Thinking
+
+EFFORTS = ["minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORT_BUDGETS = {"minimal": 256, "low": 2048, "medium": 8192}  # Tokens, for a template that makes no such difference.
+
+
+class ReasoningWish(NamedTuple):
+    """None leaves a choice to the server and the model."""
+
+    enabled: bool | None = None
+    effort: str | None = None
+    budget: int | None = None  # Tokens, or -1 for no limit.
+
+
+class ThinkingSwitch:
+    def __init__(self, source: str, sample: Callable[..., str], by_default: bool) -> None:
+        """`sample` renders a short chat with some options, and gives "" if the template refuses them."""
+        self.by_default = by_default
+        self.may_think = by_default or OPEN in source or CLOSE in source
+        self.has_switch = sample(**switches(True)) != sample(**switches(False))
+        self.prompts = {effort: sample(**switches(True), reasoning_effort=effort) for effort in ["none", *EFFORTS]}
+        self.effort_is_switch = not self.has_switch and self.prompts["none"] != self.prompts["high"]
+
+    def options(self, wish: ReasoningWish) -> Json:
+        """For the template."""
+        enabled = self._enabled(wish)
+        if enabled is None:
+            return {}
+        effort = wish.effort if enabled else "none"
+        if enabled and self.effort_is_switch:
+            effort = effort or "high"
+        effort = self._accepted(effort)
+        return switches(enabled) | ({"reasoning_effort": effort} if effort else {})
+
+    def budget(self, wish: ReasoningWish) -> int | None:
+        if wish.enabled is False:
+            return 0  # Some models open a think block whatever their prompt says.
+        if wish.budget is not None:
+            return None if wish.budget < 0 else wish.budget
+        if wish.effort in EFFORT_BUDGETS and self.prompts[wish.effort] in ("", self.prompts["high"]):
+            return EFFORT_BUDGETS[wish.effort]
+        return None
+
+    def open_reply(self, prompt: str, wish: ReasoningWish) -> tuple[str, Thinking]:
+        """Add to a prompt what its template left undone."""
+        enabled = self._enabled(wish)
+        if prompt.rstrip().endswith(CLOSE):
+            return prompt, Thinking.NEVER
+        if prompt.rstrip().endswith(OPEN):
+            return (closed(prompt), Thinking.NEVER) if enabled is False else (prompt, Thinking.OPENED)
+        if enabled and self.by_default:
+            return opened(prompt), Thinking.OPENED
+        if enabled is False and self.may_think and not (self.has_switch or self.effort_is_switch):
+            return closed(opened(prompt)), Thinking.NEVER
+        return prompt, Thinking.MAYBE if self.may_think else Thinking.NEVER
+
+    def _enabled(self, wish: ReasoningWish) -> bool | None:
+        return (self.by_default or None) if wish.enabled is None else wish.enabled
+
+    def _accepted(self, effort: str | None) -> str | None:
+        """Some templates refuse all but a few efforts."""
+        if effort not in self.prompts or self.prompts[effort]:
+            return effort
+        return "high" if effort != "none" and self.prompts["high"] else None
+
+
+def switches(enabled: bool) -> Json:
+    return {"thinking": enabled, "enable_thinking": enabled}
+
+
+def opened(prompt: str) -> str:
+    return prompt if prompt.rstrip().endswith(OPEN) else f"{prompt}{OPEN}\n"
+
+
+def closed(prompt: str) -> str:
+    """A model that follows one marker with a newline also expects them around the other."""
+    return f"{prompt}\n{CLOSE}\n\n" if prompt.endswith("\n") else prompt + CLOSE

@@ -194,7 +194,7 @@ class Template:
             if message["role"] == "system" and not takes_system_here:
                 message = said("user", message["content"])
             result.append(message)
-        return result if self.takes_repeats and self.takes_system else with_user_turns_folded(result)
+        return result if self.takes_repeats and self.takes_system else with_turns_folded(result)
 
     def _takes_calls(self, style: CallStyle) -> bool:
         call = {"id": "call12345", "type": "function", "function": {"name": "f", "arguments": f'{{"key": "{MARK}"}}'}}
@@ -226,12 +226,13 @@ def with_notes(messages: list[Json], notes: list[str]) -> list[Json]:
     return [said("system", "\n\n".join(notes)), *messages]
 
 
-def with_user_turns_folded(messages: list[Json]) -> list[Json]:
+def with_turns_folded(messages: list[Json]) -> list[Json]:
     result = []
     for role, group in itertools.groupby(messages, lambda message: message["role"]):
         turns = list(group)
-        if role == "user" and len(turns) > 1:
-            turns = [said("user", "\n\n".join(turn["content"] for turn in turns))]
+        is_plain = role in ("user", "assistant") and not any("tool_calls" in turn for turn in turns)
+        if is_plain and len(turns) > 1:
+            turns = [said(role, "\n\n".join(turn["content"] for turn in turns))]
         result += turns
     return result
 

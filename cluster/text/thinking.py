@@ -43,9 +43,7 @@ class ThinkingSwitch:
             return 0  # Some models open a think block whatever their prompt says.
         if wish.budget is not None:
             return None if wish.budget < 0 else wish.budget
-        if wish.effort in EFFORT_BUDGETS and self.prompts[wish.effort] in ("", self.prompts["high"]):
-            return EFFORT_BUDGETS[wish.effort]
-        return None
+        return EFFORT_BUDGETS[wish.effort] if wish.effort and self._misses_low_effort(wish.effort) else None
 
     def open_reply(self, prompt: str, wish: ReasoningWish) -> tuple[str, Thinking]:
         """Add to a prompt what its template left undone."""
@@ -64,10 +62,15 @@ class ThinkingSwitch:
         return (self.by_default or None) if wish.enabled is None else wish.enabled
 
     def _accepted(self, effort: str | None) -> str | None:
-        """Some templates refuse all but a few efforts."""
-        if effort not in self.prompts or self.prompts[effort]:
+        """Some templates refuse all but a few efforts, and some take any that they do not know for the greatest."""
+        if effort is None or effort not in self.prompts:
+            return effort
+        if self.prompts[effort] and not self._misses_low_effort(effort):
             return effort
         return "high" if effort != "none" and self.prompts["high"] else None
+
+    def _misses_low_effort(self, effort: str) -> bool:
+        return effort in EFFORT_BUDGETS and self.prompts[effort] in ("", self.prompts["high"], self.prompts["max"])
 
 
 def switches(enabled: bool) -> Json:

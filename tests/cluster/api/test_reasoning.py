@@ -70,7 +70,8 @@ def test_an_effort_is_a_budget_unless_the_template_tells_it_from_high(checkpoint
 
     low = ReasoningWish(True, "low")
     assert [switch(source).budget(low) for source in ("", "{{ reasoning_effort }}", LEVELS)] == [2048, None, 2048]
-    assert switch(LEVELS).options(low)["reasoning_effort"] == "high"
+    for source in (LEVELS, "{{ 'high' if reasoning_effort == 'high' else 'max' }}"):
+        assert (switch(source).options(low)["reasoning_effort"], switch(source).budget(low)) == ("high", 2048)
     assert [switch("").budget(low._replace(budget=budget)) for budget in (7, -1)] == [7, None]
 
 

@@ -83,6 +83,7 @@ def test_definitions_calls_and_results_reach_the_prompt_once(tokenizer, habit):
 def test_system_and_repeated_turns_fold_only_where_the_template_refuses_them(tokenizer):
     messages = [said("system", "S"), said("user", "a"), said("user", "b"), said("assistant", "c"), said("system", "T")]
     assert render(Template(tokenizer, STRICT), messages)[0] == "[user]S\n\na\n\nb[assistant]c[user]T"
+    assert render(Template(tokenizer, STRICT), [messages[1], messages[3], messages[3]])[0] == "[user]a[assistant]c\n\nc"
     assert render(Template(tokenizer), messages)[0].startswith("<s><turn>system: S\n<turn>user: a\n<turn>user: b\n")
 
 
@@ -108,3 +109,10 @@ def test_a_request_cannot_bring_its_own_template_and_an_operators_must_work(toke
         render(Template(tokenizer), [said("user")], chat_template="{{ 1 }}")
     with pytest.raises(StartupError, match="--chat-template"):
         Template(tokenizer, "{{ broken")
+
+
+def test_a_late_system_message_keeps_its_place_where_the_template_would_move_it_to_the_front(tokenizer):
+    hoists = "{% for m in messages if m.role == 'system' %}{{ m.content }}"
+    hoists += "{% endfor %}{% for m in messages if m.role != 'system' %}[{{ m.content }}]{% endfor %}"
+    messages = [said("system", "S"), said("user", "a"), said("assistant", "b"), said("system", "T")]
+    assert render(Template(tokenizer, hoists), messages)[0] == "S[a][b][T]"

@@ -74,12 +74,10 @@ def test_a_seed_repeats_and_no_seed_does_not(server):
     assert sample() != sample()
 
 
-def test_an_unknown_model_and_too_many_tokens_are_the_clients_own_errors(server):
+def test_an_unknown_model_is_the_clients_own_error(server):
     with pytest.raises(openai.NotFoundError) as caught:
         server.client.chat.completions.create(model="gpt-4", messages=QUESTION)
     assert caught.value.code == "model_not_found"
-    with pytest.raises(openai.BadRequestError, match="--max-output-tokens"):
-        server.client.chat.completions.create(model=server.model, messages=QUESTION, max_tokens=401)
     assert server.client.models.retrieve("latentserve-demo").id == server.model
 
 

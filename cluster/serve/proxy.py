@@ -7,7 +7,9 @@ import ray
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from latentserve.cluster.serve import ray_private
 from latentserve.cluster.serve.health import RecentHealth
+from latentserve.cluster.serve.upgrades import DecliningProtocol
 from latentserve.workers.protocol.connection import Connection, Listener
 from latentserve.workers.protocol.messages import HEARTBEAT, VERSION, Address, Piece, Receipt, RelayTarget
 from latentserve.workers.protocol.tasks import Mailbox, forever, together
@@ -20,6 +22,7 @@ SILENCE_SECONDS = 60
 
 
 def middleware() -> list[Middleware]:
+    ray_private.set_proxy_protocol(DecliningProtocol)
     return [Middleware(RecentHealth), Middleware(RelayMiddleware, ray.util.get_node_ip_address())]
 
 

@@ -55,6 +55,13 @@ def listen_on_node_alone() -> None:
     replica.add_port_to_grpc_server = lambda server, address_: add_port(server, address)
 
 
+def set_proxy_protocol(protocol: type) -> None:
+    """For the proxy's callback, which runs before uvicorn starts. Serve has no setting for uvicorn's `http`."""
+    from uvicorn.config import HTTP_PROTOCOLS
+
+    HTTP_PROTOCOLS["auto"] = f"{protocol.__module__}:{protocol.__name__}"
+
+
 def http_address() -> tuple[str, int]:
     """Where Serve's proxy listens. That is settled once for the cluster, when Serve starts."""
     from ray.serve.context import _get_global_client

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 import ray
+import uvicorn
 from packaging.requirements import Requirement
 from paths import ROOT
 
 from latentserve.cluster.serve import ray_private
+from latentserve.cluster.serve.upgrades import DecliningProtocol
 
 PRIVATE = re.compile(r"\bray\.[\w.]*\b_\w|from ray\b.* import _|from ray\.(_|[\w.]*\._|experimental)|\"RAY_(?!AUTH)")
 
@@ -65,3 +67,14 @@ def test_a_replicas_port_is_moved_to_the_nodes_address(monkeypatch):
     ray_private.listen_on_node_alone()
     replica.add_port_to_grpc_server(None, "[::]:0")
     assert opened == ["127.0.0.1:0"]
+
+
+def test_the_proxys_uvicorn_takes_our_protocol(monkeypatch):
+    from ray.serve._private import http_util
+
+    assert not re.search(r"\bhttp=", inspect.getsource(http_util.start_asgi_http_server))
+    monkeypatch.setitem(uvicorn.config.HTTP_PROTOCOLS, "auto", "")
+    ray_private.set_proxy_protocol(DecliningProtocol)
+    config = uvicorn.Config(print, log_config=None)
+    config.load()
+    assert config.http_protocol_class is DecliningProtocol

@@ -8,7 +8,7 @@ import os
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, get_args, get_origin
 
 import psutil
 import typer
@@ -36,7 +36,8 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
         text = f"{field.description}{'' if not field.default else f' [default: {field.default}]'}"
         metavar = "all|N" if name == "cpu_experts" else "N" if int in kinds or float in kinds else "TEXT"
         flag = typer.Argument(help=text) if name == "model" else typer.Option(help=text, metavar=metavar)
-        annotation = Annotated[(bool if bool in kinds else str) | None, flag]  # type: ignore[valid-type]
+        kind = list[str] if get_origin(field.annotation) is tuple else bool if bool in kinds else str
+        annotation = Annotated[kind | None, flag]  # type: ignore[valid-type]
         own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
     command.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in own}

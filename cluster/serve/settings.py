@@ -14,6 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, StringCo
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from latentserve.cluster.parameters import ANY_CASE, SamplingValues
+from latentserve.cluster.serve.urls import origins, path_prefix
 from latentserve.workers.protocol.messages import VERSION
 from latentserve.workers.protocol.startup import Options, StartupError
 
@@ -88,6 +89,12 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
     api_key: SecretStr | None = Field(None, min_length=1, description="The key that clients must send.")
     insecure_no_api_key: bool = Field(False, description="Listen beyond loopback with no key.")
+    allowed_origins: Annotated[tuple[str, ...], NoDecode, BeforeValidator(origins)] = Field(
+        (), description="Origins whose pages may call from a browser, or *. Repeatable, or a list."
+    )
+    root_path: Annotated[str, AfterValidator(path_prefix)] = Field(
+        "", description="The prefix that a proxy serves this under, whether or not it strips it."
+    )
     address: str | None = Field(None, description="A Ray to join, such as `auto`. Without one, the server's own.")
     nodes: int = count(1, "Nodes to wait for before deploying.")
     metrics_port: int | None = Field(None, ge=1, le=65535, description="Of the server's own Ray. By default 8080.")
@@ -207,6 +214,13 @@ class TextLoader(yaml.SafeLoader):
         first: [rule for rule in rules if rule[0].endswith(":null")]
         for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def fetch_alias(self) -> None:
+        """A star with no name after it is text, as in `allowed-origins: *`."""
+        if self.peek(1) in "\0 \t\r\n,]":
+            self.fetch_plain()
+        else:
+            super().fetch_alias()
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         names = [field_name(key.value) for key, _ in node.value]

@@ -1,0 +1,46 @@
+"""The settings that are parts of a URL, from the ways that people write them."""
+
+import re
+from typing import Any
+
+ORIGIN = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]*)://(?P<host>[\w.-]+|\[[0-9a-f:.]+\])(:(?P<port>[0-9]{1,5}))?/*")
+DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+def origins(value: Any) -> tuple[str, ...]:
+    """From a list or a text, either of which may hold several origins."""
+    texts = value if isinstance(value, list | tuple) else [value]
+    found = [origin(word) for text in texts if text is not None for word in words(str(text))]
+    return tuple(dict.fromkeys(found))
+
+
+def words(text: str) -> list[str]:
+    """vLLM takes a JSON list, which a shell may have robbed of its quotes."""
+    text = text.strip()
+    if text.startswith("[") and text.endswith("]"):
+        text = text[1:-1]
+    return re.findall(r"""[^\s,;"']+""", text)
+
+
+def origin(text: str) -> str:
+    """As a browser sends it, since the two are compared letter by letter."""
+    if text == "*":
+        return text
+    parts = ORIGIN.fullmatch(text.lower())
+    if not parts:
+        raise ValueError(
+            f"{text!r} is not an origin; give a scheme and a whole host with no path, "
+            "such as https://app.example.com or http://localhost:3000, or * alone"
+        )
+    scheme = parts["scheme"]
+    host = parts["host"].encode("idna").decode()
+    if not parts["port"] or int(parts["port"]) == DEFAULT_PORTS.get(scheme):
+        return f"{scheme}://{host}"
+    return f"{scheme}://{host}:{int(parts['port'])}"
+
+
+def path_prefix(text: str) -> str:
+    """With a slash before each segment, and none at the end."""
+    if re.search(r"://|[\s?#%\\]", text):
+        raise ValueError("it must be a plain path, such as /llm")
+    return "".join(f"/{segment}" for segment in text.split("/") if segment)

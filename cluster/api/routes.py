@@ -10,6 +10,7 @@ from latentserve.cluster.api.assistants.states import abandon_run
 from latentserve.cluster.api.assistants.turn import resume_run
 from latentserve.cluster.api.chat.routes import chat_routes
 from latentserve.cluster.api.lifetime import RequestLifetime
+from latentserve.cluster.api.middleware.stack import Api
 from latentserve.cluster.api.native.routes import native_routes
 from latentserve.cluster.api.openai.routes import model_routes
 from latentserve.cluster.api.refusals import REFUSED, refuse
@@ -31,8 +32,7 @@ def create_api(generator: Generator) -> FastAPI:
         can_generate=lambda: generator.router.can_generate,
     )
 
-    # The interactive pages would load scripts from elsewhere.
-    api = FastAPI(title="latentserve", docs_url=None, redoc_url=None)
+    api = Api(settings)
     api.state.metrics = generator.router.metrics
     api.state.runner = runner
     api.add_middleware(RequestLifetime)

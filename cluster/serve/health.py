@@ -22,7 +22,7 @@ class RecentHealth:
         self.answered = -math.inf
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (scope.get("method"), scope.get("path")) != ("GET", "/health"):
+        if not is_probe(scope):
             return await self.app(scope, receive, send)
         arrived = time.monotonic()
         while True:
@@ -50,6 +50,13 @@ class RecentHealth:
         async def keep(message: Message) -> None:
             answer.append(message)
 
-        await self.app(scope, request.get, keep)
+        await self.app({**scope, "method": "GET"}, request.get, keep)  # For a HEAD, the server leaves out the body.
         self.answer = answer
         self.answered = time.monotonic()
+
+
+def is_probe(scope: Scope) -> bool:
+    """A browser's is not one: the answer to it depends on its origin."""
+    if scope.get("path") != "/health" or scope.get("method") not in ("GET", "HEAD"):
+        return False
+    return b"origin" not in dict(scope["headers"])

@@ -10,13 +10,13 @@ from latentserve.cluster.serve import health
 from latentserve.cluster.serve.disconnects import QuietDisconnects
 
 
-async def statuses(app, path, method="GET", receive=None):
+async def statuses(app, path, method="GET", receive=None, headers=()):
     heard = []
 
     async def send(message):
         heard.append(message.get("status"))
 
-    await app({"type": "http", "method": method, "path": path, "headers": []}, receive, send)
+    await app({"type": "http", "method": method, "path": path, "headers": headers}, receive, send)
     return [status for status in heard if status]
 
 
@@ -71,3 +71,21 @@ def test_a_client_that_leaves_raises_nothing(path, expected):
     app = Starlette(routes=[Route("/body", body), Route("/stream", lambda _: StreamingResponse(endless()))])
     app.add_middleware(QuietDisconnects)
     assert asyncio.run(statuses(app, path, receive=cancelled)) == expected
+
+
+def test_a_busy_ingress_does_not_hold_up_head_and_no_answer_to_a_page_is_repeated(monkeypatch):
+    async def ingress(scope, receive, send):
+        asked.append(scope["method"])
+        await asyncio.sleep(600 if len(asked) > 2 else 0)
+        await Response(status_code=202 if scope["headers"] else 200)(scope, receive, send)
+
+    async def scenario():
+        app = health.RecentHealth(ingress)
+        found = await statuses(app, "/health", "HEAD")
+        found += await statuses(app, "/health", headers=[(b"origin", b"https://app.example")])
+        return found + await asyncio.wait_for(statuses(app, "/health", "HEAD"), 20)
+
+    asked = []
+    monkeypatch.setattr(health, "WAIT_SECONDS", 0.05)
+    assert asyncio.run(scenario()) == [200, 202, 200]
+    assert asked == ["GET"] * 3

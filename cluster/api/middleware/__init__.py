@@ -1,0 +1,1 @@
+"""HTTP as clients speak it, made into the one form that the routes know."""

@@ -1,0 +1,40 @@
+"""What a request passes before the key check."""
+
+from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from latentserve.cluster.api.middleware.encodings import DecodedBodies
+from latentserve.cluster.api.middleware.head import HeadAsGet
+from latentserve.cluster.api.middleware.paths import CanonicalPaths
+from latentserve.cluster.api.middleware.websockets import NoWebSockets
+from latentserve.cluster.serve.settings import Settings
+
+EXPOSED_HEADERS = ("X-Request-ID", "Request-ID", "Retry-After")  # Anthropic's SDKs read the second.
+
+
+class Api(FastAPI):
+    def __init__(self, settings: Settings) -> None:
+        # The interactive pages would load scripts from elsewhere.
+        super().__init__(title="latentserve", docs_url=None, redoc_url=None, redirect_slashes=False)
+        self.settings = settings
+
+    def build_middleware_stack(self) -> ASGIApp:
+        """`add_middleware` would put these inside the layer that sends a 500, which a browser then could not read."""
+        # Serve restarts a replica with the settings as they were deployed, which may be an earlier release's.
+        origins = getattr(self.settings, "allowed_origins", ())
+        root_path = getattr(self.settings, "root_path", "")
+
+        app: ASGIApp = DecodedBodies(super().build_middleware_stack())
+        app = CanonicalPaths(app, self, root_path, self.settings.name)
+        app = HeadAsGet(app)
+        if origins:
+            app = CORSMiddleware(
+                app,
+                allow_origins=origins,
+                allow_methods=["*"],
+                allow_headers=["*"],
+                allow_private_network=True,
+                expose_headers=EXPOSED_HEADERS,
+            )
+        return NoWebSockets(app)

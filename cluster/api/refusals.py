@@ -7,6 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
+from latentserve.cluster.api.middleware.paths import SENT_PATH
 from latentserve.cluster.api.openai import render
 from latentserve.cluster.errors import ApiError
 
@@ -18,7 +19,7 @@ async def refuse(request: Request, error: Exception) -> Response:
     headers = None
     if isinstance(error, HTTPException):
         headers = error.headers
-        error = ApiError(f"{request.method} {request.url.path}: {error.detail}.", status=error.status_code)
+        error = ApiError(f"{request.method} {request.scope[SENT_PATH]}: {error.detail}.", status=error.status_code)
     elif isinstance(error, RequestValidationError):
         error = invalid_field(error.errors()[0])
     assert isinstance(error, ApiError)

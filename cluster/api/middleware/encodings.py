@@ -1,8 +1,6 @@
 """Request bodies with a Content-Encoding."""
 
 import asyncio
-import gzip
-import io
 import zlib
 
 from fastapi import Request
@@ -12,7 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from latentserve.cluster.api.transport import MAX_BODY_BYTES, read_bytes
 from latentserve.cluster.errors import ApiError
 
-MAX_DECODED_BYTES = MAX_BODY_BYTES + 1  # Enough for the route to find it too large.
+# How zlib is told which wrapper to expect.
+WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "x-gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
 class DecodedBodies:
@@ -47,26 +46,16 @@ def content_encoding(scope: Scope) -> str:
 
 
 def decode(body: bytes, encoding: str) -> bytes:
-    if encoding not in DECODERS:
+    if encoding not in WINDOW_BITS:
         message = f"Content-Encoding {encoding[:100]!r} is not supported; send the body plain, or as gzip or deflate."
         raise ApiError(message, status=415)
+    decoder = zlib.decompressobj(WINDOW_BITS[encoding])
     try:
-        return DECODERS[encoding](body)
-    except (OSError, EOFError, zlib.error) as error:
-        raise ApiError(f"The request body is not {encoding}, as its Content-Encoding says: {error}.") from error
-
-
-def gunzip(body: bytes) -> bytes:
-    with gzip.GzipFile(fileobj=io.BytesIO(body)) as file:
-        return file.read(MAX_DECODED_BYTES)
-
-
-def inflate(body: bytes) -> bytes:
-    decoder = zlib.decompressobj()
-    decoded = decoder.decompress(body, MAX_DECODED_BYTES)
-    if len(decoded) < MAX_DECODED_BYTES and not decoder.eof:
-        raise EOFError("it is cut short")
+        decoded = decoder.decompress(body, MAX_BODY_BYTES + 1)  # Enough for the route to find it too large.
+    except zlib.error as error:
+        raise ApiError(f"The request body is not {encoding}, though its Content-Encoding says so: {error}.") from error
+    if len(decoded) <= MAX_BODY_BYTES and not decoder.eof:
+        raise ApiError(f"The request body's {encoding} stream is cut short.")
+    if decoder.unused_data:
+        raise ApiError(f"The request body goes on after its {encoding} stream ends; compress it as one stream.")
     return decoded
-
-
-DECODERS = {"gzip": gunzip, "x-gzip": gunzip, "deflate": inflate}

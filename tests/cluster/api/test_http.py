@@ -159,7 +159,7 @@ def post_encoded(server, encoding, body):
 STREAMED = json.dumps(CHAT | {"stream": True}).encode()
 ENCODED = {
     "gzip": gzip.compress(STREAMED),
-    "GZip, identity": gzip.compress(STREAMED[:9]) + gzip.compress(STREAMED[9:]),
+    "GZip, identity": gzip.compress(STREAMED),
     "deflate": zlib.compress(STREAMED),
     "identity": STREAMED,
     "UTF-8": STREAMED,
@@ -178,7 +178,7 @@ def test_an_encoded_body_is_served_as_the_plain_one_is(server, encoding):
         ("zstd", b"\x28\xb5\x2f\xfd", 415, "'zstd'"),
         ("gzip, br", BODY, 415, "'gzip, br'"),
         ("gzip", BODY, 400, "not gzip"),
-        ("gzip", gzip.compress(BODY, mtime=0)[:-4], 400, "not gzip"),
+        ("gzip", gzip.compress(BODY, mtime=0) * 2, 400, "one stream"),
         ("deflate", zlib.compress(BODY)[:-4], 400, "cut short"),
     ],
 )

@@ -215,6 +215,11 @@ class TextLoader(yaml.SafeLoader):
         for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        # Text from a web page may have no-break spaces after its keys, where YAML knows only plain ones.
+        self.buffer = re.sub(r"(?m)^(\ufeff?[\w-]+:)\xa0", r"\1 ", self.buffer)
+
     def fetch_alias(self) -> None:
         """A star with no name after it is text, as in `allowed-origins: *`."""
         if self.peek(1) in "\0 \t\r\n,]":

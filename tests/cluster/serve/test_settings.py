@@ -25,6 +25,14 @@ def test_a_file_from_windows_in_any_case_reads_like_a_clean_one(tmp_path, encodi
     assert from_file(tmp_path, content) == Settings(tensor_parallel=2, dtype="float32")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_no_break_space_after_a_key_is_a_space_and_one_in_a_value_is_kept(tmp_path, encoding):
+    content = "quantization:\xa0int4\ncpu-experts:\xa0all\nchat-template: |-\n  Q:\xa0{{ 1 }}".encode(encoding)
+    assert from_file(tmp_path, content) == Settings(
+        quantization="int4", cpu_experts="all", chat_template="Q:\xa0{{ 1 }}"
+    )
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -1,0 +1,76 @@
+"""Mends the `allOf`s that llguidance would refuse. It works an intersection out in full, so recursion defeats it."""
+
+import itertools
+from collections.abc import Callable
+
+from latentserve.cluster.text.schema_graph import Graph, Node, children, property_of, types_of
+from latentserve.cluster.text.schema_values import Keywords
+
+
+def mend_intersection(node: Keywords, owner: str, graph: Graph, waive: Callable[[], None]) -> None:
+    """`owner` is the definition that holds the node."""
+    parts = without_implied_types(node["allOf"], graph)
+    if any(graph.are_disjoint(list(pair)) for pair in itertools.pairwise(parts)):
+        # Zod closes both objects of an intersection, and means that it has the properties of both.
+        names = [name for each in graph.in_place(node) for name in each.get("properties", {})]
+        parts = [opened(part, names, graph) for part in parts]
+    looping = graph.leading_to(owner)
+    node["allOf"] = []
+    for part in parts:
+        if all(can_intersect(part, other, looping, graph) for other in node["allOf"]):
+            node["allOf"].append(part)
+        else:
+            waive()
+
+
+def without_implied_types(parts: list[Node], graph: Graph) -> list[Node]:
+    """As in `{"type": "object", "oneOf": […]}`, which is then no intersection."""
+    possible = graph.types({"allOf": [part for part in parts if part.keys() != {"type"}]})
+    return [part for part in parts if part.keys() != {"type"} or not possible <= types_of(part)] or [True]
+
+
+def opened(node: Node, names: list[str], graph: Graph, depth: int = 0) -> Node:
+    """A copy in which closed objects allow these properties too."""
+    if not isinstance(node, dict) or graph.is_spent(depth):
+        return node
+    if operands := graph.operands(node):
+        keyword = "anyOf" if "anyOf" in node else "allOf"
+        return {keyword: [opened(each, names, graph, depth + 1) for each in operands]}
+    if node.get("additionalProperties") is not False:
+        return node
+    graph.steps += len(names)
+    return node | {"properties": dict.fromkeys(names, True) | node.get("properties", {})}
+
+
+def can_intersect(one: Node, other: Node, looping: set[str], graph: Graph, depth: int = 0) -> bool:
+    """llguidance cannot look into a definition that it is still reading, as it may be any of `looping`."""
+    if isinstance(one, bool) or isinstance(other, bool):
+        return True
+    if graph.is_spent(depth):
+        return False
+    lefts = list(graph.in_place(one))
+    rights = list(graph.in_place(other))
+    if any(each.get("$ref") in looping for each in lefts + rights):
+        return False
+    for left in lefts:
+        for right in rights:
+            if graph.is_spent() or not can_share_properties(left, right) or not can_share_properties(right, left):
+                return False
+            if not all(can_intersect(*pair, looping, graph, depth + 1) for pair in meeting(left, right)):
+                return False
+    return not graph.is_spent()
+
+
+def can_share_properties(one: Keywords, other: Keywords) -> bool:
+    if "patternProperties" in one and "patternProperties" in other:
+        return one["patternProperties"].keys() == other["patternProperties"].keys()
+    is_counted = "minProperties" in one or "maxProperties" in one
+    return not is_counted or other.get("properties", {}).keys() <= set(other.get("required", []))
+
+
+def meeting(one: Keywords, other: Keywords) -> list[tuple[Node, Node]]:
+    """The pairs of children that may speak of the same property or item."""
+    names = one.get("properties", {}) | other.get("properties", {})
+    pairs = [(property_of(one, name), property_of(other, name)) for name in names]
+    lefts, rights = ([child for (keyword, _), child in children(each).items() if keyword != "properties"] for each in (one, other))
+    return pairs + [(left, right) for left in lefts for right in rights]

@@ -1,0 +1,154 @@
+"""The keywords of objects, as llguidance can take them."""
+
+import functools
+import itertools
+import json
+import re
+from typing import TYPE_CHECKING, Any
+
+from latentserve.cluster.text import schema_values as values
+from latentserve.cluster.text.schema_graph import Graph, Node
+from latentserve.cluster.text.schema_patterns import ANYTHING, Patterns
+from latentserve.cluster.text.schema_references import pointer
+from latentserve.cluster.text.schema_values import UUID, Keywords, Waive
+
+if TYPE_CHECKING:
+    from latentserve.cluster.text.schema_rewriter import Rewriter
+
+MAX_OPTIONAL = 2000  # Properties of one object. The cost of compiling grows with their square.
+ANY_UUID = UUID % ("[0-9a-fA-F]", "[0-9a-fA-F]")
+OTHER_RULES = {"$ref", "allOf", "anyOf", "oneOf", "not", "if"}
+
+
+def object_keywords(rewriter: "Rewriter", schema: Keywords, where: str, tags: tuple[str, ...]) -> Keywords:
+    waive = functools.partial(rewriter.waive, where)
+    own: Keywords = {}
+    for keyword in ("properties", "patternProperties"):
+        if not isinstance(schema.get(keyword, {}), dict):
+            waive(keyword)
+        elif schema.get(keyword):
+            own[keyword] = {key: rewriter.node(each, pointer(where, keyword, key)) for key, each in schema[keyword].items()}
+    # Pydantic leaves a tag with a default out of `required`, and yet cannot pick the branch without it.
+    if required := required_names(schema, waive) + [tag for tag in tags if tag in own.get("properties", {})]:
+        own["required"] = list(dict.fromkeys(required))
+    if "additionalProperties" in schema:
+        write = rewriter.shared if "propertyNames" in schema else rewriter.node  # It may be repeated for each name.
+        own["additionalProperties"] = write(schema["additionalProperties"], pointer(where, "additionalProperties"))
+    if "patternProperties" in own:
+        rewrite_pattern_properties(own, waive, rewriter.strict)
+    if "propertyNames" in schema:
+        names = schema["propertyNames"]
+        if isinstance(names, dict) and "$ref" in names:
+            names, _ = rewriter.references.find(names["$ref"], where) or (names, where)
+        if rewriter.graph.is_spent():
+            waive("propertyNames")
+        else:
+            rewriter.graph.steps += len(str(names))  # Many objects may refer to one long list.
+            restrict_names(own, names, lambda _: waive("propertyNames"))
+    return own | property_counts(schema, own, waive)
+
+
+def required_names(schema: Keywords, waive: Waive) -> list[str]:
+    names = schema.get("required", [])
+    if isinstance(names, list) and all(isinstance(name, str) for name in names):
+        return names
+    waive("required")
+    return []
+
+
+def rewrite_pattern_properties(own: Keywords, waive: Waive, strict: bool) -> None:
+    """llguidance refuses patterns that overlap. With `strict` that is right, and it is the better judge."""
+    given = own.pop("patternProperties")
+    patterns = [Patterns(pattern) for pattern in given]
+    regexes = [each.regexes[0] for each in patterns if each.exact and len(each.regexes) == 1]
+    if len(set(regexes)) == len(given) and (strict or start_differently(regexes)):
+        own["patternProperties"] = dict(zip(regexes, given.values(), strict=True))
+    else:
+        waive("patternProperties")
+        own.pop("additionalProperties", None)
+
+
+def start_differently(regexes: list[str]) -> bool:
+    found = [re.match(r"\^((?:\w|\\[-.])*)(?![*?{])[^|]*$", regex) for regex in regexes]
+    starts = sorted(start[1] if start else "" for start in found)
+    return not any(later.startswith(earlier) for earlier, later in itertools.pairwise(starts))
+
+
+def restrict_names(own: Keywords, names: Any, waive: Waive) -> None:
+    if not isinstance(names, dict):
+        names = {"enum": []} if names is False else {}
+    rest = own.get("additionalProperties", True)
+    listed = listed_names(names)
+    patterns = name_patterns(names, waive)
+    if listed is None and not patterns and OTHER_RULES.isdisjoint(names):
+        return
+    if "patternProperties" in own or len(listed or []) > MAX_OPTIONAL:
+        waive("propertyNames")
+    elif listed is not None:
+        declared = own.get("properties", {})
+        allowed = dict.fromkeys(listed, rest)
+        own["properties"] = {name: declared[name] for name in declared if name in allowed}
+        own["properties"] |= {name: rest for name in allowed if name not in declared}
+        own["additionalProperties"] = False
+        if patterns:
+            waive("propertyNames")
+    else:
+        if len(patterns) != 1 or "properties" in own or not OTHER_RULES.isdisjoint(names):
+            waive("propertyNames")
+        if patterns and "properties" not in own:
+            own["patternProperties"] = {patterns[0]: rest}
+            own["additionalProperties"] = False
+
+
+def listed_names(names: Any) -> list[str] | None:
+    match names:
+        case {"const": name}:
+            return listed_names({"enum": [name]})
+        case {"enum": list(listed)}:  # Pydantic lists the keys of an IntEnum as numbers.
+            return [name if isinstance(name, str) else json.dumps(name) for name in listed]
+        case {"anyOf": list(branches)}:
+            lists = [listed_names(branch) for branch in branches]
+            return None if None in lists else [name for each in lists for name in each or []]
+    return None
+
+
+def name_patterns(names: Keywords, waive: Waive) -> list[str]:
+    rules = values.strings(names, waive)
+    patterns = [rule["pattern"] for rule in rules if "pattern" in rule]
+    if not patterns and {"format": "uuid"} in rules:
+        patterns.append(ANY_UUID)
+    elif not patterns and rules:
+        waive("format")
+    if lengths := values.counts(names, "Length", waive):
+        patterns.append(f"^{ANYTHING}{{{lengths.get('minLength', 0)},{lengths.get('maxLength', '')}}}$")
+    return patterns
+
+
+def property_counts(schema: Keywords, own: Keywords, waive: Waive) -> Keywords:
+    """Among optional properties, llguidance counts only to one, and only in a closed object."""
+    required = set(own.get("required", []))
+    optional = own.get("properties", {}).keys() - required
+    is_closed = own.get("additionalProperties") is False and "patternProperties" not in own
+    kept = {}
+    for keyword, count in values.counts(schema, "Properties", waive).items():
+        more = count - len(required)
+        is_met = more <= 0 if keyword == "minProperties" else is_closed and more >= len(optional)
+        if is_met:
+            continue
+        if not optional or (is_closed and more == 1):
+            kept[keyword] = count
+        else:
+            waive(keyword)
+    return kept
+
+
+def close_unevaluated(node: Keywords, rest: Node, graph: Graph, waive: Waive) -> None:
+    """`unevaluatedProperties` is `additionalProperties` over the names in all the parts of an `allOf`."""
+    parts = list(graph.in_place(node))
+    if graph.is_spent() or any("additionalProperties" in part or "patternProperties" in part for part in parts):
+        waive("unevaluatedProperties")
+        return
+    if any("anyOf" in part for part in parts):  # Only the branch that fits should count.
+        waive("unevaluatedProperties")
+    names = [name for part in parts for name in part.get("properties", {})]
+    node["allOf"].append({"properties": dict.fromkeys(names, True), "additionalProperties": rest})

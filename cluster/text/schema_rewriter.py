@@ -1,0 +1,191 @@
+"""Writes a schema anew, with only the keywords that llguidance enforces. Those it does not name are annotations."""
+
+import functools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from latentserve.cluster.errors import ApiError
+from latentserve.cluster.text import schema_values as values
+from latentserve.cluster.text.departure import check_client
+from latentserve.cluster.text.schema_graph import Graph, Node
+from latentserve.cluster.text.schema_intersections import mend_intersection
+from latentserve.cluster.text.schema_objects import close_unevaluated, object_keywords
+from latentserve.cluster.text.schema_references import References, pointer
+from latentserve.cluster.text.schema_values import TYPES, Keywords, Waive
+
+Tags = tuple[str, ...]  # The properties that the unions around a schema tell their branches by.
+MAX_REFERRED = 2 << 20
+DEFINITIONS = "#/$defs/"
+APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf")
+UNENFORCED = ("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef")
+
+
+class Rewriter:
+    def __init__(self, root: Keywords, param: str, strict: bool) -> None:
+        self.root = root
+        self.param = param
+        self.strict = strict
+        self.references = References(root)
+        self.graph = Graph()
+        self.names: dict[tuple[str, Tags], str] = {}
+        self.pending: list[tuple[str, Any, str, Tags]] = []
+        self.owner = ""  # The definition that is being written.
+        # These can be judged only when all the definitions are written.
+        self.exclusive: list[tuple[list[Node], str]] = []
+        self.unevaluated: list[tuple[Keywords, Node, str]] = []
+        self.intersections: list[tuple[Keywords, str, str, str]] = []
+
+    def rewrite(self) -> Keywords:
+        root = self.node(self.root, "#")
+        self._write_definitions()
+        for branches, where in self.exclusive:
+            if not self.graph.are_disjoint(branches):
+                self.waive(where, "oneOf")
+        for node, rest, where in self.unevaluated:
+            close_unevaluated(node, rest, self.graph, functools.partial(self.waive, where))
+        for node, owner, where, keyword in self.intersections:
+            mend_intersection(node, owner, self.graph, functools.partial(self.waive, where, keyword))
+        definitions = {name.removeprefix(DEFINITIONS): node for name, node in self.graph.definitions.items()}
+        return {"allOf": [root], "$defs": definitions}
+
+    def _write_definitions(self) -> None:
+        size = 0
+        for name, schema, where, tags in self.pending:  # It grows meanwhile.
+            size += len(json.dumps(schema, ensure_ascii=False))
+            if size > MAX_REFERRED:  # One target may hold another.
+                raise ApiError(f"The schema's $refs lead to more than the limit of {MAX_REFERRED >> 20} MiB.", self.param)
+            self.owner = name
+            self.graph.definitions[name] = self.node(schema, where, tags)
+
+    def waive(self, where: str, keyword: str) -> None:
+        if self.strict:
+            message = f"The schema's {keyword} at {where[:300]} cannot be enforced as it is written."
+            raise ApiError(f"{message} Remove it, or set strict to false to leave it to the model.", self.param)
+
+    def node(self, schema: Any, where: str, tags: Tags = ()) -> Node:
+        check_client()
+        if not isinstance(schema, dict):
+            if not isinstance(schema, bool | None):
+                self.waive(where, "value")
+            return schema is not False
+        schema = {keyword: value for keyword, value in schema.items() if value is not None or keyword == "const"}
+        own = self._own_parts(schema, where, tags)
+        applied = list(self._applied_parts(schema, where, tags))
+        first = next((keyword for keyword in schema if keyword in ("properties", *APPLICATORS)), None)
+        parts = own + applied if first == "properties" else applied + own  # This orders the properties.
+        node = self._all_of([part for part in parts if part not in ({}, True)], schema, where)
+        return {"anyOf": [node, {"type": ["null"]}]} if schema.get("nullable") is True else node
+
+    def shared(self, schema: Any, where: str, tags: Tags = ()) -> Node:
+        """A reference to the schema, which is rewritten once."""
+        if schema is False or (isinstance(schema, dict) and schema.get("not") in ({}, True)):
+            return False  # llguidance refuses a definition that nothing fits, even for an optional property.
+        if (where, tags) not in self.names:
+            self.names[where, tags] = f"{DEFINITIONS}{len(self.names)}"
+            self.pending.append((self.names[where, tags], schema, where, tags))
+        self.graph.users[self.names[where, tags]].add(self.owner)
+        return {"$ref": self.names[where, tags]}
+
+    def _all_of(self, parts: list[Node], schema: Keywords, where: str) -> Node:
+        if False in parts:
+            return False
+        has_rest = schema.get("unevaluatedProperties", True) not in ({}, True) and "additionalProperties" not in schema
+        if len(parts) < 2 and not has_rest:
+            return parts[0] if parts else True
+        node = {"allOf": parts}
+        if has_rest:
+            rest = self.node(schema["unevaluatedProperties"], pointer(where, "unevaluatedProperties"))
+            self.unevaluated.append((node, rest, where))
+        if has_rest or any(keyword in schema for keyword in APPLICATORS):
+            keyword = next(filter(schema.__contains__, APPLICATORS), "unevaluatedProperties")
+            self.intersections.append((node, self.owner, where, keyword))
+        return node
+
+    def _own_parts(self, schema: Keywords, where: str, tags: Tags) -> list[Node]:
+        waive = functools.partial(self.waive, where)
+        for keyword in UNENFORCED:
+            if schema.get(keyword):
+                waive(keyword)
+        if "if" in schema and ("then" in schema or "else" in schema):
+            waive("if")
+        own = values.types(schema, waive)
+        kinds = own.get("type", TYPES)
+        more = list(values.constants(schema, waive))
+        if "string" in kinds:
+            own |= values.counts(schema, "Length", waive)
+            more += values.strings(schema, waive)
+        if "number" in kinds or "integer" in kinds:
+            own |= values.numbers(schema, waive, self.strict)
+        if "array" in kinds:
+            own |= self._array_keywords(schema, where, waive)
+        if "object" in kinds:
+            own |= object_keywords(self, schema, where, tags)
+        return [own | (more[0] if more else {}), *more[1:], negation(schema.get("not", False), waive)]
+
+    def _array_keywords(self, schema: Keywords, where: str, waive: Waive) -> Keywords:
+        own = values.counts(schema, "Items", waive)
+        is_old_tuple = isinstance(schema.get("items"), list)
+        first, rest = ("items", "additionalItems") if is_old_tuple else ("prefixItems", "items")
+        if rest not in schema and schema.get("unevaluatedItems", True) not in ({}, True):
+            if any(keyword in schema for keyword in (*APPLICATORS, "contains", "if")):
+                waive("unevaluatedItems")
+            else:
+                rest = "unevaluatedItems"
+        if prefix := self._nodes(schema, first, where):
+            own["prefixItems"] = prefix
+        if rest in schema:
+            own["items"] = self.node(schema[rest], pointer(where, rest))
+        if schema.get("uniqueItems") and own.get("maxItems", 2) > 1:
+            waive("uniqueItems")
+        if "contains" in schema:
+            waive("contains")
+        return own
+
+    def _applied_parts(self, schema: Keywords, where: str, tags: Tags) -> Iterator[Node]:
+        match schema.get("discriminator"):
+            case {"propertyName": str(tag)} if tag not in tags:
+                tags = (*tags[-1:], tag)  # With more, a definition could be written in very many ways.
+        for keyword in filter(APPLICATORS.__contains__, schema):
+            if keyword == "$ref":
+                if target := self.references.find(schema[keyword], where):
+                    yield self.shared(*target, tags)
+                else:
+                    self.waive(where, keyword)
+            elif keyword == "allOf":
+                yield from self._nodes(schema, keyword, where, tags)
+            elif branches := self._nodes(schema, keyword, where, tags):
+                if keyword == "oneOf" and self.strict:
+                    self.exclusive.append((self._within(schema, branches), where))
+                yield {"anyOf": branches}
+
+    def _within(self, schema: Keywords, branches: list[Node]) -> list[Node]:
+        """What stands beside a union may be what keeps its branches apart."""
+        if schema.get("type") != "object":
+            return branches
+        required = schema["required"] if isinstance(schema.get("required"), list) else []
+        return [
+            branch | {"type": ["object"], "required": [*required, *branch.get("required", [])]}
+            if isinstance(branch, dict) and "properties" in branch
+            else branch
+            for branch in branches
+        ]
+
+    def _nodes(self, schema: Keywords, keyword: str, where: str, tags: Tags = ()) -> list[Node]:
+        listed = schema.get(keyword, [])
+        if not isinstance(listed, list):
+            self.waive(where, keyword)
+            return []
+        return [self.node(each, pointer(where, keyword, index), tags) for index, each in enumerate(listed)]
+
+
+def negation(schema: Any, waive: Waive) -> Node:
+    if schema in ({}, True, False):
+        return schema is False
+    if isinstance(schema, dict) and schema.keys() == {"type"}:
+        kinds = values.types(schema, waive).get("type", ["integer"])
+        if "number" in kinds or "integer" not in kinds:
+            others = [kind for kind in TYPES if kind not in (*kinds, "integer")]
+            return {"type": others} if others else False
+    waive("not")
+    return True

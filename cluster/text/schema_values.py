@@ -1,0 +1,134 @@
+"""The keywords that hold no schema, as llguidance can take them."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from typing import Any
+
+from latentserve.cluster.text.schema_patterns import Patterns
+
+Keywords = dict[str, Any]
+Waive = Callable[[str], None]  # Is told of a keyword that is not enforced in full. With `strict` it raises.
+
+TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+UUID = "^[0-9a-fA-F]{8}-[0-9a-fA-F]{4}-%s[0-9a-fA-F]{3}-%s[0-9a-fA-F]{3}-[0-9a-fA-F]{12}$"
+UUIDS = {f"uuid{version}": UUID % (version, "[89abAB]") for version in range(1, 9)}  # Pydantic's.
+# Every `duration` fits it, so its look-arounds need no enforcing.
+ZOD_DURATION = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
+MAX_COUNT = 1 << 24  # No reply has so many characters, items or properties.
+# llguidance reads a number as a float, and then works in 64-bit integers.
+MAX_EXACT = 1 << 53
+MAX_BOUND = 9.2e18
+MAX_LOWER_BOUND = 9.9e17
+MIN_BOUND = 1e-50  # Each digit nests its regex deeper.
+MAX_MULTIPLE = 1 << 32
+
+
+def types(schema: Keywords, waive: Waive) -> Keywords:
+    if "type" not in schema:
+        return {}
+    given = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
+    names = ["null" if name is None else str(name).lower() for name in given]
+    if names and set(names) <= set(TYPES):
+        return {"type": list(dict.fromkeys(names))}
+    waive("type")
+    return {}
+
+
+def constants(schema: Keywords, waive: Waive) -> Iterator[Keywords]:
+    for keyword in ("const", "enum"):
+        if keyword in schema:
+            values = [schema[keyword]] if keyword == "const" else schema[keyword]
+            if isinstance(values, list) and is_exact(values):
+                yield {"enum": values}
+            else:
+                waive(keyword)
+
+
+def is_exact(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(is_exact, value.values() if isinstance(value, dict) else value))
+    return not is_number(value) or abs(value) <= MAX_EXACT
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def counts(schema: Keywords, what: str, waive: Waive) -> Keywords:
+    kept = {}
+    for keyword in (f"min{what}", f"max{what}"):
+        count = schema.get(keyword)
+        if count is None or (is_number(count) and count > MAX_COUNT and keyword.startswith("max")):
+            continue
+        if is_number(count) and 0 <= count <= MAX_COUNT and count == int(count):
+            kept[keyword] = int(count)
+        else:
+            waive(keyword)
+    return kept
+
+
+def strings(schema: Keywords, waive: Waive) -> list[Keywords]:
+    """A string must fit them all. Formats that are not known are annotations, as the standard has it."""
+    name = str(schema.get("format"))
+    pattern = schema.get("pattern")
+    found = [{"pattern": UUIDS[name]}] if name in UUIDS else []
+    # Zod gives these formats to times without a zone, which its pattern then spells out.
+    is_spelled_out = name in ("time", "date-time") and str(pattern).startswith("^") and str(pattern).endswith("$")
+    if name in FORMATS and not is_spelled_out:
+        found.append({"format": name})
+    if pattern is None or (name, pattern) == ("duration", ZOD_DURATION):
+        return found
+    patterns = Patterns(pattern) if isinstance(pattern, str) else None
+    if not patterns or not patterns.exact:
+        waive("pattern")
+    return found + [{"pattern": regex} for regex in (patterns.regexes if patterns else [])]
+
+
+def numbers(schema: Keywords, waive: Waive, strict: bool) -> Keywords:
+    kept = bounds(schema, "minimum", waive, strict) | bounds(schema, "maximum", waive, strict)
+    if "multipleOf" in schema:
+        if is_enforceable_multiple(schema["multipleOf"]):
+            kept["multipleOf"] = schema["multipleOf"]
+        else:
+            waive("multipleOf")
+    return kept
+
+
+def bounds(schema: Keywords, inclusive: str, waive: Waive, strict: bool) -> Keywords:
+    exclusive = f"exclusive{inclusive.title()}"
+    given = {keyword: schema[keyword] for keyword in (inclusive, exclusive) if keyword in schema}
+    if isinstance(given.get(exclusive), bool):  # Draft 4.
+        keyword = exclusive if given.pop(exclusive) else inclusive
+        given = dict.fromkeys([keyword], given[inclusive]) if given else {}
+    sign = 1 if inclusive == "maximum" else -1
+    kept = {}
+    for keyword, bound in given.items():
+        if not is_number(bound) or bound != bound:
+            waive(keyword)
+        elif 0 < abs(bound) < MIN_BOUND:  # Such as JavaScript's Number.MIN_VALUE.
+            kept[exclusive if sign * bound < 0 else inclusive] = 0
+        elif abs(bound) < MAX_EXACT:
+            kept[keyword] = bound
+        elif sign * bound < -MAX_LOWER_BOUND:
+            waive(keyword)
+            kept[keyword] = -sign * MAX_LOWER_BOUND
+        elif sign * bound <= MAX_BOUND:  # With `strict` no wrong number may pass, and without it no right one fail.
+            kept[keyword] = math.nextafter(bound, (-sign if strict else sign) * math.inf)
+        elif strict and sign * bound < sys.float_info.max:
+            kept[keyword] = sign * MAX_BOUND
+    return kept
+
+
+def is_enforceable_multiple(step: Any) -> bool:
+    """llguidance finds the digits by multiplying a float by ten, which goes wrong for 0.07."""
+    if not is_number(step) or not 0 < step < MAX_MULTIPLE:
+        return False
+    digits = float(step)
+    places = 0
+    while digits % 1:
+        digits *= 10
+        places += 1
+    return digits < MAX_MULTIPLE and Decimal(str(step)).scaleb(places) == digits

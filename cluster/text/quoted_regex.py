@@ -11,6 +11,7 @@ from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 ESCAPES = {chr(code): f"\\u{code:04x}" for code in range(0x20)}
 ESCAPES |= {character: json.dumps(character)[1:-1] for character in '"\\\n\r\t'}
+MAX_NESTING = 30  # llguidance reads no deeper.
 UNESCAPED = r'[^"\\\x00-\x1f]'
 TOKEN = re.compile(
     r"""(?P<lookaround>\(\?<?[=!])
@@ -35,6 +36,11 @@ class Group:
     flags: frozenset[str]
     at_start: bool  # No text can come before it.
     branches: list[list[str]] = field(default_factory=lambda: [[]])
+    ended: set[int] = field(default_factory=set)  # The branches, from 1, that no text can come after.
+
+    @property
+    def is_ended(self) -> bool:
+        return len(self.branches) in self.ended
 
     @property
     def terms(self) -> list[str]:
@@ -46,20 +52,24 @@ class Group:
 
 def quoted_regex(pattern: str, flags: str = "") -> str:
     groups = [Group(with_flags(frozenset(), flags), at_start=True)]
-    for kind, text, end in tokens(pattern):
+    for kind, text in tokens(pattern):
         group = groups[-1]
+        if group.is_ended and kind != "end" and text not in ("|", ")"):
+            raise Unsupported("the anchor $ inside a regex")
         at_start = group.at_start and not group.terms
         match kind:
             case "lookaround" | "boundary":
                 raise Unsupported(f"the look-around {text}")
             case "start" if at_start:
                 pass
-            case "end" if pattern[end : end + 1] in ("", "|", ")"):
-                pass
-            case "start" | "end":
+            case "end":
+                group.ended.add(len(group.branches))
+            case "start":
                 raise Unsupported(f"the anchor {text} inside a regex")
             case "flags":
                 group.flags = with_flags(group.flags, text[2:-1])
+            case "open" if len(groups) > MAX_NESTING:
+                raise Unsupported(f"groups nested deeper than the limit of {MAX_NESTING}")
             case "open":
                 groups.append(Group(with_flags(group.flags, text[2:-1] if text.endswith(":") else ""), at_start))
             case "repeat" if len(text) > 1 and text.endswith("?"):
@@ -71,6 +81,8 @@ def quoted_regex(pattern: str, flags: str = "") -> str:
             case "atom" if text == ")" and len(groups) > 1:
                 groups.pop()
                 groups[-1].terms.append(str(group))
+                if group.ended:
+                    groups[-1].ended.add(len(groups[-1].branches))
             case _ if kind == "repeat" or text == ")":
                 raise Unsupported(f"a stray {text} in a regex")
             case _:
@@ -84,12 +96,12 @@ def literal_regex(text: str) -> str:
     return "".join(f"\\{character}" if character in r"\.+*?()|[]{}^$-" else character for character in text)
 
 
-def tokens(pattern: str) -> Iterator[tuple[str | None, str, int]]:
-    """The kind, text and end of each."""
+def tokens(pattern: str) -> Iterator[tuple[str | None, str]]:
+    """The kind and text of each."""
     start = 0
     while token := TOKEN.match(pattern, start):
         end = class_end(pattern, start) if token[0] == "[" else token.end()
-        yield token.lastgroup, pattern[start:end], end
+        yield token.lastgroup, pattern[start:end]
         start = end
 
 

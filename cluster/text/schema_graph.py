@@ -78,7 +78,9 @@ class Graph:
         if kind not in RANGES:
             return False
         low, high = RANGES[kind]
-        return one.get(high, math.inf) < other.get(low, -math.inf) or other.get(high, math.inf) < one.get(low, -math.inf)
+        return one.get(high, math.inf) < other.get(low, -math.inf) or other.get(high, math.inf) < one.get(
+            low, -math.inf
+        )
 
     def operands(self, node: Keywords) -> list[Node]:
         return [self.definitions[node["$ref"]]] if "$ref" in node else node.get("anyOf", node.get("allOf", []))

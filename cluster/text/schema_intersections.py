@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 
 from latentserve.cluster.text.schema_graph import Graph, Node, children, property_of, types_of
-from latentserve.cluster.text.schema_values import Keywords
+from latentserve.cluster.text.schema_values import Keywords, Waive
 
 
 def mend_intersection(node: Keywords, owner: str, graph: Graph, waive: Callable[[], None]) -> None:
@@ -21,6 +21,16 @@ def mend_intersection(node: Keywords, owner: str, graph: Graph, waive: Callable[
             node["allOf"].append(part)
         else:
             waive()
+
+
+def mend_pattern_properties(node: Keywords, owner: str, graph: Graph, waive: Waive) -> None:
+    """A property's schema is intersected with that of a pattern that its name fits."""
+    properties = {"anyOf": list(node["properties"].values())}
+    looping = graph.leading_to(owner)
+    for pattern, child in node["patternProperties"].items():
+        if not can_intersect(properties, child, looping, graph):
+            waive("patternProperties")
+            node["patternProperties"][pattern] = True
 
 
 def without_implied_types(parts: list[Node], graph: Graph) -> list[Node]:
@@ -72,5 +82,10 @@ def meeting(one: Keywords, other: Keywords) -> list[tuple[Node, Node]]:
     """The pairs of children that may speak of the same property or item."""
     names = one.get("properties", {}) | other.get("properties", {})
     pairs = [(property_of(one, name), property_of(other, name)) for name in names]
-    lefts, rights = ([child for (keyword, _), child in children(each).items() if keyword != "properties"] for each in (one, other))
+    lefts, rights = (
+        [child for (keyword, _), child in children(each).items() if keyword != "properties"] for each in (one, other)
+    )
+    for listing, rest in ((one, other), (other, one)):
+        if "enum" in listing and types_of(listing) & {"array", "object"}:  # It stands for the values inside its own.
+            pairs += [(listing, child) for child in children(rest).values()]
     return pairs + [(left, right) for left in lefts for right in rights]

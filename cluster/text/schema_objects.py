@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 MAX_OPTIONAL = 2000  # Properties of one object. The cost of compiling grows with their square.
 ANY_UUID = UUID % ("[0-9a-fA-F]", "[0-9a-fA-F]")
+CONDITIONS = {"if", "dependentSchemas", "dependencies"}
 OTHER_RULES = {"$ref", "allOf", "anyOf", "oneOf", "not", "if"}
 
 
@@ -27,13 +28,17 @@ def object_keywords(rewriter: "Rewriter", schema: Keywords, where: str, tags: tu
         if not isinstance(schema.get(keyword, {}), dict):
             waive(keyword)
         elif schema.get(keyword):
-            own[keyword] = {key: rewriter.node(each, pointer(where, keyword, key)) for key, each in schema[keyword].items()}
+            own[keyword] = {
+                key: rewriter.node(each, pointer(where, keyword, key)) for key, each in schema[keyword].items()
+            }
     # Pydantic leaves a tag with a default out of `required`, and yet cannot pick the branch without it.
     if required := required_names(schema, waive) + [tag for tag in tags if tag in own.get("properties", {})]:
         own["required"] = list(dict.fromkeys(required))
     if "additionalProperties" in schema:
         write = rewriter.shared if "propertyNames" in schema else rewriter.node  # It may be repeated for each name.
         own["additionalProperties"] = write(schema["additionalProperties"], pointer(where, "additionalProperties"))
+    elif schema.get("unevaluatedProperties") in ({}, True) or not CONDITIONS.isdisjoint(schema):
+        own["additionalProperties"] = True  # An `unevaluatedProperties` around it must not forbid what these allow.
     if "patternProperties" in own:
         rewrite_pattern_properties(own, waive, rewriter.strict)
     if "propertyNames" in schema:
@@ -65,7 +70,7 @@ def rewrite_pattern_properties(own: Keywords, waive: Waive, strict: bool) -> Non
         own["patternProperties"] = dict(zip(regexes, given.values(), strict=True))
     else:
         waive("patternProperties")
-        own.pop("additionalProperties", None)
+        own["additionalProperties"] = True
 
 
 def start_differently(regexes: list[str]) -> bool:

@@ -23,7 +23,9 @@ TOKEN = re.compile(
     | (?P<character>{ESCAPE}|.)""",
     re.VERBOSE | re.DOTALL,
 )
-MEMBER = re.compile(rf"({POSIX}|\\[dDwWsS]|\\[pP](?:\{{[^{{}}]{{1,64}}\}}|\w))|({ESCAPE}|.)(?:-(?!\\[dDwWsSpP])({ESCAPE}|.))?", re.S)
+MEMBER = re.compile(
+    rf"({POSIX}|\\[dDwWsS]|\\[pP](?:\{{[^{{}}]{{1,64}}\}}|\w))|({ESCAPE}|.)(?:-(?!\\[dDwWsSpP])({ESCAPE}|.))?", re.S
+)
 CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "b": "\b", "0": "\0"}
 ANYTHING = r"[\s\S]"
 # llguidance cannot negate a pattern. These are in Pydantic's Decimal and in Zod's email.
@@ -58,7 +60,9 @@ class Patterns:
     def _write_branch(self, terms: list[Term], at_start: bool, at_end: bool) -> str:
         text = ""
         for term in terms:
-            text += self._write_term(term, at_start and not term.repeat, at_end and term is terms[-1] and not term.repeat)
+            text += self._write_term(
+                term, at_start and not term.repeat, at_end and term is terms[-1] and not term.repeat
+            )
             at_start = at_start and term.kind in ("flags", "start")
         return text
 

@@ -8,8 +8,8 @@ from typing import Any
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.text import schema_values as values
 from latentserve.cluster.text.departure import check_client
-from latentserve.cluster.text.schema_graph import Graph, Node
-from latentserve.cluster.text.schema_intersections import mend_intersection
+from latentserve.cluster.text.schema_graph import Graph, Node, children
+from latentserve.cluster.text.schema_intersections import mend_intersection, mend_pattern_properties
 from latentserve.cluster.text.schema_objects import close_unevaluated, object_keywords
 from latentserve.cluster.text.schema_references import References, pointer
 from latentserve.cluster.text.schema_values import TYPES, Keywords, Waive
@@ -18,6 +18,7 @@ Tags = tuple[str, ...]  # The properties that the unions around a schema tell th
 MAX_REFERRED = 2 << 20
 DEFINITIONS = "#/$defs/"
 APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf")
+JOINING = (*APPLICATORS, "unevaluatedProperties", "enum", "const", "not")  # Each adds a part to an intersection.
 UNENFORCED = ("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef")
 
 
@@ -34,6 +35,7 @@ class Rewriter:
         # These can be judged only when all the definitions are written.
         self.exclusive: list[tuple[list[Node], str]] = []
         self.unevaluated: list[tuple[Keywords, Node, str]] = []
+        self.patterned: list[tuple[Keywords, str, str]] = []
         self.intersections: list[tuple[Keywords, str, str, str]] = []
 
     def rewrite(self) -> Keywords:
@@ -44,6 +46,8 @@ class Rewriter:
                 self.waive(where, "oneOf")
         for node, rest, where in self.unevaluated:
             close_unevaluated(node, rest, self.graph, functools.partial(self.waive, where))
+        for node, owner, where in self.patterned:
+            mend_pattern_properties(node, owner, self.graph, functools.partial(self.waive, where))
         for node, owner, where, keyword in self.intersections:
             mend_intersection(node, owner, self.graph, functools.partial(self.waive, where, keyword))
         definitions = {name.removeprefix(DEFINITIONS): node for name, node in self.graph.definitions.items()}
@@ -54,7 +58,9 @@ class Rewriter:
         for name, schema, where, tags in self.pending:  # It grows meanwhile.
             size += len(json.dumps(schema, ensure_ascii=False))
             if size > MAX_REFERRED:  # One target may hold another.
-                raise ApiError(f"The schema's $refs lead to more than the limit of {MAX_REFERRED >> 20} MiB.", self.param)
+                raise ApiError(
+                    f"The schema's $refs lead to more than the limit of {MAX_REFERRED >> 20} MiB.", self.param
+                )
             self.owner = name
             self.graph.definitions[name] = self.node(schema, where, tags)
 
@@ -97,9 +103,8 @@ class Rewriter:
         if has_rest:
             rest = self.node(schema["unevaluatedProperties"], pointer(where, "unevaluatedProperties"))
             self.unevaluated.append((node, rest, where))
-        if has_rest or any(keyword in schema for keyword in APPLICATORS):
-            keyword = next(filter(schema.__contains__, APPLICATORS), "unevaluatedProperties")
-            self.intersections.append((node, self.owner, where, keyword))
+        keyword = next(filter(schema.__contains__, JOINING), "pattern")
+        self.intersections.append((node, self.owner, where, keyword))
         return node
 
     def _own_parts(self, schema: Keywords, where: str, tags: Tags) -> list[Node]:
@@ -121,7 +126,11 @@ class Rewriter:
             own |= self._array_keywords(schema, where, waive)
         if "object" in kinds:
             own |= object_keywords(self, schema, where, tags)
-        return [own | (more[0] if more else {}), *more[1:], negation(schema.get("not", False), waive)]
+        if "properties" in own and "patternProperties" in own:
+            self.patterned.append((own, self.owner, where))
+        if more and not children(own):
+            own |= more.pop(0)
+        return [own, *more, values.negation(schema.get("not", False), waive)]
 
     def _array_keywords(self, schema: Keywords, where: str, waive: Waive) -> Keywords:
         own = values.counts(schema, "Items", waive)
@@ -177,15 +186,3 @@ class Rewriter:
             self.waive(where, keyword)
             return []
         return [self.node(each, pointer(where, keyword, index), tags) for index, each in enumerate(listed)]
-
-
-def negation(schema: Any, waive: Waive) -> Node:
-    if schema in ({}, True, False):
-        return schema is False
-    if isinstance(schema, dict) and schema.keys() == {"type"}:
-        kinds = values.types(schema, waive).get("type", ["integer"])
-        if "number" in kinds or "integer" not in kinds:
-            others = [kind for kind in TYPES if kind not in (*kinds, "integer")]
-            return {"type": others} if others else False
-    waive("not")
-    return True

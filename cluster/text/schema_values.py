@@ -22,8 +22,10 @@ MAX_COUNT = 1 << 24  # No reply has so many characters, items or properties.
 MAX_EXACT = 1 << 53
 MAX_BOUND = 9.2e18
 MAX_LOWER_BOUND = 9.9e17
+NUDGE = 1e-12
 MIN_BOUND = 1e-50  # Each digit nests its regex deeper.
-MAX_MULTIPLE = 1 << 32
+MAX_MULTIPLE = 400_000_000  # Ten times a remainder must fit in 32 bits.
+MAX_BOUNDED_MULTIPLE = 10_000  # Between bounds, it searches through the remainders.
 
 
 def types(schema: Keywords, waive: Waive) -> Keywords:
@@ -89,8 +91,9 @@ def strings(schema: Keywords, waive: Waive) -> list[Keywords]:
 
 def numbers(schema: Keywords, waive: Waive, strict: bool) -> Keywords:
     kept = bounds(schema, "minimum", waive, strict) | bounds(schema, "maximum", waive, strict)
+    kept |= narrow_range(kept)
     if "multipleOf" in schema:
-        if is_enforceable_multiple(schema["multipleOf"]):
+        if is_enforceable_multiple(schema["multipleOf"], MAX_BOUNDED_MULTIPLE if kept else MAX_MULTIPLE):
             kept["multipleOf"] = schema["multipleOf"]
         else:
             waive("multipleOf")
@@ -122,13 +125,35 @@ def bounds(schema: Keywords, inclusive: str, waive: Waive, strict: bool) -> Keyw
     return kept
 
 
-def is_enforceable_multiple(step: Any) -> bool:
+def narrow_range(kept: Keywords) -> Keywords:
+    """In a range narrower than 1, llguidance lets a whole exclusive bound pass. So that is moved in a little."""
+    low = max(kept.get(keyword, -math.inf) for keyword in ("minimum", "exclusiveMinimum"))
+    high = min(kept.get(keyword, math.inf) for keyword in ("maximum", "exclusiveMaximum"))
+    if not 2 * NUDGE < high - low < 1:
+        return {}
+    steps = {"exclusiveMinimum": NUDGE, "exclusiveMaximum": -NUDGE}
+    return {keyword: kept[keyword] + step for keyword, step in steps.items() if kept.get(keyword, 0.5) % 1 == 0}
+
+
+def is_enforceable_multiple(step: Any, limit: int) -> bool:
     """llguidance finds the digits by multiplying a float by ten, which goes wrong for 0.07."""
-    if not is_number(step) or not 0 < step < MAX_MULTIPLE:
+    if not is_number(step) or not 0 < step <= limit:
         return False
     digits = float(step)
     places = 0
     while digits % 1:
         digits *= 10
         places += 1
-    return digits < MAX_MULTIPLE and Decimal(str(step)).scaleb(places) == digits
+    return digits <= limit and Decimal(str(step)).scaleb(places) == digits
+
+
+def negation(schema: Any, waive: Waive) -> Keywords | bool:
+    if schema in ({}, True, False):
+        return schema is False
+    if isinstance(schema, dict) and schema.keys() == {"type"}:
+        kinds = types(schema, waive).get("type", ["integer"])
+        if "number" in kinds or "integer" not in kinds:
+            others = [kind for kind in TYPES if kind not in (*kinds, "integer")]
+            return {"type": others} if others else False
+    waive("not")
+    return True

@@ -9,12 +9,12 @@ from latentserve.cluster.text.schema_values import Keywords, Waive
 
 def mend_intersection(node: Keywords, owner: str, graph: Graph, waive: Callable[[], None]) -> None:
     """`owner` is the definition that holds the node."""
+    looping = graph.leading_to(owner)
     parts = without_implied_types(node["allOf"], graph)
     if any(graph.are_disjoint(list(pair)) for pair in itertools.pairwise(parts)):
         # Zod closes both objects of an intersection, and means that it has the properties of both.
         names = [name for each in graph.in_place(node) for name in each.get("properties", {})]
-        parts = [opened(part, names, graph) for part in parts]
-    looping = graph.leading_to(owner)
+        parts = [opened(part, names, looping, graph) for part in parts]
     node["allOf"] = []
     for part in parts:
         if all(can_intersect(part, other, looping, graph) for other in node["allOf"]):
@@ -39,13 +39,15 @@ def without_implied_types(parts: list[Node], graph: Graph) -> list[Node]:
     return [part for part in parts if part.keys() != {"type"} or not possible <= types_of(part)] or [True]
 
 
-def opened(node: Node, names: list[str], graph: Graph, depth: int = 0) -> Node:
+def opened(node: Node, names: list[str], looping: set[str], graph: Graph, depth: int = 0) -> Node:
     """A copy in which closed objects allow these properties too."""
-    if not isinstance(node, dict) or graph.is_spent(depth):
+    if not isinstance(node, dict) or node.get("$ref") in looping or graph.is_spent(depth):
         return node
+    if "$ref" in node:
+        graph.steps += len(str(graph.operands(node))) // 4  # Each copy adds to the grammar.
     if operands := graph.operands(node):
         keyword = "anyOf" if "anyOf" in node else "allOf"
-        return {keyword: [opened(each, names, graph, depth + 1) for each in operands]}
+        return {keyword: [opened(each, names, looping, graph, depth + 1) for each in operands]}
     if node.get("additionalProperties") is not False:
         return node
     graph.steps += len(names)

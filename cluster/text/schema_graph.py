@@ -83,7 +83,7 @@ class Graph:
         )
 
     def operands(self, node: Keywords) -> list[Node]:
-        return [self.definitions[node["$ref"]]] if "$ref" in node else node.get("anyOf", node.get("allOf", []))
+        return [self.definitions[node["$ref"]]] if "$ref" in node else node.get("anyOf") or node.get("allOf", [])
 
     def in_place(self, node: Node) -> Iterator[Keywords]:
         """The node, and all others that speak of the same value."""

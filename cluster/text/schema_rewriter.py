@@ -158,7 +158,7 @@ class Rewriter:
         for keyword in filter(APPLICATORS.__contains__, schema):
             if keyword == "$ref":
                 if target := self.references.find(schema[keyword], where):
-                    yield self.shared(*target, tags)
+                    yield self.shared(target[0], target[1], tags)
                 else:
                     self.waive(where, keyword)
             elif keyword == "allOf":

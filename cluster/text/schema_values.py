@@ -107,7 +107,7 @@ def bounds(schema: Keywords, inclusive: str, waive: Waive, strict: bool) -> Keyw
         keyword = exclusive if given.pop(exclusive) else inclusive
         given = dict.fromkeys([keyword], given[inclusive]) if given else {}
     sign = 1 if inclusive == "maximum" else -1
-    kept = {}
+    kept: Keywords = {}
     for keyword, bound in given.items():
         if not is_number(bound) or bound != bound:
             waive(keyword)

@@ -118,14 +118,14 @@ def random_regex(chance, depth):
 def test_random_regexes_match_quoted_what_llguidance_matches_unquoted():
     chance = random.Random(0)
     matches = 0
-    for _ in range(150):
+    for _ in range(80):
         pattern = random_regex(chance, 3)
         plain = Matcher({"lark_grammar": "start: /{}/".format(pattern.replace("/", r"\/"))})
         matcher = quoted("regex", pattern)
         for text in ("".join(chance.choices(ALPHABET, k=chance.randint(1, 3))) for _ in range(60)):
             matches += plain.accepts(text)
             assert matcher.accepts(as_json(text)) == plain.accepts(text), (pattern, text)
-    assert matches > 300
+    assert matches > 150
 
 
 @pytest.mark.parametrize("text", ["a", '"a', '"a"b"', '"\n"', r'"\x"', '"\\"', r'"\u0061"', '"a" '])

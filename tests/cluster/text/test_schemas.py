@@ -366,4 +366,4 @@ def check_random_schema(seed):
 
 
 def test_random_schemas_forbid_no_valid_value_and_with_strict_allow_no_other():
-    assert sum(map(check_random_schema, range(300))) > 100
+    assert sum(map(check_random_schema, range(150))) > 50

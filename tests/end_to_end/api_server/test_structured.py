@@ -130,8 +130,8 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        (shaped({"type": "nonsense"}), "response_format cannot be enforced"),
-        (shaped({"$ref": "#/$defs/absent"}), "response_format cannot be enforced"),
+        (shaped({"type": "nonsense"}, strict=True), "type at # cannot be enforced"),
+        (shaped({"$ref": "#/$defs/absent"}, strict=True), "ref at # cannot be enforced"),
         (shaped({"type": "array", "uniqueItems": True}, strict=True), "uniqueItems"),
         (shaped(nested(70)), "limit of 64"),
         (shaped({"const": "x" * 2**20}), "1 MiB"),

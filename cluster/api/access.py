@@ -2,14 +2,16 @@
 
 import secrets
 
-from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
+from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from latentserve.cluster.api.openai import render
+from latentserve.cluster.api.refusals import error_response
 from latentserve.cluster.errors import ApiError
 
-REFUSAL = ApiError("Send the server's key as `Authorization: Bearer KEY`.", None, 401, "invalid_api_key")
+REFUSAL = ApiError(
+    "Send the server's key as `Authorization: Bearer KEY` or `x-api-key: KEY`.", None, 401, "invalid_api_key"
+)
 
 
 class KeyCheck:
@@ -23,13 +25,17 @@ class KeyCheck:
         if scope["type"] == "lifespan" or is_health_check(scope) or self._has_key(scope):
             await self.app(scope, receive, send)
             return
-        response = JSONResponse(render.error_body(REFUSAL), REFUSAL.status, {"WWW-Authenticate": "Bearer"})
+        response = error_response(HTTPConnection(scope), REFUSAL, {"WWW-Authenticate": "Bearer"})
         await response(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        authorization = Headers(scope=scope).get("authorization", "").encode("latin-1")
-        scheme, _, key = authorization.partition(b" ")
-        return scheme.lower() == b"bearer" and secrets.compare_digest(key.strip(), self.key)
+        """Either header will do: Anthropic's clients may send both, with another service's key in one."""
+        headers = Headers(scope=scope)
+        keys = headers.getlist("x-api-key")[:1]
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            keys.append(token)
+        return any(secrets.compare_digest(key.encode("latin-1").strip(), self.key) for key in keys)
 
 
 def is_health_check(scope: Scope) -> bool:

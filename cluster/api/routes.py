@@ -5,6 +5,7 @@ from functools import partial
 from fastapi import FastAPI
 
 from latentserve.cluster.api.access import KeyCheck
+from latentserve.cluster.api.anthropic.routes import message_routes
 from latentserve.cluster.api.assistants.routes import assistant_routes
 from latentserve.cluster.api.assistants.states import abandon_run
 from latentserve.cluster.api.assistants.turn import resume_run
@@ -42,6 +43,7 @@ def create_api(generator: Generator) -> FastAPI:
         api.add_exception_handler(kind, refuse)
 
     api.include_router(chat_routes(generator))
+    api.include_router(message_routes(generator))
     api.include_router(model_routes(generator))
     api.include_router(native_routes(generator))
     api.include_router(assistant_routes(generator, runner))

@@ -14,8 +14,10 @@ from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
 from starlette.types import Receive, Scope, Send
 
+from latentserve.cluster.api.openai import render
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.serve.proxy import RELAY
+from latentserve.cluster.serve.relay import TOO_SLOW
 from latentserve.cluster.text.bounded_json import MAX_VALUES, OverLimit, parse_json
 from latentserve.cluster.text.departure import check_client, stopping_threads_on_failure
 
@@ -93,9 +95,15 @@ def event(data: Any) -> str:
     return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 
+def chat_error_event(error: ApiError) -> str:
+    return event(render.error_body(error))
+
+
 class EventStream(StreamingResponse):
-    def __init__(self, events: AsyncGenerator[str]) -> None:
+    def __init__(self, events: AsyncGenerator[str], error_event: Callable[[ApiError], str] = chat_error_event) -> None:
+        """`error_event` writes what a client that falls too far behind is told."""
         self.events = events
+        self.error_event = error_event
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(events, media_type="text/event-stream", headers=headers)
 
@@ -109,4 +117,5 @@ class EventStream(StreamingResponse):
         if RELAY not in self.scope:
             return await super().stream_response(send)
         start = {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers, RELAY: True}
-        return await self.scope["app"].state.relay.stream(self.events, self.scope[RELAY], start, send)
+        relay = self.scope["app"].state.relay
+        return await relay.stream(self.events, self.error_event(TOO_SLOW), self.scope[RELAY], start, send)

@@ -14,6 +14,7 @@ from collections.abc import AsyncGenerator
 
 from starlette.types import Message, Send
 
+from latentserve.cluster.errors import ApiError
 from latentserve.workers.protocol.connection import Connection, dial
 from latentserve.workers.protocol.messages import HEARTBEAT, Address, Piece, Receipt, RelayTarget
 from latentserve.workers.protocol.tasks import Mailbox, forever, together
@@ -23,10 +24,7 @@ GRACE_SECONDS = 2  # One event can be larger than the backlog, and a quick clien
 SILENCE_SECONDS = 10  # After this long without a word from the proxy, the connection is dialled again.
 GIVE_UP_SECONDS = 60  # A proxy that cannot be reached for this long is gone.
 RETRY_SECONDS = 0.1
-TOO_SLOW = (
-    b'data: {"error":{"message":"The client has fallen over 8 MiB behind.","type":"invalid_request_error",'
-    b'"param":null,"code":"slow_reader"}}\n\n'
-)
+TOO_SLOW = ApiError(f"The client has fallen over {MAX_BACKLOG_BYTES >> 20} MiB behind.", code="slow_reader")
 
 
 class Relay:
@@ -35,14 +33,19 @@ class Relay:
     def __init__(self) -> None:
         self.channels: dict[Address, Channel] = {}
 
-    async def stream(self, events: AsyncGenerator[str], target: RelayTarget, start: Message, send: Send) -> None:
-        """Send a whole response: its start and its end through Serve, and its body past Serve."""
+    async def stream(
+        self, events: AsyncGenerator[str], too_slow: str, target: RelayTarget, start: Message, send: Send
+    ) -> None:
+        """Send a whole response: its start and its end through Serve, and its body past Serve.
+
+        `too_slow` is the last event for a client that does not keep up.
+        """
         channel = self._channel(target.address)
         stream = channel.streams[target.stream] = Stream(target.stream, channel)
         try:
             await send(start)
             async with contextlib.aclosing(events):
-                await stream.write_all(events)
+                await stream.write_all(events, too_slow)
             await stream.ended.wait()
         finally:
             del channel.streams[target.stream]
@@ -68,12 +71,12 @@ class Stream:
     def backlog(self) -> int:
         return self.written - self.unconfirmed[0].offset if self.unconfirmed else 0
 
-    async def write_all(self, events: AsyncGenerator[str]) -> None:
+    async def write_all(self, events: AsyncGenerator[str], too_slow: str) -> None:
         async for text in events:
             if self.ended.is_set():
                 return
             if not await self._keeps_up():
-                self._write(TOO_SLOW)
+                self._write(too_slow.encode())
                 break
             self._write(text.encode())
         self._write(b"", last=True)

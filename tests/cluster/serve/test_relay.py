@@ -23,7 +23,8 @@ class Path:
         self.proxy._serve = lambda connection: self.connections.append(connection) or serve(connection)
 
     async def ingress(self, scope, receive, send):
-        await self.relay.stream(scope["events"], scope[RELAY], {"type": "http.response.start", RELAY: True}, send)
+        start = {"type": "http.response.start", RELAY: True}
+        await self.relay.stream(scope["events"], "too slow", scope[RELAY], start, send)
 
     async def read(self, events, heard=None, reading=None):
         heard = [] if heard is None else heard
@@ -93,7 +94,7 @@ def test_a_client_that_stops_reading_is_cut_off_and_holds_up_no_other(monkeypatc
         reading.set()
         return await slow
 
-    assert run(scenario()) == b"x" * (9 << 20) + relay.TOO_SLOW
+    assert run(scenario()) == b"x" * (9 << 20) + b"too slow"
 
 
 def test_a_connection_that_breaks_for_good_never_looks_like_a_finished_stream(monkeypatch):

@@ -1,0 +1,109 @@
+"""From a request for a message to one for a chat. All of this takes a while, so call it in a thread."""
+
+from dataclasses import dataclass
+
+from pydantic import ValidationError
+
+from latentserve.cluster.api.anthropic.blocks import Block, Text, Tool
+from latentserve.cluster.api.anthropic.history import chat_messages
+from latentserve.cluster.api.anthropic.requests import MessagesRequest
+from latentserve.cluster.api.anthropic.tools import offered_tools, tool_fields
+from latentserve.cluster.api.chat.prompting import prepare_chat, write_prompt
+from latentserve.cluster.api.chat.requests import ChatRequest
+from latentserve.cluster.api.refusals import invalid_field
+from latentserve.cluster.errors import ContextOverflow
+from latentserve.cluster.ingress.generation import Job
+from latentserve.cluster.ingress.language import Language
+from latentserve.cluster.parameters import Json, Parameters
+
+MAX_COUNTED_TOKENS = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Translation:
+    chat: ChatRequest
+    tools: list[Tool]
+    applied_edits: list[Json]
+
+
+def translate(language: Language, request: MessagesRequest) -> Translation:
+    tools = offered_tools(request)
+    fields = chat_fields(request) | tool_fields(tools, request.tool_choice)
+    messages = chat_messages(system_blocks(request), request.messages)
+    applied: list[Json] = []
+    if request.context_management:
+        messages, applied = request.context_management.apply(messages, Counter(language, fields).count)
+    chat = as_chat(fields, messages)
+    chat.max_tokens = request.max_tokens  # Chat's own clients cannot ask for 0.
+    return Translation(chat, tools, applied)
+
+
+def prepare_message(language: Language, chat: ChatRequest) -> Job:
+    try:
+        return prepare_chat(language, chat)
+    except ContextOverflow as error:  # Chat gives up counting early, and Anthropic's words have no "more than".
+        raise ContextOverflow(prompt_tokens(language, chat), error.limit, "messages") from error
+
+
+def count_tokens(language: Language, request: MessagesRequest) -> Json:
+    translation = translate(language, request)
+    tokens = prompt_tokens(language, translation.chat)
+    if not request.context_management:
+        return {"input_tokens": tokens}
+    cleared = sum(edit["cleared_input_tokens"] for edit in translation.applied_edits)
+    return {"input_tokens": tokens, "context_management": {"original_input_tokens": tokens + cleared}}
+
+
+def chat_fields(request: MessagesRequest) -> Json:
+    given = request.model_fields_set & Parameters.model_fields.keys() - {"max_tokens"}
+    fields = request.model_dump(include=given) | request.reasoning_fields()
+    efforts = (message.output_config.effort for message in reversed(request.messages))
+    if effort := next(filter(None, efforts), request.output_config.effort):
+        fields["reasoning_effort"] = effort
+    if request.context_management and request.context_management.chooses_thinking:
+        fields["thinking"] = fields.get("thinking", {}) | {"keep": "all"}
+    if form := request.output_config.format or request.output_format:
+        schema = {"schema": form.definition, "strict": form.strict}
+        fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+    return fields
+
+
+def system_blocks(request: MessagesRequest) -> list[Block]:
+    budget = request.output_config.task_budget
+    if not budget:
+        return request.system
+    tokens = budget.total if budget.remaining is None else budget.remaining
+    return [*request.system, Text(text=f"Finish the task within about {tokens} tokens, tool results included.")]
+
+
+def as_chat(fields: Json, messages: list[Json]) -> ChatRequest:
+    try:
+        return ChatRequest.model_validate(fields | {"messages": messages})
+    except ValidationError as error:
+        raise invalid_field(error.errors()[0], skip=0) from error
+
+
+def prompt_tokens(language: Language, chat: ChatRequest) -> int:
+    """It may be more than the context holds: that is what a client counts for."""
+    text, _ = write_prompt(language, chat)
+    tokens = len(language.tokenizer.encode(text, add_special=False, stop_after=MAX_COUNTED_TOKENS))
+    if tokens > MAX_COUNTED_TOKENS:
+        raise ContextOverflow(tokens, language.model.context, "messages", exact=False)
+    return tokens
+
+
+class Counter:
+    """Counts the prompt of each version of the history once."""
+
+    def __init__(self, language: Language, fields: Json) -> None:
+        self.language = language
+        self.fields = fields
+        self.counted: list[tuple[list[Json], int]] = []
+
+    def count(self, messages: list[Json]) -> int:
+        for version, tokens in self.counted:
+            if version is messages:
+                return tokens
+        tokens = prompt_tokens(self.language, as_chat(self.fields, messages))
+        self.counted.append((messages, tokens))
+        return tokens

@@ -1,0 +1,82 @@
+"""The generation path's errors, usage and finish reasons, and the model, as Anthropic writes them."""
+
+import secrets
+from datetime import UTC, datetime
+
+from starlette.requests import HTTPConnection
+
+from latentserve.cluster.errors import ApiError, ContextOverflow
+from latentserve.cluster.ingress.outputs import Delta, FinishReason, Usage
+from latentserve.cluster.parameters import Json
+
+ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+def is_for_anthropic(request: HTTPConnection) -> bool:
+    """Both protocols have /v1/models, where only a header tells them apart."""
+    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    return path.startswith("/v1/messages") or (path.startswith("/v1/models") and "anthropic-version" in request.headers)
+
+
+def is_claude(name: str | None) -> bool:
+    """Claude Code asks for several of Anthropic's models by name. The one that is served stands for them all."""
+    return (name or "").lower().startswith("claude")
+
+
+def request_id(request: HTTPConnection) -> str:
+    """The one that the log has, wherever Serve's proxy stands in front."""
+    return request.headers.get("x-request-id") or f"req_{secrets.token_hex(12)}"
+
+
+def error_status(error: ApiError) -> int:
+    return 529 if error.status == 503 else error.status
+
+
+def error_body(error: ApiError, request_id: str) -> Json:
+    kind = ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+    message = str(error)
+    if isinstance(error, ContextOverflow):  # Claude Code shortens its history when it reads these words.
+        maximum = min(error.limit, error.tokens - 1)  # A prompt that fills the context is refused too.
+        message = f"prompt is too long: {error.tokens} tokens > {maximum} maximum"
+    return {"type": "error", "error": {"type": kind, "message": message}, "request_id": request_id}
+
+
+def usage(usage: Usage) -> Json:
+    """The three kinds of input add up to the prompt. Every prompt is cached at no cost, so none counts as written."""
+    return {
+        "input_tokens": usage.prompt - usage.cached,
+        "cache_read_input_tokens": usage.cached,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.generated,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning},
+    }
+
+
+def stop(last: Delta, has_max_tokens: bool) -> Json:
+    """`has_max_tokens` is whether the reply is as long as it was allowed to be."""
+    if last.stop_string is not None:
+        reason = "stop_sequence"
+    elif last.finish is FinishReason.LENGTH:
+        reason = "max_tokens" if has_max_tokens else "model_context_window_exceeded"
+    else:
+        reason = "tool_use" if last.finish is FinishReason.TOOL_CALLS else "end_turn"
+    return {"stop_reason": reason, "stop_sequence": last.stop_string}
+
+
+def model_card(card: Json, max_output_tokens: int | None) -> Json:
+    """OpenAI's card, with Anthropic's fields beside its own."""
+    context = card["max_model_len"]
+    return card | {
+        "type": "model",
+        "display_name": card["id"],
+        "created_at": datetime.fromtimestamp(card["created"], UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": context,
+        "max_tokens": min(context, max_output_tokens or context),
+    }

@@ -1,0 +1,68 @@
+"""What clients send to /v1/messages and /v1/messages/count_tokens."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, AliasPath, BeforeValidator, Field, field_validator
+
+from latentserve.cluster.api.anthropic.blocks import BLOCKS, Effort, Message, PlainBlock, Tool
+from latentserve.cluster.api.anthropic.editing import ContextManagement
+from latentserve.cluster.api.chat.reasoning import ReasoningFields
+from latentserve.cluster.parameters import ANY_CASE, MAX_STOP_LENGTH, MAX_STOPS, Json, Lenient, Parameters, as_stop_list
+
+Stops = Annotated[list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(as_stop_list)]
+Display = Annotated[Literal["summarized", "omitted", "updates", "titles"] | None, ANY_CASE]
+NAMES_TYPE = BeforeValidator(lambda value: {"type": value} if isinstance(value, str) else value)
+
+
+class ToolChoice(Lenient):
+    type: Annotated[Literal["auto", "any", "tool", "none"], ANY_CASE] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class Format(Lenient):
+    type: Annotated[Literal["json_schema"], ANY_CASE] = "json_schema"
+    definition: Json = Field(alias="schema")
+    strict: bool = False
+
+
+class TaskBudget(Lenient):
+    total: int = Field(ge=0)
+    remaining: int | None = Field(None, ge=0)
+
+
+class OutputConfig(Effort):
+    format: Format | None = None
+    task_budget: TaskBudget | None = None
+
+
+class MessagesRequest(Parameters, ReasoningFields):
+    unsupported = dict.fromkeys(["compaction", "container", "mcp_servers", "thread"]) | {
+        "n": 1,
+        "resumption": {"type": "disabled"},
+    }
+
+    model: str | None = None
+    messages: list[Message] = Field(min_length=1)
+    system: Annotated[list[PlainBlock], BLOCKS] = []
+    max_tokens: int | None = Field(None, ge=0)  # 0 only fills the cache.
+    stop: Stops = Field([], max_length=MAX_STOPS, validation_alias=AliasChoices("stop_sequences", "stop"))
+    stream: bool = False
+    tools: list[Tool] = []
+    tool_choice: Annotated[ToolChoice, NAMES_TYPE] = ToolChoice()
+    display: Display = Field(None, validation_alias=AliasPath("thinking", "display"))
+    include_reasoning: bool = True
+    output_config: OutputConfig = OutputConfig()
+    output_format: Format | None = None
+    context_management: ContextManagement | None = None
+
+    @field_validator("thinking", mode="before")
+    @classmethod
+    def between_tools_is_off(cls, value: Any) -> Any:
+        """It asks for no reasoning, only for notes between calls. Those come as text."""
+        is_off = isinstance(value, dict) and str(value.get("type")).strip().lower() == "between_tools"
+        return {"type": "disabled"} if is_off else value
+
+    @property
+    def hides_thinking(self) -> bool:
+        return self.display not in (None, "summarized") or self.reasoning.exclude or not self.include_reasoning

@@ -1,0 +1,37 @@
+"""/v1/messages and /v1/messages/count_tokens."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from latentserve.cluster.api.anthropic import render
+from latentserve.cluster.api.anthropic.messages import create_message
+from latentserve.cluster.api.anthropic.prompting import count_tokens
+from latentserve.cluster.api.anthropic.requests import MessagesRequest
+from latentserve.cluster.api.transport import JsonRoute
+from latentserve.cluster.ingress.generation import Generator
+
+
+def message_routes(generator: Generator) -> APIRouter:
+    routes = APIRouter(prefix="/v1/messages", route_class=JsonRoute)
+
+    def check_model(name: str | None) -> None:
+        if not render.is_claude(name):
+            generator.check_model(name)
+
+    @routes.post("")
+    async def messages(body: MessagesRequest, request: Request) -> Response:
+        check_model(body.model)
+        request_id = render.request_id(request)
+        response = await create_message(generator, body, request.state.context, request_id)
+        response.headers["request-id"] = request_id
+        return response
+
+    @routes.post("/count_tokens")
+    async def message_tokens(body: MessagesRequest, request: Request) -> Response:
+        check_model(body.model)
+        count = await asyncio.to_thread(count_tokens, generator.language, body)
+        return JSONResponse(count, headers={"request-id": render.request_id(request)})
+
+    return routes

@@ -1,28 +1,16 @@
 """What clients send, and the objects that it becomes."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from latentserve.cluster.api.assistants.tools import Resources, Tool, ToolChoice
 from latentserve.cluster.api.chat.constraints import ResponseFormat
-from latentserve.cluster.api.chat.messages import Tool, ToolChoice, texts
+from latentserve.cluster.api.chat.messages import texts
 from latentserve.cluster.api.chat.requests import MAX_TOOLS
 from latentserve.cluster.api.stateful.requests import TurnRequest, WithMetadata
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
 from latentserve.cluster.store.records import new_object
-
-
-def no_resources(resources: Any) -> Json:
-    if not isinstance(resources, dict):
-        return {}
-    for name, given in resources.items():
-        in_use = any(given.values()) if isinstance(given, dict) else given
-        if in_use:
-            raise ValueError(f"The tool {name[:50]!r} is not supported; this server has function tools alone")
-    return {}
-
-
-Resources = Annotated[Json, BeforeValidator(no_resources)]
 
 
 class Behaviour(WithMetadata):

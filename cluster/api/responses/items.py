@@ -1,93 +1,181 @@
-"""Items: as clients send them, as they are stored, and as chat would have them."""
+"""Items, as clients send them and as they are stored."""
 
+import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, field_validator
 
-from latentserve.cluster.api.chat.messages import Content, texts
+from latentserve.cluster.api.responses.configuration import ConfigurationUpdate
+from latentserve.cluster.api.responses.content import as_parts, output_text
+from latentserve.cluster.api.responses.tools import Tools
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
 from latentserve.cluster.store.records import Records, new_id
 
-PREFIXES = {"message": "msg", "function_call": "fc", "function_call_output": "fco", "reasoning": "rs"}
+PREFIXES = {
+    "message": "msg",
+    "reasoning": "rs",
+    "function_call": "fc",
+    "function_call_output": "fco",
+    "custom_tool_call": "ctc",
+    "custom_tool_call_output": "ctco",
+    "compaction": "cmp",
+}
+COMPACTIONS = ("compaction", "compaction_summary", "context_compaction")  # The last two are Codex's.
+# Beside these, any type that ends in _call or _output is kept as it came.
+OTHER_TYPES = {
+    *COMPACTIONS, "agent_message", "compaction_trigger", "current_time_reminder", "mcp_approval_request",
+    "mcp_approval_response", "mcp_list_tools", "program", "reasoning_deadline",
+}  # fmt: skip
+
+Parts = Annotated[list[Json], BeforeValidator(as_parts, json_schema_input_type=str | list[Json])]
+# Stored items are listed again, so a status that OpenAI's types lack must not be.
+Status = Annotated[str, BeforeValidator(lambda status: "incomplete" if status == "incomplete" else "completed")]
 
 
 class MessageItem(Lenient):
-    type: Literal["message"]
+    type: str
     role: Annotated[Literal["system", "developer", "user", "assistant"], ANY_CASE]
-    content: Annotated[list[str], BeforeValidator(texts, json_schema_input_type=str | list[Json])] = []
+    content: Parts = []
+    phase: str | None = None
+    status: Status = "completed"
 
 
-class CallItem(Lenient):
-    type: Literal["function_call"]
+class Call(Lenient):
+    type: str
     call_id: str
     name: str
+    namespace: str | None = None
+    status: Status = "completed"
+
+
+class FunctionCall(Call):
     arguments: str = "{}"
 
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def as_text(cls, value: Any) -> Any:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
 
-class OutputItem(Lenient):
-    type: Literal["function_call_output"]
-    call_id: str
-    output: Content = ""
+
+class CustomCall(Call):
+    input: str = ""
+
+
+class CallOutput(Lenient):
+    type: str
+    call_id: str = ""
+    name: str | None = None
+    namespace: str | None = None
+    output: str | list[Json] = ""
+
+    @field_validator("output", mode="before")
+    @classmethod
+    def text_or_parts(cls, value: Any) -> Any:
+        return value if isinstance(value, str) else as_parts(value)
 
 
 class Thought(Lenient):
-    type: Literal["reasoning_text"] = "reasoning_text"
+    type: Annotated[str, BeforeValidator(lambda _: "reasoning_text")] = "reasoning_text"  # Codex also says `text`.
     text: str
 
 
 class Summary(Lenient):
-    type: Literal["summary_text"] = "summary_text"
+    type: Annotated[Literal["summary_text"], ANY_CASE] = "summary_text"
     text: str
 
 
 class ReasoningItem(Lenient):
-    type: Literal["reasoning"]
+    type: str
     content: list[Thought] = []
     summary: list[Summary] = []
+    encrypted_content: str | None = None
+
+
+class ToolsItem(Lenient):
+    """It makes more tools available."""
+
+    type: str
+    tools: Tools = []
+    role: str = "developer"
+    call_id: str | None = None
+    execution: str = "server"
 
 
 class Reference(Lenient):
-    type: Literal["item_reference"]
+    type: str
     id: str
+
+
+class OtherItem(Lenient):
+    model_config = ConfigDict(extra="allow")
+
+    type: str = Field(max_length=64)
+    id: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    content: Parts | None = None
+
+
+MODELS = {
+    "message": "message",
+    "function_call": "function_call",
+    "custom_tool_call": "custom_tool_call",
+    "function_call_output": "call_output",
+    "custom_tool_call_output": "call_output",
+    "reasoning": "reasoning",
+    "additional_tools": "tools",
+    "tool_search_output": "tools",
+    "configuration_update": "configuration_update",
+    "item_reference": "item_reference",
+}
 
 
 def with_type(item: Any) -> Any:
     """A message and a reference may leave their type out."""
     if not isinstance(item, dict):
-        return item
+        raise ValueError("An item should be an object")
     implied = "item_reference" if "id" in item and "role" not in item else "message"
     kind = str(item.get("type") or implied).lower()
-    if kind not in (*PREFIXES, "item_reference"):
+    if not (kind in MODELS or kind in OTHER_TYPES or kind.endswith(("_call", "_output"))):
         raise ValueError(f"Items of the type {kind[:50]!r} are not supported")
     return item | {"type": kind}
 
 
+def model_of(item: Any) -> str:
+    return MODELS.get(item["type"] if isinstance(item, dict) else item.type, "other")
+
+
 Item = Annotated[
-    MessageItem | CallItem | OutputItem | ReasoningItem | Reference,
-    Field(discriminator="type"),
+    Annotated[MessageItem, Tag("message")]
+    | Annotated[FunctionCall, Tag("function_call")]
+    | Annotated[CustomCall, Tag("custom_tool_call")]
+    | Annotated[CallOutput, Tag("call_output")]
+    | Annotated[ReasoningItem, Tag("reasoning")]
+    | Annotated[ToolsItem, Tag("tools")]
+    | Annotated[ConfigurationUpdate, Tag("configuration_update")]
+    | Annotated[Reference, Tag("item_reference")]
+    | Annotated[OtherItem, Tag("other")],
+    Discriminator(model_of),
     BeforeValidator(with_type),
 ]
 
 
-def new_item(kind: str, **fields: Any) -> Json:
-    return {"id": new_id(PREFIXES[kind]), "type": kind, "status": "completed"} | fields
-
-
-def text_part(role: str, text: str) -> Json:
-    if role == "assistant":
-        return {"type": "output_text", "text": text, "annotations": []}
-    return {"type": "input_text", "text": text}
+def id_prefix(kind: str) -> str:
+    return PREFIXES.get(kind, "item")
 
 
 def as_stored(item: Item) -> Json:
     """Each has an ID of its own. A reference stays one until `resolve` replaces it."""
-    fields = item.model_dump()
+    given = item.model_dump(by_alias=True, exclude_none=True)
     if isinstance(item, Reference):
-        return fields
-    if isinstance(item, MessageItem):
-        fields["content"] = [text_part(item.role, text) for text in item.content]
-    return new_item(item.type, **fields)
+        return given
+    fields = {name: value for name, value in given.items() if not name.startswith("_") and name != "run_id"}
+    if isinstance(item, MessageItem) and item.role == "assistant":
+        fields["content"] = [output_text(part["text"]) if "text" in part else part for part in item.content]
+    if item.type == "local_shell_call_output":  # It names its call in `id`.
+        fields.setdefault("call_id", fields.get("id", ""))
+    return {"status": "completed"} | fields | {"id": new_id(id_prefix(item.type))}
 
 
 def resolve(records: Records, item: Json) -> Json:
@@ -97,39 +185,4 @@ def resolve(records: Records, item: Json) -> Json:
         found = records.get("output", item["id"], None)
     except ApiError:
         found = records.get("item", item["id"], None)
-    return found | {"id": new_id(PREFIXES[found["type"]])}
-
-
-def check_call_ids(earlier: list[Json], new: list[Json]) -> None:
-    called = {item["call_id"] for item in earlier + new if item["type"] == "function_call"}
-    named = {item["call_id"] for item in new if "call_id" in item}
-    if unknown := named - called:
-        raise ApiError(f"No function call has the call_id {unknown.pop()[:100]!r}.", "input")
-
-
-def as_chat(items: list[Json]) -> list[Json]:
-    """The reasoning, text and calls of one reply are one message."""
-    chat: list[Json] = []
-    for item in items:
-        if item["type"] == "function_call_output":
-            chat.append({"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]})
-        elif item.get("role", "assistant") != "assistant":
-            chat.append({"role": item["role"], "content": texts_in(item)})
-        else:
-            if not chat or chat[-1]["role"] != "assistant":
-                chat.append({"role": "assistant", "content": [], "reasoning_content": "", "tool_calls": []})
-            add_to_reply(chat[-1], item)
-    return chat
-
-
-def add_to_reply(message: Json, item: Json) -> None:
-    if item["type"] == "message":
-        message["content"] += texts_in(item)
-    elif item["type"] == "reasoning":
-        message["reasoning_content"] += "".join(texts_in(item))
-    elif item["status"] == "completed":
-        message["tool_calls"].append({"id": item["call_id"], "function": item})
-
-
-def texts_in(item: Json) -> list[str]:
-    return [part["text"] for part in item.get("content", [])]
+    return found | {"id": new_id(id_prefix(found["type"]))}

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from latentserve.cluster.api.responses.output import unnumbered_error
+from latentserve.cluster.api.responses.events import unnumbered_error
 from latentserve.cluster.api.transport import KEEP_ALIVE
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.reply import KEEP_ALIVE_SECONDS

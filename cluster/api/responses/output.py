@@ -1,115 +1,97 @@
-"""A response's output items as they grow, and the events that tell of them."""
+"""A response's output items, made from a reply's deltas."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from latentserve.cluster.api.openai import render
-from latentserve.cluster.api.responses.items import PREFIXES, new_item, text_part
-from latentserve.cluster.api.stateful.events import named_event
-from latentserve.cluster.errors import ApiError
+from latentserve.cluster.api.responses import item_writers as writers
+from latentserve.cluster.api.responses.events import EventLog
+from latentserve.cluster.api.responses.item_writers import ItemWriter
+from latentserve.cluster.api.responses.items import id_prefix
 from latentserve.cluster.ingress.outputs import Delta, FinishReason
 from latentserve.cluster.parameters import Json
-from latentserve.cluster.store.journal import Entry
-from latentserve.cluster.store.records import public_fields
+from latentserve.cluster.text.calls import Call
+
+Writer = TypeVar("Writer", bound=ItemWriter)
+
+
+@dataclass(frozen=True, slots=True)
+class OutputOptions:
+    """They are stored with a response for its successor, so each needs a default."""
+
+    call_fields: dict[str, Json] = field(default_factory=dict)  # See `Toolset.call_fields`.
+    shows_reasoning: bool = True
+    summarises_reasoning: bool = False
+    compacts: bool = False  # The text is a summary of the history.
 
 
 class OutputWriter:
-    """Only the last item can be open."""
+    """One item is open at a time."""
 
-    def __init__(self, name: str, item_id: Callable[[str, int], str]) -> None:
-        self.name = name  # The response's ID.
+    def __init__(self, log: EventLog, options: OutputOptions, item_id: Callable[[str, int], str]) -> None:
+        self.log = log
+        self.options = options
         self.item_id = item_id  # From a prefix and the item's place.
-        self.sequence_number = 0  # The next event's.
-        self.unsent: list[Entry] = []
         self.items: list[Json] = []
-        self.pieces: list[str] | None = None  # Of the open item's text or arguments.
+        self.writer: ItemWriter | None = None
+        self.has_text = False
+        self.has_calls = False
 
-    def add(self, delta: Delta) -> None:
-        if delta.reasoning:
-            self._add_text("reasoning", delta.reasoning, {"type": "reasoning_text", "text": ""}, summary=[])
-        ends_without_message = delta.finish is FinishReason.STOP and not self._has("message")
-        if delta.text or ends_without_message:
-            self._add_text("message", delta.text, text_part("assistant", ""), role="assistant")
-        for call in delta.calls:
-            if call.id:
-                self._open_item("function_call", call_id=call.id, name=call.name, arguments="")
-            self._add_piece("function_call_arguments", call.arguments)
+    def add(self, delta: Delta, logprobs: list[Json]) -> None:
+        if self.options.compacts:
+            self._continue(writers.CompactionWriter, "compaction").add(delta.text)
+            return
+        if delta.reasoning and self.options.shows_reasoning:
+            self._add_reasoning(delta.reasoning)
+        calls = list(delta.calls)
+        if calls and not calls[0].id:  # The rest of the open call comes before any text.
+            self._add_call(calls.pop(0))
+        if delta.text:
+            self.has_text = True
+            self._continue(writers.MessageWriter, "message").add(delta.text, logprobs)
+        if delta.finish is FinishReason.STOP and not self.has_text:
+            self._continue(writers.MessageWriter, "message")
+        for call in calls:
+            self._add_call(call)
 
     def close_item(self, status: str) -> None:
-        if self.pieces is None:
+        if not self.writer:
             return
-        item = self.items[-1]
-        text = "".join(self.pieces)
-        self.pieces = None
-        if item["type"] == "function_call":
-            item["arguments"] = text
-            self._emit_for_item("function_call_arguments.done", arguments=text, name=item["name"])
+        if isinstance(self.writer, writers.MessageWriter) and status == "completed":
+            self.writer.item["phase"] = "commentary" if self.has_calls else "final_answer"
+        if item := self.writer.close(status):
+            self.items.append(item)
+        self.writer = None
+
+    def _add_reasoning(self, text: str) -> None:
+        kind = writers.SummarisedReasoningWriter if self.options.summarises_reasoning else writers.ReasoningWriter
+        self._continue(kind, "reasoning").add(text)
+
+    def _add_call(self, call: Call) -> None:
+        if call.id:
+            self.has_calls = True
+            self._open_call(call)
+        if call.arguments and self.writer:
+            self.writer.add(call.arguments)
+
+    def _open_call(self, call: Call) -> None:
+        fields = self.options.call_fields.get(call.name or "", {})
+        if "type" in fields:
+            self._open(writers.BuiltInCallWriter, fields["type"], call_id=call.id)
+            return
+        fields = {"call_id": call.id, "name": call.name} | fields
+        if call.custom:
+            self._open(writers.CustomCallWriter, "custom_tool_call", **fields)
         else:
-            [part] = item["content"]
-            part["text"] = text
-            self._emit_for_item(f"{part['type']}.done", text=text, logprobs=[])
-            self._emit_for_item("content_part.done", part=part)
-        item["status"] = status
-        self.emit("response.output_item.done", output_index=len(self.items) - 1, item=item)
+            self._open(writers.FunctionCallWriter, "function_call", **fields)
 
-    def announce(self, status: str, response: Json) -> None:
-        self._add_event(status_event(status, response, self.sequence_number))
+    def _continue(self, writer_class: type[Writer], kind: str) -> Writer:
+        return self.writer if isinstance(self.writer, writer_class) else self._open(writer_class, kind)
 
-    def emit(self, name: str, /, **fields: Any) -> None:
-        self._add_event(numbered_event(name, self.sequence_number, fields))
-
-    def take_events(self) -> list[Entry]:
-        events = self.unsent
-        self.unsent = []
-        return events
-
-    def _add_event(self, text: str) -> None:
-        self.unsent.append(Entry(self.name, self.sequence_number, text))
-        self.sequence_number += 1
-
-    def _has(self, kind: str) -> bool:
-        return any(item["type"] == kind for item in self.items)
-
-    def _add_text(self, kind: str, text: str, empty_part: Json, **fields: Any) -> None:
-        if not self.items or self.items[-1]["type"] != kind:
-            self._open_item(kind, content=[], **fields)
-            self.items[-1]["content"] = [empty_part]
-            self._emit_for_item("content_part.added", part=empty_part)
-        self._add_piece(empty_part["type"], text, logprobs=[])
-
-    def _open_item(self, kind: str, **fields: Any) -> None:
+    def _open(self, writer_class: type[Writer], kind: str, **fields: Any) -> Writer:
         self.close_item("completed")
-        item = new_item(kind, id=self.item_id(PREFIXES[kind], len(self.items)), status="in_progress", **fields)
-        self.items.append(item)
-        self.pieces = []
-        self.emit("response.output_item.added", output_index=len(self.items) - 1, item=item)
-
-    def _add_piece(self, name: str, text: str, **fields: Any) -> None:
-        if text and self.pieces is not None:
-            self.pieces.append(text)
-            self._emit_for_item(f"{name}.delta", delta=text, **fields)
-
-    def _emit_for_item(self, name: str, /, **fields: Any) -> None:
-        item = self.items[-1]
-        place = {"item_id": item["id"], "output_index": len(self.items) - 1}
-        if "content" in item:
-            place["content_index"] = 0
-        self.emit(f"response.{name}", **place, **fields)
-
-
-def numbered_event(name: str, number: int, fields: Json) -> str:
-    return named_event(name, {"type": name, "sequence_number": number, **fields})
-
-
-def status_event(status: str, response: Json, number: int) -> str:
-    name = "incomplete" if status == "cancelled" else status  # The API has no event for a cancel.
-    return numbered_event(f"response.{name}", number, {"response": public_fields(response)})
-
-
-def error_fields(error: ApiError) -> Json:
-    return render.error_body(error) | {"message": str(error), "code": error.code, "param": None}
-
-
-def unnumbered_error(error: ApiError) -> str:
-    """It ends one stream of a background response. The next number is for the event that a successor stores."""
-    return named_event("error", {"type": "error", **error_fields(error)})
+        index = len(self.items)
+        item = {"id": self.item_id(id_prefix(kind), index), "type": kind, "status": "in_progress"} | fields
+        writer = self.writer = writer_class(self.log, index, item)
+        writer.open()
+        return writer

@@ -5,11 +5,15 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
+from latentserve.cluster.api.large_json import json_response
+from latentserve.cluster.api.responses.compaction import compact
 from latentserve.cluster.api.responses.items import as_stored, resolve
 from latentserve.cluster.api.responses.joining import JoinedStream
+from latentserve.cluster.api.responses.prompting import blaming_input, load_chat
 from latentserve.cluster.api.responses.requests import ConversationRequest, Items, NewItems, ResponseRequest
 from latentserve.cluster.api.responses.starting import NewResponse
 from latentserve.cluster.api.responses.states import ACTIVE, abandon_response, require_events, require_idle
+from latentserve.cluster.api.stateful.prompting import count_turn
 from latentserve.cluster.api.stateful.requests import WithMetadata
 from latentserve.cluster.api.stateful.stored import (
     Page,
@@ -22,7 +26,7 @@ from latentserve.cluster.api.stateful.stored import (
 from latentserve.cluster.api.transport import EventStream, JsonRoute
 from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.parameters import Json
-from latentserve.cluster.store.records import Records, listing, new_object
+from latentserve.cluster.store.records import Records, listing, new_object, public_fields
 from latentserve.cluster.store.tasks import TICK, TaskRunner
 
 SequenceNumber = Annotated[int, Query(ge=-1, lt=2**31 - 1)]
@@ -34,25 +38,32 @@ def response_routes(generator: Generator, runner: TaskRunner) -> APIRouter:
 
     @routes.post("/responses")
     async def create_response(body: ResponseRequest, request: Request) -> Response:
-        generator.check_model(body.model)
-        new = NewResponse(generator, runner, body)
         context = request.state.context
-        if not body.background:
-            context.cleanup.callback(new.task.stopped.set)  # It ends when its client leaves.
+        new = await NewResponse.load(generator, runner, body)
         turn = await new.start(context)
         if body.stream:
             return turn.events.stream(context)
         if body.background:
             return object_response(new.response)
-        await turn.ended.wait()
-        if turn.error:
-            raise turn.error
-        return object_response(turn.response)
+        return await large_response(await turn.result())
+
+    @routes.post("/responses/input_tokens")
+    async def count_input_tokens(body: ResponseRequest) -> Response:
+        generator.check_model(body.model)
+        chat = await load_chat(store, body)
+        truncate = body.truncation == "auto"
+        with blaming_input():
+            count = await count_turn(generator, chat.fields, body.instructions or "", chat.messages, truncate)
+        return object_response({"object": "response.input_tokens", "input_tokens": count})
+
+    @routes.post("/responses/compact")
+    async def compact_response(body: ResponseRequest, request: Request) -> Response:
+        return await json_response(await compact(generator, runner, body, request.state.context))
 
     @routes.get("/responses/{name}")
     async def retrieve_response(name: str, stream: bool = False, starting_after: SequenceNumber = -1) -> Response:
         if not stream:
-            return object_response(await store.read(lambda records: records.get("response", name)))
+            return await large_response(await store.read(lambda records: records.get("response", name)))
         await store.read(lambda records: require_events(records, name))
         return EventStream(JoinedStream(runner, generator.router, name, starting_after + 1).events())
 
@@ -121,6 +132,12 @@ def response_routes(generator: Generator, runner: TaskRunner) -> APIRouter:
     add_object_routes(routes, store, "conversation", WithMetadata, deletes=False)
     add_child_routes(routes, store, "conversation", "item")
     return routes
+
+
+async def large_response(response: Json) -> Response:
+    """With log-probabilities it may be, so its items are written a piece at a time."""
+    output = (item | {"content": iter(item["content"])} if "content" in item else item for item in response["output"])
+    return await json_response(public_fields(response) | {"output": output})
 
 
 def add_items(records: Records, conversation: str, items: Items) -> list[Json]:

@@ -1,7 +1,9 @@
 """How a turn on a response starts: from a request, or from the checkpoints of a replica that is gone."""
 
+import dataclasses
+
 from latentserve.cluster.api.responses import states
-from latentserve.cluster.api.responses.items import Reference, as_chat, as_stored, check_call_ids, resolve
+from latentserve.cluster.api.responses.prompting import Chat, blaming_input, load_chat
 from latentserve.cluster.api.responses.requests import ResponseRequest
 from latentserve.cluster.api.responses.turn import ResponseTurn
 from latentserve.cluster.api.stateful.checkpoints import ResumableReply
@@ -15,25 +17,30 @@ from latentserve.cluster.store.tasks import LeasedTask, TaskRunner
 
 
 class NewResponse:
-    def __init__(self, generator: Generator, runner: TaskRunner, request: ResponseRequest) -> None:
+    def __init__(self, generator: Generator, runner: TaskRunner, request: ResponseRequest, chat: Chat) -> None:
         self.generator = generator
         self.runner = runner
         self.request = request
+        self.chat = chat
         self.response = request.to_object(generator.settings.name, generator.language.defaults)
-        self.input_items = [as_stored(item) for item in request.input]
+        self.response["_output"] = dataclasses.asdict(chat.output)
+        if request.conversation:
+            self.response["_after"] = chat.history.last_number
         self.task = LeasedTask(runner, "response", self.response["id"], request.conversation or self.response["id"])
+
+    @classmethod
+    async def load(cls, generator: Generator, runner: TaskRunner, request: ResponseRequest) -> "NewResponse":
+        generator.check_model(request.model)
+        return cls(generator, runner, request, await load_chat(runner.store, request))
 
     async def start(self, context: RequestContext) -> ResponseTurn:
         """What is wrong with the request is raised before anything is stored."""
-        request = self.request
-        history = await self._history()
-        truncate = request.truncation == "auto"
-        job, parameters = await prepare_turn(
-            self.generator, request.for_chat(), request.instructions or "", history, truncate
-        )
-        reply = self.generator.reply(job, parameters, context.owned_by(self.task.cleanup))
-        source = ResumableReply.begin(self.generator, reply)
-        turn = ResponseTurn(self.task, self.response, self.input_items, source, EventQueue(wanted=request.stream))
+        if not self.request.background:
+            context.cleanup.callback(self.task.stopped.set)  # It ends when its client leaves.
+        with blaming_input():
+            source = await self._submit(context.owned_by(self.task.cleanup))
+        events = EventQueue(wanted=self.request.stream)
+        turn = ResponseTurn(self.task, self.response, self._input_items(), source, events)
         turn.announce_creation()
         if turn.uses_store:
             await self.runner.start(self.task, lambda records: self._begin(records, turn), lambda _: turn.run())
@@ -41,25 +48,19 @@ class NewResponse:
             self.runner.run(self.task, turn.run())
         return turn
 
-    async def _history(self) -> list[Json]:
-        """The earlier items and this request's, as a chat's messages."""
+    async def _submit(self, context: RequestContext) -> ResumableReply:
         request = self.request
-        has_references = any(isinstance(item, Reference) for item in request.input)
-        earlier: list[Json] = []
-        if request.conversation or request.previous_response_id or has_references:
-            earlier = await self.runner.store.read(self._load_earlier)
-        check_call_ids(earlier, self.input_items)
-        return as_chat(earlier + self.input_items)
+        truncate = request.truncation == "auto"
+        job, parameters = await prepare_turn(
+            self.generator, self.chat.fields, request.instructions or "", self.chat.messages, truncate
+        )
+        if request.prewarms:
+            parameters.max_tokens = 0
+        return ResumableReply.begin(self.generator, self.generator.reply(job, parameters, context))
 
-    def _load_earlier(self, records: Records) -> list[Json]:
-        self.input_items = [resolve(records, item) for item in self.input_items]
-        if conversation := self.request.conversation:
-            records.get("conversation", conversation)
-            newest_first = list(records.newest_first("item", conversation))
-            self.response["_after"] = newest_first[0]["_number"] if newest_first else 0
-        else:
-            newest_first = list(states.chained_items(records, self.request.previous_response_id))
-        return newest_first[::-1]
+    def _input_items(self) -> list[Json]:
+        """A trigger is an order, and no part of the history."""
+        return [item for item in self.chat.history.new if item["type"] != "compaction_trigger"]
 
     def _begin(self, records: Records, turn: ResponseTurn) -> None:
         if conversation := self.request.conversation:
@@ -67,10 +68,10 @@ class NewResponse:
             states.require_unchanged(records, conversation, self.response["_after"])
         if self.request.store:
             records.add("response", [self.response])
-            records.add("item", self.input_items, self.task.name)
+            records.add("item", turn.input_items, self.task.name)
         if self.request.background:
             self.task.claim(records, turn.source.first_checkpoint)
-            records.events.add(turn.output.unsent)
+            records.events.add(turn.log.unsent)
         else:
             self.task.claim(records)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from latentserve.cluster.api.openai import render
-from latentserve.cluster.api.responses.output import status_event
+from latentserve.cluster.api.responses.events import status_event
 from latentserve.cluster.api.stateful.failures import LOST
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import Json

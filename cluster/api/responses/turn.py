@@ -5,7 +5,9 @@ import contextlib
 import time
 
 from latentserve.cluster.api.openai import render
-from latentserve.cluster.api.responses.output import OutputWriter, error_fields, unnumbered_error
+from latentserve.cluster.api.responses.events import EventLog, error_fields, unnumbered_error
+from latentserve.cluster.api.responses.logprobs import TextScores
+from latentserve.cluster.api.responses.output import OutputOptions, OutputWriter
 from latentserve.cluster.api.stateful.checkpoints import ResumableReply
 from latentserve.cluster.api.stateful.events import EventQueue
 from latentserve.cluster.api.stateful.failures import as_api_error, is_interruption, is_shutdown
@@ -27,21 +29,23 @@ class ResponseTurn:
         self.events = events
         self.background = response["background"]
         self.uses_store = bool(response["store"] or response["conversation"])
-        self.output = OutputWriter(task.name, source.stable_id)
+        self.log = EventLog(task.name, wanted=self.background or events.wanted)
+        self.output = OutputWriter(self.log, OutputOptions(**response.get("_output", {})), source.stable_id)
+        self.scores = TextScores(source.tokenizer, source.reply.choices[0]) if source.has_scores else None
         self.finish: FinishReason | None = None
         self.error: ApiError | None = None
         self.ended = asyncio.Event()
 
     def announce_creation(self) -> None:
-        self.output.announce("created", self.response)
-        self.output.announce(self.response["status"], self.response)
+        self.log.announce("created", self.response)
+        self.log.announce(self.response["status"], self.response)
 
     async def catch_up(self, event_count: int) -> None:
         """Rebuild the output that earlier replicas wrote. Their events are already stored."""
         async for delta in self.source.replay():
             self._add(delta)
-            self.output.take_events()
-        self.output.sequence_number = event_count
+            self.log.take()
+        self.log.sequence_number = event_count
 
     async def run(self) -> None:
         self._send_events()
@@ -52,6 +56,12 @@ class ResponseTurn:
             await self._break_off(as_api_error(raised))
         self.events.end()
         self.ended.set()
+
+    async def result(self) -> Json:
+        await self.ended.wait()
+        if self.error:
+            raise self.error
+        return self.response
 
     async def _generate(self) -> None:
         try:
@@ -68,11 +78,11 @@ class ResponseTurn:
         if self.response["status"] != "queued":
             return
         response = self.response | {"status": "in_progress"}
-        self.output.announce("in_progress", response)
+        self.log.announce("in_progress", response)
 
         def save(records: Records) -> None:
             records.patch("response", self.task.name, status="in_progress")
-            records.events.add(self.output.unsent)
+            records.events.add(self.log.unsent)
 
         await self.task.write(save)
         self.response = response
@@ -83,16 +93,16 @@ class ResponseTurn:
             async for delta, checkpoint in steps:
                 self._add(delta)
                 if self.background:
-                    await self.task.append(checkpoint, self.output.unsent)
+                    await self.task.append(checkpoint, self.log.unsent)
                 self._send_events()
 
     def _add(self, delta: Delta) -> None:
-        self.output.add(delta)
+        self.output.add(delta, self.scores.take(delta) if self.scores else [])
         self.finish = delta.finish
 
     async def _end(self) -> None:
         self._conclude()
-        self.output.announce(self.response["status"], self.response)
+        self.log.announce(self.response["status"], self.response)
         if self.uses_store:
             await self.task.write(self._save)
         self._send_events()
@@ -100,13 +110,13 @@ class ResponseTurn:
     async def _break_off(self, error: ApiError) -> None:
         """The response's end was not stored. A successor goes on with a background one, and fails any other."""
         self.error = error
-        if unsent := self.output.take_events():
-            self.output.sequence_number = unsent[0].number
+        if unsent := self.log.take():
+            self.log.sequence_number = unsent[0].number
         await self.task.leave(graceful=is_shutdown(error))
         if self.background:
             self.events.send([unnumbered_error(error)])
         else:
-            self.output.emit("error", **error_fields(error))
+            self.log.emit("error", **error_fields(error))
             self._send_events()
 
     def _conclude(self) -> None:
@@ -126,7 +136,8 @@ class ResponseTurn:
             return "failed"
         if self.finish is None:
             return "cancelled"
-        return "incomplete" if self.finish is FinishReason.LENGTH else "completed"
+        is_cut = self.finish is FinishReason.LENGTH and not self.source.start.options.prompt_only
+        return "incomplete" if is_cut else "completed"
 
     def _save(self, records: Records) -> None:
         if self.response["store"]:
@@ -143,7 +154,7 @@ class ResponseTurn:
             return
         records.add("output", self.output.items, self.task.name)
         if self.background:
-            records.events.add(self.output.unsent)
+            records.events.add(self.log.unsent)
 
     def _send_events(self) -> None:
-        self.events.send([event.body for event in self.output.take_events()])
+        self.events.send([event.body for event in self.log.take()])

@@ -19,7 +19,8 @@ from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.ingress.outputs import Delta
 from latentserve.cluster.ingress.reply import Reply
 from latentserve.cluster.parameters import Json
-from latentserve.workers.protocol.messages import Finish, Opening, Output, Submit
+from latentserve.cluster.text.tokenizer import Tokenizer
+from latentserve.workers.protocol.messages import Finish, Opening, Output, Score, Submit
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,20 +38,22 @@ class Step:
     finish: Finish | None
     cached: int
     weights: str
+    scores: list[Score] | None = None
 
 
 class ResumableReply:
     """A reply of one choice. Whoever reads it stores each step's checkpoint before showing its delta."""
 
-    def __init__(self, reply: Reply, start: Start, earlier: list[Step] | None = None) -> None:
+    def __init__(self, reply: Reply, tokenizer: Tokenizer, start: Start, earlier: list[Step] | None = None) -> None:
         self.reply = reply
+        self.tokenizer = tokenizer
         self.start = start
         self.earlier = earlier  # None unless it is resumed.
 
     @classmethod
     def begin(cls, generator: Generator, reply: Reply) -> "ResumableReply":
         [choice] = reply.choices
-        return cls(reply, Start(model_of(generator), choice.submit, choice.options))
+        return cls(reply, generator.tokenizer, Start(model_of(generator), choice.submit, choice.options))
 
     @classmethod
     def resume(cls, generator: Generator, checkpoints: list[Json], context: RequestContext) -> "ResumableReply":
@@ -58,11 +61,15 @@ class ResumableReply:
         if start.model != model_of(generator):
             raise ApiError("The server has been given another model.", status=503)
         earlier = msgspec.convert(checkpoints[1:], list[Step])
-        return cls(generator.resume(start.submit, start.options, context), start, earlier)
+        return cls(generator.resume(start.submit, start.options, context), generator.tokenizer, start, earlier)
 
     @property
     def first_checkpoint(self) -> Json:
         return dict(msgspec.to_builtins(self.start))
+
+    @property
+    def has_scores(self) -> bool:
+        return self.start.submit.sampling.logprobs is not None
 
     def stable_id(self, prefix: str, place: object) -> str:
         """The same for every replica that works on this reply."""
@@ -74,7 +81,9 @@ class ResumableReply:
         key = self.reply.choices[0].submit.key
         for step in self.earlier or []:
             opening = Opening(0.0, step.cached, [], step.weights)
-            for delta in self.reply.read([Output(key, 0, step.tokens, step.finish, opening=opening)]):
+            for delta in self.reply.read(
+                [Output(key, 0, step.tokens, step.finish, scores=step.scores, opening=opening)]
+            ):
                 yield self._with_stable_ids(delta)
             await asyncio.sleep(0)  # A long reply must not hold up other streams.
 
@@ -96,8 +105,10 @@ class ResumableReply:
     def _checkpoint(self) -> Json:
         outputs = self.reply.last_outputs
         tokens = [token for output in outputs for token in output.tokens]
+        scores = [score for output in outputs for score in output.scores or []]
         opening = self.reply.choices[0].opening
-        return dataclasses.asdict(Step(tokens, outputs[-1].finish, opening.cached, opening.weights))
+        step = Step(tokens, outputs[-1].finish, opening.cached, opening.weights, scores or None)
+        return dict(msgspec.to_builtins(step))
 
     def _with_stable_ids(self, delta: Delta) -> Delta:
         for call in delta.calls:

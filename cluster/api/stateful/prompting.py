@@ -11,10 +11,12 @@ from latentserve.cluster.api.chat.messages import Message
 from latentserve.cluster.api.chat.prompting import prepare_chat, write_prompt
 from latentserve.cluster.api.chat.requests import ChatRequest
 from latentserve.cluster.api.refusals import invalid_field
+from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.generation import Generator, Job
 from latentserve.cluster.parameters import Json
 
 DEFAULT_REPLY_ROOM = 4096  # Tokens that truncation leaves for a reply with no limit.
+MAX_COUNTED = 1 << 20
 
 
 async def prepare_turn(
@@ -29,12 +31,30 @@ async def prepare_turn(
     language = generator.language
     request = await asyncio.to_thread(as_chat_request, fields, instructions, history)
     if truncate:
-        room = prompt_room(generator, request.max_tokens)
-        request.messages = await asyncio.to_thread(cut_to_fit, generator, request, min(room, max_prompt_tokens or room))
+        await truncate_history(generator, request, max_prompt_tokens)
     job = await language.prepare(prepare_chat, language, request, has_grammar=request.has_grammar)
-    if request.max_tokens:  # Here it is a ceiling, and no promise of room.
-        request.max_tokens = min(request.max_tokens, reply_room(generator, len(job.prompts[0])))
     return job, request
+
+
+async def count_turn(generator: Generator, fields: Json, instructions: str, history: list[Json], truncate: bool) -> int:
+    """The tokens of the prompt that `prepare_turn` would make, even if the context is too short for it."""
+    request = await asyncio.to_thread(as_chat_request, fields, instructions, history)
+    if truncate:
+        await truncate_history(generator, request)
+    return await asyncio.to_thread(count_tokens, generator, request)
+
+
+def count_tokens(generator: Generator, request: ChatRequest) -> int:
+    text, _ = write_prompt(generator.language, request)
+    count = len(generator.tokenizer.encode(text, add_special=False, stop_after=MAX_COUNTED))
+    if count > MAX_COUNTED:
+        raise ApiError(f"The input has more tokens than the {MAX_COUNTED} that can be counted.", "input")
+    return count
+
+
+async def truncate_history(generator: Generator, request: ChatRequest, max_prompt_tokens: int | None = None) -> None:
+    room = prompt_room(generator, request.max_tokens)
+    request.messages = await asyncio.to_thread(cut_to_fit, generator, request, min(room, max_prompt_tokens or room))
 
 
 def as_chat_request(fields: Json, instructions: str, history: list[Json]) -> ChatRequest:
@@ -52,11 +72,6 @@ def prompt_room(generator: Generator, max_tokens: int | None) -> int:
     if max_tokens:
         return context - min(max_tokens, context // 2)
     return context - min(DEFAULT_REPLY_ROOM, context // 4)
-
-
-def reply_room(generator: Generator, prompt_length: int) -> int:
-    room = max(1, generator.model.context - prompt_length)
-    return min(room, generator.settings.max_output_tokens or room)
 
 
 def cut_to_fit(generator: Generator, request: ChatRequest, room: int) -> list[Message]:

@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from latentserve.cluster.api.chat.constraints import Constraints
+from latentserve.cluster.api.chat.reasoning import ReasoningFields
 from latentserve.cluster.parameters import Json, Lenient, Parameters
 
 Metadata = Annotated[
@@ -20,16 +21,15 @@ class WithMetadata(Lenient):
         return self.model_dump(include=self.model_fields_set, by_alias=True, exclude_none=True)
 
 
-class TurnRequest(Parameters, WithMetadata):
-    """Chat's sampling fields work here too."""
+class TurnRequest(Parameters, ReasoningFields, WithMetadata):
+    """Chat's fields for sampling and reasoning work here too."""
 
     unsupported = dict.fromkeys(Constraints.model_fields.keys() - {"response_format"}) | {"n": 1}
 
     model: str | None = None
     stream: bool = False
     parallel_tool_calls: bool = True
-    chat_template_kwargs: Json = {}
 
     def for_chat(self) -> Json:
-        names = {*Parameters.model_fields, "parallel_tool_calls", "chat_template_kwargs"} - {"n"}
-        return self.model_dump(include=names, exclude_unset=True)
+        names = {*Parameters.model_fields, "parallel_tool_calls"} - {"n"}
+        return self.model_dump(include=names, exclude_unset=True) | self.reasoning_fields()

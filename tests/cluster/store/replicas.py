@@ -10,7 +10,7 @@ import openai
 from latentserve.cluster.api.routes import create_api
 from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.store.tables import leases
-from latentserve.workers.protocol.messages import SHUTTING_DOWN, Delivery, Opening, Output
+from latentserve.workers.protocol.messages import SHUTTING_DOWN, Delivery, Opening, Output, Score
 
 
 class ScriptedRouter:
@@ -45,7 +45,9 @@ class ScriptedRouter:
         for position in range(self.position, end or len(script)):
             finish = "stop" if position + 1 == len(script) else None
             opening = None if position else Opening(0.0, 16, [], "weights")
-            self.sink.put([Output(self.submits[-1].key, position, [script[position]], finish, opening=opening)])
+            submit = self.submits[-1]
+            scores = None if submit.sampling.logprobs is None else [Score(-position / 4, [(script[position], -1.0)])]
+            self.sink.put([Output(submit.key, position, [script[position]], finish, scores=scores, opening=opening)])
             self.position += 1
 
     def drain(self):

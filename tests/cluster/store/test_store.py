@@ -15,7 +15,7 @@ from paths import DUMPS
 
 from latentserve.cluster.api.assistants import states
 from latentserve.cluster.api.assistants.history import history
-from latentserve.cluster.api.responses.items import as_chat
+from latentserve.cluster.api.responses.history import as_chat
 from latentserve.cluster.api.responses.states import abandon_response, chained_items
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.serve.settings import Settings

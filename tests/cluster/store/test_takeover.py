@@ -138,6 +138,44 @@ async def test_reasoning_text_and_calls_go_on_across_three_deaths_with_no_event_
 
 @on_sqlite
 @in_loop
+async def test_reasoning_that_a_budget_has_closed_stays_closed_after_a_death(start, script):
+    thought = script("Hmm")[:-1]
+    closed = thought + script("</think>")[:-1]
+    first = start()
+    name = await begin(first, extra_body={"thinking_token_budget": len(thought)}, top_logprobs=1)
+    await first.say(script("Hmm, and more"), len(thought))
+    await first.kill()
+    second = start()
+    await until(lambda: second.router.submits)
+    assert second.router.submits[0].generated == closed
+    await second.router.say(closed + script("No."))
+    reasoning, message = (await join(second, name))[-1].response.output
+    assert (reasoning.content[0].text, message.content[0].text) == ("Hmm", "No.")
+    assert "".join(entry.token for entry in message.content[0].logprobs) == "No."
+
+
+@on_sqlite
+@in_loop
+async def test_log_probabilities_summaries_and_namespaces_go_on_across_deaths(start, script, language):
+    thought = "Hmm.</think>"
+    said = thought + "A 🦩." + language.template.format.write([("east.weather", CALLS[0][1])])
+    inside = [len(script(said[: said.index(mark)])) + 1 for mark in ("</think>", "🦩")]
+    east = {"type": "namespace", "name": "east", "description": "", "tools": [{"type": "function", **WEATHER}]}
+    first = start()
+    name = await begin(first, reasoning={"effort": "high", "summary": "auto"}, tools=[east], top_logprobs=1)
+    events = await join(await pass_along(first, start, script(said), inside), name)
+
+    reasoning, message, call = events[-1].response.output
+    assert deltas(events, "reasoning_summary_text") == reasoning.summary[0].text == "Hmm."
+    assert (call.namespace, call.name) == ("east", "weather")
+    positions = range(len(script(thought)) - 1, len(script(thought + "A 🦩.")) - 1)
+    streamed = [entry for event in events if event.type == "response.output_text.delta" for entry in event.logprobs]
+    for entries in (message.content[0].logprobs, streamed):
+        assert [entry.logprob for entry in entries] == [-position / 4 for position in positions]
+
+
+@on_sqlite
+@in_loop
 async def test_a_stop_string_that_spans_a_death_stops_and_the_conversation_gets_the_turn(start, script):
     first = start()
     talk = (await first.client.conversations.create()).id

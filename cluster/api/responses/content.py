@@ -1,0 +1,59 @@
+"""What items hold: content parts, and text that a client carries from one request to the next."""
+
+import base64
+from typing import Any
+
+from latentserve.cluster.parameters import Json
+
+TEXT_FIELDS = {"refusal": "refusal"} | dict.fromkeys(
+    ["text", "input_text", "output_text", "reasoning_text", "summary_text"], "text"
+)
+MEDIA_FIELDS = ("detail", "file_id", "filename")  # The data itself is never read, so it is not stored.
+PACKED = "latentserve.1."
+
+
+def as_parts(content: Any) -> list[Json]:
+    return [as_part(part) for part in (content if isinstance(content, list) else [content])]
+
+
+def as_part(part: Any) -> Json:
+    if not isinstance(part, dict):
+        part = {"text": part}
+    kind = str(part.get("type") or "text").lower()
+    if kind not in TEXT_FIELDS:
+        return media_part(kind, part)
+    text = part.get(TEXT_FIELDS[kind])
+    if not isinstance(text, str):
+        raise ValueError("A content part should be an object with a string as its text")
+    return {"type": "input_text", "text": text}
+
+
+def media_part(kind: str, part: Json) -> Json:
+    defaults = {"detail": "auto"} if kind == "input_image" else {}
+    return {"type": kind} | defaults | {name: part[name] for name in MEDIA_FIELDS if isinstance(part.get(name), str)}
+
+
+def output_text(text: str) -> Json:
+    return {"type": "output_text", "text": text, "annotations": []}
+
+
+def for_chat(content: str | list[Json]) -> str | list[str | Json]:
+    """Chat tells the model of each part that is not text."""
+    if isinstance(content, str):
+        return content
+    return [part.get("text", {"type": part["type"]}) for part in content]
+
+
+def pack(text: str) -> str:
+    """For `encrypted_content`. The text is no secret from the client, so it is only encoded, and needs no key."""
+    return PACKED + base64.urlsafe_b64encode(text.encode()).decode()
+
+
+def unpack(packed: object) -> str:
+    """Empty for what another service wrote, or what is damaged."""
+    if not isinstance(packed, str) or not packed.startswith(PACKED):
+        return ""
+    try:
+        return base64.urlsafe_b64decode(packed.removeprefix(PACKED)).decode()
+    except ValueError:
+        return ""

@@ -1,0 +1,63 @@
+"""The log-probabilities of a message's text, picked from those of the whole reply."""
+
+import dataclasses
+
+from latentserve.cluster.api.chat.logprobs import chat_logprobs
+from latentserve.cluster.ingress.choice import Choice
+from latentserve.cluster.ingress.outputs import Delta, FinishReason
+from latentserve.cluster.parameters import MAX_LOGPROBS, Json
+from latentserve.cluster.text.tokenizer import Tokenizer
+from latentserve.workers.protocol.messages import Finish, Output, Score
+
+
+class TextScores:
+    """A delta does not say which tokens made its text, so they pass through a second parser, one at a time."""
+
+    def __init__(self, tokenizer: Tokenizer, choice: Choice) -> None:
+        self.tokenizer = tokenizer
+        # The tokens that a budget has added are already among those that it gets.
+        self.parser = Choice(choice.submit, tokenizer, dataclasses.replace(choice.options, reasoning_budget=None))
+        self.tokens: list[int] = []  # Those that the parser has given nothing for yet.
+        self.scores: list[Score] = []
+        self.in_text = False
+
+    def take(self, delta: Delta) -> list[Json]:
+        entries = []
+        for place, (token, score) in enumerate(zip(delta.tokens, delta.scores, strict=True)):
+            finish = finish_of(delta) if place + 1 == len(delta.tokens) else None
+            entries += self._push(token, score, finish)
+        return entries
+
+    def _push(self, token: int, score: Score, finish: Finish | None) -> list[Json]:
+        parsed = Delta(0)
+        self.parser.read(Output(self.parser.submit.key, 0, [token], finish), parsed)
+        if finish != "stop" or self.parser.options.keep_stop:
+            self.tokens.append(token)
+            self.scores.append(score)
+        if not (parsed.text or parsed.reasoning or parsed.calls):
+            return []
+        entries = []
+        if parsed.text:
+            start = 0 if self.in_text else self._first_of(parsed.text)
+            entries = list(chat_logprobs(self.tokenizer, self.tokens[start:], self.scores[start:], MAX_LOGPROBS))
+        self.in_text = bool(parsed.text) and not parsed.calls
+        self.tokens = []
+        self.scores = []
+        return entries
+
+    def _first_of(self, text: str) -> int:
+        """The token that `text` begins in. Those before it are markers, and the white space around them."""
+        pieces = [self.tokenizer.bytes_of(token) for token in self.tokens]
+        offset = b"".join(pieces).rfind(text.encode())
+        for place, piece in enumerate(pieces):
+            offset -= len(piece)
+            if offset < 0:
+                return place
+        return 0
+
+
+def finish_of(delta: Delta) -> Finish | None:
+    """What the engine said. It knows nothing of stop strings."""
+    if delta.finish is None or delta.stop_string:
+        return None
+    return "length" if delta.finish is FinishReason.LENGTH else "stop"

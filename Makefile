@@ -13,8 +13,13 @@ INSTALL := $(RUN) deploy/install.py --gpus $(GPUS) --torch $(TORCH) $(if $(EXTRA
 # The name of this file holds the choices, so that a change of them installs again.
 CHOICES := .venv/choices-$(DEVICE)-$(TORCH)-$(subst $() ,,$(EXTRAS))
 INSTALL_INPUTS := pyproject.toml constraints.txt deploy/install.py $(CHOICES)
+# Other projects' clients call home, so they get a network with only loopback. It needs iproute2.
+OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$0" "$$@"'
+CLIENT_TESTS := HF_HUB_OFFLINE=1 $(OFFLINE) .venv/clients/bin/pytest -q -o addopts= tests/clients
+AGENTS := .venv/clients/agents
+CAPABLE_MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 
-.PHONY: serve test client-test cluster-test lint lint-docker bench gpu-check pins pins-check
+.PHONY: serve test client-test client-test-capable cluster-test lint lint-docker bench gpu-check pins pins-check
 
 serve: .venv/serving
 	$(BIN)/latentserve serve --tensor-parallel $(RANKS) $(if $(filter cpu,$(DEVICE)),--device cpu) $(ARGS)
@@ -22,11 +27,14 @@ serve: .venv/serving
 test: .venv/installed
 	$(BIN)/pytest -q -n 3 --dist loadgroup $(ARGS)
 
-# Other projects' clients call home, so they get a network with only loopback. It needs iproute2.
-client-test: .venv/clients/installed
+client-test: .venv/clients/installed $(AGENTS)/installed
 	.venv/clients/bin/python tests/clients/fetch.py
-	HF_HUB_OFFLINE=1 unshare --map-root-user --net \
-		sh -c 'ip link set lo up && exec "$$0" "$$@"' .venv/clients/bin/pytest -q -o addopts= tests/clients $(ARGS)
+	$(CLIENT_TESTS) -m 'not capable_model' $(ARGS)
+
+# Not in CI: it downloads 3.4 GB, and takes minutes on a CPU.
+client-test-capable: .venv/clients/installed
+	.venv/clients/bin/python tests/clients/fetch.py $(CAPABLE_MODEL)
+	CAPABLE_MODEL=$(CAPABLE_MODEL) $(CLIENT_TESTS) -m capable_model $(ARGS)
 
 # As root, with Debian's openssh-server, rsync and iproute2. Its network reaches nothing else.
 cluster-test: .venv/installed
@@ -70,6 +78,13 @@ pins-check:
 # Apart from .venv, where every process of Serve would import the pandas that they bring.
 .venv/clients/installed: $(INSTALL_INPUTS)
 	$(RUN) deploy/install.py .venv/clients --gpus 0 --extras clients --dev
+	@touch $@
+
+# An install script starts its agent once. So the scripts run apart, with no network and a home of their own.
+$(AGENTS)/installed: tests/clients/package.json
+	mkdir -p $(AGENTS)/home && cp $< $(AGENTS)
+	cd $(AGENTS) && npm install --ignore-scripts --no-package-lock --no-audit --no-fund
+	cd $(AGENTS) && $(OFFLINE) env -i PATH="$$PATH" HOME="$$PWD/home" npm rebuild --no-update-notifier
 	@touch $@
 
 $(CHOICES):

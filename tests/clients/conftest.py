@@ -4,5 +4,7 @@ from servers import Server
 
 @pytest.fixture(scope="package")
 def server():
-    with Server("--tensor-parallel", 2, "--dtype", "float32") as server:
+    """The demo model. It is greedy by default, since not every client has a temperature."""
+    greedy = '{"temperature": 0}'
+    with Server("--tensor-parallel", 2, "--dtype", "float32", "--override-generation-config", greedy) as server:
         yield server

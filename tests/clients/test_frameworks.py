@@ -4,9 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from typing import Literal
 
-import pydantic
 import pytest
 import tiny
 import torch
@@ -15,14 +13,9 @@ from langchain_openai import ChatOpenAI
 
 from latentserve.workers.checkpoint.locate import DEMO_ORIGINAL
 
+from .frameworks import Capital
+
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-
-
-class Capital(pydantic.BaseModel):
-    """Look up a capital."""
-
-    city: Literal["Paris", "Rome"]
-    certain: bool
 
 
 def test_langchain_invokes_streams_and_gets_structure_and_calls(server):

@@ -12,7 +12,7 @@ from latentserve.cluster.errors import ContextOverflow
 from latentserve.cluster.parameters import MAX_PROMPT_TOKENS, SamplingValues
 from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.text.departure import check_client
-from latentserve.cluster.text.grammar import GrammarWriter
+from latentserve.cluster.text.grammars.writer import GrammarWriter
 from latentserve.cluster.text.template import Template
 from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.workers.inspection import import_transformers_without_torch, prepare

@@ -2,21 +2,16 @@
 
 from dataclasses import dataclass
 
-from pydantic import ValidationError
-
 from latentserve.cluster.api.anthropic.blocks import Block, Text, Tool
 from latentserve.cluster.api.anthropic.history import chat_messages
 from latentserve.cluster.api.anthropic.requests import MessagesRequest
 from latentserve.cluster.api.anthropic.tools import offered_tools, tool_fields
-from latentserve.cluster.api.chat.prompting import prepare_chat, write_prompt
+from latentserve.cluster.api.chat.prompting import as_chat, count_prompt, prepare_chat
 from latentserve.cluster.api.chat.requests import ChatRequest
-from latentserve.cluster.api.refusals import invalid_field
 from latentserve.cluster.errors import ContextOverflow
 from latentserve.cluster.ingress.generation import Job
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.parameters import Json, Parameters
-
-MAX_COUNTED_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,12 +37,12 @@ def prepare_message(language: Language, chat: ChatRequest) -> Job:
     try:
         return prepare_chat(language, chat)
     except ContextOverflow as error:  # Chat gives up counting early, and Anthropic's words have no "more than".
-        raise ContextOverflow(prompt_tokens(language, chat), error.limit, "messages") from error
+        raise ContextOverflow(count_prompt(language, chat), error.limit, "messages") from error
 
 
 def count_tokens(language: Language, request: MessagesRequest) -> Json:
     translation = translate(language, request)
-    tokens = prompt_tokens(language, translation.chat)
+    tokens = count_prompt(language, translation.chat)
     if not request.context_management:
         return {"input_tokens": tokens}
     cleared = sum(edit["cleared_input_tokens"] for edit in translation.applied_edits)
@@ -76,22 +71,6 @@ def system_blocks(request: MessagesRequest) -> list[Block]:
     return [*request.system, Text(text=f"Finish the task within about {tokens} tokens, tool results included.")]
 
 
-def as_chat(fields: Json, messages: list[Json]) -> ChatRequest:
-    try:
-        return ChatRequest.model_validate(fields | {"messages": messages})
-    except ValidationError as error:
-        raise invalid_field(error.errors()[0], skip=0) from error
-
-
-def prompt_tokens(language: Language, chat: ChatRequest) -> int:
-    """It may be more than the context holds: that is what a client counts for."""
-    text, _ = write_prompt(language, chat)
-    tokens = len(language.tokenizer.encode(text, add_special=False, stop_after=MAX_COUNTED_TOKENS))
-    if tokens > MAX_COUNTED_TOKENS:
-        raise ContextOverflow(tokens, language.model.context, "messages", exact=False)
-    return tokens
-
-
 class Counter:
     """Counts the prompt of each version of the history once."""
 
@@ -104,6 +83,6 @@ class Counter:
         for version, tokens in self.counted:
             if version is messages:
                 return tokens
-        tokens = prompt_tokens(self.language, as_chat(self.fields, messages))
+        tokens = count_prompt(self.language, as_chat(self.fields, messages))
         self.counted.append((messages, tokens))
         return tokens

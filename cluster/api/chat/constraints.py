@@ -6,9 +6,9 @@ from pydantic import BeforeValidator, Field
 
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
-from latentserve.cluster.text import grammar
 from latentserve.cluster.text.bounded_json import parse_json
-from latentserve.cluster.text.schemas import Part, from_schema
+from latentserve.cluster.text.grammars import writer
+from latentserve.cluster.text.schemas.conversion import Part, from_schema
 
 Schema = Annotated[Json, BeforeValidator(lambda value: parse_json(value) if isinstance(value, str) else value)]
 Choices = Annotated[list[str], Field(min_length=1)]
@@ -68,11 +68,11 @@ class Constraints(Lenient):
                 named = self.response_format.json_schema
                 return param, from_schema(value, param, strict=bool(named and named.strict))
             case [(param, "regex", value)]:
-                return param, grammar.from_regex(value)
+                return param, writer.from_regex(value)
             case [(param, "choice", value)]:
-                return param, grammar.from_choices(value, param)
+                return param, writer.from_choices(value, param)
             case [(param, _, value)]:
-                return param, grammar.from_ebnf(value, param)
+                return param, writer.from_ebnf(value, param)
             case given:
                 raise ApiError(f"{given[0][0]} and {given[1][0]} cannot be used together.", given[1][0])
 

@@ -3,19 +3,13 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
 
-from latentserve.cluster.api.chat.tools import Function, Named
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
 from latentserve.cluster.text.custom_input import as_arguments
 
 ROLE_FOR_TEMPLATES = {"developer": "system", "function": "tool"}
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-
-
-def joined(content: Any) -> Any:
-    """Content parts as one text."""
-    return "\n".join(map(text_of, content)) if isinstance(content, list) else content
 
 
 def texts(content: Any) -> list[str]:
@@ -55,18 +49,8 @@ def check_last_turn(messages: Any) -> Any:
     if isinstance(messages, list) and all(isinstance(message, dict) for message in messages[-2:]):
         roles = [str(message.get("role")).strip().lower() for message in messages[-2:]]
         if roles[-1:] == ["user"] and "tool" not in roles:
-            joined(messages[-1].get("content"))
+            texts(messages[-1].get("content") or "")
     return messages
-
-
-def function_only(kind: Any) -> Any:
-    if str(kind).lower() != "function":
-        raise ValueError(f"The tool {str(kind)[:50]!r} is not supported; this server has function tools alone")
-    return "function"
-
-
-Content = Annotated[str, BeforeValidator(joined, json_schema_input_type=str | list[Json])]
-FunctionKind = Annotated[Literal["function"], BeforeValidator(function_only)]
 
 
 class Invocation(Lenient):
@@ -116,20 +100,3 @@ class Message(Lenient):
         }
         message = {"role": ROLE_FOR_TEMPLATES.get(self.role, self.role), "content": self.content or self.refusal}
         return message | {name: value for name, value in optional.items() if value}
-
-
-class Tool(Lenient):
-    type: FunctionKind = "function"
-    function: Function
-
-
-class NamedTool(Lenient):
-    type: FunctionKind = "function"
-    function: Named
-
-
-ToolChoice = Annotated[
-    Annotated[Literal["auto", "none", "required"], Tag("mode")] | Annotated[NamedTool, Tag("named")],
-    Discriminator(lambda choice: "mode" if isinstance(choice, str) else "named"),
-    ANY_CASE,
-]

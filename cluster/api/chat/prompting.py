@@ -2,20 +2,25 @@
 
 import json
 
+from pydantic import ValidationError
+
 from latentserve.cluster.api.chat.requests import ChatRequest
 from latentserve.cluster.api.chat.tools import Custom, Function, NamedChoice, callable_tools, forces_call
-from latentserve.cluster.errors import ApiError
+from latentserve.cluster.api.refusals import invalid_field
+from latentserve.cluster.errors import ApiError, ContextOverflow
 from latentserve.cluster.ingress.choice import ParseOptions
 from latentserve.cluster.ingress.generation import Job
 from latentserve.cluster.ingress.language import Language
-from latentserve.cluster.text.grammar import Calls
+from latentserve.cluster.parameters import Json
+from latentserve.cluster.text.grammars.writer import Calls
 from latentserve.cluster.text.reasoning import Thinking
-from latentserve.cluster.text.schemas import from_schema
+from latentserve.cluster.text.schemas.conversion import from_schema
 from latentserve.cluster.text.template import Chat, Ending
 
 VERBOSITY = {"low": "Keep your answers short.", "high": "Give long and thorough answers."}
 SCHEMA_NOTE = "Write your answer as JSON that fits this schema:\n\n{schema}"
 SCHEMA_AND_TOOLS_NOTE = "Call a tool only for what you do not know yet. " + SCHEMA_NOTE
+MAX_COUNTED_TOKENS = 1 << 20
 SCHEMA_SHARE = 4  # A schema that is shown takes up to a quarter of the context.
 
 
@@ -30,6 +35,23 @@ def prepare_chat(language: Language, request: ChatRequest) -> Job:
     grammar = write_grammar(language, request, tools, parsing)
     logprobs = request.most_logprobs(request.top_logprobs if request.logprobs else None)
     return Job([prompt], "messages", grammar, logprobs, request.prompt_logprobs is not None, parsing)
+
+
+def count_prompt(language: Language, request: ChatRequest) -> int:
+    """It may be more than the context holds: that is what a client counts for. Call it in a thread."""
+    text, _ = write_prompt(language, request)
+    tokens = len(language.tokenizer.encode(text, add_special=False, stop_after=MAX_COUNTED_TOKENS))
+    if tokens > MAX_COUNTED_TOKENS:
+        raise ContextOverflow(MAX_COUNTED_TOKENS, language.model.context, "messages", exact=False)
+    return tokens
+
+
+def as_chat(fields: Json, messages: list[Json]) -> ChatRequest:
+    """For another protocol's translation."""
+    try:
+        return ChatRequest.model_validate(fields | {"messages": messages})
+    except ValidationError as error:
+        raise invalid_field(error.errors()[0], skip=0) from error
 
 
 def check_request(request: ChatRequest) -> None:

@@ -7,8 +7,8 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
 from latentserve.cluster.text.formats import NAME
-from latentserve.cluster.text.quoting import quoted_grammar
-from latentserve.cluster.text.schemas import Part, from_schema
+from latentserve.cluster.text.grammars.quoting import quoted_grammar
+from latentserve.cluster.text.schemas.conversion import Part, from_schema
 
 ToolName = Annotated[str, Field(pattern=f"^{NAME}$", max_length=128)]
 OWN_KINDS = ("function", "custom")  # A provider would run a tool of any other kind itself.

@@ -5,18 +5,13 @@ import bisect
 import itertools
 import zlib
 
-from pydantic import ValidationError
-
 from latentserve.cluster.api.chat.messages import Message
-from latentserve.cluster.api.chat.prompting import prepare_chat, write_prompt
+from latentserve.cluster.api.chat.prompting import as_chat, count_prompt, prepare_chat, write_prompt
 from latentserve.cluster.api.chat.requests import ChatRequest
-from latentserve.cluster.api.refusals import invalid_field
-from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.generation import Generator, Job
 from latentserve.cluster.parameters import Json
 
 DEFAULT_REPLY_ROOM = 4096  # Tokens that truncation leaves for a reply with no limit.
-MAX_COUNTED = 1 << 20
 
 
 async def prepare_turn(
@@ -41,15 +36,7 @@ async def count_turn(generator: Generator, fields: Json, instructions: str, hist
     request = await asyncio.to_thread(as_chat_request, fields, instructions, history)
     if truncate:
         await truncate_history(generator, request)
-    return await asyncio.to_thread(count_tokens, generator, request)
-
-
-def count_tokens(generator: Generator, request: ChatRequest) -> int:
-    text, _ = write_prompt(generator.language, request)
-    count = len(generator.tokenizer.encode(text, add_special=False, stop_after=MAX_COUNTED))
-    if count > MAX_COUNTED:
-        raise ApiError(f"The input has more tokens than the {MAX_COUNTED} that can be counted.", "input")
-    return count
+    return await asyncio.to_thread(count_prompt, generator.language, request)
 
 
 async def truncate_history(generator: Generator, request: ChatRequest, max_prompt_tokens: int | None = None) -> None:
@@ -61,10 +48,7 @@ def as_chat_request(fields: Json, instructions: str, history: list[Json]) -> Cha
     messages = history or [{"role": "user"}]
     if instructions:
         messages = [{"role": "system", "content": instructions}, *messages]
-    try:
-        return ChatRequest.model_validate(fields | {"messages": messages})
-    except ValidationError as error:
-        raise invalid_field(error.errors()[0], skip=0) from error
+    return as_chat(fields, messages)
 
 
 def prompt_room(generator: Generator, max_tokens: int | None) -> int:

@@ -8,7 +8,7 @@ import pytest
 from matching import Matcher
 
 from latentserve.cluster.errors import ApiError
-from latentserve.cluster.text.quoting import COMMON, quoted_grammar
+from latentserve.cluster.text.grammars.quoting import COMMON, quoted_grammar
 
 ALPHABET = 'ab1nAé"\\/ \n\t\r\x08\x1f\x7f😀'
 PATCH = r"""

@@ -23,7 +23,7 @@ from openai.lib._pydantic import to_strict_json_schema
 from pydantic import BaseModel, Field, TypeAdapter
 
 from latentserve.cluster.errors import ApiError
-from latentserve.cluster.text.schemas import from_schema
+from latentserve.cluster.text.schemas.conversion import from_schema
 
 STRING = {"type": "string"}
 INTEGER = {"type": "integer"}

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from latentserve.cluster.errors import ApiError
-from latentserve.cluster.text.schema_objects import MAX_OPTIONAL
-from latentserve.cluster.text.schema_rewriter import Rewriter
+from latentserve.cluster.text.schemas.objects import MAX_OPTIONAL
+from latentserve.cluster.text.schemas.rewriter import Rewriter
 
 MAX_DEPTH = 64
 MAX_PATH = 16_384

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Callable
 
-from latentserve.cluster.text.schema_graph import Graph, Node, children, property_of, types_of
-from latentserve.cluster.text.schema_values import Keywords, Waive
+from latentserve.cluster.text.schemas.graph import Graph, Node, children, property_of, types_of
+from latentserve.cluster.text.schemas.values import Keywords, Waive
 
 
 def mend_intersection(node: Keywords, owner: str, graph: Graph, waive: Callable[[], None]) -> None:

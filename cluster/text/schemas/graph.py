@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from latentserve.cluster.text.schema_values import TYPES, Keywords
+from latentserve.cluster.text.schemas.values import TYPES, Keywords
 
 Node = Any
 MAX_STEPS = 500_000  # For all the questions about one schema. Past it, or past MAX_DEPTH, each gets the safe answer.

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from latentserve.cluster.errors import ApiError
-from latentserve.cluster.text import schema_values as values
 from latentserve.cluster.text.departure import check_client
-from latentserve.cluster.text.schema_graph import Graph, Node, children
-from latentserve.cluster.text.schema_intersections import mend_intersection, mend_pattern_properties
-from latentserve.cluster.text.schema_objects import close_unevaluated, object_keywords
-from latentserve.cluster.text.schema_references import References, pointer
-from latentserve.cluster.text.schema_values import TYPES, Keywords, Waive
+from latentserve.cluster.text.schemas import values
+from latentserve.cluster.text.schemas.graph import Graph, Node, children
+from latentserve.cluster.text.schemas.intersections import mend_intersection, mend_pattern_properties
+from latentserve.cluster.text.schemas.objects import close_unevaluated, object_keywords
+from latentserve.cluster.text.schemas.references import References, pointer
+from latentserve.cluster.text.schemas.values import TYPES, Keywords, Waive
 
 Tags = tuple[str, ...]  # The properties that the unions around a schema tell their branches by.
 MAX_REFERRED = 2 << 20

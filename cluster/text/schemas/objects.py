@@ -6,14 +6,14 @@ import json
 import re
 from typing import TYPE_CHECKING, Any
 
-from latentserve.cluster.text import schema_values as values
-from latentserve.cluster.text.schema_graph import Graph, Node
-from latentserve.cluster.text.schema_patterns import ANYTHING, Patterns
-from latentserve.cluster.text.schema_references import pointer
-from latentserve.cluster.text.schema_values import UUID, Keywords, Waive
+from latentserve.cluster.text.schemas import values
+from latentserve.cluster.text.schemas.graph import Graph, Node
+from latentserve.cluster.text.schemas.patterns import ANYTHING, Patterns
+from latentserve.cluster.text.schemas.references import pointer
+from latentserve.cluster.text.schemas.values import UUID, Keywords, Waive
 
 if TYPE_CHECKING:
-    from latentserve.cluster.text.schema_rewriter import Rewriter
+    from latentserve.cluster.text.schemas.rewriter import Rewriter
 
 MAX_OPTIONAL = 2000  # Properties of one object. The cost of compiling grows with their square.
 ANY_UUID = UUID % ("[0-9a-fA-F]", "[0-9a-fA-F]")

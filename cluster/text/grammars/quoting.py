@@ -11,8 +11,8 @@ import re
 from typing import Literal
 
 from latentserve.cluster.errors import ApiError
-from latentserve.cluster.text.quoted_regex import Unsupported, literal_regex, quoted_regex
-from latentserve.cluster.text.schemas import Part
+from latentserve.cluster.text.grammars.quoted_regex import Unsupported, literal_regex, quoted_regex
+from latentserve.cluster.text.schemas.conversion import Part
 
 MAX_CHARACTERS = 32_768
 STRING = r'"(?:\\.|[^"\\\n])*"'

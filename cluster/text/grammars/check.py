@@ -1,4 +1,4 @@
-"""Whether a grammar compiles within the limits. grammar_trial.py finds out, in other processes."""
+"""Whether a grammar compiles within the limits. trial.py finds out, in other processes."""
 
 import contextlib
 import functools
@@ -62,7 +62,7 @@ class Helper:
 
     def __init__(self, tokenizer: Path) -> None:
         self.socket, theirs = socket.socketpair()
-        command = [sys.executable, "-P", "-m", f"{__package__}.grammar_trial", str(tokenizer)]
+        command = [sys.executable, "-P", "-m", f"{__package__}.trial", str(tokenizer)]
         with theirs:
             self.process = subprocess.Popen(command, stdin=theirs.fileno())
         weakref.finalize(self, stop, self.socket, self.process)

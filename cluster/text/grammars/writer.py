@@ -9,9 +9,9 @@ import llguidance
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.text import custom_input
 from latentserve.cluster.text.formats import Format
-from latentserve.cluster.text.grammar_check import GrammarChecker
+from latentserve.cluster.text.grammars.check import GrammarChecker
 from latentserve.cluster.text.reasoning import CLOSE, OPEN, Thinking
-from latentserve.cluster.text.schemas import MAX_BYTES, TOO_LARGE, Part
+from latentserve.cluster.text.schemas.conversion import MAX_BYTES, TOO_LARGE, Part
 from latentserve.cluster.text.tokenizer import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any
 
-from latentserve.cluster.text.schema_patterns import Patterns
+from latentserve.cluster.text.schemas.patterns import Patterns
 
 Keywords = dict[str, Any]
 Waive = Callable[[str], None]  # Is told of a keyword that is not enforced in full. With `strict` it raises.

@@ -1,0 +1,1 @@
+"""The grammar that a reply is held to: writing it, and checking that it compiles."""

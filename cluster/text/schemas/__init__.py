@@ -1,0 +1,1 @@
+"""JSON schemas as clients write them, rewritten to the keywords that llguidance enforces."""

@@ -92,7 +92,16 @@ def show_schema(language: Language, request: ChatRequest, chat: Chat) -> None:
     if language.template.takes_schema:
         chat.options["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
     else:
-        chat.notes.append((SCHEMA_AND_TOOLS_NOTE if chat.tools else SCHEMA_NOTE).format(schema=text))
+        add_to_question(chat, (SCHEMA_AND_TOOLS_NOTE if chat.tools else SCHEMA_NOTE).format(schema=text))
+
+
+def add_to_question(chat: Chat, note: str) -> None:
+    """In the system message, each new schema would cost the whole cached conversation."""
+    questions = [message for message in chat.messages if message["role"] == "user"]
+    if questions:
+        questions[-1]["content"] += f"\n\n{note}"
+    else:
+        chat.notes.append(note)
 
 
 def parse_options(

@@ -147,6 +147,15 @@ def test_the_model_is_shown_its_schema_once(scripted, scripted_with):
     assert "Write your answer" not in lists.prompt
 
 
+def test_another_schema_leaves_the_conversation_cached(scripted):
+    messages = [{"role": "user", "content": "word " * 100}]
+    for value in (1, 2):
+        scripted.say(str(value))
+        fields = {"model": "model", "messages": messages, "extra_body": {"guided_json": {"const": value}}}
+        usage = scripted.client.chat.completions.create(**fields).usage
+    assert usage.prompt_tokens_details.cached_tokens > 100
+
+
 def test_a_schema_that_would_crowd_out_the_conversation_is_enforced_unseen(scripted):
     names = [f"name {number}" for number in range(3000)]
     assert ask(scripted, '"name 7"', extra_body={"guided_json": {"enum": names}}).message.content == '"name 7"'

@@ -69,7 +69,8 @@ def test_a_polled_run_answers_with_the_prompt_that_chat_would_use(server, thread
         additional_messages=[{"role": "user", "content": "Well?"}],
     )  # fmt: skip
     said = [("system", "Be brief.\n\nBe kind."), ("user", "Hello"), ("user", "Well?")]
-    prompt = server.request("/tokenize", {"messages": [{"role": role, "content": text} for role, text in said]})[1]
+    messages = [{"role": role, "content": text} for role, text in said]
+    prompt = server.request("/tokenize", {"messages": messages, "response_format": saying(42)})[1]
     assert (run.status, run.usage.prompt_tokens) == ("completed", len(prompt["tokens"]))
     [message], [step] = threads.messages.list(thread, run_id=run.id), threads.runs.steps.list(run.id, thread_id=thread)
     assert (texts([message]), message.status, step.step_details.message_creation.message_id) == (
@@ -146,7 +147,7 @@ def test_a_thread_longer_than_the_context_follows_its_truncation_setting(threads
 
     thread = thread_of(threads, *(f"{number:0100}" for number in range(60)))
     assert 1300 < run().usage.prompt_tokens <= 2560 * 3 / 4
-    assert run(truncation_strategy={"type": "last_messages", "last_messages": 3}).usage.prompt_tokens < 300
+    assert run(truncation_strategy={"type": "last_messages", "last_messages": 3}).usage.prompt_tokens < 400
     assert run(max_prompt_tokens=500).usage.prompt_tokens <= 500
     assert run(max_prompt_tokens=50).incomplete_details.reason == "max_prompt_tokens"
     assert run(truncation_strategy={"type": "last_messages", "last_messages": 50}).last_error.code == "invalid_prompt"
@@ -156,7 +157,7 @@ def test_a_thread_longer_than_the_context_follows_its_truncation_setting(threads
     ("path", "body", "status", "words"),
     [
         ("assistants", {"tools": [{"type": "code_interpreter"}]}, 400, "'code_interpreter' is not supported"),
-        ("assistants", {"response_format": saying(1) | {"json_schema": {"schema": {"type": "x"}}}}, 400, "enforced"),
+        ("assistants", {"response_format": saying(1) | {"json_schema": {"schema": {"type": "x"}, "strict": True}}}, 400, "enforced"),
         ("assistants", b'{"tools": [{"function": {"name": "f", "parameters": {"maximum": 1e999}}}]}', 400, "too large"),
         ("assistants", {"model": "other"}, 404, "'other' does not exist"),
         ("threads", {"tool_resources": {"file_search": {"vector_store_ids": ["a"]}}}, 400, "'file_search'"),

@@ -25,8 +25,10 @@ def test_a_later_response_continues_an_earlier_one_from_its_cached_prefix(server
     assert (first.status, first.output_text, responses.retrieve(first.id)) == ("completed", '"é"', first)
     second = responses.create(model=server.model, input="More", previous_response_id=first.id, text=writing(2))
     said = [("user", TEXT * 3), ("assistant", '"é"'), ("user", "More")]
-    assert second.usage.input_tokens == prompt_tokens(server, [{"role": r, "content": c} for r, c in said])
-    assert second.usage.input_tokens_details.cached_tokens > first.usage.total_tokens - 18
+    messages = [{"role": role, "content": text} for role, text in said]
+    assert second.usage.input_tokens == prompt_tokens(server, messages, response_format=saying(2))
+    question = prompt_tokens(server, messages[:1], add_generation_prompt=False)
+    assert second.usage.input_tokens_details.cached_tokens > question - 18
     assert [item.content[0].text for item in responses.input_items.list(first.id)] == [TEXT * 3]
     responses.delete(first.id)
     unstored = responses.create(model=server.model, input="a", store=False, text=writing(1))

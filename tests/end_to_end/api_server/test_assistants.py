@@ -8,6 +8,7 @@ from conversing import ENDLESS, TEXT, WEATHER, saying, texts
 from servers import wait_for
 
 TOOLS = [{"type": "function", "function": WEATHER}]
+UNENFORCEABLE = saying(1) | {"json_schema": {"schema": {"type": "x"}, "strict": True}}
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +158,7 @@ def test_a_thread_longer_than_the_context_follows_its_truncation_setting(threads
     ("path", "body", "status", "words"),
     [
         ("assistants", {"tools": [{"type": "code_interpreter"}]}, 400, "'code_interpreter' is not supported"),
-        ("assistants", {"response_format": saying(1) | {"json_schema": {"schema": {"type": "x"}, "strict": True}}}, 400, "enforced"),
+        ("assistants", {"response_format": UNENFORCEABLE}, 400, "enforced"),
         ("assistants", b'{"tools": [{"function": {"name": "f", "parameters": {"maximum": 1e999}}}]}', 400, "too large"),
         ("assistants", {"model": "other"}, 404, "'other' does not exist"),
         ("threads", {"tool_resources": {"file_search": {"vector_store_ids": ["a"]}}}, 400, "'file_search'"),

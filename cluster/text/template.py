@@ -111,6 +111,7 @@ class Template:
         # DeepSeek's move it to the front, where each new one would cost the whole cached prefix.
         late = self._sample(said("system"), user, said("assistant", "earlier"), system, user)
         self.takes_late_system = MARK in late.partition("earlier")[2]
+        self.takes_second_system = self._sample(system, system, user).count(MARK) == 2
         self.takes_schema = MARK in self._sample(user, response_format=SAMPLE_FORMAT)
         self.takes_repeats = self._sample(said("user", MARK), said("user", MARK)).count(MARK) == 2
         self.takes_tools = bool(native) and MARK in self._sample(user, tools=[SAMPLE_TOOL])
@@ -189,11 +190,13 @@ class Template:
 
     def _with_accepted_roles(self, messages: list[Json]) -> list[Json]:
         result: list[Json] = []
+        takes_system_here = self.takes_system
         for message in messages:
-            takes_system_here = self.takes_late_system if result else self.takes_system
             if message["role"] == "system" and not takes_system_here:
                 message = said("user", message["content"])
             result.append(message)
+            at_front = takes_system_here and message["role"] == "system"
+            takes_system_here = self.takes_late_system or (at_front and self.takes_second_system)
         return result if self.takes_repeats and self.takes_system else with_turns_folded(result)
 
     def _takes_calls(self, style: CallStyle) -> bool:

@@ -116,3 +116,5 @@ def test_a_late_system_message_keeps_its_place_where_the_template_would_move_it_
     hoists += "{% endfor %}{% for m in messages if m.role != 'system' %}[{{ m.content }}]{% endfor %}"
     messages = [said("system", "S"), said("user", "a"), said("assistant", "b"), said("system", "T")]
     assert render(Template(tokenizer, hoists), messages)[0] == "S[a][b][T]"
+    leading = [said("system", "Q"), said("developer", "R"), *messages]
+    assert render(Template(tokenizer, hoists), leading)[0] == "QRS[a][b][T]"

@@ -27,7 +27,7 @@ def parse_json(text: str | bytes, max_values: int = MAX_VALUES) -> Any:
     return parsed
 
 
-def check_size(data: bytes, max_values: int = MAX_VALUES) -> bool:
+def check_size(data: bytes, max_values: int = MAX_VALUES, long_numbers: bool = False) -> bool:
     """Returns whether some number has an exponent of three digits."""
     values = strings = objects = fractions = 0
     large_exponent = False
@@ -48,7 +48,7 @@ def check_size(data: bytes, max_values: int = MAX_VALUES) -> bool:
             raise OverLimit(f"has more values than the limit of {max_values:,}")
         if fractions > MAX_VALUES:  # They are slow to parse, and what `max_values` adds is for token IDs.
             raise OverLimit(f"has more numbers that are not integers than the limit of {MAX_VALUES:,}")
-        if b"0" * (MAX_DIGITS + 1) in shapes:
+        if not long_numbers and b"0" * (MAX_DIGITS + 1) in shapes:
             raise OverLimit(f"has a number with more digits than the limit of {MAX_DIGITS}")
     return large_exponent
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.text import formats
-from latentserve.cluster.text.bounded_json import OverLimit, check_size
+from latentserve.cluster.text.bounded_json import OverLimit, check_size, parse_json
 from latentserve.cluster.text.departure import check_client
 from latentserve.cluster.text.reasoning import CLOSE, OPEN, Thinking
 from latentserve.cluster.text.thinking import ReasoningWish, ThinkingSwitch, closed, opened
@@ -244,7 +244,7 @@ def check_arguments(messages: list[Json]) -> None:
     """They came as strings, so the limits on the body did not see inside them."""
     calls = [call for message in messages for call in message.get("tool_calls", [])]
     try:
-        check_size(",".join(call["function"]["arguments"] for call in calls).encode())
+        check_size(",".join(call["function"]["arguments"] for call in calls).encode(), long_numbers=True)
     except OverLimit as error:
         raise ApiError(f"The JSON in the tool calls' arguments {error}.", "messages") from error
 
@@ -252,7 +252,14 @@ def check_arguments(messages: list[Json]) -> None:
 def call_in_style(call: Json, call_id: str, style: CallStyle) -> Json:
     arguments = call["function"]["arguments"]
     if not style.string_arguments:
-        parsed = formats.json_or_text(arguments)
-        # A call that was cut short comes back in every later request.
-        arguments = parsed if isinstance(parsed, dict) else {"malformed_arguments": arguments}
+        arguments = as_object(arguments)
     return call | {"id": call_id, "function": call["function"] | {"arguments": arguments}}
+
+
+def as_object(arguments: str) -> Json:
+    """A call that was cut short, or whose digits ran on, comes back in every later request."""
+    try:
+        parsed = parse_json(arguments)
+    except ValueError:
+        parsed = None
+    return parsed if isinstance(parsed, dict) else {"malformed_arguments": arguments}

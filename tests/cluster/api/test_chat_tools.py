@@ -122,6 +122,8 @@ def call_of(arguments, kind="function"):
     [
         (call_of('{"city": "Osl'), "Osl"),
         (call_of("[1707]"), "1707"),
+        (call_of('{"n": ' + "7" * 120), "7" * 120),
+        (call_of('{"n": ' + "7" * 120 + "}"), "7" * 120),
         (call_of('{"q": "owls"}', "builtin_function"), "owls"),
         ({"role": "tool", "tool_call_id": "unknown", "content": "Orphan"}, "Orphan"),
         ({"role": "assistant", "content": None, "refusal": "I will not."}, "I will not."),

@@ -29,8 +29,10 @@ def prepare_chat(language: Language, request: ChatRequest) -> Job:
     check_request(request)
     tools = callable_tools(request.tools, request.tool_choice)
     text, thinking = write_prompt(language, request)
-    prompt = language.encode(text, add_special=False, param="messages", whole=request.truncates)
-    prompt = request.truncated(prompt, language.model.context)
+    whole = language.encode(text, add_special=False, param="messages", whole=request.truncates)
+    prompt = request.truncated(whole, language.model.context)
+    if thinking is Thinking.OPENED and request.truncation_side == "right" and len(prompt) < len(whole):
+        thinking = Thinking.MAYBE  # The marker was at the end.
     parsing = parse_options(language, request, tools, thinking)
     grammar = write_grammar(language, request, tools, parsing)
     logprobs = request.most_logprobs(request.top_logprobs if request.logprobs else None)

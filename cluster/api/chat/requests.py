@@ -57,7 +57,8 @@ class GenerationRequest(Parameters, Constraints):
             return prompt
         kept = self.truncate_prompt_tokens
         if kept < 0:
-            kept = context - min(self.max_tokens or 1, context - 1)
+            # A `max_tokens` that no prompt could leave room for is only a ceiling.
+            kept = context - (self.max_tokens if self.max_tokens and self.max_tokens < context else 1)
         return prompt[-kept:] if self.truncation_side == "left" else prompt[:kept]
 
     def most_logprobs(self, for_reply: int | None) -> int | None:

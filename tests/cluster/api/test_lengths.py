@@ -49,6 +49,7 @@ def test_a_refusal_says_which_of_several_prompts_is_at_fault(scripted, fine, bad
         ({"truncate_prompt_tokens": 3}, slice(-3, None)),
         ({"truncate_prompt_tokens": 3, "truncation_side": "right"}, slice(3)),
         ({"truncate_prompt_tokens": -1, "max_tokens": 192}, slice(-8000, None)),
+        ({"truncate_prompt_tokens": -1, "max_tokens": 32000}, slice(-8191, None)),
     ],
 )
 def test_a_prompt_is_truncated_as_in_vllm(scripted, fields, kept):
@@ -60,6 +61,12 @@ def test_a_prompt_is_truncated_as_in_vllm(scripted, fields, kept):
 def test_a_chat_is_truncated_too(scripted):
     scripted.client.chat.completions.create(model="model", messages=HELLO, extra_body={"truncate_prompt_tokens": 4})
     assert scripted.prompt == "<|im_start|>assistant\n"
+
+
+def test_a_chat_that_loses_its_think_marker_is_answered_outside_the_block(scripted):
+    fields = {"truncate_prompt_tokens": 3, "truncation_side": "right", "thinking": True}
+    reply = scripted.client.chat.completions.create(model="model", messages=HELLO, extra_body=fields)
+    assert reply.choices[0].message.content == "Yes."
 
 
 def test_a_prompts_logprobs_have_vllms_shape_beside_the_replys_own_count(scripted):

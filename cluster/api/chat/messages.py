@@ -87,6 +87,11 @@ class Message(Lenient):
     function_call: Invocation | None = None  # The older form of a call. It has no ID, so its name stands for one.
     prefix: bool = Field(False, validation_alias=AliasChoices("prefix", "partial"))  # DeepSeek's, and Moonshot's.
 
+    @field_validator("function_call", mode="before")
+    @classmethod
+    def empty_is_absent(cls, value: Any) -> Any:
+        return value or None
+
     def for_template(self) -> Json:
         """Templates ask whether a key is there, so empty ones are left out."""
         calls = self.tool_calls

@@ -44,8 +44,10 @@ class GenerationRequest(Parameters, Constraints):
 
     @model_validator(mode="after")
     def scores_come_whole(self) -> "GenerationRequest":
-        if self.stream and self.prompt_logprobs is not None:
+        if self.stream and self.prompt_logprobs:
             raise ValueError("prompt_logprobs cannot be streamed")
+        if self.stream:
+            self.prompt_logprobs = None  # Clients that fill in every field send 0.
         return self
 
     @property

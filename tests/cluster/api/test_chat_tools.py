@@ -127,6 +127,7 @@ def call_of(arguments, kind="function"):
         (call_of('{"q": "owls"}', "builtin_function"), "owls"),
         ({"role": "tool", "tool_call_id": "unknown", "content": "Orphan"}, "Orphan"),
         ({"role": "assistant", "content": None, "refusal": "I will not."}, "I will not."),
+        ({"role": "assistant", "content": "No call", "function_call": {}}, "No call"),
         ({"role": "assistant", "content": "Spoken", "audio": {"id": "audio_1"}}, "Spoken"),
     ],
 )

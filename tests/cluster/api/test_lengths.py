@@ -87,6 +87,13 @@ def test_a_prompts_logprobs_have_vllms_shape_beside_the_replys_own_count(scripte
     assert "cannot be streamed" in scripted.http.post("/v1/completions", json=body | {"stream": True}).text
 
 
+@pytest.mark.parametrize("route", ["completions", "chat/completions"])
+def test_a_stream_takes_a_prompt_logprobs_of_0(scripted, route):
+    body = {"prompt": "Hello", "messages": HELLO, "prompt_logprobs": 0, "stream": True}
+    reply = scripted.http.post(f"/v1/{route}", json=body)
+    assert reply.status_code == 200 and "prompt_logprobs" not in reply.text
+
+
 def test_a_suffix_needs_a_model_that_fills_in_a_middle(scripted, scripted_with, checkpoint, tmp_path):
     body = {"prompt": "def f(", "suffix": "): pass"}
     assert "no tokens for filling" in scripted.http.post("/v1/completions", json=body).text

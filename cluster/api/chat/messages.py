@@ -3,12 +3,14 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic_core import InitErrorDetails
 
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
 from latentserve.cluster.text.custom_input import as_arguments
 
 ROLE_FOR_TEMPLATES = {"developer": "system", "function": "tool"}
+RESULT_ROLES = {"tool", "function"}
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
@@ -48,9 +50,19 @@ def check_last_turn(messages: Any) -> Any:
     """A user who has just sent an image must learn that it is not seen. Agents send a tool's image as the user's."""
     if isinstance(messages, list) and all(isinstance(message, dict) for message in messages[-2:]):
         roles = [str(message.get("role")).strip().lower() for message in messages[-2:]]
-        if roles[-1:] == ["user"] and "tool" not in roles:
-            texts(messages[-1].get("content") or "")
+        content = messages[-1].get("content") if roles[-1:] == ["user"] else None
+        if isinstance(content, list) and RESULT_ROLES.isdisjoint(roles):
+            check_parts(content, len(messages) - 1)
     return messages
+
+
+def check_parts(content: list[Any], index: int) -> None:
+    """The error has the path of that message's content, and not of the list of messages."""
+    try:
+        texts(content)
+    except ValueError as error:
+        details = InitErrorDetails(type="value_error", loc=(index, "content"), input=content, ctx={"error": error})
+        raise ValidationError.from_exception_data("messages", [details]) from error
 
 
 class Invocation(Lenient):

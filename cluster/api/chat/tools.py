@@ -72,7 +72,7 @@ class Custom(Lenient):
 def kind_of(tool: Any) -> str:
     if not isinstance(tool, dict):
         return "function"
-    return str(tool.get("type") or ("custom" if "custom" in tool else "function")).strip().lower()
+    return str(tool.get("type") or ("custom" if tool.get("custom") else "function")).strip().lower()
 
 
 class FunctionTool(Lenient):
@@ -87,9 +87,12 @@ def without_hosted(tools: Any) -> Any:
     return [tool for tool in tools if kind_of(tool) in OWN_KINDS] if isinstance(tools, list) else tools
 
 
-ChatTool = Annotated[
-    Annotated[FunctionTool, Tag("function")] | Annotated[CustomTool, Tag("custom")], Discriminator(kind_of)
-]
+def as_its_kind(tool: Any) -> FunctionTool | CustomTool:
+    """A tagged union would put its tag into the path of an error."""
+    return (CustomTool if kind_of(tool) == "custom" else FunctionTool).model_validate(tool)
+
+
+ChatTool = Annotated[FunctionTool | CustomTool, BeforeValidator(as_its_kind)]
 
 
 class Named(Lenient):

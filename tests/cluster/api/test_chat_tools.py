@@ -99,9 +99,10 @@ def test_the_older_functions_get_the_older_reply(scripted):
     [
         [ASKED, {"role": "tool", "tool_call_id": "a", "content": [IMAGE]}],
         [ASKED, {"role": "tool", "tool_call_id": "a", "content": "Below."}, {"role": "user", "content": [IMAGE]}],
+        [{"role": "function", "name": "weather", "content": "Below."}, {"role": "user", "content": [IMAGE]}],
         [{"role": "user", "content": [IMAGE]}, {"role": "user", "content": "Never mind."}],
     ],
-    ids=["in a result", "after a result", "in an earlier turn"],
+    ids=["in a result", "after a result", "after an older result", "in an earlier turn"],
 )
 def test_the_model_reads_that_an_image_was_left_out(scripted, later):
     ask(scripted, messages=HELLO + later)
@@ -111,6 +112,21 @@ def test_the_model_reads_that_an_image_was_left_out(scripted, later):
 def test_a_user_who_has_just_sent_an_image_is_told(scripted):
     with pytest.raises(openai.BadRequestError, match="'image_url' is not supported"):
         ask(scripted, messages=[{"role": "user", "content": [IMAGE]}])
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tools": [CLOCK, {"type": "function", "function": {"name": "a b"}}]}, "tools.1.function.name"),
+        ({"tools": [{"type": "custom", "custom": {}}]}, "tools.0.custom.name"),
+        ({"tools": [{"function": {}, "custom": None}]}, "tools.0.function.name"),
+        ({"messages": [*HELLO, {"role": "user", "content": [IMAGE]}]}, "messages.1.content"),
+    ],
+)
+def test_a_refusal_gives_the_path_of_the_field_at_fault(scripted, fields, param):
+    with pytest.raises(openai.BadRequestError) as caught:
+        ask(scripted, **fields)
+    assert caught.value.param == param
 
 
 def call_of(arguments, kind="function"):

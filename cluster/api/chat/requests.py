@@ -87,16 +87,19 @@ class ChatRequest(GenerationRequest, ReasoningFields):
     @model_validator(mode="before")
     @classmethod
     def functions_as_tools(cls, body: Any) -> Any:
-        if not isinstance(body, dict) or not body.get("functions") or not isinstance(body["functions"], list):
+        if not isinstance(body, dict):
+            return body
+        if choice := body.get("function_call"):
+            choice = {"function": choice} if isinstance(choice, dict) else choice
+            if body.get("tool_choice") not in (None, "auto", choice):
+                raise ValueError("function_call and tool_choice cannot be used together")
+            body = body | {"tool_choice": choice}
+        if not body.get("functions") or not isinstance(body["functions"], list):
             return body
         if body.get("tools"):
             raise ValueError("functions and tools cannot be used together")
-        choice = body.get("function_call")
-        return body | {
-            "tools": [{"function": function} for function in body["functions"]],
-            "tool_choice": {"function": choice} if isinstance(choice, dict) else choice,
-            "parallel_tool_calls": False,
-        }
+        tools = [{"function": function} for function in body["functions"]]
+        return body | {"tools": tools, "parallel_tool_calls": False}
 
     @property
     def has_grammar(self) -> bool:

@@ -94,6 +94,13 @@ def test_the_older_functions_get_the_older_reply(scripted):
     assert f"{reply}<|im_end|>\n<|im_start|>tool\nRain." in scripted.prompt
 
 
+def test_the_older_and_newer_ways_to_force_a_call_each_hold_with_the_others_tools(scripted):
+    assert forbids(scripted, "No need.", tools=[WEATHER], function_call={"name": "weather"})
+    assert forbids(scripted, "No need.", functions=[WEATHER["function"]], tool_choice="required")
+    with pytest.raises(openai.BadRequestError, match="cannot be used together"):
+        ask(scripted, tools=[WEATHER], function_call="none", tool_choice="required")
+
+
 @pytest.mark.parametrize(
     "later",
     [

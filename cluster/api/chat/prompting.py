@@ -15,7 +15,7 @@ from latentserve.cluster.parameters import Json
 from latentserve.cluster.text.grammars.writer import Calls
 from latentserve.cluster.text.reasoning import Thinking
 from latentserve.cluster.text.schemas.conversion import from_schema
-from latentserve.cluster.text.template import Chat, Ending
+from latentserve.cluster.text.template import Chat, Ending, said
 
 VERBOSITY = {"low": "Keep your answers short.", "high": "Give long and thorough answers."}
 SCHEMA_NOTE = "Write your answer as JSON that fits this schema:\n\n{schema}"
@@ -66,12 +66,10 @@ def check_request(request: ChatRequest) -> None:
 
 
 def write_prompt(language: Language, request: ChatRequest) -> tuple[str, Thinking]:
-    ending = Ending.NEW_REPLY if request.add_generation_prompt else Ending.NOTHING
-    if request.continue_final_message or request.has_prefix:
-        ending = Ending.CONTINUE
+    messages, ending = messages_and_ending(request)
     tools = [] if request.tool_choice == "none" else [tool.definition.for_template() for tool in request.tools]
     chat = Chat(
-        messages=[message.for_template() for message in request.messages],
+        messages=messages,
         tools=tools,
         notes=[VERBOSITY[request.verbosity]] if request.verbosity in VERBOSITY else [],
         options=request.template_options(),
@@ -80,6 +78,18 @@ def write_prompt(language: Language, request: ChatRequest) -> tuple[str, Thinkin
     )
     show_schema(language, request, chat)
     return language.template.render(chat)
+
+
+def messages_and_ending(request: ChatRequest) -> tuple[list[Json], Ending]:
+    messages = [message.for_template() for message in request.messages]
+    *earlier, last = messages
+    if request.has_prefix and "tool_calls" in last:
+        raise ApiError("A message with tool calls cannot be a prefix: only text can be continued.", "messages")
+    if request.has_prefix and earlier and last == said("assistant", ""):
+        return earlier, Ending.NEW_REPLY  # Only a new reply gets the template's think block.
+    if request.continues:
+        return messages, Ending.CONTINUE
+    return messages, Ending.NEW_REPLY if request.add_generation_prompt else Ending.NOTHING
 
 
 def show_schema(language: Language, request: ChatRequest, chat: Chat) -> None:
@@ -117,7 +127,7 @@ def parse_options(
         single_call=isinstance(request.tool_choice, NamedChoice) or not request.parallel_tool_calls,
         forced_call=forces_call(request.tool_choice),
         custom_tools=frozenset(name for name, tool in tools.items() if isinstance(tool, Custom)),
-        continues=request.has_prefix and bool(request.messages[-1].content),
+        continues=request.continues and bool(request.messages[-1].content),
         reasoning_budget=None if thinking is Thinking.NEVER else template.switch.budget(request.reasoning_wish()),
     )
 

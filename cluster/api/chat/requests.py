@@ -111,6 +111,10 @@ class ChatRequest(GenerationRequest, ReasoningFields):
         return self.messages[-1].role == "assistant" and self.messages[-1].prefix
 
     @property
+    def continues(self) -> bool:
+        return self.continue_final_message or self.has_prefix
+
+    @property
     def shows_reasoning(self) -> bool:
         return self.include_reasoning and not self.reasoning.exclude
 

@@ -1,5 +1,6 @@
 """Every spelling of on, off and how much has one meaning, whatever switch the template has."""
 
+import openai
 import pytest
 
 from latentserve.cluster.api.chat.requests import ChatRequest
@@ -144,3 +145,22 @@ def test_a_last_message_that_is_a_prefix_is_continued(scripted, begun, ending, r
     assert scripted.prompt.endswith(ending)
     assert (getattr(message, "reasoning", None), message.content.strip()) == (reasoning, content.strip())
     assert reasoning or message.content == content
+
+
+def test_an_empty_prefix_leaves_the_model_to_think_as_asked(scripted):
+    messages = [*HELLO, {"role": "assistant", "content": "", "prefix": True}]
+    message = ask(scripted, "Hm.</think>Ten.", messages=messages, thinking=True).choices[0].message
+    assert scripted.prompt.endswith("Hello<|im_end|>\n<|im_start|>assistant\n<think>")
+    assert (message.reasoning, message.content) == ("Hm.", "Ten.")
+
+
+def test_a_prefix_with_calls_is_refused(scripted):
+    begun = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}], "prefix": True}
+    with pytest.raises(openai.BadRequestError, match="cannot be a prefix"):
+        ask(scripted, messages=[*HELLO, begun])
+
+
+def test_a_continued_message_keeps_its_next_space_beside_tools(scripted):
+    messages = [*HELLO, {"role": "assistant", "content": "It is"}]
+    reply = ask(scripted, " ten.", messages=messages, continue_final_message=True, tools=[{"function": {"name": "f"}}])
+    assert reply.choices[0].message.content == " ten."

@@ -53,11 +53,11 @@ class Constraints(Lenient):
 
     def answer_schema(self) -> Json | None:
         """What the model should be shown of the answer's form."""
-        schemas = [value for _, kind, value in self._given_constraints() if kind == "schema" and value != ANY_OBJECT]
+        schema = next((value for _, kind, value in self._given_constraints() if kind == "schema"), None)
         named = self.response_format.json_schema
-        if schemas and named and named.description:
-            return {"description": named.description} | schemas[0]
-        return schemas[0] if schemas else None
+        if schema is not None and named and named.description:
+            return with_description(schema, named.description)
+        return None if schema == ANY_OBJECT else schema
 
     def constraint(self) -> tuple[str, Part] | None:
         """The field that sets the answer's form, and that form."""
@@ -98,3 +98,11 @@ class Constraints(Lenient):
         if not self.response_format.json_schema:
             raise ApiError("response_format needs its json_schema.", "response_format")
         return self.response_format.json_schema.definition
+
+
+def with_description(schema: Json, description: str) -> Json:
+    """Before any that the schema has of its own."""
+    own = schema.get("description")
+    if own and own != description:
+        description = f"{description}\n\n{own}"
+    return schema | {"description": description}

@@ -173,6 +173,15 @@ def test_the_model_is_shown_its_schema_once(scripted, scripted_with):
     assert "Write your answer" not in lists.prompt
 
 
+@pytest.mark.parametrize(
+    ("schema", "shown"), [(None, "A tally"), ({"type": "object", "description": "Of owls"}, "A tally\\n\\nOf owls")]
+)
+def test_the_model_is_shown_a_formats_description(scripted, schema, shown):
+    named = {"name": "reply", "description": "A tally", "schema": schema}
+    ask(scripted, "{}", response_format={"type": "json_schema", "json_schema": named})
+    assert f'"description": "{shown}"' in scripted.prompt
+
+
 def test_another_schema_leaves_the_conversation_cached(scripted):
     messages = [{"role": "user", "content": "word " * 100}]
     for value in (1, 2):

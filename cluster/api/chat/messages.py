@@ -93,11 +93,19 @@ class Message(Lenient):
     content: Annotated[str, BeforeValidator(readable, json_schema_input_type=str | list[Json])] = ""
     refusal: str = ""
     name: str = ""
-    reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    reasoning_content: str = ""
     tool_calls: list[ToolCall] = []
     tool_call_id: str = ""
     function_call: Invocation | None = None  # The older form of a call. It has no ID, so its name stands for one.
     prefix: bool = Field(False, validation_alias=AliasChoices("prefix", "partial"))  # DeepSeek's, and Moonshot's.
+
+    @model_validator(mode="before")
+    @classmethod
+    def reasoning_by_either_name(cls, message: Any) -> Any:
+        """Clients that fill in every field send both names, and one of them empty."""
+        if isinstance(message, dict) and not message.get("reasoning_content"):
+            return message | {"reasoning_content": message.get("reasoning") or ""}
+        return message
 
     @field_validator("function_call", mode="before")
     @classmethod

@@ -12,7 +12,7 @@ from latentserve.cluster.ingress.choice import ParseOptions
 from latentserve.cluster.ingress.generation import Job
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.parameters import Json
-from latentserve.cluster.text.grammars.writer import Calls
+from latentserve.cluster.text.grammars.writer import Calls, without_calls
 from latentserve.cluster.text.reasoning import Thinking
 from latentserve.cluster.text.schemas.conversion import from_schema
 from latentserve.cluster.text.template import Chat, Ending, said
@@ -140,6 +140,8 @@ def write_grammar(
     amid_text = not (answer or parsing.forced_call)
     if amid_text and not restricts_calls(request, tools):
         return None
+    if amid_text and not tools:
+        answer = without_calls(language.template.format)
     # Amid text, only the tools that ask for it are held to their schemas: agents bring hundreds.
     any_object = from_schema({"type": "object"}, param, strict=False)
     arguments = {name: any_object if amid_text and is_loose(tool) else tool.arguments() for name, tool in tools.items()}
@@ -151,7 +153,8 @@ def restricts_calls(request: ChatRequest, tools: dict[str, Function | Custom]) -
     """Whether a reply that is free to call or not still needs a grammar."""
     has_custom = any(isinstance(tool, Custom) for tool in tools.values())
     has_strict = not all(map(is_loose, tools.values()))
-    return 0 < len(tools) < len(request.tools) or has_custom or has_strict
+    shows_others = request.tool_choice != "none" and len(tools) < len(request.tools)
+    return shows_others or has_custom or has_strict
 
 
 def is_loose(tool: Function | Custom) -> bool:

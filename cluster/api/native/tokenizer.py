@@ -61,6 +61,7 @@ def tokenize(generator: Generator, request: TokenizeRequest) -> Json:
     tokens = generator.tokenizer.encode(text, add_special, stop_after=MAX_TOKENS)
     if len(tokens) > MAX_TOKENS:
         raise ApiError(f"The text has more tokens than the limit of {MAX_TOKENS:,}.", "prompt")
+    tokens = request.truncated(tokens, generator.model.context)
     pieces = None
     if request.return_token_strs:
         names = {token: generator.tokenizer.backend.id_to_token(token) for token in set(tokens)}

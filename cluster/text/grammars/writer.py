@@ -34,6 +34,12 @@ def from_ebnf(text: str, param: str) -> Part:
         raise ApiError(f"The grammar cannot be read: {str(error)[:300]}", param) from error
 
 
+def without_calls(form: Format) -> Part:
+    """Any text but the marker that begins calls."""
+    marker = quoted(form.begin or form.open)
+    return {"lark_grammar": f"start: TEXT\nTEXT: {ANY_TEXT} & ~({ANY_TEXT} {marker} {ANY_TEXT})"}
+
+
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 

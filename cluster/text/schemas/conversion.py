@@ -33,9 +33,9 @@ def check_size(schema: dict[str, Any], param: str) -> None:
             raise ApiError(TOO_LARGE, param)
         path += max((len(key) for item in level if isinstance(item, dict) for key in item), default=0)
         if path > MAX_PATH:
-            raise ApiError(f"The schema's names are too long: the limit is {MAX_PATH} characters in a path.", param)
+            raise ApiError(f"The schema's names are too long: the limit is {MAX_PATH:,} characters in a path.", param)
         if any(optional_properties(item) > MAX_OPTIONAL for item in level):
-            message = f"The schema has an object with more optional properties than the limit of {MAX_OPTIONAL}."
+            message = f"The schema has an object with more optional properties than the limit of {MAX_OPTIONAL:,}."
             raise ApiError(f"{message} List some as required, or leave some out.", param)
         level = [each for item in level for each in (item.values() if isinstance(item, dict) else item)]
         level = [item for item in level if isinstance(item, dict | list)]

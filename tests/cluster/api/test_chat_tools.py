@@ -55,6 +55,12 @@ def test_only_allowed_tools_are_called_and_the_prompt_stays_the_same(scripted):
     assert forbids(scripted, "No need.", tools=tools, tool_choice=allowed("required", CLOCK))
 
 
+def test_where_no_allowed_tool_can_be_called_the_reply_is_text(scripted):
+    fields = {"tools": [WEATHER], "tool_choice": allowed("auto", {"type": "web_search"})}
+    assert ask(scripted, "a < b", **fields).message.content == "a < b"
+    assert forbids(scripted, "Well. " + calling("weather", '{"city": "Oslo"}'), **fields)
+
+
 def test_a_strict_tool_is_held_to_its_schema_amid_free_text_and_others_are_not(scripted):
     fields = {"tools": [{"function": WEATHER["function"] | {"strict": True}}, CLOCK], "reasoning_effort": "high"}
     reply = "Hm <tool_call>.</think>a < b\n" + calling("weather", '{"city": "Oslo"}') + calling("clock", '{"any": 1}')

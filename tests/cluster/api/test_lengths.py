@@ -61,6 +61,8 @@ def test_a_prompt_is_truncated_as_in_vllm(scripted, fields, kept):
 def test_a_chat_is_truncated_too(scripted):
     scripted.client.chat.completions.create(model="model", messages=HELLO, extra_body={"truncate_prompt_tokens": 4})
     assert scripted.prompt == "<|im_start|>assistant\n"
+    counted = scripted.http.post("/tokenize", json={"messages": HELLO, "truncate_prompt_tokens": 4}).json()
+    assert counted["tokens"] == scripted.submit.prompt
 
 
 def test_a_chat_that_loses_its_think_marker_is_answered_outside_the_block(scripted):

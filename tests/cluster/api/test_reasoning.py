@@ -130,6 +130,7 @@ def test_excluded_reasoning_is_still_counted(scripted):
         ({"content": "It is", "prefix": True}, "assistant\nIt is", None, " so</think> ten."),
         ({"content": "It is", "partial": True}, "assistant\nIt is", None, " so</think> ten."),
         ({"content": "", "reasoning_content": "Hm,", "prefix": True}, "assistant\n<think>Hm,", " so", " ten."),
+        ({"reasoning_content": "", "reasoning": "Hm,", "prefix": True}, "assistant\n<think>Hm,", " so", " ten."),
         (
             {"content": "It is", "reasoning_content": "Hm.", "prefix": True},
             "assistant\n<think>Hm.</think>It is",

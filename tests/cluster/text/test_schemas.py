@@ -295,7 +295,7 @@ def test_the_schema_is_left_as_it_was_for_the_prompt():
     ("schema", "words"),
     [
         (functools.reduce(lambda inner, _: {"items": inner}, range(64), {}), "deeper than the limit of 64"),
-        ({"properties": {str(number): {} for number in range(2001)}}, "optional properties than the limit of 2000"),
+        ({"properties": {str(number): {} for number in range(2001)}}, "optional properties than the limit of 2,000"),
         ({"description": "a" * 2**20}, "1 MiB"),
         ({"properties": {"a" * 20_000: {}}}, "names are too long"),
     ],

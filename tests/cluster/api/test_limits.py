@@ -193,14 +193,27 @@ def trials(language):
 
 
 def test_slow_grammars_hold_up_no_other_and_stop_when_their_clients_leave(api, language):
+    paused = []
+
+    def compiling():
+        return [trial for trial in trials(language) if trial not in paused and trial.num_threads() > 1]
+
     async def scenario():
-        bodies = [{"prompt": "a", "guided_json": endless(number)} for number in range(3)]
-        requests = [asyncio.create_task(post(api, TEXT, body)) for body in bodies]
-        await until(lambda: len(trials(language)) == 3)
-        status, _ = await post(api, TEXT, {"prompt": "a", "guided_regex": "ordinary"})
-        assert status == 200 and not any(request.done() for request in requests)
-        for request in requests:
-            request.cancel()
+        await until(lambda: not trials(language))
+        requests = []
+        try:
+            for number in range(3):
+                requests.append(asyncio.create_task(post(api, TEXT, {"prompt": "a", "guided_json": endless(number)})))
+                await until(compiling)
+                paused.extend(compiling())
+                paused[-1].suspend()  # Or it could reach its time limit while the next one starts.
+            status, _ = await post(api, TEXT, {"prompt": "a", "guided_regex": "ordinary"})
+            assert status == 200 and not any(request.done() for request in requests)
+            for request in requests:
+                request.cancel()
+        finally:
+            for trial in paused:
+                trial.resume()
         await until(lambda: not trials(language))
 
     verdicts = language.grammars.checker.fault_of.cache_info().currsize

@@ -65,7 +65,8 @@ def last_words(*arguments, port=None):
     command = [COMMAND, "serve", *map(str, arguments), "--port", str(port or free_port())]
     result = subprocess.run(command, capture_output=True, text=True, timeout=180)
     assert result.returncode == 1
-    [line] = (result.stdout + result.stderr).strip().splitlines()
+    line, *more = (result.stdout + result.stderr).strip().splitlines()
+    assert not more, line
     return line
 
 

@@ -1,6 +1,7 @@
 """Anthropic's SDK, through Serve's proxy and the relay, against a real engine."""
 
 from messaging import HI, assistant, streamed, user, whole
+from servers import wait_for
 
 SCHEMA = {
     "type": "object",
@@ -20,4 +21,4 @@ def test_a_call_is_streamed_and_the_next_turn_reads_its_prompt_from_the_cache(se
     second = whole(server, **fields, messages=history, max_tokens=4)
     first_prompt = first.usage.input_tokens + first.usage.cache_read_input_tokens
     assert second.usage.cache_read_input_tokens > first_prompt - 32
-    assert second._request_id in server.log
+    assert wait_for(lambda: second._request_id in server.log)

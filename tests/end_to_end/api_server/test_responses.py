@@ -94,7 +94,7 @@ def test_a_conversation_gathers_each_response_and_takes_one_at_a_time(server, re
     later = responses.create(**ask, background=True, text=writing(7))
     wait_for(lambda: responses.retrieve(later.id).status == "completed")
     follower = responses.create(model=server.model, previous_response_id=later.id, max_output_tokens=1)
-    said = [("system", "Be brief."), ("user", "Hi"), ("user", "Hi"), ("assistant", "7")]
+    said = [("system", "Be brief."), ("user", "Hi"), ("assistant", "7")]
     assert follower.usage.input_tokens == prompt_tokens(server, [{"role": r, "content": c} for r, c in said])
     [added] = conversations.items.create(talk, items=[{"role": "user", "content": TEXT}]).data
     assert conversations.items.retrieve(added.id, conversation_id=talk).content[0].text == TEXT

@@ -47,6 +47,7 @@ class Chat:
     messages: list[Json]
     tools: list[Json] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # For the end of the system message.
+    last_note: str = ""  # For the end of the user's last turn, where a change costs little of the cached prefix.
     options: Json = field(default_factory=dict)  # The template's own variables.
     reasoning: ReasoningWish = field(default_factory=ReasoningWish)
     ending: Ending = Ending.NEW_REPLY
@@ -149,7 +150,9 @@ class Template:
             notes = [self._tool_instructions(chat.tools), *notes]
         if self.call_style and not self.call_style.string_arguments:
             check_arguments(messages)
-        messages = self._with_accepted_roles(self._with_calls(with_notes(messages, notes)))
+        messages = self._with_calls(with_notes(messages, notes))
+        # Results that are written as text are the user's turns. With the note before them, small models call again.
+        messages = self._with_accepted_roles(with_last_note(messages, chat.last_note))
         tools = chat.tools if chat.tools and self.takes_tools else None
         options = self.switch.options(chat.reasoning) | chat.options
         try:
@@ -227,6 +230,17 @@ def with_notes(messages: list[Json], notes: list[str]) -> list[Json]:
     if messages[0]["role"] == "system":
         return [said("system", "\n\n".join([messages[0]["content"], *notes])), *messages[1:]]
     return [said("system", "\n\n".join(notes)), *messages]
+
+
+def with_last_note(messages: list[Json], note: str) -> list[Json]:
+    if not note:
+        return messages
+    users = [place for place, message in enumerate(messages) if message["role"] == "user"]
+    if not users:
+        return with_notes(messages, [note])
+    last = messages[users[-1]]
+    noted = last | {"content": f"{last['content']}\n\n{note}"}
+    return [*messages[: users[-1]], noted, *messages[users[-1] + 1 :]]
 
 
 def with_turns_folded(messages: list[Json]) -> list[Json]:

@@ -19,7 +19,6 @@ from latentserve.cluster.text.template import Chat, Ending, said
 
 VERBOSITY = {"low": "Keep your answers short.", "high": "Give long and thorough answers."}
 SCHEMA_NOTE = "Write your answer as JSON that fits this schema:\n\n{schema}"
-SCHEMA_AND_TOOLS_NOTE = "Call a tool only for what you do not know yet. " + SCHEMA_NOTE
 MAX_COUNTED_TOKENS = 1 << 20
 SCHEMA_SHARE = 4  # A schema that is shown takes up to a quarter of the context.
 
@@ -104,16 +103,7 @@ def show_schema(language: Language, request: ChatRequest, chat: Chat) -> None:
     if language.template.takes_schema:
         chat.options["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
     else:
-        add_to_question(chat, (SCHEMA_AND_TOOLS_NOTE if chat.tools else SCHEMA_NOTE).format(schema=text))
-
-
-def add_to_question(chat: Chat, note: str) -> None:
-    """In the system message, each new schema would cost the whole cached conversation."""
-    questions = [message for message in chat.messages if message["role"] == "user"]
-    if questions:
-        questions[-1]["content"] += f"\n\n{note}"
-    else:
-        chat.notes.append(note)
+        chat.last_note = SCHEMA_NOTE.format(schema=text)
 
 
 def parse_options(

@@ -188,6 +188,19 @@ def test_the_model_is_shown_a_formats_description(scripted, schema, shown):
     assert f'"description": "{shown}"' in scripted.prompt
 
 
+def test_the_schema_follows_a_result_only_if_that_is_written_as_text(scripted, scripted_with):
+    call = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "c1", "content": "It makes four."}
+    messages = [*HELLO, {"role": "assistant", "tool_calls": [call]}, result]
+    without_tools = scripted_with(chat_template=None)
+    for server in (scripted, without_tools):
+        server.say('{"n": 4}')
+        server.client.chat.completions.parse(model="model", messages=messages, response_format=Sum)
+        assert server.prompt.count("The total") == 1
+    assert scripted.prompt.index("The total") < scripted.prompt.index("It makes four.")
+    assert without_tools.prompt.index("The total") > without_tools.prompt.index("</tool_response>")
+
+
 def test_another_schema_leaves_the_conversation_cached(scripted):
     messages = [{"role": "user", "content": "word " * 100}]
     for value in (1, 2):

@@ -145,7 +145,7 @@ def nested(depth):
         ({"messages": HELLO * 100_000}, "limit of 100,000"),
         ({"guided_regex": "a?" * 20000}, "at most 8192"),
         ({"tool_choice": {"type": "function", "function": {}}}, "function.name: Field required"),
-        ({"prompt_logprobs": 0}, "prompt_logprobs cannot be streamed"),
+        ({"prompt_logprobs": 1}, "prompt_logprobs cannot be streamed"),
         ({"n": 129}, "n: "),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"stop": ["a"] * 65}, "stop"),

@@ -10,6 +10,7 @@ class ApiError(Exception):
         self.param = param  # The request's field that is at fault.
         self.status = status  # HTTP's.
         self.code = code  # For a program to tell errors of one status apart.
+        self.retry_after = 1  # Seconds, after a 429 or a 503.
 
 
 class ContextOverflow(ApiError):

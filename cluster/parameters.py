@@ -100,3 +100,4 @@ class Parameters(SamplingValues):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = Field("", max_length=1024)
+    priority: int = Field(0, ge=-(2**63), lt=2**63)

@@ -1,42 +1,102 @@
-"""The API key."""
+"""API keys: who a request comes from, and whether they may change the cluster."""
 
-import secrets
+import hashlib
+import logging
+import math
+import time
+from pathlib import Path
 
+from pydantic import SecretStr
 from starlette.datastructures import Headers
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from latentserve.cluster.api.refusals import error_response
 from latentserve.cluster.errors import ApiError
+from latentserve.cluster.ingress.context import Caller
+from latentserve.cluster.observability.events import log_event
+from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.serve.settings.keys import read_keys
+from latentserve.workers.protocol.startup import StartupError
 
 REFUSAL = ApiError(
     "Send the server's key as `Authorization: Bearer KEY` or `x-api-key: KEY`.", None, 401, "invalid_api_key"
 )
+RECHECK_SECONDS = 1.0
+
+
+class Keys:
+    """They are looked up by their digests, so the time that it takes tells nothing of them."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.plain = {digest_of(key): Caller() for key in settings.api_key}
+        self.named: dict[bytes, Caller] = {}
+        self.path = Path(settings.api_key_file).expanduser() if settings.api_key_file else None
+        self.version: object = None  # Of the file, when it was last read.
+        self.checked = -math.inf
+
+    def find(self, key: bytes) -> Caller | None:
+        if self.path and time.monotonic() - self.checked > RECHECK_SECONDS:
+            self.checked = time.monotonic()
+            self._read_if_changed(self.path)
+        digest = hashlib.sha256(key.strip()).digest()
+        return self.plain.get(digest) or self.named.get(digest)
+
+    def _read_if_changed(self, path: Path) -> None:
+        version = version_of(path)
+        if version == self.version:
+            return
+        self.version = version
+        try:
+            keys = read_keys(path)
+        except StartupError as error:
+            log_event("keys", f"The named keys stay as they were. {error}", logging.ERROR)
+            return
+        self.named = {digest_of(key.key): Caller(**key.model_dump(exclude={"key"})) for key in keys}
+        log_event("keys", f"Read {len(keys)} named keys from {path}.", keys=len(keys))
 
 
 class KeyCheck:
     """Plain ASGI: Starlette's request-and-response middleware would hide a client's leaving from the routes."""
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
+    def __init__(self, app: ASGIApp, keys: Keys) -> None:
         self.app = app
-        self.key = key.strip().encode()
+        self.keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or is_health_check(scope) or self._has_key(scope):
-            await self.app(scope, receive, send)
-            return
-        response = error_response(HTTPConnection(scope), REFUSAL, {"WWW-Authenticate": "Bearer"})
-        await response(scope, receive, send)
+        if scope["type"] == "lifespan" or is_health_check(scope):
+            return await self.app(scope, receive, send)
+        request = HTTPConnection(scope)
+        if caller := self._caller(request.headers):
+            request.state.caller = caller
+            return await self.app(scope, receive, send)
+        await error_response(request, REFUSAL, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
+    def _caller(self, headers: Headers) -> Caller | None:
         """Either header will do: Anthropic's clients may send both, with another service's key in one."""
-        headers = Headers(scope=scope)
-        keys = headers.getlist("x-api-key")[:1]
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer":
-            keys.append(token)
-        return any(secrets.compare_digest(key.encode("latin-1").strip(), self.key) for key in keys)
+        keys = [token] if scheme.lower() == "bearer" else []
+        keys += headers.getlist("x-api-key")[:1]
+        return next(filter(None, (self.keys.find(key.encode("latin-1")) for key in keys)), None)
+
+
+def require_admin(caller: Caller) -> None:
+    if not caller.admin:
+        raise ApiError(f"The key {caller.name!r} is not an admin's.", None, 403, "permission_denied")
 
 
 def is_health_check(scope: Scope) -> bool:
     return scope["path"] == f"{scope.get('root_path', '')}/health"
+
+
+def digest_of(key: SecretStr) -> bytes:
+    return hashlib.sha256(key.get_secret_value().strip().encode()).digest()
+
+
+def version_of(path: Path) -> object:
+    """Kubernetes changes a mounted secret by moving a link, which this follows."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        return error.errno
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from latentserve.cluster.ingress.context import RequestContext
+from latentserve.cluster.ingress.context import Caller, RequestContext
 
 
 class RequestLifetime:
@@ -22,5 +22,6 @@ class RequestLifetime:
             if scope["type"] == "http":
                 request = Request(scope)
                 request_id = request.headers.get("x-request-id", "")  # Serve's proxy sees that there is one.
-                request.state.context = RequestContext(request_id, cleanup)
+                caller = getattr(request.state, "caller", Caller())  # A server may have no keys.
+                request.state.context = RequestContext(request_id, cleanup, caller)
             await self.app(scope, receive, send)

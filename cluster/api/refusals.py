@@ -16,7 +16,6 @@ from latentserve.cluster.errors import ApiError
 
 # Starlette raises a plain Exception again once it is answered, so the log still has it.
 REFUSED = (ApiError, HTTPException, RequestValidationError, Exception)
-RETRY_AFTER = {"Retry-After": "1"}
 
 
 async def refuse(request: Request, error: Exception) -> Response:
@@ -29,7 +28,7 @@ async def refuse(request: Request, error: Exception) -> Response:
     elif not isinstance(error, ApiError):
         error = ApiError("The server failed; its log says why.", status=500)
     if error.status in (429, 503):
-        headers = RETRY_AFTER
+        headers = {"Retry-After": str(error.retry_after)}
     if request.url.path != "/health":
         request.app.state.metrics.errors.inc(tags={"status": str(error.status)})
     return error_response(request, error, headers)

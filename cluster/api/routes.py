@@ -4,7 +4,7 @@ from functools import partial
 
 from fastapi import FastAPI
 
-from latentserve.cluster.api.access import KeyCheck
+from latentserve.cluster.api.access import KeyCheck, Keys
 from latentserve.cluster.api.anthropic.routes import message_routes
 from latentserve.cluster.api.assistants.routes import assistant_routes
 from latentserve.cluster.api.assistants.states import abandon_run
@@ -18,34 +18,36 @@ from latentserve.cluster.api.refusals import REFUSED, refuse
 from latentserve.cluster.api.responses.routes import response_routes
 from latentserve.cluster.api.responses.starting import resume_response
 from latentserve.cluster.api.responses.states import abandon_response
-from latentserve.cluster.ingress.generation import Generator
+from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.store.database import Store
 from latentserve.cluster.store.tasks import TaskRunner
 
 
-def create_api(generator: Generator) -> FastAPI:
-    settings = generator.settings
+def create_api(models: Models) -> FastAPI:
+    settings = models.settings
     runner = TaskRunner(
         Store(settings),
         settings.heartbeat_timeout,
         abandon={"run": abandon_run, "response": abandon_response},
-        resume={"run": partial(resume_run, generator), "response": partial(resume_response, generator)},
-        can_generate=lambda: generator.router.can_generate,
+        resume={"run": partial(resume_run, models), "response": partial(resume_response, models)},
+        can_generate=lambda: models.can_generate,
     )
+    if settings.retention:
+        runner.keep_for(settings.retention)
 
     api = Api(settings)
-    api.state.metrics = generator.router.metrics
+    api.state.metrics = models.generators[0].router.metrics
     api.state.runner = runner
     api.add_middleware(RequestLifetime)
-    if settings.api_key:
-        api.add_middleware(KeyCheck, settings.api_key.get_secret_value())
+    if settings.has_keys:
+        api.add_middleware(KeyCheck, Keys(settings))
     for kind in REFUSED:
         api.add_exception_handler(kind, refuse)
 
-    api.include_router(chat_routes(generator))
-    api.include_router(message_routes(generator))
-    api.include_router(model_routes(generator))
-    api.include_router(native_routes(generator))
-    api.include_router(assistant_routes(generator, runner))
-    api.include_router(response_routes(generator, runner))
+    api.include_router(chat_routes(models))
+    api.include_router(message_routes(models))
+    api.include_router(model_routes(models))
+    api.include_router(native_routes(models))
+    api.include_router(assistant_routes(models, runner))
+    api.include_router(response_routes(models, runner))
     return api

@@ -17,6 +17,7 @@ from latentserve.cluster.cli.terminal import converse, plain_console, printable,
 from latentserve.cluster.client import Client, ClientError
 from latentserve.cluster.serve import ray_private
 from latentserve.cluster.serve.settings import MODEL_FORMS, Settings
+from latentserve.cluster.serve.settings.sources import gather
 from latentserve.cluster.serve.stopping import leave
 from latentserve.workers.protocol.startup import StartupError
 
@@ -61,7 +62,7 @@ def serve(
     **flags: Any,
 ) -> None:
     """Serve a model until Ctrl-C. Each flag is also a key of --config and a LATENTSERVE_* variable."""
-    settings = Settings.gather(flags, config)
+    settings = gather(flags, config)
     if not settings.address:
         os.environ.update(ray_private.EMBEDDED_ENVIRONMENT)
     inherited = psutil.Process().children()
@@ -104,7 +105,7 @@ def plan(
 
     flags = {"model": model, "tensor_parallel": tensor_parallel, "dtype": dtype, "shard_cache": shard_cache}
     flags |= {"revision": revision, "quantization": quantization, "cpu_experts": cpu_experts}
-    options = Settings.gather(flags | {"kv_cache_dtype": kv_cache_dtype}).options
+    options = gather(flags | {"kv_cache_dtype": kv_cache_dtype}).options
     host_bytes = host_memory * 2**30 if host_memory else math.inf
     rows, problem = inspection.plan(options, gpu_memory * 2**30, bandwidth * 1e9, host_bytes, host_bandwidth * 1e9)
     plain_console().print("\n".join(f"{name:24}{value}" for name, value in rows.items()))
@@ -127,9 +128,14 @@ def status(url: Url = LOCAL, api_key: ApiKey = None) -> None:
 
 
 @cli.command()
-def scale(groups: int, url: Url = LOCAL, api_key: ApiKey = None) -> None:
+def scale(
+    groups: int,
+    url: Url = LOCAL,
+    api_key: ApiKey = None,
+    model: Annotated[str | None, typer.Option(help="Which, if the server has several.")] = None,
+) -> None:
     """Change the number of groups while serving."""
-    show_cluster(Client(url, api_key).json("/cluster", {"groups": groups}, "PUT"))
+    show_cluster(Client(url, api_key).json("/cluster", {"groups": groups, "model": model}, "PUT"))
 
 
 @cli.command()
@@ -137,9 +143,10 @@ def chat(
     url: Url = LOCAL,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     api_key: ApiKey = None,
+    model: Annotated[str | None, typer.Option(help="By default the server's first.")] = None,
 ) -> None:
     """Talk to a server. Ctrl-C cuts a reply short, and Ctrl-D leaves."""
-    converse(Client(url, api_key), system)
+    converse(Client(url, api_key), system, model)
 
 
 @cli.command()

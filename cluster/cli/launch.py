@@ -28,14 +28,14 @@ def launch(settings: Settings, console: Console, detach: bool) -> None:
         raise StartupError("--detach and --nodes need a Ray that outlives this command; give its --address.")
     interrupt_on_signals()
     preflight.check_listeners(settings)
-    settings = preflight.pinned(settings)
+    settings = preflight.with_keys_checked(settings).with_each_model(preflight.pinned)
     cluster = joined(settings.address, logs=not detach) if settings.address else embedded_ray(settings.metrics_port)
     with preflight.slow_checks(settings) as wait_for_checks, cluster:
         interrupt_on_signals()  # Ray has put in a handler of its own.
         wait_for_checks()
         wait_for_nodes(settings, console)
         settings = settle(settings)
-        check_room(settings, settings.groups)
+        check_fit(settings, console)
         if settings.ingress_replicas > 1 and len(node_resources()) > 1 and not settings.database_url:
             console.print("Every ingress replica stays on the head, with SQLite's file; --database-url spreads them.")
         if not settings.address:  # Another Ray may have ranks at work already.
@@ -57,11 +57,23 @@ def wait_for_nodes(settings: Settings, console: Console) -> None:
         time.sleep(1)
 
 
+def check_fit(settings: Settings, console: Console) -> None:
+    """A model with --max-groups may count on nodes that another Ray's autoscaler has yet to add."""
+    models = [model for model in settings.served if not (model.max_groups and settings.address)]
+    check_room([(model, model.first_groups) for model in models])
+    for model in models:
+        check_room([(model, 1)])
+    try:
+        check_room([(model, model.group_range[1]) for model in settings.served])
+    except StartupError:
+        console.print("The cluster cannot hold --max-groups today. A group with no room waits for Ray to add a node.")
+
+
 def start_ranks(settings: Settings) -> None:
     """They load while Serve starts, and the router adopts them."""
-    crowd = groups_per_node(settings, settings.groups)
-    for number in range(settings.groups):
-        asyncio.run(Placement(APP_NAME, number, settings, crowd).create(restarts=0))
+    groups = [model for model in settings.served for _ in range(model.first_groups)]
+    for number, model in enumerate(groups):
+        asyncio.run(Placement(APP_NAME, number, model, groups_per_node(model, len(groups))).create(restarts=0))
 
 
 def serve(settings: Settings, console: Console, detach: bool) -> None:
@@ -99,13 +111,24 @@ def joined(address: str, logs: bool) -> Iterator[None]:
 
 
 def summary(settings: Settings, cluster: dict[str, Any]) -> str:
-    group, here = cluster["groups"][0], ray.get_runtime_context().get_node_id()
+    here = ray.get_runtime_context().get_node_id()
     node = next(node for node in ray.nodes() if node["NodeID"] == here)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    url = f"http://{host}:{settings.port}/v1"
+    models = "".join(f"Serving {model.name} at {url}\n  {shape_of(model, cluster)}\n" for model in settings.served)
     return (
-        f"Serving {settings.name} at http://{host}:{settings.port}/v1\n"
-        f"  groups: {len(cluster['groups'])}, ranks: {settings.tensor_parallel}, kernels: {group['kernels']}, "
-        f"dtype: {group['dtype']}, cache: {group['cache_tokens_total']:,} tokens\n"
+        f"{models}"
         f"  Ray dashboard: {dashboard_url()} (`ray get-auth-token` prints its token)\n"
         f"  metrics: http://{node['NodeManagerAddress']}:{node['MetricsExportPort']}/metrics"
     )
+
+
+def shape_of(model: Settings, cluster: dict[str, Any]) -> str:
+    groups = [group for group in cluster["groups"] if group["model"] == model.name]
+    scaling = " (from {} to {})".format(*model.group_range) if model.max_groups else ""
+    shape = f"groups: {len(groups)}{scaling}, ranks: {model.tensor_parallel}"
+    if group := next((group for group in groups if group["state"] == "ready"), None):
+        shape += (
+            f", kernels: {group['kernels']}, dtype: {group['dtype']}, cache: {group['cache_tokens_total']:,} tokens"
+        )
+    return shape

@@ -6,12 +6,14 @@ import signal
 import socket
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import huggingface_hub
 from pydantic import SecretStr
 
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.serve.settings.keys import read_keys
 from latentserve.cluster.serve.stopping import STOP_SIGNALS
 from latentserve.workers.inspection import hub_commit
 from latentserve.workers.protocol.startup import StartupError
@@ -32,6 +34,15 @@ def check_port(host: str, port: int, flags: str) -> None:
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0]
         raise StartupError(f"Cannot listen on {host} port {port} ({reason}); change {flags}.") from error
+
+
+def with_keys_checked(settings: Settings) -> Settings:
+    """With the whole path of --api-key-file, since an ingress runs in another folder."""
+    if not settings.api_key_file:
+        return settings
+    path = Path(settings.api_key_file).expanduser().absolute()
+    read_keys(path)
+    return settings.model_copy(update={"api_key_file": str(path)})
 
 
 def pinned(settings: Settings) -> Settings:
@@ -76,7 +87,8 @@ def send_verdict(settings: Settings, sender: Connection) -> None:
     try:
         if settings.database_url or not settings.address:
             check_store(settings)
-        Language(settings, weights=not settings.address)
+        for model in settings.served:
+            Language(model, weights=not settings.address)
     except StartupError as error:
         sender.send(str(error))
     else:

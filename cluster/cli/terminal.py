@@ -22,20 +22,31 @@ def plain_console(stderr: bool = False) -> Console:
 def show_cluster(cluster: dict[str, Any]) -> None:
     groups = Table("group", "state", "restarts", "running", "waiting", "cache in use", "all-reduce", box=None)
     ranks = Table("group", "rank", "node", "pid", "stage", "downloaded", "loaded", box=None)
-    for number, group in enumerate(cluster["groups"]):
+    errors = []
+    for place, group in enumerate(cluster["groups"]):
+        number = group.get("number", place)  # The server may be of an earlier release.
         cache = f"{group['cache_tokens_in_use']:,} of {group['cache_tokens_total']:,}"
         figures = [group[name] for name in ("state", "restarts", "running", "waiting")]
         groups.add_row(*map(str, [number, *figures, cache, f"{group['all_reduce_ms'] or 0:g} ms"]))
         for rank in group["ranks"]:
             progress = f"{rank['downloaded_bytes'] / 1e9:.1f} GB", f"{rank['loaded']:.0%}"
             ranks.add_row(*map(str, [number, rank["rank"], rank["node"], rank["pid"], rank["stage"], *progress]))
-    errors = [f"group {n}: {printable(group['error'])}" for n, group in enumerate(cluster["groups"]) if group["error"]]
-    for part in [printable(cluster["model"]), groups, "", ranks, *errors]:
+        if group["error"]:
+            errors.append(f"group {number}: {printable(group['error'])}")
+    for part in [*map(printable, model_lines(cluster)), groups, "", ranks, *errors]:
         plain_console().print(part)
 
 
-def converse(client: Client, system: str | None) -> None:
-    console, model = plain_console(), client.json("/models")["data"][0]["id"]
+def model_lines(cluster: dict[str, Any]) -> list[str]:
+    models = cluster.get("models", [])
+    if len(models) < 2:
+        return [cluster["model"]]
+    return [f"{each['names'][0]}: {each['state']}, in groups {each['groups']}" for each in models]
+
+
+def converse(client: Client, system: str | None, model: str | None = None) -> None:
+    console = plain_console()
+    model = model or client.json("/models")["data"][0]["id"]
     messages = [{"role": "system", "content": system}] if system else []
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while True:

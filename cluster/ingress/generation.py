@@ -7,9 +7,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from latentserve.cluster.errors import ApiError, ContextOverflow, naming_prompt
+from latentserve.cluster.ingress.allowances import Allowances
 from latentserve.cluster.ingress.choice import Choice, ParseOptions
 from latentserve.cluster.ingress.context import RequestContext
-from latentserve.cluster.ingress.handles import scope_of
+from latentserve.cluster.ingress.handles import edited_tokens, scope_of
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.ingress.reply import Reply
 from latentserve.cluster.ingress.router_client import RouterClient
@@ -17,7 +18,7 @@ from latentserve.cluster.parameters import Parameters
 from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.text.reasoning import Thinking
 from latentserve.workers.protocol.grammar_limits import prompt_name
-from latentserve.workers.protocol.messages import Key, Sampling, Submit
+from latentserve.workers.protocol.messages import BACKGROUND, Key, Sampling, Submit
 
 MAX_SEQUENCES = 2048  # A request's prompts times its `n`.
 # Each choice has a copy of its prompt on rank 0, and each prompt a copy of the bias and the grammar.
@@ -41,21 +42,42 @@ class Job:
 
 
 class Generator:
-    def __init__(self, settings: Settings, language: Language, router: RouterClient) -> None:
+    """For one version of one model."""
+
+    def __init__(
+        self, settings: Settings, language: Language, router: RouterClient, allowances: Allowances | None = None
+    ) -> None:
         self.settings = settings
         self.language = language
         self.router = router
+        self.allowances = allowances or Allowances()
         self.model = language.model
         self.tokenizer = language.tokenizer
+        self.holders: set[object] = set()
+
+    def hold(self, context: RequestContext) -> None:
+        """A version that is being replaced stays for a request that has chosen it, and may yet submit."""
+        holder = object()
+        self.holders.add(holder)
+        context.cleanup.callback(self.holders.remove, holder)
+
+    def admit(self, context: RequestContext) -> None:
+        if not context.in_batch:
+            self.allowances.admit(context.caller)
+            self.router.admit()
+        elif not self.router.can_generate:
+            raise ApiError("No group can generate now.", status=503)
 
     def reply(self, job: Job, parameters: Parameters, context: RequestContext) -> Reply:
         """Refuse the request or submit it. Closing `context.cleanup` aborts it, if nothing has before.
 
         This never waits, so no other request can take the place in the queue that it was admitted to.
         """
-        self.router.admit()
+        self.admit(context)
         self._check_request(job, parameters)
-        reply = Reply(self.router, self._choices(job, parameters), context)
+        reply = Reply(self.router, self._choices(job, parameters, context), context)
+        if not context.in_batch:
+            self.allowances.track(reply)
         reply.submit()
         return reply
 
@@ -70,11 +92,6 @@ class Generator:
         choice = Choice(dataclasses.replace(submit, key=key, sampling=sampling), self.tokenizer, options)
         return Reply(self.router, [choice], context)
 
-    def check_model(self, name: str | None) -> None:
-        if name is not None and name != self.settings.name:
-            message = f"The model {name[:200]!r} does not exist; this server has {self.settings.name!r}."
-            raise ApiError(message, "model", 404, "model_not_found")
-
     def check_tokens(self, tokens: Collection[int], param: str) -> None:
         vocabulary = self.model.vocabulary
         for token in (min(tokens, default=0), max(tokens, default=0)):
@@ -85,14 +102,16 @@ class Generator:
         check_products(job, parameters)
         self.check_tokens(parameters.logit_bias, "logit_bias")
         self.check_tokens(parameters.stop_token_ids, "stop_token_ids")
-        edited = scope_of(parameters.cache_salt).edited
+        edited = edited_tokens(parameters.cache_salt)
         if edited and (job.score_prompt or min(map(len, job.prompts)) < edited):
             message = f"cache_salt names an edited cache: the prompt must begin with its {edited} tokens"
             raise ApiError(f"{message}, and cannot be scored.", "cache_salt")
 
-    def _choices(self, job: Job, parameters: Parameters) -> list[Choice]:
+    def _choices(self, job: Job, parameters: Parameters, context: RequestContext) -> list[Choice]:
         options = self._parse_options(job.parsing, parameters)
-        scope = scope_of(parameters.cache_salt)
+        tenant = context.caller.name
+        priority = BACKGROUND if context.in_batch else parameters.priority
+        scope = scope_of(parameters.cache_salt, tenant)
         logit_bias = tuple(parameters.logit_bias.items())
         batch = secrets.token_hex(12)
         choices = []
@@ -103,7 +122,8 @@ class Generator:
             sampling = self._sampling(job, parameters, len(prompt), logit_bias)
             arrived = time.time()
             for number in range(parameters.n):
-                submit = Submit(Key(name, number, 0), prompt, sampling, arrived=arrived, scope=scope)
+                key = Key(name, number, 0)
+                submit = Submit(key, prompt, sampling, arrived=arrived, scope=scope, priority=priority, tenant=tenant)
                 choices.append(Choice(submit, self.tokenizer, options))
         return choices
 
@@ -150,7 +170,7 @@ class Generator:
         if not prompt:
             raise ApiError("The prompt is empty.", param)
         for flag, limit in {"--max-context": self.model.context, "--cache-tokens": self.router.longest}.items():
-            if len(prompt) >= limit:
+            if 0 < limit <= len(prompt):  # The cache has no size until a group has started.
                 raise ContextOverflow(len(prompt), limit, param, flag)
         self.check_tokens(prompt, param)
 

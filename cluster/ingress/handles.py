@@ -12,7 +12,13 @@ def new_handle(length: int) -> str:
     return f"kv1.{length}.{secrets.token_hex(16)}"
 
 
-def scope_of(salt: str) -> Scope:
-    """A salt that is no handle has no edited tokens."""
+def edited_tokens(salt: str) -> int:
+    """A salt that is no handle has none."""
     handle = FORM.fullmatch(salt)
-    return Scope(salt, edited=int(handle[1]) if handle else 0)
+    return int(handle[1]) if handle else 0
+
+
+def scope_of(salt: str, tenant: str) -> Scope:
+    """A named key's salts begin with its name, which holds no NUL. So it cannot spell another's."""
+    own = f"{tenant}\0{salt}" if tenant else salt
+    return Scope(own, edited_tokens(salt))

@@ -38,6 +38,10 @@ class Language:
             message = f"generation_config.json sets {problem['loc'][0]} to {problem['input']!r}: {problem['msg']}."
             raise StartupError(f"{message} Correct it with --override-generation-config.") from error
 
+    @staticmethod
+    def depends_on(settings: Settings) -> object:
+        return settings.options, settings.chat_template, settings.force_think, settings.override_generation_config
+
     async def prepare(self, work: Callable[..., T], *arguments: Any, has_grammar: bool) -> T:
         """Call `work` in a thread. However many requests wait for their grammars, others still get one."""
         async with self.grammar_threads if has_grammar else contextlib.nullcontext():

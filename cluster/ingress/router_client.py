@@ -14,7 +14,9 @@ from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.settings import Settings
 from latentserve.workers.protocol.connection import Connection, ProtocolError, Unreachable, dial
 from latentserve.workers.protocol.messages import (
+    BACKGROUND,
     HEARTBEAT,
+    OTHER_MODEL,
     SHUTTING_DOWN,
     Abort,
     Address,
@@ -24,6 +26,7 @@ from latentserve.workers.protocol.messages import (
     Delivery,
     Key,
     Output,
+    Prefix,
     Refusal,
     Submit,
 )
@@ -44,12 +47,16 @@ class Stream:
 
 
 class RouterClient:
-    def __init__(self, directory: Directory, settings: Settings) -> None:
+    def __init__(self, directory: Directory, settings: Settings, pool: str = "") -> None:
+        """For one version of one model. `pool` is its key."""
         self.directory = directory
         self.settings = settings
+        self.pool = pool
         self.streams: dict[tuple[str, int], Stream] = {}  # By request and choice.
+        self.background: set[tuple[str, int]] = set()  # Those that are a batch's rows.
         self.outbox: Mailbox[Submit | Abort] = Mailbox()
         self.ready = False
+        self.on_demand = False  # No group is ready, and a request would wait for one to start.
         self.ready_at = -math.inf  # When some group was last known to be ready.
         self.longest = 0
         self.news = Delivery([])  # The latest.
@@ -58,11 +65,11 @@ class RouterClient:
     @property
     def expects_a_group(self) -> bool:
         """Whether one is ready, or was so lately that requests should wait for it."""
-        return self.ready or time.monotonic() - self.ready_at < self.settings.recovery_timeout
+        return self.ready or self.on_demand or time.monotonic() - self.ready_at < self.settings.recovery_timeout
 
     @property
     def can_generate(self) -> bool:
-        return self.ready and not self.news.draining
+        return (self.ready or self.on_demand) and not self.news.draining
 
     def admit(self) -> None:
         """For new requests alone. One that is submitted again has had its turn in the queue."""
@@ -71,7 +78,7 @@ class RouterClient:
         if not self.expects_a_group:
             raise ApiError("No group can generate now; /v1/cluster says why.", status=503)
         limit = self.settings.max_waiting
-        present = len(self.streams) + self.news.others
+        present = len(self.streams) - len(self.background) + self.news.others
         reported_full = min(present, self.news.waiting) >= max(1, limit)
         counted_full = present - self.news.slots >= limit  # The report is a step old, and a burst must not pass it.
         if reported_full or counted_full:
@@ -80,11 +87,17 @@ class RouterClient:
     def submit(self, submit: Submit, sink: Mailbox[Output]) -> None:
         """Each token reaches `sink` once, in order, whatever happens to the groups and the router."""
         self.streams[submit.key[:2]] = Stream(submit, submit.generated.copy(), sink)
+        if submit.priority == BACKGROUND:
+            self.background.add(submit.key[:2])
         self.outbox.put([submit])
 
     def abort(self, key: Key) -> None:
-        if stream := self.streams.pop(key[:2], None):
+        if stream := self._forget(key):
             self.outbox.put([Abort(stream.submit.key)])
+
+    async def edit(self, method: str, prefix: Prefix, *arguments: Any) -> Any:
+        """Call the cache's editor. None if no group answers."""
+        return await self.ask("edit", self.pool, method, prefix, *arguments, timeout=self.settings.step_timeout)
 
     async def ask(self, method: Any, *arguments: Any, timeout: float = 0) -> Any:
         """Call a method of the router. Each is safe to repeat, so a reset or a change of router only delays it."""
@@ -123,12 +136,13 @@ class RouterClient:
 
     async def _generate(self, connection: Connection) -> None:
         timeout = self.settings.heartbeat_timeout
-        await connection.send(Call("generate", [self.settings.identity]))
+        await connection.send(Call("generate", [self.pool, self.settings.identity]))
         admitted = await connection.receive(Answer, timeout)
         if not admitted.value:
             self.ready = False
+            self.on_demand = False
             self.ready_at = -math.inf
-            self._fail_all("The server has been given another model.")
+            self._fail_all(OTHER_MODEL)
             return
 
         async def send() -> None:
@@ -149,7 +163,7 @@ class RouterClient:
             stream = self.streams.get(output.key[:2])
             if stream and stream.submit.key == output.key:
                 self._advance(stream, output)
-        self._note(ready=delivery.longest > 0)
+        self._note(ready=delivery.longest > 0, on_demand=delivery.on_demand)
 
     def _advance(self, stream: Stream, output: Output) -> None:
         if output.position != len(stream.generated) and not output.error:
@@ -163,7 +177,11 @@ class RouterClient:
             stream.submit = dataclasses.replace(stream.submit, group=output.group)
         stream.sink.put([output])
         if output.finish:
-            del self.streams[output.key[:2]]
+            self._forget(output.key)
+
+    def _forget(self, key: Key) -> Stream | None:
+        self.background.discard(key[:2])
+        return self.streams.pop(key[:2], None)
 
     def _resubmit(self, stream: Stream) -> None:
         key = stream.submit.key._replace(attempt=stream.submit.key.attempt + 1)
@@ -171,10 +189,11 @@ class RouterClient:
         self.outbox.put([stream.submit])
         self.metrics.resumed.inc()
 
-    def _note(self, ready: bool) -> None:
-        if ready or self.ready:
+    def _note(self, ready: bool, on_demand: bool = False) -> None:
+        if ready or self.ready or self.on_demand:
             self.ready_at = time.monotonic()
         self.ready = ready
+        self.on_demand = on_demand
         if not self.expects_a_group:
             self._fail_all(f"No group came back within {self.settings.recovery_timeout:g} s (--recovery-timeout).")
 

@@ -6,25 +6,26 @@ import logging
 
 from ray import serve
 
+from latentserve.cluster.observability.events import log_event
 from latentserve.cluster.router.election import wait_for_turn
 from latentserve.cluster.router.server import RouterServer
 from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.ray_private import KeyValueStore, listen_on_node_alone
 from latentserve.cluster.serve.settings import Settings
-from latentserve.workers.protocol.messages import HEARTBEAT, Leader
+from latentserve.workers.protocol.messages import Leader
 
 REPLICAS = 2
+TICK_SECONDS = 0.5
 log = logging.getLogger("ray.serve")
 
 
 class Router:
-    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, deployment: str = "") -> None:  # type: ignore[misc]
         listen_on_node_alone()
         self.settings = settings
         self.app = serve.get_replica_context().app_name
-        store = KeyValueStore(self.app)
-        self.directory = Directory(store)
-        self.server = RouterServer(settings, self.app, store, self._leads)
+        self.directory = Directory(KeyValueStore(self.app))
+        self.server = RouterServer(settings, self.app, deployment, self.directory, self._leads)
         self.term: Leader | None = None  # Once it has taken over.
         self.running = asyncio.create_task(self._run())
 
@@ -68,9 +69,10 @@ class Router:
         address = await self.server.listen()
         await self._wait_for_rollout()
         self.term = await wait_for_turn(self.directory, address, self.settings.heartbeat_timeout)
+        if self.term.term:
+            log_event("hand-over", "A standby router has taken over.", logging.WARNING, term=self.term.term)
         await self.server.start()
         while await self._leads():
-            self.server.check_supervisors()
-            self.server.publish_metrics()
-            await asyncio.sleep(HEARTBEAT)
+            await self.server.look_after_groups()
+            await asyncio.sleep(TICK_SECONDS)
         log.warning("Another router has taken over.")

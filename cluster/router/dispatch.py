@@ -4,12 +4,12 @@ A group is given no more than it can run. The rest wait here, where any group ca
 """
 
 import itertools
-from collections import OrderedDict
 
 from latentserve.cluster.router import suspects
 from latentserve.cluster.router.affinity import marks
 from latentserve.cluster.router.replicas import Inbox, Replica, Request, choose, movable
-from latentserve.workers.protocol.messages import Abort, Key, Output, Submit
+from latentserve.workers.protocol.fair_queue import FairQueue
+from latentserve.workers.protocol.messages import BACKGROUND, Abort, Key, Output, Submit
 
 
 class Dispatcher:
@@ -19,25 +19,37 @@ class Dispatcher:
         self.attempts = itertools.count(first_attempt)
         self.replicas: list[Replica] = []
         self.inboxes: set[Inbox] = set()
-        # These three are by the ingress's keys.
+        self.numbers = itertools.count()
+        self.queue: FairQueue[Request] = FairQueue()
+        # These two are by the ingress's keys.
         self.requests: dict[Key, Request] = {}
-        self.queue: OrderedDict[Key, Request] = OrderedDict()  # Oldest first.
         self.suspects: dict[Key, Request] = {}  # Those that wait for a trial.
         self.resumed = 0  # Sequences that were submitted again.
+        self.peak = 0  # The most that it has held, since whoever reads this last set it to 0.
 
     @property
     def unplaced(self) -> int:
         return len(self.queue) + len(self.suspects)
 
+    @property
+    def waiting_in_foreground(self) -> int:
+        """In a group, a batch's rows are the first to wait."""
+        in_groups = sum(max(0, replica.waiting - len(replica.background)) for replica in self.replicas)
+        return self.unplaced - self.queue.count(BACKGROUND) + in_groups
+
+    @property
+    def has_foreground(self) -> bool:
+        return not all(request.is_background for request in self.requests.values())
+
     def handle(self, inbox: Inbox, commands: list[Submit | Abort]) -> None:
         """What an ingress has sent."""
         for command in commands:
             if isinstance(command, Submit):
-                self.requests[command.key] = self.queue[command.key] = Request(command, inbox)
+                self.requests[command.key] = Request(command, inbox, next(self.numbers))
+                self.queue.add(self.requests[command.key])
             elif command.key in self.requests:
                 self._abort(self.requests[command.key])
-        if any(command.key.attempt for command in commands if isinstance(command, Submit)):
-            self._sort_queue()
+        self.peak = max(self.peak, len(self.requests))
         self._place()
 
     def deliver(self, replica: Replica, outputs: list[Output], waiting: int = 0) -> None:
@@ -68,7 +80,6 @@ class Dispatcher:
         for request in list(replica.requests.values()):
             self._detach(request)
             self._requeue(request)
-        self._sort_queue()
         self._place()
         self.announce()
 
@@ -96,16 +107,30 @@ class Dispatcher:
     def _place_queue(self) -> None:
         chosen: dict[str, Replica] = {}  # A request's choices stay together, where they can share its prompt.
         while self.queue:
-            with_room = [replica for replica in self.replicas if replica.has_room]
+            with_room = self._with_room_for(self.queue.peek())
             if not with_room:
                 return
-            _, request = self.queue.popitem(last=False)
+            request = self.queue.pop()
             if last := [replica for replica in with_room if request.group and replica.name == request.group]:
                 chosen[request.name] = choose(last, request.submit.prefix)
             elif chosen.get(request.name) not in with_room:
                 candidates = self.replicas if request.submit.scope.edited else with_room
                 chosen[request.name] = choose(candidates, request.submit.prefix)
+            self._displace_background(chosen[request.name], request)
             self._assign(request, chosen[request.name])
+
+    def _with_room_for(self, request: Request) -> list[Replica]:
+        with_room = [replica for replica in self.replicas if replica.has_room]
+        if with_room or request.is_background:
+            return with_room
+        return [replica for replica in self.replicas if replica.background]
+
+    def _displace_background(self, replica: Replica, newcomer: Request) -> None:
+        """The row that came last goes back to the queue. Its pages stay cached."""
+        if replica.background and not (replica.has_room or newcomer.is_background):
+            row = next(reversed(replica.background.values()))
+            self._withdraw(row)
+            self.queue.add(row)
 
     def _start_trials(self) -> None:
         """Beside whatever else runs, so that nothing waits for one."""
@@ -144,17 +169,18 @@ class Dispatcher:
         if suspects.is_guilty(request):
             self._fail(request, suspects.GUILTY)
             return
-        place = self.suspects if suspects.is_suspect(request) else self.queue
-        place[request.submit.key] = request
+        if suspects.is_suspect(request):
+            self.suspects[request.submit.key] = request
+        else:
+            self.queue.add(request)
         self.resumed += 1
-
-    def _sort_queue(self) -> None:
-        self.queue = OrderedDict(sorted(self.queue.items(), key=lambda item: item[1].arrived))
 
     def _assign(self, request: Request, replica: Replica) -> None:
         request.attempt = request.attempt._replace(attempt=next(self.attempts))
         request.replica = replica
         replica.requests[request.attempt] = request
+        if request.is_background:
+            replica.background[request.attempt] = request
         replica.commands.put([request.resumed(first=suspects.is_suspect(request))])
 
     def _fail(self, request: Request, reason: str) -> None:
@@ -164,7 +190,7 @@ class Dispatcher:
     def _abort(self, request: Request) -> None:
         key = request.submit.key
         del self.requests[key]
-        self.queue.pop(key, None)
+        self.queue.discard(request)
         self.suspects.pop(key, None)
         self._withdraw(request)
 
@@ -177,4 +203,5 @@ class Dispatcher:
     def _detach(self, request: Request) -> None:
         assert request.replica
         del request.replica.requests[request.attempt]
+        request.replica.background.pop(request.attempt, None)
         request.replica = None

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 
+from latentserve.cluster.observability.events import log_event
 from latentserve.cluster.router.dispatch import Dispatcher
 from latentserve.cluster.router.replicas import Replica
 from latentserve.workers.protocol.connection import Connection, ProtocolError, Unreachable, connect
@@ -45,6 +46,9 @@ class Feeder:
             except Unreachable:
                 continue
             finally:
+                if count := self.replica.load:
+                    message = f"{self.replica.name} hands over {count} sequences."
+                    log_event("hand-over", message, group=self.replica.name, sequences=count)
                 self.dispatcher.remove(self.replica, crashed=not self.blameless)
 
     async def _connect_patiently(self) -> Connection:

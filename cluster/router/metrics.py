@@ -21,21 +21,26 @@ class GroupMetrics:
     """The router's. The counts are gauges because the ranks keep them, from one router to the next."""
 
     def __init__(self) -> None:
-        self.gauges = {name: Gauge(f"latentserve_{name}", text, ("group",)) for name, text in GAUGES.items()}
+        self.gauges = {name: Gauge(f"latentserve_{name}", text, ("model", "group")) for name, text in GAUGES.items()}
         self.resumed = Counter("latentserve_resumed_requests", "Sequences that were submitted again.")
         self.resumed_so_far = 0
-        self.most = 0
+        self.shown: set[tuple[str, str]] = set()  # Each model and group.
 
-    def publish(self, groups: list[dict[str, Any]], unplaced: int, resumed: int) -> None:
+    def publish(self, groups: list[dict[str, Any]], unplaced: list[tuple[str, int]], resumed: int) -> None:
+        """`unplaced` has each pool's model, and the sequences in its queue."""
         if resumed > self.resumed_so_far:
             self.resumed.inc(resumed - self.resumed_so_far)
             self.resumed_so_far = resumed
-        self.gauges["waiting"].set(unplaced, {"group": "none"})
-        self.most = max(self.most, len(groups))
-        for number, group in enumerate(groups + [{}] * (self.most - len(groups))):  # Those that left show zeros.
+        for model in {model for model, _ in [*unplaced, *self.shown]}:
+            waiting = sum(count for name, count in unplaced if name == model)
+            self.gauges["waiting"].set(waiting, {"model": model, "group": "none"})
+        present = {(group["model"], str(group["number"])): group for group in groups}
+        self.shown |= present.keys()
+        for model, number in self.shown:
+            group = present.get((model, number), {})  # Those that left show zeros.
             values = group | {
                 "ready": group.get("state") == "ready",
                 "cache_tokens_capacity": group.get("cache_tokens_total"),
             }
             for name, gauge in self.gauges.items():
-                gauge.set(int(values.get(name) or 0), {"group": str(number)})
+                gauge.set(int(values.get(name) or 0), {"model": model, "group": number})

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+from collections import defaultdict
 from typing import Any
 
 import ray
@@ -24,6 +25,12 @@ def node_resources() -> list[dict[str, float]]:
 
 def settle(settings: Settings) -> Settings:
     """Fill in what depends on the cluster, once, so that a node's absence later changes nothing."""
+    groups = sum(model.group_range[1] for model in settings.served)
+    return settings.with_each_model(lambda model: settle_model(model, groups))
+
+
+def settle_model(settings: Settings, groups: int) -> Settings:
+    """`groups` is the most that all models together may have."""
     nodes = node_resources()
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
     ranks = settings.tensor_parallel
@@ -34,29 +41,36 @@ def settle(settings: Settings) -> Settings:
     if device == "cpu" and settings.nodes > 1 and not ranks:  # A node then counts as one device.
         cpus = cpus or min(node["CPU"] for node in nodes if "CPU" in node)
     if device == "cpu" and len(nodes) == settings.nodes == 1 and not ranks:
-        ranks = ranks_on_one_host(settings, nodes[0].get("CPU", 0))
-    ranks = ranks or max(1, (gpus if device == "cuda" else settings.nodes) // settings.groups)
+        ranks = ranks_on_one_host(settings, groups, nodes[0].get("CPU", 0))
+    ranks = ranks or max(1, (gpus if device == "cuda" else settings.nodes) // groups)
     nccl = tuple(sorted(item for item in os.environ.items() if item[0].startswith("NCCL_")))
     return settings.model_copy(update={"device": device, "tensor_parallel": ranks, "rank_cpus": cpus, "nccl": nccl})
 
 
-def ranks_on_one_host(settings: Settings, cpus: float) -> int:
+def ranks_on_one_host(settings: Settings, groups: int, cpus: float) -> int:
     """One for each NUMA node, where that is likely to be faster and takes no room that the settings count on."""
     if settings.kernels not in ("auto", "cpu"):  # Only the CPU kernels talk through shared memory.
         return 1
     if settings.rank_cpus:  # More ranks would reserve the CPUs that were left for `scale`, or for other apps.
         return 1
-    return numa_ranks(settings.options, settings.groups, cpus)
+    return numa_ranks(settings.options, groups, cpus)
 
 
-def check_room(settings: Settings, groups: int) -> None:
-    """Ray would wait for ever for resources that the cluster does not have."""
-    [resource] = bundle(settings)
-    ranks = groups * settings.options.tensor_parallel
-    room = sum(seats(settings))
-    if ranks > room:
-        remedy = "lower --tensor-parallel or --groups" if groups > 1 else "lower --tensor-parallel"
-        raise StartupError(f"{ranks} ranks were asked for, but the cluster's {resource}s hold {room}; {remedy}.")
+def check_room(wanted: list[tuple[Settings, int]]) -> None:
+    """For each model's settings and number of groups. Ray would wait for ever for what the cluster does not have."""
+    taken: defaultdict[str, float] = defaultdict(float)  # The share of each resource, by the models before.
+    for settings, groups in wanted:
+        [resource] = bundle(settings)
+        ranks = groups * settings.options.tensor_parallel
+        all_seats = sum(seats(settings))
+        room = int(all_seats * (1 - taken[resource]) + 1e-6)
+        if ranks > room:
+            beside = " beside the other models" if taken[resource] else ""
+            remedy = "lower --tensor-parallel or --groups" if groups > 1 else "lower --tensor-parallel"
+            raise StartupError(
+                f"{ranks} ranks were asked for, but the cluster's {resource}s hold {room}{beside}; {remedy}."
+            )
+        taken[resource] += ranks / max(1, all_seats)
 
 
 def seats(settings: Settings) -> list[int]:
@@ -80,6 +94,7 @@ class Placement:
         self.name = f"{app}/group{number}"
         self.settings = settings
         self.crowd = crowd
+        self.has_no_room = False  # While it waits for a node, which Ray's autoscaler then tries to add.
         self.rank_names = [f"{self.name}/rank{rank}" for rank in range(settings.options.tensor_parallel)]
 
     def find(self) -> list[Any]:
@@ -108,7 +123,8 @@ class Placement:
         group = await asyncio.to_thread(ray.util.placement_group, bundles, strategy, self.name, "detached")
         async with asyncio.timeout(timeout):
             while not await asyncio.to_thread(group.wait, 1):
-                continue
+                self.has_no_room = timeout is None
+        self.has_no_room = False
         return group
 
     def remove(self) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from latentserve.cluster.router.affinity import Prefixes, marks
-from latentserve.workers.protocol.messages import Abort, Key, Output, Prefix, Submit
+from latentserve.workers.protocol.messages import BACKGROUND, URGENT, Abort, Key, Output, Prefix, Submit
 from latentserve.workers.protocol.outbox import Outbox
 from latentserve.workers.protocol.tasks import Mailbox
 
@@ -24,7 +24,8 @@ class Replica:
     name: str = ""
     commands: Outbox[Submit | Abort] = field(default_factory=Outbox)
     requests: dict[Key, "Request"] = field(default_factory=dict)  # By the keys that it knows them by.
-    waiting: int = 0  # Of those, how many it last reported as not running.
+    background: dict[Key, "Request"] = field(default_factory=dict)  # Those that are a batch's rows.
+    waiting: int = 0  # Of them all, how many it last reported as not running.
 
     @property
     def load(self) -> int:
@@ -38,9 +39,12 @@ class Replica:
 class Request:
     """One choice of one request. Its tokens are kept here too, so that it can move without its ingress's help."""
 
-    def __init__(self, submit: Submit, inbox: Inbox) -> None:
+    def __init__(self, submit: Submit, inbox: Inbox, number: int) -> None:
         self.submit = submit
         self.inbox = inbox
+        self.priority = submit.priority
+        self.tenant = submit.tenant
+        self.arrival = (submit.arrived, number)
         self.generated = list(submit.generated)
         self.weights = submit.weights
         self.group = submit.group  # The name of the last that gave it tokens.
@@ -57,8 +61,8 @@ class Request:
         return self.submit.key.request
 
     @property
-    def arrived(self) -> float:
-        return self.submit.arrived
+    def is_background(self) -> bool:
+        return self.priority == BACKGROUND
 
     @property
     def length(self) -> int:
@@ -70,7 +74,7 @@ class Request:
             self.submit,
             key=self.attempt,
             generated=self.generated.copy(),
-            arrived=0 if first else self.arrived,
+            priority=URGENT if first else self.priority,
             weights=self.weights,
         )
 
@@ -99,7 +103,7 @@ def choose(replicas: list[Replica], prefix: Prefix) -> Replica:
 
 def movable(replica: Replica, longest_running: int) -> list[Request]:
     """Those that another group could take at little cost: all that wait, and any others up to that length."""
-    youngest_first = sorted(replica.requests.values(), key=lambda request: request.arrived)[::-1]
-    waiting = youngest_first[: replica.waiting]  # A scheduler runs its oldest.
-    short = [request for request in youngest_first[replica.waiting :] if request.length <= longest_running]
+    last_first = sorted(replica.requests.values(), key=lambda request: (request.priority, request.arrival))[::-1]
+    waiting = last_first[: replica.waiting]  # A guess, which is wrong only where tenants have taken turns.
+    short = [request for request in last_first[replica.waiting :] if request.length <= longest_running]
     return [request for request in waiting + short if not request.crashes and not request.submit.scope.edited]

@@ -11,12 +11,15 @@ import msgspec
 import ray
 from ray.exceptions import RayActorError
 
-from latentserve.cluster.router.dispatch import Dispatcher
+from latentserve.cluster.observability.events import log_event
+from latentserve.cluster.router.fleet import Fleet
 from latentserve.cluster.router.metrics import GroupMetrics
-from latentserve.cluster.router.placement import Placement, check_room, groups_per_node
+from latentserve.cluster.router.placement import Placement
+from latentserve.cluster.router.pool import Pool
 from latentserve.cluster.router.replicas import Inbox, choose
+from latentserve.cluster.router.rollout import Rollout
 from latentserve.cluster.router.supervisor import Supervisor
-from latentserve.cluster.serve.ray_private import KeyValueStore
+from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.settings import Settings
 from latentserve.workers.protocol.connection import Connection, Listener
 from latentserve.workers.protocol.messages import (
@@ -26,8 +29,6 @@ from latentserve.workers.protocol.messages import (
     Answer,
     Call,
     Commands,
-    Delivery,
-    Output,
     Prefix,
     Refusal,
 )
@@ -35,90 +36,111 @@ from latentserve.workers.protocol.startup import StartupError
 from latentserve.workers.protocol.tasks import Mailbox, forever, together
 
 ADOPTION_SECONDS = 1.0
-COUNT_KEY = "groups"  # A count that was changed while serving outlives the router, but not a change of --groups.
+REPORT_SECONDS = 3.0  # After which an ingress that has shared nothing is taken for gone.
 
 
 class RouterServer:
     def __init__(
-        self, settings: Settings, app: str, store: KeyValueStore, still_leads: Callable[[], Awaitable[bool]]
+        self,
+        settings: Settings,
+        app: str,
+        deployment: str,
+        directory: Directory,
+        still_leads: Callable[[], Awaitable[bool]],
     ) -> None:
         self.settings = settings
-        self.app = app
-        self.store = store
         self.still_leads = still_leads
         self.name = secrets.token_hex(8)  # The ranks know their router by it.
-        self.dispatcher = Dispatcher(settings.options.step_tokens, first_attempt=secrets.randbits(48))
+        self.fleet = Fleet(app, deployment, directory, self._supervise)
+        self.rollout = Rollout(self.fleet)
         self.listener = Listener(self._serve)
         self.metrics = GroupMetrics()
-        self.groups: list[Supervisor] = []
-        self.resizing = asyncio.Lock()
         self.started = asyncio.Event()
         self.draining = False
         self.standbys: list[int] = []  # Their process IDs.
+        self.reports: dict[str, tuple[float, Any]] = {}  # What each ingress last shared, and when.
 
     async def listen(self) -> Address:
         return await self.listener.open(ray.util.get_node_ip_address())
 
     async def start(self) -> None:
         """Adopt or create the groups."""
-        flag, _, count = (await asyncio.to_thread(self.store.get, COUNT_KEY) or b"").decode().partition(" ")
-        await self._resize(int(count) if flag == str(self.settings.groups) else self.settings.groups)
+        await self.fleet.start(self.settings)
         # Requests must not all go to the first that is adopted, away from their pages.
         deadline = time.monotonic() + ADOPTION_SECONDS
-        while len(self.dispatcher.replicas) < len(self.groups) and time.monotonic() < deadline:
+        while not all(group.is_ready for group in self.fleet.groups) and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
         self.started.set()
 
     async def let_go(self) -> None:
         """Leave the ranks as they are, for the next router."""
-        await asyncio.gather(*(group.let_go() for group in self.groups))
+        await asyncio.gather(*(group.let_go() for group in self.fleet.groups))
 
     async def remove_groups(self) -> None:
-        await self._resize(0)
-        self.store.delete(COUNT_KEY)
+        await asyncio.gather(*(asyncio.to_thread(group.placement.remove) for group in self.fleet.groups))
 
-    def check_supervisors(self) -> None:
-        for group in self.groups:
+    async def look_after_groups(self) -> None:
+        """Call it at short intervals."""
+        for group in self.fleet.groups:
             if group.task.done():
                 raise RuntimeError(f"Nothing supervises {group.placement.name} any more.") from group.task.exception()
-
-    def publish_metrics(self) -> None:
-        groups = [group.describe() for group in self.groups]
-        self.metrics.publish(groups, self.dispatcher.unplaced, self.dispatcher.resumed)
+        if not self.draining:
+            async with self.fleet.lock:
+                await self._follow_change()
+                await self._follow_queues()
+        waiting = [(pool.settings.name, pool.dispatcher.unplaced) for pool in self.fleet.pools]
+        self.metrics.publish(self.fleet.describe_groups(), waiting, self.fleet.resumed)
 
     async def describe(self) -> dict[str, Any]:
+        pools = self.fleet.pools
         router = {
             "pid": os.getpid(),
             "standby_pid": next(iter(self.standbys), None),
-            "waiting": self.dispatcher.unplaced,
+            "waiting": sum(pool.dispatcher.unplaced for pool in pools),
             "draining": self.draining,
         }
-        return {"model": self.settings.name, "router": router, "groups": [group.describe() for group in self.groups]}
+        return {
+            "model": pools[0].settings.name,
+            "models": [pool.describe() for pool in pools],
+            "router": router,
+            "groups": self.fleet.describe_groups(),
+        }
 
-    async def resize(self, count: int) -> str | None:
-        """Returns why not, if the cluster has no room for that many groups."""
+    async def resize(self, count: int, model: str | None) -> str | None:
+        """Returns why not, if it cannot."""
         try:
-            if count > len(self.groups):
-                await asyncio.to_thread(check_room, self.settings, count)
+            async with self.fleet.lock:
+                await self.fleet.scale(model, count)
         except StartupError as error:
             return str(error)
-        await self._resize(count)
         return None
 
     async def drain(self, seconds: float) -> None:
         """Turn new requests away, and end those that are still running after that long."""
         deadline = time.monotonic() + seconds
+        dispatchers = [pool.dispatcher for pool in self.fleet.pools]
+        count = sum(len(dispatcher.requests) for dispatcher in dispatchers)
+        log_event("drain", f"Draining: {count} sequences have {seconds:g} s to end.", sequences=count)
         self.draining = True
-        self.dispatcher.announce()
+        for dispatcher in dispatchers:
+            dispatcher.announce()
         await asyncio.sleep(0.2)
-        while self.dispatcher.requests and time.monotonic() < deadline:
+        while any(dispatcher.has_foreground for dispatcher in dispatchers) and time.monotonic() < deadline:
             await asyncio.sleep(0.1)
-        self.dispatcher.fail_all(SHUTTING_DOWN)
+        for dispatcher in dispatchers:
+            dispatcher.fail_all(SHUTTING_DOWN)
 
-    async def edit(self, method: str, target: list, *arguments: Any) -> Any:
+    async def share(self, ingress: str, report: Any) -> list[Any]:
+        """Keep one ingress's report, and return the others'."""
+        now = time.monotonic()
+        self.reports = {name: entry for name, entry in self.reports.items() if now - entry[0] < REPORT_SECONDS}
+        self.reports[ingress] = now, report
+        return [theirs for name, (_, theirs) in self.reports.items() if name != ingress]
+
+    async def edit(self, key: str, method: str, target: list, *arguments: Any) -> Any:
         """Call the cache's editor in the group that holds a prefix. None if no group answers."""
         prefix = msgspec.convert(target, Prefix)
-        replicas = list(self.dispatcher.replicas)
+        replicas = [replica for pool in self.fleet.pools if pool.key == key for replica in pool.dispatcher.replicas]
         if not replicas:
             return None
         try:
@@ -129,6 +151,22 @@ class RouterServer:
             return await choose(replicas, prefix).leader.edit.remote(method, prefix, *arguments)
         except RayActorError:
             return None
+
+    def _supervise(self, placement: Placement, pool: Pool) -> Supervisor:
+        return Supervisor(placement, pool.settings, self.name, pool.dispatcher, self.still_leads)
+
+    async def _follow_change(self) -> None:
+        change = await asyncio.to_thread(self.fleet.directory.change)
+        if change and change.deployment == self.fleet.deployment and change.id != self.fleet.change.id:
+            await self.rollout.begin(change)
+        await self.rollout.step()
+
+    async def _follow_queues(self) -> None:
+        for pool in self.fleet.pools:
+            pool.end_vain_waits()
+            if pool.settings.max_groups and pool.state == "serving":
+                size = pool.wanted_size()
+                await self.fleet.resize(pool, size, "requests wait" if size > pool.size else "it has had some to spare")
 
     async def _serve(self, connection: Connection) -> None:
         """A connection begins with a call. Two of them go on for as long as it lasts."""
@@ -155,50 +193,28 @@ class RouterServer:
         finally:
             self.standbys.remove(pid)
 
-    async def _serve_ingress(self, connection: Connection, identity: str) -> None:
+    async def _serve_ingress(self, connection: Connection, key: str, identity: str) -> None:
         """When it breaks or falls silent, its requests are aborted. An ingress that lives submits them again."""
-        admitted = identity == self.settings.identity  # An ingress of another deployment has another tokenizer.
-        await connection.send(Answer(admitted))
-        if not admitted:
+        pool = self.fleet.find(key, identity)
+        await connection.send(Answer(bool(pool)))
+        if not pool:
             return
+        dispatcher = pool.dispatcher
         inbox: Inbox = Mailbox()
 
         async def receive() -> None:
             commands = await connection.receive(Commands, self.settings.heartbeat_timeout)
-            self.dispatcher.handle(inbox, commands.unpack())
+            dispatcher.handle(inbox, commands.unpack())
 
         async def send() -> None:
-            await connection.send_batch(await inbox.take(HEARTBEAT), lambda outputs: self._delivery(inbox, outputs))
+            outputs = await inbox.take(HEARTBEAT)
+            await connection.send_batch(outputs, lambda part: pool.delivery(inbox, part, self.draining))
+            if pool not in self.fleet.pools:
+                raise ConnectionAbortedError
 
-        self.dispatcher.inboxes.add(inbox)
+        dispatcher.inboxes.add(inbox)
         inbox.put()
         try:
             await together(forever(receive), forever(send))
         finally:
-            self.dispatcher.close(inbox)
-
-    def _delivery(self, inbox: Inbox, outputs: list[Output]) -> Delivery:
-        dispatcher = self.dispatcher
-        others = 0
-        if len(dispatcher.inboxes) > 1:
-            others = sum(request.inbox is not inbox for request in dispatcher.requests.values())
-        return Delivery(
-            outputs,
-            longest=min((replica.longest for replica in dispatcher.replicas), default=0),
-            slots=sum(replica.slots for replica in dispatcher.replicas),
-            waiting=dispatcher.unplaced + sum(replica.waiting for replica in dispatcher.replicas),
-            others=others,
-            draining=self.draining,
-        )
-
-    async def _resize(self, count: int) -> None:
-        async with self.resizing:
-            await asyncio.to_thread(self.store.put, COUNT_KEY, f"{self.settings.groups} {count}".encode())
-            crowd = await asyncio.to_thread(groups_per_node, self.settings, count)
-            for number in range(len(self.groups), count):
-                placement = Placement(self.app, number, self.settings, crowd)
-                self.groups.append(Supervisor(placement, self.settings, self.name, self.dispatcher, self.still_leads))
-            leaving = self.groups[count:]
-            del self.groups[count:]
-            await asyncio.gather(*(group.let_go() for group in leaving))
-            await asyncio.gather(*(asyncio.to_thread(group.placement.remove) for group in leaving))
+            dispatcher.close(inbox)

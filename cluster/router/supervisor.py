@@ -10,6 +10,7 @@ from typing import Any
 
 from ray.exceptions import RayActorError, RayError
 
+from latentserve.cluster.observability.events import log_event
 from latentserve.cluster.router.affinity import Prefixes
 from latentserve.cluster.router.dispatch import Dispatcher
 from latentserve.cluster.router.feeder import Feeder
@@ -47,11 +48,21 @@ class Supervisor:
         self.still_leads = still_leads
         self.stage = "placing"  # Then loading, and after a failure, down.
         self.restarts = 0
+        self.had_loaded = False  # Before a failure.
         self.error: str | None = None
         self.statuses: dict[int, RankStatus] = {}
         self.feeder: Feeder | None = None  # Once every rank has loaded.
         self.progressed = time.monotonic()
         self.task = asyncio.create_task(self.keep_alive())
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.feeder and self.feeder.ready)
+
+    @property
+    def has_served(self) -> bool:
+        """For this router."""
+        return self.had_loaded or self.is_ready
 
     async def let_go(self) -> None:
         """Hand the requests to other groups, and leave the ranks as they are."""
@@ -74,6 +85,7 @@ class Supervisor:
                 if not await self.still_leads():
                     return
                 had_loaded = bool(self.feeder)
+                self.had_loaded |= had_loaded
                 await self._tear_down(error)
             adopting = False
             back_off = 0 if had_loaded else min(MAX_BACK_OFF, max(FIRST_BACK_OFF, 2 * back_off))
@@ -82,7 +94,7 @@ class Supervisor:
     def describe(self) -> dict[str, Any]:
         ranks = [status for _, status in sorted(self.statuses.items())]
         facts = ranks[0].facts if ranks else None
-        ready = self.feeder and self.feeder.ready
+        ready = self.is_ready
         return {
             "state": "ready" if ready else self.stage,
             "restarts": self.restarts,
@@ -157,12 +169,15 @@ class Supervisor:
         address = await call(0, leader.listen.remote(self.router))
         self.feeder = Feeder(self.dispatcher, replica, address, self.settings.heartbeat_timeout)
         self.error = None
+        if self.restarts:
+            log_event("restart", f"{self.placement.name} is back.", **self._log_fields())
         await self.feeder.run()
 
     async def _tear_down(self, error: Exception) -> None:
         self.error = str(error) if isinstance(error, GroupDown | ConnectionError) else repr(error)
         if self.restarts or self.feeder:  # A first start's failure is for the launcher to tell.
-            log.error("%s is down and will be rebuilt. %s", self.placement.name, self.error)
+            message = f"{self.placement.name} is down and will be rebuilt. {self.error}"
+            log_event("restart", message, logging.ERROR, **self._log_fields())
         self.stage = "down"
         self.statuses = {}
         self.feeder = None
@@ -171,6 +186,9 @@ class Supervisor:
             await asyncio.to_thread(self.placement.remove)
         except Exception as failure:  # Creating the group removes what is left of it first.
             log.warning("%s could not be removed (%r).", self.placement.name, failure)
+
+    def _log_fields(self) -> dict[str, Any]:
+        return {"model": self.settings.name, "group": self.placement.name, "restarts": self.restarts}
 
 
 async def call(rank: int, reply: Awaitable[Any], timeout: float | None = None) -> Any:

@@ -15,5 +15,6 @@ class Context(Tensors):
         return Stream(self, prompt_token_ids, cache_salt, post_completion)
 
 
-def connect(url: str, api_key: str | None = None) -> Context:
-    return Context(Client(url, api_key))
+def connect(url: str, api_key: str | None = None, model: str | None = None) -> Context:
+    """`model` is by default the server's first."""
+    return Context(Client(url, api_key), model)

@@ -141,7 +141,7 @@ class Stream:
             self._salt = self._cache.store(self._edit, self._tokens[: self._edit.shape[2]])
 
     def _post_over_http(self, tokens: list[int], fields: dict[str, Any], salt: str) -> Iterator[TokenEvent]:
-        body = fields | {"prompt": tokens, "cache_salt": salt, "return_token_ids": True}
+        body = self._cache.chosen | fields | {"prompt": tokens, "cache_salt": salt, "return_token_ids": True}
         for event in self._cache.client.events("/completions", body):
             for choice in event["choices"]:
                 ids, self._done = choice["token_ids"], choice["finish_reason"] == "stop"

@@ -4,6 +4,7 @@ import json
 import operator
 from collections.abc import Iterable
 from typing import Any
+from urllib.parse import urlencode
 
 import torch
 from safetensors.torch import load, save
@@ -13,15 +14,17 @@ from latentserve.cluster.client import Client, ClientError
 
 
 class Tensors:
-    def __init__(self, client: Client) -> None:
-        self.client, self.layout = client, client.json("/cache")
+    def __init__(self, client: Client, model: str | None = None) -> None:
+        self.client = client
+        self.chosen: dict[str, Any] = {"model": model} if model else {}
+        self.layout = client.json(self._path("/cache"))
 
     def retrieve(self, tokens: Iterable[int], cache_salt: str = "") -> Tensor | None:
         """The longest cached prefix of these tokens, or None."""
         tokens, kv, done = integers(tokens, "tokens"), None, 0
         while done < len(tokens):
             body = {"tokens": tokens, "cache_salt": cache_salt, "start": done}
-            with self.client.open("/cache/retrieve", body) as reply:
+            with self.client.open(self._path("/cache/retrieve"), body) as reply:
                 found = load(reply.read())
             if (piece := found.get("kv")) is None or not piece.numel():
                 break  # The rest was evicted meanwhile.
@@ -40,7 +43,7 @@ class Tensors:
             raise ClientError(f"`kv` has {kv.shape[2]:,} tokens and `tokens` {len(ids):,}; give the same, and some.")
         for start in range(0, len(ids), size):
             body = save({"kv": kv[:, :, start : start + size].detach().cpu().contiguous(), "tokens": ids})
-            path = f"/cache/store?length={len(ids)}&start={start}"
+            path = self._path("/cache/store", length=len(ids), start=start)
             with self.client.open(path, body, headers={"X-Cache-Handle": handle}) as reply:
                 handle = json.load(reply)["handle"]
         return handle
@@ -61,6 +64,9 @@ class Tensors:
             if index := self.layout.get("index"):  # An indexer's key begins the row, with its rotary part.
                 turn(keys[:, None, :rope], index["interleaved"], cos, sin)
         return kept
+
+    def _path(self, route: str, **query: int) -> str:
+        return f"{route}?{urlencode(self.chosen | query)}"
 
     def _check(self, kv: Tensor) -> None:
         wanted = [self.layout[name] for name in ("parts", "layers", "width")]

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import logging
+import secrets
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -17,18 +18,18 @@ from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.disconnects import QuietDisconnects
 from latentserve.cluster.serve.relay import Relay
 from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.serve.settings.sources import gather
+from latentserve.workers.protocol.messages import VERSION
 from latentserve.workers.protocol.startup import STACK_BYTES
 
 UNLIMITED = 1_000_000  # Serve would admit 5 requests to a replica. The scheduler is the one to make them wait.
 
 
 class Ingress:
-    async def __init__(self, settings: Settings, router: Any) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, router: Any, deployment: str = "") -> None:  # type: ignore[misc]
         """`router` is Serve's handle, which only makes the routers part of the app. The directory says which leads."""
-        # The command imports this file too, and has no use for these or for their libraries.
-        from latentserve.cluster.ingress.generation import Generator
-        from latentserve.cluster.ingress.language import Language
-        from latentserve.cluster.ingress.router_client import RouterClient
+        # The command imports this file too, and has no use for this or for its libraries.
+        from latentserve.cluster.ingress.catalogue import Catalogue
 
         ray_private.listen_on_node_alone()
         log_requests()
@@ -36,15 +37,16 @@ class Ingress:
         # Serve's own pool has five threads, which as many slow grammars would fill.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(32))
         settings.check_access((await asyncio.to_thread(ray_private.http_address))[0])
-        language = await asyncio.to_thread(Language, settings)
         directory = Directory(ray_private.KeyValueStore(serve.get_replica_context().app_name))
-        self.generator = Generator(settings, language, RouterClient(directory, settings))
-        self.connecting = asyncio.create_task(self.generator.router.keep_open())
+        self.catalogue = Catalogue(settings, deployment, directory)
+        self.models = self.catalogue.models
+        await self.catalogue.refresh()
+        self.following = asyncio.create_task(self.catalogue.follow())
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         from latentserve.cluster.api.routes import create_api
 
-        api = create_api(self.generator)
+        api = create_api(self.models)
         api.add_middleware(QuietDisconnects)
         api.state.relay = Relay()
         ctypes.CDLL(None).malloc_trim(0)  # The C library would keep what parsing the tokenizer took.
@@ -52,22 +54,24 @@ class Ingress:
 
     async def check_health(self) -> None:
         """Serve replaces a replica that raises here."""
-        if self.connecting.done():
+        if self.following.done() or self.catalogue.is_broken:
             raise RuntimeError("This ingress has stopped dialling the router.")
 
     async def progress(self) -> tuple[dict[str, Any], bool]:
-        """The cluster's description, and whether this replica can generate."""
-        router = self.generator.router
-        return await router.ask("describe"), router.ready
+        """The cluster's description, and whether this replica can generate with every model in it."""
+        cluster = await self.models.ask("describe")
+        offered = {name for name, generator in self.models.by_name.items() if generator.router.can_generate}
+        return cluster, all(offered.issuperset(model["names"]) for model in cluster["models"])
 
     async def settings(self) -> Settings:
-        return self.generator.settings
+        """As they were deployed. The models may have been changed since."""
+        return self.models.settings
 
-    async def resize(self, groups: int) -> None:
-        await self.generator.router.ask("resize", groups)
+    async def deployment(self) -> tuple[int, str]:
+        return VERSION, self.catalogue.deployment
 
     async def drain(self, seconds: float) -> None:
-        await self.generator.router.ask("drain", seconds, timeout=seconds)
+        await self.models.ask("drain", seconds, timeout=seconds)
 
 
 def log_requests() -> None:
@@ -80,7 +84,7 @@ def log_requests() -> None:
 
 def build(arguments: dict[str, Any]) -> serve.Application:
     """What `serve deploy` calls. The arguments are the settings, as in a --config file."""
-    return bind(settle(Settings.gather(arguments)))
+    return bind(settle(gather(arguments)))
 
 
 def bind(settings: Settings) -> serve.Application:
@@ -111,4 +115,5 @@ def bind(settings: Settings) -> serve.Application:
         num_replicas=settings.ingress_replicas,
         graceful_shutdown_timeout_s=settings.drain_timeout,
     )
-    return ingress.bind(settings, router.bind(settings))
+    name = secrets.token_hex(8)
+    return ingress.bind(settings, router.bind(settings, name), name)

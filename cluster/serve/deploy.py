@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import secrets
 import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ray import serve
@@ -13,9 +15,12 @@ from rich.progress import Progress
 
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.serve import app
-from latentserve.cluster.serve.ray_private import http_address
-from latentserve.cluster.serve.settings import APP_NAME, Settings
+from latentserve.cluster.serve.directory import Directory
+from latentserve.cluster.serve.fleet_record import Change
+from latentserve.cluster.serve.ray_private import KeyValueStore, http_address
+from latentserve.cluster.serve.settings import APP_NAME, PER_MODEL, Settings
 from latentserve.cluster.serve.stopping import ignore_signals
+from latentserve.workers.protocol.messages import VERSION
 from latentserve.workers.protocol.startup import StartupError
 
 POLL_SECONDS = 0.25
@@ -27,13 +32,11 @@ def deploy(settings: Settings, console: Console) -> dict[str, Any]:
     """Returns the cluster's description once every group is ready. What is unchanged is left running."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     current = deployed()
-    if current and current.model_copy(update={"groups": settings.groups}) == settings:
-        with contextlib.suppress(*UNANSWERED):
-            call("resize", settings.groups)
-            if not call("progress")[0]["router"]["draining"]:
-                return wait_until_ready(console, time.monotonic() + settings.recovery_timeout)
+    if current and server_wide(current) == server_wide(settings) and (deployment := running_deployment()):
+        change_models(Change(deployment, secrets.token_hex(8), settings.served), console)
+        return wait_until_ready(console, time.monotonic() + settings.recovery_timeout)
     if current or is_serving():
-        console.print("The settings have changed; draining.")
+        console.print("The server's own settings have changed; draining.")
         drain(settings.drain_timeout)
     start_serve(settings)
     serve.run_many([serve.RunTarget(app.bind(settings), APP_NAME)], wait_for_applications_running=False)
@@ -44,6 +47,39 @@ def deploy(settings: Settings, console: Console) -> dict[str, Any]:
             ignore_signals()
             serve.delete(APP_NAME)
         raise
+
+
+def server_wide(settings: Settings) -> dict[str, Any]:
+    """What Serve's replicas are started with. Any other setting can change under them."""
+    return settings.model_dump(exclude=PER_MODEL | {"address", "nodes", "metrics_port"})
+
+
+def running_deployment() -> str | None:
+    """Its name, if it is of this release and is not draining."""
+    with contextlib.suppress(*UNANSWERED):
+        version, name = call("deployment")
+        if version == VERSION and not call("progress")[0]["router"]["draining"]:
+            return str(name)
+    return None
+
+
+def change_models(change: Change, console: Console) -> None:
+    """The router does the work, and goes on with it if this command is stopped."""
+    directory = Directory(KeyValueStore(APP_NAME))
+    directory.set_change(change)
+    with progress_bar(console) as show:
+        while True:
+            fleet = directory.fleet()
+            if fleet and fleet.change.id == change.id and fleet.change.error:
+                raise StartupError(f"The old groups go on serving, as a new one did not start. {fleet.change.error}")
+            if fleet and fleet.change.id == change.id and not fleet.change.fallback:
+                return
+            latest = directory.change()
+            if not (latest and latest.id == change.id) or (fleet and fleet.deployment != change.deployment):
+                raise StartupError("Another command has changed or removed the app meanwhile.")
+            with contextlib.suppress(*UNANSWERED):
+                show(call("progress")[0])
+            time.sleep(POLL_SECONDS)
 
 
 def drain(seconds: float) -> None:
@@ -94,23 +130,42 @@ def start_serve(settings: Settings) -> None:
 
 def wait_until_ready(console: Console, patient_until: float) -> dict[str, Any]:
     """A group's error ends the wait, unless the group may still be recovering."""
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        bar = progress.add_task("Starting", total=1)
+    with progress_bar(console) as show:
         while not running():
             time.sleep(POLL_SECONDS)
         while True:
             with contextlib.suppress(*UNANSWERED):
                 cluster, connected = call("progress")
-                groups = cluster["groups"]
-                errors = [group["error"] for group in groups if group["error"]]
+                errors = [group["error"] for group in cluster["groups"] if group["error"]]
                 if errors and time.monotonic() > patient_until:
                     raise StartupError(errors[0])
-                if connected and all(group["state"] == "ready" for group in groups):
+                if connected and has_enough_groups(cluster):
                     return dict(cluster)
-                if ranks := [rank for group in groups for rank in group["ranks"]]:
-                    slowest = min(ranks, key=lambda rank: (rank["loaded"], rank["downloaded_bytes"]))
-                    progress.update(bar, description=stage_of(slowest), completed=slowest["loaded"])
+                show(cluster)
             time.sleep(POLL_SECONDS)
+
+
+def has_enough_groups(cluster: dict[str, Any]) -> bool:
+    """Beyond a model's minimum, a group may wait a long time for its node."""
+    ready = {group["number"] for group in cluster["groups"] if group["state"] == "ready"}
+    return all(
+        len(ready.intersection(model["groups"])) >= max(model["min_groups"], bool(model["groups"]))
+        for model in cluster["models"]
+    )
+
+
+@contextlib.contextmanager
+def progress_bar(console: Console) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Yields a function that shows a cluster's slowest rank."""
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        bar = progress.add_task("Starting", total=1)
+
+        def show(cluster: dict[str, Any]) -> None:
+            if ranks := [rank for group in cluster["groups"] for rank in group["ranks"]]:
+                slowest = min(ranks, key=lambda rank: (rank["loaded"], rank["downloaded_bytes"]))
+                progress.update(bar, description=stage_of(slowest), completed=slowest["loaded"])
+
+        yield show
 
 
 def stage_of(rank: dict[str, Any]) -> str:

@@ -1,13 +1,19 @@
-"""Where the router that leads is listening. Routers write it, and ingress replicas read it."""
+"""What an app keeps in Ray's store: where the router that leads is listening, and what it serves."""
 
 import asyncio
+import pickle
+from typing import Any
 
 import msgspec
 
+from latentserve.cluster.serve.fleet_record import Change, FleetRecord
 from latentserve.cluster.serve.ray_private import KeyValueStore
-from latentserve.workers.protocol.messages import Address, Leader
+from latentserve.workers.protocol.messages import VERSION, Address, Leader
 
 TERMS = "router/"
+# Pickled, as Serve keeps the same settings. No release reads another's.
+FLEET = f"fleet/{VERSION}"
+CHANGE = f"change/{VERSION}"
 
 
 class Directory:
@@ -24,8 +30,24 @@ class Directory:
         return await asyncio.to_thread(self._take_over, Leader(last.term + 1 if last else 0, address))
 
     def clear(self) -> None:
-        for key in self.store.keys(TERMS):
+        for key in self.store.keys(""):
             self.store.delete(key)
+
+    def fleet(self) -> FleetRecord | None:
+        return self._load(FLEET)
+
+    def set_fleet(self, record: FleetRecord) -> None:
+        self.store.put(FLEET, pickle.dumps(record))
+
+    def change(self) -> Change | None:
+        return self._load(CHANGE)
+
+    def set_change(self, change: Change) -> None:
+        self.store.put(CHANGE, pickle.dumps(change))
+
+    def _load(self, key: str) -> Any:
+        stored = self.store.get(key)
+        return stored and pickle.loads(stored)
 
     def _leader(self) -> Leader | None:
         while terms := self._terms():

@@ -5,6 +5,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -35,12 +36,15 @@ class Store:
         self.opening = threading.Lock()
         self.opened = False
 
-    async def read(self, work: Callable[[Records], T]) -> T:
-        return await self._in_thread(self.transact, work, False)
+    def of(self, tenant: str) -> "TenantStore":
+        return TenantStore(self, tenant)
 
-    async def write(self, work: Callable[[Records], T]) -> T:
+    async def read(self, work: Callable[[Records], T], tenant: str = "") -> T:
+        return await self._in_thread(self.transact, work, False, tenant)
+
+    async def write(self, work: Callable[[Records], T], tenant: str = "") -> T:
         """Returns once the change is on disk."""
-        return await self._in_thread(self.transact, work, True)
+        return await self._in_thread(self.transact, work, True, tenant)
 
     async def recover(self) -> None:
         if self.health.fault:
@@ -51,19 +55,19 @@ class Store:
         with self._noting_faults():
             self._open(afresh=True)
             self._migrate()  # It may be another database now.
-            self._commit(lambda records: records.leases.touch(), writing=True)
+            self._commit(lambda records: records.leases.touch(), writing=True, tenant="")
         self.health.recover()
 
-    def transact(self, work: Callable[[Records], T], writing: bool = True) -> T:
+    def transact(self, work: Callable[[Records], T], writing: bool = True, tenant: str = "") -> T:
         with self._noting_faults():
             self._open(afresh=bool(self.health.fault))
             try:
-                return self._commit(work, writing)
+                return self._commit(work, writing, tenant)
             except sa.exc.DBAPIError as error:
                 if not getattr(error.orig, "sqlite_errorname", "").startswith("SQLITE_READONLY"):
                     raise
             self._open(afresh=True)  # A connection that was opened while the file was read-only stays so.
-            return self._commit(work, writing)
+            return self._commit(work, writing, tenant)
 
     @contextlib.contextmanager
     def _noting_faults(self) -> Iterator[None]:
@@ -80,12 +84,12 @@ class Store:
         except TimeoutError:
             raise self.health.fail(f"it has not answered for {TRANSACTION_SECONDS} s") from None
 
-    def _commit(self, work: Callable[[Records], T], writing: bool) -> T:
+    def _commit(self, work: Callable[[Records], T], writing: bool, tenant: str) -> T:
         opened = self.file and self.file.opened
         with self.engine.begin() as connection:
             if self.file and writing:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
-            result = work(Records(connection, writing))
+            result = work(Records(connection, writing, tenant))
         if self.file and writing and self.file.identity != opened:
             raise self.health.fail(REPLACED)
         return result
@@ -128,6 +132,20 @@ class Store:
                 raise self.health.fail(f"a newer latentserve wrote it (schema {newer.pop()!r}), so upgrade this one")
             config.attributes.update(VERSIONS, connection=connection)
             command.upgrade(config, "head")
+
+
+@dataclass(frozen=True, slots=True)
+class TenantStore:
+    """The store as one key sees it. Routes get nothing else."""
+
+    store: Store
+    tenant: str
+
+    async def read(self, work: Callable[[Records], T]) -> T:
+        return await self.store.read(work, self.tenant)
+
+    async def write(self, work: Callable[[Records], T]) -> T:
+        return await self.store.write(work, self.tenant)
 
 
 def versions(connection: sa.Connection) -> set[str]:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import ANY_CASE, Json
 from latentserve.cluster.store.journal import Journal
-from latentserve.cluster.store.leases import Leases
+from latentserve.cluster.store.leases import NOW, Leases
 from latentserve.cluster.store.tables import checkpoints, events, objects
 
 ID = re.compile(r"\w{1,64}", re.ASCII)
@@ -53,21 +53,27 @@ def listing(bodies: list[Json], more: bool = False) -> Json:
 
 
 class Records:
-    def __init__(self, connection: sa.Connection, writing: bool) -> None:
+    """One tenant's. Another's objects are as absent as those that never were."""
+
+    def __init__(self, connection: sa.Connection, writing: bool, tenant: str) -> None:
         self.execute = connection.execute
         self.writing = writing
+        self.tenant = tenant
+        self.own = row.tenant == tenant
         self.leases = Leases(connection)
         self.checkpoints = Journal(connection, checkpoints)
         self.events = Journal(connection, events)
 
-    def add(self, kind: str, bodies: Iterable[Json], parent: str = "") -> None:
+    def add(self, kind: str, bodies: Iterable[Json], parent: str = "", follows: str = "") -> None:
+        """--retention keeps the object that they follow for as long as they last."""
         rows = [{"id": body["id"], "run": body.get("run_id") or "", "body": json.dumps(body)} for body in bodies]
         if rows:
-            self.execute(objects.insert(), [each | {"kind": kind, "parent": parent} for each in rows])
+            shared = {"kind": kind, "parent": parent, "tenant": self.tenant, "follows": follows, "written": NOW}
+            self.execute(objects.insert().values(shared), rows)
 
     def get(self, kind: str, name: str, parent: str | None = "") -> Json:
         """With None, under any parent."""
-        query = sa.select(row.body).where(row.id == checked(name), row.kind == kind).limit(1)
+        query = sa.select(row.body).where(row.id == checked(name), row.kind == kind, self.own).limit(1)
         if parent is not None:
             query = query.where(row.parent == checked(parent))
         if self.writing and parent == "":
@@ -82,13 +88,13 @@ class Records:
 
     def patch(self, kind: str, name: str, parent: str = "", /, **changes: Any) -> Json:
         body = self.get(kind, name, parent) | changes
-        self.execute(objects.update().where(row.id == name, row.parent == parent).values(body=json.dumps(body)))
+        self._update(name, parent, body=json.dumps(body))
         return body
 
     def delete(self, kind: str, name: str, parent: str = "") -> None:
         """With all that is under it, and any work on it."""
         self.get(kind, name, parent)
-        self.execute(objects.update().where(row.id == name, row.parent == parent).values(kind=GONE, body=""))
+        self._update(name, parent, kind=GONE, body="", follows="")
         self.execute(objects.delete().where(row.parent == name))
         self.leases.release(name)
 
@@ -116,14 +122,22 @@ class Records:
             yield from (json.loads(each.body) | {"_number": each.number} for each in found)
             batch = query.where(row.number < found[-1].number)
 
+    def tenant_of(self, name: str) -> str:
+        """Of a top-level object, whoever's it is."""
+        return self.execute(sa.select(row.tenant).where(row.id == name, row.parent == "")).scalar() or ""
+
+    def _update(self, name: str, parent: str, **values: str) -> None:
+        self.execute(objects.update().where(row.id == name, row.parent == parent).values(**values, written=NOW))
+
     def _cursor(self, kind: str, name: str, parent: str, param: str) -> int:
-        number = self.execute(sa.select(row.number).where(row.id == checked(name), row.parent == parent)).scalar()
+        query = sa.select(row.number).where(row.id == checked(name), row.parent == parent, self.own)
+        number = self.execute(query).scalar()
         if number is None:
             raise not_found(kind, name, param)
         return number
 
     def _under(self, kind: str, parent: str, run: str) -> sa.Select:
-        query = sa.select(row.number, row.body).where(row.parent == parent, row.kind == kind)
+        query = sa.select(row.number, row.body).where(row.parent == parent, row.kind == kind, self.own)
         return query.where(row.run == checked(run)) if run else query
 
 

@@ -14,6 +14,11 @@ objects = Table(
     Column("parent", String, nullable=False),  # A thread, a conversation or a response; empty for those.
     Column("run", String, nullable=False),  # That made a message or a step.
     Column("body", Text, nullable=False),
+    Column("tenant", String, nullable=False, server_default=""),  # The name of the key that made it, if it had one.
+    Column("written", BigInteger, nullable=False, server_default="0"),  # When, by the database's clock.
+    Column("follows", String, nullable=False, server_default=""),  # A top-level object that it cannot do without.
+    Index("latentserve_by_age", "parent", "written"),
+    Index("latentserve_by_followed", "follows"),
     Index("latentserve_by_id", "id", "parent", unique=True),
     Index("latentserve_by_parent", "parent", "kind", "number"),
     Index("latentserve_by_run", "parent", "run", "kind", "number"),

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from latentserve.cluster.errors import ApiError
+from latentserve.cluster.observability.events import log_event
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.database import Store
 from latentserve.cluster.store.group_commit import GroupCommit
@@ -18,10 +19,12 @@ from latentserve.cluster.store.health import UNAVAILABLE
 from latentserve.cluster.store.journal import Entry
 from latentserve.cluster.store.leases import HANDED_OVER
 from latentserve.cluster.store.records import Records
+from latentserve.cluster.store.retention import expire
 from latentserve.workers.protocol.tasks import forever
 
 TICK = 0.25  # Seconds until a task hears that another replica has cancelled it.
 RENEWAL_SECONDS = 1.0
+RETENTION_SECONDS = 60.0
 MAX_TAKEOVERS = 3  # The work itself may be what kills its replicas.
 LEASE_LOST = "lease_lost"
 T = TypeVar("T")
@@ -33,8 +36,9 @@ log = logging.getLogger("ray.serve")
 class LeasedTask:
     """The work on one run or response. Its lease gives it `scope` to itself: a thread, a conversation or its own ID."""
 
-    def __init__(self, runner: "TaskRunner", kind: str, name: str, scope: str) -> None:
+    def __init__(self, runner: "TaskRunner", kind: str, name: str, scope: str, tenant: str = "") -> None:
         self.runner = runner
+        self.store = runner.store.of(tenant)
         self.kind = kind
         self.name = name
         self.scope = scope
@@ -61,7 +65,7 @@ class LeasedTask:
                 raise self._lost()
             return change(records)
 
-        result = await self.runner.store.write(fenced)
+        result = await self.store.write(fenced)
         self._wake_readers()
         return result
 
@@ -77,7 +81,7 @@ class LeasedTask:
         def load(records: Records) -> list[Json]:
             return [json.loads(body) for body in records.checkpoints.read(self.name)]
 
-        checkpoints = await self.runner.store.read(load)
+        checkpoints = await self.store.read(load)
         self.checkpoint_count = len(checkpoints)
         return checkpoints
 
@@ -121,12 +125,16 @@ class TaskRunner:
         self._spawn(repeat(self._sweep, RENEWAL_SECONDS))
         self._spawn(repeat(store.recover, RENEWAL_SECONDS))
 
+    def keep_for(self, seconds: float) -> None:
+        """From now on, delete what has not changed for that long."""
+        self._spawn(repeat(functools.partial(expire, self.store, seconds), min(seconds, RETENTION_SECONDS)))
+
     async def start(self, task: LeasedTask, begin: Callable[[Records], T], go_on: Callable[[T], Awaitable[None]]) -> T:
         """Commit `begin`, which claims the lease, and then go on whether or not the client stays."""
 
         async def commit() -> T:
             try:
-                begun = await self.store.write(begin)
+                begun = await task.store.write(begin)
             except BaseException:
                 task.cleanup.close()
                 raise
@@ -171,8 +179,9 @@ class TaskRunner:
         for lease in await self.store.read(lambda records: records.leases.overdue()):
             if lease.owner in self.leased:
                 continue  # The store was away, and the renewal is on its way.
-            task = LeasedTask(self, lease.kind, lease.id, lease.scope)
-            if await self.store.write(functools.partial(self._take_or_abandon, task)):
+            tenant = await self.store.read(functools.partial(Records.tenant_of, name=lease.scope))
+            task = LeasedTask(self, lease.kind, lease.id, lease.scope, tenant)
+            if await task.store.write(functools.partial(self._take_or_abandon, task)):
                 self.run(task, self._hold_lease(task, functools.partial(self._resume, task)))
 
     def _take_or_abandon(self, task: LeasedTask, records: Records) -> bool:
@@ -194,7 +203,7 @@ class TaskRunner:
         return True
 
     async def _resume(self, task: LeasedTask) -> None:
-        log.warning("Taking over the %s %s.", task.kind, task.name)
+        log_event("takeover", f"Taking over the {task.kind} {task.name}.", logging.WARNING, id=task.name)
         try:
             await self.resume[task.kind](task)
         except Exception as error:
@@ -221,5 +230,5 @@ async def repeat(action: Callable[[], Awaitable[None]], seconds: float) -> None:
         except ApiError:
             pass  # The store is away, which it has logged.
         except Exception:
-            log.exception("Looking after the leases failed.")
+            log.exception("Looking after the store failed.")
         await asyncio.sleep(seconds)

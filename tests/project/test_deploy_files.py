@@ -6,7 +6,7 @@ from paths import ROOT
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.serve.settings.sources import gather
 
 
 def load(name):
@@ -28,7 +28,7 @@ def test_a_cluster_file_fits_rays_schema_and_ships_files_that_exist(name):
 def test_the_serve_configs_fit_serves_schema_and_our_settings():
     for config in (load("deploy/serve.yaml"), yaml.safe_load(load("deploy/rayservice.yaml")["spec"]["serveConfigV2"])):
         [application] = ServeDeploySchema.model_validate(config).applications
-        assert Settings.gather(application.args).model.startswith("deepseek-ai/")
+        assert gather(application.args).model.startswith("deepseek-ai/")
 
 
 @pytest.mark.parametrize("name", ["cluster.yaml", "deploy/aws.yaml"])

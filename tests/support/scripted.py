@@ -16,6 +16,7 @@ from servers import wait_for
 from latentserve.cluster.api.routes import create_api
 from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.ingress.language import Language
+from latentserve.cluster.ingress.models import Models
 from latentserve.workers.protocol.grammar_limits import new_matcher
 from latentserve.workers.protocol.messages import Delivery, Opening, Output, Score
 
@@ -31,6 +32,10 @@ THINKER = (
     "\n</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{{ '<think>' if thinking else '' }}{% endif %}"
 )
+
+
+def api_of(generator):
+    return create_api(Models(generator.settings, [generator]))
 
 
 def calling(name, arguments):
@@ -113,7 +118,7 @@ class ScriptedServer:
         self.router = ScriptedRouter(self.language)
         self.socket = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self.socket.getsockname()[1]}"
-        self.key = settings.api_key.get_secret_value() if settings.api_key else "none"
+        self.key = settings.api_key[0].get_secret_value() if settings.api_key else "none"
         self.http = httpx2.Client(base_url=self.url, headers={"Authorization": f"Bearer {self.key}"}, timeout=60)
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=self.key, max_retries=0, timeout=60, _strict_response_validation=True
@@ -125,7 +130,7 @@ class ScriptedServer:
         wait_for(lambda: self.uvicorn.started, pause=0.01)
 
     def _app(self):
-        return create_api(Generator(self.settings, self.language, self.router))
+        return api_of(Generator(self.settings, self.language, self.router))
 
     def say(self, *replies):
         """What the model writes next, a reply for each choice. An exception stands for a failure of the engine."""

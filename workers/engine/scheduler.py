@@ -3,7 +3,6 @@
 Planning may run a step ahead of committing. A sequence's next input is then a token that the host has not seen yet.
 """
 
-import heapq
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Protocol
 from latentserve.workers.cache.pages import PAGE_SIZE, PagePool
 from latentserve.workers.engine.allocator import PageAllocator, PrefixHit
 from latentserve.workers.engine.sequence import Chunk, Sequence
+from latentserve.workers.protocol.fair_queue import MAX_OVERTAKES, FairQueue
 from latentserve.workers.protocol.messages import Finish, Key, Load, Output, Submit
 
 MAX_SCORED = 256  # Tokens of a prompt in one step, when each needs a row of logits.
@@ -47,8 +47,10 @@ class Scheduler:
         self.max_tokens = max_tokens
         self.max_mixed_prefill = max(MIN_MIXED_PREFILL, max_tokens // 8)
         self.sequences: dict[Key, Sequence] = {}
-        self.running: dict[Key, Sequence] = {}  # In order of admission, so only the last can be mid-prefill.
-        self.waiting: list[Sequence] = []  # A heap, oldest first. Aborted ones are dropped as they surface.
+        self.running: dict[Key, Sequence] = {}  # In order of admission.
+        self.background: dict[Key, Sequence] = {}  # Those of them that are a batch's rows.
+        self.skipped_steps = 0  # In a row, that those have sat out.
+        self.waiting: FairQueue[Sequence] = FairQueue()
         self.numbers = itertools.count()
         self.steps_in_flight = 0
         self.preemptions = 0
@@ -62,12 +64,14 @@ class Scheduler:
             return Output(submit.key, sequence.generated, [], "length")
         self._share_hashes(sequence)
         self.sequences[submit.key] = sequence
-        heapq.heappush(self.waiting, sequence)
+        self.waiting.add(sequence)
         return None
 
     def abort(self, key: Key) -> None:
         if sequence := self.sequences.pop(key, None):
+            self.waiting.discard(sequence)
             self.running.pop(key, None)
+            self.background.pop(key, None)
             sequence.finished = True
             if not sequence.steps_in_flight:
                 self._release(sequence)
@@ -75,11 +79,11 @@ class Scheduler:
     def plan(self) -> Plan:
         """Decodes first, then prefill, within the budget. Every plan with chunks must be committed, in order."""
         plan = Plan()
-        if not self._make_room():
+        if not (self._make_room() and self._displace_background()):
             return plan
         budget = self.max_tokens
         has_decodes = False
-        for sequence in itertools.chain(list(self.running.values()), self._admit(plan)):
+        for sequence in self._candidates(plan):
             if length := sequence.decode_length():
                 has_decodes = True
                 chunk = Chunk(sequence, sequence.planned, length, length)
@@ -128,9 +132,25 @@ class Scheduler:
         return min(drafts, len(sequence.pages) * PAGE_SIZE - known)
 
     def load(self) -> Load:
-        waiting = len(self.sequences) - len(self.running)
         tokens_in_use = (self.pool.count - self.pool.free) * PAGE_SIZE
-        return Load(len(self.running), waiting, self.preemptions, tokens_in_use)
+        return Load(len(self.running), len(self.waiting), self.preemptions, tokens_in_use)
+
+    def _candidates(self, plan: Plan) -> Iterator[Sequence]:
+        """In the order in which they get of the budget. A batch's rows sit out another request's prefill."""
+        if self.skipped_steps >= MAX_OVERTAKES:
+            self.skipped_steps = 0
+            yield from sorted(
+                self.running.values(), key=lambda each: (not each.decode_length(), not each.is_background)
+            )
+        else:
+            self.skipped_steps += bool(self.background)
+            yield from [sequence for key, sequence in self.running.items() if key not in self.background]
+            yield from self._admit(plan, background=False)
+            if not all(chunk.is_decode for chunk in plan.chunks):
+                return
+            self.skipped_steps = 0
+            yield from list(self.background.values())
+        yield from self._admit(plan, background=True)
 
     def _share_hashes(self, sequence: Sequence) -> None:
         """A long prompt is hashed once for all its choices, which come one after another."""
@@ -158,7 +178,7 @@ class Scheduler:
         return Output(sequence.key, position, tokens)
 
     def _make_room(self) -> bool:
-        """Give each running sequence slots for its next tokens, at the cost of the youngest if need be."""
+        """Give each running sequence slots for its next tokens, at the cost of the least urgent if need be."""
         slides = bool(self.allocator.window)
         for sequence in list(self.running.values()):
             if slides and sequence.key in self.running:
@@ -171,19 +191,31 @@ class Scheduler:
                 self._preempt(max(self.running.values()))
         return True
 
+    def _displace_background(self) -> bool:
+        """A batch's rows give up their places to the next request, if it needs them. False while a step uses them."""
+        while self.background and self.waiting:
+            sequence = self.waiting.peek()
+            has_slot = len(self.running) < self.max_sequences
+            if sequence.is_background or (has_slot and self._fits(sequence, self.allocator.cached_pages(sequence))):
+                break
+            if self.steps_in_flight:
+                return False
+            self._preempt(max(self.background.values()))
+        return True
+
     def _preempt(self, sequence: Sequence) -> None:
         del self.running[sequence.key]
+        self.background.pop(sequence.key, None)
         self._release(sequence)
-        heapq.heappush(self.waiting, sequence)
+        self.waiting.add(sequence)
         self.preemptions += 1
 
-    def _admit(self, plan: Plan) -> Iterator[Sequence]:
-        """Start waiting sequences as the plan asks for more. Nothing overtakes the oldest, so it cannot starve."""
+    def _admit(self, plan: Plan, background: bool) -> Iterator[Sequence]:
+        """Start waiting sequences as the plan asks for more. None goes ahead for being small."""
         while self.waiting and len(self.running) < self.max_sequences:
-            sequence = self.waiting[0]
-            if sequence.finished:
-                heapq.heappop(self.waiting)
-                continue
+            sequence = self.waiting.peek()
+            if sequence.is_background and not background:
+                return
             if self.tier:
                 # What came in with the request may have been evicted as it waited. A copy's source must not be.
                 if plan.copies or not self._fits(sequence, self.allocator.cached_pages(sequence)):
@@ -192,11 +224,10 @@ class Scheduler:
                     return
             hit = self.allocator.lookup(sequence)
             if hit is None:
-                heapq.heappop(self.waiting)
                 plan.refused.append(Output(sequence.key, sequence.generated, [], "missing", MISSING))
                 self.abort(sequence.key)
             elif self._fits(sequence, hit.pages):
-                heapq.heappop(self.waiting)
+                self.waiting.pop()
                 self._start(sequence, hit, plan)
                 yield sequence
             else:
@@ -212,6 +243,8 @@ class Scheduler:
         if hit.ragged is not None:
             plan.copies.append((hit.ragged, sequence.pages[len(hit.pages)]))
         self.running[sequence.key] = sequence
+        if sequence.is_background:
+            self.background[sequence.key] = sequence
 
     def _release(self, sequence: Sequence) -> None:
         self.allocator.publish(sequence)

@@ -4,7 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from latentserve.workers.cache.pages import PAGE_SIZE, HashChain
-from latentserve.workers.protocol.messages import Prefix, Submit
+from latentserve.workers.protocol.messages import BACKGROUND, Prefix, Submit
 
 
 class Sequence:
@@ -14,6 +14,8 @@ class Sequence:
         self.prompt = submit.prompt
         self.scope = submit.scope
         self.edited = submit.scope.edited
+        self.priority = submit.priority
+        self.tenant = submit.tenant
         self.arrival = (submit.arrived, number)
         self.tokens = submit.prompt + submit.generated  # Committed ones only.
         self.prompt_length = len(submit.prompt)
@@ -28,7 +30,12 @@ class Sequence:
         self.finished = False
 
     def __lt__(self, other: "Sequence") -> bool:
-        return self.arrival < other.arrival
+        """The greatest is the first to be preempted."""
+        return (self.priority, self.arrival) < (other.priority, other.arrival)
+
+    @property
+    def is_background(self) -> bool:
+        return self.priority == BACKGROUND
 
     @property
     def generated(self) -> int:

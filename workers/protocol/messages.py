@@ -8,9 +8,13 @@ from typing import Any, Literal, NamedTuple
 
 # After "error" the server is at fault, after "invalid" the request, and after "missing" its edited cache is gone.
 Finish = Literal["stop", "length", "error", "invalid", "missing"]
-VERSION = 3  # Raise it with any change to a message's fields or meaning.
+VERSION = 4  # Raise it with any change to a message's fields or meaning.
 HEARTBEAT = 1.0  # The longest that an actor stays silent, in seconds.
 SHUTTING_DOWN = "The server is shutting down."
+OTHER_MODEL = "The server has been given another model."
+# The ends of the range of priorities. The lowest number goes first.
+URGENT = -(2**63)
+BACKGROUND = 2**63  # A batch's rows. They give up their places to any other request.
 
 
 class Refusal(Exception):
@@ -94,6 +98,8 @@ class Submit:
     scope: Scope = field(default_factory=Scope)
     weights: str = ""  # The fingerprint of those that `generated` came from.
     group: str = ""  # That ran it last, and so has its pages.
+    priority: int = 0
+    tenant: str = ""  # The name of its key. Among equal priorities, tenants take turns.
 
     @property
     def prefix(self) -> Prefix:
@@ -218,7 +224,7 @@ class Leader(NamedTuple):
 class Call:
     """The first message on a connection to the router. After `generate` come `Commands` and `Delivery`."""
 
-    method: Literal["generate", "stand_by", "describe", "resize", "drain", "edit"]
+    method: Literal["generate", "stand_by", "describe", "resize", "drain", "edit", "share"]
     arguments: list[Any]
 
 
@@ -235,9 +241,10 @@ class Delivery:
     outputs: list[Output]
     longest: int = 0  # The tokens in a sequence that every ready group can take; 0 if none is ready.
     slots: int = 0  # Sequences that the ready groups can run at once.
-    waiting: int = 0
+    waiting: int = 0  # This and `others` leave out a batch's rows.
     others: int = 0  # Sequences from other ingress replicas.
     draining: bool = False
+    on_demand: bool = False  # No group is ready, and none has failed: a request waits for one to start.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """The generation path's errors, usage and finish reasons, and the model, as Anthropic writes them."""
 
 import secrets
+from collections.abc import Collection
 from datetime import UTC, datetime
 
 from starlette.requests import HTTPConnection
@@ -11,6 +12,7 @@ from latentserve.cluster.parameters import Json
 
 ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -24,9 +26,9 @@ def is_for_anthropic(request: HTTPConnection) -> bool:
     return path.startswith("/v1/messages") or (path.startswith("/v1/models") and "anthropic-version" in request.headers)
 
 
-def is_claude(name: str | None) -> bool:
-    """Claude Code asks for several of Anthropic's models by name. The one that is served stands for them all."""
-    return (name or "").lower().startswith("claude")
+def is_stand_in(name: str | None, served: Collection[str]) -> bool:
+    """Claude Code asks for several of Anthropic's models by name. The first model stands for any that is not served."""
+    return (name or "").lower().startswith("claude") and name not in served
 
 
 def request_id(request: HTTPConnection) -> str:

@@ -11,18 +11,18 @@ from latentserve.cluster.api.anthropic.prompting import count_tokens
 from latentserve.cluster.api.anthropic.requests import MessagesRequest
 from latentserve.cluster.api.transport import JsonRoute
 from latentserve.cluster.ingress.generation import Generator
+from latentserve.cluster.ingress.models import Models
 
 
-def message_routes(generator: Generator) -> APIRouter:
+def message_routes(models: Models) -> APIRouter:
     routes = APIRouter(prefix="/v1/messages", route_class=JsonRoute)
 
-    def check_model(name: str | None) -> None:
-        if not render.is_claude(name):
-            generator.check_model(name)
+    def choose(name: str | None, request: Request) -> Generator:
+        return models.choose(None if render.is_stand_in(name, models.by_name) else name, request.state.context)
 
     @routes.post("")
     async def messages(body: MessagesRequest, request: Request) -> Response:
-        check_model(body.model)
+        generator = choose(body.model, request)
         request_id = render.request_id(request)
         response = await create_message(generator, body, request.state.context, request_id)
         response.headers["request-id"] = request_id
@@ -30,7 +30,7 @@ def message_routes(generator: Generator) -> APIRouter:
 
     @routes.post("/count_tokens")
     async def message_tokens(body: MessagesRequest, request: Request) -> Response:
-        check_model(body.model)
+        generator = choose(body.model, request)
         count = await asyncio.to_thread(count_tokens, generator.language, body)
         return JSONResponse(count, headers={"request-id": render.request_id(request)})
 

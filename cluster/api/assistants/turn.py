@@ -3,19 +3,21 @@
 import contextlib
 import time
 from collections.abc import Callable
+from functools import partial
 
 from latentserve.cluster.api.assistants import states
 from latentserve.cluster.api.assistants.history import chat_fields, history
 from latentserve.cluster.api.assistants.requests import new_message, text_blocks
 from latentserve.cluster.api.assistants.states import Events
 from latentserve.cluster.api.openai import render
-from latentserve.cluster.api.stateful.checkpoints import ResumableReply
+from latentserve.cluster.api.stateful.checkpoints import ResumableReply, context_of
 from latentserve.cluster.api.stateful.events import EventQueue
 from latentserve.cluster.api.stateful.failures import as_api_error, is_interruption, is_shutdown
 from latentserve.cluster.api.stateful.prompting import prepare_turn
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.context import RequestContext
 from latentserve.cluster.ingress.generation import Generator
+from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.ingress.outputs import Delta, FinishReason
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.records import Records, new_object
@@ -26,8 +28,8 @@ QUEUED: Json = {}  # A turn's first checkpoint. Until it has a prompt, the threa
 
 
 class RunTurn:
-    def __init__(self, generator: Generator, task: LeasedTask, events: EventQueue, context: RequestContext) -> None:
-        self.generator = generator
+    def __init__(self, models: Models, task: LeasedTask, events: EventQueue, context: RequestContext) -> None:
+        self.models = models
         self.task = task
         self.events = events
         self.context = context.owned_by(task.cleanup)
@@ -85,7 +87,8 @@ class RunTurn:
     async def _submit(self) -> None:
         """Unless one of the run's limits on tokens leaves no room."""
         run = self.run
-        messages, spent = await self.task.runner.store.read(self._load)
+        generator = generator_for(self.models, run["model"], self.context)
+        messages, spent = await self.task.store.read(partial(self._load, generator.model.context))
         prompt_budget = remaining(run["max_prompt_tokens"], spent["prompt_tokens"])
         reply_budget = remaining(run["max_completion_tokens"], spent["completion_tokens"])
         fields = chat_fields(run, resumed=spent["total_tokens"] > 0)
@@ -94,17 +97,15 @@ class RunTurn:
                 return
             fields["max_tokens"] = reply_budget
         truncate = run["truncation_strategy"]["type"] == "auto"
-        job, parameters = await prepare_turn(
-            self.generator, fields, run["instructions"], messages, truncate, prompt_budget
-        )
+        job, parameters = await prepare_turn(generator, fields, run["instructions"], messages, truncate, prompt_budget)
         if prompt_budget is not None and len(job.prompts[0]) > prompt_budget:
             self.incomplete_reason = "max_prompt_tokens"
             return
-        self.source = ResumableReply.begin(self.generator, self.generator.reply(job, parameters, self.context))
+        self.source = ResumableReply.begin(generator, generator.reply(job, parameters, self.context))
         await self.task.append(self.source.first_checkpoint, [])
 
-    def _load(self, records: Records) -> tuple[list[Json], Json]:
-        return history(records, self.run, self.generator.model.context), states.usage_so_far(records, self.run)
+    def _load(self, context: int, records: Records) -> tuple[list[Json], Json]:
+        return history(records, self.run, context), states.usage_so_far(records, self.run)
 
     async def _add(self, delta: Delta) -> None:
         had_calls = bool(self.total.calls)
@@ -205,13 +206,19 @@ class RunTurn:
         self.events.emit(name, {"id": body["id"], "object": name, "delta": delta})
 
 
-async def resume_run(generator: Generator, task: LeasedTask) -> None:
-    run = await task.runner.store.read(lambda records: records.get("run", task.name, task.scope))
-    turn = RunTurn(generator, task, EventQueue(wanted=False), RequestContext(task.name, task.cleanup))
+async def resume_run(models: Models, task: LeasedTask) -> None:
+    run = await task.store.read(lambda records: records.get("run", task.name, task.scope))
+    turn = RunTurn(models, task, EventQueue(wanted=False), context_of(task))
     _, *checkpoints = await task.load_checkpoints()
     if checkpoints:
-        turn.source = ResumableReply.resume(generator, checkpoints, turn.context)
+        turn.source = ResumableReply.resume(models, checkpoints, turn.context)
     await turn.take([states.status_event(run)])
+
+
+def generator_for(models: Models, name: str, context: RequestContext) -> Generator:
+    """A run that began under a name goes on after the server's only model has been given another."""
+    is_renamed = name not in models.by_name and len(models.generators) == 1
+    return models.choose(None if is_renamed else name, context)
 
 
 def remaining(limit: int | None, spent: int) -> int | None:

@@ -18,7 +18,6 @@ from latentserve.cluster.text.tokenizer import Tokenizer
 
 
 async def complete_chat(generator: Generator, request: ChatRequest, context: RequestContext) -> Response:
-    generator.check_model(request.model)
     language = generator.language
     job = await language.prepare(prepare_chat, language, request, has_grammar=request.has_grammar)
     reply = generator.reply(job, request, context)

@@ -6,18 +6,20 @@ from latentserve.cluster.api.chat.chat_completions import complete_chat
 from latentserve.cluster.api.chat.requests import ChatRequest, CompletionRequest
 from latentserve.cluster.api.chat.text_completions import complete_text
 from latentserve.cluster.api.transport import JsonRoute
-from latentserve.cluster.ingress.generation import Generator
+from latentserve.cluster.ingress.models import Models
 
 
-def chat_routes(generator: Generator) -> APIRouter:
+def chat_routes(models: Models) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=JsonRoute)
 
     @routes.post("/chat/completions")
     async def chat_completions(body: ChatRequest, request: Request) -> Response:
-        return await complete_chat(generator, body, request.state.context)
+        context = request.state.context
+        return await complete_chat(models.choose(body.model, context), body, context)
 
     @routes.post("/completions")
     async def completions(body: CompletionRequest, request: Request) -> Response:
-        return await complete_text(generator, body, request.state.context)
+        context = request.state.context
+        return await complete_text(models.choose(body.model, context), body, context)
 
     return routes

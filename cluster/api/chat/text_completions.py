@@ -31,7 +31,6 @@ FILL_MARKERS = [
 
 
 async def complete_text(generator: Generator, request: CompletionRequest, context: RequestContext) -> Response:
-    generator.check_model(request.model)
     language = generator.language
     job = await language.prepare(prepare_text, language, request, has_grammar=request.is_constrained)
     reply = generator.reply(job, request, context)

@@ -16,11 +16,10 @@ REMEMBERED_PATHS = 256
 class CanonicalPaths:
     """What is behind it sees a route's own path, with no prefix. So the key check and the router cannot disagree."""
 
-    def __init__(self, app: ASGIApp, api: FastAPI, root_path: str, model: str) -> None:
+    def __init__(self, app: ASGIApp, api: FastAPI, root_path: str) -> None:
         self.app = app
         self.api = api
         self.root_path = root_path
-        self.model = model
         self.canonical = functools.lru_cache(REMEMBERED_PATHS)(self._canonical)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -44,8 +43,6 @@ class CanonicalPaths:
         rest = list(itertools.dropwhile(BASES.__contains__, reading))
         if not rest:  # Clients probe the base URL itself, with no key.
             return ["/health"]
-        if rest[1:] and rest == ["models", *segments(self.model)]:  # A folder's name keeps its own slashes.
-            return [f"/v1/models/{self.model}"]
         bare = "/" + "/".join(rest)
         return [f"/v1{bare}", bare]
 

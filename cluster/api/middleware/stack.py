@@ -21,14 +21,10 @@ class Api(FastAPI):
 
     def build_middleware_stack(self) -> ASGIApp:
         """`add_middleware` would put these inside the layer that sends a 500, which a browser then could not read."""
-        # Serve restarts a replica with the settings as they were deployed, which may be an earlier release's.
-        origins = getattr(self.settings, "allowed_origins", ())
-        root_path = getattr(self.settings, "root_path", "")
-
         app: ASGIApp = DecodedBodies(super().build_middleware_stack())
-        app = CanonicalPaths(app, self, root_path, self.settings.name)
+        app = CanonicalPaths(app, self, self.settings.root_path)
         app = HeadAsGet(app)
-        if origins:
+        if origins := self.settings.allowed_origins:
             app = CORSMiddleware(
                 app,
                 allow_origins=origins,

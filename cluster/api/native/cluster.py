@@ -3,36 +3,39 @@
 from fastapi import APIRouter, Request
 from pydantic import Field
 
+from latentserve.cluster.api.access import require_admin
 from latentserve.cluster.api.transport import JsonRoute
 from latentserve.cluster.errors import ApiError
-from latentserve.cluster.ingress.router_client import RouterClient
+from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.parameters import Json, Lenient
 from latentserve.cluster.serve.settings import MAX_GROUPS
 
 
 class Resize(Lenient):
     groups: int = Field(ge=1, le=MAX_GROUPS)
+    model: str | None = Field(None, max_length=1024)
 
 
-def cluster_routes(router: RouterClient) -> APIRouter:
+def cluster_routes(models: Models) -> APIRouter:
     routes = APIRouter(route_class=JsonRoute)
 
     @routes.get("/health")
     async def health(request: Request) -> dict[str, str]:
         """A restart would not mend the store, so it does not decide the status. Its cause is kept behind the key."""
-        if not router.can_generate:
+        if not models.can_generate:
             raise ApiError("No group can generate now.", status=503)
         return {"status": "ok", "store": request.app.state.runner.store.health.state}
 
     @routes.get("/v1/cluster")
     async def cluster(request: Request) -> Json:
-        description = dict(await router.ask("describe"))
+        description = dict(await models.ask("describe"))
         store = request.app.state.runner.store.health
         return description | {"store": {"state": store.state, "error": store.fault}}
 
     @routes.put("/v1/cluster")
     async def resize(body: Resize, request: Request) -> Json:
-        if reason := await router.ask("resize", body.groups):
+        require_admin(request.state.context.caller)
+        if reason := await models.ask("resize", body.groups, body.model):
             raise ApiError(reason, "groups")
         return await cluster(request)
 

@@ -5,12 +5,12 @@ from fastapi import APIRouter
 from latentserve.cluster.api.native.cache import cache_routes
 from latentserve.cluster.api.native.cluster import cluster_routes
 from latentserve.cluster.api.native.tokenizer import tokenizer_routes
-from latentserve.cluster.ingress.generation import Generator
+from latentserve.cluster.ingress.models import Models
 
 
-def native_routes(generator: Generator) -> APIRouter:
+def native_routes(models: Models) -> APIRouter:
     routes = APIRouter()
-    routes.include_router(tokenizer_routes(generator))
-    routes.include_router(cluster_routes(generator.router))
-    routes.include_router(cache_routes(generator))
+    routes.include_router(tokenizer_routes(models))
+    routes.include_router(cluster_routes(models))
+    routes.include_router(cache_routes(models))
     return routes

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 
 from latentserve.cluster.api.chat.messages import Message
@@ -12,6 +12,7 @@ from latentserve.cluster.api.large_json import json_response
 from latentserve.cluster.api.transport import JsonRoute
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.generation import Generator
+from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.parameters import Json, Lenient
 
 MAX_TOKENS = 1 << 20
@@ -32,19 +33,22 @@ class DetokenizeRequest(Lenient):
     tokens: list[StrictInt] = Field(max_length=MAX_TOKENS)
 
 
-def tokenizer_routes(generator: Generator) -> APIRouter:
+def tokenizer_routes(models: Models) -> APIRouter:
     routes = APIRouter(route_class=JsonRoute)
 
     @routes.post("/tokenize")
-    async def to_tokens(body: TokenizeRequest) -> Response:
+    async def to_tokens(body: TokenizeRequest, request: Request) -> Response:
+        generator = models.choose(body.model, request.state.context)
         return await json_response(await asyncio.to_thread(tokenize, generator, body))
 
     @routes.post("/detokenize")
-    async def to_text(body: DetokenizeRequest) -> Response:
+    async def to_text(body: DetokenizeRequest, request: Request) -> Response:
+        generator = models.choose(body.model, request.state.context)
         return await json_response(await asyncio.to_thread(detokenize, generator, body))
 
     @routes.post("/v1/tokenizers/estimate-token-count")
-    async def count(body: TokenizeRequest) -> Json:
+    async def count(body: TokenizeRequest, request: Request) -> Json:
+        generator = models.choose(body.model, request.state.context)
         counted = await asyncio.to_thread(tokenize, generator, body)
         return {"data": {"total_tokens": counted["count"]}}
 
@@ -52,7 +56,6 @@ def tokenizer_routes(generator: Generator) -> APIRouter:
 
 
 def tokenize(generator: Generator, request: TokenizeRequest) -> Json:
-    generator.check_model(request.model)
     has_prompt = request.prompt is not None
     if has_prompt == bool(request.messages):
         raise ApiError("Give either prompt or messages.", "prompt")
@@ -70,7 +73,6 @@ def tokenize(generator: Generator, request: TokenizeRequest) -> Json:
 
 
 def detokenize(generator: Generator, request: DetokenizeRequest) -> Json:
-    generator.check_model(request.model)
     generator.check_tokens(request.tokens, "tokens")
     sizes = {token: len(generator.tokenizer.bytes_of(token)) for token in set(request.tokens)}
     if sum(sizes[token] for token in request.tokens) > MAX_TEXT_BYTES:

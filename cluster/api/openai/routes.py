@@ -5,36 +5,41 @@ import time
 from fastapi import APIRouter, Request
 
 from latentserve.cluster.api.anthropic import render as anthropic
+from latentserve.cluster.api.middleware.paths import segments
 from latentserve.cluster.api.transport import JsonRoute
-from latentserve.cluster.ingress.generation import Generator
+from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.parameters import Json
 
 
-def model_routes(generator: Generator) -> APIRouter:
+def model_routes(models: Models) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=JsonRoute)
-    card = {
-        "id": generator.settings.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "latentserve",
-        "max_model_len": generator.model.context,
-    }
-    anthropic_card = anthropic.model_card(card, generator.settings.max_output_tokens)
+    created = int(time.time())
 
-    @routes.get("/models")
-    async def models(request: Request) -> Json:
-        if not anthropic.is_for_anthropic(request):
-            return {"object": "list", "data": [card]}
-        page = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
-        return {"object": "list", "data": [anthropic_card]} | page
+    def card_of(name: str, request: Request) -> Json:
+        generator = models.versions_of(name)[0]
+        card = {
+            "id": name,
+            "object": "model",
+            "created": created,
+            "owned_by": "latentserve",
+            "max_model_len": generator.model.context,
+        }
+        if anthropic.is_for_anthropic(request):
+            return anthropic.model_card(card, generator.settings.max_output_tokens)
+        return card
+
+    @routes.get("/models", name="models")
+    async def list_models(request: Request) -> Json:
+        cards = [card_of(name, request) for name in models.by_name]
+        page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        return {"object": "list", "data": cards} | (page if anthropic.is_for_anthropic(request) else {})
 
     @routes.get("/models/{name:path}")
     async def model(name: str, request: Request) -> Json:
-        if not anthropic.is_for_anthropic(request):
-            generator.check_model(name)
-            return card
-        if not anthropic.is_claude(name):
-            generator.check_model(name)
-        return anthropic_card
+        """A path has lost its doubled and outer slashes, which a folder's name may have."""
+        name = next((each for each in models.by_name if segments(each) == segments(name)), name)
+        if anthropic.is_for_anthropic(request) and anthropic.is_stand_in(name, models.by_name):
+            name = models.defaults[0].settings.name
+        return card_of(name, request)
 
     return routes

@@ -6,16 +6,16 @@ from latentserve.cluster.api.responses.requests import ResponseRequest
 from latentserve.cluster.api.responses.starting import NewResponse
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.context import RequestContext
-from latentserve.cluster.ingress.generation import Generator
+from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.records import public_fields
 from latentserve.cluster.store.tasks import TaskRunner
 
 
-async def compact(generator: Generator, runner: TaskRunner, request: ResponseRequest, context: RequestContext) -> Json:
+async def compact(models: Models, runner: TaskRunner, request: ResponseRequest, context: RequestContext) -> Json:
     trigger = OtherItem(type="compaction_trigger")
     unstored = {"input": [*request.input, trigger], "store": False, "background": False, "stream": False}
-    new = await NewResponse.load(generator, runner, request.model_copy(update=unstored))
+    new = await NewResponse.load(models, runner, request.model_copy(update=unstored), context)
     turn = await new.start(context)
     response = await turn.result()
     if not response["output"]:

@@ -9,8 +9,9 @@ from typing import Any
 from latentserve.cluster.api.responses.events import unnumbered_error
 from latentserve.cluster.api.transport import KEEP_ALIVE
 from latentserve.cluster.errors import ApiError
+from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.ingress.reply import KEEP_ALIVE_SECONDS
-from latentserve.cluster.ingress.router_client import RouterClient
+from latentserve.cluster.store.database import TenantStore
 from latentserve.cluster.store.records import Records
 from latentserve.cluster.store.tasks import TICK, TaskRunner
 from latentserve.workers.protocol.messages import SHUTTING_DOWN
@@ -20,9 +21,10 @@ EVENTS_PER_READ = 1000
 
 
 class JoinedStream:
-    def __init__(self, runner: TaskRunner, router: RouterClient, name: str, start: int) -> None:
+    def __init__(self, runner: TaskRunner, store: TenantStore, models: Models, name: str, start: int) -> None:
         self.runner = runner
-        self.router = router
+        self.store = store
+        self.models = models
         self.name = name
         self.position = start  # The next event's sequence number.
         self.holder = ""  # The lease's owner, when it was last read.
@@ -39,7 +41,7 @@ class JoinedStream:
         while True:
             local = self.runner.leased.get(self.holder)
             commit = local.next_commit if local else asyncio.Event()  # Before the read, so that none is missed.
-            lease, events = await self.runner.store.read(self._read)
+            lease, events = await self.store.read(self._read)
             if events or time.monotonic() - sent_at > KEEP_ALIVE_SECONDS:
                 yield "".join(events) or KEEP_ALIVE
                 sent_at = time.monotonic()
@@ -48,7 +50,7 @@ class JoinedStream:
                 continue
             if not lease:
                 return
-            if lease.overdue and self.router.news.draining:
+            if lease.overdue and self.models.draining:
                 raise ApiError(SHUTTING_DOWN, status=503)
             if lease.owner != self.holder:
                 self.holder = lease.owner

@@ -14,7 +14,7 @@ from latentserve.cluster.api.responses.requests import ResponseRequest
 from latentserve.cluster.api.responses.toolset import Toolset
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import Json
-from latentserve.cluster.store.database import Store
+from latentserve.cluster.store.database import TenantStore
 from latentserve.cluster.store.records import Records
 from latentserve.cluster.text.departure import check_client
 
@@ -44,7 +44,7 @@ class Chat:
     output: OutputOptions
 
 
-async def load_chat(store: Store, request: ResponseRequest) -> Chat:
+async def load_chat(store: TenantStore, request: ResponseRequest) -> Chat:
     has_references = any(isinstance(item, Reference) for item in request.input)
     history = History([], await asyncio.to_thread(lambda: [as_stored(item) for item in request.input]))
     if request.conversation or request.previous_response_id or has_references:

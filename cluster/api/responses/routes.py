@@ -16,6 +16,7 @@ from latentserve.cluster.api.responses.states import ACTIVE, abandon_response, r
 from latentserve.cluster.api.stateful.prompting import count_turn
 from latentserve.cluster.api.stateful.requests import WithMetadata
 from latentserve.cluster.api.stateful.stored import (
+    OwnStore,
     Page,
     add_child_routes,
     add_object_routes,
@@ -24,7 +25,7 @@ from latentserve.cluster.api.stateful.stored import (
     within,
 )
 from latentserve.cluster.api.transport import EventStream, JsonRoute
-from latentserve.cluster.ingress.generation import Generator
+from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.records import Records, listing, new_object, public_fields
 from latentserve.cluster.store.tasks import TICK, TaskRunner
@@ -32,14 +33,13 @@ from latentserve.cluster.store.tasks import TICK, TaskRunner
 SequenceNumber = Annotated[int, Query(ge=-1, lt=2**31 - 1)]
 
 
-def response_routes(generator: Generator, runner: TaskRunner) -> APIRouter:
+def response_routes(models: Models, runner: TaskRunner) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=JsonRoute)
-    store = runner.store
 
     @routes.post("/responses")
     async def create_response(body: ResponseRequest, request: Request) -> Response:
         context = request.state.context
-        new = await NewResponse.load(generator, runner, body)
+        new = await NewResponse.load(models, runner, body, context)
         turn = await new.start(context)
         if body.stream:
             return turn.events.stream(context)
@@ -48,8 +48,8 @@ def response_routes(generator: Generator, runner: TaskRunner) -> APIRouter:
         return await large_response(await turn.result())
 
     @routes.post("/responses/input_tokens")
-    async def count_input_tokens(body: ResponseRequest) -> Response:
-        generator.check_model(body.model)
+    async def count_input_tokens(body: ResponseRequest, request: Request, store: OwnStore) -> Response:
+        generator = models.choose(body.model, request.state.context)
         chat = await load_chat(store, body)
         truncate = body.truncation == "auto"
         with blaming_input():
@@ -58,17 +58,19 @@ def response_routes(generator: Generator, runner: TaskRunner) -> APIRouter:
 
     @routes.post("/responses/compact")
     async def compact_response(body: ResponseRequest, request: Request) -> Response:
-        return await json_response(await compact(generator, runner, body, request.state.context))
+        return await json_response(await compact(models, runner, body, request.state.context))
 
     @routes.get("/responses/{name}")
-    async def retrieve_response(name: str, stream: bool = False, starting_after: SequenceNumber = -1) -> Response:
+    async def retrieve_response(
+        name: str, store: OwnStore, stream: bool = False, starting_after: SequenceNumber = -1
+    ) -> Response:
         if not stream:
             return await large_response(await store.read(lambda records: records.get("response", name)))
         await store.read(lambda records: require_events(records, name))
-        return EventStream(JoinedStream(runner, generator.router, name, starting_after + 1).events())
+        return EventStream(JoinedStream(runner, store, models, name, starting_after + 1).events())
 
     @routes.delete("/responses/{name}")
-    async def delete_response(name: str) -> Response:
+    async def delete_response(name: str, store: OwnStore) -> Response:
         def delete(records: Records) -> None:
             records.delete("response", name)
             records.leases.cancel(name)
@@ -78,7 +80,7 @@ def response_routes(generator: Generator, runner: TaskRunner) -> APIRouter:
         return deleted_response(name, "response")
 
     @routes.post("/responses/{name}/cancel")
-    async def cancel_response(name: str) -> Response:
+    async def cancel_response(name: str, store: OwnStore) -> Response:
         """It answers once the response has ended, which its owner or a successor sees to."""
         await store.write(lambda records: within(records, "response", name).leases.cancel(name))
         while True:
@@ -88,13 +90,13 @@ def response_routes(generator: Generator, runner: TaskRunner) -> APIRouter:
             await asyncio.sleep(TICK / 2)
 
     @routes.get("/responses/{name}/input_items")
-    async def list_input_items(name: str, paging: Page) -> Response:
+    async def list_input_items(name: str, paging: Page, store: OwnStore) -> Response:
         return object_response(
             await store.read(lambda records: within(records, "response", name).page("item", name, paging))
         )
 
     @routes.post("/conversations")
-    async def create_conversation(body: ConversationRequest) -> Response:
+    async def create_conversation(body: ConversationRequest, store: OwnStore) -> Response:
         conversation: Json = new_object("conv", "conversation") | {"metadata": body.metadata}
 
         def create(records: Records) -> None:
@@ -105,7 +107,7 @@ def response_routes(generator: Generator, runner: TaskRunner) -> APIRouter:
         return object_response(conversation)
 
     @routes.delete("/conversations/{name}")
-    async def delete_conversation(name: str) -> Response:
+    async def delete_conversation(name: str, store: OwnStore) -> Response:
         def delete(records: Records) -> None:
             if lease := within(records, "conversation", name).leases.on(name):
                 records.lock(lease.id)
@@ -117,20 +119,20 @@ def response_routes(generator: Generator, runner: TaskRunner) -> APIRouter:
         return deleted_response(name, "conversation.deleted")
 
     @routes.post("/conversations/{name}/items")
-    async def create_items(name: str, body: NewItems) -> Response:
+    async def create_items(name: str, body: NewItems, store: OwnStore) -> Response:
         items = await store.write(lambda records: add_items(records, name, body.items))
         return object_response(listing(items))
 
     @routes.delete("/conversations/{parent}/items/{name}")
-    async def delete_item(parent: str, name: str) -> Response:
+    async def delete_item(parent: str, name: str, store: OwnStore) -> Response:
         def delete(records: Records) -> Json:
             within(records, "conversation", parent).delete("item", name, parent)
             return records.get("conversation", parent)
 
         return object_response(await store.write(delete))
 
-    add_object_routes(routes, store, "conversation", WithMetadata, deletes=False)
-    add_child_routes(routes, store, "conversation", "item")
+    add_object_routes(routes, "conversation", WithMetadata, deletes=False)
+    add_child_routes(routes, "conversation", "item")
     return routes
 
 

@@ -6,18 +6,21 @@ from latentserve.cluster.api.responses import states
 from latentserve.cluster.api.responses.prompting import Chat, blaming_input, load_chat
 from latentserve.cluster.api.responses.requests import ResponseRequest
 from latentserve.cluster.api.responses.turn import ResponseTurn
-from latentserve.cluster.api.stateful.checkpoints import ResumableReply
+from latentserve.cluster.api.stateful.checkpoints import ResumableReply, context_of
 from latentserve.cluster.api.stateful.events import EventQueue
 from latentserve.cluster.api.stateful.prompting import prepare_turn
 from latentserve.cluster.ingress.context import RequestContext
 from latentserve.cluster.ingress.generation import Generator
+from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.records import Records, public_fields
 from latentserve.cluster.store.tasks import LeasedTask, TaskRunner
 
 
 class NewResponse:
-    def __init__(self, generator: Generator, runner: TaskRunner, request: ResponseRequest, chat: Chat) -> None:
+    def __init__(
+        self, generator: Generator, runner: TaskRunner, request: ResponseRequest, chat: Chat, tenant: str
+    ) -> None:
         self.generator = generator
         self.runner = runner
         self.request = request
@@ -26,12 +29,16 @@ class NewResponse:
         self.response["_output"] = dataclasses.asdict(chat.output)
         if request.conversation:
             self.response["_after"] = chat.history.last_number
-        self.task = LeasedTask(runner, "response", self.response["id"], request.conversation or self.response["id"])
+        scope = request.conversation or self.response["id"]
+        self.task = LeasedTask(runner, "response", self.response["id"], scope, tenant)
 
     @classmethod
-    async def load(cls, generator: Generator, runner: TaskRunner, request: ResponseRequest) -> "NewResponse":
-        generator.check_model(request.model)
-        return cls(generator, runner, request, await load_chat(runner.store, request))
+    async def load(
+        cls, models: Models, runner: TaskRunner, request: ResponseRequest, context: RequestContext
+    ) -> "NewResponse":
+        generator = models.choose(request.model, context)
+        tenant = context.caller.name
+        return cls(generator, runner, request, await load_chat(runner.store.of(tenant), request), tenant)
 
     async def start(self, context: RequestContext) -> ResponseTurn:
         """What is wrong with the request is raised before anything is stored."""
@@ -67,7 +74,7 @@ class NewResponse:
             states.require_idle(records, conversation)
             states.require_unchanged(records, conversation, self.response["_after"])
         if self.request.store:
-            records.add("response", [self.response])
+            records.add("response", [self.response], follows=conversation or self.request.previous_response_id or "")
             records.add("item", turn.input_items, self.task.name)
         if self.request.background:
             self.task.claim(records, turn.source.first_checkpoint)
@@ -76,14 +83,14 @@ class NewResponse:
             self.task.claim(records)
 
 
-async def resume_response(generator: Generator, task: LeasedTask) -> None:
+async def resume_response(models: Models, task: LeasedTask) -> None:
     def load(records: Records) -> tuple[Json, list[Json], int]:
         response = records.get("response", task.name)
         input_items = list(records.newest_first("item", task.name))[::-1]
         return response, [public_fields(item) for item in input_items], records.events.length(task.name)
 
-    response, input_items, event_count = await task.runner.store.read(load)
-    source = ResumableReply.resume(generator, await task.load_checkpoints(), RequestContext(task.name, task.cleanup))
+    response, input_items, event_count = await task.store.read(load)
+    source = ResumableReply.resume(models, await task.load_checkpoints(), context_of(task))
     turn = ResponseTurn(task, response, input_items, source, EventQueue(wanted=False))
     await turn.catch_up(event_count)
     await turn.run()

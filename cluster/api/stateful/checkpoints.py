@@ -14,13 +14,15 @@ import msgspec
 
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.choice import ParseOptions
-from latentserve.cluster.ingress.context import RequestContext
+from latentserve.cluster.ingress.context import Caller, RequestContext
 from latentserve.cluster.ingress.generation import Generator
+from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.ingress.outputs import Delta
 from latentserve.cluster.ingress.reply import Reply
 from latentserve.cluster.parameters import Json
+from latentserve.cluster.store.tasks import LeasedTask
 from latentserve.cluster.text.tokenizer import Tokenizer
-from latentserve.workers.protocol.messages import Finish, Opening, Output, Score, Submit
+from latentserve.workers.protocol.messages import OTHER_MODEL, Finish, Opening, Output, Score, Submit
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,10 +58,12 @@ class ResumableReply:
         return cls(reply, generator.tokenizer, Start(model_of(generator), choice.submit, choice.options))
 
     @classmethod
-    def resume(cls, generator: Generator, checkpoints: list[Json], context: RequestContext) -> "ResumableReply":
+    def resume(cls, models: Models, checkpoints: list[Json], context: RequestContext) -> "ResumableReply":
         start = msgspec.convert(checkpoints[0], Start)
-        if start.model != model_of(generator):
-            raise ApiError("The server has been given another model.", status=503)
+        generator = next((each for each in models.generators if model_of(each) == start.model), None)
+        if not generator:
+            raise ApiError(OTHER_MODEL, status=503)
+        generator.hold(context)
         earlier = msgspec.convert(checkpoints[1:], list[Step])
         return cls(generator.resume(start.submit, start.options, context), generator.tokenizer, start, earlier)
 
@@ -115,6 +119,11 @@ class ResumableReply:
             if call.id:
                 call.id = self.stable_id("call", call.index)
         return delta
+
+
+def context_of(task: LeasedTask) -> RequestContext:
+    """For work that is taken over. It has been admitted, so its key's limits do not hold."""
+    return RequestContext(task.name, task.cleanup, Caller(task.store.tenant, admin=False))
 
 
 def model_of(generator: Generator) -> str:

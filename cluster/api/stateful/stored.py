@@ -2,16 +2,23 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import JSONResponse
 
 from latentserve.cluster.api.stateful.requests import WithMetadata
 from latentserve.cluster.parameters import Json
-from latentserve.cluster.store.database import Store
+from latentserve.cluster.store.database import TenantStore
 from latentserve.cluster.store.records import Paging, Records, public_fields
 
 Page = Annotated[Paging, Query()]
 POLL_AFTER = {"openai-poll-after-ms": "100"}
+
+
+async def own_store(request: Request) -> TenantStore:
+    return TenantStore(request.app.state.runner.store, request.state.context.caller.name)
+
+
+OwnStore = Annotated[TenantStore, Depends(own_store)]
 
 
 def object_response(body: Json) -> Response:
@@ -22,19 +29,19 @@ def deleted_response(name: str, kind: str) -> Response:
     return object_response({"id": name, "object": kind, "deleted": True})
 
 
-def add_object_routes(routes: APIRouter, store: Store, kind: str, change: Any = None, deletes: bool = True) -> None:
+def add_object_routes(routes: APIRouter, kind: str, change: Any = None, deletes: bool = True) -> None:
     """Retrieve; update, given the model of a `change`; and delete."""
     path = f"/{kind}s/{{name}}"
 
     @routes.get(path, name=f"retrieve_{kind}")
-    async def retrieve(name: str) -> Response:
+    async def retrieve(name: str, store: OwnStore) -> Response:
         return object_response(await store.read(lambda records: records.get(kind, name)))
 
-    async def delete(name: str) -> Response:
+    async def delete(name: str, store: OwnStore) -> Response:
         await store.write(lambda records: records.delete(kind, name))
         return deleted_response(name, f"{kind}.deleted")
 
-    async def update(name: str, body: change) -> Response:
+    async def update(name: str, body: change, store: OwnStore) -> Response:
         changes = body.given_fields()
         return object_response(await store.write(lambda records: records.patch(kind, name, **changes)))
 
@@ -44,23 +51,23 @@ def add_object_routes(routes: APIRouter, store: Store, kind: str, change: Any = 
         routes.post(path, name=f"update_{kind}")(update)
 
 
-def add_child_routes(routes: APIRouter, store: Store, parent_kind: str, kind: str, updates: bool = False) -> None:
+def add_child_routes(routes: APIRouter, parent_kind: str, kind: str, updates: bool = False) -> None:
     """List and retrieve; and with `updates`, change the metadata."""
     path = f"/{parent_kind}s/{{parent}}/{kind}s"
 
     @routes.get(path, name=f"list_{kind}s")
-    async def page(parent: str, paging: Page) -> Response:
+    async def page(parent: str, paging: Page, store: OwnStore) -> Response:
         return object_response(
             await store.read(lambda records: within(records, parent_kind, parent).page(kind, parent, paging))
         )
 
     @routes.get(path + "/{name}", name=f"retrieve_{kind}")
-    async def retrieve(parent: str, name: str) -> Response:
+    async def retrieve(parent: str, name: str, store: OwnStore) -> Response:
         return object_response(
             await store.read(lambda records: within(records, parent_kind, parent).get(kind, name, parent))
         )
 
-    async def update(parent: str, name: str, body: WithMetadata) -> Response:
+    async def update(parent: str, name: str, body: WithMetadata, store: OwnStore) -> Response:
         changes = body.given_fields()
         return object_response(
             await store.write(lambda records: within(records, parent_kind, parent).patch(kind, name, parent, **changes))

@@ -8,12 +8,12 @@ from unittest import mock
 import psutil
 import pytest
 from pydantic import ValidationError
+from scripted import api_of
 
 from latentserve.cluster.api import large_json
 from latentserve.cluster.api.assistants.requests import RunRequest, ToolOutputs
 from latentserve.cluster.api.chat.requests import ChatRequest
 from latentserve.cluster.api.responses.requests import ResponseRequest
-from latentserve.cluster.api.routes import create_api
 from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.serve.settings import Settings
@@ -64,7 +64,7 @@ def router():
 @pytest.fixture(scope="module")
 def api(language, router, tmp_path_factory):
     async def create():  # It starts a task, which these tests do not need.
-        return create_api(Generator(Settings(data_dir=str(tmp_path_factory.mktemp("store"))), language, router))
+        return api_of(Generator(Settings(data_dir=str(tmp_path_factory.mktemp("store"))), language, router))
 
     return asyncio.run(create())
 

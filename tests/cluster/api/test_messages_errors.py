@@ -9,8 +9,8 @@ import httpx2
 import pytest
 from anthropic.types.shared import ErrorResponse
 from messaging import ASKED, HI, WEATHER, client_of, sdk, streamed, user, whole
+from scripted import api_of
 
-from latentserve.cluster.api.routes import create_api
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.serve import relay
@@ -143,7 +143,7 @@ def test_a_slow_reader_is_told_so_in_its_own_protocol(scripted, monkeypatch, pat
     scripted.say("word " * 100)
 
     async def read():
-        api = create_api(Generator(scripted.settings, scripted.language, scripted.router))
+        api = api_of(Generator(scripted.settings, scripted.language, scripted.router))
         api.state.relay = relay.Relay()
         async with httpx2.AsyncClient(transport=httpx2.ASGITransport(RelayMiddleware(api, "127.0.0.1"))) as client:
             return await client.post(f"http://127.0.0.1{path}", json={"messages": HI, "stream": True})

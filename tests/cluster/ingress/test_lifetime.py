@@ -6,8 +6,8 @@ import json
 from unittest import mock
 
 import pytest
+from scripted import api_of
 
-from latentserve.cluster.api.routes import create_api
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.context import RequestContext
 from latentserve.cluster.ingress.generation import Generator, Job
@@ -106,7 +106,7 @@ def test_a_burst_of_streams_that_have_not_begun_does_not_get_past_the_queues_lim
         await asyncio.Event().wait()
 
     async def scenario():
-        api = create_api(generator)
+        api = api_of(generator)
         requests = [asyncio.create_task(post(api, path, body | {"stream": True}, stall)) for _ in range(5)]
         await until(lambda: len(statuses) == len(requests))
 
@@ -124,7 +124,7 @@ def test_a_client_that_leaves_before_its_stream_begins_stops_generating(generato
 
     async def scenario():
         with pytest.raises(ConnectionResetError):
-            await post(create_api(generator), path, body | {"stream": True}, gone)
+            await post(api_of(generator), path, body | {"stream": True}, gone)
         assert router.submitted == 1
         await until(lambda: not router.generating)
 
@@ -134,7 +134,7 @@ def test_a_client_that_leaves_before_its_stream_begins_stops_generating(generato
 @pytest.mark.parametrize("name", REQUESTS)
 def test_a_cancelled_request_stops_generating(generator, router, name):
     async def scenario():
-        request = asyncio.create_task(post(create_api(generator), *REQUESTS[name]))
+        request = asyncio.create_task(post(api_of(generator), *REQUESTS[name]))
         await until(lambda: router.generating)
         request.cancel()
         await until(lambda: not router.generating)
@@ -146,7 +146,7 @@ def test_a_response_that_cannot_be_stored_stops_generating(generator, router, mo
     monkeypatch.setattr(Records, "add", mock.Mock(side_effect=OSError("The disk is full")))
 
     async def scenario():
-        status, _ = await post(create_api(generator), "/v1/responses", {"input": "Hello", "background": True})
+        status, _ = await post(api_of(generator), "/v1/responses", {"input": "Hello", "background": True})
         assert (status, router.submitted, router.generating) == (503, 1, {})
 
     asyncio.run(scenario())
@@ -154,7 +154,7 @@ def test_a_response_that_cannot_be_stored_stops_generating(generator, router, mo
 
 def test_a_background_response_outlives_its_request(generator, router):
     async def scenario():
-        api = create_api(generator)
+        api = api_of(generator)
         _, response = await post(api, "/v1/responses", {"input": "Hello", "background": True})
         [(key, sink)] = router.generating.items()
         sink.put([Output(key, 0, [1], "stop")])
@@ -167,7 +167,7 @@ def test_a_background_response_outlives_its_request(generator, router):
 
 def test_a_run_outlives_its_request_until_it_is_cancelled(generator, router):
     async def scenario():
-        api = create_api(generator)
+        api = api_of(generator)
         _, assistant = await post(api, "/v1/assistants", {})
         body = {"assistant_id": json.loads(assistant)["id"], "thread": {"messages": HELLO}}
         run = json.loads((await post(api, "/v1/threads/runs", body))[1])

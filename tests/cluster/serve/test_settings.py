@@ -4,12 +4,13 @@ import pickle
 import pytest
 
 from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.serve.settings.sources import gather
 from latentserve.workers.protocol.startup import Options, StartupError
 
 
 def from_file(tmp_path, content, **flags):
     (path := tmp_path / "settings.yaml").write_bytes(content)
-    return Settings.gather(flags, path)
+    return gather(flags, path)
 
 
 def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
@@ -49,7 +50,7 @@ def test_a_bad_file_names_the_cause(tmp_path, content, message):
         from_file(tmp_path, content)
 
 
-@pytest.mark.parametrize("content", [b"api-key: [hunter2]", b"api-key: 'hunter2"])
+@pytest.mark.parametrize("content", [b"api-key: {hunter2: 1}", b"api-key: 'hunter2"])
 def test_a_complaint_does_not_repeat_a_key(tmp_path, content):
     with pytest.raises(StartupError) as caught:
         from_file(tmp_path, content)
@@ -58,15 +59,15 @@ def test_a_complaint_does_not_repeat_a_key(tmp_path, content):
 
 def test_text_that_looks_like_a_number_and_a_templates_last_space_are_kept(tmp_path):
     settings = from_file(tmp_path, b"api-key: 0123\nrevision: 1.10\ncache-api: yes\nchat-template: '{{ 1 }}: '")
-    assert (settings.api_key.get_secret_value(), settings.revision) == ("0123", "1.10")
+    assert (settings.api_key[0].get_secret_value(), settings.revision) == ("0123", "1.10")
     assert (settings.cache_api, settings.chat_template) == (True, "{{ 1 }}: ")
 
 
 @pytest.mark.parametrize(("text", "expected"), [("all", "all"), (" All ", "all"), ("12", 12), ("0", 0)])
 def test_cpu_experts_reads_the_same_as_a_flag_a_key_and_a_variable(tmp_path, monkeypatch, text, expected):
-    found = [Settings.gather({"cpu_experts": text}), from_file(tmp_path, f"cpu-experts: {text}".encode())]
+    found = [gather({"cpu_experts": text}), from_file(tmp_path, f"cpu-experts: {text}".encode())]
     monkeypatch.setenv("LATENTSERVE_CPU_EXPERTS", text)
-    found += [Settings.gather({}), Settings.gather({"cpu_experts": expected})]
+    found += [gather({}), gather({"cpu_experts": expected})]
     assert [settings.options.cpu_experts for settings in found] == [expected] * 4
 
 

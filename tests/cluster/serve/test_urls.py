@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from latentserve.cluster.cli import commands
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.serve.settings.sources import gather
 from latentserve.workers.protocol.startup import StartupError
 
 BOTH = ("https://app.example", "http://localhost:3000")
@@ -12,13 +12,13 @@ BOTH = ("https://app.example", "http://localhost:3000")
 
 def from_file(tmp_path, content):
     (path := tmp_path / "settings.yaml").write_text(content)
-    return Settings.gather({}, path)
+    return gather({}, path)
 
 
 def from_command(*arguments):
-    with mock.patch.object(Settings, "gather", side_effect=SystemExit) as gather:
+    with mock.patch("latentserve.cluster.cli.commands.gather", side_effect=SystemExit) as called:
         CliRunner().invoke(commands.cli, ["serve", *arguments])
-    return Settings.gather(*gather.call_args.args)
+    return gather(*called.call_args.args)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_origins_may_be_repeated_flags_or_lines_of_a_list(tmp_path):
 @pytest.mark.parametrize("text", ["app.example", "localhost:3000", "https://app.example/chat", "https://*.example"])
 def test_an_origin_that_no_browser_would_send_is_refused(text):
     with pytest.raises(StartupError, match=r"--allowed-origins cannot be .* is not an origin"):
-        Settings.gather({"allowed_origins": text})
+        gather({"allowed_origins": text})
 
 
 @pytest.mark.parametrize(("text", "expected"), [("llm", "/llm"), ("/LLM/", "/LLM"), ("//a//b", "/a/b"), ("/", "")])
@@ -62,4 +62,4 @@ def test_a_root_path_may_have_any_slashes(text, expected):
 @pytest.mark.parametrize("text", ["https://proxy.example/llm", "/llm?a=b"])
 def test_a_root_path_that_is_a_url_is_refused(text):
     with pytest.raises(StartupError, match=r"--root-path cannot be .*such as /llm"):
-        Settings.gather({"root_path": text})
+        gather({"root_path": text})

@@ -6,8 +6,8 @@ from unittest import mock
 
 import httpx2
 import openai
+from scripted import api_of
 
-from latentserve.cluster.api.routes import create_api
 from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.store.tables import leases
 from latentserve.workers.protocol.messages import SHUTTING_DOWN, Delivery, Opening, Output, Score
@@ -36,7 +36,7 @@ class ScriptedRouter:
         if self.submits and key == self.submits[-1].key:
             self.sink = None
 
-    async def ask(self, method):
+    async def ask(self, method, timeout):
         return {}
 
     async def say(self, script, end=None):
@@ -59,7 +59,7 @@ class ScriptedRouter:
 class Replica:
     def __init__(self, settings, language):
         self.router = ScriptedRouter()
-        self.api = create_api(Generator(settings, language, self.router))
+        self.api = api_of(Generator(settings, language, self.router))
         self.runner = self.api.state.runner
         self.store = self.runner.store
         self.http = httpx2.AsyncClient(transport=httpx2.ASGITransport(self.api), base_url="http://127.0.0.1")

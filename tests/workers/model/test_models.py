@@ -14,7 +14,7 @@ from engines import generate, open_rank
 from published import wrapped
 from servers import COMMAND
 
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.serve.settings.sources import gather
 from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.workers.cache.capacity import GIB, check_fit, report
 from latentserve.workers.checkpoint.locate import DEMO_ORIGINAL
@@ -110,7 +110,7 @@ def test_yarn_added_to_a_config_extends_its_context():
 
 def test_float16_is_refused():
     with pytest.raises(StartupError, match="--dtype cannot be 'float16'"):
-        Settings.gather({"dtype": "float16"})
+        gather({"dtype": "float16"})
 
 
 def test_spaces_survive_a_config_that_names_a_llama_tokenizer(checkpoint, tmp_path):

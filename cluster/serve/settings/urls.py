@@ -44,3 +44,9 @@ def path_prefix(text: str) -> str:
     if re.search(r"://|[\s?#%\\]", text):
         raise ValueError("it must be a plain path, such as /llm")
     return "".join(f"/{segment}" for segment in text.split("/") if segment)
+
+
+def collector_url(text: str | None) -> str | None:
+    if text is not None and not re.fullmatch(r"(?i)https?://[^\s/]+(/\S*)?", text):
+        raise ValueError("it must be a URL, such as http://localhost:4318")
+    return text

@@ -1,0 +1,10 @@
+"""One line for each thing that happens to the cluster: a restart, a hand-over, a change of size, a drain."""
+
+import logging
+
+log = logging.getLogger("latentserve.events")
+
+
+def log_event(event: str, message: str, level: int = logging.INFO, **fields: object) -> None:
+    """`event` is one word for its kind. The message tells people, and the fields tell programs."""
+    log.log(level, "%s", message, extra={"fields": {"event": event, **fields}})

@@ -1,0 +1,135 @@
+"""Every pool, and the groups that each has. Each change is written down, so the next router adopts them as they are."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from latentserve.cluster.observability.events import log_event
+from latentserve.cluster.router.placement import Placement, check_room, groups_per_node
+from latentserve.cluster.router.pool import Pool
+from latentserve.cluster.router.supervisor import Supervisor
+from latentserve.cluster.serve.directory import Directory
+from latentserve.cluster.serve.fleet_record import ChangeState, FleetRecord, PoolRecord, pools_for
+from latentserve.cluster.serve.settings import Settings
+from latentserve.workers.protocol.messages import HEARTBEAT
+from latentserve.workers.protocol.startup import StartupError
+
+Supervise = Callable[[Placement, Pool], Supervisor]
+
+
+class Fleet:
+    def __init__(self, app: str, deployment: str, directory: Directory, supervise: Supervise) -> None:
+        self.app = app
+        self.deployment = deployment
+        self.directory = directory
+        self.supervise = supervise
+        self.pools: list[Pool] = []  # The wanted ones first, in the order of the settings.
+        self.change = ChangeState()
+        self.resumed_in_dropped = 0
+        self.lock = asyncio.Lock()  # Hold it to change anything.
+
+    @property
+    def groups(self) -> list[Supervisor]:
+        return [group for pool in self.pools for group in pool.groups.values()]
+
+    @property
+    def resumed(self) -> int:
+        return self.resumed_in_dropped + sum(pool.dispatcher.resumed for pool in self.pools)
+
+    def describe_groups(self) -> list[dict[str, Any]]:
+        return [
+            {"number": number, "model": pool.settings.name} | group.describe()
+            for pool in self.pools
+            for number, group in pool.groups.items()
+        ]
+
+    def find(self, key: str, identity: str) -> Pool | None:
+        """For an ingress. One of an earlier deployment goes on with any pool that has its tokenizer."""
+        same_model = [pool for pool in self.pools if pool.settings.identity == identity]
+        return max(same_model, key=lambda pool: pool.key == key, default=None)
+
+    async def start(self, settings: Settings) -> None:
+        """Go on from the last router. Of an earlier deployment's groups, keep those that these settings can use."""
+        last = await asyncio.to_thread(self.directory.fleet)
+        earlier = {record.key: record for record in last.pools} if last else {}
+        if last and last.deployment == self.deployment:
+            self.change = last.change
+            self.pools = [Pool(record) for record in last.pools]
+        else:
+            self.pools = [Pool(record) for record in pools_for(settings.served)]
+        for pool in self.pools:
+            for number in earlier.pop(pool.key, pool.record).groups:
+                await self._supervise(pool, number)
+        for record in earlier.values():
+            await asyncio.to_thread(self._remove_unsupervised, record)
+        for pool in self.pools:
+            if pool.state == "serving":
+                await self.resize(pool, pool.size)
+        await self.save()
+
+    async def scale(self, model: str | None, size: int) -> None:
+        """As an admin asks."""
+        pools = [pool for pool in self.pools if pool.is_wanted and model in (None, *pool.settings.names)]
+        if len(pools) != 1:
+            names = ", ".join(repr(pool.settings.name) for pool in self.pools if pool.is_wanted)
+            raise StartupError(f"Give `model` as one of {names}.")
+        [pool] = pools
+        fewest, most = pool.settings.group_range
+        if pool.state != "serving":
+            raise StartupError("Its groups are being replaced; try again once they have been.")
+        if pool.settings.max_groups and not fewest <= size <= most:
+            raise StartupError(f"It follows its queue, from --min-groups {fewest} to --max-groups {most}.")
+        if not pool.settings.max_groups:
+            if size > pool.size:
+                others = [(each.settings, each.size) for each in self.pools if each.is_wanted and each is not pool]
+                await asyncio.to_thread(check_room, [(pool.settings, size), *others])
+            pool.settings = pool.settings.model_copy(update={"groups": size})
+        await self.resize(pool, size, "an admin asked")
+
+    async def resize(self, pool: Pool, size: int, reason: str = "") -> None:
+        if reason and size != len(pool.groups):
+            message = f"{pool.settings.name} goes from {len(pool.groups)} groups to {size}: {reason}."
+            log_event("scaling", message, model=pool.settings.name, before=len(pool.groups), after=size)
+        pool.size = size
+        while len(pool.groups) < size:
+            await self.add_group(pool)
+        while len(pool.groups) > size:
+            await self.remove_group(pool)
+
+    async def add_group(self, pool: Pool) -> None:
+        taken = {number for each in self.pools for number in each.groups}
+        await self._supervise(pool, next(number for number in itertools.count() if number not in taken))
+        await self.save()
+
+    async def remove_group(self, pool: Pool) -> None:
+        """One that is not ready, or else the last. Its requests go to the pool's other groups."""
+        number = max(reversed(pool.groups), key=lambda number: not pool.groups[number].is_ready)
+        group = pool.groups.pop(number)
+        await group.let_go()
+        await asyncio.sleep(HEARTBEAT)  # Ray would log a rank's last heartbeat as a failure.
+        await asyncio.to_thread(group.placement.remove)
+        pool.dispatcher.announce()
+        await self.save()
+
+    async def drop(self, pool: Pool, reason: str) -> None:
+        """`reason` is for any request that it still holds."""
+        self.pools.remove(pool)
+        self.resumed_in_dropped += pool.dispatcher.resumed
+        pool.dispatcher.fail_all(reason)
+        pool.dispatcher.announce()
+        await self.resize(pool, 0)
+        await self.save()
+
+    async def save(self) -> None:
+        record = FleetRecord(self.deployment, tuple(pool.record for pool in self.pools), self.change)
+        await asyncio.to_thread(self.directory.set_fleet, record)
+
+    async def _supervise(self, pool: Pool, number: int) -> None:
+        count = sum(each.size for each in self.pools if each.is_wanted)
+        crowd = await asyncio.to_thread(groups_per_node, pool.settings, count)
+        pool.groups[number] = self.supervise(Placement(self.app, number, pool.settings, crowd), pool)
+
+    def _remove_unsupervised(self, record: PoolRecord) -> None:
+        for number in record.groups:
+            Placement(self.app, number, record.settings, crowd=1).remove()

@@ -1,0 +1,95 @@
+"""One version of one model: its groups, and the requests that they serve."""
+
+import secrets
+import time
+from typing import Any
+
+from latentserve.cluster.router.dispatch import Dispatcher
+from latentserve.cluster.router.replicas import Inbox
+from latentserve.cluster.router.scaling import Demand, Scaler
+from latentserve.cluster.router.supervisor import Supervisor
+from latentserve.cluster.serve.fleet_record import PoolRecord
+from latentserve.workers.protocol.messages import Delivery, Output
+
+
+class Pool:
+    def __init__(self, record: PoolRecord) -> None:
+        """It has no groups yet."""
+        self.key = record.key
+        self.settings = record.settings
+        self.is_default = record.is_default
+        self.state = record.state
+        self.size = record.size
+        self.groups: dict[int, Supervisor] = {}  # By number.
+        self.dispatcher = Dispatcher(self.settings.options.step_tokens, first_attempt=secrets.randbits(48))
+        self.scaler = Scaler()
+        self.unblocked_at = time.monotonic()  # When last no request was waiting for a first group.
+
+    @property
+    def record(self) -> PoolRecord:
+        return PoolRecord(self.key, self.settings, self.is_default, self.state, self.size, tuple(self.groups))
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.state in ("incoming", "serving")
+
+    @property
+    def start_error(self) -> str | None:
+        """Of a group that has never been ready."""
+        return next((group.error for group in self.groups.values() if group.error and not group.has_served), None)
+
+    @property
+    def awaits_first_group(self) -> bool:
+        """By design: it is new, or has been scaled to nothing."""
+        by_design = self.state == "incoming" or bool(self.settings.max_groups)
+        return by_design and not any(group.has_served for group in self.groups.values())
+
+    def wanted_size(self) -> int:
+        """For a pool with --max-groups. Call it at short intervals."""
+        dispatcher = self.dispatcher
+        groups = [group.describe() for group in self.groups.values()]
+        demand = Demand(
+            sequences=max(dispatcher.peak, len(dispatcher.requests)),
+            waiting=dispatcher.unplaced + sum(replica.waiting for replica in dispatcher.replicas),
+            caches_in_use=sum(group["cache_tokens_in_use"] / max(1, group["cache_tokens_total"]) for group in groups),
+            is_starting=len(dispatcher.replicas) < len(groups),
+        )
+        dispatcher.peak = 0
+        return self.scaler.size(self.settings, self.size, demand, time.monotonic())
+
+    def end_vain_waits(self) -> None:
+        """Fail the requests that wait for a first group, if it has failed or is overdue."""
+        limit = self.settings.recovery_timeout
+        if not (self.dispatcher.requests and self.awaits_first_group):
+            self.unblocked_at = time.monotonic()
+        elif error := self.start_error:
+            self.dispatcher.fail_all(f"The model could not be started. {error}")
+        elif time.monotonic() - self.unblocked_at > limit:
+            self.dispatcher.fail_all(f"No group has started within {limit:g} s (--recovery-timeout).")
+
+    def delivery(self, inbox: Inbox, outputs: list[Output], draining: bool) -> Delivery:
+        dispatcher = self.dispatcher
+        others = 0
+        if len(dispatcher.inboxes) > 1:
+            others = sum(not (each.inbox is inbox or each.is_background) for each in dispatcher.requests.values())
+        on_demand = self.awaits_first_group and not self.start_error
+        return Delivery(
+            outputs,
+            longest=min((replica.longest for replica in dispatcher.replicas), default=0),
+            slots=max(len(dispatcher.replicas), on_demand) * self.settings.max_num_seqs,
+            waiting=dispatcher.waiting_in_foreground,
+            others=others,
+            draining=draining,
+            on_demand=on_demand,
+        )
+
+    def describe(self) -> dict[str, Any]:
+        fewest, most = self.settings.group_range
+        return {
+            "names": self.settings.names,
+            "state": self.state,
+            "groups": list(self.groups),
+            "min_groups": fewest,
+            "max_groups": most,
+            "waiting": self.dispatcher.unplaced,
+        }

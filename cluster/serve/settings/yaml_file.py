@@ -1,0 +1,59 @@
+"""Reading a YAML file as people write one: the settings, or the keys."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from latentserve.workers.protocol.startup import StartupError
+
+KEY_FROM_A_PAGE = re.compile(r"[\w-]+:\xa0")
+
+
+def field_name(key: object) -> str:
+    return str(key).strip().lower().removeprefix("--").replace("-", "_")
+
+
+class TextLoader(yaml.SafeLoader):
+    """Values stay text, for each setting to judge. YAML would read the key 0123 as the number 83."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [rule for rule in rules if rule[0].endswith(":null")]
+        for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def fetch_plain(self) -> None:
+        """Text from a web page may have no-break spaces after its keys, where YAML knows only plain ones."""
+        if self.allow_simple_key and (key := KEY_FROM_A_PAGE.match(self.buffer, self.pointer)):
+            self.buffer = f"{self.buffer[: key.end() - 1]} {self.buffer[key.end() :]}"
+        super().fetch_plain()
+
+    def fetch_alias(self) -> None:
+        """A star with no name after it is text, as in `allowed-origins: *`."""
+        if self.peek(1) in "\0 \t\r\n,]":
+            self.fetch_plain()
+        else:
+            super().fetch_alias()
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        names = [field_name(key.value) for key, _ in node.value]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise StartupError(f"The settings give {twice[0].replace('_', '-')!r} twice.")
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        return yaml.load(path.read_bytes(), TextLoader)
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
+    except yaml.YAMLError as error:
+        raise StartupError(f"{path} is not valid YAML{where(error)}.") from error
+
+
+def where(error: yaml.YAMLError) -> str:
+    """Not the error's own text, which quotes the line, key and all."""
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f" at line {error.problem_mark.line + 1}: {error.problem}"
+    return f": {getattr(error, 'reason', 'it cannot be read')}"

@@ -1,0 +1,104 @@
+"""Several models behind one port, a size that follows the queue, and a change of weights under load."""
+
+import contextlib
+import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+import tiny
+from servers import wait_for
+
+PROMPT = [5, 6, 7, 8, 9]
+GREEDY = {"prompt": PROMPT, "temperature": 0, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def greedy(checkpoint):
+    return functools.cache(lambda name: tiny.greedy(tiny.oracle(checkpoint(name)), PROMPT, 24))
+
+
+def tokens(server, model, count=24):
+    return server.complete(model=model, max_tokens=count, **GREEDY)["token_ids"]
+
+
+@contextlib.contextmanager
+def traffic(request, clients):
+    """Yields a list that fills with what each request returned. The first failure is raised at the end."""
+
+    def repeat():
+        while not done.wait(0.3):
+            results.append(request())
+
+    done, results = threading.Event(), []
+    with ThreadPoolExecutor(clients) as pool:
+        futures = [pool.submit(repeat) for _ in range(clients)]
+        try:
+            yield results
+        finally:
+            done.set()
+    for future in futures:
+        future.result()
+
+
+def test_each_name_reaches_its_model_and_no_name_the_first(server, greedy):
+    assert [model.id for model in server.strict.models.list()] == ["first", "also-first", "second"]
+    assert tokens(server, "first") == tokens(server, "also-first") == tokens(server, None) == greedy("v3")
+    with pytest.raises(openai.NotFoundError, match="'first', 'also-first', 'second'"):
+        server.client.completions.create(model="third", prompt="a")
+
+
+def test_a_model_with_no_groups_wakes_for_a_request_grows_with_its_queue_and_goes_back_to_none(server, greedy):
+    assert server.groups_of("second") == []
+    with traffic(lambda: tokens(server, "second", 400)[:24], clients=12) as replies:
+        wait_for(lambda: [group["state"] for group in server.groups_of("second")] == ["ready"] * 2, 180, pause=0.5)
+        wait_for(lambda: all(group["running"] for group in server.groups_of("second")))
+    assert replies and all(reply == greedy("v2") for reply in replies)
+    server.wait_until_asleep()
+    sizes = [line.partition("second goes from ")[2][:13] for line in server.log.splitlines() if "second goes" in line]
+    assert sizes[:2] == ["0 groups to 1", "1 groups to 2"] and sizes[-1].endswith("to 0") and len(sizes) <= 4
+    assert len(server.groups_of("first")) == 1
+
+
+def test_a_resize_names_its_model_and_keeps_within_its_range(server):
+    def refusal(body):
+        status, answer = server.request("/v1/cluster", body, "PUT")
+        return status == 400 and answer["error"]["message"]
+
+    assert "'first', 'second'" in refusal({"groups": 2})
+    assert "--max-groups 2" in refusal({"groups": 3, "model": "second"})
+    assert "hold 3" in refusal({"groups": 4, "model": "first"})
+
+
+def test_settings_that_cannot_start_leave_the_old_group_serving_and_the_command_says_why(server, greedy):
+    [before] = server.groups_of("first")
+    with traffic(lambda: tokens(server, "first"), clients=1) as replies:
+        command = server.apply(server.first | {"cache-tokens": 10**12}, server.second)
+        _, said = command.communicate(timeout=240)
+        wait_for(lambda: len(server.request("/v1/cluster")[1]["models"]) == 2)
+    assert command.returncode == 1 and "old groups go on serving" in said and "lower --cache-tokens" in said
+    assert replies and all(reply == greedy("v3") for reply in replies)
+    assert [group["ranks"] for group in server.groups_of("first")] == [before["ranks"]]
+
+
+def test_other_weights_take_over_with_no_request_refused_and_a_stream_ends_on_the_old(server, checkpoint, greedy):
+    """It comes last, since it leaves `first` with other weights."""
+
+    def whole_stream():
+        fields = {"ignore_eos": True, "return_token_ids": True}
+        stream = server.client.completions.create(
+            model="first", prompt=PROMPT, temperature=0, max_tokens=1500, stream=True, extra_body=fields
+        )
+        return [token for chunk in stream for token in chunk.choices[0].token_ids]
+
+    old = whole_stream()
+    with traffic(whole_stream, clients=2) as streams:
+        command = server.apply(server.first | {"model": str(checkpoint("kimi"))}, server.second)
+        _, said = command.communicate(timeout=240)
+    new = whole_stream()
+    assert command.returncode == 0, said
+    assert (old[:24], new[:24]) == (greedy("v3"), greedy("kimi"))
+    assert old in streams and all(stream in (old, new) for stream in streams)
+    assert [model["state"] for model in server.request("/v1/cluster")[1]["models"]] == ["serving"] * 2
+    assert len(server.groups_of("first")) == 1

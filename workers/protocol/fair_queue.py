@@ -1,0 +1,73 @@
+"""The order in which requests start, in the router and in a group: by priority, then tenants by turns, then by age."""
+
+import bisect
+from collections import OrderedDict
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Generic, Protocol, TypeVar
+
+MAX_OVERTAKES = 15  # In a row. Then the oldest of those that were overtaken is promoted, so that none starves.
+ARRIVAL = attrgetter("arrival")
+
+
+class Waiter(Protocol):
+    priority: int  # The lowest number goes first.
+    tenant: str
+    arrival: tuple[float, int]  # No two are equal.
+
+
+T = TypeVar("T", bound=Waiter)
+
+
+class FairQueue(Generic[T]):
+    def __init__(self) -> None:
+        # By priority, and then by tenant, in the order of their turns. Each list is oldest first, and not empty.
+        self.levels: dict[int, OrderedDict[str, list[T]]] = {}
+        self.members: set[T] = set()
+        self.overtakes = 0
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def count(self, priority: int) -> int:
+        return sum(map(len, self.levels.get(priority, {}).values()))
+
+    def add(self, waiter: T) -> None:
+        tenants = self.levels.setdefault(waiter.priority, OrderedDict())
+        bisect.insort(tenants.setdefault(waiter.tenant, []), waiter, key=ARRIVAL)
+        self.members.add(waiter)
+
+    def peek(self) -> T:
+        return next(iter(self.levels[min(self.levels)].values()))[0]
+
+    def pop(self) -> T:
+        waiter = self.peek()
+        self.overtakes = self.overtakes + 1 if len(self.levels) > 1 else 0
+        self.levels[waiter.priority].move_to_end(waiter.tenant)
+        self.discard(waiter)
+        if self.overtakes >= MAX_OVERTAKES:
+            self._promote(min(self._firsts_below(waiter.priority), key=ARRIVAL), waiter.priority)
+        return waiter
+
+    def discard(self, waiter: T) -> None:
+        if waiter not in self.members:
+            return
+        self.members.remove(waiter)
+        tenants = self.levels[waiter.priority]
+        waiters = tenants[waiter.tenant]
+        del waiters[bisect.bisect_left(waiters, waiter.arrival, key=ARRIVAL)]
+        if not waiters:
+            del tenants[waiter.tenant]
+        if not tenants:
+            del self.levels[waiter.priority]
+
+    def _firsts_below(self, priority: int) -> Iterator[T]:
+        for level, tenants in self.levels.items():
+            if level > priority:
+                yield from (waiters[0] for waiters in tenants.values())
+
+    def _promote(self, waiter: T, priority: int) -> None:
+        self.discard(waiter)
+        waiter.priority = priority
+        self.add(waiter)
+        self.overtakes = 0

@@ -25,6 +25,7 @@ class FairQueue(Generic[T]):
         self.levels: dict[int, OrderedDict[str, list[T]]] = {}
         self.members: set[T] = set()
         self.overtakes = 0
+        self.promoted: T | None = None  # It goes next, whatever comes meanwhile.
 
     def __len__(self) -> int:
         return len(self.members)
@@ -38,11 +39,12 @@ class FairQueue(Generic[T]):
         self.members.add(waiter)
 
     def peek(self) -> T:
-        return next(iter(self.levels[min(self.levels)].values()))[0]
+        return self.promoted or next(iter(self.levels[min(self.levels)].values()))[0]
 
     def pop(self) -> T:
         waiter = self.peek()
-        self.overtakes = self.overtakes + 1 if len(self.levels) > 1 else 0
+        has_overtaken = waiter is not self.promoted and len(self.levels) > 1
+        self.overtakes = self.overtakes + 1 if has_overtaken else 0
         self.levels[waiter.priority].move_to_end(waiter.tenant)
         self.discard(waiter)
         if self.overtakes >= MAX_OVERTAKES:
@@ -53,6 +55,9 @@ class FairQueue(Generic[T]):
         if waiter not in self.members:
             return
         self.members.remove(waiter)
+        if waiter is self.promoted:
+            self.promoted = None
+            self.overtakes = 0
         tenants = self.levels[waiter.priority]
         waiters = tenants[waiter.tenant]
         del waiters[bisect.bisect_left(waiters, waiter.arrival, key=ARRIVAL)]
@@ -70,4 +75,4 @@ class FairQueue(Generic[T]):
         self.discard(waiter)
         waiter.priority = priority
         self.add(waiter)
-        self.overtakes = 0
+        self.promoted = waiter

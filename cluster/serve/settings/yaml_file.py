@@ -55,5 +55,7 @@ def read_yaml(path: Path) -> Any:
 def where(error: yaml.YAMLError) -> str:
     """Not the error's own text, which quotes the line, key and all."""
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return f" at line {error.problem_mark.line + 1}: {error.problem}"
+        names_a_value = str(error.problem).startswith(("found undefined alias", "could not determine a constructor"))
+        problem = "a value that begins with * or ! must be in quotes" if names_a_value else error.problem
+        return f" at line {error.problem_mark.line + 1}: {problem}"
     return f": {getattr(error, 'reason', 'it cannot be read')}"

@@ -8,7 +8,7 @@ import pytest
 
 from latentserve.cluster.router.dispatch import Dispatcher
 from latentserve.cluster.router.replicas import Replica
-from latentserve.workers.protocol.messages import Abort, Commands, Key, Output, Sampling, Submit
+from latentserve.workers.protocol.messages import BACKGROUND, Abort, Commands, Key, Output, Sampling, Submit
 from latentserve.workers.protocol.tasks import Mailbox
 
 POISON = "poison"
@@ -48,7 +48,7 @@ class Group:
                 assert command.generated == [token(command.key, at) for at in range(len(command.generated))]
                 self.sequences[command.key] = command
         outputs = []
-        running = sorted(self.sequences.values(), key=lambda submit: submit.arrived)[: self.cache]
+        running = sorted(self.sequences.values(), key=lambda submit: (submit.priority, submit.arrived))[: self.cache]
         waiting = len(self.sequences) - len(running)
         for submit in running:
             position = len(submit.generated)
@@ -106,9 +106,10 @@ class Cluster:
     def sent(self, key):
         return key._replace(attempt=self.attempt)
 
-    def submit(self, name, length, choices=1, prompt=3):
+    def submit(self, name, length, choices=1, prompt=3, **fields):
         keys = [Key(name, choice, 0) for choice in range(choices)]
-        submits = [Submit(key, [1] * prompt, Sampling(0, length), arrived=1 + len(self.lengths)) for key in keys]
+        fields["arrived"] = 1 + len(self.lengths)
+        submits = [Submit(key, [1] * prompt, Sampling(0, length), **fields) for key in keys]
         self.lengths |= dict.fromkeys(keys, length)
         self.tokens |= {key: [] for key in keys}
         self.submits |= zip(keys, submits, strict=True)
@@ -159,7 +160,9 @@ def simulate(seed):
         chance = rng.random()
         group = rng.choice(cluster.groups) if cluster.groups else None
         if names and rng.random() < 0.2:
-            cluster.submit(names.pop(0), rng.randint(40, 60), rng.choice([1, 1, 3]), rng.choice([3, 500]))
+            shape = rng.randint(40, 60), rng.choice([1, 1, 3]), rng.choice([3, 500])
+            standing = {"priority": rng.choice([0, 0, 1, BACKGROUND]), "tenant": rng.choice("ab")} if seed % 2 else {}
+            cluster.submit(names.pop(0), *shape, **standing)
         elif len(cluster.groups) < wanted and chance < 0.1:
             cluster.add(cache=rng.choice([3, 64]))
         elif len(cluster.groups) > wanted:
@@ -254,3 +257,17 @@ def test_a_group_that_is_ready_later_takes_its_share_of_a_backlog(slots, cache, 
     cluster.step(cluster.groups[0])
     cluster.add(cache)
     assert cluster.loads() == loads
+
+
+def test_a_request_takes_the_place_of_a_batchs_row_which_loses_no_token_and_fills_no_queue():
+    cluster = Cluster(groups=1, slots=4)
+    for number in range(50):
+        cluster.submit(str(number), 5, priority=BACKGROUND)
+    cluster.step(cluster.groups[0])
+    cluster.submit("urgent", 5)
+    cluster.step(cluster.groups[0])
+    assert (len(cluster.tokens[Key("urgent", 0, 0)]), cluster.loads()) == (1, [4])
+    assert (cluster.dispatcher.unplaced, cluster.dispatcher.waiting_in_foreground) == (47, 0)
+    while cluster.dispatcher.requests:
+        cluster.step(cluster.groups[0])
+    assert all(tokens == [token(key, at) for at in range(5)] for key, tokens in cluster.tokens.items())

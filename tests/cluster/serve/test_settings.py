@@ -2,6 +2,7 @@ import copyreg
 import pickle
 
 import pytest
+from pydantic import SecretStr
 
 from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.serve.settings.sources import gather
@@ -107,3 +108,55 @@ def test_a_replica_restarts_on_settings_that_were_deployed_before_an_upgrade():
     deployed = Settings(max_context=32)
     del vars(deployed)["quantization"], vars(deployed)["cpu_experts"]
     assert pickle.loads(pickle.dumps(deployed)).options == Options(max_context=32, device="auto")
+
+
+TWO_MODELS = b"""
+max-context: 4k
+api-key: [one, "t,wo"]
+models:
+  - model: a/first
+    served-model-name: [chat, gpt-4o]
+    Max_Context:\xc2\xa0100
+  - b/second
+"""
+
+
+def test_each_listed_model_has_the_shared_settings_but_for_its_own(tmp_path):
+    settings = from_file(tmp_path, TWO_MODELS, max_num_seqs="7")
+    found = [(each.names, each.options.max_context, each.options.max_num_seqs) for each in settings.served]
+    assert found == [(("chat", "gpt-4o"), 100, 7), (("b/second",), 4000, 7)]
+    assert [key.get_secret_value() for key in settings.api_key] == ["one", "t,wo"]
+    assert pickle.loads(pickle.dumps(settings)) == settings
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"model: a\nmodels: [b]", "'model' belongs in an entry"),
+        (b"models: a", "must be a list"),
+        (b"models: [a, ~]", "Entry 2 of `models`: It is empty"),
+        (b"models: [a, {model: b, port: 1}]", "Entry 2 .* 'port' is the whole server's"),
+        (b"models: [{model: a, dtype: int3}]", "Entry 1 .* --dtype cannot be 'int3'"),
+        (b"models: [a, {model: b, served-model-name: a}]", "Two entries .* called 'a'"),
+        (b"min-groups: 0", "--min-groups needs --max-groups"),
+        (b"min-groups: 3\nmax-groups: 2", "is over --max-groups"),
+        (b"groups: 3\nmax-groups: 2", "--groups 3 is outside"),
+        (b"retention: 30", "--retention cannot be '30': .* such as 30d"),
+    ],
+)
+def test_settings_that_do_not_go_together_name_the_cause(tmp_path, content, message):
+    with pytest.raises(StartupError, match=message):
+        from_file(tmp_path, content)
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("30d", 2592000), ("1.5 Hours", 5400), ("2W", 1209600), ("off", None)])
+def test_retention_has_a_unit(text, seconds):
+    assert gather({"retention": text}).retention == seconds
+
+
+def test_the_first_releases_one_key_and_one_name_are_still_those_of_a_restarted_replica():
+    deployed = Settings()
+    vars(deployed).update(api_key=SecretStr("key"), served_model_name="name")
+    del vars(deployed)["models"], vars(deployed)["api_key_file"]
+    restarted = pickle.loads(pickle.dumps(deployed))
+    assert (restarted.api_key, restarted.served[0].names) == ((SecretStr("key"),), ("name",))

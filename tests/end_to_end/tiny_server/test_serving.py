@@ -99,6 +99,11 @@ def test_a_tiny_temperature_is_greedy(server, checkpoint):
     assert server.complete([9, 8, 7], temperature=0.00005, max_tokens=10, ignore_eos=True)["token_ids"] == expected
 
 
+def test_with_retention_a_stored_object_goes_once_it_is_old(server):
+    path = f"/v1/conversations/{server.client.conversations.create().id}"
+    assert wait_for(lambda: server.request(path)[0] == 404)
+
+
 def test_the_cluster_describes_its_real_processes(server):
     cluster, pids = server.request("/v1/cluster")[1], {process.pid for process in server.processes}
     [group] = cluster["groups"]

@@ -11,7 +11,7 @@ import tiny
 import torch
 from engines import flush, generate, open_rank, set_pace
 
-from latentserve.workers.protocol.messages import Key, Sampling, Submit
+from latentserve.workers.protocol.messages import BACKGROUND, Key, Sampling, Submit
 
 # The plain path has the first value of each. Those that `replies` does not name are passed on as `Options`.
 SETTINGS = {
@@ -26,6 +26,7 @@ SETTINGS = {
     "overlap": [False, True],
     "spill": [False, True],
     "resumed": [False, True],
+    "beside_batch": [False, True],  # Two of the requests are a batch's rows, which the others interrupt.
     "speculate": ["off", "ngram", "auto", "model"],  # `auto` is the prediction layer, where there is one.
 }
 # Latent attention with experts, the same made sparse, and grouped queries with a sliding window.
@@ -71,12 +72,23 @@ def requests():
         yield Submit(Key(str(number), 0, 0), prompt, Sampling(number, 24, **fields))
 
 
-def replies(folder, scratch, overlap, spill, resumed, **options):
+def generate_beside_batch(engine, submits):
+    outputs = engine.handle([dataclasses.replace(row, priority=BACKGROUND) for row in submits[:2]])
+    for submit in submits[2:]:
+        for _ in range(4):
+            outputs += engine.step()
+        outputs += engine.handle([submit])
+    while engine.busy or engine.intake.pending:
+        outputs += engine.turn()
+    return [[token for output in outputs if output.key == each.key for token in output.tokens] for each in submits]
+
+
+def replies(folder, scratch, overlap, spill, resumed, beside_batch, **options):
     engine = set_pace(open_rank(folder, spill_dir=str(scratch) if spill else None, **options).engine)
     torch.set_num_threads(1)  # On a busy machine, a second thread makes these tiny products many times slower.
     engine.overlap = overlap
     submits = list(requests())
-    found = generate(engine, submits)
+    found = generate_beside_batch(engine, submits) if beside_batch else generate(engine, submits)
     if spill:
         flush(engine)
     if not resumed:

@@ -8,7 +8,7 @@ import pytest
 
 from latentserve.workers.cache.pages import PAGE_SIZE, HashChain, PagePool
 from latentserve.workers.engine.scheduler import Scheduler
-from latentserve.workers.protocol.messages import Key, Prefix, Sampling, Scope, Submit
+from latentserve.workers.protocol.messages import BACKGROUND, Key, Prefix, Sampling, Scope, Submit
 
 END = 0
 
@@ -160,6 +160,8 @@ def test_every_request_gets_the_tokens_it_would_alone_and_no_page_leaks(lookahea
         for number in range(25):
             prompt = rng.choices(range(1, 60), k=rng.randint(1, min(50, scheduler.capacity - 1)))
             submit = request(number, prompt, rng.randint(1, 150), number)
+            if seed % 2:
+                submit = dataclasses.replace(submit, priority=rng.choice([-1, 0, BACKGROUND]), tenant=rng.choice("ab"))
             wanted[submit.key] = alone(submit, scheduler.capacity)
             assert scheduler.submit(submit) is None
             for _ in range(rng.randint(0, 6)):
@@ -313,3 +315,55 @@ def test_a_prompts_choices_share_its_hashes_but_not_across_salts():
     first, second, third = (sequence.chain.whole(0, 6) for sequence in scheduler.sequences.values())
     assert second == HashChain(Prefix(Scope("a"), prompt)).whole(0, 6) and second[5] is first[5]
     assert third == HashChain(Prefix(Scope("b"), prompt)).whole(0, 6) != first
+
+
+def endless(name, prompt_length=20, **fields):
+    prompt = random.Random(str(name)).choices(range(1, 60), k=prompt_length)
+    return Submit(Key(str(name), 0, 0), prompt, Sampling(0, 60), **fields)
+
+
+@pytest.mark.parametrize("lookahead", [0, 1])
+@pytest.mark.parametrize(("pages", "slots"), [(200, 6), (20, 64)], ids=["no slot", "no pages"])
+def test_a_request_beside_a_batch_is_prefilled_in_as_many_steps_as_alone_and_shares_none(lookahead, pages, slots):
+    scheduler = Scheduler(PagePool(pages), 400, slots, 64)
+    machine = Machine(scheduler, lookahead)
+    rows = [endless(number, priority=BACKGROUND) for number in range(30)]
+    for row in rows:
+        scheduler.submit(row)
+    for _ in range(8):
+        machine.step()
+    assert scheduler.load().waiting > 10
+    scheduler.submit(urgent := endless("urgent", 150, arrived=9))
+    steps = []
+    run = machine.run
+    machine.run = lambda chunk: steps[-1].append(chunk.sequence.key.request) or run(chunk)
+    for _ in range(3 + lookahead):
+        steps.append([])
+        machine.step()
+    assert steps[lookahead:] == [["urgent"]] * 3
+    while scheduler.sequences or machine.in_flight:
+        machine.step()
+    assert all(len(machine.tokens[submit.key]) == 60 for submit in [urgent, *rows])
+
+
+def test_a_batch_goes_on_under_endless_prefill():
+    scheduler = Scheduler(PagePool(200), 400, 8, 32)
+    machine = Machine(scheduler, 0)
+    scheduler.submit(row := endless("row", 100, priority=BACKGROUND))
+    machine.step()
+    for number in range(16 * 64):
+        if len(scheduler.waiting) < 2:
+            scheduler.submit(request(number, endless(number, 100).prompt, 1))
+        machine.step()
+    assert machine.finish[row.key] == "length"
+
+
+def test_the_least_urgent_is_preempted_however_old():
+    scheduler = Scheduler(PagePool(8), 400, 8, 64)
+    machine = Machine(scheduler, 0)
+    scheduler.submit(endless("old", priority=3))
+    machine.step()
+    scheduler.submit(young := endless("young", arrived=9))
+    while not scheduler.preemptions:
+        machine.step()
+    assert list(scheduler.running) == [young.key]

@@ -1,0 +1,1 @@
+"""OpenAI's Batch API, and the files that it reads and writes."""

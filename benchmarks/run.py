@@ -12,6 +12,7 @@ import limits
 import machine
 import overheads
 import resilience
+import sharing
 import sparse
 import speculation
 import speed
@@ -31,6 +32,7 @@ SECTIONS = {
     "demo": speed.demo,
     "fp8": speed.fp8,
     "stall": speed.stall,
+    "batch": sharing.beside_a_batch,
     "context": overheads.context,
     "reuse": caching.reuse,
     "shard": caching.shard,

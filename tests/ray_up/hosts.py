@@ -13,6 +13,7 @@ import psutil
 from servers import wait_for
 
 GATEWAY, HOME = "10.99.0.1", "/mnt/home"
+NOT_ISOLATED = "Run this with `make cluster-test`, which gives it a network namespace of its own."
 BOOT = """
 mount --bind {folder} /mnt
 mount --bind /mnt/passwd /etc/passwd
@@ -37,9 +38,13 @@ def run(command):
     subprocess.run(shlex.split(command), check=True)
 
 
+def addresses():
+    entries = [entry for each in psutil.net_if_addrs().values() for entry in each]
+    return {entry.address for entry in entries if entry.family == socket.AF_INET}
+
+
 def make_bridge():
-    addresses = [entry for each in psutil.net_if_addrs().values() for entry in each if entry.family == socket.AF_INET]
-    assert not addresses, "Run this with `make cluster-test`, which gives it a network namespace of its own."
+    assert not addresses(), NOT_ISOLATED
     for command in (
         "link set lo up",
         "link add hub type bridge",

@@ -17,6 +17,7 @@ import psutil
 import ray
 
 from latentserve.workers.protocol.connection import Listener
+from latentserve.workers.protocol.logs import FORMAT_VARIABLE, LEVEL_VARIABLE, start_logging
 from latentserve.workers.protocol.messages import (
     HEARTBEAT,
     VERSION,
@@ -38,6 +39,7 @@ class Superseded(Exception):
 
 class RankActor:
     def __init__(self, name: str, rank: int, restarts: int, options: Options, lease: float) -> None:
+        start_logging(name, os.environ.get(LEVEL_VARIABLE, "info"), os.environ.get(FORMAT_VARIABLE, "text"))
         threading.stack_size(STACK_BYTES)
         self.name = name
         self.options = options

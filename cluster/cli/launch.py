@@ -15,21 +15,41 @@ import ray
 from rich.console import Console
 
 from latentserve.cluster.cli import preflight
+from latentserve.cluster.observability.forwarding import JsonNotices, show_forwarded
 from latentserve.cluster.router.placement import Placement, check_room, groups_per_node, node_resources, settle
 from latentserve.cluster.serve.embedded import embedded_ray
-from latentserve.cluster.serve.ray_private import dashboard_url
+from latentserve.cluster.serve.ray_private import dashboard_url, forward_logs_to
 from latentserve.cluster.serve.settings import APP_NAME, Settings
 from latentserve.cluster.serve.stopping import ignore_signals, interrupt_on_signals
+from latentserve.workers.protocol.logs import log_variables, start_logging
 from latentserve.workers.protocol.startup import StartupError
+
+log = logging.getLogger(__name__)
 
 
 def launch(settings: Settings, console: Console, detach: bool) -> None:
+    start_logging("command", settings.log_level, settings.log_format)
+    forward_logs_to(show_forwarded)
+    if settings.log_format == "text":
+        return start_and_serve(settings, console, detach)
+    console = Console(file=JsonNotices(), force_terminal=False, markup=False, emoji=False, soft_wrap=True)
+    try:
+        start_and_serve(settings, console, detach)
+    except Exception as error:
+        log.error("%s", error, exc_info=not isinstance(error, StartupError))
+        raise SystemExit(1) from error
+
+
+def start_and_serve(settings: Settings, console: Console, detach: bool) -> None:
     if not settings.address and (detach or settings.nodes > 1):
         raise StartupError("--detach and --nodes need a Ray that outlives this command; give its --address.")
     interrupt_on_signals()
     preflight.check_listeners(settings)
     settings = preflight.with_keys_checked(settings).with_each_model(preflight.pinned)
-    cluster = joined(settings.address, logs=not detach) if settings.address else embedded_ray(settings.metrics_port)
+    if settings.address:
+        cluster = joined(settings.address, logs=not detach)
+    else:
+        cluster = embedded_ray(settings.metrics_port, log_variables(settings.log_level, settings.log_format))
     with preflight.slow_checks(settings) as wait_for_checks, cluster:
         interrupt_on_signals()  # Ray has put in a handler of its own.
         wait_for_checks()
@@ -79,6 +99,7 @@ def start_ranks(settings: Settings) -> None:
 def serve(settings: Settings, console: Console, detach: bool) -> None:
     from latentserve.cluster.serve import deploy
 
+    start_logging("command", settings.log_level, settings.log_format)  # That import has given Serve a handler again.
     try:
         console.print(summary(settings, deploy.deploy(settings, console)))
         while not detach:

@@ -12,16 +12,18 @@ from latentserve.cluster.router.server import RouterServer
 from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.ray_private import KeyValueStore, listen_on_node_alone
 from latentserve.cluster.serve.settings import Settings
+from latentserve.workers.protocol.logs import start_logging
 from latentserve.workers.protocol.messages import Leader
 
 REPLICAS = 2
 TICK_SECONDS = 0.5
-log = logging.getLogger("ray.serve")
+log = logging.getLogger(__name__)
 
 
 class Router:
     async def __init__(self, settings: Settings, deployment: str = "") -> None:  # type: ignore[misc]
         listen_on_node_alone()
+        start_logging("router", settings.log_level, settings.log_format)
         self.settings = settings
         self.app = serve.get_replica_context().app_name
         self.directory = Directory(KeyValueStore(self.app))

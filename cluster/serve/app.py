@@ -2,7 +2,6 @@
 
 import asyncio
 import ctypes
-import logging
 import secrets
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ from latentserve.cluster.serve.disconnects import QuietDisconnects
 from latentserve.cluster.serve.relay import Relay
 from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.serve.settings.sources import gather
+from latentserve.workers.protocol.logs import log_variables, start_logging
 from latentserve.workers.protocol.messages import VERSION
 from latentserve.workers.protocol.startup import STACK_BYTES
 
@@ -32,7 +32,8 @@ class Ingress:
         from latentserve.cluster.ingress.catalogue import Catalogue
 
         ray_private.listen_on_node_alone()
-        log_requests()
+        # An exception's message may quote a request.
+        start_logging("ingress", settings.log_level, settings.log_format, quote_errors=settings.log_level == "debug")
         threading.stack_size(STACK_BYTES)
         # Serve's own pool has five threads, which as many slow grammars would fill.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(32))
@@ -74,14 +75,6 @@ class Ingress:
         await self.models.ask("drain", seconds, timeout=seconds)
 
 
-def log_requests() -> None:
-    """Our line for each request takes the place of Serve's, which are turned down to warnings."""
-    log = logging.getLogger("latentserve.requests")
-    log.handlers = [logging.StreamHandler()]
-    log.propagate = False
-    log.setLevel(logging.INFO)
-
-
 def build(arguments: dict[str, Any]) -> serve.Application:
     """What `serve deploy` calls. The arguments are the settings, as in a --config file."""
     return bind(settle(gather(arguments)))
@@ -89,12 +82,13 @@ def build(arguments: dict[str, Any]) -> serve.Application:
 
 def bind(settings: Settings) -> serve.Application:
     def deployment(target: Any, on_head: bool, **options: Any) -> Any:
-        actor = {"num_cpus": 0, "runtime_env": {"env_vars": ray_private.REPLICA_ENVIRONMENT}}
+        variables = ray_private.REPLICA_ENVIRONMENT | log_variables(settings.log_level, settings.log_format)
+        actor = {"num_cpus": 0, "runtime_env": {"env_vars": variables}}
         return serve.deployment(
             target,
             max_ongoing_requests=UNLIMITED,
             ray_actor_options=actor | {"resources": {ray_private.HEAD_RESOURCE: 0.001} if on_head else {}},
-            logging_config={"enable_access_log": False},
+            logging_config={"log_level": "WARNING", "enable_access_log": False},
             graceful_shutdown_wait_loop_s=0.1,
             **options,
         )

@@ -20,8 +20,8 @@ METRICS_PORT = 8080
 
 
 @contextlib.contextmanager
-def embedded_ray(metrics_port: int | None) -> Iterator[None]:
-    """Its processes last until `stopping.leave`."""
+def embedded_ray(metrics_port: int | None, variables: dict[str, str]) -> Iterator[None]:
+    """Its processes last until `stopping.leave`. Its actors get `variables`."""
     import ray
 
     home = Path.home()
@@ -38,7 +38,7 @@ def embedded_ray(metrics_port: int | None) -> Iterator[None]:
                 dashboard_host="127.0.0.1",
                 dashboard_port=free_port(DASHBOARD_PORT, held),
                 object_store_memory=OBJECT_STORE_BYTES,
-                runtime_env={"env_vars": {"HOME": str(home)}},
+                runtime_env={"env_vars": {"HOME": str(home), **variables}},
                 logging_level=logging.WARNING,
                 **ray_private.metrics_on(metrics_port or free_port(METRICS_PORT, held)),
             )

@@ -3,6 +3,7 @@
 Ray reads its variables as it is imported, so the functions here import it late.
 """
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 HEAD_RESOURCE = "node:__internal_head__"
@@ -42,6 +43,24 @@ def dashboard_url() -> str:
     from ray._private.worker import get_dashboard_url
 
     return f"http://{get_dashboard_url()}"
+
+
+def forward_logs_to(show: Callable[[str, int | None, Iterable[str]], None]) -> None:
+    """Before `ray.init`. `show` is given a process's name, its ID and its lines.
+
+    Ray would put a prefix before each line, fold those that look alike, and obey markers that a client can spell.
+    """
+    from ray._private import worker
+
+    def forward(batch: dict[str, Any], ignore_prefix: bool) -> None:
+        pid = str(batch.get("pid"))  # Ray's own processes have a name here.
+        lines = worker.filter_autoscaler_events(batch["lines"]) if pid == "autoscaler" else batch["lines"]
+        if pid.isdigit():
+            show(batch.get("actor_name") or "ray", int(pid), lines)
+        else:
+            show(pid, None, lines)
+
+    worker.print_to_stdstream = forward  # type: ignore[assignment]
 
 
 def listen_on_node_alone() -> None:

@@ -9,6 +9,9 @@ endif
 TORCH ?= auto
 DEVICE := $(if $(filter 0,$(GPUS)),cpu,cuda)
 RANKS := $(if $(filter 1,$(GPUS)),1,2)
+# A flag cannot be given twice, so `make serve` leaves out those that ARGS has.
+RANKS_FLAG := $(if $(filter --tensor-parallel% --tensor_parallel% --tp% -tp%,$(ARGS)),,--tensor-parallel $(RANKS))
+DEVICE_FLAG := $(if $(filter --device --device=%,$(ARGS)),,$(if $(filter cpu,$(DEVICE)),--device cpu))
 INSTALL := $(RUN) deploy/install.py --gpus $(GPUS) --torch $(TORCH) $(if $(EXTRAS),--extras '$(EXTRAS)')
 # The name of this file holds the choices, so that a change of them installs again.
 CHOICES := .venv/choices-$(DEVICE)-$(TORCH)-$(subst $() ,,$(EXTRAS))
@@ -22,7 +25,7 @@ CAPABLE_MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 .PHONY: serve test client-test client-test-capable cluster-test lint lint-docker bench gpu-check pins pins-check
 
 serve: .venv/serving
-	$(BIN)/latentserve serve --tensor-parallel $(RANKS) $(if $(filter cpu,$(DEVICE)),--device cpu) $(ARGS)
+	$(BIN)/latentserve serve $(strip $(RANKS_FLAG) $(DEVICE_FLAG)) $(ARGS)
 
 test: .venv/installed
 	$(BIN)/pytest -q -n 3 --dist loadgroup $(ARGS)

@@ -41,7 +41,8 @@ retire() { ! ray_is_running || latentserve stop; }
 serve_on_cluster() {
     [ -s "$STATE/api_key" ] || (umask 077 && python -c 'import secrets; print(secrets.token_urlsafe())' >"$STATE/api_key")
     nodes=$(from_config '1 + sum(kind.get("min_workers", 0) for kind in config["available_node_types"].values())')
-    LATENTSERVE_API_KEY=$(cat "$STATE/api_key") \
-        latentserve serve --address auto --detach --host 0.0.0.0 --nodes "$nodes" "$@" &&
+    # As variables, so that the flags in cluster.yaml can beat them.
+    LATENTSERVE_API_KEY=$(cat "$STATE/api_key") LATENTSERVE_ADDRESS=auto LATENTSERVE_HOST=0.0.0.0 \
+        LATENTSERVE_NODES=$nodes latentserve serve --detach "$@" &&
         echo "The API key is in $STATE/api_key on the head."
 }

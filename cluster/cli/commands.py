@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import inspect
 import math
 import os
@@ -13,22 +14,25 @@ from typing import Annotated, Any, get_args, get_origin
 import psutil
 import typer
 
+from latentserve.cluster.cli.parsing import Commands, ServeCommand
 from latentserve.cluster.cli.terminal import converse, plain_console, printable, show_cluster
 from latentserve.cluster.client import Client, ClientError
 from latentserve.cluster.serve import ray_private
 from latentserve.cluster.serve.settings import MODEL_FORMS, Settings
-from latentserve.cluster.serve.settings.sources import gather
+from latentserve.cluster.serve.settings.sources import SettingsError, gather
 from latentserve.cluster.serve.stopping import leave
 from latentserve.workers.protocol.startup import StartupError
 
-cli = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+cli = typer.Typer(
+    cls=Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 LOCAL = "http://127.0.0.1:8000"
 Url = Annotated[str, typer.Argument(help="The server.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="LATENTSERVE_API_KEY", help="The server's key.")]
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command's `**flags` one flag for each setting. They arrive as text, for `Settings` to judge."""
+    """List one flag for each setting in a command's --help. `ServeCommand` reads them, for `gather` to judge."""
     own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
     for name, field in Settings.model_fields.items():
         if field.exclude:
@@ -49,20 +53,31 @@ def described(setting: str) -> str | None:
     return Settings.model_fields[setting].description
 
 
+def show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"latentserve {importlib.metadata.version('latentserve')}")
+        raise typer.Exit
+
+
 @cli.callback()
-def about() -> None:
+def about(
+    version: Annotated[
+        bool, typer.Option("--version", callback=show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
     """Serve multi-head latent attention models on Ray, behind the OpenAI API."""
 
 
-@cli.command()
+@cli.command(cls=ServeCommand)
 @with_settings
 def serve(
+    context: typer.Context,
     config: Annotated[Path | None, typer.Option(help="A YAML file of settings.")] = None,
     detach: Annotated[bool, typer.Option("--detach", help="With --address, return once it is serving.")] = False,
-    **flags: Any,
+    **_listed_in_help: Any,
 ) -> None:
     """Serve a model until Ctrl-C. Each flag is also a key of --config and a LATENTSERVE_* variable."""
-    settings = gather(flags, config)
+    settings = gather(context.obj, config)
     if not settings.address:
         os.environ.update(ray_private.EMBEDDED_ENVIRONMENT)
     inherited = psutil.Process().children()
@@ -191,4 +206,5 @@ def main() -> None:
 
 
 def show_error(error: Exception) -> None:
-    plain_console(stderr=True).print(printable(f"latentserve: {error}", keep=""))
+    keep = "\n" if isinstance(error, SettingsError) else ""
+    plain_console(stderr=True).print(printable(f"latentserve: {error}", keep=keep))

@@ -1,27 +1,37 @@
-"""From flags, variables and a file to `Settings`, or to one line that says what is wrong with them."""
+"""From flags, variables and a file to `Settings`, or to a list of what is wrong with them."""
 
+import os
+import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource
 
 from latentserve.cluster.serve.settings import PER_MODEL, Settings
+from latentserve.cluster.serve.settings.spellings import SECRETS, spelling_of
+from latentserve.cluster.serve.settings.translation import Given, Translation
 from latentserve.cluster.serve.settings.yaml_file import field_name, read_yaml
 from latentserve.workers.protocol.startup import StartupError
 
-SECRETS = {"api-key", "database-url", "hf-token"}
+
+class SettingsError(StartupError):
+    """Its text has a line for each problem."""
 
 
-def gather(flags: dict[str, Any], config: Path | None = None) -> Settings:
+def gather(flags: Mapping[str, Any] | Given, config: Path | None = None) -> Settings:
     """Flags come first, then variables, then the file. A null leaves a setting to the next of them."""
-    layers = [read_config(config) if config else {}, EnvSettingsSource(Settings)(), flags]
-    values = {name: value for layer in layers for name, value in given_in(layer).items()}
-    entries = values.pop("models", None)
-    if entries is None:
-        return check_groups(validated(values))
-    values["models"] = ()  # Or `Settings` would read the variable for itself.
-    return validated(values).model_copy(update={"models": listed_models(entries, values)})
+    given = Translation()
+    given.add(read_config(config).items() if config else ())
+    given.add(EnvSettingsSource(Settings)().items())
+    given.add(flags.items() if isinstance(flags, Mapping) else flags)
+    settings = several_models(given) if "models" in given.values else check_groups(validated(given))
+    if os.environ.get("VLLM_API_KEY") and not settings.has_keys:
+        given.notes.append("VLLM_API_KEY is not read, so this server asks for no key. Set LATENTSERVE_API_KEY.")
+    sys.stderr.writelines(f"latentserve: {note}\n" for note in dict.fromkeys(given.notes))
+    return settings
 
 
 def given_in(layer: dict[Any, Any]) -> dict[str, Any]:
@@ -35,16 +45,30 @@ def read_config(path: Path) -> dict[str, Any]:
     return content or {}
 
 
-def validated(values: dict[str, Any]) -> Settings:
+def validated(given: Translation) -> Settings:
+    given.check_data_parallel()
     try:
-        return Settings(**values)
+        settings = Settings(**given.values)
     except ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0]).replace("_", "-")
-        if problem["type"] == "extra_forbidden":
-            raise StartupError(f"There is no setting {name!r}; `latentserve serve --help` lists them.") from error
-        value = "that" if name in SECRETS else repr(problem["input"])
-        raise StartupError(f"--{name} cannot be {value}: {problem['msg'].removeprefix('Value error, ')}.") from error
+        first_of_each = {problem["loc"][0]: problem for problem in reversed(error.errors())}
+        given.problems += [bad_value(problem, given.spellings) for problem in reversed(first_of_each.values())]
+    if given.problems:
+        raise SettingsError(listing(given.problems))
+    return settings
+
+
+def bad_value(problem: ErrorDetails, spellings: dict[str, str]) -> str:
+    name = str(problem["loc"][0])
+    value = "that" if name in SECRETS else repr(problem["input"])
+    reason = problem["msg"].removeprefix("Value error, ")
+    return f"{spellings.get(name, spelling_of(name))} cannot be {value}: {reason}."
+
+
+def listing(problems: list[str]) -> str:
+    distinct = list(dict.fromkeys(problems))
+    if len(distinct) == 1:
+        return distinct[0]
+    return "\n  ".join([f"There are {len(distinct)} things to change:", *distinct])
 
 
 def check_groups(settings: Settings) -> Settings:
@@ -58,29 +82,39 @@ def check_groups(settings: Settings) -> Settings:
     return settings
 
 
-def listed_models(entries: Any, shared: dict[str, Any]) -> tuple[Settings, ...]:
+def several_models(shared: Translation) -> Settings:
+    entries = shared.values["models"]
+    shared.values["models"] = ()  # Or `Settings` would read the variable for itself.
+    return validated(shared).model_copy(update={"models": listed_models(entries, shared)})
+
+
+def listed_models(entries: Any, shared: Translation) -> tuple[Settings, ...]:
     """What is `shared` holds for every entry that does not say otherwise."""
     if not entries or not isinstance(entries, list):
         raise StartupError("`models` must be a list, with a `- model: NAME` for each.")
     for name in ("model", "served_model_name", "revision"):
-        if name in shared:
+        if name in shared.values:
             raise StartupError(f"With `models`, {name.replace('_', '-')!r} belongs in an entry of that list.")
     models = []
+    problems = []
     for number, entry in enumerate(entries, 1):
         try:
             models.append(listed_model(entry, shared))
         except StartupError as error:
-            raise StartupError(f"Entry {number} of `models`: {error}") from error
+            problems.append(f"Entry {number} of `models`: {error}")
+    if problems:
+        raise SettingsError("\n".join(problems))
     names = [name for model in models for name in model.names]
     if twice := [name for name in names if names.count(name) > 1]:
         raise StartupError(f"Two entries of `models` are called {twice[0]!r}; give each its own served-model-name.")
     return tuple(models)
 
 
-def listed_model(entry: Any, shared: dict[str, Any]) -> Settings:
-    own = given_in(entry if isinstance(entry, dict) else {"model": entry})
-    if not own:
+def listed_model(entry: Any, shared: Translation) -> Settings:
+    written = entry if isinstance(entry, dict) else {"model": entry}
+    if not given_in(written):
         raise StartupError("It is empty.")
-    if misplaced := sorted(own.keys() & Settings.model_fields.keys() - PER_MODEL):
-        raise StartupError(f"{misplaced[0].replace('_', '-')!r} is the whole server's; put it outside the list.")
-    return check_groups(validated(shared | own))
+    given = shared.for_entry()
+    for name in sorted(given.add(written.items()) - PER_MODEL):
+        given.problems.append(f"{given.spellings[name].lstrip('-')!r} is the whole server's; put it outside the list.")
+    return check_groups(validated(given))

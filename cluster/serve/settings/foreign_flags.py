@@ -1,0 +1,236 @@
+"""vLLM's and SGLang's flags, and what becomes of each. docs/migrating.md shows the same table.
+
+A row lists its flags in one text. `--flag=` takes a value, `--flag=...` takes several, and a bare `--flag` is a switch.
+`--flag-*` stands for every flag that starts so and has no row of its own.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from latentserve.cluster.serve.settings import foreign_values as values
+from latentserve.cluster.serve.settings.foreign_values import Outcome
+
+
+@dataclass(frozen=True, slots=True)
+class Alias:
+    """We have the thing. A setting's own flag is listed where it takes their values too."""
+
+    flags: str
+    setting: str
+    convert: Callable[[Any], Outcome] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """Stands for one key of another flag's JSON object."""
+
+    flags: str
+    whole: str
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
+class Ignored:
+    """Accepted with a note. Only for flags without which replies and access stay as they were."""
+
+    flags: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    """Unless its value asks for what happens anyway, as does a switch that is off."""
+
+    flags: str
+    instead: str
+    unless: tuple[str, ...] = ()
+
+
+Row = Alias | Part | Ignored | Refused
+ON_RAY = "Join the machines to one Ray, and run one command with --address auto --nodes N."
+DP_ATTENTION = "There is no data-parallel attention. Give --tensor-parallel all the GPUs, with --shard-cache."
+
+TABLE: tuple[Row, ...] = (
+    Alias("--model= --model-path=", "model"),
+    Alias("--tensor-parallel-size= --tp-size= --tp= -tp=", "tensor_parallel"),
+    Alias("--data-parallel-size= --dp-size= --dp= -dp=", "groups"),
+    Alias("--decode-context-parallel-size= --dcp-size= -dcp=", "shard_cache", values.context_ranks),
+    Alias("--max-model-len= --context-length=", "max_context", values.context_length),
+    Alias("--max-running-requests=", "max_num_seqs"),
+    Alias("--max-queued-requests=", "max_waiting"),
+    Alias("--max-total-tokens=", "cache_tokens"),
+    Alias("--chunked-prefill-size=", "max_num_batched_tokens", values.prefill_chunk),
+    Alias("--dtype=", "dtype", values.dtype),
+    Alias("--kv-cache-dtype=", "kv_cache_dtype", values.cache_dtype),
+    Alias("--quantization= --quant= -q=", "quantization", values.quantization),
+    Alias("--override-generation-config=", "override_generation_config", values.generation_config),
+    Alias("--speculative-config= -sc=", "speculate", values.speculative_config),
+    Part("--speculative-algorithm= --speculative-algo= --spec-method=", "speculative_config", "method"),
+    Part(
+        "--speculative-draft-model-path= --speculative-draft-model= --speculative-model= --spec-model=",
+        "speculative_config",
+        "model",
+    ),
+    Alias("--api-server-count= -asc= --tokenizer-worker-num=", "ingress_replicas"),
+    Alias("--fastapi-root-path=", "root_path"),
+    Alias("--watchdog-timeout=", "step_timeout"),
+    Alias("--shutdown-timeout=", "drain_timeout"),
+    Alias("--log-level= --uvicorn-log-level=", "log_level", values.log_level),
+    Alias("--otlp-traces-endpoint=", "otlp_endpoint", values.traces_endpoint),
+    Ignored("--gpu-memory-utilization=", "The cache is sized from free memory, or by --cache-tokens."),
+    Ignored("--mem-fraction-static=", "The cache is sized from free memory, or by --cache-tokens."),
+    Ignored(
+        "--enable-auto-tool-choice --tool-call-parser= --reasoning-parser= --enable-reasoning",
+        "The formats of tool calls and reasoning are recognised from the model.",
+    ),
+    Ignored(
+        "--tokenizer-mode= --config-format= --chat-template-content-format= --model-impl=",
+        "The checkpoint's files say how it is read.",
+    ),
+    Ignored(
+        "--enable-prefix-caching --disable-radix-cache --prefix-caching-hash-algo=",
+        "Prefix caching is always on; named keys and cache_salt keep users apart.",
+    ),
+    Ignored(
+        "--enable-chunked-prefill --enable-mixed-chunk --max-prefill-tokens= --long-prefill-token-threshold=",
+        "Prefill is always chunked, within --max-num-batched-tokens.",
+    ),
+    Ignored(
+        "--scheduling-policy= --schedule-policy= --schedule-conservativeness= --async-scheduling "
+        "--disable-overlap-schedule --num-scheduler-steps= --stream-interval=",
+        "There is one scheduler, and it always honours a request's priority.",
+    ),
+    Ignored(
+        "--block-size= --page-size= --swap-space= --disable-hybrid-kv-cache-manager",
+        "The cache has pages of 16 tokens, and a preempted sequence is recomputed.",
+    ),
+    Ignored(
+        "--enable-expert-parallel -ep --expert-parallel-size= --ep-size= --ep= --enable-ep-moe --enable-deepep-moe "
+        "--enable-eplb --eplb-config= --all2all-backend= --moe-a2a-backend= --deepep-mode= --moe-dense-tp-size= "
+        "--enable-ep-weight-filter --eplb-algorithm= --ep-dispatch-algorithm= --ep-num-redundant-experts= "
+        "--enable-two-batch-overlap --enable-dbo",
+        "A group's ranks always share out the experts.",
+    ),
+    Ignored("--enable-dp-attention --enable-dp-lm-head", "It does nothing with a data-parallel size of 1."),
+    Ignored(
+        "--distributed-executor-backend= --data-parallel-backend= -dpb= --disable-custom-all-reduce --dist-timeout= "
+        "--enable-p2p-check --enable-symm-mem --enable-nccl-nvls --numa-bind",
+        "Ray places the ranks, and they choose how to connect.",
+    ),
+    Ignored(
+        "--enforce-eager --compilation-config= -cc= --optimization-level= -O= --performance-mode= "
+        "--max-seq-len-to-capture= --max-cudagraph-capture-size= --cudagraph-capture-sizes=... --cuda-graph-bs=... "
+        "--cuda-graph-max-bs= --disable-cuda-graph --enable-torch-compile --torch-compile-max-bs= --skip-server-warmup",
+        "Graphs and warm-up are automatic.",
+    ),
+    Ignored(
+        "--attention-backend= --attention-config= -ac= --prefill-attention-backend= --decode-attention-backend= "
+        "--nsa-prefill-backend= --nsa-decode-backend= --enable-flashinfer-mla --moe-backend= --moe-runner-backend= "
+        "--linear-backend= --sampling-backend= --kernel-config= --enable-flashinfer-autotune "
+        "--enable-flashinfer-allreduce-fusion --disable-shared-experts-fusion",
+        "The fastest kernels that load are used, unless --kernels names others.",
+    ),
+    Ignored(
+        "--num-speculative-tokens= --spec-tokens= --speculative-num-steps= --speculative-num-draft-tokens= "
+        "--speculative-eagle-topk= --ngram-prompt-lookup-max= --ngram-prompt-lookup-min=",
+        "The number of drafts tunes itself.",
+    ),
+    Ignored("--guided-decoding-backend= --grammar-backend=", "Structured output always uses llguidance."),
+    Ignored("--seed= --random-seed=", "Each request has a seed of its own; send `seed` to repeat a reply."),
+    Ignored(
+        "--language-model-only --limit-mm-per-prompt= --mm-encoder-tp-mode= --mm-processor-cache-gb= "
+        "--mm-processor-cache-type= --skip-mm-profiling",
+        "Models are served as text models, and a request with an image is refused.",
+    ),
+    Ignored(
+        "--model-loader-extra-config= --safetensors-load-strategy= --max-parallel-loading-workers= --use-tqdm-on-load",
+        "Each rank reads its own share of the weights.",
+    ),
+    Ignored(
+        "--enable-metrics --disable-log-stats --enable-prompt-tokens-details --enable-cache-report "
+        "--enable-request-id-headers",
+        "/metrics, cached tokens in usage and request IDs are always on.",
+    ),
+    Ignored(
+        "--enable-log-requests --disable-log-requests --log-requests --log-requests-level= --max-log-len= "
+        "--disable-uvicorn-access-log --log-level-http= --decode-log-interval=",
+        "A request is one line of the log, without its text; --log-level sets how much is logged.",
+    ),
+    Ignored("--enable-trace", "Spans are sent whenever --otlp-endpoint is given."),
+    Refused(
+        "--pipeline-parallel-size= --pp-size= --pp= -pp=",
+        "There is no pipeline parallelism. Give --tensor-parallel all the GPUs; a group may span nodes.",
+        unless=("1",),
+    ),
+    Refused("--attention-data-parallel-size= --attn-dp-size=", DP_ATTENTION, unless=("1",)),
+    Refused(
+        "--prefill-context-parallel-size= -pcp= --attention-context-parallel-size= --attn-cp-size=",
+        "Prefill is divided by heads. Use --tensor-parallel.",
+        unless=("1",),
+    ),
+    Refused("--nnodes=", ON_RAY, unless=("1",)),
+    Refused("--node-rank=", ON_RAY, unless=("0",)),
+    Refused(
+        "--dist-init-addr= --nccl-init-addr= --master-addr= --master-port= --headless --data-parallel-*",
+        ON_RAY,
+    ),
+    Refused("--base-gpu-id= --device-ids=", "Choose the GPUs with CUDA_VISIBLE_DEVICES."),
+    Refused(
+        "--kv-transfer-config= --disaggregation-*",
+        "Every group does both prefill and decode. Add --groups, or keep pages on disk with --spill-dir.",
+    ),
+    Refused(
+        "--enable-hierarchical-cache --enable-lmcache --hicache-* --kv-offloading-*",
+        "Keep reusable pages on disk with --spill-dir and --spill-gb.",
+    ),
+    Refused("--kv-cache-memory-bytes= --num-gpu-blocks-override=", "Size the cache with --cache-tokens."),
+    Refused("--cpu-offload-gb= --kt-*", "Keep experts in host memory with --cpu-experts.", unless=("0",)),
+    Refused("--ssl-* --enable-ssl-refresh", "HTTP is not encrypted here. Put a TLS proxy in front."),
+    Refused("--uds= --grpc --grpc-*", "Only HTTP over TCP is served, on --host and --port."),
+    Refused(
+        "--middleware= --disable-fastapi-docs --allow-credentials --allowed-methods= --allowed-headers=",
+        "Do that in a proxy in front. For browsers, --allowed-origins is enough.",
+    ),
+    Refused("--admin-api-key=", "List the key in --api-key-file, with `admin: true`."),
+    Refused(
+        "--enable-lora --lora-* --max-loras= --max-lora-* --max-cpu-loras=",
+        "Merge the adapter into the weights, and serve those; a `models` list serves several.",
+    ),
+    Refused(
+        "--hf-overrides= --json-model-override-args= --rope-scaling= --rope-theta= --hf-config-path=",
+        "Make the change in config.json, in a local copy of the model.",
+    ),
+    Refused(
+        "--tokenizer= --tokenizer-path= --tokenizer-revision= --code-revision= --skip-tokenizer-init",
+        "The tokenizer is the model's own. For another, put its files in a local copy of the model.",
+    ),
+    Refused(
+        "--default-chat-template-kwargs=",
+        "Send chat_template_kwargs with each request, or set them in a --chat-template.",
+    ),
+    Refused(
+        "--generation-config= --sampling-defaults= --preferred-sampling-params=",
+        "Sampling defaults are the checkpoint's. Change them with --override-generation-config.",
+        unless=("auto", "model"),
+    ),
+    Refused(
+        "--tool-parser-plugin= --reasoning-parser-plugin= --logits-processors=... --structured-outputs-config=",
+        "Parsers, logit processors and grammars are built in, and each request chooses among them.",
+    ),
+    Refused("--additional-config=", "It is for vLLM's hardware plugins. Leave it out."),
+    Refused("--allow-auto-truncate", "Shorten long prompts in the client."),
+    Refused("--enable-force-include-usage", "Send stream_options.include_usage with each request."),
+    Refused("--download-dir=", "Set HF_HUB_CACHE to that folder."),
+    Refused(
+        "--load-format=",
+        "Give a model in safetensors or GGUF; the format is read from its files.",
+        unless=("auto", "hf", "safetensors", "fastsafetensors", "gguf", "mistral"),
+    ),
+    Refused(
+        "--task= --runner= --convert= --is-embedding",
+        "Only text generation is served. Keep another server for embeddings and scores.",
+        unless=("auto", "generate", "none"),
+    ),
+    Refused("--enable-sleep-mode --enable-memory-saver", "Free idle GPUs with --min-groups 0 and --max-groups."),
+)

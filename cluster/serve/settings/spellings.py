@@ -1,0 +1,79 @@
+"""Looking up a flag or a key of the file, whether it is ours, vLLM's or SGLang's."""
+
+import difflib
+import enum
+import re
+from dataclasses import dataclass
+from typing import get_origin
+
+from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.serve.settings.foreign_flags import TABLE, Alias, Row
+from latentserve.cluster.serve.settings.yaml_file import field_name
+
+SECRETS = ("api_key", "database_url", "hf_token", "admin_api_key")
+
+
+class Takes(enum.Enum):
+    NOTHING = ""
+    ONE = "="
+    SEVERAL = "=..."
+
+
+@dataclass(frozen=True, slots=True)
+class Flag:
+    spelling: str
+    takes: Takes
+    row: Row
+
+
+def spelling_of(name: str) -> str:
+    """A short flag's name keeps its hyphen, as `_ep`: vLLM's `-ep` is not SGLang's `--ep`."""
+    return (name if name.startswith("_") else f"--{name}").replace("_", "-")
+
+
+def own_flag(setting: str) -> Flag:
+    kind = Settings.model_fields[setting].annotation
+    takes = Takes.NOTHING if kind is bool else Takes.SEVERAL if get_origin(kind) is tuple else Takes.ONE
+    return Flag(spelling_of(setting), takes, Alias(spelling_of(setting), setting))
+
+
+def flags_in(row: Row) -> list[Flag]:
+    parts = [entry.partition("=") for entry in row.flags.split()]
+    return [Flag(spelling, Takes(equals + dots), row) for spelling, equals, dots in parts]
+
+
+FLAGS = {name: own_flag(name) for name in Settings.model_fields}
+FLAGS |= {field_name(flag.spelling): flag for row in TABLE for flag in flags_in(row)}
+
+
+def find(name: str) -> Flag | None:
+    if name in FLAGS:
+        return FLAGS[name]
+    for pattern, family in FLAGS.items():
+        if pattern.endswith("*") and name.startswith(pattern[:-1]):
+            return Flag(spelling_of(shown(name)), Takes.SEVERAL, family.row)
+    return None
+
+
+def negated(name: str) -> Flag | None:
+    """The switch that `--no-...` turns off."""
+    flag = FLAGS.get(name.removeprefix("no_")) if name.startswith("no_") else None
+    return flag if flag and flag.takes is Takes.NOTHING else None
+
+
+def unknown(name: str) -> str:
+    """The complaint about a name that `find` does not know."""
+    offered = [each for each in [*FLAGS, "config", "detach"] if each not in (name, "nccl") and "*" not in each]
+    close = difflib.get_close_matches(shown(name), offered, 1, 0.8)
+    close = close or [each for each in offered if len(name) > 3 and each.startswith(name)]
+    way_out = f"did you mean {spelling_of(close[0])}?" if close else "`latentserve serve --help` lists them."
+    return f"There is no setting {shown(name).replace('_', '-')!r}; {way_out}"
+
+
+def shown(name: str) -> str:
+    """Without what may be a value, run into the name by a missing space or a stray quote."""
+    name = re.split(r"\W", name)[0]
+    secret = next((each for each in SECRETS if name.lstrip("_").startswith(each)), None)
+    if secret and not difflib.get_close_matches(name, FLAGS, 1, 0.9):
+        return f"{secret}..."
+    return name

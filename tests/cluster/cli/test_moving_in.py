@@ -1,0 +1,295 @@
+"""Command lines and files as people write them for vLLM and SGLang."""
+
+import re
+import shlex
+import subprocess
+import tomllib
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from typer.testing import CliRunner
+
+from latentserve.cluster.cli import commands
+from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.serve.settings.foreign_flags import TABLE, Alias, Ignored, Part, Refused
+from latentserve.cluster.serve.settings.sources import gather
+from latentserve.cluster.serve.settings.spellings import flags_in, spelling_of
+from latentserve.workers.protocol.startup import StartupError
+
+ROOT = Path(__file__).parents[3]
+
+
+def run(line):
+    return CliRunner().invoke(commands.cli, shlex.split(line), catch_exceptions=False)
+
+
+def settings_of(line, command="serve"):
+    with mock.patch.object(commands, "gather", side_effect=SystemExit) as called:
+        result = run(f"{command} {line}")
+    assert called.called, result.output
+    return gather(*called.call_args.args)
+
+
+def complaint(line):
+    with pytest.raises(StartupError) as caught:
+        settings_of(line)
+    return str(caught.value)
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(text):
+        (tmp_path / "config.yaml").write_text(text)
+        return f"--config {tmp_path / 'config.yaml'}"
+
+    return write
+
+
+def test_a_vllm_line_runs_with_one_note_for_each_flag_that_is_ignored(capsys):
+    found = settings_of(
+        "org/model --tensor-parallel-size 8 --trust-remote-code --max-model-len 32K --enable-expert-parallel "
+        "--served-model-name big large --tool-call-parser deepseek_v3 --enable-auto-tool-choice --api-key k1 k2 "
+        "--no-enable-prefix-caching -O3 -cc.mode=3 -cc.backend eager --pipeline-parallel-size 1 --port=9000"
+    )
+    assert found == Settings(
+        model="org/model", tensor_parallel=8, trust_remote_code=True, max_context=32768, port=9000,
+        served_model_name=("big", "large"), api_key=("k1", "k2"),
+    )  # fmt: skip
+    assert [line.split()[1] for line in capsys.readouterr().err.splitlines()] == [
+        "--enable-expert-parallel", "--tool-call-parser", "--enable-auto-tool-choice", "--no-enable-prefix-caching",
+        "-O", "-cc", "--pipeline-parallel-size",
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize("command", ["serve", ""])
+def test_an_sglang_line_runs_with_or_without_the_command(command):
+    line = (
+        "--model-path org/model --tp 4 --dp 2 --ep 4 --context-length 8192 --max-running-requests 48 "
+        "--cuda-graph-bs 1 2 4 --chunked-prefill-size 4096 --max-total-tokens 100k --speculative-algorithm EAGLE "
+        "--speculative-num-steps 3 --speculative-eagle-topk 1 --watchdog-timeout 900"
+    )
+    assert settings_of(line, command) == Settings(
+        model="org/model", tensor_parallel=4, groups=2, max_context=8192, max_num_seqs=48,
+        max_num_batched_tokens=4096, cache_tokens=100_000, speculate="mtp", step_timeout=900,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--tensor_parallel_size=2", {"tensor_parallel": 2}),
+        ("-tp=2 -dp 3 -pp 1 -q int4", {"tensor_parallel": 2, "groups": 3, "quantization": "int4"}),
+        ("-ep org/model", {"model": "org/model"}),
+        ("-dp 1 --enable-dp-attention", {"groups": 1}),
+        ("-dp 2 --no-enable-expert-parallel", {"groups": 2}),
+        ("-dcp 8", {"shard_cache": True}),
+        ("--no-trust-remote-code --shard-cache true --no-enable-lora", {"shard_cache": True}),
+        ("--dtype half", {"dtype": "bfloat16"}),
+        ("--dtype BF16", {"dtype": "bfloat16"}),
+        ("--dtype float", {"dtype": "float32"}),
+        ("--kv-cache-dtype fp8_e4m3", {"kv_cache_dtype": "fp8"}),
+        ("--kv-cache-dtype bfloat16", {}),
+        ("--max-model-len -1 --chunked-prefill-size -1", {}),
+        ("--max-model-len auto", {}),
+        ("--max-model-len 32k", {"max_context": 32_000}),
+        ("--max-model-len 25.6k", {"max_context": 25_600}),
+        ("--max-context 1M --max-num-batched-tokens 8K", {"max_context": 1_048_576, "max_num_batched_tokens": 8192}),
+        ("--quantization awq_marlin", {}),
+        ("--quantization compressed-tensors --load-format safetensors --generation-config auto", {}),
+        ("--uvicorn-log-level critical", {"log_level": "error"}),
+        ("--log-level WARN", {"log_level": "warning"}),
+        ("--otlp-traces-endpoint http://localhost:4318", {"otlp_endpoint": "http://localhost:4318"}),
+        ("--allowed-origins http://a.test http://b.test", {"allowed_origins": ("http://a.test", "http://b.test")}),
+        ("""--speculative-config '{"method": "deepseek_mtp", "num_speculative_tokens": 1}'""", {"speculate": "mtp"}),
+        ("""--speculative-config '{"model": "org/Small"}'""", {"speculate": "org/Small"}),
+        ("""--speculative-config '{"model": "org/head", "method": "eagle3"}'""", {}),
+        ("--speculative-config.method ngram --speculative_config.num_speculative_tokens=4", {"speculate": "ngram"}),
+        ("--speculative-algorithm STANDALONE --speculative-draft-model-path org/small", {"speculate": "org/small"}),
+        ("--speculative-algorithm EAGLE --speculative-draft-model-path org/head", {}),
+        (
+            """--override-generation-config '{"max_new_tokens": 9}' --override-generation-config.top_k 5""",
+            {"max_output_tokens": 9, "override_generation_config": {"top_k": 5}},
+        ),
+    ],
+)
+def test_their_forms_and_values_become_ours(line, expected):
+    assert settings_of(line) == Settings(**expected)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--api-key k org/model", {"api_key": "k", "model": "org/model"}),
+        ("--api-key=k folder", {"api_key": "k", "model": "folder"}),
+        ("--served-model-name a /models/b --port 1", {"served_model_name": "a", "model": "/models/b", "port": 1}),
+        (f"--served-model-name a {shlex.quote(str(ROOT))}", {"served_model_name": "a", "model": str(ROOT)}),
+        ("--api-key -abc --hf-token --def", {"api_key": "-abc", "hf_token": "--def"}),
+        ("--shard-cache -- -model", {"shard_cache": True, "model": "-model"}),
+        ("--port 1 --port 1 --cache-api --cache-api --detach --detach", {"port": 1, "cache_api": True}),
+    ],
+)
+def test_a_line_for_the_first_release_means_what_it_did(line, expected):
+    assert settings_of(line) == Settings(**expected)
+
+
+def test_a_list_keeps_its_last_word_unless_that_can_only_be_the_model():
+    assert settings_of("--api-key k1 k2 --api-key k3") == Settings(api_key=("k1", "k2", "k3"))
+    assert settings_of("--served-model-name a org/b --model org/c").names == ("a", "org/b")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--port 1 --port 2",
+        "-tp 2 --tensor-parallel 4",
+        "org/a --model org/b",
+        "--cache-api --no-cache-api",
+        "--enable-prefix-caching --no-enable-prefix-caching",
+        "--block-size 1 --block-size 2",
+        "--config a --config b",
+        "--speculate off --speculative-algorithm NEXTN",
+        """--speculative-config '{"method": "mtp"}' --speculative-config.method ngram""",
+    ],
+)
+def test_a_flag_given_twice_is_an_error(line):
+    assert "twice" in complaint(line)
+
+
+def test_so_it_is_for_the_other_commands():
+    with pytest.raises(StartupError, match="--tensor-parallel is given twice"):
+        run("plan org/model --tensor-parallel 2 --tensor-parallel=4")
+    assert run("bench --concurrency 1 --concurrency 2 --help").exit_code == 0
+
+
+def test_every_problem_is_told_at_once_with_its_way_out(config, capsys):
+    file = config("hf-overrides: {a: 1}")
+    line = f"org/model {file} --ssl-keyfile k.pem --lora-modules a=b c=d -pp 2 --max-modle-len 1 --tp x --block-size 1"
+    with mock.patch("sys.argv", ["latentserve", "serve", *shlex.split(line)]), pytest.raises(SystemExit, match="1"):
+        commands.main()
+    expected = [
+        "6 things to change", "--hf-overrides .*config.json", "did you mean --max-model-len", "--ssl-keyfile .*TLS",
+        "--lora-modules .*Merge", "-pp .*pipeline parallelism.*--tensor-parallel", "--tp cannot be 'x'",
+    ]  # fmt: skip
+    for pattern, told in zip(expected, capsys.readouterr().err.splitlines(), strict=True):
+        assert re.search(pattern, told)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("-dp 8 --enable-expert-parallel", "-dp above 1 with --enable-expert-parallel .* data-parallel attention"),
+        ("--tp 8 --dp 8 --enable-dp-attention", "--dp above 1 with --enable-dp-attention"),
+        ("--nnodes 2", "--address auto"),
+        ("--default-chat-template-kwargs.thinking true", "with each request"),
+        ("--generation-config vllm", "--override-generation-config"),
+        ("--load-format dummy", "safetensors or GGUF"),
+        ("--quantization bitsandbytes", "'int4'"),
+        ("--otlp-traces-endpoint grpc://localhost:4317", "HTTP port"),
+        ("--speculative-config mtp", "JSON object"),
+        ("--port.number 1", "has no keys"),
+        ("--api-key --port 1", "A value must follow --api-key"),
+        ("org/a org/b", "only one can be the model"),
+        ("--no-port", "no setting 'no-port'"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(line, message):
+    assert re.search(message, complaint(line))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--hf-token hunter2 --hf-token hunter3",
+        "--admin-api-key hunter2",
+        "--apikey hunter2",
+        "--apikey=hunter2",
+        "--api-keyhunter2",
+        "'--api-key hunter2'",
+        "--api-key k -hunter2",
+        "org/model --hf-token t hunter2",
+        "--otlp-traces-endpoint grpc://me:hunter2@localhost",
+    ],
+)
+def test_no_complaint_repeats_a_key(line):
+    assert "hunter" not in complaint(line)
+
+
+def test_a_file_for_vllm_is_read_and_flags_beat_it_under_any_name(config):
+    file = config(
+        "model: org/model\ntensor-parallel-size: 2\nmax_model_len: 4k\nuvicorn-log-level: warning\n"
+        "enable-prefix-caching: true\nenable-lora: false\nspeculative-config:\n  method: mtp\n"
+    )
+    assert settings_of(f"{file} --tensor-parallel 4 --max-model-len auto") == Settings(
+        model="org/model", tensor_parallel=4, log_level="warning", speculate="mtp"
+    )
+    assert "twice" in complaint(config("tp: 2\ntensor-parallel: 4"))
+
+
+def test_entries_of_models_and_arguments_of_serve_deploy_take_their_names_too(capsys):
+    entries = [{"model-path": "org/a", "tp": 2, "enforce_eager": True}, {"model": "org/b", "enforce-eager": True}]
+    first, second = gather({"max_model_len": "1k", "models": entries}).served
+    assert (first.model, first.tensor_parallel, first.max_context) == ("org/a", 2, 1000)
+    assert (second.model, second.tensor_parallel, second.max_context) == ("org/b", None, 1000)
+    assert capsys.readouterr().err.count("--enforce-eager") == 1
+    with pytest.raises(StartupError, match=r"Entry 1 .* --enable-lora .*\nEntry 2 .* is the whole server's"):
+        gather({"models": [{"enable-lora": True}, {"model": "org/b", "fastapi-root-path": "/a"}]})
+
+
+def test_someone_who_relies_on_vllms_variable_is_told_that_there_is_no_key(monkeypatch, capsys):
+    monkeypatch.setenv("VLLM_API_KEY", "hunter2")
+    gather({"api_key": "k"})
+    assert not capsys.readouterr().err
+    gather({})
+    assert "asks for no key. Set LATENTSERVE_API_KEY" in capsys.readouterr().err
+
+
+def test_the_version_is_the_packages():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert run("--version").output == f"latentserve {version}\n"
+
+
+def test_help_lists_our_flags_alone():
+    listed = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", run("serve -tp 2 --help").output))
+    ours = set(map(spelling_of, Settings.model_fields))
+    assert "--tensor-parallel" in listed
+    assert not listed & {flag.spelling for row in TABLE for flag in flags_in(row)} - ours
+
+
+def test_no_flag_has_two_rows_and_only_an_alias_has_a_settings_name():
+    spellings = [flag.spelling for row in TABLE for flag in flags_in(row)]
+    assert len(spellings) == len(set(spellings))
+    not_aliases = {flag.spelling for row in TABLE if not isinstance(row, Alias) for flag in flags_in(row)}
+    assert not not_aliases & set(map(spelling_of, Settings.model_fields))
+
+
+def documented(row):
+    flags = ", ".join(f"`{flag.spelling}`" for flag in flags_in(row))
+    match row:
+        case Alias(setting="model"):
+            return f"| {flags} | `MODEL` |"
+        case Alias():
+            return f"| {flags} | `{spelling_of(row.setting)}` |"
+        case Part():
+            return f"| {flags} | The `{row.key}` of `{spelling_of(row.whole)}` |"
+        case Ignored():
+            return f"| {flags} | {as_markdown(row.reason)} |"
+        case Refused():
+            unless = f" (unless {', '.join(f'`{value}`' for value in row.unless)})" if row.unless else ""
+            return f"| {flags}{unless} | {as_markdown(row.instead)} |"
+
+
+def as_markdown(text):
+    return re.sub(r"--[a-z-]+( (auto|N|0)\b)?", r"`\g<0>`", text)
+
+
+def test_the_docs_show_the_table():
+    tables = (ROOT / "docs" / "migrating.md").read_text().partition("## Aliases")[2]
+    assert re.findall(r"^\| `.*", tables, re.M) == [documented(row) for row in TABLE]
+
+
+@pytest.mark.parametrize("arguments", ["--tensor-parallel 1 --device cuda", "-tp 1 --device=cuda"])
+def test_make_serve_lets_args_replace_its_own_flags(arguments):
+    command = ["make", "-n", "-s", "serve", "GPUS=0", f"ARGS={arguments}"]
+    printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert settings_of(printed.rpartition("latentserve serve")[2]) == Settings(tensor_parallel=1, device="cuda")

@@ -38,6 +38,10 @@ class Leases:
         changes = {"owner": owner, "deadline": NOW + seconds, "takeovers": takeovers}
         self.execute(leases.update().where(row.scope == scope).values(changes))
 
+    def forget_takeovers(self, scope: str) -> None:
+        """For long work that has got further, and so is not what ended its earlier replicas."""
+        self.execute(leases.update().where(row.scope == scope, row.takeovers > 0).values(takeovers=0))
+
     def vacate(self, owner: str, graceful: bool) -> None:
         """With another owner's name, a renewal that is on its way does nothing."""
         changes = {"owner": HANDED_OVER if graceful else DROPPED, "deadline": 0}

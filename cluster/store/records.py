@@ -12,13 +12,15 @@ from pydantic import BaseModel, Field
 
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import ANY_CASE, Json
+from latentserve.cluster.store.contents import Contents
 from latentserve.cluster.store.journal import Journal
 from latentserve.cluster.store.leases import NOW, Leases
 from latentserve.cluster.store.tables import checkpoints, events, objects
 
-ID = re.compile(r"\w{1,64}", re.ASCII)
+ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 GONE = "deleted"  # The kind of what is left of an object, so that a client may delete as it pages.
 row = objects.c
+UNEXPIRED = sa.or_(row.expires.is_(None), row.expires > NOW)
 
 
 class Paging(BaseModel):
@@ -63,17 +65,18 @@ class Records:
         self.leases = Leases(connection)
         self.checkpoints = Journal(connection, checkpoints)
         self.events = Journal(connection, events)
+        self.contents = Contents(connection)
 
     def add(self, kind: str, bodies: Iterable[Json], parent: str = "", follows: str = "") -> None:
         """--retention keeps the object that they follow for as long as they last."""
-        rows = [{"id": body["id"], "run": body.get("run_id") or "", "body": json.dumps(body)} for body in bodies]
+        rows = [{"id": body["id"], "run": label_of(kind, body), "body": json.dumps(body)} for body in bodies]
         if rows:
             shared = {"kind": kind, "parent": parent, "tenant": self.tenant, "follows": follows, "written": NOW}
             self.execute(objects.insert().values(shared), rows)
 
     def get(self, kind: str, name: str, parent: str | None = "") -> Json:
         """With None, under any parent."""
-        query = sa.select(row.body).where(row.id == checked(name), row.kind == kind, self.own).limit(1)
+        query = sa.select(row.body).where(row.id == checked(name), row.kind == kind, self.own, UNEXPIRED).limit(1)
         if parent is not None:
             query = query.where(row.parent == checked(parent))
         if self.writing and parent == "":
@@ -97,6 +100,16 @@ class Records:
         self._update(name, parent, kind=GONE, body="", follows="")
         self.execute(objects.delete().where(row.parent == name))
         self.leases.release(name)
+
+    def expire_at(self, name: str, moment: int | None) -> None:
+        """This and the next two are for a top-level object that the transaction has added or read."""
+        self._update(name, "", expires=moment)
+
+    def change_kind(self, name: str, kind: str) -> None:
+        self._update(name, "", kind=kind)
+
+    def stop_following(self, name: str) -> None:
+        self._update(name, "", follows="")
 
     def page(self, kind: str, parent: str, paging: Paging) -> Json:
         query = self._under(kind, parent, paging.run_id)
@@ -126,7 +139,7 @@ class Records:
         """Of a top-level object, whoever's it is."""
         return self.execute(sa.select(row.tenant).where(row.id == name, row.parent == "")).scalar() or ""
 
-    def _update(self, name: str, parent: str, **values: str) -> None:
+    def _update(self, name: str, parent: str, **values: object) -> None:
         self.execute(objects.update().where(row.id == name, row.parent == parent).values(**values, written=NOW))
 
     def _cursor(self, kind: str, name: str, parent: str, param: str) -> int:
@@ -137,8 +150,13 @@ class Records:
         return number
 
     def _under(self, kind: str, parent: str, run: str) -> sa.Select:
-        query = sa.select(row.number, row.body).where(row.parent == parent, row.kind == kind, self.own)
+        query = sa.select(row.number, row.body).where(row.parent == parent, row.kind == kind, self.own, UNEXPIRED)
         return query.where(row.run == checked(run)) if run else query
+
+
+def label_of(kind: str, body: Json) -> str:
+    """What `Paging.run_id` is compared with."""
+    return body.get("purpose" if kind in ("upload", "file") else "run_id") or ""
 
 
 def not_found(kind: str, name: str, param: str | None = None) -> ApiError:

@@ -6,8 +6,8 @@ import sqlalchemy as sa
 
 from latentserve.cluster.store.database import Store
 from latentserve.cluster.store.leases import NOW
-from latentserve.cluster.store.records import Records
-from latentserve.cluster.store.tables import events, leases, objects
+from latentserve.cluster.store.records import GONE, Records
+from latentserve.cluster.store.tables import contents, events, leases, objects
 
 KEPT = ["assistant"]  # Using one does not change it.
 OBJECTS_AT_ONCE = 20  # SQLite has one writer at a time, and streams wait for it.
@@ -37,6 +37,15 @@ def delete_if_expired(names: list[str], seconds: float, records: Records) -> Non
     for name in sorted(names):
         records.lock(name)
     names = list(records.execute(expired(seconds).where(row.id.in_(names))).scalars())
+    names = sorted(set(names) - leave_to_expiry(names, records))
     records.execute(objects.delete().where(row.parent.in_(names)))
     records.execute(objects.delete().where(row.parent == "", row.id.in_(names)))
     records.execute(events.delete().where(events.c.id.in_(names)))
+
+
+def leave_to_expiry(names: list[str], records: Records) -> set[str]:
+    """Those that have contents, which are too large for one transaction. What is left of them goes a period later."""
+    query = sa.select(row.id).where(row.id.in_(names), sa.exists().where(contents.c.id == row.id))
+    files = set(records.execute(query).scalars())
+    records.execute(objects.update().where(row.id.in_(files)).values(kind=GONE, body="", expires=0, written=NOW))
+    return files

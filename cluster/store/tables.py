@@ -1,10 +1,10 @@
 """Today's schema. A change needs a migration, in `migrations/versions`."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, MetaData, String, Table, Text
+from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, LargeBinary, MetaData, String, Table, Text
 
 schema = MetaData()
 
-# Every object of both APIs, as the JSON that clients get. It is all ASCII, because PostgreSQL's text cannot hold NUL.
+# Every stored object, as the JSON that clients get. It is all ASCII, because PostgreSQL's text cannot hold NUL.
 objects = Table(
     "latentserve_objects",
     schema,
@@ -12,19 +12,21 @@ objects = Table(
     Column("id", String, nullable=False),
     Column("kind", String, nullable=False),
     Column("parent", String, nullable=False),  # A thread, a conversation or a response; empty for those.
-    Column("run", String, nullable=False),  # That made a message or a step.
+    Column("run", String, nullable=False),  # What a list may be narrowed to: the run that made it, or its purpose.
     Column("body", Text, nullable=False),
     Column("tenant", String, nullable=False, server_default=""),  # The name of the key that made it, if it had one.
     Column("written", BigInteger, nullable=False, server_default="0"),  # When, by the database's clock.
     Column("follows", String, nullable=False, server_default=""),  # A top-level object that it cannot do without.
+    Column("expires", BigInteger),  # From then on it is absent, and `expiry.py` frees its contents.
     Index("latentserve_by_age", "parent", "written"),
+    Index("latentserve_by_expiry", "expires"),
     Index("latentserve_by_followed", "follows"),
     Index("latentserve_by_id", "id", "parent", unique=True),
     Index("latentserve_by_parent", "parent", "kind", "number"),
     Index("latentserve_by_run", "parent", "run", "kind", "number"),
 )
 
-# A run or a response that has not ended.
+# A run, a response or a batch that has not ended.
 leases = Table(
     "latentserve_leases",
     schema,
@@ -53,3 +55,12 @@ checkpoints = journal("latentserve_checkpoints")
 
 # A background response's, as they are sent, by sequence number. They last as long as the response.
 events = journal("latentserve_events")
+
+# A file's bytes are its pieces, in order.
+contents = Table(
+    "latentserve_contents",
+    schema,
+    Column("id", String, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("body", LargeBinary, nullable=False),
+)

@@ -14,6 +14,7 @@ from latentserve.cluster.errors import ApiError
 from latentserve.cluster.observability.events import log_event
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.database import Store
+from latentserve.cluster.store.expiry import purge
 from latentserve.cluster.store.group_commit import GroupCommit
 from latentserve.cluster.store.health import UNAVAILABLE
 from latentserve.cluster.store.journal import Entry
@@ -25,6 +26,7 @@ from latentserve.workers.protocol.tasks import forever
 TICK = 0.25  # Seconds until a task hears that another replica has cancelled it.
 RENEWAL_SECONDS = 1.0
 RETENTION_SECONDS = 60.0
+PURGE_SECONDS = 10.0
 MAX_TAKEOVERS = 3  # The work itself may be what kills its replicas.
 LEASE_LOST = "lease_lost"
 T = TypeVar("T")
@@ -34,7 +36,7 @@ log = logging.getLogger("ray.serve")
 
 
 class LeasedTask:
-    """The work on one run or response. Its lease gives it `scope` to itself: a thread, a conversation or its own ID."""
+    """The work on a run, a response or a batch. Its lease gives it `scope`: a thread, a conversation or its own ID."""
 
     def __init__(self, runner: "TaskRunner", kind: str, name: str, scope: str, tenant: str = "") -> None:
         self.runner = runner
@@ -124,6 +126,7 @@ class TaskRunner:
         self._spawn(repeat(self._renew, RENEWAL_SECONDS))
         self._spawn(repeat(self._sweep, RENEWAL_SECONDS))
         self._spawn(repeat(store.recover, RENEWAL_SECONDS))
+        self._spawn(repeat(functools.partial(purge, store), PURGE_SECONDS))
 
     def keep_for(self, seconds: float) -> None:
         """From now on, delete what has not changed for that long."""

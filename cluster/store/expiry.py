@@ -1,0 +1,31 @@
+"""Freeing the bytes of files that have expired or been deleted. No route has shown them since."""
+
+import functools
+
+import sqlalchemy as sa
+
+from latentserve.cluster.store.database import Store
+from latentserve.cluster.store.leases import NOW
+from latentserve.cluster.store.records import GONE, Records
+from latentserve.cluster.store.tables import objects
+
+row = objects.c
+
+
+async def purge(store: Store) -> None:
+    while name := await store.read(lambda records: records.execute(due()).scalar()):
+        await store.write(functools.partial(erase_some, name))
+
+
+def due() -> sa.Select:
+    """A batch that is at work follows its input."""
+    is_followed = sa.exists().where(objects.alias().c.follows == row.id)
+    return sa.select(row.id).where(row.expires <= NOW, ~is_followed).limit(1)
+
+
+def erase_some(name: str, records: Records) -> None:
+    records.lock(name)
+    if records.execute(due().where(row.id == name)).scalar() and not records.contents.erase_some(name):
+        records.execute(
+            objects.update().where(row.id == name, row.parent == "").values(kind=GONE, body="", expires=None)
+        )

@@ -2,16 +2,18 @@
 
 import asyncio
 import zlib
+from collections.abc import AsyncIterator
 
 from fastapi import Request
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from latentserve.cluster.api.transport import MAX_BODY_BYTES, read_bytes
+from latentserve.cluster.api.transport import MAX_BODY_BYTES
 from latentserve.cluster.errors import ApiError
 
 # How zlib is told which wrapper to expect.
 WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "x-gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+PIECE_BYTES = 1 << 20
 
 
 class DecodedBodies:
@@ -24,15 +26,16 @@ class DecodedBodies:
         encoding = content_encoding(scope)
         if not encoding:
             return await self.app(scope, receive, send)
+        pieces = decode(Request(scope, receive).stream(), encoding)
         unread = True
 
         async def receive_decoded() -> Message:
             nonlocal unread
             if not unread:
                 return await receive()
-            unread = False
-            body = await read_bytes(Request(scope, receive))
-            return {"type": "http.request", "body": body and await asyncio.to_thread(decode, body, encoding)}
+            piece = await anext(pieces, None)
+            unread = piece is not None
+            return {"type": "http.request", "body": piece or b"", "more_body": unread}
 
         await self.app(scope, receive_decoded, send)
 
@@ -45,17 +48,36 @@ def content_encoding(scope: Scope) -> str:
     return ", ".join(name for name in names if name not in ("identity", "utf-8", "utf8"))
 
 
-def decode(body: bytes, encoding: str) -> bytes:
+async def decode(body: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:
+    """A piece at a time, so the route's own limit counts decoded bytes, and stops the decoding."""
+    decoder = None
+    overhead = 0  # A stream could go on for ever and hold nothing.
+    async for data in body:
+        overhead += len(data)
+        while data:
+            decoder = decoder or zlib.decompressobj(window_bits(encoding))
+            piece = await asyncio.to_thread(decompress, decoder, data, encoding)
+            overhead -= len(piece)
+            data = decoder.unconsumed_tail
+            yield piece
+        if overhead > MAX_BODY_BYTES:
+            raise ApiError(f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB.", status=413)
+    if decoder and not decoder.eof:
+        raise ApiError(f"The request body's {encoding} stream is cut short.")
+
+
+def window_bits(encoding: str) -> int:
     if encoding not in WINDOW_BITS:
         message = f"Content-Encoding {encoding[:100]!r} is not supported; send the body plain, or as gzip or deflate."
         raise ApiError(message, status=415)
-    decoder = zlib.decompressobj(WINDOW_BITS[encoding])
+    return WINDOW_BITS[encoding]
+
+
+def decompress(decoder: "zlib._Decompress", data: bytes, encoding: str) -> bytes:
     try:
-        decoded = decoder.decompress(body, MAX_BODY_BYTES + 1)  # Enough for the route to find it too large.
+        piece = decoder.decompress(data, PIECE_BYTES)
     except zlib.error as error:
         raise ApiError(f"The request body is not {encoding}, though its Content-Encoding says so: {error}.") from error
-    if len(decoded) <= MAX_BODY_BYTES and not decoder.eof:
-        raise ApiError(f"The request body's {encoding} stream is cut short.")
     if decoder.unused_data:
         raise ApiError(f"The request body goes on after its {encoding} stream ends; compress it as one stream.")
-    return decoded
+    return piece

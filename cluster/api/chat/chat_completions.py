@@ -10,7 +10,8 @@ from latentserve.cluster.api.large_json import json_response
 from latentserve.cluster.api.openai import render
 from latentserve.cluster.api.transport import EventStream
 from latentserve.cluster.ingress.context import RequestContext
-from latentserve.cluster.ingress.generation import Generator
+from latentserve.cluster.ingress.generation import Generator, Job
+from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.ingress.outputs import Delta, FinishReason
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.text.calls import Call
@@ -18,8 +19,14 @@ from latentserve.cluster.text.tokenizer import Tokenizer
 
 
 async def complete_chat(generator: Generator, request: ChatRequest, context: RequestContext) -> Response:
-    language = generator.language
-    job = await language.prepare(prepare_chat, language, request, has_grammar=request.has_grammar)
+    return await answer_chat(generator, await chat_job(generator.language, request), request, context)
+
+
+async def chat_job(language: Language, request: ChatRequest) -> Job:
+    return await language.prepare(prepare_chat, language, request, has_grammar=request.has_grammar)
+
+
+async def answer_chat(generator: Generator, job: Job, request: ChatRequest, context: RequestContext) -> Response:
     reply = generator.reply(job, request, context)
     writer = ChatWriter(generator.tokenizer, request)
     prompt_ids = {"prompt_token_ids": job.prompts[0]} if request.return_token_ids else {}

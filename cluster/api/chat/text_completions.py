@@ -31,8 +31,14 @@ FILL_MARKERS = [
 
 
 async def complete_text(generator: Generator, request: CompletionRequest, context: RequestContext) -> Response:
-    language = generator.language
-    job = await language.prepare(prepare_text, language, request, has_grammar=request.is_constrained)
+    return await answer_text(generator, await text_job(generator.language, request), request, context)
+
+
+async def text_job(language: Language, request: CompletionRequest) -> Job:
+    return await language.prepare(prepare_text, language, request, has_grammar=request.is_constrained)
+
+
+async def answer_text(generator: Generator, job: Job, request: CompletionRequest, context: RequestContext) -> Response:
     reply = generator.reply(job, request, context)
     head = new_head("cmpl", "text_completion", generator.settings.name)
     prompts = request.prompts

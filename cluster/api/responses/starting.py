@@ -55,6 +55,20 @@ class NewResponse:
             self.runner.run(self.task, turn.run())
         return turn
 
+    async def start_unstored(self, context: RequestContext) -> ResponseTurn:
+        """For a batch's row, which may be run again until its result is stored. Run the turn, and `store_ended` it."""
+        with blaming_input():
+            source = await self._submit(context)
+        turn = ResponseTurn(self.task, self.response, self._input_items(), source, EventQueue(wanted=False))
+        turn.uses_store = False
+        return turn
+
+    def store_ended(self, turn: ResponseTurn, records: Records) -> None:
+        if self.request.store:
+            records.add("response", [turn.response], follows=self.request.previous_response_id or "")
+            records.add("item", turn.input_items, self.task.name)
+            records.add("output", turn.output.items, self.task.name)
+
     async def _submit(self, context: RequestContext) -> ResumableReply:
         request = self.request
         truncate = request.truncation == "auto"

@@ -1,0 +1,132 @@
+"""A file's way into the store and out of it, a piece at a time."""
+
+import contextlib
+import functools
+import itertools
+import secrets
+import time
+from collections.abc import AsyncIterator
+
+from fastapi import Request
+from pydantic import ValidationError
+from starlette.datastructures import FormData, UploadFile
+from starlette.types import Message
+
+from latentserve.cluster.api.batches.requests import HOUR, UploadFields
+from latentserve.cluster.api.refusals import invalid_field
+from latentserve.cluster.errors import ApiError
+from latentserve.cluster.parameters import Json
+from latentserve.cluster.store.contents import READ_BYTES, Piece
+from latentserve.cluster.store.database import TenantStore
+from latentserve.cluster.store.records import Records
+
+MAX_FILE_BYTES = 200 << 20
+MAX_FORM_BYTES = MAX_FILE_BYTES + (1 << 20)
+MAX_FIELDS = 16
+PIECES_AT_ONCE = 8
+
+
+def new_file_id() -> str:
+    return f"file-{secrets.token_hex(16)}"
+
+
+def file_object(name: str, filename: str, purpose: str, size: int, lifetime: int | None) -> Json:
+    now = int(time.time())
+    return {
+        "id": name,
+        "object": "file",
+        "bytes": size,
+        "created_at": now,
+        "expires_at": now + lifetime if lifetime else None,
+        "filename": filename,
+        "purpose": purpose,
+        "status": "processed",
+        "status_details": None,
+    }
+
+
+async def receive_file(request: Request, store: TenantStore) -> Json:
+    async with read_form(request) as form:
+        upload = form.get("file")
+        if not isinstance(upload, UploadFile):
+            raise ApiError("Send the file as multipart/form-data, in a field named `file`.", "file")
+        size = upload.size or 0
+        if size > MAX_FILE_BYTES:
+            raise too_large()
+        fields = fields_of(form)
+        lifetime = fields.expires_after.seconds if fields.expires_after else None
+        file = file_object(new_file_id(), upload.filename or "", fields.purpose, size, lifetime)
+        await store_upload(store, file, upload)
+    return file
+
+
+def read_form(request: Request) -> contextlib.AbstractAsyncContextManager[FormData]:
+    """Starlette spools the file to disk, and would set no bound on it."""
+    size = 0
+
+    async def receive() -> Message:
+        nonlocal size
+        message = await request.receive()
+        size += len(message.get("body", b""))
+        if size > MAX_FORM_BYTES:
+            raise too_large()
+        return message
+
+    return Request(request.scope, receive).form(max_files=1, max_fields=MAX_FIELDS)
+
+
+def too_large() -> ApiError:
+    return ApiError(f"The file is over the limit of {MAX_FILE_BYTES >> 20} MiB; split it.", "file", 413)
+
+
+def fields_of(form: FormData) -> UploadFields:
+    expiry = {name: form.get(f"expires_after[{name}]") for name in ("anchor", "seconds")}
+    given = {"purpose": form.get("purpose"), "expires_after": expiry if any(expiry.values()) else None}
+    try:
+        return UploadFields.model_validate(given)
+    except ValidationError as error:
+        raise invalid_field(error.errors()[0], skip=0) from error
+
+
+async def store_upload(store: TenantStore, file: Json, upload: UploadFile) -> None:
+    """It is no file until it is whole. One that is broken off expires."""
+    name = file["id"]
+    numbers = itertools.count()
+
+    def begin(records: Records) -> None:
+        records.add("upload", [file])
+        records.expire_at(name, file["created_at"] + HOUR)
+
+    def extend(data: bytes, records: Records) -> None:
+        records.patch("upload", name)  # It is in use, which --retention must see.
+        starts = range(0, len(data), READ_BYTES)
+        records.contents.add(Piece(name, next(numbers), data[start : start + READ_BYTES]) for start in starts)
+
+    def end(records: Records) -> None:
+        records.get("upload", name)
+        records.change_kind(name, "file")
+        records.expire_at(name, file["expires_at"])
+
+    await store.write(begin)
+    await upload.seek(0)
+    while data := await upload.read(PIECES_AT_ONCE * READ_BYTES):
+        await store.write(functools.partial(extend, data))
+    await store.write(end)
+
+
+async def read_file(store: TenantStore, name: str) -> AsyncIterator[bytes]:
+    """The caller has seen that it is this tenant's."""
+    start = 0
+    while pieces := await store.read(functools.partial(pieces_from, name, start)):
+        yield b"".join(piece.body for piece in pieces)
+        start = pieces[-1].number + 1
+
+
+def pieces_from(name: str, start: int, records: Records) -> list[Piece]:
+    return records.contents.read(name, start)
+
+
+def delete_file(name: str, records: Records) -> None:
+    """Its bytes are freed in the background, once no batch is reading them."""
+    records.delete("file", name)
+    records.expire_at(name, 0)

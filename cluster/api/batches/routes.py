@@ -1,0 +1,81 @@
+"""/v1/files and /v1/batches."""
+
+from functools import partial
+from typing import Annotated
+from urllib.parse import quote
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
+
+from latentserve.cluster.api.batches.files import delete_file, read_file, receive_file
+from latentserve.cluster.api.batches.job import run_batch
+from latentserve.cluster.api.batches.requests import BatchRequest, FilePaging
+from latentserve.cluster.api.batches.states import add_batch, cancel_batch, new_batch
+from latentserve.cluster.api.batches.window import Admission
+from latentserve.cluster.api.large_json import json_response
+from latentserve.cluster.api.stateful.stored import OwnStore, Page, add_object_routes, deleted_response, object_response
+from latentserve.cluster.api.transport import JsonRoute
+from latentserve.cluster.store.records import Records
+from latentserve.cluster.store.tasks import LeasedTask, TaskRunner
+
+
+def file_routes() -> APIRouter:
+    routes = APIRouter(prefix="/v1", route_class=JsonRoute)
+
+    @routes.post("/files")
+    async def create_file(request: Request, store: OwnStore) -> Response:
+        """A multipart form, with `file`, `purpose` and perhaps `expires_after[seconds]`."""
+        return object_response(await receive_file(request, store))
+
+    @routes.get("/files")
+    async def list_files(paging: Annotated[FilePaging, Query()], store: OwnStore) -> Response:
+        paging.run_id = paging.purpose
+        return await json_response(await store.read(lambda records: records.page("file", "", paging)))
+
+    @routes.get("/files/{name}/content")
+    async def file_content(name: str, store: OwnStore) -> Response:
+        file = await store.read(lambda records: records.get("file", name))
+        headers = {
+            "Content-Length": str(file["bytes"]),  # So a client can tell a download that broke off.
+            "Content-Disposition": f"attachment; filename*=UTF-8''{quote(file['filename'][:255], safe='')}",
+        }
+        return StreamingResponse(read_file(store, name), media_type="application/octet-stream", headers=headers)
+
+    @routes.delete("/files/{name}", name="delete_file")
+    async def delete(name: str, store: OwnStore) -> Response:
+        await store.write(partial(delete_file, name))
+        return deleted_response(name, "file")
+
+    add_object_routes(routes, "file", deletes=False)
+    return routes
+
+
+def batch_routes(admission: Admission, runner: TaskRunner) -> APIRouter:
+    routes = APIRouter(prefix="/v1", route_class=JsonRoute)
+
+    @routes.post("/batches")
+    async def create_batch(body: BatchRequest, store: OwnStore) -> Response:
+        admission.models.versions_of(body.model)  # A 404 now is kinder than one for every row.
+        batch = new_batch(body)
+        task = LeasedTask(runner, "batch", batch["id"], batch["id"], store.tenant)
+
+        def begin(records: Records) -> None:
+            add_batch(batch, records)
+            task.claim(records, checkpoint={})  # Its results are all that a successor needs.
+
+        await runner.start(task, begin, lambda _: run_batch(admission, task))
+        return object_response(batch)
+
+    @routes.get("/batches")
+    async def list_batches(paging: Page, store: OwnStore) -> Response:
+        return object_response(await store.read(lambda records: records.page("batch", "", paging)))
+
+    @routes.get("/batches/{name}")
+    async def retrieve_batch(name: str, store: OwnStore) -> Response:
+        return object_response(await store.read(lambda records: records.get("batch", name)))
+
+    @routes.post("/batches/{name}/cancel", name="cancel_batch")
+    async def cancel(name: str, store: OwnStore) -> Response:
+        return object_response(await store.write(partial(cancel_batch, name)))
+
+    return routes

@@ -10,7 +10,6 @@ LOG_LEVELS = {"trace": "debug", "warn": "warning", "critical": "error", "fatal":
 CHECKPOINT_FORMATS = re.compile(
     r"(auto.)?(awq|gptq)(.marlin)?|marlin|moe.wna16|compressed.tensors|modelopt(.fp4|.fp8|.mixed)?|gguf|none"
 )
-GRPC_PORT = 4317
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,10 +90,8 @@ def log_level(value: Any) -> Outcome:
 
 
 def traces_endpoint(value: Any) -> Outcome:
-    """Both send gRPC by default, so the address in a working command line is seldom one that takes HTTP."""
-    if not re.match(r"https?://", word(value)) or re.search(rf":{GRPC_PORT}(/|$)", word(value)):
-        return Outcome(refusal="names a gRPC collector. Give its HTTP port, as in --otlp-endpoint http://HOST:4318.")
-    return Outcome({"otlp_endpoint": value})
+    """SGLang takes a bare HOST:PORT, and sends gRPC to it."""
+    return Outcome({"otlp_endpoint": value if "://" in word(value) else f"grpc://{value}"})
 
 
 def generation_config(value: Any) -> Outcome:

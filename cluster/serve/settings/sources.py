@@ -1,6 +1,7 @@
 """From flags, variables and a file to `Settings`, or to a list of what is wrong with them."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -59,7 +60,9 @@ def validated(given: Translation) -> Settings:
 
 def bad_value(problem: ErrorDetails, spellings: dict[str, str]) -> str:
     name = str(problem["loc"][0])
-    value = "that" if name in SECRETS else repr(problem["input"])
+    value = repr(problem["input"])
+    if name in SECRETS or re.search("://.*@", value):  # A URL may hold a password.
+        value = "that"
     reason = problem["msg"].removeprefix("Value error, ")
     return f"{spellings.get(name, spelling_of(name))} cannot be {value}: {reason}."
 

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 from latentserve.cluster.cli import commands
 from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.serve.settings.foreign_flags import TABLE, Alias, Ignored, Part, Refused
+from latentserve.cluster.serve.settings.foreign_values import traces_endpoint
 from latentserve.cluster.serve.settings.sources import gather
 from latentserve.cluster.serve.settings.spellings import flags_in, spelling_of
 from latentserve.workers.protocol.startup import StartupError
@@ -133,6 +134,10 @@ def test_a_line_for_the_first_release_means_what_it_did(line, expected):
     assert settings_of(line) == Settings(**expected)
 
 
+def test_a_collector_with_no_scheme_takes_grpc():
+    assert traces_endpoint("localhost:4317").settings == {"otlp_endpoint": "grpc://localhost:4317"}
+
+
 def test_a_list_keeps_its_last_word_unless_that_can_only_be_the_model():
     assert settings_of("--api-key k1 k2 --api-key k3") == Settings(api_key=("k1", "k2", "k3"))
     assert settings_of("--served-model-name a org/b --model org/c").names == ("a", "org/b")
@@ -185,7 +190,6 @@ def test_every_problem_is_told_at_once_with_its_way_out(config, capsys):
         ("--generation-config vllm", "--override-generation-config"),
         ("--load-format dummy", "safetensors or GGUF"),
         ("--quantization bitsandbytes", "'int4'"),
-        ("--otlp-traces-endpoint grpc://localhost:4317", "HTTP port"),
         ("--speculative-config mtp", "JSON object"),
         ("--port.number 1", "has no keys"),
         ("--api-key --port 1", "A value must follow --api-key"),
@@ -208,7 +212,7 @@ def test_what_cannot_be_done_is_refused(line, message):
         "'--api-key hunter2'",
         "--api-key k -hunter2",
         "org/model --hf-token t hunter2",
-        "--otlp-traces-endpoint grpc://me:hunter2@localhost",
+        "--otlp-traces-endpoint ftp://me:hunter2@localhost",
     ],
 )
 def test_no_complaint_repeats_a_key(line):

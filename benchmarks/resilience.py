@@ -88,7 +88,7 @@ def burst() -> dict[str, float]:
         load.result()
         wait_for(server.idle)
         time.sleep(2)  # For the logs to arrive.
-        others = [line for line in server.log.splitlines()[lines:] if ": tokenise " not in line]
+        others = [line for line in server.log.splitlines()[lines:] if '] request "' not in line]
     return {"longest wait for /health, seconds": max(waits), "lines logged beside one for each request": len(others)}
 
 

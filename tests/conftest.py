@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 # The suite runs on the CPU wherever it is; `make gpu-check` is for GPUs. Triton reads this as it is imported.
 os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 os.environ["OMP_NUM_THREADS"] = "1"  # On busy cores, torch's threads mostly spin for each other.
+SUCCESS = re.compile(r" 200 in [\d.]+ ms(?!.*, reason )|finished: tokenise ")  # A line of the server's log.
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -77,6 +79,6 @@ def postgres():
 def pytest_runtest_makereport(item):
     report = yield
     if report.failed and (server := getattr(item, "funcargs", {}).get("server")):
-        lines = [line for line in server.log.splitlines() if ": tokenise " not in line]
+        lines = [line for line in server.log.splitlines() if not SUCCESS.search(line)]
         report.sections.append(("The end of the server's log", "\n".join(lines[-60:])))
     return report

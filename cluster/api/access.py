@@ -15,6 +15,7 @@ from latentserve.cluster.api.refusals import error_response
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.context import Caller
 from latentserve.cluster.observability.events import log_event
+from latentserve.cluster.observability.records import RECORD, Failure
 from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.serve.settings.keys import read_keys
 from latentserve.workers.protocol.startup import StartupError
@@ -70,6 +71,7 @@ class KeyCheck:
         if caller := self._caller(request.headers):
             request.state.caller = caller
             return await self.app(scope, receive, send)
+        scope[RECORD].fail(Failure.of(REFUSAL))
         await error_response(request, REFUSAL, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
     def _caller(self, headers: Headers) -> Caller | None:

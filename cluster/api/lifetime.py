@@ -6,6 +6,7 @@ from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from latentserve.cluster.ingress.context import Caller, RequestContext
+from latentserve.cluster.observability.records import RECORD
 
 
 class RequestLifetime:
@@ -21,7 +22,8 @@ class RequestLifetime:
         with ExitStack() as cleanup:
             if scope["type"] == "http":
                 request = Request(scope)
-                request_id = request.headers.get("x-request-id", "")  # Serve's proxy sees that there is one.
+                record = scope[RECORD]
                 caller = getattr(request.state, "caller", Caller())  # A server may have no keys.
-                request.state.context = RequestContext(request_id, cleanup, caller)
+                record.key = caller.name
+                request.state.context = RequestContext(record.id, cleanup, caller, record=record)
             await self.app(scope, receive, send)

@@ -1,24 +1,26 @@
 """From an exception in a route to the HTTP response that tells of it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
-from starlette.requests import HTTPConnection
+from starlette.requests import ClientDisconnect, HTTPConnection
 
 from latentserve.cluster.api.anthropic import render as anthropic
 from latentserve.cluster.api.middleware.paths import SENT_PATH
 from latentserve.cluster.api.openai import render as openai
 from latentserve.cluster.errors import ApiError
+from latentserve.cluster.observability.records import CLIENT_LEFT, REASONS, RECORD, Failure
 
 # Starlette raises a plain Exception again once it is answered, so the log still has it.
 REFUSED = (ApiError, HTTPException, RequestValidationError, Exception)
 
 
 async def refuse(request: Request, error: Exception) -> Response:
+    request.scope[RECORD].fail(failure_of(request, error))
     headers: Mapping[str, str] = {}
     if isinstance(error, HTTPException):
         headers = error.headers or {}
@@ -29,9 +31,26 @@ async def refuse(request: Request, error: Exception) -> Response:
         error = ApiError("The server failed; its log says why.", status=500)
     if error.status in (429, 503):
         headers = {"Retry-After": str(error.retry_after)}
-    if request.url.path != "/health":
-        request.app.state.metrics.errors.inc(tags={"status": str(error.status)})
     return error_response(request, error, headers)
+
+
+def failure_of(request: Request, error: Exception) -> Failure:
+    """For the log, which gets less than the client does."""
+    if isinstance(error, ClientDisconnect):
+        return CLIENT_LEFT
+    if isinstance(error, HTTPException):
+        return Failure(REASONS.get(error.status_code, "failed"))
+    if isinstance(error, RequestValidationError):
+        problem = error.errors()[0]
+        return Failure("invalid_field", f"{declared_field(request, problem['loc'])}: {problem['type']}")
+    return Failure.of(error)
+
+
+def declared_field(request: Request, place: Sequence[object]) -> str:
+    """The top-level field, if the route declares it. Any other name in a place may be the user's own."""
+    body = getattr(request.scope.get("route"), "body_field", None)
+    declared = getattr(body and body.field_info.annotation, "model_fields", {})
+    return str(place[1] if len(place) > 1 and place[1] in declared else place[0])
 
 
 def error_response(request: HTTPConnection, error: ApiError, headers: Mapping[str, str]) -> Response:

@@ -36,7 +36,7 @@ def create_api(models: Models) -> FastAPI:
         runner.keep_for(settings.retention)
 
     api = Api(settings)
-    api.state.metrics = models.generators[0].router.metrics
+    api.state.models = models
     api.state.runner = runner
     api.add_middleware(RequestLifetime)
     if settings.has_keys:

@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from latentserve.cluster.api.openai import render
 from latentserve.cluster.errors import ApiError
+from latentserve.cluster.observability.records import RECORD, Failure, RequestRecord
 from latentserve.cluster.serve.proxy import RELAY
 from latentserve.cluster.serve.relay import TOO_SLOW
 from latentserve.cluster.text.bounded_json import MAX_VALUES, OverLimit, parse_json
@@ -60,17 +61,20 @@ class JsonRoute(APIRoute):
             if not self.body_field:
                 return await handle(request)
             with stopping_threads_on_failure():
-                return await handle(ParsedRequest(request, await self._read(request)))
+                parsed = await self._read(request)
+                note_model(request, parsed)
+                return await handle(ParsedRequest(request, parsed))
 
         return parse_and_handle
 
     async def _read(self, request: Request) -> Any:
         body = await read_bytes(request)
+        record = request.scope[RECORD]
         if len(body) <= SMALL_BODY_BYTES:
-            return self._parse(body)
-        return await asyncio.to_thread(self._parse_and_validate, body)
+            return self._parse(body, record)
+        return await asyncio.to_thread(self._parse_and_validate, body, record)
 
-    def _parse(self, body: bytes) -> Any:
+    def _parse(self, body: bytes, record: RequestRecord) -> Any:
         assert self.body_field
         max_values = MAX_VALUES + getattr(self.body_field.field_info.annotation, "token_ids", 0)
         try:
@@ -78,17 +82,25 @@ class JsonRoute(APIRoute):
         except OverLimit as error:
             raise ApiError(f"The request body {error}.") from error
         except ValueError as error:
+            record.fail(Failure("invalid_json"))
             raise ApiError(f"The request body: Invalid JSON: {error}") from error
 
-    def _parse_and_validate(self, body: bytes) -> Any:
+    def _parse_and_validate(self, body: bytes, record: RequestRecord) -> Any:
         """FastAPI would validate on the event loop. It passes a model that is already made."""
         assert self.body_field
-        parsed = self._parse(body)
+        parsed = self._parse(body, record)
         check_client()
         model, errors = self.body_field.validate(parsed, loc=("body",))
         if errors:
             raise RequestValidationError(errors)
         return model
+
+
+def note_model(request: Request, body: Any) -> None:
+    """So that a refusal is logged and counted under its model. A name that is not served is only a user's text."""
+    name = body.get("model") if isinstance(body, dict) else getattr(body, "model", None)
+    if isinstance(name, str) and (generator := request.app.state.models.by_name.get(name)):
+        request.scope[RECORD].model = generator.settings.name
 
 
 def event(data: Any) -> str:
@@ -118,4 +130,8 @@ class EventStream(StreamingResponse):
             return await super().stream_response(send)
         start = {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers, RELAY: True}
         relay = self.scope["app"].state.relay
-        return await relay.stream(self.events, self.error_event(TOO_SLOW), self.scope[RELAY], start, send)
+        return await relay.stream(self.events, self._too_slow, self.scope[RELAY], start, send)
+
+    def _too_slow(self) -> str:
+        self.scope[RECORD].fail(Failure.of(TOO_SLOW))
+        return self.error_event(TOO_SLOW)

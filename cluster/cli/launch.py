@@ -140,7 +140,8 @@ def summary(settings: Settings, cluster: dict[str, Any]) -> str:
     return (
         f"{models}"
         f"  Ray dashboard: {dashboard_url()} (`ray get-auth-token` prints its token)\n"
-        f"  metrics: http://{node['NodeManagerAddress']}:{node['MetricsExportPort']}/metrics"
+        f"  Ray's metrics: http://{node['NodeManagerAddress']}:{node['MetricsExportPort']}/metrics\n"
+        f"  Prometheus can scrape http://{host}:{settings.port}/metrics"
     )
 
 

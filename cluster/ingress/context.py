@@ -5,6 +5,8 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+from latentserve.cluster.observability.records import RequestRecord
+
 
 @dataclass(frozen=True, slots=True)
 class Caller:
@@ -23,6 +25,7 @@ class RequestContext:
     caller: Caller = field(default_factory=Caller)
     in_batch: bool = False  # A batch's row has the lowest priority, and counts against no limit.
     arrived: float = field(default_factory=time.monotonic)
+    record: RequestRecord | None = None  # Of the HTTP request that it came with, if any did.
 
     def owned_by(self, cleanup: ExitStack) -> "RequestContext":
         """For work that may outlive the HTTP request."""

@@ -1,17 +1,90 @@
-"""What Prometheus gets of requests. Ray puts `ray_` before each name, and `_total` after a counter's."""
+"""What Prometheus gets of requests."""
 
-from ray.util.metrics import Counter, Histogram
+import functools
+
+from prometheus_client import CollectorRegistry
+
+from latentserve.cluster.observability.instruments import Counter, Histogram
+from latentserve.cluster.observability.records import Generation
 
 SECONDS = [0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 300]
+LONG_SECONDS = [*SECONDS[3:-1], 120, 300, 600, 1800]
+TOKENS = [1, 4, *(2**power for power in range(4, 19))]
+OUTCOMES = ("finished", "failed", "aborted")
+FINISH_REASONS = ("stop", "length", "tool_calls", "error", "abort")
+
+
+class IngressMetrics:
+    """An ingress replica's, for all its models."""
+
+    def __init__(self) -> None:
+        registry = self.registry = CollectorRegistry()
+        self.first_token = Histogram(registry, "time_to_first_token_seconds", "From a request's arrival.", SECONDS)
+        self.between_tokens = Histogram(registry, "time_between_tokens_seconds", "Within a request.", SECONDS)
+        self.queue = Histogram(registry, "request_queue_seconds", "Waiting for a group to begin it.", SECONDS)
+        self.prefill = Histogram(registry, "request_prefill_seconds", "From then to the first token.", SECONDS)
+        self.decode = Histogram(registry, "request_decode_seconds", "From the first token to the last.", LONG_SECONDS)
+        self.whole = Histogram(registry, "request_duration_seconds", "From arrival to the last token.", LONG_SECONDS)
+        self.prompt_size = Histogram(registry, "request_prompt_tokens", "Tokens in a request's prompts.", TOKENS)
+        self.reply_size = Histogram(registry, "request_generated_tokens", "Tokens in a request's choices.", TOKENS)
+        self.tokens = Counter(registry, "tokens", "Tokens of requests that have ended.", "kind")
+        self.requests = Counter(registry, "requests", "Requests that reached the engine.", "outcome")
+        self.finishes = Counter(registry, "finish_reasons", "Choices that have ended.", "reason")
+        self.errors = Counter(registry, "errors", "Refusals and failures.", "status")
+        self.resumed = Counter(registry, "resumed_requests", "Sequences that were submitted again.")
+        self.models: dict[str, RequestMetrics] = {}
+
+    def of(self, model: str) -> "RequestMetrics":
+        if model not in self.models:
+            self.models[model] = RequestMetrics(self, model)
+        return self.models[model]
+
+
+@functools.cache
+def ingress_metrics() -> IngressMetrics:
+    """They belong to the process, as its loggers do: a count must outlast the version of a model that made it."""
+    return IngressMetrics()
 
 
 class RequestMetrics:
-    """An ingress replica's."""
+    """One model's."""
 
-    def __init__(self) -> None:
-        self.first_token = Histogram("latentserve_time_to_first_token_seconds", "From a request's arrival.", SECONDS)
-        self.between_tokens = Histogram("latentserve_time_between_tokens_seconds", "Within a request.", SECONDS)
-        self.tokens = Counter("latentserve_tokens", "Tokens of requests that have ended.", ("kind",))
-        self.requests = Counter("latentserve_requests", "Requests that reached the engine.", ("outcome",))
-        self.errors = Counter("latentserve_errors", "Refusals and failures.", ("status",))
-        self.resumed = Counter("latentserve_resumed_requests", "Sequences that were submitted again.")
+    def __init__(self, shared: IngressMetrics, model: str) -> None:
+        self.model = model
+        self.first_token = shared.first_token.of(model)
+        self.between_tokens = shared.between_tokens.of(model)
+        self.queue = shared.queue.of(model)
+        self.prefill = shared.prefill.of(model)
+        self.decode = shared.decode.of(model)
+        self.whole = shared.whole.of(model)
+        self.prompt_size = shared.prompt_size.of(model)
+        self.reply_size = shared.reply_size.of(model)
+        self.tokens = shared.tokens.of(model)
+        self.requests = shared.requests.of(model)
+        self.finishes = shared.finishes.of(model)
+        self.errors = shared.errors.of(model)
+        self.resumed = shared.resumed.of(model)
+        self.resumed.inc(0)
+        for outcome in OUTCOMES:
+            self.requests.inc(0, {"outcome": outcome})
+        for reason in FINISH_REASONS:
+            self.finishes.inc(0, {"reason": reason})
+
+
+def count(metrics: RequestMetrics, generation: Generation, in_batch: bool) -> None:
+    """A batch's rows are meant to wait, so their times would hide everyone else's."""
+    metrics.requests.inc(tags={"outcome": generation.outcome})
+    metrics.tokens.inc(generation.prompt_tokens, {"kind": "prompt"})
+    metrics.tokens.inc(generation.cached_tokens, {"kind": "cached"})
+    metrics.tokens.inc(generation.generated_tokens, {"kind": "generated"})
+    for reason in set(generation.finish_reasons):
+        metrics.finishes.inc(generation.finish_reasons.count(reason), {"reason": reason})
+    if generation.outcome != "finished":
+        return
+    metrics.prompt_size.observe(generation.prompt_tokens)
+    metrics.reply_size.observe(generation.generated_tokens)
+    if not in_batch:
+        metrics.queue.observe(generation.queue)
+        metrics.prefill.observe(generation.prefill)
+        metrics.decode.observe(generation.decode)
+        metrics.whole.observe(generation.whole)

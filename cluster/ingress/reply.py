@@ -2,23 +2,23 @@
 
 import asyncio
 import dataclasses
-import json
-import logging
 import time
 from collections.abc import AsyncGenerator
 
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.choice import Choice
 from latentserve.cluster.ingress.context import RequestContext
+from latentserve.cluster.ingress.metrics import count
 from latentserve.cluster.ingress.outputs import Delta, Usage
 from latentserve.cluster.ingress.router_client import RouterClient
+from latentserve.cluster.observability.records import Failure, Generation
+from latentserve.cluster.observability.request_lines import report_generation
 from latentserve.workers.protocol.messages import Drafts, Output
 from latentserve.workers.protocol.tasks import Mailbox
 
 KEEP_ALIVE_SECONDS = 5.0
 # The status and code for each way in which the engine fails a request.
 FAILURES = {"error": (503, None), "invalid": (400, None), "missing": (409, "cache_missing")}
-log = logging.getLogger("latentserve.requests")
 
 
 class Reply:
@@ -26,6 +26,7 @@ class Reply:
 
     def __init__(self, router: RouterClient, choices: list[Choice], context: RequestContext) -> None:
         self.router = router
+        self.metrics = router.metrics
         self.choices = choices
         self.context = context
         self.indexes = {choice.submit.key[:2]: index for index, choice in enumerate(choices)}
@@ -35,7 +36,9 @@ class Reply:
         self.submitted_at = self.first_token_at = self.last_token_at = time.monotonic()
         self.drafts = Usage()  # Only its counts of drafts.
         self.has_tokens = False
-        self.failed = False
+        self.groups: dict[str, None] = {}  # Those that have worked on it, in order.
+        self.finishes: list[str] = []  # The reasons of the choices that have ended.
+        self.failure: Failure | None = None
         self.closed = False
 
     @property
@@ -101,9 +104,12 @@ class Reply:
             index = self.indexes.get(output.key[:2])
             if index is None or index in self.amended:
                 continue
+            if output.group:
+                self.groups[output.group] = None
             if output.error:
-                self.failed = True
-                raise engine_error(output.error, output.finish or "error")
+                error = engine_error(output.error, output.finish or "error")
+                self.failure = Failure.of(error)
+                raise error
             choice = self.choices[index]
             if choice.finished:
                 continue
@@ -115,6 +121,7 @@ class Reply:
             self.last_outputs.append(counted)
             if choice.finished:
                 self.router.abort(output.key)  # The engine knows nothing of stop strings.
+                self.finishes.append(finish_of(deltas[index]))
             elif counted is not output:
                 self.amended.add(index)
         return list(deltas.values())
@@ -140,42 +147,52 @@ class Reply:
     def _time_tokens(self) -> None:
         now = time.monotonic()
         if self.has_tokens:
-            self.router.metrics.between_tokens.observe(now - self.last_token_at)
+            self.metrics.between_tokens.observe(now - self.last_token_at)
         else:
-            self.router.metrics.first_token.observe(now - self.context.arrived)
             self.first_token_at = now
             self.has_tokens = True
+            if not self.context.in_batch:
+                self.metrics.first_token.observe(now - self.context.arrived)
         self.last_token_at = now
 
     def _record(self) -> None:
-        outcome = self._outcome()
+        generation = self._summary()
+        count(self.metrics, generation, self.context.in_batch)
+        report_generation(generation, self.context.id, self.context.caller.name, self.context.record)
+
+    def _summary(self) -> Generation:
         usage = self.usage
-        self.router.metrics.requests.inc(tags={"outcome": outcome})
-        for kind, count in {"prompt": usage.prompt, "cached": usage.cached, "generated": usage.generated}.items():
-            if count:
-                self.router.metrics.tokens.inc(count, {"kind": kind})
-        self._log(outcome, usage)
+        now = time.monotonic()
+        # With no token, nothing says that it ever left the queue.
+        queue = self.choices[0].opening.queued if self.has_tokens else now - self.submitted_at
+        unfinished = ["error" if self.failure else "abort"] * (len(self.choices) - len(self.finishes))
+        return Generation(
+            outcome=self._outcome(),
+            model=self.metrics.model,
+            groups=list(self.groups),
+            finish_reasons=self.finishes + unfinished,
+            tokenise=self.submitted_at - self.context.arrived,
+            queue=queue,
+            prefill=max(0.0, self.first_token_at - self.submitted_at - queue),
+            decode=self.last_token_at - self.first_token_at,
+            whole=now - self.context.arrived,
+            prompt_tokens=usage.prompt,
+            cached_tokens=usage.cached,
+            generated_tokens=usage.generated,
+            drafted_tokens=usage.drafted,
+            accepted_tokens=usage.accepted,
+            failure=self.failure,
+        )
 
     def _outcome(self) -> str:
         if self.finished:
             return "finished"
-        return "failed" if self.failed else "aborted"
+        return "failed" if self.failure else "aborted"
 
-    def _log(self, outcome: str, usage: Usage) -> None:
-        tokenise = self.submitted_at - self.context.arrived
-        queue = self.choices[0].opening.queued
-        prefill = max(0, self.first_token_at - self.submitted_at - queue)
-        decode = self.last_token_at - self.first_token_at
-        prefill_rate = (usage.prompt - usage.cached) / prefill if prefill else 0
-        decode_rate = max(0, usage.generated - len(self.choices)) / decode if decode else 0
-        log.info(
-            "request %s %s: tokenise %.1f ms, queue %.1f ms, "
-            "prefill %.1f ms (%d tokens, %d cached, %.1f tokens/s), "
-            "decode %.1f ms (%d tokens, %.1f tokens/s), drafted_tokens %d, accepted_tokens %d",
-            json.dumps(self.context.id[:128]), outcome, 1e3 * tokenise, 1e3 * queue,
-            1e3 * prefill, usage.prompt, usage.cached, prefill_rate,
-            1e3 * decode, usage.generated, decode_rate, usage.drafted, usage.accepted,
-        )  # fmt: skip
+
+def finish_of(delta: Delta) -> str:
+    assert delta.finish
+    return delta.finish.name.lower()
 
 
 def engine_error(message: str, finish: str) -> ApiError:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from latentserve.cluster.errors import ApiError
-from latentserve.cluster.ingress.metrics import RequestMetrics
+from latentserve.cluster.ingress.metrics import RequestMetrics, ingress_metrics
 from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.settings import Settings
 from latentserve.workers.protocol.connection import Connection, ProtocolError, Unreachable, dial
@@ -34,7 +34,7 @@ from latentserve.workers.protocol.tasks import Mailbox, forever, together
 
 DIAL_SECONDS = 2.0  # Then the directory is read again, since a router that hangs may have been replaced.
 RETRY_SECONDS = 0.05
-log = logging.getLogger("ray.serve")
+log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -60,7 +60,12 @@ class RouterClient:
         self.ready_at = -math.inf  # When some group was last known to be ready.
         self.longest = 0
         self.news = Delivery([])  # The latest.
-        self.metrics = RequestMetrics()
+        ingress_metrics().of(settings.name)  # Its series begin at zero.
+
+    @property
+    def metrics(self) -> RequestMetrics:
+        """The model's name may change while it is served."""
+        return ingress_metrics().of(self.settings.name)
 
     @property
     def expects_a_group(self) -> bool:

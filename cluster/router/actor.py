@@ -7,8 +7,10 @@ import logging
 from ray import serve
 
 from latentserve.cluster.observability.events import log_event
+from latentserve.cluster.observability.peers import MetricsPeer
 from latentserve.cluster.router.election import wait_for_turn
 from latentserve.cluster.router.server import RouterServer
+from latentserve.cluster.serve import draining
 from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.ray_private import KeyValueStore, listen_on_node_alone
 from latentserve.cluster.serve.settings import Settings
@@ -73,6 +75,16 @@ class Router:
         self.term = await wait_for_turn(self.directory, address, self.settings.heartbeat_timeout)
         if self.term.term:
             log_event("hand-over", "A standby router has taken over.", logging.WARNING, term=self.term.term)
+        await asyncio.to_thread(self.directory.store.delete, draining.MARK)
+        offering = asyncio.create_task(
+            MetricsPeer(self.directory.store, "router", self.server.metrics.registry).offer()
+        )
+        try:
+            await self._lead()
+        finally:
+            offering.cancel()
+
+    async def _lead(self) -> None:
         await self.server.start()
         while await self._leads():
             await self.server.look_after_groups()

@@ -1,8 +1,10 @@
-"""What Prometheus gets of groups. Ray puts `ray_` before each name."""
+"""What Prometheus gets of groups."""
 
 from typing import Any
 
-from ray.util.metrics import Counter, Gauge
+from prometheus_client import CollectorRegistry
+
+from latentserve.cluster.observability.instruments import Counter, Gauge
 
 GAUGES = {
     "running": "Sequences that are running.",
@@ -21,8 +23,10 @@ class GroupMetrics:
     """The router's. The counts are gauges because the ranks keep them, from one router to the next."""
 
     def __init__(self) -> None:
-        self.gauges = {name: Gauge(f"latentserve_{name}", text, ("model", "group")) for name, text in GAUGES.items()}
-        self.resumed = Counter("latentserve_resumed_requests", "Sequences that were submitted again.")
+        self.registry = CollectorRegistry()
+        self.gauges = {name: Gauge(self.registry, name, text, "group") for name, text in GAUGES.items()}
+        # The fleet counts them for all its models together.
+        self.resumed = Counter(self.registry, "resumed_requests", "Sequences that were submitted again.").of("")
         self.resumed_so_far = 0
         self.shown: set[tuple[str, str]] = set()  # Each model and group.
 

@@ -10,9 +10,10 @@ from typing import Any
 from fastapi import FastAPI
 from ray import serve
 
+from latentserve.cluster.observability.peers import MetricsPeer
 from latentserve.cluster.router.actor import REPLICAS, Router
 from latentserve.cluster.router.placement import settle
-from latentserve.cluster.serve import ray_private
+from latentserve.cluster.serve import draining, ray_private
 from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.disconnects import QuietDisconnects
 from latentserve.cluster.serve.relay import Relay
@@ -30,6 +31,7 @@ class Ingress:
         """`router` is Serve's handle, which only makes the routers part of the app. The directory says which leads."""
         # The command imports this file too, and has no use for this or for its libraries.
         from latentserve.cluster.ingress.catalogue import Catalogue
+        from latentserve.cluster.ingress.metrics import ingress_metrics
 
         ray_private.listen_on_node_alone()
         # An exception's message may quote a request.
@@ -38,11 +40,13 @@ class Ingress:
         # Serve's own pool has five threads, which as many slow grammars would fill.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(32))
         settings.check_access((await asyncio.to_thread(ray_private.http_address))[0])
-        directory = Directory(ray_private.KeyValueStore(serve.get_replica_context().app_name))
-        self.catalogue = Catalogue(settings, deployment, directory)
+        self.store = ray_private.KeyValueStore(serve.get_replica_context().app_name)
+        self.catalogue = Catalogue(settings, deployment, Directory(self.store))
         self.models = self.catalogue.models
         await self.catalogue.refresh()
         self.following = asyncio.create_task(self.catalogue.follow())
+        self.metrics_peer = MetricsPeer(self.store, "ingress", ingress_metrics().registry)
+        self.offering = asyncio.create_task(self.metrics_peer.offer())
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         from latentserve.cluster.api.routes import create_api
@@ -50,6 +54,7 @@ class Ingress:
         api = create_api(self.models)
         api.add_middleware(QuietDisconnects)
         api.state.relay = Relay()
+        api.state.metrics_peer = self.metrics_peer
         ctypes.CDLL(None).malloc_trim(0)  # The C library would keep what parsing the tokenizer took.
         return api
 
@@ -72,6 +77,7 @@ class Ingress:
         return VERSION, self.catalogue.deployment
 
     async def drain(self, seconds: float) -> None:
+        await asyncio.to_thread(self.store.put, draining.MARK, b"1")
         await self.models.ask("drain", seconds, timeout=seconds)
 
 

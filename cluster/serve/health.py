@@ -42,17 +42,21 @@ class RecentHealth:
             self.asking.add(asyncio.create_task(self._ask(scope)))
 
     async def _ask(self, scope: Scope) -> None:
-        """As a client that never leaves."""
-        request: asyncio.Queue[Message] = asyncio.Queue()
-        request.put_nowait({"type": "http.request", "body": b"", "more_body": False})
-        answer: list[Message] = []
-
-        async def keep(message: Message) -> None:
-            answer.append(message)
-
-        await self.app({**scope, "method": "GET"}, request.get, keep)  # For a HEAD, the server leaves out the body.
-        self.answer = answer
+        self.answer = await answer_of(self.app, scope)
         self.answered = time.monotonic()
+
+
+async def answer_of(app: ASGIApp, scope: Scope) -> list[Message]:
+    """To a GET from a client that never leaves."""
+    request: asyncio.Queue[Message] = asyncio.Queue()
+    request.put_nowait({"type": "http.request", "body": b"", "more_body": False})
+    answer: list[Message] = []
+
+    async def keep(message: Message) -> None:
+        answer.append(message)
+
+    await app({**scope, "method": "GET"}, request.get, keep)  # For a HEAD, the server leaves out the body.
+    return answer
 
 
 def is_probe(scope: Scope) -> bool:

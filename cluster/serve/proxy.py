@@ -8,7 +8,9 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from latentserve.cluster.serve import ray_private
+from latentserve.cluster.serve.draining import FailWhileDraining
 from latentserve.cluster.serve.health import RecentHealth
+from latentserve.cluster.serve.settings import APP_NAME
 from latentserve.cluster.serve.upgrades import DecliningProtocol
 from latentserve.workers.protocol.connection import Connection, Listener
 from latentserve.workers.protocol.messages import HEARTBEAT, VERSION, Address, Piece, Receipt, RelayTarget
@@ -23,7 +25,11 @@ SILENCE_SECONDS = 60
 
 def middleware() -> list[Middleware]:
     ray_private.set_proxy_protocol(DecliningProtocol)
-    return [Middleware(RecentHealth), Middleware(RelayMiddleware, ray.util.get_node_ip_address())]
+    return [  # Serve wraps each around those before it.
+        Middleware(RecentHealth),
+        Middleware(FailWhileDraining, ray_private.KeyValueStore(APP_NAME), APP_NAME),
+        Middleware(RelayMiddleware, ray.util.get_node_ip_address()),
+    ]
 
 
 class RelayMiddleware:

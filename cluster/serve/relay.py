@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 
 from starlette.types import Message, Send
 
@@ -34,11 +34,11 @@ class Relay:
         self.channels: dict[Address, Channel] = {}
 
     async def stream(
-        self, events: AsyncGenerator[str], too_slow: str, target: RelayTarget, start: Message, send: Send
+        self, events: AsyncGenerator[str], too_slow: Callable[[], str], target: RelayTarget, start: Message, send: Send
     ) -> None:
         """Send a whole response: its start and its end through Serve, and its body past Serve.
 
-        `too_slow` is the last event for a client that does not keep up.
+        `too_slow` gives the last event for a client that does not keep up.
         """
         channel = self._channel(target.address)
         stream = channel.streams[target.stream] = Stream(target.stream, channel)
@@ -71,12 +71,12 @@ class Stream:
     def backlog(self) -> int:
         return self.written - self.unconfirmed[0].offset if self.unconfirmed else 0
 
-    async def write_all(self, events: AsyncGenerator[str], too_slow: str) -> None:
+    async def write_all(self, events: AsyncGenerator[str], too_slow: Callable[[], str]) -> None:
         async for text in events:
             if self.ended.is_set():
                 return
             if not await self._keeps_up():
-                self._write(too_slow.encode())
+                self._write(too_slow().encode())
                 break
             self._write(text.encode())
         self._write(b"", last=True)

@@ -6,7 +6,6 @@ import socket
 import threading
 from itertools import takewhile
 from operator import eq
-from unittest import mock
 
 import httpx2
 import openai
@@ -16,6 +15,7 @@ from servers import wait_for
 from latentserve.cluster.api.routes import create_api
 from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.ingress.language import Language
+from latentserve.cluster.ingress.metrics import ingress_metrics
 from latentserve.cluster.ingress.models import Models
 from latentserve.workers.protocol.grammar_limits import new_matcher
 from latentserve.workers.protocol.messages import Delivery, Opening, Output, Score
@@ -48,11 +48,11 @@ class ScriptedRouter:
 
     can_generate = ready = True
 
-    def __init__(self, language):
+    def __init__(self, language, model="model"):
         self.tokenizer = language.tokenizer
         self.end = language.model.end_tokens[0]
         self.longest = language.model.context
-        self.metrics = mock.Mock()
+        self.metrics = ingress_metrics().of(model)
         self.news = Delivery([])
         self.replies = collections.deque()
         self.submits = []
@@ -89,7 +89,7 @@ class ScriptedRouter:
         for at in range(0, len(tokens), STEP):
             step = tokens[at : at + STEP]
             outputs.append(Output(submit.key, done + at, step, scores=scores(step, sampling.logprobs)))
-        outputs[0] = outputs[0]._replace(opening=Opening(0, self._cached(submit), prompt_scores, ""))
+        outputs[0] = outputs[0]._replace(opening=Opening(0, self._cached(submit), prompt_scores, ""), group="group0")
         return [*outputs[:-1], outputs[-1]._replace(finish=finish)]
 
     def _fits(self, grammar, tokens):
@@ -115,7 +115,7 @@ class ScriptedServer:
         self.settings = settings
         self.model = settings.name
         self.language = Language(settings)
-        self.router = ScriptedRouter(self.language)
+        self.router = ScriptedRouter(self.language, settings.name)
         self.socket = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self.socket.getsockname()[1]}"
         self.key = settings.api_key[0].get_secret_value() if settings.api_key else "none"

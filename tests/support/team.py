@@ -1,10 +1,12 @@
 """A server as a team would run it: named keys, two models, two ingress replicas, and room for three groups."""
 
+import json
 import subprocess
 
 import openai
 import ray
 import yaml
+from collector import Collector
 from servers import COMMAND, Server, wait_for
 
 PLAIN_KEYS = ["plain-key-1", "plain-key-2"]
@@ -26,7 +28,10 @@ class Team(Server):
         self.second = {"model": str(second), "served-model-name": "second", "max-num-seqs": 2}
         self.second |= {"min-groups": 0, "max-groups": 2, "scale-down-delay": 3}
         self.config = folder / "settings.yaml"
+        self.collector = Collector()
         self.settings = settings | {
+            "log-format": "json",
+            "otlp-endpoint": self.collector.url,
             "api-key": PLAIN_KEYS,
             "api-key-file": str(self.keys_file),
             "data-dir": str(folder / "data"),
@@ -41,6 +46,15 @@ class Team(Server):
         self.key = PLAIN_KEYS[0]
         self.client = self.client.with_options(api_key=self.key)
         self.strict = self.strict.with_options(api_key=self.key)
+
+    def __exit__(self, *error):
+        with self.collector:
+            super().__exit__(*error)
+
+    @property
+    def lines(self):
+        """The whole lines of its log. One that is not JSON is an error."""
+        return [json.loads(line) for line in self.log.split("\n")[:-1]]
 
     def client_of(self, name):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=f"key-of-{name}", max_retries=0, timeout=120)

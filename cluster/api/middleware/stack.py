@@ -1,28 +1,34 @@
 """What a request passes before the key check."""
 
 from fastapi import FastAPI
+from fastapi.telemetry import TelemetryConfig
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from latentserve.cluster.api.middleware.encodings import DecodedBodies
 from latentserve.cluster.api.middleware.head import HeadAsGet
 from latentserve.cluster.api.middleware.paths import CanonicalPaths
+from latentserve.cluster.api.middleware.request_log import NamedRoutes, RequestLog
 from latentserve.cluster.api.middleware.websockets import NoWebSockets
 from latentserve.cluster.serve.settings import Settings
 
 EXPOSED_HEADERS = ("X-Request-ID", "Request-ID", "Retry-After")  # Anthropic's SDKs read the second.
+# FastAPI would send spans, metrics and logs of its own, with paths in them, wherever OTEL_* variables say.
+NO_TELEMETRY = TelemetryConfig(tracing=False, metrics=False, logs=False, auto_configure=False)
 
 
 class Api(FastAPI):
     def __init__(self, settings: Settings) -> None:
         # The interactive pages would load scripts from elsewhere.
-        super().__init__(title="latentserve", docs_url=None, redoc_url=None, redirect_slashes=False)
+        super().__init__(
+            title="latentserve", docs_url=None, redoc_url=None, redirect_slashes=False, telemetry=NO_TELEMETRY
+        )
         self.settings = settings
 
     def build_middleware_stack(self) -> ASGIApp:
         """`add_middleware` would put these inside the layer that sends a 500, which a browser then could not read."""
         app: ASGIApp = DecodedBodies(super().build_middleware_stack())
-        app = CanonicalPaths(app, self, self.settings.root_path)
+        app = CanonicalPaths(NamedRoutes(app, self), self, self.settings.root_path)
         app = HeadAsGet(app)
         if origins := self.settings.allowed_origins:
             app = CORSMiddleware(
@@ -33,4 +39,4 @@ class Api(FastAPI):
                 allow_private_network=True,
                 expose_headers=EXPOSED_HEADERS,
             )
-        return NoWebSockets(app)
+        return RequestLog(NoWebSockets(app), self.settings.otlp_endpoint)

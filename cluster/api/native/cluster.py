@@ -9,6 +9,7 @@ from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.parameters import Json, Lenient
 from latentserve.cluster.serve.settings import MAX_GROUPS
+from latentserve.workers.protocol.messages import SHUTTING_DOWN
 
 
 class Resize(Lenient):
@@ -22,6 +23,8 @@ def cluster_routes(models: Models) -> APIRouter:
     @routes.get("/health")
     async def health(request: Request) -> dict[str, str]:
         """A restart would not mend the store, so it does not decide the status. Its cause is kept behind the key."""
+        if models.draining:
+            raise ApiError(SHUTTING_DOWN, status=503)
         if not models.can_generate:
             raise ApiError("No group can generate now.", status=503)
         return {"status": "ok", "store": request.app.state.runner.store.health.state}

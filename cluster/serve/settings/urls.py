@@ -5,6 +5,8 @@ from typing import Any
 
 ORIGIN = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]*)://(?P<host>[\w.-]+|\[[0-9a-f:.]+\])(:(?P<port>[0-9]{1,5}))?/*")
 DEFAULT_PORTS = {"http": 80, "https": 443}
+COLLECTOR = re.compile(r"(?i)(?P<scheme>(http|grpc)s?)://(?P<host>[^\s/?#]+)(?P<path>/\S*)?")
+OTLP_GRPC_PORT = 4317
 
 
 def origins(value: Any) -> tuple[str, ...]:
@@ -47,6 +49,14 @@ def path_prefix(text: str) -> str:
 
 
 def collector_url(text: str | None) -> str | None:
-    if text is not None and not re.fullmatch(r"(?i)https?://[^\s/]+(/\S*)?", text):
-        raise ValueError("it must be a URL, such as http://localhost:4318")
-    return text
+    """With the scheme of its protocol, and for HTTP with its path. vLLM's users write http:// before gRPC's port."""
+    if text is None:
+        return None
+    parts = COLLECTOR.fullmatch(text)
+    scheme = parts["scheme"].lower() if parts else ""
+    path = ((parts and parts["path"]) or "").rstrip("/")
+    if not parts or (path and scheme.startswith("grpc")):
+        raise ValueError("it must be a URL, such as http://localhost:4318/v1/traces or grpc://localhost:4317")
+    if scheme.startswith("grpc") or (not path and parts["host"].endswith(f":{OTLP_GRPC_PORT}")):
+        return f"{scheme.replace('http', 'grpc')}://{parts['host']}"
+    return f"{scheme}://{parts['host']}{path or '/v1/traces'}"

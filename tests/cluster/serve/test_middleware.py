@@ -3,10 +3,10 @@ import asyncio
 import pytest
 from ray.exceptions import TaskCancelledError
 from starlette.applications import Starlette
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from latentserve.cluster.serve import health
+from latentserve.cluster.serve import draining, health
 from latentserve.cluster.serve.disconnects import QuietDisconnects
 
 
@@ -89,3 +89,23 @@ def test_a_busy_ingress_does_not_hold_up_head_and_no_answer_to_a_page_is_repeate
     monkeypatch.setattr(health, "WAIT_SECONDS", 0.05)
     assert asyncio.run(scenario()) == [200, 202, 200]
     assert asked == ["GET"] * 3
+
+
+@pytest.mark.parametrize(
+    ("apps", "expected"),
+    [
+        ({"/": "ours"}, [503, 503, 503, 200]),
+        ({"/": "ours", "/other": "theirs"}, [503, 200, 200, 200]),
+        ({"/": "theirs"}, [200, 200, 200, 200]),
+    ],
+)
+def test_a_drain_fails_the_health_routes_that_speak_for_us_whatever_the_ingress_last_said(apps, expected):
+    async def scenario():
+        store = {}
+        app = draining.FailWhileDraining(health.RecentHealth(JSONResponse(apps)), store, "ours")
+        before = [await statuses(app, path) for path in paths]
+        store[draining.MARK] = b"1"
+        return before, [status for path in paths for status in await statuses(app, path)]
+
+    paths = ["/health", "/-/healthz", "/-/routes", "/v1/cluster"]
+    assert asyncio.run(scenario()) == ([[200]] * 4, expected)

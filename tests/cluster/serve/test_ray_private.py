@@ -78,3 +78,18 @@ def test_the_proxys_uvicorn_takes_our_protocol(monkeypatch):
     config = uvicorn.Config(print, log_config=None)
     config.load()
     assert config.http_protocol_class is DecliningProtocol
+
+
+def test_rays_driver_hands_us_each_forwarded_line(monkeypatch):
+    from ray._private import ray_constants, worker
+
+    assert "partial(print_to_stdstream, ignore_prefix=" in inspect.getsource(worker.connect)
+    assert "print_to_stdstream(" in inspect.getsource(worker.listen_error_messages)
+    monkeypatch.setattr(worker, "print_to_stdstream", None)
+    monkeypatch.setattr("ray.autoscaler.v2.utils.is_autoscaler_v2", lambda: False)
+    shown = []
+    ray_private.forward_logs_to(lambda source, pid, lines: shown.append((source, pid, list(lines)[-1])))
+    event = f"{ray_constants.LOG_PREFIX_EVENT_SUMMARY}Adding a node."
+    worker.print_to_stdstream({"pid": "7", "actor_name": "rank0", "lines": ["a"]}, ignore_prefix=False)
+    worker.print_to_stdstream({"pid": "autoscaler", "lines": [event, "Noise."]}, ignore_prefix=False)
+    assert shown == [("rank0", 7, "a"), ("autoscaler", None, "Adding a node.")]

@@ -24,7 +24,7 @@ class Path:
 
     async def ingress(self, scope, receive, send):
         start = {"type": "http.response.start", RELAY: True}
-        await self.relay.stream(scope["events"], "too slow", scope[RELAY], start, send)
+        await self.relay.stream(scope["events"], lambda: "too slow", scope[RELAY], start, send)
 
     async def read(self, events, heard=None, reading=None):
         heard = [] if heard is None else heard

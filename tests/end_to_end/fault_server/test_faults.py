@@ -221,5 +221,8 @@ def test_sigterm_turns_new_requests_away_lets_short_streams_end_and_ends_long_on
         wait_for(lambda: server.request("/health")[0] == 503)
         with pytest.raises(openai.InternalServerError, match="shutting down"):
             server.client.completions.create(model=server.model, prompt="a")
+        assert {server.request(path, headers={})[0] for path in ("/-/healthz", "/-/routes", "/", "/v1/health/")} == {
+            503
+        }
         assert b'"length"' in short.read() and b"shutting down" in long.read()[-300:]
         stopped.result()

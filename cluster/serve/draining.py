@@ -1,0 +1,54 @@
+"""A drain, as Serve's proxy learns of it. It reads a mark in Ray's store, so it needs no answer from an ingress."""
+
+import asyncio
+import json
+
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from latentserve.cluster.serve.health import WAIT_SECONDS, answer_of, is_probe
+from latentserve.cluster.serve.ray_private import KeyValueStore
+from latentserve.workers.protocol.messages import SHUTTING_DOWN
+
+MARK = "draining"  # An ingress sets it. A router that takes the lead is not draining, and deletes it.
+SERVES_OWN = ("/-/healthz", "/-/routes")
+REFUSAL = {"error": {"message": SHUTTING_DOWN, "type": "server_error", "param": None, "code": None}}
+
+
+class FailWhileDraining:
+    """Serve's own routes speak for every app behind the proxy, so they fail only when ours is the only one."""
+
+    def __init__(self, app: ASGIApp, store: KeyValueStore, app_name: str) -> None:
+        self.app = app
+        self.store = store
+        self.app_name = app_name
+        self.reading: asyncio.Task[None] | None = None
+        self.draining = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        fails = is_health_route(scope) and await self._is_draining() and await self._speaks_for_us(scope)
+        await (JSONResponse(REFUSAL, 503, {"Retry-After": "1"}) if fails else self.app)(scope, receive, send)
+
+    async def _is_draining(self) -> bool:
+        """While the head is slow or away, what it last said stands."""
+        if not self.reading or self.reading.done():
+            self.reading = asyncio.create_task(self._read_mark())
+        await asyncio.wait([self.reading], timeout=WAIT_SECONDS)
+        return self.draining
+
+    async def _read_mark(self) -> None:
+        self.draining = bool(await asyncio.to_thread(self.store.get, MARK))
+
+    async def _speaks_for_us(self, scope: Scope) -> bool:
+        start, *pieces = await answer_of(self.app, {**scope, "path": "/-/routes"})
+        if start["status"] != 200:
+            return False  # Serve is failing them itself.
+        apps = json.loads(b"".join(piece.get("body", b"") for piece in pieces))  # By their prefixes.
+        if scope["path"] in SERVES_OWN:
+            return set(apps.values()) == {self.app_name}
+        return bool(apps.get("/") == self.app_name)
+
+
+def is_health_route(scope: Scope) -> bool:
+    """Those that the proxy may answer by itself. Any other spelling of /health reaches an ingress, which knows."""
+    return scope["type"] == "http" and (scope["path"] in SERVES_OWN or is_probe(scope))

@@ -9,6 +9,10 @@ from latentserve.cluster.api.anthropic.routes import message_routes
 from latentserve.cluster.api.assistants.routes import assistant_routes
 from latentserve.cluster.api.assistants.states import abandon_run
 from latentserve.cluster.api.assistants.turn import resume_run
+from latentserve.cluster.api.batches.job import run_batch
+from latentserve.cluster.api.batches.routes import batch_routes, file_routes
+from latentserve.cluster.api.batches.states import abandon_batch
+from latentserve.cluster.api.batches.window import Admission
 from latentserve.cluster.api.chat.routes import chat_routes
 from latentserve.cluster.api.lifetime import RequestLifetime
 from latentserve.cluster.api.middleware.stack import Api
@@ -25,11 +29,16 @@ from latentserve.cluster.store.tasks import TaskRunner
 
 def create_api(models: Models) -> FastAPI:
     settings = models.settings
+    admission = Admission(models)
     runner = TaskRunner(
         Store(settings),
         settings.heartbeat_timeout,
-        abandon={"run": abandon_run, "response": abandon_response},
-        resume={"run": partial(resume_run, models), "response": partial(resume_response, models)},
+        abandon={"run": abandon_run, "response": abandon_response, "batch": abandon_batch},
+        resume={
+            "run": partial(resume_run, models),
+            "response": partial(resume_response, models),
+            "batch": partial(run_batch, admission),
+        },
         can_generate=lambda: models.can_generate,
     )
     if settings.retention:
@@ -50,4 +59,6 @@ def create_api(models: Models) -> FastAPI:
     api.include_router(native_routes(models))
     api.include_router(assistant_routes(models, runner))
     api.include_router(response_routes(models, runner))
+    api.include_router(file_routes())
+    api.include_router(batch_routes(admission, runner))
     return api

@@ -60,7 +60,7 @@ class BatchJob:
         elif status := self._early_ending():
             await self._fail_unfinished(UNFINISHED[status])
             await self._end(status, [])
-        else:  # The server is stopping.
+        else:  # The server is draining, which waits for no row.
             await self.task.leave(graceful=True)
 
     async def _validate(self) -> list[Json]:
@@ -74,9 +74,7 @@ class BatchJob:
     async def _generate(self) -> None:
         feeder = self._spawn(self._start_rows())
         try:
-            while self.running and not self._early_ending():
-                if self.admission.models.draining:  # The rows in flight have as long as any request.
-                    feeder.cancel()
+            while self.running and not (self._early_ending() or self.admission.models.draining):
                 await asyncio.wait(self.running, timeout=COMMIT_SECONDS)
                 await self._commit()
         finally:

@@ -18,6 +18,7 @@ from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import MAX_PROMPT_TOKENS, Json
 from latentserve.cluster.text.bounded_json import MAX_VALUES, OverLimit, parse_json
 
+JSON_LINES = "Each line must hold one whole request, with no array around them."
 T = TypeVar("T")
 
 
@@ -117,10 +118,9 @@ def parse_object(text: str) -> Json:
         raise ApiError(f"This line {error}.", code="line_too_large") from error
     except ValueError as error:
         reason = str(error).replace("line 1 column", "column")
-        message = f"This line is not JSON ({reason}). Each line must hold one whole request."
-        raise ApiError(message, code="invalid_json_line") from error
+        raise ApiError(f"This line is not JSON ({reason}). {JSON_LINES}", code="invalid_json_line") from error
     if not isinstance(parsed, dict):
-        raise ApiError("This line is not a JSON object. Each line must hold one request.", code="invalid_json_line")
+        raise ApiError(f"This line is not a JSON object. {JSON_LINES}", code="invalid_json_line")
     return parsed
 
 

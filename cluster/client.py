@@ -3,20 +3,23 @@
 import contextlib
 import http.client
 import json
+import secrets
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote
 
 SILENCE = 900  # Seconds without a byte after which a request has failed.
 
 
 class ClientError(Exception):
-    """`code` is the server's, where it gave one."""
+    """`code` is the server's, where it gave one. `status` is set where the API answered, and not a proxy."""
 
-    def __init__(self, message: str, code: str | None = None) -> None:
+    def __init__(self, message: str, code: str | None = None, status: int | None = None) -> None:
         super().__init__(message)
         self.code = code
+        self.status = status
 
 
 class Client:
@@ -27,6 +30,19 @@ class Client:
     def json(self, path: str, body: Any = None, method: str | None = None) -> Any:
         with self.open(path, body, method) as reply:
             return json.load(reply)
+
+    def upload(self, filename: str, data: bytes, purpose: str) -> Any:
+        boundary = secrets.token_hex(16)
+        part = f"--{boundary}\r\nContent-Disposition: form-data; name="
+        name = quote(filename, safe=" ", errors="replace")
+        head = f'{part}"purpose"\r\n\r\n{purpose}\r\n{part}"file"; filename="{name}"\r\n\r\n'
+        body = b"".join([head.encode(), data, f"\r\n--{boundary}--\r\n".encode()])
+        with self.open("/files", body, headers={"Content-Type": f"multipart/form-data; boundary={boundary}"}) as reply:
+            return json.load(reply)
+
+    def download(self, file: str) -> bytes:
+        with self.open(f"/files/{file}/content") as reply:
+            return reply.read()
 
     def events(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         with self.open(path, body | {"stream": True}) as reply:
@@ -54,7 +70,7 @@ class Client:
         except urllib.error.HTTPError as error:
             with error, contextlib.suppress(ValueError, KeyError, TypeError):
                 refusal = json.load(error)["error"]
-                raise ClientError(refusal["message"], refusal.get("code")) from None
+                raise ClientError(refusal["message"], refusal.get("code"), error.code) from None
             raise ClientError(f"{self.url} answered {error.code}.") from None
         except (OSError, ValueError, http.client.HTTPException) as error:
             reason = "the key or the reply is malformed" if isinstance(error, ValueError) else error

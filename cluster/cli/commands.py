@@ -14,6 +14,7 @@ from typing import Annotated, Any, get_args, get_origin
 import psutil
 import typer
 
+from latentserve.cluster.cli.batch import batch
 from latentserve.cluster.cli.parsing import Commands, ServeCommand
 from latentserve.cluster.cli.terminal import converse, plain_console, printable, show_cluster
 from latentserve.cluster.client import Client, ClientError
@@ -162,6 +163,9 @@ def chat(
 ) -> None:
     """Talk to a server. Ctrl-C cuts a reply short, and Ctrl-D leaves."""
     converse(Client(url, api_key), system, model)
+
+
+cli.command()(batch)
 
 
 @cli.command()

@@ -1,0 +1,178 @@
+"""`latentserve batch`: from a file of requests to a file of results, through a server's Batch API."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from latentserve.cluster.cli.terminal import plain_console, printable
+from latentserve.cluster.client import Client, ClientError
+
+BATCH_ID = re.compile(r"batch_[0-9a-f]{32}")
+ENDED = ("completed", "failed", "expired", "cancelled")
+ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+SAMPLED_ROWS = 100
+SHOWN_ERRORS = 5
+POLL_SECONDS = 0.5
+PLAIN_SECONDS = 10  # Between lines of progress, where there is no terminal to draw a bar on.
+INTERRUPTED = 130
+STDOUT = Path("-")
+Json = dict[str, Any]
+T = TypeVar("T")
+
+
+def batch(
+    source: Annotated[str, typer.Argument(help="A JSON Lines file of requests, or the ID of a batch to pick up.")],
+    url: Annotated[str, typer.Option(help="The server.")] = "http://127.0.0.1:8000",
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A file, or - for stdout. [default: SOURCE.output.jsonl]")
+    ] = None,
+    errors: Annotated[Path | None, typer.Option(help="For rows that failed. [default: SOURCE.errors.jsonl]")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="LATENTSERVE_API_KEY", help="The server's key.")] = None,
+    model: Annotated[str | None, typer.Option(help="In place of the model that each row names.")] = None,
+    endpoint: Annotated[str | None, typer.Option(help="By default the url that most rows have.")] = None,
+    cancel: Annotated[bool, typer.Option("--cancel", help="Cancel the batch, and write what it has.")] = False,
+) -> None:
+    """Run a file of requests at the lowest priority. After Ctrl-C the batch goes on, and its ID picks it up again."""
+    client = Client(url, api_key)
+    console = plain_console(stderr=True)
+    is_new = not BATCH_ID.fullmatch(source)
+    if is_new and cancel:
+        raise ClientError("--cancel takes a batch's ID, and not a file.")
+    output = output or Path(f"{source.removesuffix('.jsonl')}.output.jsonl")
+    errors = errors or errors_path(source, output)
+    check_paths(Path(source), output, errors)
+    name = submit(client, Path(source), endpoint, model) if is_new else source
+    client.json(f"/batches/{name}")  # A wrong address or key is no reason to wait.
+    if cancel:
+        client.json(f"/batches/{name}/cancel", method="POST")
+    try:
+        console.print(f"Following {name}.")
+        ended = follow(client, name, console)
+        write_results(client, ended, output, errors, console)
+    except KeyboardInterrupt:
+        again = shlex.join(["latentserve", "batch", name, "--url", url, "--output", str(output)])
+        console.print(printable(f"The batch goes on. Pick it up with this, or add --cancel to stop it:\n  {again}"))
+        raise typer.Exit(INTERRUPTED) from None
+    if ended["status"] != "completed" or not ended["request_counts"]["completed"]:
+        raise typer.Exit(1)
+
+
+def errors_path(source: str, output: Path) -> Path:
+    beside = source if output == STDOUT else str(output)
+    return Path(f"{beside.removesuffix('.jsonl').removesuffix('.output')}.errors.jsonl")
+
+
+def check_paths(source: Path, output: Path, errors: Path) -> None:
+    """Before the work, which may take hours."""
+    written = [path for path in (output, errors) if path != STDOUT]
+    if len({path.resolve() for path in [source, *written]}) <= len(written):
+        raise ClientError("The input, --output and --errors must be different files.")
+    for path in written:
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ClientError(f"{path} cannot be written; choose another --output or --errors.")
+
+
+def submit(client: Client, source: Path, endpoint: str | None, model: str | None) -> str:
+    try:
+        data = source.read_bytes()
+    except OSError as error:
+        raise ClientError(f"{source} cannot be read: {error.strerror}.") from error
+    client.json("/models")  # A refusal in the middle of a large upload would read as a broken connection.
+    file = client.upload(source.name, data, "batch")
+    request = {"input_file_id": file["id"], "endpoint": endpoint or commonest_endpoint(data), "model": model}
+    return str(client.json("/batches", request | {"completion_window": "24h"})["id"])
+
+
+def commonest_endpoint(data: bytes) -> str:
+    """The server judges the rows. This only looks at how the first urls end."""
+    votes: Counter[str] = Counter()
+    lines = data.decode(json.detect_encoding(data), "replace").replace("\r", "\n").split("\n")
+    for line in list(filter(None, lines))[:SAMPLED_ROWS]:
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError, StopIteration):
+            url = "/" + json.loads(line)["url"].strip().lower().strip("/")
+            votes[next(each for each in ENDPOINTS if url.endswith(each.removeprefix("/v1")))] += 1
+    return max(ENDPOINTS, key=votes.__getitem__)
+
+
+def follow(client: Client, name: str, console: Console) -> Json:
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    printed_at = time.monotonic()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        bar = progress.add_task("", total=None)
+        while True:
+            found = with_retries(lambda: client.json(f"/batches/{name}"), console)
+            if found["status"] in ENDED:
+                return dict(found)
+            counts = found["request_counts"]
+            done = counts["completed"] + counts["failed"]
+            description = f"{found['status']}, {counts['failed']:,} failed"
+            progress.update(bar, description=description, completed=done, total=counts["total"] or None)
+            if not console.is_terminal and time.monotonic() - printed_at > PLAIN_SECONDS:
+                printed_at = time.monotonic()
+                console.print(f"{done:,} of {counts['total']:,} rows: {description}")
+            time.sleep(POLL_SECONDS)
+
+
+def with_retries(call: Callable[[], T], console: Console) -> T:
+    """The batch outlives a restart of the server, so the command waits through one."""
+    has_warned = False
+    while True:
+        try:
+            return call()
+        except ClientError as error:
+            if error.status and error.status < 500:
+                raise
+            if not has_warned:
+                console.print(printable(f"{error} Trying again until Ctrl-C."))
+                has_warned = True
+        time.sleep(POLL_SECONDS)
+
+
+def write_results(client: Client, ended: Json, output: Path, errors: Path, console: Console) -> None:
+    def content(file: str | None) -> bytes:
+        return with_retries(lambda: client.download(file), console) if file else b""
+
+    counts = ended["request_counts"]
+    problems = (ended["errors"] or {}).get("data", [])
+    console.print(f"The batch {'has' if ended['status'] in ('failed', 'expired') else 'is'} {ended['status']}.")
+    if counts["total"]:
+        failed = content(ended["error_file_id"])
+        write(output, content(ended["output_file_id"]))
+        console.print(printable(f"{counts['completed']:,} of {counts['total']:,} rows are in {place(output)}."))
+        if failed or errors.exists():  # An earlier run's errors must not pass for this one's.
+            write(errors, failed)
+        if failed:
+            console.print(printable(f"{counts['failed']:,} failed; see {place(errors)}:"))
+        problems += [json.loads(line)["error"] for line in failed.splitlines()[: SHOWN_ERRORS + 1]]
+    for problem in problems[:SHOWN_ERRORS]:
+        line = f"line {problem['line']}: " if problem["line"] else ""
+        console.print(printable(f"  {line}{problem['message']}", keep=""))
+    if len(problems) > SHOWN_ERRORS:
+        console.print("  and more")
+
+
+def write(path: Path, data: bytes) -> None:
+    try:
+        if path == STDOUT:
+            sys.stdout.buffer.write(data)
+            sys.stdout.buffer.flush()
+        else:
+            path.write_bytes(data)
+    except OSError as error:
+        raise ClientError(f"{path} cannot be written: {error.strerror}. The batch's ID picks it up again.") from error
+
+
+def place(path: Path) -> str:
+    return "stdout" if path == STDOUT else str(path)

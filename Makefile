@@ -22,7 +22,7 @@ CLIENT_TESTS := HF_HUB_OFFLINE=1 $(OFFLINE) .venv/clients/bin/pytest -q -o addop
 AGENTS := .venv/clients/agents
 CAPABLE_MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 
-.PHONY: serve test client-test client-test-capable cluster-test lint lint-docker bench gpu-check pins pins-check
+.PHONY: serve test client-test client-test-capable cluster-test lint lint-docker bench gpu-build gpu-check pins pins-check
 
 serve: .venv/serving
 	$(BIN)/latentserve serve $(strip $(RANKS_FLAG) $(DEVICE_FLAG)) $(ARGS)
@@ -58,6 +58,10 @@ lint-docker:
 
 bench: .venv/installed
 	PYTHONPATH=tests/support $(BIN)/python benchmarks/run.py $(ARGS)
+
+# Not in CI. It needs the CUDA toolkit and no GPU, and the first build takes hours on two cores.
+gpu-build: .venv/installed
+	$(BIN)/pytest -q -o addopts= tests/gpu_build $(ARGS)
 
 # It needs only torch, triton and transformers, so it takes the system's Python where there is no .venv.
 gpu-check:

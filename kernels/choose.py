@@ -14,22 +14,22 @@ FASTEST_FIRST = {"cpu": ["cpu"], "cuda": ["flashinfer", "triton"]}
 log = logging.getLogger(__name__)
 
 
-def choose(name: str, device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
+def choose(name: str, device: torch.device, dtype: torch.dtype, threads: int, fp8_activations: bool = True) -> Kernels:
     """A named backend loads or raises. `auto` takes the fastest that loads, and says why it passed over another.
 
     Without Triton's tools even `auto` raises `GpuNotReady`: the reference would waste a GPU for want of one package.
     """
     if name != "auto":
-        return load(name, device, dtype, threads)
+        return load(name, device, dtype, threads, fp8_activations)
     for candidate in FASTEST_FIRST[device.type]:
         try:
-            return load(candidate, device, dtype, threads)
+            return load(candidate, device, dtype, threads, fp8_activations)
         except KernelsUnavailable as error:
             log.warning("%s Using slower kernels.", error)
     return Kernels(device, dtype)
 
 
-def load(name: str, device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
+def load(name: str, device: torch.device, dtype: torch.dtype, threads: int, fp8_activations: bool) -> Kernels:
     if name == "reference":
         return Kernels(device, dtype)
     if name == "cpu" and device.type == "cpu":
@@ -44,22 +44,22 @@ def load(name: str, device: torch.device, dtype: torch.dtype, threads: int) -> K
     else:
         needs.check_triton_tools()
     try:
-        return load_for_gpu(name, device, dtype)
+        return load_for_gpu(name, device, dtype, fp8_activations)
     except Exception as error:  # Both libraries compile as they load, and fail in many ways.
         if name == "flashinfer":
             raise KernelsUnavailable(needs.why_no_flashinfer(error)) from error
         raise KernelsUnavailable(f"The {name} kernels did not load ({needs.summary(error)}).") from error
 
 
-def load_for_gpu(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
+def load_for_gpu(name: str, device: torch.device, dtype: torch.dtype, fp8_activations: bool) -> Kernels:
     if name == "triton":
         from latentserve.kernels.cuda.backend import TritonKernels
 
-        kernels = TritonKernels(device, dtype)
+        kernels = TritonKernels(device, dtype, fp8_activations=fp8_activations)
     else:
         needs.expose_ninja()
         from latentserve.kernels.cuda.flash import FlashInferKernels
 
-        kernels = FlashInferKernels(device, dtype)
+        kernels = FlashInferKernels(device, dtype, fp8_activations=fp8_activations)
     kernels.prove()
     return kernels

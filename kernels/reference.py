@@ -14,7 +14,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from latentserve.kernels import stacks
 from latentserve.kernels.cache_rows import from_stored, to_stored
+from latentserve.kernels.fast_paths import Operation
 from latentserve.kernels.formats import WeightFormat
+from latentserve.kernels.prefill import PlainPrefill
 from latentserve.kernels.quantised import Weight, widen
 from latentserve.kernels.types import (
     NO_SLOT,
@@ -25,6 +27,8 @@ from latentserve.kernels.types import (
     Matrices,
     PagedAttention,
     PageTable,
+    PrefillAttention,
+    PrefillShape,
     Routing,
 )
 
@@ -35,6 +39,7 @@ SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 class Kernels:
     name = "reference"
     graph_sizes: tuple[int, ...] = ()  # The decode batches that are worth a `record`. Others are padded to the next.
+    prefill_graph_sizes: tuple[int, ...] = ()  # The same, in tokens, for steps with prefill.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -55,6 +60,18 @@ class Kernels:
         for number, matrix in enumerate(matrices):
             data[number].copy_(widen(matrix))
         return Matrices(data, count, outputs, inputs)
+
+    def operations(self, most_tokens: int) -> list[Operation]:
+        """Those that it has met so far, and that it may have several kernels for."""
+        return []
+
+    def arrange_gated(self, gate_up: Matrices) -> Matrices:
+        """For `mlp` or `moe` alone. It may move the rows in place."""
+        return gate_up
+
+    def pack_gate(self, gate: Tensor) -> Tensor:
+        """A router's float32 matrix, as `route` takes it."""
+        return gate
 
     def lookup(self, rows: Tensor, table: Matrices) -> Tensor:
         """Rows [tokens] of one matrix that is quantised, and not to FP8. A row that it does not have gives zeros."""
@@ -83,7 +100,7 @@ class Kernels:
     def route(self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         """Return each token's experts (int32) and their weights (float32), both [tokens, chosen].
 
-        gate: [experts, hidden] and bias: [experts], both float32.
+        gate: [experts, hidden], from `pack_gate`; bias: [experts] in float32.
         """
         logits = F.linear(x.float(), gate)
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
@@ -140,7 +157,14 @@ class Kernels:
         cache.flatten(0, 1)[slots[live]] = to_stored(rows[live], latent.shape[2], rope, cache.dtype)
 
     def attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> PagedAttention:
+        return self.plain_attention(shape, fixed)
+
+    def plain_attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> PagedAttention:
+        """The backend's own, whatever fast path there may be."""
         return ReferenceAttention(shape)
+
+    def prefill_attention(self, shape: PrefillShape) -> PrefillAttention:
+        return PlainPrefill(self, shape)
 
     def choose_rows(
         self, query: Tensor, weights: Tensor, keys: Tensor, candidates: Candidates, shape: IndexShape
@@ -170,6 +194,14 @@ class Kernels:
         query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
         with sdpa_kernel(SDPA_BACKENDS):
             return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)[0].transpose(0, 1)
+
+    def top_k(self, logits: Tensor, count: Tensor) -> Tensor:
+        """Which tokens stay, with any that tie. logits: [rows, vocabulary]; count: [rows, 1]; both float32."""
+        return logits >= self.threshold(logits, torch.ones_like(logits), count)
+
+    def top_p(self, logits: Tensor, mass: Tensor) -> Tensor:
+        """The same, for the likeliest that have that much of the probability."""
+        return logits >= self.threshold(logits, logits.softmax(-1), mass)
 
     def threshold(self, merit: Tensor, weights: Tensor, mass: Tensor) -> Tensor:
         """For each row, the highest merit such that the tokens with at least that much weigh `mass` together.

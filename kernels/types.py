@@ -33,6 +33,8 @@ class Matrices:
     inputs: int
     format: WeightFormat | None = None  # None for plain floats.
     parts: dict[str, Tensor] = field(default_factory=dict)  # Scales and the like, unless `data` holds them too.
+    halves: bool = False  # Of a gated block's first matrices: all up rows and then all gate rows, not in alternation.
+    block_scales: Tensor | None = None  # [count, outputs / 128, inputs / 128], if FP8's rows share theirs so.
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +71,16 @@ class AttentionShape:
     @property
     def width(self) -> int:
         return self.groups * (self.latent + self.rope)
+
+
+@dataclass(frozen=True, slots=True)
+class PrefillShape:
+    """Of ordinary attention over expanded keys and values, which every head has of its own."""
+
+    heads: int
+    key: int
+    value: int
+    scale: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,3 +145,13 @@ class PagedAttention(Attention, Protocol):
 
     def use_pages(self, pages: Tensor) -> None:
         """In place of the planned table's, until the next plan. They are on the device, and may have gaps."""
+
+
+class PrefillAttention(Protocol):
+    """Several sequences, end to end: planned once per step, run once per layer."""
+
+    def plan(self, queries: list[int], keys: list[int], causal: bool, with_lse: bool) -> None:
+        """How many of both each sequence has. If `causal`, its queries are those of its last keys."""
+
+    def run(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor | None]:
+        """All three and the output are [rows, heads, width]. The log-sum-exp is as `Attention` gives it, if planned."""

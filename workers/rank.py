@@ -1,26 +1,19 @@
 """Start one rank. This needs only a torch.distributed store, so it runs under torchrun as it does under Ray."""
 
-import contextlib
 import dataclasses
-import logging
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 import torch
-import torch.distributed as dist
 
-from latentserve.kernels.choose import choose
 from latentserve.kernels.cpu.backend import CpuKernels
-from latentserve.kernels.cuda.needs import GpuNotReady, check_cuda
-from latentserve.kernels.reference import Kernels
-from latentserve.kernels.types import KernelsUnavailable
+from latentserve.kernels.folders import cache_folder
 from latentserve.workers.cache.cache import Cache
-from latentserve.workers.cache.capacity import GIB, Room, check_fit, check_layout
+from latentserve.workers.cache.capacity import check_layout
 from latentserve.workers.cache.editing import Editor
-from latentserve.workers.cache.footprint import Footprint, dtype_name, host_layers
-from latentserve.workers.cache.memory import cache_pages, free_host_memory, memory_for
+from latentserve.workers.cache.footprint import dtype_name
+from latentserve.workers.cache.memory import LESS_PER_STEP, cache_pages, memory_for
 from latentserve.workers.cache.pages import PAGE_SIZE, PagePool
 from latentserve.workers.cache.spill import Spill
 from latentserve.workers.checkpoint.describe import describe
@@ -29,19 +22,29 @@ from latentserve.workers.checkpoint.locate import locate
 from latentserve.workers.distributed.broadcast import StepBroadcast
 from latentserve.workers.distributed.collectives import time_all_reduce
 from latentserve.workers.distributed.connect import connect
-from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.engine.scheduler import Scheduler
 from latentserve.workers.execution.drafting import open_runner
-from latentserve.workers.execution.numa import Share, take_share
 from latentserve.workers.execution.progress import watching_compilers
 from latentserve.workers.execution.runner import Runner
+from latentserve.workers.execution.seat import (
+    Seat,
+    building_codecs,
+    check_memory,
+    open_host,
+    open_kernels,
+    settle_cpu_experts,
+    share_host,
+)
+from latentserve.workers.execution.warmup import meet_every_operation
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.decoder import Decoder
-from latentserve.workers.model.host import Host
 from latentserve.workers.model.weights import Source
-from latentserve.workers.protocol.messages import EngineFacts, Report
-from latentserve.workers.protocol.startup import Options, StartupError
+from latentserve.workers.protocol.messages import EngineFacts, KernelChoice, Report
+from latentserve.workers.protocol.startup import Options
+from latentserve.workers.proving.judge import Judge
+from latentserve.workers.proving.prefill_graphs import try_prefill_graphs
+from latentserve.workers.proving.verdicts import Verdicts, describe_machine
 from latentserve.workers.sampling.grammars import Grammars
 from latentserve.workers.speculation.choice import drafter_options, find_draft_model
 from latentserve.workers.speculation.loading import (
@@ -51,27 +54,6 @@ from latentserve.workers.speculation.loading import (
     open_speculator,
     settle,
 )
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class Seat:
-    """A rank's place in its group and on its machine."""
-
-    store: dist.Store
-    rank: int = 0
-    size: int = 1
-    host: str = "127.0.0.1"
-    device: str = "cpu"
-    cores: int = 1  # Of the whole host; its ranks share them.
-    deadline: float = 120.0  # For any one collective or handshake.
-    groups: int = 1  # That share the host.
-
-    @property
-    def rendezvous(self) -> Rendezvous:
-        return Rendezvous(self.store, self.rank, self.size)
-
 
 SetStatus = Callable[..., None]  # Takes fields of `RankStatus`.
 
@@ -121,11 +103,18 @@ class Rank:
 
         set_status(stage="warming")
         with watching_compilers(lambda seconds: set_status(compiled=seconds)), ranks.without_deadline():
-            self.runner = warm_runner(seat, options, decoder, drafter, neighbours)
+            self.runner, choices = warm_runner(seat, options, decoder, drafter, neighbours)
 
         cache = self.runner.cache
         spill = open_spill(options, cache, weights) if seat.rank == 0 else None
-        scheduler = Scheduler(PagePool(cache.pages), context, options.max_num_seqs, options.step_tokens, model.window)
+        scheduler = Scheduler(
+            PagePool(cache.pages),
+            context,
+            options.max_num_seqs,
+            options.step_tokens,
+            model.window,
+            options.mixed_prefill,
+        )
         # With experts on the host a launch lasts as long as its step, so overlap would only hold each token back.
         overlap = kernels.device.type == "cuda" and not host
         speculator = open_speculator(scheduler, self.runner, self.broadcast, options)
@@ -133,7 +122,9 @@ class Rank:
         self.editor = Editor(model, self.engine.transfers, scheduler.capacity)
         dtype = dtype_name(model, options)
         tokens = cache.pages * PAGE_SIZE
-        self.facts = EngineFacts(kernels.name, dtype, tokens, scheduler.capacity, weights, options.speculate)
+        self.facts = EngineFacts(
+            kernels.name, dtype, tokens, scheduler.capacity, weights, options.speculate, tuple(choices)
+        )
 
     @classmethod
     def load(cls, seat: Seat, options: Options, set_status: SetStatus = ignore) -> "Rank":
@@ -170,33 +161,6 @@ class Rank:
         self.runner.decoder.ranks.close()
 
 
-def check_memory(
-    seat: Seat, options: Options, model: Architecture, device: torch.device, share: Share
-) -> tuple[int, Room]:
-    """Refuse a model that cannot fit, before any rank loads. Returns how many ranks share its memory, and its part."""
-    on_host = seat.rendezvous.count_same("host memory", seat.host)
-    host_memory = free_host_memory() / on_host
-    own = Footprint.of(model, options, seat.rank, seat.size)
-    if device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info(device)
-        sharing = seat.rendezvous.count_same("memory", str(torch.cuda.get_device_properties(device).uuid))
-        check_fit(model, options, seat.rank, seat.size, free / sharing, host_memory)
-        warn_unless_local(own.host_bytes, share)
-        return sharing, Room.of(model, options, free / sharing, host_memory)
-    check_fit(model, dataclasses.replace(options, cpu_experts=None), seat.rank, seat.size, host_memory)  # One memory.
-    warn_unless_local(own.weight_bytes + own.host_bytes, share)
-    return on_host * seat.groups, Room.of(model, options, host_memory / seat.groups, host_memory)
-
-
-def warn_unless_local(weight_bytes: float, share: Share) -> None:
-    """Linux takes the rest from another node, which works."""
-    if share.nodes and weight_bytes > share.free_bytes:
-        log.warning(
-            "A rank has %.1f GiB of weights, but %.1f GiB free on NUMA node %d; the rest will be slower to read.",
-            weight_bytes / GIB, share.free_bytes / GIB, share.nodes[0].number,
-        )  # fmt: skip
-
-
 def open_spill(options: Options, cache: Cache, weights: str) -> Spill | None:
     if not options.spill_dir:
         return None
@@ -204,66 +168,28 @@ def open_spill(options: Options, cache: Cache, weights: str) -> Spill | None:
     return Spill(folder, int(options.spill_gb * 1e9), weights, cache.spec)
 
 
-def warm_runner(seat: Seat, options: Options, decoder: Decoder, drafter: Decoder | None, neighbours: int) -> Runner:
-    """Size the cache and record the graphs. It returns once every rank has compiled all its kernels."""
+def warm_runner(
+    seat: Seat, options: Options, decoder: Decoder, drafter: Decoder | None, neighbours: int
+) -> tuple[Runner, list[KernelChoice]]:
+    """Choose the kernels, size the cache and record the graphs. It returns once every rank has done so."""
+    device = decoder.kernels.device
+    judge = Judge(seat.rendezvous, device, Verdicts(cache_folder() / "verdicts", describe_machine(device)))
+    if device.type == "cuda":
+        choose_kernels(judge, options, decoder, drafter)
     room = cache_pages(decoder, drafter, options, neighbours)
     pages = min(map(int, seat.rendezvous.all_gather("pages", room)))
     with memory_for("the cache and the decode graphs", "lower --cache-tokens or --max-num-seqs"):
         runner = open_runner(decoder, drafter, pages, options)
         runner.capture(options.decode_rows)
-    seat.rendezvous.barrier("warm")
-    return runner
-
-
-def settle_cpu_experts(model: Architecture, options: Options) -> Options:
-    """From here on it is the number of layers that do move, or None."""
-    if options.cpu_experts and not model.routing:
-        log.warning("The model has no routed experts, so --cpu-experts changes nothing.")
-    return dataclasses.replace(options, cpu_experts=len(host_layers(model, options)) or None)
-
-
-def share_host(seat: Seat, options: Options) -> Share:
-    hosts = seat.rendezvous.all_gather("host", seat.host)
-    ranks = hosts.count(seat.host)
-    if seat.device != "cpu" and not options.cpu_experts:  # Its weights are not in this memory.
-        return Share(max(1, seat.cores // (ranks * seat.groups)))
-    return take_share(seat.cores, hosts[: seat.rank].count(seat.host), ranks, seat.groups)
-
-
-def open_host(model: Architecture, options: Options, kernels: Kernels, threads: int) -> Host | None:
-    layers = host_layers(model, options)
-    if not layers:
-        return None
-    try:
-        return Host(CpuKernels(kernels.dtype, threads), kernels.device, layers)
-    except KernelsUnavailable as error:
-        raise StartupError(f"--cpu-experts runs on the CPU kernels. {error}") from error
-
-
-@contextlib.contextmanager
-def building_codecs() -> Iterator[None]:
-    """The CPU kernels compile each quantised layout when they first meet it, and ask more of the compiler for that."""
-    try:
-        yield
-    except KernelsUnavailable as error:
-        raise StartupError(f"{error} For quantised weights, set CC to clang, or to GCC 9 or later.") from error
-
-
-def open_kernels(seat: Seat, options: Options, model: Architecture, threads: int) -> Kernels:
-    torch.set_num_threads(threads)
-    dtype = getattr(torch, dtype_name(model, options))
-    try:
-        return choose(options.kernels, open_device(seat.device), dtype, threads)
-    except GpuNotReady as error:
-        raise StartupError(str(error)) from error
-    except KernelsUnavailable as error:
-        raise StartupError(f"{error} Leave out --kernels to use what works here.") from error
-
-
-def open_device(name: str) -> torch.device:
-    device = torch.device(name)
     if device.type == "cuda":
-        check_cuda()
-        device = torch.device("cuda", device.index or 0)  # Ray shows each rank its own GPU alone.
-        torch.cuda.set_device(device)
-    return device
+        try_prefill_graphs(judge, runner, options.step_tokens)
+    seat.rendezvous.barrier("warm")
+    return runner, judge.choices
+
+
+def choose_kernels(judge: Judge, options: Options, decoder: Decoder, drafter: Decoder | None) -> None:
+    with memory_for("a step", LESS_PER_STEP):
+        runner = open_runner(decoder, drafter, 1, options)
+        for each in filter(None, [runner, runner.drafter]):
+            meet_every_operation(each, options.step_tokens)
+    judge.choose(decoder.kernels.operations(options.step_tokens))

@@ -100,6 +100,7 @@ class Supervisor:
             "restarts": self.restarts,
             "error": None if ready else self.error,
             "kernels": facts and facts.kernels,
+            "operations": [dataclasses.asdict(choice) for choice in facts.operations] if facts else [],
             "dtype": facts and facts.dtype,
             "speculate": facts and facts.speculate,
             "cache_tokens_total": facts.cache_tokens if facts else 0,

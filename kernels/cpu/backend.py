@@ -147,7 +147,7 @@ class CpuKernels(Kernels):
             turns.data_ptr(), slots.data_ptr(), cache.data_ptr(), CACHE_TYPES[cache.dtype], groups,
         )  # fmt: skip
 
-    def attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> PagedAttention:
+    def plain_attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> PagedAttention:
         return CpuAttention(self, shape, fixed)
 
     def choose_rows(

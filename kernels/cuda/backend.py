@@ -1,5 +1,7 @@
 """The kernel interface over the Triton kernels. Dense products stay with cuBLAS, unless they are quantised."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 
 import torch
@@ -12,6 +14,10 @@ from latentserve.kernels.cuda import indexer, products
 from latentserve.kernels.cuda import rows as by_row
 from latentserve.kernels.cuda.attention import TritonAttention
 from latentserve.kernels.cuda.chip import Chip, block
+from latentserve.kernels.cuda.samples import Samples
+from latentserve.kernels.cuda.selection import BY_TOKENS, Candidate, Kind, Selection
+from latentserve.kernels.fast_paths import Operation
+from latentserve.kernels.formats import FP8
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import (
     AttentionShape,
@@ -20,18 +26,44 @@ from latentserve.kernels.types import (
     IndexShape,
     Matrices,
     PagedAttention,
+    PrefillAttention,
+    PrefillShape,
     Routing,
 )
+
+# The kinds of operation that may have fast paths.
+PRODUCTS = "products"
+EXPERTS = "experts"
+ATTENTION = "paged attention"
+SPARSE_ATTENTION = "sparse attention"
+PREFILL_ATTENTION = "expanded prefill"
+TOP_K = "top-k"
+TOP_P = "top-p"
+# Rounding to FP8 changes an input by 2.7% on average. An expert rounds twice, and SwiGLU multiplies two results.
+FP8_PRODUCT_ERROR = 0.04
+FP8_EXPERTS_ERROR = 0.08
 
 
 class TritonKernels(Kernels):
     name = "triton"
     graph_sizes = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512)
+    # Past the last, launching a step takes less time than running it.
+    prefill_graph_sizes = (32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 1792, 2048, 2304)
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None, fp8_activations: bool = True
+    ) -> None:
+        """`fp8_activations` lets fast paths round the inputs of FP8 weights to FP8."""
         super().__init__(device, dtype)
         self.chip = chip or Chip.of(device)
         self.graph_pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self.fp8_activations = fp8_activations and self.chip.capability >= 89 and dtype.itemsize == 2
+        self.selection = Selection(self._kinds())
+        if self.fp8_activations:
+            self._offer_fp8_products()
+
+    def operations(self, most_tokens: int) -> list[Operation]:
+        return self.selection.operations(most_tokens)
 
     def prove(self) -> None:
         """Triton builds its launcher at the first launch, which would otherwise come after the weights."""
@@ -49,7 +81,26 @@ class TritonKernels(Kernels):
             forward()
         return graph.replay
 
+    def arrange_gated(self, gate_up: Matrices) -> Matrices:
+        """In halves, as FlashInfer reads them. Ours read them so too, so that either can serve any step."""
+        if products.is_packed(gate_up.format):
+            return gate_up
+        rows = torch.arange(gate_up.outputs, device=self.device).view(-1, 2).T.flip(0).flatten()
+        for matrix in gate_up.data:
+            matrix.copy_(matrix[rows])
+        parts = {name: part[..., rows] for name, part in gate_up.parts.items()}
+        return dataclasses.replace(gate_up, parts=parts, halves=True)
+
+    def pack_gate(self, gate: Tensor) -> Tensor:
+        """In 16 bits if that loses nothing, as with nearly every checkpoint. The sums stay in float32."""
+        narrow = gate.to(self.dtype)
+        return narrow if gate.is_meta or torch.equal(narrow.float(), gate) else gate
+
     def linear(self, x: Tensor, weight: Matrices) -> Tensor:
+        shape = weight.outputs, weight.inputs, weight.format
+        return self.selection.kernel(PRODUCTS, variant_of(weight), shape, len(x), weight)(x, weight)
+
+    def plain_linear(self, x: Tensor, weight: Matrices) -> Tensor:
         return self.head_linear(x[:, None], weight)[:, 0] if weight.format else super().linear(x, weight)
 
     def head_linear(self, x: Tensor, weights: Matrices) -> Tensor:
@@ -57,13 +108,23 @@ class TritonKernels(Kernels):
 
     def mlp(self, x: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
         hidden = x.new_empty(len(x), down.inputs)
-        by_row.swiglu[len(x), triton.cdiv(down.inputs, 1024)](self.linear(x, gate_up), hidden, down.inputs, 1024)
+        grid = len(x), triton.cdiv(down.inputs, 1024)
+        by_row.swiglu[grid](self.linear(x, gate_up), hidden, down.inputs, 1024, gate_up.halves)
         return self.linear(hidden, down)
 
     def route(self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-        return grouped.route(F.linear(x.float(), gate), bias, routing)
+        if gate.dtype == torch.float32:
+            return grouped.route(F.linear(x.float(), gate), bias, routing)
+        logits = products.head_linear(x[:, None], Matrices(gate, 1, *gate.shape), self.chip, torch.float32)
+        return grouped.route(logits[:, 0], bias, routing)
 
     def moe(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
+        operands = experts.shape[1], gate_up, down
+        shape = experts.shape[1], down.count, down.outputs, down.inputs, gate_up.format, down.format
+        kernel = self.selection.kernel(EXPERTS, variant_of(gate_up), shape, len(x), *operands)
+        return kernel(x, experts, weights, gate_up, down)
+
+    def plain_moe(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
         return grouped.moe(x, experts, weights, gate_up, down, self.chip)
 
     def norm(self, x: Tensor, weight: Tensor, epsilon: float, add: Tensor | None = None) -> Tensor:
@@ -90,7 +151,20 @@ class TritonKernels(Kernels):
         )  # fmt: skip
 
     def attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> PagedAttention:
+        kind = SPARSE_ATTENTION if shape.page_size == 1 else ATTENTION
+        return self.selection.kernel(kind, "", shape, 0, shape)(shape, fixed)
+
+    def plain_attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> PagedAttention:
         return TritonAttention(shape, self.device, self.dtype, self.chip, fixed)
+
+    def prefill_attention(self, shape: PrefillShape) -> PrefillAttention:
+        return self.selection.kernel(PREFILL_ATTENTION, "", shape, 0, shape)(shape)
+
+    def top_k(self, logits: Tensor, count: Tensor) -> Tensor:
+        return self.selection.kernel(TOP_K, "", logits.shape[1], 0, logits.shape[1])(logits, count)
+
+    def top_p(self, logits: Tensor, mass: Tensor) -> Tensor:
+        return self.selection.kernel(TOP_P, "", logits.shape[1], 0, logits.shape[1])(logits, mass)
 
     def choose_rows(
         self, query: Tensor, weights: Tensor, keys: Tensor, candidates: Candidates, shape: IndexShape
@@ -101,3 +175,29 @@ class TritonKernels(Kernels):
         drawn = logits.new_empty(len(logits), dtype=torch.int64)
         by_row.draw[(len(logits),)](logits.contiguous(), keys.contiguous(), drawn, logits.shape[1], 4096, num_warps=16)
         return drawn
+
+    def _kinds(self) -> list[Kind]:
+        samples = Samples(self.device, self.dtype)
+        return [
+            Kind(PRODUCTS, "triton or cuBLAS", self.plain_linear, samples.linear, BY_TOKENS),
+            Kind(EXPERTS, "triton", self.plain_moe, samples.experts, BY_TOKENS),
+            Kind(ATTENTION, "triton", self.plain_attention, samples.attention),
+            Kind(SPARSE_ATTENTION, "triton", self.plain_attention, samples.sparse_attention),
+            Kind(PREFILL_ATTENTION, "torch", super().prefill_attention, samples.prefill_attention),
+            Kind(TOP_K, "torch", super().top_k, samples.top_k),
+            Kind(TOP_P, "torch", super().top_p, samples.top_p),
+        ]
+
+    def _offer_fp8_products(self) -> None:
+        def is_fp8(*operands: object) -> bool:
+            return all(each.format == FP8 for each in operands if isinstance(each, Matrices))
+
+        linear = functools.partial(products.fp8_linear, chip=self.chip)
+        moe = functools.partial(grouped.moe, chip=self.chip, fp8_activations=True)
+        self.selection.candidates[PRODUCTS].append(Candidate("triton in FP8", linear, is_fp8, FP8_PRODUCT_ERROR))
+        self.selection.candidates[EXPERTS].append(Candidate("triton in FP8", moe, is_fp8, FP8_EXPERTS_ERROR))
+
+
+def variant_of(weights: Matrices) -> str:
+    format = weights.format
+    return "floats" if format is None else "FP8" if format.e4m3 else f"{format.bits} bits"

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels.cuda.chip import Chip, block
+from latentserve.kernels.cuda.fp8 import Rows, as_floats, multiply_rounded, rounded
 from latentserve.kernels.cuda.products import multiply, store, tiling
 from latentserve.kernels.cuda.widening import Stack
 from latentserve.kernels.types import Matrices, Routing
@@ -25,7 +26,15 @@ def route(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tenso
     return experts, weights
 
 
-def moe(x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices, chip: Chip) -> Tensor:
+def moe(
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    gate_up: Matrices,
+    down: Matrices,
+    chip: Chip,
+    fp8_activations: bool = False,
+) -> Tensor:
     """A pair is a token and one of its experts. Pairs are sorted by expert, multiplied in tiles, and added up."""
     x, experts, weights = x.contiguous(), experts.contiguous(), weights.contiguous()
     (tokens, chosen), pairs, count = experts.shape, experts.numel(), down.count
@@ -33,11 +42,13 @@ def moe(x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Ma
     sort_pairs[(count,)](experts, pairs, order, ends, COLUMNS)
     hidden, results = x.new_empty(pairs, down.inputs), x.new_empty(pairs, down.outputs)
     for source, per_row, matrices, target in [(x, chosen, gate_up, hidden), (hidden, 1, down, results)]:
-        tiles = tiling(pairs // count, x.element_size(), matrices.format, chip)
+        rows = rounded(source) if fp8_activations else Rows(source)
+        stack = as_floats(Stack.of(matrices)) if fp8_activations else Stack.of(matrices)
+        tiles = tiling(pairs // count, rows.values.element_size(), matrices.format, chip)
         most = min(pairs, count + pairs // tiles["ROWS"])
         grouped_product[triton.cdiv(matrices.outputs, tiles["OUTPUTS"]), most](
-            source, per_row, Stack.of(matrices), target, order, ends, count, matrices.outputs, matrices.inputs,
-            matrices is gate_up, block(count), **tiles,
+            rows, per_row, stack, target, order, ends, count, matrices.outputs, matrices.inputs,
+            matrices is gate_up, matrices.halves, block(count), **tiles,
         )  # fmt: skip
     out = torch.empty_like(x)
     mix[tokens, triton.cdiv(down.outputs, COLUMNS)](
@@ -102,8 +113,8 @@ def sort_pairs(experts: tl.tensor, pairs: int, order: tl.tensor, ends: tl.tensor
 
 @triton.jit(do_not_specialize=["per_row", "count"])
 def grouped_product(
-    x: tl.tensor, per_row: int, stack: Stack, out: tl.tensor, order: tl.tensor,
-    ends: tl.tensor, count: int, outputs: int, inputs: int, GATED: tl.constexpr, COUNT_BLOCK: tl.constexpr,
+    x: Rows, per_row: int, stack: Stack, out: tl.tensor, order: tl.tensor, ends: tl.tensor, count: int,
+    outputs: int, inputs: int, GATED: tl.constexpr, HALVES: tl.constexpr, COUNT_BLOCK: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, FORMAT: tl.constexpr, HAS_FP8: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[pair] = x[pair // per_row] times its expert's matrix. The grid allows for the worst spread of pairs."""
@@ -116,8 +127,15 @@ def grouped_product(
         first = tl.sum(tl.where(each == expert, firsts, 0)) + (tile - tl.sum(tl.where(passed, tiles, 0))) * ROWS
         live = first + tl.arange(0, ROWS) < tl.load(ends + expert)
         pair = tl.load(order + first + tl.arange(0, ROWS), live, 0).to(tl.int64)
-        rows, number = x + pair // per_row * inputs, expert.to(tl.int64)
-        sums = multiply(rows, live, stack, number, 0, inputs, outputs, inputs, ROWS, OUTPUTS, DEPTH, FORMAT, HAS_FP8)
+        number = expert.to(tl.int64)
+        column = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
+        if HALVES:  # Read so that gate and up still come out in alternation.
+            column = tl.where(column < outputs, column // 2 + (1 - column % 2) * (outputs // 2), outputs)
+        if x.scales is None:
+            rows = x.values + pair // per_row * inputs
+            sums = multiply(rows, live, stack, number, column, 0, inputs, outputs, inputs, DEPTH, FORMAT, HAS_FP8)
+        else:
+            sums = multiply_rounded(x, pair // per_row, live, stack, number, column, 0, inputs, outputs, inputs)
         if GATED:
             gate, up = tl.split(tl.reshape(sums, [ROWS, OUTPUTS // 2, 2]))
             store(gate * tl.sigmoid(gate) * up, out, pair, live, outputs // 2)

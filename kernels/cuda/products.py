@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels.cuda.chip import Chip
+from latentserve.kernels.cuda.fp8 import Rows, as_floats, multiply_rounded, rounded
 from latentserve.kernels.cuda.widening import Stack, widen
 from latentserve.kernels.formats import WeightFormat
 from latentserve.kernels.types import Matrices
@@ -21,27 +22,36 @@ LEAST_SPLIT = 256  # Inputs. Fewer would not repay writing their sums and readin
 SUMS_AT_ONCE = 512
 
 
-def head_linear(x: Tensor, weights: Matrices, chip: Chip) -> Tensor:
-    """[tokens, heads, inputs] to [tokens, heads, outputs]. A linear layer is one head."""
-    tokens, heads, inputs = x.shape
-    outputs = weights.outputs
-    tiles = tiling(tokens, x.element_size(), weights.format, chip)
-    if not is_packed(weights.format) and tiles["ROWS"] == FEW_ROWS and heads * outputs < 64 * chip.processors:
-        tiles["OUTPUTS"] = 16  # So that every processor has some to read.
+def head_linear(x: Tensor, weights: Matrices, chip: Chip, dtype: torch.dtype | None = None) -> Tensor:
+    """[tokens, heads, inputs] to [tokens, heads, outputs], by default of the same type. A linear layer is one head."""
+    tokens, heads, _ = x.shape
+    out = x.new_empty(tokens, heads, weights.outputs, dtype=dtype)
+    strides = x.stride(0), x.stride(1) if heads > 1 else 0
+    launch(Rows(x), strides, Stack.of(weights), weights, out, chip)
+    return out
+
+
+def fp8_linear(x: Tensor, weight: Matrices, chip: Chip) -> Tensor:
+    """[tokens, inputs] to [tokens, outputs], with `x` rounded to FP8."""
+    out = x.new_empty(len(x), 1, weight.outputs)
+    launch(rounded(x), (weight.inputs, 0), as_floats(Stack.of(weight)), weight, out, chip)
+    return out[:, 0]
+
+
+def launch(x: Rows, strides: tuple[int, int], stack: Stack, weights: Matrices, out: Tensor, chip: Chip) -> None:
+    tokens, heads, outputs = out.shape
+    inputs = weights.inputs
+    tiles = tiling(tokens, x.values.element_size(), weights.format, chip)
     across = triton.cdiv(outputs, tiles["OUTPUTS"])
     down = triton.cdiv(tokens, tiles["ROWS"])
-    wanted = splits_for(across * down * heads, inputs, chip) if is_packed(weights.format) else 1
-    turns = triton.cdiv(inputs, wanted * tiles["DEPTH"])
+    turns = triton.cdiv(inputs, splits_for(across * down * heads, inputs, chip) * tiles["DEPTH"])
     splits = triton.cdiv(inputs, turns * tiles["DEPTH"])
-    out = x.new_empty(tokens, heads, outputs)
-    partial = x.new_empty(splits if splits > 1 else 0, *out.shape, dtype=torch.float32)
+    partial = out.new_empty(splits if splits > 1 else 0, *out.shape, dtype=torch.float32)
     product[across, down, heads * splits](
-        x, x.stride(0), x.stride(1) if heads > 1 else 0, tokens, heads, Stack.of(weights), out, partial, turns,
-        outputs, inputs, **tiles,
-    )  # fmt: skip
+        x, *strides, tokens, heads, stack, out, partial, turns, outputs, inputs, **tiles
+    )
     if splits > 1:
         add_splits[(triton.cdiv(out.numel(), SUMS_AT_ONCE),)](partial, out, splits, out.numel(), SUMS_AT_ONCE)
-    return out
 
 
 def is_packed(format: WeightFormat | None) -> bool:
@@ -51,6 +61,7 @@ def is_packed(format: WeightFormat | None) -> bool:
 def tiling(rows: int, itemsize: int, format: WeightFormat | None, chip: Chip) -> dict[str, Any]:
     """With few rows for each matrix, the time goes to reading weights, and narrow tiles keep more reads in flight."""
     rows, outputs, depth = (FEW_ROWS, 64, 256 // itemsize) if rows <= FEW_ROWS else (64, 128, 128 // itemsize)
+    depth = min(depth, 128)  # FP8's scales hold for that many.
     stages = min(4, chip.shared_memory // ((rows + outputs) * depth * itemsize))
     shape = {"ROWS": rows, "OUTPUTS": outputs, "DEPTH": depth}
     return shape | {"FORMAT": format, "HAS_FP8": chip.capability >= 89, "num_stages": stages}
@@ -63,7 +74,7 @@ def splits_for(programs: int, inputs: int, chip: Chip) -> int:
 
 @triton.jit(do_not_specialize=["tokens", "heads", "turns"])
 def product(
-    x: tl.tensor, token_stride: int, head_stride: int, tokens: int, heads: int, stack: Stack, out: tl.tensor,
+    x: Rows, token_stride: int, head_stride: int, tokens: int, heads: int, stack: Stack, out: tl.tensor,
     partial: tl.tensor, turns: int, outputs: int, inputs: int,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, FORMAT: tl.constexpr, HAS_FP8: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -71,11 +82,15 @@ def product(
     token = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     head = (tl.program_id(2) % heads).to(tl.int64)
     split = tl.program_id(2) // heads
-    rows = x + token * token_stride + head * head_stride
+    column = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     live = token < tokens
     start = split * turns * DEPTH
     stop = tl.minimum(start + turns * DEPTH, inputs)
-    sums = multiply(rows, live, stack, head, start, stop, outputs, inputs, ROWS, OUTPUTS, DEPTH, FORMAT, HAS_FP8)
+    if x.scales is None:
+        rows = x.values + token * token_stride + head * head_stride
+        sums = multiply(rows, live, stack, head, column, start, stop, outputs, inputs, DEPTH, FORMAT, HAS_FP8)
+    else:
+        sums = multiply_rounded(x, token, live, stack, head, column, start, stop, outputs, inputs)
     if tl.num_programs(2) == heads:
         store(sums, out, token * heads + head, live, outputs)
     else:
@@ -94,19 +109,18 @@ def add_splits(partial: tl.tensor, out: tl.tensor, splits: int, size: int, BLOCK
 
 @triton.jit
 def multiply(
-    rows: tl.tensor, live: tl.tensor, stack: Stack, number: tl.tensor, start: int, stop: int, outputs: int, inputs: int,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, FORMAT: tl.constexpr, HAS_FP8: tl.constexpr,
+    rows: tl.tensor, live: tl.tensor, stack: Stack, number: tl.tensor, column: tl.tensor, start: int, stop: int,
+    outputs: int, inputs: int, DEPTH: tl.constexpr, FORMAT: tl.constexpr, HAS_FP8: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[ROWS, OUTPUTS] in float32: rows times the matrix of that number, over the inputs from `start` to `stop`."""
-    column = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
+    """[rows, columns] in float32: rows times the matrix of that number, over the inputs from `start` to `stop`."""
     if FORMAT is None or FORMAT.e4m3:
-        sums = tl.zeros([ROWS, OUTPUTS], tl.float32)
+        sums = tl.zeros([rows.shape[0], column.shape[0]], tl.float32)
         for first in range(start, stop, DEPTH):
             values = read_values(rows, live, first, inputs, DEPTH)
             sums = add_floats(sums, values, stack, number, first, column, outputs, inputs, HAS_FP8)
     else:
         # Weights go on the left, the only side that Hopper's tensor cores take from registers.
-        turned = tl.zeros([OUTPUTS, ROWS], tl.float32)
+        turned = tl.zeros([column.shape[0], rows.shape[0]], tl.float32)
         for first in range(start, stop, DEPTH):
             values = read_values(rows, live, first, inputs, DEPTH)
             weights = widen(stack, number, column, first, outputs, inputs, FORMAT, DEPTH).to(values.dtype)

@@ -28,11 +28,16 @@ def norm(
 
 
 @triton.jit
-def swiglu(x: tl.tensor, out: tl.tensor, width: int, BLOCK: tl.constexpr) -> None:
+def swiglu(x: tl.tensor, out: tl.tensor, width: int, BLOCK: tl.constexpr, HALVES: tl.constexpr) -> None:
     token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
-    both, column = 2 * first + tl.arange(0, 2 * BLOCK), first + tl.arange(0, BLOCK)
-    pairs = tl.load(x + 2 * token * width + both, both < 2 * width, 0.0).to(tl.float32)
-    gate, up = tl.split(tl.reshape(pairs, [BLOCK, 2]))
+    column = first + tl.arange(0, BLOCK)
+    if HALVES:
+        up = tl.load(x + 2 * token * width + column, column < width, 0.0).to(tl.float32)
+        gate = tl.load(x + (2 * token + 1) * width + column, column < width, 0.0).to(tl.float32)
+    else:
+        both = 2 * first + tl.arange(0, 2 * BLOCK)
+        pairs = tl.load(x + 2 * token * width + both, both < 2 * width, 0.0).to(tl.float32)
+        gate, up = tl.split(tl.reshape(pairs, [BLOCK, 2]))
     tl.store(out + token * width + column, gate * tl.sigmoid(gate) * up, column < width)
 
 

@@ -49,12 +49,14 @@ def kernels(request, monkeypatch):
     empty = torch.empty
     monkeypatch.setattr(torch, "empty", lambda *shape, pin_memory=False, **options: empty(*shape, **options))
     torch.manual_seed(0)
-    return flash.FlashInferKernels(torch.device("cpu"), torch.bfloat16, Chip(132, 227 << 10, request.param))
+    kernels = flash.FlashInferKernels(torch.device("cpu"), torch.bfloat16, Chip(132, 227 << 10, request.param))
+    kernels.selection.trusted = "flashinfer"
+    return kernels
 
 
 def test_the_page_tables_describe_the_references_attention(kernels):
     kernels.prove()
-    assert isinstance(kernels.attention(SHAPE), flash.FlashInferAttention)
+    assert isinstance(kernels.attention(SHAPE), flash.attention.FlashInferAttention)
     kernel_checks.paged_attention(kernels, SHAPE)
 
 

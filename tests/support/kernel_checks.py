@@ -10,15 +10,17 @@ from random_weights import random_quantised
 
 from latentserve.kernels.cache_rows import from_stored, to_stored
 from latentserve.kernels.formats import FP8
+from latentserve.kernels.prefill import merge
 from latentserve.kernels.quantised import Quantised
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.sparse import SparseAttention
-from latentserve.kernels.types import NO_SLOT, AttentionShape, IndexShape, PageTable, Routing
+from latentserve.kernels.types import NO_SLOT, AttentionShape, IndexShape, PageTable, PrefillShape, Routing
 
 REFERENCE = Kernels(torch.device("cpu"), torch.float32)
 # By the activations' type: a few roundings of values near 1.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 ODD_SHAPE = AttentionShape(5, 44, 10, 16, 0.2)
+ODD_PREFILL = PrefillShape(3, 24, 14, 0.2)
 # For each sequence, its queries and its keys.
 BATCHES = [[(1, 700)], [(1, 1), (40, 40), (3, 100), (1, 0), (70, 333)]]
 
@@ -87,14 +89,17 @@ def linear_layers(kernels):
 def gated_blocks(kernels):
     parts = values(kernels, 3, 50), weights(kernels, 1, 2 * 1100, 50), weights(kernels, 1, 50, 1100)
     own, plain = zip(*parts, strict=True)
-    close(kernels, kernels.mlp(*own), REFERENCE.mlp(*plain))
+    close(kernels, kernels.mlp(own[0], kernels.arrange_gated(own[1]), own[2]), REFERENCE.mlp(*plain))
 
 
 def routing(kernels):
     kinds = [Routing(3, 1, 1, 1, False, False, 1.0), Routing(3, 4, 2, 1, False, False, 16.0)]
     for kind in [*kinds, Routing(5, 3, 2, 2, True, True, 2.5), Routing(2, 1, 1, 2, True, False, 1.0)]:
         (x, same), gate, bias = values(kernels, 9, 40), torch.randn(24, 40) / 6, (torch.randn(24) - 2) * kind.sigmoid
-        found, expected = kernels.route(x, *on(kernels, gate, bias), kind), REFERENCE.route(same, gate, bias, kind)
+        if kind.groups > 1:  # As most checkpoints have it.
+            gate = gate.to(kernels.dtype).float()
+        found = kernels.route(x, kernels.pack_gate(*on(kernels, gate)), *on(kernels, bias), kind)
+        expected = REFERENCE.route(same, gate, bias, kind)
         spread = [
             torch.zeros(9, 24).scatter(1, picks.cpu().long(), shares.cpu()) for picks, shares in (found, expected)
         ]
@@ -104,6 +109,7 @@ def routing(kernels):
 def experts(kernels, weights=weights):
     """Some picks are other ranks' experts, which add nothing."""
     gate_up, down = weights(kernels, 6, 2 * 77, 150), weights(kernels, 6, 150, 77)
+    gate_up = kernels.arrange_gated(gate_up[0]), gate_up[1]
     for tokens in (1, 9, 370):
         (x, same), shares = values(kernels, tokens, 150), torch.rand(tokens, 3)
         picks = torch.rand(tokens, 10).topk(3).indices.int() - 2
@@ -193,6 +199,29 @@ def paged_attention(kernels, shape=ODD_SHAPE, batches=BATCHES):
             close(kernels, found, expected)
 
 
+def prefill_attention(kernels, shape=ODD_PREFILL, queries=(3, 70), keys=(3, 150)):
+    """Against plain softmax; and the last sequence again, as two runs of keys whose results are merged."""
+    sizes = [(sum(queries), shape.key), (sum(keys), shape.key), (sum(keys), shape.value)]
+    own, same = zip(*(values(kernels, rows, shape.heads, width) for rows, width in sizes), strict=True)
+    expected = []
+    for query, key, value in zip(same[0].split(queries), same[1].split(keys), same[2].split(keys), strict=True):
+        unseen = torch.ones(len(query), len(key), dtype=torch.bool).triu(len(key) - len(query) + 1)
+        scores = (torch.einsum("qhw,khw->hqk", query, key) * shape.scale).masked_fill(unseen, -math.inf)
+        expected.append(torch.einsum("hqk,khw->qhw", scores.softmax(-1), value))
+
+    def attend(queries, keys, causal, with_lse, *inputs):
+        attention = kernels.prefill_attention(shape)
+        attention.plan(list(queries), list(keys), causal, with_lse)
+        return attention.run(*inputs)
+
+    close(kernels, attend(queries, keys, True, False, *own)[0], torch.cat(expected))
+    query, key, value = own[0][-queries[-1] :], own[1][-keys[-1] :], own[2][-keys[-1] :]
+    cut = (len(key) - len(query)) // 2
+    latest = attend([len(query)], [len(key) - cut], True, True, query, key[cut:], value[cut:])
+    earlier = attend([len(query)], [cut], False, True, query, key[:cut], value[:cut])
+    close(kernels, merge(latest, earlier)[0], expected[-1])
+
+
 def grouped_attention_in_a_window(kernels):
     paged_attention(kernels, AttentionShape(6, 20, 20, 16, 0.2, 3, False, 57), [[(1, 300)], [(1, 1), (70, 133)]])
 
@@ -276,6 +305,7 @@ CHECKS = [
     experts,
     norms,
     paged_attention,
+    prefill_attention,
     grouped_attention_in_a_window,
     attention_to_an_fp8_cache,
     sparse_attention,

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.workers import rank
 from latentserve.workers.execution import progress
+from latentserve.workers.execution import seat as seats
 from latentserve.workers.execution.layout import Layout, Span
 from latentserve.workers.execution.warmup import warm_up
 from latentserve.workers.protocol.startup import Options
@@ -63,13 +64,13 @@ if __name__ == "__main__":
     for kernels in ("cpu", "reference"):
         rank.cache_pages = cache_pages if kernels == "cpu" else warming_as_a_gpu_does(cache_pages)
         if number and kernels == "cpu":
-            rank.choose = compiling(rank.choose)
+            seats.choose = compiling(seats.choose)
             CpuKernels.record = compiling(CpuKernels.record)
         elif number:
-            rank.Kernels.norm = compiling(rank.Kernels.norm)
+            seats.Kernels.norm = compiling(seats.Kernels.norm)
         options = Options(model, kernels=kernels, max_context=32, max_num_seqs=2)
         started, news = start(dist.PrefixStore(kernels, store), number, options)
         results[kernels] = {"news": news, "late": None if number else step_alone(started)}
-        rank.Rendezvous(store, number, 2).barrier(kernels)
+        seats.Rendezvous(store, number, 2).barrier(kernels)
         started.close()
     (folder / f"{number}.json").write_text(json.dumps(results))

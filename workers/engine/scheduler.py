@@ -13,9 +13,9 @@ from latentserve.workers.engine.allocator import PageAllocator, PrefixHit
 from latentserve.workers.engine.sequence import Chunk, Sequence
 from latentserve.workers.protocol.fair_queue import MAX_OVERTAKES, FairQueue
 from latentserve.workers.protocol.messages import Finish, Key, Load, Output, Submit
+from latentserve.workers.protocol.startup import MIN_MIXED_PREFILL
 
 MAX_SCORED = 256  # Tokens of a prompt in one step, when each needs a row of logits.
-MIN_MIXED_PREFILL = 160  # Tokens of prefill that a step takes beside decodes, however small the budget's eighth is.
 MISSING = "The edited cache that cache_salt names is no longer held, or the prompt does not begin with its tokens."
 
 
@@ -38,14 +38,20 @@ class Tier(Protocol):
 
 class Scheduler:
     def __init__(
-        self, pool: PagePool, context: int, max_sequences: int, max_tokens: int, window: int | None = None
+        self,
+        pool: PagePool,
+        context: int,
+        max_sequences: int,
+        max_tokens: int,
+        window: int | None = None,
+        max_mixed_prefill: int = MIN_MIXED_PREFILL,
     ) -> None:
         self.pool = pool
         self.allocator = PageAllocator(pool, context, max_tokens, window)
         self.capacity = self.allocator.capacity
         self.max_sequences = max_sequences
         self.max_tokens = max_tokens
-        self.max_mixed_prefill = max(MIN_MIXED_PREFILL, max_tokens // 8)
+        self.max_mixed_prefill = max_mixed_prefill  # Tokens that a step takes beside decodes.
         self.sequences: dict[Key, Sequence] = {}
         self.running: dict[Key, Sequence] = {}  # In order of admission.
         self.background: dict[Key, Sequence] = {}  # Those of them that are a batch's rows.

@@ -1,15 +1,19 @@
-"""A step as several CUDA graphs, cut wherever the host has work to do."""
+"""A step as several CUDA graphs, cut wherever there is work that no graph can hold."""
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from latentserve.workers.model.host import Host, HostCall, call_now
+from latentserve.workers.model.host import HostCall, call_now
 
 
-def record_in_pieces(forward: Callable[[], None], host: Host, pool: Any) -> Callable[[], None]:
+class Cutter(Protocol):
+    call: Callable[[HostCall], None]  # What a graph cannot hold goes through this.
+
+
+def record_in_pieces(forward: Callable[[], None], cutter: Cutter, pool: Any) -> Callable[[], None]:
     """Like `Kernels.record`. The graphs share `pool` and replay in order, so a tensor lasts from one to the next."""
     forward()  # Compiling kernels, pinning memory and opening NCCL's connections cannot be captured.
     pieces: list[Callable[[], None]] = []
@@ -30,11 +34,11 @@ def record_in_pieces(forward: Callable[[], None], host: Host, pool: Any) -> Call
         for piece in pieces:
             piece()
 
-    host.call = cut
+    cutter.call = cut
     try:
         with capture:
             begin_graph()
             forward()
     finally:
-        host.call = call_now
+        cutter.call = call_now
     return replay

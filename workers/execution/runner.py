@@ -8,11 +8,11 @@ from torch import Tensor
 from latentserve.kernels.transfer import upload
 from latentserve.kernels.types import PageTable
 from latentserve.workers.cache.cache import Cache
-from latentserve.workers.cache.pages import PAGE_SIZE
+from latentserve.workers.execution.expansion import Expansion
 from latentserve.workers.execution.graphs import Graphs
 from latentserve.workers.execution.layout import Layout
-from latentserve.workers.model.attention import cheaper_expanded
-from latentserve.workers.model.batch import Batch, Expanded
+from latentserve.workers.execution.prefill_graphs import PrefillGraphs
+from latentserve.workers.model.batch import Batch
 from latentserve.workers.model.decoder import Decoder
 
 if TYPE_CHECKING:
@@ -25,7 +25,9 @@ class Runner:
         self.kernels = decoder.kernels
         self.cache = Cache(decoder, pages, sharded)
         self.attention = self.cache.attention()
+        self.expansion = Expansion(self.cache)
         self.graphs: Graphs | None = None
+        self.prefill_graphs: PrefillGraphs | None = None
         self.drafter: DraftRunner | None = None
 
     @torch.inference_mode()
@@ -36,9 +38,10 @@ class Runner:
             self.drafter.capture(max_sequences)
 
     def free_graphs(self) -> None:
-        if self.graphs:
-            self.graphs.close()
+        for graphs in filter(None, [self.graphs, self.prefill_graphs]):
+            graphs.close()
         self.graphs = None
+        self.prefill_graphs = None
         if self.drafter:
             self.drafter.free_graphs()
 
@@ -61,28 +64,20 @@ class Runner:
             return self.graphs.run(layout, ids)
         if ids is None:
             ids = torch.zeros(layout.tokens, dtype=torch.int64, device=self.kernels.device)
+        if self.prefill_graphs and layout.tokens <= self.prefill_graphs.sizes[-1]:
+            return self.prefill_graphs.run(ids, self.prepare_batch(layout))
         return self.decoder(ids, self.prepare_batch(layout), self.cache.layers)
 
     def prepare_batch(self, layout: Layout) -> Batch:
-        """The last sequences attend in the expanded form for as long as that is cheaper; the rest, absorbed."""
         table = layout.table
         device = self.kernels.device
-        starts = table.query_starts.tolist()
-        lengths = table.lengths.tolist()
-        absorbed = len(lengths)
-        expanded: list[Expanded] = []
-        for sequence in reversed(range(len(lengths))):
-            tokens = slice(starts[sequence], starts[sequence + 1])
-            if not cheaper_expanded(self.decoder.model, tokens.stop - tokens.start, lengths[sequence]):
-                break
-            expanded.insert(0, Expanded(tokens, self.cache.reader(table.slots(sequence, PAGE_SIZE))))
-            absorbed = sequence
+        absorbed, expanded = self.expansion.plan(table)
         if absorbed and self.decoder.attention_shape.heads:
             self.attention.plan(first_sequences(table, absorbed), causal=True)
         positions = upload(layout.positions, device)
         slots = upload(self.cache.local_slots(layout.slots), device)
         logit_rows = upload(layout.logit_rows, device) if len(layout.logit_rows) < layout.tokens else None
-        return Batch(positions, slots, logit_rows, self.attention, starts[absorbed], expanded)
+        return Batch(positions, slots, logit_rows, self.attention, int(table.query_starts[absorbed]), expanded)
 
 
 def first_sequences(table: PageTable, count: int) -> PageTable:

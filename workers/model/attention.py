@@ -1,12 +1,16 @@
 """What every kind of attention shares, and multi-head latent attention for one rank's heads."""
 
+import functools
+
 import torch
 from torch import Tensor
 
+from latentserve.kernels.prefill import merge
 from latentserve.kernels.quantised import Weight, map_rows, widen
+from latentserve.kernels.sparse import SparseAttention
 from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.model.architecture import Architecture
-from latentserve.workers.model.batch import Batch, LayerCache
+from latentserve.workers.model.batch import Batch, Keys, LayerCache
 from latentserve.workers.model.indexer import Indexer
 from latentserve.workers.model.projection import Projection
 from latentserve.workers.model.slices import Shard
@@ -14,12 +18,6 @@ from latentserve.workers.model.weights import Weights
 
 LATENT_EPSILON = 1e-6  # The two inner norms do not follow rms_norm_eps.
 MIN_EXPANDED_TOKENS = 64  # Expanding costs a few calls per sequence, which a short chunk does not repay.
-MAX_EXPANDED_KEYS = 16384  # Bounds the memory that expanded keys and values take.
-
-
-def most_expanded_keys(model: Architecture) -> int:
-    """Sparse attention can expand only while every key is chosen."""
-    return min(MAX_EXPANDED_KEYS, model.indexing.chosen) if model.indexing else MAX_EXPANDED_KEYS
 
 
 def cheaper_expanded(model: Architecture, tokens: int, keys: int) -> bool:
@@ -30,7 +28,7 @@ def cheaper_expanded(model: Architecture, tokens: int, keys: int) -> bool:
     return (
         not model.grouped
         and tokens >= MIN_EXPANDED_TOKENS
-        and keys <= most_expanded_keys(model)
+        and not (model.indexing and keys > model.indexing.chosen)  # Past that, some keys are not chosen.
         and saved > (keys - tokens) * projection
     )
 
@@ -78,20 +76,33 @@ class LatentAttention(AttentionBlock):
         model = self.model
         kernels = self.kernels
         query, rows = self.down(x).tensor_split([-model.latent - model.rope], dim=1)
+        indexed: tuple[Tensor, ...] = ()
         if self.query_up:
             query_latent = kernels.norm(query, self.query_norm, LATENT_EPSILON)
             query = kernels.linear(query_latent, self.query_up)
             if self.indexer and cache.index_keys is not None:
-                self.indexer(x, query_latent, turns, batch, cache.index_keys)
+                indexed = self.indexer(x, query_latent, turns, batch, cache.index_keys)
         if model.query_scaling:
             query.mul_(model.query_scaling.factors(batch.positions)[:, None])
         query = query.view(x.shape[0], self.heads, -1)
         kernels.rotate_and_store(
             query[..., model.nope :], rows, self.latent_norm, LATENT_EPSILON, turns, batch.slots, cache.rows
         )
-        parts = [self.absorbed(query[: batch.absorbed], batch, cache.rows)] if batch.absorbed else []
-        parts += [self.expanded(query[chunk.tokens], chunk.rows(cache.rows)) for chunk in batch.expanded]
-        return kernels.linear((torch.cat(parts) if len(parts) > 1 else parts[0]).flatten(1), self.out)
+        mixed = batch.attend(functools.partial(self.attend, cache), self.heads * model.value, query, *indexed)
+        return kernels.linear(mixed, self.out)
+
+    def attend(self, cache: LayerCache, batch: Batch, query: Tensor, *indexed: Tensor) -> Tensor:
+        parts = []
+        if batch.absorbed:
+            if indexed:
+                assert isinstance(batch.attention, SparseAttention) and cache.index_keys is not None
+                index_query, head_weights = (each[: batch.absorbed] for each in indexed)
+                batch.attention.choose(index_query, head_weights, cache.index_keys)
+            parts.append(self.absorbed(query[: batch.absorbed], batch, cache.rows))
+        for prefill in batch.expanded:
+            results = (self.expanded(query[prefill.tokens], keys, cache.rows) for keys in prefill.parts)
+            parts.append(functools.reduce(merge, results)[0].to(query.dtype))
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).flatten(1)
 
     def absorbed(self, query: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         """Take the query into the latent space, attend to the cache as it is, and bring the result back."""
@@ -99,11 +110,11 @@ class LatentAttention(AttentionBlock):
         mixed, _ = batch.attention.run(self.kernels.head_linear(nope, self.absorb), rope, cache)
         return self.kernels.head_linear(mixed, self.value_up)
 
-    def expanded(self, query: Tensor, rows: Tensor) -> Tensor:
-        latent, rope = rows[:, None].expand(-1, self.heads, -1).tensor_split([self.model.latent], dim=2)
+    def expanded(self, query: Tensor, keys: Keys, cache: Tensor) -> tuple[Tensor, Tensor | None]:
+        latent, rope = keys.rows(cache)[:, None].expand(-1, self.heads, -1).tensor_split([self.model.latent], dim=2)
         key = torch.cat([self.kernels.head_linear(latent, self.key_up), rope], dim=2)
         value = self.kernels.head_linear(latent, self.value_up)
-        return self.kernels.expanded_attention(query, key, value, self.model.scale)
+        return keys.attention.run(query, key, value)
 
     def _read_up(self, weights: Weights) -> tuple[list[Weight], list[Weight], list[Weight]]:
         """Each head's `key_up`, its transpose, and `value_up`. A transpose crosses the blocks, so it is widened."""

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from latentserve.kernels.types import Attention
+from latentserve.kernels.types import Attention, PrefillAttention
+
+Attend = Callable[..., Tensor]  # From a `Batch` and tensors [tokens, ...] to [tokens, width].
 
 
 class LayerCache(NamedTuple):
@@ -16,12 +18,18 @@ class LayerCache(NamedTuple):
     index_keys: Tensor | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Expanded:
-    """A chunk of prefill that attends to expanded keys and values."""
+class Keys(NamedTuple):
+    """As many as are expanded at once."""
+
+    rows: Callable[[Tensor], Tensor]  # From a layer's cache to their rows.
+    attention: PrefillAttention  # Already planned.
+
+
+class Expanded(NamedTuple):
+    """Prefill that attends to expanded keys and values: whole sequences together, or a long one's keys in parts."""
 
     tokens: slice
-    rows: Callable[[Tensor], Tensor]  # From a layer's cache to the rows of its sequence, up to its own last.
+    parts: list[Keys]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,3 +42,7 @@ class Batch:
     attention: Attention
     absorbed: int
     expanded: list[Expanded]
+
+    def attend(self, work: Attend, width: int, *inputs: Tensor) -> Tensor:
+        """All that depends on which tokens are whose goes through here. A recorded step leaves just this out."""
+        return work(self, *inputs)

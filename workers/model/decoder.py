@@ -95,18 +95,23 @@ class Decoder:
 
     def __call__(self, ids: Tensor, batch: Batch, cache: list[LayerCache]) -> Tensor | None:
         """ids: [tokens]. Rank 0 gets float32 logits, if any."""
-        rows = batch.logit_rows
-        x = self.last_states(self.embed(self.agree_on(ids)), batch, cache, None if self.keeps_every_state else rows)
-        if self.states is not None:
-            self.states[: len(x)] = x
-        if self.keeps_every_state and rows is not None:
-            x = x[rows]
-        return self.logits(x) if len(x) else None
+        if self.keeps_every_state:
+            return self.finish(self.last_states(ids, batch, cache, None), batch.logit_rows)
+        return self.finish(self.last_states(ids, batch, cache, batch.logit_rows), None)
 
-    def last_states(self, stream: Tensor, batch: Batch, cache: list[LayerCache], rows: Tensor | None) -> Tensor:
+    def finish(self, x: Tensor, rows: Tensor | None) -> Tensor | None:
+        """From last states to the logits of those in `rows`, or of all."""
+        wanted = x if rows is None else x[rows]
+        if self.states is not None:
+            kept = x if self.keeps_every_state else wanted
+            self.states[: len(kept)] = kept
+        return self.logits(wanted) if len(wanted) else None
+
+    def last_states(self, ids: Tensor, batch: Batch, cache: list[LayerCache], rows: Tensor | None) -> Tensor:
         """Of the tokens in `rows`, or of all."""
         norm = self.kernels.norm
         epsilon = self.model.epsilon
+        stream = self.embed(self.agree_on(ids))
         turns = self.turns[batch.positions]
         update = None  # Each norm first adds the last block's result to the stream.
         for layer, pages in zip(self.layers, cache, strict=True):

@@ -42,9 +42,10 @@ class Experts:
         self.ranks = ranks
         self.routing = routing
         self.first = shard.experts.start
-        self.gate = weights.exact("gate")
-        biased = routing.sigmoid
-        self.bias = weights.exact("gate", "e_score_correction_bias") if biased else self.gate.new_zeros(model.experts)
+        self.gate = self.kernels.pack_gate(weights.exact("gate"))
+        self.bias = torch.zeros(model.experts, device=self.kernels.device)
+        if routing.sigmoid:
+            self.bias = weights.exact("gate", "e_score_correction_bias")
         routed = dataclasses.replace(weights, kernels=host.kernels) if host else weights
         experts = [routed.under(f"experts.{expert}") for expert in shard.experts]
         self.matrices = load_blocks(experts) if experts else None
@@ -73,7 +74,7 @@ def load_blocks(blocks: list[Weights]) -> tuple[Matrices, Matrices]:
     kernels = blocks[0].kernels
     pairs = (alternate(block.read("gate_proj"), block.read("up_proj")) for block in blocks)
     downs = (block.read("down_proj") for block in blocks)
-    return pack_all(kernels, pairs, len(blocks)), pack_all(kernels, downs, len(blocks))
+    return kernels.arrange_gated(pack_all(kernels, pairs, len(blocks))), pack_all(kernels, downs, len(blocks))
 
 
 def pack_all(kernels: Kernels, matrices: Iterator[Weight], count: int) -> Matrices:

@@ -1,5 +1,7 @@
 """Grouped-query attention, for one rank's heads. A cache row is [value | key] for each of its groups."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -36,8 +38,10 @@ class GroupedAttention(AttentionBlock):
             self._norm_in_place(query, self.norms[0])
             self._norm_in_place(rows[:, 1::2], self.norms[1])
         kernels.rotate_and_store(query, rows.flatten(1), None, 0.0, turns, batch.slots, cache.rows, self.groups)
-        mixed = batch.attention.run(query[..., :0], query, cache.rows)[0]
-        return kernels.linear(mixed.flatten(1), self.out)
+        return kernels.linear(batch.attend(functools.partial(self.attend, cache), self.heads * width, query), self.out)
+
+    def attend(self, cache: LayerCache, batch: Batch, query: Tensor) -> Tensor:
+        return batch.attention.run(query[..., :0], query, cache.rows)[0].flatten(1)
 
     def _norm_in_place(self, heads: Tensor, weight: Tensor) -> None:
         rows = heads.reshape(-1, self.model.rope).contiguous()

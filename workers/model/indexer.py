@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from latentserve.kernels.quantised import map_rows
-from latentserve.kernels.sparse import SparseAttention
 from latentserve.workers.model.architecture import Indexing
 from latentserve.workers.model.batch import Batch
 from latentserve.workers.model.projection import Projection
@@ -30,8 +29,10 @@ class Indexer:
         self.key_norm = reordered(weights.exact("k_norm"))
         self.key_bias = reordered(weights.exact("k_norm", "bias"))
 
-    def __call__(self, x: Tensor, query_latent: Tensor, turns: Tensor, batch: Batch, keys: Tensor) -> None:
-        """Store every token's key, and choose for those that go through `batch.attention`.
+    def __call__(
+        self, x: Tensor, query_latent: Tensor, turns: Tensor, batch: Batch, keys: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Store every token's key, and return the queries and the heads' weights that `SparseAttention` chooses by.
 
         The model also scales its scores, by constants that change no choice.
         """
@@ -40,9 +41,7 @@ class Indexer:
         key = F.layer_norm(key.float(), key.shape[1:], self.key_norm, self.key_bias, KEY_EPSILON).to(x.dtype)
         query = self.kernels.linear(query_latent, self.query).view(len(x), heads, -1)
         self.kernels.rotate_and_store(query[..., -self.rope :], key, None, 0.0, turns, batch.slots, keys)
-        if batch.absorbed:
-            assert isinstance(batch.attention, SparseAttention)
-            batch.attention.choose(query[: batch.absorbed], head_weights[: batch.absorbed], keys)
+        return query, head_weights
 
 
 def key_order(indexing: Indexing, rope: int) -> Tensor:

@@ -22,6 +22,13 @@ class Refusal(Exception):
 
 
 @dataclass(frozen=True, slots=True)
+class KernelChoice:
+    operation: str
+    kernel: str
+    why: str
+
+
+@dataclass(frozen=True, slots=True)
 class EngineFacts:
     """What a group settled on as it started."""
 
@@ -31,6 +38,7 @@ class EngineFacts:
     longest: int  # Tokens in one sequence. With a sliding window, more than the cache holds.
     weights: str  # Their fingerprint.
     speculate: str = "off"  # What --speculate came to.
+    operations: tuple[KernelChoice, ...] = ()  # Those that a GPU has several kernels for.
 
 
 class Address(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Any
 
 STACK_BYTES = 512 << 20  # For threads that hold grammars. llguidance recurses along every chain of references.
 DRAFTERS = ("auto", "off", "ngram", "mtp")  # Any other --speculate names a model.
+MIN_MIXED_PREFILL = 160
 MAX_DRAFTS = 15  # For one sequence in one step.
 
 
@@ -40,6 +41,8 @@ class Options:
     cpu_experts: int | str | None = None  # "all", or a count of layers.
     kv_cache_dtype: str = "auto"
     speculate: str = "auto"
+    fp8_activations: bool = True
+    gpu_memory_utilization: float | None = None
 
     def __getstate__(self) -> list[Any]:
         return [getattr(self, each.name) for each in fields(self)]
@@ -64,9 +67,17 @@ class Options:
         return max(self.max_num_seqs, min(wanted, self.step_tokens))
 
     @property
+    def all_on_gpu(self) -> bool:
+        return self.device == "cuda" and not self.cpu_experts
+
+    @property
     def step_tokens(self) -> int:
-        all_on_gpu = self.device == "cuda" and not self.cpu_experts
-        return self.max_num_batched_tokens or (8192 if all_on_gpu else 1024)
+        return self.max_num_batched_tokens or (8192 if self.all_on_gpu else 1024)
+
+    @property
+    def mixed_prefill(self) -> int:
+        """Tokens of prefill in a step that has decodes. A GPU reads every expert for far fewer, so more are cheap."""
+        return max(MIN_MIXED_PREFILL, self.step_tokens // (4 if self.all_on_gpu else 8))
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,11 +9,11 @@ from latentserve.kernels.reference import Kernels
 
 
 def top_k(kernels: Kernels, logits: Tensor, count: Tensor) -> Tensor:
-    return logits >= kernels.threshold(logits, torch.ones_like(logits), count)
+    return kernels.top_k(logits, count)
 
 
 def top_p(kernels: Kernels, logits: Tensor, mass: Tensor) -> Tensor:
-    return logits >= kernels.threshold(logits, logits.softmax(-1), mass)
+    return kernels.top_p(logits, mass)
 
 
 def min_p(kernels: Kernels, logits: Tensor, share: Tensor) -> Tensor:

@@ -105,6 +105,10 @@ class Settings(BaseSettings):
     kernels: Annotated[Literal["auto", "reference", "cpu", "triton", "flashinfer"], ANY_CASE] = Field(
         "auto", description="auto, reference, cpu, triton or flashinfer."
     )
+    fp8_activations: bool = Field(True, description="On a GPU, let FP8 weights multiply inputs rounded to FP8.")
+    gpu_memory_utilization: float | None = Field(
+        None, gt=0, le=1, description="The share of each GPU's memory to use. By default nearly all that is free."
+    )
     cache_tokens: Tokens = count(None, "Tokens that a group's cache holds. By default sized from free memory.")
     kv_cache_dtype: Annotated[Literal["auto", "fp8"], ANY_CASE] = Field(
         "auto", description="auto keeps the cache in --dtype; fp8 rounds it, and holds nearly twice the tokens."

@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 from latentserve.cluster.cli.commands import cli
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.types import Matrices
-from latentserve.workers import rank
 from latentserve.workers.cache.capacity import GIB, check_fit, report
 from latentserve.workers.cache.footprint import Footprint
+from latentserve.workers.execution import seat as seats
 from latentserve.workers.model.architecture import Quantisation
 from latentserve.workers.model.decoder import Decoder
 from latentserve.workers.model.families import parse
@@ -157,10 +157,10 @@ def test_a_quantised_checkpoint_is_not_told_to_round(tmp_path):
 def test_a_gpus_rank_checks_the_hosts_memory_before_it_loads(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (80 * GIB, 80 * GIB))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: type("Gpu", (), {"uuid": "a"}))
-    monkeypatch.setattr(rank, "free_host_memory", lambda: 1000 * GIB)
+    monkeypatch.setattr(seats, "free_host_memory", lambda: 1000 * GIB)
     store = torch.distributed.HashStore()
     store.set("host memory/1", "127.0.0.1")
     store.set("memory/1", "b")
-    seat, options = rank.Seat(store, 0, 2), Options(device="cuda", cpu_experts="all")
+    seat, options = seats.Seat(store, 0, 2), Options(device="cuda", cpu_experts="all")
     with pytest.raises(StartupError, match=r"needs 609\.\d GiB of host memory for --cpu-experts, but has 500\.0"):
-        rank.check_memory(seat, options, parse(shapes.V3), torch.device("cuda"), rank.Share(1))
+        seats.check_memory(seat, options, parse(shapes.V3), torch.device("cuda"), seats.Share(1))

@@ -34,8 +34,7 @@ def test_every_kernel_compiles_within_shared_memory_and_none_after_the_warm_up(r
     assert set(report) >= {"v3", "v2-lite", "v2-lite-4-bit", "demo"}
     for model, found in report.items():
         assert {name for name, _ in found["kernels"]} >= EVERYWHERE | (FOR_EXPERTS if "v" in model else set())
-        assert ("product" in {name for name, _ in found["kernels"]}) == ("fp8" in model or "4-bit" in model)
-        assert ("add_splits" in {name for name, _ in found["kernels"]}) == ("4-bit" in model)
+        assert ({"product", "add_splits"} <= {name for name, _ in found["kernels"]}) == ("v" in model)
         assert ({"score_keys", "select_keys"} <= {name for name, _ in found["kernels"]}) == ("v32" in model)
         assert [kernel for kernel in found["kernels"] if kernel[1] > found["limit"]] == [], model
         assert found["late"] == [], model

@@ -1,7 +1,6 @@
 """--cpu-experts, with Triton's interpreter or `meta` as the device."""
 
 import contextlib
-import functools
 import itertools
 from unittest import mock
 
@@ -10,9 +9,8 @@ import tiny
 import torch
 from device_watch import watched
 from engines import open_rank
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
-from triton.runtime.jit import KernelInterface
+from stand_in_graphs import stand_in_for_graphs
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from latentserve.kernels.cpu import codecs
 from latentserve.kernels.cpu.backend import CpuKernels
@@ -75,47 +73,9 @@ def test_the_first_sparse_layer_runs_on_the_c_kernels_beside_triton_and_padding_
     assert rank.facts.kernels == "triton"
 
 
-class StandInGraph(TorchDispatchMode):
-    """Like a CUDA graph, it repeats the same work on the same memory, and none of the Python around it."""
-
-    def __init__(self):
-        super().__init__()
-        self.work = []
-
-    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        call = functools.partial(operation, *arguments, **(options or {}))
-        result = call()
-        self.work.append((call, result))
-        return result
-
-    def replay(self):
-        for call, result in self.work:
-            for old, new in zip(tree_leaves(result), tree_leaves(call()), strict=True):
-                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-
-
-@contextlib.contextmanager
-def capturing(graph, pool, capture_error_mode):
-    launcher = KernelInterface.__getitem__
-
-    def noting(kernel, grid):
-        def launch(*arguments, **options):
-            call = functools.partial(launcher(kernel, grid), *arguments, **options)
-            with _disable_current_modes():
-                call()
-            graph.work.append((lambda: call() and None, None))
-
-        return launch
-
-    with graph, mock.patch.object(KernelInterface, "__getitem__", noting):
-        yield
-
-
 def test_graphs_cut_at_the_hosts_work_give_transformers_logits(checkpoint, monkeypatch):
     runner = open_rank(checkpoint("v2-lite"), kernels="triton", cpu_experts="all", **SMALL).runner
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", StandInGraph)
-    monkeypatch.setattr(torch.cuda, "graph", capturing)
+    stand_in_for_graphs(monkeypatch)
     runner.graphs.pool = "a pool"
     with torch.inference_mode(), mock.patch.object(runner.graphs, "_forward", wraps=runner.graphs._forward) as forward:
         runner.graphs.replays[4] = runner.graphs._capture(4)
@@ -124,8 +84,7 @@ def test_graphs_cut_at_the_hosts_work_give_transformers_logits(checkpoint, monke
 
 
 def test_a_failed_capture_leaves_the_host_computing(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", StandInGraph)
-    monkeypatch.setattr(torch.cuda, "graph", capturing)
+    stand_in_for_graphs(monkeypatch)
     host, done = Host(None, META, range(1)), []
     with pytest.raises(torch.OutOfMemoryError):
         record_in_pieces(mock.Mock(side_effect=[None, torch.OutOfMemoryError]), host, None)

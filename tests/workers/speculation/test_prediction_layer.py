@@ -15,9 +15,9 @@ from speculating import as_prediction_layer, prediction_oracle
 from transformers.cache_utils import MtpCache
 
 from latentserve.kernels.quantised import widen
-from latentserve.workers import rank as ranks
 from latentserve.workers.cache.footprint import Footprint
 from latentserve.workers.checkpoint.load import open_weights, read_architecture
+from latentserve.workers.execution import seat
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options, StartupError
 
@@ -130,7 +130,7 @@ def test_where_only_the_model_fits_auto_takes_ngrams_and_mtp_is_refused(predicti
     options = Options(dtype="float32", **LIMITS)
     own = Footprint.of(read_architecture(predicting("v3"), options), options, 0, 1)
     memory = (own.weight_bytes + own.tape_bytes + 256 * own.token_bytes) / 0.9 + 1000
-    monkeypatch.setattr(ranks, "free_host_memory", lambda: memory)
+    monkeypatch.setattr(seat, "free_host_memory", lambda: memory)
     assert open_rank(predicting("v3"), speculate="auto", **LIMITS).facts.speculate == "ngram"
     assert "too little room" in caplog.text
     with pytest.raises(StartupError, match=r"--speculate mtp needs .* GiB more"):

@@ -1,50 +1,38 @@
-"""FlashInfer's paged latent attention where it is tested, and the Triton kernels for all else."""
+"""FlashInfer's paged latent attention at the widths that it is tested at."""
 
-import functools
 import math
+from typing import TYPE_CHECKING
 
 import torch
 from flashinfer.mla import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
 from torch import Tensor
 
-from latentserve.kernels.cuda.backend import TritonKernels
+from latentserve.kernels.cuda.backend import ATTENTION
+from latentserve.kernels.cuda.selection import Candidate
 from latentserve.kernels.transfer import Fence, pinned, upload
 from latentserve.kernels.types import Attention, AttentionShape, Capacity, PagedAttention, PageTable
 
-WORKSPACE_BYTES = 128 << 20
+if TYPE_CHECKING:
+    from latentserve.kernels.cuda.flash import FlashInferKernels
+
 MAX_TILES = 15000  # Of 64 query rows. FlashInfer's planner holds 16,384, less what splitting the keys adds.
 
 
-class FlashInferKernels(TritonKernels):
-    name = "flashinfer"
+def offer(kernels: "FlashInferKernels") -> None:
+    def open_attention(shape: AttentionShape, fixed: Capacity | None) -> PagedAttention:
+        return FlashInferAttention(kernels, shape, fixed, overflow=kernels.plain_attention(shape))
 
-    @functools.cached_property
-    def workspace(self) -> Tensor:
-        return torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=self.device)
-
-    def supports(self, shape: AttentionShape) -> bool:
+    def takes(shape: AttentionShape) -> bool:
         """Its causal mask is wrong where a tile of 64 or 128 rows ends inside a token's heads."""
-        if shape.fp8 or shape.page_size == 1:  # It knows neither our scales, nor pages that the device chose.
-            return False
-        widths = shape.latent, shape.rope, shape.latent_in_key, self.dtype.itemsize
-        return widths == (512, 64, True, 2) and 128 % max(1, shape.heads) == 0
+        widths = shape.latent, shape.rope, shape.latent_in_key, kernels.dtype.itemsize
+        return widths == (512, 64, True, 2) and 128 % max(1, shape.heads) == 0 and not shape.fp8
 
-    def attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> PagedAttention:
-        if not self.supports(shape):
-            self.name = TritonKernels.name  # A rank has one shape, so this is what it runs on.
-            return super().attention(shape, fixed)
-        return FlashInferAttention(self, shape, fixed, overflow=super().attention(shape))
-
-    def prove(self) -> None:
-        """FlashInfer compiles on first use, which fails on a machine without the CUDA toolkit."""
-        super().prove()
-        table = PageTable(*(torch.tensor(part, dtype=torch.int32) for part in ([0, 1], [1], [0, 1], [0])))
-        self.attention(AttentionShape(16, 512, 64, 16, 1.0)).plan(table, causal=True)
+    kernels.selection.candidates[ATTENTION].append(Candidate("flashinfer", open_attention, takes))
 
 
 class FlashInferAttention:
     def __init__(
-        self, kernels: FlashInferKernels, shape: AttentionShape, fixed: Capacity | None, overflow: Attention
+        self, kernels: "FlashInferKernels", shape: AttentionShape, fixed: Capacity | None, overflow: Attention
     ) -> None:
         self.kernels, self.shape, self.overflow, self.fixed = kernels, shape, overflow, fixed
         buffers = {}

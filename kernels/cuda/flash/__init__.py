@@ -1,0 +1,35 @@
+"""The Triton backend, with FlashInfer's kernels on offer as fast paths. Each module here offers some."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.cuda.backend import TritonKernels
+from latentserve.kernels.cuda.chip import Chip
+from latentserve.kernels.cuda.flash import attention
+from latentserve.kernels.types import AttentionShape, PageTable
+
+WORKSPACE_BYTES = 128 << 20
+
+
+class FlashInferKernels(TritonKernels):
+    name = "flashinfer"
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None, fp8_activations: bool = True
+    ) -> None:
+        super().__init__(device, dtype, chip, fp8_activations)
+        attention.offer(self)
+
+    @functools.cached_property
+    def workspace(self) -> Tensor:
+        return torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=self.device)
+
+    def prove(self) -> None:
+        """FlashInfer compiles on first use, which fails on a machine without the CUDA toolkit."""
+        super().prove()
+        if self.dtype.itemsize == 2:
+            shape = AttentionShape(16, 512, 64, 16, 1.0)
+            table = PageTable(*(torch.tensor(part, dtype=torch.int32) for part in ([0, 1], [1], [0, 1], [0])))
+            attention.FlashInferAttention(self, shape, None, self.plain_attention(shape)).plan(table, causal=True)

@@ -1,0 +1,69 @@
+"""Products whose inputs are rounded to FP8 too, so that they run on the FP8 tensor cores."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentserve.kernels.cuda.widening import Stack
+
+BLOCK = tl.constexpr(128)  # Inputs that share a scale, as the weights' do.
+BLOCKS_AT_ONCE = 8
+
+
+class Rows(NamedTuple):
+    """A product's inputs, as one argument of a kernel."""
+
+    values: Any
+    scales: Any = None  # [rows, blocks], if the values are FP8.
+
+
+def rounded(x: Tensor) -> Rows:
+    """x: [rows, inputs]."""
+    blocks = triton.cdiv(x.shape[1], BLOCK.value)
+    rows = Rows(x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(len(x), blocks, dtype=torch.float32))
+    round_rows[len(x), triton.cdiv(blocks, BLOCKS_AT_ONCE)](x, x.stride(0), rows, x.shape[1], BLOCKS_AT_ONCE)
+    return rows
+
+
+def as_floats(stack: Stack) -> Stack:
+    """The tensor cores read them straight from shared memory, which a cast of the bytes would prevent."""
+    return stack._replace(data=stack.data.view(torch.float8_e4m3fn))
+
+
+@triton.jit
+def round_rows(x: tl.tensor, stride: int, rows: Rows, inputs: int, BLOCKS: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    block = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
+    k = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    values = tl.load(x + row * stride + k, k < inputs, 0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10) / 448
+    # To the nearest of four significant bits first, and a tie to the even. The interpreter's cast rounds wrongly.
+    bits = (values / scale[:, None]).to(tl.int32, bitcast=True)
+    near = ((bits + 0x7FFFF + (bits >> 20 & 1)) & -0x100000).to(tl.float32, bitcast=True)
+    tl.store(rows.values + row * inputs + k, near.to(tl.float8e4nv), k < inputs)
+    blocks = tl.cdiv(inputs, BLOCK)
+    tl.store(rows.scales + row * blocks + block, scale, block < blocks)
+
+
+@triton.jit
+def multiply_rounded(
+    x: Rows, row: tl.tensor, live: tl.tensor, stack: Stack, number: tl.tensor, column: tl.tensor, start: int, stop: int,
+    outputs: int, inputs: int,
+) -> tl.tensor:  # fmt: skip
+    """[rows, columns] in float32. Each block's sum leaves the tensor cores, which keep only 14 bits of it."""
+    sums = tl.zeros([row.shape[0], column.shape[0]], tl.float32)
+    blocks = tl.cdiv(inputs, BLOCK)
+    inside = column < outputs
+    for first in range(start, stop, BLOCK):
+        k = first + tl.arange(0, BLOCK)
+        block = first // BLOCK
+        values = tl.load(x.values + row[:, None] * inputs + k[None, :], live[:, None] & (k < inputs)[None, :], 0.0)
+        at = stack.data + number * outputs * inputs + column[None, :] * inputs + k[:, None]
+        weights = tl.load(at, inside[None, :] & (k < inputs)[:, None], 0.0)
+        row_scale = tl.load(x.scales + row * blocks + block, live, 0.0)
+        column_scale = tl.load(stack.scales + (number * blocks + block) * outputs + column, inside, 0.0)
+        sums += tl.dot(values, weights) * row_scale[:, None] * column_scale[None, :]
+    return sums

@@ -1,0 +1,137 @@
+"""Random inputs at a model's own shapes, on which a fast path meets the plain kernel."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentserve.kernels.cache_rows import to_stored
+from latentserve.kernels.cuda.selection import Kernel, Sample
+from latentserve.kernels.fast_paths import Run
+from latentserve.kernels.types import AttentionShape, Capacity, Matrices, PageTable, PrefillShape
+
+CACHE_PAGES = 8192
+PAGE_ROWS = 16
+# For each sequence, its queries and its keys.
+DECODES = [[(1, 3001)], [(1, 1), (1, 16), *[(1, 1500 + 17 * number) for number in range(62)]]]
+CHUNKS = [(1, 700), (33, 33), (47, 2000)]
+PROMPTS = [[(2048, 2048)], [(64 + 9 * number, 64 + 40 * number) for number in range(12)]]
+
+
+@dataclass(frozen=True)
+class Samples:
+    device: torch.device
+    dtype: torch.dtype
+
+    def linear(self, tokens: int, weight: Matrices) -> Iterator[Sample]:
+        x = self._normal(tokens, weight.inputs)
+        yield lambda kernel: functools.partial(kernel, x, weight)
+
+    def experts(self, tokens: int, chosen: int, gate_up: Matrices, down: Matrices) -> Iterator[Sample]:
+        """Some picks are other ranks' experts, but never all of a token's."""
+        x = self._normal(tokens, gate_up.inputs)
+        merit = torch.rand(tokens, down.count + 2 * chosen, device=self.device)
+        merit[:, chosen : chosen + down.count] += 0.02
+        merit.scatter_(1, torch.randint(chosen, chosen + down.count, (tokens, 1), device=self.device), 2.0)
+        experts = merit.topk(chosen).indices.int() - chosen
+        weights = torch.rand(tokens, chosen, device=self.device) + 0.5
+        yield lambda kernel: functools.partial(kernel, x, experts, weights, gate_up, down)
+
+    def attention(self, tokens: int, shape: AttentionShape) -> Iterator[Sample]:
+        """Decodes in a graph's buffers; chunks; and, as --shard-cache has them, sequences with no keys."""
+        cache = self._cache(shape)
+        for counts in DECODES:
+            yield functools.partial(self._attend, shape, cache, page_table(counts), True, True)
+        yield functools.partial(self._attend, shape, cache, page_table(CHUNKS), True, False)
+        yield functools.partial(self._attend, shape, cache, page_table([(1, 0), (1, 900)]), False, True)
+
+    def sparse_attention(self, tokens: int, shape: AttentionShape) -> Iterator[Sample]:
+        """Each token is a sequence, whose pages are rows that only the device knows."""
+        cache = self._cache(shape)
+        for lengths, fixed in [([2048], True), ([5, *[2048] * 31], True), ([1, 700, *[2048] * 254], False)]:
+            starts = np.arange(len(lengths) + 1)
+            table = PageTable(*map(as_int32, [starts, lengths, starts * 2048, []]))
+            rows = torch.randint(CACHE_PAGES * PAGE_ROWS, (len(lengths), 2048), device=self.device, dtype=torch.int32)
+            rows.masked_fill_(torch.arange(2048, device=self.device) >= table.lengths.to(self.device)[:, None], -1)
+            yield functools.partial(self._attend, shape, cache, table, False, fixed, rows=rows.flatten())
+
+    def prefill_attention(self, tokens: int, shape: PrefillShape) -> Iterator[Sample]:
+        for counts in PROMPTS:
+            yield functools.partial(self._prefill, shape, counts, True, False)
+        for causal in (True, False):
+            yield functools.partial(self._prefill, shape, [(700, 4096)], causal, True)
+
+    def top_k(self, tokens: int, vocabulary: int) -> Iterator[Sample]:
+        return self._filter(tokens, vocabulary, [40, 1, 1000, vocabulary + 5])
+
+    def top_p(self, tokens: int, vocabulary: int) -> Iterator[Sample]:
+        return self._filter(tokens, vocabulary, [0.95, 0.0, 0.5, 0.999])
+
+    def _filter(self, rows: int, vocabulary: int, values: list[float]) -> Iterator[Sample]:
+        """Rounding may decide a token at the edge, so each counts by its probability."""
+        for count in (1, 64):
+            logits = 3 * torch.randn(count, vocabulary, device=self.device)
+            logits[:, ::7] = -torch.inf
+            column = torch.tensor([values[row % len(values)] for row in range(count)], dtype=torch.float32)
+            inputs = logits, column.to(self.device)[:, None], logits.softmax(-1)
+            yield lambda kernel, inputs=inputs: lambda: kernel(*inputs[:2]) * inputs[2]  # type: ignore[misc]
+
+    def _attend(
+        self, shape: AttentionShape, cache: Tensor, table: PageTable, causal: bool, fixed: bool, kernel: Kernel,
+        rows: Tensor | None = None,
+    ) -> Run:  # fmt: skip
+        latent = shape.latent * shape.latent_in_key
+        query = self._normal(int(table.query_starts[-1]), shape.heads, latent + shape.rope, seed=1)
+        attention = kernel(shape, Capacity(len(table.lengths), len(table.pages)) if fixed else None)
+        attention.plan(table, causal)
+
+        def run() -> Tensor:
+            if rows is not None:
+                attention.use_pages(rows)
+            return with_lse(*attention.run(query[..., :latent], query[..., latent:], cache))
+
+        return run
+
+    def _prefill(
+        self, shape: PrefillShape, counts: list[tuple[int, int]], causal: bool, wants_lse: bool, kernel: Kernel
+    ) -> Run:
+        queries, keys = map(list, zip(*counts, strict=True))
+        query = self._normal(sum(queries), shape.heads, shape.key, seed=1)
+        key = self._normal(sum(keys), shape.heads, shape.key, seed=2)
+        value = self._normal(sum(keys), shape.heads, shape.value, seed=3)
+        attention = kernel(shape)
+        attention.plan(queries, keys, causal, wants_lse)
+
+        def run() -> Tensor:
+            out, lse = attention.run(query, key, value)
+            return with_lse(out, lse) if wants_lse else out
+
+        return run
+
+    def _cache(self, shape: AttentionShape) -> Tensor:
+        rows = self._normal(CACHE_PAGES, PAGE_ROWS, shape.width)
+        return to_stored(rows, shape.latent, shape.rope, torch.uint8 if shape.fp8 else self.dtype)
+
+    def _normal(self, *shape: int, seed: int = 0) -> Tensor:
+        generator = torch.Generator(self.device).manual_seed(seed)
+        return torch.randn(shape, generator=generator, device=self.device, dtype=self.dtype)
+
+
+def with_lse(out: Tensor, lse: Tensor) -> Tensor:
+    """Each head's first value gives way to its log-sum-exp, so that one tensor shows a fault in either."""
+    out[:, :, 0] = lse.clamp(min=-1) / 16
+    return out
+
+
+def page_table(counts: list[tuple[int, int]]) -> PageTable:
+    queries, lengths = map(np.array, zip(*counts, strict=True))
+    used = -(-lengths // PAGE_ROWS)
+    pages = np.random.default_rng(0).permutation(CACHE_PAGES)[: used.sum()]
+    return PageTable(*map(as_int32, [[0, *queries.cumsum()], lengths, [0, *used.cumsum()], pages]))
+
+
+def as_int32(values: object) -> Tensor:
+    return torch.from_numpy(np.array(values, dtype=np.int32))

@@ -1,0 +1,91 @@
+"""Which kernel serves each call. It notes the shapes that it meets, so that fast paths can be tried on those."""
+
+import bisect
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from latentserve.kernels.fast_paths import ROUNDING, Case, FastPath, Operation, Run
+
+
+class Size(NamedTuple):
+    name: str
+    most: int  # Tokens.
+    tried: int  # The tokens that stand for it.
+
+
+ANY_SIZE = (Size("", 1 << 62, 0),)
+# Reading weights bounds the first, and arithmetic the last. No kernel is best at all three.
+BY_TOKENS = (Size(", up to 16 tokens", 16, 1), Size(", up to 512 tokens", 512, 128), Size(", more", 1 << 62, 2048))
+
+Kernel = Callable[..., Any]
+Sample = Callable[[Kernel], Run]  # Inputs of one shape, for any kernel of its kind.
+
+
+@dataclass(frozen=True)
+class Kind:
+    """Of operation. Its kernels all take the same arguments, which end with its `operands`: weights, or a shape."""
+
+    name: str
+    plain_name: str
+    plain: Kernel
+    samples: Callable[..., Iterator[Sample]]  # From a number of tokens and the operands.
+    sizes: tuple[Size, ...] = ANY_SIZE
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    kernel: Kernel
+    takes: Callable[..., bool]  # Of the operands. It is asked at every call, so it must be quick.
+    tolerance: float = ROUNDING
+
+
+class Selection:
+    def __init__(self, kinds: list[Kind]) -> None:
+        self.kinds = {kind.name: kind for kind in kinds}
+        self.candidates: defaultdict[str, list[Candidate]] = defaultdict(list)  # By the kind's name.
+        # By the kind's name and its variant, such as the weights' format; and then by shape.
+        self.met: defaultdict[tuple[str, str], dict[Hashable, tuple[Any, ...]]] = defaultdict(dict)
+        self.chosen: dict[tuple[str, str, int], Candidate] = {}  # The last is the place of a size.
+        self.trusted: str | None = None  # For checks: the candidates of this name serve with no trial.
+
+    def kernel(self, kind: str, variant: str, shape: Hashable, tokens: int, *operands: Any) -> Kernel:
+        self.met[kind, variant].setdefault(shape, operands)
+        size = bisect.bisect_left(self.kinds[kind].sizes, tokens, key=lambda size: size.most)
+        candidate = self.chosen.get((kind, variant, size))
+        if self.trusted:
+            candidate = next((each for each in self._taking(kind, operands) if each.name == self.trusted), None)
+        return candidate.kernel if candidate and candidate.takes(*operands) else self.kinds[kind].plain
+
+    def operations(self, most_tokens: int) -> list[Operation]:
+        found = []
+        for (name, variant), shapes in self.met.items():
+            kind = self.kinds[name]
+            candidates = [each for each in self.candidates[name] if any(each.takes(*op) for op in shapes.values())]
+            title = f"{name} ({variant})" if variant else name
+            if not candidates:
+                found.append(Operation(title, kind.plain_name, []))
+                continue
+            for place, size in enumerate(kind.sizes):
+                if not place or kind.sizes[place - 1].most < most_tokens:
+                    tokens = min(size.tried, most_tokens)
+                    paths = [self._path(kind, variant, place, tokens, candidate) for candidate in candidates]
+                    found.append(Operation(title + size.name, kind.plain_name, paths))
+        return found
+
+    def _taking(self, kind: str, operands: tuple[Any, ...]) -> list[Candidate]:
+        return [candidate for candidate in self.candidates[kind] if candidate.takes(*operands)]
+
+    def _path(self, kind: Kind, variant: str, size: int, tokens: int, candidate: Candidate) -> FastPath:
+        taken = {shape: each for shape, each in self.met[kind.name, variant].items() if candidate.takes(*each)}
+
+        def cases() -> Iterator[Case]:
+            for operands in taken.values():
+                for sample in kind.samples(tokens, *operands):
+                    yield Case(sample(candidate.kernel), sample(kind.plain))
+
+        adopt = functools.partial(self.chosen.__setitem__, (kind.name, variant, size), candidate)
+        return FastPath(candidate.name, f"{tokens} {list(taken)}", cases, adopt, candidate.tolerance)

@@ -1,0 +1,1 @@
+"""Choosing among fast paths at the start, by trying them."""

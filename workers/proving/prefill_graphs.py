@@ -1,0 +1,50 @@
+"""Recorded steps with prefill, as a fast path: the plain way is to launch every kernel."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.fast_paths import Case, FastPath, Operation
+from latentserve.workers.cache.pages import PAGE_SIZE, pages_for
+from latentserve.workers.execution.layout import Layout, Span
+from latentserve.workers.execution.prefill_graphs import PrefillGraphs
+from latentserve.workers.execution.runner import Runner
+from latentserve.workers.proving.judge import Judge
+
+# Padding changes how sums are split, and in a deep model one flipped choice of experts grows. A fault gives about 1.
+TOLERANCE = 0.3
+
+
+def try_prefill_graphs(judge: Judge, runner: Runner, max_tokens: int) -> None:
+    """With experts on the host, a step takes far longer than its launches."""
+    decoder = runner.decoder
+    if runner.kernels.prefill_graph_sizes and decoder.ranks.capturable and not decoder.host:
+        graphs = PrefillGraphs(runner.cache, max_tokens)
+        judge.choose([Operation("steps with prefill", "eager", [as_fast_path(runner, graphs)])])
+        if not runner.prefill_graphs:
+            graphs.close()
+
+
+def as_fast_path(runner: Runner, graphs: PrefillGraphs) -> FastPath:
+    decoder = runner.decoder
+
+    def step(layout: Layout, chosen: PrefillGraphs | None) -> Tensor:
+        ids = torch.arange(layout.tokens, device=runner.kernels.device) % decoder.model.vocabulary
+        batch = runner.prepare_batch(layout)
+        logits = chosen.run(ids, batch) if chosen else decoder(ids, batch, runner.cache.layers)
+        return ids.new_ones(1, 1) if logits is None else logits.flatten()[None]
+
+    def cases() -> Iterator[Case]:
+        graphs.capture()
+        length = min(graphs.sizes[-1] - 1, decoder.context, PAGE_SIZE * (runner.cache.pages - 1), 100)
+        spans = [Span([0], 0, 1), Span(range(1, 1 + pages_for(length)), 0, length, logit_rows=length)]
+        layout = Layout.of(spans if length > 0 else spans[:1])
+        yield Case(functools.partial(step, layout, graphs), functools.partial(step, layout, None))
+
+    def adopt() -> None:
+        runner.prefill_graphs = graphs
+
+    shapes = decoder.model.hidden, decoder.model.layers, decoder.attention_shape, decoder.ranks.size, graphs.sizes
+    return FastPath("graphs", str(shapes), cases, adopt, TOLERANCE, recorded=False)

@@ -1,0 +1,89 @@
+"""What became of each fast path on this machine, kept so that a restart is quick and does not repeat a crash."""
+
+import contextlib
+import dataclasses
+import fcntl
+import hashlib
+import importlib.metadata
+import json
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from latentserve.kernels import fast_paths
+
+MOST_DEATHS = 2  # One may be no more than a Ctrl-C during a long build.
+LIBRARIES = ("torch", "triton", "flashinfer-python")
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    fault: str = ""  # Why it cannot be used, however quick.
+    time_ratio: float = 0.0  # To the plain kernel's.
+    error: float = 0.0
+
+    @property
+    def passes(self) -> bool:
+        return not self.fault and self.time_ratio < 1
+
+
+class Verdicts:
+    """A file for each. Any change to the GPU, the libraries or our kernels gives other names."""
+
+    def __init__(self, folder: Path, machine: str) -> None:
+        self.folder = folder
+        self.machine = machine
+
+    def find(self, subject: str) -> Verdict | None:
+        path = self._path(subject)
+        if sum(map(is_abandoned, self.folder.glob(f"{path.stem}.*.trying"))) >= MOST_DEATHS:
+            return Verdict(f"it was being tried when {MOST_DEATHS} starts ended; delete {self.folder} to try it again")
+        try:
+            return Verdict(**json.loads(path.read_text()))
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def keep(self, subject: str, verdict: Verdict) -> None:
+        self._path(subject).write_text(json.dumps(dataclasses.asdict(verdict)))
+
+    @contextlib.contextmanager
+    def trying(self, subject: str) -> Iterator[None]:
+        """A process that dies in here leaves a file, and with it no lock."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        name = self._path(subject).stem
+        with (self.folder / f"{name}.{secrets.token_hex(4)}.trying").open("w") as marker:
+            fcntl.flock(marker, fcntl.LOCK_EX)
+            yield
+            for path in self.folder.glob(f"{name}.*.trying"):
+                if path == Path(marker.name) or is_abandoned(path):
+                    path.unlink(missing_ok=True)
+
+    def _path(self, subject: str) -> Path:
+        return self.folder / f"{hashlib.sha256(f'{self.machine} {subject}'.encode()).hexdigest()[:32]}.json"
+
+
+def is_abandoned(marker: Path) -> bool:
+    """Otherwise another group on this node is trying the same now."""
+    try:
+        with marker.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
+def describe_machine(device: torch.device) -> str:
+    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    sources = sorted(Path(fast_paths.__file__).parent.rglob("*.py"))
+    code = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    return " ".join([gpu, *map(version_of, LIBRARIES), code])
+
+
+def version_of(library: str) -> str:
+    try:
+        return importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:
+        return "none"

@@ -34,9 +34,10 @@ RESULTS = [
     "two_ranks",
     "nccl_in_a_graph",
 ]
+PATHS = ["fp8_activations", "trials", "faulting_path", "prefill_graphs", "keys_in_parts", "speculation", "all_reduce"]
 # The results' time goes to compilers, and their models are tiny. A part that takes times needs the GPU to itself.
 ROUNDS = [
-    Round([f"results.{name}" for name in RESULTS], 210),
+    Round([f"results.{name}" for name in RESULTS] + [f"paths.{name}" for name in PATHS], 210),
     Round(["speed.attention"], 35),
     Round(["speed.products"], 25),
     Round(["speed.v2_lite"], 85),
@@ -126,6 +127,7 @@ def launch(part: str, device: str, seconds: int, folder: Path) -> int:
     path = [folder, ROOT / "tests" / "support", ROOT / "benchmarks", *filter(None, [os.environ.get("PYTHONPATH")])]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path)), "TRITON_INTERPRET": str(int(device == "cpu"))}
     env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+    env["XDG_CACHE_HOME"] = str(folder)  # A verdict from a shared GPU, or a part that is cut off, must bind no server.
     # `timeout` ends the part's children with it. One that lingered would hold a pipe open, so the output is a file.
     command = ["timeout", f"-k{KILL_SECONDS}", str(seconds), sys.executable, "-c", PROGRAM, part, device]
     with (folder / "output").open("w") as output:
@@ -136,12 +138,13 @@ def against_targets(results: dict) -> dict[str, float]:
     figures = {name: value for result in results.values() for name, value in result.get("figures", {}).items()}
     default = "flashinfer" if "flashinfer GB/s" in figures else "triton"
     quotients = {
-        "attention / copy (target 0.8)": (f"{default} GB/s", "copy GB/s"),
+        "attention / copy (target 0.85)": (f"{default} GB/s", "copy GB/s"),
         "triton's time / flashinfer's (target 1.25 or less)": ("flashinfer GB/s", "triton GB/s"),
-        "V2-Lite, one stream / copy (target 0.5)": ("V2-Lite GB/s", "copy GB/s"),
+        "V2-Lite, one stream / copy (target 0.65)": ("V2-Lite GB/s", "copy GB/s"),
         "a 4-bit product, one token / copy (target 0.5)": ("Q4_K product GB/s", "copy GB/s"),
         "V2-Lite in 4 bits / in bf16, batch 1 (target 1.5)": ("4-bit tokens/s, batch 1", "tokens/s, batch 1"),
         "a rank of R1, one stream / copy (target 0.5)": ("R1 rank GB/s", "copy GB/s"),
+        "a rank of R1, prefill / FP8 peak (target 0.45)": ("R1 rank prefill TFLOP/s", "an H100's FP8 TFLOP/s"),
         "V2-Lite / transformers, batch 1 (target 5)": ("tokens/s, batch 1", "transformers tokens/s, batch 1"),
         "V2-Lite / transformers, batch 64 (target 5)": ("tokens/s, batch 64", "transformers tokens/s, batch 64"),
     }

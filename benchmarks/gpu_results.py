@@ -72,6 +72,7 @@ def quantised_kernels(device: str) -> None:
 
 def flashinfer_kernels(device: str) -> None:
     kernels = choose("flashinfer", require(device, gpu=True, flashinfer=True), torch.bfloat16, 1)
+    kernels.selection.trusted = "flashinfer"
     for heads in (8, 16, 128):
         kernel_checks.paged_attention(kernels, AttentionShape(heads, 512, 64, 16, 0.05), ragged_batches())
 

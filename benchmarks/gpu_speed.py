@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import random
 import time
+from pathlib import Path
 
 import kernel_checks
 import shapes
@@ -16,16 +17,20 @@ from random_weights import FORMATS, random_quantised
 from latentserve.kernels.choose import choose
 from latentserve.kernels.types import AttentionShape
 from latentserve.workers.cache.capacity import Footprint
+from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.execution.layout import Layout, Span
 from latentserve.workers.execution.runner import Runner
 from latentserve.workers.model.decoder import Decoder
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options
-from latentserve.workers.rank import Rank, Seat
+from latentserve.workers.proving.judge import Judge
+from latentserve.workers.proving.verdicts import Verdicts
+from latentserve.workers.rank import Rank, Seat, choose_kernels
 
 PROMPT, STEPS, BATCHES = 128, 32, (1, 64)
 V2_LITE_BYTES = 4.9e9  # Of weights that one token reads.
+H100_FP8_TFLOPS = 1979  # NVIDIA's figure for the SXM part, without sparsity.
 
 
 def attention(device: str) -> dict[str, float]:
@@ -40,7 +45,9 @@ def attention(device: str) -> dict[str, float]:
     cache = torch.randn(len(table.pages) + 3, 16, 576, dtype=torch.bfloat16, device=gpu)
     query = [torch.randn(128, 16, width, dtype=torch.bfloat16, device=gpu) for width in (512, 64)]
     for name in filter(importlib.util.find_spec, ["triton", "flashinfer"]):
-        planned = choose(name, gpu, torch.bfloat16, 1).attention(AttentionShape(16, 512, 64, 16, 0.05))
+        kernels = choose(name, gpu, torch.bfloat16, 1)
+        kernels.selection.trusted = name
+        planned = kernels.attention(AttentionShape(16, 512, 64, 16, 0.05))
         planned.plan(table, causal=True)
         figures[f"{name} GB/s"] = cache.nbytes / do_bench(lambda planned=planned: planned.run(*query, cache)) / 1e6
     return figures
@@ -91,19 +98,34 @@ def r1_share(device: str) -> dict[str, float]:
     gpu = require(device, gpu=True)
     source, options = shapes.RandomWeights(shapes.V3 | shapes.FP8, gpu), Options(device=device)
     decoder = Decoder(source.model, source, choose("auto", gpu, torch.bfloat16, 1), shapes.OneOfMany(0, 16), 4096, bool)
-    runner, layout = Runner(decoder, 256), Layout.of([Span(range(256), PROMPT, 1)])
+    judge = Judge(Rendezvous(dist.HashStore(), 0, 1), gpu, Verdicts(Path("verdicts"), ""))
+    choose_kernels(judge, options, decoder, None)
+    runner = Runner(decoder, 512)
     runner.capture(1)
-    for timed in (8, STEPS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for token in range(timed):
-            runner.run(layout, torch.full([1], token, device=gpu))
-        torch.cuda.synchronize()
-    rate = STEPS / (time.perf_counter() - start)
+    footprint = Footprint.of(source.model, options, 0, 16)
+    rate = steps_a_second(runner, Layout.of([Span(range(256), PROMPT, 1)]), STEPS)
+    prefill = Layout.of([Span(range(first, first + 256), 0, 4096) for first in (0, 256)])
+    tokens = prefill.tokens * steps_a_second(runner, prefill, 3)
+    # Only the weights' products count. The embedding does none, and the head only a prompt's last token's.
+    parameters = footprint.active_parameters - 2 * source.model.vocabulary * source.model.hidden / 16
     return {
         "R1 rank steps/s": rate,
-        "R1 rank GB/s": rate * Footprint.of(source.model, options, 0, 16).active_bytes / 1e9,
-    }
+        "R1 rank GB/s": rate * footprint.active_bytes / 1e9,
+        "R1 rank prefill tokens/s": tokens,
+        "R1 rank prefill TFLOP/s": 2 * parameters * tokens / 1e12,
+        "an H100's FP8 TFLOP/s": H100_FP8_TFLOPS,
+    } | {f"{choice.operation}: {choice.kernel}": 1 for choice in judge.choices}
+
+
+def steps_a_second(runner: Runner, layout: Layout, steps: int) -> float:
+    ids = torch.randint(8000, (steps, layout.tokens), device=runner.kernels.device)  # Among this rank's rows.
+    for timed in (ids[:2], ids):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for own in timed:
+            runner.run(layout, own)
+        torch.cuda.synchronize()
+    return steps / (time.perf_counter() - start)
 
 
 def decode_rate(engine: Engine, batch: int) -> float:

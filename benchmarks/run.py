@@ -8,6 +8,8 @@ from pathlib import Path
 import caching
 import divergence
 import gguf_files
+import host_work
+import launches
 import limits
 import machine
 import overheads
@@ -37,6 +39,8 @@ SECTIONS = {
     "reuse": caching.reuse,
     "shard": caching.shard,
     "scheduler": overheads.scheduler,
+    "host": host_work.decode_step,
+    "launches": launches.of_a_step,
     "detokenizer": overheads.detokenizer,
     "path": overheads.path,
     "store": overheads.store,

@@ -1,5 +1,6 @@
 """Moving small tensors between the host and a GPU without making either wait."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,11 @@ def pinned(tensor: Tensor, device: torch.device) -> Tensor:
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else pinned(tensor, device).to(device, non_blocking=True)
+
+
+def beside(tensor: Tensor, values: np.ndarray) -> Tensor:
+    """The values, on that tensor's device."""
+    return upload(torch.from_numpy(values), tensor.device)
 
 
 class Fence:

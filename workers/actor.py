@@ -137,7 +137,7 @@ class RankActor:
                 status.rank,
                 options.tensor_parallel,
                 status.node,
-                options.device,
+                f"cuda:{own_gpu()}" if options.device == "cuda" else options.device,
                 cores(),
                 options.step_timeout,
                 groups,
@@ -178,6 +178,13 @@ class RankActor:
 def signature(options: Options) -> bytes:
     """What a router and a rank must agree on."""
     return msgspec.msgpack.encode([VERSION, dataclasses.replace(options, hf_token=None)])
+
+
+def own_gpu() -> int:
+    """Its place among the GPUs that this process sees. Ray names it as CUDA_VISIBLE_DEVICES does, if that is set."""
+    [name] = map(str, ray.get_gpu_ids())
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return int(name) if visible is None else visible.split(",").index(name)
 
 
 def cores() -> int:

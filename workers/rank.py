@@ -13,7 +13,7 @@ from latentserve.workers.cache.cache import Cache
 from latentserve.workers.cache.capacity import check_layout
 from latentserve.workers.cache.editing import Editor
 from latentserve.workers.cache.footprint import dtype_name
-from latentserve.workers.cache.memory import LESS_PER_STEP, cache_pages, memory_for
+from latentserve.workers.cache.memory import LESS_PER_STEP, MemoryShare, cache_pages, memory_for
 from latentserve.workers.cache.pages import PAGE_SIZE, PagePool
 from latentserve.workers.cache.spill import Spill
 from latentserve.workers.checkpoint.describe import describe
@@ -77,8 +77,8 @@ class Rank:
             host = open_host(model, options, kernels, self.share.threads)
         seat.rendezvous.barrier("kernels")  # The handshakes below have deadlines, and a build has none.
         self.broadcast = StepBroadcast(seat.store, seat.rank, seat.size, seat.host, seat.deadline)
-        ranks = connect(seat.rendezvous, kernels, seat.deadline)
-        neighbours, room = check_memory(seat, options, model, kernels.device, self.share)
+        ranks = connect(seat.rendezvous, kernels, seat.deadline, seat.host)
+        memory, room = check_memory(seat, options, model, kernels.device, self.share)
         check_drafter_fits(model, draft, options, seat.rendezvous, room)
         all_reduce_ms = time_all_reduce(ranks, kernels.device) if seat.size > 1 else 0.0
 
@@ -103,7 +103,7 @@ class Rank:
 
         set_status(stage="warming")
         with watching_compilers(lambda seconds: set_status(compiled=seconds)), ranks.without_deadline():
-            self.runner, choices = warm_runner(seat, options, decoder, drafter, neighbours)
+            self.runner, choices = warm_runner(seat, options, decoder, drafter, memory)
 
         cache = self.runner.cache
         spill = open_spill(options, cache, weights) if seat.rank == 0 else None
@@ -169,14 +169,14 @@ def open_spill(options: Options, cache: Cache, weights: str) -> Spill | None:
 
 
 def warm_runner(
-    seat: Seat, options: Options, decoder: Decoder, drafter: Decoder | None, neighbours: int
+    seat: Seat, options: Options, decoder: Decoder, drafter: Decoder | None, memory: MemoryShare
 ) -> tuple[Runner, list[KernelChoice]]:
     """Choose the kernels, size the cache and record the graphs. It returns once every rank has done so."""
     device = decoder.kernels.device
     judge = Judge(seat.rendezvous, device, Verdicts(cache_folder() / "verdicts", describe_machine(device)))
     if device.type == "cuda":
         choose_kernels(judge, options, decoder, drafter)
-    room = cache_pages(decoder, drafter, options, neighbours)
+    room = cache_pages(decoder, drafter, options, memory)
     pages = min(map(int, seat.rendezvous.all_gather("pages", room)))
     with memory_for("the cache and the decode graphs", "lower --cache-tokens or --max-num-seqs"):
         runner = open_runner(decoder, drafter, pages, options)
@@ -192,4 +192,6 @@ def choose_kernels(judge: Judge, options: Options, decoder: Decoder, drafter: De
         runner = open_runner(decoder, drafter, 1, options)
         for each in filter(None, [runner, runner.drafter]):
             meet_every_operation(each, options.step_tokens)
-    judge.choose(decoder.kernels.operations(options.step_tokens))
+    kernels = decoder.kernels
+    collectives = decoder.ranks.operations(decoder.model.hidden, kernels.activations, kernels.device)
+    judge.choose(kernels.operations(options.step_tokens) + collectives)

@@ -10,6 +10,7 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from latentserve.cluster.serve.ray_private import SHOW_ALL_GPUS
 from latentserve.cluster.serve.settings import Settings
 from latentserve.workers.actor import RankActor
 from latentserve.workers.inspection import numa_ranks
@@ -143,8 +144,12 @@ class Placement:
             num_cpus=resources.get("CPU", 0),
             num_gpus=resources.get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
-            runtime_env={"env_vars": dict(self.settings.nccl)},
+            runtime_env={"env_vars": dict(self.settings.nccl) | self._gpu_variables()},
             max_task_retries=-1,  # Without it, a reset of Ray's own connection would pass for the rank's death.
             enable_task_events=False,  # There is a call for every heartbeat.
         )
         return actor.remote(name, rank, restarts, self.settings.options, self.settings.lease)
+
+    def _gpu_variables(self) -> dict[str, str]:
+        """Ranks can map each other's memory only if they see each other's GPUs."""
+        return SHOW_ALL_GPUS if self.settings.device == "cuda" and len(self.rank_names) > 1 else {}

@@ -33,6 +33,8 @@ REPLICA_ENVIRONMENT = {
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
 }
 
+SHOW_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}  # For an actor.
+
 
 def metrics_on(port: int) -> dict[str, Any]:
     """Arguments for `ray.init`."""

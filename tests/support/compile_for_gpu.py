@@ -57,7 +57,7 @@ def aim_at(capability):
 
 
 def load(config, size, formats=None, fp8_cache=False):
-    source, kernels = shapes.RandomWeights(config, META, formats), TritonKernels(META, torch.bfloat16)
+    source, kernels = shapes.RandomWeights(config, META, formats), TritonKernels(META, torch.bfloat16, CHIPS[90])
     kernels.expanded_attention = lambda query, key, value, scale: value[: len(query)]  # torch's own, not Triton's.
     return Decoder(
         source.model, source, kernels, shapes.OneOfMany(0, size), source.model.context, bool, None, fp8_cache
@@ -67,6 +67,7 @@ def load(config, size, formats=None, fp8_cache=False):
 def needs_on(chip, decoder, compiled):
     aim_at(chip.capability)
     decoder.kernels.chip = chip
+    decoder.kernels.selection.trusted = "triton in FP8" if chip.capability == 90 else None
     compiled.clear()
     warm_up(runner := Runner(decoder, pages=1), 256, 8192)
     runner.capture(24)

@@ -20,14 +20,21 @@ class Fault(AssertionError):
     pass
 
 
+class Ran(set):
+    """The names of operations and kernels."""
+
+    launches = 0  # Of those, the ones that give the device work.
+
+
 @contextlib.contextmanager
 def watched():
     """Raises a `Fault` from the line that commits one. Yields the names of all operations and kernels that ran."""
-    ran = set()
+    ran = Ran()
 
     def launcher(kernel, grid):
         def launch(*arguments, **options):
             ran.add(kernel.fn.__name__)
+            ran.launches += 1
             if any(not tensor.is_meta for tensor in tensors_in(arguments, options)):
                 raise Fault(f"mix: the kernel {kernel.fn.__name__} got a tensor on the host")
 
@@ -59,6 +66,8 @@ class Operations(TorchDispatchMode):
                 if (result := operation.decompose(*arguments, **options)) is not NotImplemented:
                     return result
         self.ran.add(operation.overloadpacket.__name__)
+        if any(tensor.is_meta for tensor in tensors) and not (operation.is_view or "empty" in str(operation)):
+            self.ran.launches += 1
         if operation is aten._to_copy.default:
             source = arguments[0]
             target = options.get("device") or source.device

@@ -124,6 +124,7 @@ def through_every_tier(rank):
 
 
 SCRIPTS = {"logits": score_all, "tiers": through_every_tier, "overlap": with_and_without_overlap, "drafts": with_drafts}
+SCRIPTS["operations"] = lambda rank: [(each.operation, each.kernel, each.why) for each in rank.facts.operations]
 
 if __name__ == "__main__":
     folder, number, size = Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

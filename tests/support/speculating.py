@@ -6,7 +6,6 @@ import tiny
 import torch
 from published import publish
 from safetensors.torch import load_file, save_file
-from transformers.modeling_layers import MtpModel
 
 QUIET = 0.25  # Of what each block adds. The next token then depends mostly on the last, as far as a drafter can tell.
 
@@ -57,6 +56,8 @@ def write_draft_model(served, folder):
 
 def prediction_oracle(folder):
     """transformers' model and its MtpModel. That looks for the layer under the published models' numbers."""
+    from transformers.modeling_layers import MtpModel  # The GPU check uses this file, and needs no oracle.
+
     model = tiny.oracle(folder)
     config = model.config
     model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{config.num_hidden_layers}\..*"]

@@ -10,7 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from latentserve.kernels.fast_paths import Operation
 from latentserve.workers.distributed.sockets import START_TIMEOUT
+from latentserve.workers.distributed.symmetric import GROUP_SIZES, SymmetricMemory
 
 
 class Collectives:
@@ -36,6 +38,10 @@ class Collectives:
     def close(self) -> None:
         """Every rank calls this, after it has freed the graphs that hold its collectives."""
 
+    def operations(self, hidden: int, dtype: torch.dtype, device: torch.device) -> list[Operation]:
+        """Those that may have fast paths. The ranks try each together."""
+        return []
+
     def _set_timeout(self, seconds: float) -> None:
         pass
 
@@ -57,10 +63,14 @@ class Collectives:
 
 
 class Distributed(Collectives):
-    def __init__(self, store: dist.Store, rank: int, size: int, backend: str, deadline: float) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, backend: str, deadline: float, one_node: bool = False
+    ) -> None:
         super().__init__(rank, size, deadline)
         self.name = backend
         self.capturable = backend == "nccl"
+        self.shares_memory = backend == "nccl" and one_node and size in GROUP_SIZES
+        self.symmetric: SymmetricMemory | None = None
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=deadline))
 
     def close(self) -> None:
@@ -71,7 +81,17 @@ class Distributed(Collectives):
         assert dist.group.WORLD
         dist.group.WORLD.set_timeout(timedelta(seconds=seconds))
 
+    def operations(self, hidden: int, dtype: torch.dtype, device: torch.device) -> list[Operation]:
+        if not (self.shares_memory and dtype == torch.bfloat16):
+            return [Operation("all-reduce", self.name, [])]
+        self.symmetric = SymmetricMemory(hidden, device)
+        return self.symmetric.operations(self.plain_all_reduce)
+
     def all_reduce(self, x: Tensor) -> Tensor:
+        kernel = self.symmetric and self.symmetric.kernel_for(x)
+        return kernel(x) if kernel else self.plain_all_reduce(x)
+
+    def plain_all_reduce(self, x: Tensor) -> Tensor:
         dist.all_reduce(x)
         return x
 

@@ -1,11 +1,10 @@
 """Rank 0's loop: take commands, plan a step, launch it on every rank, and report what it sampled."""
 
 import dataclasses
-import itertools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from operator import attrgetter
 from queue import SimpleQueue
 from typing import NoReturn
 from weakref import WeakKeyDictionary
@@ -13,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from latentserve.kernels.transfer import Download, upload
+from latentserve.kernels.transfer import Download
 from latentserve.workers.cache.spill import Spill
 from latentserve.workers.cache.transfers import Transfers
 from latentserve.workers.distributed.broadcast import StepBroadcast
@@ -21,26 +20,18 @@ from latentserve.workers.engine.intake import Intake
 from latentserve.workers.engine.request_state import RequestState
 from latentserve.workers.engine.scheduler import Plan, Scheduler
 from latentserve.workers.engine.sequence import Chunk, Sequence
-from latentserve.workers.execution.layout import Layout, Operation, Span
+from latentserve.workers.engine.step import Step, draws_for, input_ids, last_rows, spans_of
+from latentserve.workers.execution.layout import Layout, Operation
 from latentserve.workers.execution.runner import Runner
 from latentserve.workers.protocol.messages import Abort, Command, Key, Load, Output, Report, Submit
 from latentserve.workers.sampling.grammars import Grammars
 from latentserve.workers.sampling.logprobs import Logprobs
-from latentserve.workers.sampling.placeholders import placeholder, resolve
 from latentserve.workers.sampling.processors import LogitProcessor, process_logits
-from latentserve.workers.sampling.sampler import Draw, sample
+from latentserve.workers.sampling.sampler import sample
 from latentserve.workers.speculation.speculator import Speculator
 from latentserve.workers.speculation.verify import verify
 
 OTHER_WEIGHTS = "The model's weights changed while this reply was being written."
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    chunks: list[Chunk]
-    sampled: Tensor  # One token for each chunk that samples, on the device.
-    download: Download
-    logprobs: Logprobs | None
 
 
 class Engine:
@@ -94,7 +85,7 @@ class Engine:
         plan = self.scheduler.plan()
         if not plan.chunks:
             return plan.refused + outputs + self.collect()
-        plan.chunks.sort(key=lambda chunk: chunk.length)  # The runner wants long chunks last.
+        plan.chunks.sort(key=attrgetter("length"))  # The runner wants long chunks last.
         overlapped = bool(self.in_flight)
         if speculator:
             speculator.before_step(plan.chunks, may_draft=not overlapped)
@@ -134,31 +125,27 @@ class Engine:
 
     def launch(self, plan: Plan) -> Tensor | None:
         """Start the model on every rank. Returns the logits that the chunks ask for, if any."""
-        spans = []
-        now = time.monotonic()
         for chunk in plan.chunks:
-            sequence = chunk.sequence
-            spans += spans_of(chunk)
-            if chunk.start < sequence.prompt_length:
-                state = self.states[sequence]
-                state.started = state.started or now
-        layout = Layout.of(spans, [(Operation.COPY, source, target) for source, target in plan.copies])
+            if not chunk.is_decode:
+                state = self.states[chunk.sequence]
+                state.started = state.started or time.monotonic()
+        layout = Layout.of(spans_of(plan.chunks), [(Operation.COPY, source, target) for source, target in plan.copies])
         self.broadcast.send(layout)
-        return self.runner.run(layout, self._input_ids(plan.chunks))
+        return self.runner.run(layout, input_ids(plan.chunks, self.in_flight, self.no_tokens))
 
     def sample(self, chunks: list[Chunk], logits: Tensor | None) -> Step:
         if logits is None:
-            return Step(chunks, self.no_tokens, Download(self.no_tokens), None)
+            return Step(chunks, [], self.no_tokens, Download(self.no_tokens), None)
         logprobs = Logprobs.if_wanted(chunks, logits)
         sampled = self.no_tokens
         if sampling := [chunk for chunk in chunks if chunk.samples]:
             if len(sampling) < len(logits):
                 logits = last_rows(chunks, logits)
             process_logits(logits, self._processors(sampling))
-            sampled = sample(self.runner.kernels, logits, [draw_for(chunk) for chunk in sampling])
+            sampled = sample(self.runner.kernels, logits, draws_for(sampling))
         if logprobs:
             logprobs.start_download(sampled)
-        return Step(chunks, sampled, Download(sampled), logprobs)
+        return Step(chunks, sampling, sampled, Download(sampled), logprobs)
 
     def collect(self) -> list[Output]:
         """Wait for the step in flight, if there is one, and commit its tokens."""
@@ -169,10 +156,14 @@ class Engine:
         if step.logprobs:
             for chunk, scores in step.logprobs.wait():
                 self.states[chunk.sequence].add_scores(chunk, scores)
-        sequences = {chunk.sequence.key: chunk.sequence for chunk in step.chunks}
-        drawn = zip((chunk for chunk in step.chunks if chunk.samples), step.download.wait().tolist(), strict=True)
+        drawn = zip(step.sampling, step.download.wait().tolist(), strict=True)
+        live = [chunk.sequence for chunk in step.sampling if not chunk.sequence.finished]
         outputs = self.scheduler.commit(step.chunks, [[*chunk.drafts, token] for chunk, token in drawn])
-        return [self._complete(output, sequences[output.key]) for output in outputs]
+        has_guesses = bool(self.speculator and self.speculator.guesses)
+        return [
+            output if sequence.is_plain and output.position and not has_guesses else self._complete(output, sequence)
+            for output, sequence in zip(outputs, live, strict=True)
+        ]
 
     def _take_commands(self) -> list[Command]:
         """It waits for some only if there is nothing to compute."""
@@ -193,6 +184,7 @@ class Engine:
             return output
         sequence = self.scheduler.sequences[submit.key]
         self.states[sequence] = RequestState(prepared.result(), time.monotonic())
+        sequence.is_plain &= not (prepared.result() or submit.sampling.score_prompt)
         if self.speculator:
             self.speculator.add(sequence, prepared.result())
         return None
@@ -201,24 +193,12 @@ class Engine:
         self.scheduler.abort(key)
         self.intake.abort(key)
 
-    def _input_ids(self, chunks: list[Chunk]) -> Tensor:
-        """A decode's first token may still be on the device, in the step in flight."""
-        step = self.in_flight
-        sampling = [chunk.sequence for chunk in step.chunks if chunk.samples] if step else []
-        rows_in_flight = {sequence: row for row, sequence in enumerate(sampling)}
-        ids = []
-        for chunk in chunks:
-            if chunk.is_decode and chunk.sequence in rows_in_flight:
-                ids.append(placeholder(rows_in_flight[chunk.sequence]))
-            else:
-                ids += chunk.sequence.tokens[chunk.start : chunk.end] + chunk.drafts
-        return resolve(ids, step.sampled if step else self.no_tokens)
-
     def _processors(self, chunks: list[Chunk]) -> dict[int, LogitProcessor]:
         """By row of the logits."""
         processors = {}
         for row, chunk in enumerate(chunks):
-            if not chunk.sequence.finished and (processor := self.states[chunk.sequence].processor):
+            sequence = chunk.sequence
+            if not (sequence.is_plain or sequence.finished) and (processor := self.states[sequence].processor):
                 processors[row] = processor
         return processors
 
@@ -236,24 +216,3 @@ class Engine:
         if output.position == 0:
             output = state.with_opening(output, sequence.cached or 0, self.weights)
         return state.with_scores(output) if state.scores else output
-
-
-def spans_of(chunk: Chunk) -> list[Span]:
-    """Each draft is a decode of its own, so that it takes the same graphs and the same sums as without drafts."""
-    sequence = chunk.sequence
-    first = Span(sequence.pages, chunk.start, chunk.length, chunk.logit_rows, sequence.skipped_pages, sequence.edited)
-    if not chunk.drafts:
-        return [first]
-    return [first._replace(start=start, length=1, logit_rows=1) for start in range(chunk.start, chunk.end)]
-
-
-def last_rows(chunks: list[Chunk], logits: Tensor) -> Tensor:
-    """The last row of each chunk that samples."""
-    ends = itertools.accumulate(chunk.logit_rows for chunk in chunks)
-    rows = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.samples]
-    return logits[upload(torch.tensor(rows), logits.device)]
-
-
-def draw_for(chunk: Chunk) -> Draw:
-    sequence = chunk.sequence
-    return Draw(sequence.sampling, sequence.key.choice, chunk.start + chunk.length)

@@ -28,6 +28,7 @@ class Sequence:
         self.cached: int | None = None  # Tokens that it found in the cache when it first started.
         self.steps_in_flight = 0
         self.finished = False
+        self.is_plain = submit.sampling.logprobs is None  # The engine adds nothing to its outputs but the first.
 
     def __lt__(self, other: "Sequence") -> bool:
         """The greatest is the first to be preempted."""

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from latentserve.kernels.transfer import upload
+from latentserve.kernels.transfer import beside
 from latentserve.kernels.types import NO_SLOT, Capacity, PageTable
 from latentserve.workers.cache.cache import Cache
 from latentserve.workers.cache.pages import pages_for
@@ -56,10 +57,10 @@ class Graphs:
 
     def _load(self, layout: Layout, size: int) -> None:
         """Padding writes nowhere. It reads the first row of page 0, and nobody reads what comes of that."""
-        places = torch.tensor([[0], [NO_SLOT]], dtype=torch.int32).repeat(1, self.places.shape[1])
-        places[0, : layout.tokens] = layout.positions
-        places[1, : layout.tokens] = self.cache.local_slots(layout.slots)
-        self.places.copy_(upload(places, self.device))
+        places = np.array([[0], [NO_SLOT]], np.int32).repeat(self.places.shape[1], axis=1)
+        places[0, : layout.tokens] = layout.positions.numpy()
+        places[1, : layout.tokens] = self.cache.local_slots(layout.slots).numpy()
+        self.places.copy_(beside(self.places, places))
         if self.decoder.attention_shape.heads:
             self.batches[size].attention.plan(padded(layout.table, size), causal=True)
 
@@ -77,6 +78,8 @@ class Graphs:
 
 
 def padded(table: PageTable, size: int) -> PageTable:
+    if size == len(table.lengths):
+        return table
     ones = torch.ones(size - len(table.lengths), dtype=torch.int32)
     return PageTable(
         torch.arange(size + 1, dtype=torch.int32),

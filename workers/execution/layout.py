@@ -4,16 +4,18 @@ from array import array
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from latentserve.kernels.types import NO_SLOT, PageTable
-from latentserve.workers.cache.pages import PAGE_SIZE, pages_for
+from latentserve.workers.cache.pages import PAGE_SIZE
 
 PARTS = 9
 ALIGNMENT = 4  # In words.
+PADDING = np.zeros(ALIGNMENT, np.int32)
 
 
 class Operation(IntEnum):
@@ -35,6 +37,9 @@ class Span(NamedTuple):
     edited: int = 0  # Its first tokens, whose rows must not be written.
 
 
+SpanFields = tuple[Sequence[int], int, int, int, int, int]  # A plain tuple takes a tenth of the time to make.
+
+
 class Layout:
     def __init__(self, words: Tensor) -> None:
         """words: the sizes of the parts, then the parts, each starting on a multiple of 16 bytes."""
@@ -51,34 +56,38 @@ class Layout:
 
     @classmethod
     def of(
-        cls, spans: list[Span], operations: Iterable[tuple[Operation, int, int]] = (), draft_states: Iterable[int] = ()
-    ) -> "Layout":
+        cls, spans: Sequence[SpanFields], operations: Iterable[tuple[Operation, int, int]] = (),
+        draft_states: Iterable[int] = (),
+    ) -> "Layout":  # fmt: skip
         """A step may have operations and no spans. An operation is (kind, source page, target page)."""
-        starts, lengths, page_starts, pages, positions, slots, logit_rows = (array("i") for _ in range(7))
-        for own_pages, start, length, rows, skipped_pages, edited in spans:
-            end = start + length
-            starts.append(len(positions))
-            page_starts.append(len(pages))
-            lengths.append(end - skipped_pages * PAGE_SIZE)
-            pages.extend(own_pages[skipped_pages : pages_for(end)])
-            positions.extend(range(start, end))
-            slots.extend(
-                [
-                    NO_SLOT if at < edited else own_pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE
-                    for at in range(start, end)
-                ]
-            )
-            logit_rows.extend(range(len(positions) - rows, len(positions)))
-        starts.append(len(positions))
-        page_starts.append(len(pages))
-        flat_operations = array("i", chain(*operations))
-        table = [starts, lengths, page_starts, pages]
-        return cls(pack([*table, positions, slots, logit_rows, flat_operations, array("i", draft_states)]))
+        own_pages, *numbers = zip(*spans, strict=True) if spans else [()] * len(Span._fields)
+        starts, lengths, logit_rows, skipped, edited = np.array(numbers, np.int32)
+        ends = starts + lengths
+        page_ends = -(-ends // PAGE_SIZE)
+        pages = array("i")
+        for own, first, end in zip(own_pages, skipped.tolist(), page_ends.tolist(), strict=True):
+            pages.extend(own[first:end])
+        query_starts = starts_of(lengths)
+        page_starts = starts_of(page_ends - skipped)
+
+        # From here on, an entry for each token.
+        places = np.arange(query_starts[-1])
+        span = np.arange(len(spans)).repeat(lengths)
+        positions = places + (starts - query_starts[:-1])[span]
+        page = np.asarray(pages)[(page_starts[:-1] - skipped)[span] + positions // PAGE_SIZE]
+        slots = np.where(positions < edited[span], NO_SLOT, page * PAGE_SIZE + positions % PAGE_SIZE)
+        wanted = places[positions >= (ends - logit_rows)[span]]
+
+        table = [query_starts, ends - skipped * PAGE_SIZE, page_starts, pages]
+        return cls(pack([*table, positions, slots, wanted, array("i", chain(*operations)), array("i", draft_states)]))
 
 
-def pack(parts: list[array]) -> Tensor:
-    words = array("i")
+def starts_of(counts: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], counts.cumsum()])
+
+
+def pack(parts: list[Any]) -> Tensor:
+    pieces = []
     for part in [array("i", map(len, parts)), *parts]:
-        words += part
-        words.extend([0] * (-len(part) % ALIGNMENT))
-    return torch.frombuffer(words, dtype=torch.int32)
+        pieces += [part, PADDING[: -len(part) % ALIGNMENT]]
+    return torch.from_numpy(np.concatenate(pieces, dtype=np.int32))

@@ -14,9 +14,9 @@ from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.cuda.needs import GpuNotReady, check_cuda
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import KernelsUnavailable
-from latentserve.workers.cache.capacity import GIB, Room, check_fit
+from latentserve.workers.cache.capacity import GIB, USABLE, Room, check_fit
 from latentserve.workers.cache.footprint import Footprint, dtype_name, host_layers
-from latentserve.workers.cache.memory import free_host_memory
+from latentserve.workers.cache.memory import MemoryShare, free_host_memory
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.execution.numa import Share, take_share
 from latentserve.workers.model.architecture import Architecture
@@ -46,20 +46,23 @@ class Seat:
 
 def check_memory(
     seat: Seat, options: Options, model: Architecture, device: torch.device, share: Share
-) -> tuple[int, Room]:
-    """Refuse a model that cannot fit, before any rank loads. Returns how many ranks share its memory, and its part."""
+) -> tuple[MemoryShare, Room]:
+    """Refuse a model that cannot fit, before any rank loads. Returns who shares its memory, and its part."""
     on_host = seat.rendezvous.count_same("host memory", seat.host)
     host_memory = free_host_memory() / on_host
     own = Footprint.of(model, options, seat.rank, seat.size)
     if device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info(device)
+        free, total = torch.cuda.mem_get_info(device)
+        share_of_gpu = options.gpu_memory_utilization or 1
+        others = total - free
+        free = int(min(free, share_of_gpu * total / USABLE))  # Its part has a margin of its own.
         sharing = seat.rendezvous.count_same("memory", str(torch.cuda.get_device_properties(device).uuid))
         check_fit(model, options, seat.rank, seat.size, free / sharing, host_memory)
         warn_unless_local(own.host_bytes, share)
-        return sharing, Room.of(model, options, free / sharing, host_memory)
+        return MemoryShare(sharing, others), Room.of(model, options, free / sharing, host_memory)
     check_fit(model, dataclasses.replace(options, cpu_experts=None), seat.rank, seat.size, host_memory)  # One memory.
     warn_unless_local(own.weight_bytes + own.host_bytes, share)
-    return on_host * seat.groups, Room.of(model, options, host_memory / seat.groups, host_memory)
+    return MemoryShare(on_host * seat.groups), Room.of(model, options, host_memory / seat.groups, host_memory)
 
 
 def warn_unless_local(weight_bytes: float, share: Share) -> None:
@@ -120,6 +123,6 @@ def open_device(name: str) -> torch.device:
     device = torch.device(name)
     if device.type == "cuda":
         check_cuda()
-        device = torch.device("cuda", device.index or 0)  # Ray shows each rank its own GPU alone.
+        device = torch.device("cuda", device.index or 0)
         torch.cuda.set_device(device)
     return device

@@ -1,9 +1,10 @@
 """Token IDs that stand for sampled tokens which the host has not seen yet."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from latentserve.kernels.transfer import upload
+from latentserve.kernels.transfer import beside
 
 
 def placeholder(row: int) -> int:
@@ -13,7 +14,7 @@ def placeholder(row: int) -> int:
 
 def resolve(tokens: list[int], sampled: Tensor) -> Tensor:
     """Upload tokens, and replace the placeholders on the device."""
-    ids = upload(torch.tensor(tokens), sampled.device)
+    ids = beside(sampled, np.array(tokens, np.int64))
     if not len(sampled):
         return ids
     rows = (-1 - ids).clamp_(min=0)

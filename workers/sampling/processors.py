@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latentserve.kernels.transfer import upload
+from latentserve.kernels.transfer import beside
 from latentserve.workers.protocol.grammar_limits import explain
 from latentserve.workers.protocol.messages import Sampling, Submit
 from latentserve.workers.sampling.budget import TOO_SLOW, GrammarBudget
@@ -190,8 +190,3 @@ def apply_masks(logits: Tensor, processors: dict[int, LogitProcessor]) -> None:
     mask_bytes = beside(logits, np.concatenate(list(masks.values())))
     added = table.index_select(0, mask_bytes.int()).view(len(masks), -1)
     logits.index_add_(0, beside(logits, np.array(list(masks))), added[:, :vocabulary])
-
-
-def beside(logits: Tensor, values: np.ndarray) -> Tensor:
-    """The values, on the logits' device."""
-    return upload(torch.from_numpy(values), logits.device)

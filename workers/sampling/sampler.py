@@ -2,18 +2,21 @@
 
 import hashlib
 import math
-import struct
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from latentserve.kernels.reference import Kernels
-from latentserve.kernels.transfer import upload
+from latentserve.kernels.transfer import beside
 from latentserve.workers.protocol.messages import Sampling
 from latentserve.workers.sampling.filters import FILTERS
 
 GREEDY_BELOW = 1e-4  # Dividing by less could overflow, and would pick the same token.
+SETTINGS = attrgetter("temperature", *(keep.__name__ for keep in FILTERS))
 
 
 class Draw(NamedTuple):
@@ -22,38 +25,43 @@ class Draw(NamedTuple):
     position: int  # In the whole sequence, so that a reply which is sent back as a prompt goes on as it would have.
 
 
-def sample(kernels: Kernels, logits: Tensor, draws: list[Draw]) -> Tensor:
+DrawFields = tuple[Sampling, int, int]  # A plain tuple takes a tenth of the time to make.
+
+
+def sample(kernels: Kernels, logits: Tensor, draws: Sequence[DrawFields]) -> Tensor:
     """logits: [draws, vocabulary] in float32. Returns [draws]."""
-    greedy = [draw.sampling.temperature < GREEDY_BELOW for draw in draws]
+    samplings = [sampling for sampling, _, _ in draws]
+    greedy = [sampling.temperature < GREEDY_BELOW for sampling in samplings]
     if all(greedy):
         return logits.argmax(-1)
-    filtered = apply_filters(kernels, logits, [draw.sampling for draw in draws])
-    keys = upload(torch.tensor([noise_key(draw) for draw in draws]), logits.device)
-    drawn = kernels.draw(filtered, keys)
+    drawn = kernels.draw(apply_filters(kernels, logits, samplings), beside(logits, noise_keys(draws)))
     if not any(greedy):
         return drawn
-    return torch.where(upload(torch.tensor(greedy), logits.device), logits.argmax(-1), drawn)
+    return torch.where(beside(logits, np.array(greedy)), logits.argmax(-1), drawn)
 
 
 def apply_filters(kernels: Kernels, logits: Tensor, samplings: list[Sampling]) -> Tensor:
     """Apply each row's temperature and filters. A filter costs nothing to the rows that do not use it."""
-
-    def column(values: list[float]) -> Tensor:
-        return upload(torch.tensor(values, dtype=torch.float32), logits.device)[:, None]
-
-    logits = logits / column([max(sampling.temperature, GREEDY_BELOW) for sampling in samplings])
-    random_rows = [row for row, sampling in enumerate(samplings) if sampling.temperature >= GREEDY_BELOW]
-    for keep, off in FILTERS.items():
-        field = keep.__name__
-        rows = [row for row in random_rows if getattr(samplings[row], field) != off]
-        if rows:
-            values = column([getattr(samplings[row], field) for row in rows])
-            index = upload(torch.tensor(rows), logits.device)
+    temperatures, *columns = zip(*map(SETTINGS, samplings), strict=True)
+    temperature = np.array(temperatures)
+    logits = logits / beside(logits, temperature.clip(GREEDY_BELOW).astype(np.float32)[:, None])
+    for (keep, off), column in zip(FILTERS.items(), columns, strict=True):
+        if column.count(off) == len(column):
+            continue
+        values = np.array(column)
+        [rows] = ((values != off) & (temperature >= GREEDY_BELOW)).nonzero()
+        own = beside(logits, values[rows, None].astype(np.float32))
+        if len(rows) == len(logits):
+            logits = logits.where(keep(kernels, logits, own), -math.inf)
+        elif len(rows):
+            index = beside(logits, rows)
             part = logits[index]
-            logits[index] = part.where(keep(kernels, part, values), -math.inf)
+            logits[index] = part.where(keep(kernels, part, own), -math.inf)
     return logits
 
 
-def noise_key(draw: Draw) -> tuple[int, int]:
-    name = f"{draw.sampling.seed} {draw.choice} {draw.position}"
-    return struct.unpack("<II", hashlib.blake2b(name.encode(), digest_size=8).digest())
+def noise_keys(draws: Sequence[DrawFields]) -> np.ndarray:
+    """[draws, 2]: two 32-bit words each."""
+    names = [b"%d %d %d" % (sampling.seed, choice, position) for sampling, choice, position in draws]
+    digests = b"".join([hashlib.blake2b(name, digest_size=8).digest() for name in names])
+    return np.frombuffer(digests, "<u4").reshape(-1, 2).astype(np.int64)

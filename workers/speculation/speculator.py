@@ -42,7 +42,7 @@ class Speculator:
     def is_promising(self) -> bool:
         """With a step in flight: whether to wait for its tokens, without which nothing can be drafted."""
         sequences = list(self.scheduler.running.values())
-        if self.scheduler.has_prefill() or not 0 < len(sequences) < self.max_rows:
+        if not 0 < len(sequences) < self.max_rows or self.scheduler.has_prefill():
             return False
         guesses = self._guess(sequences)  # Their first tokens are the ones in flight.
         for sequence, guess in zip(sequences, guesses, strict=True):

@@ -55,6 +55,7 @@ TABLE: tuple[Row, ...] = (
     Alias("--model= --model-path=", "model"),
     Alias("--tensor-parallel-size= --tp-size= --tp= -tp=", "tensor_parallel"),
     Alias("--data-parallel-size= --dp-size= --dp= -dp=", "groups"),
+    Alias("--mem-fraction-static=", "gpu_memory_utilization"),
     Alias("--decode-context-parallel-size= --dcp-size= -dcp=", "shard_cache", values.context_ranks),
     Alias("--max-model-len= --context-length=", "max_context", values.context_length),
     Alias("--max-running-requests=", "max_num_seqs"),
@@ -78,8 +79,6 @@ TABLE: tuple[Row, ...] = (
     Alias("--shutdown-timeout=", "drain_timeout"),
     Alias("--log-level= --uvicorn-log-level=", "log_level", values.log_level),
     Alias("--otlp-traces-endpoint=", "otlp_endpoint", values.traces_endpoint),
-    Ignored("--gpu-memory-utilization=", "The cache is sized from free memory, or by --cache-tokens."),
-    Ignored("--mem-fraction-static=", "The cache is sized from free memory, or by --cache-tokens."),
     Ignored(
         "--enable-auto-tool-choice --tool-call-parser= --reasoning-parser= --enable-reasoning",
         "The formats of tool calls and reasoning are recognised from the model.",

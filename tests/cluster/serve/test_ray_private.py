@@ -39,7 +39,8 @@ def words_in_ray():
     return set(subprocess.run(["grep", "-rhoaE", pattern, *paths], capture_output=True, text=True).stdout.split())
 
 
-VARIABLES = [name for name in ray_private.EMBEDDED_ENVIRONMENT | ray_private.REPLICA_ENVIRONMENT if "RAY_" in name]
+ENVIRONMENTS = ray_private.EMBEDDED_ENVIRONMENT | ray_private.REPLICA_ENVIRONMENT | ray_private.SHOW_ALL_GPUS
+VARIABLES = [name for name in ENVIRONMENTS if "RAY_" in name]
 
 
 def test_ray_reads_every_variable_that_we_set(words_in_ray):

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 import zlib
+from unittest import mock
 
 import pytest
 import shapes
@@ -14,6 +15,7 @@ from typer.testing import CliRunner
 from latentserve.cluster.cli.commands import cli
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.types import Matrices
+from latentserve.workers.cache import memory
 from latentserve.workers.cache.capacity import GIB, check_fit, report
 from latentserve.workers.cache.footprint import Footprint
 from latentserve.workers.execution import seat as seats
@@ -164,3 +166,18 @@ def test_a_gpus_rank_checks_the_hosts_memory_before_it_loads(monkeypatch):
     seat, options = seats.Seat(store, 0, 2), Options(device="cuda", cpu_experts="all")
     with pytest.raises(StartupError, match=r"needs 609\.\d GiB of host memory for --cpu-experts, but has 500\.0"):
         seats.check_memory(seat, options, parse(shapes.V3), torch.device("cuda"), seats.Share(1))
+
+
+@pytest.mark.parametrize(
+    ("utilization", "others", "cache"), [(None, 0, 65), (0.9, 0, 57), (0.5, 45, 17), (0.9, 40, 25), (1, 0, 67)]
+)
+def test_a_rank_keeps_within_its_share_of_a_gpu_and_within_what_others_leave(monkeypatch, utilization, others, cache):
+    """Of 100 GiB, the weights have 25, a step 5 more, and the graphs 3."""
+    answers = {"mem_get_info": ((75 - others) * GIB, 100 * GIB), "max_memory_reserved": 30 * GIB}
+    answers |= {"memory_reserved": 25 * GIB} | dict.fromkeys(["empty_cache", "reset_peak_memory_stats", "synchronize"])
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+    monkeypatch.setattr(memory, "open_runner", mock.Mock())
+    monkeypatch.setattr(memory, "warm_up", mock.Mock())
+    found = memory.free_gpu_memory(None, None, Options(gpu_memory_utilization=utilization), others * GIB)
+    assert found / GIB == pytest.approx(cache)

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from device_watch import Fault, watched
 from engines import outputs_of
+from step_costs import step_costs
 
 from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.workers.cache.pages import PagePool
@@ -80,6 +81,13 @@ def test_prefill_decode_and_sampling_neither_wait_nor_mix(engine):
     assert [each[-1].finish for each in outputs] == ["length"] * 5
     assert ran >= {"attend", "rotate_and_store", "draw", "sort", "put_", "index_add_", "topk"}
     assert ({"grouped_product", "tril"} <= ran) != engine.runner.decoder.model.grouped  # Experts, and a causal mask.
+
+
+def test_a_step_waits_once_and_graphs_leave_only_attention_to_be_launched_for_each_layer():
+    one, two = (step_costs(LATENT | shapes.FP8 | {"num_hidden_layers": layers}) for layers in (2, 3))
+    assert {cost.waits for cost in two.values()} == {1}
+    decodes, eager, in_graphs = (two[step].launches - one[step].launches for step in two)
+    assert decodes == 0 and in_graphs < eager / 2
 
 
 def test_page_transfers_neither_wait_nor_mix(engine):

@@ -1,0 +1,61 @@
+"""From a step's chunks to what the runner and the sampler take. This runs for every sequence in every step."""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.transfer import Download, upload
+from latentserve.workers.engine.sequence import Chunk
+from latentserve.workers.execution.layout import SpanFields
+from latentserve.workers.sampling.logprobs import Logprobs
+from latentserve.workers.sampling.placeholders import placeholder, resolve
+from latentserve.workers.sampling.sampler import DrawFields
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One that has been launched."""
+
+    chunks: list[Chunk]
+    sampling: list[Chunk]  # Those of them that sample.
+    sampled: Tensor  # A token for each of those, on the device.
+    download: Download
+    logprobs: Logprobs | None
+
+
+def spans_of(chunks: list[Chunk]) -> list[SpanFields]:
+    """Each draft is a decode of its own, so that it takes the same graphs and the same sums as without drafts."""
+    spans: list[SpanFields] = []
+    for chunk in chunks:
+        own = chunk.sequence
+        if chunk.drafts:
+            spans += [(own.pages, at, 1, 1, own.skipped_pages, own.edited) for at in range(chunk.start, chunk.end)]
+        else:
+            spans.append((own.pages, chunk.start, chunk.length, chunk.logit_rows, own.skipped_pages, own.edited))
+    return spans
+
+
+def input_ids(chunks: list[Chunk], in_flight: Step | None, no_tokens: Tensor) -> Tensor:
+    """A decode's first token may still be on the device, in the step in flight."""
+    sequences = [chunk.sequence for chunk in in_flight.sampling] if in_flight else []
+    placeholders = dict(zip(sequences, itertools.count(placeholder(0), -1), strict=False))
+    ids = []
+    for chunk in chunks:
+        if chunk.is_decode and chunk.sequence in placeholders:
+            ids.append(placeholders[chunk.sequence])
+        else:
+            ids += chunk.sequence.tokens[chunk.start : chunk.end] + chunk.drafts
+    return resolve(ids, in_flight.sampled if in_flight else no_tokens)
+
+
+def last_rows(chunks: list[Chunk], logits: Tensor) -> Tensor:
+    """The last row of each chunk that samples."""
+    ends = itertools.accumulate(chunk.logit_rows for chunk in chunks)
+    rows = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.samples]
+    return logits[upload(torch.tensor(rows), logits.device)]
+
+
+def draws_for(chunks: list[Chunk]) -> list[DrawFields]:
+    return [(chunk.sequence.sampling, chunk.sequence.key.choice, chunk.start + chunk.length) for chunk in chunks]

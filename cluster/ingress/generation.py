@@ -60,6 +60,8 @@ class Generator:
         holder = object()
         self.holders.add(holder)
         context.cleanup.callback(self.holders.remove, holder)
+        if context.record:
+            context.record.model = self.settings.name
 
     def admit(self, context: RequestContext) -> None:
         if not context.in_batch:

@@ -13,7 +13,7 @@ from latentserve.cluster.ingress.outputs import Delta, Usage
 from latentserve.cluster.ingress.router_client import RouterClient
 from latentserve.cluster.observability.records import Failure, Generation
 from latentserve.cluster.observability.request_lines import report_generation
-from latentserve.workers.protocol.messages import Drafts, Output
+from latentserve.workers.protocol.messages import SHUTTING_DOWN, Drafts, Output
 from latentserve.workers.protocol.tasks import Mailbox
 
 KEEP_ALIVE_SECONDS = 5.0
@@ -108,7 +108,8 @@ class Reply:
                 self.groups[output.group] = None
             if output.error:
                 error = engine_error(output.error, output.finish or "error")
-                self.failure = Failure.of(error)
+                is_handed_over = self.context.in_batch and output.error == SHUTTING_DOWN
+                self.failure = None if is_handed_over else Failure.of(error)
                 raise error
             choice = self.choices[index]
             if choice.finished:

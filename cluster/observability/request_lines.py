@@ -39,6 +39,21 @@ def report_generation(generation: Generation, request_id: str, key: str, record:
     log_generation(request_id, key, record.trace_id if record else "", generation)
 
 
+def report_failure(failure: Failure, request_id: str, key: str, model: str, record: RequestRecord | None) -> None:
+    """Of a run or a response, outside the engine. It too goes in its HTTP request's line if it can."""
+    if record and record.seconds is None:
+        record.fail(failure)
+        return
+    fields = {
+        "event": "failure",
+        "id": request_id[:MAX_ID],
+        "trace_id": record.trace_id if record else "",
+        "key": key,
+        "model": model,
+    }
+    write(level_of(failure, status=0, is_probe=False), "outside the engine", fields, failure, None)
+
+
 def log_generation(request_id: str, key: str, trace_id: str, generation: Generation) -> None:
     fields = {
         "event": "generation",

@@ -12,7 +12,7 @@ from latentserve.cluster.api.assistants.states import Events
 from latentserve.cluster.api.openai import render
 from latentserve.cluster.api.stateful.checkpoints import ResumableReply, context_of
 from latentserve.cluster.api.stateful.events import EventQueue
-from latentserve.cluster.api.stateful.failures import as_api_error, is_interruption, is_shutdown
+from latentserve.cluster.api.stateful.failures import as_api_error, is_interruption, is_shutdown, log_failure
 from latentserve.cluster.api.stateful.prompting import prepare_turn
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.context import RequestContext
@@ -49,6 +49,7 @@ class RunTurn:
             error = await self._generate()
             await self._commit(lambda records: self._finish(records, error))
         except Exception as raised:
+            self._log(raised)
             cause = as_api_error(raised)
             await self.task.leave(graceful=is_shutdown(cause))
             self.events.emit("error", render.error_body(cause))
@@ -66,6 +67,7 @@ class RunTurn:
             error = as_api_error(raised)
             if is_interruption(error):
                 raise
+            self._log(raised)
             return render.stored_error(error)
         return None
 
@@ -197,6 +199,10 @@ class RunTurn:
         """A client hears of a change only once it is stored."""
         self._emit(await self.task.write(change))
 
+    def _log(self, error: Exception) -> None:
+        reply = self.source.reply if self.source else None
+        log_failure(error, self.context, self.run["model"], reply)
+
     def _emit(self, events: Events) -> None:
         for event in events:
             self.events.emit(event.name, event.body)
@@ -211,7 +217,7 @@ async def resume_run(models: Models, task: LeasedTask) -> None:
     turn = RunTurn(models, task, EventQueue(wanted=False), context_of(task))
     _, *checkpoints = await task.load_checkpoints()
     if checkpoints:
-        turn.source = ResumableReply.resume(models, checkpoints, turn.context)
+        turn.source = ResumableReply.resume(models, run["model"], checkpoints, turn.context)
     await turn.take([states.status_event(run)])
 
 

@@ -11,6 +11,7 @@ from latentserve.cluster.api.transport import KEEP_ALIVE
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.ingress.reply import KEEP_ALIVE_SECONDS
+from latentserve.cluster.observability.records import Failure, RequestRecord
 from latentserve.cluster.store.database import TenantStore
 from latentserve.cluster.store.records import Records
 from latentserve.cluster.store.tasks import TICK, TaskRunner
@@ -29,11 +30,12 @@ class JoinedStream:
         self.position = start  # The next event's sequence number.
         self.holder = ""  # The lease's owner, when it was last read.
 
-    async def events(self) -> AsyncGenerator[str]:
+    async def events(self, record: RequestRecord) -> AsyncGenerator[str]:
         try:
             async for text in self._follow():
                 yield text
         except ApiError as error:
+            record.fail(Failure.of(error))
             yield unnumbered_error(error)
 
     async def _follow(self) -> AsyncGenerator[str]:

@@ -62,12 +62,13 @@ def response_routes(models: Models, runner: TaskRunner) -> APIRouter:
 
     @routes.get("/responses/{name}")
     async def retrieve_response(
-        name: str, store: OwnStore, stream: bool = False, starting_after: SequenceNumber = -1
+        name: str, request: Request, store: OwnStore, stream: bool = False, starting_after: SequenceNumber = -1
     ) -> Response:
         if not stream:
             return await large_response(await store.read(lambda records: records.get("response", name)))
         await store.read(lambda records: require_events(records, name))
-        return EventStream(JoinedStream(runner, store, models, name, starting_after + 1).events())
+        joined = JoinedStream(runner, store, models, name, starting_after + 1)
+        return EventStream(joined.events(request.state.context.record))
 
     @routes.delete("/responses/{name}")
     async def delete_response(name: str, store: OwnStore) -> Response:

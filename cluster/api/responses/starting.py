@@ -104,7 +104,7 @@ async def resume_response(models: Models, task: LeasedTask) -> None:
         return response, [public_fields(item) for item in input_items], records.events.length(task.name)
 
     response, input_items, event_count = await task.store.read(load)
-    source = ResumableReply.resume(models, await task.load_checkpoints(), context_of(task))
+    source = ResumableReply.resume(models, response["model"], await task.load_checkpoints(), context_of(task))
     turn = ResponseTurn(task, response, input_items, source, EventQueue(wanted=False))
     await turn.catch_up(event_count)
     await turn.run()

@@ -10,7 +10,7 @@ from latentserve.cluster.api.responses.logprobs import TextScores
 from latentserve.cluster.api.responses.output import OutputOptions, OutputWriter
 from latentserve.cluster.api.stateful.checkpoints import ResumableReply
 from latentserve.cluster.api.stateful.events import EventQueue
-from latentserve.cluster.api.stateful.failures import as_api_error, is_interruption, is_shutdown
+from latentserve.cluster.api.stateful.failures import as_api_error, is_interruption, is_shutdown, log_failure
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.outputs import Delta, FinishReason
 from latentserve.cluster.parameters import Json
@@ -53,6 +53,7 @@ class ResponseTurn:
             await self._generate()
             await self._end()
         except Exception as raised:
+            self._log(raised)
             await self._break_off(as_api_error(raised))
         self.events.end()
         self.ended.set()
@@ -71,6 +72,7 @@ class ResponseTurn:
             self.error = as_api_error(raised)
             if self.background and is_interruption(self.error):
                 raise
+            self._log(raised)
         finally:
             self.source.reply.close()
 
@@ -155,6 +157,10 @@ class ResponseTurn:
         records.add("output", self.output.items, self.task.name)
         if self.background:
             records.events.add(self.log.unsent)
+
+    def _log(self, error: Exception) -> None:
+        reply = self.source.reply
+        log_failure(error, reply.context, self.response["model"], reply)
 
     def _send_events(self) -> None:
         self.events.send([event.body for event in self.log.take()])

@@ -58,9 +58,11 @@ class ResumableReply:
         return cls(reply, generator.tokenizer, Start(model_of(generator), choice.submit, choice.options))
 
     @classmethod
-    def resume(cls, models: Models, checkpoints: list[Json], context: RequestContext) -> "ResumableReply":
+    def resume(cls, models: Models, name: str, checkpoints: list[Json], context: RequestContext) -> "ResumableReply":
+        """`name` tells apart two models with the same weights. The model may have been renamed since."""
         start = msgspec.convert(checkpoints[0], Start)
-        generator = next((each for each in models.generators if model_of(each) == start.model), None)
+        same_weights = [each for each in models.generators if model_of(each) == start.model]
+        generator = max(same_weights, key=lambda each: name in each.settings.names, default=None)
         if not generator:
             raise ApiError(OTHER_MODEL, status=503)
         generator.hold(context)

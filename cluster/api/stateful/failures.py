@@ -3,6 +3,10 @@
 import logging
 
 from latentserve.cluster.errors import ApiError
+from latentserve.cluster.ingress.context import RequestContext
+from latentserve.cluster.ingress.reply import Reply
+from latentserve.cluster.observability.records import Failure
+from latentserve.cluster.observability.request_lines import report_failure
 from latentserve.cluster.store.health import UNAVAILABLE
 from latentserve.cluster.store.tasks import LEASE_LOST
 from latentserve.workers.protocol.messages import SHUTTING_DOWN
@@ -18,6 +22,12 @@ def is_shutdown(error: ApiError) -> bool:
 def is_interruption(error: ApiError) -> bool:
     """Whether this replica cannot go on, though a successor could."""
     return is_shutdown(error) or error.code in (UNAVAILABLE, LEASE_LOST)
+
+
+def log_failure(error: Exception, context: RequestContext, model: str, reply: Reply | None) -> None:
+    """A reply logs the engine's failures itself, and a batch's are in its error file."""
+    if not (context.in_batch or (reply and reply.failure)):
+        report_failure(Failure.of(error), context.id, context.caller.name, model, context.record)
 
 
 def as_api_error(error: Exception) -> ApiError:

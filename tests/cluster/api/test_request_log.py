@@ -11,10 +11,13 @@ import pytest
 from servers import wait_for
 
 from latentserve.cluster.api.middleware.stack import Api
+from latentserve.cluster.api.responses.turn import ResponseTurn
+from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.context import Caller, RequestContext
 from latentserve.cluster.ingress.generation import Generator, Job
 from latentserve.cluster.parameters import Parameters
 from latentserve.workers.protocol.logs import LineFormatter
+from latentserve.workers.protocol.messages import SHUTTING_DOWN
 
 SECRET = "zanzibar"
 CHAT = "/v1/chat/completions"
@@ -97,6 +100,54 @@ def test_a_bad_field_is_named_and_its_request_is_put_under_its_model(scripted, l
     assert line["detail"].startswith("temperature: ") and line["model"] == "model"
 
 
+def test_a_refusal_that_names_no_model_is_put_under_the_one_that_it_went_to(scripted, lines):
+    lines.send(scripted, "POST", "/v1/completions", json={"prompt": ""})
+    [line] = lines.wait()
+    assert (line["status"], line["model"]) == (400, "model")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_run_that_fails_before_the_engine_says_why_once(scripted, lines, stream):
+    assistant = scripted.client.beta.assistants.create(model="model")
+    thread = {"messages": [{"role": "user", "content": f"{SECRET} " * 9000}]}
+    body = {"assistant_id": assistant.id, "thread": thread, "stream": stream}
+    assert lines.send(scripted, "POST", "/v1/threads/runs", json=body).status_code == 200
+    [line] = wait_for(lambda: [line for line in lines.wait() if "reason" in line], 20, pause=0.01)
+    assert (line["level"], line["reason"], line["model"]) == ("warning", "context_length_exceeded", "model")
+    assert line["event"] == ("request" if stream else "failure")
+
+
+@pytest.mark.parametrize(("mode", "event"), [("stream", "request"), ("background", "failure")])
+def test_a_response_that_fails_outside_the_engine_says_why(scripted, lines, monkeypatch, mode, event):
+    def add(turn, delta):
+        if delta.finish:
+            raise KeyError(SECRET)
+
+    monkeypatch.setattr(ResponseTurn, "_add", add)
+    scripted.say("word " * 300)
+    assert lines.send(scripted, "POST", "/v1/responses", json={"input": SECRET, mode: True}).status_code == 200
+    [line] = wait_for(lambda: [line for line in lines.wait() if "reason" in line], 20, pause=0.01)
+    assert (line["event"], line["level"], line["detail"]) == (event, "error", "KeyError in test_request_log.add")
+
+
+def test_a_background_response_that_the_engine_fails_says_why_once(scripted, lines):
+    scripted.say(RuntimeError("No group came back."))
+    response = lines.send(scripted, "POST", "/v1/responses", json={"input": SECRET, "background": True}).json()
+    wait_for(lambda: scripted.client.responses.retrieve(response["id"]).status == "failed", pause=0.01)
+    assert [line["detail"] for line in lines.wait() if "reason" in line] == ["No group came back."]
+
+
+def test_a_joined_stream_that_breaks_off_says_why(scripted, lines):
+    scripted.say(LONG)
+    name = scripted.client.responses.create(input=SECRET, background=True).id
+    headers = {"X-Request-ID": lines.id}
+    with scripted.http.stream("GET", f"/v1/responses/{name}?stream=true", headers=headers) as joined:
+        scripted.client.responses.delete(name)
+        joined.read()
+    [line] = lines.wait()
+    assert (line["status"], line["reason"]) == (200, "not_found")
+
+
 @pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/v1/responses"])
 def test_a_stream_that_fails_after_its_200_says_why(scripted, lines, path):
     scripted.say(RuntimeError("No group came back."))
@@ -140,14 +191,26 @@ def test_generation_that_outlives_its_request_has_a_line_of_its_own(scripted, li
     assert (generation["event"], generation["outcome"], generation["model"]) == ("generation", "aborted", "model")
 
 
-def test_generation_with_no_request_has_a_line_with_its_keys_name(scripted, lines):
-    async def generate():
-        generator = Generator(scripted.settings, scripted.language, scripted.router)
-        with contextlib.ExitStack() as cleanup:
-            context = RequestContext(lines.id, cleanup, Caller("red"), in_batch=True)
-            await generator.reply(Job([[5, 6]], "prompt"), Parameters(), context).whole()
+async def generate_row(scripted, request_id):
+    generator = Generator(scripted.settings, scripted.language, scripted.router)
+    with contextlib.ExitStack() as cleanup:
+        context = RequestContext(request_id, cleanup, Caller("red"), in_batch=True)
+        await generator.reply(Job([[5, 6]], "prompt"), Parameters(), context).whole()
 
-    asyncio.run(generate())
+
+@pytest.mark.parametrize(
+    ("error", "expected"), [(SHUTTING_DOWN, ("info", "aborted")), ("No group came back.", ("warning", "failed"))]
+)
+def test_a_row_that_a_drain_leaves_to_the_next_server_is_no_failure(scripted, lines, error, expected):
+    scripted.say(RuntimeError(error))
+    with pytest.raises(ApiError, match=error):
+        asyncio.run(generate_row(scripted, lines.id))
+    [line] = lines.wait()
+    assert (line["level"], line["outcome"]) == expected
+
+
+def test_generation_with_no_request_has_a_line_with_its_keys_name(scripted, lines):
+    asyncio.run(generate_row(scripted, lines.id))
     [line] = lines.wait()
     assert (line["event"], line["key"], line["outcome"], line["prompt_tokens"]) == ("generation", "red", "finished", 2)
 

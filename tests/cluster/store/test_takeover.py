@@ -9,8 +9,9 @@ import openai
 import pytest
 import sqlalchemy as sa
 from conversing import WEATHER, texts, writing
-from replicas import Replica, until
+from replicas import Replica, ScriptedRouter, until
 
+from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.store import group_commit, tables, tasks
@@ -100,6 +101,23 @@ def count_rows(replica, table):
     return replica.store.transact(
         lambda records: records.execute(sa.select(sa.func.count()).select_from(table)).scalar()
     )
+
+
+@on_sqlite
+@pytest.mark.parametrize("begin_work", [begin, begin_run])
+@in_loop
+async def test_work_goes_on_with_its_own_model_where_another_has_the_same_weights(
+    start, script, settings, language, begin_work
+):
+    old = start()
+    await begin_work(old)
+    await old.say(script("Hello there."), 2)
+    await old.kill()
+    new = start()
+    twin = Generator(settings.model_copy(update={"served_model_name": ("twin",)}), language, ScriptedRouter())
+    new.api.state.models.generators.insert(0, twin)
+    await until(lambda: new.router.submits or twin.router.submits)
+    assert (len(new.router.submits), twin.router.submits) == (1, [])
 
 
 @in_loop

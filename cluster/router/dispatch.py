@@ -24,7 +24,7 @@ class Dispatcher:
         # These two are by the ingress's keys.
         self.requests: dict[Key, Request] = {}
         self.suspects: dict[Key, Request] = {}  # Those that wait for a trial.
-        self.resumed = 0  # Sequences that were submitted again.
+        self.resumed = 0  # Sequences that were submitted again, since whoever reads this last set it to 0.
         self.peak = 0  # The most that it has held, since whoever reads this last set it to 0.
 
     @property

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -26,16 +27,21 @@ class Fleet:
         self.supervise = supervise
         self.pools: list[Pool] = []  # The wanted ones first, in the order of the settings.
         self.change = ChangeState()
-        self.resumed_in_dropped = 0
+        self.resumed_in_dropped: Counter[str] = Counter()  # By model.
         self.lock = asyncio.Lock()  # Hold it to change anything.
 
     @property
     def groups(self) -> list[Supervisor]:
         return [group for pool in self.pools for group in pool.groups.values()]
 
-    @property
-    def resumed(self) -> int:
-        return self.resumed_in_dropped + sum(pool.dispatcher.resumed for pool in self.pools)
+    def take_resumed(self) -> Counter[str]:
+        """Each model's sequences that were submitted again since the last call."""
+        resumed = self.resumed_in_dropped
+        self.resumed_in_dropped = Counter()
+        for pool in self.pools:
+            resumed[pool.settings.name] += pool.dispatcher.resumed
+            pool.dispatcher.resumed = 0
+        return resumed
 
     def describe_groups(self) -> list[dict[str, Any]]:
         return [
@@ -115,7 +121,7 @@ class Fleet:
     async def drop(self, pool: Pool, reason: str) -> None:
         """`reason` is for any request that it still holds."""
         self.pools.remove(pool)
-        self.resumed_in_dropped += pool.dispatcher.resumed
+        self.resumed_in_dropped[pool.settings.name] += pool.dispatcher.resumed
         pool.dispatcher.fail_all(reason)
         pool.dispatcher.announce()
         await self.resize(pool, 0)

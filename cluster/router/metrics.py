@@ -25,16 +25,13 @@ class GroupMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self.gauges = {name: Gauge(self.registry, name, text, "group") for name, text in GAUGES.items()}
-        # The fleet counts them for all its models together.
-        self.resumed = Counter(self.registry, "resumed_requests", "Sequences that were submitted again.").of("")
-        self.resumed_so_far = 0
+        self.resumed = Counter(self.registry, "resumed_requests", "Sequences that were submitted again.")
         self.shown: set[tuple[str, str]] = set()  # Each model and group.
 
-    def publish(self, groups: list[dict[str, Any]], unplaced: list[tuple[str, int]], resumed: int) -> None:
-        """`unplaced` has each pool's model, and the sequences in its queue."""
-        if resumed > self.resumed_so_far:
-            self.resumed.inc(resumed - self.resumed_so_far)
-            self.resumed_so_far = resumed
+    def publish(self, groups: list[dict[str, Any]], unplaced: list[tuple[str, int]], resumed: dict[str, int]) -> None:
+        """`unplaced` has each pool's model, and the sequences in its queue. `resumed` has the new ones, by model."""
+        for model, count in resumed.items():
+            self.resumed.of(model).inc(count)
         for model in {model for model, _ in [*unplaced, *self.shown]}:
             waiting = sum(count for name, count in unplaced if name == model)
             self.gauges["waiting"].set(waiting, {"model": model, "group": "none"})

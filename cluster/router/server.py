@@ -89,7 +89,7 @@ class RouterServer:
                 await self._follow_change()
                 await self._follow_queues()
         waiting = [(pool.settings.name, pool.dispatcher.unplaced) for pool in self.fleet.pools]
-        self.metrics.publish(self.fleet.describe_groups(), waiting, self.fleet.resumed)
+        self.metrics.publish(self.fleet.describe_groups(), waiting, self.fleet.take_resumed())
 
     async def describe(self) -> dict[str, Any]:
         pools = self.fleet.pools

@@ -8,6 +8,7 @@ import pytest
 
 from latentserve.cluster.router import fleet as fleet_module
 from latentserve.cluster.router.fleet import Fleet
+from latentserve.cluster.router.metrics import GroupMetrics
 from latentserve.cluster.router.replicas import Replica
 from latentserve.cluster.router.rollout import Rollout
 from latentserve.cluster.serve.fleet_record import Change
@@ -161,6 +162,24 @@ def test_the_last_old_group_stays_for_as_long_as_its_stream(run):
         old.dispatcher.handle(cluster.inbox, [Abort(submit.key)])
 
     assert run(scenario, 2, model("old")).serving() == [("chat", "new")]
+
+
+def test_resumed_sequences_are_counted_once_under_their_model_even_if_it_is_dropped(run):
+    async def scenario(cluster):
+        for pool, count in zip(cluster.pools.pools, (1, 2), strict=True):
+            submits = [Submit(Key("a", choice, 0), [1], Sampling(0, 9)) for choice in range(count)]
+            pool.dispatcher.handle(cluster.inbox, submits)
+            [replica] = pool.dispatcher.replicas
+            pool.dispatcher.remove(replica, crashed=False)
+            pool.dispatcher.add(replica)
+        await cluster.pools.drop(cluster.pools.pools[1], "It is gone.")
+
+    cluster = run(scenario, 2, model("a"), model("b", name="other"))
+    metrics = GroupMetrics()
+    for _ in range(2):
+        metrics.publish([], [], cluster.pools.take_resumed())
+    name = "ray_latentserve_resumed_requests_total"
+    assert [metrics.registry.get_sample_value(name, {"model": each}) for each in ("chat", "other")] == [1, 2]
 
 
 def test_a_model_that_is_unchanged_or_only_renamed_keeps_its_groups(run):

@@ -30,6 +30,7 @@ class Keys:
     """They are looked up by their digests, so the time that it takes tells nothing of them."""
 
     def __init__(self, settings: Settings) -> None:
+        self.plain_keys = settings.api_key
         self.plain = {digest_of(key): Caller() for key in settings.api_key}
         self.named: dict[bytes, Caller] = {}
         self.path = Path(settings.api_key_file).expanduser() if settings.api_key_file else None
@@ -49,7 +50,7 @@ class Keys:
             return
         self.version = version
         try:
-            keys = read_keys(path)
+            keys = read_keys(path, self.plain_keys)
         except StartupError as error:
             log_event("keys", f"The named keys stay as they were. {error}", logging.ERROR)
             return

@@ -41,7 +41,7 @@ def with_keys_checked(settings: Settings) -> Settings:
     if not settings.api_key_file:
         return settings
     path = Path(settings.api_key_file).expanduser().absolute()
-    read_keys(path)
+    read_keys(path, settings.api_key)
     return settings.model_copy(update={"api_key_file": str(path)})
 
 

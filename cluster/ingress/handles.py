@@ -19,6 +19,6 @@ def edited_tokens(salt: str) -> int:
 
 
 def scope_of(salt: str, tenant: str) -> Scope:
-    """A named key's salts begin with its name, which holds no NUL. So it cannot spell another's."""
-    own = f"{tenant}\0{salt}" if tenant else salt
+    """A named key's salts begin with its name, which holds no NUL. So no key can spell another's."""
+    own = f"{tenant}\0{salt}" if tenant or "\0" in salt else salt
     return Scope(own, edited_tokens(salt))

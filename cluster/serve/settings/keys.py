@@ -1,5 +1,6 @@
 """What --api-key-file holds."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ class NamedKey(BaseModel):
     tokens_per_minute: Tokens = Field(None, ge=1)
 
 
-def read_keys(path: Path) -> list[NamedKey]:
+def read_keys(path: Path, plain: Collection[SecretStr] = ()) -> list[NamedKey]:
     """An empty file is refused, since an editor leaves one for a moment as it saves."""
     entries = read_yaml(path)
     if not isinstance(entries, list):
@@ -34,6 +35,8 @@ def read_keys(path: Path) -> list[NamedKey]:
         key = named_key(entry, place)
         if other := keys.get(key.key.get_secret_value()):
             raise StartupError(f"{place} has the same key as {other.name!r}.")
+        if key.key in plain:
+            raise StartupError(f"{place} is also an --api-key, which has every right and no limit; keep one of them.")
         keys[key.key.get_secret_value()] = key
     return list(keys.values())
 

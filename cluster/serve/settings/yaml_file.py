@@ -19,7 +19,7 @@ class TextLoader(yaml.SafeLoader):
     """Values stay text, for each setting to judge. YAML would read the key 0123 as the number 83."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [rule for rule in rules if rule[0].endswith(":null")]
+        first: [rule for rule in rules if rule[0].endswith((":null", ":merge"))]
         for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
@@ -36,11 +36,17 @@ class TextLoader(yaml.SafeLoader):
         else:
             super().fetch_alias()
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        names = [field_name(key.value) for key, _ in node.value]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise StartupError(f"The settings give {twice[0].replace('_', '-')!r} twice.")
-        return super().construct_mapping(node, deep)
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        """Before any `<<` is merged, since an entry may override what that brings."""
+        node = super().compose_mapping_node(anchor)
+        names = set()
+        for key, _ in node.value:
+            name = field_name(key.value).replace("_", "-")
+            if name in names:
+                problem = f"it gives {name!r} twice. Keep one, or begin a list's next entry with `- `"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            names.add(name)
+        return node
 
 
 def read_yaml(path: Path) -> Any:

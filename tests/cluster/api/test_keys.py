@@ -6,6 +6,7 @@ import time
 
 import pytest
 from conversing import WEATHER
+from pydantic import SecretStr
 from scripted import calling
 from servers import wait_for
 
@@ -121,7 +122,7 @@ def test_plain_keys_share_their_objects_and_so_do_keys_of_one_name(team, one, ot
     assert client_of(team, other).conversations.retrieve(conversation.id) == conversation
 
 
-def test_no_salt_gives_a_named_key_anothers_prefixes_and_a_plain_keys_are_where_they_were(team):
+def test_no_salt_gives_a_key_anothers_prefixes_and_a_plain_keys_are_where_they_were(team):
     def scope(name, salt):
         send(team, name, "post", "/v1/completions", {"prompt": "Hello", "cache_salt": salt})
         return team.submit.scope
@@ -129,7 +130,7 @@ def test_no_salt_gives_a_named_key_anothers_prefixes_and_a_plain_keys_are_where_
     red = scope("red", "")
     assert (scope("plain", "").salt, scope("plain", "pepper").salt) == ("", "pepper")
     assert red.salt and red == scope("red-again", "")
-    assert red not in [scope("blue", salt) for salt in ("", "red", red.salt)]
+    assert red not in [scope(name, salt) for name in ("blue", "plain") for salt in ("", "red", red.salt)]
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"])
@@ -137,6 +138,13 @@ def test_every_protocol_passes_on_the_priority_and_the_keys_name(team, path):
     body = {"messages": HELLO, "prompt": "Hello"} if path != "/v1/responses" else {"input": "Hello"}
     assert send(team, "red", "post", path, body | {"max_tokens": 9, "priority": -3}).status_code == 200
     assert (team.submit.priority, team.submit.tenant) == (-3, "red")
+
+
+def test_a_run_passes_on_the_priority_and_the_keys_name(team):
+    beta = client_of(team, "red").beta
+    assistant = beta.assistants.create(model="model")
+    beta.threads.create_and_run_poll(assistant_id=assistant.id, thread={"messages": HELLO}, extra_body={"priority": 4})
+    assert (team.submit.priority, team.submit.tenant) == (4, "red")
 
 
 def test_only_an_admin_changes_the_cluster(team):
@@ -202,10 +210,12 @@ def test_a_file_from_windows_in_any_case_reads_like_a_clean_one(tmp_path, encodi
         ('- {name: "a\\0", key: hunter2}', "no control characters"),
         ("- {name: a, key: hunter2}\n- {name: b, key: hunter2}", "Entry 2 .* the same key as 'a'"),
         ("- {name: a, key: *hunter2}", "not valid YAML"),
+        ("- name: a\n  key: hunter2\n  name: b", "keys.yaml .* line 3: it gives 'name' twice"),
+        ("- {name: a, key: hunter2-plain, max-requests: 1}", "Entry 1 .* is also an --api-key"),
     ],
 )
 def test_a_bad_file_names_the_cause_and_no_key(tmp_path, text, message):
     (path := tmp_path / "keys.yaml").write_text(text)
     with pytest.raises(StartupError, match=message) as caught:
-        read_keys(path)
+        read_keys(path, [SecretStr("hunter2-plain")])
     assert "hunter2" not in str(caught.value)

@@ -40,7 +40,7 @@ def test_a_no_break_space_after_a_key_is_a_space_and_one_in_a_value_is_kept(tmp_
     [
         (b"tensor-paralel: 2", "no setting 'tensor-paralel'"),
         (b"port: 70000", "--port cannot be '70000'"),
-        (b"port: 1\nPort: 2", "'port' twice"),
+        (b"port: 1\nPort: 2", "at line 2: it gives 'port' twice"),
         (b"dtype: float16", "--dtype cannot be 'float16'"),
         (b"- port", "must hold settings"),
         (b"port: [", "not valid YAML"),
@@ -49,6 +49,12 @@ def test_a_no_break_space_after_a_key_is_a_space_and_one_in_a_value_is_kept(tmp_
 def test_a_bad_file_names_the_cause(tmp_path, content, message):
     with pytest.raises(StartupError, match=message):
         from_file(tmp_path, content)
+
+
+def test_an_entry_of_models_may_merge_another_and_override_it(tmp_path):
+    content = b"models:\n- &big {model: a/b, groups: 2, max-context: 4k}\n- {<<: *big, model: c/d, groups: 1}"
+    found = [(each.model, each.groups, each.max_context) for each in from_file(tmp_path, content).served]
+    assert found == [("a/b", 2, 4000), ("c/d", 1, 4000)]
 
 
 @pytest.mark.parametrize("content", [b"api-key: {hunter2: 1}", b"api-key: 'hunter2"])

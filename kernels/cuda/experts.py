@@ -44,7 +44,7 @@ def moe(
     for source, per_row, matrices, target in [(x, chosen, gate_up, hidden), (hidden, 1, down, results)]:
         rows = rounded(source) if fp8_activations else Rows(source)
         stack = as_floats(Stack.of(matrices)) if fp8_activations else Stack.of(matrices)
-        tiles = tiling(pairs // count, rows.values.element_size(), matrices.format, chip)
+        tiles = tiling(pairs // count, rows.data.element_size(), matrices.format, chip)
         most = min(pairs, count + pairs // tiles["ROWS"])
         grouped_product[triton.cdiv(matrices.outputs, tiles["OUTPUTS"]), most](
             rows, per_row, stack, target, order, ends, count, matrices.outputs, matrices.inputs,
@@ -132,7 +132,7 @@ def grouped_product(
         if HALVES:  # Read so that gate and up still come out in alternation.
             column = tl.where(column < outputs, column // 2 + (1 - column % 2) * (outputs // 2), outputs)
         if x.scales is None:
-            rows = x.values + pair // per_row * inputs
+            rows = x.data + pair // per_row * inputs
             sums = multiply(rows, live, stack, number, column, 0, inputs, outputs, inputs, DEPTH, FORMAT, HAS_FP8)
         else:
             sums = multiply_rounded(x, pair // per_row, live, stack, number, column, 0, inputs, outputs, inputs)

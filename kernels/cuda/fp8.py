@@ -16,8 +16,8 @@ BLOCKS_AT_ONCE = 8
 class Rows(NamedTuple):
     """A product's inputs, as one argument of a kernel."""
 
-    values: Any
-    scales: Any = None  # [rows, blocks], if the values are FP8.
+    data: Any  # Not `values`: compiled, that names the list inside the tuple.
+    scales: Any = None  # [rows, blocks], if the data is FP8.
 
 
 def rounded(x: Tensor) -> Rows:
@@ -43,7 +43,7 @@ def round_rows(x: tl.tensor, stride: int, rows: Rows, inputs: int, BLOCKS: tl.co
     # To the nearest of four significant bits first, and a tie to the even. The interpreter's cast rounds wrongly.
     bits = (values / scale[:, None]).to(tl.int32, bitcast=True)
     near = ((bits + 0x7FFFF + (bits >> 20 & 1)) & -0x100000).to(tl.float32, bitcast=True)
-    tl.store(rows.values + row * inputs + k, near.to(tl.float8e4nv), k < inputs)
+    tl.store(rows.data + row * inputs + k, near.to(tl.float8e4nv), k < inputs)
     blocks = tl.cdiv(inputs, BLOCK)
     tl.store(rows.scales + row * blocks + block, scale, block < blocks)
 
@@ -60,7 +60,7 @@ def multiply_rounded(
     for first in range(start, stop, BLOCK):
         k = first + tl.arange(0, BLOCK)
         block = first // BLOCK
-        values = tl.load(x.values + row[:, None] * inputs + k[None, :], live[:, None] & (k < inputs)[None, :], 0.0)
+        values = tl.load(x.data + row[:, None] * inputs + k[None, :], live[:, None] & (k < inputs)[None, :], 0.0)
         at = stack.data + number * outputs * inputs + column[None, :] * inputs + k[:, None]
         weights = tl.load(at, inside[None, :] & (k < inputs)[:, None], 0.0)
         row_scale = tl.load(x.scales + row * blocks + block, live, 0.0)

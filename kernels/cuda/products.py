@@ -41,7 +41,7 @@ def fp8_linear(x: Tensor, weight: Matrices, chip: Chip) -> Tensor:
 def launch(x: Rows, strides: tuple[int, int], stack: Stack, weights: Matrices, out: Tensor, chip: Chip) -> None:
     tokens, heads, outputs = out.shape
     inputs = weights.inputs
-    tiles = tiling(tokens, x.values.element_size(), weights.format, chip)
+    tiles = tiling(tokens, x.data.element_size(), weights.format, chip)
     across = triton.cdiv(outputs, tiles["OUTPUTS"])
     down = triton.cdiv(tokens, tiles["ROWS"])
     turns = triton.cdiv(inputs, splits_for(across * down * heads, inputs, chip) * tiles["DEPTH"])
@@ -87,7 +87,7 @@ def product(
     start = split * turns * DEPTH
     stop = tl.minimum(start + turns * DEPTH, inputs)
     if x.scales is None:
-        rows = x.values + token * token_stride + head * head_stride
+        rows = x.data + token * token_stride + head * head_stride
         sums = multiply(rows, live, stack, head, column, start, stop, outputs, inputs, DEPTH, FORMAT, HAS_FP8)
     else:
         sums = multiply_rounded(x, token, live, stack, head, column, start, stop, outputs, inputs)

@@ -23,8 +23,8 @@ def test_each_block_of_128_inputs_is_rounded_as_torch_rounds_it():
     x[1, 128:256] = 0
     rows = fp8.rounded(x)
     scales = rows.scales.repeat_interleave(128, 1)[:, :300]
-    assert rows.values.float().abs().amax(1).tolist() == [448] * 3
-    torch.testing.assert_close(rows.values.float(), (x / scales).to(torch.float8_e4m3fn).float(), atol=2**-9, rtol=0)
+    assert rows.data.float().abs().amax(1).tolist() == [448] * 3
+    torch.testing.assert_close(rows.data.float(), (x / scales).to(torch.float8_e4m3fn).float(), atol=2**-9, rtol=0)
 
 
 @pytest.mark.parametrize(("tokens", "outputs", "inputs"), [(1, 200, 1100), (70, 300, 384)])
@@ -39,7 +39,7 @@ def test_a_product_is_within_the_stated_error_of_the_widened_one_and_exact_for_i
     found = kernels.linear(x, own)
     assert 0.01 < relative_error(found, kernel_checks.REFERENCE.linear(same, plain)) < FP8_PRODUCT_ERROR
     rows = fp8.rounded(x)
-    meant = rows.values.float() * rows.scales.repeat_interleave(128, 1)[:, :inputs]
+    meant = rows.data.float() * rows.scales.repeat_interleave(128, 1)[:, :inputs]
     kernel_checks.close(kernels, found, kernel_checks.REFERENCE.linear(meant, plain))
 
 
@@ -56,6 +56,6 @@ def test_experts_are_within_the_stated_error_of_the_widened_ones():
 @pytest.mark.parametrize("reason", [{"fp8_activations": False}, {"capability": 80}, {"dtype": torch.float32}], ids=str)
 def test_they_are_not_rounded_with_the_flag_off_on_an_older_gpu_or_in_float32(reason):
     kernels = open_kernels(**reason)
-    (x, same), (own, plain) = kernel_checks.values(kernels, 2, 256), kernel_checks.fp8_weights(kernels, 1, 64, 256)
+    (x, same), (own, plain) = kernel_checks.values(kernels, 2, 256), kernel_checks.fp8_weights(kernels, 1, 192, 256)
     assert relative_error(kernels.linear(x, own), kernel_checks.REFERENCE.linear(same, plain)) < 0.001
     assert [operation.paths for operation in kernels.operations(8192)] == [[]]

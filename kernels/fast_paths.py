@@ -31,6 +31,7 @@ class FastPath:
     adopt: Callable[[], None]
     tolerance: float = ROUNDING  # Of `relative_error`.
     recorded: bool = True  # Whether its cases are run as CUDA graphs, as a step would run it.
+    prepare: Callable[[], None] = lambda: None  # Once it has passed: compiles what its cases did not reach.
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ class TritonKernels(Kernels):
         return narrow if gate.is_meta or torch.equal(narrow.float(), gate) else gate
 
     def linear(self, x: Tensor, weight: Matrices) -> Tensor:
-        shape = weight.outputs, weight.inputs, weight.format
+        shape = weight.outputs, weight.inputs, weight.format, weight.block_scales is None
         return self.selection.kernel(PRODUCTS, variant_of(weight), shape, len(x), weight)(x, weight)
 
     def plain_linear(self, x: Tensor, weight: Matrices) -> Tensor:
@@ -189,13 +189,22 @@ class TritonKernels(Kernels):
         ]
 
     def _offer_fp8_products(self) -> None:
-        def is_fp8(*operands: object) -> bool:
-            return all(each.format == FP8 for each in operands if isinstance(each, Matrices))
+        def takes_product(weight: Matrices) -> bool:
+            return weight.format == FP8 and repays_rounding(weight)
+
+        def takes_experts(chosen: int, gate_up: Matrices, down: Matrices) -> bool:
+            return gate_up.format == down.format == FP8
 
         linear = functools.partial(products.fp8_linear, chip=self.chip)
         moe = functools.partial(grouped.moe, chip=self.chip, fp8_activations=True)
-        self.selection.candidates[PRODUCTS].append(Candidate("triton in FP8", linear, is_fp8, FP8_PRODUCT_ERROR))
-        self.selection.candidates[EXPERTS].append(Candidate("triton in FP8", moe, is_fp8, FP8_EXPERTS_ERROR))
+        candidates = self.selection.candidates
+        candidates[PRODUCTS].append(Candidate("triton in FP8", linear, takes_product, FP8_PRODUCT_ERROR))
+        candidates[EXPERTS].append(Candidate("triton in FP8", moe, takes_experts, FP8_EXPERTS_ERROR))
+
+
+def repays_rounding(weight: Matrices) -> bool:
+    """With one tile of outputs, rounding the inputs reads as much as the product. A row's error also varies most."""
+    return weight.outputs > 128
 
 
 def variant_of(weights: Matrices) -> str:

@@ -93,20 +93,20 @@ def why_no_flashinfer(error: Exception) -> str:
     if not importlib.util.find_spec("flashinfer"):
         return "FlashInfer is not installed; install latentserve with its [cuda] extra."
     if not isinstance(error, ImportError):
-        if not has_nvcc():
+        if not find_nvcc():
             return "FlashInfer needs the CUDA toolkit, and there is no nvcc; install the toolkit, or set CUDA_HOME."
         if not shutil.which("ninja"):
             return "FlashInfer needs ninja; run `pip install ninja`."
     return f"The flashinfer kernels did not load ({summary(error)})."
 
 
-def has_nvcc() -> bool:
+def find_nvcc() -> str | None:
     """This looks where `flashinfer.jit.cpp_ext` does."""
     if named := os.environ.get("FLASHINFER_NVCC"):
-        return bool(shutil.which(named))
+        return shutil.which(named)
     if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
-        return Path(home, "bin", "nvcc").exists()
-    return bool(shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc"))
+        return shutil.which(Path(home, "bin", "nvcc").as_posix())
+    return shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
 
 
 def summary(error: Exception) -> str:

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ class Candidate:
     kernel: Kernel
     takes: Callable[..., bool]  # Of the operands. It is asked at every call, so it must be quick.
     tolerance: float = ROUNDING
+    compiles_anew: Callable[[int], bool] | None = None  # Whether that many tokens may need another kernel than fewer.
 
 
 class Selection:
@@ -70,16 +72,17 @@ class Selection:
                 found.append(Operation(title, kind.plain_name, []))
                 continue
             for place, size in enumerate(kind.sizes):
-                if not place or kind.sizes[place - 1].most < most_tokens:
-                    tokens = min(size.tried, most_tokens)
-                    paths = [self._path(kind, variant, place, tokens, candidate) for candidate in candidates]
+                least = kind.sizes[place - 1].most + 1 if place else 1
+                if served := range(least, min(size.most, most_tokens) + 1):
+                    paths = [self._path(kind, variant, place, served, candidate) for candidate in candidates]
                     found.append(Operation(title + size.name, kind.plain_name, paths))
         return found
 
     def _taking(self, kind: str, operands: tuple[Any, ...]) -> list[Candidate]:
         return [candidate for candidate in self.candidates[kind] if candidate.takes(*operands)]
 
-    def _path(self, kind: Kind, variant: str, size: int, tokens: int, candidate: Candidate) -> FastPath:
+    def _path(self, kind: Kind, variant: str, size: int, served: range, candidate: Candidate) -> FastPath:
+        tokens = min(kind.sizes[size].tried, served[-1])
         taken = {shape: each for shape, each in self.met[kind.name, variant].items() if candidate.takes(*each)}
 
         def cases() -> Iterator[Case]:
@@ -87,5 +90,12 @@ class Selection:
                 for sample in kind.samples(tokens, *operands):
                     yield Case(sample(candidate.kernel), sample(kind.plain))
 
+        def prepare() -> None:
+            if candidate.compiles_anew:
+                counts = {served[0], *filter(candidate.compiles_anew, served)}
+                for count, operands in itertools.product(sorted(counts), taken.values()):
+                    for sample in kind.samples(count, *operands):
+                        sample(candidate.kernel)()
+
         adopt = functools.partial(self.chosen.__setitem__, (kind.name, variant, size), candidate)
-        return FastPath(candidate.name, f"{tokens} {list(taken)}", cases, adopt, candidate.tolerance)
+        return FastPath(candidate.name, f"{tokens} {list(taken)}", cases, adopt, candidate.tolerance, prepare=prepare)

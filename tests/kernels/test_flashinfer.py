@@ -1,75 +1,90 @@
-"""The real FlashInfer wrapper on a CPU. Only its compiled module and its questions to the GPU are replaced."""
+"""Our calls through FlashInfer's real wrappers on a CPU, with stand-ins for its compiled modules."""
 
-import math
-import types
+import dataclasses
+import os
 
+import flashinfer_checks as checks
 import kernel_checks
 import pytest
 import torch
+from flashinfer_stand_ins import kernels_on_a_cpu
 
+from latentserve.kernels.cuda import needs
 from latentserve.kernels.cuda.attention import TritonAttention
-from latentserve.kernels.cuda.chip import Chip
-from latentserve.kernels.types import AttentionShape, Capacity
-from latentserve.workers.execution.graphs import padded
+from latentserve.kernels.formats import FP8
+from latentserve.kernels.prefill import PlainPrefill
+from latentserve.kernels.types import PrefillShape
 
 flash = pytest.importorskip("latentserve.kernels.cuda.flash", reason="`make test` installs FlashInfer.")
-SHAPE = AttentionShape(16, 512, 64, 16, 0.05)
 
 
-class Module:
-    """Computes what the arguments say, as FlashInfer's documentation defines them."""
-
-    def plan_with_staged_workspace_bytes(self, floats, ints, pinned, queries, pages, lengths, heads, latent, causal):
-        assert min(lengths) > 0
-        self.batch = list(zip(queries.tolist(), queries[1:].tolist(), pages.tolist(), lengths.tolist(), strict=False))
-        return [0] * 18, 64
-
-    def run(self, floats, ints, plan, q, q_pe, ckv, kpe, indices, out, lse, mask, heads, page, scale, base_e, *rest):
-        for start, end, first_page, length in self.batch:
-            own = indices[first_page : first_page + math.ceil(length / page)]
-            latent, rope = (part[own].flatten(0, 1)[:length].float() for part in (ckv, kpe))
-            for token in range(start, end):
-                seen = length - (end - 1 - token) if mask == 1 else length
-                scores = (q[token].float() @ latent[:seen].T + q_pe[token].float() @ rope[:seen].T) * scale
-                out[token] = scores.softmax(-1) @ latent[:seen]
-                lse[token] = scores.logsumexp(-1) / (1 if base_e else math.log(2))
+@pytest.fixture
+def kernels():
+    with kernels_on_a_cpu() as kernels:
+        yield kernels
 
 
-@pytest.fixture(params=[80, 90])
-def kernels(request, monkeypatch):
-    from flashinfer.mla._batch_mla._backends import _fa_common, fa2_backend, fa3_backend
+def offered_for(kernels, weight):
+    kernels.selection.kernel("products", "FP8", weight.outputs, 1, weight)
+    return [path.kernel for path in kernels.operations(16)[0].paths]
 
-    memory = {"shared_memory_per_multiprocessor": 228 << 10, "shared_memory_per_block_optin": 227 << 10}
-    answers = {"get_compute_capability": (request.param // 10, 0), "get_device_sm_count": 132}
-    answers |= {"is_sm90a_supported": request.param == 90, "get_device_properties": types.SimpleNamespace(**memory)}
-    for name, answer in answers.items():
-        monkeypatch.setattr(_fa_common, name, lambda device, answer=answer: answer)
-    for backend in (fa2_backend, fa3_backend):
-        monkeypatch.setattr(backend, "get_batch_mla_module", lambda *arguments: Module())
-    empty = torch.empty
-    monkeypatch.setattr(torch, "empty", lambda *shape, pin_memory=False, **options: empty(*shape, **options))
-    torch.manual_seed(0)
-    kernels = flash.FlashInferKernels(torch.device("cpu"), torch.bfloat16, Chip(132, 227 << 10, request.param))
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("check", checks.CHECKS)
+def test_each_kernel_gives_the_references_results(check, capability):
+    with kernels_on_a_cpu(capability) as kernels:
+        kernels.prove()
+        check(kernels)
+
+
+@pytest.mark.parametrize("check", checks.HOPPER_CHECKS)
+def test_fp8_is_within_the_stated_error(kernels, check):
+    check(kernels)
+
+
+def test_a_sparse_step_with_more_tokens_than_its_planner_holds_goes_to_triton(kernels, monkeypatch):
+    monkeypatch.setattr(flash.sparse, "MAX_TILES", 1)
+    planned = []
+
+    class Overflow(type(kernel_checks.REFERENCE.attention(checks.ROWS))):
+        def plan(self, table, causal):
+            planned.append(len(table.lengths))
+            super().plan(table, causal)
+
+    monkeypatch.setattr(kernels, "plain_attention", Overflow)
+    checks.sparse_attention(kernels)
+    assert planned == [3, 5]
+
+
+@pytest.mark.parametrize(
+    "change", [{"latent": 192}, {"heads": 20}, {"heads": 0}, {"fp8": True}, {"window": 9}], ids=str
+)
+@pytest.mark.parametrize("shape", [checks.SHAPE, checks.ROWS], ids=["dense", "sparse"])
+def test_other_shapes_of_paged_attention_go_to_triton(kernels, shape, change):
     kernels.selection.trusted = "flashinfer"
-    return kernels
+    assert isinstance(kernels.attention(dataclasses.replace(shape, **change)), TritonAttention)
 
 
-def test_the_page_tables_describe_the_references_attention(kernels):
-    kernels.prove()
-    assert isinstance(kernels.attention(SHAPE), flash.attention.FlashInferAttention)
-    kernel_checks.paged_attention(kernels, SHAPE)
+def test_other_widths_of_prefill_go_to_torch(kernels):
+    kernels.selection.trusted = "flashinfer"
+    assert isinstance(kernels.prefill_attention(PrefillShape(9, 256, 64, 1.0)), PlainPrefill)
 
 
-def test_a_graphs_fixed_buffers_take_one_plan_after_another(kernels):
-    fixed, reference = kernels.attention(SHAPE, Capacity(4, 4 * 20)), kernel_checks.REFERENCE.attention(SHAPE)
-    cache, (query, same) = torch.randn(50, 16, 576).bfloat16(), kernel_checks.values(kernels, 4, 16, 576)
-    for lengths in ([300, 17, 1, 16], [5, 64]):
-        for attention in (fixed, reference):
-            attention.plan(padded(kernel_checks.page_table([(1, length) for length in lengths]), 4), causal=True)
-        found, expected = fixed.run(*query.split(512, 2), cache), reference.run(*same.split(512, 2), cache)
-        kernel_checks.close(kernels, found[0], expected[0])
+def test_fp8_whose_rows_do_not_share_their_scales_by_blocks_stays_with_triton(kernels):
+    [matrix] = kernel_checks.fp8_rows(1, 384, 256)
+    assert offered_for(kernels, kernels.pack([matrix[64:]], 1, 320, 256, FP8)) == ["triton in FP8"]
+    assert offered_for(kernels, kernels.pack([matrix], 1, 384, 256, FP8)) == ["triton in FP8", checks.FP8]
 
 
-@pytest.mark.parametrize("shape", [AttentionShape(16, 192, 192, 16, 1.0), AttentionShape(20, 512, 64, 16, 1.0)])
-def test_other_shapes_go_to_triton(kernels, shape):
-    assert isinstance(kernels.attention(shape), TritonAttention)
+@pytest.mark.parametrize("reason", [{"fp8_activations": False}, {"capability": 89}, {"dtype": torch.float16}], ids=str)
+def test_its_fp8_is_not_offered_with_the_flag_off_on_another_gpu_or_in_float16(reason):
+    with kernels_on_a_cpu(**reason) as kernels:
+        assert checks.FP8 not in offered_for(kernels, kernel_checks.fp8_weights(kernels, 1, 256, 256)[0])
+
+
+def test_deepgemm_is_told_where_nvcc_is_and_is_not_offered_without_one(kernels):
+    assert os.environ["TRTLLM_DG_NVCC_COMPILER"] == "/toolkit/bin/nvcc"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(needs, "find_nvcc", lambda: None)
+        without = flash.FlashInferKernels(kernels.device, kernels.dtype, kernels.chip)
+    assert offered_for(without, kernel_checks.fp8_weights(without, 1, 256, 256)[0]) == ["triton in FP8"]

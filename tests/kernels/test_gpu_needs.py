@@ -115,8 +115,8 @@ def build_with_ninja(monkeypatch, tmp_path):
 
     triton = types.SimpleNamespace(name="triton", prove=lambda: None)
     flashinfer = types.SimpleNamespace(name="flashinfer", prove=prove)
-    monkeypatch.setattr("latentserve.kernels.cuda.backend.TritonKernels", lambda *arguments: triton)
-    monkeypatch.setattr(flash, "FlashInferKernels", lambda *arguments: flashinfer)
+    monkeypatch.setattr("latentserve.kernels.cuda.backend.TritonKernels", lambda *arguments, **options: triton)
+    monkeypatch.setattr(flash, "FlashInferKernels", lambda *arguments, **options: flashinfer)
 
 
 def test_flashinfer_finds_ninja_beside_the_interpreter(build_with_ninja, machine):

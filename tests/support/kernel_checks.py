@@ -38,13 +38,22 @@ def weights(kernels, *shape):
 
 def fp8_weights(kernels, *shape):
     """The reference gets the dequantised ones. Some values are subnormal."""
+    rows, meant = fp8_and_meant(*shape)
+    return kernels.pack(rows, *shape, FP8), REFERENCE.pack(meant, *shape)
+
+
+def fp8_rows(*shape):
+    return fp8_and_meant(*shape)[0]
+
+
+def fp8_and_meant(*shape):
     rows, meant = [], []
     for matrix in torch.randn(shape) * shape[-1] ** -0.5 * torch.rand(shape) ** 6 * 3:
         stored, wide = fp8_blocks(matrix)
         values, scales = stored["weight"], stored["weight_scale_inv"]
         rows.append(Quantised(FP8, values.view(torch.uint8), scales.repeat_interleave(128, 0)[: len(values)]))
         meant.append(wide)
-    return kernels.pack(rows, *shape, FP8), REFERENCE.pack(meant, *shape)
+    return rows, meant
 
 
 def quantised_weights(kernels, format, count, outputs, inputs):

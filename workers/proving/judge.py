@@ -57,6 +57,8 @@ class Judge:
         try:
             with torch.inference_mode():
                 verdict = run_once(path, earlier) if earlier else compare(path, self.device)
+                if verdict.passes:
+                    path.prepare()
                 synchronize(self.device)
         except Exception as error:
             if is_usable(self.device):  # A missing tool or too little memory may be mended, so this is not kept.

@@ -1,14 +1,17 @@
 """The Triton backend, with FlashInfer's kernels on offer as fast paths. Each module here offers some."""
 
 import functools
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.kernels.cuda.chip import Chip
-from latentserve.kernels.cuda.flash import attention
-from latentserve.kernels.types import AttentionShape, PageTable
+from latentserve.kernels.cuda.flash import attention, filters, fp8, prefill, sparse
+from latentserve.kernels.formats import WeightFormat
+from latentserve.kernels.quantised import Weight
+from latentserve.kernels.types import AttentionShape, Matrices, PageTable
 
 WORKSPACE_BYTES = 128 << 20
 
@@ -20,7 +23,9 @@ class FlashInferKernels(TritonKernels):
         self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None, fp8_activations: bool = True
     ) -> None:
         super().__init__(device, dtype, chip, fp8_activations)
-        attention.offer(self)
+        self.generation = "fa3" if self.chip.capability == 90 else "fa2"  # Of FlashAttention.
+        for module in (attention, sparse, prefill, filters, fp8):
+            module.offer(self)
 
     @functools.cached_property
     def workspace(self) -> Tensor:
@@ -33,3 +38,11 @@ class FlashInferKernels(TritonKernels):
             shape = AttentionShape(16, 512, 64, 16, 1.0)
             table = PageTable(*(torch.tensor(part, dtype=torch.int32) for part in ([0, 1], [1], [0, 1], [0])))
             attention.FlashInferAttention(self, shape, None, self.plain_attention(shape)).plan(table, causal=True)
+
+    def pack(
+        self, matrices: Iterable[Weight], count: int, outputs: int, inputs: int, format: WeightFormat | None = None
+    ) -> Matrices:
+        return fp8.with_block_scales(super().pack(matrices, count, outputs, inputs, format))
+
+    def arrange_gated(self, gate_up: Matrices) -> Matrices:
+        return fp8.with_block_scales(super().arrange_gated(gate_up))

@@ -10,7 +10,7 @@ from torch import Tensor
 from latentserve.kernels.cuda.backend import ATTENTION
 from latentserve.kernels.cuda.selection import Candidate
 from latentserve.kernels.transfer import Fence, pinned, upload
-from latentserve.kernels.types import Attention, AttentionShape, Capacity, PagedAttention, PageTable
+from latentserve.kernels.types import NO_WINDOW, Attention, AttentionShape, Capacity, PageTable
 
 if TYPE_CHECKING:
     from latentserve.kernels.cuda.flash import FlashInferKernels
@@ -19,15 +19,18 @@ MAX_TILES = 15000  # Of 64 query rows. FlashInfer's planner holds 16,384, less w
 
 
 def offer(kernels: "FlashInferKernels") -> None:
-    def open_attention(shape: AttentionShape, fixed: Capacity | None) -> PagedAttention:
+    def open_attention(shape: AttentionShape, fixed: Capacity | None) -> Attention:
         return FlashInferAttention(kernels, shape, fixed, overflow=kernels.plain_attention(shape))
 
-    def takes(shape: AttentionShape) -> bool:
-        """Its causal mask is wrong where a tile of 64 or 128 rows ends inside a token's heads."""
-        widths = shape.latent, shape.rope, shape.latent_in_key, kernels.dtype.itemsize
-        return widths == (512, 64, True, 2) and 128 % max(1, shape.heads) == 0 and not shape.fp8
+    candidate = Candidate("flashinfer", open_attention, lambda shape: takes(shape, kernels.dtype))
+    kernels.selection.candidates[ATTENTION].append(candidate)
 
-    kernels.selection.candidates[ATTENTION].append(Candidate("flashinfer", open_attention, takes))
+
+def takes(shape: AttentionShape, dtype: torch.dtype) -> bool:
+    """Its causal mask is wrong where a tile of 64 or 128 rows ends inside a token's heads."""
+    has_widths = (shape.latent, shape.rope, shape.latent_in_key, dtype.itemsize) == (512, 64, True, 2)
+    fills_tiles = shape.heads > 0 and 128 % shape.heads == 0
+    return has_widths and fills_tiles and shape.window == NO_WINDOW and not shape.fp8
 
 
 class FlashInferAttention:
@@ -35,14 +38,16 @@ class FlashInferAttention:
         self, kernels: "FlashInferKernels", shape: AttentionShape, fixed: Capacity | None, overflow: Attention
     ) -> None:
         self.kernels, self.shape, self.overflow, self.fixed = kernels, shape, overflow, fixed
-        buffers = {}
+        self.buffers: dict[str, Tensor] = {}
         if fixed:
             sizes = {"qo_indptr": fixed.sequences + 1, "kv_indptr": fixed.sequences + 1}
             sizes |= {"kv_indices": fixed.pages + fixed.sequences, "kv_len_arr": fixed.sequences}
-            buffers = {name: torch.zeros(n, dtype=torch.int32, device=kernels.device) for name, n in sizes.items()}
+            for name, size in sizes.items():
+                self.buffers[name] = torch.zeros(size, dtype=torch.int32, device=kernels.device)
             self.keyless = torch.zeros(fixed.sequences, dtype=torch.bool, device=kernels.device)
-        backend = "fa3" if kernels.chip.capability == 90 else "fa2"
-        self.wrapper = BatchMLAPagedAttentionWrapper(kernels.workspace, bool(fixed), backend=backend, **buffers)
+        self.wrapper = BatchMLAPagedAttentionWrapper(
+            kernels.workspace, bool(fixed), backend=kernels.generation, **self.buffers
+        )
         self.planned = Fence(kernels.device)
 
     def plan(self, table: PageTable, causal: bool) -> None:
@@ -64,9 +69,6 @@ class FlashInferAttention:
             query_layout="split", kv_cache_layout="packed", lse_mode="basee",
         )  # fmt: skip
         self.planned = Fence(device)
-
-    def use_pages(self, pages: Tensor) -> None:
-        raise NotImplementedError("Sparse attention runs on the Triton kernels.")
 
     def run(self, query: Tensor, query_rope: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
         if self.overflowing:

@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -28,6 +29,7 @@ class Kernel:
         self.name, self.seconds, self.result = name, seconds, result
         self.runs = 0
         self.adopted = False
+        self.prepare = mock.Mock()
 
     def __call__(self):
         self.runs += 1
@@ -37,7 +39,7 @@ class Kernel:
         def cases():
             yield Case(self, Kernel("plain", 1, lambda: RIGHT))
 
-        return FastPath(self.name, "3 by 4", cases, lambda: setattr(self, "adopted", True))
+        return FastPath(self.name, "3 by 4", cases, lambda: setattr(self, "adopted", True), prepare=self.prepare)
 
 
 def fail(message):
@@ -102,6 +104,14 @@ def test_a_restart_runs_a_good_path_once_and_a_slow_one_never_unless_the_machine
         return [kernel.runs for kernel in kernels]
 
     assert (runs(), runs(), runs(machine="H200")) == ([1, 1], [1, 0], [1, 1])
+
+
+def test_only_a_path_that_passes_is_prepared_at_every_start_and_failing_there_sets_it_aside(start):
+    for _ in range(2):
+        kernels = [Kernel("good"), Kernel("slow", 2), Kernel("half built", 0.1)]
+        kernels[2].prepare.side_effect = RuntimeError("no cubin")
+        assert start(kernels).kernel == "good"
+        assert [kernel.prepare.call_count for kernel in kernels] == [1, 0, 1]
 
 
 def test_a_path_that_no_longer_loads_is_set_aside_and_tried_again_at_the_next_start(start):

@@ -1,0 +1,35 @@
+"""FlashInfer's top-k and top-p, which search for a threshold instead of sorting the vocabulary."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from flashinfer.sampling import top_k_mask_logits, top_p_renorm_probs
+from torch import Tensor
+
+from latentserve.kernels.cuda.backend import TOP_K, TOP_P
+from latentserve.kernels.cuda.selection import Candidate
+
+if TYPE_CHECKING:
+    from latentserve.kernels.cuda.flash import FlashInferKernels
+
+LEAST_VOCABULARY = 2048  # Under that a sort is quick, and FlashInfer's top-p is another search.
+
+
+def offer(kernels: "FlashInferKernels") -> None:
+    for kind, kernel in [(TOP_K, top_k), (TOP_P, top_p)]:
+        kernels.selection.candidates[kind].append(Candidate("flashinfer", kernel, takes))
+
+
+def takes(vocabulary: int) -> bool:
+    return vocabulary >= LEAST_VOCABULARY
+
+
+def top_k(logits: Tensor, count: Tensor) -> Tensor:
+    """The largest count that a request may give rounds, as a float, to more than int32 holds."""
+    counts = count.flatten().clamp(max=logits.shape[1])
+    return top_k_mask_logits(logits.contiguous(), counts) > -torch.inf
+
+
+def top_p(logits: Tensor, mass: Tensor) -> Tensor:
+    """By default it sums floats in any order, and a seed would not always give the same token."""
+    return top_p_renorm_probs(logits.softmax(-1), mass.flatten().contiguous(), is_deterministic=True) > 0

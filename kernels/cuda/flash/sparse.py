@@ -1,0 +1,77 @@
+"""Sparse attention on FlashInfer's paged latent attention, with each chosen row for a page."""
+
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from latentserve.kernels.cuda.backend import SPARSE_ATTENTION
+from latentserve.kernels.cuda.flash.attention import MAX_TILES, FlashInferAttention, takes
+from latentserve.kernels.cuda.selection import Candidate
+from latentserve.kernels.transfer import pinned, upload
+from latentserve.kernels.types import AttentionShape, Capacity, PageTable
+
+if TYPE_CHECKING:
+    from latentserve.kernels.cuda.flash import FlashInferKernels
+
+
+def offer(kernels: "FlashInferKernels") -> None:
+    def open_attention(shape: AttentionShape, fixed: Capacity | None) -> FlashInferSparseAttention:
+        return FlashInferSparseAttention(kernels, shape, bool(fixed))
+
+    candidate = Candidate("flashinfer", open_attention, lambda shape: takes(shape, kernels.dtype))
+    kernels.selection.candidates[SPARSE_ATTENTION].append(candidate)
+
+
+class FlashInferSparseAttention:
+    """Each sequence has one query and at least one key.
+
+    FlashInfer plans from the lengths alone, and reads the pages as it runs. So it is planned with zeros for pages, in
+    buffers of ours, and each layer writes its choice over those. It allows no gap between two sequences' pages.
+    """
+
+    def __init__(self, kernels: "FlashInferKernels", shape: AttentionShape, fixed: bool) -> None:
+        self.kernels = kernels
+        self.shape = shape
+        self.fixed = fixed
+        self.overflow = kernels.plain_attention(shape)
+        self.dense: FlashInferAttention | None = None
+        self.zeros = torch.zeros(0, dtype=torch.int32)
+
+    def plan(self, table: PageTable, causal: bool) -> None:
+        sequences = len(table.lengths)
+        self.overflowing = sequences > MAX_TILES and not self.fixed
+        if self.overflowing:
+            return self.overflow.plan(table, causal)
+        if not (self.dense and self.fixed):
+            self._reserve(Capacity(sequences, int(table.page_starts[-1])))
+        assert self.dense
+        starts = F.pad(table.lengths.cumsum(0).int(), (1, 0))
+        rows = int(starts[-1])
+        # A sequence's only query sees all its keys either way, and this way none is checked for having no keys.
+        self.dense.plan(PageTable(table.query_starts, table.lengths, starts, self.zeros[:rows]), causal=True)
+        gaps, lengths = upload(torch.stack([(table.page_starts - starts)[:-1], table.lengths]), self.kernels.device)
+        torch.arange(rows, out=self.sources[:rows]).add_(gaps.repeat_interleave(lengths, output_size=rows))
+
+    def use_pages(self, pages: Tensor) -> None:
+        if self.overflowing:
+            return self.overflow.use_pages(pages)
+        assert self.dense
+        torch.index_select(pages, 0, self.sources, out=self.dense.buffers["kv_indices"][: len(self.sources)])
+
+    def run(self, query: Tensor, query_rope: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
+        if self.overflowing:
+            return self.overflow.run(query, query_rope, cache)
+        assert self.dense
+        return self.dense.run(query, query_rope, cache.view(-1, 1, cache.shape[2]))
+
+    def _reserve(self, capacity: Capacity) -> None:
+        """FlashInfer takes buffers of ours for one number of sequences only."""
+        device = self.kernels.device
+        if self.dense:
+            self.dense.planned.wait()  # Its pinned memory is about to be freed.
+        self.dense = FlashInferAttention(self.kernels, self.shape, capacity, self.overflow)
+        self.sources = torch.zeros(capacity.pages, dtype=torch.int32, device=device)  # Of each page, with gaps.
+        if len(self.zeros) < capacity.pages:
+            self.zeros = pinned(torch.zeros(capacity.pages, dtype=torch.int32), device)

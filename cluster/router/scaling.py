@@ -27,7 +27,10 @@ class Scaler:
     def size(self, settings: Settings, size: int, demand: Demand, now: float) -> int:
         fewest, most = settings.group_range
         full_groups = demand.sequences / settings.max_num_seqs
-        if self._has_lasting_queue(demand, now) or (demand.sequences and not size):
+        has_lasting_queue = self._has_lasting_queue(demand, now)
+        if demand.sequences and not size:
+            wanted = 1  # A burst may be over as soon as one group is there.
+        elif has_lasting_queue:
             wanted = max(size + 1, math.ceil(full_groups))
         else:
             needed = size if demand.waiting else math.ceil(max(full_groups, demand.caches_in_use) / TARGET_USE)

@@ -41,6 +41,11 @@ def test_a_short_burst_adds_nothing():
     assert changes(sizes(([3] * 20 + [50] * 2) * 30, fewest=1)) == [1]
 
 
+def test_a_burst_wakes_one_group_and_only_a_queue_that_outlasts_its_start_adds_more():
+    assert changes(sizes([50] * (START_SECONDS + 2) + [3] * 100)) == [1]
+    assert changes(sizes([50] * 200)) == [1, 5]
+
+
 def test_a_load_that_wavers_around_what_the_groups_hold_does_not_make_them_flap():
     rng = random.Random(0)
     for middle in range(4, 50, 3):

@@ -50,14 +50,17 @@ def test_each_name_reaches_its_model_and_no_name_the_first(server, greedy):
 
 
 def test_a_model_with_no_groups_wakes_for_a_request_grows_with_its_queue_and_goes_back_to_none(server, greedy):
+    def sizes():
+        return [line["after"] for line in server.lines if line.get("event") == "scaling" and line["model"] == "second"]
+
     assert server.groups_of("second") == []
     with traffic(lambda: tokens(server, "second", 400)[:24], clients=12) as replies:
         wait_for(lambda: [group["state"] for group in server.groups_of("second")] == ["ready"] * 2, 180, pause=0.5)
         wait_for(lambda: all(group["running"] for group in server.groups_of("second")))
     assert replies and all(reply == greedy("v2") for reply in replies)
     server.wait_until_asleep()
-    sizes = [line.partition("second goes from ")[2][:13] for line in server.log.splitlines() if "second goes" in line]
-    assert sizes[:2] == ["0 groups to 1", "1 groups to 2"] and sizes[-1].endswith("to 0") and len(sizes) <= 4
+    wait_for(lambda: sizes()[-1] == 0)
+    assert sizes() in ([1, 2, 0], [1, 2, 1, 0])
     assert len(server.groups_of("first")) == 1
 
 

@@ -22,13 +22,16 @@ CLIENT_TESTS := HF_HUB_OFFLINE=1 $(OFFLINE) .venv/clients/bin/pytest -q -o addop
 AGENTS := .venv/clients/agents
 CAPABLE_MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 
-.PHONY: serve test client-test client-test-capable cluster-test lint lint-docker bench gpu-build gpu-check pins pins-check
+.PHONY: serve test slow-test client-test client-test-capable cluster-test lint lint-docker bench gpu-build gpu-check pins pins-check
 
 serve: .venv/serving
 	$(BIN)/latentserve serve $(strip $(RANKS_FLAG) $(DEVICE_FLAG)) $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest -q -n 3 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist loadgroup -m 'not slow' $(ARGS)
+
+slow-test: .venv/installed
+	$(BIN)/pytest -q -n 3 --dist loadgroup -m slow $(ARGS)
 
 client-test: .venv/clients/installed $(AGENTS)/installed
 	.venv/clients/bin/python tests/clients/fetch.py

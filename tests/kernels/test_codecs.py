@@ -166,6 +166,7 @@ def test_products_are_exact_on_x86(instructions, name, tmp_path):
     run_alone([*os.environ.get("CC", "cc").split(), f"-march={target}"], emulator, FORMATS[name], tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("instructions", "name"), cases(ARM))
 def test_products_are_exact_on_arm(instructions, name, tmp_path):
     if not shutil.which(CROSS_COMPILER) or not shutil.which("qemu-aarch64"):

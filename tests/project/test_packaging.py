@@ -27,6 +27,7 @@ def install(folder, source):
     return folder / "bin" / "latentserve"
 
 
+@pytest.mark.slow
 @pytest.mark.starts_ray
 def test_installs_from_a_wheel_and_from_git_serve_side_by_side_and_leave_nothing(checkpoint, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)

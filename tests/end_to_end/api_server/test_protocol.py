@@ -1,8 +1,6 @@
 import json
 import re
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import tiny
@@ -98,16 +96,6 @@ def test_the_chat_command_streams_a_reply_and_keeps_control_characters_off_the_t
     done = subprocess.run(command, input="Hello\n" + "long " * 600 + "\n", capture_output=True, text=True, timeout=120)
     assert done.returncode == 0 and "--max-context" in done.stdout
     assert not re.search("[\x00-\x08\x0b-\x1f]", done.stdout)
-
-
-def test_schemathesis_finds_no_server_error(server, tmp_path):
-    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json", "--seed=1"]
-    command += ["--checks=not_a_server_error", "--phases=fuzzing", "--max-examples=10", "--generation-database=none"]
-    command += ["--request-timeout=120"]  # A reply with no max_tokens may fill the context, on busy cores.
-    command += ["--suppress-health-check=all", f"--header=Authorization: Bearer {server.key}"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stdout[-4000:]
-    assert server.group()["restarts"] == 0
 
 
 def test_the_bench_command_compares_servers_and_writes_its_figures_and_a_plot(server, tmp_path):

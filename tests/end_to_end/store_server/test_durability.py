@@ -12,6 +12,7 @@ import pytest
 from conversing import ENDLESS, TEXT, saying, texts
 from servers import Server, wait_for
 
+pytestmark = pytest.mark.slow
 SEEDED = {"input": "a", "max_output_tokens": 300, "extra_body": ENDLESS | {"seed": 7}}
 
 

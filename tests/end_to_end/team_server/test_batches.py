@@ -13,6 +13,7 @@ import tiny
 from batching import begin, ended, jsonl, lines, row
 from servers import COMMAND, wait_for
 
+pytestmark = pytest.mark.slow
 TEXT = "/v1/completions"
 PROMPT = [5, 6, 7, 8, 9]
 

@@ -3,11 +3,13 @@ import re
 import secrets
 
 import httpx2
+import pytest
 from collector import attributes
 from paths import ROOT
 from scrapes import samples, total
 from servers import wait_for
 
+pytestmark = pytest.mark.slow
 REQUEST = {"model": "also-first", "prompt": "zanzibar", "max_tokens": 5, "ignore_eos": True}
 
 

@@ -10,6 +10,7 @@ import pytest
 import tiny
 from servers import wait_for
 
+pytestmark = pytest.mark.slow
 PROMPT = [5, 6, 7, 8, 9]
 GREEDY = {"prompt": PROMPT, "temperature": 0, "ignore_eos": True}
 

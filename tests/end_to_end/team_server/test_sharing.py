@@ -13,6 +13,7 @@ from team import KEYS, PLAIN_KEYS
 from latentserve.cluster.client import ClientError
 from latentserve.cluster.sdk import connect
 
+pytestmark = pytest.mark.slow
 PROMPT = list(range(3, 51))
 
 

@@ -28,6 +28,7 @@ def reports():
     return json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True, timeout=900).stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["80", "90"])
 def test_every_kernel_compiles_within_shared_memory_and_none_after_the_warm_up(reports, arch):
     report = reports[arch]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from latentserve.kernels.cuda.backend import ATTENTION
 from latentserve.kernels.cuda.selection import Candidate
-from latentserve.kernels.transfer import Fence, pinned, upload
+from latentserve.kernels.transfer import pinned, upload
 from latentserve.kernels.types import NO_WINDOW, Attention, AttentionShape, Capacity, PageTable
 
 if TYPE_CHECKING:
@@ -48,7 +48,6 @@ class FlashInferAttention:
         self.wrapper = BatchMLAPagedAttentionWrapper(
             kernels.workspace, bool(fixed), backend=kernels.generation, **self.buffers
         )
-        self.planned = Fence(kernels.device)
 
     def plan(self, table: PageTable, causal: bool) -> None:
         shape, dtype, device = self.shape, self.kernels.dtype, self.kernels.device
@@ -61,14 +60,12 @@ class FlashInferAttention:
             self.keyless = self.keyless.copy_(keyless) if self.fixed else keyless
             table = with_a_key_each(table)
         parts = table.query_starts, table.page_starts, table.pages, table.lengths
-        self.planned.wait()  # The wrapper stages every plan in one pinned buffer, which the GPU reads when it can.
         self.wrapper.plan(
             metadata=MLAPlanMetadata.csr(*(pinned(part, device) for part in parts)),
             num_heads=shape.heads, head_dim_ckv=shape.latent, head_dim_kpe=shape.rope, page_size=shape.page_size,
             causal=causal, sm_scale=shape.scale, q_data_type=dtype, kv_data_type=dtype,
             query_layout="split", kv_cache_layout="packed", lse_mode="basee",
         )  # fmt: skip
-        self.planned = Fence(device)
 
     def run(self, query: Tensor, query_rope: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
         if self.overflowing:

@@ -15,7 +15,7 @@ from latentserve.kernels.types import PrefillShape
 if TYPE_CHECKING:
     from latentserve.kernels.cuda.flash import FlashInferKernels
 
-WIDTHS = {(64, 64), (128, 128), (192, 128), (256, 256)}  # Of a key and a value: all that its Hopper kernels have.
+WIDTHS = {(128, 128), (192, 128), (256, 256)}  # Of a key and a value. Each pair is a module of its own.
 
 
 def offer(kernels: "FlashInferKernels") -> None:

@@ -69,8 +69,6 @@ class FlashInferSparseAttention:
     def _reserve(self, capacity: Capacity) -> None:
         """FlashInfer takes buffers of ours for one number of sequences only."""
         device = self.kernels.device
-        if self.dense:
-            self.dense.planned.wait()  # Its pinned memory is about to be freed.
         self.dense = FlashInferAttention(self.kernels, self.shape, capacity, self.overflow)
         self.sources = torch.zeros(capacity.pages, dtype=torch.int32, device=device)  # Of each page, with gaps.
         if len(self.zeros) < capacity.pages:

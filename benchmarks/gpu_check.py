@@ -27,7 +27,6 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS = [
     "triton_kernels",
     "quantised_kernels",
-    "flashinfer_kernels",
     "logits",
     "graphs",
     "cut_graphs",
@@ -35,9 +34,15 @@ RESULTS = [
     "nccl_in_a_graph",
 ]
 PATHS = ["fp8_activations", "trials", "faulting_path", "prefill_graphs", "keys_in_parts", "speculation", "all_reduce"]
+FLASHINFER = ["kernels", "fp8", "samples"]
+SIDE_BY_SIDE = {"results": RESULTS, "paths": PATHS, "flashinfer": FLASHINFER}
+# It comes before the clock starts: FlashInfer's modules take far longer to compile than all the rest, once.
+BUILD = "flashinfer.build"
+BUILD_SECONDS = 4 * 3600
 # The results' time goes to compilers, and their models are tiny. A part that takes times needs the GPU to itself.
 ROUNDS = [
-    Round([f"results.{name}" for name in RESULTS] + [f"paths.{name}" for name in PATHS], 210),
+    Round([f"{module}.{name}" for module, names in SIDE_BY_SIDE.items() for name in names], 210),
+    Round(["paths.memory_share"], 20),
     Round(["speed.attention"], 35),
     Round(["speed.products"], 25),
     Round(["speed.v2_lite"], 85),
@@ -45,8 +50,9 @@ ROUNDS = [
     Round(["speed.v2_lite_in_transformers"], 65),
     Round(["speed.r1_share"], 80),
 ]
-PARTS = [part for each in ROUNDS for part in each.parts]
+PARTS = [BUILD, *(part for each in ROUNDS for part in each.parts)]
 TOTAL_SECONDS = sum(each.seconds for each in ROUNDS)
+REHEARSAL_SECONDS = 3600
 KILL_SECONDS = 5  # For a part that ignores the request to stop.
 MORE_TIME = "name this part to run it alone, or raise --seconds."
 PROGRAM = """
@@ -83,8 +89,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("parts", nargs="*", help=f"Only these, of: {', '.join(PARTS)}")
     parser.add_argument("--device", default="cuda", help="`cpu` rehearses the check in Triton's interpreter.")
     parser.add_argument("--json", type=Path, default=Path("gpu-check.json"))
-    parser.add_argument("--seconds", type=int, default=TOTAL_SECONDS, help="For all the parts together.")
+    parser.add_argument("--seconds", type=int, help=f"For all the parts but the build. On a GPU, {TOTAL_SECONDS}.")
     arguments = parser.parse_args()
+    if arguments.seconds is None:
+        arguments.seconds = REHEARSAL_SECONDS if arguments.device == "cpu" else TOTAL_SECONDS
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
     return arguments
@@ -92,6 +100,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def run_rounds(wanted: list[str], device: str, total: int) -> Iterator[tuple[str, dict]]:
     """A round gets its own time, and whatever the later rounds have no claim to."""
+    if BUILD in wanted:
+        print("If FlashInfer is installed, its kernels are compiled first. The first time, that can take an hour.")
+        yield BUILD, run(BUILD, device, BUILD_SECONDS)
     deadline = time.monotonic() + total
     narrowed = (Round([part for part in each.parts if part in wanted], each.seconds) for each in ROUNDS)
     rounds = [each for each in narrowed if each.parts]

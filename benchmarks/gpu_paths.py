@@ -151,6 +151,20 @@ def speculation(device: str) -> dict[str, float]:
     return accepted
 
 
+def memory_share(device: str) -> dict[str, float]:
+    """With --gpu-memory-utilization 0.5, a rank takes nearly half of the GPU, and no more."""
+    require(device, gpu=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = tiny.write("v3", Path(scratch), **WIDE)
+        limits = {"max_context": 256, "max_num_seqs": 8, "max_num_batched_tokens": 256}
+        options = Options(str(folder), device=device, kernels="triton", gpu_memory_utilization=0.5, **limits)
+        rank = Rank.load(Seat(dist.HashStore(), device=device), options)
+        share = torch.cuda.memory_reserved() / torch.cuda.mem_get_info()[1]
+        rank.close()
+    assert 0.4 < share <= 0.5, share
+    return {"share of the GPU's memory": share}
+
+
 def all_reduce(device: str) -> dict[str, float]:
     """Two ranks in bf16, where symmetric memory is tried beside NCCL."""
     require(device, gpu=True)

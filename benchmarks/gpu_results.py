@@ -70,13 +70,6 @@ def quantised_kernels(device: str) -> None:
         check(rounded, FORMATS["MXFP4"])
 
 
-def flashinfer_kernels(device: str) -> None:
-    kernels = choose("flashinfer", require(device, gpu=True, flashinfer=True), torch.bfloat16, 1)
-    kernels.selection.trusted = "flashinfer"
-    for heads in (8, 16, 128):
-        kernel_checks.paged_attention(kernels, AttentionShape(heads, 512, 64, 16, 0.05), ragged_batches())
-
-
 def open_rank(folder: Path, device: str, **options: str | int) -> Rank:
     gc.collect()  # Left to itself, it might free the last rank's graphs in the middle of a capture, and spoil that.
     limits = {"cache_tokens": 256, "max_context": 256, "max_num_seqs": 8, "max_num_batched_tokens": 256}

@@ -22,7 +22,7 @@ from latentserve.workers.engine.engine import Engine
 from latentserve.workers.execution.layout import Layout, Span
 from latentserve.workers.execution.runner import Runner
 from latentserve.workers.model.decoder import Decoder
-from latentserve.workers.protocol.messages import Key, Sampling, Submit
+from latentserve.workers.protocol.messages import KernelChoice, Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options
 from latentserve.workers.proving.judge import Judge
 from latentserve.workers.proving.verdicts import Verdicts
@@ -97,9 +97,7 @@ def r1_share(device: str) -> dict[str, float]:
     """The first of 16 ranks' share in FP8, with no other rank to wait for."""
     gpu = require(device, gpu=True)
     source, options = shapes.RandomWeights(shapes.V3 | shapes.FP8, gpu), Options(device=device)
-    decoder = Decoder(source.model, source, choose("auto", gpu, torch.bfloat16, 1), shapes.OneOfMany(0, 16), 4096, bool)
-    judge = Judge(Rendezvous(dist.HashStore(), 0, 1), gpu, Verdicts(Path("verdicts"), ""))
-    choose_kernels(judge, options, decoder, None)
+    decoder, choices = proven_decoder(source, 16)
     runner = Runner(decoder, 512)
     runner.capture(1)
     footprint = Footprint.of(source.model, options, 0, 16)
@@ -114,7 +112,17 @@ def r1_share(device: str) -> dict[str, float]:
         "R1 rank prefill tokens/s": tokens,
         "R1 rank prefill TFLOP/s": 2 * parameters * tokens / 1e12,
         "an H100's FP8 TFLOP/s": H100_FP8_TFLOPS,
-    } | {f"{choice.operation}: {choice.kernel}": 1 for choice in judge.choices}
+    } | {f"{choice.operation}: {choice.kernel}": 1 for choice in choices}
+
+
+def proven_decoder(source: shapes.RandomWeights, ranks: int) -> tuple[Decoder, list[KernelChoice]]:
+    """The first rank's, once its fast paths have been tried."""
+    gpu = source.device
+    kernels = choose("auto", gpu, torch.bfloat16, 1)
+    decoder = Decoder(source.model, source, kernels, shapes.OneOfMany(0, ranks), 4096, bool)
+    judge = Judge(Rendezvous(dist.HashStore(), 0, 1), gpu, Verdicts(Path("verdicts"), ""))
+    choose_kernels(judge, Options(device=gpu.type), decoder, None)
+    return decoder, judge.choices
 
 
 def steps_a_second(runner: Runner, layout: Layout, steps: int) -> float:

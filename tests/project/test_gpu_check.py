@@ -70,6 +70,17 @@ def test_every_part_gets_its_time_within_ten_minutes_even_if_all_hang(check, clo
     assert all(given[part] >= each.seconds - lost for each in check.ROUNDS for part in each.parts)
 
 
+def test_flashinfers_build_comes_first_and_takes_none_of_the_other_parts_time(check, clock, outcome):
+    def run(part, device, seconds):
+        clock.now += 3000
+        return {"state": "passed", "given": seconds}
+
+    check.run = run
+    status, results = outcome("speed.attention", "flashinfer.build")
+    assert (status, results["speed.attention"]["given"]) == (0, check.TOTAL_SECONDS)
+    assert results["flashinfer.build"]["given"] > 3000
+
+
 def test_a_part_named_alone_gets_all_the_time(check, clock, outcome):
     check.run = lambda part, device, seconds: {"state": "passed", "given": seconds}
     status, results = outcome("speed.attention")

@@ -73,9 +73,9 @@ def one_plan_after_another(kernels, attention, shape, plans):
             close(kernels, *pair)
 
 
-def prefill_attention(kernels):
+def prefill_attention(kernels, key=192, value=128):
     with serving(kernels):
-        kernel_checks.prefill_attention(kernels, PrefillShape(3, 192, 128, 0.1))
+        kernel_checks.prefill_attention(kernels, PrefillShape(3, key, value, 0.1))
 
 
 def filters(kernels):

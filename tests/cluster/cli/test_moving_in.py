@@ -63,6 +63,12 @@ def test_a_vllm_line_runs_with_one_note_for_each_flag_that_is_ignored(capsys):
     ]  # fmt: skip
 
 
+def test_the_flags_for_a_gpu_reach_the_ranks():
+    options = settings_of("--no-fp8-activations --gpu-memory-utilization 0.8").options
+    assert (options.fp8_activations, options.gpu_memory_utilization) == (False, 0.8)
+    assert settings_of("org/model").options.fp8_activations
+
+
 @pytest.mark.parametrize("command", ["serve", ""])
 def test_an_sglang_line_runs_with_or_without_the_command(command):
     line = (

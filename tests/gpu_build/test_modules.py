@@ -1,0 +1,34 @@
+"""nvcc builds, for sm_90, each module that FlashInfer asks for as it takes our calls. It needs no GPU."""
+
+import functools
+
+import flashinfer_checks as checks
+import pytest
+from flashinfer_stand_ins import kernels_on_a_cpu
+
+from latentserve.kernels.cuda.flash.prefill import WIDTHS
+
+# Quickest first. Each with a function that the module must export.
+MODULES = {
+    "attention": (checks.paged_attention, "run"),
+    "sparse": (checks.sparse_attention, "run"),
+    "filters": (checks.filters, "top_p_renorm_probs"),
+    "products": (checks.fp8_products, "init"),
+    **{
+        f"prefill-{key}-{value}": (functools.partial(checks.prefill_attention, key=key, value=value), "ragged_run")
+        for key, value in sorted(WIDTHS)
+    },
+    "experts": (checks.fp8_experts, "init"),
+}
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_the_module_builds(name):
+    check, function = MODULES[name]
+    asked = []
+    with kernels_on_a_cpu(90, asked) as kernels:
+        check(kernels)
+    [module] = (describe() for describe in asked)
+    module.build(need_lock=True)
+    assert "code=sm_90a" in module.ninja_path.read_text()
+    assert f"__tvm_ffi_{function}\0".encode() in module.jit_library_path.read_bytes()

@@ -16,12 +16,12 @@ from random_weights import FORMATS, random_quantised
 
 from latentserve.kernels.choose import choose
 from latentserve.kernels.types import AttentionShape
-from latentserve.workers.cache.capacity import Footprint
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.execution.layout import Layout, Span
 from latentserve.workers.execution.runner import Runner
 from latentserve.workers.model.decoder import Decoder
+from latentserve.workers.planning.capacity import Footprint
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options
 from latentserve.workers.proving.judge import Judge

@@ -37,7 +37,7 @@ def scheduler() -> dict[str, float]:
     """Planning and committing a step of 256 decodes."""
 
     def stepper(waiting: int) -> Callable[[], object]:
-        planner = Scheduler(PagePool(1 << 16), 8192, 256, 8192)
+        planner = Scheduler([PagePool(1 << 16)], 8192, 256, 8192)
         for number in range(256 + waiting):
             planner.submit(Submit(Key(str(number), 0, 0), random.choices(range(999), k=500), Sampling(0, 4000)))
         return lambda: planner.commit(planner.plan().chunks, [[7]] * 256)

@@ -135,7 +135,7 @@ class RankActor:
             seat = Seat(
                 self._meet(leader),
                 status.rank,
-                options.tensor_parallel,
+                options.ranks,
                 status.node,
                 f"cuda:{own_gpu()}" if options.device == "cuda" else options.device,
                 cores(),

@@ -6,9 +6,13 @@ transformers takes a second to import, so each function imports what it needs.
 import os
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from latentserve.workers.checkpoint.locate import commit_of, locate
 from latentserve.workers.protocol.startup import ModelFacts, Options, StartupError
+
+if TYPE_CHECKING:
+    from latentserve.workers.model.architecture import Architecture
 
 
 def import_transformers_without_torch() -> None:
@@ -38,12 +42,18 @@ def prepare(options: Options, weights: bool) -> ModelFacts:
     from latentserve.workers.checkpoint.describe import describe
     from latentserve.workers.checkpoint.load import read_architecture
     from latentserve.workers.checkpoint.manifest import Manifest
+    from latentserve.workers.planning.capacity import check_layout
+    from latentserve.workers.planning.stages import split_model
     from latentserve.workers.speculation.choice import NO_PREDICTION_LAYER, find_draft_model
 
     path = locate(options, weights=False)
     facts = describe(path, options)  # This checks all the tensors of a GGUF model, whose headers list them.
     if options.quantization:
         read_architecture(path, options)  # It refuses a checkpoint that is quantised already.
+    if options.pipeline_parallel > 1 or options.data_parallel_attention:
+        model = read_architecture(path, options)
+        check_layout(model, options, options.tensor_parallel)
+        split_model(model, options, options.tensor_parallel)  # It refuses more stages than layers.
     if weights and not facts.commit and path.is_dir():
         Manifest(path)
     if options.draft_model:
@@ -57,12 +67,27 @@ def plan(
     options: Options, memory: float, bandwidth: float, host_memory: float, host_bandwidth: float
 ) -> tuple[dict[str, str], str | None]:
     """See `capacity.report`."""
-    from latentserve.workers.cache.capacity import report
+    from latentserve.workers.planning.capacity import report
+
+    return report(planned_model(options), options, memory, bandwidth, host_memory, host_bandwidth)
+
+
+def compare_splits(options: Options, **hardware: Any) -> tuple[list[tuple[str, ...]], str | None]:
+    """See `advice.comparison` and `splits.Hardware`."""
+    from latentserve.workers.planning.advice import comparison
+    from latentserve.workers.planning.capacity import check_layout
+    from latentserve.workers.planning.splits import Hardware
+
+    model = planned_model(options)
+    check_layout(model, options, hardware["ranks_per_node"])
+    return comparison(model, options, Hardware(**hardware))
+
+
+def planned_model(options: Options) -> "Architecture":
     from latentserve.workers.checkpoint.load import read_architecture
 
     given = Path(options.model or "").expanduser()
-    path = given if given.suffix == ".json" else locate(options, weights=False)
-    return report(read_architecture(path, options), options, memory, bandwidth, host_memory, host_bandwidth)
+    return read_architecture(given if given.suffix == ".json" else locate(options, weights=False), options)
 
 
 def numa_ranks(options: Options, groups: int, cpus: float) -> int:
@@ -77,8 +102,8 @@ def numa_ranks(options: Options, groups: int, cpus: float) -> int:
     if ranks < 2 or left_over or cpus < len(nodes) or cpus <= len(nodes[0].cores):
         return 1
     import_transformers_without_torch()
-    from latentserve.workers.cache.capacity import splits_well
     from latentserve.workers.checkpoint.load import read_architecture
+    from latentserve.workers.planning.capacity import splits_well
 
     model = read_architecture(locate(options, weights=False), options)
     if options.cache_tokens and not options.shard_cache and model.groups < ranks:

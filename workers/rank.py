@@ -10,9 +10,7 @@ import torch
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.folders import cache_folder
 from latentserve.workers.cache.cache import Cache
-from latentserve.workers.cache.capacity import check_layout
 from latentserve.workers.cache.editing import Editor
-from latentserve.workers.cache.footprint import dtype_name
 from latentserve.workers.cache.memory import LESS_PER_STEP, MemoryShare, cache_pages, memory_for
 from latentserve.workers.cache.pages import PAGE_SIZE, PagePool
 from latentserve.workers.cache.spill import Spill
@@ -22,6 +20,7 @@ from latentserve.workers.checkpoint.locate import locate
 from latentserve.workers.distributed.broadcast import StepBroadcast
 from latentserve.workers.distributed.collectives import time_all_reduce
 from latentserve.workers.distributed.connect import connect
+from latentserve.workers.distributed.network import check_network
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.engine.scheduler import Scheduler
 from latentserve.workers.execution.drafting import open_runner
@@ -40,6 +39,13 @@ from latentserve.workers.execution.warmup import meet_every_operation
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.decoder import Decoder
 from latentserve.workers.model.weights import Source
+from latentserve.workers.pipeline.engine import PipelineEngine
+from latentserve.workers.pipeline.ring import Ring
+from latentserve.workers.pipeline.scheduler import PipelineScheduler
+from latentserve.workers.pipeline.stage import Stage
+from latentserve.workers.planning.capacity import check_layout
+from latentserve.workers.planning.footprint import dtype_name
+from latentserve.workers.planning.stages import split_model
 from latentserve.workers.protocol.messages import EngineFacts, KernelChoice, Report
 from latentserve.workers.protocol.startup import Options
 from latentserve.workers.proving.judge import Judge
@@ -69,22 +75,31 @@ class Rank:
     ) -> None:  # fmt: skip
         """`fetch` is called once the ranks have shown that they can reach each other."""
         set_status(stage="connecting")
-        check_layout(model, options, seat.size)
+        stage = seat.in_stage(options.pipeline_parallel)
+        check_layout(model, options, stage.size)
         options = settle_cpu_experts(model, options)
+        stages = split_model(model, options, stage.size)
+        model = stages[-1 - seat.rank // stage.size]
         self.share = share_host(seat, options)  # Before any thread starts, and before any weight is touched.
         with watching_compilers(lambda seconds: set_status(compiled=seconds)):
             kernels = open_kernels(seat, options, model, self.share.threads)
             host = open_host(model, options, kernels, self.share.threads)
         seat.rendezvous.barrier("kernels")  # The handshakes below have deadlines, and a build has none.
-        self.broadcast = StepBroadcast(seat.store, seat.rank, seat.size, seat.host, seat.deadline)
-        ranks = connect(seat.rendezvous, kernels, seat.deadline, seat.host)
+        names = range(stage.first, stage.first + stage.size)
+        self.broadcast = StepBroadcast(stage.store, stage.rank, stage.size, seat.host, seat.deadline, names)
+        ring = Ring(seat, stage.size) if len(stages) > 1 and stage.rank == 0 else None
+        ranks = connect(stage.rendezvous, kernels, seat.deadline, seat.host)
         memory, room = check_memory(seat, options, model, kernels.device, self.share)
-        check_drafter_fits(model, draft, options, seat.rendezvous, room)
-        all_reduce_ms = time_all_reduce(ranks, kernels.device) if seat.size > 1 else 0.0
+        if model.is_last_stage:
+            draft = draft and draft.split_like(model)
+            check_drafter_fits(model, draft, options, stage.rendezvous, room)
+        all_reduce_ms = time_all_reduce(ranks, kernels.device) if stage.size > 1 else 0.0
+        advice = check_network(seat, options, model, ranks, kernels.device, room, all_reduce_ms)
 
         set_status(stage="downloading", collectives=ranks.name, all_reduce_ms=all_reduce_ms)
         source = fetch()
-        options = dataclasses.replace(options, speculate=settle(model, source, options, seat.rendezvous, room))
+        if model.is_last_stage:
+            options = dataclasses.replace(options, speculate=settle(model, source, options, stage.rendezvous, room))
         context = model.context_under(options.max_context)
 
         set_status(stage="loading")
@@ -96,7 +111,8 @@ class Rank:
             decoder = Decoder(
                 model, source, kernels, ranks, context, lambda share: set_status(loaded=share), host, options.fp8_cache
             )
-            drafter = load_drafter(decoder, source, draft, options)
+            decoder.join_pipeline(max(options.step_tokens, options.decode_rows))
+            drafter = load_drafter(decoder, source, draft, options) if model.is_last_stage else None
         if host or isinstance(kernels, CpuKernels):
             torch.set_num_threads(1)  # From here torch's threads would only compete with the kernels' own.
         seat.rendezvous.barrier("loaded")  # Free memory means little while a neighbour is still loading.
@@ -105,26 +121,18 @@ class Rank:
         with watching_compilers(lambda seconds: set_status(compiled=seconds)), ranks.without_deadline():
             self.runner, choices = warm_runner(seat, options, decoder, drafter, memory)
 
-        cache = self.runner.cache
-        spill = open_spill(options, cache, weights) if seat.rank == 0 else None
-        scheduler = Scheduler(
-            PagePool(cache.pages),
-            context,
-            options.max_num_seqs,
-            options.step_tokens,
-            model.window,
-            options.mixed_prefill,
-        )
-        # With experts on the host a launch lasts as long as its step, so overlap would only hold each token back.
-        overlap = kernels.device.type == "cuda" and not host
-        speculator = open_speculator(scheduler, self.runner, self.broadcast, options)
-        self.engine = Engine(scheduler, self.runner, self.broadcast, grammars, spill, weights, overlap, speculator)
-        self.editor = Editor(model, self.engine.transfers, scheduler.capacity)
-        dtype = dtype_name(model, options)
-        tokens = cache.pages * PAGE_SIZE
+        self.stage = Stage(ring, self.runner, self.broadcast) if ring else None
+        self.leads = seat.rank == 0
+        spill = open_spill(options, self.runner.cache, weights) if self.leads else None
+        self.engine = open_engine(options, self.runner, self.broadcast, self.stage, grammars, spill, weights)
+        longest = self.engine.scheduler.capacity
+        self.editor = Editor(model.whole, self.engine.transfers, longest)
+        tokens = self.runner.cache.pages * PAGE_SIZE
+        layers = tuple((each.own_layers[0], each.own_layers[-1]) for each in stages)
         self.facts = EngineFacts(
-            kernels.name, dtype, tokens, scheduler.capacity, weights, options.speculate, tuple(choices)
-        )
+            kernels.name, dtype_name(model, options), tokens, longest, weights, options.speculate, tuple(choices),
+            layers, advice,
+        )  # fmt: skip
 
     @classmethod
     def load(cls, seat: Seat, options: Options, set_status: SetStatus = ignore) -> "Rank":
@@ -141,31 +149,57 @@ class Rank:
     def serve(self, send: Callable[[Report], None]) -> NoReturn:
         """Lead or follow until something fails, and then tell the other ranks why."""
         try:
-            if self.broadcast.rank == 0:
+            if self.leads:
                 self.engine.serve(send)
+            if self.stage:
+                self.stage.serve()
             while True:
                 self.runner.run(self.broadcast.receive())
         except Exception as error:
-            self.broadcast.close(str(error))
+            self._hang_up(str(error))
             # The process group stays: destroying it waits for peers that may be dead, and the error must get out.
             self.runner.free_graphs()
             raise
 
     def close(self) -> None:
         """Leave the group in good order. Every rank calls this, and no step may follow."""
-        self.broadcast.close("It was closed.")
+        self._hang_up("It was closed.")
         device = self.runner.kernels.device
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         self.runner.free_graphs()  # NCCL waits for ever to destroy a communicator that a live graph has captured.
         self.runner.decoder.ranks.close()
 
+    def _hang_up(self, reason: str) -> None:
+        self.broadcast.close(reason)
+        if isinstance(self.engine, PipelineEngine):
+            self.engine.close(reason)
+
+
+def open_engine(
+    options: Options, runner: Runner, broadcast: StepBroadcast, stage: Stage | None, grammars: Grammars | None,
+    spill: Spill | None, weights: str,
+) -> Engine:  # fmt: skip
+    decoder = runner.decoder
+    count = decoder.ranks.size if decoder.model.data_parallel else 1
+    pools = [PagePool(runner.cache.pages // count, rank, count) for rank in range(count)]
+    limits = decoder.context, options.max_num_seqs, options.step_tokens, decoder.model.window, options.mixed_prefill
+    if stage:
+        staged = PipelineScheduler(options.pipeline_parallel, pools, *limits)
+        speculator = open_speculator(staged, runner, broadcast, options)
+        return PipelineEngine(staged, stage, grammars, spill, weights, speculator)
+    scheduler = Scheduler(pools, *limits)
+    # With experts on the host a launch lasts as long as its step, so overlap would only hold each token back.
+    overlap = runner.kernels.device.type == "cuda" and not decoder.host
+    speculator = open_speculator(scheduler, runner, broadcast, options)
+    return Engine(scheduler, runner, broadcast, grammars, spill, weights, overlap, speculator)
+
 
 def open_spill(options: Options, cache: Cache, weights: str) -> Spill | None:
     if not options.spill_dir:
         return None
     folder = Path(options.spill_dir).expanduser()
-    return Spill(folder, int(options.spill_gb * 1e9), weights, cache.spec)
+    return Spill(folder, int(options.spill_gb * 1e9), weights, cache.whole_spec)
 
 
 def warm_runner(
@@ -173,7 +207,8 @@ def warm_runner(
 ) -> tuple[Runner, list[KernelChoice]]:
     """Choose the kernels, size the cache and record the graphs. It returns once every rank has done so."""
     device = decoder.kernels.device
-    judge = Judge(seat.rendezvous, device, Verdicts(cache_folder() / "verdicts", describe_machine(device)))
+    stage = seat.in_stage(options.pipeline_parallel)
+    judge = Judge(stage.rendezvous, device, Verdicts(cache_folder() / "verdicts", describe_machine(device)))
     if device.type == "cuda":
         choose_kernels(judge, options, decoder, drafter)
     room = cache_pages(decoder, drafter, options, memory)

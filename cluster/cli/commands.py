@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib.metadata
 import inspect
-import math
 import os
 import traceback
 from collections.abc import Callable
@@ -16,10 +15,11 @@ import typer
 
 from latentserve.cluster.cli.batch import batch
 from latentserve.cluster.cli.parsing import Commands, ServeCommand
+from latentserve.cluster.cli.plan import plan
 from latentserve.cluster.cli.terminal import converse, plain_console, printable, show_cluster
 from latentserve.cluster.client import Client, ClientError
 from latentserve.cluster.serve import ray_private
-from latentserve.cluster.serve.settings import MODEL_FORMS, Settings
+from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.serve.settings.sources import SettingsError, gather
 from latentserve.cluster.serve.stopping import leave
 from latentserve.workers.protocol.startup import StartupError
@@ -48,10 +48,6 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     command.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in own}
     return command
-
-
-def described(setting: str) -> str | None:
-    return Settings.model_fields[setting].description
 
 
 def show_version(asked: bool) -> None:
@@ -97,36 +93,7 @@ def serve(
         leave(status, inherited)
 
 
-@cli.command()
-def plan(
-    model: Annotated[str, typer.Argument(help=f"{MODEL_FORMS}. A config.json is enough.")],
-    gpu_memory: Annotated[float, typer.Option(min=0.001, max=1e6, help="GiB for each rank.")] = 80,
-    tensor_parallel: Annotated[int, typer.Option(min=1, max=256)] = 1,
-    bandwidth: Annotated[float, typer.Option(min=0.001, max=1e6, help="GB/s of each rank's memory.")] = 3350,
-    cpu_experts: Annotated[str | None, typer.Option(metavar="all|N", help=described("cpu_experts"))] = None,
-    host_memory: Annotated[
-        float | None, typer.Option(min=0.001, max=1e6, help="GiB for each rank's --cpu-experts. [default: enough]")
-    ] = None,
-    host_bandwidth: Annotated[
-        float, typer.Option(min=0.001, max=1e6, help="GB/s of the host's memory, for each rank's --cpu-experts.")
-    ] = 200,
-    quantization: Annotated[str | None, typer.Option(help=described("quantization"))] = None,
-    dtype: str = "auto",
-    kv_cache_dtype: Annotated[str, typer.Option(help=described("kv_cache_dtype"))] = "auto",
-    shard_cache: bool = False,
-    revision: str | None = None,
-) -> None:
-    """Say whether a model fits, without its weights."""
-    from latentserve.workers import inspection
-
-    flags = {"model": model, "tensor_parallel": tensor_parallel, "dtype": dtype, "shard_cache": shard_cache}
-    flags |= {"revision": revision, "quantization": quantization, "cpu_experts": cpu_experts}
-    options = gather(flags | {"kv_cache_dtype": kv_cache_dtype}).options
-    host_bytes = host_memory * 2**30 if host_memory else math.inf
-    rows, problem = inspection.plan(options, gpu_memory * 2**30, bandwidth * 1e9, host_bytes, host_bandwidth * 1e9)
-    plain_console().print("\n".join(f"{name:24}{value}" for name, value in rows.items()))
-    if problem:
-        raise StartupError(problem)
+cli.command()(plan)
 
 
 @cli.command()

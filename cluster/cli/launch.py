@@ -148,9 +148,11 @@ def summary(settings: Settings, cluster: dict[str, Any]) -> str:
 def shape_of(model: Settings, cluster: dict[str, Any]) -> str:
     groups = [group for group in cluster["groups"] if group["model"] == model.name]
     scaling = " (from {} to {})".format(*model.group_range) if model.max_groups else ""
-    shape = f"groups: {len(groups)}{scaling}, ranks: {model.tensor_parallel}"
+    shape = f"groups: {len(groups)}{scaling}, ranks: {model.options.ranks}"
+    shape += f" in {model.pipeline_parallel} stages" if model.pipeline_parallel > 1 else ""
     if group := next((group for group in groups if group["state"] == "ready"), None):
         shape += (
             f", kernels: {group['kernels']}, dtype: {group['dtype']}, cache: {group['cache_tokens_total']:,} tokens"
         )
+        shape += f"\n  {group['advice']}" if group.get("advice") else ""
     return shape

@@ -22,7 +22,7 @@ def plain_console(stderr: bool = False) -> Console:
 def show_cluster(cluster: dict[str, Any]) -> None:
     groups = Table("group", "state", "restarts", "running", "waiting", "cache in use", "all-reduce", box=None)
     ranks = Table("group", "rank", "node", "pid", "stage", "downloaded", "loaded", box=None)
-    errors = []
+    remarks = []
     for place, group in enumerate(cluster["groups"]):
         number = group.get("number", place)  # The server may be of an earlier release.
         cache = f"{group['cache_tokens_in_use']:,} of {group['cache_tokens_total']:,}"
@@ -32,8 +32,10 @@ def show_cluster(cluster: dict[str, Any]) -> None:
             progress = f"{rank['downloaded_bytes'] / 1e9:.1f} GB", f"{rank['loaded']:.0%}"
             ranks.add_row(*map(str, [number, rank["rank"], rank["node"], rank["pid"], rank["stage"], *progress]))
         if group["error"]:
-            errors.append(f"group {number}: {printable(group['error'])}")
-    for part in [*map(printable, model_lines(cluster)), groups, "", ranks, *errors]:
+            remarks.append(f"group {number}: {printable(group['error'])}")
+        if group.get("advice"):
+            remarks.append(f"group {number}: {printable(group['advice'])}")
+    for part in [*map(printable, model_lines(cluster)), groups, "", ranks, *remarks]:
         plain_console().print(part)
 
 

@@ -35,6 +35,7 @@ def settle_model(settings: Settings, groups: int) -> Settings:
     nodes = node_resources()
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
     ranks = settings.tensor_parallel
+    stages = settings.pipeline_parallel
     cpus = settings.rank_cpus
     device = settings.device
     if device == "auto":
@@ -42,8 +43,8 @@ def settle_model(settings: Settings, groups: int) -> Settings:
     if device == "cpu" and settings.nodes > 1 and not ranks:  # A node then counts as one device.
         cpus = cpus or min(node["CPU"] for node in nodes if "CPU" in node)
     if device == "cpu" and len(nodes) == settings.nodes == 1 and not ranks:
-        ranks = ranks_on_one_host(settings, groups, nodes[0].get("CPU", 0))
-    ranks = ranks or max(1, (gpus if device == "cuda" else settings.nodes) // groups)
+        ranks = ranks_on_one_host(settings, groups * stages, nodes[0].get("CPU", 0))
+    ranks = ranks or max(1, (gpus if device == "cuda" else settings.nodes) // (groups * stages))
     nccl = tuple(sorted(item for item in os.environ.items() if item[0].startswith("NCCL_")))
     return settings.model_copy(update={"device": device, "tensor_parallel": ranks, "rank_cpus": cpus, "nccl": nccl})
 
@@ -62,12 +63,14 @@ def check_room(wanted: list[tuple[Settings, int]]) -> None:
     taken: defaultdict[str, float] = defaultdict(float)  # The share of each resource, by the models before.
     for settings, groups in wanted:
         [resource] = bundle(settings)
-        ranks = groups * settings.options.tensor_parallel
+        ranks = groups * settings.options.ranks
         all_seats = sum(seats(settings))
         room = int(all_seats * (1 - taken[resource]) + 1e-6)
         if ranks > room:
             beside = " beside the other models" if taken[resource] else ""
-            remedy = "lower --tensor-parallel or --groups" if groups > 1 else "lower --tensor-parallel"
+            remedy = "lower --tensor-parallel"
+            remedy += " or --pipeline-parallel" if settings.pipeline_parallel > 1 else ""
+            remedy += " or --groups" if groups > 1 else ""
             raise StartupError(
                 f"{ranks} ranks were asked for, but the cluster's {resource}s hold {room}{beside}; {remedy}."
             )
@@ -84,9 +87,19 @@ def bundle(settings: Settings) -> dict[str, float]:
     return {"GPU": 1} if settings.device == "cuda" else {"CPU": settings.rank_cpus or RANK_CPUS}
 
 
+def ranks_together(settings: Settings, room: list[int]) -> int:
+    """Those that must share a node: a stage's, unless only a split stage lets the group into that `room`."""
+    options = settings.options
+    size = options.tensor_parallel
+    if options.pipeline_parallel == 1 or size > max(room):
+        return 1
+    waits_for_nodes = sum(room) < options.ranks
+    return size if waits_for_nodes or sum(each // size for each in room) >= options.pipeline_parallel else 1
+
+
 def groups_per_node(settings: Settings, groups: int) -> int:
     """How many groups a node's cores and memory are shared out for."""
-    return max(1, min(groups, max(seats(settings)) // settings.options.tensor_parallel))
+    return max(1, min(groups, max(seats(settings)) // settings.options.ranks))
 
 
 class Placement:
@@ -96,7 +109,8 @@ class Placement:
         self.settings = settings
         self.crowd = crowd
         self.has_no_room = False  # While it waits for a node, which Ray's autoscaler then tries to add.
-        self.rank_names = [f"{self.name}/rank{rank}" for rank in range(settings.options.tensor_parallel)]
+        self.bundle_ranks = 1
+        self.rank_names = [f"{self.name}/rank{rank}" for rank in range(settings.options.ranks)]
 
     def find(self) -> list[Any]:
         """All the ranks, or none."""
@@ -109,7 +123,9 @@ class Placement:
         """Start the ranks: on one node if one has room, and else on as few as may be."""
         count = len(self.rank_names)
         group = None
-        if count <= max(await asyncio.to_thread(seats, self.settings)):
+        room = await asyncio.to_thread(seats, self.settings)
+        self.bundle_ranks = ranks_together(self.settings, room)
+        if count <= max(room):
             with contextlib.suppress(TimeoutError):
                 group = await self._reserve("STRICT_PACK", PACKING_SECONDS)
         placed = group or await self._reserve("PACK", None)
@@ -120,7 +136,8 @@ class Placement:
 
     async def _reserve(self, strategy: str, timeout: float | None) -> PlacementGroup:
         await asyncio.to_thread(self.remove)
-        bundles = [bundle(self.settings)] * len(self.rank_names)
+        each = {resource: amount * self.bundle_ranks for resource, amount in bundle(self.settings).items()}
+        bundles = [each] * (len(self.rank_names) // self.bundle_ranks)
         group = await asyncio.to_thread(ray.util.placement_group, bundles, strategy, self.name, "detached")
         async with asyncio.timeout(timeout):
             while not await asyncio.to_thread(group.wait, 1):
@@ -143,7 +160,7 @@ class Placement:
             lifetime="detached",
             num_cpus=resources.get("CPU", 0),
             num_gpus=resources.get("GPU", 0),
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank // self.bundle_ranks),
             runtime_env={"env_vars": dict(self.settings.nccl) | self._gpu_variables()},
             max_task_retries=-1,  # Without it, a reset of Ray's own connection would pass for the rank's death.
             enable_task_events=False,  # There is a call for every heartbeat.

@@ -1,4 +1,4 @@
-"""Keeps one tensor-parallel group alive: adopts or creates its ranks, watches them, and rebuilds the group."""
+"""Keeps one group alive: adopts or creates its ranks, watches them, and rebuilds the group."""
 
 import asyncio
 import dataclasses
@@ -103,6 +103,8 @@ class Supervisor:
             "operations": [dataclasses.asdict(choice) for choice in facts.operations] if facts else [],
             "dtype": facts and facts.dtype,
             "speculate": facts and facts.speculate,
+            "stages": facts.stages if facts else [],
+            "advice": facts and facts.advice,
             "cache_tokens_total": facts.cache_tokens if facts else 0,
             "collectives": ranks[0].collectives if ranks else None,
             "all_reduce_ms": ranks[0].all_reduce_ms if ranks else None,
@@ -152,7 +154,7 @@ class Supervisor:
             if status.error:
                 raise GroupDown(status.error)
             self._check_progress()
-            if sum(bool(each.facts) for each in self.statuses.values()) == self.settings.tensor_parallel:
+            if sum(bool(each.facts) for each in self.statuses.values()) == len(self.placement.rank_names):
                 loaded.set()
 
     def _check_progress(self) -> None:

@@ -40,13 +40,21 @@ def call_from_thread(engine, call, *arguments):
     with ThreadPoolExecutor(1) as pool:
         result = pool.submit(call, *arguments)
         while not result.done():
-            engine.transfers.run_pending()
+            move_pages(engine)
     return result.result()
+
+
+def move_pages(engine):
+    engine.transfers.run_pending()
+    if engine.busy and not engine.scheduler.sequences:
+        engine.step()
 
 
 def flush(engine):
     """Let the spill catch up."""
     while True:
+        while engine.busy and not engine.scheduler.sequences:  # A pipeline has pages on their way.
+            engine.step()
         engine.transfers.writer.submit(bool).result()  # What it finds as it writes may leave more to do.
         if not engine.transfers.has_backlog:
             return

@@ -1,6 +1,5 @@
 """Logits of two fixed sequences, computed in several orders on real processes under plain torchrun."""
 
-import contextlib
 import json
 import os
 import random
@@ -13,9 +12,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from engines import call_from_thread, flush, generate, scored, set_pace
+from groups import follow
 from safetensors.torch import load, save
 
-from latentserve.workers.distributed.broadcast import GroupError
 from latentserve.workers.execution.layout import Layout, Span
 from latentserve.workers.protocol.messages import Key, Prefix, Sampling, Scope, Submit
 from latentserve.workers.protocol.startup import Options
@@ -48,34 +47,37 @@ def run(cases, ranks, folder):
 
 
 def score_all(rank):
+    if not rank.leads:
+        return follow(rank)
     return {name: score(rank, schedule) for name, schedule in SCHEDULES.items()}
 
 
 def score(rank, schedule):
-    done, logits = [0, 0], [[], []]
+    """Data-parallel ranks get the sequences from the last rank down, so that on three, rank 0 has none."""
+    done, logits, pools = [0, 0], [[], []], len(rank.engine.scheduler.pools)
+    pages = [[page * pools + (-1 - index) % pools for page in own] for index, own in enumerate(PAGES)]
     for counts in schedule:
         order = sorted((index for index in (0, 1) if counts[index]), key=lambda index: counts[index])
-        layout = Layout.of([Span(PAGES[i], done[i], counts[i], logit_rows=counts[i]) for i in order])
-        if rank.broadcast.rank:
-            rank.runner.run(rank.broadcast.receive())
-        else:
-            rank.broadcast.send(layout)
-            ids = [token for i in order for token in SEQUENCES[i][done[i] : done[i] + counts[i]]]
-            found = rank.runner.run(layout, torch.tensor(ids, device=rank.runner.kernels.device)).to("cpu", copy=True)
-            for index, part in zip(order, found.split([counts[i] for i in order]), strict=True):
-                logits[index].append(part)
+        layout = Layout.of([Span(pages[i], done[i], counts[i], logit_rows=counts[i]) for i in order])
+        found = compute(rank, layout, [token for i in order for token in SEQUENCES[i][done[i] : done[i] + counts[i]]])
+        for index, part in zip(order, found.to("cpu", copy=True).split([counts[i] for i in order]), strict=True):
+            logits[index].append(part)
         done = [before + count for before, count in zip(done, counts, strict=True)]
-    return None if rank.broadcast.rank else torch.cat(logits[0] + logits[1])
+    return torch.cat(logits[0] + logits[1])
 
 
-def follow(rank):
-    with contextlib.suppress(GroupError):
-        rank.serve(print)
+@torch.inference_mode()
+def compute(rank, layout, ids):
+    if rank.stage:
+        rank.stage.ring.send(layout, torch.tensor(ids))
+        return rank.stage.compute(rank.stage.ring.receive(60))
+    rank.broadcast.send(layout)
+    return rank.runner.run(layout, torch.tensor(ids, device=rank.runner.kernels.device))
 
 
 def with_and_without_overlap(rank):
     """The replies of a crowded engine, and its preemptions. The last request samples, with a penalty."""
-    if rank.broadcast.rank:
+    if not rank.leads:
         return follow(rank)
     samplings = [Sampling(0, 40, temperature=0)] * (len(CROWD) - 1) + [Sampling(1, 40, frequency_penalty=1.0)]
     found = {}
@@ -92,7 +94,7 @@ def with_and_without_overlap(rank):
 
 def with_drafts(rank):
     """The replies of a crowded engine, its preemptions, and how many drafts it verified and accepted."""
-    if rank.broadcast.rank:
+    if not rank.leads:
         return follow(rank)
     fields = [{"temperature": 0}, {}, {"frequency_penalty": 0.1}, {"grammar": "start: /(fixed text [a-f]{3} ){9}/"}]
     submits = [
@@ -106,7 +108,7 @@ def with_drafts(rank):
 
 def through_every_tier(rank):
     """The first sequence from an earlier spill, cold, cached, spilled by this group, and as an identity edit."""
-    if rank.broadcast.rank:
+    if not rank.leads:
         return follow(rank)
     engine, tokens, salt = rank.engine, SEQUENCES[0], secrets.token_hex()
     found = {"earlier": scored(engine, tokens, scope=Scope("earlier"))}

@@ -39,7 +39,7 @@ def step_costs(config):
     kernels.expanded_attention = lambda query, key, value, scale: value[: len(query)].clone()  # One fused kernel.
     runner = Runner(Decoder(source.model, source, kernels, shapes.OneOfMany(0, 8), 1024, bool), 256)
     broadcast = StepBroadcast(dist.HashStore(), 0, 1, "127.0.0.1", 1)
-    engine = Engine(Scheduler(PagePool(256), 1024, 16, 1024), runner, broadcast, None, None, "", overlap=True)
+    engine = Engine(Scheduler([PagePool(256)], 1024, 16, 1024), runner, broadcast, None, None, "", overlap=True)
 
     def cost(prompts, length, tokens):
         sampling = Sampling(0, tokens, temperature=0)

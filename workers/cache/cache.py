@@ -13,6 +13,7 @@ from latentserve.kernels.types import Attention, Capacity
 from latentserve.workers.cache.buffer import Buffer
 from latentserve.workers.cache.page_bytes import join_buffers, split_buffers
 from latentserve.workers.cache.sharding import ShardedAttention, own_slots
+from latentserve.workers.cache.spec import CacheSpec
 from latentserve.workers.execution.layout import Operation
 from latentserve.workers.model.batch import LayerCache
 from latentserve.workers.model.decoder import Decoder
@@ -24,20 +25,18 @@ class Cache:
         self.decoder = decoder
         self.ranks = decoder.ranks
         self.device = decoder.kernels.device
-        self.shard_count = self.ranks.size if sharded else 1  # The ranks that the pages are dealt out to.
+        model = decoder.model
+        self.is_sharded = sharded and self.ranks.size > 1  # Whether one sequence has pages on all ranks.
+        self.shard_count = self.ranks.size if sharded or model.data_parallel else 1  # Page p is on rank p % this.
         self.pages = pages * self.shard_count
         self.spec = decoder.cache_spec
+        self.whole_spec = CacheSpec.of(model.whole, self.spec.dtype, decoder.attention_shape.fp8)  # Of all stages.
         self.buffers = {
             name: Buffer(spec, decoder, pages, self.shard_count) for name, spec in self.spec.buffers.items()
         }
         self.rows = self.buffers["kv"].rows
-        indexing = decoder.model.indexing
-        keys = dict(zip(indexing.layers, self.buffers["index"].rows, strict=True)) if indexing else {}
-        self.layers = [LayerCache(rows, keys.get(layer)) for layer, rows in enumerate(self.rows)]
-
-    @property
-    def is_sharded(self) -> bool:
-        return self.shard_count > 1
+        keys = dict(zip(model.indexed_layers, self.buffers["index"].rows, strict=True)) if model.indexing else {}
+        self.layers = [LayerCache(self.rows[place], keys.get(layer)) for place, layer in enumerate(model.own_layers)]
 
     def attention(self, fixed: Capacity | None = None) -> Attention:
         decoder = self.decoder
@@ -49,7 +48,7 @@ class Cache:
 
     def local_slots(self, slots: Tensor) -> Tensor:
         """From the group's slots to this rank's, on the host."""
-        return own_slots(slots, self.ranks.rank, self.shard_count) if self.shard_count > 1 else slots
+        return own_slots(slots, self.ranks.rank, self.shard_count) if self.is_sharded else slots
 
     def reader(self, slots: Tensor) -> Callable[[Tensor], Tensor]:
         """From one layer's pages to the rows in these slots, wherever they are."""

@@ -7,9 +7,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from latentserve.kernels.transfer import Download
-from latentserve.workers.cache.pages import PAGE_SIZE, HashChain
-from latentserve.workers.cache.transfers import Transfers
+from latentserve.workers.cache.pages import PAGE_SIZE, HashChain, PagePool, pool_for
+from latentserve.workers.cache.transfers import Exported, Transfers
 from latentserve.workers.cache.user_layout import UserLayout
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.protocol.messages import Prefix, Refusal
@@ -19,11 +18,12 @@ class Editor:
     def __init__(self, model: Architecture, transfers: Transfers, longest: int) -> None:
         self.model = model
         self.transfers = transfers
-        self.pool = transfers.pool
-        self.longest = min(longest, self.pool.count * PAGE_SIZE)
-        self.view = UserLayout(model, transfers.cache.spec, transfers.cache.decoder.kernels.dtype)
+        self.pools = transfers.pools
+        self.longest = min(longest, self.pools[0].count * PAGE_SIZE)
+        spec = transfers.cache.whole_spec
+        self.view = UserLayout(model, spec, transfers.cache.decoder.kernels.dtype)
         # Users get an FP8 cache widened, so their pieces are fewer pages than the spill's.
-        self.piece_pages = max(1, transfers.piece_pages * transfers.cache.spec.page_bytes // self.view.page_bytes)
+        self.piece_pages = max(1, transfers.piece_pages * spec.page_bytes // self.view.page_bytes)
 
     def layout(self, _: Prefix) -> dict[str, Any]:
         return self.view.describe() | {"piece_tokens": self.piece_pages * PAGE_SIZE}
@@ -41,7 +41,7 @@ class Editor:
         first = start // PAGE_SIZE
         self.transfers.restore(chain)
 
-        def export() -> tuple[int, Download | None]:
+        def export() -> tuple[int, Exported | None]:
             pages, length = self._find(chain)
             piece = pages[first : first + self.piece_pages]
             return length, self.transfers.export_pages(piece) if piece else None
@@ -61,9 +61,10 @@ class Editor:
         pages = self.view.to_pages(kv)
 
         def add_pages() -> str | None:
-            if len(self.pool.find(hashes[:first])) < first:
+            pool = pool_for(self.pools, hashes)
+            if len(pool.find(hashes[:first])) < first:
                 return "The pieces before this one are not held; start again."
-            if not self.transfers.import_pages(hashes, dict(zip(hashes[first:], pages, strict=False))):
+            if not self.transfers.import_pages(pool, hashes, dict(zip(hashes[first:], pages, strict=False))):
                 return "Running requests leave no room in the cache; try again."
             return None
 
@@ -72,11 +73,7 @@ class Editor:
         return True
 
     def _find(self, chain: HashChain) -> tuple[list[int], int]:
-        pages = self.pool.find(chain.whole(0, len(chain.tokens) // PAGE_SIZE))
-        if len(pages) * PAGE_SIZE < chain.edited <= len(chain.tokens):
-            pages = self.pool.find(chain.covering(chain.edited))
-            return pages, min(chain.edited, len(pages) * PAGE_SIZE)
-        return pages, len(pages) * PAGE_SIZE
+        return max((find_in(pool, chain) for pool in self.pools), key=lambda found: found[1])
 
     def _parse(self, body: bytes, length: int, start: int) -> tuple[Tensor, list[int]]:
         try:
@@ -103,6 +100,15 @@ class Editor:
         else:
             return kv, tokens.tolist()
         raise Refusal(reason, "invalid")
+
+
+def find_in(pool: PagePool, chain: HashChain) -> tuple[list[int], int]:
+    """The pages that hold its first tokens, and how many tokens those are."""
+    pages = pool.find(chain.whole(0, len(chain.tokens) // PAGE_SIZE))
+    if len(pages) * PAGE_SIZE < chain.edited <= len(chain.tokens):
+        pages = pool.find(chain.covering(chain.edited))
+        return pages, min(chain.edited, len(pages) * PAGE_SIZE)
+    return pages, len(pages) * PAGE_SIZE
 
 
 def is_piece(start: int, end: int, length: int) -> bool:

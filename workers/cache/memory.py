@@ -8,11 +8,11 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from latentserve.workers.cache.footprint import tape_bytes
 from latentserve.workers.cache.pages import PAGE_SIZE, pages_for
-from latentserve.workers.execution.drafting import open_runner, shards_cache
+from latentserve.workers.execution.drafting import deals_pages, open_runner
 from latentserve.workers.execution.warmup import warm_up
 from latentserve.workers.model.decoder import Decoder
+from latentserve.workers.planning.footprint import tape_bytes
 from latentserve.workers.protocol.startup import Options, StartupError
 
 LESS_PER_STEP = "lower --max-num-batched-tokens or --max-num-seqs, or raise --tensor-parallel"
@@ -33,10 +33,10 @@ def cache_pages(decoder: Decoder, drafter: Decoder | None, options: Options, sha
     free = free_gpu_memory(decoder, drafter, options, share.others) if on_gpu else free_host_memory()
     tapes = tape_bytes(decoder.model, options, decoder.ranks.rank, decoder.ranks.size)
     page_bytes = max(1, decoder.own_cache_spec.page_bytes)  # A rank with no heads holds nothing.
-    shard_count = decoder.ranks.size if options.shard_cache else 1
+    shard_count = decoder.ranks.size if options.shard_cache or decoder.model.data_parallel else 1
     if drafter:
         tapes += tape_bytes(drafter.model, options, decoder.ranks.rank, decoder.ranks.size)
-        page_bytes += drafter.own_cache_spec.page_bytes * (1 if shards_cache(drafter, options) else shard_count)
+        page_bytes += drafter.own_cache_spec.page_bytes * (1 if deals_pages(drafter, options) else shard_count)
     room = (free // share.ranks - tapes) // page_bytes
     if room < 1:
         more = "raise --gpu-memory-utilization, " if on_gpu and options.gpu_memory_utilization else ""

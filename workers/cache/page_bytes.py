@@ -7,6 +7,7 @@ from torch import Tensor
 
 from latentserve.workers.cache.pages import PAGE_SIZE
 from latentserve.workers.cache.spec import CacheSpec
+from latentserve.workers.model.architecture import Architecture
 
 
 def join_buffers(buffers: Iterable[Tensor]) -> Tensor:
@@ -21,3 +22,14 @@ def split_buffers(spec: CacheSpec, pages: Tensor) -> dict[str, Tensor]:
         name: part.view(getattr(torch, buffer.dtype)).unflatten(-1, buffer.page_shape)
         for (name, buffer), part in zip(spec.buffers.items(), parts, strict=True)
     }
+
+
+def stage_buffers(model: Architecture, whole: CacheSpec, pages: Tensor) -> dict[str, Tensor]:
+    """From the whole model's [pages, page_bytes] to views of one stage's layers in each buffer."""
+    own = model.own_layers
+    buffers = split_buffers(whole, pages)
+    found = {"kv": buffers["kv"][:, own.start : own.stop]}
+    if model.indexing:
+        first = model.indexing.layers.index(own.start)
+        found["index"] = buffers["index"][:, first : first + len(model.indexed_layers)]
+    return found

@@ -60,11 +60,12 @@ class HashChain:
 class PagePool:
     """A page with a hash is never written again. Once nobody holds it, it lasts until its room is needed."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, rank: int = 0, ranks: int = 1) -> None:
+        """Data-parallel ranks have a pool each, and page p is in the pool of rank p % `ranks`."""
         self.count = count
         # Last freed, first taken: a lightly used cache touches little memory.
-        self.empty = array("i", range(count - 1, -1, -1))
-        self.ref_counts = array("i", [0]) * count
+        self.empty = array("i", reversed(range(rank, count * ranks, ranks)))
+        self.ref_counts = array("i", [0]) * (count * ranks)
         self.index: dict[bytes, int] = {}
         self.hashes: dict[int, bytes] = {}
         self.evictable: OrderedDict[int, None] = OrderedDict()  # Hashed and not held, least recently used first.
@@ -132,3 +133,10 @@ class PagePool:
                 self.evictable[page] = None
             else:
                 self.empty.append(page)
+
+
+def pool_for(pools: list[PagePool], hashes: list[bytes]) -> PagePool:
+    """The one that has the most of this prefix, or else the most room."""
+    if len(pools) == 1:
+        return pools[0]
+    return max(pools, key=lambda pool: (len(pool.find(hashes)), pool.free, len(pool.empty)))

@@ -57,10 +57,11 @@ class CacheSpec:
 
     @classmethod
     def of(cls, model: Architecture, dtype: str, fp8: bool = False) -> "CacheSpec":
+        """Of its own layers."""
         stored = FP8 if fp8 else dtype
-        buffers = {"kv": BufferSpec(model.layers, model.groups, model.latent, model.rope, stored)}
+        buffers = {"kv": BufferSpec(len(model.own_layers), model.groups, model.latent, model.rope, stored)}
         if indexing := model.indexing:
-            buffers["index"] = BufferSpec(len(indexing.layers), 1, indexing.width - model.rope, model.rope, stored)
+            buffers["index"] = BufferSpec(len(model.indexed_layers), 1, indexing.width - model.rope, model.rope, stored)
         return cls(buffers, dtype)
 
     def on_rank(self, groups: range) -> "CacheSpec":

@@ -6,14 +6,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from latentserve.kernels.transfer import Download
 from latentserve.workers.cache.cache import Cache
-from latentserve.workers.cache.pages import PAGE_SIZE, HashChain, PagePool
+from latentserve.workers.cache.pages import PAGE_SIZE, HashChain, PagePool, pool_for
 from latentserve.workers.cache.spill import Spill
 from latentserve.workers.distributed.broadcast import GroupError, StepBroadcast
 from latentserve.workers.engine.sequence import Sequence
@@ -24,6 +24,11 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
+class Exported(Protocol):
+    def wait(self) -> Tensor:
+        """[pages, page_bytes], on the host. Not for the engine's thread."""
+
+
 class Transfers:
     """Pages are the engine thread's alone. Other threads reach them through `call_between_steps`.
 
@@ -31,14 +36,15 @@ class Transfers:
     """
 
     def __init__(
-        self, pool: PagePool, cache: Cache, broadcast: StepBroadcast, spill: Spill | None, wake: Callable[[], None]
-    ) -> None:
-        self.pool = pool
+        self, pools: list[PagePool], cache: Cache, broadcast: StepBroadcast, spill: Spill | None,
+        wake: Callable[[], None],
+    ) -> None:  # fmt: skip
+        self.pools = pools
         self.cache = cache
         self.broadcast = broadcast
         self.spill = spill
         self.wake = wake
-        self.piece_pages = max(1, PIECE_BYTES // cache.spec.page_bytes)
+        self.piece_pages = max(1, PIECE_BYTES // cache.whole_spec.page_bytes)
         self.calls: SimpleQueue[tuple[Callable[[], Any], Future]] = SimpleQueue()
         self.writer = ThreadPoolExecutor(1, "spill")
         self.writing: Future | None = None
@@ -70,12 +76,17 @@ class Transfers:
 
     @property
     def has_backlog(self) -> bool:
-        return bool(self.pool.unspilled or self.used or self.lost)
+        return bool(self.has_unspilled or self.used or self.lost)
+
+    @property
+    def has_unspilled(self) -> bool:
+        return any(pool.unspilled for pool in self.pools)
 
     def restore(self, chain: HashChain) -> None:
         """From another thread: bring in from the spill as much of the prefix as is to be had."""
         if self.spill:
-            self._restore(self.spill, chain.reusable(len(chain.tokens)))
+            hashes = chain.reusable(len(chain.tokens))
+            self._restore(self.spill, pool_for(self.pools, hashes), hashes)
 
     def fetch(self, sequence: Sequence) -> bool:
         """False while another thread is reading pages that were evicted as the sequence waited."""
@@ -86,10 +97,11 @@ class Transfers:
         if last and last[0] is sequence and not last[1].result():
             return True
         hashes = sequence.chain.reusable(len(sequence.tokens))
-        first_absent = next((page_hash for page_hash in hashes if page_hash not in self.pool.index), None)
+        pool = self.pools[sequence.rank]
+        first_absent = next((page_hash for page_hash in hashes if page_hash not in pool.index), None)
         if first_absent not in self.spill.known:
             return True
-        reading = self.reader.submit(self._restore, self.spill, hashes)
+        reading = self.reader.submit(self._restore, self.spill, pool, hashes)
         reading.add_done_callback(lambda _: self.wake())
         self.fetching = (sequence, reading)
         return False
@@ -101,56 +113,57 @@ class Transfers:
     def retire(self, sequence: Sequence) -> None:
         self.used.append(sequence.chain.reusable(sequence.published_pages * PAGE_SIZE))
 
-    def export_pages(self, pages: list[int]) -> Download:
-        rows = self._apply([(Operation.EXPORT, page, 0) for page in pages])
-        assert rows is not None
-        return Download(rows)
+    def export_pages(self, pages: list[int]) -> Exported:
+        rows = self._apply(Layout.of([], [(Operation.EXPORT, page, 0) for page in pages]), None)
+        assert rows
+        return rows
 
-    def import_pages(self, prefix: list[bytes], rows: dict[bytes, Tensor], spilled: bool = False) -> bool:
+    def import_pages(
+        self, pool: PagePool, prefix: list[bytes], rows: dict[bytes, Tensor], spilled: bool = False
+    ) -> bool:
         """Add the pages in `rows` to the prefix of these hashes. False if live requests leave no room."""
-        pool = self.pool
         new = [page_hash for page_hash in rows if page_hash not in pool.index]
-        pool.acquire(self._present(prefix))  # Or the new might evict them.
+        pool.acquire(present(pool, prefix))  # Or the new might evict them.
         try:
             if len(new) > pool.free:
                 return False
             if new:
-                self._import_new(new, torch.stack([rows[page_hash] for page_hash in new]), spilled)
+                self._import_new(pool, new, torch.stack([rows[page_hash] for page_hash in new]), spilled)
             return True
         finally:
-            pool.release(self._present(prefix))
+            pool.release(present(pool, prefix))
 
-    def _import_new(self, hashes: list[bytes], rows: Tensor, spilled: bool) -> None:
-        pages = [self.pool.allocate() for _ in hashes]
+    def _import_new(self, pool: PagePool, hashes: list[bytes], rows: Tensor, spilled: bool) -> None:
+        pages = [pool.allocate() for _ in hashes]
         try:
-            self._apply([(Operation.IMPORT, 0, page) for page in pages], rows)
+            self._apply(Layout.of([], [(Operation.IMPORT, 0, page) for page in pages]), rows)
         except Exception:
-            self.pool.release(pages)
+            pool.release(pages)
             raise
         for page_hash, page in zip(hashes, pages, strict=True):
-            self.pool.publish(page_hash, page)
+            pool.publish(page_hash, page)
             if spilled:
-                del self.pool.unspilled[page]
+                del pool.unspilled[page]
 
-    def _present(self, hashes: list[bytes]) -> list[int]:
-        return [self.pool.index[page_hash] for page_hash in hashes if page_hash in self.pool.index]
-
-    def _restore(self, spill: Spill, hashes: list[bytes]) -> bool:
+    def _restore(self, spill: Spill, pool: PagePool, hashes: list[bytes]) -> bool:
         """False if it stopped short of what the spill holds, for want of room or for an error."""
         try:
-            for count, piece in self._read_pieces(spill, hashes):
-                if not self.call_between_steps(functools.partial(self.import_pages, hashes[:count], piece, True)):
+            for count, piece in self._read_pieces(spill, pool, hashes):
+                add = functools.partial(self.import_pages, pool, hashes[:count], piece, spilled=True)
+                if not self.call_between_steps(add):
                     return False
         except Exception as error:
             log.warning("Spilled pages could not be loaded (%r), and will be computed.", error)
             return False
         return True
 
-    def _read_pieces(self, spill: Spill, hashes: list[bytes]) -> Iterator[tuple[int, dict[bytes, Tensor]]]:
+    def _read_pieces(
+        self, spill: Spill, pool: PagePool, hashes: list[bytes]
+    ) -> Iterator[tuple[int, dict[bytes, Tensor]]]:
         """The pages that the pool lacks, each piece with how many of the hashes it reaches."""
         piece: dict[bytes, Tensor] = {}
         for count, page_hash in enumerate(hashes, 1):
-            if page_hash in self.pool.index:
+            if page_hash in pool.index:
                 continue
             if (rows := spill.read(page_hash)) is None:
                 break
@@ -163,12 +176,13 @@ class Transfers:
 
     def _spill_piece(self, spill: Spill) -> None:
         while self.lost:
-            self.pool.spill_again(self.lost.popleft())
-        unspilled = self.pool.unspilled
-        pages = [unspilled.popitem(last=False)[0] for _ in range(min(self.piece_pages, len(unspilled)))]
-        hashes = [self.pool.hashes[page] for page in pages]
+            page_hash = self.lost.popleft()
+            pool_for(self.pools, [page_hash]).spill_again(page_hash)
+        pool = max(self.pools, key=lambda pool: len(pool.unspilled))
+        pages = [pool.unspilled.popitem(last=False)[0] for _ in range(min(self.piece_pages, len(pool.unspilled)))]
+        hashes = [pool.hashes[page] for page in pages]
         used = []
-        if not unspilled:  # Sooner, a page that is yet to be written would count as lost.
+        if not self.has_unspilled:  # Sooner, a page that is yet to be written would count as lost.
             used = list(self.used)
             self.used.clear()
         rows = None
@@ -181,20 +195,24 @@ class Transfers:
         self.writing = self.writer.submit(self._write, spill, hashes, rows, used)
         self.writing.add_done_callback(lambda _: self.wake() if self.has_backlog else None)
 
-    def _apply(self, operations: list[tuple[Operation, int, int]], rows: Tensor | None = None) -> Tensor | None:
-        layout = Layout.of([], operations)
+    def _apply(self, layout: Layout, given: Tensor | None) -> Exported | None:
         self.broadcast.send(layout)
         try:
-            return self.cache.apply(layout.operations, rows)
+            exported = self.cache.apply(layout.operations, given)
         except Exception as error:
-            if self.cache.involves_other_ranks(operations[0][0]):
+            if self.cache.involves_other_ranks(layout.first_operation):
                 raise GroupError(f"A transfer of pages between the ranks failed ({error}).") from error
             raise
+        return None if exported is None else Download(exported)
 
-    def _write(self, spill: Spill, hashes: list[bytes], rows: Download | None, used: list[list[bytes]]) -> None:
+    def _write(self, spill: Spill, hashes: list[bytes], rows: Exported | None, used: list[list[bytes]]) -> None:
         """In the writer's thread."""
         if rows:
             for page_hash, page in zip(hashes, rows.wait(), strict=True):
                 spill.write(page_hash, page)
         if used:
             self.lost.extend(spill.mark_used(used))
+
+
+def present(pool: PagePool, hashes: list[bytes]) -> list[int]:
+    return [pool.index[page_hash] for page_hash in hashes if page_hash in pool.index]

@@ -7,6 +7,7 @@ After a reset, a rank dials again and says which step it has, and rank 0 sends w
 import contextlib
 import socket
 import struct
+from collections.abc import Sequence
 
 import torch
 from torch.distributed import Store
@@ -24,8 +25,12 @@ class GroupError(RuntimeError):
 
 
 class StepBroadcast:
-    def __init__(self, store: Store, rank: int, size: int, host: str, deadline: float) -> None:
+    def __init__(
+        self, store: Store, rank: int, size: int, host: str, deadline: float, names: Sequence[int] = ()
+    ) -> None:
+        """`names` are the numbers that these ranks have in the whole group, if they are only a part of it."""
         self.rank = rank
+        self.names = names or range(size)
         self.deadline = deadline
         self.step = 0
         self.peers: dict[int, socket.socket] = {}
@@ -38,12 +43,18 @@ class StepBroadcast:
                 self._accept(follower, deadline)
 
     def send(self, layout: Layout) -> None:
+        self.send_bytes(layout.words.numpy().data)
+
+    def receive(self) -> Layout:
+        return Layout(torch.frombuffer(self.receive_bytes(), dtype=torch.int32))
+
+    def send_bytes(self, *parts: memoryview) -> None:
         """Rank 0's half of a step's handshake."""
         self.step += 1
         if not self.peers:
             return
-        length = layout.words.nbytes
-        message = HEADER.pack(self.step, length, False) + layout.words.numpy().tobytes()
+        length = sum(part.nbytes for part in parts)
+        message = b"".join([HEADER.pack(self.step, length, False), *parts])
         try:
             was_reset = {}
             for rank in self.peers:
@@ -54,16 +65,15 @@ class StepBroadcast:
                         break
                     was_reset[rank] = not self._write(rank, message)
         except OSError as error:
-            raise GroupError(f"Rank {rank} did not answer at step {self.step} ({error}).") from error
+            raise GroupError(f"Rank {self.names[rank]} did not answer at step {self.step} ({error}).") from error
 
-    def receive(self) -> Layout:
+    def receive_bytes(self) -> bytearray:
         """The other ranks' half. It waits for as long as the group is idle."""
         self.step += 1
         try:
-            payload = self._receive_and_answer()
+            return self._receive_and_answer()
         except OSError as error:
-            raise GroupError(f"Rank 0 did not answer at step {self.step} ({error}).") from error
-        return Layout(torch.frombuffer(payload, dtype=torch.int32))
+            raise GroupError(f"Rank {self.names[0]} did not answer at step {self.step} ({error}).") from error
 
     def close(self, reason: str) -> None:
         """Tell the peers why this rank is stopping, if they still listen."""
@@ -89,7 +99,7 @@ class StepBroadcast:
         except RESETS:
             return False
         if read != length:
-            raise GroupError(f"Rank {rank} read {read} bytes of step {self.step}, not {length}.")
+            raise GroupError(f"Rank {self.names[rank]} read {read} bytes of step {self.step}, not {length}.")
         return True
 
     def _receive_and_answer(self) -> bytearray:
@@ -118,9 +128,10 @@ class StepBroadcast:
         peer = self.peers[rank]
         step, length, failed = HEADER.unpack(read_exactly(peer, HEADER.size))
         if failed:
-            raise GroupError(f"Rank {rank} stopped: {read_exactly(peer, length).decode(errors='replace')}")
+            raise GroupError(f"Rank {self.names[rank]} stopped: {read_exactly(peer, length).decode(errors='replace')}")
         if step != self.step:
-            raise GroupError(f"Rank {self.rank} is at step {self.step}, but rank {rank} is at step {step}.")
+            own, other = self.names[self.rank], self.names[rank]
+            raise GroupError(f"Rank {own} is at step {self.step}, but rank {other} is at step {step}.")
         return length
 
 

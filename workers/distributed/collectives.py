@@ -14,12 +14,15 @@ from latentserve.kernels.fast_paths import Operation
 from latentserve.workers.distributed.sockets import START_TIMEOUT
 from latentserve.workers.distributed.symmetric import GROUP_SIZES, SymmetricMemory
 
+TIMED_BYTES = 1 << 20
+
 
 class Collectives:
     """The interface, and all that a lone rank needs."""
 
     name = "none"
     capturable = True  # Whether a recorded step can hold these calls.
+    scatters = False  # Whether `reduce_scatter` moves less than an all-reduce.
 
     def __init__(self, rank: int = 0, size: int = 1, deadline: float = 0.0) -> None:
         self.rank = rank
@@ -53,6 +56,10 @@ class Collectives:
         """[...] to [ranks, ...]."""
         return x[None]
 
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """From [ranks, ...] to the sum of this rank's part."""
+        return self.all_reduce(x)[self.rank]
+
     def gather(self, x: Tensor) -> Tensor | None:
         """Like `all_gather`, for rank 0 alone."""
         return x[None]
@@ -69,6 +76,7 @@ class Distributed(Collectives):
         super().__init__(rank, size, deadline)
         self.name = backend
         self.capturable = backend == "nccl"
+        self.scatters = True
         self.shares_memory = backend == "nccl" and one_node and size in GROUP_SIZES
         self.symmetric: SymmetricMemory | None = None
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=deadline))
@@ -100,6 +108,11 @@ class Distributed(Collectives):
         dist.all_gather_into_tensor(out, x.flatten())
         return out.view(self.size, *x.shape)
 
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        out = x.new_empty(x.shape[1:])
+        dist.reduce_scatter_tensor(out.view(-1), x.flatten())
+        return out
+
     def gather(self, x: Tensor) -> Tensor | None:
         out = None if self.rank else x.new_empty(self.size, *x.shape)
         dist.gather(x.contiguous(), None if out is None else list(out), dst=0)
@@ -110,9 +123,9 @@ class Distributed(Collectives):
         return x
 
 
-def time_all_reduce(ranks: Collectives, device: torch.device) -> float:
-    """Milliseconds for 1 MiB. It also proves the network before minutes go into the weights."""
-    x = torch.zeros(1 << 18, device=device)
+def time_all_reduce(ranks: Collectives, device: torch.device, size: int = TIMED_BYTES) -> float:
+    """Milliseconds for that many bytes. It also proves the network before minutes go into the weights."""
+    x = torch.zeros(size // 4, device=device)
     times = []
     for _ in range(7):
         start = time.perf_counter()

@@ -22,5 +22,5 @@ def connect(rendezvous: Rendezvous, kernels: Kernels, deadline: float, host: str
     native = kernels.native if isinstance(kernels, CpuKernels) else None
     memory = map_on_all_ranks(rendezvous, native.exchange_bytes(size) if native else 0)
     if native and memory:
-        return SharedMemory(native, memory, rank, size, deadline)
+        return SharedMemory(native, memory, rendezvous, deadline)
     return Distributed(rendezvous.store, rank, size, "gloo", deadline)

@@ -12,6 +12,7 @@ class Rendezvous:
     store: Store
     rank: int
     size: int
+    first: int = 0  # The number that its rank 0 has in the whole group.
 
     def all_gather(self, topic: str, value: object) -> list[str]:
         """Every rank's value, once all have given one."""

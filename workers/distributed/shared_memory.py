@@ -18,8 +18,9 @@ from latentserve.workers.distributed.rendezvous import Rendezvous
 class SharedMemory(Collectives):
     name = "shared memory"
 
-    def __init__(self, native: ctypes.CDLL, memory: mmap.mmap, rank: int, size: int, deadline: float) -> None:
-        super().__init__(rank, size, deadline)
+    def __init__(self, native: ctypes.CDLL, memory: mmap.mmap, members: Rendezvous, deadline: float) -> None:
+        super().__init__(members.rank, members.size, deadline)
+        self.first = members.first
         self.native = native
         self.timeout = ctypes.c_double(deadline)  # A tape keeps this very object, so its replays see a change.
         self.memory = torch.frombuffer(memory, dtype=torch.uint8)
@@ -53,7 +54,7 @@ class SharedMemory(Collectives):
 
     def _check(self, late: Any, *_: Any) -> Any:
         if late >= 0:
-            raise GroupError(f"Rank {late} did not join a collective within {self.deadline:g} s.")
+            raise GroupError(f"Rank {self.first + late} did not join a collective within {self.deadline:g} s.")
 
 
 def map_on_all_ranks(rendezvous: Rendezvous, length: int) -> mmap.mmap | None:

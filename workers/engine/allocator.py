@@ -6,6 +6,8 @@ from typing import NamedTuple
 from latentserve.workers.cache.pages import PAGE_SIZE, PagePool, pages_for
 from latentserve.workers.engine.sequence import Sequence
 
+RECOMPUTING_COST = 4  # Of a token that a rank must prefill, in tokens that it already attends to in every step.
+
 
 class PrefixHit(NamedTuple):
     pages: list[int]  # Whole ones, which are shared.
@@ -15,6 +17,7 @@ class PrefixHit(NamedTuple):
 class PageAllocator:
     def __init__(self, pool: PagePool, context: int, max_tokens: int, window: int | None) -> None:
         self.pool = pool
+        self.running: set[Sequence] = set()  # On this pool. The scheduler keeps it.
         self.max_tokens = max_tokens
         self.window = window
         # The most tokens that one sequence holds pages for.
@@ -38,13 +41,13 @@ class PageAllocator:
         reusable = max(len(sequence.tokens) - 1, sequence.edited)  # The last token gives the logits.
         return self.pool.find(sequence.chain.whole(0, reusable // PAGE_SIZE))
 
-    def fits(self, sequence: Sequence, cached: list[int], running: int) -> bool:
+    def fits(self, sequence: Sequence, cached: list[int]) -> bool:
         """With a spare page for everyone, so that admitting one does not preempt another a few tokens later."""
         skipped = self._behind_window(first_to_compute(sequence, cached))
         end = min(len(sequence.tokens) + PAGE_SIZE, sequence.max_length, skipped * PAGE_SIZE + self.max_held)
         held_by_others = sum(self.pool.ref_counts[page] > 0 for page in cached[skipped:])
         needed = pages_for(end) - skipped - held_by_others
-        return needed + running <= self.pool.free
+        return needed + len(self.running) <= self.pool.free
 
     def allocate(self, sequence: Sequence, hit: PrefixHit) -> None:
         """Give a sequence that fits its first pages, and move it past its cached tokens."""
@@ -67,7 +70,7 @@ class PageAllocator:
         return self.pool.extend(sequence.pages, sequence.planned + min(length, self.max_tokens))
 
     def slide_window(self, sequence: Sequence) -> None:
-        skipped = self._behind_window(sequence.planned)
+        skipped = self._behind_window(min(sequence.planned, len(sequence.tokens)))  # Drafts in flight may not stand.
         self.pool.release(sequence.pages[sequence.skipped_pages : skipped])
         sequence.skipped_pages = skipped
         sequence.published_pages = max(skipped, sequence.published_pages)
@@ -93,6 +96,23 @@ class PageAllocator:
     def _behind_window(self, position: int) -> int:
         """How many pages the token at this position can no longer see."""
         return max(0, position + 1 - self.window) // PAGE_SIZE if self.window else 0
+
+
+def choose_rank(sequence: Sequence, allocators: list[PageAllocator]) -> int:
+    """Of the data-parallel ranks that can start it, the one with the best mix of its prefix and little to read."""
+
+    def cost(rank: int) -> tuple[bool, bool, int]:
+        allocator = allocators[rank]
+        cached = allocator.cached_pages(sequence)
+        uncached = len(sequence.tokens) - len(cached) * PAGE_SIZE
+        load = sum(len(other.tokens) for other in allocator.running)
+        lacks_edit = bool(sequence.edited) and allocator.lookup(sequence) is None
+        return lacks_edit, not allocator.fits(sequence, cached), load + RECOMPUTING_COST * uncached
+
+    if len(allocators) == 1:
+        return 0
+    # Among equals, the one that need evict the least. So an idle group fills all its ranks.
+    return min(range(len(allocators)), key=lambda rank: (*cost(rank), -len(allocators[rank].pool.empty)))
 
 
 def first_to_compute(sequence: Sequence, cached: list[int]) -> int:

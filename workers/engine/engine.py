@@ -54,7 +54,7 @@ class Engine:
         self.overlap = overlap
         self.speculator = speculator
         self.inbox: SimpleQueue[list[Command]] = SimpleQueue()
-        self.transfers = Transfers(scheduler.pool, runner.cache, broadcast, spill, wake=lambda: self.inbox.put([]))
+        self.transfers = self._open_transfers(spill, wake=lambda: self.inbox.put([]))
         scheduler.tier = self.transfers if spill else None
         self.intake = Intake(grammars, self.transfers)
         self.states: WeakKeyDictionary[Sequence, RequestState] = WeakKeyDictionary()
@@ -88,15 +88,13 @@ class Engine:
         plan.chunks.sort(key=attrgetter("length"))  # The runner wants long chunks last.
         overlapped = bool(self.in_flight)
         if speculator:
-            speculator.before_step(plan.chunks, may_draft=not overlapped)
+            if not overlapped:
+                speculator.add_drafts(plan.chunks)
+            speculator.before_step(plan.chunks)
         logits = self.launch(plan)
         outputs += self.collect()  # Penalties and grammars need the last step's tokens; the model did not.
         has_drafts = any(chunk.drafts for chunk in plan.chunks)
-        if has_drafts and logits is not None:
-            logits = verify(self.runner.kernels, plan.chunks, logits, self._processors(plan.chunks))
-        self.in_flight = self.sample(plan.chunks, logits)
-        if speculator:
-            speculator.after_step(plan.chunks)
+        self.draw(plan.chunks, logits)
         if has_drafts or not self.overlap:
             outputs += self.collect()
         if speculator and (overlapped or not self.in_flight):  # Otherwise it has waited for no step.
@@ -125,13 +123,25 @@ class Engine:
 
     def launch(self, plan: Plan) -> Tensor | None:
         """Start the model on every rank. Returns the logits that the chunks ask for, if any."""
+        layout = self.lay_out(plan)
+        self.broadcast.send(layout)
+        return self.runner.run(layout, input_ids(plan.chunks, self.in_flight, self.no_tokens))
+
+    def lay_out(self, plan: Plan) -> Layout:
+        """Its prompts count as started from here."""
         for chunk in plan.chunks:
             if not chunk.is_decode:
                 state = self.states[chunk.sequence]
                 state.started = state.started or time.monotonic()
-        layout = Layout.of(spans_of(plan.chunks), [(Operation.COPY, source, target) for source, target in plan.copies])
-        self.broadcast.send(layout)
-        return self.runner.run(layout, input_ids(plan.chunks, self.in_flight, self.no_tokens))
+        return Layout.of(spans_of(plan.chunks), [(Operation.COPY, source, target) for source, target in plan.copies])
+
+    def draw(self, chunks: list[Chunk], logits: Tensor | None) -> None:
+        """Verify the drafts, and start to sample."""
+        if logits is not None and any(chunk.drafts for chunk in chunks):
+            logits = verify(self.runner.kernels, chunks, logits, self._processors(chunks))
+        self.in_flight = self.sample(chunks, logits)
+        if self.speculator:
+            self.speculator.after_step(chunks)
 
     def sample(self, chunks: list[Chunk], logits: Tensor | None) -> Step:
         if logits is None:
@@ -165,10 +175,17 @@ class Engine:
             for output, sequence in zip(outputs, live, strict=True)
         ]
 
+    def _open_transfers(self, spill: Spill | None, wake: Callable[[], None]) -> Transfers:
+        return Transfers(self.scheduler.pools, self.runner.cache, self.broadcast, spill, wake)
+
+    @property
+    def _is_computing(self) -> bool:
+        return bool(self.scheduler.running or self.in_flight)
+
     def _take_commands(self) -> list[Command]:
         """It waits for some only if there is nothing to compute."""
         self.turn_began = None
-        waits_for_pages = self.transfers.is_fetching and not self.scheduler.running and not self.in_flight
+        waits_for_pages = self.transfers.is_fetching and not self._is_computing
         commands = [] if self.busy and not waits_for_pages else self.inbox.get()
         self.turn_began = time.monotonic()
         while not self.inbox.empty():

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from latentserve.workers.cache.pages import PAGE_SIZE, PagePool
-from latentserve.workers.engine.allocator import PageAllocator, PrefixHit
+from latentserve.workers.engine.allocator import PageAllocator, PrefixHit, choose_rank
 from latentserve.workers.engine.sequence import Chunk, Sequence
 from latentserve.workers.protocol.fair_queue import MAX_OVERTAKES, FairQueue
 from latentserve.workers.protocol.messages import Finish, Key, Load, Output, Submit
@@ -39,16 +39,18 @@ class Tier(Protocol):
 class Scheduler:
     def __init__(
         self,
-        pool: PagePool,
+        pools: list[PagePool],
         context: int,
         max_sequences: int,
         max_tokens: int,
         window: int | None = None,
         max_mixed_prefill: int = MIN_MIXED_PREFILL,
     ) -> None:
-        self.pool = pool
-        self.allocator = PageAllocator(pool, context, max_tokens, window)
-        self.capacity = self.allocator.capacity
+        """There is one pool, or one for each data-parallel rank."""
+        self.pools = pools
+        self.allocators = [PageAllocator(pool, context, max_tokens, window) for pool in pools]
+        self.capacity = self.allocators[0].capacity
+        self.window = window
         self.max_sequences = max_sequences
         self.max_tokens = max_tokens
         self.max_mixed_prefill = max_mixed_prefill  # Tokens that a step takes beside decodes.
@@ -76,8 +78,7 @@ class Scheduler:
     def abort(self, key: Key) -> None:
         if sequence := self.sequences.pop(key, None):
             self.waiting.discard(sequence)
-            self.running.pop(key, None)
-            self.background.pop(key, None)
+            self._stop(sequence)
             sequence.finished = True
             if not sequence.steps_in_flight:
                 self._release(sequence)
@@ -102,7 +103,7 @@ class Scheduler:
                 sequence.planned += chunk.length
                 sequence.steps_in_flight += 1
                 if sequence.planned // PAGE_SIZE > sequence.published_pages:
-                    self.allocator.publish(sequence)
+                    self.allocators[sequence.rank].publish(sequence)
             if not budget:
                 break
         if plan.chunks:
@@ -133,12 +134,13 @@ class Scheduler:
     def reserve(self, sequence: Sequence, drafts: int) -> int:
         """Find slots for drafts after its last token, and say how many it has. Nobody is preempted for them."""
         known = len(sequence.tokens)
-        if self.pool.free > len(self.running):
-            self.pool.extend(sequence.pages, known + drafts)
+        allocator = self.allocators[sequence.rank]
+        if allocator.pool.free > len(allocator.running):
+            allocator.pool.extend(sequence.pages, known + drafts)
         return min(drafts, len(sequence.pages) * PAGE_SIZE - known)
 
     def load(self) -> Load:
-        tokens_in_use = (self.pool.count - self.pool.free) * PAGE_SIZE
+        tokens_in_use = sum(pool.count - pool.free for pool in self.pools) * PAGE_SIZE
         return Load(len(self.running), len(self.waiting), self.preemptions, tokens_in_use)
 
     def _candidates(self, plan: Plan) -> Iterator[Sequence]:
@@ -165,7 +167,7 @@ class Scheduler:
             sequence.chain.inherit(last.chain, sequence.prompt_length // PAGE_SIZE)
 
     def _prefill_budget(self, sequence: Sequence, budget: int, has_decodes: bool) -> int:
-        if has_decodes:  # A long step would stall the streams that share it.
+        if has_decodes or sequence.is_background:  # A long step would stall the streams, or the next request.
             budget = min(budget, self.max_mixed_prefill)
         if sequence.scores_prompt():
             budget = min(budget, MAX_SCORED)
@@ -185,24 +187,25 @@ class Scheduler:
 
     def _make_room(self) -> bool:
         """Give each running sequence slots for its next tokens, at the cost of the least urgent if need be."""
-        slides = bool(self.allocator.window)
+        slides = bool(self.window)
         for sequence in list(self.running.values()):
             if slides and sequence.key in self.running:
-                self.allocator.slide_window(sequence)
+                self.allocators[sequence.rank].slide_window(sequence)
             if sequence.has_room():
                 continue
-            while sequence.key in self.running and not self.allocator.extend(sequence):
+            while sequence.key in self.running and not self.allocators[sequence.rank].extend(sequence):
                 if self.steps_in_flight:
                     return False  # That step still uses its pages. Let it land; it may free some, too.
-                self._preempt(max(self.running.values()))
+                self._preempt(max(self.allocators[sequence.rank].running))
         return True
 
     def _displace_background(self) -> bool:
         """A batch's rows give up their places to the next request, if it needs them. False while a step uses them."""
         while self.background and self.waiting:
             sequence = self.waiting.peek()
+            sequence.rank = choose_rank(sequence, self.allocators)
             has_slot = len(self.running) < self.max_sequences
-            if sequence.is_background or (has_slot and self._fits(sequence, self.allocator.cached_pages(sequence))):
+            if sequence.is_background or (has_slot and self._fits(sequence)):
                 break
             if self.steps_in_flight:
                 return False
@@ -210,8 +213,7 @@ class Scheduler:
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
-        del self.running[sequence.key]
-        self.background.pop(sequence.key, None)
+        self._stop(sequence)
         self._release(sequence)
         self.waiting.add(sequence)
         self.preemptions += 1
@@ -222,41 +224,50 @@ class Scheduler:
             sequence = self.waiting.peek()
             if sequence.is_background and not background:
                 return
+            sequence.rank = choose_rank(sequence, self.allocators)
+            allocator = self.allocators[sequence.rank]
             if self.tier:
                 # What came in with the request may have been evicted as it waited. A copy's source must not be.
-                if plan.copies or not self._fits(sequence, self.allocator.cached_pages(sequence)):
+                if plan.copies or not self._fits(sequence):
                     return
                 if not self.tier.fetch(sequence):
                     return
-            hit = self.allocator.lookup(sequence)
+            hit = allocator.lookup(sequence)
             if hit is None:
                 plan.refused.append(Output(sequence.key, sequence.generated, [], "missing", MISSING))
                 self.abort(sequence.key)
-            elif self._fits(sequence, hit.pages):
+            elif allocator.fits(sequence, hit.pages):
                 self.waiting.pop()
                 self._start(sequence, hit, plan)
                 yield sequence
             else:
                 return
 
-    def _fits(self, sequence: Sequence, cached: list[int]) -> bool:
-        return self.allocator.fits(sequence, cached, len(self.running))
+    def _fits(self, sequence: Sequence) -> bool:
+        allocator = self.allocators[sequence.rank]
+        return allocator.fits(sequence, allocator.cached_pages(sequence))
 
     def _start(self, sequence: Sequence, hit: PrefixHit, plan: Plan) -> None:
-        self.allocator.allocate(sequence, hit)
+        self.allocators[sequence.rank].allocate(sequence, hit)
         if sequence.cached is None:
             sequence.cached = sequence.planned
         if hit.ragged is not None:
             plan.copies.append((hit.ragged, sequence.pages[len(hit.pages)]))
         self.running[sequence.key] = sequence
+        self.allocators[sequence.rank].running.add(sequence)
         if sequence.is_background:
             self.background[sequence.key] = sequence
 
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.pop(sequence.key, None)
+        self.background.pop(sequence.key, None)
+        self.allocators[sequence.rank].running.discard(sequence)
+
     def _release(self, sequence: Sequence) -> None:
-        self.allocator.publish(sequence)
+        self.allocators[sequence.rank].publish(sequence)
         if self.tier:
             self.tier.retire(sequence)
-        self.allocator.free(sequence)
+        self.allocators[sequence.rank].free(sequence)
 
 
 def prefill_chunk(sequence: Sequence, budget: int) -> Chunk:

@@ -21,6 +21,7 @@ class Sequence:
         self.prompt_length = len(submit.prompt)
         self.max_length = min(capacity, self.prompt_length + submit.sampling.max_tokens)
         self.chain = HashChain(Prefix(submit.scope, self.tokens))
+        self.rank = 0  # With data-parallel attention, the one that holds its pages.
         self.pages = array("i")
         self.skipped_pages = 0  # Its first ones, which a sliding window has left behind. It no longer holds them.
         self.published_pages = 0  # Its first ones, which it has offered for reuse.

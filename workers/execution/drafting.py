@@ -55,11 +55,12 @@ def open_runner(decoder: Decoder, drafter: Decoder | None, pages: int, options: 
     """`pages` counts this rank's. The drafter's cache has a page for each of the served model's."""
     runner = Runner(decoder, pages, options.shard_cache)
     if drafter:
-        sharded = shards_cache(drafter, options)
-        runner.drafter = DraftRunner(drafter, pages if sharded else runner.cache.pages, sharded, options.step_tokens)
+        dealt = deals_pages(drafter, options)
+        own_pages = pages if dealt else runner.cache.pages
+        runner.drafter = DraftRunner(drafter, own_pages, dealt and options.shard_cache, options.step_tokens)
     return runner
 
 
-def shards_cache(drafter: Decoder, options: Options) -> bool:
-    """A draft model may be of a kind that cannot."""
-    return options.shard_cache and isinstance(drafter, Predictor)
+def deals_pages(drafter: Decoder, options: Options) -> bool:
+    """Whether each of its pages is on one rank alone. A draft model may be of a kind that cannot be sharded."""
+    return drafter.model.data_parallel or (options.shard_cache and isinstance(drafter, Predictor))

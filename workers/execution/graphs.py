@@ -1,5 +1,6 @@
 """Decode steps at a few padded sizes, in buffers that never move, so that they can be recorded and replayed."""
 
+import bisect
 from collections.abc import Callable
 
 import numpy as np
@@ -14,6 +15,7 @@ from latentserve.workers.execution.layout import Layout
 from latentserve.workers.execution.pieces import record_in_pieces
 from latentserve.workers.model.batch import Batch
 from latentserve.workers.model.decoder import Decoder
+from latentserve.workers.model.spread import Spread
 
 
 class Graphs:
@@ -21,11 +23,13 @@ class Graphs:
         self.decoder = decoder
         self.cache = cache
         self.device = cache.device
+        self.max_sequences = max_sequences
         largest = min(max_sequences, decoder.kernels.graph_sizes[-1])
         self.sizes = [*(size for size in decoder.kernels.graph_sizes if size < largest), largest]
-        self.ids = torch.zeros(largest, dtype=torch.int64, device=self.device)
+        self.ids = torch.zeros(self._tokens(largest), dtype=torch.int64, device=self.device)
         self.places = torch.zeros(2, largest, dtype=torch.int32, device=self.device)  # Positions, and slots.
-        self.logits = torch.empty(0 if decoder.ranks.rank else largest, decoder.model.vocabulary, device=self.device)
+        samples = decoder.ranks.rank == 0 and decoder.model.is_last_stage
+        self.logits = torch.empty(len(self.ids) if samples else 0, decoder.model.vocabulary, device=self.device)
         self.batches = {size: self._batch(size) for size in self.sizes}
         self.pool = torch.cuda.graph_pool_handle() if decoder.host and self.device.type == "cuda" else None
         # Largest first: the smaller ones then fit in the memory that it leaves in a GPU's pool.
@@ -34,26 +38,36 @@ class Graphs:
     def can_run(self, layout: Layout) -> bool:
         """The recordings have one token, and one row of logits, for each sequence."""
         one_each = layout.tokens == len(layout.table.lengths) == len(layout.logit_rows)
-        return one_each and layout.tokens <= self.sizes[-1]
+        return one_each and layout.tokens <= len(self.ids) and self._size_needed(layout) <= self.sizes[-1]
 
     def run(self, layout: Layout, ids: Tensor | None) -> Tensor | None:
         """The logits last until the next call."""
-        size = next(size for size in self.sizes if size >= layout.tokens)
+        size = self.sizes[bisect.bisect_left(self.sizes, self._size_needed(layout))]
         if ids is not None:
             self.ids[: layout.tokens] = ids
         self._load(layout, size)
         with self.decoder.real_tokens(layout.tokens):
             self.replays[size]()
-        return None if ids is None else self.logits[: layout.tokens]
+        return self.logits[: layout.tokens] if len(self.logits) else None
 
     def close(self) -> None:
         """Free the recordings now, whoever else still refers to this object."""
         self.replays.clear()
 
+    def _size_needed(self, layout: Layout) -> int:
+        return layout.tokens
+
+    def _tokens(self, size: int) -> int:
+        """Of the whole step, in a recording of this size."""
+        return size
+
+    def _spread(self, size: int) -> Spread | None:
+        return None
+
     def _batch(self, size: int) -> Batch:
         capacity = Capacity(size, size * pages_for(self.decoder.context))
         attention = self.cache.attention(capacity)
-        return Batch(self.places[0, :size], self.places[1, :size], None, attention, size, [])
+        return Batch(self.places[0, :size], self.places[1, :size], None, attention, size, [], spread=self._spread(size))
 
     def _load(self, layout: Layout, size: int) -> None:
         """Padding writes nowhere. It reads the first row of page 0, and nobody reads what comes of that."""
@@ -65,9 +79,9 @@ class Graphs:
             self.batches[size].attention.plan(padded(layout.table, size), causal=True)
 
     def _forward(self, size: int) -> None:
-        logits = self.decoder(self.ids[:size], self.batches[size], self.cache.layers)
+        logits = self.decoder(self.ids[: self._tokens(size)], self.batches[size], self.cache.layers)
         if logits is not None:
-            self.logits[:size] = logits
+            self.logits[: len(logits)] = logits
 
     def _capture(self, size: int) -> Callable[[], None]:
         self._load(Layout.of([]), size)

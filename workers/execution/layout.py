@@ -54,6 +54,10 @@ class Layout:
         self.draft_states = parts[8]  # Only a drafter's pass has them: where each token's state is, if it reads one.
         self.tokens = len(self.positions)
 
+    @property
+    def first_operation(self) -> Operation:
+        return Operation(int(self.operations[0]))
+
     @classmethod
     def of(
         cls, spans: Sequence[SpanFields], operations: Iterable[tuple[Operation, int, int]] = (),

@@ -8,6 +8,7 @@ from torch import Tensor
 from latentserve.kernels.transfer import upload
 from latentserve.kernels.types import PageTable
 from latentserve.workers.cache.cache import Cache
+from latentserve.workers.execution.data_parallel import DataParallelGraphs, split_step
 from latentserve.workers.execution.expansion import Expansion
 from latentserve.workers.execution.graphs import Graphs
 from latentserve.workers.execution.layout import Layout
@@ -33,7 +34,8 @@ class Runner:
     @torch.inference_mode()
     def capture(self, max_sequences: int) -> None:
         if self.kernels.graph_sizes and self.decoder.ranks.capturable:
-            self.graphs = Graphs(self.decoder, self.cache, max_sequences)
+            kind = DataParallelGraphs if self.decoder.model.data_parallel else Graphs
+            self.graphs = kind(self.decoder, self.cache, max_sequences)
         if self.drafter:
             self.drafter.capture(max_sequences)
 
@@ -69,15 +71,19 @@ class Runner:
         return self.decoder(ids, self.prepare_batch(layout), self.cache.layers)
 
     def prepare_batch(self, layout: Layout) -> Batch:
-        table = layout.table
         device = self.kernels.device
+        own, spread = layout, None
+        if self.decoder.model.data_parallel:
+            own, spread = split_step(layout, self.decoder.ranks, device)
+        table = own.table
         absorbed, expanded = self.expansion.plan(table)
         if absorbed and self.decoder.attention_shape.heads:
             self.attention.plan(first_sequences(table, absorbed), causal=True)
-        positions = upload(layout.positions, device)
-        slots = upload(self.cache.local_slots(layout.slots), device)
+        positions = upload(own.positions, device)
+        slots = upload(self.cache.local_slots(own.slots), device)
         logit_rows = upload(layout.logit_rows, device) if len(layout.logit_rows) < layout.tokens else None
-        return Batch(positions, slots, logit_rows, self.attention, int(table.query_starts[absorbed]), expanded)
+        absorbed_tokens = int(table.query_starts[absorbed])
+        return Batch(positions, slots, logit_rows, self.attention, absorbed_tokens, expanded, spread=spread)
 
 
 def first_sequences(table: PageTable, count: int) -> PageTable:

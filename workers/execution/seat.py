@@ -14,13 +14,13 @@ from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.cuda.needs import GpuNotReady, check_cuda
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import KernelsUnavailable
-from latentserve.workers.cache.capacity import GIB, USABLE, Room, check_fit
-from latentserve.workers.cache.footprint import Footprint, dtype_name, host_layers
 from latentserve.workers.cache.memory import MemoryShare, free_host_memory
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.execution.numa import Share, take_share
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.host import Host
+from latentserve.workers.planning.capacity import GIB, USABLE, Room, check_fit
+from latentserve.workers.planning.footprint import Footprint, dtype_name, host_layers
 from latentserve.workers.protocol.startup import Options, StartupError
 
 log = logging.getLogger(__name__)
@@ -38,10 +38,19 @@ class Seat:
     cores: int = 1  # Of the whole host; its ranks share them.
     deadline: float = 120.0  # For any one collective or handshake.
     groups: int = 1  # That share the host.
+    first: int = 0  # If these ranks are one stage: the number that the first of them has in the whole group.
 
     @property
     def rendezvous(self) -> Rendezvous:
-        return Rendezvous(self.store, self.rank, self.size)
+        return Rendezvous(self.store, self.rank, self.size, self.first)
+
+    def in_stage(self, stages: int) -> "Seat":
+        """Each stage is a tensor-parallel group of its own. Ranks count from the last stage, which samples."""
+        size = self.size // stages
+        rank = self.rank % size
+        first = self.rank - rank
+        store = dist.PrefixStore(f"stage/{first}", self.store)
+        return dataclasses.replace(self, store=store, rank=rank, size=size, first=first)
 
 
 def check_memory(
@@ -50,17 +59,18 @@ def check_memory(
     """Refuse a model that cannot fit, before any rank loads. Returns who shares its memory, and its part."""
     on_host = seat.rendezvous.count_same("host memory", seat.host)
     host_memory = free_host_memory() / on_host
-    own = Footprint.of(model, options, seat.rank, seat.size)
+    stage = seat.in_stage(options.pipeline_parallel)
+    own = Footprint.of(model, options, stage.rank, stage.size)
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         share_of_gpu = options.gpu_memory_utilization or 1
         others = total - free
         free = int(min(free, share_of_gpu * total / USABLE))  # Its part has a margin of its own.
         sharing = seat.rendezvous.count_same("memory", str(torch.cuda.get_device_properties(device).uuid))
-        check_fit(model, options, seat.rank, seat.size, free / sharing, host_memory)
+        check_fit(model, options, stage.rank, stage.size, free / sharing, host_memory)
         warn_unless_local(own.host_bytes, share)
         return MemoryShare(sharing, others), Room.of(model, options, free / sharing, host_memory)
-    check_fit(model, dataclasses.replace(options, cpu_experts=None), seat.rank, seat.size, host_memory)  # One memory.
+    check_fit(model, dataclasses.replace(options, cpu_experts=None), stage.rank, stage.size, host_memory)  # One memory.
     warn_unless_local(own.weight_bytes + own.host_bytes, share)
     return MemoryShare(on_host * seat.groups), Room.of(model, options, host_memory / seat.groups, host_memory)
 

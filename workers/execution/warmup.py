@@ -15,7 +15,7 @@ COSTLIEST = Sampling(seed=0, max_tokens=1, top_k=50, top_p=0.5, typical_p=0.5)
 
 @torch.inference_mode()
 def warm_up(runner: Runner, max_sequences: int, max_tokens: int) -> None:
-    """Every sequence lives on page 0, so a cache of one page is enough."""
+    """Every sequence lives on a rank's first page, so a cache of one page is enough."""
     context = runner.decoder.context
     indexing = runner.decoder.model.indexing
     most_expanded = min(MAX_EXPANDED_KEYS, indexing.chosen) if indexing else MAX_EXPANDED_KEYS
@@ -32,7 +32,9 @@ def meet_every_operation(runner: Runner, max_tokens: int) -> None:
 
 
 def run_step(runner: Runner, ends_and_lengths: list[tuple[int, int]]) -> None:
-    pages = [0] * pages_for(runner.decoder.context)
+    # Each data-parallel rank takes every sequence for its own, so that all reach their peak together.
+    page = runner.decoder.ranks.rank if runner.decoder.model.data_parallel else 0
+    pages = [page] * pages_for(runner.decoder.context)
     layout = Layout.of([Span(pages, end - length, length) for end, length in ends_and_lengths])
     ids = torch.arange(layout.tokens, device=runner.kernels.device) % runner.decoder.model.vocabulary
     with runner.decoder.real_tokens(0):  # The host's kernels are compiled already, and would take minutes.

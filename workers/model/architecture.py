@@ -70,10 +70,37 @@ class Architecture:
     routing: Routing | None = None
     predicts: bool = False  # Whether the config declares a prediction layer. Only the files say if it is there.
 
+    # How a group has split it.
+    stage: range | None = None  # The layers of one pipeline stage. None stands for all.
+    data_parallel: bool = False  # Whether each rank has all the heads, and only some of the sequences.
+
+    @property
+    def own_layers(self) -> range:
+        return range(self.layers) if self.stage is None else self.stage
+
+    @property
+    def is_first_stage(self) -> bool:
+        """It has the embedding."""
+        return self.own_layers.start == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        """It has the head."""
+        return self.own_layers.stop == self.layers
+
+    @property
+    def whole(self) -> "Architecture":
+        return replace(self, stage=None)
+
+    @property
+    def indexed_layers(self) -> list[int]:
+        """Those of its own that have an indexer."""
+        return [layer for layer in self.indexing.layers if layer in self.own_layers] if self.indexing else []
+
     @property
     def prediction_layer(self) -> "Architecture":
         """As a model of its own, for its cache and its attention."""
-        return replace(self, layers=1, indexing=self.indexing and replace(self.indexing, layers=(0,)))
+        return replace(self.whole, layers=1, indexing=self.indexing and replace(self.indexing, layers=(0,)))
 
     @property
     def scale(self) -> float:

@@ -1,12 +1,13 @@
 """A step as the model sees it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
 
 from latentserve.kernels.types import Attention, PrefillAttention
+from latentserve.workers.model.spread import Spread
 
 Attend = Callable[..., Tensor]  # From a `Batch` and tensors [tokens, ...] to [tokens, width].
 
@@ -42,6 +43,8 @@ class Batch:
     attention: Attention
     absorbed: int
     expanded: list[Expanded]
+    # With it, only `logit_rows` counts the whole step's tokens, and all else is about this rank's.
+    spread: Spread | None = field(default=None, kw_only=True)
 
     def attend(self, work: Attend, width: int, *inputs: Tensor) -> Tensor:
         """All that depends on which tokens are whose goes through here. A recorded step leaves just this out."""

@@ -1,4 +1,4 @@
-"""The decoder: one rank's share of every layer. Each block does its own talking to the other ranks."""
+"""The decoder: one rank's share of its stage's layers. Each block does its own talking to the other ranks."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -30,7 +30,8 @@ class Layer:
         self, model: Architecture, shard: Shard, index: int, weights: Weights, ranks: Collectives, host: Host | None
     ) -> None:
         self.attention_norm = weights.exact("input_layernorm")
-        self.attention = attention_class(model, shard)(model, shard, weights.under("self_attn"), ranks)
+        sharing_heads = Collectives() if model.data_parallel else ranks
+        self.attention = attention_class(model, shard)(model, shard, weights.under("self_attn"), sharing_heads)
         self.mlp_norm = weights.exact("post_attention_layernorm")
         self.mlp: Mlp | Experts
         if model.routing and index >= model.dense_layers:
@@ -65,14 +66,17 @@ class Decoder:
 
         shard = self.shards[ranks.rank]
         weights = Weights(source, kernels, parts(model, shard))
-        self.head = weights.pack(weights.read("model.embed_tokens" if model.tied else "lm_head"))
-        self.embedding = Embedding(shard.vocabulary, weights, self.head if model.tied else None)
-        self.norm = weights.exact("model.norm") * model.logit_scale
+        if model.is_last_stage:
+            self.head = weights.pack(weights.read("model.embed_tokens" if model.tied else "lm_head"))
+            self.norm = weights.exact("model.norm") * model.logit_scale
+        if model.is_first_stage:
+            tied_head = self.head if model.tied and model.is_last_stage else None
+            self.embedding = Embedding(shard.vocabulary, weights, tied_head)
         self.layers = []
-        for index in range(model.layers):
+        for index in model.own_layers:
             weights.under(f"model.layers.{index + 1}").prefetch()
             self.layers.append(Layer(model, shard, index, weights.under(f"model.layers.{index}"), ranks, host))
-            progress((index + 1) / model.layers)
+            progress(len(self.layers) / len(model.own_layers))
 
     def arrange(self, model: Architecture, kernels: Kernels, ranks: Collectives, context: int, fp8_cache: bool) -> None:
         """All that needs no weights."""
@@ -90,11 +94,23 @@ class Decoder:
             len(shard.groups), not model.grouped, model.window or NO_WINDOW, fp8_cache,
         )  # fmt: skip
         self.index_shape = index_shape(model)
-        self.states: Tensor | None = None  # Where a step leaves what the head reads, for a prediction layer.
+        self.received: Tensor | None = None  # Where a step finds the rows of the stage before.
+        self.states: Tensor | None = None  # Where it leaves its own, for the next stage or a prediction layer.
         self.keeps_every_state = False  # Otherwise only those of the tokens that need logits.
 
+    def new_rows(self, tokens: int) -> Tensor:
+        """For `received` or `states`. A recorded step needs them where they never move."""
+        return torch.zeros(tokens, self.model.hidden, dtype=self.kernels.activations, device=self.kernels.device)
+
+    def join_pipeline(self, max_tokens: int) -> None:
+        if not self.model.is_first_stage:
+            self.received = self.new_rows(max_tokens).normal_()  # Zeros would let any fast path pass its trial.
+        if not self.model.is_last_stage:
+            self.states = self.new_rows(max_tokens)
+            self.keeps_every_state = True
+
     def __call__(self, ids: Tensor, batch: Batch, cache: list[LayerCache]) -> Tensor | None:
-        """ids: [tokens]. Rank 0 gets float32 logits, if any."""
+        """ids: [tokens]. The last stage's rank 0 gets float32 logits, if any."""
         if self.keeps_every_state:
             return self.finish(self.last_states(ids, batch, cache, None), batch.logit_rows)
         return self.finish(self.last_states(ids, batch, cache, batch.logit_rows), None)
@@ -105,25 +121,35 @@ class Decoder:
         if self.states is not None:
             kept = x if self.keeps_every_state else wanted
             self.states[: len(kept)] = kept
-        return self.logits(wanted) if len(wanted) else None
+        return self.logits(wanted) if len(wanted) and self.model.is_last_stage else None
 
     def last_states(self, ids: Tensor, batch: Batch, cache: list[LayerCache], rows: Tensor | None) -> Tensor:
         """Of the tokens in `rows`, or of all."""
         norm = self.kernels.norm
         epsilon = self.model.epsilon
-        stream = self.embed(self.agree_on(ids))
+        spread = batch.spread
+        stream = spread.own_rows(self.first_rows(ids)) if spread else self.first_rows(ids)
         turns = self.turns[batch.positions]
         update = None  # Each norm first adds the last block's result to the stream.
         for layer, pages in zip(self.layers, cache, strict=True):
             wanted = rows if layer is self.layers[-1] else None  # Once the cache is complete, no others matter.
             x = norm(stream, layer.attention_norm, epsilon, update)
-            update = layer.attention(x, turns, batch, pages, wanted)
+            update = layer.attention(x, turns, batch, pages, None if spread else wanted)
+            if spread and layer is self.layers[-1]:  # The rows that this MLP gathers stay, for what follows.
+                stream = spread.all_gather(stream.add_(update))
+                update = spread = None
             if wanted is not None:
                 stream = stream[wanted]
                 if not len(wanted):
                     return stream
-            update = layer.mlp(norm(stream, layer.mlp_norm, epsilon, update))
-        return norm(stream, self.norm, epsilon, update)
+            update = layer.mlp(norm(stream, layer.mlp_norm, epsilon, update), spread)
+        assert update is not None
+        return norm(stream, self.norm, epsilon, update) if self.model.is_last_stage else stream.add_(update)
+
+    def first_rows(self, ids: Tensor) -> Tensor:
+        if self.received is None:
+            return self.embed(self.agree_on(ids))
+        return self.ranks.broadcast(self.received[: len(ids)].clone())
 
     def real_tokens(self, count: int) -> AbstractContextManager[None]:
         """For steps in which nobody reads the results of the tokens after these, so that the host can skip them."""

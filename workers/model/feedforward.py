@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 import torch
@@ -14,24 +15,34 @@ from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.host import Host
 from latentserve.workers.model.slices import Shard
+from latentserve.workers.model.spread import Spread
 from latentserve.workers.model.weights import Weights
 
 
-class Mlp:
+class FeedForward(ABC):
+    ranks: Collectives
+
+    def __call__(self, x: Tensor, spread: Spread | None = None) -> Tensor:
+        if spread:
+            return spread.reduce_scatter(self.partial(spread.all_gather(x)))
+        return self.ranks.all_reduce(self.partial(x))
+
+    @abstractmethod
+    def partial(self, x: Tensor) -> Tensor:
+        """What this rank adds to the sum."""
+
+
+class Mlp(FeedForward):
     def __init__(self, columns: range, weights: Weights, ranks: Collectives) -> None:
         self.kernels = weights.kernels
         self.ranks = ranks
         self.matrices = load_blocks([weights]) if columns else None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.ranks.all_reduce(self.partial(x))
-
     def partial(self, x: Tensor) -> Tensor:
-        """What this rank's columns add to the sum."""
         return self.kernels.mlp(x, *self.matrices) if self.matrices else torch.zeros_like(x)
 
 
-class Experts:
+class Experts(FeedForward):
     def __init__(
         self, model: Architecture, routing: Routing, shard: Shard, weights: Weights, ranks: Collectives,
         host: Host | None,
@@ -51,10 +62,8 @@ class Experts:
         self.matrices = load_blocks(experts) if experts else None
         self.shared = Mlp(shard.shared, weights.under("shared_experts"), ranks)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.ranks.all_reduce(self.partial(x))  # One all-reduce serves both kinds of expert.
-
     def partial(self, x: Tensor) -> Tensor:
+        """One sum over the ranks serves both kinds of expert."""
         if not self.matrices:
             return self.shared.partial(x)
         if not self.host:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from latentserve.workers.model.decoder import Decoder, Layer
-from latentserve.workers.model.slices import prediction_parts
+from latentserve.workers.model.embedding import Embedding
+from latentserve.workers.model.slices import prediction_parts, vocabulary_part
 from latentserve.workers.model.weights import Source, Weights
 
 
@@ -16,11 +17,15 @@ class Predictor(Decoder):
         self.arrange(model.prediction_layer, main.kernels, main.ranks, main.context, main.attention_shape.fp8)
         self.turns = main.turns
         self.head = main.head
-        self.embedding = main.embedding
         last = model.layers - 1  # Its experts go where that layer's are.
         self.host = main.host if main.host and last in main.host.layers else None
 
         shard = self.shards[self.ranks.rank]
+        if model.is_first_stage:
+            self.embedding = main.embedding
+        else:
+            table = Weights(source, self.kernels, {"model.embed_tokens.weight": vocabulary_part(model, shard)})
+            self.embedding = Embedding(shard.vocabulary, table, main.head if model.tied else None)
         weights = Weights(source, self.kernels, prediction_parts(model, shard)).under(f"model.layers.{model.layers}")
         self.token_norm = weights.exact("enorm")
         self.state_norm = weights.exact("hnorm")
@@ -28,10 +33,9 @@ class Predictor(Decoder):
         self.layers = [Layer(model, shard, last, weights, self.ranks, self.host)]
         self.norm = weights.exact("shared_head.norm")
 
-        # A recorded step needs them where they never move.
-        self.given = torch.zeros(max_tokens, model.hidden, dtype=self.kernels.activations, device=self.kernels.device)
-        self.states = torch.zeros_like(self.given)
-        main.states = torch.zeros_like(self.given)
+        self.given = self.new_rows(max_tokens)
+        self.states = self.new_rows(max_tokens)
+        main.states = self.new_rows(max_tokens)
         main.keeps_every_state = True
 
     def embed(self, ids: Tensor) -> Tensor:

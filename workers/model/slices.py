@@ -8,6 +8,8 @@ from typing import NamedTuple
 from latentserve.workers.model.architecture import Architecture, Indexing
 
 BLOCK = 16  # Columns are dealt out in blocks, which keeps every shard's rows aligned for vector loads.
+# Data-parallel ranks serve large batches, which multiply narrower slices badly. Wider ones give all the same work.
+MIN_DATA_PARALLEL_COLUMNS = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,8 +27,8 @@ class Shard:
     @classmethod
     def of(cls, model: Architecture, rank: int, size: int) -> "Shard":
         block = model.quantisation.block if model.quantisation else BLOCK
-        by_columns = model.expert_width >= block * size
-        heads, groups = split_heads(model, rank, size)
+        by_columns = model.expert_width >= size * (MIN_DATA_PARALLEL_COLUMNS if model.data_parallel else block)
+        heads, groups = split_heads(model, 0, 1) if model.data_parallel else split_heads(model, rank, size)
         return cls(
             vocabulary=split(model.vocabulary, rank, size, BLOCK),
             heads=heads,
@@ -80,7 +82,7 @@ def parts(model: Architecture, shard: Shard | None = None) -> dict[str, Part]:
     """Every tensor that a rank reads, under its published name. With no shard, the whole model's."""
     shard = shard or Shard.of(model, 0, 1)
     found = dict(outer_parts(model, shard))
-    for layer in range(model.layers):
+    for layer in model.own_layers:
         found |= {f"model.layers.{layer}.{name}": part for name, part in layer_parts(model, shard, layer)}
     return found
 
@@ -97,9 +99,16 @@ def prediction_parts(model: Architecture, shard: Shard | None = None) -> dict[st
 
 
 def outer_parts(model: Architecture, shard: Shard) -> Iterator[tuple[str, Part]]:
-    yield "model.norm.weight", Part((model.hidden,))
-    for name in ["model.embed_tokens"] if model.tied else ["model.embed_tokens", "lm_head"]:
-        yield f"{name}.weight", Part((model.vocabulary, model.hidden), shard.vocabulary)
+    if model.is_last_stage:
+        yield "model.norm.weight", Part((model.hidden,))
+    if model.is_first_stage or (model.is_last_stage and model.tied):
+        yield "model.embed_tokens.weight", vocabulary_part(model, shard)
+    if model.is_last_stage and not model.tied:
+        yield "lm_head.weight", vocabulary_part(model, shard)
+
+
+def vocabulary_part(model: Architecture, shard: Shard) -> Part:
+    return Part((model.vocabulary, model.hidden), shard.vocabulary)
 
 
 def layer_parts(model: Architecture, shard: Shard, layer: int) -> Iterator[tuple[str, Part]]:

@@ -39,6 +39,8 @@ class EngineFacts:
     weights: str  # Their fingerprint.
     speculate: str = "off"  # What --speculate came to.
     operations: tuple[KernelChoice, ...] = ()  # Those that a GPU has several kernels for.
+    stages: tuple[tuple[int, int], ...] = ()  # The first and last layer of each.
+    advice: str | None = None  # A better split, if the network is too slow for this one.
 
 
 class Address(NamedTuple):

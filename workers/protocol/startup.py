@@ -43,12 +43,19 @@ class Options:
     speculate: str = "auto"
     fp8_activations: bool = True
     gpu_memory_utilization: float | None = None
+    pipeline_parallel: int = 1
+    data_parallel_attention: bool = False
 
     def __getstate__(self) -> list[Any]:
         return [getattr(self, each.name) for each in fields(self)]
 
     def __setstate__(self, values: list[Any]) -> None:
         vars(self).update(vars(Options(*values)))
+
+    @property
+    def ranks(self) -> int:
+        """In a group."""
+        return self.tensor_parallel * self.pipeline_parallel
 
     @property
     def fp8_cache(self) -> bool:

@@ -18,9 +18,13 @@ TOLERANCE = 0.3
 
 
 def try_prefill_graphs(judge: Judge, runner: Runner, max_tokens: int) -> None:
-    """With experts on the host, a step takes far longer than its launches."""
+    """With experts on the host, a step takes far longer than its launches.
+
+    Data-parallel ranks would need a recording for each pair of sizes: the step's, and the busiest rank's.
+    """
     decoder = runner.decoder
-    if runner.kernels.prefill_graph_sizes and decoder.ranks.capturable and not decoder.host:
+    is_plain = not (decoder.host or decoder.model.data_parallel)
+    if runner.kernels.prefill_graph_sizes and decoder.ranks.capturable and is_plain:
         graphs = PrefillGraphs(runner.cache, max_tokens)
         judge.choose([Operation("steps with prefill", "eager", [as_fast_path(runner, graphs)])])
         if not runner.prefill_graphs:
@@ -34,6 +38,8 @@ def as_fast_path(runner: Runner, graphs: PrefillGraphs) -> FastPath:
         ids = torch.arange(layout.tokens, device=runner.kernels.device) % decoder.model.vocabulary
         batch = runner.prepare_batch(layout)
         logits = chosen.run(ids, batch) if chosen else decoder(ids, batch, runner.cache.layers)
+        if decoder.states is not None and not decoder.model.is_last_stage:
+            return decoder.states[: layout.tokens].flatten()[None].clone()
         return ids.new_ones(1, 1) if logits is None else logits.flatten()[None]
 
     def cases() -> Iterator[Case]:
@@ -46,5 +52,5 @@ def as_fast_path(runner: Runner, graphs: PrefillGraphs) -> FastPath:
     def adopt() -> None:
         runner.prefill_graphs = graphs
 
-    shapes = decoder.model.hidden, decoder.model.layers, decoder.attention_shape, decoder.ranks.size, graphs.sizes
+    shapes = decoder.model.hidden, len(decoder.layers), decoder.attention_shape, decoder.ranks.size, graphs.sizes
     return FastPath("graphs", str(shapes), cases, adopt, TOLERANCE, recorded=False)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -15,8 +16,9 @@ NO_PREDICTION_LAYER = "--speculate mtp needs a prediction layer, and this checkp
 
 def drafter_options(options: Options) -> Options:
     """A draft model runs like the served one, but is not that checkpoint."""
-    own = {"revision": None, "max_context": None, "quantization": None, "cpu_experts": None, "shard_cache": False}
-    return dataclasses.replace(options, model=options.draft_model, **own)  # type: ignore[arg-type]
+    own: dict[str, Any] = {"revision": None, "max_context": None, "quantization": None, "cpu_experts": None}
+    own |= {"shard_cache": False, "pipeline_parallel": 1}
+    return dataclasses.replace(options, model=options.draft_model, **own)
 
 
 def find_draft_model(options: Options, served: ModelFacts) -> Path:

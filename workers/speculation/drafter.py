@@ -51,10 +51,10 @@ class Drafter:
 
     shift = 0  # Row p reads the token at p + shift.
 
-    def __init__(self, runner: DraftRunner, broadcast: StepBroadcast, pool: PagePool, vocabulary: int) -> None:
+    def __init__(self, runner: DraftRunner, broadcast: StepBroadcast, pools: list[PagePool], vocabulary: int) -> None:
         self.runner = runner
         self.broadcast = broadcast
-        self.pool = pool
+        self.pools = pools
         self.vocabulary = vocabulary
         self.progress: WeakKeyDictionary[Sequence, Progress] = WeakKeyDictionary()
         self.held: dict[int, bytes] = {}  # For each page that it has filled, the hash that the page had then.
@@ -132,7 +132,10 @@ class Drafter:
         return len(sequence.tokens) - progress.done
 
     def _holds(self, page: int) -> bool:
-        return page in self.held and self.held[page] == self.pool.hashes.get(page)
+        return page in self.held and self.held[page] == self._hash_of(page)
+
+    def _hash_of(self, page: int) -> bytes | None:
+        return self.pools[page % len(self.pools)].hashes.get(page)
 
     def _take(self, sequence: Sequence, count: int) -> Rows:
         """Its next rows, which count as done from now on."""
@@ -145,7 +148,7 @@ class Drafter:
 
     def _advance(self, progress: Progress, count: int) -> None:
         for page in progress.pages[progress.done // PAGE_SIZE : (progress.done + count) // PAGE_SIZE]:
-            if page_hash := self.pool.hashes.get(page):
+            if page_hash := self._hash_of(page):
                 self.held[page] = page_hash
         progress.done += count
         del progress.states[:count]

@@ -2,10 +2,8 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from latentserve.workers.cache.capacity import GIB, Room, prediction_fits, tokens_that_fit
-from latentserve.workers.cache.footprint import Footprint
 from latentserve.workers.distributed.broadcast import StepBroadcast
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.engine.scheduler import Scheduler
@@ -14,6 +12,8 @@ from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.decoder import Decoder
 from latentserve.workers.model.predictor import Predictor
 from latentserve.workers.model.weights import Source
+from latentserve.workers.planning.capacity import GIB, Room, prediction_fits, tokens_that_fit
+from latentserve.workers.planning.footprint import Footprint
 from latentserve.workers.protocol.startup import Options, StartupError
 from latentserve.workers.speculation.choice import NO_PREDICTION_LAYER, drafter_options
 from latentserve.workers.speculation.drafter import Drafter
@@ -27,6 +27,10 @@ log = logging.getLogger(__name__)
 class DraftModel:
     model: Architecture
     fetch: Callable[[], Source]
+
+    def split_like(self, served: Architecture) -> "DraftModel":
+        """Its rows must be on the ranks that have the served model's pages."""
+        return DraftModel(replace(self.model, data_parallel=served.data_parallel), self.fetch)
 
 
 def check_drafter_fits(
@@ -94,5 +98,5 @@ def open_speculator(
     drafter = None
     if runner.drafter:
         kind = PredictionDrafter if options.speculate == "mtp" else Drafter
-        drafter = kind(runner.drafter, broadcast, scheduler.pool, runner.decoder.model.vocabulary)
+        drafter = kind(runner.drafter, broadcast, scheduler.pools, runner.decoder.model.vocabulary)
     return Speculator(scheduler, drafter, min(options.decode_rows, options.step_tokens))

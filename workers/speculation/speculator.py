@@ -53,14 +53,17 @@ class Speculator:
         hopes = [hope for sequence in sequences if (hope := self._usual(sequence).value) > choice.least]
         return bool(self.drafter) and (self.pacing.worth_a_pass(choice, hopes) or self.pacing.credit > 0)
 
-    def before_step(self, chunks: list[Chunk], may_draft: bool) -> None:
-        """`may_draft` says that the chunks' last tokens are known. A step with prefill has no time to spare."""
-        if may_draft and all(chunk.is_decode for chunk in chunks):
+    def add_drafts(self, chunks: list[Chunk]) -> None:
+        """The chunks' last tokens must be known. A step with prefill has no time to spare."""
+        if all(chunk.is_decode for chunk in chunks):
             self._draft(chunks)
+
+    def before_step(self, chunks: list[Chunk], launched: float | None = None) -> None:
+        """Just before this rank computes it. `launched` is when an earlier stage was given it."""
         if self.drafter:
             self.drafter.before_step(list(self.scheduler.running.values()))
         self.lengths = [chunk.length for chunk in chunks]
-        self.launched = time.perf_counter()
+        self.launched = launched or time.perf_counter()
 
     def after_step(self, chunks: list[Chunk]) -> None:
         """Once they are verified."""

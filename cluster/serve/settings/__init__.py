@@ -79,7 +79,7 @@ class Settings(BaseSettings):
     nodes: int = count(1, "Nodes to wait for before deploying.")
     metrics_port: int | None = Field(None, ge=1, le=65535, description="Of the server's own Ray. By default 8080.")
     ingress_replicas: int = count(1, "Processes that speak HTTP and turn text into tokens.")
-    groups: int = Field(1, ge=1, le=MAX_GROUPS, description="Copies of the tensor-parallel group.")
+    groups: int = Field(1, ge=1, le=MAX_GROUPS, description="Copies of the model, each on ranks of its own.")
     min_groups: int | None = Field(None, ge=0, le=MAX_GROUPS, description="With --max-groups. By default 1.")
     max_groups: int | None = Field(None, ge=1, le=MAX_GROUPS, description="Let the number of groups follow the queue.")
     scale_down_delay: float = seconds(300, "Seconds that a group must be spare before it is removed.")
@@ -88,7 +88,11 @@ class Settings(BaseSettings):
         "auto", description="Where ranks run: auto, cpu or cuda."
     )
     tensor_parallel: int | None = count(
-        None, "Ranks in a group. By default the groups share out the GPUs, or the NUMA nodes."
+        None, "Ranks in a group, or in each of its stages. By default all the GPUs, or NUMA nodes, are used."
+    )
+    pipeline_parallel: int = count(1, "Stages in a group, each with a run of the layers. For nodes with no fast link.")
+    data_parallel_attention: bool = Field(
+        False, description="Give each sequence to one rank, so that N ranks hold N times the tokens."
     )
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], ANY_CASE] = Field(
         "auto", description="Of the weights and the cache: auto, bfloat16 or float32."

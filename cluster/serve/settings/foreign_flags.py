@@ -49,12 +49,13 @@ class Refused:
 
 Row = Alias | Part | Ignored | Refused
 ON_RAY = "Join the machines to one Ray, and run one command with --address auto --nodes N."
-DP_ATTENTION = "There is no data-parallel attention. Give --tensor-parallel all the GPUs, with --shard-cache."
 
 TABLE: tuple[Row, ...] = (
     Alias("--model= --model-path=", "model"),
     Alias("--tensor-parallel-size= --tp-size= --tp= -tp=", "tensor_parallel"),
     Alias("--data-parallel-size= --dp-size= --dp= -dp=", "groups"),
+    Alias("--pipeline-parallel-size= --pp-size= --pp= -pp=", "pipeline_parallel"),
+    Alias("--attention-data-parallel-size= --attn-dp-size=", "data_parallel_attention", values.attention_ranks),
     Alias("--mem-fraction-static=", "gpu_memory_utilization"),
     Alias("--decode-context-parallel-size= --dcp-size= -dcp=", "shard_cache", values.context_ranks),
     Alias("--max-model-len= --context-length=", "max_context", values.context_length),
@@ -111,7 +112,7 @@ TABLE: tuple[Row, ...] = (
         "--enable-two-batch-overlap --enable-dbo",
         "A group's ranks always share out the experts.",
     ),
-    Ignored("--enable-dp-attention --enable-dp-lm-head", "It does nothing with a data-parallel size of 1."),
+    Ignored("--enable-dp-attention --enable-dp-lm-head", "A data-parallel size above 1 decides what it means."),
     Ignored(
         "--distributed-executor-backend= --data-parallel-backend= -dpb= --disable-custom-all-reduce --dist-timeout= "
         "--enable-p2p-check --enable-symm-mem --enable-nccl-nvls --numa-bind",
@@ -157,12 +158,6 @@ TABLE: tuple[Row, ...] = (
         "A request is one line of the log, without its text; --log-level sets how much is logged.",
     ),
     Ignored("--enable-trace", "Spans are sent whenever --otlp-endpoint is given."),
-    Refused(
-        "--pipeline-parallel-size= --pp-size= --pp= -pp=",
-        "There is no pipeline parallelism. Give --tensor-parallel all the GPUs; a group may span nodes.",
-        unless=("1",),
-    ),
-    Refused("--attention-data-parallel-size= --attn-dp-size=", DP_ATTENTION, unless=("1",)),
     Refused(
         "--prefill-context-parallel-size= -pcp= --attention-context-parallel-size= --attn-cp-size=",
         "Prefill is divided by heads. Use --tensor-parallel.",

@@ -78,11 +78,24 @@ def prefill_chunk(value: Any) -> Outcome:
 
 
 def context_ranks(value: Any) -> Outcome:
-    if not re.fullmatch(r"[1-9][0-9]*", word(value)):
+    if not is_count(value):
         return Outcome(refusal="must be a number of ranks.")
     if word(value) == "1":
         return Outcome({"shard_cache": False})
     return Outcome({"shard_cache": True}, note="is taken as --shard-cache, which uses all of a group's ranks.")
+
+
+def attention_ranks(value: Any) -> Outcome:
+    if not is_count(value):
+        return Outcome(refusal="must be a number of ranks.")
+    if word(value) == "1":
+        return Outcome({"data_parallel_attention": False})
+    note = "is taken as --data-parallel-attention, which uses all of a stage's ranks."
+    return Outcome({"data_parallel_attention": True}, note=note)
+
+
+def is_count(value: Any) -> bool:
+    return bool(re.fullmatch(r"[1-9][0-9]{0,8}", word(value)))
 
 
 def log_level(value: Any) -> Outcome:

@@ -47,7 +47,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def validated(given: Translation) -> Settings:
-    given.check_data_parallel()
+    given.settle_data_parallel()
     try:
         settings = Settings(**given.values)
     except ValidationError as error:

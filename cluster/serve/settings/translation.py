@@ -4,8 +4,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from latentserve.cluster.serve.settings.foreign_flags import DP_ATTENTION, Alias, Ignored, Part, Refused
-from latentserve.cluster.serve.settings.foreign_values import Outcome, ignored, is_off, json_object, refused, word
+from latentserve.cluster.serve.settings.foreign_flags import Alias, Ignored, Part, Refused
+from latentserve.cluster.serve.settings.foreign_values import (
+    Outcome,
+    ignored,
+    is_count,
+    is_off,
+    json_object,
+    refused,
+    word,
+)
 from latentserve.cluster.serve.settings.spellings import FLAGS, Flag, Takes, find, negated, spelling_of, unknown
 from latentserve.cluster.serve.settings.values import one_or_many
 from latentserve.cluster.serve.settings.yaml_file import field_name
@@ -83,12 +91,18 @@ class Translation:
         if not isinstance(value, dict) and unused.setdefault(spelling, value) != value:
             self.problems.append(twice(spelling, flag.spelling))
 
-    def check_data_parallel(self) -> None:
-        """As --groups, data-parallel attention would ask for a whole model on each share of the GPUs."""
+    def settle_data_parallel(self) -> None:
+        """SGLang's data-parallel ranks are its tensor-parallel ones. vLLM multiplies the two sizes."""
         size = self.spellings.get("groups", "--groups")
         switch = next(filter(self.switches.get, ONE_COPY), None)
-        if switch and size != "--groups" and word(self.values["groups"]) != "1":
-            self.problems.append(f"{size} above 1 with {switch} is not supported. {DP_ATTENTION}")
+        copies = self.values.get("groups", 1)
+        ranks = self.values.get("tensor_parallel", 1)
+        if not switch or size == "--groups" or not (is_count(copies) and is_count(ranks)) or int(copies) == 1:
+            return
+        ranks = max(int(ranks), int(copies)) if switch == "--enable-dp-attention" else int(ranks) * int(copies)
+        del self.values["groups"]
+        self.values |= {"tensor_parallel": ranks, "data_parallel_attention": True}
+        self.notes.append(f"{size} with {switch} is taken as --tensor-parallel {ranks} --data-parallel-attention.")
 
     def for_entry(self) -> "Translation":
         """An entry of `models` starts from what the whole server was given."""

@@ -84,6 +84,9 @@ def test_an_sglang_line_runs_with_or_without_the_command(command):
         ("-ep org/model", {"model": "org/model"}),
         ("-dp 1 --enable-dp-attention", {"groups": 1}),
         ("-dp 2 --no-enable-expert-parallel", {"groups": 2}),
+        ("-dp 4 -tp 2 -ep", {"groups": 1, "tensor_parallel": 8, "data_parallel_attention": True}),
+        ("--tp 8 --dp 8 --enable-dp-attention", {"groups": 1, "tensor_parallel": 8, "data_parallel_attention": True}),
+        ("--tp 8 --attn-dp-size 8 --pp-size 2", {"pipeline_parallel": 2, "data_parallel_attention": True}),
         ("-dcp 8", {"shard_cache": True}),
         ("--no-trust-remote-code --shard-cache true --no-enable-lora", {"shard_cache": True}),
         ("--dtype half", {"dtype": "bfloat16"}),
@@ -183,8 +186,8 @@ def test_every_problem_is_told_at_once_with_its_way_out(config, capsys):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("-dp 8 --enable-expert-parallel", "-dp above 1 with --enable-expert-parallel .* data-parallel attention"),
-        ("--tp 8 --dp 8 --enable-dp-attention", "--dp above 1 with --enable-dp-attention"),
+        ("-dp many --enable-expert-parallel", "-dp cannot be 'many'"),
+        ("--attn-dp-size 0", "a number of ranks"),
         ("--nnodes 2", "--address auto"),
         ("--default-chat-template-kwargs.thinking true", "with each request"),
         ("--generation-config vllm", "--override-generation-config"),

@@ -5,9 +5,9 @@ import pytest
 import shapes
 from engines import open_rank
 
-from latentserve.workers.cache.capacity import Footprint
 from latentserve.workers.cache.spec import CacheSpec
 from latentserve.workers.model.families import parse
+from latentserve.workers.planning.capacity import Footprint
 from latentserve.workers.protocol.startup import Options
 
 
@@ -32,5 +32,5 @@ def test_the_plan_counts_the_bytes_that_a_rank_allocates(checkpoint, model, dtyp
 
 
 def test_planning_needs_no_torch():
-    code = "import sys, latentserve.workers.cache.capacity; assert 'torch' not in sys.modules"
+    code = "import sys, latentserve.workers.planning.capacity; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

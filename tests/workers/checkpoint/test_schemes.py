@@ -12,7 +12,6 @@ from quantisers import compressed, group
 from safetensors.torch import load_file, save_file
 
 from latentserve.kernels.quantised import format_of
-from latentserve.workers.cache.capacity import GIB, report
 from latentserve.workers.checkpoint.files import read_config
 from latentserve.workers.checkpoint.load import open_weights, read_architecture
 from latentserve.workers.checkpoint.manifest import Manifest
@@ -20,6 +19,7 @@ from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.inspection import prepare
 from latentserve.workers.model.families import parse
 from latentserve.workers.model.slices import Shard, parts
+from latentserve.workers.planning.capacity import GIB, report
 from latentserve.workers.protocol.startup import Options, StartupError
 
 KIMI_K2 = shapes.V3 | {"vocab_size": 163840, "num_attention_heads": 64, "num_key_value_heads": 64}

@@ -9,7 +9,8 @@ import random
 import pytest
 import tiny
 import torch
-from engines import flush, generate, open_rank, set_pace
+from engines import flush, generate, set_pace
+from groups import open_group
 
 from latentserve.workers.protocol.messages import BACKGROUND, Key, Sampling, Submit
 
@@ -28,6 +29,8 @@ SETTINGS = {
     "resumed": [False, True],
     "beside_batch": [False, True],  # Two of the requests are a batch's rows, which the others interrupt.
     "speculate": ["off", "ngram", "auto", "model"],  # `auto` is the prediction layer, where there is one.
+    "pipeline_parallel": [1, 2],
+    "data_parallel_attention": [False, True],  # On two ranks in each stage.
 }
 # Latent attention with experts, the same made sparse, and grouped queries with a sliding window.
 MODELS = ["v3", "glm5", "mistral"]
@@ -84,7 +87,13 @@ def generate_beside_batch(engine, submits):
 
 
 def replies(folder, scratch, overlap, spill, resumed, beside_batch, **options):
-    engine = set_pace(open_rank(folder, spill_dir=str(scratch) if spill else None, **options).engine)
+    stage_size = 2 if options["data_parallel_attention"] else 1
+    options |= {"spill_dir": str(scratch) if spill else None, "cache_tokens": stage_size * options["cache_tokens"]}
+    with open_group(folder, stage_size * options["pipeline_parallel"], **options) as [leader, *_]:
+        return replies_of(set_pace(leader.engine), overlap, spill, resumed, beside_batch)
+
+
+def replies_of(engine, overlap, spill, resumed, beside_batch):
     torch.set_num_threads(1)  # On a busy machine, a second thread makes these tiny products many times slower.
     engine.overlap = overlap
     submits = list(requests())

@@ -91,7 +91,7 @@ class Machine:
 
     def add_pages(self, pages):
         """Put rows into the pool by their hashes, if there is room. Returns how many pages were new."""
-        pool = self.scheduler.pool
+        pool = self.scheduler.pools[0]
         held = [pool.index[page_hash] for page_hash in pages if page_hash in pool.index]
         new = [page_hash for page_hash in pages if page_hash not in pool.index]
         pool.acquire(held)
@@ -115,14 +115,14 @@ class Machine:
 
     def check_pages(self):
         held = {page for sequence in self.holders() for page in held_pages(sequence)}
-        assert len(held) + self.scheduler.pool.free == self.scheduler.pool.count
+        assert len(held) + self.scheduler.pools[0].free == self.scheduler.pools[0].count
 
 
 class Disk:
     """A tier that keeps every page that the pool has published."""
 
     def __init__(self, machine):
-        self.machine, self.pool, self.pages = machine, machine.scheduler.pool, {}
+        self.machine, self.pool, self.pages = machine, machine.scheduler.pools[0], {}
         self.reading = None
 
     def flush(self):
@@ -155,7 +155,9 @@ def test_every_request_gets_the_tokens_it_would_alone_and_no_page_leaks(lookahea
     preemptions = 0
     for seed in range(60):
         rng = random.Random(seed)
-        scheduler = Scheduler(PagePool(rng.randint(2, 20)), rng.randint(40, 200), rng.randint(1, 9), rng.randint(1, 70))
+        scheduler = Scheduler(
+            [PagePool(rng.randint(2, 20))], rng.randint(40, 200), rng.randint(1, 9), rng.randint(1, 70)
+        )
         machine, wanted = Machine(scheduler, lookahead), {}
         for number in range(25):
             prompt = rng.choices(range(1, 60), k=rng.randint(1, min(50, scheduler.capacity - 1)))
@@ -181,7 +183,7 @@ def test_every_request_gets_the_tokens_it_would_alone_and_no_page_leaks(lookahea
 @pytest.mark.parametrize("seed", range(10))
 def test_a_large_request_is_not_starved_by_an_endless_flow_of_small_ones(seed):
     rng = random.Random(seed)
-    machine = Machine(scheduler := Scheduler(PagePool(12), 192, 8, 32), seed % 2)
+    machine = Machine(scheduler := Scheduler([PagePool(12)], 192, 8, 32), seed % 2)
     large = request("large", [7] * 150, 30, arrived=10.5)
     for step in range(400):
         scheduler.submit(request(step, rng.choices(range(1, 60), k=10), rng.randint(5, 20), arrived=step))
@@ -193,7 +195,7 @@ def test_a_large_request_is_not_starved_by_an_endless_flow_of_small_ones(seed):
 
 def test_a_resubmitted_request_that_is_already_complete_ends_at_once():
     submit = Submit(Key("a", 0, 1), [1, 2], Sampling(0, 3), generated=[4, 5, 6])
-    output = Scheduler(PagePool(4), 64, 4, 64).submit(submit)
+    output = Scheduler([PagePool(4)], 64, 4, 64).submit(submit)
     assert (output.position, output.tokens, output.finish) == (3, [], "length")
 
 
@@ -202,7 +204,7 @@ def test_requests_that_share_fork_and_evict_prefixes_get_the_tokens_they_would_a
     reused = 0
     for seed in range(40):
         rng = random.Random(seed)
-        scheduler = Scheduler(PagePool(rng.randint(8, 30)), 128, rng.randint(1, 6), rng.randint(8, 90))
+        scheduler = Scheduler([PagePool(rng.randint(8, 30))], 128, rng.randint(1, 6), rng.randint(8, 90))
         machine, wanted, histories, sequences = Machine(scheduler, lookahead), {}, [[1]], []
         for number in range(30):
             prompt = rng.choice(histories)[: rng.randint(1, 80)] + rng.choices(range(1, 60), k=rng.choice([0, 0, 30]))
@@ -241,7 +243,7 @@ def test_windows_a_spill_and_edits_give_every_request_the_tokens_it_would_get_al
     for seed in range(15):
         rng = random.Random(seed)
         window = rng.randint(5, 50) if slides else None
-        scheduler = Scheduler(PagePool(rng.randint(9, 20)), 140, rng.randint(1, 6), rng.randint(8, 60), window)
+        scheduler = Scheduler([PagePool(rng.randint(9, 20))], 140, rng.randint(1, 6), rng.randint(8, 60), window)
         machine = Machine(scheduler, lookahead, window)
         scheduler.tier = Disk(machine) if spills else None
         histories, submits, wanted = [(Scope(), [1])], [], {}
@@ -266,7 +268,7 @@ def test_windows_a_spill_and_edits_give_every_request_the_tokens_it_would_get_al
             else:
                 assert (tokens, finish) == wanted[submit.key]
             seen["missing" if finish == "missing" else "edits served"] += submit.scope.edited > 0
-        assert not any(scheduler.pool.ref_counts) and scheduler.load().cache_tokens_in_use == 0
+        assert not any(scheduler.pools[0].ref_counts) and scheduler.load().cache_tokens_in_use == 0
         seen += machine.seen
     assert seen["edits served"] > 50 and seen["copies"] > 50
     assert (seen["slides"] > 100, seen["fetched"] > 50) == (slides, spills)
@@ -274,7 +276,7 @@ def test_windows_a_spill_and_edits_give_every_request_the_tokens_it_would_get_al
 
 
 def test_one_token_of_prefill_is_no_decode():
-    scheduler = Scheduler(PagePool(8), 128, 4, 16)
+    scheduler = Scheduler([PagePool(8)], 128, 4, 16)
     scheduler.submit(request(0, [1] * 17, 5))
     kinds = []
     for sampled in ([], [[5]], [[5]]):
@@ -285,7 +287,7 @@ def test_one_token_of_prefill_is_no_decode():
 
 
 def test_the_least_recently_used_prefix_goes_first_and_a_wholly_cached_prompt_still_generates():
-    machine = Machine(scheduler := Scheduler(PagePool(8), 128, 1, 128), 0)
+    machine = Machine(scheduler := Scheduler([PagePool(8)], 128, 1, 128), 0)
 
     def cached(token):
         scheduler.submit(submit := request(next(scheduler.numbers), [token] * 48, 1))
@@ -299,7 +301,7 @@ def test_the_least_recently_used_prefix_goes_first_and_a_wholly_cached_prompt_st
 
 
 def test_a_long_prompt_comes_in_small_chunks_only_while_it_would_stall_a_stream():
-    scheduler = Scheduler(PagePool(1024), 8192, 4, 1024)
+    scheduler = Scheduler([PagePool(1024)], 8192, 4, 1024)
     scheduler.submit(stream := request(0, [1], 100, 0))
     scheduler.commit(scheduler.plan().chunks, [[5]])
     scheduler.submit(request(1, [2] * 4096, 1, 1))
@@ -309,7 +311,7 @@ def test_a_long_prompt_comes_in_small_chunks_only_while_it_would_stall_a_stream(
 
 
 def test_a_prompts_choices_share_its_hashes_but_not_across_salts():
-    scheduler, prompt = Scheduler(PagePool(64), 200, 8, 64), list(range(100))
+    scheduler, prompt = Scheduler([PagePool(64)], 200, 8, 64), list(range(100))
     for choice, salt in enumerate("aab"):
         scheduler.submit(Submit(Key("many", choice, 0), prompt, Sampling(0, 9), scope=Scope(salt)))
     first, second, third = (sequence.chain.whole(0, 6) for sequence in scheduler.sequences.values())
@@ -325,7 +327,7 @@ def endless(name, prompt_length=20, **fields):
 @pytest.mark.parametrize("lookahead", [0, 1])
 @pytest.mark.parametrize(("pages", "slots"), [(200, 6), (20, 64)], ids=["no slot", "no pages"])
 def test_a_request_beside_a_batch_is_prefilled_in_as_many_steps_as_alone_and_shares_none(lookahead, pages, slots):
-    scheduler = Scheduler(PagePool(pages), 400, slots, 64)
+    scheduler = Scheduler([PagePool(pages)], 400, slots, 64)
     machine = Machine(scheduler, lookahead)
     rows = [endless(number, priority=BACKGROUND) for number in range(30)]
     for row in rows:
@@ -347,7 +349,7 @@ def test_a_request_beside_a_batch_is_prefilled_in_as_many_steps_as_alone_and_sha
 
 
 def test_a_batch_goes_on_under_endless_prefill():
-    scheduler = Scheduler(PagePool(200), 400, 8, 32)
+    scheduler = Scheduler([PagePool(200)], 400, 8, 32)
     machine = Machine(scheduler, 0)
     scheduler.submit(row := endless("row", 100, priority=BACKGROUND))
     machine.step()
@@ -359,7 +361,7 @@ def test_a_batch_goes_on_under_endless_prefill():
 
 
 def test_the_least_urgent_is_preempted_however_old():
-    scheduler = Scheduler(PagePool(8), 400, 8, 64)
+    scheduler = Scheduler([PagePool(8)], 400, 8, 64)
     machine = Machine(scheduler, 0)
     scheduler.submit(endless("old", priority=3))
     machine.step()

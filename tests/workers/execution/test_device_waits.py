@@ -58,7 +58,7 @@ def open_engine(config, size, sharded, fp8_cache=False):
     runner = Runner(decoder, 64, sharded)
     with watched():
         runner.capture(4)
-    scheduler = Scheduler(PagePool(runner.cache.pages), 512, 8, 128)
+    scheduler = Scheduler([PagePool(runner.cache.pages)], 512, 8, 128)
     return Engine(
         scheduler, runner, StepBroadcast(dist.HashStore(), 0, 1, "127.0.0.1", 1), None, None, "", overlap=True
     )
@@ -94,7 +94,7 @@ def test_page_transfers_neither_wait_nor_mix(engine):
     cache, names = engine.runner.cache, [b"first", b"second"]
     page = torch.zeros(cache.spec.page_bytes, dtype=torch.uint8)
     with watched(), torch.inference_mode():
-        assert engine.transfers.import_pages(names, dict.fromkeys(names, page))
+        assert engine.transfers.import_pages(engine.scheduler.pools[0], names, dict.fromkeys(names, page))
         engine.runner.run(Layout.of([], [(Operation.COPY, 1, 2)]))
         assert engine.transfers.export_pages([1, 2]).wait().shape == (2, len(page))
 

@@ -8,11 +8,11 @@ import shapes
 import torch
 
 from latentserve.kernels.cpu.backend import CpuKernels
-from latentserve.workers.cache.capacity import GIB, USABLE, Footprint, check_fit, report
 from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.execution.runner import Runner
 from latentserve.workers.model.decoder import Decoder
 from latentserve.workers.model.families import parse
+from latentserve.workers.planning.capacity import GIB, USABLE, Footprint, check_fit, report
 from latentserve.workers.protocol.startup import Options, StartupError
 
 NARROW = {"num_hidden_layers": 3, "vocab_size": 8192, "hidden_size": 256, "intermediate_size": 512}

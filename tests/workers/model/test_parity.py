@@ -28,6 +28,14 @@ DRAFTERS = {"ngram": ("ngram", {}), "mtp": ("mtp", {}), "model": (None, {})}
 DRAFTERS |= {f"{name}-sharded": (DRAFTERS[name][0], {"shard_cache": True}) for name in ("mtp", "model")}
 
 
+def splits(ranks):
+    """test_splits.py has every family, in threads."""
+    return {
+        "stages": {"pipeline_parallel": ranks},
+        "data": {"data_parallel_attention": True, "cache_tokens": 256 * ranks},
+    }
+
+
 @pytest.fixture(scope="module")
 def spill(checkpoint, tmp_path_factory):
     """One folder, in which a lone rank of each model has left the first sequence."""
@@ -60,6 +68,9 @@ def results(request, checkpoint, predicting, draft_model, spill, tmp_path_factor
     for name, (speculate, options) in ({"off": ("off", {})} | DRAFTERS).items():
         options = options | {"speculate": speculate or str(draft_model), "script": "drafts"}
         cases[f"drafts-{name}"] = {"model": str(predicting("v3")), **options}
+    if request.param > 1:
+        for name, split in splits(request.param).items():
+            cases |= {f"{name}-{k}": cases[f"v3-{k}"] | split for k in KERNELS}
     cases["overlap"] = {"model": str(checkpoint("v3")), "max_num_batched_tokens": 48, "script": "overlap"}
     return score_on_ranks.run(cases, request.param, tmp_path_factory.mktemp("parity"))
 
@@ -73,6 +84,14 @@ def test_logits_match_transformers_in_prefill_chunks_and_decode(results, expecte
     for found in (plain, results.get(f"{model}-{kernels}-sharded", plain)):
         errors = {schedule: float((logits - expected(model)).abs().max()) for schedule, logits in found.items()}
         assert len(errors) == 3 and all(error < 1e-3 for error in errors.values()), errors
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("split", splits(1))
+def test_logits_match_transformers_in_stages_and_on_data_parallel_ranks(results, expected, split, kernels):
+    found = results.get(f"{split}-{kernels}", results[f"v3-{kernels}"])  # One rank has nothing to split.
+    errors = [float((logits - expected("v3")).abs().max()) for logits in found.values()]
+    assert len(errors) == 3 and max(errors) < 1e-3, errors
 
 
 @pytest.mark.parametrize("flag", ROUNDED)

@@ -64,7 +64,7 @@ def test_a_drafter_changes_no_token_or_log_probability(predicting, draft_model, 
         assert 0 < accepted[name] < drafted[name], name
     load = engine.load()
     assert (load.drafted_tokens, load.accepted_tokens) == (sum(drafted.values()), sum(accepted.values()))
-    assert engine.scheduler.pool.free == engine.scheduler.pool.count
+    assert engine.scheduler.pools[0].free == engine.scheduler.pools[0].count
 
 
 def test_pages_that_held_rejected_drafts_are_reused_with_the_right_rows(predicting):

@@ -16,14 +16,14 @@ from latentserve.cluster.cli.commands import cli
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.types import Matrices
 from latentserve.workers.cache import memory
-from latentserve.workers.cache.capacity import GIB, check_fit, report
-from latentserve.workers.cache.footprint import Footprint
 from latentserve.workers.execution import seat as seats
 from latentserve.workers.model.architecture import Quantisation
 from latentserve.workers.model.decoder import Decoder
 from latentserve.workers.model.families import parse
 from latentserve.workers.model.host import Host
 from latentserve.workers.model.slices import parts
+from latentserve.workers.planning.capacity import GIB, check_fit, report
+from latentserve.workers.planning.footprint import Footprint
 from latentserve.workers.protocol.startup import Options, StartupError
 
 R1 = shapes.V3 | shapes.FP8

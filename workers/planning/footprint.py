@@ -9,7 +9,7 @@ from latentserve.kernels.cpu import TAPED_BATCHES
 from latentserve.workers.cache.pages import pages_for
 from latentserve.workers.cache.spec import DTYPE_BYTES, CacheSpec
 from latentserve.workers.model.architecture import Architecture
-from latentserve.workers.model.slices import Part, Shard, layer_parts, outer_parts, prediction_parts
+from latentserve.workers.model.slices import Part, Shard, layer_parts, outer_parts, prediction_parts, vocabulary_part
 from latentserve.workers.protocol.startup import Options
 
 CALL_BYTES = 32 << 10  # Of Python objects, for one layer's calls on one tape.
@@ -37,6 +37,7 @@ class Footprint:
     active_parameters: float = 0
     weight_bytes: float = 0  # On its device.
     active_bytes: float = 0
+    routed_bytes: float = 0  # Of `weight_bytes`, those of routed experts.
     host_bytes: float = 0  # Of the experts that --cpu-experts keeps on the host.
     host_active_bytes: float = 0
     overlapped_bytes: float = 0  # Of `active_bytes`, those that the device reads while the host works.
@@ -48,7 +49,7 @@ class Footprint:
         on_host = host_layers(model, options)
         token_bytes = CacheSpec.of(model, dtype, options.fp8_cache).on_rank(shard.groups).token_bytes
         own = cls(
-            token_bytes / size if options.shard_cache else token_bytes,
+            token_bytes / size if options.shard_cache or model.data_parallel else token_bytes,
             tape_bytes(model, options, rank, size),
             host_step_bytes(model, options, shard) if on_host else 0,
         )
@@ -63,6 +64,7 @@ class Footprint:
             else:
                 own.weight_bytes += copies * held
                 own.active_bytes += used * read
+                own.routed_bytes += copies * held if ROUTED in name else 0
             if SHARED in name and layer in on_host:
                 own.overlapped_bytes += read
         return own
@@ -73,10 +75,13 @@ class Footprint:
         shard = Shard.of(model, rank, size)
         dtype = dtype_name(model, options)
         token_bytes = CacheSpec.of(model.prediction_layer, dtype, options.fp8_cache).on_rank(shard.groups).token_bytes
-        own = cls(token_bytes / size if options.shard_cache else token_bytes, 0, 0)
+        own = cls(token_bytes / size if options.shard_cache or model.data_parallel else token_bytes, 0, 0)
         own.weight_bytes = 4 * options.step_tokens * model.hidden * 4  # The states that it reads, and their ring.
         on_host = model.layers - 1 in host_layers(model, options)
-        for name, part in prediction_parts(model, shard).items():
+        parts = prediction_parts(model, shard)
+        if not model.is_first_stage:
+            parts["model.embed_tokens.weight"] = vocabulary_part(model, shard)
+        for name, part in parts.items():
             held, _ = tensor_bytes(model, name, part, DTYPE_BYTES[dtype])
             if on_host and ROUTED in name:
                 own.host_bytes += held
@@ -104,11 +109,12 @@ def runs_on_cpu_kernels(options: Options) -> bool:
 
 
 def host_layers(model: Architecture, options: Options) -> range:
-    """Those that --cpu-experts moves. It counts from the first layer that has experts."""
+    """Those of its own that --cpu-experts moves. It counts from the model's first layer that has experts."""
     if not options.cpu_experts or not model.routing or runs_on_cpu_kernels(options):
         return range(0)
     sparse = range(model.dense_layers, model.layers)
-    return sparse if options.cpu_experts == "all" else sparse[: int(options.cpu_experts)]
+    moved = sparse if options.cpu_experts == "all" else sparse[: int(options.cpu_experts)]
+    return range(max(moved.start, model.own_layers.start), min(moved.stop, model.own_layers.stop))
 
 
 def counted_parts(model: Architecture, shard: Shard) -> Iterator[Counted]:
@@ -116,7 +122,7 @@ def counted_parts(model: Architecture, shard: Shard) -> Iterator[Counted]:
     for name, part in outer_parts(model, shard):
         yield Counted(name, part)
     one_expert = dataclasses.replace(shard, experts=shard.experts[:1])
-    for layer in range(model.layers):
+    for layer in model.own_layers:
         for own_name, part in layer_parts(model, one_expert, layer):
             name = f"model.layers.{layer}.{own_name}"
             yield Counted(name, part, len(shard.experts) if ROUTED in name else 1, layer)
@@ -138,7 +144,8 @@ def tensor_bytes(model: Architecture, name: str, part: Part, dtype_bytes: int) -
         return packed + keys * wide, keys * wide + (1 - keys) * packed
     if "k_b_proj" in name:  # Its widened transpose is for prefill.
         return packed + wide, packed
-    if "embed_tokens" in name and model.tied and not format:  # Only a quantised head serves as the table too.
+    serves_twice = model.tied and model.is_first_stage and model.is_last_stage
+    if "embed_tokens" in name and serves_twice and not format:  # Only a quantised head serves as the table too.
         return 2 * wide, wide
     return packed, packed
 
@@ -147,7 +154,7 @@ def share_used(model: Architecture, name: str) -> float:
     """How much of a tensor one token is multiplied by, on average."""
     if ROUTED in name and model.routing:
         return model.routing.chosen / model.experts
-    if "embed_tokens" in name and not model.tied:
+    if "embed_tokens" in name and not (model.tied and model.is_last_stage):
         return 0.0  # A token looks up one row.
     return 1.0
 
@@ -179,9 +186,10 @@ def tape_bytes(model: Architecture, options: Options, rank: int, size: int) -> i
     if rank == 0 and size > 1:  # It gathers the shares, and joins them.
         logits += 3 * model.vocabulary
     page_table = pages_for(options.max_context or model.context)
-    token_bytes = 4 * (stream + projections + attention + feedforward + logits + page_table)
+    pooled = size if model.data_parallel else 1  # For each token of its own, a tape has this many of the step's.
+    token_bytes = 4 * (projections + attention + page_table + pooled * (stream + feedforward + logits))
     batches = [batch for batch in TAPED_BATCHES if batch <= options.decode_rows]
-    return sum(batch * token_bytes + (model.layers + 1) * CALL_BYTES for batch in batches)
+    return sum(batch * token_bytes + (len(model.own_layers) + 1) * CALL_BYTES for batch in batches)
 
 
 def dtype_name(model: Architecture, options: Options) -> str:

@@ -2,14 +2,16 @@
 
 import bisect
 import dataclasses
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from latentserve.workers.cache.footprint import Footprint, dtype_name, host_layers
 from latentserve.workers.checkpoint.rounding import rounded_architecture
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.slices import Shard
+from latentserve.workers.planning.footprint import Footprint, dtype_name, host_layers
+from latentserve.workers.planning.stages import split_model
 from latentserve.workers.protocol.startup import Options, StartupError
 
 GIB = 1 << 30
@@ -51,6 +53,10 @@ def splits_well(model: Architecture, size: int) -> bool:
 
 
 def check_layout(model: Architecture, options: Options, size: int) -> None:
+    if options.shard_cache and options.data_parallel_attention:
+        raise StartupError(
+            "--shard-cache does not work with --data-parallel-attention. Each keeps one copy of the cache; choose one."
+        )
     if options.shard_cache and model.grouped:
         raise StartupError(
             "--shard-cache is for latent attention; a grouped-query cache is split over the ranks already."
@@ -149,7 +155,8 @@ def roundings(model: Architecture, options: Options) -> Iterator[tuple[str, Arch
 
 def ends(model: Architecture, options: Options, size: int) -> list[Footprint]:
     """Rank 0 gathers the logits, and the last rank has the most of what does not divide evenly."""
-    return [Footprint.of(model, options, rank, size) for rank in {0, size - 1}]
+    stages = split_model(model, options, size)
+    return [Footprint.of(stage, options, rank, size) for stage in stages for rank in {0, size - 1}]
 
 
 def report(
@@ -159,14 +166,21 @@ def report(
     """The plan's rows, and what to do if it does not fit. All four figures are each rank's, in bytes."""
     size = options.tensor_parallel
     check_layout(model, options, size)
-    ranks = [Footprint.of(model, options, rank, size) for rank in range(size)]
+    stages = split_model(model, options, size)
+    by_stage = [[Footprint.of(stage, options, rank, size) for rank in range(size)] for stage in stages]
+    ranks = list(itertools.chain(*by_stage))
     fit = tokens_that_fit(ranks, memory)
     rows = size_rows(model, options, ranks) | {"tokens that fit": f"{max(0, fit):,}"}
+    if stages[0].data_parallel:
+        rows["tokens that fit"] += f"; {max(0, fit) // size:,} in one sequence"
+    if len(stages) > 1:
+        rows["layers of each stage"] = ", ".join(f"{each.own_layers[0]} to {each.own_layers[-1]}" for each in stages)
     if model.predicts and fit > 0:
-        rows["prediction layer"] = prediction_row(model, options, ranks, Room.of(model, options, memory, host_memory))
+        room = Room.of(model, options, memory, host_memory)
+        rows["prediction layer"] = prediction_row(stages[-1], options, ranks, size, room)
     if layers := host_layers(model, options):
-        rows |= host_rows(layers, ranks, bandwidth, host_bandwidth)
-    rows["decode limit"] = speed(max(rank.token_seconds(bandwidth, host_bandwidth) for rank in ranks))
+        rows |= host_rows(layers, by_stage, bandwidth, host_bandwidth)
+    rows["decode limit"] = speed(in_turn(by_stage, lambda rank: rank.token_seconds(bandwidth, host_bandwidth)))
     if fit < 1:
         problem = "The weights do not fit."
     elif host_need(ranks) > host_memory:
@@ -191,22 +205,28 @@ def size_rows(model: Architecture, options: Options, ranks: list[Footprint]) -> 
     return rows | {"cache bytes per token": f"{whole.token_bytes:,.0f}; {own_token_bytes:,.0f} on each rank"}
 
 
-def prediction_row(model: Architecture, options: Options, ranks: list[Footprint], room: Room) -> str:
-    layers = [Footprint.of_prediction_layer(model, options, rank, len(ranks)) for rank in range(len(ranks))]
-    both = [own.with_drafter(layer) for own, layer in zip(ranks, layers, strict=True)]
+def prediction_row(model: Architecture, options: Options, ranks: list[Footprint], count: int, room: Room) -> str:
+    """It goes to the last `count` of the ranks, which are the last stage's."""
+    layers = [Footprint.of_prediction_layer(model, options, rank, count) for rank in range(count)]
+    both = ranks[:-count] + [own.with_drafter(layer) for own, layer in zip(ranks[-count:], layers, strict=True)]
     size = f"{max(layer.weight_bytes + layer.host_bytes for layer in layers) / GIB:,.2f} GiB more per rank"
     if not room.holds(both):
         return f"{size}, which does not fit; --speculate auto leaves it out"
     return f"{size}; with it, {tokens_that_fit(both, room.device):,} tokens fit"
 
 
-def host_rows(layers: range, ranks: list[Footprint], bandwidth: float, host_bandwidth: float) -> dict[str, str]:
-    held = span([rank.host_bytes + rank.host_step_bytes for rank in ranks])
+def host_rows(layers: range, stages: list[list[Footprint]], bandwidth: float, host_bandwidth: float) -> dict[str, str]:
+    held = span([rank.host_bytes + rank.host_step_bytes for ranks in stages for rank in ranks])
     return {
         "host memory per rank": f"{held}, for the routed experts of layers {layers[0]} to {layers[-1]}",
-        "limit of the device": speed(max(rank.active_bytes for rank in ranks) / bandwidth),
-        "limit of the host": speed(max(rank.host_active_bytes for rank in ranks) / host_bandwidth),
+        "limit of the device": speed(in_turn(stages, lambda rank: rank.active_bytes / bandwidth)),
+        "limit of the host": speed(in_turn(stages, lambda rank: rank.host_active_bytes / host_bandwidth)),
     }
+
+
+def in_turn(stages: list[list[Footprint]], seconds: Callable[[Footprint], float]) -> float:
+    """A token passes through the stages one after another, and in each waits for the slowest rank."""
+    return sum(max(map(seconds, ranks)) for ranks in stages)
 
 
 def span(sizes: list[float]) -> str:

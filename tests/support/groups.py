@@ -1,0 +1,79 @@
+"""A whole group in this process, with a thread for each rank."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from engines import PLAIN
+
+from latentserve.workers import rank as ranks
+from latentserve.workers.distributed.broadcast import GroupError
+from latentserve.workers.distributed.collectives import Collectives
+from latentserve.workers.distributed.connect import connect
+from latentserve.workers.protocol.startup import Options
+
+DEADLINE = 60
+
+
+class AmongThreads(Collectives):
+    """In place of gloo, of which a process can have only one rank. test_parity.py has the real one."""
+
+    capturable = False
+    scatters = True
+
+    def __init__(self, rank, size, barrier, slots):
+        super().__init__(rank, size)
+        self.barrier, self.slots = barrier, slots
+
+    def all_gather(self, x):
+        self.slots[self.rank] = x
+        self.barrier.wait(DEADLINE)
+        every = torch.stack([self.slots[rank] for rank in range(self.size)])
+        self.barrier.wait(DEADLINE)
+        return every
+
+    def all_reduce(self, x):
+        return self.all_gather(x).sum(0)
+
+    def gather(self, x):
+        every = self.all_gather(x)
+        return None if self.rank else every
+
+
+def follow(rank):
+    with contextlib.suppress(GroupError):
+        rank.serve(print)
+
+
+def load_ranks(folder, size, hosts=None, **options):
+    store, meetings = dist.HashStore(), {}
+
+    def connect_threads(members, kernels, deadline, host):
+        if members.size == 1 or kernels.name == "cpu":
+            return connect(members, kernels, deadline, host)
+        meeting = meetings.setdefault(members.first, (threading.Barrier(members.size), {}))
+        return AmongThreads(members.rank, members.size, *meeting)
+
+    def load(number):
+        seat = ranks.Seat(store, number, size, hosts[number] if hosts else "127.0.0.1", deadline=DEADLINE)
+        return ranks.Rank.load(seat, Options(model=str(folder), **PLAIN | options))
+
+    with mock.patch.object(ranks, "connect", connect_threads), ThreadPoolExecutor(size) as threads:
+        return list(threads.map(load, range(size)))
+
+
+@contextlib.contextmanager
+def open_group(folder, size, **options):
+    """Gives all the ranks. Those after the first are serving."""
+    group = load_ranks(folder, size, **options)
+    with ThreadPoolExecutor(size) as threads:
+        followers = [threads.submit(follow, rank) for rank in group[1:]]
+        try:
+            yield group
+        finally:
+            group[0].close()
+            for follower in followers:
+                follower.result(DEADLINE)

@@ -1,0 +1,50 @@
+"""Whether the network between a group's nodes suits its split, as the ranks measure it at the start."""
+
+import logging
+import time
+
+import torch
+
+from latentserve.workers.distributed.collectives import TIMED_BYTES, Collectives, time_all_reduce
+from latentserve.workers.execution.seat import Seat
+from latentserve.workers.model.architecture import Architecture
+from latentserve.workers.planning.advice import better_split
+from latentserve.workers.planning.capacity import Room
+from latentserve.workers.planning.splits import Hardware
+from latentserve.workers.protocol.startup import Options
+
+SMALL_BYTES = 4096
+COPIED_BYTES = 128 << 20  # More than a cache holds.
+log = logging.getLogger(__name__)
+
+
+def check_network(
+    seat: Seat, options: Options, model: Architecture, ranks: Collectives, device: torch.device, room: Room,
+    all_reduce_ms: float,
+) -> str | None:  # fmt: skip
+    """Every rank calls this. If its stage spans nodes and another split would be far quicker, rank 0 gets that."""
+    hosts = seat.rendezvous.all_gather("network", seat.host)
+    nodes = len(set(hosts))
+    if len(set(hosts[: ranks.size])) == 1 or seat.rank >= ranks.size or seat.size % nodes:
+        return None
+    round_trip = time_all_reduce(ranks, device, SMALL_BYTES) / 1e3
+    if seat.rank:
+        return None
+    sent = 2 * (nodes - 1) / nodes * TIMED_BYTES
+    link = sent / max(all_reduce_ms / 1e3 - round_trip, 1e-6)
+    hardware = Hardware(nodes, seat.size // nodes, room.device, copy_bandwidth(device), link, round_trip, room.host)
+    advice = better_split(model, options, hardware)
+    if advice:
+        log.warning("%s", advice)
+    return advice
+
+
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes read and written in a second."""
+    source, target = torch.ones(2, COPIED_BYTES // 4, device=device)
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        target.copy_(source)[0].item()
+        times.append(time.perf_counter() - start)
+    return 2 * COPIED_BYTES / min(times)

@@ -1,0 +1,1 @@
+"""Pipeline stages: runs of layers, through which several steps pass at once."""

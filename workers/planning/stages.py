@@ -1,0 +1,52 @@
+"""Which layers each pipeline stage holds."""
+
+import functools
+import itertools
+from dataclasses import replace
+
+from latentserve.workers.model.architecture import Architecture
+from latentserve.workers.planning.footprint import Footprint
+from latentserve.workers.protocol.startup import Options, StartupError
+
+
+def split_model(model: Architecture, options: Options, size: int) -> list[Architecture]:
+    """The model as each stage of `size` ranks holds it, from the first to the last."""
+    model = replace(model.whole, data_parallel=options.data_parallel_attention and size > 1)
+    count = options.pipeline_parallel
+    if count == 1:
+        return [model]
+    starts = possible_starts(model)
+    if count > len(starts):
+        layers = "layers with an indexer, and a stage must begin with one" if model.indexing else "layers"
+        raise StartupError(f"--pipeline-parallel is {count}, but the model has {len(starts)} {layers}.")
+    bounds = [*starts, model.layers]
+    runs = [replace(model, stage=range(*pair)) for pair in itertools.pairwise(bounds)]
+    sizes = [Footprint.of(run, options, size - 1, size).weight_bytes for run in runs]
+    if model.predicts and options.speculate in ("auto", "mtp"):
+        sizes[-1] += Footprint.of_prediction_layer(runs[-1], options, size - 1, size).weight_bytes
+    cuts = even_cuts(sizes, count)
+    return [replace(model, stage=range(bounds[first], bounds[end])) for first, end in itertools.pairwise(cuts)]
+
+
+def possible_starts(model: Architecture) -> list[int]:
+    """In sparse attention, a layer with no indexer needs the choice of the one before."""
+    return list(model.indexing.layers if model.indexing else range(model.layers))
+
+
+def even_cuts(sizes: list[float], count: int) -> tuple[int, ...]:
+    """The bounds of `count` runs, none empty, whose largest sum is the least. Ties go to the most even."""
+    totals = [0.0, *itertools.accumulate(sizes)]
+
+    @functools.cache
+    def best(end: int, runs: int) -> tuple[float, float, tuple[int, ...]]:
+        """For the sizes before `end`: the largest sum, the sum of the sums' squares, and the bounds."""
+        if runs == 1:
+            return totals[end], totals[end] ** 2, (0, end)
+        choices = []
+        for start in range(runs - 1, end):
+            largest, squares, bounds = best(start, runs - 1)
+            last = totals[end] - totals[start]
+            choices.append((max(largest, last), squares + last**2, (*bounds, end)))
+        return min(choices)
+
+    return best(len(sizes), count)[2]

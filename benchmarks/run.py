@@ -18,6 +18,7 @@ import sharing
 import sparse
 import speculation
 import speed
+import splits
 
 SECTIONS = {
     "machine": machine.limits,
@@ -38,6 +39,8 @@ SECTIONS = {
     "context": overheads.context,
     "reuse": caching.reuse,
     "shard": caching.shard,
+    "stages": splits.across_hosts,
+    "data-parallel": splits.data_parallel,
     "scheduler": overheads.scheduler,
     "host": host_work.decode_step,
     "launches": launches.of_a_step,

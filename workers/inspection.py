@@ -3,6 +3,7 @@
 transformers takes a second to import, so each function imports what it needs.
 """
 
+import dataclasses
 import os
 import sys
 from pathlib import Path
@@ -80,7 +81,7 @@ def compare_splits(options: Options, **hardware: Any) -> tuple[list[tuple[str, .
 
     model = planned_model(options)
     check_layout(model, options, hardware["ranks_per_node"])
-    return comparison(model, options, Hardware(**hardware))
+    return comparison(model, dataclasses.replace(options, device="cuda"), Hardware(**hardware))
 
 
 def planned_model(options: Options) -> "Architecture":

@@ -82,6 +82,7 @@ def test_ray_up_ends_with_a_group_serving_from_both_hosts_behind_a_key(cluster, 
     cluster.ray("up", "-y")
     assert list(cluster.stream(20)) == expected("v3", 20)
     assert {node for node, _ in cluster.processes()[1]} == {host.address for host in cluster.hosts}
+    assert "with --pipeline-parallel 2 --tensor-parallel 1" in cluster.client.json("/cluster")["groups"][0]["advice"]
     with pytest.raises(ClientError, match="key"):
         Client(cluster.client.url).json("/models")
     with pytest.raises(ClientError, match="refused"):
@@ -113,6 +114,19 @@ def test_ray_up_brings_a_lost_head_back(cluster, expected):
 def test_another_model_takes_the_place_of_the_first(cluster, expected):
     cluster.ray("up", "-y", model="v2")
     assert list(cluster.stream(20)) == expected("v2", 20)
+
+
+def test_a_pipeline_has_a_stage_on_each_host_and_outlives_the_loss_of_one(cluster, expected):
+    cluster.ray("up", "-y", model="v3 --pipeline-parallel 2")
+    [group] = cluster.client.json("/cluster")["groups"]
+    assert len(group["stages"]) == len(group["ranks"]) == len({rank["node"] for rank in group["ranks"]}) == 2
+    assert group["advice"] is None
+    tokens = [next(stream := cluster.stream(400))]
+    cluster.worker.lose()
+    wait_for(lambda: cluster.client.json("/cluster")["groups"][0]["state"] != "ready")
+    cluster.worker.boot()
+    assert [*tokens, *stream] == expected("v3", 400)
+    assert cluster.client.json("/cluster")["groups"][0]["restarts"] > 0
 
 
 def test_the_app_deploys_with_serve_deploy_too(cluster, expected):

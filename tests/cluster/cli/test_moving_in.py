@@ -59,7 +59,7 @@ def test_a_vllm_line_runs_with_one_note_for_each_flag_that_is_ignored(capsys):
     )  # fmt: skip
     assert [line.split()[1] for line in capsys.readouterr().err.splitlines()] == [
         "--enable-expert-parallel", "--tool-call-parser", "--enable-auto-tool-choice", "--no-enable-prefix-caching",
-        "-O", "-cc", "--pipeline-parallel-size",
+        "-O", "-cc",
     ]  # fmt: skip
 
 
@@ -86,7 +86,7 @@ def test_an_sglang_line_runs_with_or_without_the_command(command):
         ("-dp 2 --no-enable-expert-parallel", {"groups": 2}),
         ("-dp 4 -tp 2 -ep", {"groups": 1, "tensor_parallel": 8, "data_parallel_attention": True}),
         ("--tp 8 --dp 8 --enable-dp-attention", {"groups": 1, "tensor_parallel": 8, "data_parallel_attention": True}),
-        ("--tp 8 --attn-dp-size 8 --pp-size 2", {"pipeline_parallel": 2, "data_parallel_attention": True}),
+        ("--attn-dp-size 8 --pp-size 2", {"pipeline_parallel": 2, "data_parallel_attention": True}),
         ("-dcp 8", {"shard_cache": True}),
         ("--no-trust-remote-code --shard-cache true --no-enable-lora", {"shard_cache": True}),
         ("--dtype half", {"dtype": "bfloat16"}),
@@ -172,12 +172,12 @@ def test_so_it_is_for_the_other_commands():
 
 def test_every_problem_is_told_at_once_with_its_way_out(config, capsys):
     file = config("hf-overrides: {a: 1}")
-    line = f"org/model {file} --ssl-keyfile k.pem --lora-modules a=b c=d -pp 2 --max-modle-len 1 --tp x --block-size 1"
+    line = f"org/model {file} --ssl-keyfile k.pem --lora-modules a=b c=d -pcp 2 --max-modle-len 1 --tp x --block-size 1"
     with mock.patch("sys.argv", ["latentserve", "serve", *shlex.split(line)]), pytest.raises(SystemExit, match="1"):
         commands.main()
     expected = [
         "6 things to change", "--hf-overrides .*config.json", "did you mean --max-model-len", "--ssl-keyfile .*TLS",
-        "--lora-modules .*Merge", "-pp .*pipeline parallelism.*--tensor-parallel", "--tp cannot be 'x'",
+        "--lora-modules .*Merge", "-pcp .*divided by heads.*--tensor-parallel", "--tp cannot be 'x'",
     ]  # fmt: skip
     for pattern, told in zip(expected, capsys.readouterr().err.splitlines(), strict=True):
         assert re.search(pattern, told)

@@ -8,6 +8,7 @@ import pytest
 
 from latentserve.workers.cache.pages import PAGE_SIZE, HashChain, PagePool
 from latentserve.workers.engine.scheduler import Scheduler
+from latentserve.workers.pipeline.scheduler import PipelineScheduler
 from latentserve.workers.protocol.messages import BACKGROUND, Key, Prefix, Sampling, Scope, Submit
 
 END = 0
@@ -115,7 +116,9 @@ class Machine:
 
     def check_pages(self):
         held = {page for sequence in self.holders() for page in held_pages(sequence)}
-        assert len(held) + self.scheduler.pools[0].free == self.scheduler.pools[0].count
+        assert len(held) == sum(pool.count - pool.free for pool in self.scheduler.pools)
+        for sequence in self.holders():
+            assert all(page % len(self.scheduler.pools) == sequence.rank for page in sequence.pages)
 
 
 class Disk:
@@ -150,14 +153,17 @@ def request(name, prompt, max_tokens, arrived=0.0):
     return Submit(Key(str(name), 0, 0), prompt, Sampling(0, max_tokens, stop_tokens=frozenset([END])), arrived=arrived)
 
 
-@pytest.mark.parametrize("lookahead", [0, 1])
-def test_every_request_gets_the_tokens_it_would_alone_and_no_page_leaks(lookahead):
+def pools_of(pages, ranks):
+    return [PagePool(pages, rank, ranks) for rank in range(ranks)]
+
+
+@pytest.mark.parametrize(("lookahead", "stages", "ranks"), [(0, 1, 1), (1, 1, 1), (1, 1, 3), (2, 3, 1), (1, 2, 2)])
+def test_every_request_gets_the_tokens_it_would_alone_and_no_page_leaks(lookahead, stages, ranks):
     preemptions = 0
-    for seed in range(60):
+    for seed in range(60 if stages == ranks == 1 else 20):
         rng = random.Random(seed)
-        scheduler = Scheduler(
-            [PagePool(rng.randint(2, 20))], rng.randint(40, 200), rng.randint(1, 9), rng.randint(1, 70)
-        )
+        limits = pools_of(rng.randint(2, 20), ranks), rng.randint(40, 200), rng.randint(1, 9), rng.randint(1, 70)
+        scheduler = Scheduler(*limits) if stages == 1 else PipelineScheduler(stages, *limits)
         machine, wanted = Machine(scheduler, lookahead), {}
         for number in range(25):
             prompt = rng.choices(range(1, 60), k=rng.randint(1, min(50, scheduler.capacity - 1)))
@@ -369,3 +375,45 @@ def test_the_least_urgent_is_preempted_however_old():
     while not scheduler.preemptions:
         machine.step()
     assert list(scheduler.running) == [young.key]
+
+
+def of_prompt(name, prompt):
+    return Submit(Key(str(name), 0, 0), prompt, Sampling(0, 100))
+
+
+def test_a_pipeline_has_a_step_of_equal_size_for_each_stage():
+    machine = Machine(scheduler := PipelineScheduler(3, [PagePool(200)], 400, 16, 256), 2)
+    for number in range(12):
+        scheduler.submit(of_prompt(number, [number + 1] * 5))
+    for _ in range(10):
+        machine.step()
+    scheduler.commit(*machine.in_flight.popleft())
+    sizes = [len(chunks) for chunks, _ in machine.in_flight]
+    assert sizes + [len(scheduler.plan().chunks) for _ in range(3)] == [4, 4, 4, 0]
+
+
+def test_a_long_prompts_chunks_follow_each_other_into_a_pipeline():
+    scheduler = PipelineScheduler(2, [PagePool(200)], 4000, 4, 4000)
+    scheduler.submit(of_prompt("long", [7] * 2400))
+    assert [(chunk.start, chunk.length) for _ in range(3) for chunk in scheduler.plan().chunks] == [
+        (0, 300), (300, 300), (600, 300),
+    ]  # fmt: skip
+
+
+def test_a_sequence_goes_to_the_rank_with_its_prefix_until_that_is_far_busier():
+    machine = Machine(scheduler := Scheduler(pools_of(200, 2), 400, 32, 512), 0)
+
+    def rank_of(name, prompt):
+        scheduler.submit(submit := of_prompt(name, prompt))
+        machine.step()
+        return scheduler.running[submit.key].rank
+
+    assert [rank_of(number, [number + 1] * 100) for number in range(4)] == [0, 1, 0, 1]
+    ranks = [rank_of(f"again {number}", [2] * 100) for number in range(8)]
+    assert ranks[:3] == [1, 1, 1] and 0 in ranks
+
+
+def test_a_step_of_a_batchs_rows_alone_is_as_short_as_one_beside_streams():
+    scheduler = Scheduler([PagePool(200)], 2000, 4, 1024)
+    scheduler.submit(dataclasses.replace(of_prompt("row", [7] * 1000), priority=BACKGROUND))
+    assert [chunk.length for chunk in scheduler.plan().chunks] == [160]

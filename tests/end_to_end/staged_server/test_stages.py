@@ -1,0 +1,42 @@
+"""Two stages of two data-parallel ranks, on a real Ray."""
+
+import psutil
+import pytest
+import tiny
+from servers import Server, wait_for
+
+PROMPT = [9, 8, 7]
+TOKENS = 300
+
+
+@pytest.fixture(scope="module")
+def server(checkpoint):
+    split = ["--pipeline-parallel", 2, "--tensor-parallel", 2, "--data-parallel-attention", "--rank-cpus", 0.4]
+    with Server(checkpoint("v3"), *split, "--cache-tokens", 2048) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def expected(checkpoint):
+    return tiny.greedy(tiny.oracle(checkpoint("v3")), PROMPT, TOKENS)
+
+
+def test_the_cluster_shows_the_stages(server):
+    group = server.group()
+    assert (group["stages"], len(group["ranks"]), group["cache_tokens_total"]) == ([[0, 1], [2, 2]], 4, 2048)
+    assert "ranks: 4 in 2 stages" in server.log
+
+
+@pytest.mark.parametrize("victim", [3, 0], ids=["first stage", "last stage"])
+def test_a_stream_outlives_a_dead_rank_in_any_stage(server, expected, victim):
+    [before] = wait_for(server.ready)
+    rank = psutil.Process(before["ranks"][victim]["pid"])
+    stream = server.client.completions.create(
+        model=server.model, prompt=PROMPT, temperature=0, max_tokens=TOKENS, stream=True,
+        extra_body={"ignore_eos": True, "return_token_ids": True},
+    )  # fmt: skip
+    tokens = list(next(stream).choices[0].token_ids)
+    rank.kill()
+    tokens += [token for chunk in stream for token in chunk.choices[0].token_ids]
+    assert tokens == expected
+    assert server.group()["restarts"] == before["restarts"] + 1

@@ -408,7 +408,7 @@ def test_a_sequence_goes_to_the_rank_with_its_prefix_until_that_is_far_busier():
         machine.step()
         return scheduler.running[submit.key].rank
 
-    assert [rank_of(number, [number + 1] * 100) for number in range(4)] == [0, 1, 0, 1]
+    assert [rank_of(number, [number + 1] * 100) for number in range(4)] == [0, 1, 1, 0]  # The first has grown most.
     ranks = [rank_of(f"again {number}", [2] * 100) for number in range(8)]
     assert ranks[:3] == [1, 1, 1] and 0 in ranks
 

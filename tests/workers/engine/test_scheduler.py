@@ -8,6 +8,7 @@ import pytest
 
 from latentserve.workers.cache.pages import PAGE_SIZE, HashChain, PagePool
 from latentserve.workers.engine.scheduler import Scheduler
+from latentserve.workers.pipeline.scheduler import PipelineScheduler
 from latentserve.workers.protocol.messages import BACKGROUND, Key, Prefix, Sampling, Scope, Submit
 
 END = 0
@@ -91,7 +92,7 @@ class Machine:
 
     def add_pages(self, pages):
         """Put rows into the pool by their hashes, if there is room. Returns how many pages were new."""
-        pool = self.scheduler.pool
+        pool = self.scheduler.pools[0]
         held = [pool.index[page_hash] for page_hash in pages if page_hash in pool.index]
         new = [page_hash for page_hash in pages if page_hash not in pool.index]
         pool.acquire(held)
@@ -115,14 +116,16 @@ class Machine:
 
     def check_pages(self):
         held = {page for sequence in self.holders() for page in held_pages(sequence)}
-        assert len(held) + self.scheduler.pool.free == self.scheduler.pool.count
+        assert len(held) == sum(pool.count - pool.free for pool in self.scheduler.pools)
+        for sequence in self.holders():
+            assert all(page % len(self.scheduler.pools) == sequence.rank for page in sequence.pages)
 
 
 class Disk:
     """A tier that keeps every page that the pool has published."""
 
     def __init__(self, machine):
-        self.machine, self.pool, self.pages = machine, machine.scheduler.pool, {}
+        self.machine, self.pool, self.pages = machine, machine.scheduler.pools[0], {}
         self.reading = None
 
     def flush(self):
@@ -150,12 +153,17 @@ def request(name, prompt, max_tokens, arrived=0.0):
     return Submit(Key(str(name), 0, 0), prompt, Sampling(0, max_tokens, stop_tokens=frozenset([END])), arrived=arrived)
 
 
-@pytest.mark.parametrize("lookahead", [0, 1])
-def test_every_request_gets_the_tokens_it_would_alone_and_no_page_leaks(lookahead):
+def pools_of(pages, ranks):
+    return [PagePool(pages, rank, ranks) for rank in range(ranks)]
+
+
+@pytest.mark.parametrize(("lookahead", "stages", "ranks"), [(0, 1, 1), (1, 1, 1), (1, 1, 3), (2, 3, 1), (1, 2, 2)])
+def test_every_request_gets_the_tokens_it_would_alone_and_no_page_leaks(lookahead, stages, ranks):
     preemptions = 0
-    for seed in range(60):
+    for seed in range(60 if stages == ranks == 1 else 20):
         rng = random.Random(seed)
-        scheduler = Scheduler(PagePool(rng.randint(2, 20)), rng.randint(40, 200), rng.randint(1, 9), rng.randint(1, 70))
+        limits = pools_of(rng.randint(2, 20), ranks), rng.randint(40, 200), rng.randint(1, 9), rng.randint(1, 70)
+        scheduler = Scheduler(*limits) if stages == 1 else PipelineScheduler(stages, *limits)
         machine, wanted = Machine(scheduler, lookahead), {}
         for number in range(25):
             prompt = rng.choices(range(1, 60), k=rng.randint(1, min(50, scheduler.capacity - 1)))
@@ -181,7 +189,7 @@ def test_every_request_gets_the_tokens_it_would_alone_and_no_page_leaks(lookahea
 @pytest.mark.parametrize("seed", range(10))
 def test_a_large_request_is_not_starved_by_an_endless_flow_of_small_ones(seed):
     rng = random.Random(seed)
-    machine = Machine(scheduler := Scheduler(PagePool(12), 192, 8, 32), seed % 2)
+    machine = Machine(scheduler := Scheduler([PagePool(12)], 192, 8, 32), seed % 2)
     large = request("large", [7] * 150, 30, arrived=10.5)
     for step in range(400):
         scheduler.submit(request(step, rng.choices(range(1, 60), k=10), rng.randint(5, 20), arrived=step))
@@ -193,7 +201,7 @@ def test_a_large_request_is_not_starved_by_an_endless_flow_of_small_ones(seed):
 
 def test_a_resubmitted_request_that_is_already_complete_ends_at_once():
     submit = Submit(Key("a", 0, 1), [1, 2], Sampling(0, 3), generated=[4, 5, 6])
-    output = Scheduler(PagePool(4), 64, 4, 64).submit(submit)
+    output = Scheduler([PagePool(4)], 64, 4, 64).submit(submit)
     assert (output.position, output.tokens, output.finish) == (3, [], "length")
 
 
@@ -202,7 +210,7 @@ def test_requests_that_share_fork_and_evict_prefixes_get_the_tokens_they_would_a
     reused = 0
     for seed in range(40):
         rng = random.Random(seed)
-        scheduler = Scheduler(PagePool(rng.randint(8, 30)), 128, rng.randint(1, 6), rng.randint(8, 90))
+        scheduler = Scheduler([PagePool(rng.randint(8, 30))], 128, rng.randint(1, 6), rng.randint(8, 90))
         machine, wanted, histories, sequences = Machine(scheduler, lookahead), {}, [[1]], []
         for number in range(30):
             prompt = rng.choice(histories)[: rng.randint(1, 80)] + rng.choices(range(1, 60), k=rng.choice([0, 0, 30]))
@@ -241,7 +249,7 @@ def test_windows_a_spill_and_edits_give_every_request_the_tokens_it_would_get_al
     for seed in range(15):
         rng = random.Random(seed)
         window = rng.randint(5, 50) if slides else None
-        scheduler = Scheduler(PagePool(rng.randint(9, 20)), 140, rng.randint(1, 6), rng.randint(8, 60), window)
+        scheduler = Scheduler([PagePool(rng.randint(9, 20))], 140, rng.randint(1, 6), rng.randint(8, 60), window)
         machine = Machine(scheduler, lookahead, window)
         scheduler.tier = Disk(machine) if spills else None
         histories, submits, wanted = [(Scope(), [1])], [], {}
@@ -266,7 +274,7 @@ def test_windows_a_spill_and_edits_give_every_request_the_tokens_it_would_get_al
             else:
                 assert (tokens, finish) == wanted[submit.key]
             seen["missing" if finish == "missing" else "edits served"] += submit.scope.edited > 0
-        assert not any(scheduler.pool.ref_counts) and scheduler.load().cache_tokens_in_use == 0
+        assert not any(scheduler.pools[0].ref_counts) and scheduler.load().cache_tokens_in_use == 0
         seen += machine.seen
     assert seen["edits served"] > 50 and seen["copies"] > 50
     assert (seen["slides"] > 100, seen["fetched"] > 50) == (slides, spills)
@@ -274,7 +282,7 @@ def test_windows_a_spill_and_edits_give_every_request_the_tokens_it_would_get_al
 
 
 def test_one_token_of_prefill_is_no_decode():
-    scheduler = Scheduler(PagePool(8), 128, 4, 16)
+    scheduler = Scheduler([PagePool(8)], 128, 4, 16)
     scheduler.submit(request(0, [1] * 17, 5))
     kinds = []
     for sampled in ([], [[5]], [[5]]):
@@ -285,7 +293,7 @@ def test_one_token_of_prefill_is_no_decode():
 
 
 def test_the_least_recently_used_prefix_goes_first_and_a_wholly_cached_prompt_still_generates():
-    machine = Machine(scheduler := Scheduler(PagePool(8), 128, 1, 128), 0)
+    machine = Machine(scheduler := Scheduler([PagePool(8)], 128, 1, 128), 0)
 
     def cached(token):
         scheduler.submit(submit := request(next(scheduler.numbers), [token] * 48, 1))
@@ -299,7 +307,7 @@ def test_the_least_recently_used_prefix_goes_first_and_a_wholly_cached_prompt_st
 
 
 def test_a_long_prompt_comes_in_small_chunks_only_while_it_would_stall_a_stream():
-    scheduler = Scheduler(PagePool(1024), 8192, 4, 1024)
+    scheduler = Scheduler([PagePool(1024)], 8192, 4, 1024)
     scheduler.submit(stream := request(0, [1], 100, 0))
     scheduler.commit(scheduler.plan().chunks, [[5]])
     scheduler.submit(request(1, [2] * 4096, 1, 1))
@@ -309,7 +317,7 @@ def test_a_long_prompt_comes_in_small_chunks_only_while_it_would_stall_a_stream(
 
 
 def test_a_prompts_choices_share_its_hashes_but_not_across_salts():
-    scheduler, prompt = Scheduler(PagePool(64), 200, 8, 64), list(range(100))
+    scheduler, prompt = Scheduler([PagePool(64)], 200, 8, 64), list(range(100))
     for choice, salt in enumerate("aab"):
         scheduler.submit(Submit(Key("many", choice, 0), prompt, Sampling(0, 9), scope=Scope(salt)))
     first, second, third = (sequence.chain.whole(0, 6) for sequence in scheduler.sequences.values())
@@ -325,7 +333,7 @@ def endless(name, prompt_length=20, **fields):
 @pytest.mark.parametrize("lookahead", [0, 1])
 @pytest.mark.parametrize(("pages", "slots"), [(200, 6), (20, 64)], ids=["no slot", "no pages"])
 def test_a_request_beside_a_batch_is_prefilled_in_as_many_steps_as_alone_and_shares_none(lookahead, pages, slots):
-    scheduler = Scheduler(PagePool(pages), 400, slots, 64)
+    scheduler = Scheduler([PagePool(pages)], 400, slots, 64)
     machine = Machine(scheduler, lookahead)
     rows = [endless(number, priority=BACKGROUND) for number in range(30)]
     for row in rows:
@@ -347,7 +355,7 @@ def test_a_request_beside_a_batch_is_prefilled_in_as_many_steps_as_alone_and_sha
 
 
 def test_a_batch_goes_on_under_endless_prefill():
-    scheduler = Scheduler(PagePool(200), 400, 8, 32)
+    scheduler = Scheduler([PagePool(200)], 400, 8, 32)
     machine = Machine(scheduler, 0)
     scheduler.submit(row := endless("row", 100, priority=BACKGROUND))
     machine.step()
@@ -359,7 +367,7 @@ def test_a_batch_goes_on_under_endless_prefill():
 
 
 def test_the_least_urgent_is_preempted_however_old():
-    scheduler = Scheduler(PagePool(8), 400, 8, 64)
+    scheduler = Scheduler([PagePool(8)], 400, 8, 64)
     machine = Machine(scheduler, 0)
     scheduler.submit(endless("old", priority=3))
     machine.step()
@@ -367,3 +375,45 @@ def test_the_least_urgent_is_preempted_however_old():
     while not scheduler.preemptions:
         machine.step()
     assert list(scheduler.running) == [young.key]
+
+
+def of_prompt(name, prompt):
+    return Submit(Key(str(name), 0, 0), prompt, Sampling(0, 100))
+
+
+def test_a_pipeline_has_a_step_of_equal_size_for_each_stage():
+    machine = Machine(scheduler := PipelineScheduler(3, [PagePool(200)], 400, 16, 256), 2)
+    for number in range(12):
+        scheduler.submit(of_prompt(number, [number + 1] * 5))
+    for _ in range(10):
+        machine.step()
+    scheduler.commit(*machine.in_flight.popleft())
+    sizes = [len(chunks) for chunks, _ in machine.in_flight]
+    assert sizes + [len(scheduler.plan().chunks) for _ in range(3)] == [4, 4, 4, 0]
+
+
+def test_a_long_prompts_chunks_follow_each_other_into_a_pipeline():
+    scheduler = PipelineScheduler(2, [PagePool(200)], 4000, 4, 4000)
+    scheduler.submit(of_prompt("long", [7] * 2400))
+    assert [(chunk.start, chunk.length) for _ in range(3) for chunk in scheduler.plan().chunks] == [
+        (0, 300), (300, 300), (600, 300),
+    ]  # fmt: skip
+
+
+def test_a_sequence_goes_to_the_rank_with_its_prefix_until_that_is_far_busier():
+    machine = Machine(scheduler := Scheduler(pools_of(200, 2), 400, 32, 512), 0)
+
+    def rank_of(name, prompt):
+        scheduler.submit(submit := of_prompt(name, prompt))
+        machine.step()
+        return scheduler.running[submit.key].rank
+
+    assert [rank_of(number, [number + 1] * 100) for number in range(4)] == [0, 1, 1, 0]  # The first has grown most.
+    ranks = [rank_of(f"again {number}", [2] * 100) for number in range(8)]
+    assert ranks[:3] == [1, 1, 1] and 0 in ranks
+
+
+def test_a_step_of_a_batchs_rows_alone_is_as_short_as_one_beside_streams():
+    scheduler = Scheduler([PagePool(200)], 2000, 4, 1024)
+    scheduler.submit(dataclasses.replace(of_prompt("row", [7] * 1000), priority=BACKGROUND))
+    assert [chunk.length for chunk in scheduler.plan().chunks] == [160]

@@ -24,6 +24,11 @@ from latentserve.workers.rank import Rank, Seat
 # As wide as DeepSeek's attention, which FlashInfer takes.
 FAMILIES = ["v3", "v2-lite", "v3-fp8", "v32", "glm5", "qwen3", "mistral"]
 WIDE = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_attention_heads": 8, "num_key_value_heads": 8}
+SPLITS = {
+    "tensor-parallel": {},
+    "stages": {"pipeline_parallel": 2},
+    "data-parallel": {"data_parallel_attention": True, "cache_tokens": 512},
+}
 
 
 class Skipped(Exception):
@@ -155,17 +160,19 @@ def same_as_eager(rank: Rank) -> None:
 
 
 def two_ranks(device: str) -> dict[str, float]:
-    """Over NCCL with two GPUs. With one, the ranks share it over gloo."""
+    """Each way to split, over NCCL with two GPUs. With one, the ranks share it over gloo."""
     require(device)
+    backend = "NCCL" if torch.cuda.device_count() > 1 else "gloo"
+    errors = {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = tiny.write("v3", Path(scratch, "model"))
+        expected = score_on_ranks.logits_of(tiny.oracle(folder))
         case = {"model": str(folder), "device": device, "kernels": "triton" if device == "cuda" else "reference"}
-        found = score_on_ranks.run({"case": case}, 2, Path(scratch))["case"]
-        error = max(
-            float((each - score_on_ranks.logits_of(tiny.oracle(folder))).abs().max()) for each in found.values()
-        )
-    assert error < 1e-3, error
-    return {f"largest error over {'NCCL' if torch.cuda.device_count() > 1 else 'gloo'}": error}
+        results = score_on_ranks.run({name: case | split for name, split in SPLITS.items()}, 2, Path(scratch))
+    for name, found in results.items():
+        errors[f"largest error over {backend}, {name}"] = max(float((x - expected).abs().max()) for x in found.values())
+    assert max(errors.values()) < 1e-3, errors
+    return errors
 
 
 def nccl_in_a_graph(device: str) -> None:

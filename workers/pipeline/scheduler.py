@@ -27,7 +27,8 @@ class PipelineScheduler(Scheduler):
         return super().plan()
 
     def _candidates(self, plan: Plan) -> Iterator[Sequence]:
-        decodes = -(-len(self.running) // self.stages)
+        # One at least: a resumed reply may start with a decode, and a plan's copies travel only with its chunks.
+        decodes = max(1, -(-len(self.running) // self.stages))
         for sequence in super()._candidates(plan):
             if sequence.planned >= len(sequence.tokens):
                 continue

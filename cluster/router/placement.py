@@ -88,13 +88,17 @@ def bundle(settings: Settings) -> dict[str, float]:
 
 
 def ranks_together(settings: Settings, room: list[int]) -> int:
-    """Those that must share a node: a stage's, unless only a split stage lets the group into that `room`."""
+    """Those that should share a node: a stage's, or the largest equal part of one that a node in that `room` holds."""
     options = settings.options
-    size = options.tensor_parallel
-    if options.pipeline_parallel == 1 or size > max(room):
+    if options.pipeline_parallel == 1:
         return 1
-    waits_for_nodes = sum(room) < options.ranks
-    return size if waits_for_nodes or sum(each // size for each in room) >= options.pipeline_parallel else 1
+    return max(part for part in range(1, max(1, *room) + 1) if options.tensor_parallel % part == 0)
+
+
+def has_free_seats(settings: Settings) -> bool:
+    """For all of a group's ranks, on whatever nodes."""
+    [(resource, each)] = bundle(settings).items()
+    return ray.available_resources().get(resource, 0) / each + 1e-6 >= settings.options.ranks
 
 
 def groups_per_node(settings: Settings, groups: int) -> int:
@@ -120,19 +124,26 @@ class Placement:
             return []
 
     async def create(self, restarts: int) -> list[Any]:
-        """Start the ranks: on one node if one has room, and else on as few as may be."""
+        placed = await self.reserve()
         count = len(self.rank_names)
-        group = None
-        room = await asyncio.to_thread(seats, self.settings)
-        self.bundle_ranks = ranks_together(self.settings, room)
-        if count <= max(room):
-            with contextlib.suppress(TimeoutError):
-                group = await self._reserve("STRICT_PACK", PACKING_SECONDS)
-        placed = group or await self._reserve("PACK", None)
         ranks = await asyncio.to_thread(lambda: [self._create(placed, rank, restarts) for rank in range(count)])
         for rank in ranks:
             rank.start.remote(ranks[0], self.crowd)
         return ranks
+
+    async def reserve(self) -> PlacementGroup:
+        """On one node if one has room, and else on as few as may be. A stage is split only if that saves a wait."""
+        room = await asyncio.to_thread(seats, self.settings)
+        self.bundle_ranks = ranks_together(self.settings, room)
+        if len(self.rank_names) <= max(room):
+            with contextlib.suppress(TimeoutError):
+                return await self._reserve("STRICT_PACK", PACKING_SECONDS)
+        if self.bundle_ranks > 1:
+            with contextlib.suppress(TimeoutError):
+                return await self._reserve("PACK", PACKING_SECONDS)
+            if await asyncio.to_thread(has_free_seats, self.settings):
+                self.bundle_ranks = 1
+        return await self._reserve("PACK", None)
 
     async def _reserve(self, strategy: str, timeout: float | None) -> PlacementGroup:
         await asyncio.to_thread(self.remove)

@@ -1,0 +1,72 @@
+"""Where a real Ray puts stages, on nodes that are local processes and whose GPUs are only numbers."""
+
+import asyncio
+import contextlib
+from collections import Counter
+
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+
+from latentserve.cluster.router.placement import Placement
+from latentserve.cluster.serve.ray_private import EMBEDDED_ENVIRONMENT
+from latentserve.cluster.serve.settings import Settings
+
+from .hosts import GATEWAY, NOT_ISOLATED, addresses, run
+
+NODE = {"num_cpus": 0, "num_gpus": 8, "object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
+
+
+@pytest.fixture(scope="module")
+def four_nodes(tmp_path_factory):
+    assert addresses() <= {"127.0.0.1", GATEWAY}, NOT_ISOLATED
+    run("ip link set lo up")
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as ending:
+        for name, value in (EMBEDDED_ENVIRONMENT | {"HOME": str(home), "RAY_AUTH_MODE": "disabled"}).items():
+            patch.setenv(name, value)
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)  # Ray would count only those.
+        cluster = Cluster()
+        ending.callback(cluster.shutdown)
+        for _ in range(4):
+            cluster.add_node(**NODE, include_dashboard=False)
+        ray.init(cluster.address)
+        ending.callback(ray.shutdown)
+        yield
+
+
+@pytest.fixture
+def place(four_nodes):
+    """Reserves one more group. Returns, for each stage, how many of its ranks each of its nodes has."""
+    placements = []
+
+    def place(stages, size):
+        settings = Settings(device="cuda", pipeline_parallel=stages, tensor_parallel=size)
+        placements.append(placement := Placement("test", len(placements), settings, crowd=1))
+        group = asyncio.run(asyncio.wait_for(placement.reserve(), 20))
+        bundles = ray.util.placement_group_table(group)["bundles_to_node_id"]
+        nodes = [bundles[rank // placement.bundle_ranks] for rank in range(stages * size)]
+        return [sorted(Counter(nodes[first : first + size]).values()) for first in range(0, len(nodes), size)]
+
+    yield place
+    for placement in placements:
+        placement.remove()
+
+
+@pytest.mark.parametrize(("stages", "size", "stage"), [(2, 8, [8]), (3, 5, [5]), (8, 4, [4]), (2, 16, [8, 8])])
+def test_a_stage_has_as_few_nodes_as_can_hold_it(place, stages, size, stage):
+    assert place(stages, size) == [stage] * stages
+
+
+def test_a_stage_is_split_when_the_groups_before_have_left_no_node_for_it(place):
+    assert place(3, 6) == [[6]] * 3
+    assert max(map(len, place(2, 6))) > 1
+
+
+def test_a_group_that_must_wait_for_nodes_asks_for_whole_stages(four_nodes):
+    placement = Placement("test", 9, Settings(device="cuda", pipeline_parallel=5, tensor_parallel=8), crowd=1)
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(placement.reserve(), 8))
+    placement.remove()
+    assert placement.has_no_room and placement.bundle_ranks == 8

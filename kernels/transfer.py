@@ -23,10 +23,12 @@ class Fence:
     """A point in the device's queue. Waiting for it does not wait for work queued after it."""
 
     def __init__(self, device: torch.device) -> None:
-        self.event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self.event = None if self.stream is None else self.stream.record_event()
 
     def wait(self) -> None:
-        if self.event:
+        if self.stream is not None and self.event is not None:
+            torch.cuda.set_device(self.stream.device)  # A new thread would otherwise open a context on GPU 0.
             self.event.synchronize()
 
 

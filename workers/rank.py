@@ -8,7 +8,6 @@ from typing import NoReturn
 import torch
 
 from latentserve.kernels.cpu.backend import CpuKernels
-from latentserve.kernels.folders import cache_folder
 from latentserve.workers.cache.cache import Cache
 from latentserve.workers.cache.editing import Editor
 from latentserve.workers.cache.memory import LESS_PER_STEP, MemoryShare, cache_pages, memory_for
@@ -50,7 +49,7 @@ from latentserve.workers.protocol.messages import EngineFacts, KernelChoice, Rep
 from latentserve.workers.protocol.startup import Options
 from latentserve.workers.proving.judge import Judge
 from latentserve.workers.proving.prefill_graphs import try_prefill_graphs
-from latentserve.workers.proving.verdicts import Verdicts, describe_machine
+from latentserve.workers.proving.verdicts import verdicts_for
 from latentserve.workers.sampling.grammars import Grammars
 from latentserve.workers.speculation.choice import drafter_options, find_draft_model
 from latentserve.workers.speculation.loading import (
@@ -208,7 +207,7 @@ def warm_runner(
     """Choose the kernels, size the cache and record the graphs. It returns once every rank has done so."""
     device = decoder.kernels.device
     stage = seat.in_stage(options.pipeline_parallel)
-    judge = Judge(stage.rendezvous, device, Verdicts(cache_folder() / "verdicts", describe_machine(device)))
+    judge = Judge(stage.rendezvous, device, verdicts_for(device))
     if device.type == "cuda":
         choose_kernels(judge, options, decoder, drafter)
     room = cache_pages(decoder, drafter, options, memory)

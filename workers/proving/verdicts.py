@@ -7,6 +7,7 @@ import hashlib
 import importlib.metadata
 import json
 import secrets
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 import torch
 
 from latentserve.kernels import fast_paths
+from latentserve.kernels.folders import cache_folder
 
 MOST_DEATHS = 2  # One may be no more than a Ctrl-C during a long build.
 LIBRARIES = ("torch", "triton", "flashinfer-python")
@@ -33,13 +35,17 @@ class Verdict:
 class Verdicts:
     """A file for each. Any change to the GPU, the libraries or our kernels gives other names."""
 
-    def __init__(self, folder: Path, machine: str) -> None:
+    def __init__(self, folder: Path, machine: str, gpu: str = "0") -> None:
+        """Deaths are counted for each `gpu` apart, since one Ctrl-C ends the trials on all of a node's."""
         self.folder = folder
         self.machine = machine
+        self.gpu = gpu
 
     def find(self, subject: str) -> Verdict | None:
         path = self._path(subject)
-        if sum(map(is_abandoned, self.folder.glob(f"{path.stem}.*.trying"))) >= MOST_DEATHS:
+        abandoned = filter(is_abandoned, self.folder.glob(f"{path.stem}.*.trying"))
+        deaths = Counter(marker.name.split(".")[1] for marker in abandoned)
+        if max(deaths.values(), default=0) >= MOST_DEATHS:
             return Verdict(f"it was being tried when {MOST_DEATHS} starts ended; delete {self.folder} to try it again")
         try:
             return Verdict(**json.loads(path.read_text()))
@@ -54,7 +60,7 @@ class Verdicts:
         """A process that dies in here leaves a file, and with it no lock."""
         self.folder.mkdir(parents=True, exist_ok=True)
         name = self._path(subject).stem
-        with (self.folder / f"{name}.{secrets.token_hex(4)}.trying").open("w") as marker:
+        with (self.folder / f"{name}.{self.gpu}.{secrets.token_hex(4)}.trying").open("w") as marker:
             fcntl.flock(marker, fcntl.LOCK_EX)
             yield
             for path in self.folder.glob(f"{name}.*.trying"):
@@ -73,6 +79,11 @@ def is_abandoned(marker: Path) -> bool:
     except OSError:
         return False
     return True
+
+
+def verdicts_for(device: torch.device) -> Verdicts:
+    gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else device.type
+    return Verdicts(cache_folder() / "verdicts", describe_machine(device), gpu)
 
 
 def describe_machine(device: torch.device) -> str:

@@ -153,6 +153,19 @@ def test_other_groups_that_are_trying_the_same_path_are_not_taken_for_dead(tmp_p
     assert list(tmp_path.iterdir()) == []
 
 
+def test_one_interruption_of_the_trials_on_several_gpus_is_one_death(tmp_path):
+    def interrupt():
+        with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as trials:
+            for gpu in "abc":
+                trials.enter_context(Verdicts(tmp_path, "H100", gpu).trying("products"))
+            raise KeyboardInterrupt
+
+    interrupt()
+    assert Verdicts(tmp_path, "H100", "a").find("products") is None
+    interrupt()
+    assert "2 starts ended" in Verdicts(tmp_path, "H100", "d").find("products").fault
+
+
 def test_one_bad_row_among_many_counts_and_rounding_in_a_row_of_nearly_nothing_does_not():
     expected = torch.ones(1000, 4)
     expected[0] = 1e-6

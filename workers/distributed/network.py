@@ -15,6 +15,10 @@ from latentserve.workers.protocol.startup import Options
 
 SMALL_BYTES = 4096
 COPIED_BYTES = 128 << 20  # More than a cache holds.
+UNEVEN = (
+    "This group lies unevenly on {nodes} nodes, so all-reduces cross the network. "
+    "`latentserve plan --nodes {nodes}` compares the splits that use whole nodes."
+)
 log = logging.getLogger(__name__)
 
 
@@ -22,18 +26,24 @@ def check_network(
     seat: Seat, options: Options, model: Architecture, ranks: Collectives, device: torch.device, room: Room,
     all_reduce_ms: float,
 ) -> str | None:  # fmt: skip
-    """Every rank calls this. If its stage spans nodes and another split would be far quicker, rank 0 gets that."""
+    """Every rank calls this. If a stage spans nodes and another split would be far quicker, rank 0 gets that."""
     hosts = seat.rendezvous.all_gather("network", seat.host)
     nodes = len(set(hosts))
-    if len(set(hosts[: ranks.size])) == 1 or seat.rank >= ranks.size or seat.size % nodes:
+    spans_nodes = [len(set(hosts[first : first + ranks.size])) > 1 for first in range(0, seat.size, ranks.size)]
+    if not any(spans_nodes) or seat.rank >= ranks.size:
         return None
+    if not spans_nodes[0] or seat.size % nodes:  # No split that `better_split` knows is like this one.
+        return None if seat.rank else told(UNEVEN.format(nodes=nodes))
     round_trip = time_all_reduce(ranks, device, SMALL_BYTES) / 1e3
     if seat.rank:
         return None
     sent = 2 * (nodes - 1) / nodes * TIMED_BYTES
     link = sent / max(all_reduce_ms / 1e3 - round_trip, 1e-6)
     hardware = Hardware(nodes, seat.size // nodes, room.device, copy_bandwidth(device), link, round_trip, room.host)
-    advice = better_split(model, options, hardware)
+    return told(better_split(model, options, hardware))
+
+
+def told(advice: str | None) -> str | None:
     if advice:
         log.warning("%s", advice)
     return advice

@@ -28,8 +28,9 @@ def better_split(model: Architecture, options: Options, hardware: Hardware) -> s
     ranks = hardware.nodes * hardware.ranks_per_node // options.pipeline_parallel
     present = Split(1, options.pipeline_parallel, ranks, options.data_parallel_attention)
     own = limits_of(model, options, present, hardware)
-    best = best_of([each for each in compare(model, options, hardware) if each.split.groups == 1])
-    if not best or best.single < WORTH_SAYING * own.single:
+    others = [each for each in compare(model, options, hardware) if each.split.groups == 1]
+    best = best_of([each for each in others if each.single >= WORTH_SAYING * own.single])
+    if not best:
         return None
     return (
         f"An all-reduce between this group's nodes takes {1e3 * hardware.round_trip:.2g} ms, and a token needs "

@@ -77,7 +77,7 @@ class Limits:
     @property
     def merit(self) -> float:
         """Twice the speed for one stream is worth as much as twice the speed for all."""
-        return self.single * self.batch if self.fits else 0.0
+        return self.single * self.batch
 
 
 def compare(model: Architecture, options: Options, hardware: Hardware) -> list[Limits]:
@@ -85,8 +85,7 @@ def compare(model: Architecture, options: Options, hardware: Hardware) -> list[L
 
 
 def best_of(limits: list[Limits]) -> Limits | None:
-    best = max(limits, key=lambda each: each.merit)
-    return best if best.fits else None
+    return max((each for each in limits if each.fits), key=lambda each: each.merit, default=None)
 
 
 def possible_splits(model: Architecture, options: Options, hardware: Hardware) -> Iterator[Split]:
@@ -94,7 +93,7 @@ def possible_splits(model: Architecture, options: Options, hardware: Hardware) -
     for groups in divisors(hardware.nodes):
         for stages in divisors(hardware.nodes // groups):
             ranks = hardware.nodes // groups // stages * hardware.ranks_per_node
-            if stages > len(possible_starts(model)):
+            if stages > len(possible_starts(model)) or (options.shard_cache and not splits_well(model, ranks)):
                 continue
             yield Split(groups, stages, ranks, data_parallel=False)
             if ranks > 1 and not options.shard_cache and (model.groups < ranks or not splits_well(model, ranks)):
@@ -112,7 +111,8 @@ def limits_of(model: Architecture, options: Options, split: Split, hardware: Har
 
     def stage_seconds(sequences: float, context: int) -> list[float]:
         reads = (max(read_seconds(model, rank, sequences, context, hardware) for rank in stage) for stage in ends)
-        return [read + traffic.seconds(sequences, hardware) for read, traffic in zip(reads, collectives, strict=True)]
+        sent = max(2, sequences) if split.data_parallel else sequences  # One alone goes by all-reduces.
+        return [read + traffic.seconds(sent, hardware) for read, traffic in zip(reads, collectives, strict=True)]
 
     tokens = max(0, tokens_that_fit(ranks, hardware.memory))
     longest = tokens // split.ranks if split.data_parallel else tokens
@@ -122,7 +122,7 @@ def limits_of(model: Architecture, options: Options, split: Split, hardware: Har
     in_a_step = max(1, sequences / split.stages)
     seconds = stage_seconds(in_a_step, context)
     # A sequence must get through all the stages, and a stage or a link through all the steps.
-    busiest = max(*seconds, in_a_step * hops.sent_bytes / split.stages / hardware.link)
+    busiest = max(*seconds, in_a_step * hops.sent_bytes / max(1, split.stages - 1) / hardware.link)
     round_seconds = max(sum(seconds) + hops.seconds(in_a_step, hardware), busiest * sequences / in_a_step)
     return Limits(
         split,

@@ -5,6 +5,7 @@ import json
 import random
 import re
 import shlex
+from unittest import mock
 
 import pytest
 import shapes
@@ -12,9 +13,8 @@ from typer.testing import CliRunner
 
 from latentserve.cluster.cli.arguments import read_arguments
 from latentserve.cluster.cli.commands import cli
-from latentserve.cluster.router.placement import ranks_together
-from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.serve.settings.sources import gather
+from latentserve.workers.distributed.network import check_network
 from latentserve.workers.model.families import parse
 from latentserve.workers.planning.advice import better_split
 from latentserve.workers.planning.capacity import GIB
@@ -82,6 +82,17 @@ def test_the_table_counts_what_crosses_the_link(plan):
     assert "limits in tokens/s, not forecasts" in result.stdout
 
 
+def test_no_limit_is_above_what_the_link_carries(plan):
+    rows, _ = plan("--nodes 2 --link-gbps 0.1")
+    assert float(rows[STAGES][5]) == pytest.approx(0.1e9 / 8 / ROW, abs=1)
+    assert float(rows[DATA][4]) <= float(rows[PLAIN][4])
+
+
+def test_a_split_that_serve_would_refuse_is_not_listed(plan):
+    rows, _ = plan("--nodes 4 --shard-cache", shapes.V2_LITE)
+    assert "--groups 2 --tensor-parallel 16" in rows and "--tensor-parallel 32" not in rows
+
+
 @pytest.mark.parametrize(
     ("flags", "config", "expected"),
     [
@@ -119,13 +130,13 @@ def test_a_slow_network_gets_the_name_of_a_better_split_and_a_fast_one_does_not(
         return better_split(parse(R1), Options(device="cuda", **split), hardware)
 
     assert re.search(rf"takes 0.2 ms, and a token needs 122.* with {STAGES} the", advice(200e-6, 1e9))
+    assert STAGES in advice(50e-6, 12.5e9, max_num_seqs=1024)
     assert advice(5e-6, 400e9) is None
     assert advice(200e-6, 1e9, pipeline_parallel=2) is None
 
 
-@pytest.mark.parametrize(
-    ("stages", "size", "room", "together"),
-    [(2, 8, [8, 8], 8), (2, 8, [8], 8), (2, 6, [8, 4], 1), (2, 16, [8] * 4, 1), (1, 8, [8], 1), (4, 4, [8, 8], 4)],
-)
-def test_a_stage_has_one_node_wherever_that_lets_the_group_start(stages, size, room, together):
-    assert ranks_together(Settings(pipeline_parallel=stages, tensor_parallel=size), room) == together
+@pytest.mark.parametrize(("stages", "hosts"), [(3, "aaaaaaaabbbbbbb"), (2, "aaaaaaaabbbb"), (1, "aab")])
+def test_a_group_that_lies_unevenly_on_its_nodes_is_told_so(stages, hosts):
+    seat = mock.Mock(rank=0, size=len(hosts), **{"rendezvous.all_gather.return_value": list(hosts)})
+    ranks = mock.Mock(size=len(hosts) // stages)
+    assert "unevenly on 2 nodes" in check_network(seat, Options(), parse(R1), ranks, None, None, 1.0)

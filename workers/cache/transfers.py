@@ -152,10 +152,14 @@ class Transfers:
                 add = functools.partial(self.import_pages, pool, hashes[:count], piece, spilled=True)
                 if not self.call_between_steps(add):
                     return False
+                self._await_import()
         except Exception as error:
             log.warning("Spilled pages could not be loaded (%r), and will be computed.", error)
             return False
         return True
+
+    def _await_import(self) -> None:
+        """Within one stage, it is done by the time that `import_pages` returns."""
 
     def _read_pieces(
         self, spill: Spill, pool: PagePool, hashes: list[bytes]

@@ -38,16 +38,22 @@ class SentPages(Future[Tensor]):
 
 
 class PipelineTransfers(Transfers):
-    """A transfer takes its turn among the steps, so it stalls none, and each stage sees its pages as rank 0 meant."""
+    """A transfer takes its turn among the steps, so each stage sees its pages as rank 0 meant."""
 
     def __init__(self, engine: "PipelineEngine", spill: Spill | None, wake: Callable[[], None]) -> None:
         super().__init__(engine.scheduler.pools, engine.runner.cache, engine.broadcast, spill, wake)
         self.engine = engine
+        self.latest: SentPages | None = None
 
     def _apply(self, layout: Layout, given: Tensor | None) -> Exported:
-        pages = SentPages()
+        self.latest = pages = SentPages()
         self.engine.send(pages, layout, NOTHING if given is None else given)
         return pages
+
+    def _await_import(self) -> None:
+        """Or pieces would be sent as fast as the disk is read, and steps would wait behind them all."""
+        if self.latest:
+            self.latest.wait()
 
 
 class PipelineEngine(Engine):

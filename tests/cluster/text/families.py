@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from contextlib import ExitStack
 from typing import NamedTuple
 from unittest import mock
 
@@ -11,6 +12,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from latentserve.cluster.api.chat.prompting import prepare_chat
 from latentserve.cluster.api.chat.requests import ChatRequest
+from latentserve.cluster.ingress.context import RequestContext
 from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.ingress.outputs import Delta
@@ -184,7 +186,7 @@ class Exchange:
     def deltas(self, reply, rng=None, finish="stop"):
         """One for each token. With `rng`, the text reaches the parsers in chunks of random lengths."""
         tokens = self.tokenizer.encode(reply, add_special=False) if isinstance(reply, str) else reply
-        [choice] = self.speaker.generator._choices(self.job, self.request)
+        [choice] = self.speaker.generator._choices(self.job, self.request, RequestContext("", ExitStack()))
         if rng:
             choice.detokenizer = Chunked(choice.detokenizer, rng)
         outputs = [Output(choice.submit.key, 0, [token]) for token in tokens]

@@ -14,6 +14,7 @@ from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.execution import expansion
 from latentserve.workers.execution.layout import Layout, Span
 from latentserve.workers.execution.prefill_graphs import PrefillGraphs
+from latentserve.workers.model.decoder import Decoder
 from latentserve.workers.proving.judge import Judge
 from latentserve.workers.proving.prefill_graphs import try_prefill_graphs
 from latentserve.workers.proving.verdicts import Verdicts
@@ -37,11 +38,9 @@ def test_short_prompts_are_expanded_together_and_a_long_context_in_parts(checkpo
     monkeypatch.setattr(expansion, "MAX_EXPANDED_KEYS", 150)
     runner = open_rank(checkpoint("v3"), kernels=kernels, cache_tokens=2048).runner
     step(runner, (0, 0, 330))
-    with mock.patch.object(
-        runner, "decoder", wraps=runner.decoder, attention_shape=runner.decoder.attention_shape
-    ) as decoder:
+    with mock.patch.object(Decoder, "__call__", autospec=True, side_effect=Decoder.__call__) as decoder:
         found = step(runner, (40, 0, 1), (50, 0, 64), (60, 0, 70), (70, 0, 90), (0, 330, 520))
-    _, batch, _ = decoder.call_args.args
+    _, _, batch, _ = decoder.call_args.args
     assert [(len(each.parts), each.tokens.stop - each.tokens.start) for each in batch.expanded] == [
         (1, 134),
         (1, 90),

@@ -28,10 +28,10 @@ serve: .venv/serving
 	$(BIN)/latentserve serve $(strip $(RANKS_FLAG) $(DEVICE_FLAG)) $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest -q -n 3 --dist loadgroup -m 'not slow' $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist loadgroup --no-loadscope-reorder -m 'not slow' $(ARGS)
 
 slow-test: .venv/installed
-	$(BIN)/pytest -q -n 3 --dist loadgroup -m slow $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist loadgroup --no-loadscope-reorder -m slow $(ARGS)
 
 client-test: .venv/clients/installed $(AGENTS)/installed
 	.venv/clients/bin/python tests/clients/fetch.py

@@ -8,20 +8,27 @@ import pytest
 # The suite runs on the CPU wherever it is; `make gpu-check` is for GPUs. Triton reads this as it is imported.
 os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 os.environ["OMP_NUM_THREADS"] = "1"  # On busy cores, torch's threads mostly spin for each other.
+WITH_DEADLINES = ("servers", "starts")  # Groups of tests. All others give way to them.
 SUCCESS = re.compile(r" 200 in [\d.]+ ms(?!.*, reason )|finished: tokenise ")  # A line of the server's log.
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` has a worker for each group. Servers have deadlines, so the rest gives way to them."""
+    """A group stays on one worker. Those with deadlines begin first, and any free worker takes the next file."""
+    items.sort(key=lambda item: group_of(item) not in WITH_DEADLINES)
     for item in items:
-        group = "starts" if item.get_closest_marker("starts_ray") else "rest"
-        item.add_marker(pytest.mark.xdist_group("servers" if "server" in item.fixturenames else group))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+
+
+def group_of(item):
+    if "server" in item.fixturenames:
+        return "servers"
+    return "starts" if item.get_closest_marker("starts_ray") else item.path.stem
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    if item.nodeid.endswith("@rest"):
+    if hasattr(item.config, "workerinput") and group_of(item) not in WITH_DEADLINES:
         os.setpriority(os.PRIO_PROCESS, 0, 19)
 
 

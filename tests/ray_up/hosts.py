@@ -44,7 +44,7 @@ def addresses():
 
 
 def make_bridge():
-    assert not addresses(), NOT_ISOLATED
+    assert addresses() <= {"127.0.0.1"}, NOT_ISOLATED  # Another file may have brought loopback up.
     for command in (
         "link set lo up",
         "link add hub type bridge",

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import math
 import re
 import secrets
 import time
@@ -35,14 +36,17 @@ class RequestLog:
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send)
         record = new_record(scope)
-        is_sent = False
+        unsent = math.inf  # Bytes. A client hangs up once it has the length that was stated.
 
         async def send_and_note(message: Message) -> None:
-            nonlocal is_sent
+            nonlocal unsent
             if "status" in message:
                 record.status = message["status"]
-            elif not message.get("more_body"):
-                is_sent = True
+                unsent = float(dict(message.get("headers", ())).get(b"content-length", math.inf))
+            elif message.get("more_body"):
+                unsent -= len(message.get("body", b""))
+            else:
+                unsent = 0
             await send(message)
 
         try:
@@ -53,7 +57,7 @@ class RequestLog:
             record.fail(Failure.of(error))
             raise
         finally:
-            conclude(record, is_sent)
+            conclude(record, is_sent=unsent == 0)
             self._report(record)
 
     def _report(self, record: RequestRecord) -> None:

@@ -1,5 +1,6 @@
 """From flags, variables and a file to `Settings`, or to a list of what is wrong with them."""
 
+import logging
 import os
 import re
 import sys
@@ -15,6 +16,7 @@ from latentserve.cluster.serve.settings import PER_MODEL, Settings
 from latentserve.cluster.serve.settings.spellings import SECRETS, spelling_of
 from latentserve.cluster.serve.settings.translation import Given, Translation
 from latentserve.cluster.serve.settings.yaml_file import field_name, read_yaml
+from latentserve.workers.protocol.logs import LineFormatter
 from latentserve.workers.protocol.startup import StartupError
 
 
@@ -31,8 +33,16 @@ def gather(flags: Mapping[str, Any] | Given, config: Path | None = None) -> Sett
     settings = several_models(given) if "models" in given.values else check_groups(validated(given))
     if os.environ.get("VLLM_API_KEY") and not settings.has_keys:
         given.notes.append("VLLM_API_KEY is not read, so this server asks for no key. Set LATENTSERVE_API_KEY.")
-    sys.stderr.writelines(f"latentserve: {note}\n" for note in dict.fromkeys(given.notes))
+    for note in dict.fromkeys(given.notes):
+        print(note_line(note, settings.log_format), file=sys.stderr)
     return settings
+
+
+def note_line(note: str, style: str) -> str:
+    """Logging has not started yet, but a JSON log must stay JSON."""
+    if style == "text":
+        return f"latentserve: {note}"
+    return LineFormatter("command", style).format(logging.makeLogRecord({"msg": note, "levelname": "WARNING"}))
 
 
 def given_in(layer: dict[Any, Any]) -> dict[str, Any]:

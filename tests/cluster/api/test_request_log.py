@@ -10,6 +10,7 @@ import uuid
 import pytest
 from servers import wait_for
 
+from latentserve.cluster.api.batches import routes as batch_routes
 from latentserve.cluster.api.middleware.stack import Api
 from latentserve.cluster.api.responses.turn import ResponseTurn
 from latentserve.cluster.errors import ApiError
@@ -169,6 +170,19 @@ def test_a_client_that_leaves_has_one_line(scripted, lines, missing, status):
             client.recv(1)
     [line] = lines.wait()
     assert (line["level"], line["status"], line["reason"]) == ("info", status, "client_disconnected")
+
+
+def test_a_client_that_hangs_up_on_a_whole_file_has_not_left_early(scripted, lines, monkeypatch):
+    async def slow_to_end(store, name):
+        yield b"{}\n"
+        await asyncio.sleep(60)
+
+    name = scripted.client.files.create(file=("in.jsonl", b"{}\n"), purpose="batch").id
+    monkeypatch.setattr(batch_routes, "read_file", slow_to_end)
+    headers = {"X-Request-ID": lines.id, "Connection": "close"}
+    assert scripted.http.get(f"/v1/files/{name}/content", headers=headers).content == b"{}\n"
+    [line] = lines.wait()
+    assert (line["status"], line.get("reason")) == (200, None)
 
 
 def test_a_bug_is_logged_by_its_type_and_place_without_its_message(scripted, lines, monkeypatch):

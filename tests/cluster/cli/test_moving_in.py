@@ -1,5 +1,6 @@
 """Command lines and files as people write them for vLLM and SGLang."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -61,6 +62,12 @@ def test_a_vllm_line_runs_with_one_note_for_each_flag_that_is_ignored(capsys):
         "--enable-expert-parallel", "--tool-call-parser", "--enable-auto-tool-choice", "--no-enable-prefix-caching",
         "-O", "-cc",
     ]  # fmt: skip
+
+
+def test_a_note_is_json_in_a_json_log(capsys):
+    settings_of("org/model --enable-auto-tool-choice --log-format json")
+    line = json.loads(capsys.readouterr().err)
+    assert line["level"] == "warning" and line["message"].startswith("--enable-auto-tool-choice is ignored")
 
 
 def test_the_flags_for_a_gpu_reach_the_ranks():

@@ -47,7 +47,9 @@ CONFIG = {
 
 
 def raylets(head):
-    return sum(process.name() == "raylet" and process.status() != "zombie" for process in head.children(recursive=True))
+    ours = {process.pid for process in head.children(recursive=True)}
+    found = [process.info for process in psutil.process_iter(["name", "status"]) if process.pid in ours]  # Some end.
+    return sum(each["name"] == "raylet" and each["status"] != "zombie" for each in found)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import secrets
 import shlex
 import statistics
 import subprocess
@@ -34,6 +35,7 @@ def across_hosts() -> dict[str, float]:
         # Without this file in its home, Ray's dashboard asks the cloud metadata addresses where it is.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         env = os.environ | {"HOME": home, "RAY_TMPDIR": home, "XDG_CACHE_HOME": str(cache_folder().parent)}
+        env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
         as_a_node = ["sh", "-c", f'. {shlex.quote(str(ROOT / "deploy" / "node.sh"))} && exec "$0" "$@"']
         command = ["unshare", "--map-root-user", *NAMESPACES, *as_a_node, sys.executable, __file__]
         subprocess.run(command, env=env, check=True, stdout=subprocess.DEVNULL)

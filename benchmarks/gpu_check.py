@@ -138,7 +138,8 @@ def launch(part: str, device: str, seconds: int, folder: Path) -> int:
     path = [folder, ROOT / "tests" / "support", ROOT / "benchmarks", *filter(None, [os.environ.get("PYTHONPATH")])]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path)), "TRITON_INTERPRET": str(int(device == "cpu"))}
     env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
-    env["XDG_CACHE_HOME"] = str(folder)  # A verdict from a shared GPU, or a part that is cut off, must bind no server.
+    # A verdict from a shared GPU, or a part that is cut off, must bind no server.
+    env["XDG_CACHE_HOME"] = str(folder / "cache")
     # `timeout` ends the part's children with it. One that lingered would hold a pipe open, so the output is a file.
     command = ["timeout", f"-k{KILL_SECONDS}", str(seconds), sys.executable, "-c", PROGRAM, part, device]
     with (folder / "output").open("w") as output:

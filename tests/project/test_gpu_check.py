@@ -85,3 +85,9 @@ def test_a_part_named_alone_gets_all_the_time(check, clock, outcome):
     check.run = lambda part, device, seconds: {"state": "passed", "given": seconds}
     status, results = outcome("speed.attention")
     assert (status, results["speed.attention"]["given"]) == (0, check.TOTAL_SECONDS)
+
+
+def test_a_part_keeps_its_kernels_and_verdicts_out_of_the_checkout(check, tmp_path):
+    check.PROGRAM = "from latentserve.kernels.folders import cache_folder; print(cache_folder().resolve())"
+    assert check.launch("results.graphs", "cpu", 60, tmp_path) == 0
+    assert (tmp_path / "output").read_text().startswith(str(tmp_path))

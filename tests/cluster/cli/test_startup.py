@@ -91,11 +91,13 @@ def test_a_busy_port():
         assert "Address already in use" in last_words(port=taken.getsockname()[1])
 
 
+@pytest.mark.slow
 @pytest.mark.starts_ray
 def test_more_ranks_than_fit(checkpoint):
     assert "lower --tensor-parallel" in last_words(checkpoint("v3"), "--tensor-parallel", 9999)
 
 
+@pytest.mark.slow
 @pytest.mark.starts_ray
 def test_no_sigterm_cuts_short_the_clean_up_after_a_failed_start(checkpoint, tmp_path):
     def cleaning_up():
@@ -114,6 +116,7 @@ def test_no_sigterm_cuts_short_the_clean_up_after_a_failed_start(checkpoint, tmp
     assert len(seen) > 5 and not any(map(alive, seen))
 
 
+@pytest.mark.slow
 @pytest.mark.starts_ray
 def test_a_sigterm_while_ray_starts_leaves_nothing(checkpoint):
     server = Server(checkpoint("v3"))
@@ -122,6 +125,7 @@ def test_a_sigterm_while_ray_starts_leaves_nothing(checkpoint):
     assert server.process.returncode == 0 and "Traceback" not in server.log
 
 
+@pytest.mark.slow
 @pytest.mark.starts_ray
 def test_a_failure_inside_a_rank(checkpoint):
     assert "lower --cache-tokens" in last_words(checkpoint("v3"), "--cache-tokens", 10**12)

@@ -5,6 +5,8 @@ import pytest
 import tiny
 from servers import Server, wait_for
 
+pytestmark = pytest.mark.slow
+
 PROMPT = [9, 8, 7]
 TOKENS = 300
 

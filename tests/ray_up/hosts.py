@@ -43,6 +43,11 @@ def addresses():
     return {entry.address for entry in entries if entry.family == socket.AF_INET}
 
 
+def bring_loopback_up():
+    assert addresses() <= {"127.0.0.1", GATEWAY}, NOT_ISOLATED
+    run("ip link set lo up")
+
+
 def make_bridge():
     assert addresses() <= {"127.0.0.1"}, NOT_ISOLATED  # Another file may have brought loopback up.
     for command in (

@@ -12,15 +12,14 @@ from latentserve.cluster.router.placement import Placement
 from latentserve.cluster.serve.ray_private import EMBEDDED_ENVIRONMENT
 from latentserve.cluster.serve.settings import Settings
 
-from .hosts import GATEWAY, NOT_ISOLATED, addresses, run
+from .hosts import bring_loopback_up
 
 NODE = {"num_cpus": 0, "num_gpus": 8, "object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
 
 
 @pytest.fixture(scope="module")
 def four_nodes(tmp_path_factory):
-    assert addresses() <= {"127.0.0.1", GATEWAY}, NOT_ISOLATED
-    run("ip link set lo up")
+    bring_loopback_up()
     home = tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as ending:

@@ -14,7 +14,7 @@ from servers import COMMAND, free_port, wait_for
 from latentserve.cluster.client import Client
 from latentserve.cluster.serve.ray_private import EMBEDDED_ENVIRONMENT
 
-from .hosts import GATEWAY, NOT_ISOLATED, addresses, run
+from .hosts import bring_loopback_up
 
 PROMPT = [5, 6, 7]
 WORKER = {"resources": {"CPU": 1, "object_store_memory": 100 << 20}, "node_config": {}, "max_workers": 2}
@@ -55,8 +55,7 @@ def raylets(head):
 @pytest.fixture
 def ray_head(tmp_path):
     """Its first process, and the variables for a command that joins it. It has no room for a rank."""
-    assert addresses() <= {"127.0.0.1", GATEWAY}, NOT_ISOLATED
-    run("ip link set lo up")
+    bring_loopback_up()
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     (tmp_path / "scaling.yaml").write_text(yaml.safe_dump(CONFIG))
     environment = os.environ | EMBEDDED_ENVIRONMENT | {"HOME": str(tmp_path), "RAY_AUTH_MODE": "disabled"}

@@ -13,7 +13,6 @@ from batching import CHAT, ENDED, jsonl, row
 from replicas import Replica, until
 
 from latentserve.cluster.api.batches import job, window
-from latentserve.cluster.api.batches.window import Window
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.store import expiry, retention, tables, tasks
@@ -172,7 +171,7 @@ async def test_a_draining_replica_hands_its_batch_over_which_is_not_counted_agai
 async def test_rows_in_flight_follow_the_slots_and_batches_share_them(start):
     replica = start()
     replica.router.can_generate = False
-    with mock.patch.object(Window, "enter", autospec=True, side_effect=Window.enter) as enter:
+    with mock.patch.object(window.Window, "enter", autospec=True, side_effect=window.Window.enter) as enter:
         for count in (1, 2):
             await replica.begin(30, max_tokens=count)
         await until(lambda: enter.call_count == 2)  # Each batch's first row waits for a place.

@@ -15,7 +15,7 @@ import ray
 from rich.console import Console
 
 from latentserve.cluster.cli import preflight
-from latentserve.cluster.observability.forwarding import JsonNotices, show_forwarded
+from latentserve.cluster.observability.forwarding import Forwarder, JsonNotices
 from latentserve.cluster.router.placement import Placement, check_room, groups_per_node, node_resources, settle
 from latentserve.cluster.serve.embedded import embedded_ray
 from latentserve.cluster.serve.ray_private import dashboard_url, forward_logs_to
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 def launch(settings: Settings, console: Console, detach: bool) -> None:
     start_logging("command", settings.log_level, settings.log_format)
-    forward_logs_to(show_forwarded)
+    forward_logs_to(Forwarder().show)
     if settings.log_format == "text":
         return start_and_serve(settings, console, detach)
     console = Console(file=JsonNotices(), force_terminal=False, markup=False, emoji=False, soft_wrap=True)

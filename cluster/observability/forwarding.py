@@ -1,26 +1,57 @@
 """The command's stderr, where the lines of every process of the cluster come together."""
 
 import io
+import json
 import logging
 import re
 import sys
 from collections.abc import Iterable
 
-from latentserve.workers.protocol.logs import FORMATTED, LineFormatter
+from latentserve.workers.protocol.logs import FORMATTED, JSON_START, LineFormatter
 
 STATED_LEVEL = re.compile(r".{0,40}?\b(DEBUG|INFO|WARNING|ERROR|CRITICAL)\b")
 log = logging.getLogger("latentserve.forwarded")
 
 
-def show_forwarded(source: str, pid: int | None, lines: Iterable[str]) -> None:
-    """Ours are shown as they are. What Ray or a library has printed becomes a record, by default a warning."""
-    for line in lines:
-        if FORMATTED.match(line):
-            sys.stderr.write(f"{line}\n")
-        elif line.strip():
-            stated = STATED_LEVEL.match(line)
-            level = logging.getLevelNamesMapping()[stated[1]] if stated else logging.WARNING
-            log.log(level, "%s", line, extra={"fields": {"source": source, "pid": pid}})
+class Forwarder:
+    """Ray reads a process's log as it is being written, so now and then one line comes as two."""
+
+    def __init__(self) -> None:
+        self.unfinished: dict[tuple[str, int | None], str] = {}  # By process.
+
+    def show(self, source: str, pid: int | None, lines: Iterable[str]) -> None:
+        """Ours are shown as they are."""
+        for line in lines:
+            start = self.unfinished.pop((source, pid), "")
+            if line.startswith(JSON_START):
+                log_foreign(source, pid, start)  # Its rest never came.
+            else:
+                line = start + line
+            if is_unfinished(line):
+                self.unfinished[source, pid] = line
+            elif FORMATTED.match(line):
+                sys.stderr.write(f"{line}\n")
+            else:
+                log_foreign(source, pid, line)
+
+
+def is_unfinished(line: str) -> bool:
+    """Only JSON shows whether it is whole."""
+    if not line or not JSON_START.startswith(line[: len(JSON_START)]):
+        return False
+    try:
+        json.loads(line)
+    except ValueError:
+        return True
+    return False
+
+
+def log_foreign(source: str, pid: int | None, line: str) -> None:
+    """What Ray or a library has printed becomes a record, by default a warning."""
+    if line.strip():
+        stated = STATED_LEVEL.match(line)
+        level = logging.getLevelNamesMapping()[stated[1]] if stated else logging.WARNING
+        log.log(level, "%s", line, extra={"fields": {"source": source, "pid": pid}})
 
 
 class JsonNotices(io.StringIO):

@@ -11,7 +11,8 @@ from typing import Any
 LEVEL_VARIABLE = "LATENTSERVE_LOG_LEVEL"
 FORMAT_VARIABLE = "LATENTSERVE_LOG_FORMAT"
 CONTINUATION = "  | "  # Before each further line of a text record, so that no message can pass for another record.
-FORMATTED = re.compile(rf'\{{"time": "|\d{{4}}-\d\d-\d\dT[\d:.]+Z [A-Z]+ |{re.escape(CONTINUATION)}')
+JSON_START = '{"time": "'
+FORMATTED = re.compile(rf"{re.escape(JSON_START)}|\d{{4}}-\d\d-\d\dT[\d:.]+Z [A-Z]+ |{re.escape(CONTINUATION)}")
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 MAX_MESSAGE = 8192  # Characters.
 RAY_LOGGERS = ("ray", "ray.serve")  # They come with handlers of their own.

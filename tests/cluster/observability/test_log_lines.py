@@ -4,7 +4,7 @@ import logging
 import pytest
 
 from latentserve.cluster.observability.events import log_event
-from latentserve.cluster.observability.forwarding import show_forwarded
+from latentserve.cluster.observability.forwarding import Forwarder
 from latentserve.workers.protocol.logs import RAY_LOGGERS, start_logging
 
 
@@ -36,7 +36,7 @@ def test_the_level_governs_events_ranks_serves_logger_and_forwarded_lines(capsys
     logging.getLogger("another.library").info("never")
     log_event("scaling", "b")
     logging.getLogger("ray.serve").warning("c")
-    show_forwarded("raylet", None, ["d", ""])
+    Forwarder().show("raylet", None, ["d", ""])
     logging.getLogger("latentserve.workers.rank").error("e")
     assert "".join(json.loads(line)["message"] for line in capsys.readouterr().err.splitlines()) == expected
 
@@ -49,8 +49,30 @@ def test_an_events_fields_and_a_traceback_stay_within_one_json_object_that_is_fo
     event, failure = map(json.loads, written.splitlines())
     assert event.items() >= {"source": "router", "event": "restart", "group": "group0"}.items()
     assert "the cause" in failure["traceback"]
-    show_forwarded("Router", 1, written.splitlines())
+    Forwarder().show("Router", 1, written.splitlines())
     assert capsys.readouterr().err == written
+
+
+def test_a_json_line_that_ray_cuts_anywhere_is_shown_whole_and_after_those_of_other_processes(capsys):
+    start_logging("ingress", "info", "json")
+    log_event("request", 'a {"time": "} b', id="x")
+    line = capsys.readouterr().err.rstrip()
+    other = line.replace("ingress", "router")
+    forwarder = Forwarder()
+    for cut in range(1, len(line)):
+        forwarder.show("Ingress", 1, [line[:cut]])
+        forwarder.show("Router", 2, [other])
+        forwarder.show("Ingress", 1, [line[cut : cut + 3], line[cut + 3 :]])
+        assert capsys.readouterr().err.splitlines() == [other, line]
+
+
+def test_the_start_of_a_line_that_is_never_finished_is_wrapped_and_costs_no_other_line(capsys):
+    start_logging("ingress", "info", "json")
+    log_event("request", "a")
+    line = capsys.readouterr().err.rstrip()
+    Forwarder().show("Ingress", 1, [line[:40], line])
+    wrapped, whole = capsys.readouterr().err.splitlines()
+    assert (json.loads(wrapped)["message"], whole) == (line[:40], line)
 
 
 def test_no_message_can_pass_for_another_line_of_text_or_move_a_terminal(capsys):

@@ -165,7 +165,8 @@ class Reply:
         usage = self.usage
         now = time.monotonic()
         # With no token, nothing says that it ever left the queue.
-        queue = self.choices[0].opening.queued if self.has_tokens else now - self.submitted_at
+        waited = (self.first_token_at if self.has_tokens else now) - self.submitted_at
+        prefill = min(waited, self.choices[0].opening.prefill) if self.has_tokens else 0.0
         unfinished = ["error" if self.failure else "abort"] * (len(self.choices) - len(self.finishes))
         return Generation(
             outcome=self._outcome(),
@@ -173,8 +174,8 @@ class Reply:
             groups=list(self.groups),
             finish_reasons=self.finishes + unfinished,
             tokenise=self.submitted_at - self.context.arrived,
-            queue=queue,
-            prefill=max(0.0, self.first_token_at - self.submitted_at - queue),
+            queue=waited - prefill,  # In the router, for a group to start, and in the engine.
+            prefill=prefill,
             decode=self.last_token_at - self.first_token_at,
             whole=now - self.context.arrived,
             prompt_tokens=usage.prompt,

@@ -200,7 +200,7 @@ class Engine:
         if output := self.scheduler.submit(submit):
             return output
         sequence = self.scheduler.sequences[submit.key]
-        self.states[sequence] = RequestState(prepared.result(), time.monotonic())
+        self.states[sequence] = RequestState(prepared.result())
         sequence.is_plain &= not (prepared.result() or submit.sampling.score_prompt)
         if self.speculator:
             self.speculator.add(sequence, prepared.result())

@@ -1,5 +1,6 @@
 """What the engine keeps for a sequence beside the scheduler's state, and adds to its outputs."""
 
+import time
 from dataclasses import dataclass, field
 
 from latentserve.workers.engine.sequence import Chunk
@@ -10,8 +11,7 @@ from latentserve.workers.sampling.processors import LogitProcessor
 @dataclass(slots=True)
 class RequestState:
     processor: LogitProcessor | None
-    submitted: float
-    started: float | None = None
+    started: float | None = None  # When its first step was launched.
     scores: list[Score] = field(default_factory=list)  # Not yet reported.
 
     def add_scores(self, chunk: Chunk, scores: list[Score]) -> None:
@@ -20,8 +20,8 @@ class RequestState:
         self.scores[kept:] = scores
 
     def with_opening(self, output: Output, cached: int, weights: str) -> Output:
-        queued = (self.started or self.submitted) - self.submitted
-        return output._replace(opening=Opening(queued, cached, self.scores[:-1], weights))
+        prefill = time.monotonic() - self.started if self.started else 0.0
+        return output._replace(opening=Opening(prefill, cached, self.scores[:-1], weights))
 
     def with_scores(self, output: Output) -> Output:
         output = output._replace(scores=self.scores[-len(output.tokens) :])

@@ -171,7 +171,7 @@ class Score(NamedTuple):
 class Opening(NamedTuple):
     """What comes once, with a choice's first token."""
 
-    queued: float  # Seconds.
+    prefill: float  # Seconds from its first step to this token. Whatever came before was a wait.
     cached: int  # Tokens of the prompt that were not computed.
     scores: list[Score]  # Of the prompt's tokens but the first, if they were asked for.
     weights: str

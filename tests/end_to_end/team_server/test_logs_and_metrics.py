@@ -1,6 +1,7 @@
 import json
 import re
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
@@ -30,6 +31,24 @@ def test_a_reply_and_a_refusal_each_have_one_line_of_json_and_a_span(server):
     assert (refusal["status"], refusal["route"], refusal["reason"]) == (401, "/v1/completions", "invalid_api_key")
     assert {attributes(span)["gen_ai.request.id"] for span in spans} == {reply["id"], refusal["id"]}
     assert "zanzibar" not in server.log and "key-of-" not in server.log
+
+
+def test_a_wait_for_a_slot_counts_as_queue_and_not_as_prefill(server):
+    """Four run at once, and the router holds the rest."""
+    ids = [secrets.token_hex() for _ in range(12)]
+
+    def complete(name):
+        send(server, "key-of-red", "/v1/completions", REQUEST | {"max_tokens": 400}, **{"X-Request-ID": name})
+
+    def logged():
+        lines = [line for line in server.lines if line.get("id") in ids]
+        return lines if len(lines) == len(ids) else None
+
+    with ThreadPoolExecutor(len(ids)) as threads:
+        list(threads.map(complete, ids))
+    lines = wait_for(logged)
+    last = max(lines, key=lambda line: line["queue_ms"] + line["prefill_ms"])
+    assert 0 < last["prefill_ms"] < min(line["decode_ms"] for line in lines) < last["queue_ms"]
 
 
 def test_an_id_that_spells_rays_markers_is_logged_like_any_other(server):

@@ -26,16 +26,18 @@ def amount(text: str) -> Any:
     return typer.Option(min=0.001, max=1e6, help=text)
 
 
-def count(most: int, text: str) -> Any:
-    return typer.Option(min=1, max=most, help=text)
+def count(most: int, text: str, *flags: str) -> Any:
+    return typer.Option(*flags, min=1, max=most, help=text)
 
 
 def plan(
     model: Annotated[str, typer.Argument(help=f"{MODEL_FORMS}. A config.json is enough.")],
     gpu_memory: Annotated[float, amount("GiB for each rank.")] = 80,
     bandwidth: Annotated[float, amount("GB/s of each rank's memory.")] = 3350,
-    tensor_parallel: Annotated[int | None, count(256, "Ranks in each stage. [default: 1]")] = None,
-    pipeline_parallel: Annotated[int | None, count(256, "Stages. [default: 1]")] = None,
+    tensor_parallel: Annotated[
+        int | None, count(256, "Ranks in each stage. [default: 1]", "--tensor-parallel", "-tp")
+    ] = None,
+    pipeline_parallel: Annotated[int | None, count(256, "Stages. [default: 1]", "--pipeline-parallel", "-pp")] = None,
     data_parallel_attention: Annotated[bool, typer.Option(help=described("data_parallel_attention"))] = False,
     nodes: Annotated[int | None, count(64, "Compare the splits over this many nodes.")] = None,
     gpus_per_node: Annotated[int, count(72, "With --nodes.")] = 8,

@@ -21,7 +21,7 @@ def plain_console(stderr: bool = False) -> Console:
 
 def show_cluster(cluster: dict[str, Any]) -> None:
     groups = Table("group", "state", "restarts", "running", "waiting", "cache in use", "all-reduce", box=None)
-    ranks = Table("group", "rank", "node", "pid", "stage", "downloaded", "loaded", box=None)
+    ranks = Table("group", "rank", "node", "pid", "state", "downloaded", "loaded", box=None)
     remarks = []
     for place, group in enumerate(cluster["groups"]):
         number = group.get("number", place)  # The server may be of an earlier release.
@@ -31,6 +31,9 @@ def show_cluster(cluster: dict[str, Any]) -> None:
         for rank in group["ranks"]:
             progress = f"{rank['downloaded_bytes'] / 1e9:.1f} GB", f"{rank['loaded']:.0%}"
             ranks.add_row(*map(str, [number, rank["rank"], rank["node"], rank["pid"], rank["stage"], *progress]))
+        if len(stages := group.get("stages", [])) > 1:
+            layers = ", ".join(f"{first}-{last}" for first, last in stages)
+            remarks.append(f"group {number}: its stages hold layers {layers}")
         if group["error"]:
             remarks.append(f"group {number}: {printable(group['error'])}")
         if group.get("advice"):
@@ -43,7 +46,11 @@ def model_lines(cluster: dict[str, Any]) -> list[str]:
     models = cluster.get("models", [])
     if len(models) < 2:
         return [cluster["model"]]
-    return [f"{each['names'][0]}: {each['state']}, in groups {each['groups']}" for each in models]
+    return [f"{each['names'][0]}: {each['state']}, {in_groups(each['groups'])}" for each in models]
+
+
+def in_groups(numbers: list[int]) -> str:
+    return f"in groups {', '.join(map(str, numbers))}" if numbers else "with no group running"
 
 
 def converse(client: Client, system: str | None, model: str | None = None) -> None:

@@ -85,7 +85,7 @@ class Fleet:
         if pool.state != "serving":
             raise StartupError("Its groups are being replaced; try again once they have been.")
         if pool.settings.max_groups and not fewest <= size <= most:
-            raise StartupError(f"It follows its queue, from --min-groups {fewest} to --max-groups {most}.")
+            raise StartupError(f"{size} is outside its range, from --min-groups {fewest} to --max-groups {most}.")
         if not pool.settings.max_groups:
             if size > pool.size:
                 others = [(each.settings, each.size) for each in self.pools if each.is_wanted and each is not pool]

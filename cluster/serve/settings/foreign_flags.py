@@ -93,7 +93,8 @@ TABLE: tuple[Row, ...] = (
         "Prefix caching is always on; named keys and cache_salt keep users apart.",
     ),
     Ignored(
-        "--enable-chunked-prefill --enable-mixed-chunk --max-prefill-tokens= --long-prefill-token-threshold=",
+        "--enable-chunked-prefill --enable-mixed-chunk --max-prefill-tokens= --long-prefill-token-threshold= "
+        "--max-num-partial-prefills= --max-long-partial-prefills=",
         "Prefill is always chunked, within --max-num-batched-tokens.",
     ),
     Ignored(
@@ -115,7 +116,7 @@ TABLE: tuple[Row, ...] = (
     Ignored("--enable-dp-attention --enable-dp-lm-head", "A data-parallel size above 1 decides what it means."),
     Ignored(
         "--distributed-executor-backend= --data-parallel-backend= -dpb= --disable-custom-all-reduce --dist-timeout= "
-        "--enable-p2p-check --enable-symm-mem --enable-nccl-nvls --numa-bind",
+        "--enable-p2p-check --enable-symm-mem --enable-nccl-nvls --numa-bind --disable-frontend-multiprocessing",
         "Ray places the ranks, and they choose how to connect.",
     ),
     Ignored(
@@ -136,6 +137,7 @@ TABLE: tuple[Row, ...] = (
         "--speculative-eagle-topk= --ngram-prompt-lookup-max= --ngram-prompt-lookup-min=",
         "The number of drafts tunes itself.",
     ),
+    Ignored("--calculate-kv-scales", "An FP8 cache always works out the scales of each row."),
     Ignored("--guided-decoding-backend= --grammar-backend=", "Structured output always uses llguidance."),
     Ignored("--seed= --random-seed=", "Each request has a seed of its own; send `seed` to repeat a reply."),
     Ignored(
@@ -154,7 +156,7 @@ TABLE: tuple[Row, ...] = (
     ),
     Ignored(
         "--enable-log-requests --disable-log-requests --log-requests --log-requests-level= --max-log-len= "
-        "--disable-uvicorn-access-log --log-level-http= --decode-log-interval=",
+        "--disable-uvicorn-access-log --log-level-http= --decode-log-interval= --enable-log-outputs",
         "A request is one line of the log, without its text; --log-level sets how much is logged.",
     ),
     Ignored("--enable-trace", "Spans are sent whenever --otlp-endpoint is given."),
@@ -192,7 +194,8 @@ TABLE: tuple[Row, ...] = (
         "Merge the adapter into the weights, and serve those; a `models` list serves several.",
     ),
     Refused(
-        "--hf-overrides= --json-model-override-args= --rope-scaling= --rope-theta= --hf-config-path=",
+        "--hf-overrides= --json-model-override-args= --rope-scaling= --rope-theta= --hf-config-path= "
+        "--disable-sliding-window",
         "Make the change in config.json, in a local copy of the model.",
     ),
     Refused(
@@ -215,6 +218,10 @@ TABLE: tuple[Row, ...] = (
     Refused("--additional-config=", "It is for vLLM's hardware plugins. Leave it out."),
     Refused("--allow-auto-truncate", "Shorten long prompts in the client."),
     Refused("--enable-force-include-usage", "Send stream_options.include_usage with each request."),
+    Refused("--max-logprobs=", "A request may ask for up to 20.", unless=("20",)),
+    Refused("--response-role=", "A reply's role is always assistant.", unless=("assistant",)),
+    Refused("--return-tokens-as-token-ids", "Send return_token_ids with each request."),
+    Refused("--enable-server-load-tracking", "Read the load from /v1/cluster or /metrics."),
     Refused("--download-dir=", "Set HF_HUB_CACHE to that folder."),
     Refused(
         "--load-format=",

@@ -102,6 +102,7 @@ class Translation:
         ranks = max(int(ranks), int(copies)) if switch == "--enable-dp-attention" else int(ranks) * int(copies)
         del self.values["groups"]
         self.values |= {"tensor_parallel": ranks, "data_parallel_attention": True}
+        self.notes[:] = [note for note in self.notes if not note.startswith(f"{switch} is ignored")]
         self.notes.append(f"{size} with {switch} is taken as --tensor-parallel {ranks} --data-parallel-attention.")
 
     def for_entry(self) -> "Translation":

@@ -64,6 +64,13 @@ def test_a_vllm_line_runs_with_one_note_for_each_flag_that_is_ignored(capsys):
     ]  # fmt: skip
 
 
+@pytest.mark.parametrize("line", ["--tp 2 --dp 2 --enable-dp-attention", "-dp 2 -ep"])
+def test_a_switch_that_decides_the_split_is_not_also_called_ignored(line, capsys):
+    settings_of(line)
+    [note] = capsys.readouterr().err.splitlines()
+    assert "is taken as --tensor-parallel 2 --data-parallel-attention" in note
+
+
 def test_a_note_is_json_in_a_json_log(capsys):
     settings_of("org/model --enable-auto-tool-choice --log-format json")
     line = json.loads(capsys.readouterr().err)

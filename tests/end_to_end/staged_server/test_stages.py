@@ -1,9 +1,11 @@
 """Two stages of two data-parallel ranks, on a real Ray."""
 
+import subprocess
+
 import psutil
 import pytest
 import tiny
-from servers import Server, wait_for
+from servers import COMMAND, Server, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -27,6 +29,8 @@ def test_the_cluster_shows_the_stages(server):
     group = server.group()
     assert (group["stages"], len(group["ranks"]), group["cache_tokens_total"]) == ([[0, 1], [2, 2]], 4, 2048)
     assert "ranks: 4 in 2 stages" in server.log
+    status = subprocess.run([COMMAND, "status", server.url], capture_output=True, text=True, check=True)
+    assert "its stages hold layers 0-1, 2-2" in status.stdout
 
 
 @pytest.mark.parametrize("victim", [3, 0], ids=["first stage", "last stage"])

@@ -10,7 +10,7 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from latentserve.cluster.serve.ray_private import SHOW_ALL_GPUS
+from latentserve.cluster.serve.ray_private import HEAD_RESOURCE, SHOW_ALL_GPUS
 from latentserve.cluster.serve.settings import Settings
 from latentserve.workers.actor import RankActor
 from latentserve.workers.inspection import numa_ranks
@@ -95,6 +95,16 @@ def ranks_together(settings: Settings, room: list[int]) -> int:
     return max(part for part in range(1, max(1, *room) + 1) if options.tensor_parallel % part == 0)
 
 
+def in_pipeline_order(group: PlacementGroup) -> list[int]:
+    """Its bundles, node by node, and the head's last.
+
+    Ranks count from the last stage, which also plans and samples. The head has the router and the ingress to run.
+    """
+    nodes = {node["NodeID"]: (HEAD_RESOURCE in node["Resources"], node["NodeName"]) for node in ray.nodes()}
+    homes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    return sorted(homes, key=lambda index: (nodes.get(homes[index], (False, "")), homes[index]))
+
+
 def has_free_seats(settings: Settings) -> bool:
     """For all of a group's ranks, on whatever nodes."""
     [(resource, each)] = bundle(settings).items()
@@ -125,8 +135,8 @@ class Placement:
 
     async def create(self, restarts: int) -> list[Any]:
         placed = await self.reserve()
-        count = len(self.rank_names)
-        ranks = await asyncio.to_thread(lambda: [self._create(placed, rank, restarts) for rank in range(count)])
+        seated = enumerate(await asyncio.to_thread(self.bundles_by_rank, placed))
+        ranks = await asyncio.to_thread(lambda: [self._create(placed, index, rank, restarts) for rank, index in seated])
         for rank in ranks:
             rank.start.remote(ranks[0], self.crowd)
         return ranks
@@ -156,6 +166,12 @@ class Placement:
         self.has_no_room = False
         return group
 
+    def bundles_by_rank(self, group: PlacementGroup) -> list[int]:
+        indices = list(range(group.bundle_count))
+        if self.settings.pipeline_parallel > 1:
+            indices = in_pipeline_order(group)
+        return [index for index in indices for _ in range(self.bundle_ranks)]
+
     def remove(self) -> None:
         for name in self.rank_names:
             with contextlib.suppress(ValueError):
@@ -163,7 +179,7 @@ class Placement:
         with contextlib.suppress(ValueError):
             ray.util.remove_placement_group(ray.util.get_placement_group(self.name))
 
-    def _create(self, group: PlacementGroup, rank: int, restarts: int) -> Any:
+    def _create(self, group: PlacementGroup, bundle_index: int, rank: int, restarts: int) -> Any:
         resources = bundle(self.settings)
         name = self.rank_names[rank]
         actor = ray.remote(RankActor).options(
@@ -171,7 +187,7 @@ class Placement:
             lifetime="detached",
             num_cpus=resources.get("CPU", 0),
             num_gpus=resources.get("GPU", 0),
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank // self.bundle_ranks),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle_index),
             runtime_env={"env_vars": dict(self.settings.nccl) | self._gpu_variables()},
             max_task_retries=-1,  # Without it, a reset of Ray's own connection would pass for the rank's death.
             enable_task_events=False,  # There is a call for every heartbeat.

@@ -9,7 +9,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 from latentserve.cluster.router.placement import Placement
-from latentserve.cluster.serve.ray_private import EMBEDDED_ENVIRONMENT
+from latentserve.cluster.serve.ray_private import EMBEDDED_ENVIRONMENT, HEAD_RESOURCE
 from latentserve.cluster.serve.settings import Settings
 
 from .hosts import bring_loopback_up
@@ -35,6 +35,11 @@ def four_nodes(tmp_path_factory):
         yield
 
 
+def nodes_by_rank(placement, group):
+    homes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    return [homes[index] for index in placement.bundles_by_rank(group)]
+
+
 @pytest.fixture
 def place(four_nodes):
     """Reserves one more group. Returns, for each stage, how many of its ranks each of its nodes has."""
@@ -44,8 +49,7 @@ def place(four_nodes):
         settings = Settings(device="cuda", pipeline_parallel=stages, tensor_parallel=size)
         placements.append(placement := Placement("test", len(placements), settings, crowd=1))
         group = asyncio.run(asyncio.wait_for(placement.reserve(), 20))
-        bundles = ray.util.placement_group_table(group)["bundles_to_node_id"]
-        nodes = [bundles[rank // placement.bundle_ranks] for rank in range(stages * size)]
+        nodes = nodes_by_rank(placement, group)
         return [sorted(Counter(nodes[first : first + size]).values()) for first in range(0, len(nodes), size)]
 
     yield place
@@ -56,6 +60,16 @@ def place(four_nodes):
 @pytest.mark.parametrize(("stages", "size", "stage"), [(2, 8, [8]), (3, 5, [5]), (8, 4, [4]), (2, 16, [8, 8])])
 def test_a_stage_has_as_few_nodes_as_can_hold_it(place, stages, size, stage):
     assert place(stages, size) == [stage] * stages
+
+
+@pytest.mark.parametrize(("stages", "size"), [(4, 8), (8, 4), (2, 16)])
+def test_the_head_has_the_first_stage_and_each_node_a_run_of_ranks(four_nodes, stages, size):
+    placement = Placement("test", 8, Settings(device="cuda", pipeline_parallel=stages, tensor_parallel=size), crowd=1)
+    nodes = nodes_by_rank(placement, asyncio.run(asyncio.wait_for(placement.reserve(), 20)))
+    placement.remove()
+    [head] = [node["NodeID"] for node in ray.nodes() if HEAD_RESOURCE in node["Resources"]]
+    assert nodes[-8:] == [head] * 8  # Ranks count from the last stage.
+    assert all(len(set(nodes[first : first + 8])) == 1 for first in range(0, 32, 8))
 
 
 def test_a_stage_is_split_when_the_groups_before_have_left_no_node_for_it(place):

@@ -40,6 +40,9 @@ def spans_of(chunks: list[Chunk]) -> list[SpanFields]:
 def input_ids(chunks: list[Chunk], in_flight: Step | None, no_tokens: Tensor) -> Tensor:
     """A decode's first token may still be on the device, in the step in flight."""
     sequences = [chunk.sequence for chunk in in_flight.sampling] if in_flight else []
+    decoding = [chunk.sequence for chunk in chunks if chunk.is_decode]
+    if in_flight and len(decoding) == len(chunks) and decoding == sequences:  # As in most steps.
+        return in_flight.sampled
     placeholders = dict(zip(sequences, itertools.count(placeholder(0), -1), strict=False))
     ids = []
     for chunk in chunks:

@@ -1,5 +1,6 @@
 """What the host does for a step, which a GPU would have to wait for."""
 
+import gc
 import random
 import statistics
 import time
@@ -27,7 +28,9 @@ SAMPLINGS = {"greedy": {"temperature": 0}, "with top-p": {"temperature": 0.7, "t
 def decode_step() -> dict[str, float]:
     """From planning a step of 256 decodes to its encoded report, with a graph whose replay does nothing."""
     engines = {name: busy_engine(fields) for name, fields in SAMPLINGS.items()}
+    gc.freeze()  # As a rank does when it begins to serve.
     rounds = [{name: milliseconds(engine) for name, engine in engines.items()} for _ in range(30)]  # The host drifts.
+    gc.unfreeze()
     return {f"ms, {name}": statistics.median(each[name] for each in rounds) for name in engines}
 
 

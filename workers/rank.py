@@ -1,6 +1,7 @@
 """Start one rank. This needs only a torch.distributed store, so it runs under torchrun as it does under Ray."""
 
 import dataclasses
+import gc
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
@@ -147,6 +148,8 @@ class Rank:
 
     def serve(self, send: Callable[[Report], None]) -> NoReturn:
         """Lead or follow until something fails, and then tell the other ranks why."""
+        gc.collect()
+        gc.freeze()  # Or each full collection would go through all of torch's objects, and stall a step for 0.1 s.
         try:
             if self.leads:
                 self.engine.serve(send)

@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import random
 
 import pytest
@@ -38,6 +39,18 @@ def test_submitting_again_with_the_tokens_so_far_continues_the_same_draws(checkp
     engine, first = open_rank(checkpoint("v2")).engine, Submit(Key("a", 0, 0), [5, 6, 7], Sampling(3, 30, **kind))
     [whole] = generate(engine, [first])
     assert generate(engine, [dataclasses.replace(first, generated=whole[:11])]) == [whole[11:]]
+
+
+def test_a_serving_ranks_collections_pass_over_what_it_loaded(checkpoint):
+    rank = open_rank(checkpoint("v3"))
+    rank.engine.inbox.put([])
+    try:
+        with pytest.raises(ZeroDivisionError):
+            rank.serve(lambda report: 1 / 0)
+        assert not any(each is rank.runner.decoder for each in gc.get_objects())
+    finally:
+        gc.unfreeze()
+    assert any(each is rank.runner.decoder for each in gc.get_objects())
 
 
 def test_bfloat16_stays_close_to_float32(checkpoint):

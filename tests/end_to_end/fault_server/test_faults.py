@@ -24,6 +24,7 @@ from latentserve.cluster.sdk import connect
 from latentserve.cluster.serve.relay import GRACE_SECONDS
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 
+pytestmark = pytest.mark.slow
 LIST = {"type": "array", "items": {"enum": ["left", "right"]}, "minItems": 30}
 KINDS = [{"temperature": 0}, {"top_p": 0.9, "frequency_penalty": 0.5}, {"n": 2}, {"guided_json": LIST}]
 STREAMS = 16

@@ -4,15 +4,14 @@ import json
 
 from pydantic import ValidationError
 
+from latentserve.cluster.api.chat.reply_form import parse_options, write_grammar
 from latentserve.cluster.api.chat.requests import ChatRequest
-from latentserve.cluster.api.chat.tools import Custom, Function, NamedChoice, callable_tools, forces_call
+from latentserve.cluster.api.chat.tools import callable_tools, forces_call
 from latentserve.cluster.api.refusals import invalid_field
 from latentserve.cluster.errors import ApiError, ContextOverflow
-from latentserve.cluster.ingress.choice import ParseOptions
 from latentserve.cluster.ingress.generation import Job
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.parameters import Json
-from latentserve.cluster.text.grammars.calls.tools import Arguments, Calls
 from latentserve.cluster.text.prompts.chat import Chat, Ending, said
 from latentserve.cluster.text.reasoning import Thinking
 
@@ -110,48 +109,3 @@ def show_schema(language: Language, request: ChatRequest, chat: Chat) -> None:
         chat.options["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
     else:
         chat.last_note = SCHEMA_NOTE.format(schema=text)
-
-
-def parse_options(
-    language: Language, request: ChatRequest, tools: dict[str, Function | Custom], thinking: Thinking
-) -> ParseOptions:
-    template = language.template
-    return ParseOptions(
-        thinking=thinking,
-        tool_format=template.format if tools else None,
-        schemas={name: tool.parameters for name, tool in tools.items()},
-        single_call=isinstance(request.tool_choice, NamedChoice) or not request.parallel_tool_calls,
-        forced_call=forces_call(request.tool_choice),
-        custom_tools=frozenset(name for name, tool in tools.items() if isinstance(tool, Custom)),
-        continues=request.continues and bool(request.messages[-1].content),
-        reasoning_budget=None if thinking is Thinking.NEVER else template.switch.budget(request.reasoning_wish()),
-        think_tags=template.switch.tags,
-    )
-
-
-def write_grammar(
-    language: Language, request: ChatRequest, tools: dict[str, Function | Custom], parsing: ParseOptions
-) -> str | None:
-    constraint = request.constraint()
-    param, answer = constraint if constraint and not parsing.forced_call else ("tools", None)
-    amid_text = not (answer or parsing.forced_call)
-    if amid_text and not restricts_calls(request, tools):
-        return None
-    # Amid text, only the tools that ask for it are held to their schemas: agents bring hundreds.
-    arguments = {
-        name: Arguments({}) if amid_text and is_loose(tool) else tool.arguments() for name, tool in tools.items()
-    }
-    calls = Calls(language.template.format, arguments, parsing.single_call, amid_text)
-    return language.grammars.write(param, answer, parsing.thinking, calls if tools or amid_text else None)
-
-
-def restricts_calls(request: ChatRequest, tools: dict[str, Function | Custom]) -> bool:
-    """Whether a reply that is free to call or not still needs a grammar."""
-    has_custom = any(isinstance(tool, Custom) for tool in tools.values())
-    has_strict = not all(map(is_loose, tools.values()))
-    shows_others = request.tool_choice != "none" and len(tools) < len(request.tools)
-    return shows_others or has_custom or has_strict
-
-
-def is_loose(tool: Function | Custom) -> bool:
-    return isinstance(tool, Function) and not tool.strict

@@ -45,6 +45,7 @@ class Options:
     gpu_memory_utilization: float | None = None
     pipeline_parallel: int = 1
     data_parallel_attention: bool = False
+    override_kv: tuple[str, ...] = ()  # Each is KEY=TYPE:VALUE, as for llama.cpp.
 
     def __getstate__(self) -> list[Any]:
         return [getattr(self, each.name) for each in fields(self)]

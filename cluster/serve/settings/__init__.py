@@ -63,6 +63,7 @@ class Settings(BaseSettings):
     revision: str | None = Field(None, description="A hub model's branch, tag or commit.")
     hf_token: SecretStr | None = Field(None, description="For a gated model. By default this machine's own.")
     trust_remote_code: bool = Field(False, description="Run the checkpoint's tokenizer code, if it has no other.")
+    override_kv: Names = Field((), description="Set a GGUF file's metadata, as KEY=TYPE:VALUE. Repeatable.")
     served_model_name: Names = Field((), description="What clients call the model. Repeatable; replies give the first.")
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")

@@ -46,6 +46,8 @@ class Options:
     pipeline_parallel: int = 1
     data_parallel_attention: bool = False
     override_kv: tuple[str, ...] = ()  # Each is KEY=TYPE:VALUE, as for llama.cpp.
+    enable_prefix_caching: bool = True
+    enforce_eager: bool = False
 
     def __getstate__(self) -> list[Any]:
         return [getattr(self, each.name) for each in fields(self)]

@@ -111,6 +111,7 @@ class Settings(BaseSettings):
         "auto", description="auto, reference, cpu, triton or flashinfer."
     )
     fp8_activations: bool = Field(True, description="On a GPU, let FP8 weights multiply inputs rounded to FP8.")
+    enforce_eager: bool = Field(False, description="Run every step call by call, with no CUDA graphs or CPU replays.")
     gpu_memory_utilization: float | None = Field(
         None, gt=0, le=1, description="The share of each GPU's memory to use. By default nearly all that is free."
     )
@@ -118,6 +119,7 @@ class Settings(BaseSettings):
     kv_cache_dtype: Annotated[Literal["auto", "fp8"], ANY_CASE] = Field(
         "auto", description="auto keeps the cache in --dtype; fp8 rounds it, and holds nearly twice the tokens."
     )
+    enable_prefix_caching: bool = Field(True, description="Let a request reuse the cached prefixes of earlier ones.")
     shard_cache: bool = Field(False, description="Keep one copy of the cache in a group, not one on each rank.")
     spill_dir: str | None = Field(None, min_length=1, description="A folder for reusable pages, on rank 0's node.")
     spill_gb: float = Field(50, gt=0, le=1e9, description="The most that --spill-dir holds, in GB.")

@@ -19,6 +19,9 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_PROMPT_TOKENS = 1 << 22  # Of all a request's prompts.
 Json = dict[str, Any]
+Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
+]
 ANY_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
 

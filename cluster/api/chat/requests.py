@@ -16,7 +16,7 @@ from latentserve.cluster.api.chat.constraints import Constraints
 from latentserve.cluster.api.chat.messages import Message, check_last_turn, texts
 from latentserve.cluster.api.chat.reasoning import ReasoningFields
 from latentserve.cluster.api.chat.tools import ChatTool, ChatToolChoice, Function, without_hosted
-from latentserve.cluster.parameters import ANY_CASE, MAX_LOGPROBS, MAX_PROMPT_TOKENS, Lenient, Parameters
+from latentserve.cluster.parameters import ANY_CASE, MAX_LOGPROBS, MAX_PROMPT_TOKENS, Lenient, Metadata, Parameters
 
 MAX_TOOLS = 512
 FALSE_IS_ABSENT = BeforeValidator(lambda value: None if value is False else value)
@@ -92,6 +92,16 @@ class ChatRequest(GenerationRequest, ReasoningFields):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     prediction: Annotated[str, BeforeValidator(predicted_text, json_schema_input_type=dict[str, Any])] = ""
+    store: bool = False
+    metadata: Metadata = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def metadata_only_if_stored(cls, body: Any) -> Any:
+        """Gateways put nested objects of their own there, which OpenAI's limits would refuse."""
+        if isinstance(body, dict) and "metadata" in body and not body.get("store"):
+            return body | {"metadata": {}}
+        return body
 
     @model_validator(mode="before")
     @classmethod

@@ -1,16 +1,8 @@
 """The fields that requests for runs and for responses share."""
 
-from typing import Annotated
-
-from pydantic import Field
-
 from latentserve.cluster.api.chat.constraints import Constraints
 from latentserve.cluster.api.chat.reasoning import ReasoningFields
-from latentserve.cluster.parameters import Json, Lenient, Parameters
-
-Metadata = Annotated[
-    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
-]
+from latentserve.cluster.parameters import Json, Lenient, Metadata, Parameters
 
 
 class WithMetadata(Lenient):

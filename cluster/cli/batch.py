@@ -16,6 +16,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from latentserve.cluster.cli.parsing import ApiKey
 from latentserve.cluster.cli.terminal import plain_console, printable
 from latentserve.cluster.client import Client, ClientError
 
@@ -39,7 +40,7 @@ def batch(
         Path | None, typer.Option("--output", "-o", help="A file, or - for stdout. [default: SOURCE.output.jsonl]")
     ] = None,
     errors: Annotated[Path | None, typer.Option(help="For rows that failed. [default: SOURCE.errors.jsonl]")] = None,
-    api_key: Annotated[str | None, typer.Option(envvar="LATENTSERVE_API_KEY", help="The server's key.")] = None,
+    api_key: ApiKey = None,
     model: Annotated[str | None, typer.Option(help="In place of the model that each row names.")] = None,
     endpoint: Annotated[str | None, typer.Option(help="By default the url that most rows have.")] = None,
     cancel: Annotated[bool, typer.Option("--cancel", help="Cancel the batch, and write what it has.")] = False,

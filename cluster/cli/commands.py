@@ -14,7 +14,7 @@ import psutil
 import typer
 
 from latentserve.cluster.cli.batch import batch
-from latentserve.cluster.cli.parsing import Commands, ServeCommand
+from latentserve.cluster.cli.parsing import ApiKey, Commands, ServeCommand
 from latentserve.cluster.cli.plan import plan
 from latentserve.cluster.cli.terminal import converse, plain_console, printable, show_cluster
 from latentserve.cluster.client import Client, ClientError
@@ -29,7 +29,6 @@ cli = typer.Typer(
 )
 LOCAL = "http://127.0.0.1:8000"
 Url = Annotated[str, typer.Argument(help="The server.")]
-ApiKey = Annotated[str | None, typer.Option(envvar="LATENTSERVE_API_KEY", help="The server's key.")]
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -168,9 +167,9 @@ def bench(
     sweep([Target(url, api_key, model) for url in urls], loads, json, plot)
 
 
-def main() -> None:
+def run(arguments: list[str]) -> None:
     try:
-        cli()
+        cli(arguments)
     except (StartupError, ClientError) as error:
         show_error(error)
         raise SystemExit(1) from None

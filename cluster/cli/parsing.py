@@ -1,12 +1,15 @@
 """Where the command line is read differently from Typer's way."""
 
-from typing import Any
+from typing import Annotated, Any
 
+import typer
 from typer.core import TyperCommand, TyperGroup
 
 from latentserve.cluster.cli.arguments import COMMANDS_OWN, check_values, read_arguments
 from latentserve.cluster.serve.settings.translation import twice
 from latentserve.workers.protocol.startup import StartupError
+
+ApiKey = Annotated[str | None, typer.Option(envvar=["LATENTSERVE_API_KEY", "VLLM_API_KEY"], help="The server's key.")]
 
 # Contexts and commands are `Any` here, since Typer keeps their classes private.
 

@@ -72,8 +72,7 @@ class KeyCheck:
         if caller := self._caller(request.headers):
             request.state.caller = caller
             return await self.app(scope, receive, send)
-        scope[RECORD].fail(Failure.of(REFUSAL))
-        await error_response(request, REFUSAL, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+        await turned_away(scope, REFUSAL, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
     def _caller(self, headers: Headers) -> Caller | None:
         """Either header will do: Anthropic's clients may send both, with another service's key in one."""
@@ -81,6 +80,12 @@ class KeyCheck:
         keys = [token] if scheme.lower() == "bearer" else []
         keys += headers.getlist("x-api-key")[:1]
         return next(filter(None, (self.keys.find(key.encode("latin-1")) for key in keys)), None)
+
+
+def turned_away(scope: Scope, refusal: ApiError, headers: dict[str, str]) -> ASGIApp:
+    """The response to a request that may not reach any route."""
+    scope[RECORD].fail(Failure.of(refusal))
+    return error_response(HTTPConnection(scope), refusal, headers)
 
 
 def require_admin(caller: Caller) -> None:

@@ -9,6 +9,7 @@ from latentserve.cluster.api.middleware.encodings import DecodedBodies
 from latentserve.cluster.api.middleware.head import HeadAsGet
 from latentserve.cluster.api.middleware.paths import CanonicalPaths
 from latentserve.cluster.api.middleware.request_log import NamedRoutes, RequestLog
+from latentserve.cluster.api.middleware.sites import SiteCheck
 from latentserve.cluster.api.middleware.websockets import NoWebSockets
 from latentserve.cluster.serve.settings import Settings
 
@@ -27,7 +28,7 @@ class Api(FastAPI):
 
     def build_middleware_stack(self) -> ASGIApp:
         """`add_middleware` would put these inside the layer that sends a 500, which a browser then could not read."""
-        app: ASGIApp = DecodedBodies(super().build_middleware_stack())
+        app: ASGIApp = SiteCheck(DecodedBodies(super().build_middleware_stack()), self.settings)
         app = CanonicalPaths(NamedRoutes(app, self), self, self.settings.root_path)
         app = HeadAsGet(app)
         if origins := self.settings.allowed_origins:

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, StringCo
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from latentserve.cluster.parameters import ANY_CASE
-from latentserve.cluster.serve.settings.urls import collector_url, origins, path_prefix
+from latentserve.cluster.serve.settings.urls import collector_url, host_names, origins, path_prefix
 from latentserve.cluster.serve.settings.values import (
     drafter_name,
     duration,
@@ -37,7 +37,7 @@ Keys = Annotated[tuple[Annotated[SecretStr, Field(min_length=1)], ...], NoDecode
 # What an entry of `models` may set. A change to these alone is applied while serving.
 PER_MODEL = {field.name for field in dataclasses.fields(Options)} | {
     "served_model_name", "groups", "min_groups", "max_groups", "scale_down_delay", "rank_cpus", "max_output_tokens",
-    "max_waiting", "override_generation_config", "chat_template", "force_think",
+    "max_waiting", "override_generation_config", "chat_template", "force_think", "seed",
 }  # fmt: skip
 
 
@@ -72,6 +72,9 @@ class Settings(BaseSettings):
     insecure_no_api_key: bool = Field(False, description="Listen beyond loopback with no key.")
     allowed_origins: Annotated[tuple[str, ...], NoDecode, BeforeValidator(origins)] = Field(
         (), description="Origins whose pages may call from a browser, or *. Repeatable, or a list."
+    )
+    allowed_hosts: Annotated[tuple[str, ...], NoDecode, BeforeValidator(host_names)] = Field(
+        (), description="Names that clients or a proxy may call a server with no key by, or *. Repeatable, or a list."
     )
     root_path: Annotated[str, AfterValidator(path_prefix)] = Field(
         "", description="The prefix that a proxy serves this under, whether or not it strips it."
@@ -141,6 +144,7 @@ class Settings(BaseSettings):
     override_generation_config: Annotated[dict[str, Any], NoDecode, BeforeValidator(sampling_values)] = Field(
         {}, description='Sampling defaults that beat the checkpoint\'s, as JSON: {"temperature": 0.6}.'
     )
+    seed: int | None = Field(None, description="Requests with no seed take theirs from this one, in order of arrival.")
     chat_template: Annotated[Verbatim | None, BeforeValidator(template_text)] = Field(
         None, description="A Jinja file to use in place of the checkpoint's chat template."
     )

@@ -1,18 +1,28 @@
 """The settings that are parts of a URL, from the ways that people write them."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 ORIGIN = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]*)://(?P<host>[\w.-]+|\[[0-9a-f:.]+\])(:(?P<port>[0-9]{1,5}))?/*")
+HOST = re.compile(r"(https?://)?(?P<name>(\*\.)?[\w-][\w.-]*|\*|\[[0-9a-f:.]+\])(:[0-9]{1,5})?/*")
 DEFAULT_PORTS = {"http": 80, "https": 443}
 COLLECTOR = re.compile(r"(?i)(?P<scheme>(http|grpc)s?)://(?P<host>[^\s/?#]+)(?P<path>/\S*)?")
 OTLP_GRPC_PORT = 4317
 
 
 def origins(value: Any) -> tuple[str, ...]:
-    """From a list or a text, either of which may hold several origins."""
+    return each_listed(origin, value)
+
+
+def host_names(value: Any) -> tuple[str, ...]:
+    return each_listed(host_name, value)
+
+
+def each_listed(read: Callable[[str], str], value: Any) -> tuple[str, ...]:
+    """The value is a list or a text, either of which may hold several words."""
     texts = value if isinstance(value, list | tuple) else [value]
-    found = [origin(word) for text in texts if text is not None for word in words(str(text))]
+    found = [read(word) for text in texts if text is not None for word in words(str(text))]
     return tuple(dict.fromkeys(found))
 
 
@@ -39,6 +49,14 @@ def origin(text: str) -> str:
     if not parts["port"] or int(parts["port"]) == DEFAULT_PORTS.get(scheme):
         return f"{scheme}://{host}"
     return f"{scheme}://{host}:{int(parts['port'])}"
+
+
+def host_name(text: str) -> str:
+    """The name alone, since a proxy may send it with any port."""
+    parts = HOST.fullmatch(text.lower())
+    if not parts:
+        raise ValueError(f"{text!r} is not a host name; give one such as llm.example.com or *.example.com, or * alone")
+    return parts["name"].rstrip(".").encode("idna").decode()
 
 
 def path_prefix(text: str) -> str:

@@ -24,7 +24,7 @@ from starlette.testclient import TestClient
 from latentserve.cluster.api.middleware.stack import Api
 from latentserve.cluster.serve.settings import Settings
 
-with TestClient(Api(Settings())) as client:
+with TestClient(Api(Settings()), "http://127.0.0.1") as client:
     assert client.get("/openapi.json").status_code == 200
 print(json.dumps([name for name in sys.modules if name.startswith(("opentelemetry.sdk", "opentelemetry.exporter"))]))
 """

@@ -60,9 +60,10 @@ class HashChain:
 class PagePool:
     """A page with a hash is never written again. Once nobody holds it, it lasts until its room is needed."""
 
-    def __init__(self, count: int, rank: int = 0, ranks: int = 1) -> None:
+    def __init__(self, count: int, rank: int = 0, ranks: int = 1, prefix_caching: bool = True) -> None:
         """Data-parallel ranks have a pool each, and page p is in the pool of rank p % `ranks`."""
         self.count = count
+        self.prefix_caching = prefix_caching
         # Last freed, first taken: a lightly used cache touches little memory.
         self.empty = array("i", reversed(range(rank, count * ranks, ranks)))
         self.ref_counts = array("i", [0]) * (count * ranks)
@@ -113,7 +114,7 @@ class PagePool:
         return True
 
     def publish(self, page_hash: bytes, page: int) -> None:
-        if page_hash not in self.index and page not in self.hashes:
+        if self.prefix_caching and page_hash not in self.index and page not in self.hashes:
             self.index[page_hash] = page
             self.hashes[page] = page_hash
             self.unspilled[page] = None

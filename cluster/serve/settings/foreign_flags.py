@@ -74,6 +74,9 @@ TABLE: tuple[Row, ...] = (
         "speculative_config",
         "model",
     ),
+    Alias("--disable-radix-cache", "enable_prefix_caching", values.without_prefix_caching),
+    Alias("--disable-cuda-graph", "enforce_eager"),
+    Alias("--random-seed=", "seed"),
     Alias("--api-server-count= -asc= --tokenizer-worker-num=", "ingress_replicas"),
     Alias("--fastapi-root-path=", "root_path"),
     Alias("--watchdog-timeout=", "step_timeout"),
@@ -88,10 +91,7 @@ TABLE: tuple[Row, ...] = (
         "--tokenizer-mode= --config-format= --chat-template-content-format= --model-impl=",
         "The checkpoint's files say how it is read.",
     ),
-    Ignored(
-        "--enable-prefix-caching --disable-radix-cache --prefix-caching-hash-algo=",
-        "Prefix caching is always on; named keys and cache_salt keep users apart.",
-    ),
+    Ignored("--prefix-caching-hash-algo=", "Pages are always named by a cryptographic hash."),
     Ignored(
         "--enable-chunked-prefill --enable-mixed-chunk --max-prefill-tokens= --long-prefill-token-threshold= "
         "--max-num-partial-prefills= --max-long-partial-prefills=",
@@ -120,10 +120,10 @@ TABLE: tuple[Row, ...] = (
         "Ray places the ranks, and they choose how to connect.",
     ),
     Ignored(
-        "--enforce-eager --compilation-config= -cc= --optimization-level= -O= --performance-mode= "
+        "--compilation-config= -cc= --optimization-level= -O= --performance-mode= "
         "--max-seq-len-to-capture= --max-cudagraph-capture-size= --cudagraph-capture-sizes=... --cuda-graph-bs=... "
-        "--cuda-graph-max-bs= --disable-cuda-graph --enable-torch-compile --torch-compile-max-bs= --skip-server-warmup",
-        "Graphs and warm-up are automatic.",
+        "--cuda-graph-max-bs= --enable-torch-compile --torch-compile-max-bs= --skip-server-warmup",
+        "Graphs and warm-up are automatic; --enforce-eager turns graphs off.",
     ),
     Ignored(
         "--attention-backend= --attention-config= -ac= --prefill-attention-backend= --decode-attention-backend= "
@@ -139,7 +139,6 @@ TABLE: tuple[Row, ...] = (
     ),
     Ignored("--calculate-kv-scales", "An FP8 cache always works out the scales of each row."),
     Ignored("--guided-decoding-backend= --grammar-backend=", "Structured output always uses llguidance."),
-    Ignored("--seed= --random-seed=", "Each request has a seed of its own; send `seed` to repeat a reply."),
     Ignored(
         "--language-model-only --limit-mm-per-prompt= --mm-encoder-tp-mode= --mm-processor-cache-gb= "
         "--mm-processor-cache-type= --skip-mm-profiling",

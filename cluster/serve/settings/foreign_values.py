@@ -67,6 +67,10 @@ def quantization(value: Any) -> Outcome:
     return Outcome({"quantization": value})
 
 
+def without_prefix_caching(value: Any) -> Outcome:
+    return Outcome({"enable_prefix_caching": is_off(value)})
+
+
 def context_length(value: Any) -> Outcome:
     return Outcome({"max_context": None if word(value) in ("-1", "auto") else value})
 

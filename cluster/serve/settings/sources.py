@@ -30,9 +30,9 @@ def gather(flags: Mapping[str, Any] | Given, config: Path | None = None) -> Sett
     given.add(read_config(config).items() if config else ())
     given.add(EnvSettingsSource(Settings)().items())
     given.add(flags.items() if isinstance(flags, Mapping) else flags)
-    settings = several_models(given) if "models" in given.values else check_groups(validated(given))
-    if os.environ.get("VLLM_API_KEY") and not settings.has_keys:
-        given.notes.append("VLLM_API_KEY is not read, so this server asks for no key. Set LATENTSERVE_API_KEY.")
+    if not (given.values.get("api_key") or given.values.get("api_key_file")):  # As in vLLM, any other key beats it.
+        given.add([("api_key", os.environ.get("VLLM_API_KEY") or None)])
+    settings = several_models(given) if "models" in given.values else checked_together(validated(given))
     for note in dict.fromkeys(given.notes):
         print(note_line(note, settings.log_format), file=sys.stderr)
     return settings
@@ -84,7 +84,12 @@ def listing(problems: list[str]) -> str:
     return "\n  ".join([f"There are {len(distinct)} things to change:", *distinct])
 
 
-def check_groups(settings: Settings) -> Settings:
+def checked_together(settings: Settings) -> Settings:
+    if not settings.enable_prefix_caching and (settings.spill_dir or settings.cache_api):
+        other = "--spill-dir" if settings.spill_dir else "--cache-api"
+        raise StartupError(f"--no-enable-prefix-caching does not work with {other}, which keeps pages for reuse.")
+    if settings.seed is not None and settings.ingress_replicas > 1:
+        raise StartupError("--seed does not work with --ingress-replicas above 1; send `seed` with each request.")
     if settings.min_groups is not None and not settings.max_groups:
         raise StartupError("--min-groups needs --max-groups; for a fixed number, give --groups.")
     fewest, most = settings.group_range
@@ -130,4 +135,4 @@ def listed_model(entry: Any, shared: Translation) -> Settings:
     given = shared.for_entry()
     for name in sorted(given.add(written.items()) - PER_MODEL):
         given.problems.append(f"{given.spellings[name].lstrip('-')!r} is the whole server's; put it outside the list.")
-    return check_groups(validated(given))
+    return checked_together(validated(given))

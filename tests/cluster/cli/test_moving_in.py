@@ -56,11 +56,10 @@ def test_a_vllm_line_runs_with_one_note_for_each_flag_that_is_ignored(capsys):
     )
     assert found == Settings(
         model="org/model", tensor_parallel=8, trust_remote_code=True, max_context=32768, port=9000,
-        served_model_name=("big", "large"), api_key=("k1", "k2"),
+        served_model_name=("big", "large"), api_key=("k1", "k2"), enable_prefix_caching=False,
     )  # fmt: skip
     assert [line.split()[1] for line in capsys.readouterr().err.splitlines()] == [
-        "--enable-expert-parallel", "--tool-call-parser", "--enable-auto-tool-choice", "--no-enable-prefix-caching",
-        "-O", "-cc",
+        "--enable-expert-parallel", "--tool-call-parser", "--enable-auto-tool-choice", "-O", "-cc",
     ]  # fmt: skip
 
 
@@ -193,8 +192,8 @@ def test_so_it_is_for_the_other_commands():
 def test_every_problem_is_told_at_once_with_its_way_out(config, capsys):
     file = config("hf-overrides: {a: 1}")
     line = f"org/model {file} --ssl-keyfile k.pem --lora-modules a=b c=d -pcp 2 --max-modle-len 1 --tp x --block-size 1"
-    with mock.patch("sys.argv", ["latentserve", "serve", *shlex.split(line)]), pytest.raises(SystemExit, match="1"):
-        commands.main()
+    with pytest.raises(SystemExit, match="1"):
+        commands.run(["serve", *shlex.split(line)])
     expected = [
         "6 things to change", "--hf-overrides .*config.json", "did you mean --max-model-len", "--ssl-keyfile .*TLS",
         "--lora-modules .*Merge", "-pcp .*divided by heads.*--tensor-parallel", "--tp cannot be 'x'",
@@ -254,21 +253,53 @@ def test_a_file_for_vllm_is_read_and_flags_beat_it_under_any_name(config):
 
 
 def test_entries_of_models_and_arguments_of_serve_deploy_take_their_names_too(capsys):
-    entries = [{"model-path": "org/a", "tp": 2, "enforce_eager": True}, {"model": "org/b", "enforce-eager": True}]
+    entries = [{"model-path": "org/a", "tp": 2, "block_size": 32}, {"model": "org/b", "block-size": 32}]
     first, second = gather({"max_model_len": "1k", "models": entries}).served
     assert (first.model, first.tensor_parallel, first.max_context) == ("org/a", 2, 1000)
     assert (second.model, second.tensor_parallel, second.max_context) == ("org/b", None, 1000)
-    assert capsys.readouterr().err.count("--enforce-eager") == 1
+    assert capsys.readouterr().err.count("--block-size") == 1
     with pytest.raises(StartupError, match=r"Entry 1 .* --enable-lora .*\nEntry 2 .* is the whole server's"):
         gather({"models": [{"enable-lora": True}, {"model": "org/b", "fastapi-root-path": "/a"}]})
 
 
-def test_someone_who_relies_on_vllms_variable_is_told_that_there_is_no_key(monkeypatch, capsys):
+def test_vllms_variable_is_the_key_unless_another_is_given(monkeypatch):
+    def keys(flags):
+        return [key.get_secret_value() for key in gather(flags).api_key]
+
     monkeypatch.setenv("VLLM_API_KEY", "hunter2")
-    gather({"api_key": "k"})
+    assert keys({}) == keys({"host": "0.0.0.0", "models": ["org/a"]}) == ["hunter2"]
+    assert (keys({"api_key": "k"}), keys({"api_key_file": "keys.yaml"})) == (["k"], [])
+    monkeypatch.setenv("LATENTSERVE_API_KEY", "ours")
+    assert keys({}) == ["ours"]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--disable-radix-cache", {"enable_prefix_caching": False}),
+        ("--no-enable-prefix-caching --disable-radix-cache", {"enable_prefix_caching": False}),
+        ("--enable-prefix-caching --no-enforce-eager", {}),
+        ("--enforce-eager", {"enforce_eager": True}),
+        ("--disable-cuda-graph", {"enforce_eager": True}),
+        ("--seed 0", {"seed": 0}),
+        ("--random-seed 7", {"seed": 7}),
+    ],
+)
+def test_flags_for_reuse_graphs_and_seeds_are_honoured_with_no_note(line, expected, capsys):
+    assert settings_of(line) == Settings(**expected)
     assert not capsys.readouterr().err
-    gather({})
-    assert "asks for no key. Set LATENTSERVE_API_KEY" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--no-enable-prefix-caching --spill-dir pages",
+        "--no-enable-prefix-caching --cache-api",
+        "--ingress-replicas 2 --seed 1",
+    ],
+)
+def test_two_settings_that_exclude_each_other_are_both_named(line):
+    assert set(re.findall(r"--[a-z-]+", line)) <= set(re.findall(r"--[a-z-]+", complaint(line)))
 
 
 def test_the_version_is_the_packages():
@@ -295,6 +326,8 @@ def documented(row):
     match row:
         case Alias(setting="model"):
             return f"| {flags} | `MODEL` |"
+        case Alias(setting="enable_prefix_caching"):
+            return f"| {flags} | `--no-enable-prefix-caching` |"
         case Alias():
             return f"| {flags} | `{spelling_of(row.setting)}` |"
         case Part():

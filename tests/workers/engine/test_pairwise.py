@@ -24,8 +24,9 @@ SETTINGS = {
     "cache_tokens": [2048, 128],
     "max_num_batched_tokens": [256, 19],
     "max_num_seqs": [1, 5],
+    "enforce_eager": [False, True],
     "overlap": [False, True],
-    "spill": [False, True],
+    "reuse": ["memory", "spill", "off"],  # The spill is refused without prefix caching.
     "resumed": [False, True],
     "beside_batch": [False, True],  # Two of the requests are a batch's rows, which the others interrupt.
     "speculate": ["off", "ngram", "auto", "model"],  # `auto` is the prediction layer, where there is one.
@@ -86,7 +87,8 @@ def generate_beside_batch(engine, submits):
     return [[token for output in outputs if output.key == each.key for token in output.tokens] for each in submits]
 
 
-def replies(folder, scratch, overlap, spill, resumed, beside_batch, **options):
+def replies(folder, scratch, overlap, reuse, resumed, beside_batch, **options):
+    spill, options["enable_prefix_caching"] = reuse == "spill", reuse != "off"
     stage_size = 2 if options["data_parallel_attention"] else 1
     options |= {"spill_dir": str(scratch) if spill else None, "cache_tokens": stage_size * options["cache_tokens"]}
     with open_group(folder, stage_size * options["pipeline_parallel"], **options) as [leader, *_]:

@@ -184,7 +184,7 @@ def open_engine(
 ) -> Engine:  # fmt: skip
     decoder = runner.decoder
     count = decoder.ranks.size if decoder.model.data_parallel else 1
-    pools = [PagePool(runner.cache.pages // count, rank, count) for rank in range(count)]
+    pools = [PagePool(runner.cache.pages // count, rank, count, options.enable_prefix_caching) for rank in range(count)]
     limits = decoder.context, options.max_num_seqs, options.step_tokens, decoder.model.window, options.mixed_prefill
     if stage:
         staged = PipelineScheduler(options.pipeline_parallel, pools, *limits)
@@ -217,8 +217,9 @@ def warm_runner(
     pages = min(map(int, seat.rendezvous.all_gather("pages", room)))
     with memory_for("the cache and the decode graphs", "lower --cache-tokens or --max-num-seqs"):
         runner = open_runner(decoder, drafter, pages, options)
-        runner.capture(options.decode_rows)
-    if device.type == "cuda":
+        if not options.enforce_eager:
+            runner.capture(options.decode_rows)
+    if device.type == "cuda" and not options.enforce_eager:
         try_prefill_graphs(judge, runner, options.step_tokens)
     seat.rendezvous.barrier("warm")
     return runner, judge.choices

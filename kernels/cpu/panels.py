@@ -16,6 +16,7 @@ from latentserve.kernels.quantised import Quantised, Weight, map_rows
 
 NARROW = torch.int16  # The dtype that narrowed bf16 is held in.
 LAYOUTS = {torch.float32: 0, torch.bfloat16: 1, FP8: 2, NARROW: 3}  # As in vector.h.
+FP8_SCALE_FACTOR = 2.0**80  # `tile_fp8` says why.
 PANELS_AT_ONCE = 64  # Bounds the copies that packing makes.
 
 
@@ -72,7 +73,7 @@ def fill(panels: Tensor, rows: Tensor) -> None:
 def fill_fp8(panels: Tensor, rows: Quantised) -> None:
     """panels: [panels, blocks, 4 + 128, width], in bytes, as `tile_fp8` reads them."""
     count, blocks, _, width = panels.shape
-    scales = (rows.scales * 2.0**120).reshape(count, width // 2, 2, blocks).permute(0, 3, 2, 1)
+    scales = (rows.scales * FP8_SCALE_FACTOR).reshape(count, width // 2, 2, blocks).permute(0, 3, 2, 1)
     panels[:, :, :4] = scales.flatten().view(torch.uint8).view(count, blocks, 4, width)
     codes = F.pad(rows.codes, (0, -rows.shape[1] % FP8.block))
     codes = codes.reshape(count, width // 2, 2, blocks, FP8.block // 2, 2)

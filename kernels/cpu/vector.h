@@ -96,8 +96,9 @@ INLINE void tile(const int rows, const int bf16, const float *const *x, i64 step
 // The e4m3 number in each word's top byte, times 2^-120: its bits, moved to where a float keeps them.
 INLINE vec top_byte(uvec words) { return (vec)((uvec)((ivec)words >> 4) & 0x87f00000u); }
 
-// The same over an FP8 panel. For each block of inputs it has two vectors of scales, times 2^120, and then a vector
-// for every two inputs.
+// The same over an FP8 panel, into sums that start at zero. For each block of inputs the panel has two vectors of
+// scales, and then a vector for every two inputs. `top_byte` leaves out a factor of 2^120, which would overflow a large
+// scale. So the scales hold 2^80 of it, and the sums get the rest.
 INLINE void tile_fp8(const int rows, const float *const *x, const void *panel, i64 depth, vec sums[TILE][2]) {
     const vec *scales = panel;
     for (i64 start = 0; start < depth; start += FP8_BLOCK, scales += 2 + FP8_BLOCK / 2) {
@@ -118,4 +119,6 @@ INLINE void tile_fp8(const int rows, const float *const *x, const void *panel, i
             }
         }
     }
+#pragma GCC unroll 8
+    for (int row = 0; row < rows; row++) sums[row][0] *= 0x1p40f, sums[row][1] *= 0x1p40f;
 }

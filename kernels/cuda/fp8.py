@@ -39,7 +39,7 @@ def round_rows(x: tl.tensor, stride: int, rows: Rows, inputs: int, BLOCKS: tl.co
     block = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
     k = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     values = tl.load(x + row * stride + k, k < inputs, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10) / 448
+    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) / 448
     # To the nearest of four significant bits first, and a tie to the even. The interpreter's cast rounds wrongly.
     bits = (values / scale[:, None]).to(tl.int32, bitcast=True)
     near = ((bits + 0x7FFFF + (bits >> 20 & 1)) & -0x100000).to(tl.float32, bitcast=True)

@@ -14,7 +14,7 @@ from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.slices import parts, prediction_parts
 from latentserve.workers.model.weights import Source
 
-VERSION = 1  # Of the arithmetic below and the choice of formats. Another makes another model.
+VERSION = 2  # Of the arithmetic below and the choice of formats. Another makes another model.
 READ_WEIGHTS = 1 << 22  # Asked of the source at a time.
 ROUNDED_WEIGHTS = 1 << 18  # Rounded at a time, so that the temporaries stay in the processor's cache.
 E4M3_LARGEST = 448
@@ -70,20 +70,23 @@ def round_rows(values: Tensor, format: WeightFormat) -> Quantised:
     inputs = values.shape[1]
     padded = F.pad(values, (0, -inputs % format.block)) if inputs % format.block else values
     blocks = padded.float().contiguous().unflatten(1, (-1, format.block))
-    rounded = round_with_offsets(blocks, format) if format.has_offsets else round_about_zero(blocks, format)
-    return cast(Quantised, rounded.columns(range(inputs)))
+    quantize = round_to_e4m3 if format.e4m3 else round_with_offsets if format.has_offsets else round_about_zero
+    return cast(Quantised, quantize(blocks, format).columns(range(inputs)))
+
+
+def round_to_e4m3(blocks: Tensor, format: WeightFormat) -> Quantised:
+    """blocks: [rows, blocks, block]. A block's largest value gets the largest level."""
+    scales = blocks.abs().amax(-1, keepdim=True) / E4M3_LARGEST
+    levels = (blocks * inverse(scales)).clamp_(-E4M3_LARGEST, E4M3_LARGEST)
+    return Quantised(format, levels.to(torch.float8_e4m3fn).view(torch.uint8).flatten(1), scales.flatten(1))
 
 
 def round_about_zero(blocks: Tensor, format: WeightFormat) -> Quantised:
-    """blocks: [rows, blocks, block]. A block's largest value gets the largest level."""
-    largest = E4M3_LARGEST if format.e4m3 else format.zero - 1
-    scales = (blocks.abs().amax(-1, keepdim=True) / largest).to(getattr(torch, format.scale_dtype))
-    levels = (blocks * inverse(scales.float())).clamp_(-largest, largest)
-    if format.e4m3:
-        codes = levels.to(torch.float8_e4m3fn).view(torch.uint8)
-    else:
-        codes = as_bytes(levels.round_().add_(format.zero))
-    return Quantised(format, codes.flatten(1), scales.flatten(1))
+    """A block's extreme value gets the lowest level. That is a power of two, so a bf16 weight gives an exact scale."""
+    least, most = blocks.amin(-1, keepdim=True), blocks.amax(-1, keepdim=True)
+    scales = (most.where(most > -least, least) / -format.zero).to(getattr(torch, format.scale_dtype))
+    levels = (blocks * inverse(scales.float())).round_().clamp_(-format.zero, format.zero - 1)
+    return Quantised(format, as_bytes(levels.add_(format.zero)).flatten(1), scales.flatten(1))
 
 
 def round_with_offsets(blocks: Tensor, format: WeightFormat) -> Quantised:

@@ -11,9 +11,10 @@ from latentserve.workers.protocol.startup import Options, StartupError
 if TYPE_CHECKING:
     from latentserve.workers.model.weights import Source
 
-INT4 = WeightFormat(bits=4, block=256, has_offsets=True, step_bits=6)
+# A bfloat16 scale has the range of the weights themselves. A float16 one would turn small rows into zeros.
+INT4 = WeightFormat(bits=4, block=256, scale_dtype="bfloat16", has_offsets=True, step_bits=6)
 INT6 = dataclasses.replace(INT4, bits=6)
-INT8 = WeightFormat(bits=8, zero=128)
+INT8 = WeightFormat(bits=8, zero=128, scale_dtype="bfloat16")
 # These are a small part of a model. In 4 bits they would make half of its error.
 VOCABULARY = ("embed_tokens", "lm_head")
 VALUES = ("v_proj", "kv_a_proj_with_mqa", "kv_b_proj", "k_b_proj", "v_b_proj")

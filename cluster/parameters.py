@@ -9,9 +9,13 @@ from pydantic import (
     ConfigDict,
     Field,
     GetCoreSchemaHandler,
+    SerializerFunctionWrapHandler,
+    model_serializer,
     model_validator,
 )
 from pydantic_core import CoreSchema
+
+from latentserve.cluster.spellings import Rules, speller_of
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
@@ -42,8 +46,8 @@ class Lenient(BaseModel):
     """Unknown fields are ignored, and a null is the same as an absent field."""
 
     model_config = ConfigDict(allow_inf_nan=False)
-    # Known fields that cannot be honoured, each with the one value, besides empty ones, that asks for nothing.
-    unsupported: ClassVar[Json] = {}
+    foreign: ClassVar[Rules] = {}  # For other servers' fields. A rule is skipped if this model has that field.
+    spellings: ClassVar[Rules] = {}  # These rules always apply.
     token_ids: ClassVar[int] = 0  # How many a body of this kind may hold, beside the values that any body may.
 
     @classmethod
@@ -54,14 +58,24 @@ class Lenient(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def drop_nulls(cls, data: Any) -> Any:
+    def with_own_names(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        for name, harmless in cls.unsupported.items():
-            value = data.get(name)
-            if value and value != harmless:
-                raise ValueError(f"{name} is not supported")
-        return {key: value for key, value in data.items() if value is not None}
+        fields = {key: value for key, value in data.items() if value is not None}
+        return speller_of(cls).respell(fields) if cls.foreign or cls.spellings else fields
+
+
+class Echoed(Lenient):
+    """An object that clients get back. It is dumped as it was sent, without the defaults that were filled in."""
+
+    always_dumped: ClassVar[set[str]] = {"type"}  # What OpenAI's types require.
+
+    @model_serializer(mode="wrap")
+    def as_sent(self, handler: SerializerFunctionWrapHandler) -> Json:
+        fields = type(self).model_fields
+        unsent = fields.keys() - self.model_fields_set - self.always_dumped
+        unsent |= {fields[name].alias or name for name in unsent}
+        return {key: value for key, value in handler(self).items() if key not in unsent}
 
 
 def as_stop_list(value: Any) -> Any:
@@ -89,11 +103,16 @@ class SamplingValues(Lenient):
         return {name: getattr(self, name) for name in self.model_fields_set & SamplingValues.model_fields.keys()}
 
 
+def unless_random(seed: int | None) -> int | None:
+    """To vLLM, llama.cpp and Ollama, -1 is no seed."""
+    return None if seed == -1 else seed
+
+
 class Parameters(SamplingValues):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = Field(None, ge=1)
     min_tokens: int = Field(0, ge=0)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    seed: Annotated[int | None, AfterValidator(unless_random)] = Field(None, ge=-(2**63), lt=2**64)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     stop: Annotated[list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(as_stop_list)] = Field(
         [], max_length=MAX_STOPS

@@ -5,7 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Discriminator, Tag, model_validator
 
 from latentserve.cluster.api.chat.tools import ToolName
+from latentserve.cluster.api.foreign_fields import FOREIGN_IN_MESSAGES
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
+from latentserve.cluster.spellings import renamed
 
 Word = Annotated[str, ANY_CASE]
 CLIENTS_OWN = ("custom", "function")
@@ -40,6 +42,8 @@ BLOCKS = BeforeValidator(as_blocks, json_schema_input_type=str | list[Json])
 
 
 class Tool(Lenient):
+    foreign = {"inputSchema": renamed("input_schema"), "parameters": renamed("input_schema")}
+
     type: Word = "custom"
     name: ToolName = ""
     description: str = ""
@@ -170,6 +174,8 @@ class Effort(Lenient):
 
 
 class Message(Lenient):
+    foreign = FOREIGN_IN_MESSAGES
+
     role: Annotated[Literal["user", "assistant", "system"], ANY_CASE]
     content: Annotated[list[MessageBlock], BLOCKS] = []
     clear_at: Annotated[Literal["never", "next_user_message"], ANY_CASE] = "never"

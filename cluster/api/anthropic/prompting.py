@@ -8,7 +8,7 @@ from latentserve.cluster.api.anthropic.requests import MessagesRequest
 from latentserve.cluster.api.anthropic.tools import offered_tools, tool_fields
 from latentserve.cluster.api.chat.prompting import as_chat, count_prompt, prepare_chat
 from latentserve.cluster.api.chat.requests import ChatRequest
-from latentserve.cluster.errors import ContextOverflow
+from latentserve.cluster.errors import ApiError, ContextOverflow
 from latentserve.cluster.ingress.generation import Job
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.parameters import Json, Parameters
@@ -51,14 +51,17 @@ def count_tokens(language: Language, request: MessagesRequest) -> Json:
 
 def chat_fields(request: MessagesRequest) -> Json:
     given = request.model_fields_set & Parameters.model_fields.keys() - {"max_tokens"}
-    fields = request.model_dump(include=given) | request.reasoning_fields()
+    fields = request.model_dump(include=given | {"verbosity"})
+    fields |= request.reasoning_fields() | request.constraint_fields()
     efforts = (message.output_config.effort for message in reversed(request.messages))
     if effort := next(filter(None, efforts), request.output_config.effort):
         fields["reasoning_effort"] = effort
     if request.context_management and request.context_management.chooses_thinking:
         fields["thinking"] = fields.get("thinking", {}) | {"keep": "all"}
-    if form := request.output_config.format or request.output_format:
-        schema = {"schema": form.definition, "strict": form.strict}
+    if form := request.output_config.format:
+        if request.is_constrained:
+            raise ApiError("output_config.format and another form cannot be used together.", "output_config.format")
+        schema = {"schema": form.definition, "description": form.description, "strict": form.strict}
         fields["response_format"] = {"type": "json_schema", "json_schema": schema}
     return fields
 

@@ -6,8 +6,11 @@ from pydantic import AliasChoices, AliasPath, BeforeValidator, Field, field_vali
 
 from latentserve.cluster.api.anthropic.blocks import BLOCKS, Effort, Message, PlainBlock, Tool
 from latentserve.cluster.api.anthropic.editing import ContextManagement
+from latentserve.cluster.api.chat.constraints import Constraints
 from latentserve.cluster.api.chat.reasoning import ReasoningFields
+from latentserve.cluster.api.foreign_fields import FOREIGN
 from latentserve.cluster.parameters import ANY_CASE, MAX_STOP_LENGTH, MAX_STOPS, Json, Lenient, Parameters, as_stop_list
+from latentserve.cluster.spellings import one_of, refused, renamed
 
 Stops = Annotated[list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(as_stop_list)]
 Display = Annotated[Literal["summarized", "omitted", "updates", "titles"] | None, ANY_CASE]
@@ -15,6 +18,8 @@ NAMES_TYPE = BeforeValidator(lambda value: {"type": value} if isinstance(value, 
 
 
 class ToolChoice(Lenient):
+    foreign = {"function": refused(instead=("name",))}
+
     type: Annotated[Literal["auto", "any", "tool", "none"], ANY_CASE] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
@@ -23,7 +28,8 @@ class ToolChoice(Lenient):
 class Format(Lenient):
     type: Annotated[Literal["json_schema"], ANY_CASE] = "json_schema"
     definition: Json = Field(alias="schema")
-    strict: bool = False
+    description: str | None = None
+    strict: bool = True
 
 
 class TaskBudget(Lenient):
@@ -36,10 +42,12 @@ class OutputConfig(Effort):
     task_budget: TaskBudget | None = None
 
 
-class MessagesRequest(Parameters, ReasoningFields):
-    unsupported = dict.fromkeys(["compaction", "container", "mcp_servers", "thread"]) | {
-        "n": 1,
-        "resumption": {"type": "disabled"},
+class MessagesRequest(Parameters, ReasoningFields, Constraints):
+    foreign = FOREIGN
+    spellings = {
+        "n": refused(0, 1),
+        "output_format": renamed("output_config.format", {}),
+        "parallel_tool_calls": one_of({True: {}, False: {"tool_choice.disable_parallel_tool_use": True}}),
     }
 
     model: str | None = None
@@ -52,8 +60,8 @@ class MessagesRequest(Parameters, ReasoningFields):
     tool_choice: Annotated[ToolChoice, NAMES_TYPE] = ToolChoice()
     display: Display = Field(None, validation_alias=AliasPath("thinking", "display"))
     include_reasoning: bool = True
+    verbosity: Annotated[Literal["low", "medium", "high"] | None, ANY_CASE] = None
     output_config: OutputConfig = OutputConfig()
-    output_format: Format | None = None
     context_management: ContextManagement | None = None
 
     @field_validator("thinking", mode="before")

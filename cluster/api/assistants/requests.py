@@ -8,8 +8,10 @@ from latentserve.cluster.api.assistants.tools import Resources, Tool, ToolChoice
 from latentserve.cluster.api.chat.constraints import ResponseFormat
 from latentserve.cluster.api.chat.messages import texts
 from latentserve.cluster.api.chat.requests import MAX_TOOLS
+from latentserve.cluster.api.foreign_fields import FOREIGN, FOREIGN_IN_MESSAGES
 from latentserve.cluster.api.stateful.requests import TurnRequest, WithMetadata
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
+from latentserve.cluster.spellings import all_refused, renamed
 from latentserve.cluster.store.records import new_object
 
 
@@ -25,6 +27,9 @@ class Behaviour(WithMetadata):
 
 
 class AssistantRequest(Behaviour):
+    foreign = FOREIGN
+    spellings = {"system": renamed("instructions")}
+
     name: str | None = Field(None, max_length=256)
     description: str | None = Field(None, max_length=512)
     temperature: float | None = Field(None, ge=0, le=100)
@@ -36,7 +41,7 @@ class AssistantRequest(Behaviour):
 
 
 class MessageRequest(WithMetadata):
-    unsupported = dict.fromkeys(["attachments", "file_ids"])
+    foreign = FOREIGN_IN_MESSAGES | all_refused("attachments", "file_ids")
 
     role: Annotated[Literal["user", "assistant"], ANY_CASE]
     content: Annotated[list[str], BeforeValidator(texts, json_schema_input_type=str | list[Json])]

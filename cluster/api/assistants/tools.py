@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Tag
 
-from latentserve.cluster.api.chat.tools import Function, Named
+from latentserve.cluster.api.chat.tools import BESIDE_FUNCTION, Function, Named
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
 
 
@@ -33,6 +33,8 @@ Resources = Annotated[Json, BeforeValidator(no_resources)]
 
 
 class Tool(Lenient):
+    foreign = BESIDE_FUNCTION
+
     type: FunctionKind = "function"
     function: Function
 

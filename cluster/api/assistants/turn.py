@@ -97,7 +97,7 @@ class RunTurn:
         if reply_budget is not None:
             if reply_budget < 1:
                 return
-            fields["max_tokens"] = reply_budget
+            fields["max_tokens"] = min(reply_budget, fields.get("max_tokens", reply_budget))
         truncate = run["truncation_strategy"]["type"] == "auto"
         job, parameters = await prepare_turn(generator, fields, run["instructions"], messages, truncate, prompt_budget)
         if prompt_budget is not None and len(job.prompts[0]) > prompt_budget:

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from latentserve.cluster.errors import ApiError
-from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
+from latentserve.cluster.parameters import ANY_CASE, Echoed, Json, Lenient
+from latentserve.cluster.spellings import all_refused, refused, renamed
 from latentserve.cluster.text.bounded_json import parse_json
 from latentserve.cluster.text.grammars import writer
 from latentserve.cluster.text.schemas.conversion import Part, from_schema
@@ -17,20 +18,37 @@ Rules = Annotated[str, Field(max_length=32 << 10)]
 ANY_OBJECT = {"type": "object"}
 
 
-class NamedSchema(Lenient):
+class NamedSchema(Echoed):
+    always_dumped = {"name"}
+    # A schema that is sent in place of this object would otherwise allow any object.
+    spellings = {"json_schema": renamed("schema")} | dict.fromkeys(
+        ["$ref", "allOf", "anyOf", "enum", "items", "oneOf", "properties"], refused(instead=("schema",))
+    )
+
     name: str = "reply"
     definition: Schema = Field(ANY_OBJECT, alias="schema")
     description: str | None = None
     strict: bool | None = None
 
 
-class ResponseFormat(Lenient):
+class ResponseFormat(Echoed):
+    spellings = {
+        **{name: renamed(f"json_schema.{name}", {}) for name in ("description", "schema", "strict")},  # llama.cpp's.
+        **all_refused("format", "grammar", "regex", "structures"),
+        "value": renamed("json_schema.schema"),  # TGI's.
+    }
+
     type: Annotated[Literal["text", "json_object", "json_schema"], ANY_CASE] = "text"
     json_schema: NamedSchema | None = None
 
 
 class StructuredOutputs(Lenient):
-    unsupported = dict.fromkeys(["structural_tag", "whitespace_pattern"])
+    spellings = all_refused("disable_additional_properties", "structural_tag", "whitespace_pattern") | {
+        "choices": renamed("choice"),
+        "ebnf": renamed("grammar"),
+        "json_schema": renamed("json"),
+        "schema": renamed("json"),
+    }
 
     definition: Schema | None = Field(None, alias="json")
     json_object: bool = False
@@ -51,6 +69,10 @@ class Constraints(Lenient):
     def is_constrained(self) -> bool:
         return bool(self._given_constraints())
 
+    def constraint_fields(self) -> Json:
+        """Those that were given, for a `ChatRequest`."""
+        return self.model_dump(include=set(Constraints.model_fields), exclude_unset=True, by_alias=True)
+
     def answer_schema(self) -> Json | None:
         """What the model should be shown of the answer's form."""
         schema = next((value for _, kind, value in self._given_constraints() if kind == "schema"), None)
@@ -66,7 +88,9 @@ class Constraints(Lenient):
                 return None
             case [(param, "schema", value)]:
                 named = self.response_format.json_schema
-                return param, from_schema(value, param, strict=bool(named and named.strict))
+                # Only OpenAI's field has a mode that promises less than the whole schema.
+                strict = param != "response_format" or bool(named and named.strict)
+                return param, from_schema(value, param, strict)
             case [(param, "regex", value)]:
                 return param, writer.from_regex(value)
             case [(param, "choice", value)]:
@@ -91,13 +115,15 @@ class Constraints(Lenient):
         return [(param, kind, value) for param, kind, value in fields if value is not None]
 
     def _format_schema(self) -> Json | None:
-        if self.response_format.type == "text":
-            return None
-        if self.response_format.type == "json_object":
-            return ANY_OBJECT
-        if not self.response_format.json_schema:
+        form = self.response_format
+        has_schema = form.json_schema and "definition" in form.json_schema.model_fields_set
+        if form.type == "text" and has_schema and "type" in form.model_fields_set:
+            raise ApiError("A format with a schema needs the type json_schema, and not text.", "response_format")
+        if form.json_schema and (has_schema or form.type == "json_schema"):
+            return form.json_schema.definition
+        if form.type == "json_schema":
             raise ApiError("response_format needs its json_schema.", "response_format")
-        return self.response_format.json_schema.definition
+        return ANY_OBJECT if form.type == "json_object" else None
 
 
 def with_description(schema: Json, description: str) -> Json:

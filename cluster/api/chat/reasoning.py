@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
+from latentserve.cluster.spellings import one_of, refused, renamed
 from latentserve.cluster.text.thinking import ReasoningWish
 
 NO_EFFORT = ("none", "off", "disabled")
@@ -15,6 +16,14 @@ Budget = Annotated[int | None, Field(ge=-1, lt=2**31)]  # -1 is vLLM's word for 
 class ReasoningOptions(Lenient):
     """OpenAI's and OpenRouter's."""
 
+    foreign = {
+        "budget_tokens": renamed("max_tokens"),
+        "context": refused("auto"),
+        "experimental": refused(),
+        "mode": refused("standard"),
+        "type": one_of({"enabled": {"enabled": True}, "adaptive": {"enabled": True}, "disabled": {"enabled": False}}),
+    }
+
     effort: Effort = None
     enabled: bool | None = None
     max_tokens: Budget = None
@@ -23,6 +32,12 @@ class ReasoningOptions(Lenient):
 
 class ThinkingOptions(Lenient):
     """Anthropic's, DeepSeek's, Moonshot's and Z.ai's."""
+
+    foreign = {
+        "effort": refused(),
+        "enabled": one_of({True: {"type": "enabled"}, False: {"type": "disabled"}}),
+        "max_tokens": renamed("budget_tokens"),
+    }
 
     type: Annotated[Literal["enabled", "disabled", "adaptive"] | None, ANY_CASE] = None
     budget_tokens: Budget = None
@@ -54,7 +69,9 @@ class ReasoningFields(Lenient):
 
     def reasoning_fields(self) -> Json:
         """Those that were given, for a `ChatRequest`."""
-        return self.model_dump(include=set(ReasoningFields.model_fields), exclude_unset=True)
+        include: Json = dict.fromkeys(ReasoningFields.model_fields, True)
+        include["reasoning"] = set(ReasoningOptions.model_fields)
+        return self.model_dump(include=include, exclude_unset=True)
 
     def reasoning_wish(self) -> ReasoningWish:
         """A switch beats an effort or a budget, and what is said to the template beats the rest."""

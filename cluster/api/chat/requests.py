@@ -7,6 +7,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     StrictInt,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
@@ -16,7 +17,17 @@ from latentserve.cluster.api.chat.constraints import Constraints
 from latentserve.cluster.api.chat.messages import Message, check_last_turn, texts
 from latentserve.cluster.api.chat.reasoning import ReasoningFields
 from latentserve.cluster.api.chat.tools import ChatTool, ChatToolChoice, Function, without_hosted
-from latentserve.cluster.parameters import ANY_CASE, MAX_LOGPROBS, MAX_PROMPT_TOKENS, Lenient, Metadata, Parameters
+from latentserve.cluster.api.foreign_fields import FOREIGN
+from latentserve.cluster.parameters import (
+    ANY_CASE,
+    MAX_LOGPROBS,
+    MAX_PROMPT_TOKENS,
+    Json,
+    Lenient,
+    Metadata,
+    Parameters,
+)
+from latentserve.cluster.spellings import Rule
 
 MAX_TOOLS = 512
 FALSE_IS_ABSENT = BeforeValidator(lambda value: None if value is False else value)
@@ -37,12 +48,10 @@ class StreamOptions(Lenient):
 
 
 class GenerationRequest(Parameters, Constraints):
-    unsupported = dict.fromkeys([
-        "allowed_token_ids", "audio", "bad_words", "chat_template", "documents", "logits_processors", "moderation",
-        "prompt_embeds", "return_tokens_as_token_ids", "structural_tag", "use_beam_search", "web_search_options",
-    ]) | {"best_of": 1, "length_penalty": 1, "modalities": ["text"]}  # fmt: skip
+    foreign = FOREIGN
 
     model: str | None = None
+    max_new_tokens: int | None = Field(None, ge=1)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -56,6 +65,13 @@ class GenerationRequest(Parameters, Constraints):
             raise ValueError("prompt_logprobs cannot be streamed")
         if self.stream:
             self.prompt_logprobs = None  # Clients that fill in every field send 0.
+        return self
+
+    @model_validator(mode="after")
+    def both_limits_hold(self) -> "GenerationRequest":
+        """lm-eval sends a task's `max_new_tokens` beside its own default for `max_tokens`."""
+        if self.max_new_tokens and (self.max_tokens is None or self.max_new_tokens < self.max_tokens):
+            self.max_tokens = self.max_new_tokens
         return self
 
     @property
@@ -76,10 +92,22 @@ class GenerationRequest(Parameters, Constraints):
         return max((count for count in (for_reply, self.prompt_logprobs) if count is not None), default=None)
 
 
+def as_tool_choice(choice: Any) -> Json:
+    return {"tool_choice": {"function": choice} if isinstance(choice, dict) else choice or None}
+
+
+def as_tools(functions: Any) -> Json:
+    if not functions or not isinstance(functions, list):
+        return {"functions": functions}
+    tools = [{"function": function} for function in functions]
+    return {"functions": functions, "tools": tools, "parallel_tool_calls": False}
+
+
 class ChatRequest(GenerationRequest, ReasoningFields):
-    unsupported = GenerationRequest.unsupported | dict.fromkeys(["echo", "suffix"])
+    spellings = {"function_call": Rule(as_tool_choice), "functions": Rule(as_tools)}
 
     messages: Annotated[list[Message], Field(min_length=1), BeforeValidator(check_last_turn)]
+    system: Annotated[list[str], BeforeValidator(texts, json_schema_input_type=str | list[Json])] = []
     max_tokens: int | None = Field(None, ge=1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
@@ -95,30 +123,18 @@ class ChatRequest(GenerationRequest, ReasoningFields):
     store: bool = False
     metadata: Metadata = {}
 
-    @model_validator(mode="before")
+    @field_validator("metadata", mode="before")
     @classmethod
-    def metadata_only_if_stored(cls, body: Any) -> Any:
+    def only_if_stored(cls, metadata: Any, info: ValidationInfo) -> Any:
         """Gateways put nested objects of their own there, which OpenAI's limits would refuse."""
-        if isinstance(body, dict) and "metadata" in body and not body.get("store"):
-            return body | {"metadata": {}}
-        return body
+        return metadata if info.data.get("store") else {}
 
-    @model_validator(mode="before")
-    @classmethod
-    def functions_as_tools(cls, body: Any) -> Any:
-        if not isinstance(body, dict):
-            return body
-        if choice := body.get("function_call"):
-            choice = {"function": choice} if isinstance(choice, dict) else choice
-            if body.get("tool_choice") not in (None, "auto", choice):
-                raise ValueError("function_call and tool_choice cannot be used together")
-            body = body | {"tool_choice": choice}
-        if not body.get("functions") or not isinstance(body["functions"], list):
-            return body
-        if body.get("tools"):
-            raise ValueError("functions and tools cannot be used together")
-        tools = [{"function": function} for function in body["functions"]]
-        return body | {"tools": tools, "parallel_tool_calls": False}
+    @model_validator(mode="after")
+    def system_comes_first(self) -> "ChatRequest":
+        if any(self.system):
+            self.messages = [Message.model_validate({"role": "system", "content": self.system}), *self.messages]
+            self.system = []
+        return self
 
     @property
     def has_grammar(self) -> bool:
@@ -139,7 +155,6 @@ class ChatRequest(GenerationRequest, ReasoningFields):
 
 
 class CompletionRequest(GenerationRequest):
-    unsupported = GenerationRequest.unsupported | dict.fromkeys(["function_call", "functions"])
     token_ids = MAX_PROMPT_TOKENS
 
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]] = Field(union_mode="left_to_right")

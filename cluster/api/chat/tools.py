@@ -3,9 +3,11 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from latentserve.cluster.errors import ApiError
-from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
+from latentserve.cluster.parameters import ANY_CASE, Echoed, Json, Lenient
+from latentserve.cluster.spellings import renamed
 from latentserve.cluster.text.formats import NAME
 from latentserve.cluster.text.grammars.calls.tools import Arguments, Input
 
@@ -13,17 +15,21 @@ ToolName = Annotated[str, Field(pattern=f"^{NAME}$", max_length=128)]
 OWN_KINDS = ("function", "custom")  # A provider would run a tool of any other kind itself.
 
 
-class Function(Lenient):
+class Function(Echoed):
+    foreign = {"input_schema": renamed("parameters"), "inputSchema": renamed("parameters")}
+
     name: ToolName
     description: str = ""
     parameters: Json = {"type": "object", "properties": {}, "additionalProperties": False}
     strict: bool | None = None
+    best_effort: SkipJsonSchema[bool] = False  # Its schema is enforced as far as it can be, and never refused.
 
     def for_template(self) -> Json:
-        return {"type": "function", "function": self.model_dump(include={"name", "description", "parameters"})}
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": function}
 
     def arguments(self) -> Arguments:
-        return Arguments(self.parameters, bool(self.strict))
+        return Arguments(self.parameters, bool(self.strict) and not self.best_effort)
 
 
 class InputGrammar(Lenient):
@@ -32,6 +38,8 @@ class InputGrammar(Lenient):
 
 
 class InputFormat(Lenient):
+    foreign = {name: renamed(f"grammar.{name}") for name in ("definition", "syntax")}
+
     type: Annotated[Literal["text", "grammar"], ANY_CASE] = "text"
     grammar: InputGrammar | None = None
 
@@ -72,7 +80,13 @@ def kind_of(tool: Any) -> str:
     return str(tool.get("type") or ("custom" if tool.get("custom") else "function")).strip().lower()
 
 
+# What Responses has beside a tool's type, and chat inside its function.
+BESIDE_FUNCTION = {name: renamed(f"function.{name}", False) for name in ("description", "parameters", "strict")}
+
+
 class FunctionTool(Lenient):
+    foreign = BESIDE_FUNCTION
+
     definition: Function = Field(alias="function")
 
 

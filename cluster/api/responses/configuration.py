@@ -7,15 +7,18 @@ from pydantic import Field, model_validator
 from latentserve.cluster.api.chat.constraints import Schema
 from latentserve.cluster.api.chat.requests import MAX_TOOLS
 from latentserve.cluster.api.responses.tools import Tool, ToolReference
-from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
+from latentserve.cluster.parameters import ANY_CASE, Echoed, Lenient
+from latentserve.cluster.spellings import UNWRAPPED, all_refused, renamed
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS = get_args(Effort)
 
 
-class TextFormat(Lenient):
+class TextFormat(Echoed):
+    foreign = {"json_schema": UNWRAPPED, "value": renamed("schema")} | all_refused("grammar", "properties", "regex")
+
     type: Annotated[Literal["text", "json_object", "json_schema"], ANY_CASE] = "text"
-    name: str = "reply"
+    name: str | None = None
     definition: Schema | None = Field(None, alias="schema")
     description: str | None = None
     strict: bool | None = None
@@ -27,13 +30,15 @@ class TextFormat(Lenient):
         return self
 
 
-class Text(Lenient):
+class Text(Echoed):
+    foreign = {"response_format": renamed("format")}
+
     format: TextFormat = TextFormat.model_validate({})
     verbosity: Annotated[Literal["low", "medium", "high"] | None, ANY_CASE] = None
 
 
 class EffortUpdate(Lenient):
-    unsupported = dict.fromkeys(["experimental"])
+    foreign = all_refused("experimental")
 
     effort: Annotated[Effort | None, ANY_CASE] = None
 
@@ -60,8 +65,3 @@ class ConfigurationUpdate(Lenient):
     reasoning: EffortUpdate | None = None
     text: Text | None = None
     tools: ToolUpdate | None = None
-
-
-def response_format(text_format: Json) -> Json:
-    """Chat's, from a `TextFormat` as it is stored."""
-    return {"type": text_format["type"], "json_schema": text_format if "schema" in text_format else None}

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, field_validator
 
+from latentserve.cluster.api.foreign_fields import FOREIGN_IN_MESSAGES
 from latentserve.cluster.api.responses.configuration import ConfigurationUpdate
 from latentserve.cluster.api.responses.content import as_parts, output_text
 from latentserve.cluster.api.responses.tools import Tools
@@ -34,6 +35,8 @@ Status = Annotated[str, BeforeValidator(lambda status: "incomplete" if status ==
 
 
 class MessageItem(Lenient):
+    foreign = FOREIGN_IN_MESSAGES
+
     type: str
     role: Annotated[Literal["system", "developer", "user", "assistant"], ANY_CASE]
     content: Parts = []

@@ -5,8 +5,9 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from latentserve.cluster.api.chat.constraints import Constraints
+from latentserve.cluster.api.foreign_fields import from_text_format
 from latentserve.cluster.api.responses import states
-from latentserve.cluster.api.responses.configuration import response_format
 from latentserve.cluster.api.responses.history import as_chat
 from latentserve.cluster.api.responses.items import Reference, as_stored, resolve
 from latentserve.cluster.api.responses.output import OutputOptions
@@ -72,7 +73,7 @@ def write_chat(request: ResponseRequest, history: History) -> Chat:
     fields |= {"tools": tools.for_chat(), "tool_choice": tools.choice_for_chat(given["tool_choice"])}
     if request.compacts:
         messages.append({"role": "user", "content": ASK_FOR_SUMMARY})
-        fields |= {"tool_choice": "none", "response_format": None}
+        fields |= {"tool_choice": "none"} | dict.fromkeys(Constraints.model_fields)
     output = OutputOptions(
         call_fields=tools.call_fields(),
         shows_reasoning=not request.reasoning.exclude,
@@ -104,5 +105,8 @@ def apply_changes(item: Json, fields: Json, tools: Toolset) -> None:
     tools.update(item.get("tools", {}))
     if effort := item.get("reasoning", {}).get("effort"):
         fields["reasoning_effort"] = effort
-    if "text" in item:
-        fields["response_format"] = response_format(item["text"]["format"])
+    text = item.get("text", {})
+    if "format" in text:
+        fields["response_format"] = from_text_format(text["format"])
+    if "verbosity" in text:
+        fields["verbosity"] = text["verbosity"]

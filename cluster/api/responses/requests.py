@@ -4,33 +4,36 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
+from latentserve.cluster.api.chat.constraints import Constraints
 from latentserve.cluster.api.chat.reasoning import ReasoningOptions, as_reasoning
-from latentserve.cluster.api.responses.configuration import EFFORTS, Text, response_format
+from latentserve.cluster.api.foreign_fields import from_text_format
+from latentserve.cluster.api.responses.configuration import EFFORTS, Text
 from latentserve.cluster.api.responses.items import Item
 from latentserve.cluster.api.responses.tools import ToolChoice, Tools
 from latentserve.cluster.api.stateful.requests import TurnRequest, WithMetadata
-from latentserve.cluster.parameters import ANY_CASE, MAX_LOGPROBS, Json, Lenient
+from latentserve.cluster.parameters import ANY_CASE, MAX_LOGPROBS, Echoed, Json, Lenient
+from latentserve.cluster.spellings import one_of, refused, renamed
 from latentserve.cluster.store.records import new_object
 
 Items = Annotated[list[Item], Field(max_length=10_000)]
 ECHOED = {
     "background", "instructions", "max_output_tokens", "max_tool_calls", "metadata", "parallel_tool_calls",
     "previous_response_id", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
-    "safety_identifier", "store", "text", "top_logprobs", "truncation", "user",
+    "safety_identifier", "store", "top_logprobs", "truncation", "user",
 }  # fmt: skip
 
 
 class Reasoning(ReasoningOptions):
-    unsupported = {"experimental": None, "mode": "standard"}
-
     summary: Annotated[
         Literal["auto", "concise", "detailed"] | None, BeforeValidator(lambda s: None if s == "none" else s), ANY_CASE
     ] = Field(None, validation_alias=AliasChoices("summary", "generate_summary"))
     context: Annotated[Literal["auto", "current_turn", "all_turns"] | None, ANY_CASE] = None
 
 
-class CacheOptions(Lenient):
+class CacheOptions(Echoed):
     """Every full page is cached until its room is needed, whatever the first two say."""
+
+    always_dumped = {"mode", "ttl"}
 
     mode: Annotated[Literal["implicit", "explicit"], ANY_CASE] = "implicit"
     ttl: Annotated[Literal["30m", "12h"], ANY_CASE] = "30m"
@@ -46,8 +49,15 @@ def with_underscores(value: Any) -> Any:
     return value.replace("-", "_") if isinstance(value, str) else value
 
 
-class ResponseRequest(TurnRequest):
-    unsupported = TurnRequest.unsupported | dict.fromkeys(["prompt", "context_management", "moderation", "personality"])
+class ResponseRequest(TurnRequest, Constraints):
+    spellings = {
+        **TurnRequest.spellings,
+        "include_reasoning": one_of({True: {}, False: {"reasoning.exclude": True}}),
+        "max_tokens": renamed("max_output_tokens"),
+        "prompt": refused(instead=("input",)),
+        "response_format": renamed("text.format", {}, {"type": "text"}),
+        "verbosity": renamed("text.verbosity", "medium"),
+    }
 
     input: Annotated[Items, BeforeValidator(from_text, json_schema_input_type=str | list[Json])] = []
     instructions: str | None = None
@@ -95,11 +105,11 @@ class ResponseRequest(TurnRequest):
 
     def for_chat(self) -> Json:
         """But for the tools, which the history may add to."""
-        fields: Json = {"max_tokens": self.max_output_tokens} | super().for_chat()
+        fields: Json = {"max_tokens": self.max_output_tokens} | super().for_chat() | self.constraint_fields()
         if self.reasoning.context == "all_turns":
             fields["thinking"] = fields.get("thinking", {}) | {"keep": "all"}
         return fields | {
-            "response_format": response_format(self.text.format.model_dump(by_alias=True, exclude_none=True)),
+            "response_format": from_text_format(self.text.format.model_dump(by_alias=True, exclude_none=True)),
             "verbosity": self.text.verbosity,
             "logprobs": "message.output_text.logprobs" in self.include or self.top_logprobs > 0,
             "top_logprobs": self.top_logprobs,
@@ -107,6 +117,7 @@ class ResponseRequest(TurnRequest):
 
     def to_object(self, model: str, defaults: Json) -> Json:
         response = new_object("resp", "response") | self.model_dump(include=ECHOED, by_alias=True) | self.tool_fields()
+        response["text"] = {"format": {"type": "text"}} | self.text.model_dump(by_alias=True, exclude_none=True)
         response |= {name: (defaults | self.given).get(name, 1.0) for name in ("temperature", "top_p")}
         response |= dict.fromkeys(["completed_at", "error", "incomplete_details", "usage"])
         response |= {"model": model, "conversation": {"id": self.conversation} if self.conversation else None}

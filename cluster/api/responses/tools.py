@@ -7,10 +7,11 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 from latentserve.cluster.api.chat.requests import MAX_TOOLS
 from latentserve.cluster.api.chat.tools import Function, ToolName
 from latentserve.cluster.api.responses.built_in import BUILT_IN
-from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
+from latentserve.cluster.parameters import ANY_CASE, Echoed, Json, Lenient
+from latentserve.cluster.spellings import UNWRAPPED
 
 
-class Declared(Lenient):
+class Declared(Echoed):
     defer_loading: bool | None = None  # Nothing here searches for tools, so all are loaded from the start.
     allowed_callers: list[Literal["direct", "programmatic"]] | None = None
     is_async: bool | None = Field(None, alias="async")
@@ -18,11 +19,12 @@ class Declared(Lenient):
 
 class FunctionTool(Function, Declared):
     type: Literal["function"]
-    strict: bool = False
     output_schema: Json | None = None
 
 
-class InputFormat(Lenient):
+class InputFormat(Echoed):
+    foreign = {"grammar": UNWRAPPED}
+
     type: Annotated[Literal["text", "grammar"], ANY_CASE] = "text"
     syntax: Annotated[Literal["lark", "regex"] | None, ANY_CASE] = None
     definition: str | None = None

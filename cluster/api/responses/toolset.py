@@ -158,8 +158,12 @@ def definition_of(entry: Entry, preface: str) -> Json:
         paragraphs.append(f"Its output is JSON with this schema: {json.dumps(schema, ensure_ascii=False)}")
     definition: Json = {"name": entry.flat_name, "description": "\n\n".join(filter(None, paragraphs))}
     if entry.chat_type == "function":
-        return definition | {"parameters": tool["parameters"], "strict": tool["strict"]}
-    if tool["format"]["type"] == "grammar":
+        return definition | {
+            "parameters": tool.get("parameters"),
+            "strict": tool.get("strict"),
+            "best_effort": "strict" not in tool,  # As at OpenAI, where chat's tools are loose by default.
+        }
+    if tool.get("format", {}).get("type") == "grammar":
         grammar = {name: tool["format"][name] for name in ("syntax", "definition")}
         definition["format"] = {"type": "grammar", "grammar": grammar}
     return definition

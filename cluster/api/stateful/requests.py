@@ -1,22 +1,24 @@
 """The fields that requests for runs and for responses share."""
 
-from latentserve.cluster.api.chat.constraints import Constraints
 from latentserve.cluster.api.chat.reasoning import ReasoningFields
+from latentserve.cluster.api.foreign_fields import FOREIGN
 from latentserve.cluster.parameters import Json, Lenient, Metadata, Parameters
+from latentserve.cluster.spellings import refused, renamed
 
 
 class WithMetadata(Lenient):
     metadata: Metadata = {}
 
     def given_fields(self) -> Json:
-        """The fields that were given, each with the defaults inside it filled in."""
+        """The fields that were given."""
         return self.model_dump(include=self.model_fields_set, by_alias=True, exclude_none=True)
 
 
 class TurnRequest(Parameters, ReasoningFields, WithMetadata):
     """Chat's fields for sampling and reasoning work here too."""
 
-    unsupported = dict.fromkeys(Constraints.model_fields.keys() - {"response_format"}) | {"n": 1}
+    foreign = FOREIGN
+    spellings = {"n": refused(0, 1), "system": renamed("instructions")}
 
     model: str | None = None
     stream: bool = False

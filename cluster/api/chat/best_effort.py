@@ -1,0 +1,60 @@
+"""Holds as many of the `best_effort` functions to their schemas as a grammar can, and refuses none of them."""
+
+import collections
+import itertools
+import json
+from collections.abc import Callable, Collection
+
+from latentserve.cluster.api.chat.tools import Custom, Function
+from latentserve.cluster.errors import ApiError
+
+Tools = dict[str, Function | Custom]
+# Agents bring hundreds of tools, and a grammar is written for each request and compiled for each reply.
+MAX_SCHEMA_CHARACTERS = 64 << 10
+MAX_ATTEMPTS = 16
+
+
+def write_best_effort(write: Callable[[Tools], str | None], tools: Tools) -> str | None:
+    """`write` gives the grammar for some tools, or raises if it cannot be enforced."""
+    optional = {name: tool for name, tool in tools.items() if isinstance(tool, Function) and tool.best_effort}
+    if not optional:
+        return write(tools)
+    chosen = within_budget(optional)
+    try:
+        return write(tools | held(optional, chosen))
+    except ApiError as error:
+        if error.status != 400:
+            raise
+    # A forced call is held to its schema even without `strict`, so a tool that is let go must lose its schema.
+    tools = tools | {name: tool.model_copy(update={"parameters": {}}) for name, tool in optional.items()}
+    grammar = write(tools)
+    groups = collections.deque(halves(chosen))
+    for _ in range(MAX_ATTEMPTS):
+        if not groups:
+            break
+        group = groups.popleft()
+        try:
+            grammar = write(tools | held(optional, group))
+            tools |= held(optional, group)
+        except ApiError as error:
+            if error.status != 400:
+                raise
+            groups.extend(halves(group))
+    return grammar
+
+
+def within_budget(tools: dict[str, Function]) -> list[str]:
+    """The smallest schemas go first, so that one huge schema does not leave all the others unenforced."""
+    sizes = {name: len(json.dumps(tool.parameters)) for name, tool in tools.items()}
+    names = sorted(sizes, key=sizes.__getitem__)
+    totals = itertools.accumulate(sizes[name] for name in names)
+    return [name for name, total in zip(names, totals, strict=True) if total <= MAX_SCHEMA_CHARACTERS]
+
+
+def held(tools: dict[str, Function], names: Collection[str]) -> Tools:
+    return {name: tools[name].model_copy(update={"strict": True}) for name in names}
+
+
+def halves(names: list[str]) -> list[list[str]]:
+    middle = len(names) // 2
+    return [names[:middle], names[middle:]] if middle else []

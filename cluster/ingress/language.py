@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -48,10 +49,17 @@ class Language:
             return await asyncio.to_thread(work, *arguments)
 
     def encode(self, text: str, add_special: bool, param: str, whole: bool = False) -> list[int]:
-        """For a prompt, which with `whole` may yet be cut to fit. It takes a while, so call it in a thread."""
+        """For a raw prompt, which with `whole` may yet be cut to fit. It takes a while, so call it in a thread."""
+        return self._encode(functools.partial(self.tokenizer.encode, text, add_special), param, whole)
+
+    def encode_chat(self, prompt: str, whole: bool) -> list[int]:
+        """The same for a prompt that the template has rendered."""
+        return self._encode(functools.partial(self.template.encoder.encode, prompt), "messages", whole)
+
+    def _encode(self, encode: Callable[..., list[int]], param: str, whole: bool) -> list[int]:
         check_client()
         most = max(MAX_PROMPT_TOKENS if whole else 0, COUNTED_CONTEXTS * self.model.context)
-        tokens = self.tokenizer.encode(text, add_special, stop_after=most)
+        tokens = encode(stop_after=most)
         if len(tokens) > most:
             raise ContextOverflow(most, self.model.context, param, exact=False)
         return tokens

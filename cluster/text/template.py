@@ -2,15 +2,20 @@
 
 import dataclasses
 import functools
+import secrets
 
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.text import formats
 from latentserve.cluster.text.prompts import rounds, tool_lists, turns, typescript
 from latentserve.cluster.text.prompts.chat import Chat, Ending, Renderer, said
+from latentserve.cluster.text.prompts.client_text import ChatQuoter
 from latentserve.cluster.text.prompts.deepseek_v32 import V32Renderer, is_v32
+from latentserve.cluster.text.prompts.encoding import PromptEncoder, control_tokens
 from latentserve.cluster.text.prompts.habits import MARK, Habits
 from latentserve.cluster.text.prompts.jinja import JinjaRenderer
+from latentserve.cluster.text.prompts.prefixes import ReasonedPrefix, reasoned_prefix
+from latentserve.cluster.text.prompts.quoting import new_seam
 from latentserve.cluster.text.reasoning import Thinking
 from latentserve.cluster.text.thinking import ThinkingSwitch
 from latentserve.cluster.text.tokenizer import Tokenizer
@@ -28,57 +33,97 @@ class Template:
         self.format = self.habits.format
         sample = functools.partial(self.habits.sample, said("user"))
         self.switch = ThinkingSwitch(self.renderer.source, sample, force_think)
+        reply_markers = [*self.format.markers, self.switch.tags.open, self.switch.tags.close]
+        controls = control_tokens(tokenizer, "\n".join([self.habits.structure, *reply_markers, rounds.RESULT_AS_TEXT]))
+        seam = new_seam()
+        self.quoter = ChatQuoter(self.habits, controls, reply_markers, seam)
+        self.encoder = PromptEncoder(tokenizer, controls, seam)
 
     def render(self, chat: Chat) -> tuple[str, Thinking]:
-        """The prompt, and how it leaves the think block."""
+        """The prompt, which only `encoder` may turn into tokens, and how it leaves the think block."""
         if not self.renderer.source:
             raise ApiError("This model has no chat template; start the server with --chat-template.", "messages")
         if taken := self.renderer.reserved & chat.options.keys():
             raise ApiError(f"chat_template_kwargs cannot set {taken.pop()!r}.", "chat_template_kwargs")
-        last = chat.messages[-1]
-        if chat.ending is Ending.CONTINUE and last.get("reasoning_content") and len(chat.messages) > 1:
-            return self._continue_reasoning(chat)
-        text = self._render_chat(chat, chat.messages, chat.ending)
+        options = self._declared_tools(chat.tools)
+        chat = self.quoter.quote_chat(dataclasses.replace(chat, options=chat.options | options))
+        if chat.ending is Ending.CONTINUE:
+            return self._continue(chat)
+        text = self._render_chat(chat)
         if chat.ending is Ending.NEW_REPLY:
             return self.switch.open_reply(text, chat.reasoning)
-        begun = last["content"] if chat.ending is Ending.CONTINUE else ""
-        tags = self.switch.tags
-        if begun.rfind(tags.open) > begun.rfind(tags.close) or text.rstrip().endswith(tags.open):
-            return text, Thinking.OPENED
-        return text, Thinking.MAYBE if self.switch.may_think and not begun else Thinking.NEVER
+        return text, self._thinking_after(text, "")
 
-    def _continue_reasoning(self, chat: Chat) -> tuple[str, Thinking]:
-        """A template would close the reasoning of a message, or drop it."""
+    def _declared_tools(self, tools: list[Json]) -> Json:
+        if not (tools and self.habits.takes_tools and DECLARED_TOOLS in self.renderer.source):
+            return {}
+        return {DECLARED_TOOLS: typescript.declare(tool_lists.with_sorted_keys(tools))}
+
+    def _continue(self, chat: Chat) -> tuple[str, Thinking]:
+        """The prefix goes around the template, which would trim it, and close its reasoning or drop it."""
         *earlier, last = chat.messages
-        thinking = dataclasses.replace(chat, reasoning=chat.reasoning._replace(enabled=True))
-        start = self.switch.opened(self._render_chat(thinking, earlier, Ending.NEW_REPLY))
-        if not last["content"]:
-            return start + last["reasoning_content"], Thinking.OPENED
-        closing = self.switch.closed(start).removeprefix(start)
-        return start + last["reasoning_content"] + closing + last["content"], Thinking.NEVER
+        if last["role"] == "assistant" and (prefix := reasoned_prefix(last, self.switch)):
+            return self._continue_reasoning(chat, earlier or [said("user", "")], prefix)
+        stand_in = secrets.token_hex()
+        text = self._render_chat(dataclasses.replace(chat, messages=[*earlier, last | {"content": stand_in}]))
+        before, _, after = text.rpartition(stand_in)
+        return before + last["content"] + after, self._thinking_after(before, last["content"])
 
-    def _render_chat(self, chat: Chat, messages: list[Json], ending: Ending) -> str:
-        messages = self._history(chat, messages)
+    def _continue_reasoning(self, chat: Chat, earlier: list[Json], prefix: ReasonedPrefix) -> tuple[str, Thinking]:
+        tags = self.switch.tags
+        is_closed = tags.close in prefix.text
+        skips_reasoning = prefix.text.lstrip().startswith(tags.close)
+        wish = chat.reasoning._replace(enabled=not skips_reasoning)
+        start = self._render_chat(dataclasses.replace(chat, messages=earlier, reasoning=wish, ending=Ending.NEW_REPLY))
+        if prefix.has_open_tag:
+            start = self.switch.without_block(start) + tags.open
+        elif skips_reasoning and start.rstrip().endswith(tags.close):
+            start = start.rstrip().removesuffix(tags.close)
+        else:
+            start = self.switch.opened(
+                start if start.rstrip().endswith(tags.open) else self.switch.without_block(start)
+            )
+        if not prefix.answer:
+            return start + prefix.text, Thinking.NEVER if is_closed else Thinking.OPENED
+        closing = "" if is_closed else self.switch.closed(start).removeprefix(start)
+        return start + prefix.text + closing + prefix.answer, Thinking.NEVER
+
+    def _thinking_after(self, rendered: str, begun: str) -> Thinking:
+        tags = self.switch.tags
+        is_opened = rendered.rstrip().endswith(tags.open) and tags.close not in begun
+        if is_opened or begun.rfind(tags.open) > begun.rfind(tags.close):
+            return Thinking.OPENED
+        return Thinking.MAYBE if self.switch.may_think and not begun else Thinking.NEVER
+
+    def _render_chat(self, chat: Chat) -> str:
+        messages = self._history(chat)
         tools = chat.tools if chat.tools and self.habits.takes_tools else None
-        options = self.switch.options(chat.reasoning) | chat.options
         if tools and self.format is formats.KIMI:
             tools = tool_lists.with_sorted_keys(tools)
-        if tools and DECLARED_TOOLS in self.renderer.source:
-            options[DECLARED_TOOLS] = typescript.declare(tools)
+        options = self.switch.options(chat.reasoning) | chat.options
+        options = {name: self.quoter.quote(value) for name, value in options.items()}
         try:
-            text = self.renderer.render(messages, tools, ending, options)
+            text = self.renderer.render(messages, tools, chat.ending, options)
         except ApiError:
             raise
         except Exception as error:  # A template is a program, and may raise anything.
-            raise ApiError(f"The model's chat template refused these messages: {error}", "messages") from error
+            reason = str(error).replace(self.encoder.seam, "")
+            raise ApiError(f"The model's chat template refused these messages: {reason}", "messages") from error
         return rounds.with_results_begun(text) if self.habits.begins_only_once else text
 
-    def _history(self, chat: Chat, messages: list[Json]) -> list[Json]:
+    def _history(self, chat: Chat) -> list[Json]:
+        messages = chat.messages
         notes = chat.notes
         if chat.tools and not self.habits.takes_tools:
             notes = tool_lists.with_tool_list(notes, chat.tools, self.format, messages[0]["role"] == "system")
         messages = turns.with_notes(messages, notes, after_all=bool(chat.tools) and self.format is formats.V3_1)
-        messages = rounds.with_rounds(messages, self.habits)
+        messages = rounds.with_rounds(messages, self.habits, chat.ending)
+        if (
+            chat.ending is Ending.NEW_REPLY
+            and messages[-1]["role"] == "assistant"
+            and not self.habits.opens_after_reply
+        ):
+            messages.append(said("user", ""))
         # Results that are written as text are the user's turns. With the note before them, small models call again.
         return turns.with_accepted_turns(turns.with_last_note(messages, chat.last_note), self.habits)
 

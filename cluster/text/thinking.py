@@ -66,6 +66,13 @@ class ThinkingSwitch:
         """A model that follows one marker with a newline also expects them around the other."""
         return f"{prompt}\n{self.tags.close}\n\n" if prompt.endswith("\n") else prompt + self.tags.close
 
+    def without_block(self, prompt: str) -> str:
+        """Without the markers of the think block, open or empty, that it ends in."""
+        for tag in (self.tags.close, self.tags.open):
+            if prompt.rstrip().endswith(tag):
+                prompt = prompt.rstrip().removesuffix(tag)
+        return prompt
+
     def _enabled(self, wish: ReasoningWish) -> bool | None:
         return (self.by_default or None) if wish.enabled is None else wish.enabled
 

@@ -26,7 +26,7 @@ def prepare_chat(language: Language, request: ChatRequest) -> Job:
     check_request(request)
     tools = callable_tools(request.tools, request.tool_choice)
     text, thinking = write_prompt(language, request)
-    whole = language.encode(text, add_special=False, param="messages", whole=request.truncates)
+    whole = language.encode_chat(text, whole=request.truncates)
     prompt = request.truncated(whole, language.model.context)
     if thinking is Thinking.OPENED and request.truncation_side == "right" and len(prompt) < len(whole):
         thinking = Thinking.MAYBE  # The marker was at the end.
@@ -46,7 +46,7 @@ def predicted_tokens(language: Language, text: str) -> tuple[int, ...]:
 def count_prompt(language: Language, request: ChatRequest) -> int:
     """It may be more than the context holds: that is what a client counts for. Call it in a thread."""
     text, _ = write_prompt(language, request)
-    tokens = len(language.tokenizer.encode(text, add_special=False, stop_after=MAX_COUNTED_TOKENS))
+    tokens = len(language.template.encoder.encode(text, stop_after=MAX_COUNTED_TOKENS))
     if tokens > MAX_COUNTED_TOKENS:
         raise ContextOverflow(MAX_COUNTED_TOKENS, language.model.context, "messages", exact=False)
     return tokens

@@ -61,7 +61,8 @@ def tokenize(generator: Generator, request: TokenizeRequest) -> Json:
         raise ApiError("Give either prompt or messages.", "prompt")
     text = write_prompt(generator.language, request)[0] if request.prompt is None else request.prompt
     add_special = has_prompt if request.add_special_tokens is None else request.add_special_tokens
-    tokens = generator.tokenizer.encode(text, add_special, stop_after=MAX_TOKENS)
+    encoder = generator.tokenizer if has_prompt else generator.language.template.encoder
+    tokens = encoder.encode(text, add_special, stop_after=MAX_TOKENS)
     if len(tokens) > MAX_TOKENS:
         raise ApiError(f"The text has more tokens than the limit of {MAX_TOKENS:,}.", "prompt")
     tokens = request.truncated(tokens, generator.model.context)

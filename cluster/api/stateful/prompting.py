@@ -61,7 +61,7 @@ def prompt_room(generator: Generator, max_tokens: int | None) -> int:
 def cut_to_fit(generator: Generator, request: ChatRequest, room: int) -> list[Message]:
     """The opening instructions stay, and the rest begins with a user's message."""
     messages = request.messages
-    tokenizer = generator.tokenizer
+    encoder = generator.language.template.encoder
     head = list(itertools.takewhile(lambda message: message.role in ("system", "developer"), messages))
     later_users = [at for at in range(len(head) + 1, len(messages)) if messages[at].role == "user"]
     cuts = [len(head), *later_users]
@@ -69,7 +69,7 @@ def cut_to_fit(generator: Generator, request: ChatRequest, room: int) -> list[Me
     def fits(cut: int) -> bool:
         shortened = request.model_copy(update={"messages": head + messages[cut:]})
         text, _ = write_prompt(generator.language, shortened)
-        return not tokenizer.far_exceeds(text, room) and len(tokenizer.encode(text, add_special=False)) <= room
+        return len(encoder.encode(text, stop_after=room)) <= room
 
     if fits(cuts[0]):
         return messages

@@ -48,18 +48,39 @@ class Habits:
         self.takes_thinking_part = self._takes_thinking_part()
         self.call_style = next(filter(self._takes_calls, CALL_STYLES), None) if native else None
         exchange = sample_exchange(self.call_style or CALL_STYLES[0])
-        self.id_places = self.sample(user, *exchange).count(SAMPLE_ID)  # With the call, with its result, or both.
-        self.takes_lone_result = MARK in self.sample(user, exchange[-1])
+        first_round = self.sample(user, *exchange)
+        self.id_places = first_round.count(SAMPLE_ID)  # With the call, with its result, or both.
+        self.labels_results = self._labels_results(exchange)
+        lone_result = [user, exchange[-1]]
+        shows_lone_result = bool(self.call_style) and MARK in self.sample(*lone_result)
+        ignores_ending = not self._opens_reply(user)  # Its prompts end alike, whether or not a reply is to follow.
+        opens_after_lone_result = ignores_ending or self._opens_reply(*lone_result)
+        # An ID that belongs to no call could be the very one that the server gives to another.
+        self.takes_lone_result = shows_lone_result and opens_after_lone_result and not self.id_places
+        self.opens_after_reply = ignores_ending or self._opens_reply(user, said("assistant"))
         self.takes_user_after_result = bool(self.sample(user, *exchange, user))
         second_round = self.sample(user, *exchange, *exchange)
         self.begins_only_once = self.format is formats.V3 and second_round.count(self.format.begin) == 1
+        # A template may put its markers together from pieces, which its source then does not show.
+        self.structure = "\n".join([renderer.source, late, first_round, self.sample(user, tools=[SAMPLE_TOOL])])
 
-    def sample(self, *messages: Json, tools: list[Any] | None = None, **options: Any) -> str:
+    def sample(
+        self, *messages: Json, tools: list[Any] | None = None, ending: Ending = Ending.NEW_REPLY, **options: Any
+    ) -> str:
         """Empty if the template refuses them."""
         try:
-            return self.renderer.render(list(messages), tools, Ending.NEW_REPLY, options)
+            return self.renderer.render(list(messages), tools, ending, options)
         except Exception:
             return ""
+
+    def _opens_reply(self, *messages: Json) -> bool:
+        return self.sample(*messages) != self.sample(*messages, ending=Ending.NOTHING)
+
+    def _labels_results(self, exchange: list[Json]) -> bool:
+        """Whether the prompt ties a result to its call by an ID. Kimi's template may write the call's ID itself."""
+        call, result = exchange
+        shows_id = MARK * 2 in self.sample(said("user"), call, result | {"tool_call_id": MARK * 2})
+        return bool(self.call_style) and shows_id and (self.id_places > 1 or self.format is formats.KIMI)
 
     def _takes_calls(self, style: CallStyle) -> bool:
         text = self.sample(said("user"), *sample_exchange(style))

@@ -2,38 +2,72 @@
 
 import itertools
 import re
+from collections.abc import Iterator
 
-from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.text import formats
-from latentserve.cluster.text.bounded_json import OverLimit, check_size
-from latentserve.cluster.text.prompts.chat import said
+from latentserve.cluster.text.prompts.chat import Ending, said
 from latentserve.cluster.text.prompts.habits import Habits
+from latentserve.cluster.text.prompts.pairing import Turn, paired
 
 # ruff: noqa: RUF001
 RESULTS_BEGIN = "<｜tool▁outputs▁begin｜>"
 UNBEGUN_RESULTS = re.compile(r"(<｜tool▁calls▁end｜><｜end▁of▁sentence｜>)\n?(?=<｜tool▁output▁begin｜>)")
+RESULT_AS_TEXT = "<tool_response>\n{content}\n</tool_response>"
+NO_RESULT = "[No result was given for this call.]"
+# Kimi reads a call's name from its ID, and Mistral's IDs are nine letters or digits.
+ID_FORMS = {formats.KIMI: "functions.{name}:{number}", formats.MISTRAL: "{number:09}"}
 
 
-def with_rounds(messages: list[Json], habits: Habits) -> list[Json]:
-    style = habits.call_style
-    if habits.format.pairs or (style and not style.string_arguments):
-        check_arguments(messages)
-    if style and not habits.id_places:
-        messages = with_results_in_order(messages)
+def with_rounds(messages: list[Json], habits: Habits, ending: Ending) -> list[Json]:
+    """Every call gets an ID of its own, and exactly one result, which follows the call's message."""
+    turns = paired(messages)
     result: list[Json] = []
     has_called = False
-    in_round = False
-    for message in with_own_ids(messages, habits):
-        if message.get("tool_calls"):
-            message = calling_message(message, habits, has_called)
-            has_called = in_round = True
-        elif message["role"] != "tool":
-            in_round = False
-        elif not style or not (in_round or habits.takes_lone_result):
-            message = said("user", f"<tool_response>\n{message['content']}\n</tool_response>")
-        result.append(message)
+    for turn, ids in zip(turns, call_ids(turns, habits), strict=True):
+        message = turn.message
+        if turn.calls:
+            calls = [call | {"id": call_id} for call, call_id in zip(turn.calls, ids, strict=True)]
+            result.append(calling_message(message | {"tool_calls": calls}, habits, has_called))
+            has_called = True
+            result += results_of(turn, ids, habits, is_over=turn is not turns[-1] or ending is Ending.NEW_REPLY)
+        elif message["role"] == "tool":
+            # Right after a round, it would be taken for one of that round's results.
+            is_apart = not result or result[-1]["role"] != "tool"
+            result.append(message if habits.takes_lone_result and is_apart else as_text(message))
+        else:
+            result.append(message)
     return result
+
+
+def results_of(turn: Turn, ids: list[str], habits: Habits, is_over: bool) -> Iterator[Json]:
+    """Where the prompt shows no IDs, a model takes the first result for the first call's."""
+    places = list(dict.fromkeys([*turn.results, *range(len(ids))])) if is_over else list(turn.results)
+    for place in places if habits.labels_results else sorted(places):
+        result = turn.results.get(place, said("tool", NO_RESULT)) | {"tool_call_id": ids[place]}
+        yield result if habits.call_style else as_text(result)
+
+
+def as_text(result: Json) -> Json:
+    return said("user", RESULT_AS_TEXT.format(content=result["content"]))
+
+
+def call_ids(turns: list[Turn], habits: Habits) -> Iterator[list[str]]:
+    """For each turn's calls. Where the model has no form of its own, a client's ID stays unless it is taken."""
+    form = ID_FORMS.get(habits.format)
+    numbers = itertools.count()
+    taken = {""}
+    for turn in turns:
+        if form and habits.id_places == 1:  # The template numbers each message's calls itself, and results must match.
+            numbers = itertools.count()
+        ids = []
+        for call in turn.calls:
+            call_id = form.format(name=call["function"]["name"], number=next(numbers)) if form else call["id"]
+            while not form and call_id in taken:
+                call_id = f"call{next(numbers):05}"
+            taken.add(call_id)
+            ids.append(call_id)
+        yield ids
 
 
 def with_results_begun(prompt: str) -> str:
@@ -50,49 +84,4 @@ def calling_message(message: Json, habits: Habits, is_later_round: bool) -> Json
         return message | {"tool_calls": calls, "content": content if style.with_content else None}
     functions = [call["function"] for call in message["tool_calls"]]
     written = habits.format.write((function["name"], function["arguments"]) for function in functions)
-    if is_mangled:  # The template drops all of a content up to that tag. To JSON, the two spellings are the same.
-        return said("assistant", content + written.replace("</think>", r"<\/think>"))
-    return said("assistant", f"{content}\n{written}" if content else written)
-
-
-def with_results_in_order(messages: list[Json]) -> list[Json]:
-    """With no IDs in the prompt, a model takes the first result for the first call's."""
-    result: list[Json] = []
-    for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-        turns = list(group)
-        if is_result and result:
-            places = {call["id"]: place for place, call in enumerate(result[-1].get("tool_calls", []))}
-            if all(turn.get("tool_call_id") in places for turn in turns):
-                turns.sort(key=lambda turn: places[turn["tool_call_id"]])
-        result += turns
-    return result
-
-
-def with_own_ids(messages: list[Json], habits: Habits) -> list[Json]:
-    """Kimi reads a call's name from its ID, and Mistral's IDs are nine letters or digits."""
-    form = {formats.KIMI: "functions.{name}:{number}", formats.MISTRAL: "{number:09}"}.get(habits.format)
-    if not form:
-        return messages
-    result = []
-    ids: dict[str, str] = {}
-    numbers = itertools.count()
-    for message in messages:
-        if message.get("tool_call_id") in ids:
-            message = message | {"tool_call_id": ids[message["tool_call_id"]]}
-        elif calls := message.get("tool_calls"):
-            if habits.id_places == 1:  # The template numbers each message's calls itself, and results must match.
-                numbers = itertools.count()
-            own = [form.format(name=call["function"]["name"], number=next(numbers)) for call in calls]
-            ids |= {call["id"]: own_id for call, own_id in zip(calls, own, strict=True)}
-            message = message | {"tool_calls": [call | {"id": own_id} for call, own_id in zip(calls, own, strict=True)]}
-        result.append(message)
-    return result
-
-
-def check_arguments(messages: list[Json]) -> None:
-    """They came as strings, so the limits on the body did not see inside them."""
-    calls = [call for message in messages for call in message.get("tool_calls", [])]
-    try:
-        check_size(",".join(call["function"]["arguments"] for call in calls).encode(), long_numbers=True)
-    except OverLimit as error:
-        raise ApiError(f"The JSON in the tool calls' arguments {error}.", "messages") from error
+    return said("assistant", f"{content}\n{written}" if content and not is_mangled else content + written)

@@ -94,7 +94,7 @@ def test_r1s_second_round_is_written_like_its_first(speaker):
         asked = f"<｜tool▁calls▁begin｜>{calls}<｜tool▁calls▁end｜>{END}"
         return f"{asked}<｜tool▁outputs▁begin｜>{outputs}<｜tool▁outputs▁end｜>"
 
-    second = call("g", r'{"tag": "<\/think>"}') + "\n" + call("g", '{"n": 1}')
+    second = call("g", '{"tag": "</think>"}') + "\n" + call("g", '{"n": 1}')
     expected = f"<｜User｜>Hello<｜Assistant｜>{round_of(call('f', '{}'), 'A')}More.{round_of(second, 'BC')}"
     assert speaker("r1").ask(TWO_ROUNDS).prompt == expected
 

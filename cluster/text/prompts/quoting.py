@@ -1,0 +1,87 @@
+"""Marking the markers in a client's text, so that they can be told from the template's own after rendering.
+
+A seam is put inside each marker, and wherever text could join its neighbour to form one. Neither a template nor the
+server finds a marker that has a seam in it, and `PromptEncoder` encodes such a marker as text, without the seam.
+"""
+
+import itertools
+import re
+import secrets
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+# What a template cuts text at or deletes from it. The text on either side may then touch something else.
+CUT = re.compile(r"""(?:split\(\s*|replace\(\s*(?=[^,]+,\s*(?:''|"")))(['"])([^'"\\\s]+)\1""")
+
+
+def new_seam() -> str:
+    """Digits pass unchanged through `tojson`, `trim` and `upper`. With one 9, no seam can overlap another."""
+    return "9" + "".join(secrets.choice("012345678") for _ in range(23))
+
+
+class Quoter:
+    def __init__(self, markers: Collection[str], source: str, seam: str, kept: Collection[str] = ()) -> None:
+        """`source` is the template's. The markers in `kept` stay markers."""
+        markers = set(markers) - set(kept)
+        self.seam = seam
+        self.heads = re.compile(first_characters_of(markers))
+        self.cuts = re.compile(f"({any_of([*kept, *(match[2] for match in CUT.finditer(source))])})")
+        self.brackets = re.compile(any_of({marker[place] for marker in markers for place in (0, -1)}))
+        halves = [(marker[:place], marker[place:]) for marker in markers for place in range(1, len(marker))]
+        self.starts = {start for start, _ in halves if not start.isalnum()}
+        self.ends = {end for _, end in halves if not end.isalnum()}
+        self.lengths = range(1, max(map(len, markers), default=0))
+        self.middles = set(middles(markers, source))
+
+    def quote(self, value: Any) -> Any:
+        """Every string in a JSON value, keys included."""
+        if isinstance(value, str):
+            return self._quote_text(value)
+        if isinstance(value, dict):
+            return {self._quote_text(key): self.quote(each) for key, each in value.items()}
+        return list(map(self.quote, value)) if isinstance(value, list) else value
+
+    def _quote_text(self, text: str) -> str:
+        if not self.brackets.search(text) and not (self.middles and text.strip() in self.middles):
+            return text
+        pieces = self.cuts.split(self.heads.sub(rf"\g<0>{self.seam}", text))
+        pieces[::2] = map(self._with_edges_sealed, pieces[::2])
+        return "".join(pieces)
+
+    def _with_edges_sealed(self, text: str) -> str:
+        """The seams go inside the outer whitespace, which a template may trim."""
+        body = text.strip()
+        lengths = self.lengths[: len(body)]
+        may_end_marker = body in self.middles or any(body[:length] in self.ends for length in lengths)
+        may_start_marker = any(body[-length:] in self.starts for length in lengths)
+        if not (may_end_marker or may_start_marker):
+            return text
+        return text.replace(body, self.seam * may_end_marker + body + self.seam * may_start_marker, 1)
+
+
+def middles(markers: Collection[str], source: str) -> Iterator[str]:
+    """The texts that become markers in a template that writes brackets around a value, as in `'<' ~ key ~ '>'`."""
+    openers = set(re.findall(r"""([<\[][^\w\s'"{]*)(?:['"]\s*[~+]|\{\{)""", source))
+    for opener, marker in itertools.product(openers, markers):
+        if marker.startswith(opener):
+            rest = marker.removeprefix(opener)
+            yield from (rest[:place] for place in range(1, len(rest)) if not re.search(r"\w", rest[place:]))
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern for the longest of the texts. It is a trie, because a vocabulary may have a thousand markers."""
+    texts = set(texts)
+    branches = [first + any_of(rests) for first, rests in by_first_character(texts)]
+    if "" in texts:
+        branches.append("")
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches) or '(?!)'})"
+
+
+def first_characters_of(texts: Iterable[str]) -> str:
+    """A pattern for the first character of each of the texts, so that it also finds those that overlap."""
+    return "|".join(f"{first}(?={any_of(rests)})" for first, rests in by_first_character(texts)) or "(?!)"
+
+
+def by_first_character(texts: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
+    for first, group in itertools.groupby(sorted(filter(None, texts)), lambda text: text[0]):
+        yield re.escape(first), [text[1:] for text in group]

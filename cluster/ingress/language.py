@@ -17,7 +17,7 @@ from latentserve.cluster.text.grammars.writer import GrammarWriter
 from latentserve.cluster.text.template import Template
 from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.workers.inspection import import_transformers_without_torch, prepare
-from latentserve.workers.protocol.startup import StartupError
+from latentserve.workers.protocol.startup import ModelFacts, StartupError
 
 GRAMMAR_THREADS = 12  # Well under the event loop's pool, which every request needs.
 COUNTED_CONTEXTS = 2  # Clients use the count to tell how much to cut. The rest of a longer prompt is not read.
@@ -25,9 +25,9 @@ T = TypeVar("T")
 
 
 class Language:
-    def __init__(self, settings: Settings, weights: bool = False) -> None:
+    def __init__(self, settings: Settings, weights: bool = False, model: ModelFacts | None = None) -> None:
         import_transformers_without_torch()
-        self.model = prepare(settings.options, weights)
+        self.model = model or prepare(settings.options, weights)
         self.tokenizer = Tokenizer(Path(self.model.folder))
         self.template = Template(self.tokenizer, settings.chat_template, settings.force_think)
         self.grammars = GrammarWriter(self.tokenizer, self.template.switch.tags)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field, ValidationError, field_validator, model_validator
 from pydantic_core import InitErrorDetails
 
+from latentserve.cluster.api.foreign_fields import FOREIGN_IN_MESSAGES
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
 from latentserve.cluster.text.custom_input import as_arguments
 
@@ -89,6 +90,8 @@ class ToolCall(Lenient):
 
 
 class Message(Lenient):
+    foreign = FOREIGN_IN_MESSAGES
+
     role: Annotated[Literal["system", "developer", "user", "assistant", "tool", "function"], ANY_CASE]
     content: Annotated[str, BeforeValidator(readable, json_schema_input_type=str | list[Json])] = ""
     refusal: str = ""

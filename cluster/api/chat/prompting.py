@@ -4,6 +4,7 @@ import json
 
 from pydantic import ValidationError
 
+from latentserve.cluster.api.chat.best_effort import write_best_effort
 from latentserve.cluster.api.chat.reply_form import parse_options, write_grammar
 from latentserve.cluster.api.chat.requests import ChatRequest
 from latentserve.cluster.api.chat.tools import callable_tools, forces_call
@@ -31,7 +32,7 @@ def prepare_chat(language: Language, request: ChatRequest) -> Job:
     if thinking is Thinking.OPENED and request.truncation_side == "right" and len(prompt) < len(whole):
         thinking = Thinking.MAYBE  # The marker was at the end.
     parsing = parse_options(language, request, tools, thinking)
-    grammar = write_grammar(language, request, tools, parsing)
+    grammar = write_best_effort(lambda held: write_grammar(language, request, held, parsing), tools)
     logprobs = request.most_logprobs(request.top_logprobs if request.logprobs else None)
     prediction = predicted_tokens(language, request.prediction)
     return Job([prompt], "messages", grammar, logprobs, request.prompt_logprobs is not None, parsing, prediction)

@@ -31,6 +31,7 @@ MODELS = {
         LATENT | {"q_lora_rank": 96, "indexer_types": ["full", "shared"], "rope_parameters": YARN},
         "glm-dsa",
     ),
+    "mistral4": ("mistral4", LATENT | {"q_lora_rank": 96}, "mistral4"),
     "llama": ("llama", {"tie_word_embeddings": True}, "llama"),
     "qwen2": ("qwen2", {}, "qwen2"),
     "qwen3": ("qwen3", {"head_dim": 32}, "qwen3"),
@@ -62,6 +63,9 @@ class Draft:
     def __init__(self, name, types=MIXTURE, up=("k_b", "v_b"), fused_experts=False, **changes):
         base, own, self.architecture = MODELS[name]
         self.model = tiny.random_model(base, **SIZES | own | changes)
+        if name == "mistral4":  # As its params.json says, and transformers does not read.
+            for layer in self.model.model.layers:
+                layer.self_attn.scaling = self.model.config.qk_head_dim**-0.5
         self.keys = model_keys(self.model.config, self.architecture, "kv_b" not in up) | tokenizer_keys()
         self.tensors = {}
         self.types = itertools.cycle(types)
@@ -141,7 +145,7 @@ def model_keys(config, architecture, has_mla_keys):
     }
     if architecture == "qwen3":
         keys["attention.key_length"] = config.head_dim
-    if architecture in ("deepseek2", *SPARSE):
+    if architecture in ("deepseek2", "mistral4", *SPARSE):
         keys |= deepseek_keys(config, rope, has_mla_keys)
     if architecture in SPARSE:
         keys["attention.indexer.head_count"] = config.index_n_heads
@@ -171,12 +175,14 @@ def deepseek_keys(config, rope, has_mla_keys):
         "rope.scaling.type": "yarn",
         "rope.scaling.factor": rope["factor"],
         "rope.scaling.original_context_length": rope["original_max_position_embeddings"],
-        "rope.scaling.yarn_beta_fast": rope["beta_fast"],
+        "rope.scaling.yarn_beta_fast": rope.get("beta_fast", 32.0),
         "rope.scaling.yarn_log_multiplier": 0.1 * rope["mscale_all_dim"],
     }
     keys[f"attention.key_length{suffix}"] = config.qk_nope_head_dim + config.qk_rope_head_dim
     keys[f"attention.value_length{suffix}"] = config.v_head_dim
-    if config.model_type != "deepseek_v2":
+    if config.model_type == "mistral4":
+        keys["expert_weights_norm"] = config.norm_topk_prob
+    elif config.model_type != "deepseek_v2":
         keys |= {"expert_gating_func": 2, "expert_weights_norm": config.norm_topk_prob}
     return keys
 

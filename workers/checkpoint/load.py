@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from latentserve.workers.checkpoint.gguf.contents import read_contents
-from latentserve.workers.checkpoint.gguf.manifest import Manifest
+from latentserve.workers.checkpoint.gguf.manifest import read_manifest
+from latentserve.workers.checkpoint.gguf.overrides import refuse_overrides
 from latentserve.workers.checkpoint.manifest import planned_model
 from latentserve.workers.checkpoint.rounding import rounded_architecture, rounded_source
 from latentserve.workers.model.architecture import Architecture
@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 def read_architecture(path: Path, options: Options) -> Architecture:
     """This needs no torch, and reads no weights."""
     if is_gguf_model(path):
-        model = Manifest(read_contents(path)).model
+        model = read_manifest(path, options).model
     else:
+        refuse_overrides(options)
         model = planned_model(path / "config.json" if path.is_dir() else path)
     return rounded_architecture(model, options)
 
@@ -27,7 +28,7 @@ def open_weights(path: Path, options: Options) -> "Source":
     from latentserve.workers.checkpoint.gguf.reader import GgufCheckpoint
     from latentserve.workers.checkpoint.reader import Checkpoint
 
-    source = GgufCheckpoint(path) if is_gguf_model(path) else Checkpoint(path)
+    source = GgufCheckpoint(path, options.override_kv) if is_gguf_model(path) else Checkpoint(path)
     return rounded_source(source, source.model, options)
 
 

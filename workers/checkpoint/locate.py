@@ -11,6 +11,7 @@ from latentserve.workers.checkpoint import hub
 from latentserve.workers.checkpoint.files import CONSOLIDATED, INDEX, weight_files
 from latentserve.workers.checkpoint.gguf import remote
 from latentserve.workers.checkpoint.gguf.files import is_gguf, model_in, refuse_pieces
+from latentserve.workers.checkpoint.gguf.overrides import refuse_overrides
 from latentserve.workers.protocol.startup import Options, StartupError
 
 DEMO_ORIGINAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,6 +25,13 @@ def locate(options: Options, weights: bool = True) -> Path:
 
     The model is a folder, a GGUF file, a hub ID with a tag if it is of GGUF files, or None for the demo.
     """
+    path = find_model(options, weights)
+    if path.is_dir():
+        refuse_overrides(options)
+    return path
+
+
+def find_model(options: Options, weights: bool) -> Path:
     if (model := options.model) is None:
         return demo_folder()
     path = Path(model).expanduser()

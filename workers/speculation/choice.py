@@ -17,7 +17,7 @@ NO_PREDICTION_LAYER = "--speculate mtp needs a prediction layer, and this checkp
 def drafter_options(options: Options) -> Options:
     """A draft model runs like the served one, but is not that checkpoint."""
     own: dict[str, Any] = {"revision": None, "max_context": None, "quantization": None, "cpu_experts": None}
-    own |= {"shard_cache": False, "pipeline_parallel": 1}
+    own |= {"shard_cache": False, "pipeline_parallel": 1, "override_kv": ()}
     return dataclasses.replace(options, model=options.draft_model, **own)
 
 

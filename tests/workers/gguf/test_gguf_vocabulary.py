@@ -42,21 +42,21 @@ def vocabulary(tokens, kinds, others=None, **keys):
     return Vocabulary(Metadata("model.gguf", values), len(tokens))
 
 
-def test_smollm2_has_its_original_ids_template_and_end_tokens():
+def test_smollm2_is_known_by_its_merges_and_has_its_original_ids_and_template():
     original = Tokenizer(hub.download(DEMO_ORIGINAL, SMALL_FILES))
     model = json.loads(original.backend.to_str())["model"]
     tokens = sorted(model["vocab"], key=model["vocab"].get)
     kinds = [3 if number in original.special else 1 for number in range(len(tokens))]
     template = {"tokenizer.chat_template": original.wrapped.chat_template}
     merges = [" ".join(pair) for pair in model["merges"]]
-    found = vocabulary(tokens, kinds, template, model="gpt2", pre="smollm", merges=merges, bos_token_id=1)
+    found = vocabulary(tokens, kinds, template, model="gpt2", merges=merges, bos_token_id=1)
     rebuilt = Tokenizer(found.folder())
     for text in TEXTS:
         assert rebuilt.encode(text) == (ids := original.encode(text))
         assert rebuilt.decode(ids) == original.decode(ids)
     chat = Chat([{"role": "user", "content": "Hello"}])
     assert Template(rebuilt).render(chat) == Template(original).render(chat)
-    assert {tokens[number] for number in found.end_tokens()} == {"<|endoftext|>", "<|im_end|>"}
+    assert {tokens[number] for number in found.end_tokens()} == {"<|endoftext|>", "<|im_end|>", "<reponame>"}
 
 
 def test_sentencepiece_has_the_ids_of_transformers_llama_tokenizer():
@@ -110,6 +110,36 @@ def test_added_tokens_the_start_and_the_ends_follow_the_file():
     assert tokenizer.decode([258, 257, 259, 262]) == "<think>"
     assert tokenizer.wrapped.chat_template == {"default": "plain", "tool_use": "tools"}
     assert Tokenizer(vocabulary(tokens, kinds, **keys, add_bos_token=0).folder()).encode("<think>") == [257]
+
+
+def test_markers_that_llama_cpp_knows_by_name_are_control_tokens_whatever_the_file_calls_them():
+    tokens = [
+        *BYTES,
+        "<|im_end|>",
+        "<|eot|>",
+        "<|fim_prefix|>",
+        "<|fim_pad|>",
+        "<|repo_name|>",
+        "<|file_sep|>",
+        "<sep>",
+    ]
+    kinds = [1] * 257 + [4, 4, 4, 1, 4, 3]
+    found = vocabulary(tokens, kinds, model="gpt2", pre="qwen2", merges=[], fim_sep_token_id=262)
+    tokenizer = Tokenizer(found.folder())
+    assert found.end_tokens() == {256, 257, 259, 260, 262}
+    assert tokenizer.encode("".join(tokens[256:])) == list(range(256, 263))
+    assert tokenizer.decode(list(range(256, 263))) == "<|file_sep|>"
+
+
+def test_the_end_of_a_channel_does_not_end_the_reply():
+    found = vocabulary(["<|end|>", "<|return|>", "<|call|>"], [3] * 3, model="gpt2", pre="gpt-2", merges=[])
+    assert found.end_tokens() == {1, 2}
+
+
+def test_a_file_may_ask_for_an_end_token_after_the_text():
+    keys = {"model": "gpt2", "pre": "gpt-2", "merges": [], "eos_token_id": 256, "add_eos_token": 1}
+    tokenizer = Tokenizer(vocabulary([*BYTES, "<stop>"], [1] * 256 + [3], **keys).folder())
+    assert tokenizer.encode("a") == [*tokenizer.encode("a", add_special=False), 256]
 
 
 def test_sampling_defaults_come_from_the_file():

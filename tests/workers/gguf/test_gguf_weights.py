@@ -28,6 +28,7 @@ CASES = {
     "v2 with kv_b": ("v2", {"up": ("kv_b",)}, 0),
     "v32": ("v32", {}, 0),
     "glm5": ("glm5", {}, 0),
+    "mistral4": ("mistral4", {"fused_experts": True}, 0),
     "llama": ("llama", {}, 0),
     "qwen2": ("qwen2", {}, 0),
     "qwen3": ("qwen3", {}, 0),
@@ -106,6 +107,54 @@ def test_nvfp4_is_multiplied_by_each_expert_s_scale(tmp_path):
         weight = source.read("model.layers.1.mlp.experts.5.down_proj.weight", None, range(start, 256))
         expected = gguf.quants.dequantize(data, Type.NVFP4)[5, :, start:] * scales[5]
         np.testing.assert_allclose(widen(weight), expected, rtol=1e-6)
+
+
+def with_newer_types(draft, path, monkeypatch, tensors):
+    """`tensors` holds bytes and a type's number. The package can write a type once it knows its size."""
+    monkeypatch.setitem(gguf.GGML_QUANT_SIZES, 42, (64, 18))
+    monkeypatch.setitem(gguf.GGML_QUANT_SIZES, 43, (1, 1))
+    draft.tensors |= tensors
+    draft.write(path)
+    monkeypatch.undo()
+    return path
+
+
+def test_fp8_tensors_with_their_scales_give_transformers_logits(tmp_path, monkeypatch):
+    draft = Draft("v2", ["F32"], up=("kv_b",))
+    layer = draft.model.model.layers[1]
+    gate, up = layer.mlp.experts.gate_up_proj.data.chunk(2, dim=1)
+    matrices = {"ffn_gate_exps": gate, "ffn_up_exps": up, "ffn_down_exps": layer.mlp.experts.down_proj.data}
+    matrices = {f"blk.1.{name}": matrix for name, matrix in matrices.items()}
+    matrices["blk.1.attn_output"] = layer.self_attn.o_proj.weight.data
+    matrices["token_embd"] = draft.model.model.embed_tokens.weight.data
+    tensors = {}
+    for name, matrix in matrices.items():
+        scales = matrix.abs().amax((-2, -1), keepdim=True) / 448
+        codes = (matrix / scales).to(torch.float8_e4m3fn)
+        matrix.copy_(codes.float() * scales)
+        tensors[f"{name}.weight"] = codes.view(torch.uint8).numpy(), 43
+        tensors[f"{name}.scale"] = scales.flatten().numpy(), Type.F32
+    path = with_newer_types(draft, tmp_path / "model.gguf", monkeypatch, tensors)
+    rank = open_rank(path, cache_tokens=256, max_num_seqs=2, max_num_batched_tokens=256)
+    found = score_on_ranks.score(rank, score_on_ranks.SCHEDULES["prefill"])
+    rank.close()
+    torch.testing.assert_close(found, score_on_ranks.logits_of(draft.model), atol=1e-3, rtol=0)
+    for start in (96, 128):
+        weight = GgufCheckpoint(path).read("model.layers.1.self_attn.o_proj.weight", None, range(start, 256))
+        assert torch.equal(widen(weight), matrices["blk.1.attn_output"][:, start:])
+
+
+def test_q2_0_has_a_scale_and_then_four_codes_to_a_byte(tmp_path, monkeypatch):
+    random = np.random.default_rng(0)
+    codes = random.integers(0, 4, (256, 4, 16, 4), np.uint8)
+    scales = random.normal(size=(256, 4, 1)).astype(np.float16)
+    packed = (codes << np.array([0, 2, 4, 6], np.uint8)).sum(-1, dtype=np.uint8)
+    data = np.concatenate([scales.view(np.uint8), packed], axis=-1).reshape(256, -1)
+    tensors = {"blk.0.attn_output.weight": (data, 42)}
+    path = with_newer_types(Draft("v2", ["F16"]), tmp_path / "model.gguf", monkeypatch, tensors)
+    weight = GgufCheckpoint(path).read("model.layers.0.self_attn.o_proj.weight", None, range(32, 256))
+    expected = (codes.reshape(256, 4, 64).astype(np.float32) - 1) * scales
+    assert np.array_equal(widen(weight), expected.reshape(256, 256)[:, 32:])
 
 
 def test_queries_keys_and_values_may_share_a_tensor(tmp_path):

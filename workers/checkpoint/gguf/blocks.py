@@ -25,6 +25,8 @@ def unpack(kind: TensorType, data: np.ndarray) -> Quantised:
     format = kind.format
     assert format
     inputs = data.shape[1] // kind.block_bytes * kind.block
+    if format.e4m3:  # The file has only codes.
+        return Quantised(format, torch.tensor(data), torch.ones(len(data), format.blocks(inputs)))
     piece_rows = max(1, PIECE // inputs)
     whole: Parts = {}
     for first in range(0, len(data), piece_rows):
@@ -66,6 +68,11 @@ def join(low: np.ndarray, high: np.ndarray, low_bits: int) -> np.ndarray:
 
 def half(field: np.ndarray) -> np.ndarray:
     return field.view(np.float16)
+
+
+def q2_0(blocks: np.ndarray) -> Parts:
+    scale, codes = cut(blocks, 2, 16)
+    return {"codes": spread(codes, 2, 1), "scales": half(scale)}
 
 
 def q4_0(blocks: np.ndarray) -> Parts:
@@ -251,7 +258,7 @@ def iq3_s(blocks: np.ndarray) -> Parts:
 
 
 UNPACKERS: dict[str, Callable[[np.ndarray], Parts]] = {
-    "Q4_0": q4_0, "Q4_1": q4_1, "Q5_0": q5_0, "Q5_1": q5_1, "Q8_0": q8_0,
+    "Q2_0": q2_0, "Q4_0": q4_0, "Q4_1": q4_1, "Q5_0": q5_0, "Q5_1": q5_1, "Q8_0": q8_0,
     "Q2_K": q2_k, "Q3_K": q3_k, "Q4_K": q4_k, "Q5_K": q5_k, "Q6_K": q6_k,
     "IQ4_NL": q4_0, "IQ4_XS": iq4_xs, "MXFP4": mxfp4, "NVFP4": nvfp4, "TQ1_0": tq1_0, "TQ2_0": tq2_0,
     "IQ1_S": iq1_s, "IQ1_M": iq1_m, "IQ2_XXS": iq2_xxs, "IQ2_XS": iq2_xs, "IQ2_S": iq2_s,

@@ -13,17 +13,22 @@ SIGMOID = 2
 # Older files do not say how experts are grouped. By layers and experts: DeepSeek V2's groups, and V3's.
 PUBLISHED_GROUPS = {(60, 160): (8, 3), (61, 256): (8, 4)}
 # Keys that change the arithmetic in ways the decoder does not implement, with the values that it does.
-FIXED = {"attention.temperature_scale": 0, "rope.scaling.yarn_ext_factor": 1, "attention.causal": 1}
+FIXED = {"rope.scaling.yarn_ext_factor": 1, "attention.causal": 1}
 REFUSED = {
-    "mistral4": "a GGUF of Mistral Small 4 does not say how its attention is scaled, so use its safetensors",
     "deepseek4": ": ".join(RELATIVES["deepseek_v4"]),
     "kimi-linear": ": ".join(RELATIVES["kimi_linear"]),
 }
 GLM_5_2_CONTEXT = 1 << 20
+# The converter drops these two settings.
+MISTRAL_4_QUERY_SCALING = 0.1
+MISTRAL_7B_WINDOW = 4096
+MISTRAL_7B = (32, 14336, 32768, 10000)  # Layers, MLP width, context and rotary base of v0.1. Later ones have no window.
 
 
 def config_of(header: Header) -> Config:
     name = header.metadata.text("general.architecture")
+    if header.metadata.text("general.type", "model") == "adapter":
+        raise StartupError(f"{header.metadata.file} is a LoRA adapter, not a model; merge it into its base model.")
     if name not in ARCHITECTURES:
         reason = f" ({REFUSED[name]})" if name in REFUSED else ""
         raise StartupError(
@@ -32,10 +37,12 @@ def config_of(header: Header) -> Config:
         )
     keys = header.metadata.under(name)
     for key, supported in FIXED.items():
-        if keys.number(key, supported) != supported:
-            raise keys.invalid(key, f"{supported}, because no other is supported")
+        keys.refuse_unless(key, supported)
     config = common(header, keys)
-    return config | ARCHITECTURES[name](header, keys, config)
+    config |= ARCHITECTURES[name](header, keys, config)
+    if config["model_type"] != "mistral4":
+        keys.refuse_unless("attention.temperature_scale", 0)
+    return config
 
 
 def common(header: Header, keys: Metadata) -> Config:
@@ -60,9 +67,11 @@ def common(header: Header, keys: Metadata) -> Config:
 def llama(header: Header, keys: Metadata, config: Config) -> Config:
     if keys.integer("expert_count", 0):
         raise StartupError(f"{keys.file} is a Mixtral, a llama with experts, which is not supported.")
-    if window := keys.integer("attention.sliding_window", 0):
-        return grouped(header, keys, config) | {"model_type": "mistral", "sliding_window": window}
-    return grouped(header, keys, config)
+    found = grouped(header, keys, config)
+    sizes = (config[name] for name in ("num_hidden_layers", "intermediate_size", "max_position_embeddings"))
+    is_mistral_7b = (*sizes, found["rope_parameters"]["rope_theta"]) == MISTRAL_7B
+    window = keys.integer("attention.sliding_window", MISTRAL_7B_WINDOW if is_mistral_7b else 0, least=0)
+    return found | {"model_type": "mistral", "sliding_window": window} if window else found
 
 
 def grouped(header: Header, keys: Metadata, config: Config) -> Config:
@@ -101,6 +110,14 @@ def minicpm3(header: Header, keys: Metadata, config: Config) -> Config:
 
 
 def deepseek2(header: Header, keys: Metadata, config: Config) -> Config:
+    """Files of V3.2 and of Mistral's mixtures may have this architecture too."""
+    if "blk.0.indexer.attn_k.weight" in header.tensors:
+        is_glm = header.metadata.text("tokenizer.ggml.pre", "") == "glm4"
+        return (glm_dsa if is_glm else deepseek32)(header, keys, config)
+    return (mistral4 if keys.number("attention.temperature_scale", 0) else mixture)(header, keys, config)
+
+
+def mixture(header: Header, keys: Metadata, config: Config) -> Config:
     layers = config["num_hidden_layers"]
     experts = keys.integer("expert_count", 0)
     dense = keys.integer("leading_dense_block_count", 0)
@@ -126,8 +143,25 @@ def deepseek2(header: Header, keys: Metadata, config: Config) -> Config:
     }
 
 
+def mistral4(header: Header, keys: Metadata, config: Config) -> Config:
+    """Mistral's YaRN leaves the softmax scale alone, which the file does not record."""
+    found = mixture(header, keys, config)
+    if found["model_type"] != "deepseek_v2":
+        raise StartupError(f"{keys.file} has Mistral's attention without its softmax router, which is not supported.")
+    rope = found["rope_parameters"]
+    period = rope.get("original_max_position_embeddings", config["max_position_embeddings"])
+    if keys.integer("attention.temperature_length", period) != period:
+        raise keys.invalid("attention.temperature_length", f"the original context, {period}")
+    beta = keys.number("attention.temperature_scale", MISTRAL_4_QUERY_SCALING)
+    return found | {
+        "model_type": "mistral4",
+        "apply_yarn_scaling": False,
+        "rope_parameters": rope | {"llama_4_scaling_beta": beta, "original_max_position_embeddings": period},
+    }
+
+
 def deepseek32(header: Header, keys: Metadata, config: Config) -> Config:
-    return deepseek2(header, keys, config) | {
+    return mixture(header, keys, config) | {
         "model_type": "deepseek_v32",
         "index_n_heads": keys.integer("attention.indexer.head_count"),
         "index_head_dim": keys.integer("attention.indexer.key_length"),
@@ -150,6 +184,7 @@ ARCHITECTURES: dict[str, Callable[[Header, Metadata, Config], Config]] = {
     "glm-dsa": glm_dsa,
     "llama": llama,
     "minicpm3": minicpm3,
+    "mistral4": mistral4,
     "qwen2": grouped,
     "qwen3": grouped,
 }

@@ -2,20 +2,22 @@
 
 import os
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from latentserve.workers.checkpoint.gguf.files import part_names
 from latentserve.workers.checkpoint.gguf.header import Header, parse_header
 from latentserve.workers.checkpoint.gguf.metadata import shown
+from latentserve.workers.checkpoint.gguf.overrides import parse_overrides
 from latentserve.workers.protocol.startup import StartupError
 
 EXCERPT = ".header"  # The suffix of a zip of some runs of a file's bytes, each named by its offset.
 
 
-def read_contents(path: Path) -> Header:
+def read_contents(path: Path, override_kv: Iterable[str] = ()) -> Header:
     """`path` is any part. The first has the metadata."""
     headers = [read_header(path.with_name(name)) for name in part_names(path.name)]
-    whole = Header(headers[0].metadata, {}, {})
+    whole = Header(headers[0].metadata.overridden(parse_overrides(override_kv)), {}, {})
     for number, header in enumerate(headers):
         check_place(header, number, len(headers))
         if repeated := header.tensors.keys() & whole.tensors.keys():

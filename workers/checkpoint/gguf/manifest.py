@@ -4,18 +4,21 @@ import collections
 import math
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
-from latentserve.kernels.formats import WeightFormat
+from latentserve.kernels.formats import FP8, WeightFormat
 from latentserve.workers.checkpoint.gguf.config import config_of
+from latentserve.workers.checkpoint.gguf.contents import read_contents
 from latentserve.workers.checkpoint.gguf.header import Entry, Header
+from latentserve.workers.checkpoint.gguf.lost_indexer import refuse_lost_indexer
 from latentserve.workers.checkpoint.gguf.metadata import shown
 from latentserve.workers.checkpoint.gguf.types import file_type_name
 from latentserve.workers.checkpoint.schemes.scheme import UNROUNDED
 from latentserve.workers.model.architecture import Architecture, Quantisation
 from latentserve.workers.model.families import parse
 from latentserve.workers.model.slices import Shard, parts, prediction_parts
-from latentserve.workers.protocol.startup import StartupError
+from latentserve.workers.protocol.startup import Options, StartupError
 
 NAME = re.compile(r"(?:model\.layers\.(?P<layer>\d+)\.)?(?P<module>.+)\.(?P<kind>\w+)")
 EXPERT = re.compile(r"(?<=\.experts\.)\d+")
@@ -47,6 +50,7 @@ MODULES = {
     },
 }
 LARGEST_SHARD_BLOCK = 128
+WITH_MULTIPLIERS = ("NVFP4", "F8_E4M3")  # These types have a scale for the whole matrix, in a tensor of its own.
 
 
 class Place(NamedTuple):
@@ -90,9 +94,8 @@ class Manifest:
         return place._replace(rows=range(place.rows.start + skipped, place.rows.stop + skipped), expert=int(match[0]))
 
     def multipliers(self, place: Place) -> Entry | None:
-        """NVFP4 has a further scale for the whole matrix, in a tensor of its own."""
-        is_nvfp4 = place.entry.type.name == "NVFP4"
-        return self.header.tensors.get(place.tensor.replace(".weight", ".scale")) if is_nvfp4 else None
+        has_one = place.entry.type.name in WITH_MULTIPLIERS
+        return self.header.tensors.get(place.tensor.replace(".weight", ".scale")) if has_one else None
 
     def _find(self, name: str, shape: tuple[int, ...]) -> Place:
         tensors = self.header.tensors
@@ -151,6 +154,8 @@ class Manifest:
         entry = self.places[name].entry
         if len(entry.shape) == 1 or name.endswith(UNROUNDED):
             return None
+        if name.endswith("embed_tokens.weight") and entry.type.format == FP8:  # The kernels look up no FP8 rows.
+            return None
         pair = [re.sub("(gate|up)_proj", half, name) for half in ("gate_proj", "up_proj")]
         return entry.type.format if len({self.places[half].entry.type.format for half in pair}) == 1 else None
 
@@ -161,6 +166,14 @@ class Manifest:
             if entry.type.format:
                 weights[entry.type.name] += math.prod(entry.shape)
         return file_type_name(self.header.metadata.integer("general.file_type", 0)) or weights.most_common(1)[0][0]
+
+
+def read_manifest(path: Path, options: Options) -> Manifest:
+    manifest = Manifest(read_contents(path, options.override_kv))
+    metadata = manifest.header.metadata
+    refuse_lost_indexer(metadata, manifest.model, options.max_context)
+    metadata.refuse_unread_overrides(but=("tokenizer.", "general.sampling."))  # vocabulary.py reads those.
+    return manifest
 
 
 def plain_architecture(header: Header, config: dict) -> Architecture:

@@ -1,7 +1,8 @@
 """The keys of a GGUF file. Each is checked as it is asked for, because a file may give any key any type."""
 
 import array
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from latentserve.workers.protocol.startup import StartupError
@@ -22,6 +23,18 @@ class Metadata:
     file: str
     values: dict[str, Any]
     prefix: str = ""
+    unread_overrides: set[str] = field(default_factory=set)  # Shared with each view that `under` gives.
+
+    def overridden(self, overrides: Mapping[str, Any]) -> "Metadata":
+        return replace(self, values=self.values | dict(overrides), unread_overrides=set(overrides))
+
+    def refuse_unread_overrides(self, but: tuple[str, ...] = ()) -> None:
+        """Call it once every key under the prefix has been read, but for those under the prefixes in `but`."""
+        for key in sorted(self.unread_overrides):
+            if key.startswith(self.prefix) and not key.startswith(but):
+                raise StartupError(
+                    f"--override-kv sets {shown(key)}, which has no effect on {self.file}; check its name."
+                )
 
     def under(self, name: str) -> "Metadata":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -47,8 +60,8 @@ class Metadata:
     def text(self, key: str, default: str = REQUIRED) -> str:
         return str(self._get(key, default, str, "a string"))
 
-    def texts(self, key: str) -> list[str]:
-        return list(self._get(key, REQUIRED, list, "a list of strings"))
+    def texts(self, key: str, default: list[str] = REQUIRED) -> list[str]:
+        return list(self._get(key, default, list, "a list of strings"))
 
     def numbers(self, key: str, count: int, default: float) -> list[float]:
         if key not in self:
@@ -58,6 +71,12 @@ class Metadata:
             raise self.invalid(key, f"a list of {count:,} numbers")
         return list(values)
 
+    def refuse_unless(self, key: str, supported: int) -> None:
+        """For a key that changes the answer in a way that is not implemented."""
+        if self._get(key, supported, object, "") != supported:
+            way_on = f"--override-kv {self.prefix}{key}=int:{supported}"
+            raise self.invalid(key, f"{supported}, because no other is supported. To go on without it, add {way_on}")
+
     def invalid(self, key: str, expected: str) -> StartupError:
         name = self.prefix + key
         return StartupError(f"{self.file} sets {shown(name)} to {shown(self.values[name])}; it must be {expected}.")
@@ -65,8 +84,11 @@ class Metadata:
     def _get(self, key: str, default: Any, kind: type | tuple[type, ...], expected: str) -> Any:
         if key not in self:
             if default is REQUIRED:
-                raise StartupError(f"{self.file} lacks the key {self.prefix}{key}; convert the model again.")
+                raise StartupError(
+                    f"{self.file} lacks the key {self.prefix}{key}; convert the model again, or use --override-kv."
+                )
             return default
+        self.unread_overrides.discard(self.prefix + key)
         if not isinstance(value := self.values[self.prefix + key], kind):
             raise self.invalid(key, expected)
         return value

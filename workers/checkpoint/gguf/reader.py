@@ -14,13 +14,15 @@ from latentserve.workers.checkpoint.gguf.contents import read_contents
 from latentserve.workers.checkpoint.gguf.files import part_names
 from latentserve.workers.checkpoint.gguf.header import Entry
 from latentserve.workers.checkpoint.gguf.manifest import Manifest, Place
+from latentserve.workers.checkpoint.gguf.overrides import parse_overrides
 from latentserve.workers.checkpoint.gguf.types import FLOATS
 from latentserve.workers.checkpoint.mapped import READ_AHEAD_THREADS, MappedFile
 
 
 class GgufCheckpoint:
-    def __init__(self, path: Path) -> None:
-        self.manifest = Manifest(read_contents(path))
+    def __init__(self, path: Path, override_kv: tuple[str, ...] = ()) -> None:
+        self.manifest = Manifest(read_contents(path, override_kv))
+        self.overrides = parse_overrides(override_kv)
         self.model = self.manifest.model
         self.paths = [path.with_name(name) for name in part_names(path.name)]
         self.files = {str(path): MappedFile(path) for path in self.paths}
@@ -48,7 +50,8 @@ class GgufCheckpoint:
         return self.model.predicts
 
     def fingerprint(self, thorough: bool, progress: Callable[[int], object]) -> str:
-        return fingerprint(self.manifest.config, self.paths, thorough, progress)
+        overrides = {"override_kv": self.overrides} if self.overrides else {}
+        return fingerprint(self.manifest.config | overrides, self.paths, thorough, progress)
 
     def _vector(self, entry: Entry) -> Tensor:
         return widen(self._matrix(entry, range(1), None))[0]

@@ -7,7 +7,7 @@ from latentserve.workers.checkpoint.gguf.metadata import LARGEST_INTEGER, Metada
 from latentserve.workers.protocol.startup import StartupError
 
 Config = dict[str, Any]
-DEEPSEEK = ("deepseek2.", "deepseek32.", "glm-dsa.")  # One converter writes their YaRN.
+DEEPSEEK = ("deepseek2.", "deepseek32.", "glm-dsa.", "mistral4.")  # One converter writes their YaRN.
 
 
 def rotary(header: Header, keys: Metadata, width: int) -> Config:
@@ -29,8 +29,7 @@ def scaling(header: Header, model: Metadata, width: int) -> Config:
         if factor != 1:
             raise StartupError(f"{keys.file} has a rotary scaling beside its rotary factors, which is not supported.")
         return divided(header, width, original, keys.number("attn_factor", 1))
-    if keys.number("attn_factor", 1) != 1:
-        raise keys.invalid("attn_factor", "1, because no other is supported")
+    keys.refuse_unless("attn_factor", 1)
     if kind not in ("none", "linear", "yarn"):
         raise keys.invalid("type", "none, linear or yarn")
     if kind == "none" or factor == 1:

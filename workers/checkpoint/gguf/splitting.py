@@ -80,3 +80,13 @@ SPLITTINGS = {
         (YOUTU_SCRIPTS, f"{cased_words(ending=f'(?i:{CONTRACTION})?')}|{AFTER_CASED_WORDS}"), whole_words=True
     ),
 }
+
+# Files from before `tokenizer.ggml.pre` are known by their merges: the start of the SHA-256 of them, one to a line.
+BY_MERGES = {
+    "3c86e94c54c92cfe": "deepseek-coder",
+    "cb5bed793622288a": "deepseek-llm",
+    "04e3597d7996f292": "gpt-2",
+    "0cd100e0ab7dbd83": "llama-bpe",
+    "bbeef245f0b03a96": "qwen2",
+    "aea6ed50becdb3be": "smollm",
+}

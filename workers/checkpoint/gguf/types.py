@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 from typing import NamedTuple
 
-from latentserve.kernels.formats import WeightFormat
+from latentserve.kernels.formats import FP8, WeightFormat
 from latentserve.workers.protocol.startup import StartupError
 
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -40,6 +40,8 @@ FORMATS = {
     "IQ4_XS": WeightFormat(bits=4, table=NONLINEAR, block=256, step_bits=6, step_zero=32),
     "MXFP4": WeightFormat(bits=4, table=E2M1, scale_dtype="bfloat16"),
     "NVFP4": WeightFormat(bits=4, table=E2M1, block=256, scale_dtype="float32", group=16, step_bits=8, e4m3_steps=True),
+    "F8_E4M3": FP8,
+    "Q2_0": WeightFormat(bits=2, zero=1, block=64),
     "TQ1_0": TERNARY,
     "TQ2_0": TERNARY,
     "IQ1_S": WeightFormat(bits=2, block=256, scale_dtype="float32", has_offsets=True, step_bits=8),
@@ -62,11 +64,15 @@ class TensorType(NamedTuple):
         return FORMATS.get(self.name)
 
 
+NEWER_THAN_THE_PACKAGE = {42: TensorType("Q2_0", 64, 18), 43: TensorType("F8_E4M3", 1, 1)}
+
+
 @functools.cache
 def known_types() -> dict[int, TensorType]:
     from gguf import GGML_QUANT_SIZES
 
-    return {kind.value: TensorType(kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
+    packaged = {kind.value: TensorType(kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
+    return packaged | NEWER_THAN_THE_PACKAGE
 
 
 def tensor_type(number: int, subject: str) -> TensorType:

@@ -1,5 +1,6 @@
 """A GGUF file's tokenizer, chat templates, end tokens and sampling defaults, as the ingress takes them."""
 
+import array
 import contextlib
 import hashlib
 import json
@@ -7,24 +8,20 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from latentserve.kernels.folders import cache_folder
+from latentserve.workers.checkpoint.gguf import markers
 from latentserve.workers.checkpoint.gguf.metadata import Metadata, shown
-from latentserve.workers.checkpoint.gguf.splitting import SPLITTINGS, Splitting
+from latentserve.workers.checkpoint.gguf.splitting import BY_MERGES, SPLITTINGS, Splitting
 from latentserve.workers.protocol.startup import StartupError
 
-VERSION = 1  # A change to what is written needs a new one.
+VERSION = 2  # A change to what is written needs a new one.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)
 SPACE = "\u2581"  # As SentencePiece writes it.
 LONGEST_MERGED = 1024  # Characters. Finding a token's merges takes a time that grows with the square of this.
 SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 NAMED_TOKENS = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-# generation_config.json does not reach the file, so llama.cpp knows the other end tokens by name.
-ENDS = {
-    "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>",
-    "</s>", "<eos>", "<EOT>", f"{SPACE}<EOT>", "[EOT]", "[EOS]", f"<\uff5cend{SPACE}of{SPACE}sentence\uff5c>",
-}  # fmt: skip
 SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
 
 
@@ -38,12 +35,21 @@ class Vocabulary:
         if not 0 < len(self.tokens) <= rows:
             raise StartupError(f"{keys.file} has {len(self.tokens):,} tokens for an embedding of {rows:,} rows.")
         self.kinds = keys.numbers("token_type", len(self.tokens), NORMAL)
+        self.ends = self._settle_markers()
         self.added = [number for number, kind in enumerate(self.kinds) if kind in (UNKNOWN, CONTROL, USER_DEFINED)]
+        self.config = self._config()
+        self.adds_end = keys.flag("add_eos_token") and "eos_token" in self.config
+        if self.splitting:
+            self.composes = keys.flag("normalizer.nfc", self.splitting.composes)
+        else:
+            default = "always" if keys.flag("add_space_prefix", True) else "never"
+            self.prepend_scheme = keys.text("metaspace.prepend_scheme", default)
+        if metadata.values.get("tokenizer.ggml.suppress_tokens") != array.array("i"):
+            keys.refuse_unless("suppress_tokens", 0)
+        metadata.under("tokenizer").refuse_unread_overrides()
 
     def end_tokens(self) -> set[int]:
-        declared = [self._named(role) for role in ("eos", "eot", "eom")]
-        by_name = {number for number in self.added if self.tokens[number] in ENDS}
-        return by_name | {number for number in declared if number is not None}
+        return self.ends
 
     def folder(self) -> Path:
         """It holds a tokenizer.json and its config, which are written once."""
@@ -54,11 +60,28 @@ class Vocabulary:
             with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
                 written = Path(scratch, "tokenizer")
                 written.mkdir()
-                (written / "tokenizer_config.json").write_text(json.dumps(self._config()))
+                (written / "tokenizer_config.json").write_text(json.dumps(self.config))
                 self._tokenizer().save(str(written / "tokenizer.json"), pretty=False)
                 with contextlib.suppress(OSError):  # Another process was first.
                     written.rename(target)
         return target
+
+    def _settle_markers(self) -> set[int]:
+        """Make control tokens of those that llama.cpp knows by name, whatever their type. Returns the end tokens."""
+        ids = {token: number for number, token in enumerate(self.tokens) if token in markers.KNOWN}
+        if self.splitting and "</s>" in ids and self.kinds[ids["</s>"]] == NORMAL:
+            del ids["</s>"]  # In Qwen's vocabulary it is an HTML tag.
+        if "<|end|>" in ids and any(names <= ids.keys() for names in markers.CHANNEL_ENDS):
+            self.kinds[ids.pop("<|end|>")] = USER_DEFINED
+        ends = {ids[name] for name in ids.keys() & markers.ENDS}
+        for number in ends:
+            self.kinds[number] = CONTROL
+        by_role = {role: self._named(role) for role in (*markers.ENDING_ROLES, *markers.BY_ROLE)}
+        for role, names in markers.BY_ROLE.items():
+            if by_role[role] is None and (found := [ids[name] for name in names if name in ids]):
+                by_role[role] = found[0]
+                self.kinds[found[0]] = CONTROL
+        return ends | {number for role in markers.ENDING_ROLES if (number := by_role[role]) is not None}
 
     def _named(self, role: str) -> int | None:
         default = -1 if self.splitting else SENTENCEPIECE_IDS.get(role, -1)
@@ -84,6 +107,9 @@ class Vocabulary:
             tokenizer = self._byte_level(self.splitting) if self.splitting else self._sentencepiece()
             is_special = {self.tokens[number]: self.kinds[number] != USER_DEFINED for number in self.added}
             tokenizer.add_tokens([AddedToken(text, special=is_special[text], normalized=False) for text in is_special])
+            if self.adds_end:
+                end = [("end", self._named("eos"))]
+                tokenizer.post_processor = processors.TemplateProcessing(single="$A end", special_tokens=end)
         except StartupError:
             raise
         except Exception as error:  # tokenizers raises plain Exception.
@@ -107,7 +133,7 @@ class Vocabulary:
             if not (left in ids and right in ids and left + right in ids):
                 raise StartupError(f"{self.keys.file} merges {shown(left)} and {shown(right)} without such tokens.")
         tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
-        if self.keys.flag("normalizer.nfc", splitting.composes):
+        if self.composes:
             tokenizer.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -120,8 +146,7 @@ class Vocabulary:
         number = self._named("unknown")
         unknown = None if number is None else self.tokens[number]
         tokenizer = Tokenizer(models.BPE(self._ids(), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-        default = "always" if self.keys.flag("add_space_prefix", True) else "never"
-        prefix = self.keys.text("metaspace.prepend_scheme", default)
+        prefix = self.prepend_scheme
         if prefix == "always":  # Metaspace would add none to a text that begins with a space.
             tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE), normalizers.Replace(" ", SPACE)])
         else:
@@ -148,18 +173,33 @@ class Vocabulary:
 def splitting_of(keys: Metadata) -> Splitting | None:
     """None stands for SentencePiece."""
     model = keys.text("model")
+    name = keys.text("pre", "")
     if model == "llama":
         return None
     if model != "gpt2":
         raise keys.invalid("model", "gpt2 or llama, because no other tokenizer is supported")
-    name = keys.text("pre", "") or "default"
+    name = name or recognised_splitting(keys)
     if name not in SPLITTINGS:
         raise keys.invalid("pre", f"one of the supported kinds: {', '.join(SPLITTINGS)}")
     return SPLITTINGS[name]
+
+
+def recognised_splitting(keys: Metadata) -> str:
+    digest = hashlib.sha256("\n".join(keys.texts("merges")).encode()).hexdigest()[:16]
+    if digest not in BY_MERGES:
+        raise StartupError(
+            f"{keys.file} does not say how its text is cut into words, and a wrong guess would change its tokens. "
+            f"Add --override-kv tokenizer.ggml.pre=str:KIND, with one of {', '.join(SPLITTINGS)}."
+        )
+    return BY_MERGES[digest]
 
 
 def sampling_defaults(metadata: Metadata) -> dict[str, Any]:
     """Under the names of generation_config.json. Rounding undoes the file's float32."""
     keys = metadata.under("general.sampling")
     found = {name: round(keys.number(key), 6) for key, name in SAMPLING.items() if key in keys}
-    return found | ({"top_k": keys.integer("top_k", least=-1)} if "top_k" in keys else {})
+    found |= {"top_k": keys.integer("top_k", least=-1)} if "top_k" in keys else {}
+    for sampler in ("mirostat", "xtc_probability"):
+        keys.refuse_unless(sampler, 0)
+    keys.refuse_unread_overrides()
+    return found

@@ -181,7 +181,11 @@ def plain(folder):
 def oracle(folder, dtype=torch.float32):
     """By the class that the config names, since AutoModelForCausalLM does not know Mistral 4."""
     config = transformers.AutoConfig.from_pretrained(plain(folder))
-    return getattr(transformers, config.architectures[0]).from_pretrained(plain(folder), dtype=dtype).eval()
+    model = getattr(transformers, config.architectures[0]).from_pretrained(plain(folder), dtype=dtype).eval()
+    if config.model_type == "mistral4":  # Mistral's params.json leaves the softmax as it is; transformers sharpens it.
+        for layer in model.model.layers:
+            layer.self_attn.scaling = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
+    return model
 
 
 def greedy(model, prompt, count):

@@ -7,7 +7,9 @@ from typing import Any
 from latentserve.workers.checkpoint.multimodal import is_vision, text_config, with_text_names
 from latentserve.workers.protocol.startup import StartupError
 
+SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ENTRY_FILES = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")  # In transformers' order.
 CONSOLIDATED = "consolidated*"  # Mistral publishes the same weights a second time, under names of its own.
 SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 RENAMED = {"w_bit": "bits", "q_group_size": "group_size"}  # From quant_config.json.
@@ -30,13 +32,11 @@ def read_text_config(path: Path) -> dict[str, Any]:
 
 
 def with_mistral_params(config: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Mistral's own params.json alone says that YaRN leaves the softmax as it is. transformers would sharpen it."""
-    if config.get("model_type") != "mistral4" or not path.exists():
+    """Only params.json says whether YaRN sharpens Mistral's softmax. The answer is part of the fingerprint."""
+    if config.get("model_type") != "mistral4":
         return config
-    yarn = read_json(path).get("yarn")
-    if not isinstance(yarn, dict) or "apply_scale" not in yarn:
-        return config
-    return {"apply_yarn_scaling": yarn["apply_scale"]} | config
+    yarn = read_json(path).get("yarn") if path.exists() else None
+    return {"apply_yarn_scaling": yarn.get("apply_scale", False) if isinstance(yarn, dict) else False} | config
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -52,19 +52,69 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def read_index(folder: Path) -> dict[str, str]:
+def read_index(path: Path) -> dict[str, str]:
     """The file of each tensor."""
-    return dict(read_json(folder / INDEX).get("weight_map", {}))
+    files = read_json(path).get("weight_map")
+    if not isinstance(files, dict) or not files or not all(isinstance(name, str) for name in files.values()):
+        raise StartupError(f"{path} has no weight_map that names the file of each tensor; download it again.")
+    return files
+
+
+def entry_file(folder: Path) -> Path | None:
+    """The file of weights, or the index, that transformers would open. Any others are left from an earlier save."""
+    config = folder / "config.json"
+    if config.exists() and (named := read_json(config).get("transformers_weights")):
+        return inside(folder, str(named))
+    present = [folder / name for name in ENTRY_FILES if (folder / name).exists()]
+    # An index that lists the single file is not stale: it adds a file to it, as for an MTP layer.
+    if present[:2] == [folder / SINGLE, folder / INDEX] and extends_single_file(folder):
+        return folder / INDEX
+    return present[0] if present else None
+
+
+def extends_single_file(folder: Path) -> bool:
+    try:
+        names = set(read_index(folder / INDEX).values())
+    except StartupError:
+        return False
+    return SINGLE in names and all((folder / name).exists() for name in names)
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Not those that an index gives to a vision tower alone."""
-    if (folder / INDEX).exists():
-        names = {file for tensor, file in read_index(folder).items() if not is_vision(tensor)}
-        return [folder / name for name in sorted(names)]
+    """Of two tensors with one name, that of the later file counts."""
+    if entry := entry_file(folder):
+        return indexed_files(entry) if entry.suffix == ".json" else [entry]
     files = sorted(folder.glob("*.safetensors"))
     if readable := [path for path in files if not path.match(CONSOLIDATED)]:
         return readable
     if files:
         raise StartupError(f"{folder} has weights in Mistral's own layout alone; use a copy in transformers' layout.")
-    raise StartupError(f"{folder} has no .safetensors files and no GGUF; .bin and other formats are not supported.")
+    raise StartupError(f"{folder} has no .safetensors files, no pytorch_model.bin and no GGUF.")
+
+
+def indexed_files(index: Path) -> list[Path]:
+    """Not those that hold a vision tower alone."""
+    names = {file for tensor, file in read_index(index).items() if not is_vision(tensor)}
+    return [inside(index.parent, name) for name in sorted(names, key=lambda name: (name == SINGLE, name))]
+
+
+def inside(folder: Path, name: str) -> Path:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise StartupError(f"The checkpoint in {folder} names the file {name!r}, which is outside that folder.")
+    return folder / name
+
+
+def refuse_adapter(folder: Path) -> None:
+    """transformers would apply an adapter that lies beside a whole model, so that is refused too."""
+    config = folder / "adapter_config.json"
+    if not config.exists():
+        return
+    is_whole = (folder / "config.json").exists()
+    if is_whole and not any(folder.glob("adapter_model.*")):
+        return
+    base = read_json(config).get("base_model_name_or_path") or "its base model"
+    merged = " If the weights beside it are merged already, remove the adapter_* files." if is_whole else ""
+    raise StartupError(
+        f"{folder} holds a LoRA or other peft adapter for {base}, and adapters are not served. "
+        f"Merge it with peft's merge_and_unload(), and serve the folder that save_pretrained() then writes.{merged}"
+    )

@@ -14,6 +14,9 @@ from latentserve.workers.protocol.startup import StartupError
 LFS = b"version https://git-lfs"
 # All of a layer's routed experts in one tensor, as transformers holds them and Mistral publishes them.
 STACK = re.compile(r"(?P<block>.+\.mlp\.experts)\.(?P<matrix>gate_up|down)_proj(?P<kind>|_scale_inv)")
+# transformers adds a missing "model." to a name, as a model saved without its head needs, and removes an extra one.
+MISSING_PREFIX = re.compile(r"^(?=(embed_tokens|layers|norm)\.)")
+EXTRA_PREFIX = re.compile(r"^model\.(?=(model|lm_head)\.)")
 MATRICES = {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)}
 
 
@@ -35,7 +38,7 @@ class Header(NamedTuple):
 def find_tensors(files: list[Path], experts: int) -> dict[str, Header]:
     found: dict[str, Header] = {}
     for header in (header for path in files for header in read_headers(path) if not is_vision(header.name)):
-        name = text_name(header.name)
+        name = own_name(header.name)
         if stack := STACK.fullmatch(name):
             found.update(unstack(stack, header, experts))
         else:
@@ -43,9 +46,13 @@ def find_tensors(files: list[Path], experts: int) -> dict[str, Header]:
     return found
 
 
+def own_name(stored: str) -> str:
+    return MISSING_PREFIX.sub("model.", EXTRA_PREFIX.sub("", text_name(stored)))
+
+
 def own_names(stored: str, experts: int) -> list[str]:
     """Those that `find_tensors` gives to a tensor of the files."""
-    name = text_name(stored)
+    name = own_name(stored)
     stack = STACK.fullmatch(name)
     return [each for expert in range(experts) for each in names_in(stack, expert)] if stack else [name]
 

@@ -1,19 +1,33 @@
 """What a checkpoint folder holds, checked whole against its config. This needs no torch, and reads no weights."""
 
+import contextlib
 import dataclasses
+import logging
 import math
 import re
 from pathlib import Path
 
-from latentserve.workers.checkpoint.files import INDEX, read_config, read_index, read_text_config, weight_files
+from latentserve.workers.checkpoint.files import (
+    SINGLE,
+    entry_file,
+    read_config,
+    read_index,
+    read_text_config,
+    refuse_adapter,
+    weight_files,
+)
 from latentserve.workers.checkpoint.headers import Header, find_tensors, own_names
+from latentserve.workers.checkpoint.pickled import as_safetensors
 from latentserve.workers.checkpoint.schemes.encodings import FLOATS, Encoding, Stored
 from latentserve.workers.checkpoint.schemes.methods import declared_scheme
 from latentserve.workers.checkpoint.schemes.scheme import Scheme
+from latentserve.workers.checkpoint.tying import has_own_head, with_embedding
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.families import parse
 from latentserve.workers.model.slices import parts, prediction_parts
 from latentserve.workers.protocol.startup import StartupError
+
+log = logging.getLogger(__name__)
 
 # For rounding activations and the cache, which is not done in that way here.
 CALIBRATION = re.compile(
@@ -27,7 +41,12 @@ class Manifest:
         config = read_config(folder / "config.json")
         self.folder = folder
         self.model = parse(config)
-        self.found = find_tensors(weight_files(folder), self.model.experts)
+        self.found = find_tensors([as_safetensors(path) for path in weight_files(folder)], self.model.experts)
+        if entry_file(folder) == folder / SINGLE:
+            self.found = mtp_layer_beside(folder / SINGLE, self.model) | self.found
+        if self.model.tied:
+            self.model = dataclasses.replace(self.model, tied=not has_own_head(self.found))
+            self.found = with_embedding(self.found)
         required = {name: part.shape for name, part in parts(self.model).items()}
         # These are checked only if they are wanted, so that a fault in them need not stop the model.
         self.predicting = prediction_shapes(self.model, self.found)
@@ -40,7 +59,7 @@ class Manifest:
         expected = {name: stored for weight in required for name, stored in self.tensors(weight).items()}
         self.check(expected)
         self._check_stacks()
-        self._check_nothing_is_left(expected)
+        self._check_unexpected(expected)
         # For the fingerprint. A side file that was left beside plain weights says nothing about them.
         self.config = config if self.encodings else read_text_config(folder / "config.json")
         self.files = sorted({self.found[name].path for name in expected if name in self.found})
@@ -77,12 +96,18 @@ class Manifest:
                     f"A scale of {scales.name} serves both gate and up rows; use a checkpoint with experts apart."
                 )
 
-    def _check_nothing_is_left(self, expected: dict[str, Stored]) -> None:
-        for name, header in self.found.items():
-            if name not in expected and not self._is_unused(name):
+    def _check_unexpected(self, expected: dict[str, Stored]) -> None:
+        """They are skipped, as in transformers. But one that belongs to a quantised matrix may change its values."""
+        unexpected = [name for name in self.found if name not in expected and not self._is_unused(name)]
+        for name in unexpected:
+            if any(name[: dot.start()] in self.encodings for dot in re.finditer(r"\.", name)):
+                header = self.found[name]
                 raise StartupError(
                     f"{header.path} holds the tensor {header.name!r}, for which config.json has no place."
                 )
+        if unexpected:
+            message = "Skipping the tensors of %s for which config.json has no place: %d, such as %r."
+            log.warning(message, self.folder, len(unexpected), self.found[unexpected[0]].name)
 
     def _is_unused(self, name: str) -> bool:
         model = self.model
@@ -95,6 +120,15 @@ class Manifest:
         return tied_head or name.endswith("rotary_emb.inv_freq") or bool(CALIBRATION.search(name))
 
 
+def mtp_layer_beside(path: Path, model: Architecture) -> dict[str, Header]:
+    """transformers saves no MTP layer, so users add it as a second file. Nothing else in such a file is read."""
+    found: dict[str, Header] = {}
+    for other in sorted(set(path.parent.glob("*.safetensors")) - {path}):
+        with contextlib.suppress(StartupError):
+            found |= find_tensors([other], model.experts)
+    return {name: header for name, header in found.items() if name.startswith(f"model.layers.{model.layers}.")}
+
+
 def prediction_shapes(model: Architecture, found: dict[str, Header]) -> dict[str, tuple[int, ...]]:
     """Empty if the files end with the model's last layer."""
     if not any(name.startswith(f"model.layers.{model.layers}.") for name in found):
@@ -104,12 +138,18 @@ def prediction_shapes(model: Architecture, found: dict[str, Header]) -> dict[str
 
 def planned_model(config_path: Path) -> Architecture:
     """From the small files, which every node has before any weights. The index says which matrices have scales."""
+    refuse_adapter(config_path.parent)
     config = read_config(config_path)
     model = parse(config)
+    if model.tied and config_path.name == "config.json":
+        with contextlib.suppress(StartupError):  # Until the weights are here, the config is believed.
+            found = find_tensors(weight_files(config_path.parent), model.experts)
+            model = dataclasses.replace(model, tied=not has_own_head(found))
     scheme = declared_scheme(config)
-    if not scheme or not config_path.with_name(INDEX).exists():
+    entry = entry_file(config_path.parent)
+    if not scheme or not entry or entry.suffix != ".json":
         return model
-    index = {name for stored in read_index(config_path.parent) for name in own_names(stored, model.experts)}
+    index = {name for stored in read_index(entry) for name in own_names(stored, model.experts)}
     modules = (name.removesuffix(".weight") for name in parts(model))
     candidates = ((module, scheme.encoding_of(module) or scheme.encodings[0]) for module in modules)
     return encoded(model, scheme, {module: each for module, each in candidates if f"{module}.{each.scales}" in index})
@@ -139,7 +179,8 @@ def find_encodings(scheme: Scheme, shapes: dict[str, tuple[int, ...]], found: di
 
 
 def check_tensor(name: str, header: Header, expected: Stored) -> None:
-    if header.dtype not in expected.dtypes:
+    is_double = header.dtype == "F64" and expected.dtypes == Stored(()).dtypes
+    if header.dtype not in expected.dtypes and not is_double:
         raise StartupError(
             f"The tensor {name} is stored as {header.dtype}, but config.json implies {' or '.join(expected.dtypes)}."
         )

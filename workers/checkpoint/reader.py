@@ -4,6 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from latentserve.kernels.quantised import Weight, widen
@@ -26,7 +27,8 @@ class Checkpoint:
         encoding = self.manifest.encoding(name)
         if encoding is None:
             values = self._tensor(name)[as_slice(rows)]
-            return values if columns is None else values[:, as_slice(columns)]
+            values = values if columns is None else values[:, as_slice(columns)]
+            return values.float() if values.dtype == torch.float64 else values
         outputs, inputs = self.manifest.shapes[name]
         matrix = self._matrix(name, encoding)
         weight = matrix.read(range(outputs) if rows is None else rows, range(inputs) if columns is None else columns)

@@ -59,7 +59,8 @@ class Architecture:
     query_scaling: QueryScaling | None = None
     indexing: Indexing | None = None
     window: int | None = None
-    attention_bias: bool = False  # Of queries, keys and values.
+    attention_bias: bool = False  # Of queries, keys and values; in latent attention, of the two latents.
+    output_bias: bool = False  # Of `o_proj`.
     head_norms: bool = False  # Of each query and key.
 
     mlp_width: int

@@ -41,10 +41,15 @@ class AttentionBlock:
         self.heads = len(shard.heads)
         self.kernels = weights.kernels
         self.ranks = ranks
+        self.output_bias = None
+        if weights.has("o_proj", "bias"):
+            self.output_bias = weights.exact("o_proj", "bias").to(self.kernels.activations)
 
     def __call__(self, x: Tensor, turns: Tensor, batch: Batch, cache: LayerCache, wanted: Tensor | None) -> Tensor:
         """Store every token's row, and return the result for the `wanted` tokens, or for all. x: [tokens, hidden]."""
         out = self.partial(x, turns, batch, cache)
+        if self.output_bias is not None:
+            out += self.output_bias
         if wanted is None:
             return self.ranks.all_reduce(out)
         return self.ranks.all_reduce(out[wanted]) if len(wanted) else out[:0]
@@ -65,6 +70,7 @@ class LatentAttention(AttentionBlock):
             query = weights.read("q_a_proj")
         key_value = map_rows(model.rotary.interleave, weights.read("kv_a_proj_with_mqa"))
         self.down = Projection(weights, lambda *parts: torch.cat(parts), query, key_value)
+        self.down_bias = self._read_bias(weights, len(query)) if model.attention_bias else None
         self.latent_norm = weights.exact("kv_a_layernorm")
         self.key_up, self.absorb, self.value_up = map(weights.pack_stack, self._read_up(weights))
         self.out = weights.pack(weights.read("o_proj"))
@@ -75,7 +81,10 @@ class LatentAttention(AttentionBlock):
     def partial(self, x: Tensor, turns: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         model = self.model
         kernels = self.kernels
-        query, rows = self.down(x).tensor_split([-model.latent - model.rope], dim=1)
+        projected = self.down(x)
+        if self.down_bias is not None:
+            projected += self.down_bias
+        query, rows = projected.tensor_split([-model.latent - model.rope], dim=1)
         indexed: tuple[Tensor, ...] = ()
         if self.query_up:
             query_latent = kernels.norm(query, self.query_norm, LATENT_EPSILON)
@@ -115,6 +124,12 @@ class LatentAttention(AttentionBlock):
         key = torch.cat([self.kernels.head_linear(latent, self.key_up), rope], dim=2)
         value = self.kernels.head_linear(latent, self.value_up)
         return keys.attention.run(query, key, value)
+
+    def _read_bias(self, weights: Weights, query_width: int) -> Tensor:
+        """For the outputs of `down`. A query that has no latent has no bias."""
+        key_value = self.model.rotary.interleave(weights.exact("kv_a_proj_with_mqa", "bias")[:, None]).flatten()
+        query = weights.exact("q_a_proj", "bias") if self.model.query_latent else key_value.new_zeros(query_width)
+        return torch.cat([query, key_value]).to(self.kernels.activations)
 
     def _read_up(self, weights: Weights) -> tuple[list[Weight], list[Weight], list[Weight]]:
         """Each head's `key_up`, its transpose, and `value_up`. A transpose crosses the blocks, so it is widened."""

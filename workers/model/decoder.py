@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -60,6 +61,7 @@ class Decoder:
         self, model: Architecture, source: Source, kernels: Kernels, ranks: Collectives, context: int,
         progress: Callable[[float], object], host: Host | None = None, fp8_cache: bool = False,
     ) -> None:  # fmt: skip
+        model = replace(model, tied=source.model.tied)
         self.arrange(model, kernels, ranks, context, fp8_cache)
         self.host = host
         self.turns = model.rotary.table(context).to(kernels.device)

@@ -15,11 +15,21 @@ from latentserve.workers.model.rotary import QueryScaling, Rotary
 from latentserve.workers.protocol.startup import StartupError
 
 Fields = dict[str, Any]
+# The decoder needs no token IDs, so a strange one need not fail transformers' validation.
+NO_TOKENS = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+
+
+def declares(config: Any, setting: str) -> bool:
+    """A config keeps any key of config.json, but transformers' model reads only those of its own class."""
+    return hasattr(type(config), setting)
 
 
 def common(config: Any) -> Fields:
     rope = config.rope_parameters
     stretched = rope["rope_type"] == "yarn" and (rope.get("factor") or 1) * rope["original_max_position_embeddings"]
+    biased = declares(config, "attention_bias") and bool(config.attention_bias)
+    if declares(config, "mlp_bias") and config.mlp_bias:
+        raise StartupError("config.json sets mlp_bias to True; only False is supported.")
     return {
         "vocabulary": config.vocab_size,
         "context": max(config.max_position_embeddings, int(stretched)),
@@ -29,14 +39,19 @@ def common(config: Any) -> Fields:
         "tied": config.tie_word_embeddings,
         "stored_dtype": str(config.dtype).removeprefix("torch."),
         "heads": config.num_attention_heads,
+        "attention_bias": biased or config.model_type == "qwen2",
+        "output_bias": biased,
         "mlp_width": config.intermediate_size,
         "dense_layers": config.num_hidden_layers,
     }
 
 
 def latent(config: Any) -> Fields:
-    interleaved = config.model_type != "minicpm3" and bool(getattr(config, "rope_interleave", True))
-    sharpens = bool(getattr(config, "apply_yarn_scaling", True))  # See `files.with_mistral_params`.
+    # A family whose config class has no such setting ignores it.
+    interleaved = bool(config.rope_interleave) if declares(config, "rope_interleave") else True
+    interleaved &= config.model_type != "minicpm3"
+    # Mistral Small 4 was trained with a softmax that YaRN leaves as it is, though transformers sharpens it.
+    sharpens = bool(getattr(config, "apply_yarn_scaling", config.model_type != "mistral4"))
     return {
         "query_latent": config.q_lora_rank,
         "latent": config.kv_lora_rank,
@@ -61,7 +76,6 @@ def grouped(config: Any) -> Fields:
         "groups": groups,
         "rotary": Rotary.of(config, width, interleaved=False, sharpens=False),
         "window": config.sliding_window if slides else None,
-        "attention_bias": config.model_type == "qwen2",
         "head_norms": config.model_type == "qwen3",
     }
 
@@ -160,8 +174,9 @@ def parse(published: Fields) -> Architecture:
     refuse_unsupported(raw, FAMILIES)
     scheme = declared_scheme(raw)
     kind, mappings = FAMILIES[raw["model_type"]]
+    settings = {key: value for key, value in raw.items() if key != "model_type"} | NO_TOKENS
     try:
-        config = getattr(transformers, kind).from_dict({k: v for k, v in raw.items() if k != "model_type"})
+        config = getattr(transformers, kind).from_dict(settings)
         fields = {name: value for mapping in [common, *mappings] for name, value in mapping(config).items()}
         quantisation = scheme.quantisation(fields.get("experts", 0)) if scheme else None
         predicts = bool(raw.get("num_nextn_predict_layers") or raw.get("num_mtp_layers"))

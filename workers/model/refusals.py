@@ -9,7 +9,7 @@ from latentserve.workers.protocol.startup import StartupError
 SPARSE = ("deepseek_v32", "glm_moe_dsa")
 SOFTMAX_ROUTED = ("deepseek_v2", "mistral4")
 # Settings that change the arithmetic, with the values that are implemented.
-FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "moe_layer_freq": 1}
+FIXED = {"hidden_act": ("silu", "swish"), "moe_layer_freq": (1,)}
 RECURRENT = "some of its layers keep a recurrent state in place of attention's cache"
 # Near relatives of the families, by model_type: the name that users know, and what the decoder lacks for it.
 RELATIVES = {
@@ -40,9 +40,10 @@ def refuse_unsupported(config: dict[str, Any], families: Collection[str]) -> Non
             f"config.json sets index_topk, but the model type {kind!r} attends to its whole context; "
             f"set model_type to {' or '.join(SPARSE)} if the weights have that family's indexer."
         )
-    for name, supported in (FIXED | {"scoring_func": "softmax" if kind in SOFTMAX_ROUTED else "sigmoid"}).items():
-        if config.get(name) not in (None, supported):
-            raise StartupError(f"config.json sets {name} to {config[name]!r}; only {supported!r} is supported.")
+    scoring = "softmax" if kind in SOFTMAX_ROUTED else "sigmoid"
+    for name, supported in (FIXED | {"scoring_func": (scoring,)}).items():
+        if config.get(name) not in (None, *supported):
+            raise StartupError(f"config.json sets {name} to {config[name]!r}; only {supported[0]!r} is supported.")
 
 
 def why_not(kind: object) -> str:

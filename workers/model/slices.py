@@ -138,6 +138,8 @@ def attention_parts(model: Architecture, shard: Shard) -> Iterator[tuple[str, Pa
     key = model.nope + model.rope
     up = model.nope + model.value
     yield "o_proj.weight", Part((hidden, model.heads * model.value), None, rows_of(shard.heads, model.value))
+    if model.output_bias and shard.heads.start == 0:  # The ranks' results are summed, so one of them adds it.
+        yield "o_proj.bias", Part((hidden,))
     if model.grouped:
         for name, count, own in [
             ("q", model.heads, shard.heads),
@@ -154,9 +156,13 @@ def attention_parts(model: Architecture, shard: Shard) -> Iterator[tuple[str, Pa
     if model.query_latent:
         yield "q_a_proj.weight", Part((model.query_latent, hidden))
         yield "q_a_layernorm.weight", Part((model.query_latent,))
+        if model.attention_bias:
+            yield "q_a_proj.bias", Part((model.query_latent,))
     query = Part((model.heads * key, model.query_latent or hidden), rows_of(shard.heads, key))
     yield "q_b_proj.weight" if model.query_latent else "q_proj.weight", query
     yield "kv_a_proj_with_mqa.weight", Part((model.latent + model.rope, hidden))
+    if model.attention_bias:
+        yield "kv_a_proj_with_mqa.bias", Part((model.latent + model.rope,))
     yield "kv_a_layernorm.weight", Part((model.latent,))
     if model.key_up_transposed:
         yield "k_b_proj.weight", Part((model.heads * model.latent, model.nope), rows_of(shard.heads, model.latent))

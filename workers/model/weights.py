@@ -11,10 +11,13 @@ from torch import Tensor
 from latentserve.kernels.quantised import Weight, format_of, widen
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import Matrices
+from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.slices import Part
 
 
 class Source(Protocol):
+    model: Architecture  # As the weights show it, which a plan made before they were downloaded may not.
+
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weight:
         """These rows and columns of a tensor; None stands for all."""
 
@@ -45,8 +48,8 @@ class Weights:
             if name.startswith(self.prefix):
                 self.source.prefetch(name, part.rows)
 
-    def has(self, name: str) -> bool:
-        return f"{self.prefix}{name}.weight" in self.parts
+    def has(self, name: str, kind: str = "weight") -> bool:
+        return f"{self.prefix}{name}.{kind}" in self.parts
 
     def read(self, name: str, kind: str = "weight") -> Weight:
         name = f"{self.prefix}{name}.{kind}"

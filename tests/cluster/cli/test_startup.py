@@ -50,7 +50,6 @@ DAMAGE = {
     r"has the shape .*config.json implies": configure(kv_lora_rank=48),
     "config.json is not valid": configure(num_experts_per_tok=99),
     "lacks 1 .* model.norm.weight": retensor(lambda all: {k: v for k, v in all.items() if k != "model.norm.weight"}),
-    "'surplus'": retensor(lambda all: all | {"surplus": all["model.norm.weight"].clone()}),
 }
 
 

@@ -70,8 +70,8 @@ def test_mistrals_queries_grow_at_each_multiple_of_its_original_context():
     assert factors.tolist() == pytest.approx([1, 1, 1 + 0.1 * math.log(2), 1 + 0.1 * math.log(32)])
 
 
-@pytest.mark.parametrize(("apply_scale", "scale"), [(False, 0.088388), (True, 0.194969), (None, 0.194969)])
-def test_mistrals_own_params_decide_its_softmax_scale(tmp_path, apply_scale, scale):
+@pytest.mark.parametrize(("apply_scale", "scale"), [(False, 0.088388), (True, 0.194969), (None, 0.088388)])
+def test_mistrals_softmax_is_sharpened_only_if_its_own_params_say_so(tmp_path, apply_scale, scale):
     (tmp_path / "config.json").write_text(json.dumps(MISTRAL_SMALL_4))
     if apply_scale is not None:
         (tmp_path / "params.json").write_text(json.dumps({"yarn": {"factor": 128, "apply_scale": apply_scale}}))

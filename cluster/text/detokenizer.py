@@ -15,8 +15,8 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], hidden: Set[int] = frozenset()) -> None:
         self.tokenizer = tokenizer
         self.hidden = hidden
-        tail = [token for token in prompt[-CONTEXT:] if token not in hidden]
-        while tail and b"\x80" <= tokenizer.bytes_of(tail[0]) < b"\xc0":  # The middle of a character.
+        tail = tokenizer.spelled([token for token in prompt[-CONTEXT:] if token not in hidden])
+        while tail and tokenizer.continues_character(tail[0]):
             del tail[0]
         decoded = tokenizer.decode(tail, False)
         data = b"".join(map(tokenizer.bytes_of, tail))
@@ -33,6 +33,8 @@ class Detokenizer:
         """Empty while a character is incomplete."""
         if token in self.hidden or self.tokenizer.backend.id_to_token(token) is None:
             return ""
+        if token in self.tokenizer.spellings:
+            return "".join(map(self.push, self.tokenizer.spellings[token]))
         self.held.append(token)
         try:
             text = self.stream.step(self.tokenizer.backend, token)
@@ -41,6 +43,8 @@ class Detokenizer:
             return self.flush()
         if not text:
             return self._release_held() if len(self.held) > MAX_HELD else ""
+        if self.tokenizer.ambiguous and "\ufffd" in text:  # The stream took an added letter for a byte.
+            return self.flush()
         self.held.clear()
         return self._past_prompt(text)
 

@@ -1,19 +1,23 @@
 """A checkpoint's tokenizer."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
 
 from llguidance import LLTokenizer
+from tokenizers.pre_tokenizers import ByteLevel
 
 from latentserve.cluster.text.departure import check_client
+from latentserve.workers.protocol.added_tokens import misread_tokens
 from latentserve.workers.protocol.startup import StartupError
 
 WINDOW = 1 << 16  # Characters that are encoded at once. Encoding takes some hundreds of bytes for each.
 OVERLAP = 1024  # Characters at a window's end, whose tokens may depend on what follows.
 LONGEST_TOKEN = 256  # Characters.
 MANY_TOKENS = 4096
+FIRST_BYTES = frozenset(map(chr, range(0xC2, 0xF5)))  # Of longer characters in UTF-8, as byte-level tokens.
 
 
 class Tokenizer:
@@ -34,10 +38,19 @@ class Tokenizer:
         self.special = frozenset(n for n, token in self.backend.get_added_tokens_decoder().items() if token.special)
         config = folder / "tokenizer_config.json"
         self.adds_start = config.exists() and bool(json.loads(config.read_bytes()).get("add_bos_token"))
+        serialized = self.backend.to_str()
+        # The decoder is given these ordinary tokens in place of each added token that it would misread.
+        self.spellings = {token: self._spell(text) for token, text in misread_tokens(serialized).items()}
         try:
-            self.guide: LLTokenizer | None = LLTokenizer(self.backend.to_str())
+            self.guide: LLTokenizer | None = LLTokenizer(serialized)
         except ValueError:  # It knows byte-level and byte-fallback tokenizers alone.
             self.guide = None
+        # An added `é` has the ID of the byte 0xE9, with which other characters begin. What follows tells them apart.
+        self.ambiguous = {
+            number: self._spell(token.content)
+            for number, token in self.backend.get_added_tokens_decoder().items()
+            if token.content in FIRST_BYTES and self.guide and len(self.guide.decode_bytes([number])) == 1
+        }
 
     def encode(self, text: str, add_special: bool = True, stop_after: float = math.inf) -> list[int]:
         """With `add_special`, a model that wants a start token gets one, whether or not the text has its own.
@@ -66,15 +79,35 @@ class Tokenizer:
         return len(text) > WINDOW and len(self.encode(text, False, stop_after=limit)) > limit
 
     def decode(self, tokens: list[int], skip_special: bool = True) -> str:
+        if self.spellings or self.ambiguous:
+            tokens = self.spelled([token for token in tokens if not (skip_special and token in self.special)])
         if len(tokens) > MANY_TOKENS:  # Only the batch call lets other threads run meanwhile.
             return str(self.backend.decode_batch([tokens], skip_special_tokens=skip_special)[0])
         return str(self.backend.decode(tokens, skip_special_tokens=skip_special))
 
+    def spelled(self, tokens: list[int]) -> list[int]:
+        """The same text, in tokens that the backend decodes correctly."""
+        spelled = []
+        for token, following in itertools.zip_longest(tokens, tokens[1:]):
+            if token in self.ambiguous and (following is None or not self.continues_character(following)):
+                spelled += self.ambiguous[token]
+            else:
+                spelled += self.spellings.get(token, [token])
+        return spelled
+
+    def continues_character(self, token: int) -> bool:
+        return b"\x80" <= self.bytes_of(token) < b"\xc0"
+
     def bytes_of(self, token: int) -> bytes:
         """These may be part of a character. A model may have more rows than its tokenizer has tokens."""
-        if self.guide and token < self.guide.vocab_size:
+        if self.guide and token < self.guide.vocab_size and token not in self.spellings:
             return self.guide.decode_bytes([token])
         return self.decode([token], skip_special=False).encode()
+
+    def _spell(self, text: str) -> list[int]:
+        """One token for each byte."""
+        [(characters, _)] = ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(text)
+        return [token for token in map(self.backend.token_to_id, characters) if token is not None]
 
     def _encode(self, text: str, add_special: bool = False) -> list[int]:
         # Only the batch call lets other threads run meanwhile.

@@ -1,8 +1,12 @@
 """What can be known of a checkpoint without its weights."""
 
+import logging
 from pathlib import Path
+from typing import Any
 
-from latentserve.workers.checkpoint.files import read_json
+from latentserve.workers.checkpoint.end_tokens import configured_ends, tokenizer_ends
+from latentserve.workers.checkpoint.files import read_json, refuse_adapter
+from latentserve.workers.checkpoint.fitting import fitted_folder, load_tokenizer
 from latentserve.workers.checkpoint.gguf.contents import read_contents
 from latentserve.workers.checkpoint.gguf.manifest import Manifest
 from latentserve.workers.checkpoint.gguf.vocabulary import Vocabulary, sampling_defaults
@@ -11,6 +15,11 @@ from latentserve.workers.checkpoint.multimodal import text_config
 from latentserve.workers.checkpoint.vocabulary import tokenizer_folder
 from latentserve.workers.model.families import parse
 from latentserve.workers.protocol.startup import ModelFacts, Options, StartupError
+
+log = logging.getLogger(__name__)
+
+# transformers 4 wrote these values into many a config.json, where they state no choice.
+LEGACY_DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "typical_p": 1.0, "repetition_penalty": 1.0}
 
 
 def describe(path: Path, options: Options) -> ModelFacts:
@@ -21,28 +30,44 @@ def describe_gguf(path: Path, options: Options) -> ModelFacts:
     header = read_contents(path)
     model = Manifest(header).model
     vocabulary = Vocabulary(header.metadata, model.vocabulary)
+    folder = vocabulary.folder()
+    ends = vocabulary.end_tokens() | tokenizer_ends(load_tokenizer(folder), folder)
     return ModelFacts(
-        folder=str(vocabulary.folder()),
+        folder=str(folder),
         commit=commit_of(path, options),
         vocabulary=model.vocabulary,
         context=model.context_under(options.max_context),
-        end_tokens=tuple(sorted(vocabulary.end_tokens())),
+        end_tokens=tuple(sorted(ends)),
         generation=sampling_defaults(header.metadata),
     )
 
 
 def describe_folder(folder: Path, options: Options) -> ModelFacts:
-    config, path = read_json(folder / "config.json"), folder / "generation_config.json"
-    model, generation = parse(config), read_json(path) if path.exists() else {}
-    ends = [source.get("eos_token_id") for source in (config, text_config(config), generation)]
-    tokens = [token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])]
-    if strange := [token for token in tokens if token not in range(model.vocabulary)]:
-        raise StartupError(f"The end token {strange[0]!r} of {folder} is not in its vocabulary.")
+    refuse_adapter(folder)
+    config = read_json(folder / "config.json")
+    model = parse(config)
+    generation = generation_config(folder, config)
+    ends = configured_ends(config, text_config(config), generation)
+    tokens_folder = tokenizer_folder(folder, options.trust_remote_code)
+    if (tokenizer := load_tokenizer(tokens_folder)) is not None:
+        ends |= tokenizer_ends(tokenizer, tokens_folder)
+        tokens_folder = fitted_folder(tokenizer, tokens_folder, model.vocabulary)
     return ModelFacts(
-        folder=str(tokenizer_folder(folder, options.trust_remote_code)),
+        folder=str(tokens_folder),
         commit=commit_of(folder, options),
         vocabulary=model.vocabulary,
         context=model.context_under(options.max_context),
-        end_tokens=tuple(sorted(set(tokens))),
-        generation=generation,
+        end_tokens=tuple(sorted(token for token in ends if 0 <= token < model.vocabulary)),  # No other can be drawn.
+        generation=generation | ({"temperature": 0.0} if generation.get("do_sample") is False else {}),
     )
+
+
+def generation_config(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """As in transformers, config.json gives the sampling defaults where generation_config.json cannot be read."""
+    if (path := folder / "generation_config.json").exists():
+        try:
+            return read_json(path)
+        except StartupError as error:
+            log.warning("%s Taking the sampling defaults from config.json.", error)
+    stated = text_config(config) | config
+    return {name: stated[name] for name, unset in LEGACY_DEFAULTS.items() if stated.get(name, unset) != unset}

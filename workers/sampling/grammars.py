@@ -1,12 +1,15 @@
 """Grammars, compiled by llguidance for a checkpoint's tokens. The ingress checks one, and rank 0 follows it."""
 
+import contextlib
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from latentserve.workers.protocol.added_tokens import misread_tokens
 from latentserve.workers.protocol.grammar_limits import explain, new_matcher
 from latentserve.workers.protocol.startup import ModelFacts
 
@@ -25,6 +28,39 @@ class Compiled:
     seconds: float = 0.0
 
 
+@dataclass(frozen=True, slots=True)
+class TokenTable:
+    """A vocabulary in the form that llguidance's `TokenizerWrapper` takes."""
+
+    tokens: list[bytes]
+    special_token_ids: list[int]
+    eos_token_id: int
+    encode: Callable[[bytes], list[int]]
+    bos_token_id: None = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self.encode(text)
+
+
+def read_tokens(model: ModelFacts) -> Any:
+    """llguidance's tokenizer. Its own reading is corrected where it misreads a token, or lacks an end token."""
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    text = Path(model.folder, "tokenizer.json").read_text(encoding="utf-8")
+    ends = list(model.end_tokens)
+    if not ends:
+        raise ValueError("it names no end token")
+    misread = misread_tokens(text)
+    if not misread:
+        with contextlib.suppress(ValueError):  # An end token may be one of the embedding's spare rows.
+            return LLTokenizer(text, n_vocab=model.vocabulary, eos_token=ends)
+    own = LLTokenizer(text, n_vocab=model.vocabulary)
+    numbers = range(model.vocabulary)
+    tokens = [misread[number].encode() if number in misread else own.decode_bytes([number]) for number in numbers]
+    table = TokenTable(tokens, list(filter(own.is_special_token, numbers)), ends[0], own.tokenize_bytes)
+    return LLTokenizer(TokenizerWrapper(table), eos_token=ends)
+
+
 class Grammars:
     def __init__(self, model: ModelFacts) -> None:
         """Reading the tokenizer holds the interpreter for up to a second, so it is done once, at start."""
@@ -32,10 +68,7 @@ class Grammars:
         self.lock = threading.Lock()
         self.tokens: Any = None
         try:
-            import llguidance
-
-            text = Path(model.folder, "tokenizer.json").read_text(encoding="utf-8")
-            self.tokens = llguidance.LLTokenizer(text, n_vocab=model.vocabulary, eos_token=list(model.end_tokens))
+            self.tokens = read_tokens(model)
         except (ImportError, OSError, ValueError) as error:  # All else can be served without it.
             self.why_unavailable = f"llguidance cannot read this model's tokenizer ({error})."
 

@@ -51,6 +51,7 @@ class Engine:
         self.runner = runner
         self.broadcast = broadcast
         self.weights = weights
+        self.resumable = {"", weights}  # The fingerprints under which a request may have begun.
         self.overlap = overlap
         self.speculator = speculator
         self.inbox: SimpleQueue[list[Command]] = SimpleQueue()
@@ -195,7 +196,7 @@ class Engine:
     def _submit(self, submit: Submit, prepared: Future[LogitProcessor | None]) -> Output | None:
         if error := prepared.exception():
             return Output(submit.key, len(submit.generated), [], "invalid", str(error))
-        if submit.weights not in ("", self.weights):
+        if submit.weights not in self.resumable:
             return Output(submit.key, len(submit.generated), [], "error", OTHER_WEIGHTS)
         if output := self.scheduler.submit(submit):
             return output

@@ -24,11 +24,15 @@ def history(records: Records, run: Json, context: int) -> list[Json]:
     messages = recent_messages(records, run, context)
     steps = answered_steps(records, run, after=messages[0]["_number"] if messages else 0)
     chat: list[Json] = []
+    turns: dict[str, Json] = {}  # By the ID of each one's first call.
     for body in heapq.merge(messages, steps, key=lambda body: body["_number"]):
-        if "role" in body:
-            chat.append({"role": body["role"], "content": texts_in(body), "run": body["run_id"]})
+        if "role" not in body:
+            turn = add_calls(chat, body)
+            turns[turn["tool_calls"][0]["id"]] = turn
+        elif earlier := turns.get(body.get("_after_call", "")):  # It was written before the calls had outputs.
+            earlier["content"] = earlier.get("content", []) + texts_in(body)
         else:
-            add_calls(chat, body)
+            chat.append({"role": body["role"], "content": texts_in(body), "run": body["run_id"]})
     return chat
 
 
@@ -60,14 +64,16 @@ def answered_steps(records: Records, run: Json, after: int) -> list[Json]:
     return found[::-1]
 
 
-def add_calls(chat: list[Json], step: Json) -> None:
-    """They join the message that their run wrote before them, if it wrote one."""
+def add_calls(chat: list[Json], step: Json) -> Json:
+    """They join the message that their run wrote before them, if it wrote one. Returns the message that has them."""
     if not chat or chat[-1].get("run") != step["run_id"]:
         chat.append({"role": "assistant"})
     calls = step["step_details"]["tool_calls"]
-    chat[-1] |= {"tool_calls": calls, "reasoning_content": step.get("_reasoning")}
+    turn = chat[-1]
+    turn |= {"tool_calls": calls, "reasoning_content": step.get("_reasoning")}
     for call in calls:
         chat.append({"role": "tool", "tool_call_id": call["id"], "content": call["function"]["output"]})
+    return turn
 
 
 def texts_in(message: Json) -> list[str]:

@@ -1,8 +1,9 @@
 """What clients send, and the objects that it becomes."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from latentserve.cluster.api.assistants.tools import Resources, Tool, ToolChoice
 from latentserve.cluster.api.chat.constraints import ResponseFormat
@@ -13,6 +14,8 @@ from latentserve.cluster.api.stateful.requests import TurnRequest, WithMetadata
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
 from latentserve.cluster.spellings import all_refused, renamed
 from latentserve.cluster.store.records import new_object
+
+NULLABLE = ("name", "description", "instructions", "temperature", "top_p", "reasoning_effort")
 
 
 class Behaviour(WithMetadata):
@@ -38,6 +41,17 @@ class AssistantRequest(Behaviour):
     def to_object(self, model: str) -> Json:
         defaults = AssistantRequest.model_validate({"model": model}).model_dump()
         return new_object("asst", "assistant") | defaults | self.given_fields()
+
+
+class AssistantChange(AssistantRequest):
+    cleared: SkipJsonSchema[list[str]] = Field([], exclude=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def null_clears(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        return body | {"cleared": [name for name in NULLABLE if name in body and body[name] is None]}
 
 
 class MessageRequest(WithMetadata):

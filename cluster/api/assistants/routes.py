@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from latentserve.cluster.api.assistants import states
 from latentserve.cluster.api.assistants.history import chat_fields
 from latentserve.cluster.api.assistants.requests import (
+    AssistantChange,
     AssistantRequest,
     MessageRequest,
     RunRequest,
@@ -34,8 +35,6 @@ from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.records import Records
 from latentserve.cluster.store.tasks import LeasedTask, TaskRunner
 
-NULLABLE = ("name", "description", "instructions", "temperature", "top_p", "reasoning_effort")
-
 
 def assistant_routes(models: Models, runner: TaskRunner) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=JsonRoute)
@@ -57,10 +56,8 @@ def assistant_routes(models: Models, runner: TaskRunner) -> APIRouter:
         return object_response(await store.read(lambda records: records.page("assistant", "", paging)))
 
     @routes.post("/assistants/{name}")
-    async def update_assistant(name: str, body: AssistantRequest, request: Request, store: OwnStore) -> Response:
-        sent = await request.json()
-        cleared = {field: None for field, value in sent.items() if value is None and field in NULLABLE}
-        changes = body.given_fields() | cleared
+    async def update_assistant(name: str, body: AssistantChange, request: Request, store: OwnStore) -> Response:
+        changes = body.given_fields() | dict.fromkeys(body.cleared)
         await check(changes, request)
         return object_response(await store.write(lambda records: records.patch("assistant", name, **changes)))
 

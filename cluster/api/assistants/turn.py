@@ -37,6 +37,7 @@ class RunTurn:
         self.run: Json = {}
         self.source: ResumableReply | None = None
         self.total = Delta(0)
+        self.later_text = ""  # What follows the first call. The message before that is complete by then.
         self.message: Json | None = None
         self.step: Json | None = None  # The open one.
         self.incomplete_reason = "max_completion_tokens"
@@ -112,7 +113,8 @@ class RunTurn:
     async def _add(self, delta: Delta) -> None:
         had_calls = bool(self.total.calls)
         if had_calls:
-            delta.text = ""  # A run has no place for text after its calls.
+            self.later_text += delta.text
+            delta.text = ""
         self.total.add(delta)
         ends_without_calls = delta.finish and not self.total.calls
         if not self.message and (delta.text or ends_without_calls):
@@ -167,6 +169,21 @@ class RunTurn:
         if not calls:
             self._save_text(records)
         self._save_step(records, calls)
+        return self._add_later_message(records, calls) + self._end(records, calls, error)
+
+    def _add_later_message(self, records: Records, calls: list[Json]) -> Events:
+        text = self.later_text.strip()
+        if not text:
+            return []
+        message = new_message(self.thread, "assistant", [text]) | self._origin()
+        message |= {"completed_at": int(time.time()), "_after_call": calls[0]["id"]}
+        records.add("message", [message], self.thread)
+        opened = message | {"status": "in_progress", "content": [], "completed_at": None}
+        name = "thread.message.delta"
+        delta = {"id": message["id"], "object": name, "delta": {"content": [message["content"][0] | {"index": 0}]}}
+        return [*states.creation_events(opened), states.Event(name, delta), states.status_event(message)]
+
+    def _end(self, records: Records, calls: list[Json], error: Json | None) -> Events:
         if error:
             return states.conclude(records, self.run, "failed", error)
         if self.total.finish is FinishReason.TOOL_CALLS:

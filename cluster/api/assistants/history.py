@@ -30,7 +30,7 @@ def history(records: Records, run: Json, context: int) -> list[Json]:
             turn = add_calls(chat, body)
             turns[turn["tool_calls"][0]["id"]] = turn
         elif earlier := turns.get(body.get("_after_call", "")):  # It was written before the calls had outputs.
-            earlier["content"] = earlier.get("content", []) + texts_in(body)
+            earlier["content"] = "".join([*earlier.get("content", []), *texts_in(body)])
         else:
             chat.append({"role": body["role"], "content": texts_in(body), "run": body["run_id"]})
     return chat

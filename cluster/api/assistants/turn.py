@@ -172,10 +172,9 @@ class RunTurn:
         return self._add_later_message(records, calls) + self._end(records, calls, error)
 
     def _add_later_message(self, records: Records, calls: list[Json]) -> Events:
-        text = self.later_text.strip()
-        if not text:
+        if not self.later_text.strip():
             return []
-        message = new_message(self.thread, "assistant", [text]) | self._origin()
+        message = new_message(self.thread, "assistant", [self.later_text]) | self._origin()
         message |= {"completed_at": int(time.time()), "_after_call": calls[0]["id"]}
         records.add("message", [message], self.thread)
         opened = message | {"status": "in_progress", "content": [], "completed_at": None}

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import re
 from collections.abc import Callable, Collection
 
 from latentserve.cluster.api.chat.tools import Custom, Function
@@ -10,8 +11,9 @@ from latentserve.cluster.errors import ApiError
 
 Tools = dict[str, Function | Custom]
 # Agents bring hundreds of tools, and a grammar is written for each request and compiled for each reply.
-MAX_SCHEMA_CHARACTERS = 64 << 10
+MAX_SCHEMA_CHARACTERS = 24 << 10  # Without descriptions, which cost a grammar nothing.
 MAX_ATTEMPTS = 16
+DESCRIPTION = re.compile(r'"description": "[^"\\]*(?:\\.[^"\\]*)*"')
 
 
 def write_best_effort(write: Callable[[Tools], str | None], tools: Tools) -> str | None:
@@ -45,7 +47,7 @@ def write_best_effort(write: Callable[[Tools], str | None], tools: Tools) -> str
 
 def within_budget(tools: dict[str, Function]) -> list[str]:
     """The smallest schemas go first, so that one huge schema does not leave all the others unenforced."""
-    sizes = {name: len(json.dumps(tool.parameters)) for name, tool in tools.items()}
+    sizes = {name: len(DESCRIPTION.sub("", json.dumps(tool.parameters))) for name, tool in tools.items()}
     names = sorted(sizes, key=sizes.__getitem__)
     totals = itertools.accumulate(sizes[name] for name in names)
     return [name for name, total in zip(names, totals, strict=True) if total <= MAX_SCHEMA_CHARACTERS]

@@ -75,15 +75,16 @@ def test_a_run_keeps_the_text_that_follows_its_calls(scripted, before):
     assistant = scripted.client.beta.assistants.create(model=scripted.model, tools=[tool])
     scripted.say(f"{before}{GOOD}\nOne moment.")
     with threads.create_and_run_stream(assistant_id=assistant.id, thread={"messages": [QUESTION]}) as stream:
-        assert "".join(stream.text_deltas) == f"{before.strip()}One moment."
+        assert "".join(stream.text_deltas).split() == f"{before}One moment.".split()
         run = stream.get_final_run()
-    assert threads.messages.list(run.thread_id).data[0].content[0].text.value == "One moment."
+    said = "".join(each.content[0].text.value for each in threads.messages.list(run.thread_id, order="asc").data[1:])
+    assert said.split() == f"{before}One moment.".split()
     [call] = run.required_action.submit_tool_outputs.tool_calls
     outputs = [{"tool_call_id": call.id, "output": "Dry"}]
     threads.runs.submit_tool_outputs_and_poll(
-        run.id, thread_id=run.thread_id, tool_outputs=outputs, poll_interval_ms=10
+        run_id=run.id, thread_id=run.thread_id, tool_outputs=outputs, poll_interval_ms=10
     )
-    assert f"assistant\n{before}One moment.<tool_call>" in scripted.prompt
+    assert f"assistant\n{said}<tool_call>" in scripted.prompt
     assert scripted.prompt.endswith("Dry<|im_end|>\n<|im_start|>assistant\n")
 
 

@@ -203,7 +203,8 @@ def test_slow_grammars_hold_up_no_other_and_stop_when_their_clients_leave(api, l
         requests = []
         try:
             for number in range(3):
-                requests.append(asyncio.create_task(post(api, TEXT, {"prompt": "a", "guided_json": endless(number)})))
+                form = {"type": "json_schema", "json_schema": {"schema": endless(number)}}
+                requests.append(asyncio.create_task(post(api, TEXT, {"prompt": "a", "response_format": form})))
                 await until(compiling)
                 paused.extend(compiling())
                 paused[-1].suspend()  # Or it could reach its time limit while the next one starts.

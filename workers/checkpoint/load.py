@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from latentserve.workers.checkpoint.gguf.manifest import read_manifest
 from latentserve.workers.checkpoint.gguf.overrides import refuse_overrides
 from latentserve.workers.checkpoint.manifest import planned_model
-from latentserve.workers.checkpoint.rounding import rounded_architecture, rounded_source
+from latentserve.workers.checkpoint.rounding import rounded_architecture, rounded_source, rounding
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.protocol.startup import Options
 
@@ -25,10 +25,13 @@ def read_architecture(path: Path, options: Options) -> Architecture:
 
 
 def open_weights(path: Path, options: Options) -> "Source":
+    from latentserve.workers.checkpoint.balanced import BalancedSource
     from latentserve.workers.checkpoint.gguf.reader import GgufCheckpoint
     from latentserve.workers.checkpoint.reader import Checkpoint
 
-    source = GgufCheckpoint(path, options.override_kv) if is_gguf_model(path) else Checkpoint(path)
+    source: Source = GgufCheckpoint(path, options.override_kv) if is_gguf_model(path) else Checkpoint(path)
+    if rounding(source.model, options):
+        source = BalancedSource(source)
     return rounded_source(source, source.model, options)
 
 

@@ -14,7 +14,7 @@ from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.slices import parts, prediction_parts
 from latentserve.workers.model.weights import Source
 
-VERSION = 2  # Of the arithmetic below and the choice of formats. Another makes another model.
+VERSION = 3  # Of the arithmetic here and in balanced.py, and of the formats. Another makes another model.
 READ_WEIGHTS = 1 << 22  # Asked of the source at a time.
 ROUNDED_WEIGHTS = 1 << 18  # Rounded at a time, so that the temporaries stay in the processor's cache.
 E4M3_LARGEST = 448

@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from latentserve.kernels.folders import cache_folder
 from latentserve.workers.checkpoint import hub
-from latentserve.workers.checkpoint.files import CONSOLIDATED, INDEX, weight_files
+from latentserve.workers.checkpoint.files import CONSOLIDATED, INDEX, SINGLE, indexed_files
 from latentserve.workers.checkpoint.gguf import remote
 from latentserve.workers.checkpoint.gguf.files import is_gguf, model_in, refuse_pieces
 from latentserve.workers.checkpoint.gguf.overrides import refuse_overrides
@@ -16,7 +16,7 @@ from latentserve.workers.protocol.startup import Options, StartupError
 
 DEMO_ORIGINAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_FOLDER = "demo-1"  # A change to the construction in demo.py needs a new name.
-SMALL_FILES = ["*.json", "*.jinja"]
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 TOKENIZER_CODE = ["*.py", "tiktoken.model"]
 
 
@@ -53,16 +53,21 @@ def find_model(options: Options, weights: bool) -> Path:
     if colon:
         found = remote.Remote(repository, tag, options.revision, options.hf_token)
         return found.weights() if weights else found.headers()
+    refuse_overrides(options)  # Before anything is downloaded.
     return download_folder(model, options, weights)
 
 
 def download_folder(model: str, options: Options, weights: bool) -> Path:
     small = SMALL_FILES + TOKENIZER_CODE * options.trust_remote_code
     folder = hub.download(model, small, options.revision, options.hf_token, CONSOLIDATED)
-    if weights and (folder / INDEX).exists():
-        hub.download(model, [path.name for path in weight_files(folder)], folder.name, options.hf_token)
-    elif weights:
-        hub.download(model, ["*.safetensors"], folder.name, options.hf_token, CONSOLIDATED)
+    if not weights:
+        return folder
+    listed = ["*.safetensors"]
+    if (folder / INDEX).exists():  # transformers prefers the single file, since the index may be from an earlier save.
+        listed = [SINGLE, *(path.name for path in indexed_files(folder / INDEX))]
+    hub.download(model, listed, folder.name, options.hf_token, CONSOLIDATED)
+    if not any(folder.glob("*.safetensors")):
+        hub.download(model, ["pytorch_model*.bin"], folder.name, options.hf_token)
     return folder
 
 

@@ -22,6 +22,7 @@ from latentserve.cluster.api.refusals import REFUSED, refuse
 from latentserve.cluster.api.responses.routes import response_routes
 from latentserve.cluster.api.responses.starting import resume_response
 from latentserve.cluster.api.responses.states import abandon_response
+from latentserve.cluster.api.stateful.chats import stored_chat_routes
 from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.store.database import Store
 from latentserve.cluster.store.tasks import TaskRunner
@@ -53,7 +54,8 @@ def create_api(models: Models) -> FastAPI:
     for kind in REFUSED:
         api.add_exception_handler(kind, refuse)
 
-    api.include_router(chat_routes(models))
+    api.include_router(chat_routes(models, runner.store))
+    api.include_router(stored_chat_routes(models))
     api.include_router(message_routes(models))
     api.include_router(model_routes(models))
     api.include_router(native_routes(models))

@@ -66,6 +66,12 @@ class Records:
         self.checkpoints = Journal(connection, checkpoints)
         self.events = Journal(connection, events)
         self.contents = Contents(connection)
+        self.has_deleted = False
+
+    @property
+    def has_erased(self) -> bool:
+        """Whether the transaction has removed text that must not linger in the database's files."""
+        return self.has_deleted or self.events.has_erased
 
     def add(self, kind: str, bodies: Iterable[Json], parent: str = "", follows: str = "") -> None:
         """--retention keeps the object that they follow for as long as they last."""
@@ -100,6 +106,7 @@ class Records:
         self._update(name, parent, kind=GONE, body="", follows="")
         self.execute(objects.delete().where(row.parent == name))
         self.leases.release(name)
+        self.has_deleted = True
 
     def expire_at(self, name: str, moment: int | None) -> None:
         """This and the next two are for a top-level object that the transaction has added or read."""
@@ -111,8 +118,9 @@ class Records:
     def stop_following(self, name: str) -> None:
         self._update(name, "", follows="")
 
-    def page(self, kind: str, parent: str, paging: Paging) -> Json:
-        query = self._under(kind, parent, paging.run_id)
+    def page(self, kind: str, parent: str, paging: Paging, containing: Iterable[str] = ()) -> Json:
+        """Of the objects whose JSON has each of the texts in `containing`."""
+        query = self._under(kind, parent, paging.run_id).where(*map(row.body.contains, containing))
         ascending = paging.order == "asc"
         if paging.after:
             cursor = self._cursor(kind, paging.after, parent, "after")

@@ -9,7 +9,8 @@ from fastapi.responses import StreamingResponse
 from pydantic import ValidationError
 
 from latentserve.cluster.api.chat.chat_completions import answer_chat, chat_job
-from latentserve.cluster.api.chat.requests import ChatRequest, CompletionRequest
+from latentserve.cluster.api.chat.requests import CompletionRequest
+from latentserve.cluster.api.chat.storing import ChatCompletionRequest, Save
 from latentserve.cluster.api.chat.text_completions import answer_text, text_job
 from latentserve.cluster.api.refusals import invalid_field
 from latentserve.cluster.api.responses.requests import ResponseRequest
@@ -18,14 +19,14 @@ from latentserve.cluster.api.responses.starting import NewResponse
 from latentserve.cluster.api.responses.turn import ResponseTurn
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.context import RequestContext
+from latentserve.cluster.ingress.generation import Generator, Job
 from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.parameters import Json
-from latentserve.cluster.store.records import Records
 from latentserve.cluster.store.tasks import TaskRunner
 
-RowRequest = ChatRequest | CompletionRequest | ResponseRequest
+RowRequest = ChatCompletionRequest | CompletionRequest | ResponseRequest
 REQUESTS: dict[str, type[RowRequest]] = {
-    "/v1/chat/completions": ChatRequest,
+    "/v1/chat/completions": ChatCompletionRequest,
     "/v1/completions": CompletionRequest,
     "/v1/responses": ResponseRequest,
 }
@@ -34,7 +35,7 @@ LIVE_ONLY = ("stream", "background", "conversation")
 
 class Answer(NamedTuple):
     body: bytes  # As the route would send it.
-    save: Callable[[Records], None] | None = None  # What else the route would store.
+    save: Save | None = None  # What else the route would store.
 
 
 Generate = Callable[[], Awaitable[Answer]]
@@ -61,15 +62,28 @@ async def prepare(models: Models, runner: TaskRunner, request: RowRequest, conte
         new = await NewResponse.load(models, runner, request, context)
         return functools.partial(finish_response, new, await new.start_unstored(context))
     generator = models.choose(request.model, context)
-    if isinstance(request, ChatRequest):
+    if isinstance(request, ChatCompletionRequest):
         job = await chat_job(generator.language, request)
-        return lambda: finish(answer_chat(generator, job, request, context))
+        return functools.partial(finish_chat, generator, job, request, context)
     job = await text_job(generator.language, request)
     return lambda: finish(answer_text(generator, job, request, context))
 
 
 async def finish(response: Awaitable[Response]) -> Answer:
     return Answer(await body_of(await response))
+
+
+async def finish_chat(
+    generator: Generator, job: Job, request: ChatCompletionRequest, context: RequestContext
+) -> Answer:
+    """A row may be run again until its result is stored, so a chat with `store` is committed with that result."""
+    saves: list[Save] = []
+
+    async def put_off(save: Save) -> None:
+        saves.append(save)
+
+    body = await body_of(await answer_chat(generator, job, request, context, put_off))
+    return Answer(body, *saves)
 
 
 async def finish_response(new: NewResponse, turn: ResponseTurn) -> Answer:

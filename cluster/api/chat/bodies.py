@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 
 from latentserve.cluster.api.chat.requests import StreamOptions
 from latentserve.cluster.api.large_json import encode_ascii, in_thread, pieces
@@ -17,6 +17,7 @@ from latentserve.cluster.parameters import Json
 DONE = "data: [DONE]\n\n"
 MANY_SCORES = 512  # More than a step brings: a slow reader has let them gather.
 WriteChoice = Callable[[Delta], Json | None]  # None if the delta has nothing to show.
+TakeDeltas = Callable[[list[Delta]], Awaitable[None]]
 
 
 def new_head(prefix: str, kind: str, model: str) -> Json:
@@ -36,6 +37,7 @@ async def stream_chunks(
     write: WriteChoice,
     first: Json | None = None,
     repeats_prompt: bool = False,
+    before_sending: TakeDeltas | None = None,
 ) -> AsyncGenerator[str]:
     """One write per step. `first` holds fields for the first chunk alone.
 
@@ -55,6 +57,8 @@ async def stream_chunks(
     try:
         async with contextlib.aclosing(reply.steps()) as steps:
             async for deltas in steps:
+                if before_sending:
+                    await before_sending(deltas)
                 if options.continuous_usage_stats:
                     usage = {"usage": render.completion_usage(reply.usage)}
                 chunks = chunks_of(deltas, usage)

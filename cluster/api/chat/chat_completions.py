@@ -2,10 +2,11 @@
 
 from fastapi import Response
 
-from latentserve.cluster.api.chat.bodies import choices_and_usage, new_head, stream_chunks
+from latentserve.cluster.api.chat.bodies import TakeDeltas, new_head, stream_chunks
 from latentserve.cluster.api.chat.logprobs import chat_logprobs, prompt_logprobs
 from latentserve.cluster.api.chat.prompting import prepare_chat
 from latentserve.cluster.api.chat.requests import ChatRequest
+from latentserve.cluster.api.chat.storing import ChatCompletionRequest, Commit
 from latentserve.cluster.api.large_json import json_response
 from latentserve.cluster.api.openai import render
 from latentserve.cluster.api.transport import EventStream
@@ -13,41 +14,74 @@ from latentserve.cluster.ingress.context import RequestContext
 from latentserve.cluster.ingress.generation import Generator, Job
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.ingress.outputs import Delta, FinishReason
+from latentserve.cluster.ingress.reply import Reply
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.text.calls import Call
 from latentserve.cluster.text.tokenizer import Tokenizer
 
 
-async def complete_chat(generator: Generator, request: ChatRequest, context: RequestContext) -> Response:
-    return await answer_chat(generator, await chat_job(generator.language, request), request, context)
+async def complete_chat(
+    generator: Generator, request: ChatCompletionRequest, context: RequestContext, commit: Commit
+) -> Response:
+    return await answer_chat(generator, await chat_job(generator.language, request), request, context, commit)
 
 
 async def chat_job(language: Language, request: ChatRequest) -> Job:
     return await language.prepare(prepare_chat, language, request, has_grammar=request.has_grammar)
 
 
-async def answer_chat(generator: Generator, job: Job, request: ChatRequest, context: RequestContext) -> Response:
+async def answer_chat(
+    generator: Generator, job: Job, request: ChatCompletionRequest, context: RequestContext, commit: Commit
+) -> Response:
+    """With `store`, the chat is committed before its client can see that it has ended."""
     reply = generator.reply(job, request, context)
-    writer = ChatWriter(generator.tokenizer, request)
+    head = new_head("chatcmpl", "chat.completion", generator.settings.name)
     prompt_ids = {"prompt_token_ids": job.prompts[0]} if request.return_token_ids else {}
+
+    def completion(totals: list[Delta]) -> Json:
+        writer = ChatWriter(generator.tokenizer, request, stream=False)
+        body = {"choices": map(writer.write, totals), "usage": render.completion_usage(reply.usage)}
+        if request.prompt_logprobs is not None:
+            body["prompt_logprobs"] = prompt_logprobs(generator.tokenizer, reply.choices[0], request.prompt_logprobs)
+        return head | prompt_ids | body
+
+    async def store(totals: list[Delta]) -> None:
+        await commit(lambda records: request.save(completion(totals), reply, records))
+
     if request.stream:
-        head = new_head("chatcmpl", "chat.completion.chunk", generator.settings.name)
+        head_of_chunks = head | {"object": "chat.completion.chunk"}
+        write = ChatWriter(generator.tokenizer, request, stream=True).write
+        gather = gathering(reply, store) if request.store else None
         return EventStream(
-            stream_chunks(reply, head, request.stream_options, writer.write, prompt_ids, bool(prompt_ids))
+            stream_chunks(reply, head_of_chunks, request.stream_options, write, prompt_ids, bool(prompt_ids), gather)
         )
-    body = await choices_and_usage(reply, writer.write)
-    if request.prompt_logprobs is not None:
-        body["prompt_logprobs"] = prompt_logprobs(generator.tokenizer, reply.choices[0], request.prompt_logprobs)
-    return await json_response(new_head("chatcmpl", "chat.completion", generator.settings.name) | prompt_ids | body)
+    totals = await reply.whole()
+    if request.store:
+        await store(totals)
+    return await json_response(completion(totals))
+
+
+def gathering(reply: Reply, at_end: TakeDeltas) -> TakeDeltas:
+    """Adds up a stream's steps, and calls `at_end` with one delta for each choice."""
+    totals = [Delta(index) for index in range(len(reply.choices))]
+
+    async def gather(deltas: list[Delta]) -> None:
+        for delta in deltas:
+            totals[delta.index].add(delta)
+        if reply.finished:
+            await at_end(totals)
+
+    return gather
 
 
 class ChatWriter:
     """Writes deltas as choices. Each choice's first also names the role."""
 
-    def __init__(self, tokenizer: Tokenizer, request: ChatRequest) -> None:
+    def __init__(self, tokenizer: Tokenizer, request: ChatRequest, stream: bool) -> None:
         self.tokenizer = tokenizer
         self.request = request
-        self.message_key = "delta" if request.stream else "message"
+        self.stream = stream
+        self.message_key = "delta" if stream else "message"
         self.begun: set[int] = set()
 
     def write(self, delta: Delta) -> Json | None:
@@ -65,7 +99,7 @@ class ChatWriter:
             choice["finish_reason"] = "function_call"
         if request.logprobs:
             entries = chat_logprobs(self.tokenizer, delta.tokens, delta.scores, request.top_logprobs)
-            choice["logprobs"] = {"content": list(entries) if request.stream else entries}
+            choice["logprobs"] = {"content": list(entries) if self.stream else entries}
         if request.return_token_ids:
             choice["token_ids"] = delta.tokens
         return choice
@@ -88,7 +122,7 @@ class ChatWriter:
 
     def _call(self, call: Call) -> Json:
         written = render.tool_call(call)
-        if self.request.stream:
+        if self.stream:
             written["index"] = call.index
             if call.custom:
                 written.pop("type", None)  # In a chunk, OpenAI's SDK allows no type but `function`.

@@ -23,12 +23,18 @@ RUN PIP_NO_CACHE_DIR=1 UV_NO_CACHE=1 UV_NO_EDITABLE=1 \
     python3 deploy/install.py /opt/latentserve/venv --torch cuda --extras cuda
 
 # The folder exists so that a volume mounted there belongs to the user.
+# Without ray_bootstrap_config.yaml in its home, Ray's dashboard asks the cloud metadata addresses where it is.
 RUN useradd --create-home --uid 10001 --user-group --shell /bin/bash latentserve \
-    && install -d -o latentserve -g latentserve /home/latentserve/.cache
+    && install -d -o latentserve -g latentserve /home/latentserve/.cache \
+    && echo 'provider: {type: local}' >/home/latentserve/ray_bootstrap_config.yaml
 USER 10001:10001
 WORKDIR /home/latentserve
 ENV PATH=/opt/latentserve/venv/bin:$PATH \
+    HOME=/home/latentserve \
+    XDG_DATA_HOME=/home/latentserve/.cache/data \
     RAY_USAGE_STATS_ENABLED=0
+# One volume holds the models, the compiled kernels and, under XDG_DATA_HOME, the store.
+VOLUME /home/latentserve/.cache
 
 EXPOSE 8000
 CMD ["latentserve", "serve", "--host", "0.0.0.0"]

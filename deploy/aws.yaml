@@ -7,7 +7,8 @@ max_workers: 0  # R1 fits the head. docs/deployment.md says what a group across 
 provider:
   type: aws
   region: us-west-2
-  cache_stopped_nodes: false
+  # `ray down` stops the machine and keeps its disk, which holds the store. AWS bills the disk until you terminate it.
+  cache_stopped_nodes: true
 
 auth:
   ssh_user: ubuntu
@@ -51,9 +52,11 @@ head_start_ray_commands:
   - >-
     . ~/latentserve/deploy/node.sh && head_is_current || { retire; ray stop --force;
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --metrics-export-port=8080
-    --autoscaling-config=~/ray_bootstrap_config.yaml && mark_head_current; }
+    --autoscaling-config=~/ray_bootstrap_config.yaml && keep_session_private && mark_head_current; }
   # EDIT: the model, and any flags of `latentserve serve`.
   - . ~/latentserve/deploy/node.sh && serve_on_cluster deepseek-ai/DeepSeek-R1
 
 worker_start_ray_commands:
-  - . ~/latentserve/deploy/node.sh && ray stop --force; ray start --address=$RAY_HEAD_IP:6379 --metrics-export-port=8080
+  - >-
+    . ~/latentserve/deploy/node.sh && ray stop --force;
+    ray start --address=$RAY_HEAD_IP:6379 --metrics-export-port=8080 && keep_session_private

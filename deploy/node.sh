@@ -19,6 +19,13 @@ install_checkout() {
     [ -e ~/ray_bootstrap_config.yaml ] || echo 'provider: {type: local}' >~/ray_bootstrap_config.yaml
 }
 
+# After `ray start`. Ray opens its session's folder, with the logs and the sockets, to every user.
+keep_session_private() {
+    session=${RAY_TMPDIR:-${TMPDIR:-/tmp}}/ray/session_latest
+    chmod 700 "$session/" "$session/logs" "$session/sockets" || return
+    chmod -f go= ~/.ray/auth_token ~/ray_bootstrap_config.yaml ~/ray_bootstrap_key.pem || true
+}
+
 from_config() {
     python -c "import json, sys; config = json.load(open(sys.argv[1])); print($1)" ~/ray_bootstrap_config.yaml
 }

@@ -1,6 +1,8 @@
 # `kubectl apply -f deploy/rayservice.yaml`, on a cluster with the KubeRay operator and a node with 8 H200s.
 # NOT RUN: this file is checked against KubeRay's schema alone. Edit the places marked EDIT. It also needs
 # `kubectl create secret generic latentserve --from-literal=api-key=KEY`.
+# To change the pod, apply this file again and `kubectl delete raycluster -l ray.io/originated-from-cr-name=latentserve`.
+# `kubectl delete -f` would also delete the volume, which holds the store.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -48,6 +50,8 @@ spec:
               env:
                 - name: LATENTSERVE_API_KEY
                   valueFrom: {secretKeyRef: {name: latentserve, key: api-key}}
+                - name: XDG_DATA_HOME  # The store is under it, and so on the volume.
+                  value: /home/latentserve/.cache/data
                 - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
                   value: latentserve.cluster.proxy.middleware
               ports:

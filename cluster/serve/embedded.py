@@ -30,6 +30,7 @@ def embedded_ray(metrics_port: int | None, variables: dict[str, str]) -> Iterato
         Path(private, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
         os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(ensure_token(home / ".ray" / "auth_token")))
+        ray_private.keep_session_private()
         os.environ["HOME"] = private
         try:
             ray.init(

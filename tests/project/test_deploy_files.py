@@ -1,11 +1,17 @@
+import os
 import re
+import stat
+import subprocess
 
 import pytest
 import yaml
 from paths import ROOT
+from ray._common.usage import usage_lib
+from ray._common.utils import try_to_create_directory
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
+from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.serve.settings.sources import gather
 
 
@@ -71,3 +77,55 @@ def test_the_image_gets_the_files_that_a_node_gets():
     copied = {source for line in dockerfile("COPY") for source in line.split()[:-1]}
     let_in = set(re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
     assert copied == let_in == set(load("cluster.yaml")["file_mounts"].values()) - {"deploy/node.sh"}
+
+
+def image_variables():
+    text = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
+    return dict(pair.split("=") for line in re.findall(r"^ENV (.*)", text, re.MULTILINE) for pair in line.split())
+
+
+def test_the_store_of_a_container_and_of_a_pod_is_on_the_volume(monkeypatch):
+    pod = load("deploy/rayservice.yaml")["spec"]["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]
+    [container] = pod["containers"]
+    [claimed] = [volume["name"] for volume in pod["volumes"] if "persistentVolumeClaim" in volume]
+    [mount] = [mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] == claimed]
+    of_pod = {each["name"]: each.get("value") for each in container["env"]}
+    for variables in (image_variables(), of_pod):
+        monkeypatch.setenv("XDG_DATA_HOME", variables.get("XDG_DATA_HOME", ""))
+        assert Settings().data_folder.is_relative_to(mount)
+    assert dockerfile("VOLUME") == [mount]
+    assert f"-v latentserve:{mount} " in (ROOT / "docs" / "install.md").read_text()
+
+
+def test_ray_down_keeps_the_disk_that_holds_the_store_on_aws():
+    assert load("deploy/aws.yaml")["provider"]["cache_stopped_nodes"]
+
+
+def test_ray_in_the_image_has_no_cause_to_ask_the_cloud_metadata_addresses(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(usage_lib, "get_cloud_from_metadata_requests", lambda: asked.append(True) or "")
+    config = tmp_path / "ray_bootstrap_config.yaml"
+    usage_lib.get_cluster_config_to_report(str(config))
+    assert asked == [True]
+
+    variables = image_variables()
+    [text] = re.findall(rf"echo '(.*)' >{variables['HOME']}/{config.name}", (ROOT / "Dockerfile").read_text())
+    config.write_text(text)
+    usage_lib.get_cluster_config_to_report(str(config))
+    assert (asked, variables["RAY_USAGE_STATS_ENABLED"]) == ([True], "0")
+
+
+@pytest.mark.parametrize("name", ["cluster.yaml", "deploy/aws.yaml"])
+@pytest.mark.parametrize("commands", ["head_start_ray_commands", "worker_start_ray_commands"])
+def test_ray_up_leaves_rays_session_and_token_private(name, commands, tmp_path):
+    session, token = tmp_path / "ray" / "session_1", tmp_path / ".ray" / "auth_token"
+    for folder in (session, session / "logs", session / "sockets", token.parent):
+        try_to_create_directory(str(folder))
+    (tmp_path / "ray" / "session_latest").symlink_to(session)
+    token.touch(0o644)
+    source = ". ~/latentserve/deploy/node.sh"
+    stand_ins = "ray() { :; }; retire() { :; }; head_is_current() { false; }; mark_head_current() { :; }"
+    command = load(name)[commands][0].replace(source, f". deploy/node.sh; {stand_ins}")
+    variables = os.environ | {"HOME": str(tmp_path), "RAY_TMPDIR": str(tmp_path)}
+    subprocess.run(["bash", "-c", command], cwd=ROOT, env=variables, check=True)
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (session, session / "logs", token)] == [0o700, 0o700, 0o600]

@@ -23,6 +23,7 @@ THREADS = 8  # Its own, so that a database that hangs holds up nothing else.
 TRANSACTION_SECONDS = 30
 VERSIONS = {"version_table": "latentserve_version"}
 REPLACED = "its file was deleted or replaced"
+PRAGMAS = "PRAGMA synchronous=FULL; PRAGMA secure_delete=ON"  # The defaults differ between builds of SQLite.
 T = TypeVar("T")
 
 
@@ -49,6 +50,10 @@ class Store:
     async def recover(self) -> None:
         if self.health.fault:
             await self._in_thread(self.probe)
+
+    async def finish_erasing(self) -> None:
+        if self.file and self.opened:
+            await asyncio.wrap_future(self.threads.submit(self.file.erasure.catch_up))
 
     def probe(self) -> None:
         """Only a write shows that the store is back: one that is read-only or full still answers reads."""
@@ -89,9 +94,13 @@ class Store:
         with self.engine.begin() as connection:
             if self.file and writing:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
-            result = work(Records(connection, writing, tenant))
-        if self.file and writing and self.file.identity != opened:
-            raise self.health.fail(REPLACED)
+            records = Records(connection, writing, tenant)
+            result = work(records)
+        if self.file and writing:
+            if self.file.identity != opened:
+                raise self.health.fail(REPLACED)
+            if records.has_erased:
+                self.file.erasure.after_deletion()
         return result
 
     def _open(self, afresh: bool) -> None:
@@ -112,7 +121,7 @@ class Store:
         if not self.file:
             self._migrate()
             return
-        self.file.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self.file.make_private()
         self._migrate()
         with self.engine.connect() as connection:
             connection.exec_driver_sql("PRAGMA journal_mode=WAL")  # Readers then wait for no writer.
@@ -161,5 +170,5 @@ def create_engine(settings: Settings) -> sa.Engine:
     # With no isolation level, the driver begins no transaction of its own.
     url = sa.URL.create("sqlite", database=str(SqliteFile(settings.data_folder).path))
     engine = sa.create_engine(url, connect_args={"timeout": TRANSACTION_SECONDS / 2, "isolation_level": None}, **shared)
-    sa.event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA synchronous=FULL"))
+    sa.event.listen(engine, "connect", lambda connection, _: connection.executescript(PRAGMAS))
     return engine

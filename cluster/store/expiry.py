@@ -25,7 +25,10 @@ def due() -> sa.Select:
 
 def erase_some(name: str, records: Records) -> None:
     records.lock(name)
-    if records.execute(due().where(row.id == name)).scalar() and not records.contents.erase_some(name):
+    if not records.execute(due().where(row.id == name)).scalar():
+        return
+    records.has_deleted = True
+    if not records.contents.erase_some(name):
         records.execute(
             objects.update().where(row.id == name, row.parent == "").values(kind=GONE, body="", expires=None)
         )

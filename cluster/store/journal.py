@@ -17,6 +17,7 @@ class Journal:
         self.execute = connection.execute
         self.table = table
         self.row = table.c
+        self.has_erased = False
 
     def add(self, entries: Iterable[Entry]) -> None:
         if rows := [entry._asdict() for entry in entries]:
@@ -32,3 +33,4 @@ class Journal:
 
     def erase(self, name: str) -> None:
         self.execute(self.table.delete().where(self.row.id == name))
+        self.has_erased = True

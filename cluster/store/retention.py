@@ -41,6 +41,7 @@ def delete_if_expired(names: list[str], seconds: float, records: Records) -> Non
     records.execute(objects.delete().where(row.parent.in_(names)))
     records.execute(objects.delete().where(row.parent == "", row.id.in_(names)))
     records.execute(events.delete().where(events.c.id.in_(names)))
+    records.has_deleted = True
 
 
 def leave_to_expiry(names: list[str], records: Records) -> set[str]:

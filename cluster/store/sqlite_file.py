@@ -4,11 +4,14 @@ import contextlib
 import stat
 from pathlib import Path
 
+from latentserve.cluster.store.erasure import Erasure
+
 
 class SqliteFile:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "store.sqlite"
         self.opened: tuple[int, int] | None = None  # The identity of the file that connections hold.
+        self.erasure = Erasure(self.path)
 
     @property
     def identity(self) -> tuple[int, int] | None:
@@ -22,6 +25,17 @@ class SqliteFile:
     def replaced(self) -> bool:
         """Open connections would go on writing to the old file, and all of that would be lost."""
         return self.opened is not None and self.opened != self.identity
+
+    def make_private(self) -> None:
+        """Create it, or take others' rights to what is there. SQLite gives new companions the file's mode."""
+        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        target = self.path.resolve()
+        with contextlib.suppress(FileExistsError):
+            target.touch(0o600, exist_ok=False)  # To open and close one that exists would drop this process's locks.
+        for suffix in ("", "-wal", "-shm", "-journal"):
+            file = Path(f"{target}{suffix}")
+            with contextlib.suppress(OSError):  # It is absent, another user's, or on a read-only disk.
+                file.chmod(file.stat().st_mode & stat.S_IRWXU)
 
     def unlock_companions(self) -> None:
         """SQLite makes them with the file's mode, so they stay read-only after the file no longer is."""

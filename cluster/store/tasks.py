@@ -26,7 +26,7 @@ from latentserve.workers.protocol.tasks import forever
 TICK = 0.25  # Seconds until a task hears that another replica has cancelled it.
 RENEWAL_SECONDS = 1.0
 RETENTION_SECONDS = 60.0
-PURGE_SECONDS = 10.0
+PURGE_SECONDS = 2.0
 MAX_TAKEOVERS = 3  # The work itself may be what kills its replicas.
 LEASE_LOST = "lease_lost"
 T = TypeVar("T")
@@ -88,8 +88,8 @@ class LeasedTask:
         return checkpoints
 
     async def leave(self, graceful: bool) -> None:
-        """Make the lease overdue, as soon as the store allows. If graceful, the takeover is not counted."""
-        self.runner.leaving[self.owner] = graceful
+        """Make the lease overdue, once the store allows. A takeover is not counted after a stop or an outage."""
+        self.runner.leaving[self.owner] = graceful or bool(self.runner.store.health.fault)
         if graceful:  # The replica may not last until the next tick.
             with contextlib.suppress(ApiError):
                 await self.runner.vacate()
@@ -127,6 +127,7 @@ class TaskRunner:
         self._spawn(repeat(self._sweep, RENEWAL_SECONDS))
         self._spawn(repeat(store.recover, RENEWAL_SECONDS))
         self._spawn(repeat(functools.partial(purge, store), PURGE_SECONDS))
+        self._spawn(repeat(store.finish_erasing, PURGE_SECONDS))
 
     def keep_for(self, seconds: float) -> None:
         """From now on, delete what has not changed for that long."""

@@ -91,7 +91,7 @@ class Router:
 class ScriptedRouter(Router):
     def outputs(self, submit):
         text, cut = SCRIPTS.get(submit.sampling.seed, SCRIPTS[SAID])
-        tokens, finish = self.tokens(text) + [self.language.model.end_tokens[0]], "stop"
+        tokens, finish = [*self.tokens(text), self.language.model.end_tokens[0]], "stop"
         if self.dying and cut:
             tokens, finish = self.tokens(text[: text.rindex(cut)]), None
         done = len(submit.generated)

@@ -18,6 +18,7 @@ from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.contents import READ_BYTES, Piece
 from latentserve.cluster.store.database import TenantStore
+from latentserve.cluster.store.expiry import erase_some
 from latentserve.cluster.store.records import Records
 
 MAX_FILE_BYTES = 200 << 20
@@ -108,9 +109,14 @@ async def store_upload(store: TenantStore, file: Json, upload: UploadFile) -> No
         records.expire_at(name, file["expires_at"])
 
     await store.write(begin)
-    await upload.seek(0)
-    while data := await upload.read(PIECES_AT_ONCE * READ_BYTES):
-        await store.write(functools.partial(extend, data))
+    try:
+        await upload.seek(0)
+        while data := await upload.read(PIECES_AT_ONCE * READ_BYTES):
+            await store.write(functools.partial(extend, data))
+    except ApiError:
+        with contextlib.suppress(ApiError):
+            await store.write(lambda records: records.expire_at(name, 0))
+        raise
     await store.write(end)
 
 
@@ -127,6 +133,7 @@ def pieces_from(name: str, start: int, records: Records) -> list[Piece]:
 
 
 def delete_file(name: str, records: Records) -> None:
-    """Its bytes are freed in the background, once no batch is reading them."""
+    """Its bytes are freed once no batch is reading them: the first few at once, and the rest in the background."""
     records.delete("file", name)
     records.expire_at(name, 0)
+    erase_some(name, records)

@@ -29,7 +29,7 @@ class Expiry(Lenient):
 
 
 class UploadFields(Lenient):
-    purpose: Annotated[Literal["batch", "assistants", "fine-tune", "vision", "user_data"], ANY_CASE]
+    purpose: Annotated[Literal["batch", "assistants", "fine-tune", "vision", "user_data", "evals"], ANY_CASE]
     expires_after: Expiry | None = None
 
 

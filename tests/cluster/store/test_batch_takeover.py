@@ -245,3 +245,25 @@ async def test_retention_spares_a_batch_at_work_and_its_input_and_then_leaves_no
     assert replica.count(tables.contents) == 0
     await a_period_passes()
     assert replica.count(tables.objects) == 0
+
+
+@on_sqlite
+@in_loop
+async def test_a_batch_waits_out_a_full_disk_however_often_it_is_taken_over(start, monkeypatch):
+    def full(*_):
+        failures.append(True)
+        raise OSError("No space left on device")
+
+    failures = []
+    replica = start()
+    batch = await replica.begin(2)
+    with monkeypatch.context() as patch:
+        patch.setattr(job.states, "add_results", full)
+        while len(failures) <= tasks.MAX_TAKEOVERS + 2:
+            assert (await replica.client.batches.retrieve(batch.id)).status != "failed"
+            while replica.held:
+                key, (_, sink) = replica.held.popitem()
+                sink.put([Output(key, 0, [replica.end], "stop", opening=Opening(0.0, 0, [], ""))])
+    await replica.answer(batch, 2)
+    batch = await replica.wait(batch)
+    assert [each["custom_id"] for each in await replica.lines(batch.output_file_id)] == [0, 1]

@@ -75,7 +75,7 @@ def test_clients_that_disconnect_free_their_pages(server, stream):
         ("chat/completions", {"messages": {}}, 400, "messages"),
         ("chat/completions", {"messages": []}, 400, "messages"),
         ("chat/completions", {"messages": HELLO, "max_tokens": 0}, 400, "max_tokens"),
-        ("chat/completions", None, 405, "Method Not Allowed"),
+        ("completions", None, 405, "Method Not Allowed"),
         ("embeddings", {}, 404, "/v1/embeddings"),
     ],
     ids=lambda value: str(value)[:30],

@@ -54,7 +54,7 @@ def keep_session_private() -> None:
         else:
             create(path)
 
-    node.try_to_create_directory = create_privately  # type: ignore[assignment]
+    node.try_to_create_directory = create_privately
 
 
 def dashboard_url() -> str:

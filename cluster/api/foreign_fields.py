@@ -219,7 +219,7 @@ FOREIGN = {
     **TRANSFORMERS_AND_TGI, **HOSTED_APIS,
 }  # fmt: skip
 FOREIGN_IN_MESSAGES = {
-    **all_refused("audio", "function_call", "images", "partial", "prefix", "reasoning_content", "tool_calls", "tools"),
+    **all_refused("function_call", "images", "partial", "prefix", "reasoning_content", "tool_calls", "tools"),
     "thinking": renamed("reasoning_content"),  # Ollama's.
     "tool_call_id": refused(),
 }

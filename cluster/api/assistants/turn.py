@@ -177,7 +177,7 @@ class RunTurn:
         message = new_message(self.thread, "assistant", [self.later_text]) | self._origin()
         message |= {"completed_at": int(time.time()), "_after_call": calls[0]["id"]}
         records.add("message", [message], self.thread)
-        opened = message | {"status": "in_progress", "content": [], "completed_at": None}
+        opened: Json = message | {"status": "in_progress", "content": [], "completed_at": None}
         name = "thread.message.delta"
         delta = {"id": message["id"], "object": name, "delta": {"content": [message["content"][0] | {"index": 0}]}}
         return [*states.creation_events(opened), states.Event(name, delta), states.status_event(message)]

@@ -48,7 +48,8 @@ class StreamOptions(Lenient):
 
 
 class GenerationRequest(Parameters, Constraints):
-    foreign = FOREIGN
+    # One body may serve both routes, as everywhere else. Each route requires its own input, and reads only that.
+    foreign = {name: rule for name, rule in FOREIGN.items() if name not in ("messages", "prompt")}
 
     model: str | None = None
     max_new_tokens: int | None = Field(None, ge=1)

@@ -7,6 +7,7 @@ from responding import CITY, QUESTION, prompt_for, respond
 from scripted import calling
 
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY}
+LATER = "One moment. " * 200  # It goes on for many steps after the call.
 GOOD = calling("weather", '{"city": "Bern"}')
 BAD = calling("weather", '{"town": 7}')
 UNENFORCEABLE = {
@@ -73,12 +74,12 @@ def test_a_run_keeps_the_text_that_follows_its_calls(scripted, before):
     threads = scripted.client.beta.threads
     tool = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
     assistant = scripted.client.beta.assistants.create(model=scripted.model, tools=[tool])
-    scripted.say(f"{before}{GOOD}\nOne moment.")
+    scripted.say(f"{before}{GOOD}\n{LATER}")
     with threads.create_and_run_stream(assistant_id=assistant.id, thread={"messages": [QUESTION]}) as stream:
-        assert "".join(stream.text_deltas).split() == f"{before}One moment.".split()
+        assert "".join(stream.text_deltas).split() == f"{before}{LATER}".split()
         run = stream.get_final_run()
     said = "".join(each.content[0].text.value for each in threads.messages.list(run.thread_id, order="asc").data[1:])
-    assert said.split() == f"{before}One moment.".split()
+    assert said.split() == f"{before}{LATER}".split()
     [call] = run.required_action.submit_tool_outputs.tool_calls
     outputs = [{"tool_call_id": call.id, "output": "Dry"}]
     threads.runs.submit_tool_outputs_and_poll(

@@ -74,10 +74,6 @@ class Tokenizer:
             return tokens[1:]
         return [start, *tokens] if self.adds_start and tokens[:1] != [start] else tokens
 
-    def far_exceeds(self, text: str, limit: int) -> bool:
-        """Whether a long text has too many tokens. It reads no more of it than it must."""
-        return len(text) > WINDOW and len(self.encode(text, False, stop_after=limit)) > limit
-
     def decode(self, tokens: list[int], skip_special: bool = True) -> str:
         if self.spellings or self.ambiguous:
             tokens = self.spelled([token for token in tokens if not (skip_special and token in self.special)])

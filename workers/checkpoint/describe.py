@@ -7,8 +7,7 @@ from typing import Any
 from latentserve.workers.checkpoint.end_tokens import configured_ends, tokenizer_ends
 from latentserve.workers.checkpoint.files import read_json, refuse_adapter
 from latentserve.workers.checkpoint.fitting import fitted_folder, load_tokenizer
-from latentserve.workers.checkpoint.gguf.contents import read_contents
-from latentserve.workers.checkpoint.gguf.manifest import Manifest
+from latentserve.workers.checkpoint.gguf.manifest import read_manifest
 from latentserve.workers.checkpoint.gguf.vocabulary import Vocabulary, sampling_defaults
 from latentserve.workers.checkpoint.locate import commit_of
 from latentserve.workers.checkpoint.multimodal import text_config
@@ -27,8 +26,8 @@ def describe(path: Path, options: Options) -> ModelFacts:
 
 
 def describe_gguf(path: Path, options: Options) -> ModelFacts:
-    header = read_contents(path)
-    model = Manifest(header).model
+    manifest = read_manifest(path, options)
+    header, model = manifest.header, manifest.model
     vocabulary = Vocabulary(header.metadata, model.vocabulary)
     folder = vocabulary.folder()
     ends = vocabulary.end_tokens() | tokenizer_ends(load_tokenizer(folder), folder)

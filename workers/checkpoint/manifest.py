@@ -42,8 +42,9 @@ class Manifest:
         self.folder = folder
         self.model = parse(config)
         self.found = find_tensors([as_safetensors(path) for path in weight_files(folder)], self.model.experts)
-        if entry_file(folder) == folder / SINGLE:
-            self.found = mtp_layer_beside(folder / SINGLE, self.model) | self.found
+        has_mtp_layer = f"model.layers.{self.model.layers}.eh_proj.weight" in self.found
+        if not has_mtp_layer and entry_file(folder) == folder / SINGLE:
+            self.found |= mtp_layer_beside(folder / SINGLE, self.model)
         if self.model.tied:
             self.model = dataclasses.replace(self.model, tied=not has_own_head(self.found))
             self.found = with_embedding(self.found)

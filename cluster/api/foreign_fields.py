@@ -67,9 +67,7 @@ OPENAI_CHAT = {
     "functions": refused(instead=("tools",)),
     "logprobs": refused(instead=LOGPROBS),
     "max_completion_tokens": renamed("max_tokens"),
-    "messages": refused(instead=HISTORY),
     "modalities": refused(["text"]),
-    "prompt": refused(instead=HISTORY),
     "reasoning_effort": refused("none"),
     "tool_choice": refused("auto", "none"),
     "top_logprobs": refused(instead=LOGPROBS),
@@ -218,6 +216,8 @@ FOREIGN = {
     **OUR_SAMPLING, **OPENAI_CHAT, **OPENAI_STATEFUL, **ANTHROPIC, **VLLM, **SGLANG, **LLAMA_CPP, **OLLAMA,
     **TRANSFORMERS_AND_TGI, **HOSTED_APIS,
 }  # fmt: skip
+# For routes whose own input is optional. The others require theirs, so one body may serve several of them.
+OTHER_INPUTS = dict.fromkeys(["messages", "prompt"], refused(instead=HISTORY))
 FOREIGN_IN_MESSAGES = {
     **all_refused("function_call", "images", "partial", "prefix", "reasoning_content", "tool_calls", "tools"),
     "thinking": renamed("reasoning_content"),  # Ollama's.

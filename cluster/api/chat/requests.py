@@ -48,8 +48,7 @@ class StreamOptions(Lenient):
 
 
 class GenerationRequest(Parameters, Constraints):
-    # One body may serve both routes, as everywhere else. Each route requires its own input, and reads only that.
-    foreign = {name: rule for name, rule in FOREIGN.items() if name not in ("messages", "prompt")}
+    foreign = FOREIGN
 
     model: str | None = None
     max_new_tokens: int | None = Field(None, ge=1)

@@ -12,7 +12,7 @@ from latentserve.cluster.api.responses.items import Item
 from latentserve.cluster.api.responses.tools import ToolChoice, Tools
 from latentserve.cluster.api.stateful.requests import TurnRequest, WithMetadata
 from latentserve.cluster.parameters import ANY_CASE, MAX_LOGPROBS, Echoed, Json, Lenient
-from latentserve.cluster.spellings import one_of, refused, renamed
+from latentserve.cluster.spellings import one_of, renamed
 from latentserve.cluster.store.records import new_object
 
 Items = Annotated[list[Item], Field(max_length=10_000)]
@@ -54,7 +54,6 @@ class ResponseRequest(TurnRequest, Constraints):
         **TurnRequest.spellings,
         "include_reasoning": one_of({True: {}, False: {"reasoning.exclude": True}}),
         "max_tokens": renamed("max_output_tokens"),
-        "prompt": refused(instead=("input",)),
         "response_format": renamed("text.format", {}, {"type": "text"}),
         "verbosity": renamed("text.verbosity", "medium"),
     }

@@ -1,7 +1,7 @@
 """The fields that requests for runs and for responses share."""
 
 from latentserve.cluster.api.chat.reasoning import ReasoningFields
-from latentserve.cluster.api.foreign_fields import FOREIGN
+from latentserve.cluster.api.foreign_fields import FOREIGN, OTHER_INPUTS
 from latentserve.cluster.parameters import Json, Lenient, Metadata, Parameters
 from latentserve.cluster.spellings import refused, renamed
 
@@ -17,7 +17,7 @@ class WithMetadata(Lenient):
 class TurnRequest(Parameters, ReasoningFields, WithMetadata):
     """Chat's fields for sampling and reasoning work here too."""
 
-    foreign = FOREIGN
+    foreign = FOREIGN | OTHER_INPUTS
     spellings = {"n": refused(0, 1), "system": renamed("instructions")}
 
     model: str | None = None

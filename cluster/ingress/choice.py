@@ -4,10 +4,11 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 
 from latentserve.cluster.ingress.outputs import Delta, FinishReason
-from latentserve.cluster.text.calls import ToolCallParser, merge
+from latentserve.cluster.text.answer import AnswerParser
+from latentserve.cluster.text.call_reader import CallReader
+from latentserve.cluster.text.calls import Call, merge
 from latentserve.cluster.text.detokenizer import Detokenizer
 from latentserve.cluster.text.formats import Format
-from latentserve.cluster.text.markers import Scanner
 from latentserve.cluster.text.reasoning import ReasoningParser, Thinking, ThinkTags
 from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.workers.protocol.messages import Opening, Output, Score, Submit
@@ -27,13 +28,14 @@ class ParseOptions:
     forced_call: bool = False  # No stop cuts it.
     prompt_only: bool = False  # The one token that the engine draws is dropped.
     custom_tools: Set[str] = frozenset()
-    continues: bool = False  # The answer has begun in the prompt.
+    prefix: str = ""  # The end of what the reply has already said in the prompt.
+    banned: Set[int] = frozenset()  # Tokens that would begin a call where there may be none.
     reasoning_budget: int | None = None  # Tokens.
     think_tags: ThinkTags = field(default_factory=ThinkTags)
 
 
 class Choice:
-    """Each token passes the detokenizer, the reasoning parser, the stop strings and the tool call parser in turn."""
+    """Each token passes the detokenizer, the reasoning parser and the answer parser in turn."""
 
     def __init__(self, submit: Submit, tokenizer: Tokenizer, options: ParseOptions) -> None:
         self.submit = submit
@@ -44,15 +46,13 @@ class Choice:
         self.finished = False
         self.tokenizer = tokenizer
         self.detokenizer = Detokenizer(tokenizer, submit.prompt, options.hidden)
-        self.reasoning_parser = ReasoningParser(
-            options.thinking, options.think_tags, options.tool_format, options.schemas
+        thought_reader = None if options.thinking is Thinking.NEVER else self._call_reader()
+        self.reasoning_parser = ReasoningParser(options.thinking, options.think_tags, thought_reader, options.prefix)
+        self.answer_parser = AnswerParser(
+            options.stops, options.keep_stop, self._call_reader(), options.single_call, options.custom_tools
         )
-        self.stops = Scanner(options.stops)
-        self.call_parser: ToolCallParser | None = None
-        if options.tool_format:
-            self.call_parser = ToolCallParser(
-                options.tool_format, options.schemas, options.single_call, options.custom_tools, options.continues
-            )
+        if options.prefix and options.thinking is Thinking.NEVER:
+            self.answer_parser.continue_from(options.prefix.rpartition(options.think_tags.close)[2])
 
     @property
     def generated_tokens(self) -> int:
@@ -79,9 +79,16 @@ class Choice:
                 return self._close_reasoning(output, count, closing, delta)
         if output.finish:
             self._write(*self.reasoning_parser.push(self.detokenizer.flush()), delta)
-            self._write(*self.reasoning_parser.flush(), delta)
+            self._write(*self.reasoning_parser.flush(ended=stopped), delta)
             self._finish(FinishReason.STOP if stopped else FinishReason.LENGTH, delta)
         return output
+
+    def _call_reader(self) -> CallReader | None:
+        options = self.options
+        if not options.tool_format:
+            return None
+        is_enforced = self.submit.sampling.grammar is not None
+        return CallReader(options.tool_format, options.schemas, options.think_tags.close, exact=is_enforced)
 
     def _add_token(self, token: int, scores: list[Score], is_stop_token: bool, delta: Delta) -> None:
         self.generated.append(token)
@@ -114,33 +121,24 @@ class Choice:
         if self.finished:
             return
         delta.reasoning += reasoning
-        stop = None
-        if self.generated_tokens > self.submit.sampling.min_tokens:
-            answer, stop, _ = self.stops.push(answer)
-        if stop and self.options.keep_stop:
-            answer += stop
-        self._write_answer(answer, delta)
-        if stop or (self.call_parser and self.call_parser.done):
-            delta.stop_string = stop
+        if answer:
+            may_stop = self.generated_tokens > self.submit.sampling.min_tokens
+            add_answer(delta, *self.answer_parser.push(answer, may_stop))
+        if self.answer_parser.done:
             self._finish(FinishReason.STOP, delta)
-
-    def _write_answer(self, text: str, delta: Delta) -> None:
-        if self.call_parser:
-            if self.reasoning_parser.ended_by_call:  # The model may yet close its think block.
-                self.call_parser.leave_out(self.options.think_tags.close)
-            text, calls = self.call_parser.push(text)
-            merge(delta.calls, calls)
-        delta.text += text
 
     def _finish(self, reason: FinishReason, delta: Delta) -> None:
         if self.finished:
             return
-        self._write_answer(self.stops.flush(), delta)
-        if self.call_parser:
-            text, calls = self.call_parser.flush(ended=reason is FinishReason.STOP and not delta.stop_string)
-            delta.text += text
-            merge(delta.calls, calls)
-            if reason is FinishReason.STOP and self.call_parser.count:
-                reason = FinishReason.TOOL_CALLS
+        parser = self.answer_parser
+        add_answer(delta, *parser.flush(ended=reason is FinishReason.STOP))
+        if parser.done or reason is FinishReason.STOP:
+            reason = FinishReason.TOOL_CALLS if parser.count else FinishReason.STOP
+        delta.stop_string = parser.stop
         delta.finish = reason
         self.finished = True
+
+
+def add_answer(delta: Delta, text: str, calls: list[Call]) -> None:
+    delta.text += text
+    merge(delta.calls, calls)

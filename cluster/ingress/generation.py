@@ -1,6 +1,7 @@
 """The one generation path: prompts' tokens and parameters in, a reply out."""
 
 import dataclasses
+import random
 import secrets
 import time
 from collections.abc import Collection
@@ -26,6 +27,7 @@ MAX_CHOICE_TOKENS = 1 << 24
 MAX_BIASES = 1 << 20
 MAX_GRAMMAR_BYTES = 32 << 20
 MAX_PROMPT_SCORES = 1 << 23
+BAN = -1e9  # A bias that no logit overcomes. Checkpoints are JSON, which has no infinity.
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +55,7 @@ class Generator:
         self.allowances = allowances or Allowances()
         self.model = language.model
         self.tokenizer = language.tokenizer
+        self.seeds = random.SystemRandom() if settings.seed is None else random.Random(settings.seed)
         self.holders: set[object] = set()
 
     def hold(self, context: RequestContext) -> None:
@@ -114,7 +117,7 @@ class Generator:
         tenant = context.caller.name
         priority = BACKGROUND if context.in_batch else parameters.priority
         scope = scope_of(parameters.cache_salt, tenant)
-        logit_bias = tuple(parameters.logit_bias.items())
+        logit_bias = tuple((parameters.logit_bias | dict.fromkeys(options.banned, BAN)).items())
         batch = secrets.token_hex(12)
         choices = []
         for index, prompt in enumerate(job.prompts):
@@ -138,7 +141,7 @@ class Generator:
         # A grammar that is complete allows nothing but the end.
         ends = () if parameters.ignore_eos and not job.grammar else self.model.end_tokens
         return Sampling(
-            seed=secrets.randbits(63) if parameters.seed is None else parameters.seed,
+            seed=self.seeds.getrandbits(63) if parameters.seed is None else parameters.seed,
             max_tokens=max(1, max_tokens),
             min_tokens=parameters.min_tokens,
             logit_bias=logit_bias,

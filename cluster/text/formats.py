@@ -2,16 +2,14 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from latentserve.cluster.text.bounded_json import parse_json
 
 # ruff: noqa: RUF001 (DeepSeek's markers do have those bars.)
 NAME = r"[^\s<>\"\\{}`]+"
-GAPS = ("", " ", "\n")
 DSML_TOKEN = "｜DSML｜"
-Opening = list[Collection[str]]  # Each of its parts in turn, as any one of some texts.
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +20,6 @@ class Pairs:
     before_text: str
     before_json: str
     close: str
-    pattern: str  # Matches from `open` to the value, as loosely as models write it.
     between: str = ""
 
     @property
@@ -48,7 +45,6 @@ class Format:
     open: str
     head: str  # With places for the name and the call's number.
     close: str
-    pattern: str  # Matches a head as loosely as models write it, up to the arguments.
     tail: str = ""
     begin: str = ""
     between: str = ""
@@ -76,14 +72,18 @@ class Format:
         """GLM's calls and Hermes' share their markers, and a model that is shown one may write the other."""
         return [HERMES, GLM] if self.open == HERMES.open else [self]
 
-    def opening(self, names: Collection[str]) -> Opening:
-        """What, after the first marker, tells a call of one of these tools from a mention of that marker."""
-        if self.begin:
-            return [GAPS, [self.open]]
-        if self.pairs:
-            return [names, GAPS, [self.pairs.open, self.close]]
-        before, after = self.head.format(name="\0").strip().split("\0")
-        return [GAPS, [before], names, [after]]
+    @property
+    def around_name(self) -> tuple[str, list[str]]:
+        """What a head has before the name, and each text that can show where the name ends."""
+        before, after = self.head.format(name="\0", number=0).split("\0")
+        if self.pairs and not after:
+            return before, [self.pairs.open, self.close]
+        return before, [after if after in self.markers else after[0]]
+
+    def openings(self, name: str) -> list[str]:
+        """The texts that begin an enforced call of this tool, and that a grammar allows nowhere else."""
+        before, endings = self.around_name
+        return [self.begin + self.padding + self.open + before + name + ending for ending in endings]
 
     def write(self, calls: Iterable[tuple[str, str]]) -> str:
         """Each call is a name, and its arguments as JSON."""
@@ -99,7 +99,6 @@ V3 = Format(
     begin="<｜tool▁calls▁begin｜>",
     open="<｜tool▁call▁begin｜>",
     head="function<｜tool▁sep｜>{name}\n```json\n",
-    pattern=rf"\s*function\s*<｜tool▁sep｜>\s*({NAME})\s*(?:```(?:json)?\s*)?",
     tail="\n```",
     close="<｜tool▁call▁end｜>",
     between="\n",
@@ -109,7 +108,6 @@ V3_1 = Format(
     begin=V3.begin,
     open=V3.open,
     head="{name}<｜tool▁sep｜>",
-    pattern=rf"\s*({NAME})\s*<｜tool▁sep｜>\s*",
     close=V3.close,
     end=V3.end,
 )
@@ -118,13 +116,11 @@ DSML = Format(
     padding="\n",
     open="<｜DSML｜invoke",
     head=' name="{name}">\n',
-    pattern=rf'\s*name="({NAME})"\s*>\s*',
     pairs=Pairs(
         open='<｜DSML｜parameter name="',
         before_text='" string="true">',
         before_json='" string="false">',
         close="</｜DSML｜parameter>",
-        pattern=r'(?P<key>.*?)"(?:\s+string="(?P<is_text>true|false)")?\s*>',
         between="\n",
     ),
     tail="\n",
@@ -136,14 +132,12 @@ KIMI = Format(
     begin="<|tool_calls_section_begin|>",
     open="<|tool_call_begin|>",
     head="functions.{name}:{number}<|tool_call_argument_begin|>",
-    pattern=rf"\s*(?:functions\.)?({NAME}):\d+\s*<\|tool_call_argument_begin\|>\s*",
     close="<|tool_call_end|>",
     end="<|tool_calls_section_end|>",
 )
 HERMES = Format(
     open="<tool_call>",
     head='\n{{"name": "{name}", "arguments": ',
-    pattern=rf'\s*\{{\s*"name"\s*:\s*"({NAME})"\s*,\s*"arguments"\s*:\s*',
     tail="}\n",
     close="</tool_call>",
     between="\n",
@@ -151,17 +145,15 @@ HERMES = Format(
 GLM = Format(
     open=HERMES.open,
     head="{name}",
-    pattern=rf"\s*({NAME})\s*",
     pairs=Pairs(
         open="<arg_key>",
         before_text="</arg_key><arg_value>",
         before_json="</arg_key><arg_value>",
         close="</arg_value>",
-        pattern=r"(?P<key>.*?)</arg_key>\s*<arg_value>",
     ),
     close=HERMES.close,
 )
-MISTRAL = Format(open="[TOOL_CALLS]", head="{name}[ARGS]", pattern=rf"\s*({NAME})\s*\[ARGS\]\s*", close="")
+MISTRAL = Format(open="[TOOL_CALLS]", head="{name}[ARGS]", close="")
 
 
 def detect(template: str) -> Format | None:

@@ -1,13 +1,13 @@
 """Splitting a reply into its reasoning and its answer, as it arrives."""
 
-import functools
 import itertools
-from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from latentserve.cluster.text.formats import Format
+from latentserve.cluster.text.call_reader import WRITTEN, CallReader, Kind, Part
 from latentserve.cluster.text.markers import Scanner
+
+MAX_START = 256  # Characters of white space that are held in case a tag follows.
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,75 +27,119 @@ class Thinking(Enum):
 
 
 class ReasoningParser:
-    """A call of one of the tools in `names` ends the reasoning too. A mere mention of its marker does not."""
+    """Calls that are the last thing in a think block are real, and pass to the answer.
 
-    def __init__(self, thinking: Thinking, tags: ThinkTags, tool_format: Format | None, names: Collection[str]) -> None:
-        self.deciding = thinking != Thinking.NEVER  # Whether the reply could still turn out to start with the tag.
-        self.reasoning = thinking == Thinking.OPENED
+    If more reasoning follows a call, the model was only drafting it. So a call is held until that is known.
+    """
+
+    def __init__(self, thinking: Thinking, tags: ThinkTags, reader: CallReader | None, prefix: str = "") -> None:
+        """`prefix` is the end of what the reply has already said in the prompt."""
         self.tags = tags
-        self.format = tool_format
-        self.names = names
-        self.start = ""
-        self.ends = Scanner([tags.close, tool_format.first_marker] if tool_format else [tags.close])
-        self.call = ""  # The first marker of a call and what follows it, until that shows whether it is one.
-        self.ended_by_call = False
-        self.trimming = False  # Newlines after a marker belong to it.
+        self.reader = reader
+        if reader:
+            reader.looks_back = False  # What has gone out as reasoning cannot pass to the answer.
+        self.reasoning = thinking == Thinking.OPENED
+        self.has_thought = self.reasoning and bool(prefix.rpartition(tags.open)[2].strip())
+        self.may_be_answer = self.reasoning and not self.has_thought  # The model may ignore a block it did not open.
+        self.expected = ""  # A tag that is dropped if it comes next, since it may be there already.
+        if thinking != Thinking.NEVER and not self.has_thought:
+            self.expected = tags.open
+        elif prefix.rstrip().endswith(tags.close):
+            self.expected = tags.close
+        self.start = ""  # What may be the beginning of that tag.
+        self.trimming = self.may_be_answer  # Newlines after a tag belong to it.
+        self.ends = Scanner([tags.close])
+        self.written: list[str] = []  # All of the block so far.
+        self.calls: list[str] = []  # Its latest calls as they were written, until something follows them.
+        self.has_whole_call = False
 
     @property
     def holds_marker(self) -> bool:
-        return bool(self.ends.held or self.call)
+        return bool(self.ends.held or self.calls or (self.reader and self.reader.is_holding))
 
     def push(self, text: str) -> tuple[str, str]:
         """Returns more of the reasoning, and more of the answer."""
-        if self.deciding:
-            text = self.start = self.start + text
-            if text.lstrip().startswith(self.tags.open):
-                text = text.lstrip().removeprefix(self.tags.open)
-                self.reasoning = True
-            elif self.tags.open.startswith(text.lstrip()):
-                return "", ""
-            self.deciding = False
-            self.trimming = self.reasoning
-            self.start = ""
         thought = ""
-        while self.reasoning and text:
-            more, text = self._after_marker(text) if self.call else self._thought(text)
+        answer = ""
+        while text := self._trim(self._past_tag(text)):
+            if not self.reasoning:
+                return thought, answer + text
+            more, calls, text = self._think(text)
             thought += more
-        return thought, self._trim(text)
+            answer += calls
+        return thought, answer
 
-    def flush(self) -> tuple[str, str]:
-        held = self.start + self.call + self.ends.flush()
-        return (held.lstrip("\n"), "") if self.reasoning else ("", held)
+    def flush(self, ended: bool) -> tuple[str, str]:
+        """If the model `ended` its reply inside a block that the prompt opened, then that block was its answer."""
+        held = self._trim(self.start) + self.ends.flush()
+        if not self.reasoning:
+            return "", held
+        self.written.append(held)
+        thought = self._sort(self.reader.push(held) + self.reader.flush(ended)) if self.reader else held
+        if self.calls:
+            return thought, "".join(self.calls)
+        return thought, "".join(self.written) if ended and self.may_be_answer else ""
 
-    def _thought(self, text: str) -> tuple[str, str]:
-        thought, marker, rest = self.ends.push(self._trim(text))
-        if marker == self.tags.close:
-            self.reasoning = False
-            self.trimming = True
-        elif marker:
-            self.call = marker
-        return thought, rest
+    def _past_tag(self, text: str) -> str:
+        while self.expected and text:
+            text = self.start + text
+            self.start = ""
+            if text.lstrip().startswith(self.expected):
+                text = text.lstrip().removeprefix(self.expected)
+                self.reasoning = self.expected == self.tags.open
+                self.may_be_answer = False
+                self.trimming = True
+            elif self.expected.startswith(text.lstrip()) and len(text) < MAX_START:
+                self.start = text
+                return ""
+            else:
+                self.expected = ""
+        return text
 
-    def _after_marker(self, text: str) -> tuple[str, str]:
-        assert self.format
-        call = self.call + text
-        if any(opening.startswith(call) and opening != call for opening in self._openings):
-            self.call = call
-            return "", ""
-        self.call = ""
-        if not call.startswith(self._openings):
-            return self.format.first_marker, call.removeprefix(self.format.first_marker)
+    def _think(self, text: str) -> tuple[str, str, str]:
+        """Returns more of the reasoning, any calls that end it, and the text that is left."""
+        text, end, rest = self.ends.push(text)
+        self.written.append(text)
+        thought = text
+        if self.reader:
+            parts = self.reader.push(text)
+            if not self.has_thought and begins_with_call(parts):  # That is no draft, so it need not be held.
+                self.reasoning = False
+                space = "".join(part.text for part in itertools.takewhile(lambda part: part.kind is Kind.TEXT, parts))
+                return space, "".join(self.written).lstrip() + self.ends.flush() + (end or ""), rest
+            if end and self.reader.exact and self.reader.in_call:  # The tag is inside an argument.
+                parts += self.reader.push(end)
+                self.written.append(end)
+                end = None
+            thought = self._sort(parts + self.reader.flush(ended=True) if end else parts)
+        if not end:
+            return thought, "", rest
         self.reasoning = False
-        self.ended_by_call = True
-        return "", call
+        self.expected = self.tags.close
+        self.trimming = True
+        calls = "".join(self.calls)
+        return (thought, calls, rest) if self.has_whole_call else (thought + calls, "", rest)
 
-    @functools.cached_property
-    def _openings(self) -> tuple[str, ...]:
-        assert self.format
-        return tuple(map("".join, itertools.product([self.format.first_marker], *self.format.opening(self.names))))
+    def _sort(self, parts: list[Part]) -> str:
+        """Returns what is now known to be reasoning."""
+        thought = []
+        for kind, text in parts:
+            if kind is Kind.TEXT and not (self.calls and text.isspace()):
+                thought += [*self.calls, text]
+                self.calls = []
+                self.has_whole_call = False
+                self.has_thought |= not text.isspace()
+            elif kind in WRITTEN:
+                self.calls.append(text)
+                self.has_whole_call |= kind is Kind.CALL
+        return "".join(thought)
 
     def _trim(self, text: str) -> str:
         if self.trimming:
             text = text.lstrip("\n")
             self.trimming = not text
         return text
+
+
+def begins_with_call(parts: list[Part]) -> bool:
+    return next((part.kind for part in parts if not part.text.isspace()), None) is Kind.NAME

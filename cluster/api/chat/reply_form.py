@@ -7,6 +7,8 @@ from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.text.grammars.calls.tools import Arguments, Calls
 from latentserve.cluster.text.reasoning import Thinking
 
+MAX_PREFIX = 1 << 13  # Characters at the end of a prefix that the parsers read. Each choice reads them again.
+
 
 def parse_options(
     language: Language, request: ChatRequest, tools: dict[str, Function | Custom], thinking: Thinking
@@ -19,10 +21,28 @@ def parse_options(
         single_call=isinstance(request.tool_choice, NamedChoice) or not request.parallel_tool_calls,
         forced_call=forces_call(request.tool_choice),
         custom_tools=frozenset(name for name, tool in tools.items() if isinstance(tool, Custom)),
-        continues=request.continues and bool(request.messages[-1].content),
+        prefix=prefix_of(request)[-MAX_PREFIX:],
+        banned=marker_tokens(language) if request.tool_choice == "none" else frozenset(),
         reasoning_budget=None if thinking is Thinking.NEVER else template.switch.budget(request.reasoning_wish()),
         think_tags=template.switch.tags,
     )
+
+
+def prefix_of(request: ChatRequest) -> str:
+    if not request.continues:
+        return ""
+    message = request.messages[-1].for_template()
+    return message["content"] or message.get("reasoning_content") or ""
+
+
+def marker_tokens(language: Language) -> frozenset[int]:
+    """The tokens that only calls are written with. Empty if a call could begin without any of them."""
+    form = language.template.format
+    known = {marker: language.tokenizer.backend.token_to_id(marker) for marker in form.markers}
+    size = language.model.vocabulary
+    tokens = {marker: token for marker, token in known.items() if token is not None and token < size}
+    serves = all(any(marker in opening for marker in tokens) for opening in (form.first_marker, form.open))
+    return frozenset(tokens.values()) if serves else frozenset()
 
 
 def write_grammar(
@@ -31,7 +51,8 @@ def write_grammar(
     constraint = request.constraint()
     param, answer = constraint if constraint and not parsing.forced_call else ("tools", None)
     amid_text = not (answer or parsing.forced_call)
-    if amid_text and not restricts_calls(request, tools):
+    bars_markers = request.tool_choice == "none" and not parsing.banned and language.tokenizer.guide
+    if amid_text and not (bars_markers or restricts_calls(request, tools)):
         return None
     # Amid text, only the tools that ask for it are held to their schemas: agents bring hundreds.
     arguments = {

@@ -1,115 +1,194 @@
 """Arguments that a model writes as keys and bare values: GLM's, and DeepSeek's DSML."""
 
 import json
-import re
+from collections import deque
+from collections.abc import Callable
 
 from latentserve.cluster.text.arguments.bare import BareValue
-from latentserve.cluster.text.formats import Format
-from latentserve.cluster.text.markers import Scanner
+from latentserve.cluster.text.formats import Pairs
+from latentserve.cluster.text.heads import properties_of, required_of
 from latentserve.cluster.text.schemas.readings import ALL, Reading, Readings
+from latentserve.cluster.text.tags import BOUNDARIES, Lexeme, Tag, joined
 
-MAX_KEY = 1024  # Characters, with the markers after it.
-DECLARED = {"true": Reading(frozenset({"string"})), "false": Reading(ALL - {"string"})}
+MAX_KEY = 1024  # Characters.
+AFTER_KEY = (Tag.KEY_END, Tag.VALUE, Tag.SEPARATOR)
+STRING = Reading(frozenset({"string"}))
+NOT_STRING = Reading(ALL - {"string"})
 
 
 class PairReader:
-    """Each state takes text, and returns what is left of it for the next state.
+    """It reads through a tag that is missing or doubled. If an argument is lost even so, the JSON is left open.
 
-    Nothing in a value is escaped. So a closing marker ends one only if what follows can follow a value.
+    Nothing in a value is escaped. So from a tag that may end a value, the text is held until it shows whether it did.
     """
 
-    def __init__(self, form: Format, schema: dict) -> None:
-        assert form.pairs
-        self.form = form
-        self.pairs = form.pairs
-        self.properties = schema.get("properties")
+    def __init__(self, pairs: Pairs, schema: dict, exact: bool) -> None:
+        self.pairs = pairs
+        self.exact = exact
+        self.listed = properties_of(schema)
+        self.required = required_of(schema)
         self.readings = Readings(schema)
-        self.key = re.compile(form.pairs.pattern, re.DOTALL)
-        self.followers = [marker for marker in (form.pairs.open, form.close, form.open, form.end) if marker]
-        self.next_marker = Scanner(self.followers)
-        self.closers = Scanner([form.pairs.close, form.close])
-        self.state = self._between
-        self.count = 0
-        self.done = False
+        self.state: Callable[[Lexeme], None] = self._key
+        self.unread: deque[Lexeme] = deque()
+        self.rest: list[Lexeme] | None = None  # Once the arguments have ended, what was read past their end.
         self.written = "{"
-        self.held = ""
-        self.closer = ""  # The marker that may have ended the value.
+        self.seen: set[str] = set()
+        self.expected: set[str] = set()  # Keys that, if they never come, were probably taken for part of a value.
+        self.has_loss = False
+        self.follows_value = False  # Whether the next tag is the one that ended a value.
+        self.is_whole = False
+        self.held: list[Lexeme] = []
+        self.word = ""  # The text since the last tag, as far as it could be a key.
+        self.key = ""
         self.value = BareValue(Reading())
+        self.is_empty = True
+        self.newline = ""  # It belongs to the value only if the value goes on, or has its closing tag.
+        self.has_text = False  # Whether `held` has more than closing tags and white space.
+        self.has_call = False  # Whether `held` has the start of another call.
 
-    def push(self, text: str) -> tuple[str, str]:
-        """Returns more of the arguments, and the text after them."""
-        while text and not self.done:
-            text = self.state(text)
-        return self._take(), text
+    def push(self, lexeme: Lexeme) -> str:
+        """Returns more of the arguments."""
+        self.unread.append(lexeme)
+        return self._read()
 
     def flush(self, ended: bool) -> str:
-        """A call that the model `ended` is whole, even without its last marker. One that was cut short stays open."""
-        if self.state == self._value:
-            self.written += self.value.push(self.closers.flush())
-        elif self.state == self._after_closer:
-            self.written += self.value.close()
-            if ended or self.closer == self.form.close:
-                self.written += "}"
-        return self._take()
+        """A call that the model `ended` is whole even without its last tag. One that was cut short stays open."""
+        written = ""
+        if self.state == self._after_tag and self.held[0].tag is not Tag.KEY and (ended or not self.has_text):
+            self._end_value()
+            written = self._read()
+        if self.rest is None:
+            if self.state in (self._value, self._after_tag):
+                self._add(self.newline + joined(self.held))
+                self.held = []
+            self._end(self.state == self._key and ended)
+        return written + self._read()
 
-    def _take(self) -> str:
+    def _read(self) -> str:
+        while self.unread and self.rest is None:
+            self.state(self.unread.popleft())
         written = self.written
         self.written = ""
         return written
 
-    def _between(self, text: str) -> str:
-        _, marker, rest = self.next_marker.push(text)
-        if marker == self.pairs.open:
-            self.state = self._key
-            self.held = ""
-        elif marker:
-            self.written += "}"
-            self.done = True
-            return marker + rest
-        return rest
+    def _end(self, is_closed: bool) -> None:
+        has_key = any(lexeme.tag is Tag.KEY for lexeme in self.held)
+        self.is_whole = is_closed and not (has_key or self.has_loss) and self.expected <= self.seen
+        self.written += "}" if self.is_whole else ""
+        self.rest = [*([] if has_key and is_closed else self.held), *self.unread]
 
-    def _key(self, text: str) -> str:
-        self.held += text
-        found = self.key.match(self.held, 0, MAX_KEY)
-        before_close, close, _ = self.held[:MAX_KEY].partition(self.form.close)
-        if found and found.end() <= len(before_close):
-            self._begin_value(found["key"], found.groupdict().get("is_text"))
-            return self.held[found.end() :]
-        if not close and len(self.held) < MAX_KEY:
-            return ""
-        self.state = self._between  # A key with no value is left out.
-        return self.held
+    def _key(self, lexeme: Lexeme) -> None:
+        if lexeme.tag in BOUNDARIES:
+            self.has_loss |= lexeme.tag is Tag.CLOSE and bool(self.word.strip())
+            self.unread.appendleft(lexeme)
+            self._end(True)
+        elif lexeme.tag in AFTER_KEY:
+            self.key = self._as_key(self.word)
+            self._enter(self._before_value)
+            self.state(lexeme)
+        elif lexeme.tag in (Tag.KEY, Tag.VALUE_END):
+            self.has_loss |= any(map(str.isalnum, self.word))
+            if lexeme.tag is Tag.VALUE_END and not self.follows_value:
+                self.expected |= self.required  # It was doubled, or else it closed a value that had no key.
+            self.follows_value = False
+            self._enter(self._key)
+            self.held = [lexeme] if lexeme.tag is Tag.KEY else []
+        else:
+            self.held.append(lexeme)
+            self.word += lexeme.text
+            if len(self.word) > MAX_KEY:
+                self._end(False)
 
-    def _begin_value(self, key: str, is_text: str | None) -> None:
-        if not isinstance(self.properties, dict) or key not in self.properties:
-            key = key.strip()
-        separator = ", " if self.count else ""
-        self.written += f"{separator}{json.dumps(key, ensure_ascii=False)}: "
-        self.count += 1
-        self.value = BareValue(DECLARED[is_text] if is_text else self.readings.of(key))
-        self.state = self._value
+    def _before_value(self, lexeme: Lexeme) -> None:
+        if lexeme.is_blank:
+            self.word += lexeme.text
+        elif lexeme.tag in (Tag.VALUE, Tag.SEPARATOR):
+            self._begin_value(lexeme.text)
+        elif lexeme.tag is Tag.KEY or lexeme.tag in BOUNDARIES:
+            self.expected.add(self.key)
+            self._enter(self._key)
+            self.state(lexeme)
+        elif lexeme.tag is not Tag.KEY_END:  # The value has no opening tag.
+            space = self.word
+            self._begin_value("")
+            text = (space + ("" if lexeme.tag else lexeme.text)).removeprefix("\n")
+            self.unread.extendleft(each for each in (lexeme if lexeme.tag else None, Lexeme(None, text)) if each)
 
-    def _value(self, text: str) -> str:
-        text, marker, rest = self.closers.push(text)
-        self.written += self.value.push(text)
-        if marker and self.value.is_quoted:
-            self.written += self.value.push(marker)
-        elif marker:
-            self.state = self._after_closer
-            self.closer = marker
-            self.held = ""
-        return rest
+    def _begin_value(self, tag: str) -> None:
+        self.written += f"{', ' if self.seen else ''}{json.dumps(self.key, ensure_ascii=False)}: "
+        self.seen.add(self.key)
+        if self.pairs.is_typed and "string=" in tag:
+            self.value = BareValue(STRING if "true" in tag else NOT_STRING)
+        else:
+            self.value = BareValue(self.readings.of(self.key))
+        self.is_empty = True
+        self._enter(self._value)
 
-    def _after_closer(self, text: str) -> str:
-        self.held += text
-        following = self.held.lstrip()
-        followers = self.followers if self.closer == self.pairs.close else []
-        if following.startswith(tuple(followers)):
-            self.written += self.value.close()
-            self.state = self._between
-            return following
-        if not following or any(marker.startswith(following) for marker in followers):
-            return ""
-        self.written += self.value.push(self.closer)
-        self.state = self._value
-        return self.held
+    def _value(self, lexeme: Lexeme) -> None:
+        if lexeme.tag is Tag.VALUE and self.is_empty and not (self.exact or self.pairs.is_typed):
+            return
+        if lexeme.tag is Tag.VALUE and lexeme.text.endswith("/>") and not self.pairs.is_typed:
+            lexeme = lexeme._replace(tag=Tag.VALUE_END)
+        is_suspect = not self.exact and (lexeme.tag is Tag.CLOSE or lexeme.text == self.pairs.open)
+        if (lexeme.tag is Tag.VALUE_END or is_suspect) and not self.value.is_quoted:
+            self._enter(self._after_tag)
+            self.held = [lexeme]
+            self.has_text = lexeme.tag is not Tag.VALUE_END
+            return
+        text = self.newline + lexeme.text
+        self.newline = self.pairs.between if text.endswith(self.pairs.between) else ""
+        self._add(text.removesuffix(self.newline))
+
+    def _after_tag(self, lexeme: Lexeme) -> None:
+        tag = lexeme.tag
+        first = self.held[0].tag
+        key = self._as_key(self.word) if tag in AFTER_KEY else ""
+        is_next_key = key not in self.seen and (key in self.listed if self.listed else key.isidentifier())
+        follows_value = not self.has_text and (tag is Tag.KEY or tag in BOUNDARIES)
+        if follows_value or is_next_key or (self.has_call and tag is Tag.KEY and first is not Tag.KEY):
+            self.unread.appendleft(lexeme)
+            self._end_value()
+        elif first is Tag.KEY and key and key == self.key and self.is_empty:  # The key was written twice.
+            self.newline = ""
+            self._enter(self._value)
+        elif self.has_text and (tag is Tag.VALUE_END or (first is Tag.KEY and tag in (Tag.KEY, Tag.CLOSE))):
+            self._keep_in_value()
+            self.state(lexeme)
+        else:
+            self.held.append(lexeme)
+            self.word = "" if tag else (self.word + lexeme.text)[:MAX_KEY]
+            self.has_text |= not (lexeme.is_blank or tag is Tag.VALUE_END)
+            self.has_call |= tag is Tag.OPEN
+
+    def _keep_in_value(self) -> None:
+        text = joined(self.held)
+        if self.held[0].tag is Tag.VALUE_END:
+            begins_line = self.pairs.between and text.startswith(self.pairs.close + self.pairs.between)
+            self.expected |= self.required | (self.listed if begins_line else set())
+        self._add(self.newline + text)
+        self.newline = ""
+        self._enter(self._value)
+
+    def _end_value(self) -> None:
+        """The value ended at the first held tag, and what was held is read again."""
+        if self.held[0].tag is Tag.VALUE_END:
+            self._add(self.newline)
+        self.newline = ""
+        self.written += self.value.close()
+        self.follows_value = True
+        self.unread.extendleft(reversed(self.held))
+        self._enter(self._key)
+
+    def _add(self, text: str) -> None:
+        if text:
+            self.written += self.value.push(text)
+            self.is_empty = False
+
+    def _as_key(self, word: str) -> str:
+        return word if word in self.listed else word.strip()
+
+    def _enter(self, state: Callable[[Lexeme], None]) -> None:
+        self.state = state
+        self.held = []
+        self.word = ""
+        self.has_call = False

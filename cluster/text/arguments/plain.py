@@ -1,5 +1,9 @@
 """Arguments that a model writes as JSON."""
 
+from pydantic_core import from_json
+
+from latentserve.cluster.text.tags import BOUNDARIES, Lexeme, joined
+
 
 class Quotes:
     """Whether JSON that arrives in pieces is inside a string."""
@@ -18,29 +22,85 @@ class Quotes:
 
 
 class JsonReader:
-    """The arguments end where their braces balance, so a marker inside a string is only text."""
+    """The arguments end where their braces balance. They are passed on as written, so broken ones stay broken.
 
-    def __init__(self) -> None:
+    A tag inside a string is only text, unless the string's closing quote is missing. What follows such a tag is held
+    until the string has ended as a JSON string can.
+    """
+
+    def __init__(self, exact: bool) -> None:
+        self.exact = exact
         self.quotes = Quotes()
         self.depth = 0
-        self.done = False
+        self.held: list[Lexeme] = []
+        self.rest: list[Lexeme] | None = None  # Once the arguments have ended, what was read past their end.
 
-    def push(self, text: str) -> tuple[str, str]:
-        """Returns more of the arguments, and the text after them."""
+    @property
+    def is_whole(self) -> bool:
+        return not self.depth
+
+    def push(self, lexeme: Lexeme) -> str:
+        """Returns more of the arguments."""
+        if lexeme.tag in BOUNDARIES and not self.quotes.inside:
+            self.rest = [*self.held, lexeme]
+            return ""
+        if self.held or (lexeme.tag in BOUNDARIES and not self.exact):
+            return self._hold(lexeme)
+        return self._read(lexeme.text)
+
+    def flush(self, ended: bool) -> str:
+        self.rest = self.held if ended else []
+        return "" if ended else joined(self.held)
+
+    def _read(self, text: str) -> str:
         for at, character in enumerate(text):
             self.quotes.push(character)
             if self.quotes.inside:
                 continue
-            if character == "{":
-                self.depth += 1
-            elif character == "}":
-                self.depth -= 1
-            if not self.depth or character in "<`":  # Those two begin a marker, though braces are still open.
+            self.depth += (character == "{") - (character == "}")
+            if not self.depth or character in "<`\\":  # No JSON has those outside a string.
                 end = at if self.depth else at + 1
-                self.done = True
-                return text[:end], text[end:]
-        return text, ""
+                self.rest = [Lexeme(None, text[end:])] if text[end:] else []
+                return text[:end]
+        return text
+
+    def _hold(self, lexeme: Lexeme) -> str:
+        for at, character in enumerate(lexeme.text):
+            if self.quotes.inside:
+                self.quotes.push(character)
+            elif character in ",:]}":
+                held = joined(self.held)
+                self.held = []
+                return held + lexeme.text[:at] + self._read(lexeme.text[at:])
+            elif not character.isspace():
+                self.rest = [*self.held, lexeme]
+                return ""
+        self.held.append(lexeme)
+        return ""
+
+
+class RawReader:
+    """For arguments that do not begin as an object. Models also write the object inside a JSON string."""
+
+    def __init__(self) -> None:
+        self.is_whole = False
+        self.held: list[Lexeme] = []
+        self.rest: list[Lexeme] | None = None
+
+    def push(self, lexeme: Lexeme) -> str:
+        if lexeme.tag not in BOUNDARIES:
+            self.held.append(lexeme)
+            return ""
+        arguments = self.flush(ended=True)
+        self.rest = [lexeme]
+        return arguments
 
     def flush(self, ended: bool) -> str:
-        """Nothing is ever held back."""
-        return ""
+        self.rest = []
+        written = joined(self.held).strip()
+        try:
+            inner = from_json(written)
+        except ValueError:
+            return written
+        self.is_whole = isinstance(inner, str) and inner.lstrip().startswith("{")
+        return inner if self.is_whole else written

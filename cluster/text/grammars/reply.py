@@ -1,11 +1,9 @@
 """The grammar of a whole reply: any reasoning, and then an answer, calls, or text with calls in it.
 
-The parsers read text, and do not see which tokens spelled it. So free text never spells a marker that they act on.
+The parsers read text, and do not see which tokens spelled it. So free text never spells the opening of a call.
 """
 
-import functools
-import operator
-
+from latentserve.cluster.text.grammars.calls.mentions import MentionRules
 from latentserve.cluster.text.grammars.calls.sections import section_rule
 from latentserve.cluster.text.grammars.calls.tools import Calls
 from latentserve.cluster.text.grammars.lark import ANY_TEXT, Lark, Text, one_of
@@ -15,12 +13,18 @@ from latentserve.cluster.text.tokenizer import Tokenizer
 
 SPACE = Text(r"/\s*/")
 NEWLINES = Text(r"/\n{0,2}/")
+# Text that may end inside code: it has an odd number of runs of backticks, or a fence that could hold other fences.
+IN_CODE = Text(r"/[^`]*(?:`+[^`]+`+[^`]+)*`+[^`]*|(?s:.*)(?:````|~~~)(?s:.*)/")
+# After a marker, this is the way that a sentence goes on, and that no call does.
+PROSE = Text(r"/ ?[^\w\s{<]| \w/")
 
 
 def reply_grammar(
     tokenizer: Tokenizer, tags: ThinkTags, answer: Part | None, thinking: Thinking, calls: Calls | None
 ) -> str:
     lark = Lark(tokenizer, [tags.open, tags.close, *(calls.format.markers if calls else [])])
+    if calls and not calls.tools:
+        return lark.grammar(without_calls(lark, tags, calls))
     rules = ReplyRules(lark, tags, answer, calls)
     if thinking is Thinking.NEVER:
         return lark.grammar(rules.body(ANY_TEXT))
@@ -31,17 +35,32 @@ def reply_grammar(
     return lark.grammar(f"{opening} {rules.thought()} | {unreasoned}")
 
 
+def without_calls(lark: Lark, tags: ThinkTags, calls: Calls) -> str:
+    """Any text and any reasoning, with no marker that could begin a call."""
+    text = lark.terminal(ANY_TEXT.without(dict.fromkeys([calls.format.first_marker, calls.format.open]))).expression
+    think_tokens = [lark.sequence(tag) for tag in (tags.open, tags.close) if tag in lark.tokens]
+    return f"{text} (({' | '.join(think_tokens)}) {text})*" if think_tokens else text
+
+
 class ReplyRules:
     def __init__(self, lark: Lark, tags: ThinkTags, answer: Part | None, calls: Calls | None) -> None:
         self.lark = lark
         self.tags = tags
         self.answer = answer
         self.calls = calls
-        self.called = ""  # All that follows the first marker of calls, if there may be any.
-        if calls and calls.tools:
-            section = section_rule(lark, calls)
-            self.called = "called"
-            lark.rule([f"{section} {self.body(ANY_TEXT)}" if calls.amid_text else section], self.called)
+        if not calls:
+            return
+        form = calls.format
+        self.section = section_rule(lark, calls)
+        opening = lark.sequence(form.padding + form.open) if form.begin else ""
+        self.mentions = MentionRules(lark, calls, self.section)
+        # "called" is all that follows the first marker of calls.
+        if calls.amid_text:
+            self.mentions.write("quoting", [], may_end=True, after_calls="quoting")
+            prose = self.mentions.after_marker("quoting", PROSE + ANY_TEXT)
+            lark.rule([f"{opening} {self.section} {self.body(ANY_TEXT)}", *prose], "called")
+        else:
+            lark.rule([f"{opening} {self.section}"], "called")
 
     def body(self, start: Text) -> str:
         """What follows any reasoning. If that is free text, it fits `start` as far as its first call."""
@@ -52,34 +71,18 @@ class ReplyRules:
         if calls and calls.amid_text:
             lead = lark.terminal(start.without(dict.fromkeys([calls.format.first_marker, calls.format.open])))
             alternatives.append(lead.expression)
+            alternatives += self.mentions.from_text("quoting", lark.terminal(lead & IN_CODE))
         elif calls and calls.format.padding:  # Calls that are set out in lines follow a blank one.
             lead = NEWLINES
-        if calls and self.called:
-            alternatives.append(f"{lark.sequence(lead, calls.format.first_marker)} {self.called}")
+        if calls:
+            alternatives.append(f"{lark.sequence(lead, calls.format.first_marker)} called")
         return lark.rule(alternatives)
 
     def thought(self) -> str:
         """Reasoning, from just after its opening tag, and all that follows it."""
-        is_free = self.calls and self.calls.amid_text
+        is_free = bool(self.calls and self.calls.amid_text)
         after = self.body(ANY_TEXT) if is_free else f"{NEWLINES.expression} {self.body(ANY_TEXT)}"
-        if not self.calls or not self.called:
+        if not self.calls:
             return f"{self.lark.sequence(ANY_TEXT.without([self.tags.close]), self.tags.close)} {after}"
-        form = self.calls.format
-        text = self.lark.terminal(ANY_TEXT.without([self.tags.close, form.first_marker]))
-        # After the first marker, the opening of a call ends the reasoning. Anything else makes it a mention.
-        opening = list(map(one_of, form.opening(self.calls.tools)))
-        no_call = self.lark.terminal(text - functools.reduce(operator.add, [*opening, ANY_TEXT]))
-        no_start = self.lark.terminal(no_call - functools.reduce(operator.add, opening[:-1]))
-        self.lark.rule(self._going_on(text, text, after), "thought")
-        self.lark.rule([self.called, *self._going_on(no_call, no_start, after)], "marked")
+        self.mentions.write("thought", [(self.tags.close, after)], is_free, after_calls="thought" if is_free else "")
         return "thought"
-
-    def _going_on(self, text: Text, before_token: Text, after: str) -> list[str]:
-        assert self.calls
-        lark = self.lark
-        first = self.calls.format.first_marker
-        alternatives = [f"{lark.sequence(text, self.tags.close)} {after}", f"{lark.sequence(text, first)} marked"]
-        others = [marker for marker in lark.tokens if marker not in first and marker != self.tags.close]
-        if others:
-            alternatives.append(f"{before_token.expression} ({' | '.join(map(lark.sequence, others))}) thought")
-        return alternatives

@@ -55,7 +55,7 @@ REPLIES = {
         formats.HERMES,
         f'a < b\n<tool_call>\n{{"name": "run", "arguments": {ARGUMENTS}}}\n</tool_call>\n'
         '<tool_call>{"arguments": {}, "name": "get.time"}</tool_call>\nDone. <tool',
-        "a < b\n\n\nDone. <tool",
+        "a < b\n\nDone. <tool",
         BOTH,
     ),
     "no call": (formats.HERMES, "<tool_call>not a call</tool_call> <tool_call>ru", None, []),
@@ -119,7 +119,8 @@ def test_tool_calls_cut_at_every_boundary_give_the_same_parse(every_way, name):
     [
         (Thinking.OPENED, "a END b</think>\n\nc </think> END d", "a END b", "c </think> "),
         (Thinking.OPENED, "<think>\nagain</think>EN", "again", "EN"),
-        (Thinking.OPENED, "cut short </thi", "cut short </thi", ""),
+        (Thinking.OPENED, "ends in </thi", "ends in </thi", "ends in </thi"),
+        (Thinking.OPENED, "a</think>\n</think>b", "a", "b"),
         (Thinking.MAYBE, "\n<think>a\n</think>\nb", "a\n", "b"),
         (Thinking.MAYBE, " <thin ice <think>", "", " <thin ice <think>"),
         (Thinking.MAYBE, " <thi", "", " <thi"),

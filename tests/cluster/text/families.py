@@ -183,10 +183,14 @@ class Exchange:
         assert not matcher.get_error()
         return count == len(tokens) and matcher.is_accepting()
 
+    def choice(self):
+        [choice] = self.speaker.generator._choices(self.job, self.request, RequestContext("", ExitStack()))
+        return choice
+
     def deltas(self, reply, rng=None, finish="stop"):
         """One for each token. With `rng`, the text reaches the parsers in chunks of random lengths."""
         tokens = self.tokenizer.encode(reply, add_special=False) if isinstance(reply, str) else reply
-        [choice] = self.speaker.generator._choices(self.job, self.request, RequestContext("", ExitStack()))
+        choice = self.choice()
         if rng:
             choice.detokenizer = Chunked(choice.detokenizer, rng)
         outputs = [Output(choice.submit.key, 0, [token]) for token in tokens]

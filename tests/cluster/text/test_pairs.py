@@ -95,7 +95,6 @@ def test_a_strict_string_may_hold_the_marker_that_ends_a_call(speaker):
         ("f\n<arg_key>a</arg_key>\n<arg_value> 1 </arg_value>\n</tool_call>", {"a": " 1 "}),
         ("f<arg_key>a</arg_key><arg_value>1</arg_value>", {"a": "1"}),
         ("f<arg_key>a</arg_key><arg_value>1</tool_call>", {"a": "1"}),
-        ("f<arg_key>a</arg_key></tool_call>", {}),
         ("f<arg_key>n</arg_key><arg_value>many</arg_value></tool_call>", {"n": "many"}),
         ('{"name": "f", "arguments": {"a": "1"}}</tool_call>', {"a": "1"}),
     ],

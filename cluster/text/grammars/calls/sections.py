@@ -1,4 +1,4 @@
-"""The rules for a reply's calls, from just after their first marker."""
+"""The rules for a reply's calls, from just after the first call's opening marker."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def section_rule(lark: Lark, calls: Calls) -> str:
         call = lark.rule([each for name, tool in calls.tools.items() for each in pairs.calls(name, tool)])
     else:
         call = lark.rule([json_call(lark, form, name, tool) for name, tool in calls.tools.items()])
-    terms = [lark.sequence(form.padding + form.open), call] if form.begin else [call]
+    terms = [call]
     # Amid text, a further call with no section around it is found like the first.
     if not calls.single and (form.begin or not calls.amid_text):
         terms.append(f"({lark.sequence(form.between + form.open)} {call})*")

@@ -1,0 +1,353 @@
+"""Telling tool calls from the text around them, as both arrive. One reader serves every family."""
+
+import re
+from collections import deque
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import NamedTuple
+
+from latentserve.cluster.text import heads
+from latentserve.cluster.text.arguments.pairs import PairReader
+from latentserve.cluster.text.arguments.plain import JsonReader, RawReader
+from latentserve.cluster.text.formats import Format
+from latentserve.cluster.text.tags import BOUNDARIES, Lexeme, Lexer, Tag, joined
+
+MAX_HEAD = 512  # Characters.
+MAX_HEAD_WORDS = 3
+
+
+class Kind(Enum):
+    TEXT = auto()
+    MARKUP = auto()  # What surrounds a call.
+    CALL = auto()  # A call as it was written, once it has ended.
+    BROKEN_CALL = auto()
+    NAME = auto()  # It begins a call.
+    ARGUMENTS = auto()  # More of the latest call's, as JSON.
+    NAMELESS = auto()  # A call whose tool cannot be told, without its tags.
+
+
+WRITTEN = (Kind.TEXT, Kind.MARKUP, Kind.CALL, Kind.BROKEN_CALL)  # Parts of these kinds add up to the reply.
+
+
+class Part(NamedTuple):
+    kind: Kind
+    text: str
+
+
+class CallReader:
+    """Each state takes one lexeme. What may be the start of a call is held until it proves to be one, or to be text.
+
+    With `exact`, a grammar enforces the calls. Only what begins as that grammar's calls do is then read as a call,
+    since nothing else has been held to a schema.
+    """
+
+    def __init__(self, form: Format, schemas: heads.Schemas, think_end: str, exact: bool) -> None:
+        self.form = form
+        self.schemas = schemas
+        self.exact = exact
+        self.pairs = form.readable[-1].pairs
+        self.lexer = Lexer(form, think_end, exact)
+        self.state: Callable[[Lexeme], None] = self._text
+        self.unread: deque[Lexeme] = deque()
+        self.parts: list[Part] = []
+        self.recent: list[str] = []  # The text since the last tag.
+        self.held: list[Lexeme] = []  # All of the call so far.
+        self.head = ""
+        self.earlier_name: str | None = None  # Of a head that another opening tag interrupted.
+        self.name: str | None = None
+        self.reader: JsonReader | PairReader | RawReader = JsonReader(exact)
+        self.unnamed: list[str] = []  # The arguments, while the name is not known.
+        self.may_be_envelope = False  # Whether they may yet prove to hold the name, and then the real arguments.
+        self.filler = ""  # The characters that may stand between the arguments and the closing tag.
+        self.is_open = False  # Whether the latest call still lacks its closing tag.
+        self.follows_call = False
+        self.in_section = False
+        self.looks_back = not exact  # For a call with no opening tag, in text that has been passed on.
+
+    @property
+    def in_call(self) -> bool:
+        return self.state == self._arguments and self.name is not None
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self.held or self.lexer.held)
+
+    def push(self, text: str) -> list[Part]:
+        self.unread += self.lexer.push(text)
+        self._read()
+        return self._take()
+
+    def flush(self, ended: bool) -> list[Part]:
+        """`ended` says that the model itself ended the reply."""
+        self.unread += self.lexer.flush()
+        self._read()
+        while self.held:
+            if self.state == self._arguments:
+                self._add_arguments(self.reader.flush(ended))
+            elif self.state == self._surplus:
+                self._end_surplus(is_closed=False)
+            elif not (ended and self._call_without_arguments(None)):
+                self._give_up()
+            self._read()
+        return self._take()
+
+    def _read(self) -> None:
+        while self.unread:
+            self.state(self.unread.popleft())
+
+    def _take(self) -> list[Part]:
+        parts = self.parts
+        self.parts = []
+        return parts
+
+    def _emit(self, kind: Kind, text: str) -> None:
+        if text:
+            self.parts.append(Part(kind, text))
+
+    def _text(self, lexeme: Lexeme) -> None:
+        if lexeme.tag in (None, Tag.BRACE):
+            self.recent.append(lexeme.text)
+            self._emit(Kind.TEXT, lexeme.text)
+            return
+        recent = "".join(self.recent)
+        self.recent = []
+        if lexeme.tag in (Tag.BEGIN, Tag.OPEN):
+            self._begin_head(lexeme)
+        elif lexeme.tag is Tag.END and self.in_section:
+            self._after_call(lexeme)
+        elif not (self.looks_back and self._recover(recent, lexeme)):
+            self._emit(Kind.TEXT, lexeme.text)
+
+    def _recover(self, recent: str, lexeme: Lexeme) -> bool:
+        """Whether this tag shows that a call began, with no opening tag, in text that has been passed on."""
+        name = heads.name_ending(recent, self.schemas)
+        is_bare = name and lexeme.tag is Tag.CLOSE and not heads.required_of(self.schemas[name])
+        if name and (is_bare or lexeme.tag in (Tag.KEY, Tag.SEPARATOR)):
+            self._begin_head(lexeme, name)
+            return True
+        envelope = lexeme.tag is Tag.CLOSE and heads.ENVELOPE.search(recent)
+        written = envelope and envelope[1] in self.schemas and heads.parse_object(recent[envelope.start() :])
+        if written and (call := heads.unwrap(written)):
+            self._whole_call(*call)
+            self.state(lexeme)
+            return True
+        return False
+
+    def _begin_head(self, lexeme: Lexeme, head: str = "") -> None:
+        self.state = self._head
+        self.head = head
+        self.earlier_name = None
+        self.name = None
+        self.state(lexeme)
+
+    def _head(self, lexeme: Lexeme) -> None:
+        tag = lexeme.tag
+        restarts = tag in (Tag.BEGIN, Tag.OPEN) or (tag is Tag.CLOSE and self._has(Tag.BEGIN))
+        if tag in (None, Tag.SEPARATOR) or (restarts and not self.head.strip()):
+            self.held.append(lexeme)
+            self.head = "" if tag in BOUNDARIES else self.head + (" " if tag else lexeme.text)
+            if sum(len(each.text) for each in self.held) > MAX_HEAD or len(self.head.split()) > MAX_HEAD_WORDS:
+                self._give_up()
+        elif tag is Tag.OPEN and not (self.exact or self.earlier_name) and self._name(lexeme) in self.schemas:
+            self.earlier_name = self._name(lexeme)
+            self.held.append(lexeme)
+            self.head = ""
+        elif not (self._call_without_arguments(lexeme) if tag in BOUNDARIES else self._begin_arguments(lexeme)):
+            self.unread.appendleft(lexeme)
+            self._give_up()
+
+    def _has(self, *tags: Tag) -> bool:
+        return any(lexeme.tag in tags for lexeme in self.held)
+
+    def _name(self, following: Lexeme | None) -> str | None:
+        """The name in the head, if the text so far may be a call of it."""
+        name = heads.name_in(self.head, self.schemas)
+        if name and self.exact:
+            return name if self._is_enforced(name, following.text if following else "") else None
+        if not name or name in self.schemas:
+            return name
+        # Other words must stand just where a name would, or the text is only speaking of the tags.
+        is_placed = self._has(Tag.SEPARATOR) or (following and following.tag is Tag.KEY and self.head[0] != " ")
+        return name if is_placed and self._has(Tag.BEGIN, Tag.OPEN) and name[0].isalnum() else None
+
+    def _is_enforced(self, name: str, following: str) -> bool:
+        written = joined(self.held) + following
+        return name in self.schemas and (self.in_section or any(each in written for each in self.form.openings(name)))
+
+    def _call_without_arguments(self, boundary: Lexeme | None) -> bool:
+        name = self._name(boundary)
+        is_closed = self._has(Tag.SEPARATOR) or (boundary and boundary.tag is Tag.CLOSE)
+        if not name or heads.is_call_id(name, self.schemas):
+            return False
+        if not is_closed and (not self._has(Tag.OPEN) or heads.required_of(self.schemas[name])):
+            return False
+        self._whole_call(name, "{}")
+        if boundary:
+            self.unread.appendleft(boundary)
+        return True
+
+    def _begin_arguments(self, lexeme: Lexeme) -> bool:
+        name = self._name(lexeme)
+        lexemes = [lexeme]
+        if lexeme.tag is Tag.KEY_END and not self.exact:  # The first key has no opening tag.
+            if not (split := heads.name_and_key(f"{self.earlier_name or ''} {self.head}", self.schemas)):
+                return False
+            name, key = split
+            lexemes.insert(0, Lexeme(None, key))
+        elif lexeme.tag not in (Tag.BRACE, Tag.KEY) or (self.head.strip() and not name):
+            return False
+        if not name and lexeme.tag is Tag.KEY:
+            name = self.earlier_name
+        elif name and heads.is_call_id(name, self.schemas):
+            name = next(iter(self.schemas)) if len(self.schemas) == 1 else None
+        if lexeme.tag is Tag.BRACE:
+            self.reader = JsonReader(self.exact and name is not None)
+        elif self.pairs and (name or not self.exact):
+            self.reader = PairReader(self.pairs, self.schemas.get(name or "", {}), self.exact)
+        else:
+            return False
+        self.state = self._arguments
+        self.unnamed = []
+        self.may_be_envelope = True
+        if name:
+            self._begin_call(name)
+        self.held.append(lexeme)
+        self._add_arguments("".join(map(self.reader.push, lexemes)))
+        return True
+
+    def _begin_call(self, name: str) -> None:
+        if self.earlier_name and self.earlier_name != name:  # That head was not this one's double, but a call.
+            is_whole = not heads.required_of(self.schemas[self.earlier_name])
+            self.parts += [Part(Kind.NAME, self.earlier_name), Part(Kind.ARGUMENTS, "{}" if is_whole else "{")]
+        self._emit(Kind.NAME, name)
+        self.name = name
+        self.earlier_name = None
+        self.filler = "}`" if "```" in self.head else "}"
+        self.in_section |= self._has(Tag.BEGIN)
+
+    def _arguments(self, lexeme: Lexeme) -> None:
+        if self.name is None and lexeme.tag is Tag.BRACE and self.may_be_envelope:
+            self.may_be_envelope = False
+            envelope = heads.ENVELOPE.fullmatch("".join(self.unnamed))
+            if envelope and self._may_call(envelope[1]):
+                self._begin_call(envelope[1])
+                self.reader = JsonReader(self.exact)
+        self.held.append(lexeme)
+        self._add_arguments(self.reader.push(lexeme))
+
+    def _may_call(self, name: str) -> bool:
+        """For a name that is written inside the JSON."""
+        if self.exact:
+            return self._is_enforced(name, "")
+        return name in self.schemas or (self._has(Tag.BEGIN, Tag.OPEN) and not self.head.strip())
+
+    def _add_arguments(self, arguments: str) -> None:
+        if self.name is None:
+            self.unnamed.append(arguments)
+        else:
+            self._emit(Kind.ARGUMENTS, arguments)
+        if self.reader.rest is None:
+            return
+        self.unread.extendleft(reversed(self.reader.rest))
+        written = joined(self.held).removesuffix(joined(self.reader.rest))
+        self.held = [*(lexeme._replace(text="") for lexeme in self.held if lexeme.tag), Lexeme(None, written)]
+        if self.name is None:
+            self._end_unnamed("".join(self.unnamed))
+        else:
+            self._end_call(Kind.CALL if self.reader.is_whole else Kind.BROKEN_CALL)
+
+    def _end_unnamed(self, arguments: str) -> None:
+        parsed = None if self.exact else heads.parse_object(arguments)
+        call = heads.unwrap(parsed) if parsed else None
+        is_marked = self._has(Tag.BEGIN, Tag.SEPARATOR, Tag.KEY)
+        if parsed and call and self._may_call(call[0]) and (not is_marked or parsed.keys() & heads.ARGUMENT_KEYS):
+            self._whole_call(*call)
+        elif parsed is None or not (is_marked or self._has(Tag.OPEN)):
+            self._give_up()
+        elif name := heads.only_tool_taking(parsed, self.schemas):
+            self._whole_call(name, arguments)
+        elif is_marked:
+            self._end_call(Kind.MARKUP)
+            self._emit(Kind.NAMELESS, f"{self.head.strip()} {arguments}".lstrip())
+        else:
+            self._give_up()
+
+    def _whole_call(self, name: str, arguments: str) -> None:
+        self._begin_call(name)
+        self._emit(Kind.ARGUMENTS, arguments)
+        self._end_call(Kind.CALL)
+
+    def _end_call(self, kind: Kind) -> None:
+        self.parts.append(Part(kind, joined(self.held)))
+        self.held = []
+        self.state = self._after_call
+        self.follows_call = self.is_open = True
+
+    def _give_up(self) -> None:
+        """What was held is text, unless it is only spare tags beside a call."""
+        if self.state == self._head and self._unreadable_call():
+            return
+        is_spare = self.follows_call and not self.exact and all(each.tag or each.is_blank for each in self.held)
+        if self.earlier_name and not heads.required_of(self.schemas[self.earlier_name]) and not self.head.strip():
+            self._whole_call(self.earlier_name, "{}")
+        elif is_spare and self.held:
+            self._end_call(Kind.MARKUP)
+        else:
+            self._emit(Kind.TEXT, joined(self.held))
+            self.recent = [lexeme.text for lexeme in self.held if not lexeme.tag]
+            self.held = []
+            self.state = self._text
+            self.follows_call = False
+
+    def _unreadable_call(self) -> bool:
+        """In a section, a tool's name and the separator make a call, whatever stands in place of its arguments."""
+        if self.exact or not (self.in_section or self._has(Tag.BEGIN)):
+            return False
+        end = max((at + 1 for at, lexeme in enumerate(self.held) if lexeme.tag is Tag.SEPARATOR), default=0)
+        name = heads.name_in("".join(" " if tag else text for tag, text in self.held[:end]), self.schemas)
+        if name not in self.schemas:
+            return False
+        self.unread.extendleft(reversed(self.held[end:]))
+        del self.held[end:]
+        self._begin_call(name)
+        self.reader = PairReader(self.pairs, self.schemas[name], exact=False) if self.pairs else RawReader()
+        self.state = self._arguments
+        return True
+
+    def _after_call(self, lexeme: Lexeme) -> None:
+        tag, text = lexeme
+        if tag in (Tag.BEGIN, Tag.OPEN, Tag.KEY, Tag.BRACE):
+            self._begin_head(lexeme)
+        elif tag:
+            self._emit(Kind.MARKUP, text)
+            self.is_open = False
+            self.in_section &= tag is not Tag.END
+        elif lexeme.is_blank:
+            self._emit(Kind.TEXT, text)
+        elif len(text) > 1:
+            self.unread.extendleft(Lexeme(None, character) for character in reversed(text))
+        elif self.is_open and text in self.filler:
+            self._emit(Kind.MARKUP, text)
+        elif self.is_open and text in ',"' and not self.exact:
+            self.state = self._surplus
+            self.held = [lexeme]
+        else:
+            self._begin_head(lexeme)
+
+    def _surplus(self, lexeme: Lexeme) -> None:
+        """JSON that goes on after the arguments' braces have balanced."""
+        if lexeme.tag in BOUNDARIES:
+            self._end_surplus(is_closed=lexeme.tag is Tag.CLOSE)
+            self.state(lexeme)
+        else:
+            self.held.append(lexeme)
+
+    def _end_surplus(self, is_closed: bool) -> None:
+        surplus = joined(self.held)
+        keys = set(re.findall(r'"([^"]*)"\s*:', surplus))
+        if keys - ({"id", "type"} - heads.properties_of(self.schemas.get(self.name or "", {}))):
+            self._emit(Kind.ARGUMENTS, surplus)  # They were closed too early, and must not look whole.
+        elif not is_closed and surplus.strip(", \n"):
+            self._give_up()
+            return
+        self._end_call(Kind.MARKUP)

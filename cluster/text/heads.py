@@ -1,0 +1,86 @@
+"""Working out which tool a call names."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic_core import from_json
+
+from latentserve.cluster.text.formats import NAME
+
+Schemas = Mapping[str, dict]  # Of the tools' arguments, by the tools' names.
+
+# Any family's text before the arguments, with a space in place of each tag.
+HEAD = re.compile(rf'\s*(?:function\s+)?(?:name=")?({NAME})"?\s*(?:```(?:json)?\s*)?')
+# Hermes' call, up to its arguments.
+ENVELOPE = re.compile(rf'\{{\s*"name"\s*:\s*"({NAME})"\s*,\s*"(?:arguments|parameters)"\s*:\s*')
+CALL_ID = re.compile(r"(?:call|toolu?|tooluse|chatcmpl|fc)[-_](?=.*\d|.{20}).*|(?=.*\d)[0-9a-f-]+")
+CALL_NUMBER = re.compile(r":\d+\Z")
+ARGUMENT_KEYS = ("arguments", "parameters")
+
+
+def name_in(head: str, schemas: Schemas) -> str | None:
+    """It may be a name that no tool has. None if the text is no head at all."""
+    found = HEAD.fullmatch(head)
+    if not found:
+        return None
+    word = found[1]
+    unnumbered = CALL_NUMBER.sub("", word)
+    plain = unnumbered.removeprefix("functions.")
+    loosest = re.sub(r"\Afunctions?[._]?|[-_]\d+\Z", "", unnumbered)
+    return next((name for name in (word, plain, unnumbered, loosest) if name in schemas), plain)
+
+
+def name_ending(text: str, schemas: Schemas) -> str | None:
+    """The tool whose name ends the text."""
+    text = CALL_NUMBER.sub("", text.rstrip("\n"))
+    return max(filter(text.endswith, schemas), key=len, default=None)
+
+
+def name_and_key(head: str, schemas: Schemas) -> tuple[str, str] | None:
+    """For a head that runs on into the first key, because the tag between them is missing."""
+    head = head.strip()
+    splits = [(name, head.removeprefix(name).strip()) for name in schemas if head.startswith(name) and head != name]
+    splits = [(name, key) for name, key in splits if key in properties_of(schemas[name]) or key.isidentifier()]
+    return max(splits, key=lambda split: (split[1] in properties_of(schemas[split[0]]), len(split[0])), default=None)
+
+
+def is_call_id(name: str, schemas: Schemas) -> bool:
+    """Kimi copies the form of the IDs that it has seen, and then its call names no tool."""
+    return name not in schemas and bool(CALL_ID.fullmatch(name))
+
+
+def parse_object(text: str) -> dict[str, Any] | None:
+    try:
+        parsed = from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return None
+    return parsed if isinstance(parsed, dict) else None
+
+
+def unwrap(call: dict[str, Any]) -> tuple[str, str] | None:
+    """The name and arguments of a call that is one JSON object. Models also put the arguments beside the name."""
+    name = call.get("name")
+    if not isinstance(name, str) or not re.fullmatch(NAME, name):
+        return None
+    beside = {key: value for key, value in call.items() if key not in ("name", *ARGUMENT_KEYS)}
+    arguments = next((call[key] for key in ARGUMENT_KEYS if call.get(key)), beside)
+    return name, arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
+def only_tool_taking(arguments: dict[str, Any], schemas: Schemas) -> str | None:
+    """None unless exactly one tool lists all of these keys and requires no other."""
+    fitting = [name for name, each in schemas.items() if required_of(each) <= arguments.keys() <= properties_of(each)]
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def properties_of(schema: dict) -> set[str]:
+    """The schema is as the client wrote it, and may be wrong in any way."""
+    properties = schema.get("properties")
+    return set(properties) if isinstance(properties, dict) else set()
+
+
+def required_of(schema: dict) -> set[str]:
+    required = schema.get("required")
+    return {key for key in required if isinstance(key, str)} if isinstance(required, list) else set()

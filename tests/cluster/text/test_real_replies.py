@@ -2,6 +2,7 @@
 
 import random
 import time
+import timeit
 
 import pytest
 from families import FAMILIES, KIMI, calls_of, having, tool, written_calls
@@ -232,10 +233,12 @@ def test_parsing_takes_time_in_proportion_to_the_reply(speaker, start, unit):
 
     def seconds(count):
         parser = exchange.choice().answer_parser
-        began = time.process_time()
-        for text in [closing + start, *[unit] * count, "</tool_call>"]:
-            parser.push(text, may_stop=True)
-        parser.flush(ended=True)
-        return time.process_time() - began
+
+        def parse():
+            for text in [closing + start, *[unit] * count, "</tool_call>"]:
+                parser.push(text, may_stop=True)
+            parser.flush(ended=True)
+
+        return timeit.timeit(parse, timer=time.process_time, number=1)  # It turns the collector off.
 
     assert seconds(4000) < 24 * seconds(500) + 0.05

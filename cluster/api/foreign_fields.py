@@ -205,6 +205,7 @@ TRANSFORMERS_AND_TGI = {
 }  # fmt: skip
 HOSTED_APIS = {
     **all_refused("data_sources", "enable_search", "enable_thinking", "plugins", "search_parameters", "top_a"),
+    "chat_template_args": renamed("chat_template_kwargs", {}),
     "extra_body": UNWRAPPED,  # OpenAI's SDK unwraps it. Other clients send it as it is.
     "nvext": UNWRAPPED,
     "random_seed": renamed("seed"),

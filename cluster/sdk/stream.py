@@ -13,7 +13,13 @@ from latentserve.cluster.client import ClientError
 from latentserve.cluster.sdk.tensors import Tensors, integers
 
 RESTORES = 3  # In one pass.
-FORMS = ("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
+FORMS = (
+    "response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar",
+    "json_schema", "regex", "ebnf", "grammar", "format",
+)  # fmt: skip
+COUNTS = (
+    "max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "min_tokens", "min_new_tokens",
+)  # fmt: skip
 
 
 class TokenEvent(NamedTuple):
@@ -128,8 +134,7 @@ class Stream:
         given = len(self._tokens)
         for restores in range(RESTORES + 1):
             made = len(self._tokens) - given
-            counts = ("max_tokens", "max_completion_tokens", "min_tokens")
-            left = {name: max(0, fields[name] - made) for name in counts if made and name in fields}
+            left = {name: max(0, fields[name] - made) for name in COUNTS if made and name in fields}
             try:
                 yield from self._post(list(self._tokens), fields | left, self._salt)
                 return

@@ -89,12 +89,12 @@ def indexed(config: Any) -> Fields:
         raise ValueError("an indexer reads the query latent, so it needs q_lora_rank.")
     if config.index_head_dim < config.qk_rope_head_dim or min(config.index_topk, config.index_n_heads) < 1:
         raise ValueError("index_topk and index_n_heads must be positive, and index_head_dim qk_rope_head_dim or more.")
-    interleaved = bool(getattr(config, "indexer_rope_interleave", config.model_type == "glm_moe_dsa"))
+    interleaved = config.model_type == "glm_moe_dsa"
     return {"indexing": Indexing(config.index_n_heads, config.index_head_dim, config.index_topk, interleaved, layers)}
 
 
 def mixture(config: Any) -> Fields:
-    kinds = getattr(config, "mlp_layer_types", None)
+    kinds = config.mlp_layer_types if declares(config, "mlp_layer_types") else None
     dense = kinds.count("dense") if kinds else min(config.first_k_dense_replace or 0, config.num_hidden_layers)
     if kinds and "dense" in kinds[dense:]:
         raise StartupError("A dense layer after a sparse one is not supported.")

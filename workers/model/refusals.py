@@ -9,7 +9,7 @@ from latentserve.workers.protocol.startup import StartupError
 SPARSE = ("deepseek_v32", "glm_moe_dsa")
 SOFTMAX_ROUTED = ("deepseek_v2", "mistral4")
 # Settings that change the arithmetic, with the values that are implemented.
-FIXED = {"hidden_act": ("silu", "swish"), "moe_layer_freq": (1,)}
+FIXED = {"hidden_act": ("silu", "swish"), "moe_layer_freq": (1,), "is_causal": (True,)}
 RECURRENT = "some of its layers keep a recurrent state in place of attention's cache"
 # Near relatives of the families, by model_type: the name that users know, and what the decoder lacks for it.
 RELATIVES = {

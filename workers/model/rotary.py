@@ -52,7 +52,8 @@ class Rotary:
             parameters["short_factor"] == parameters["long_factor"]
             or parameters["original_max_position_embeddings"] >= config.max_position_embeddings
         )
-        if kind not in ("linear", "llama3", "yarn") and not steady:
+        # Dynamic scaling begins past max_position_embeddings, where the context ends.
+        if kind not in ("linear", "llama3", "yarn", "dynamic") and not steady:
             # Frequencies that change with the length would outdate the keys already in the cache.
             raise StartupError(f"The rotary scaling {kind!r} is not supported; it must not depend on the length.")
         # DeepSeek's YaRN also sharpens the softmax, the part of the key without position included.

@@ -43,7 +43,10 @@ DAMAGE = {
     "'hqq' is not supported": configure(quantization_config={"quant_method": "hqq"}),
     "DeepSeek V4 .* is not supported": configure(model_type="deepseek_v4"),
     "blocks of 128 by 128": configure(quantization_config={"quant_method": "fp8"}),
-    "rotary scaling 'dynamic'": configure(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}),
+    "rotary scaling 'longrope'": configure(
+        rope_parameters=tiny.LONGROPE | {"long_factor": [2.0] * 4, "original_max_position_embeddings": 64}
+    ),
+    "sets is_causal to False": configure(is_causal=False),
     "Git LFS pointer": lambda folder: (folder / "model.safetensors").write_text(POINTER),
     "is not a GGUF file": lambda folder: (folder / "model.safetensors").rename(folder / "model.gguf"),
     "stored as F8_E4M3": retensor(lambda all: {k: v.to(torch.float8_e4m3fn) for k, v in all.items()}),

@@ -174,7 +174,10 @@ FOLDERS = {
     "mixed dtypes": with_tensors(mixed_dtypes),
     "resized embeddings": resized,
     "pytorch_model.bin": pickled,
-    "settings that V2 ignores": configured("v2", rope_interleave=False, hidden_act="swish"),
+    "settings that V2 ignores": configured("v2", rope_interleave=False, mlp_layer_types=["dense"] * 2),
+    "a setting that V3.2 ignores": configured("v32", indexer_rope_interleave=True),
+    "SiLU's other name": configured("llama", hidden_act="swish"),
+    "dynamic rotary scaling": configured("qwen3", rope_scaling={"type": "dynamic", "factor": 2.0}),
     "settings that Qwen2 ignores": configured("qwen2", attention_bias=True, mlp_bias=True),
     "rope_scaling beside rope_parameters": configured("qwen3", rope_scaling={"type": "linear", "factor": 4.0}),
 }

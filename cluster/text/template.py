@@ -62,7 +62,8 @@ class Template:
     def _continue(self, chat: Chat) -> tuple[str, Thinking]:
         """The prefix goes around the template, which would trim it, and close its reasoning or drop it."""
         *earlier, last = chat.messages
-        if last["role"] == "assistant" and (prefix := reasoned_prefix(last, self.switch)):
+        prefix = reasoned_prefix(last, self.switch) if last["role"] == "assistant" else None
+        if prefix and (earlier or last["content"]):
             return self._continue_reasoning(chat, earlier or [said("user", "")], prefix)
         stand_in = secrets.token_hex()
         text = self._render_chat(dataclasses.replace(chat, messages=[*earlier, last | {"content": stand_in}]))

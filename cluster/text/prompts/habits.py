@@ -62,7 +62,8 @@ class Habits:
         second_round = self.sample(user, *exchange, *exchange)
         self.begins_only_once = self.format is formats.V3 and second_round.count(self.format.begin) == 1
         # A template may put its markers together from pieces, which its source then does not show.
-        self.structure = "\n".join([renderer.source, late, first_round, self.sample(user, tools=[SAMPLE_TOOL])])
+        samples = [self.sample(system, user), self.sample(user, said("assistant"), user), first_round]
+        self.structure = "\n".join([renderer.source, *samples, self.sample(user, tools=[SAMPLE_TOOL])])
 
     def sample(
         self, *messages: Json, tools: list[Any] | None = None, ending: Ending = Ending.NEW_REPLY, **options: Any

@@ -27,9 +27,14 @@ class WaitingCalls:
     def __init__(self) -> None:
         # The last of each list is the next to be answered: the first such call of the latest message.
         self.stacks: dict[tuple[str | None, str | None], list[tuple[Turn, int]]] = collections.defaultdict(list)
+        self.known_ids: set[str] = set()
 
     def add(self, turn: Turn) -> None:
+        """Once the model has answered without a result, that result is news, and stays where it is."""
+        if not turn.calls:
+            self.stacks.clear()
         for place, call in reversed(list(enumerate(turn.calls))):
+            self.known_ids.add(call["id"])
             for key in itertools.product([call["id"], None], [call["function"]["name"], None]):
                 self.stacks[key].append((turn, place))
 
@@ -61,8 +66,6 @@ def paired(messages: list[Json]) -> list[Turn]:
             turns.append(turn)
             if role == "assistant":
                 latest_reply = turn
-                # Once the model has answered without a result, that result is news, and stays where it is.
-                waiting = waiting if turn.calls else WaitingCalls()
                 waiting.add(turn)
     return turns
 
@@ -71,7 +74,8 @@ def match_results(results: list[Json], waiting: WaitingCalls, reply: Turn) -> li
     """By their IDs, and where those say nothing, in the order of the reply's calls. Returns those that are left."""
     left = [each for each in results if not ("tool_call_id" in each and waiting.answer(each, each["tool_call_id"]))]
     # A client may have given all the results IDs of another form than their calls have.
-    all_renamed = not reply.results and len(left) == len(reply.calls)
+    are_unknown = waiting.known_ids.isdisjoint(each.get("tool_call_id") for each in left)
+    all_renamed = are_unknown and not reply.results and len(left) == len(reply.calls)
 
     def answer_in_order(result: Json) -> bool:
         ignores_ids = all_renamed or "tool_call_id" not in result

@@ -24,7 +24,7 @@ class Quoter:
         """`source` is the template's. The markers in `kept` stay markers."""
         markers = set(markers) - set(kept)
         self.seam = seam
-        self.heads = re.compile(first_characters_of(markers))
+        self.heads = re.compile(first_characters_of(markers), re.IGNORECASE)  # A template may change the case.
         self.cuts = re.compile(f"({any_of([*kept, *(match[2] for match in CUT.finditer(source))])})")
         self.brackets = re.compile(any_of({marker[place] for marker in markers for place in (0, -1)}))
         halves = [(marker[:place], marker[place:]) for marker in markers for place in range(1, len(marker))]

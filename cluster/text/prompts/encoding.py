@@ -9,7 +9,7 @@ import string
 
 import tokenizers
 
-from latentserve.cluster.text.prompts.quoting import any_of
+from latentserve.cluster.text.prompts.quoting import any_of, cut_at, find_all
 from latentserve.cluster.text.tokenizer import Tokenizer
 
 BARRED_MARKER = re.compile(r"<[|｜].+[|｜]>")  # noqa: RUF001 (DeepSeek's markers do have those bars.)
@@ -53,11 +53,12 @@ class PromptEncoder:
         return self._with_special(tokens) if add_special else tokens
 
     def _count_markers(self, text: str) -> int:
-        return len(self.markers.findall(text))
+        return sum(1 for _ in find_all(self.markers, text))
 
     def _encode_with_aliases(self, prompt: str, stop_after: float) -> list[int]:
         tokenizer, meanings = self._aliased
-        text = self.markers.sub(rf"{self.alias}\g<0>", prompt).replace(self.seam, "")
+        starts = (match.start() for match in find_all(self.markers, prompt))
+        text = self.alias.join(cut_at(prompt, starts)).replace(self.seam, "")
         return [real for token in tokenizer.encode(text, False, stop_after) for real in meanings.get(token, [token])]
 
     @functools.cached_property

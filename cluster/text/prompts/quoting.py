@@ -10,8 +10,13 @@ import secrets
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from latentserve.cluster.text.departure import check_client
+
+WINDOW = 1 << 16  # Characters that are searched at once. No other thread runs during a search.
+LONGEST_MARKER = 1024
 # What a template cuts text at or deletes from it. The text on either side may then touch something else.
 CUT = re.compile(r"""(?:split\(\s*|replace\(\s*(?=[^,]+,\s*(?:''|"")))(['"])([^'"\\\s]+)\1""")
+CHANGES_CASE = re.compile(r"[|.]\s*(?:lower|upper|title|capitalize)\b")
 
 
 def new_seam() -> str:
@@ -24,8 +29,9 @@ class Quoter:
         """`source` is the template's. The markers in `kept` stay markers."""
         markers = set(markers) - set(kept)
         self.seam = seam
-        self.heads = re.compile(first_characters_of(markers), re.IGNORECASE)  # A template may change the case.
-        self.cuts = re.compile(f"({any_of([*kept, *(match[2] for match in CUT.finditer(source))])})")
+        self.heads = re.compile(first_characters_of(markers), re.IGNORECASE if CHANGES_CASE.search(source) else 0)
+        cuts = [match[2] for match in CUT.finditer(source)]
+        self.cuts = re.compile(any_of([*kept, *cuts])) if cuts else None
         self.brackets = re.compile(any_of({marker[place] for marker in markers for place in (0, -1)}))
         halves = [(marker[:place], marker[place:]) for marker in markers for place in range(1, len(marker))]
         self.starts = {start for start, _ in halves if not start.isalnum()}
@@ -44,7 +50,9 @@ class Quoter:
     def _quote_text(self, text: str) -> str:
         if not self.brackets.search(text) and not (self.middles and text.strip() in self.middles):
             return text
-        pieces = self.cuts.split(self.heads.sub(rf"\g<0>{self.seam}", text))
+        text = self.seam.join(cut_at(text, (match.end() for match in find_all(self.heads, text))))
+        places = (place for match in find_all(self.cuts, text) for place in match.span()) if self.cuts else ()
+        pieces = cut_at(text, places)
         pieces[::2] = map(self._with_edges_sealed, pieces[::2])
         return "".join(pieces)
 
@@ -66,6 +74,23 @@ def middles(markers: Collection[str], source: str) -> Iterator[str]:
         if marker.startswith(opener):
             rest = marker.removeprefix(opener)
             yield from (rest[:place] for place in range(1, len(rest)) if not re.search(r"\w", rest[place:]))
+
+
+def find_all(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
+    """As `pattern.finditer`, a window at a time."""
+    start = 0
+    while start < len(text):
+        check_client()
+        end = start + WINDOW
+        for match in pattern.finditer(text, start, end + LONGEST_MARKER):
+            if match.start() < end:
+                start = match.end()
+                yield match
+        start = max(start, end)
+
+
+def cut_at(text: str, places: Iterable[int]) -> list[str]:
+    return [text[start:end] for start, end in itertools.pairwise([0, *places, len(text)])]
 
 
 def any_of(texts: Iterable[str]) -> str:

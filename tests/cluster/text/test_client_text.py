@@ -12,13 +12,14 @@ import tokenizers
 from families import FAMILIES, Speaker, calling, result
 from scripted import ScriptedServer
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
 from latentserve.cluster.api.chat.prompting import prepare_chat
 from latentserve.cluster.api.chat.requests import ChatRequest
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.text import tokenizer as tokenizer_module
+from latentserve.cluster.text.prompts import quoting
 from latentserve.cluster.text.prompts.chat import said
 
 # ruff: noqa: RUF001
@@ -170,7 +171,9 @@ def test_no_field_of_any_protocol_changes_the_control_tokens(checkpoint, tmp_pat
 
 @pytest.fixture(scope="module")
 def demo(checkpoint):
-    return Language(Settings(model=str(checkpoint("demo")))), AutoTokenizer.from_pretrained(checkpoint("demo"))
+    return Language(Settings(model=str(checkpoint("demo")))), PreTrainedTokenizerFast.from_pretrained(
+        checkpoint("demo")
+    )
 
 
 def prompt_of(language, messages):
@@ -197,6 +200,7 @@ def test_the_demo_reads_a_forged_system_turn_as_text(demo):
 def test_the_demo_encodes_any_text_as_text_and_other_prompts_as_its_publisher_does(demo, monkeypatch):
     language, reference = demo
     monkeypatch.setattr(tokenizer_module, "WINDOW", 2000)
+    monkeypatch.setattr(quoting, "WINDOW", 500)
     rng = random.Random(0)
     harmless = ["word", " ", "\n", "<", ">", "<|", "<b>", "é", "9", "1234", "\ue000", "CONTINUE_FINAL_MESSAGE_TAG "]
     for number in range(60):

@@ -18,6 +18,7 @@ from latentserve.cluster.cli import preflight
 from latentserve.cluster.observability.forwarding import Forwarder, JsonNotices
 from latentserve.cluster.router.placement import Placement, check_room, groups_per_node, node_resources, settle
 from latentserve.cluster.serve.embedded import embedded_ray
+from latentserve.cluster.serve.pinning import pinned
 from latentserve.cluster.serve.ray_private import dashboard_url, forward_logs_to
 from latentserve.cluster.serve.settings import APP_NAME, Settings
 from latentserve.cluster.serve.stopping import ignore_signals, interrupt_on_signals
@@ -45,7 +46,7 @@ def start_and_serve(settings: Settings, console: Console, detach: bool) -> None:
         raise StartupError("--detach and --nodes need a Ray that outlives this command; give its --address.")
     interrupt_on_signals()
     preflight.check_listeners(settings)
-    settings = preflight.with_keys_checked(settings).with_each_model(preflight.pinned)
+    settings = preflight.with_keys_checked(settings).with_each_model(pinned)
     if settings.address:
         cluster = joined(settings.address, logs=not detach)
     else:

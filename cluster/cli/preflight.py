@@ -8,14 +8,10 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import huggingface_hub
-from pydantic import SecretStr
-
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.serve.settings.keys import read_keys
 from latentserve.cluster.serve.stopping import STOP_SIGNALS
-from latentserve.workers.inspection import hub_commit
 from latentserve.workers.protocol.startup import StartupError
 
 
@@ -43,14 +39,6 @@ def with_keys_checked(settings: Settings) -> Settings:
     path = Path(settings.api_key_file).expanduser().absolute()
     read_keys(path, settings.api_key)
     return settings.model_copy(update={"api_key_file": str(path)})
-
-
-def pinned(settings: Settings) -> Settings:
-    """Find the model, and settle what other machines and later rebuilds would see otherwise."""
-    if commit := hub_commit(settings.options):
-        token = settings.hf_token or ((own := huggingface_hub.get_token()) and SecretStr(own))
-        return settings.model_copy(update={"revision": commit, "hf_token": token})
-    return settings
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import ray
 from fastapi import FastAPI
 from ray import serve
 
@@ -16,6 +17,8 @@ from latentserve.cluster.router.placement import settle
 from latentserve.cluster.serve import draining, ray_private
 from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.disconnects import QuietDisconnects
+from latentserve.cluster.serve.pinning import pinned
+from latentserve.cluster.serve.published import refuse_secrets
 from latentserve.cluster.serve.relay import Relay
 from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.serve.settings.sources import gather
@@ -83,7 +86,9 @@ class Ingress:
 
 def build(arguments: dict[str, Any]) -> serve.Application:
     """What `serve deploy` calls. The arguments are the settings, as in a --config file."""
-    return bind(settle(gather(arguments)))
+    refuse_secrets("args", arguments)
+    refuse_secrets("runtime_env", ray.get_runtime_context().runtime_env.env_vars())
+    return bind(settle(gather(arguments).with_each_model(pinned)))
 
 
 def bind(settings: Settings) -> serve.Application:

@@ -132,9 +132,10 @@ def test_a_pipeline_has_a_stage_on_each_host_and_outlives_the_loss_of_one(cluste
 def test_the_app_deploys_with_serve_deploy_too(cluster, expected):
     config = yaml.safe_load((ROOT / "deploy" / "serve.yaml").read_text())
     key = (cluster.head.home / ".latentserve" / "api_key").read_text()
+    (cluster.head.home / "keys.yaml").write_text(yaml.safe_dump([{"name": "test", "key": key.strip()}]))
     config["http_options"]["host"], config["applications"][0]["args"] = (
         "0.0.0.0",
-        {"model": f"{HOME}/v3", "api-key": key},
+        {"model": f"{HOME}/v3", "api-key-file": f"{HOME}/keys.yaml"},
     )
     (cluster.head.home / "serve.yaml").write_text(yaml.safe_dump(config))
     cluster.ray("exec", "latentserve stop && serve deploy ~/serve.yaml")

@@ -29,6 +29,7 @@ from latentserve.workers.protocol.messages import (
 from latentserve.workers.protocol.session import RouterSession
 from latentserve.workers.protocol.startup import STACK_BYTES, Options, StartupError
 from latentserve.workers.protocol.tasks import Mailbox
+from latentserve.workers.protocol.text_files import TextFiles
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,8 @@ class RankActor:
         self.started = False
         self.downloaded = 0
         self.store_address: Future[tuple[str, int]] = Future()
+        self.updating = threading.Lock()
+        self.loaded: Any = None  # The `Rank`.
         self.engine: Any = None
         self.editor: Any = None
         self.listener: Listener | None = None
@@ -107,6 +110,19 @@ class RankActor:
         self.listener = Listener(self.session.serve)
         return await self.listener.open(self.status.node)
 
+    async def text_files(self) -> TextFiles:
+        """Those that rank 0 read as it loaded."""
+        return self.loaded.text_files
+
+    async def is_outdated(self) -> bool:
+        """Whether a new start would load other files than this rank has. False while it is still loading."""
+        inventories = self.loaded.inventories if self.loaded else []
+        verdict = asyncio.ensure_future(asyncio.to_thread(any, (each.is_outdated() for each in inventories)))
+        while not verdict.done():  # Reading a large checkpoint may take longer than the lease.
+            self.heard = time.monotonic()
+            await asyncio.wait([verdict], timeout=HEARTBEAT)
+        return verdict.result()
+
     async def edit(self, method: str, *arguments: Any) -> Any:
         """Call a method of the `Editor`. A refusal is returned, since Ray would log one that was raised."""
         try:
@@ -143,7 +159,7 @@ class RankActor:
                 groups,
             )
             rank = Rank.load(seat, options, self._update)
-            self.engine, self.editor = rank.engine, rank.editor
+            self.loaded, self.engine, self.editor = rank, rank.engine, rank.editor
             self._update(stage="ready", facts=rank.facts)
             rank.serve(self._report)
         except StartupError as error:
@@ -163,7 +179,8 @@ class RankActor:
         return store
 
     def _update(self, **changes: Any) -> None:
-        self.status = dataclasses.replace(self.status, **changes)
+        with self.updating:
+            self.status = dataclasses.replace(self.status, **changes)
         self.loop.call_soon_threadsafe(lambda: self.changes.put())
 
     def _expire(self) -> None:

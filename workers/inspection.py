@@ -9,8 +9,10 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from latentserve.kernels.folders import cache_folder
 from latentserve.workers.checkpoint.locate import commit_of, locate
 from latentserve.workers.protocol.startup import ModelFacts, Options, StartupError
+from latentserve.workers.protocol.text_files import TextFiles
 
 if TYPE_CHECKING:
     from latentserve.workers.model.architecture import Architecture
@@ -62,6 +64,11 @@ def prepare(options: Options, weights: bool) -> ModelFacts:
     if options.speculate == "mtp" and not read_architecture(path, options).predicts:
         raise StartupError(NO_PREDICTION_LAYER)
     return facts
+
+
+def unpack(text_files: TextFiles) -> ModelFacts:
+    """With a private copy of the files, which stays as it is when the model's folder changes."""
+    return text_files.unpack(cache_folder() / "tokenizers")
 
 
 def plan(

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,6 +16,7 @@ from latentserve.workers.cache.memory import LESS_PER_STEP, MemoryShare, cache_p
 from latentserve.workers.cache.pages import PAGE_SIZE, PagePool
 from latentserve.workers.cache.spill import Spill
 from latentserve.workers.checkpoint.describe import describe
+from latentserve.workers.checkpoint.inventory import Inventory
 from latentserve.workers.checkpoint.load import open_weights, read_architecture
 from latentserve.workers.checkpoint.locate import locate
 from latentserve.workers.distributed.broadcast import StepBroadcast
@@ -47,7 +49,8 @@ from latentserve.workers.planning.capacity import check_layout
 from latentserve.workers.planning.footprint import dtype_name
 from latentserve.workers.planning.stages import split_model
 from latentserve.workers.protocol.messages import EngineFacts, KernelChoice, Report
-from latentserve.workers.protocol.startup import Options
+from latentserve.workers.protocol.startup import Options, StartupError
+from latentserve.workers.protocol.text_files import TextFiles
 from latentserve.workers.proving.judge import Judge
 from latentserve.workers.proving.prefill_graphs import try_prefill_graphs
 from latentserve.workers.proving.verdicts import verdicts_for
@@ -103,9 +106,9 @@ class Rank:
         context = model.context_under(options.max_context)
 
         set_status(stage="loading")
-        weights = ""
-        if seat.rank == 0:
-            weights = source.fingerprint(bool(options.spill_dir), lambda files: set_status(hashed=files))
+        hashing = ThreadPoolExecutor(1)  # Beside the load, so that the two share their reads of the disk.
+        fingerprint = hashing.submit(source.fingerprint, True, lambda count: set_status(hashed=count))
+        hashing.shutdown(wait=False)
         remedy = "raise --tensor-parallel or --cpu-experts" if model.routing else "raise --tensor-parallel"
         with memory_for("the weights", remedy), building_codecs():
             decoder = Decoder(
@@ -115,6 +118,7 @@ class Rank:
             drafter = load_drafter(decoder, source, draft, options) if model.is_last_stage else None
         if host or isinstance(kernels, CpuKernels):
             torch.set_num_threads(1)  # From here torch's threads would only compete with the kernels' own.
+        weights = fingerprint.result()
         seat.rendezvous.barrier("loaded")  # Free memory means little while a neighbour is still loading.
 
         set_status(stage="warming")
@@ -125,6 +129,10 @@ class Rank:
         self.leads = seat.rank == 0
         spill = open_spill(options, self.runner.cache, weights) if self.leads else None
         self.engine = open_engine(options, self.runner, self.broadcast, self.stage, grammars, spill, weights)
+        if self.leads:  # A stored background response may name its weights by their samples.
+            self.engine.resumable.add(source.fingerprint(False, bool))
+        self.inventories: list[Inventory] = []  # Of the model and any draft model, if `load` found them.
+        self.text_files: TextFiles | None = None  # On rank 0.
         longest = self.engine.scheduler.capacity
         self.editor = Editor(model.whole, self.engine.transfers, longest)
         tokens = self.runner.cache.pages * PAGE_SIZE
@@ -136,15 +144,23 @@ class Rank:
 
     @classmethod
     def load(cls, seat: Seat, options: Options, set_status: SetStatus = ignore) -> "Rank":
-        folder = locate(options, weights=False)
-        grammars = None if seat.rank else Grammars(describe(folder, options))
+        inventories = [Inventory(options)]
+        folder = inventories[0].path
+        text_files = None if seat.rank else TextFiles.read(describe(folder, options))
+        grammars = text_files and Grammars(text_files.facts)
         model = read_architecture(folder, options)
         draft = None
         if options.draft_model:
-            draft_folder = find_draft_model(options, describe(folder, options))
+            find_draft_model(options, describe(folder, options))
             own = drafter_options(options)
-            draft = DraftModel(read_architecture(draft_folder, own), lambda: open_weights(locate(own), own))
-        return cls(seat, options, model, lambda: open_weights(locate(options), options), set_status, grammars, draft)
+            inventories.append(Inventory(own))
+            draft = DraftModel(read_architecture(inventories[1].path, own), lambda: fetch_weights(inventories[1]))
+        rank = cls(seat, options, model, lambda: fetch_weights(inventories[0]), set_status, grammars, draft)
+        check_same_files(seat, rank.facts.weights, inventories, lambda count: set_status(hashed=count))
+        rank.inventories = inventories
+        rank.text_files = text_files
+        rank.facts = dataclasses.replace(rank.facts, text=text_files.digest if text_files else "")
+        return rank
 
     def serve(self, send: Callable[[Report], None]) -> NoReturn:
         """Lead or follow until something fails, and then tell the other ranks why."""
@@ -176,6 +192,24 @@ class Rank:
         self.broadcast.close(reason)
         if isinstance(self.engine, PipelineEngine):
             self.engine.close(reason)
+
+
+def fetch_weights(inventory: Inventory) -> Source:
+    """Those of the commit whose config was read, though its branch may have moved since."""
+    options = inventory.options
+    pinned = dataclasses.replace(options, revision=inventory.commit)
+    return open_weights(locate(pinned) if inventory.commit else inventory.path, options)
+
+
+def check_same_files(seat: Seat, weights: str, inventories: list[Inventory], progress: Callable[[int], object]) -> None:
+    """Every rank raises, unless all of them have read one version of the model from start to end."""
+    is_whole = all(inventory.complete(progress) for inventory in inventories)
+    own = " ".join([weights, *(draft.content for draft in inventories[1:])]) if is_whole else "changed"
+    versions = seat.rendezvous.all_gather("version", own)
+    if "changed" in versions:
+        raise StartupError("The model's files changed while they were being loaded; start again once they are whole.")
+    if others := [rank for rank, version in enumerate(versions) if version != versions[0]]:
+        raise StartupError(f"Ranks 0 and {others[0]} have read different model files; give every node the same ones.")
 
 
 def open_engine(

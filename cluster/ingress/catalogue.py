@@ -13,6 +13,8 @@ from latentserve.cluster.ingress.router_client import RouterClient
 from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.fleet_record import PoolRecord, pools_for
 from latentserve.cluster.serve.settings import Settings
+from latentserve.workers.inspection import import_transformers_without_torch, prepare, unpack
+from latentserve.workers.protocol.text_files import TextFiles
 
 POLL_SECONDS = 0.5
 RETRY_SECONDS = 5.0
@@ -27,8 +29,9 @@ class Catalogue:
         self.name = secrets.token_hex(8)  # The router knows this replica's reports by it.
         self.pools = pools_for(settings.served)  # Until the router has written its own.
         self.allowances = Allowances()
-        self.generators: dict[str, Generator] = {}  # These two are by the pool's key.
-        self.connections: dict[str, asyncio.Task[None]] = {}
+        self.change = ""  # The ID of the latest that it has followed.
+        self.generators: dict[str, Generator] = {}  # By the pool's key.
+        self.connections: dict[RouterClient, asyncio.Task[None]] = {}
         self.models = Models(settings, [])
 
     @property
@@ -38,11 +41,14 @@ class Catalogue:
     async def refresh(self) -> None:
         """A closed pool is offered until those that replace it have been loaded."""
         fleet = await asyncio.to_thread(self.directory.fleet)
+        change = self.change
         if fleet and fleet.deployment == self.deployment:
             self.pools = list(fleet.pools)
+            change = fleet.change.id
         offered = [pool for pool in self.pools if pool.state != "closed"]
         for pool in offered:
-            await self._load(pool)
+            await self._load(pool, is_new_change=change != self.change and pool.state != "leaving")
+        self.change = change
         self.models.generators = [self.generators[pool.key] for pool in offered]
         self.models.defaults = [self.generators[pool.key] for pool in offered if pool.is_default]
         self._hang_up_unused()
@@ -59,25 +65,41 @@ class Catalogue:
                 log.exception("This ingress cannot follow the router's models.")
                 await asyncio.sleep(RETRY_SECONDS)
 
-    async def _load(self, pool: PoolRecord) -> None:
-        settings = pool.settings
+    async def _load(self, pool: PoolRecord, is_new_change: bool) -> None:
+        """Until a group has settled the pool's version, the files on this machine stand in for the group's."""
         old = self.generators.get(pool.key)
-        if old and old.settings == settings:
+        if old and (pool.version.text == old.router.text if pool.version else not is_new_change):
+            return await self._update(pool, old)
+        text_files = await asyncio.to_thread(self._text_files, pool)
+        if old and old.router.text == text_files.digest:
+            return await self._update(pool, old)
+        language = await asyncio.to_thread(lambda: Language(pool.settings, model=unpack(text_files)))
+        router = RouterClient(self.directory, pool.settings, pool.key, text_files.digest)
+        self.generators[pool.key] = Generator(pool.settings, language, router, self.allowances)
+        self.connections[router] = asyncio.create_task(router.keep_open())
+        if old:  # It stays under a key of its own until its requests have ended.
+            self.generators[secrets.token_hex(8)] = old
+
+    async def _update(self, pool: PoolRecord, old: Generator) -> None:
+        """The files are the same, but the settings may not be."""
+        settings = pool.settings
+        if old.settings == settings:
             return
-        is_same = old and Language.depends_on(old.settings) == Language.depends_on(settings)
-        language = old.language if old and is_same else await asyncio.to_thread(Language, settings)
-        router = old.router if old else RouterClient(self.directory, settings, pool.key)
-        router.settings = settings
-        self.generators[pool.key] = Generator(settings, language, router, self.allowances)
-        if old:
-            self.generators[pool.key].holders = old.holders
-        else:
-            self.connections[pool.key] = asyncio.create_task(router.keep_open())
+        is_same = Language.depends_on(old.settings) == Language.depends_on(settings)
+        language = old.language if is_same else await asyncio.to_thread(Language, settings, model=old.model)
+        old.router.settings = settings
+        self.generators[pool.key] = Generator(settings, language, old.router, self.allowances)
+        self.generators[pool.key].holders = old.holders
+
+    def _text_files(self, pool: PoolRecord) -> TextFiles:
+        import_transformers_without_torch()
+        of_the_groups = self.directory.text_files(pool.version.text) if pool.version else None
+        return of_the_groups or TextFiles.read(prepare(pool.settings.options, weights=False))
 
     def _hang_up_unused(self) -> None:
         for key, generator in list(self.generators.items()):
             if not (generator in self.models.generators or generator.holders or generator.router.streams):
-                self.connections.pop(key).cancel()
+                self.connections.pop(generator.router).cancel()
                 del self.generators[key]
 
     async def _share_use(self) -> None:

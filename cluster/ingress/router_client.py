@@ -47,11 +47,12 @@ class Stream:
 
 
 class RouterClient:
-    def __init__(self, directory: Directory, settings: Settings, pool: str = "") -> None:
-        """For one version of one model. `pool` is its key."""
+    def __init__(self, directory: Directory, settings: Settings, pool: str = "", text: str = "") -> None:
+        """For one version of one model. `pool` is its key, and `text` the digest of the `TextFiles` in use here."""
         self.directory = directory
         self.settings = settings
         self.pool = pool
+        self.text = text
         self.streams: dict[tuple[str, int], Stream] = {}  # By request and choice.
         self.background: set[tuple[str, int]] = set()  # Those that are a batch's rows.
         self.outbox: Mailbox[Submit | Abort] = Mailbox()
@@ -141,7 +142,7 @@ class RouterClient:
 
     async def _generate(self, connection: Connection) -> None:
         timeout = self.settings.heartbeat_timeout
-        await connection.send(Call("generate", [self.pool, self.settings.identity]))
+        await connection.send(Call("generate", [self.pool, self.settings.identity, self.text]))
         admitted = await connection.receive(Answer, timeout)
         if not admitted.value:
             self.ready = False

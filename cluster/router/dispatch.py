@@ -87,9 +87,11 @@ class Dispatcher:
         self.inboxes.discard(inbox)
         self.handle(inbox, [Abort(key) for key, request in self.requests.items() if request.inbox is inbox])
 
-    def fail_all(self, reason: str) -> None:
+    def fail_all(self, reason: str, only: Inbox | None = None) -> None:
+        """Or `only` one ingress's."""
         for request in list(self.requests.values()):
-            self._fail(request, reason)
+            if only is None or request.inbox is only:
+                self._fail(request, reason)
 
     def announce(self) -> None:
         """Wake every ingress's connection, so that it hears which groups are ready."""

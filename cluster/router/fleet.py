@@ -11,7 +11,7 @@ from latentserve.cluster.router.placement import Placement, check_room, groups_p
 from latentserve.cluster.router.pool import Pool
 from latentserve.cluster.router.supervisor import Supervisor
 from latentserve.cluster.serve.directory import Directory
-from latentserve.cluster.serve.fleet_record import ChangeState, FleetRecord, PoolRecord, pools_for
+from latentserve.cluster.serve.fleet_record import ChangeState, FleetRecord, PoolRecord, pools_for, settings_key
 from latentserve.cluster.serve.settings import Settings
 from latentserve.workers.protocol.messages import HEARTBEAT
 from latentserve.workers.protocol.startup import StartupError
@@ -50,24 +50,27 @@ class Fleet:
             for number, group in pool.groups.items()
         ]
 
-    def find(self, key: str, identity: str) -> Pool | None:
+    def find(self, key: str, identity: str, text: str) -> Pool | None:
         """For an ingress. One of an earlier deployment goes on with any pool that has its tokenizer."""
         same_model = [pool for pool in self.pools if pool.settings.identity == identity]
-        return max(same_model, key=lambda pool: pool.key == key, default=None)
+        candidates = [pool for pool in same_model if pool.key == key] or same_model
+        return next((pool for pool in candidates if pool.accepts(text)), None)
 
     async def start(self, settings: Settings) -> None:
         """Go on from the last router. Of an earlier deployment's groups, keep those that these settings can use."""
         last = await asyncio.to_thread(self.directory.fleet)
-        earlier = {record.key: record for record in last.pools} if last else {}
+        earlier = list(last.pools) if last else []
         if last and last.deployment == self.deployment:
             self.change = last.change
             self.pools = [Pool(record) for record in last.pools]
         else:
             self.pools = [Pool(record) for record in pools_for(settings.served)]
         for pool in self.pools:
-            for number in earlier.pop(pool.key, pool.record).groups:
-                await self._supervise(pool, number)
-        for record in earlier.values():
+            if record := next((each for each in earlier if settings_key(each.key) == settings_key(pool.key)), None):
+                earlier.remove(record)
+                for number in record.groups:
+                    await self._supervise(pool, number)
+        for record in earlier:
             await asyncio.to_thread(self._remove_unsupervised, record)
         for pool in self.pools:
             if pool.state == "serving":

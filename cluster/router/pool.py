@@ -8,8 +8,8 @@ from latentserve.cluster.router.dispatch import Dispatcher
 from latentserve.cluster.router.replicas import Inbox
 from latentserve.cluster.router.scaling import Demand, Scaler
 from latentserve.cluster.router.supervisor import Supervisor
-from latentserve.cluster.serve.fleet_record import PoolRecord
-from latentserve.workers.protocol.messages import Delivery, Output
+from latentserve.cluster.serve.fleet_record import PoolRecord, Version
+from latentserve.workers.protocol.messages import OTHER_MODEL, Delivery, Output
 
 
 class Pool:
@@ -20,6 +20,8 @@ class Pool:
         self.is_default = record.is_default
         self.state = record.state
         self.size = record.size
+        self.version = record.version
+        self.texts: dict[Inbox, str] = {}  # The digest of the `TextFiles` that each ingress uses.
         self.groups: dict[int, Supervisor] = {}  # By number.
         self.dispatcher = Dispatcher(self.settings.options.step_tokens, first_attempt=secrets.randbits(48))
         self.scaler = Scaler()
@@ -27,7 +29,8 @@ class Pool:
 
     @property
     def record(self) -> PoolRecord:
-        return PoolRecord(self.key, self.settings, self.is_default, self.state, self.size, tuple(self.groups))
+        groups = tuple(self.groups)
+        return PoolRecord(self.key, self.settings, self.is_default, self.state, self.size, groups, self.version)
 
     @property
     def is_wanted(self) -> bool:
@@ -35,14 +38,26 @@ class Pool:
 
     @property
     def start_error(self) -> str | None:
-        """Of a group that has never been ready."""
-        return next((group.error for group in self.groups.values() if group.error and not group.has_served), None)
+        """Of a group that has never loaded."""
+        failed = (group for group in self.groups.values() if group.error and not (group.has_served or group.is_held))
+        return next((group.error for group in failed), None)
 
     @property
     def awaits_first_group(self) -> bool:
         """By design: it is new, or has been scaled to nothing."""
         by_design = self.state == "incoming" or bool(self.settings.max_groups)
         return by_design and not any(group.has_served for group in self.groups.values())
+
+    def accepts(self, text: str) -> bool:
+        """Whether an ingress with these `TextFiles` makes and reads the tokens that the groups do."""
+        return not self.version or self.version.text == text
+
+    def take_up(self, version: Version) -> None:
+        """A request from another tokenizer ends here. The ranks end one whose tokens came from other weights."""
+        self.version = version
+        for inbox, text in self.texts.items():
+            if not self.accepts(text):
+                self.dispatcher.fail_all(OTHER_MODEL, only=inbox)
 
     def wanted_size(self) -> int:
         """For a pool with --max-groups. Call it at short intervals."""
@@ -88,6 +103,7 @@ class Pool:
         return {
             "names": self.settings.names,
             "state": self.state,
+            "fingerprint": self.version and self.version.weights,
             "groups": list(self.groups),
             "min_groups": fewest,
             "max_groups": most,

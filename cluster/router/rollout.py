@@ -6,12 +6,12 @@ Each step looks at the fleet as it is, and makes at most one move. So a new rout
 import dataclasses
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 
 from latentserve.cluster.observability.events import log_event
 from latentserve.cluster.router.fleet import Fleet
 from latentserve.cluster.router.pool import Pool
-from latentserve.cluster.serve.fleet_record import Change, ChangeState, pools_for
+from latentserve.cluster.serve.fleet_record import Change, ChangeState, PoolRecord, pools_for, settings_key
 from latentserve.cluster.serve.settings import Settings
 from latentserve.workers.protocol.messages import OTHER_MODEL
 
@@ -34,11 +34,18 @@ class Rollout:
     def leaving(self) -> list[Pool]:
         return [pool for pool in self.fleet.pools if not pool.is_wanted]
 
-    async def begin(self, change: Change) -> None:
+    async def begin(self, change: Change, outdated: Collection[str] = ()) -> None:
+        """The pools with the `outdated` keys are replaced even if their settings stay: their files have changed."""
         fleet = self.fleet
-        fallback = fleet.change.fallback or tuple(pool.settings for pool in fleet.pools)
+        fallback = fleet.change.fallback or tuple(pool.record for pool in fleet.pools)
         fleet.change = ChangeState(change.id, fallback)
-        await self._aim_at(change.models)
+        current = {settings_key(pool.key): pool.key for pool in reversed(fleet.pools) if pool.key not in outdated}
+        records = pools_for(change.models)
+        keys = [current.get(record.key, f"{record.key}+{change.id}") for record in records]
+        for pool in fleet.pools:
+            if pool.key in keys and not pool.groups:
+                pool.version = None  # Its next group loads whatever files there are by then.
+        await self._aim_at(dataclasses.replace(record, key=key) for record, key in zip(records, keys, strict=True))
 
     async def step(self) -> None:
         if not self.fleet.change.fallback:
@@ -51,16 +58,16 @@ class Rollout:
             return  # No request could reach it until an ingress has its tokenizer.
         elif useless := [pool for pool in self.leaving if is_starting(pool) or not pool.groups]:
             await self._retire_group(useless[0])
-        elif starting := [pool for pool in self.incoming if is_starting(pool)]:
+        elif starting := [pool for pool in self.incoming if is_loading(pool)]:
             await self._make_room(starting[0])
         else:
             await self._replace_next()
 
-    async def _aim_at(self, models: tuple[Settings, ...]) -> None:
+    async def _aim_at(self, records: Iterable[PoolRecord]) -> None:
         fleet = self.fleet
         old = {pool.key: pool for pool in fleet.pools}
         wanted = []
-        for record in pools_for(models):
+        for record in records:
             size = self._size_for(record.settings)
             pool = old.pop(record.key, None) or Pool(dataclasses.replace(record, state="incoming"))
             pool.settings = record.settings
@@ -89,7 +96,7 @@ class Rollout:
                 return f"The cluster has had no room for a group for {limit:g} s (--stall-timeout)."
             if not pool.dispatcher.inboxes:
                 return f"No ingress has loaded the tokenizer in {limit:g} s (--stall-timeout); the log says why."
-        return pool.start_error
+        return pool.start_error or next((group.error for group in pool.groups.values() if group.is_held), None)
 
     async def _go_back(self, error: str) -> None:
         log_event("rollout", f"The change is being undone. {error}", logging.ERROR)
@@ -161,6 +168,11 @@ class Rollout:
 
 def is_starting(pool: Pool) -> bool:
     return not all(group.has_served for group in pool.groups.values())
+
+
+def is_loading(pool: Pool) -> bool:
+    """A change that is being undone does not wait for a held group, whose old files may never come back."""
+    return not all(group.has_served or group.is_held for group in pool.groups.values())
 
 
 def is_stuck(pool: Pool) -> bool:

@@ -1,6 +1,7 @@
 """The router that leads, between the ingress replicas and the groups. It holds nothing that cannot be lost."""
 
 import asyncio
+import functools
 import os
 import secrets
 import time
@@ -19,7 +20,9 @@ from latentserve.cluster.router.pool import Pool
 from latentserve.cluster.router.replicas import Inbox, choose
 from latentserve.cluster.router.rollout import Rollout
 from latentserve.cluster.router.supervisor import Supervisor
+from latentserve.cluster.router.versions import admit, outdated_pools
 from latentserve.cluster.serve.directory import Directory
+from latentserve.cluster.serve.fleet_record import Change
 from latentserve.cluster.serve.settings import Settings
 from latentserve.workers.protocol.connection import Connection, Listener
 from latentserve.workers.protocol.messages import (
@@ -53,6 +56,7 @@ class RouterServer:
         self.name = secrets.token_hex(8)  # The ranks know their router by it.
         self.fleet = Fleet(app, deployment, directory, self._supervise)
         self.rollout = Rollout(self.fleet)
+        self.checking: tuple[Change, asyncio.Task[set[str]]] | None = None  # For the files, before a change begins.
         self.listener = Listener(self._serve)
         self.metrics = GroupMetrics()
         self.started = asyncio.Event()
@@ -65,7 +69,8 @@ class RouterServer:
 
     async def start(self) -> None:
         """Adopt or create the groups."""
-        await self.fleet.start(self.settings)
+        async with self.fleet.lock:
+            await self.fleet.start(self.settings)
         # Requests must not all go to the first that is adopted, away from their pages.
         deadline = time.monotonic() + ADOPTION_SECONDS
         while not all(group.is_ready for group in self.fleet.groups) and time.monotonic() < deadline:
@@ -153,13 +158,23 @@ class RouterServer:
             return None
 
     def _supervise(self, placement: Placement, pool: Pool) -> Supervisor:
-        return Supervisor(placement, pool.settings, self.name, pool.dispatcher, self.still_leads)
+        gate = functools.partial(admit, self.fleet, pool)
+        is_new_pool = pool.version is None
+        return Supervisor(placement, pool.settings, self.name, pool.dispatcher, self.still_leads, gate, is_new_pool)
 
     async def _follow_change(self) -> None:
         change = await asyncio.to_thread(self.fleet.directory.change)
         if change and change.deployment == self.fleet.deployment and change.id != self.fleet.change.id:
-            await self.rollout.begin(change)
-        await self.rollout.step()
+            await self._begin_once_checked(change)
+        else:
+            await self.rollout.step()
+
+    async def _begin_once_checked(self, change: Change) -> None:
+        """The ranks may have to read a whole checkpoint to tell if it has changed, and nothing else waits for that."""
+        if not self.checking or self.checking[0].id != change.id:
+            self.checking = change, asyncio.create_task(outdated_pools(list(self.fleet.pools)))
+        if (check := self.checking[1]).done():
+            await self.rollout.begin(change, check.result())
 
     async def _follow_queues(self) -> None:
         for pool in self.fleet.pools:
@@ -193,9 +208,9 @@ class RouterServer:
         finally:
             self.standbys.remove(pid)
 
-    async def _serve_ingress(self, connection: Connection, key: str, identity: str) -> None:
+    async def _serve_ingress(self, connection: Connection, key: str, identity: str, text: str) -> None:
         """When it breaks or falls silent, its requests are aborted. An ingress that lives submits them again."""
-        pool = self.fleet.find(key, identity)
+        pool = self.fleet.find(key, identity, text)
         await connection.send(Answer(bool(pool)))
         if not pool:
             return
@@ -204,17 +219,21 @@ class RouterServer:
 
         async def receive() -> None:
             commands = await connection.receive(Commands, self.settings.heartbeat_timeout)
+            if not pool.accepts(text):
+                raise ConnectionAbortedError
             dispatcher.handle(inbox, commands.unpack())
 
         async def send() -> None:
             outputs = await inbox.take(HEARTBEAT)
             await connection.send_batch(outputs, lambda part: pool.delivery(inbox, part, self.draining))
-            if pool not in self.fleet.pools:
+            if pool not in self.fleet.pools or not pool.accepts(text):
                 raise ConnectionAbortedError
 
+        pool.texts[inbox] = text
         dispatcher.inboxes.add(inbox)
         inbox.put()
         try:
             await together(forever(receive), forever(send))
         finally:
+            del pool.texts[inbox]
             dispatcher.close(inbox)

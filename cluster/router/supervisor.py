@@ -16,15 +16,22 @@ from latentserve.cluster.router.dispatch import Dispatcher
 from latentserve.cluster.router.feeder import Feeder
 from latentserve.cluster.router.placement import Placement
 from latentserve.cluster.router.replicas import Replica
+from latentserve.cluster.serve.fleet_record import Version
 from latentserve.cluster.serve.settings import Settings
 from latentserve.workers.actor import Superseded, signature
-from latentserve.workers.protocol.messages import Load, RankStatus
+from latentserve.workers.protocol.messages import HEARTBEAT, Load, RankStatus
 from latentserve.workers.protocol.tasks import together
+from latentserve.workers.protocol.text_files import TextFiles
 
 FIRST_BACK_OFF = 0.5  # After a start that failed. A group that had loaded is rebuilt at once.
 MAX_BACK_OFF = 30.0
 IMPORT_SECONDS = 60.0  # Importing torch and CUDA can hold a rank's interpreter for longer than a heartbeat.
+FILE_CHECK_SECONDS = 5.0  # How often a held group looks whether its files have changed again.
 SHOWN = ["rank", "pid", "node", "stage", "downloaded_bytes", "loaded"]
+HELD = (
+    "A group has loaded other files than those that {name} is being served from, so it takes no requests. "
+    "To serve the new files, put them on every node and run `latentserve serve` again; or put the old ones back."
+)
 log = logging.getLogger("ray.serve")
 
 
@@ -40,13 +47,23 @@ class Supervisor:
         router: str,
         dispatcher: Dispatcher,
         still_leads: Callable[[], Awaitable[bool]],
+        admit: Callable[["Supervisor", Version], Awaitable[bool]],
+        needs_current_files: bool,
     ) -> None:
+        """`admit` says whether the group may serve what it has loaded.
+
+        With `needs_current_files`, it adopts no ranks whose files have changed since they loaded them.
+        """
         self.placement = placement
         self.settings = settings
         self.router = router
         self.dispatcher = dispatcher
         self.still_leads = still_leads
-        self.stage = "placing"  # Then loading, and after a failure, down.
+        self.admit = admit
+        self.needs_current_files = needs_current_files
+        self.stage = "placing"  # Then loading; held, if it is not admitted; and after a failure, down.
+        self.ranks: list[Any] = []
+        self.start_failed = False  # The latest one that ended.
         self.restarts = 0
         self.had_loaded = False  # Before a failure.
         self.error: str | None = None
@@ -63,6 +80,22 @@ class Supervisor:
     def has_served(self) -> bool:
         """For this router."""
         return self.had_loaded or self.is_ready
+
+    @property
+    def is_held(self) -> bool:
+        return self.stage == "held"
+
+    @property
+    def may_serve(self) -> bool:
+        """Whether it has its pool's version, or is on its way to loading what might be."""
+        return not (self.is_held or self.start_failed or self.placement.has_no_room)
+
+    async def is_outdated(self) -> bool:
+        """Whether any rank's files have changed since it loaded them."""
+        return await self._any_outdated(self.ranks)
+
+    async def text_files(self) -> TextFiles:
+        return await call(0, self.ranks[0].text_files.remote())
 
     async def let_go(self) -> None:
         """Hand the requests to other groups, and leave the ranks as they are."""
@@ -86,6 +119,7 @@ class Supervisor:
                     return
                 had_loaded = bool(self.feeder)
                 self.had_loaded |= had_loaded
+                self.start_failed = not had_loaded
                 await self._tear_down(error)
             adopting = False
             back_off = 0 if had_loaded else min(MAX_BACK_OFF, max(FIRST_BACK_OFF, 2 * back_off))
@@ -120,7 +154,19 @@ class Supervisor:
                 signatures = await self._claim(ranks)
         except (RayError, TimeoutError, TypeError):  # TypeError is Ray's for a class that this release cannot load.
             return []
-        return ranks if all(each == signature(self.settings.options) for each in signatures) else []
+        if any(each != signature(self.settings.options) for each in signatures):
+            return []
+        return [] if self.needs_current_files and await self._any_outdated(ranks) else ranks
+
+    async def _any_outdated(self, ranks: list[Any]) -> bool:
+        """A rank that dies meanwhile does not count, since its group is rebuilt from the files as they are."""
+        try:
+            async with asyncio.timeout(self.settings.stall_timeout):
+                return True in await asyncio.gather(
+                    *(rank.is_outdated.remote() for rank in ranks), return_exceptions=True
+                )
+        except TimeoutError:
+            return True
 
     async def _create(self) -> list[Any]:
         if not await self.still_leads():  # The names that it would take are the successor's.
@@ -137,6 +183,7 @@ class Supervisor:
 
     async def _serve(self, ranks: list[Any]) -> None:
         """Returns only by raising."""
+        self.ranks = ranks
         self.stage = "loading"
         self.progressed = time.monotonic()
         loaded = asyncio.Event()
@@ -167,6 +214,10 @@ class Supervisor:
         await loaded.wait()
         facts = self.statuses[0].facts
         assert facts
+        version = Version(facts.weights, facts.text)
+        if not await self.admit(self, version):
+            await self._hold(version)
+        self.start_failed = False
         prefixes = Prefixes(facts.cache_tokens)
         replica = Replica(facts.longest, self.settings.max_num_seqs, prefixes, leader, self.placement.name)
         address = await call(0, leader.listen.remote(self.router))
@@ -176,12 +227,32 @@ class Supervisor:
             log_event("restart", f"{self.placement.name} is back.", **self._log_fields())
         await self.feeder.run()
 
+    async def _hold(self, version: Version) -> None:
+        """The group keeps its weights, so that it can take over at once when the old version's last group dies."""
+        self.stage = "held"
+        self.error = HELD.format(name=self.settings.name)
+        log_event("rollout", f"{self.placement.name} is held. {self.error}", logging.ERROR, **self._log_fields())
+        outdated = asyncio.create_task(self._wait_until_outdated())
+        try:
+            while not await self.admit(self, version):
+                await asyncio.sleep(HEARTBEAT)
+                if outdated.done():
+                    raise GroupDown("The model's files have changed again.")
+        finally:
+            outdated.cancel()
+        self.stage = "loading"
+
+    async def _wait_until_outdated(self) -> None:
+        while not await self.is_outdated():
+            await asyncio.sleep(FILE_CHECK_SECONDS)
+
     async def _tear_down(self, error: Exception) -> None:
         self.error = str(error) if isinstance(error, GroupDown | ConnectionError) else repr(error)
         if self.restarts or self.feeder:  # A first start's failure is for the launcher to tell.
             message = f"{self.placement.name} is down and will be rebuilt. {self.error}"
             log_event("restart", message, logging.ERROR, **self._log_fields())
         self.stage = "down"
+        self.ranks = []
         self.statuses = {}
         self.feeder = None
         self.restarts += 1

@@ -9,11 +9,13 @@ import msgspec
 from latentserve.cluster.serve.fleet_record import Change, FleetRecord
 from latentserve.cluster.serve.ray_private import KeyValueStore
 from latentserve.workers.protocol.messages import VERSION, Address, Leader
+from latentserve.workers.protocol.text_files import TextFiles
 
 TERMS = "router/"
 # Pickled, as Serve keeps the same settings. No release reads another's.
 FLEET = f"fleet/{VERSION}"
 CHANGE = f"change/{VERSION}"
+TEXT_FILES = f"text/{VERSION}/"
 
 
 class Directory:
@@ -44,6 +46,17 @@ class Directory:
 
     def set_change(self, change: Change) -> None:
         self.store.put(CHANGE, pickle.dumps(change))
+
+    def text_files(self, digest: str) -> TextFiles | None:
+        return self._load(TEXT_FILES + digest)
+
+    def set_text_files(self, text_files: TextFiles) -> None:
+        self.store.put(TEXT_FILES + text_files.digest, pickle.dumps(text_files))
+
+    def keep_only_text_files(self, digests: set[str]) -> None:
+        for key in self.store.keys(TEXT_FILES):
+            if key.removeprefix(TEXT_FILES) not in digests:
+                self.store.delete(key)
 
     def _load(self, key: str) -> Any:
         stored = self.store.get(key)

@@ -3,13 +3,20 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from latentserve.cluster.serve.settings import Settings
 from latentserve.workers.actor import signature
 
 # A pool is `incoming` until a change is through. One that it replaces is `leaving`, and `closed` as its streams end.
 PoolState = Literal["incoming", "serving", "leaving", "closed"]
+
+
+class Version(NamedTuple):
+    """The content of a model's files, as a group has loaded them."""
+
+    weights: str  # Their fingerprint.
+    text: str  # The digest of the `TextFiles`.
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,7 @@ class PoolRecord:
     state: PoolState = "serving"
     size: int = 0  # The groups that it is to have.
     groups: tuple[int, ...] = ()  # The numbers of those that it has.
+    version: Version | None = None  # The first group that loads settles it.
 
 
 @dataclass(frozen=True)
@@ -36,7 +44,7 @@ class Change:
 @dataclass(frozen=True)
 class ChangeState:
     id: str = ""  # Of the latest that a router has taken up.
-    fallback: tuple[Settings, ...] = ()  # What to go back to if it fails. Empty once it is through.
+    fallback: tuple[PoolRecord, ...] = ()  # What to go back to if it fails. Empty once it is through.
     error: str | None = None
 
 
@@ -49,8 +57,13 @@ class FleetRecord:
     change: ChangeState = ChangeState()
 
 
+def settings_key(key: str) -> str:
+    """What `pools_for` gave. A pool that replaces another for its files alone has a suffix after that."""
+    return key.partition("+")[0]
+
+
 def pools_for(models: Iterable[Settings]) -> list[PoolRecord]:
-    """Two versions of a model have the same key if the same ranks can serve both."""
+    """Two sets of settings have the same key if the same ranks can serve both."""
     pools: list[PoolRecord] = []
     digests: list[str] = []
     for settings in models:

@@ -10,6 +10,7 @@ from collector import Collector
 from servers import COMMAND, Server, wait_for
 
 PLAIN_KEYS = ["plain-key-1", "plain-key-2"]
+SECRET = "hunter2"  # It is in the hub's token and in the collector's URL.
 KEYS = [
     {"name": "ops", "key": "key-of-ops", "admin": True},
     {"name": "red", "key": "key-of-red"},
@@ -31,7 +32,8 @@ class Team(Server):
         self.collector = Collector()
         self.settings = settings | {
             "log-format": "json",
-            "otlp-endpoint": self.collector.url,
+            "otlp-endpoint": self.collector.url.replace("://", f"://team:{SECRET}@"),
+            "hf-token": f"hf_{SECRET}",
             "api-key": PLAIN_KEYS,
             "api-key-file": str(self.keys_file),
             "data-dir": str(folder / "data"),
@@ -69,6 +71,7 @@ class Team(Server):
         config = self.config.with_name("applied.yaml")
         config.write_text(yaml.safe_dump(self.settings | {"models": list(models)}))
         line = [COMMAND, "serve", "--config", config, "--port", str(self.port), "--address", address, "--detach"]
+        line += ["--hf-token", f"hf_{SECRET}", *(f"--api-key={key}" for key in PLAIN_KEYS)]
         return subprocess.Popen(line, stderr=subprocess.PIPE, text=True, env=raylet.environ() | self.home)
 
     @property

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 # After "error" the server is at fault, after "invalid" the request, and after "missing" its edited cache is gone.
 Finish = Literal["stop", "length", "error", "invalid", "missing"]
-VERSION = 4  # Raise it with any change to a message's fields or meaning.
+VERSION = 5  # Raise it with any change to a message's fields or meaning.
 HEARTBEAT = 1.0  # The longest that an actor stays silent, in seconds.
 SHUTTING_DOWN = "The server is shutting down."
 OTHER_MODEL = "The server has been given another model."
@@ -41,6 +41,7 @@ class EngineFacts:
     operations: tuple[KernelChoice, ...] = ()  # Those that a GPU has several kernels for.
     stages: tuple[tuple[int, int], ...] = ()  # The first and last layer of each.
     advice: str | None = None  # A better split, if the network is too slow for this one.
+    text: str = ""  # The digest of rank 0's `TextFiles`.
 
 
 class Address(NamedTuple):
@@ -268,7 +269,7 @@ class RankStatus:
     all_reduce_ms: float | None = None  # For 1 MiB.
     downloaded_bytes: int = 0
     compiled: float = 0.0  # Seconds of processor time that the rank's compilers have taken.
-    hashed: int = 0  # Files, for the fingerprint.
+    hashed: int = 0  # It rises while files are read for the fingerprint.
     loaded: float = 0.0  # The share of its weights that the rank has read.
     facts: EngineFacts | None = None  # Set once the rank can generate.
     error: str | None = None

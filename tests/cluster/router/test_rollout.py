@@ -27,7 +27,7 @@ class Group:
     def __init__(self, cluster, placement, pool):
         self.cluster, self.placement, self.pool = cluster, placement, pool
         self.replica = Replica(100, 4)
-        self.has_served = self.is_ready = False
+        self.has_served = self.is_ready = self.is_held = False
         self.error = None
         placement.remove = lambda: cluster.seats.pop(placement.name, None)
 

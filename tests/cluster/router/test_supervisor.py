@@ -46,10 +46,16 @@ class Placement:
         raise RuntimeError("the head is busy")
 
 
+def supervise(placement, leads):
+    return supervisor.Supervisor(
+        placement, SETTINGS, "router", Dispatcher(100), lambda: asyncio.sleep(0, leads), None, needs_current_files=False
+    )
+
+
 def outcomes(answer, count=1):
     async def watch():
         placement = Placement(answer)
-        group = supervisor.Supervisor(placement, SETTINGS, "router", Dispatcher(100), lambda: asyncio.sleep(0, True))
+        group = supervise(placement, leads=True)
         found = [await asyncio.wait_for(placement.outcomes.get(), 20) for _ in range(count)]
         await group.let_go()
         return found
@@ -79,9 +85,7 @@ def test_a_failure_to_remove_a_group_does_not_end_its_supervisor(monkeypatch):
 def test_a_router_that_no_longer_leads_touches_no_group():
     async def scenario():
         placement = Placement(None)
-        await supervisor.Supervisor(
-            placement, SETTINGS, "router", Dispatcher(100), lambda: asyncio.sleep(0, False)
-        ).task
+        await supervise(placement, leads=False).task
         return placement.outcomes.empty()
 
     assert asyncio.run(scenario())

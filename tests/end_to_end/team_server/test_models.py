@@ -2,13 +2,20 @@
 
 import contextlib
 import functools
+import re
+import shutil
 import threading
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
+import psutil
 import pytest
 import tiny
+from safetensors.torch import load_file, save_file
 from servers import wait_for
+from team import PLAIN_KEYS, SECRET
 
 pytestmark = pytest.mark.slow
 PROMPT = [5, 6, 7, 8, 9]
@@ -22,6 +29,20 @@ def greedy(checkpoint):
 
 def tokens(server, model, count=24):
     return server.complete(model=model, max_tokens=count, **GREEDY)["token_ids"]
+
+
+@pytest.fixture(scope="module")
+def replacement(checkpoint, tmp_path_factory):
+    """The folder that `first` is served from in the end."""
+    return shutil.copytree(checkpoint("kimi"), tmp_path_factory.mktemp("replacement") / "model")
+
+
+def whole_stream(server):
+    fields = {"ignore_eos": True, "return_token_ids": True}
+    stream = server.client.completions.create(
+        model="first", prompt=PROMPT, temperature=0, max_tokens=1500, stream=True, extra_body=fields
+    )
+    return [token for chunk in stream for token in chunk.choices[0].token_ids]
 
 
 @contextlib.contextmanager
@@ -86,23 +107,50 @@ def test_settings_that_cannot_start_leave_the_old_group_serving_and_the_command_
     assert [group["ranks"] for group in server.groups_of("first")] == [before["ranks"]]
 
 
-def test_other_weights_take_over_with_no_request_refused_and_a_stream_ends_on_the_old(server, checkpoint, greedy):
-    """It comes last, since it leaves `first` with other weights."""
-
-    def whole_stream():
-        fields = {"ignore_eos": True, "return_token_ids": True}
-        stream = server.client.completions.create(
-            model="first", prompt=PROMPT, temperature=0, max_tokens=1500, stream=True, extra_body=fields
-        )
-        return [token for chunk in stream for token in chunk.choices[0].token_ids]
-
-    old = whole_stream()
-    with traffic(whole_stream, clients=2) as streams:
-        command = server.apply(server.first | {"model": str(checkpoint("kimi"))}, server.second)
+def test_other_weights_take_over_with_no_request_refused_and_a_stream_ends_on_the_old(server, replacement, greedy):
+    """It comes late, since it leaves `first` with other weights."""
+    old = whole_stream(server)
+    with traffic(lambda: whole_stream(server), clients=2) as streams:
+        command = server.apply(server.first | {"model": str(replacement)}, server.second)
         _, said = command.communicate(timeout=240)
-    new = whole_stream()
+    new = whole_stream(server)
     assert command.returncode == 0, said
     assert (old[:24], new[:24]) == (greedy("v3"), greedy("kimi"))
     assert old in streams and all(stream in (old, new) for stream in streams)
     assert [model["state"] for model in server.request("/v1/cluster")[1]["models"]] == ["serving"] * 2
     assert len(server.groups_of("first")) == 1
+
+
+def test_weights_replaced_on_disk_reach_no_request_until_the_model_is_served_again(server, replacement):
+    old = whole_stream(server)
+    weights = load_file(replacement / "model.safetensors")
+    save_file(weights | {"model.norm.weight": -weights["model.norm.weight"]}, replacement / "next", {"format": "pt"})
+    (replacement / "next").rename(replacement / "model.safetensors")
+    with traffic(lambda: whole_stream(server), clients=8) as streams:
+        assert server.request("/v1/cluster", {"groups": 2, "model": "first"}, "PUT")[0] == 200
+        wait_for(lambda: [group["state"] for group in server.groups_of("first")] == ["ready", "held"], 240)
+    assert streams and all(stream == old for stream in streams)
+    command = server.apply(server.first | {"model": str(replacement)}, server.second)
+    _, said = command.communicate(timeout=240)
+    assert command.returncode == 0, said
+    assert tokens(server, "first") == tiny.greedy(tiny.oracle(replacement), PROMPT, 24) != old[:24]
+
+
+def test_no_secret_is_in_a_command_line_the_dashboard_or_a_log(server):
+    """The server was given its secrets in a file, and the commands above were given them as flags."""
+    shown = {"the log": server.log}
+    for process in server.processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            shown[f"process {process.pid}"] = " ".join(process.cmdline())
+    [raylet] = [process for process in server.processes if process.name() == "raylet"]
+    token = Path(raylet.environ()["RAY_AUTH_TOKEN_PATH"]).read_text().strip()
+    dashboard = re.search(r"Ray dashboard: (http://127\.0\.0\.1:\d+)", server.log)[1]
+    states = [f"api/v0/{kind}?detail=1&limit=1000" for kind in ("jobs", "actors", "tasks", "runtime_envs", "workers")]
+    for page in ["api/jobs/", "api/serve/applications/", "logical/actors", "nodes?view=summary", *states]:
+        request = urllib.request.Request(f"{dashboard}/{page}", headers={"Authorization": f"Bearer {token}"})
+        with urllib.request.urlopen(request, timeout=60) as reply:
+            shown[page] = reply.read().decode()
+    logs = Path(re.search(r"--log_dir=(\S+)", " ".join(raylet.cmdline()))[1])
+    shown |= {path: path.read_text(errors="replace") for path in logs.rglob("*") if path.is_file()}
+    assert "serve --config" in shown["api/jobs/"] and logs / "gcs_server.out" in shown
+    assert [place for place, text in shown.items() if any(secret in text for secret in (SECRET, *PLAIN_KEYS))] == []

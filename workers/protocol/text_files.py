@@ -1,0 +1,53 @@
+"""A model's tokenizer, template and defaults as one value, so that an ingress can use the ones that a rank read."""
+
+import contextlib
+import dataclasses
+import hashlib
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from latentserve.workers.protocol.startup import ModelFacts
+
+TEXT_FILES = (
+    "config.json", "generation_config.json", "params.json", "tokenizer.json", "tokenizer_config.json",
+    "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "tekken.json", "tokenizer.model",
+    "chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja",
+)  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class TextFiles:
+    facts: ModelFacts
+    files: dict[str, bytes]  # By their paths in the tokenizer's folder.
+
+    @classmethod
+    def read(cls, facts: ModelFacts) -> "TextFiles":
+        folder = Path(facts.folder)
+        paths = sorted(path for pattern in TEXT_FILES for path in folder.glob(pattern) if path.is_file())
+        return cls(facts, {str(path.relative_to(folder)): path.read_bytes() for path in paths})
+
+    @property
+    def digest(self) -> str:
+        """The same on every machine. Two machines may have downloaded more or fewer of one commit's files."""
+        content = self.facts.commit or self._files_digest()
+        return hashlib.sha256(repr(dataclasses.replace(self.facts, folder=content)).encode()).hexdigest()[:32]
+
+    def unpack(self, parent: Path) -> ModelFacts:
+        """The facts, with a folder under `parent` that nothing will change."""
+        folder = parent / self._files_digest()
+        if not folder.exists():
+            parent.mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=parent) as scratch:
+                written = Path(scratch, "files")
+                written.mkdir()
+                for name, data in self.files.items():
+                    (written / name).parent.mkdir(exist_ok=True)
+                    (written / name).write_bytes(data)
+                with contextlib.suppress(OSError):  # Another process was first.
+                    written.rename(folder)
+        return dataclasses.replace(self.facts, folder=str(folder))
+
+    def _files_digest(self) -> str:
+        digests = [(name, hashlib.sha256(data).hexdigest()) for name, data in self.files.items()]
+        return hashlib.sha256(repr(digests).encode()).hexdigest()[:32]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +19,7 @@ from latentserve.cluster.text.template import Template
 from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.workers.inspection import import_transformers_without_torch, prepare
 from latentserve.workers.protocol.startup import ModelFacts, StartupError
+from latentserve.workers.protocol.turn_end import end_of_turn
 
 GRAMMAR_THREADS = 12  # Well under the event loop's pool, which every request needs.
 COUNTED_CONTEXTS = 2  # Clients use the count to tell how much to cut. The rest of a longer prompt is not read.
@@ -30,6 +32,8 @@ class Language:
         self.model = model or prepare(settings.options, weights)
         self.tokenizer = Tokenizer(Path(self.model.folder))
         self.template = Template(self.tokenizer, settings.chat_template, settings.force_think)
+        if settings.chat_template and (end := end_of_turn(self.tokenizer.wrapped, settings.chat_template)) is not None:
+            self.model = dataclasses.replace(self.model, end_tokens=tuple(sorted({end, *self.model.end_tokens})))
         self.grammars = GrammarWriter(self.tokenizer, self.template.switch.tags)
         self.grammar_threads = asyncio.Semaphore(GRAMMAR_THREADS)
         try:

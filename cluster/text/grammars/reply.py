@@ -56,7 +56,7 @@ class ReplyRules:
         self.mentions = MentionRules(lark, calls, self.section)
         # "called" is all that follows the first marker of calls.
         if calls.amid_text:
-            self.mentions.write("quoting", [], may_end=True, after_calls="quoting")
+            self.mentions.write("quoting", [], may_end=True)
             prose = self.mentions.after_marker("quoting", PROSE + ANY_TEXT)
             lark.rule([f"{opening} {self.section} {self.body(ANY_TEXT)}", *prose], "called")
         else:
@@ -84,5 +84,5 @@ class ReplyRules:
         after = self.body(ANY_TEXT) if is_free else f"{NEWLINES.expression} {self.body(ANY_TEXT)}"
         if not self.calls:
             return f"{self.lark.sequence(ANY_TEXT.without([self.tags.close]), self.tags.close)} {after}"
-        self.mentions.write("thought", [(self.tags.close, after)], is_free, after_calls="thought" if is_free else "")
+        self.mentions.write("thought", [(self.tags.close, after)], may_end=is_free)
         return "thought"

@@ -156,6 +156,11 @@ def test_a_call_that_the_reasoning_only_drafts_is_reasoning(speaker, name, speci
         read = exchange.read(reply)
         assert exchange.accepts(reply)
         assert (read.reasoning, read.text, read.calls) == (thought, "Done.", [])
+    forced = speaker(name, special).ask(tools=STRICT, thinking=True, tool_choice="required")
+    call = written_calls(family, [READ])
+    drafted = f"{start}Say {call} next.{family.think[1]}"
+    assert forced.accepts(drafted + call) and not forced.accepts(drafted)
+    assert forced.calls(drafted + call) == [READ]
 
 
 @pytest.mark.parametrize("tools", [[], TOOLS, STRICT])

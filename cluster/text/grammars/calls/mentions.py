@@ -11,6 +11,7 @@ from latentserve.cluster.text.grammars.lark import ANY_TEXT, Lark, Text, one_of
 from latentserve.cluster.text.tags import Tag, spellings
 
 GAP = one_of(["", " ", "\n"])
+WORDS = Text(r"/[ \n]*[^ \t\r\n<}`](?s:.*)/")
 
 
 class Ways(NamedTuple):
@@ -41,10 +42,13 @@ class MentionRules:
         if form.begin and form.open not in self.others:
             self.others.append(form.open)
 
-    def write(self, name: str, exits: list[tuple[str, str]], may_end: bool, after_calls: str) -> None:
+    def write(self, name: str, exits: list[tuple[str, str]], may_end: bool) -> None:
         """Write the rule of that name, and one for each stage of an opening."""
         self.ways[name] = Ways(exits, may_end)
         self.lark.rule(self._going_on(name, self._text(name)), name)
+        after_calls = name
+        if not may_end:  # Calls may end the reply even so. If words follow them, they were only a draft.
+            after_calls = self.lark.rule(self._going_on(name, self.lark.terminal(self._text(name) & WORDS))) + "?"
         for stage in range(len(self.steps) + 1):
             alternatives = self._stage(name, stage, self._text(name))
             if stage == bool(self.form.begin):

@@ -31,12 +31,12 @@ setup_commands:
 head_start_ray_commands:
   - >-
     . ~/latentserve/deploy/node.sh && head_is_current || { retire; ray stop --force;
-    ray start --head --port=6379 --dashboard-host=127.0.0.1 --metrics-export-port=8080
-    --autoscaling-config=~/ray_bootstrap_config.yaml && keep_session_private && mark_head_current; }
+    make_ray_private && ray start --head --port=6379 --dashboard-host=127.0.0.1 --metrics-export-port=8080
+    --autoscaling-config=~/ray_bootstrap_config.yaml && mark_head_current; }
   # EDIT: the model, and any flags of `latentserve serve`.
   - . ~/latentserve/deploy/node.sh && serve_on_cluster deepseek-ai/DeepSeek-V2-Lite-Chat
 
 worker_start_ray_commands:
   - >-
     . ~/latentserve/deploy/node.sh && ray stop --force;
-    ray start --address=$RAY_HEAD_IP:6379 --metrics-export-port=8080 && keep_session_private
+    make_ray_private && ray start --address=$RAY_HEAD_IP:6379 --metrics-export-port=8080

@@ -2,6 +2,7 @@
 
 STATE=~/.latentserve
 export PATH="$STATE/venv/bin:$PATH"
+RAY_TMPDIR=/tmp/ray-$(id -un) && export RAY_TMPDIR
 export RAY_USAGE_STATS_ENABLED=0 RAY_DEDUP_LOGS=0 RAY_worker_niceness=0
 export RAY_enable_autoscaler_v2=0  # With version 2, the workers of a local provider never join.
 export RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=latentserve.cluster.proxy.middleware
@@ -19,11 +20,14 @@ install_checkout() {
     [ -e ~/ray_bootstrap_config.yaml ] || echo 'provider: {type: local}' >~/ray_bootstrap_config.yaml
 }
 
-# After `ray start`. Ray opens its session's folder, with the logs and the sockets, to every user.
-keep_session_private() {
-    session=${RAY_TMPDIR:-${TMPDIR:-/tmp}}/ray/session_latest
-    chmod 700 "$session/" "$session/logs" "$session/sockets" || return
-    chmod -f go= ~/.ray/auth_token ~/ray_bootstrap_config.yaml ~/ray_bootstrap_key.pem || true
+# Before `ray start`. Each of Ray's workers opens its logs and sockets to every user, so their parent must be closed.
+make_ray_private() {
+    mkdir -p -m 700 "$RAY_TMPDIR" && [ -O "$RAY_TMPDIR" ] && [ ! -L "$RAY_TMPDIR" ] && chmod 700 "$RAY_TMPDIR" ||
+        { echo "$RAY_TMPDIR is not a folder of this user's; remove it." >&2 && return 1; }
+    chmod -f go= ~/.ray/auth_token ~/ray_bootstrap_config.yaml ~/ray_bootstrap_key.pem
+    # `ray monitor` reads the logs there.
+    mkdir -p "${RAY_TMPDIR%/*}/ray" && ln -sfn "$RAY_TMPDIR/ray/session_latest" "${RAY_TMPDIR%/*}/ray/session_latest"
+    return 0
 }
 
 from_config() {

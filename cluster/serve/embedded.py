@@ -7,16 +7,19 @@ import secrets
 import signal
 import site
 import socket
+import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from latentserve.cluster.serve import ray_private
 from latentserve.cluster.serve.stopping import ignore_signals
+from latentserve.workers.protocol.startup import StartupError
 
 OBJECT_STORE_BYTES = 512 << 20  # Ray would take a third of the memory, and only messages pass through it.
 DASHBOARD_PORT = 8265
 METRICS_PORT = 8080
+MAX_FOLDER_BYTES = 107 - len("/ray/session_2000-01-01_00-00-00_000000_4194304/sockets/plasma_store")  # For AF_UNIX.
 
 
 @contextlib.contextmanager
@@ -30,7 +33,7 @@ def embedded_ray(metrics_port: int | None, variables: dict[str, str]) -> Iterato
         Path(private, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
         os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(ensure_token(home / ".ray" / "auth_token")))
-        ray_private.keep_session_private()
+        os.environ["RAY_TMPDIR"] = str(private_folder())
         os.environ["HOME"] = private
         try:
             ray.init(
@@ -50,6 +53,20 @@ def embedded_ray(metrics_port: int | None, variables: dict[str, str]) -> Iterato
         finally:
             ignore_signals()
             os.environ["HOME"] = str(home)
+
+
+def private_folder() -> Path:
+    """For Ray's logs and sockets. Each of its workers opens Ray's own folders to every user, but not their parent."""
+    name = f"ray-{os.getuid()}"
+    folder = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), name).absolute()
+    if len(bytes(folder)) > MAX_FOLDER_BYTES:
+        folder = Path("/tmp", name)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    found = folder.lstat()
+    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
+        raise StartupError(f"{folder} is not a folder of this user's; remove it, or set RAY_TMPDIR to another place.")
+    folder.chmod(0o700)
+    return folder
 
 
 def ensure_token(path: Path) -> Path:

@@ -4,7 +4,6 @@ Ray reads its variables as it is imported, so the functions here import it late.
 """
 
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 HEAD_RESOURCE = "node:__internal_head__"
@@ -40,21 +39,6 @@ SHOW_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}  # For an a
 def metrics_on(port: int) -> dict[str, Any]:
     """Arguments for `ray.init`."""
     return {"_metrics_export_port": port}
-
-
-def keep_session_private() -> None:
-    """Before `ray.init`. Ray would open its session's folder, with the logs and the sockets, to every user."""
-    from ray._private import node
-
-    create = node.try_to_create_directory
-
-    def create_privately(path: str) -> None:
-        if Path(path).name.startswith("session_"):
-            Path(path).mkdir(0o700, exist_ok=True)
-        else:
-            create(path)
-
-    node.try_to_create_directory = create_privately
 
 
 def dashboard_url() -> str:

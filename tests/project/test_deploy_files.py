@@ -7,7 +7,6 @@ import pytest
 import yaml
 from paths import ROOT
 from ray._common.usage import usage_lib
-from ray._common.utils import try_to_create_directory
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
@@ -117,15 +116,16 @@ def test_ray_in_the_image_has_no_cause_to_ask_the_cloud_metadata_addresses(tmp_p
 
 @pytest.mark.parametrize("name", ["cluster.yaml", "deploy/aws.yaml"])
 @pytest.mark.parametrize("commands", ["head_start_ray_commands", "worker_start_ray_commands"])
-def test_ray_up_leaves_rays_session_and_token_private(name, commands, tmp_path):
-    session, token = tmp_path / "ray" / "session_1", tmp_path / ".ray" / "auth_token"
-    for folder in (session, session / "logs", session / "sockets", token.parent):
-        try_to_create_directory(str(folder))
-    (tmp_path / "ray" / "session_latest").symlink_to(session)
+def test_ray_up_starts_ray_in_a_private_folder_where_its_monitor_still_finds_the_logs(name, commands, tmp_path):
+    private, token = tmp_path / "ray-user", tmp_path / ".ray" / "auth_token"
+    token.parent.mkdir()
     token.touch(0o644)
-    source = ". ~/latentserve/deploy/node.sh"
-    stand_ins = "ray() { :; }; retire() { :; }; head_is_current() { false; }; mark_head_current() { :; }"
-    command = load(name)[commands][0].replace(source, f". deploy/node.sh; {stand_ins}")
-    variables = os.environ | {"HOME": str(tmp_path), "RAY_TMPDIR": str(tmp_path)}
-    subprocess.run(["bash", "-c", command], cwd=ROOT, env=variables, check=True)
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (session, session / "logs", token)] == [0o700, 0o700, 0o600]
+    stand_ins = f"""
+        [[ $(printenv RAY_TMPDIR) = /tmp/?* ]] || exit 1
+        RAY_TMPDIR={private}
+        ray() {{ [ "$1" != start ] || mkdir -p "$RAY_TMPDIR/ray/session_latest/logs"; }}
+        retire() {{ :; }}; head_is_current() {{ false; }}; mark_head_current() {{ :; }}; :"""
+    command = load(name)[commands][0].replace("~/latentserve/deploy/node.sh", f"deploy/node.sh; {stand_ins}")
+    subprocess.run(["bash", "-c", command], cwd=ROOT, env=os.environ | {"HOME": str(tmp_path)}, check=True)
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (private, token)] == [0o700, 0o600]
+    assert (tmp_path / "ray" / "session_latest" / "logs").is_dir()

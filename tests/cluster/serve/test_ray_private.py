@@ -94,16 +94,3 @@ def test_rays_driver_hands_us_each_forwarded_line(monkeypatch):
     worker.print_to_stdstream({"pid": "7", "actor_name": "rank0", "lines": ["a"]}, ignore_prefix=False)
     worker.print_to_stdstream({"pid": "autoscaler", "lines": [event, "Noise."]}, ignore_prefix=False)
     assert shown == [("rank0", 7, "a"), ("autoscaler", None, "Adding a node.")]
-
-
-def test_rays_session_folder_is_private_from_its_creation(tmp_path, monkeypatch):
-    from ray._private import node
-
-    monkeypatch.setattr(node, "try_to_create_directory", node.try_to_create_directory)
-    ray_private.keep_session_private()
-    head = node.Node.__new__(node.Node)
-    head._ray_params = ray._private.parameter.RayParams(temp_dir=str(tmp_path))
-    head._session_name = "session_1"
-    head._init_temp(None)
-    assert (tmp_path / "session_latest" / "logs").is_dir()
-    assert (tmp_path / "session_latest").stat().st_mode & 0o777 == 0o700

@@ -1,0 +1,37 @@
+"""The folder that the embedded Ray keeps its logs and sockets in."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from ray._private.utils import validate_socket_filepath
+
+from latentserve.cluster.serve.embedded import private_folder
+from latentserve.workers.protocol.startup import StartupError
+
+
+@pytest.fixture
+def shared(monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        monkeypatch.setenv("RAY_TMPDIR", folder)
+        yield Path(folder)
+
+
+def test_a_folder_that_was_open_to_others_is_closed(shared):
+    private_folder().chmod(0o777)
+    folder = private_folder()
+    assert (folder.parent, folder.stat().st_mode & 0o777) == (shared, 0o700)
+
+
+def test_a_link_in_its_place_is_refused(shared):
+    (shared / f"ray-{os.getuid()}").symlink_to(shared)
+    with pytest.raises(StartupError, match="RAY_TMPDIR"):
+        private_folder()
+
+
+def test_rays_sockets_fit_however_long_the_temporary_folders_path_is(shared, monkeypatch):
+    for length in range(1, 80):
+        monkeypatch.setenv("RAY_TMPDIR", str(shared / ("x" * length)))
+        session = private_folder() / "ray" / "session_2027-01-02_17-59-35_273088_4194304"
+        validate_socket_filepath(str(session / "sockets" / "plasma_store"))

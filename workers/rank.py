@@ -147,7 +147,7 @@ class Rank:
         inventories = [Inventory(options)]
         folder = inventories[0].path
         text_files = None if seat.rank else TextFiles.read(describe(folder, options))
-        grammars = text_files and Grammars(text_files.facts)
+        grammars = Grammars(text_files.facts) if text_files else None
         model = read_architecture(folder, options)
         draft = None
         if options.draft_model:

@@ -81,7 +81,7 @@ class Vocabulary:
             if by_role[role] is None and (found := [ids[name] for name in names if name in ids]):
                 by_role[role] = found[0]
                 self.kinds[found[0]] = CONTROL
-        return ends | {number for role in markers.ENDING_ROLES if (number := by_role[role]) is not None}
+        return ends | {named for role in markers.ENDING_ROLES if (named := by_role[role]) is not None}
 
     def _named(self, role: str) -> int | None:
         default = -1 if self.splitting else SENTENCEPIECE_IDS.get(role, -1)

@@ -85,7 +85,7 @@ def postgres():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.failed and (server := getattr(item, "funcargs", {}).get("server")):
-        lines = [line for line in server.log.splitlines() if not SUCCESS.search(line)]
+    if report.failed and (log := getattr(getattr(item, "funcargs", {}).get("server"), "log", None)):
+        lines = [line for line in log.splitlines() if not SUCCESS.search(line)]
         report.sections.append(("The end of the server's log", "\n".join(lines[-60:])))
     return report

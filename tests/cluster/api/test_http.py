@@ -73,7 +73,7 @@ def test_a_model_that_is_named_by_its_folder_is_found(server, path):
     assert send(server, "GET", path).json()["id"] == FOLDER
 
 
-@pytest.mark.parametrize(("path", "status"), [("/llm/beta//embeddings/", 404), ("/chat/completions", 405)])
+@pytest.mark.parametrize(("path", "status"), [("/llm/beta//embeddings/", 404), ("/completions", 405)])
 def test_a_refusal_names_the_path_as_it_was_sent(server, path, status):
     reply = send(server, "GET", path)
     assert reply.status_code == status and f"GET {path}:" in reply.json()["error"]["message"]

@@ -16,6 +16,7 @@ import msgspec
 import psutil
 import ray
 
+from latentserve.workers.execution.cgroups import usable_cores
 from latentserve.workers.protocol.connection import Listener
 from latentserve.workers.protocol.logs import FORMAT_VARIABLE, LEVEL_VARIABLE, start_logging
 from latentserve.workers.protocol.messages import (
@@ -205,10 +206,10 @@ def own_gpu() -> int:
 
 
 def cores() -> int:
-    """What Ray counted on this node, which respects a container's limit."""
+    """What Ray counted on this node, within this process's own limits."""
     node = ray.get_runtime_context().get_node_id()
     counted = next(entry["Resources"].get("CPU", 1) for entry in ray.nodes() if entry["NodeID"] == node)
-    return max(1, min(int(counted), len(os.sched_getaffinity(0))))
+    return max(1, min(int(counted), usable_cores()))
 
 
 def use_interface_of(address: str) -> None:

@@ -17,6 +17,7 @@ EMBEDDED_ENVIRONMENT = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",  # Ray would put the ranks behind every other program.
+    "RAY_memory_monitor_refresh_ms": "0",  # It would kill a rank whose weights fit, once 95% of the memory is used.
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",  # Busy cores miss the default, and each miss is a warning.
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # So does the proxy, when it starts beside the ranks.
     # By default each of these wakes ten times a second, and takes a core from a rank for a moment.

@@ -2,13 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from latentserve.workers.cache.pages import PAGE_SIZE, pages_for
+from latentserve.workers.execution.cgroups import free_host_memory
 from latentserve.workers.execution.drafting import deals_pages, open_runner
 from latentserve.workers.execution.warmup import warm_up
 from latentserve.workers.model.decoder import Decoder
@@ -85,15 +84,3 @@ def memory_for(what: str, remedy: str) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise StartupError(f"The GPU has too little memory for {what}; {remedy}.") from error
-
-
-def free_host_memory() -> int:
-    free = psutil.virtual_memory().available
-    cgroup = Path("/sys/fs/cgroup")
-    limit_file = cgroup / "memory.max"
-    limit = limit_file.read_text().strip() if limit_file.exists() else "max"
-    if limit != "max":
-        # In a container, the host's figure is not ours. Cached files would give way, so only `anon` counts as used.
-        used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())["anon"]
-        return min(free, int(limit) - int(used))
-    return free

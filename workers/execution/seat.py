@@ -14,8 +14,9 @@ from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.cuda.needs import GpuNotReady, check_cuda
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import KernelsUnavailable
-from latentserve.workers.cache.memory import MemoryShare, free_host_memory
+from latentserve.workers.cache.memory import MemoryShare
 from latentserve.workers.distributed.rendezvous import Rendezvous
+from latentserve.workers.execution.cgroups import free_host_memory
 from latentserve.workers.execution.numa import Share, take_share
 from latentserve.workers.model.architecture import Architecture
 from latentserve.workers.model.host import Host

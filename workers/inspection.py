@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from latentserve.kernels.folders import cache_folder
-from latentserve.workers.checkpoint.locate import commit_of, locate
+from latentserve.workers.checkpoint.hub import remove_abandoned
+from latentserve.workers.checkpoint.locate import commit_of, locate, repository_of
 from latentserve.workers.protocol.startup import ModelFacts, Options, StartupError
 from latentserve.workers.protocol.text_files import TextFiles
 
@@ -38,6 +39,12 @@ def import_transformers_without_torch() -> None:
 def hub_commit(options: Options) -> str | None:
     """Bring all but a model's weights to this machine, and say which commit they are of. None for a folder."""
     return commit_of(locate(options, weights=False), options)
+
+
+def remove_partial_downloads(options: Options) -> None:
+    """Those that killed ranks left on this machine."""
+    for model in (options.model, options.draft_model or options.model):
+        remove_abandoned(repository_of(model))
 
 
 def prepare(options: Options, weights: bool) -> ModelFacts:

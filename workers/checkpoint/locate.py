@@ -8,16 +8,18 @@ from filelock import FileLock
 
 from latentserve.kernels.folders import cache_folder
 from latentserve.workers.checkpoint import hub
-from latentserve.workers.checkpoint.files import CONSOLIDATED, INDEX, SINGLE, indexed_files
+from latentserve.workers.checkpoint.files import CONSOLIDATED, INDEX, SINGLE, indexed_files, weight_files
 from latentserve.workers.checkpoint.gguf import remote
 from latentserve.workers.checkpoint.gguf.files import is_gguf, model_in, refuse_pieces
 from latentserve.workers.checkpoint.gguf.overrides import refuse_overrides
+from latentserve.workers.checkpoint.hub_outages import is_down
 from latentserve.workers.protocol.startup import Options, StartupError
 
 DEMO_ORIGINAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_FOLDER = "demo-1"  # A change to the construction in demo.py needs a new name.
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 TOKENIZER_CODE = ["*.py", "tiktoken.model"]
+VOCABULARIES = ["tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json"]
 
 
 def locate(options: Options, weights: bool = True) -> Path:
@@ -59,6 +61,9 @@ def find_model(options: Options, weights: bool) -> Path:
 
 def download_folder(model: str, options: Options, weights: bool) -> Path:
     small = SMALL_FILES + TOKENIZER_CODE * options.trust_remote_code
+    cached = hub.cached_snapshot(model, small, options.revision, CONSOLIDATED)
+    if cached and is_usable(cached, weights) and is_down(model, options.hf_token):
+        return cached
     folder = hub.download(model, small, options.revision, options.hf_token, CONSOLIDATED)
     if not weights:
         return folder
@@ -69,6 +74,16 @@ def download_folder(model: str, options: Options, weights: bool) -> Path:
     if not any(folder.glob("*.safetensors")):
         hub.download(model, ["pytorch_model*.bin"], folder.name, options.hf_token)
     return folder
+
+
+def is_usable(snapshot: Path, weights: bool) -> bool:
+    """Whether a download got far enough to do without the hub."""
+    try:
+        has_weights = all(path.exists() for path in weight_files(snapshot))
+    except StartupError:
+        has_weights = False
+    has_vocabulary = any((snapshot / name).exists() for name in VOCABULARIES)
+    return (snapshot / "config.json").exists() and (has_weights or (has_vocabulary and not weights))
 
 
 def commit_of(path: Path, options: Options) -> str | None:
@@ -98,4 +113,8 @@ def convert_demo(source: Path, target: Path) -> None:
 
 
 def downloaded_bytes(model: str | None) -> int:
-    return hub.downloaded_bytes((model or DEMO_ORIGINAL).partition(":")[0])
+    return hub.downloaded_bytes(repository_of(model))
+
+
+def repository_of(model: str | None) -> str:
+    return (model or DEMO_ORIGINAL).partition(":")[0]

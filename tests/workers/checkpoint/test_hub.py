@@ -2,19 +2,27 @@
 
 import hashlib
 import json
+import os
+import signal
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from faulty_hub import FAULTS, with_faults
+from filelock import FileLock
 from huggingface_hub import constants
 
+from latentserve.workers.checkpoint import hub_outages
 from latentserve.workers.checkpoint.locate import locate
+from latentserve.workers.inspection import remove_partial_downloads
 from latentserve.workers.protocol.startup import Options, StartupError
 
 COMMIT = "c" * 40
 FILES = {"config.json": b"{}", "tokenizer.json": b"[]", "model.safetensors": b"weights", "model.bin": b"twice"}
 
 
+@with_faults
 class Mirror(BaseHTTPRequestHandler):
     def do_HEAD(self):
         path = self.path.partition("?")[0]
@@ -46,6 +54,7 @@ def mirror(monkeypatch, tmp_path):
     server.claimed_sizes, server.paths, server.broken = {}, [], False
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     url = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "ENDPOINT", url)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
@@ -111,3 +120,72 @@ def test_a_vision_tower_and_mistrals_second_copy_are_not_fetched(mirror, monkeyp
     assert fetched == ["config.json", "model.safetensors", "params.json", "tokenizer.json"]
     mirror.broken = True
     assert locate(Options("owner/model")) == folder
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_hub_that_is_down_is_asked_once_in_a_start_of_a_cached_model(mirror, monkeypatch, fault):
+    folder = locate(Options("owner/model"))
+    monkeypatch.setattr(hub_outages, "PROBE_SECONDS", 0.1)
+    asked = []
+    mirror.fault = lambda request: asked.append(request.path) or fault
+    assert locate(Options("owner/model"), weights=False) == folder
+    assert locate(Options("owner/model", revision=COMMIT)) == folder
+    assert len(asked) <= 1
+
+
+@pytest.mark.parametrize("fault", [429, 500, 503, "hang up"])
+def test_every_request_is_retried_though_the_small_files_are_cached(mirror, monkeypatch, fault):
+    waits, seen = [], set()
+    monkeypatch.setattr(time, "sleep", waits.append)
+
+    def fail_once(request):
+        is_new = (request.command, request.path) not in seen
+        seen.add((request.command, request.path))
+        return fault if is_new else None
+
+    mirror.fault = fail_once
+    locate(Options("owner/model"), weights=False)
+    seen.clear()
+    assert (locate(Options("owner/model", revision=COMMIT)) / "model.safetensors").read_bytes() == b"weights"
+    assert fault not in (429, 503) or min(waits) >= 30  # Retry-After
+
+
+def test_a_listing_that_never_answers_is_given_up(mirror, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.02)
+    mirror.fault = lambda _: "silence"
+    with pytest.raises(StartupError, match="timed out"):
+        locate(Options("owner/model"))
+
+
+def test_only_the_partial_file_of_a_live_download_stays(mirror, tmp_path):
+    blobs = locate(Options("owner/model"), weights=False).parents[1] / "blobs"
+    for clean in (locate, remove_partial_downloads):
+        for name in ("dead.0123abcd.incomplete", "older.incomplete", "live.0123abcd.incomplete"):
+            (blobs / name).write_bytes(b"begun")
+        with FileLock(tmp_path / ".locks" / "models--owner--model" / "live.lock"):
+            clean(Options("owner/model"))
+        assert [path.name for path in blobs.glob("*.incomplete")] == ["live.0123abcd.incomplete"]
+
+
+def test_ctrl_c_neither_waits_for_a_download_nor_leaves_its_file(mirror, tmp_path):
+    interrupted = threading.Event()
+
+    def interrupt(request):
+        if request.command == "GET" and request.path.endswith("model.safetensors"):
+            os.kill(os.getpid(), signal.SIGINT)
+            interrupted.wait(10)
+
+    mirror.fault = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        locate(Options("owner/model"))
+    left = [*tmp_path.rglob("*.incomplete"), *tmp_path.rglob("*.safetensors")]
+    interrupted.set()
+    assert not left
+
+
+def test_an_adapter_is_named_as_one(mirror, monkeypatch):
+    monkeypatch.delitem(FILES, "config.json")
+    monkeypatch.setitem(FILES, "adapter_config.json", b"{}")
+    with pytest.raises(StartupError, match=r"adapter.*merge_and_unload"):
+        locate(Options("owner/model"))

@@ -5,14 +5,17 @@ import json
 import re
 import shutil
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 import huggingface_hub
 import pytest
+from faulty_hub import FAULTS, with_faults
 from huggingface_hub import constants
 from tiny_gguf import Draft
 
+from latentserve.workers.checkpoint import hub_outages
 from latentserve.workers.checkpoint.gguf.files import choose
 from latentserve.workers.checkpoint.load import read_architecture
 from latentserve.workers.checkpoint.locate import downloaded_bytes, locate
@@ -25,6 +28,7 @@ PARTS = [f"Q4_K_M/model-Q4_K_M-0000{number}-of-00002.gguf" for number in (1, 2)]
 OTHERS = ["model-UD-Q4_K_XL.gguf", "model-Q8_0.gguf", "mmproj-Q4_K_M.gguf", "config.json"]
 
 
+@with_faults
 class Mirror(BaseHTTPRequestHandler):
     def do_HEAD(self):
         server = self.server
@@ -174,3 +178,28 @@ def test_a_tag_picks_one_model_as_publishers_name_them():
     assert {tag: choose("owner/model", names, tag) for tag in NAMES} == NAMES
     with pytest.raises(StartupError, match=r"no single model for the tag 'Q8_0'.*large-Q8_0.gguf, small-Q8_0.gguf"):
         choose("owner/model", names, "Q8_0")
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_hub_that_is_down_is_asked_once_in_a_start_of_a_cached_model(mirror, monkeypatch, fault):
+    first = locate(Options(MODEL))
+    monkeypatch.setattr(hub_outages, "PROBE_SECONDS", 0.1)
+    asked = []
+    mirror.fault = lambda request: asked.append(request.path) or fault
+    assert locate(Options(MODEL)) == locate(Options(MODEL)) == first
+    assert len(asked) <= 1
+
+
+@pytest.mark.parametrize("fault", [429, 502, "hang up"])
+def test_the_listing_the_headers_and_the_download_are_retried(mirror, monkeypatch, fault):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    seen = set()
+
+    def fail_once(request):
+        key = request.command, request.path, request.headers["Range"]
+        is_new = key not in seen
+        seen.add(key)
+        return fault if is_new else None
+
+    mirror.fault = fail_once
+    assert locate(Options(MODEL)).read_bytes() == mirror.files[PARTS[0]]

@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote
 import huggingface_hub
 from huggingface_hub import HfApi, constants
 from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
 from latentserve.kernels.folders import cache_folder
 from latentserve.workers.checkpoint import hub
@@ -22,6 +22,7 @@ from latentserve.workers.checkpoint.gguf.contents import EXCERPT, write_excerpt
 from latentserve.workers.checkpoint.gguf.files import choose, part_names
 from latentserve.workers.checkpoint.gguf.header import parse_header
 from latentserve.workers.checkpoint.gguf.metadata import shown
+from latentserve.workers.checkpoint.hub_outages import BUSY, is_down, retried
 from latentserve.workers.protocol.startup import StartupError
 
 COMMIT = re.compile("[0-9a-f]{40}")
@@ -41,6 +42,8 @@ class Remote:
         """The first part's. A pinned commit cannot change, so what is kept of one needs no hub."""
         if COMMIT.fullmatch(self.revision) and (kept := self._kept_headers(self.revision)):
             return kept
+        if (cached := self._without_hub()) and is_down(self.repository, self.token):
+            return cached
         try:
             names = self._choose(self._list())
             commit = self._describe(names[0], self.revision).commit_hash or ""
@@ -50,8 +53,8 @@ class Remote:
         except StartupError:
             raise
         except Exception as error:  # The hub client passes on the errors of its HTTP library, too.
-            if found_here := self._without_hub():
-                return found_here
+            if cached:
+                return cached
             raise hub.refusal(self.repository, error) from error
         (self.kept / f"{escaped(self.revision)}.commit").write_text(commit)
         return found
@@ -70,8 +73,7 @@ class Remote:
             if missing:
                 described = (self._describe(name, commit) for name in missing)
                 hub.check_disk(self.repository, [hub.Blob(each.etag, each.size or 0) for each in described])
-            with ThreadPoolExecutor(hub.PARALLEL_FILES) as threads:
-                list(threads.map(download, missing))
+            hub.fetch_all(self.repository, lambda name: retried(lambda: download(name)), missing)
         except StartupError:
             raise
         except Exception as error:
@@ -94,7 +96,7 @@ class Remote:
         return names
 
     def _describe(self, name: str, revision: str) -> huggingface_hub.HfFileMetadata:
-        return self.api.get_hf_file_metadata(url=huggingface_hub.hf_hub_url(self.repository, name, revision=revision))
+        return hub.describe(self.api, self.repository, name, revision)
 
     def _header_folder(self, commit: str) -> Path:
         return self.kept / commit / f"tag-{escaped(self.tag.upper())}"
@@ -135,7 +137,7 @@ class Remote:
         def read(start: int, count: int) -> bytes:
             if start + count <= len(runs[0]):
                 return runs[0][start : start + count]
-            data = read_range(url, start, count, self.token)
+            data = retried(lambda: read_range(url, start, count, self.token))
             if start <= len(runs[0]):
                 runs[0] = runs[0][:start] + data
             else:
@@ -151,7 +153,9 @@ def read_range(url: str, start: int, count: int, token: str | None) -> bytes:
     headers = build_hf_headers(token=token) | {"Range": f"bytes={start}-{start + count - 1}"}
     headers["Accept-Encoding"] = "identity"
     timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-    with get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=timeout) as response:
+    with http_stream_backoff(
+        "GET", url, headers=headers, timeout=timeout, retry_on_exceptions=(), retry_on_status_codes=BUSY
+    ) as response:
         hf_raise_for_status(response)
         unwanted = 0 if response.status_code == 206 else start
         data = bytearray()

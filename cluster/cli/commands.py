@@ -89,7 +89,14 @@ def serve(
     except Exception:
         traceback.print_exc()
     finally:
-        leave(status, inherited)
+        leave(status, inherited, lambda: clean_up_downloads(settings))
+
+
+def clean_up_downloads(settings: Settings) -> None:
+    from latentserve.workers.inspection import remove_partial_downloads
+
+    for model in settings.served:
+        remove_partial_downloads(model.options)
 
 
 cli.command()(plan)

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 import psutil
@@ -32,7 +33,7 @@ def ignore_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def leave(status: int, inherited: list[psutil.Process]) -> NoReturn:
+def leave(status: int, inherited: list[psutil.Process], clean_up: Callable[[], None] = lambda: None) -> NoReturn:
     """End every process that this one started, and exit. Children that it `inherited`, as from `2> >(logger)`, stay.
 
     `ray.shutdown` would let SIGTERM kill this process halfway, and leaves a stopped or busy worker behind.
@@ -52,7 +53,10 @@ def leave(status: int, inherited: list[psutil.Process]) -> NoReturn:
     deadline = time.monotonic() + KILL_SECONDS
     while any(map(is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.01)
-    os._exit(status)
+    try:
+        clean_up()
+    finally:
+        os._exit(status)
 
 
 def is_alive(process: psutil.Process) -> bool:

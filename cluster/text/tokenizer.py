@@ -17,7 +17,6 @@ WINDOW = 1 << 16  # Characters that are encoded at once. Encoding takes some hun
 OVERLAP = 1024  # Characters at a window's end, whose tokens may depend on what follows.
 LONGEST_TOKEN = 256  # Characters.
 MANY_TOKENS = 4096
-FIRST_BYTES = frozenset(map(chr, range(0xC2, 0xF5)))  # Of longer characters in UTF-8, as byte-level tokens.
 
 
 class Tokenizer:
@@ -45,11 +44,11 @@ class Tokenizer:
             self.guide: LLTokenizer | None = LLTokenizer(serialized)
         except ValueError:  # It knows byte-level and byte-fallback tokenizers alone.
             self.guide = None
-        # An added `é` has the ID of the byte 0xE9, with which other characters begin. What follows tells them apart.
+        # An added `é` has the ID of the byte 0xE9, which other characters contain. Its neighbours tell them apart.
         self.ambiguous = {
             number: self._spell(token.content)
             for number, token in self.backend.get_added_tokens_decoder().items()
-            if token.content in FIRST_BYTES and self.guide and len(self.guide.decode_bytes([number])) == 1
+            if self.guide and len(data := self.guide.decode_bytes([number])) == 1 and not data.isascii()
         }
 
     def encode(self, text: str, add_special: bool = True, stop_after: float = math.inf) -> list[int]:
@@ -83,12 +82,16 @@ class Tokenizer:
 
     def spelled(self, tokens: list[int]) -> list[int]:
         """The same text, in tokens that the backend decodes correctly."""
+        tokens = [each for token in tokens for each in self.spellings.get(token, [token])]
+        if self.ambiguous.keys().isdisjoint(tokens):
+            return tokens
+        pieces = list(map(self.bytes_of, tokens))
+        # A byte that is no part of a character becomes one question mark, so every token keeps its offset.
+        checked = b"".join(pieces).decode(errors="surrogateescape").encode(errors="replace")
         spelled = []
-        for token, following in itertools.zip_longest(tokens, tokens[1:]):
-            if token in self.ambiguous and (following is None or not self.continues_character(following)):
-                spelled += self.ambiguous[token]
-            else:
-                spelled += self.spellings.get(token, [token])
+        for token, end in zip(tokens, itertools.accumulate(map(len, pieces)), strict=True):
+            is_letter = token in self.ambiguous and checked[end - 1] == ord("?")
+            spelled += self.ambiguous[token] if is_letter else [token]
         return spelled
 
     def continues_character(self, token: int) -> bool:

@@ -3,14 +3,12 @@
 The ingress, rank 0's grammars and the check of a draft model all read that file, so they agree on every token.
 """
 
-import contextlib
 import hashlib
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from latentserve.kernels.folders import cache_folder
+from latentserve.kernels.folders import cache_folder, creating_folder
 from latentserve.workers.checkpoint.files import read_json
 from latentserve.workers.protocol.startup import StartupError
 
@@ -51,12 +49,9 @@ def fitted_folder(tokenizer: Any, folder: Path, rows: int) -> Path:
     files = {name: json.dumps(content) for name, content in contents.items()}
     target = cache_folder() / f"tokenizer-{hashlib.sha256(''.join(files.values()).encode()).hexdigest()[:16]}"
     if not target.exists():
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            (written := Path(scratch, "tokenizer")).mkdir()
+        with creating_folder(target) as written:
             for name, text in files.items():
                 (written / name).write_text(text)
-            with contextlib.suppress(OSError):  # Another process was first.
-                written.rename(target)
     return target
 
 

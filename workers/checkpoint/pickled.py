@@ -40,9 +40,10 @@ def convert(source: Path, target: Path) -> None:
     from safetensors.torch import save_file
 
     try:
-        tensors = torch.load(source, "cpu", weights_only=True, mmap=zipfile.is_zipfile(source))
+        state = torch.load(source, "cpu", weights_only=True, mmap=zipfile.is_zipfile(source))
     except pickle.UnpicklingError:
         sys.exit("it is damaged, or holds more than tensors, and a checkpoint's code is never run.")
+    tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
     seen = set()
     for name, tensor in tensors.items():
         storage = tensor.untyped_storage().data_ptr()

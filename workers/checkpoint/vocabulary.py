@@ -1,10 +1,9 @@
 """Kimi's and Moonlight's tokenizers are code around tiktoken. Run it once, and keep the result as a tokenizer.json."""
 
 import hashlib
-import tempfile
 from pathlib import Path
 
-from latentserve.kernels.folders import cache_folder
+from latentserve.kernels.folders import cache_folder, creating_folder
 from latentserve.workers.checkpoint.files import read_json
 from latentserve.workers.protocol.startup import StartupError
 
@@ -20,13 +19,11 @@ def tokenizer_folder(folder: Path, trusted: bool) -> Path:
     files = sorted(path for pattern in SOURCES for path in folder.glob(pattern))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
     if not (target := cache_folder() / f"tokenizer-{digest}").exists():
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        with creating_folder(target) as written:
             try:
-                convert(folder, Path(scratch, "tokenizer"))
+                convert(folder, written)
             except Exception as error:  # It is somebody else's code.
                 raise StartupError(f"The tokenizer code of {folder} failed: {' '.join(repr(error).split())}") from error
-            if not target.exists():
-                Path(scratch, "tokenizer").rename(target)
     return target
 
 

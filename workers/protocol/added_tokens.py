@@ -8,8 +8,11 @@ import json
 
 from tokenizers.pre_tokenizers import ByteLevel
 
-# These characters stand for bytes that UTF-8 never uses. DeepSeek Coder adds them as letters.
-UNUSED_BYTES = frozenset(map(chr, [0xC0, 0xC1, *range(0xF5, 0x100)]))
+# These letters stand for bytes that text does not use: those that UTF-8 forbids, and ASCII's controls but for
+# tab, newline and return. So a tokenizer that adds one, as DeepSeek Coder's does, means the letter.
+FORBIDDEN = [0xC0, 0xC1, *range(0xF5, 0x100)]
+CONTROLS = [0x121, *(0x100 + byte for byte in range(0x20) if byte not in b"\t\n\r")]
+UNUSED_BYTES = frozenset(map(chr, FORBIDDEN + CONTROLS))
 
 
 def misread_tokens(tokenizer_json: str) -> dict[int, str]:

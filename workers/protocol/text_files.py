@@ -1,12 +1,11 @@
 """A model's tokenizer, template and defaults as one value, so that an ingress can use the ones that a rank read."""
 
-import contextlib
 import dataclasses
 import hashlib
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from latentserve.kernels.folders import creating_folder
 from latentserve.workers.protocol.startup import ModelFacts
 
 TEXT_FILES = (
@@ -37,15 +36,10 @@ class TextFiles:
         """The facts, with a folder under `parent` that nothing will change."""
         folder = parent / self._files_digest()
         if not folder.exists():
-            parent.mkdir(exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=parent) as scratch:
-                written = Path(scratch, "files")
-                written.mkdir()
+            with creating_folder(folder) as written:
                 for name, data in self.files.items():
                     (written / name).parent.mkdir(exist_ok=True)
                     (written / name).write_bytes(data)
-                with contextlib.suppress(OSError):  # Another process was first.
-                    written.rename(folder)
         return dataclasses.replace(self.facts, folder=str(folder))
 
     def _files_digest(self) -> str:

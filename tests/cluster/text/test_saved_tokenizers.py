@@ -88,6 +88,11 @@ def test_the_token_with_which_the_template_ends_a_turn_ends_a_reply(save, end, w
     assert facts_of(folder).end_tokens == (0, 1, FIRST_ADDED)
 
 
+def test_a_turn_has_its_own_end_though_the_template_closes_the_conversation_with_another(save):
+    folder = save("<|end|>", chat_template=template("<|end|>") + "{{ eos_token }}")
+    assert facts_of(folder).end_tokens == (0, 1, FIRST_ADDED)
+
+
 def test_a_template_that_ends_a_turn_with_text_adds_no_end_token(save):
     assert facts_of(save("\n\n", chat_template=template("\n"))).end_tokens == (0, 1)
 
@@ -122,7 +127,7 @@ def test_grammars_know_a_token_that_tokenizer_json_lacks(save, file):
     assert accepts(folder, "[a-z]+", [FIRST_ADDED])
 
 
-@pytest.mark.parametrize("added", ["café", "ü", "Ġx", "naïve é", "中é", special("<é>")], ids=str)
+@pytest.mark.parametrize("added", ["café", "ü", "ą", "Ġx", "naïve é", "中é", special("<é>")], ids=str)
 def test_an_added_token_comes_out_as_its_text(save, added):
     folder = save(added)
     tokenizer, word = tokenizer_of(folder), str(added)
@@ -136,11 +141,13 @@ def test_an_added_token_comes_out_as_its_text(save, added):
     assert accepts(folder, f"{word}+|[a-z]", [token]) == isinstance(added, str)
 
 
-def test_an_added_letter_that_is_also_a_first_byte_is_told_by_what_follows(save):
-    tokenizer = tokenizer_of(save("é"))
-    assert "高".encode()[0] == ord("é")
-    tokens = tokenizer.encode(text := "é高é café " + "é" * 40 + "高é")
-    stream = Detokenizer(tokenizer, prompt=tokenizer.encode("é"))
+@pytest.mark.parametrize(("letter", "other"), [("é", "高"), ("©", "é"), ("ł", "à"), ("Â°", "±")])
+def test_an_added_letter_that_is_also_a_byte_of_another_is_told_by_its_neighbours(save, letter, other):
+    tokenizer = tokenizer_of(save(*letter))
+    assert set(tokenizer.encode(letter)) & set(tokenizer.encode(other))
+    letter = letter[-1]
+    tokens = tokenizer.encode(text := f"{letter}{other}{letter} caf{letter} {letter * 40}{other}{letter}")
+    stream = Detokenizer(tokenizer, prompt=tokenizer.encode(letter))
     assert tokenizer.decode(tokens) == "".join(map(stream.push, tokens)) + stream.flush() == text
 
 

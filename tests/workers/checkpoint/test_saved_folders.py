@@ -140,7 +140,7 @@ def pickled(folder):
     model = tiny.random_model("llama", **TIED)
     model.save_pretrained(folder)
     (folder / SINGLE).unlink()
-    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    torch.save(model.state_dict() | {"model.layers.0._extra_state": None}, folder / "pytorch_model.bin")
 
 
 def configured(family, **changes):

@@ -1,16 +1,14 @@
 """A GGUF file's tokenizer, chat templates, end tokens and sampling defaults, as the ingress takes them."""
 
 import array
-import contextlib
 import hashlib
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from latentserve.kernels.folders import cache_folder
+from latentserve.kernels.folders import cache_folder, creating_folder
 from latentserve.workers.checkpoint.gguf import markers
 from latentserve.workers.checkpoint.gguf.metadata import Metadata, shown
 from latentserve.workers.checkpoint.gguf.splitting import BY_MERGES, SPLITTINGS, Splitting
@@ -57,13 +55,9 @@ class Vocabulary:
         digest = hashlib.sha256(json.dumps([VERSION, own], default=list).encode()).hexdigest()[:16]
         target = cache_folder() / f"tokenizer-{digest}"
         if not target.exists():
-            with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-                written = Path(scratch, "tokenizer")
-                written.mkdir()
+            with creating_folder(target) as written:
                 (written / "tokenizer_config.json").write_text(json.dumps(self.config))
                 self._tokenizer().save(str(written / "tokenizer.json"), pretty=False)
-                with contextlib.suppress(OSError):  # Another process was first.
-                    written.rename(target)
         return target
 
     def _settle_markers(self) -> set[int]:

@@ -42,7 +42,10 @@ class ChatCompletionRequest(ChatRequest):
         stored |= {name: self._sent.get(name) for name in ECHOED_FIELDS}
         stored |= {name: getattr(sampling, name) for name in ECHOED_SAMPLING}
         stored |= {"request_id": reply.context.id, **with_metadata(stored["model"], self.metadata)}
-        messages = enumerate(zip(self.messages, self._sent["messages"], strict=True))
+        sent = self._sent["messages"]
+        if len(self.messages) > len(sent):  # The `system` field has become the first message.
+            sent = [{"content": self.messages[0].content}, *sent]
+        messages = enumerate(zip(self.messages, sent, strict=True))
         records.add(KIND, [stored])
         records.add("message", (as_stored(f"{stored['id']}-{n}", *message) for n, message in messages), stored["id"])
 

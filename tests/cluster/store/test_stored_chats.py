@@ -57,6 +57,13 @@ def test_a_stored_chat_is_read_back_as_it_was_answered_and_no_other_is_stored(sc
     assert [each.to_dict() for each in chats.list()] == [stored]
 
 
+@pytest.mark.parametrize("field", ["system", "system_prompt", "instructions"])
+def test_a_system_prompt_in_a_field_of_its_own_is_stored_as_the_first_message(chats, field):
+    answered = chats.create(**HI, store=True, extra_body={field: "Be brief."})
+    stored = [(message.role, message.content) for message in chats.messages.list(answered.id)]
+    assert stored == [("system", "Be brief."), ("user", "Hi")]
+
+
 def test_a_streamed_chat_is_readable_as_soon_as_its_last_choice_has_finished(scripted, chats):
     scripted.say("Looking." + calling("weather", '{"city": "Zürich"}'), "No.")
     tools = [{"type": "function", "function": WEATHER}]

@@ -67,6 +67,7 @@ class RequestRecord:
     id: str
     method: str
     traceparent: str = ""
+    path: str = ""  # As it was sent. It is logged only if it has no route.
     route: str = ""  # Its template. Empty if no route matches.
     status: int = 0
     key: str = ""  # Its name.

@@ -3,10 +3,12 @@
 import json
 import logging
 from typing import Any
+from urllib.parse import quote
 
 from latentserve.cluster.observability.records import CLIENT_LEFT, Failure, Generation, RequestRecord
 
 MAX_ID = 128  # Characters. A client may choose its request's ID.
+MAX_PATH = 200
 log = logging.getLogger("latentserve.requests")
 
 
@@ -25,7 +27,10 @@ def log_request(record: RequestRecord, is_probe: bool) -> None:
         "key": record.key,
         "model": record.model,
     }
-    summary = f"{record.method} {record.route or '(no route)'} {record.status} in {fields['duration_ms']} ms"
+    if record.status == 404 and not record.route:  # The path is the only clue to what the client wanted.
+        fields["path"] = quote(record.path[:MAX_PATH], errors="replace")
+    place = record.route or fields.get("path", "(no route)")
+    summary = f"{record.method} {place} {record.status} in {fields['duration_ms']} ms"
     write(level, summary, fields, record.failure, record.generation)
 
 

@@ -94,6 +94,7 @@ def new_record(scope: Scope) -> RequestRecord:
     method = scope.get("method", "GET")  # A WebSocket's handshake states none.
     request_id = headers.get("x-request-id") or secrets.token_hex(16)  # Serve's proxy sees that there is one.
     record = RequestRecord(request_id, method if method in HTTPMethod.__members__ else "OTHER")
+    record.path = scope["path"]
     if parent := TRACEPARENT.fullmatch(headers.get("traceparent", "").strip()):
         record.traceparent = parent[0]
         record.trace_id = parent[1]

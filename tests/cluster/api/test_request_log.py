@@ -89,10 +89,11 @@ def test_a_refusal_has_one_line_with_a_reason_that_quotes_nothing(scripted, line
     assert line["route"].split("{")[0] == route.split("{")[0]
 
 
-def test_a_path_and_a_method_that_are_not_ours_are_not_logged(scripted, lines):
-    lines.send(scripted, "PROPFIND", f"/v1/{SECRET}")
+def test_a_404_is_logged_with_its_path_but_not_its_query_or_a_method_that_is_not_ours(scripted, lines):
+    lines.send(scripted, "PROPFIND", f"/api/em%0Abeddings?key={SECRET}")
     [line] = lines.wait()
     assert (line["method"], line.get("route"), line["status"]) == ("OTHER", None, 404)
+    assert line["path"] == "/api/em%0Abeddings" and "OTHER /api/em%0Abeddings 404" in line["message"]
 
 
 def test_a_bad_field_is_named_and_its_request_is_put_under_its_model(scripted, lines):

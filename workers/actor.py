@@ -17,6 +17,7 @@ import psutil
 import ray
 
 from latentserve.workers.execution.cgroups import usable_cores
+from latentserve.workers.profiler import Profiler
 from latentserve.workers.protocol.connection import Listener
 from latentserve.workers.protocol.logs import FORMAT_VARIABLE, LEVEL_VARIABLE, start_logging
 from latentserve.workers.protocol.messages import (
@@ -32,6 +33,7 @@ from latentserve.workers.protocol.startup import STACK_BYTES, Options, StartupEr
 from latentserve.workers.protocol.tasks import Mailbox
 from latentserve.workers.protocol.text_files import TextFiles
 
+PROFILING = "profiling"  # A stage. torch holds the interpreter, perhaps for minutes, as it collects a profile.
 log = logging.getLogger(__name__)
 
 
@@ -48,7 +50,7 @@ class RankActor:
         self.lease = lease
         self.status = RankStatus(rank, os.getpid(), ray.util.get_node_ip_address(), restarts)
         self.router: str | None = None
-        self.heard = time.monotonic()
+        self.silence = 0.0  # Seconds since the last call that renewed the lease.
         self.started = False
         self.downloaded = 0
         self.store_address: Future[tuple[str, int]] = Future()
@@ -56,6 +58,7 @@ class RankActor:
         self.loaded: Any = None  # The `Rank`.
         self.engine: Any = None
         self.editor: Any = None
+        self.profiler = Profiler()
         self.listener: Listener | None = None
         self.session = RouterSession(lambda commands: self.engine.inbox.put(commands))
         self.changes: Mailbox[None] = Mailbox()
@@ -67,7 +70,7 @@ class RankActor:
     async def claim(self, router: str) -> bytes | None:
         """Serve this router alone from now on. Returns the rank's signature, if it was ever started."""
         self.router = router
-        self.heard = time.monotonic()
+        self.silence = 0
         if self.listener:
             self.listener.close()
         self.changes = Mailbox()  # The last router may still be waiting on the old one.
@@ -93,8 +96,13 @@ class RankActor:
         began = self.engine and self.engine.turn_began
         limit = self.options.step_timeout
         # A captured collective has no deadline of its own.
-        if began and time.monotonic() - began > limit and not self.status.error:
+        if began and time.monotonic() - began > limit and not self.status.error and self.status.stage != PROFILING:
             self._update(error=f"A step has taken over {limit:g} s (--step-timeout).")
+        return await self.report_status()
+
+    async def report_status(self) -> RankStatus:
+        """The command calls this too, and so renews the lease of the ranks that it started while Serve starts."""
+        self.silence = 0
         if self.status.stage in ("downloading", "loading"):
             from latentserve.workers.checkpoint.locate import downloaded_bytes
 
@@ -120,7 +128,7 @@ class RankActor:
         inventories = self.loaded.inventories if self.loaded else []
         verdict = asyncio.ensure_future(asyncio.to_thread(any, (each.is_outdated() for each in inventories)))
         while not verdict.done():  # Reading a large checkpoint may take longer than the lease.
-            self.heard = time.monotonic()
+            self.silence = 0
             await asyncio.wait([verdict], timeout=HEARTBEAT)
         return verdict.result()
 
@@ -134,6 +142,24 @@ class RankActor:
             log.exception("A call on the cache failed.")
             return Refusal(f"The cache could not do that ({type(error).__name__}); try again.", "error")
 
+    async def start_profile(self, folder: str, options: dict[str, bool]) -> bool:
+        """False if this rank is still loading."""
+        if not self.status.facts:
+            return False
+        await asyncio.to_thread(self.profiler.start, folder, self.name.replace("/", "_"), **options)
+        self._update(stage=PROFILING)
+        return True
+
+    async def stop_profile(self) -> str | None:
+        """Returns the path of its trace."""
+        if self.status.stage != PROFILING:
+            return None
+        await asyncio.sleep(HEARTBEAT / 10)  # The router must hear of the stage before the rank falls silent.
+        try:
+            return await asyncio.to_thread(self.profiler.stop)
+        finally:
+            self._update(stage=PROFILING if self.profiler.running else "ready")
+
     def _report(self, report: Report) -> None:
         """From the engine's thread."""
         self.loop.call_soon_threadsafe(self.session.report, report)
@@ -141,7 +167,7 @@ class RankActor:
     def _admit(self, router: str) -> None:
         if router != self.router:
             raise Superseded
-        self.heard = time.monotonic()
+        self.silence = 0
 
     def _run(self, leader: Any, groups: int) -> None:
         try:
@@ -187,8 +213,9 @@ class RankActor:
     def _expire(self) -> None:
         """Ranks are detached, so nothing else would end them if their app vanished."""
         group = ray.util.get_placement_group(self.name.rpartition("/")[0])
-        while (left := self.heard + self.lease - time.monotonic()) > 0:
-            time.sleep(left)
+        while self.silence < self.lease:  # Counted in short waits, so time that this process stood still is left out.
+            time.sleep(HEARTBEAT / 2)
+            self.silence += HEARTBEAT / 2
         log.warning("No router has claimed %s for %g s; its group is leaving.", self.name, self.lease)
         ray.util.remove_placement_group(group)
 

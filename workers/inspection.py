@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from latentserve.kernels.folders import cache_folder
 from latentserve.workers.checkpoint.hub import remove_abandoned
-from latentserve.workers.checkpoint.locate import commit_of, locate, repository_of
+from latentserve.workers.checkpoint.locate import commit_of, downloaded_bytes, locate, repository_of
 from latentserve.workers.protocol.startup import ModelFacts, Options, StartupError
 from latentserve.workers.protocol.text_files import TextFiles
 
@@ -71,6 +71,17 @@ def prepare(options: Options, weights: bool) -> ModelFacts:
     if options.speculate == "mtp" and not read_architecture(path, options).predicts:
         raise StartupError(NO_PREDICTION_LAYER)
     return facts
+
+
+def quantization_of(options: Options) -> str | None:
+    """The name of the format that the weights are served in, unless that is plain floats."""
+    quantisation = planned_model(options).quantisation
+    return quantisation.name if quantisation else None
+
+
+def bytes_downloaded(options: Options) -> int:
+    """Of the model's files in this machine's cache of the hub, whole or partial."""
+    return downloaded_bytes(options.model)
 
 
 def unpack(text_files: TextFiles) -> ModelFacts:

@@ -84,10 +84,12 @@ class Rank:
         stages = split_model(model, options, stage.size)
         model = stages[-1 - seat.rank // stage.size]
         self.share = share_host(seat, options)  # Before any thread starts, and before any weight is touched.
+        set_status(stage="compiling")
         with watching_compilers(lambda seconds: set_status(compiled=seconds)):
             kernels = open_kernels(seat, options, model, self.share.threads)
             host = open_host(model, options, kernels, self.share.threads)
         seat.rendezvous.barrier("kernels")  # The handshakes below have deadlines, and a build has none.
+        set_status(stage="connecting")
         names = range(stage.first, stage.first + stage.size)
         self.broadcast = StepBroadcast(stage.store, stage.rank, stage.size, seat.host, seat.deadline, names)
         ring = Ring(seat, stage.size) if len(stages) > 1 and stage.rank == 0 else None

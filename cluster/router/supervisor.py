@@ -18,7 +18,8 @@ from latentserve.cluster.router.placement import Placement
 from latentserve.cluster.router.replicas import Replica
 from latentserve.cluster.serve.fleet_record import Version
 from latentserve.cluster.serve.settings import Settings
-from latentserve.workers.actor import Superseded, signature
+from latentserve.workers.actor import PROFILING, Superseded, signature
+from latentserve.workers.protocol.connection import Unreachable
 from latentserve.workers.protocol.messages import HEARTBEAT, Load, RankStatus
 from latentserve.workers.protocol.tasks import together
 from latentserve.workers.protocol.text_files import TextFiles
@@ -27,7 +28,7 @@ FIRST_BACK_OFF = 0.5  # After a start that failed. A group that had loaded is re
 MAX_BACK_OFF = 30.0
 IMPORT_SECONDS = 60.0  # Importing torch and CUDA can hold a rank's interpreter for longer than a heartbeat.
 FILE_CHECK_SECONDS = 5.0  # How often a held group looks whether its files have changed again.
-SHOWN = ["rank", "pid", "node", "stage", "downloaded_bytes", "loaded"]
+SHOWN = ["rank", "pid", "node", "stage", "downloaded_bytes", "compiled", "loaded"]
 HELD = (
     "A group has loaded other files than those that {name} is being served from, so it takes no requests. "
     "To serve the new files, put them on every node and run `latentserve serve` again; or put the old ones back."
@@ -90,6 +91,15 @@ class Supervisor:
         """Whether it has its pool's version, or is on its way to loading what might be."""
         return not (self.is_held or self.start_failed or self.placement.has_no_room)
 
+    @property
+    def is_profiling(self) -> bool:
+        return any(status.stage == PROFILING for status in self.statuses.values())
+
+    @property
+    def patience(self) -> float:
+        """How long a rank may be silent while a library holds its interpreter, as in an import from a slow disk."""
+        return self.settings.heartbeat_timeout + max(IMPORT_SECONDS, self.settings.stall_timeout)
+
     async def is_outdated(self) -> bool:
         """Whether any rank's files have changed since it loaded them."""
         return await self._any_outdated(self.ranks)
@@ -149,8 +159,10 @@ class Supervisor:
     async def _adopt(self) -> list[Any]:
         """The ranks that the command or an earlier router started, if all are there and of our version and settings."""
         ranks = await asyncio.to_thread(self.placement.find)
+        may_be_starting = self.needs_current_files  # No group of its pool has loaded yet.
+        timeout = self.patience if may_be_starting else self.settings.heartbeat_timeout + IMPORT_SECONDS
         try:
-            async with asyncio.timeout(self.settings.heartbeat_timeout + IMPORT_SECONDS):
+            async with asyncio.timeout(timeout):
                 signatures = await self._claim(ranks)
         except (RayError, TimeoutError, TypeError):  # TypeError is Ray's for a class that this release cannot load.
             return []
@@ -174,7 +186,7 @@ class Supervisor:
         self.stage = "placing"
         ranks = await self.placement.create(self.restarts)
         self.stage = "loading"
-        async with asyncio.timeout(self.settings.step_timeout + IMPORT_SECONDS):
+        async with asyncio.timeout(self.patience):
             await self._claim(ranks)
         return ranks
 
@@ -192,7 +204,7 @@ class Supervisor:
 
     async def _watch(self, number: int, rank: Any, loaded: asyncio.Event) -> None:
         while True:
-            timeout = self.settings.heartbeat_timeout + (0 if loaded.is_set() else IMPORT_SECONDS)
+            timeout = self.settings.heartbeat_timeout if loaded.is_set() and not self.is_profiling else self.patience
             status = await call(number, rank.watch.remote(self.router), timeout)
             if status != self.statuses.get(number) or loaded.is_set():
                 self.progressed = time.monotonic()
@@ -225,7 +237,12 @@ class Supervisor:
         self.error = None
         if self.restarts:
             log_event("restart", f"{self.placement.name} is back.", **self._log_fields())
-        await self.feeder.run()
+        while True:
+            try:
+                await self.feeder.run()
+            except Unreachable:
+                if not self.is_profiling:
+                    raise
 
     async def _hold(self, version: Version) -> None:
         """The group keeps its weights, so that it can take over at once when the old version's last group dies."""

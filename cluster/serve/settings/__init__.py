@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, StringCo
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from latentserve.cluster.parameters import ANY_CASE
+from latentserve.cluster.serve.settings.profiler import ProfilerConfig, read_profiler_config
 from latentserve.cluster.serve.settings.urls import collector_url, host_names, origins, path_prefix
 from latentserve.cluster.serve.settings.values import (
     drafter_name,
@@ -156,11 +157,14 @@ class Settings(BaseSettings):
     otlp_endpoint: Annotated[str | None, AfterValidator(collector_url)] = Field(
         None, description="An OpenTelemetry collector to send spans to. Without one, none are sent."
     )
+    profiler_config: Annotated[ProfilerConfig | None, NoDecode, BeforeValidator(read_profiler_config)] = Field(
+        None, description='Offer /start_profile and /stop_profile, as JSON: {"torch_profiler_dir": "traces"}.'
+    )
     heartbeat_timeout: float = Field(10, ge=2, le=3600, description="Seconds until a silent process counts as dead.")
     step_timeout: float = seconds(120, "Seconds that one step or collective may take.")
     recovery_timeout: float = seconds(600, "Seconds that requests wait for a group to come back.")
     stall_timeout: float = seconds(600, "Seconds that nodes, a download or a load may make no progress.")
-    drain_timeout: float = Field(30, ge=0, le=86400, description="Seconds that streams get to end after SIGTERM.")
+    drain_timeout: float = Field(30, ge=0, le=86400, description="Seconds that streams get to end at a stop.")
     lease: float = seconds(120, "Seconds that ranks wait for a router before they exit.")
     nccl: tuple[tuple[str, str], ...] = Field((), exclude=True)  # No flag: `settle` takes them from the environment.
     models: tuple["Settings", ...] = Field((), exclude=True)  # No flag. Each holds the server's settings too.

@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource
 
 from latentserve.cluster.serve.settings import PER_MODEL, Settings
+from latentserve.cluster.serve.settings.profiler import config_in_variables
 from latentserve.cluster.serve.settings.spellings import SECRETS, spelling_of
 from latentserve.cluster.serve.settings.translation import Given, Translation
 from latentserve.cluster.serve.settings.yaml_file import field_name, read_yaml
@@ -32,6 +33,8 @@ def gather(flags: Mapping[str, Any] | Given, config: Path | None = None) -> Sett
     given.add(flags.items() if isinstance(flags, Mapping) else flags)
     if not (given.values.get("api_key") or given.values.get("api_key_file")):  # As in vLLM, any other key beats it.
         given.add([("api_key", os.environ.get("VLLM_API_KEY") or None)])
+    if not given.values.get("profiler_config"):
+        given.add([("profiler_config", config_in_variables(dict(os.environ)))])
     settings = several_models(given) if "models" in given.values else checked_together(validated(given))
     for note in dict.fromkeys(given.notes):
         print(note_line(note, settings.log_format), file=sys.stderr)

@@ -19,7 +19,7 @@ from latentserve.cluster.serve.settings.values import one_or_many
 from latentserve.cluster.serve.settings.yaml_file import field_name
 
 Given = Iterable[tuple[Any, Any]]  # Names as they were written, each with its value.
-OBJECTS = ("speculative_config", "override_generation_config")
+OBJECTS = ("speculative_config", "override_generation_config", "profiler_config")
 # Beside one of these, a data-parallel size divides one copy of the model. Without, it makes copies.
 ONE_COPY = ("--enable-dp-attention", "--enable-expert-parallel", "-ep")
 

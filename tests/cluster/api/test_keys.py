@@ -152,6 +152,13 @@ def test_only_an_admin_changes_the_cluster(team):
     assert (refusal.status_code, refusal.json()["error"]["code"]) == (403, "permission_denied")
 
 
+@pytest.mark.parametrize("path", ["/start_profile", "/stop_profile"])
+def test_a_profile_needs_an_admin_and_the_flag(team, path):
+    assert send(team, "red", "post", path, {}).status_code == 403
+    refusal = send(team, "ops", "post", path, {})
+    assert refusal.status_code == 404 and "--profiler-config" in refusal.text
+
+
 def test_a_key_that_has_spent_its_tokens_is_told_when_it_may_go_on(team, monkeypatch):
     def ask(name="thrifty"):
         return send(team, name, "post", "/v1/completions", {"prompt": [5] * 40})

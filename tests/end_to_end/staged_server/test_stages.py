@@ -1,6 +1,9 @@
 """Two stages of two data-parallel ranks, on a real Ray."""
 
+import gzip
+import json
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,7 +19,8 @@ TOKENS = 300
 @pytest.fixture(scope="module")
 def server(checkpoint):
     split = ["--pipeline-parallel", 2, "--tensor-parallel", 2, "--data-parallel-attention", "--rank-cpus", 0.4]
-    with Server(checkpoint("v3"), *split, "--cache-tokens", 2048) as server:
+    profiler = ["--profiler-config", '{"profiler": "torch", "torch_profiler_dir": "traces"}']
+    with Server(checkpoint("v3"), *split, *profiler, "--cache-tokens", 2048) as server:
         yield server
 
 
@@ -31,6 +35,19 @@ def test_the_cluster_shows_the_stages(server):
     assert "ranks: 4 in 2 stages" in server.log
     status = subprocess.run([COMMAND, "status", server.url], capture_output=True, text=True, check=True)
     assert "its stages hold layers 0-1, 2-2" in status.stdout
+
+
+def test_a_profile_has_the_steps_of_every_rank_in_every_stage(server, expected):
+    [before] = wait_for(server.ready)
+    assert server.request("/stop_profile", b"") == (200, {"traces": []})
+    assert server.request("/start_profile", b"") == server.request("/start_profile", b"") == (200, {"ranks": 4})
+    assert server.complete(PROMPT, temperature=0, max_tokens=3)["token_ids"] == expected[:3]
+    traces = sorted(map(Path, server.request("/stop_profile", b"")[1]["traces"]))
+    assert traces == sorted(Path(server.folder.name, "traces").iterdir()) and len(traces) == 4
+    for trace in traces:
+        names = {event.get("name", "") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]}
+        assert any(name.startswith("aten::") for name in names) and any("decoder.py" in name for name in names)
+    assert server.group()["restarts"] == before["restarts"]
 
 
 @pytest.mark.parametrize("victim", [3, 0], ids=["first stage", "last stage"])

@@ -45,7 +45,7 @@ def test_compiling_changes_a_ranks_status_in_both_stages_that_compile(ranks):
     for fields in ranks[1]["cpu"]["news"]:
         status |= fields
         seconds[status["stage"]] = RankStatus(1, 0, "", 0, **status).compiled
-    assert 0 < seconds["connecting"] < seconds["warming"]
+    assert 0 < seconds["compiling"] < seconds["warming"]
 
 
 def test_a_compiler_counts_before_it_has_ended():

@@ -29,7 +29,7 @@ class Format(Lenient):
     type: Annotated[Literal["json_schema"], ANY_CASE] = "json_schema"
     definition: Json = Field(alias="schema")
     description: str | None = None
-    strict: bool = True
+    strict: bool = False
 
 
 class TaskBudget(Lenient):

@@ -88,9 +88,7 @@ class Constraints(Lenient):
                 return None
             case [(param, "schema", value)]:
                 named = self.response_format.json_schema
-                # Only OpenAI's field has a mode that promises less than the whole schema.
-                strict = param != "response_format" or bool(named and named.strict)
-                return param, from_schema(value, param, strict)
+                return param, from_schema(value, param, strict=bool(named and named.strict))
             case [(param, "regex", value)]:
                 return param, writer.from_regex(value)
             case [(param, "choice", value)]:

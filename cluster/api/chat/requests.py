@@ -67,6 +67,13 @@ class GenerationRequest(Parameters, Constraints):
             self.prompt_logprobs = None  # Clients that fill in every field send 0.
         return self
 
+    @model_validator(mode="before")
+    @classmethod
+    def newer_limit_wins(cls, body: Any) -> Any:
+        """Gateways add their own `max_tokens` to a client's `max_completion_tokens`, which vLLM then prefers."""
+        has_newer = isinstance(body, dict) and body.get("max_completion_tokens") is not None
+        return body | {"max_tokens": None} if has_newer else body
+
     @model_validator(mode="after")
     def both_limits_hold(self) -> "GenerationRequest":
         """lm-eval sends a task's `max_new_tokens` beside its own default for `max_tokens`."""
@@ -139,7 +146,7 @@ class ChatRequest(GenerationRequest, ReasoningFields):
     @property
     def has_grammar(self) -> bool:
         """Whether it may need one."""
-        return self.is_constrained or bool(self.tools)
+        return self.is_constrained or bool(self.tools) or self.tool_choice == "none"
 
     @property
     def has_prefix(self) -> bool:

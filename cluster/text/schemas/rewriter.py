@@ -19,7 +19,6 @@ MAX_REFERRED = 2 << 20
 DEFINITIONS = "#/$defs/"
 APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf")
 JOINING = (*APPLICATORS, "unevaluatedProperties", "enum", "const", "not")  # Each adds a part to an intersection.
-HAVE_STRICT = ("response_format", "tools")
 UNENFORCED = ("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef")
 
 
@@ -68,8 +67,7 @@ class Rewriter:
     def waive(self, where: str, keyword: str) -> None:
         if self.strict:
             message = f"The schema's {keyword} at {where[:300]} cannot be enforced as it is written."
-            remedy = "set strict to false" if self.param in HAVE_STRICT else "use response_format without strict"
-            raise ApiError(f"{message} Remove it, or {remedy} to leave it to the model.", self.param)
+            raise ApiError(f"{message} Remove it, or set strict to false to leave it to the model.", self.param)
 
     def node(self, schema: Any, where: str, tags: Tags = ()) -> Node:
         check_client()

@@ -121,6 +121,8 @@ class Choice:
         if self.finished:
             return
         delta.reasoning += reasoning
+        if self.reasoning_parser.ended_by_call:
+            self.answer_parser.expect_think_end()
         if answer:
             may_stop = self.generated_tokens > self.submit.sampling.min_tokens
             add_answer(delta, *self.answer_parser.push(answer, may_stop))

@@ -3,11 +3,12 @@
 import secrets
 from collections.abc import Sequence, Set
 
-from latentserve.cluster.text.call_reader import WRITTEN, CallReader, Kind, Part
+from latentserve.cluster.text.call_reader import CallReader
 from latentserve.cluster.text.calls import Call, merge
 from latentserve.cluster.text.custom_input import InputReader
 from latentserve.cluster.text.examples import ExampleFilter
 from latentserve.cluster.text.markers import Scanner
+from latentserve.cluster.text.parts import WRITTEN, Kind, Part
 
 
 class AnswerParser:
@@ -48,6 +49,11 @@ class AnswerParser:
         self.examples.push([part for part in parts if part.kind is Kind.TEXT])
         self.early = parts[written[-1] + 1 :] if written else parts
         self.skip = len(prefix) - sum(len(parts[at].text) for at in written)
+
+    def expect_think_end(self) -> None:
+        """The answer begins inside a think block, so the tag that closes the block is not content."""
+        assert self.reader
+        self.reader.in_think_block = True
 
     def push(self, text: str, may_stop: bool) -> tuple[str, list[Call]]:
         """Returns more of the content, and pieces of calls."""

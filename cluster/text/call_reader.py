@@ -3,35 +3,16 @@
 import re
 from collections import deque
 from collections.abc import Callable
-from enum import Enum, auto
-from typing import NamedTuple
 
 from latentserve.cluster.text import heads
 from latentserve.cluster.text.arguments.pairs import PairReader
 from latentserve.cluster.text.arguments.plain import JsonReader, RawReader
+from latentserve.cluster.text.candidate import Candidate
 from latentserve.cluster.text.formats import Format
+from latentserve.cluster.text.parts import Kind, Part
 from latentserve.cluster.text.tags import BOUNDARIES, Lexeme, Lexer, Tag, joined
 
-MAX_HEAD = 512  # Characters.
-MAX_HEAD_WORDS = 3
-
-
-class Kind(Enum):
-    TEXT = auto()
-    MARKUP = auto()  # What surrounds a call.
-    CALL = auto()  # A call as it was written, once it has ended.
-    BROKEN_CALL = auto()
-    NAME = auto()  # It begins a call.
-    ARGUMENTS = auto()  # More of the latest call's, as JSON.
-    NAMELESS = auto()  # A call whose tool cannot be told, without its tags.
-
-
-WRITTEN = (Kind.TEXT, Kind.MARKUP, Kind.CALL, Kind.BROKEN_CALL)  # Parts of these kinds add up to the reply.
-
-
-class Part(NamedTuple):
-    kind: Kind
-    text: str
+MAX_WRAPPERS = 2  # Objects around the arguments, one of which has the tool's name.
 
 
 class CallReader:
@@ -51,18 +32,17 @@ class CallReader:
         self.unread: deque[Lexeme] = deque()
         self.parts: list[Part] = []
         self.recent: list[str] = []  # The text since the last tag.
-        self.held: list[Lexeme] = []  # All of the call so far.
-        self.head = ""
+        self.call = Candidate(form, schemas, exact)
         self.earlier_name: str | None = None  # Of a head that another opening tag interrupted.
         self.name: str | None = None
         self.reader: JsonReader | PairReader | RawReader = JsonReader(exact)
         self.unnamed: list[str] = []  # The arguments, while the name is not known.
-        self.may_be_envelope = False  # Whether they may yet prove to hold the name, and then the real arguments.
+        self.wrappers_left = 0  # While it is above 0, they may yet prove to hold the name and the real arguments.
         self.filler = ""  # The characters that may stand between the arguments and the closing tag.
         self.is_open = False  # Whether the latest call still lacks its closing tag.
         self.follows_call = False
-        self.in_section = False
         self.looks_back = not exact  # For a call with no opening tag, in text that has been passed on.
+        self.in_think_block = False  # Whether the calls began in a think block, which the model may yet close.
 
     @property
     def in_call(self) -> bool:
@@ -70,7 +50,7 @@ class CallReader:
 
     @property
     def is_holding(self) -> bool:
-        return bool(self.held or self.lexer.held)
+        return bool(self.call.lexemes or self.lexer.held)
 
     def push(self, text: str) -> list[Part]:
         self.unread += self.lexer.push(text)
@@ -81,7 +61,7 @@ class CallReader:
         """`ended` says that the model itself ended the reply."""
         self.unread += self.lexer.flush()
         self._read()
-        while self.held:
+        while self.call.lexemes:
             if self.state == self._arguments:
                 self._add_arguments(self.reader.flush(ended))
             elif self.state == self._surplus:
@@ -113,21 +93,24 @@ class CallReader:
         self.recent = []
         if lexeme.tag in (Tag.BEGIN, Tag.OPEN):
             self._begin_head(lexeme)
-        elif lexeme.tag is Tag.END and self.in_section:
+        elif lexeme.tag is Tag.END and self.call.in_section:
             self._after_call(lexeme)
+        elif lexeme.tag is Tag.THINK_END and self.in_think_block:
+            self._emit(Kind.MARKUP, lexeme.text)
         elif not (self.looks_back and self._recover(recent, lexeme)):
             self._emit(Kind.TEXT, lexeme.text)
 
     def _recover(self, recent: str, lexeme: Lexeme) -> bool:
         """Whether this tag shows that a call began, with no opening tag, in text that has been passed on."""
-        name = heads.name_ending(recent, self.schemas)
-        is_bare = name and lexeme.tag is Tag.CLOSE and not heads.required_of(self.schemas[name])
-        if name and (is_bare or lexeme.tag in (Tag.KEY, Tag.SEPARATOR)):
+        # V3.2's separator is `">`, which any HTML has too.
+        begins_arguments = lexeme.tag is (Tag.KEY if self.pairs else Tag.SEPARATOR)
+        name = heads.name_ending(recent, self.schemas, stands_alone=not begins_arguments)
+        if name and (begins_arguments or (lexeme.tag is Tag.CLOSE and not heads.required_of(self.schemas[name]))):
             self._begin_head(lexeme, name)
             return True
         envelope = lexeme.tag is Tag.CLOSE and heads.ENVELOPE.search(recent)
         written = envelope and envelope[1] in self.schemas and heads.parse_object(recent[envelope.start() :])
-        if written and (call := heads.unwrap(written)):
+        if written and (call := heads.unwrap(written, self.schemas)):
             self._whole_call(*call)
             self.state(lexeme)
             return True
@@ -135,51 +118,40 @@ class CallReader:
 
     def _begin_head(self, lexeme: Lexeme, head: str = "") -> None:
         self.state = self._head
-        self.head = head
+        self.call.head = head
         self.earlier_name = None
         self.name = None
         self.state(lexeme)
 
     def _head(self, lexeme: Lexeme) -> None:
         tag = lexeme.tag
-        restarts = tag in (Tag.BEGIN, Tag.OPEN) or (tag is Tag.CLOSE and self._has(Tag.BEGIN))
-        if tag in (None, Tag.SEPARATOR) or (restarts and not self.head.strip()):
-            self.held.append(lexeme)
-            self.head = "" if tag in BOUNDARIES else self.head + (" " if tag else lexeme.text)
-            if sum(len(each.text) for each in self.held) > MAX_HEAD or len(self.head.split()) > MAX_HEAD_WORDS:
+        restarts = tag in (Tag.BEGIN, Tag.OPEN) or (tag is Tag.CLOSE and self.call.has(Tag.BEGIN))
+        if tag in (None, Tag.SEPARATOR) or (restarts and not self.call.head.strip()):
+            self.call.lexemes.append(lexeme)
+            self.call.head = "" if tag in BOUNDARIES else self.call.head + (" " if tag else lexeme.text)
+            if self.call.is_too_long_for_head:
                 self._give_up()
-        elif tag is Tag.OPEN and not (self.exact or self.earlier_name) and self._name(lexeme) in self.schemas:
-            self.earlier_name = self._name(lexeme)
-            self.held.append(lexeme)
-            self.head = ""
+        elif (
+            tag is Tag.KEY_END and self.call.has(Tag.OPEN) and self.call.head.strip() in self.schemas and not self.exact
+        ):
+            self.call.lexemes.append(lexeme)  # GLM may close the name as it closes a key.
+        elif tag is Tag.END and self.call.has(Tag.BEGIN) and not (self.call.head.strip() or self.exact):
+            self.call.lexemes.append(lexeme)
+            self._end_call(Kind.MARKUP)  # The section is empty.
+        elif tag is Tag.OPEN and not (self.exact or self.earlier_name) and self.call.name(lexeme) in self.schemas:
+            self.earlier_name = self.call.name(lexeme)
+            self.call.lexemes.append(lexeme)
+            self.call.head = ""
         elif not (self._call_without_arguments(lexeme) if tag in BOUNDARIES else self._begin_arguments(lexeme)):
             self.unread.appendleft(lexeme)
             self._give_up()
 
-    def _has(self, *tags: Tag) -> bool:
-        return any(lexeme.tag in tags for lexeme in self.held)
-
-    def _name(self, following: Lexeme | None) -> str | None:
-        """The name in the head, if the text so far may be a call of it."""
-        name = heads.name_in(self.head, self.schemas)
-        if name and self.exact:
-            return name if self._is_enforced(name, following.text if following else "") else None
-        if not name or name in self.schemas:
-            return name
-        # Other words must stand just where a name would, or the text is only speaking of the tags.
-        is_placed = self._has(Tag.SEPARATOR) or (following and following.tag is Tag.KEY and self.head[0] != " ")
-        return name if is_placed and self._has(Tag.BEGIN, Tag.OPEN) and name[0].isalnum() else None
-
-    def _is_enforced(self, name: str, following: str) -> bool:
-        written = joined(self.held) + following
-        return name in self.schemas and (self.in_section or any(each in written for each in self.form.openings(name)))
-
     def _call_without_arguments(self, boundary: Lexeme | None) -> bool:
-        name = self._name(boundary)
-        is_closed = self._has(Tag.SEPARATOR) or (boundary and boundary.tag is Tag.CLOSE)
+        name = self.call.name(boundary)
+        is_closed = self.call.has(Tag.SEPARATOR) or (boundary and boundary.tag is Tag.CLOSE)
         if not name or heads.is_call_id(name, self.schemas):
             return False
-        if not is_closed and (not self._has(Tag.OPEN) or heads.required_of(self.schemas[name])):
+        if not is_closed and (not self.call.has(Tag.OPEN) or heads.required_of(self.schemas[name])):
             return False
         self._whole_call(name, "{}")
         if boundary:
@@ -187,15 +159,19 @@ class CallReader:
         return True
 
     def _begin_arguments(self, lexeme: Lexeme) -> bool:
-        name = self._name(lexeme)
+        name = self.call.name(lexeme)
         lexemes = [lexeme]
         if lexeme.tag is Tag.KEY_END and not self.exact:  # The first key has no opening tag.
-            if not (split := heads.name_and_key(f"{self.earlier_name or ''} {self.head}", self.schemas)):
+            if not (split := heads.name_and_key(f"{self.earlier_name or ''} {self.call.head}", self.schemas)):
                 return False
             name, key = split
             lexemes.insert(0, Lexeme(None, key))
-        elif lexeme.tag not in (Tag.BRACE, Tag.KEY) or (self.head.strip() and not name):
+        elif lexeme.tag not in (Tag.BRACE, Tag.KEY) or not (name or heads.is_preamble(self.call.head)):
             return False
+        elif (
+            lexeme.tag is Tag.BRACE and self.call.head.strip() and not self.call.has(Tag.BEGIN, Tag.OPEN, Tag.SEPARATOR)
+        ):
+            return False  # With no tag at all, this is the text that follows a call.
         if not name and lexeme.tag is Tag.KEY:
             name = self.earlier_name
         elif name and heads.is_call_id(name, self.schemas):
@@ -208,10 +184,10 @@ class CallReader:
             return False
         self.state = self._arguments
         self.unnamed = []
-        self.may_be_envelope = True
+        self.wrappers_left = MAX_WRAPPERS
         if name:
             self._begin_call(name)
-        self.held.append(lexeme)
+        self.call.lexemes.append(lexeme)
         self._add_arguments("".join(map(self.reader.push, lexemes)))
         return True
 
@@ -222,24 +198,19 @@ class CallReader:
         self._emit(Kind.NAME, name)
         self.name = name
         self.earlier_name = None
-        self.filler = "}`" if "```" in self.head else "}"
-        self.in_section |= self._has(Tag.BEGIN)
+        is_listed = self.call.head.strip() == "[" or ("]" in self.filler and not self.call.has(Tag.OPEN))
+        self.filler = "}" + "`" * ("```" in self.call.head) + ",]" * is_listed
+        self.call.in_section |= self.call.has(Tag.BEGIN)
 
     def _arguments(self, lexeme: Lexeme) -> None:
-        if self.name is None and lexeme.tag is Tag.BRACE and self.may_be_envelope:
-            self.may_be_envelope = False
+        if self.name is None and lexeme.tag is Tag.BRACE and self.wrappers_left:
+            self.wrappers_left -= 1
             envelope = heads.ENVELOPE.fullmatch("".join(self.unnamed))
-            if envelope and self._may_call(envelope[1]):
+            if envelope and self.call.may_call(envelope[1]):
                 self._begin_call(envelope[1])
                 self.reader = JsonReader(self.exact)
-        self.held.append(lexeme)
+        self.call.lexemes.append(lexeme)
         self._add_arguments(self.reader.push(lexeme))
-
-    def _may_call(self, name: str) -> bool:
-        """For a name that is written inside the JSON."""
-        if self.exact:
-            return self._is_enforced(name, "")
-        return name in self.schemas or (self._has(Tag.BEGIN, Tag.OPEN) and not self.head.strip())
 
     def _add_arguments(self, arguments: str) -> None:
         if self.name is None:
@@ -249,8 +220,11 @@ class CallReader:
         if self.reader.rest is None:
             return
         self.unread.extendleft(reversed(self.reader.rest))
-        written = joined(self.held).removesuffix(joined(self.reader.rest))
-        self.held = [*(lexeme._replace(text="") for lexeme in self.held if lexeme.tag), Lexeme(None, written)]
+        written = joined(self.call.lexemes).removesuffix(joined(self.reader.rest))
+        self.call.lexemes = [
+            *(lexeme._replace(text="") for lexeme in self.call.lexemes if lexeme.tag),
+            Lexeme(None, written),
+        ]
         if self.name is None:
             self._end_unnamed("".join(self.unnamed))
         else:
@@ -258,17 +232,17 @@ class CallReader:
 
     def _end_unnamed(self, arguments: str) -> None:
         parsed = None if self.exact else heads.parse_object(arguments)
-        call = heads.unwrap(parsed) if parsed else None
-        is_marked = self._has(Tag.BEGIN, Tag.SEPARATOR, Tag.KEY)
-        if parsed and call and self._may_call(call[0]) and (not is_marked or parsed.keys() & heads.ARGUMENT_KEYS):
+        call = heads.unwrap(parsed, self.schemas) if parsed else None
+        is_marked = self.call.has(Tag.BEGIN, Tag.SEPARATOR, Tag.KEY)
+        if parsed and call and self.call.may_call(call[0]) and (not is_marked or parsed.keys() & heads.ARGUMENT_KEYS):
             self._whole_call(*call)
-        elif parsed is None or not (is_marked or self._has(Tag.OPEN)):
+        elif parsed is None or not (is_marked or self.call.has(Tag.OPEN)):
             self._give_up()
         elif name := heads.only_tool_taking(parsed, self.schemas):
             self._whole_call(name, arguments)
         elif is_marked:
             self._end_call(Kind.MARKUP)
-            self._emit(Kind.NAMELESS, f"{self.head.strip()} {arguments}".lstrip())
+            self._emit(Kind.NAMELESS, f"{self.call.head.strip()} {arguments}".lstrip())
         else:
             self._give_up()
 
@@ -278,8 +252,7 @@ class CallReader:
         self._end_call(Kind.CALL)
 
     def _end_call(self, kind: Kind) -> None:
-        self.parts.append(Part(kind, joined(self.held)))
-        self.held = []
+        self.parts.append(Part(kind, self.call.take()))
         self.state = self._after_call
         self.follows_call = self.is_open = True
 
@@ -287,28 +260,27 @@ class CallReader:
         """What was held is text, unless it is only spare tags beside a call."""
         if self.state == self._head and self._unreadable_call():
             return
-        is_spare = self.follows_call and not self.exact and all(each.tag or each.is_blank for each in self.held)
-        if self.earlier_name and not heads.required_of(self.schemas[self.earlier_name]) and not self.head.strip():
+        is_spare = self.follows_call and not self.exact and all(each.tag or each.is_blank for each in self.call.lexemes)
+        if self.earlier_name and not heads.required_of(self.schemas[self.earlier_name]) and not self.call.head.strip():
             self._whole_call(self.earlier_name, "{}")
-        elif is_spare and self.held:
+        elif is_spare and self.call.lexemes:
             self._end_call(Kind.MARKUP)
         else:
-            self._emit(Kind.TEXT, joined(self.held))
-            self.recent = [lexeme.text for lexeme in self.held if not lexeme.tag]
-            self.held = []
+            self.recent = [lexeme.text for lexeme in self.call.lexemes if not lexeme.tag]
+            self._emit(Kind.TEXT, self.call.take())
             self.state = self._text
             self.follows_call = False
 
     def _unreadable_call(self) -> bool:
         """In a section, a tool's name and the separator make a call, whatever stands in place of its arguments."""
-        if self.exact or not (self.in_section or self._has(Tag.BEGIN)):
+        if self.exact or not (self.call.in_section or self.call.has(Tag.BEGIN)):
             return False
-        end = max((at + 1 for at, lexeme in enumerate(self.held) if lexeme.tag is Tag.SEPARATOR), default=0)
-        name = heads.name_in("".join(" " if tag else text for tag, text in self.held[:end]), self.schemas)
-        if name not in self.schemas:
+        end = max((at + 1 for at, lexeme in enumerate(self.call.lexemes) if lexeme.tag is Tag.SEPARATOR), default=0)
+        name = heads.name_in("".join(" " if tag else text for tag, text in self.call.lexemes[:end]), self.schemas)
+        if name is None or name not in self.schemas:
             return False
-        self.unread.extendleft(reversed(self.held[end:]))
-        del self.held[end:]
+        self.unread.extendleft(reversed(self.call.lexemes[end:]))
+        del self.call.lexemes[end:]
         self._begin_call(name)
         self.reader = PairReader(self.pairs, self.schemas[name], exact=False) if self.pairs else RawReader()
         self.state = self._arguments
@@ -321,7 +293,7 @@ class CallReader:
         elif tag:
             self._emit(Kind.MARKUP, text)
             self.is_open = False
-            self.in_section &= tag is not Tag.END
+            self.call.in_section &= tag is not Tag.END
         elif lexeme.is_blank:
             self._emit(Kind.TEXT, text)
         elif len(text) > 1:
@@ -330,7 +302,7 @@ class CallReader:
             self._emit(Kind.MARKUP, text)
         elif self.is_open and text in ',"' and not self.exact:
             self.state = self._surplus
-            self.held = [lexeme]
+            self.call.lexemes = [lexeme]
         else:
             self._begin_head(lexeme)
 
@@ -340,12 +312,12 @@ class CallReader:
             self._end_surplus(is_closed=lexeme.tag is Tag.CLOSE)
             self.state(lexeme)
         else:
-            self.held.append(lexeme)
+            self.call.lexemes.append(lexeme)
 
     def _end_surplus(self, is_closed: bool) -> None:
-        surplus = joined(self.held)
+        surplus = joined(self.call.lexemes)
         keys = set(re.findall(r'"([^"]*)"\s*:', surplus))
-        if keys - ({"id", "type"} - heads.properties_of(self.schemas.get(self.name or "", {}))):
+        if keys - (heads.CALL_KEYS - heads.properties_of(self.schemas.get(self.name or "", {}))):
             self._emit(Kind.ARGUMENTS, surplus)  # They were closed too early, and must not look whole.
         elif not is_closed and surplus.strip(", \n"):
             self._give_up()

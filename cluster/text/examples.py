@@ -1,12 +1,16 @@
-"""Telling the calls that an answer makes from those that it only shows, as code."""
+"""Telling the calls that an answer makes from those that it only shows, as code or in quotation marks."""
 
-from latentserve.cluster.text.call_reader import WRITTEN, Kind, Part
 from latentserve.cluster.text.code_spans import CodeSpans
+from latentserve.cluster.text.parts import WRITTEN, Kind, Part
+
+# ruff: noqa: RUF001
+CLOSING_QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’", "「": "」"}
 
 
 class ExampleFilter:
     """A call inside code is held. It is text if the code then closes, and a call if the code never does.
 
+    So is one that directly follows a quotation mark, until the next character shows whether the quotation closes.
     Backticks in a call's own arguments close nothing. White space between calls is dropped.
     """
 
@@ -16,6 +20,8 @@ class ExampleFilter:
         self.written: list[str] = []  # The same, as the model wrote it.
         self.gap: list[str] | None = None  # White space since the latest call, until text follows.
         self.passed: list[Part] = []
+        self.last_characters = "  "  # Of the text.
+        self.closing_quote = ""  # Set while the held calls follow a quotation mark.
 
     def push(self, parts: list[Part]) -> list[Part]:
         self.passed = []
@@ -42,12 +48,19 @@ class ExampleFilter:
             text = "".join(self.gap)
             self.gap = None
         (self.held or self.passed).append(Part(Kind.TEXT, text))
+        if self.closing_quote:
+            self._settle([text.startswith(self.closing_quote)])
+        self.last_characters = (self.last_characters + text)[-2:]
         self._settle(self.code.push(text))
 
     def _markup(self, part: Part) -> None:
         self._settle(self.code.interrupt())
         self.gap = []
-        if not self.code.opening:
+        before, last = self.last_characters
+        self.last_characters = "  "
+        if not self.code.opening and last in CLOSING_QUOTES and (before in " \n(:" or CLOSING_QUOTES[last] != last):
+            self.closing_quote = CLOSING_QUOTES[last]
+        if not (self.code.opening or self.closing_quote):
             self.passed.append(part)
             return
         self.held.append(part)
@@ -63,3 +76,4 @@ class ExampleFilter:
             self.gap = None if is_example else self.gap
             self.held = []
             self.written = []
+            self.closing_quote = ""

@@ -12,12 +12,17 @@ from latentserve.cluster.text.formats import NAME
 Schemas = Mapping[str, dict]  # Of the tools' arguments, by the tools' names.
 
 # Any family's text before the arguments, with a space in place of each tag.
-HEAD = re.compile(rf'\s*(?:function\s+)?(?:name=")?({NAME})"?\s*(?:```(?:json)?\s*)?')
-# Hermes' call, up to its arguments.
-ENVELOPE = re.compile(rf'\{{\s*"name"\s*:\s*"({NAME})"\s*,\s*"(?:arguments|parameters)"\s*:\s*')
+HEAD = re.compile(rf'\s*(?:function\s+)?(?:name=")?({NAME})"?\s*(?:```(?:json)?\s*(?:```\s*)?)?')
+# What models put before a call that has its name inside the JSON: a code fence, or the start of a list.
+PREAMBLE = re.compile(r"\s*(?:```(?:json)?|\[)?\s*")
+# Hermes' call, up to its arguments. Models also double its braces, or wrap it as OpenAI's API does.
+WRAPPER = r'\{\s*(?:(?:"type"\s*:\s*"function"\s*,\s*)?"function"\s*:\s*)?'
+ENVELOPE = re.compile(rf'(?:{WRAPPER})?\{{\s*"name"\s*:\s*"({NAME})"\s*,\s*"(?:arguments|parameters)"\s*:\s*')
 CALL_ID = re.compile(r"(?:call|toolu?|tooluse|chatcmpl|fc)[-_](?=.*\d|.{20}).*|(?=.*\d)[0-9a-f-]+")
 CALL_NUMBER = re.compile(r":\d+\Z")
 ARGUMENT_KEYS = ("arguments", "parameters")
+RARE_ARGUMENT_KEYS = ("args", "input")  # These and the next are arguments themselves, if the tool lists them.
+CALL_KEYS = {"id", "type"}
 
 
 def name_in(head: str, schemas: Schemas) -> str | None:
@@ -28,14 +33,21 @@ def name_in(head: str, schemas: Schemas) -> str | None:
     word = found[1]
     unnumbered = CALL_NUMBER.sub("", word)
     plain = unnumbered.removeprefix("functions.")
-    loosest = re.sub(r"\Afunctions?[._]?|[-_]\d+\Z", "", unnumbered)
+    loosest = re.sub(r"\Afunctions?[._]?|(?:[-_]\d+|\(\)|:call_\w+|\[CALL_ID\]\w+)\Z", "", unnumbered)
     return next((name for name in (word, plain, unnumbered, loosest) if name in schemas), plain)
 
 
-def name_ending(text: str, schemas: Schemas) -> str | None:
-    """The tool whose name ends the text."""
+def is_preamble(head: str) -> bool:
+    return bool(PREAMBLE.fullmatch(head))
+
+
+def name_ending(text: str, schemas: Schemas, stands_alone: bool) -> str | None:
+    """The tool whose name is the text's last word. With `stands_alone`, that word must not continue a sentence."""
     text = CALL_NUMBER.sub("", text.rstrip("\n"))
-    return max(filter(text.endswith, schemas), key=len, default=None)
+    name = max(filter(text.endswith, schemas), key=len, default="")
+    before = text.removesuffix(name)
+    last = before.rstrip(" ")[-1:] if stands_alone else before[-1:]
+    return name if name and not (last.isascii() and last.isalnum()) else None
 
 
 def name_and_key(head: str, schemas: Schemas) -> tuple[str, str] | None:
@@ -59,13 +71,20 @@ def parse_object(text: str) -> dict[str, Any] | None:
     return parsed if isinstance(parsed, dict) else None
 
 
-def unwrap(call: dict[str, Any]) -> tuple[str, str] | None:
+def unwrap(call: dict[str, Any], schemas: Schemas) -> tuple[str, str] | None:
     """The name and arguments of a call that is one JSON object. Models also put the arguments beside the name."""
     name = call.get("name")
     if not isinstance(name, str) or not re.fullmatch(NAME, name):
         return None
-    beside = {key: value for key, value in call.items() if key not in ("name", *ARGUMENT_KEYS)}
-    arguments = next((call[key] for key in ARGUMENT_KEYS if call.get(key)), beside)
+    listed = properties_of(schemas.get(name, {}))
+    holders = [
+        *ARGUMENT_KEYS,
+        *(key for key in RARE_ARGUMENT_KEYS if key not in listed and isinstance(call.get(key), dict)),
+    ]
+    beside = {key: value for key, value in call.items() if key not in {"name", *holders, *(CALL_KEYS - listed)}}
+    arguments = next((call[key] for key in holders if call.get(key)), beside)
+    if isinstance(arguments, dict):
+        arguments = arguments | {key: value for key, value in beside.items() if key in listed - arguments.keys()}
     return name, arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 

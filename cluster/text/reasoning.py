@@ -4,8 +4,9 @@ import itertools
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from latentserve.cluster.text.call_reader import WRITTEN, CallReader, Kind, Part
+from latentserve.cluster.text.call_reader import CallReader
 from latentserve.cluster.text.markers import Scanner
+from latentserve.cluster.text.parts import WRITTEN, Kind, Part
 
 MAX_START = 256  # Characters of white space that are held in case a tag follows.
 
@@ -52,6 +53,8 @@ class ReasoningParser:
         self.written: list[str] = []  # All of the block so far.
         self.calls: list[str] = []  # Its latest calls as they were written, until something follows them.
         self.has_whole_call = False
+        self.ended_by_call = False  # Whether the answer has begun, though the block is not closed.
+        self.repeats: Scanner | None = None  # For the calls that ended the block, which the answer may write again.
 
     @property
     def holds_marker(self) -> bool:
@@ -63,7 +66,7 @@ class ReasoningParser:
         answer = ""
         while text := self._trim(self._past_tag(text)):
             if not self.reasoning:
-                return thought, answer + text
+                return thought, answer + self._without_repeat(text)
             more, calls, text = self._think(text)
             thought += more
             answer += calls
@@ -73,7 +76,7 @@ class ReasoningParser:
         """If the model `ended` its reply inside a block that the prompt opened, then that block was its answer."""
         held = self._trim(self.start) + self.ends.flush()
         if not self.reasoning:
-            return "", held
+            return "", (self.repeats.flush() if self.repeats else "") + held
         self.written.append(held)
         thought = self._sort(self.reader.push(held) + self.reader.flush(ended)) if self.reader else held
         if self.calls:
@@ -105,6 +108,7 @@ class ReasoningParser:
             parts = self.reader.push(text)
             if not self.has_thought and begins_with_call(parts):  # That is no draft, so it need not be held.
                 self.reasoning = False
+                self.ended_by_call = True
                 space = "".join(part.text for part in itertools.takewhile(lambda part: part.kind is Kind.TEXT, parts))
                 return space, "".join(self.written).lstrip() + self.ends.flush() + (end or ""), rest
             if end and self.reader.exact and self.reader.in_call:  # The tag is inside an argument.
@@ -118,7 +122,18 @@ class ReasoningParser:
         self.expected = self.tags.close
         self.trimming = True
         calls = "".join(self.calls)
-        return (thought, calls, rest) if self.has_whole_call else (thought + calls, "", rest)
+        if not self.has_whole_call:
+            return thought + calls, "", rest
+        self.repeats = Scanner([calls.strip()])
+        return thought, calls, rest
+
+    def _without_repeat(self, text: str) -> str:
+        if not self.repeats:
+            return text
+        text, repeat, rest = self.repeats.push(text)
+        if repeat:
+            self.repeats = None
+        return text + rest
 
     def _sort(self, parts: list[Part]) -> str:
         """Returns what is now known to be reasoning."""

@@ -8,7 +8,7 @@ import re
 from enum import Enum, auto
 from typing import NamedTuple
 
-from latentserve.cluster.text.formats import DSML, KIMI, Format
+from latentserve.cluster.text.formats import DSML, DSML_TOKEN, KIMI, Format
 
 
 class Tag(Enum):
@@ -46,10 +46,13 @@ class Lexer:
 
     def __init__(self, form: Format, think_end: str, exact: bool) -> None:
         self.tags, self.whole, self.partial = vocabulary(form, think_end, exact)
+        self.first_characters = frozenset(spelling[0] for spelling in self.tags)
         self.longest = max(map(len, self.tags))
         self.held = ""
 
     def push(self, text: str) -> list[Lexeme]:
+        if not self.held and self.first_characters.isdisjoint(text):
+            return [Lexeme(None, text)] if text else []
         *pieces, last = self.whole.split(self.held + text)
         partial = self.partial.search(last, max(0, len(last) - self.longest))
         self.held = partial[0] if partial else ""
@@ -99,5 +102,6 @@ def misspellings(form: Format, tags: dict[str, Tag]) -> dict[str, Tag]:
     if form.open == DSML.open:
         for section in ("tool_calls", "toolcalls", "function_call"):
             found |= {spelling.replace("function_calls", section): tag for spelling, tag in tags.items()}
+        found |= {spelling.replace(DSML_TOKEN, "|DSML|"): tag for spelling, tag in tags.items()}
         found['<parameter name="'] = Tag.KEY
     return found

@@ -22,7 +22,7 @@ def parse_options(
         forced_call=forces_call(request.tool_choice),
         custom_tools=frozenset(name for name, tool in tools.items() if isinstance(tool, Custom)),
         prefix=prefix_of(request)[-MAX_PREFIX:],
-        banned=marker_tokens(language) if request.tool_choice == "none" else frozenset(),
+        banned=marker_tokens(language) if forbids_calls(request) else frozenset(),
         reasoning_budget=None if thinking is Thinking.NEVER else template.switch.budget(request.reasoning_wish()),
         think_tags=template.switch.tags,
     )
@@ -33,6 +33,12 @@ def prefix_of(request: ChatRequest) -> str:
         return ""
     message = request.messages[-1].for_template()
     return message["content"] or message.get("reasoning_content") or ""
+
+
+def forbids_calls(request: ChatRequest) -> bool:
+    """Front ends also send "none" in chats that have no tools and no calls, and there it asks for nothing."""
+    has_calls = any(message.tool_calls or message.function_call for message in request.messages)
+    return request.tool_choice == "none" and bool(request.tools or has_calls)
 
 
 def marker_tokens(language: Language) -> frozenset[int]:
@@ -51,7 +57,7 @@ def write_grammar(
     constraint = request.constraint()
     param, answer = constraint if constraint and not parsing.forced_call else ("tools", None)
     amid_text = not (answer or parsing.forced_call)
-    bars_markers = request.tool_choice == "none" and not parsing.banned and language.tokenizer.guide
+    bars_markers = forbids_calls(request) and not parsing.banned and language.tokenizer.guide
     if amid_text and not (bars_markers or restricts_calls(request, tools)):
         return None
     # Amid text, only the tools that ask for it are held to their schemas: agents bring hundreds.

@@ -40,9 +40,10 @@ class PairReader:
         self.held: list[Lexeme] = []
         self.word = ""  # The text since the last tag, as far as it could be a key.
         self.key = ""
+        self.unclosed = ""  # Text that a wrong tag ended. It was a key if a value comes next, and is lost otherwise.
         self.value = BareValue(Reading())
         self.is_empty = True
-        self.newline = ""  # It belongs to the value only if the value goes on, or has its closing tag.
+        self.pending = ""  # A newline or a wrong tag. It is dropped if the value ends there, without its own tag.
         self.has_text = False  # Whether `held` has more than closing tags and white space.
         self.has_call = False  # Whether `held` has the start of another call.
 
@@ -59,7 +60,7 @@ class PairReader:
             written = self._read()
         if self.rest is None:
             if self.state in (self._value, self._after_tag):
-                self._add(self.newline + joined(self.held))
+                self._add(self.pending + joined(self.held))
                 self.held = []
             self._end(self.state == self._key and ended)
         return written + self._read()
@@ -73,7 +74,7 @@ class PairReader:
 
     def _end(self, is_closed: bool) -> None:
         has_key = any(lexeme.tag is Tag.KEY for lexeme in self.held)
-        self.is_whole = is_closed and not (has_key or self.has_loss) and self.expected <= self.seen
+        self.is_whole = is_closed and not (has_key or self.has_loss or self.unclosed) and self.expected <= self.seen
         self.written += "}" if self.is_whole else ""
         self.rest = [*([] if has_key and is_closed else self.held), *self.unread]
 
@@ -83,11 +84,15 @@ class PairReader:
             self.unread.appendleft(lexeme)
             self._end(True)
         elif lexeme.tag in AFTER_KEY:
-            self.key = self._as_key(self.word)
+            self.key = self._as_key(self.word) or self.unclosed
+            self.has_loss |= self.unclosed not in ("", self.key)
+            self.unclosed = ""
             self._enter(self._before_value)
             self.state(lexeme)
         elif lexeme.tag in (Tag.KEY, Tag.VALUE_END):
-            self.has_loss |= any(map(str.isalnum, self.word))
+            if any(map(str.isalnum, self.word)):
+                self.has_loss |= bool(self.unclosed)
+                self.unclosed = self._as_key(self.word)
             if lexeme.tag is Tag.VALUE_END and not self.follows_value:
                 self.expected |= self.required  # It was doubled, or else it closed a value that had no key.
             self.follows_value = False
@@ -135,9 +140,14 @@ class PairReader:
             self.held = [lexeme]
             self.has_text = lexeme.tag is not Tag.VALUE_END
             return
-        text = self.newline + lexeme.text
-        self.newline = self.pairs.between if text.endswith(self.pairs.between) else ""
-        self._add(text.removesuffix(self.newline))
+        text = self.pending + lexeme.text
+        if self.pairs.between:
+            self.pending = self.pairs.between if text.endswith(self.pairs.between) else ""
+        elif self.pending and lexeme.is_blank and len(text) < MAX_KEY:
+            self.pending = text
+        else:
+            self.pending = lexeme.text if lexeme.tag in AFTER_KEY else ""
+        self._add(text.removesuffix(self.pending))
 
     def _after_tag(self, lexeme: Lexeme) -> None:
         tag = lexeme.tag
@@ -149,7 +159,7 @@ class PairReader:
             self.unread.appendleft(lexeme)
             self._end_value()
         elif first is Tag.KEY and key and key == self.key and self.is_empty:  # The key was written twice.
-            self.newline = ""
+            self.pending = ""
             self._enter(self._value)
         elif self.has_text and (tag is Tag.VALUE_END or (first is Tag.KEY and tag in (Tag.KEY, Tag.CLOSE))):
             self._keep_in_value()
@@ -165,15 +175,15 @@ class PairReader:
         if self.held[0].tag is Tag.VALUE_END:
             begins_line = self.pairs.between and text.startswith(self.pairs.close + self.pairs.between)
             self.expected |= self.required | (self.listed if begins_line else set())
-        self._add(self.newline + text)
-        self.newline = ""
+        self._add(self.pending + text)
+        self.pending = ""
         self._enter(self._value)
 
     def _end_value(self) -> None:
         """The value ended at the first held tag, and what was held is read again."""
         if self.held[0].tag is Tag.VALUE_END:
-            self._add(self.newline)
-        self.newline = ""
+            self._add(self.pending)
+        self.pending = ""
         self.written += self.value.close()
         self.follows_value = True
         self.unread.extendleft(reversed(self.held))

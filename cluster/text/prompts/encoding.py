@@ -76,7 +76,8 @@ class PromptEncoder:
         # Some vocabularies reach a control token from plain text, by their merges.
         in_vocabulary = {number: real.model.id_to_token(number) for number in self.control_ids}
         meanings = {number: self._spelled(piece) for number, piece in in_vocabulary.items() if piece}
-        meanings |= {backend.token_to_id(token.content): [number] for number, token in added.items()}
+        aliases = {token.content: number for number, token in backend.get_added_tokens_decoder().items()}
+        meanings |= {aliases[token.content]: [number] for number, token in added.items()}
         tokenizer = copy.copy(self.tokenizer)
         tokenizer.backend = backend
         return tokenizer, meanings

@@ -145,7 +145,6 @@ def test_what_cannot_be_honoured_is_refused_by_name(scripted, path):
         (MESSAGES, {"messages": [*HELLO, {"role": "assistant", "tool_calls": [{"id": "a"}]}]}, "tool_calls"),
         (RUNS, {"regex": "a"}, "regex is not supported as it was sent; use response_format"),
         (CHAT, {"max_tokens": 5, "max_output_tokens": 9}, "max_output_tokens and max_tokens"),
-        (CHAT, {"max_tokens": 5, "max_completion_tokens": 9}, "max_completion_tokens and max_tokens"),
         (RESPONSES, {"max_tokens": 5, "max_output_tokens": 9}, "max_tokens and max_output_tokens"),
         (TEXT, {"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "repeat_penalty and repetition_penalty"),
         (TEXT, {"do_sample": False, "temperature": 0.7}, "do_sample and temperature"),
@@ -168,7 +167,7 @@ def test_a_front_end_that_fills_in_every_field_gets_the_plain_request(scripted, 
         "samplers": ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
         "regex": None, "stop_regex": [], "lora_path": None, "separate_reasoning": True, "no_stop_trim": False,
         "best_of": 1, "length_penalty": 1.0, "num_beams": 1, "do_sample": True, "top_a": 0, "transforms": [],
-        "system": "", "tools": [], "tool_choice": "auto", "logprobs": False, "n": 1, "echo": False, "options": {},
+        "system": "", "tools": [], "tool_choice": "none", "logprobs": False, "n": 1, "echo": False, "options": {},
         "response_format": {"type": "text"}, "extra_body": {"google": {}}, "user": "me", "never_heard_of": 1,
     }  # fmt: skip
     served(scripted, path, {"seed": 1})
@@ -181,6 +180,13 @@ def test_spellings_that_agree_are_served_and_lm_evals_two_limits_both_hold(scrip
     served(scripted, TEXT, {"stop": "a", "stop_sequences": ["a"], "max_tokens": 9, "max_completion_tokens": 9})
     served(scripted, TEXT, {"max_tokens": 256, "max_new_tokens": 16})
     assert scripted.submit.sampling.max_tokens == 16
+
+
+@pytest.mark.parametrize("path", [CHAT, TEXT])
+@pytest.mark.parametrize("older", [5, 20])
+def test_max_completion_tokens_beats_max_tokens(scripted, path, older):
+    served(scripted, path, {"max_tokens": older, "max_completion_tokens": 9})
+    assert scripted.submit.sampling.max_tokens == 9
 
 
 def test_a_seed_of_minus_one_is_no_seed(scripted):
@@ -204,8 +210,10 @@ def test_a_tools_schema_is_read_under_another_protocols_name(scripted):
         (MESSAGES, lambda schema: {"output_config": {"format": {"type": "json_schema", "schema": schema}}}),
     ],
 )
-def test_a_field_that_promises_the_whole_schema_refuses_a_keyword_that_is_not_enforced(scripted, path, fields):
-    assert "uniqueItems" in refusal(scripted, path, fields({"type": "array", "uniqueItems": True}), "[1, 1]")
+def test_without_strict_a_keyword_that_cannot_be_enforced_leaves_the_rest_enforced(scripted, path, fields):
+    asked = fields({"type": "array", "uniqueItems": True})
+    served(scripted, path, asked, "[1, 2]")
+    assert "forbids" in refusal(scripted, path, asked, "Hello!")
 
 
 def test_a_batchs_rows_follow_the_same_rules(scripted):

@@ -225,10 +225,12 @@ def test_a_forced_call_is_held_to_its_schema(scripted, choice):
 
 
 def test_tool_choice_can_allow_one_call_or_none(scripted):
-    scripted.say(PARIS * 2, PARIS)
+    scripted.say(PARIS * 2, "No.", PARIS)
     one = whole(scripted, tools=[WEATHER], tool_choice={"type": "auto", "disable_parallel_tool_use": True})
     none = whole(scripted, tools=[WEATHER], tool_choice={"type": "none"})
     assert [[block.type for block in each.content] for each in (one, none)] == [["tool_use"], ["text"]]
+    with pytest.raises(anthropic.BadRequestError, match="The grammar forbids"):
+        whole(scripted, tools=[WEATHER], tool_choice={"type": "none"})
 
 
 def test_a_format_is_enforced_under_both_its_names(scripted):

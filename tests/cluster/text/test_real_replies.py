@@ -1,5 +1,6 @@
 """What models are reported to write: a call that a person would read as one is a call, and a mention is text."""
 
+import json
 import random
 import time
 import timeit
@@ -55,7 +56,17 @@ def continuing(speaker, **message):
         "read path</arg_key><arg_value>/a</arg_value>",
         "read<tool_call>path</arg_key><arg_value>/a</arg_value>",
         "read<tool_call>read<arg_key>path</arg_key><arg_value>/a",
+        "read</arg_key><arg_key>path</arg_key><arg_value>/a</arg_value>",
+        "read<arg_key>path<arg_key><arg_value>/a</arg_value>",
+        "read<arg_key>path</arg_value><arg_value>/a</arg_value>",
+        "read<arg_key>path</arg_key><arg_value>/a<arg_value>",
+        "read<arg_key>path</arg_key><arg_value>/a</arg_key>\n",
         'read{"path": "/a"}',
+        '\n```json\n{"name": "read", "arguments": {"path": "/a"}}\n```\n',
+        '[{"name": "read", "arguments": {"path": "/a"}}]',
+        '{{"name": "read", "arguments": {"path": "/a"}}}',
+        '{"type": "function", "function": {"name": "read", "arguments": {"path": "/a"}}}',
+        '{"id": "1", "name": "read", "args": {"path": "/a"}}',
         '{"name": "read", "path": "/a"}',
     ],
 )
@@ -83,6 +94,69 @@ def test_kimis_other_markers_and_ids_give_the_call(speaker, written):
     assert (read.reasoning, read.text, calls_of(read)) == ("Hm.", "", [READ])
 
 
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("glm", "<tool_call>now()</tool_call>"),
+        ("hermes", '<tool_call>{"id": "1", "name": "now", "arguments": {}}</tool_call>'),
+        ("mistral", "[TOOL_CALLS]now[CALL_ID]a1b2c3d4e[ARGS]{}"),
+        ("r1", written_calls(FAMILIES["r1"], [("now", {})]).replace("{}\n", "")),
+    ],
+)
+def test_a_call_without_arguments_may_be_written_loosely(speaker, name, written):
+    exchange, start = answering(speaker(name), [tool("now", having())])
+    assert said(exchange, start + written) == ("", [("now", {})])
+
+
+def test_a_list_of_calls_is_read_and_an_empty_section_is_dropped(speaker):
+    listed = json.dumps([{"name": name, "arguments": arguments} for name, arguments in (READ, WEATHER)])
+    assert said(answering(speaker("mistral"))[0], f"[TOOL_CALLS]{listed}") == ("", [READ, WEATHER])
+    exchange, start = answering(speaker("k2"))
+    assert said(exchange, f"{start}{BEGIN}{END}Hello.") == ("Hello.", [])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("glm", "End a search</tool_call> so."),
+        ("glm", "In research<arg_key> is rare."),
+        ("v3.2", '<div class="search">{items}</div>'),
+        ("v3.2", '<input type="search">'),
+        ("hermes", "search {x}"),
+    ],
+)
+def test_a_tools_name_in_a_sentence_or_in_html_is_text(speaker, name, text):
+    exchange, start = answering(speaker(name), [*TOOLS, tool("search", {})])
+    assert said(exchange, start + text) == (text, [])
+    assert said(exchange, start + written_calls(FAMILIES[name], [READ]) + text) == (text, [READ])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_call_between_quotation_marks_is_text(speaker, name):
+    exchange, start = answering(speaker(name))
+    written = written_calls(FAMILIES[name], [READ])
+    for text in (f'Write "{written}" to read.', f"写“{written}”。"):
+        assert said(exchange, start + text) == (text, [])
+    for text in ('Reading "/a"', 'Reading "'):
+        assert said(exchange, start + text + written) == (text, [READ])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_call_in_the_think_block_is_made_once_and_leaks_no_think_tag(speaker, name):
+    exchange, start = thinking(speaker(name))
+    closing = FAMILIES[name].think[1]
+    read, weather = (written_calls(FAMILIES[name], [call]) for call in (READ, WEATHER))
+    assert said(exchange, f"{start}Hm.{read}{closing}On it.{read}") == ("On it.", [READ])
+    assert said(exchange, f"{start}Hm.{read}{closing}{weather}") == ("", [READ, WEATHER])
+    assert said(exchange, f"{start}{read}Sent.{closing}") == ("Sent.", [READ])
+
+
+def test_a_value_may_end_in_another_tag_than_its_own(speaker):
+    exchange, start = answering(speaker("glm"))
+    call = ("read", {"path": "a</arg_key>\n"})
+    assert said(exchange, start + written_calls(FAMILIES["glm"], [call])) == ("", [call])
+
+
 def test_an_id_that_two_tools_could_have_is_not_guessed(speaker):
     exchange, start = answering(speaker("k2"), [*TOOLS, tool("delete", having(path=STRING))])
     written = f'{BEGIN}{OPEN}call_abc123{ARGUMENTS}{{"path": "/a"}}{CLOSE}{END}'
@@ -92,7 +166,8 @@ def test_an_id_that_two_tools_could_have_is_not_guessed(speaker):
 def test_dsml_is_read_under_its_other_names(speaker):
     exchange, start = answering(speaker("v3.2"))
     written = written_calls(FAMILIES["v3.2"], [READ])
-    for old, new in [("function_calls", "tool_calls"), ("<｜DSML｜parameter", "<parameter"), (' string="true"', "")]:
+    names = [("function_calls", "tool_calls"), ("<｜DSML｜parameter", "<parameter"), ("｜", "|")]
+    for old, new in [*names, (' string="true"', "")]:
         assert said(exchange, start + written.replace(old, new)) == ("", [READ])
 
 

@@ -56,7 +56,7 @@ class ExampleFilter:
     def _markup(self, part: Part) -> None:
         self._settle(self.code.interrupt())
         self.gap = []
-        before, last = self.last_characters
+        before, last = self.last_characters[0], self.last_characters[1]
         self.last_characters = "  "
         if not self.code.opening and last in CLOSING_QUOTES and (before in " \n(:" or CLOSING_QUOTES[last] != last):
             self.closing_quote = CLOSING_QUOTES[last]

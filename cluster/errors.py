@@ -3,6 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
+# Code that a request drives, such as a template, may raise anything at bad input. These never come from the input.
+SERVER_FAULTS = (MemoryError, OSError, ImportError, SystemError)
+
 
 class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:

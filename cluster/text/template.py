@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import secrets
 
-from latentserve.cluster.errors import ApiError
+from latentserve.cluster.errors import SERVER_FAULTS, ApiError
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.text import formats
 from latentserve.cluster.text.prompts import rounds, tool_lists, turns, typescript
@@ -105,7 +105,7 @@ class Template:
         options = {name: self.quoter.quote(value) for name, value in options.items()}
         try:
             text = self.renderer.render(messages, tools, chat.ending, options)
-        except ApiError:
+        except (ApiError, *SERVER_FAULTS):
             raise
         except Exception as error:  # A template is a program, and may raise anything.
             reason = str(error).replace(self.encoder.seam, "")

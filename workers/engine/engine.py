@@ -1,6 +1,7 @@
 """Rank 0's loop: take commands, plan a step, launch it on every rank, and report what it sampled."""
 
 import dataclasses
+import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -24,7 +25,7 @@ from latentserve.workers.engine.step import Step, draws_for, input_ids, last_row
 from latentserve.workers.execution.layout import Layout, Operation
 from latentserve.workers.execution.runner import Runner
 from latentserve.workers.protocol.messages import Abort, Command, Key, Load, Output, Report, Submit
-from latentserve.workers.sampling.grammars import Grammars
+from latentserve.workers.sampling.grammars import GrammarError, Grammars
 from latentserve.workers.sampling.logprobs import Logprobs
 from latentserve.workers.sampling.processors import LogitProcessor, process_logits
 from latentserve.workers.sampling.sampler import sample
@@ -195,7 +196,7 @@ class Engine:
 
     def _submit(self, submit: Submit, prepared: Future[LogitProcessor | None]) -> Output | None:
         if error := prepared.exception():
-            return Output(submit.key, len(submit.generated), [], "invalid", str(error))
+            return failed_preparation(submit, error)
         if submit.weights not in self.resumable:
             return Output(submit.key, len(submit.generated), [], "error", OTHER_WEIGHTS)
         if output := self.scheduler.submit(submit):
@@ -234,3 +235,11 @@ class Engine:
         if output.position == 0:
             output = state.with_opening(output, sequence.cached or 0, self.weights)
         return state.with_scores(output) if state.scores else output
+
+
+def failed_preparation(submit: Submit, error: BaseException) -> Output:
+    """Only a grammar can be the request's fault."""
+    if isinstance(error, GrammarError):
+        return Output(submit.key, len(submit.generated), [], "invalid", str(error))
+    logging.getLogger(__name__).error("A request could not be prepared.", exc_info=error)
+    return Output(submit.key, len(submit.generated), [], "error", "The server failed; its log says why.")

@@ -4,7 +4,7 @@ import json
 
 import llguidance
 
-from latentserve.cluster.errors import ApiError
+from latentserve.cluster.errors import SERVER_FAULTS, ApiError
 from latentserve.cluster.text.grammars.calls.tools import Calls
 from latentserve.cluster.text.grammars.check import GrammarChecker
 from latentserve.cluster.text.grammars.lark import quoted
@@ -27,6 +27,8 @@ def from_choices(choices: list[str], param: str) -> Part:
 def from_ebnf(text: str, param: str) -> Part:
     try:
         return {"lark_grammar": llguidance.grammar_from("gbnf", text)}
+    except SERVER_FAULTS:
+        raise
     except Exception as error:  # Its converter raises plain Exception.
         raise ApiError(f"The grammar cannot be read: {str(error)[:300]}", param) from error
 

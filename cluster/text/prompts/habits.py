@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from latentserve.cluster.errors import SERVER_FAULTS
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.text import formats
 from latentserve.cluster.text.prompts.chat import Ending, Renderer, said
@@ -71,6 +72,8 @@ class Habits:
         """Empty if the template refuses them."""
         try:
             return self.renderer.render(list(messages), tools, ending, options)
+        except SERVER_FAULTS:
+            raise
         except Exception:
             return ""
 

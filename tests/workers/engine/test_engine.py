@@ -1,6 +1,7 @@
 import dataclasses
 import gc
 import random
+from unittest import mock
 
 import pytest
 import tiny
@@ -101,6 +102,13 @@ def test_a_grammar_that_does_not_compile_fails_its_own_request_alone(checkpoint)
     bad = Submit(Key("bad", 0, 0), [1], Sampling(0, 5, grammar="start: nothing"))
     [[refused], served] = outputs_of(open_rank(checkpoint("v3")).engine, [bad, *requests(1)])
     assert (refused.finish, served[-1].finish) == ("invalid", "length")
+
+
+def test_a_lack_of_memory_while_a_request_is_prepared_is_not_its_fault(checkpoint):
+    engine = open_rank(checkpoint("v3")).engine
+    with mock.patch.object(engine.intake.grammars, "matcher", side_effect=MemoryError):
+        [[failed]] = outputs_of(engine, [Submit(Key("a", 0, 0), [1], Sampling(0, 5, grammar='start: "a"'))])
+    assert failed.finish == "error"
 
 
 def test_a_reply_does_not_resume_on_other_weights(checkpoint):

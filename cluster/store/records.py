@@ -1,5 +1,6 @@
 """What one transaction can do. A writer locks each top-level object that it reads, and so all that is under it."""
 
+import functools
 import json
 import re
 import secrets
@@ -7,6 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
+import msgspec
 import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
@@ -19,6 +21,7 @@ from latentserve.cluster.store.tables import checkpoints, events, objects
 
 ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 GONE = "deleted"  # The kind of what is left of an object, so that a client may delete as it pages.
+ROWS_AT_ONCE = 512
 row = objects.c
 UNEXPIRED = sa.or_(row.expires.is_(None), row.expires > NOW)
 
@@ -109,8 +112,11 @@ class Records:
         self.has_deleted = True
 
     def expire_at(self, name: str, moment: int | None) -> None:
-        """This and the next two are for a top-level object that the transaction has added or read."""
+        """This and the next three are for a top-level object that the transaction has added or read."""
         self._update(name, "", expires=moment)
+
+    def expire_in(self, name: str, seconds: int) -> None:
+        self._update(name, "", expires=NOW + seconds)
 
     def change_kind(self, name: str, kind: str) -> None:
         self._update(name, "", kind=kind)
@@ -136,12 +142,35 @@ class Records:
             bodies.reverse()
         return listing(bodies, more=len(found) > paging.limit)
 
-    def newest_first(self, kind: str, parent: str, run: str = "") -> Iterator[Json]:
+    def newest_first(self, kind: str, parent: str, run: str = "", containing: str = "") -> Iterator[Json]:
         """Read as they are wanted. `_number` orders objects of different kinds."""
-        query = batch = self._under(kind, parent, run).order_by(row.number.desc()).limit(256)
+        query = self._under(kind, parent, run).order_by(row.number.desc()).limit(ROWS_AT_ONCE)
+        query = batch = query.where(row.body.contains(containing)) if containing else query
         while found := self.execute(batch).all():
-            yield from (json.loads(each.body) | {"_number": each.number} for each in found)
+            for (number, _), body in zip(found, parse_all(text for _, text in found), strict=True):
+                body["_number"] = number
+                yield body
+            if len(found) < ROWS_AT_ONCE:
+                return
             batch = query.where(row.number < found[-1].number)
+
+    def last_number(self, kind: str, parent: str) -> int:
+        """That of the newest, or 0."""
+        return self.execute(self._under(kind, parent, "").order_by(row.number.desc()).limit(1)).scalar() or 0
+
+    def children(self, kind: str, parent: str, up_to: int | None = None) -> tuple[list[Json], int]:
+        """All of them, oldest first, and the last one's number."""
+        query = self._under(kind, parent, "").order_by(row.number)
+        found = self.execute(query if up_to is None else query.where(row.number <= up_to)).all()
+        return parse_all(body for _, body in found), found[-1].number if found else 0
+
+    def chain(self, kind: str, name: str) -> tuple[Json, Json, list[Json]]:
+        """An object, the first of those that it follows in turn, and what is under them all, oldest first."""
+        found = self.execute(chain_query(), {"kind": kind, "name": checked(name), "tenant": self.tenant}).all()
+        if not found:
+            raise not_found(kind, name)
+        ends = [json.loads(body) for parent, body, _, _ in found if not parent]
+        return ends[-1], ends[0], parse_all(body for parent, body, _, _ in found if parent)
 
     def tenant_of(self, name: str) -> str:
         """Of a top-level object, whoever's it is."""
@@ -160,6 +189,27 @@ class Records:
     def _under(self, kind: str, parent: str, run: str) -> sa.Select:
         query = sa.select(row.number, row.body).where(row.parent == parent, row.kind == kind, self.own, UNEXPIRED)
         return query.where(row.run == checked(run)) if run else query
+
+
+@functools.cache
+def chain_query() -> sa.CompoundSelect:
+    """The objects between a chain's two ends are not read, since each may repeat long instructions and tools."""
+    is_link = sa.and_(row.parent == "", row.kind == sa.bindparam("kind"), row.tenant == sa.bindparam("tenant"))
+    last = sa.select(row.id, row.follows, sa.literal_column("0").label("depth"))
+    links = last.where(row.id == sa.bindparam("name"), is_link).cte("links", recursive=True)
+    links = links.union_all(sa.select(row.id, row.follows, links.c.depth + 1).where(row.id == links.c.follows, is_link))
+    is_end = links.c.depth.in_([sa.literal_column("0"), sa.select(sa.func.max(links.c.depth)).scalar_subquery()])
+    columns = sa.select(row.parent, row.body, links.c.depth, row.number)
+    ends = columns.where(row.id == links.c.id, row.parent == "", is_end)
+    return sa.union_all(ends, columns.where(row.parent == links.c.id)).order_by(sa.desc("depth"), "number")
+
+
+def parse_all(bodies: Iterable[str]) -> list[Json]:
+    text = f"[{','.join(bodies)}]"
+    try:
+        return list(msgspec.json.decode(text))
+    except msgspec.DecodeError:  # It is faster, but refuses NaN and lone surrogates.
+        return list(json.loads(text))
 
 
 def label_of(kind: str, body: Json) -> str:

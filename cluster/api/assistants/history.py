@@ -56,7 +56,7 @@ def recent_messages(records: Records, run: Json, context: int) -> list[Json]:
 def answered_steps(records: Records, run: Json, after: int) -> list[Json]:
     """The tool calls that have their outputs, oldest first: all of this run's, and others from `after` on."""
     found = []
-    for step in records.newest_first("step", run["thread_id"]):
+    for step in records.newest_first("step", run["thread_id"], containing='"tool_calls"'):
         if step["_number"] <= after and step["run_id"] != run["id"]:
             break
         if step["type"] == "tool_calls" and step["status"] == "completed":

@@ -30,11 +30,7 @@ ASK_FOR_SUMMARY = (
 class History:
     earlier: list[Json]  # Items of the conversation, or of the responses before.
     new: list[Json]  # The request's, as they will be stored.
-
-    @property
-    def last_number(self) -> int:
-        """Of a conversation's items."""
-        return int(self.earlier[-1]["_number"]) if self.earlier else 0
+    last_number: int = 0  # Of a conversation's items.
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,12 +50,14 @@ async def load_chat(store: TenantStore, request: ResponseRequest) -> Chat:
 
 
 def with_stored_items(records: Records, request: ResponseRequest, new: list[Json]) -> History:
+    earlier: list[Json] = []
+    last_number = 0
     if request.conversation:
         records.get("conversation", request.conversation)
-        newest_first = list(records.newest_first("item", request.conversation))
-    else:
-        newest_first = list(states.chained_items(records, request.previous_response_id))
-    return History(newest_first[::-1], [resolve(records, item) for item in new])
+        earlier, last_number = records.children("item", request.conversation)
+    elif request.previous_response_id:
+        earlier = states.chained_items(records, request.previous_response_id)
+    return History(earlier, [resolve(records, item) for item in new], last_number)
 
 
 def write_chat(request: ResponseRequest, history: History) -> Chat:

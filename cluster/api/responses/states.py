@@ -1,6 +1,5 @@
 """What the store holds of responses and conversations. Each function is part of a transaction."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from latentserve.cluster.api.openai import render
@@ -9,24 +8,23 @@ from latentserve.cluster.api.stateful.failures import LOST
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.journal import Entry
-from latentserve.cluster.store.records import Records
+from latentserve.cluster.store.records import Records, not_found
 
 ACTIVE = ("queued", "in_progress")
 
 
-def chained_items(records: Records, name: str | None) -> Iterator[Json]:
-    """The items of a response and of those before it, newest first."""
-    while name:
-        response = records.get("response", name)
-        if response["status"] in ACTIVE:
-            raise ApiError(f"The response {name} has not ended yet.", "previous_response_id")
-        yield from reversed(response["output"])
-        yield from records.newest_first("item", name)
-        if response["conversation"]:
-            conversation = records.get("conversation", response["conversation"]["id"])
-            items = records.newest_first("item", conversation["id"])
-            yield from (item for item in items if item["_number"] <= response["_after"])
-        name = response["previous_response_id"]
+def chained_items(records: Records, name: str) -> list[Json]:
+    """The items of a response and of those before it, oldest first."""
+    last, first, items = records.chain("response", name)
+    if last["status"] in ACTIVE:
+        raise ApiError(f"The response {name} has not ended yet.", "previous_response_id")
+    if first["previous_response_id"]:
+        raise not_found("response", first["previous_response_id"])
+    if not first["conversation"]:
+        return items
+    conversation = records.get("conversation", first["conversation"]["id"])
+    earlier, _ = records.children("item", conversation["id"], up_to=first["_after"])
+    return earlier + items
 
 
 def require_idle(records: Records, conversation: str) -> None:
@@ -36,8 +34,7 @@ def require_idle(records: Records, conversation: str) -> None:
 
 
 def require_unchanged(records: Records, conversation: str, last_number: int) -> None:
-    newest = next(records.newest_first("item", conversation), {})
-    if newest.get("_number", 0) != last_number:
+    if records.last_number("item", conversation) != last_number:
         raise ApiError("The conversation changed as this began; try again.", status=409, code="conversation_locked")
 
 

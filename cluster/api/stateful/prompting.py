@@ -2,12 +2,14 @@
 
 import asyncio
 import bisect
+import contextlib
 import itertools
 import zlib
 
 from latentserve.cluster.api.chat.messages import Message
 from latentserve.cluster.api.chat.prompting import as_chat, count_prompt, prepare_chat, write_prompt
 from latentserve.cluster.api.chat.requests import ChatRequest
+from latentserve.cluster.errors import ContextOverflow
 from latentserve.cluster.ingress.generation import Generator, Job
 from latentserve.cluster.parameters import Json
 
@@ -25,23 +27,28 @@ async def prepare_turn(
     """`fields` and `history` are as for chat."""
     language = generator.language
     request = await asyncio.to_thread(as_chat_request, fields, instructions, history)
+
+    async def prepare() -> Job:
+        return await language.prepare(prepare_chat, language, request, has_grammar=request.has_grammar)
+
     if truncate:
-        await truncate_history(generator, request, max_prompt_tokens)
-    job = await language.prepare(prepare_chat, language, request, has_grammar=request.has_grammar)
-    return job, request
+        room = prompt_room(generator, request.max_tokens)
+        room = min(room, max_prompt_tokens or room)
+        with contextlib.suppress(ContextOverflow):  # Most histories fit, and are then rendered only once.
+            job = await prepare()
+            if len(job.prompts[0]) <= room:
+                return job, request
+        request.messages = await asyncio.to_thread(cut_to_fit, generator, request, room)
+    return await prepare(), request
 
 
 async def count_turn(generator: Generator, fields: Json, instructions: str, history: list[Json], truncate: bool) -> int:
     """The tokens of the prompt that `prepare_turn` would make, even if the context is too short for it."""
     request = await asyncio.to_thread(as_chat_request, fields, instructions, history)
     if truncate:
-        await truncate_history(generator, request)
+        room = prompt_room(generator, request.max_tokens)
+        request.messages = await asyncio.to_thread(cut_to_fit, generator, request, room)
     return await asyncio.to_thread(count_prompt, generator.language, request)
-
-
-async def truncate_history(generator: Generator, request: ChatRequest, max_prompt_tokens: int | None = None) -> None:
-    room = prompt_room(generator, request.max_tokens)
-    request.messages = await asyncio.to_thread(cut_to_fit, generator, request, min(room, max_prompt_tokens or room))
 
 
 def as_chat_request(fields: Json, instructions: str, history: list[Json]) -> ChatRequest:

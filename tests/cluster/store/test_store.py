@@ -114,7 +114,7 @@ def test_a_dump_of_the_first_schema_opens_whole(store):
         *_, thread = records.page("thread", "", Paging())["data"]
         [run], response = records.newest_first("run", thread["id"]), next(records.newest_first("response", ""))
         records.add("message", [{"id": "later", "content": []}], thread["id"])
-        return assistant, history(records, run, 100), as_chat(list(chained_items(records, response["id"]))[::-1])
+        return assistant, history(records, run, 100), as_chat(chained_items(records, response["id"]))
 
     assistant, thread, responses = store.transact(read)
     assert (assistant["name"], thread[0]["content"]) == ("Keeper", [TEXT])
@@ -185,3 +185,25 @@ def test_a_lease_from_the_first_schema_has_no_checkpoint_and_ends_as_it_did(stor
 
     asyncio.run(watch())
     assert [each["status"] for each in store.transact(read)] == ["failed", "failed", "cancelled"]
+
+
+def test_a_chain_is_one_query_and_ends_where_a_link_is_deleted_or_another_tenant_s(store):
+    def add(records):
+        for number in range(5):
+            records.add("response", [{"id": f"r{number}"}], follows=f"r{number - 1}" if number else "")
+            records.add("item", [{"id": f"i{number}"}], f"r{number}")
+        for number in reversed(range(5)):
+            records.add("output", [{"id": f"o{number}"}], f"r{number}")
+
+    def chain(tenant=""):
+        last, first, items = store.transact(lambda records: records.chain("response", "r3"), False, tenant)
+        return last["id"], first["id"], " ".join(item["id"] for item in items)
+
+    store.transact(add)
+    statements = []
+    sa.event.listen(store.engine, "before_execute", lambda *call: statements.append(call))
+    assert (chain(), len(statements)) == (("r3", "r0", "i0 o0 i1 o1 i2 o2 i3 o3"), 1)
+    store.transact(lambda records: records.delete("response", "r1"))
+    assert chain() == ("r3", "r2", "i2 o2 i3 o3")
+    with pytest.raises(ApiError, match="No response found"):
+        chain("other")

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -14,13 +15,25 @@ from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
+from latentserve.cluster.errors import ApiError
 from latentserve.cluster.serve.settings import Settings
-from latentserve.cluster.store.health import Health
+from latentserve.cluster.store.health import UNAVAILABLE, Health
 from latentserve.cluster.store.records import Records
 from latentserve.cluster.store.sqlite_file import SqliteFile
 
 THREADS = 8  # Its own, so that a database that hangs holds up nothing else.
 TRANSACTION_SECONDS = 30
+OUTAGE_SECONDS = 20.0  # How long work that has begun waits for the store, with its client still connected.
+FIRST_RETRY_SECONDS = 0.05
+LONGEST_RETRY_SECONDS = 1.0
+# PostgreSQL itself must end the transactions of a replica that is frozen, whose locks would block its successor.
+SERVER_TIMEOUTS = {
+    "idle_in_transaction_session_timeout": "10s",
+    "tcp_user_timeout": "10s",  # For a replica that stops reading in the middle of a result.
+    "lock_timeout": "8s",  # Shorter, or its other transactions would each inherit the lock in turn.
+    "statement_timeout": f"{TRANSACTION_SECONDS}s",
+}
+MIGRATION_LOCK = "SET LOCAL lock_timeout = 0; SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock(7361)"
 VERSIONS = {"version_table": "latentserve_version"}
 REPLACED = "its file was deleted or replaced"
 PRAGMAS = "PRAGMA synchronous=FULL; PRAGMA secure_delete=ON"  # The defaults differ between builds of SQLite.
@@ -36,6 +49,7 @@ class Store:
         self.threads = ThreadPoolExecutor(THREADS, "store")
         self.opening = threading.Lock()
         self.opened = False
+        self.discarded: set[str] = set()  # Uploads that were broken off, until `purge` has made them expire.
 
     def of(self, tenant: str) -> "TenantStore":
         return TenantStore(self, tenant)
@@ -136,7 +150,7 @@ class Store:
             if versions(connection) == set(scripts.get_heads()):
                 return  # Without a write, so a read-only store can be read.
         with self.engine.begin() as connection:
-            connection.exec_driver_sql("BEGIN IMMEDIATE" if self.file else "SELECT pg_advisory_xact_lock(7361)")
+            connection.exec_driver_sql("BEGIN IMMEDIATE" if self.file else MIGRATION_LOCK)
             if newer := versions(connection) - {script.revision for script in scripts.walk_revisions()}:
                 raise self.health.fail(f"a newer latentserve wrote it (schema {newer.pop()!r}), so upgrade this one")
             config.attributes.update(VERSIONS, connection=connection)
@@ -149,12 +163,36 @@ class TenantStore:
 
     store: Store
     tenant: str
+    waits_out_outages: bool = False
+
+    @property
+    def patient(self) -> "TenantStore":
+        """For work that has begun. A transaction may run several times, so it must not consume what it is given."""
+        return TenantStore(self.store, self.tenant, waits_out_outages=True)
 
     async def read(self, work: Callable[[Records], T]) -> T:
-        return await self.store.read(work, self.tenant)
+        return await self._run(lambda: self.store.read(work, self.tenant))
 
     async def write(self, work: Callable[[Records], T]) -> T:
-        return await self.store.write(work, self.tenant)
+        return await self._run(lambda: self.store.write(work, self.tenant))
+
+    def _run(self, transaction: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        return through_outage(transaction) if self.waits_out_outages else transaction()
+
+
+async def through_outage(transaction: Callable[[], Awaitable[T]]) -> T:
+    deadline = time.monotonic() + OUTAGE_SECONDS
+    pause = FIRST_RETRY_SECONDS
+    while True:
+        try:
+            return await transaction()
+        except ApiError as error:
+            # An earlier try was committed after all, and only its acknowledgement was lost.
+            is_duplicate = isinstance(error.__cause__, sa.exc.IntegrityError)
+            if error.code != UNAVAILABLE or is_duplicate or time.monotonic() >= deadline:
+                raise
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, LONGEST_RETRY_SECONDS)
 
 
 def versions(connection: sa.Connection) -> set[str]:
@@ -166,9 +204,24 @@ def create_engine(settings: Settings) -> sa.Engine:
     if settings.database_url:
         url = sa.make_url(settings.database_url.get_secret_value()).set(drivername="postgresql+psycopg")
         deadlines = {"connect_timeout": "5", "tcp_user_timeout": "10000"} | dict(url.query)
-        return sa.create_engine(url.set(query=deadlines), pool_pre_ping=True, **shared)
+        engine = sa.create_engine(url.set(query=deadlines), pool_pre_ping=True, **shared)
+        # Otherwise psycopg sends many rows as a pipeline, and no timeout covers a client that stops inside one.
+        engine.dialect.use_insertmanyvalues_wo_returning = True
+        sa.event.listen(engine, "connect", set_server_timeouts)
+        return engine
     # With no isolation level, the driver begins no transaction of its own.
     url = sa.URL.create("sqlite", database=str(SqliteFile(settings.data_folder).path))
     engine = sa.create_engine(url, connect_args={"timeout": TRANSACTION_SECONDS / 2, "isolation_level": None}, **shared)
     sa.event.listen(engine, "connect", lambda connection, _: connection.executescript(PRAGMAS))
     return engine
+
+
+def set_server_timeouts(connection: Any, _: object) -> None:
+    """Not as startup options, which connection poolers refuse. Those in the URL's own `options` stay."""
+    connection.execute(
+        "SELECT set_config(name, wanted, false)"
+        " FROM unnest(%s::text[], %s::text[]) AS timeouts (name, wanted) JOIN pg_settings USING (name)"
+        " WHERE source <> 'client'",
+        [list(SERVER_TIMEOUTS), list(SERVER_TIMEOUTS.values())],
+    )
+    connection.commit()

@@ -13,6 +13,9 @@ row = objects.c
 
 
 async def purge(store: Store) -> None:
+    for upload in list(store.discarded):
+        await store.write(functools.partial(Records.expire_at, name=upload, moment=0))
+        store.discarded.discard(upload)
     while name := await store.read(lambda records: records.execute(due()).scalar()):
         await store.write(functools.partial(erase_some, name))
 

@@ -1,7 +1,9 @@
 """Whether the store works, with one line in the log for each change."""
 
 import logging
+import math
 import threading
+import time
 
 from latentserve.cluster.errors import ApiError
 
@@ -13,11 +15,15 @@ class Health:
     def __init__(self, password: str | None) -> None:
         self.password = password
         self.fault: str | None = None
+        self.recovered_at = -math.inf
         self.changing = threading.Lock()
 
     @property
     def state(self) -> str:
         return "unavailable" if self.fault else "ok"
+
+    def failed_within(self, seconds: float) -> bool:
+        return bool(self.fault) or time.monotonic() - self.recovered_at < seconds
 
     def fail(self, cause: str) -> ApiError:
         """Returns the error for the client."""
@@ -35,4 +41,5 @@ class Health:
         with self.changing:
             if self.fault:
                 log.warning("The store works again.")
+                self.recovered_at = time.monotonic()
             self.fault = None

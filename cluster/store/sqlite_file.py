@@ -1,10 +1,21 @@
 """SQLite's file, and what can happen to it while it is open."""
 
 import contextlib
+import resource
+import shutil
 import stat
 from pathlib import Path
 
+import sqlalchemy as sa
+
 from latentserve.cluster.store.erasure import Erasure
+from latentserve.cluster.store.records import Records
+
+LOG_BYTES = 8 << 20  # The write-ahead log holds about 4 MiB, and then one more transaction.
+SIZES = (
+    "SELECT page_count * page_size, freelist_count * page_size"
+    " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+)
 
 
 class SqliteFile:
@@ -25,6 +36,16 @@ class SqliteFile:
     def replaced(self) -> bool:
         """Open connections would go on writing to the old file, and all of that would be lost."""
         return self.opened is not None and self.opened != self.identity
+
+    def has_room(self, size: int, records: Records) -> bool:
+        """A deletion is a write too, so a disk that SQLite has filled to the last byte cannot be freed by it."""
+        total, unused = records.execute(sa.text(SIZES)).one()
+        growth = max(0, size - unused)
+        limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if limit != resource.RLIM_INFINITY and total + growth > limit:
+            return False
+        in_log = max(0, total - self.path.stat().st_size)  # These pages have yet to reach the file.
+        return in_log + growth + min(size, LOG_BYTES) <= shutil.disk_usage(self.path).free
 
     def make_private(self) -> None:
         """Create it, or take others' rights to what is there. SQLite gives new companions the file's mode."""

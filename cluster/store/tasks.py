@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.observability.events import log_event
 from latentserve.cluster.parameters import Json
-from latentserve.cluster.store.database import Store
+from latentserve.cluster.store.database import Store, through_outage
 from latentserve.cluster.store.expiry import purge
 from latentserve.cluster.store.group_commit import GroupCommit
 from latentserve.cluster.store.health import UNAVAILABLE
@@ -30,7 +30,8 @@ PURGE_SECONDS = 2.0
 MAX_TAKEOVERS = 3  # The work itself may be what kills its replicas.
 LEASE_LOST = "lease_lost"
 T = TypeVar("T")
-Abandon = Callable[[Records, Any], object]  # Ends what an overdue lease was for.
+# Ends what an overdue lease was for. Or it returns True, and a successor is resumed to do the ending.
+Abandon = Callable[[Records, Any], bool | None]
 Resume = Callable[["LeasedTask"], Awaitable[None]]  # Goes on from the task's checkpoints, or raises if it cannot.
 log = logging.getLogger("ray.serve")
 
@@ -40,7 +41,7 @@ class LeasedTask:
 
     def __init__(self, runner: "TaskRunner", kind: str, name: str, scope: str, tenant: str = "") -> None:
         self.runner = runner
-        self.store = runner.store.of(tenant)
+        self.store = runner.store.of(tenant).patient
         self.kind = kind
         self.name = name
         self.scope = scope
@@ -74,7 +75,7 @@ class LeasedTask:
     async def append(self, checkpoint: Json, events: list[Entry]) -> None:
         """Like `write`, but in a transaction that it shares with other tasks."""
         entry = Entry(self.name, self.checkpoint_count, json.dumps(checkpoint))
-        if not await self.runner.commits.append(self.owner, entry, events):
+        if not await through_outage(lambda: self.runner.commits.append(self.owner, entry, events)):
             raise self._lost()
         self.checkpoint_count += 1
         self._wake_readers()
@@ -88,8 +89,8 @@ class LeasedTask:
         return checkpoints
 
     async def leave(self, graceful: bool) -> None:
-        """Make the lease overdue, once the store allows. A takeover is not counted after a stop or an outage."""
-        self.runner.leaving[self.owner] = graceful or bool(self.runner.store.health.fault)
+        """Make the lease overdue, once the store allows. The takeover is counted unless this is graceful."""
+        self.runner.leaving[self.owner] = graceful
         if graceful:  # The replica may not last until the next tick.
             with contextlib.suppress(ApiError):
                 await self.runner.vacate()
@@ -138,7 +139,7 @@ class TaskRunner:
 
         async def commit() -> T:
             try:
-                begun = await task.store.write(begin)
+                begun = await self.store.write(begin, task.store.tenant)
             except BaseException:
                 task.cleanup.close()
                 raise
@@ -181,11 +182,13 @@ class TaskRunner:
 
     async def _sweep(self) -> None:
         for lease in await self.store.read(lambda records: records.leases.overdue()):
-            if lease.owner in self.leased:
-                continue  # The store was away, and the renewal is on its way.
+            if lease.owner in self.leased or lease.owner in self.leaving:
+                continue  # The store was away, and the change to the lease is on its way.
+            if lease.deadline and self.store.health.failed_within(self.lease_seconds):
+                continue  # The same may hold for another replica. A lease that was given up has no deadline.
             tenant = await self.store.read(functools.partial(Records.tenant_of, name=lease.scope))
             task = LeasedTask(self, lease.kind, lease.id, lease.scope, tenant)
-            if await task.store.write(functools.partial(self._take_or_abandon, task)):
+            if await self.store.write(functools.partial(self._take_or_abandon, task), tenant):
                 self.run(task, self._hold_lease(task, functools.partial(self._resume, task)))
 
     def _take_or_abandon(self, task: LeasedTask, records: Records) -> bool:
@@ -197,9 +200,10 @@ class TaskRunner:
             return False
         takeovers = lease.takeovers + (lease.owner != HANDED_OVER)
         if takeovers > MAX_TAKEOVERS or not records.checkpoints.length(task.name):
-            self._abandon(task, records)
-            return False
-        if lease.cancelled:
+            if not self._abandon(task, records):
+                return False
+            takeovers = 0
+        elif lease.cancelled:
             task.stopped.set()  # Nothing waits on it yet, so this thread may.
         elif not self.can_generate():
             return False
@@ -212,15 +216,18 @@ class TaskRunner:
             await self.resume[task.kind](task)
         except Exception as error:
             if getattr(error, "code", None) == UNAVAILABLE:
-                await task.leave(graceful=False)
+                await task.leave(graceful=True)
                 return
             log.warning("The %s %s cannot be resumed: %s", task.kind, task.name, error)
             with contextlib.suppress(ApiError):
                 await task.write(functools.partial(self._abandon, task))
 
-    def _abandon(self, task: LeasedTask, records: Records) -> None:
-        self.abandon[task.kind](records, records.leases.on(task.scope))
+    def _abandon(self, task: LeasedTask, records: Records) -> bool:
+        """Whether the lease stays, for a successor that ends the work."""
+        if self.abandon[task.kind](records, records.leases.on(task.scope)):
+            return True
         records.leases.release(task.scope)
+        return False
 
 
 def vacate(owner: str, graceful: bool, records: Records) -> None:

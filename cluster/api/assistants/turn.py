@@ -12,7 +12,7 @@ from latentserve.cluster.api.assistants.states import Events
 from latentserve.cluster.api.openai import render
 from latentserve.cluster.api.stateful.checkpoints import ResumableReply, context_of
 from latentserve.cluster.api.stateful.events import EventQueue
-from latentserve.cluster.api.stateful.failures import as_api_error, is_interruption, is_shutdown, log_failure
+from latentserve.cluster.api.stateful.failures import as_api_error, is_interruption, log_failure
 from latentserve.cluster.api.stateful.prompting import prepare_turn
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.context import RequestContext
@@ -52,7 +52,7 @@ class RunTurn:
         except Exception as raised:
             self._log(raised)
             cause = as_api_error(raised)
-            await self.task.leave(graceful=is_shutdown(cause))
+            await self.task.leave(graceful=is_interruption(cause))
             self.events.emit("error", render.error_body(cause))
         self.events.end(DONE)
 

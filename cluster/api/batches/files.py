@@ -1,8 +1,8 @@
 """A file's way into the store and out of it, a piece at a time."""
 
 import contextlib
+import errno
 import functools
-import itertools
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -12,19 +12,20 @@ from pydantic import ValidationError
 from starlette.datastructures import FormData, UploadFile
 from starlette.types import Message
 
-from latentserve.cluster.api.batches.requests import HOUR, UploadFields
+from latentserve.cluster.api.batches.requests import UploadFields
 from latentserve.cluster.api.refusals import invalid_field
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.contents import READ_BYTES, Piece
 from latentserve.cluster.store.database import TenantStore
-from latentserve.cluster.store.expiry import erase_some
+from latentserve.cluster.store.expiry import erase_some, purge
 from latentserve.cluster.store.records import Records
 
 MAX_FILE_BYTES = 200 << 20
 MAX_FORM_BYTES = MAX_FILE_BYTES + (1 << 20)
 MAX_FIELDS = 16
 PIECES_AT_ONCE = 8
+ABANDONED_SECONDS = 60  # After its last write. An upload is that slow only if its replica has died.
 
 
 def new_file_id() -> str:
@@ -47,6 +48,15 @@ def file_object(name: str, filename: str, purpose: str, size: int, lifetime: int
 
 
 async def receive_file(request: Request, store: TenantStore) -> Json:
+    try:
+        return await spool_and_store(request, store)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise no_room("temporary folder") from error
+        raise
+
+
+async def spool_and_store(request: Request, store: TenantStore) -> Json:
     async with read_form(request) as form:
         upload = form.get("file")
         if not isinstance(upload, UploadFile):
@@ -80,6 +90,10 @@ def too_large() -> ApiError:
     return ApiError(f"The file is over the limit of {MAX_FILE_BYTES >> 20} MiB; split it.", "file", 413)
 
 
+def no_room(place: str) -> ApiError:
+    return ApiError(f"The server's {place} has no room for this file.", status=503, code="insufficient_storage")
+
+
 def fields_of(form: FormData) -> UploadFields:
     expiry = {name: form.get(f"expires_after[{name}]") for name in ("anchor", "seconds")}
     given = {"purpose": form.get("purpose"), "expires_after": expiry if any(expiry.values()) else None}
@@ -90,34 +104,44 @@ def fields_of(form: FormData) -> UploadFields:
 
 
 async def store_upload(store: TenantStore, file: Json, upload: UploadFile) -> None:
-    """It is no file until it is whole. One that is broken off expires."""
+    """It is no file until it is whole."""
     name = file["id"]
-    numbers = itertools.count()
+
+    def check_room(stored: int, records: Records) -> None:
+        sqlite = store.store.file
+        if sqlite and not sqlite.has_room(file["bytes"] - stored, records):
+            raise no_room("store")
 
     def begin(records: Records) -> None:
+        check_room(0, records)
         records.add("upload", [file])
-        records.expire_at(name, file["created_at"] + HOUR)
+        records.expire_in(name, ABANDONED_SECONDS)
 
-    def extend(data: bytes, records: Records) -> None:
-        records.patch("upload", name)  # It is in use, which --retention must see.
+    def extend(stored: int, data: bytes, records: Records) -> None:
+        records.get("upload", name)
+        check_room(stored, records)  # Others write to the disk too.
+        records.expire_in(name, ABANDONED_SECONDS)
         starts = range(0, len(data), READ_BYTES)
-        records.contents.add(Piece(name, next(numbers), data[start : start + READ_BYTES]) for start in starts)
+        records.contents.add(Piece(name, (stored + at) // READ_BYTES, data[at : at + READ_BYTES]) for at in starts)
 
     def end(records: Records) -> None:
         records.get("upload", name)
         records.change_kind(name, "file")
         records.expire_at(name, file["expires_at"])
 
-    await store.write(begin)
     try:
+        await store.write(begin)
         await upload.seek(0)
-        while data := await upload.read(PIECES_AT_ONCE * READ_BYTES):
-            await store.write(functools.partial(extend, data))
-    except ApiError:
-        with contextlib.suppress(ApiError):
-            await store.write(lambda records: records.expire_at(name, 0))
+        for stored in range(0, file["bytes"], PIECES_AT_ONCE * READ_BYTES):
+            data = await upload.read(PIECES_AT_ONCE * READ_BYTES)
+            await store.write(functools.partial(extend, stored, data))
+        await store.write(end)
+    except BaseException as error:
+        store.store.discarded.add(name)  # If this request cannot purge it, the next round of purging does.
+        if isinstance(error, ApiError):
+            with contextlib.suppress(ApiError):
+                await purge(store.store)
         raise
-    await store.write(end)
 
 
 async def read_file(store: TenantStore, name: str) -> AsyncIterator[bytes]:

@@ -15,7 +15,7 @@ from latentserve.cluster.api.batches.results import Result
 from latentserve.cluster.api.batches.rows import Line, Row, RowParser, off_loop_if_large, read_lines
 from latentserve.cluster.api.batches.validation import survey
 from latentserve.cluster.api.batches.window import Admission, Place
-from latentserve.cluster.api.stateful.failures import as_api_error
+from latentserve.cluster.api.stateful.failures import as_api_error, is_interruption
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.observability.events import log_event
 from latentserve.cluster.parameters import Json
@@ -24,6 +24,7 @@ from latentserve.cluster.store.tasks import LeasedTask
 COMMIT_SECONDS = 0.25  # The results of this long share a transaction.
 UNFINISHED_AT_ONCE = 1000
 UNFINISHED = {
+    "failed": ApiError("The batch was given up before this request had finished.", code="batch_failed"),
     "cancelled": ApiError("The batch was cancelled before this request had finished.", code="batch_cancelled"),
     "expired": ApiError(
         "This request could not be executed before the completion window expired.", code="batch_expired"
@@ -37,8 +38,9 @@ async def run_batch(admission: Admission, task: LeasedTask) -> None:
         batch = await task.store.read(lambda records: records.get("batch", task.name))
         await BatchJob(admission, task, batch).run()
     except Exception as raised:
-        log_event("batch", f"Leaving the batch {task.name}. {as_api_error(raised)}", logging.WARNING, id=task.name)
-        await task.leave(graceful=False)
+        error = as_api_error(raised)
+        log_event("batch", f"Leaving the batch {task.name}. {error}", logging.WARNING, id=task.name)
+        await task.leave(graceful=is_interruption(error))
 
 
 class BatchJob:
@@ -53,13 +55,14 @@ class BatchJob:
     async def run(self) -> None:
         if errors := await self._validate():
             return await self._end("failed", errors)
-        await self._generate()
+        if not self._early_ending():
+            await self._generate()
         counts = self.batch["request_counts"]
-        if counts["completed"] + counts["failed"] == counts["total"]:
+        if counts["completed"] + counts["failed"] == counts["total"] and not self.batch.get("_given_up"):
             await self._end("completed", [])
         elif status := self._early_ending():
             await self._fail_unfinished(UNFINISHED[status])
-            await self._end(status, [])
+            await self._end(status, [results.line_error(states.LOST)] if status == "failed" else [])
         else:  # The server is draining, which waits for no row.
             await self.task.leave(graceful=True)
 
@@ -88,6 +91,8 @@ class BatchJob:
     def _early_ending(self) -> str | None:
         if self.task.stopped.is_set():  # Or the lease is lost, and then no write succeeds.
             return "cancelled"
+        if self.batch.get("_given_up"):
+            return "failed"
         return "expired" if time.time() >= self.batch["expires_at"] else None
 
     async def _start_rows(self) -> None:

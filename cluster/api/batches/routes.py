@@ -39,7 +39,7 @@ def file_routes() -> APIRouter:
             "Content-Length": str(file["bytes"]),  # So a client can tell a download that broke off.
             "Content-Disposition": f"attachment; filename*=UTF-8''{quote(file['filename'][:255], safe='')}",
         }
-        return StreamingResponse(read_file(store, name), media_type="application/octet-stream", headers=headers)
+        return StreamingResponse(read_file(store.patient, name), media_type="application/octet-stream", headers=headers)
 
     @routes.delete("/files/{name}", name="delete_file")
     async def delete(name: str, store: OwnStore) -> Response:

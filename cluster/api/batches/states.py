@@ -94,8 +94,13 @@ def end_batch(name: str, status: str, errors: list[Json], records: Records) -> J
     return records.patch("batch", name, **changes)
 
 
-def abandon_batch(records: Records, lease: Any) -> None:
-    end_batch(lease.id, "failed", [line_error(LOST)], records)
+def abandon_batch(records: Records, lease: Any) -> bool:
+    """A successor lists the rows that are left in the error file, unless that too has ended several replicas."""
+    if records.get("batch", lease.id).get("_given_up"):
+        end_batch(lease.id, "failed", [line_error(LOST)], records)
+        return False
+    records.patch("batch", lease.id, _given_up=True)
+    return True
 
 
 def entering(status: str) -> Json:

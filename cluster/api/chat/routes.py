@@ -17,7 +17,7 @@ def chat_routes(models: Models, store: Store) -> APIRouter:
     @routes.post("/chat/completions")
     async def chat_completions(body: ChatCompletionRequest, request: Request) -> Response:
         context = request.state.context
-        commit = store.of(context.caller.name).write
+        commit = store.of(context.caller.name).patient.write
         return await complete_chat(models.choose(body.model, context), body, context, commit)
 
     @routes.post("/completions")

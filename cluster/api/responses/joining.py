@@ -24,7 +24,7 @@ EVENTS_PER_READ = 1000
 class JoinedStream:
     def __init__(self, runner: TaskRunner, store: TenantStore, models: Models, name: str, start: int) -> None:
         self.runner = runner
-        self.store = store
+        self.store = store.patient
         self.models = models
         self.name = name
         self.position = start  # The next event's sequence number.

@@ -10,7 +10,7 @@ from latentserve.cluster.api.responses.logprobs import TextScores
 from latentserve.cluster.api.responses.output import OutputOptions, OutputWriter
 from latentserve.cluster.api.stateful.checkpoints import ResumableReply
 from latentserve.cluster.api.stateful.events import EventQueue
-from latentserve.cluster.api.stateful.failures import as_api_error, is_interruption, is_shutdown, log_failure
+from latentserve.cluster.api.stateful.failures import as_api_error, is_interruption, log_failure
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.outputs import Delta, FinishReason
 from latentserve.cluster.parameters import Json
@@ -114,7 +114,7 @@ class ResponseTurn:
         self.error = error
         if unsent := self.log.take():
             self.log.sequence_number = unsent[0].number
-        await self.task.leave(graceful=is_shutdown(error))
+        await self.task.leave(graceful=is_interruption(error))
         if self.background:
             self.events.send([unnumbered_error(error)])
         else:

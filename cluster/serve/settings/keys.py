@@ -1,5 +1,7 @@
 """What --api-key-file holds."""
 
+import contextlib
+import time
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -39,6 +41,22 @@ def read_keys(path: Path, plain: Collection[SecretStr] = ()) -> list[NamedKey]:
             raise StartupError(f"{place} is also an --api-key, which has every right and no limit; keep one of them.")
         keys[key.key.get_secret_value()] = key
     return list(keys.values())
+
+
+def is_stable(path: Path, seconds: float, wait: bool) -> bool:
+    """Whether the file has been unchanged for that long. One that is half written may end in a part of a key.
+
+    A replica with no keys yet cannot put the file off, so it may `wait`. It need not if the last line is whole.
+    """
+    with contextlib.suppress(OSError):  # Reading the file will say what is wrong.
+        changed = path.stat().st_ctime
+        # A file server's clock may be ahead of this one.
+        if abs(time.time() - changed) >= seconds or (wait and path.read_bytes().endswith(b"\n")):
+            return True
+        if wait:
+            time.sleep(seconds)
+        return wait and path.stat().st_ctime == changed
+    return True
 
 
 def named_key(entry: Any, place: str) -> NamedKey:

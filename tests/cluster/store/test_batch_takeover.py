@@ -3,6 +3,8 @@
 import asyncio
 import functools
 import json
+import os
+import subprocess
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,10 +14,10 @@ import sqlalchemy as sa
 from batching import CHAT, ENDED, jsonl, row
 from replicas import Replica, until
 
-from latentserve.cluster.api.batches import job, window
+from latentserve.cluster.api.batches import files, job, window
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.serve.settings import Settings
-from latentserve.cluster.store import expiry, retention, tables, tasks
+from latentserve.cluster.store import database, expiry, retention, tables, tasks
 from latentserve.workers.protocol.messages import SHUTTING_DOWN, Delivery, Opening, Output
 
 on_sqlite = pytest.mark.parametrize("settings", ["sqlite"], indirect=True)
@@ -118,7 +120,7 @@ async def test_a_batch_that_gets_further_outlives_any_number_of_replicas_and_ans
 
 @on_sqlite
 @in_loop
-async def test_a_batch_that_gets_no_further_fails_and_keeps_its_results(start):
+async def test_a_batch_that_gets_no_further_fails_with_each_row_in_one_file(start):
     replica = start()
     batch = await replica.begin(3)
     answered = await replica.answer(batch, 1)
@@ -129,6 +131,9 @@ async def test_a_batch_that_gets_no_further_fails_and_keeps_its_results(start):
     batch = await replica.wait(batch)
     assert (batch.status, batch.errors.data[0].code) == ("failed", "server_error")
     assert [each["custom_id"] for each in await replica.lines(batch.output_file_id)] == answered
+    errors = [(each["custom_id"], each["error"]["code"]) for each in await replica.lines(batch.error_file_id)]
+    assert errors == [(number, "batch_failed") for number in range(3) if number not in answered]
+    assert (batch.request_counts.completed, batch.request_counts.failed) == (1, 2)
 
 
 @in_loop
@@ -254,6 +259,7 @@ async def test_a_batch_waits_out_a_full_disk_however_often_it_is_taken_over(star
         failures.append(True)
         raise OSError("No space left on device")
 
+    monkeypatch.setattr(database, "OUTAGE_SECONDS", 0)
     failures = []
     replica = start()
     batch = await replica.begin(2)
@@ -267,3 +273,54 @@ async def test_a_batch_waits_out_a_full_disk_however_often_it_is_taken_over(star
     await replica.answer(batch, 2)
     batch = await replica.wait(batch)
     assert [each["custom_id"] for each in await replica.lines(batch.output_file_id)] == [0, 1]
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """The store's folder is a disk of 24 MiB."""
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=24m", "none", tmp_path], capture_output=True).returncode:
+        pytest.skip("Only root can mount a small disk.")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+@on_sqlite
+@in_loop
+async def test_a_batch_keeps_the_rows_that_finish_while_its_disk_is_full(small_disk, start):
+    replica = start()
+    batch = await replica.begin(3)
+    await until(lambda: len(replica.held) == 3)
+    with (small_disk / "filler").open("wb", buffering=0) as filler:
+        filler.write(bytes(32 << 20))
+    await until(lambda: replica.store.health.fault)
+    for key, (_, sink) in list(replica.held.items()):
+        sink.put([Output(key, 0, [replica.end], "stop", opening=Opening(0.0, 0, [], ""))])
+    await asyncio.sleep(0.3)
+    (small_disk / "filler").unlink()
+    batch = await replica.wait(batch)
+    assert [each["custom_id"] for each in await replica.lines(batch.output_file_id)] == [0, 1, 2]
+
+
+@on_sqlite
+@in_loop
+async def test_an_upload_that_would_fill_the_disk_leaves_it_free(small_disk, start):
+    replica = start()
+    with pytest.raises(openai.InternalServerError, match="no room for this file"):
+        await replica.client.files.create(file=os.urandom(30 << 20), purpose="batch")
+    assert replica.count(tables.contents) == 0
+    data = os.urandom(9 << 20)
+    file = await replica.client.files.create(file=data, purpose="batch")
+    assert (await replica.client.files.content(file.id)).content == data
+
+
+@pytest.mark.parametrize("fault", [OSError("No space left on device"), MemoryError()])
+@on_sqlite
+@in_loop
+async def test_an_upload_that_is_broken_off_frees_its_bytes(start, monkeypatch, fault):
+    monkeypatch.setattr(files.Records, "change_kind", mock.Mock(side_effect=fault))
+    monkeypatch.setattr(tasks, "PURGE_SECONDS", 0.01)
+    replica = start()
+    with pytest.raises((openai.APIError, MemoryError)):  # Starlette raises it again once it has answered.
+        await replica.client.files.create(file=bytes(5 << 20), purpose="batch")
+    await until(lambda: not replica.count(tables.contents))
+    assert (await replica.client.files.list()).data == []

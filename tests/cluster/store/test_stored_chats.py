@@ -88,6 +88,7 @@ def test_a_chat_that_cannot_be_stored_does_not_end_as_a_success(chats, monkeypat
         raise OSError("No space left on device")
 
     monkeypatch.setattr(Records, "add", full)
+    monkeypatch.setattr("latentserve.cluster.store.database.OUTAGE_SECONDS", 0)
     with pytest.raises(openai.InternalServerError, match="No space left"):
         chats.create(**HI, store=True)
     with pytest.raises(openai.APIError, match="No space left"):

@@ -1,11 +1,14 @@
 """Runs and background responses outlive their replicas, and a response's stream can be joined from any."""
 
 import asyncio
+import contextlib
 import functools
 import json
+import resource
 import threading
 
 import openai
+import psycopg
 import pytest
 import sqlalchemy as sa
 from conversing import WEATHER, texts, writing
@@ -14,7 +17,7 @@ from replicas import Replica, ScriptedRouter, until
 from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.serve.settings import Settings
-from latentserve.cluster.store import group_commit, tables, tasks
+from latentserve.cluster.store import database, group_commit, tables, tasks
 from latentserve.workers.protocol.messages import Output
 
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
@@ -314,6 +317,7 @@ async def test_an_event_that_could_not_be_stored_is_not_shown_and_the_work_goes_
     def full(*_):
         raise OSError("No space left on device")
 
+    monkeypatch.setattr(database, "OUTAGE_SECONDS", 0.05)
     tokens = script("Kept, lost.")
     replica = start()
     body = {"input": "Hello", "background": True, "stream": True}
@@ -393,3 +397,82 @@ async def test_a_foreground_response_cannot_be_joined_and_fails_with_its_replica
     assert (await other.client.responses.retrieve(name)).status == "failed"
     with pytest.raises(openai.NotFoundError):
         await join(other, "resp_x")
+
+
+@contextlib.contextmanager
+def outage(settings, request):
+    """PostgreSQL stops, or no file can grow."""
+    if settings.database_url:
+        postgres = request.getfixturevalue("postgres")
+        postgres.stop()
+        restore = postgres.start
+    else:
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+        restore = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, limits)
+    try:
+        yield
+    finally:
+        restore()
+
+
+@pytest.mark.parametrize(
+    ("settings", "kind"),
+    [
+        ("sqlite", "run"),
+        ("sqlite", "background"),
+        ("sqlite", "chat"),
+        ("sqlite", "foreground"),
+        pytest.param("postgresql", "run", marks=pytest.mark.slow),
+    ],
+    indirect=["settings"],
+)
+@in_loop
+async def test_a_stream_waits_out_an_outage_of_the_store(start, script, settings, request, kind):
+    replica = start()
+    assistant = await replica.client.beta.assistants.create(model=Settings().name)
+    path, body, ending = {
+        "run": ("threads/runs", {"assistant_id": assistant.id, "thread": HELLO}, "thread.run.completed"),
+        "background": ("responses", {"input": "Hello", "background": True}, "response.completed"),
+        "foreground": ("responses", {"input": "Hello"}, "response.completed"),
+        "chat": ("chat/completions", HELLO | {"store": True}, '"stop"'),
+    }[kind]
+    streaming = asyncio.create_task(replica.http.post(f"/v1/{path}", json=body | {"stream": True}))
+    await until(lambda: replica.router.sink and (replica.runner.leased or kind == "chat"))
+    with outage(settings, request):
+        await replica.router.say(script("Kept."))
+        await until(lambda: replica.store.health.fault)
+        await asyncio.sleep(0.2)
+    text = (await streaming).text
+    assert (ending in text, "store_unavailable" in text, len(replica.router.submits)) == (True, False, 1)
+
+
+@on_sqlite
+@in_loop
+async def test_a_lease_that_ran_out_in_an_outage_is_left_for_its_owner_to_renew(start, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(tasks.TaskRunner, "_renew", lambda self: asyncio.sleep(0))
+        owner = start()
+    other = start()
+    await begin(owner)
+    other.store.health.fail("it was restarted")
+    await owner.store.write(lambda records: records.execute(tables.leases.update().values(deadline=1)))
+    await until(lambda: not other.store.health.fault)
+    await asyncio.sleep(0.2)
+    assert not other.router.submits
+    other.store.health.recovered_at -= other.runner.lease_seconds
+    await until(lambda: other.router.submits)
+
+
+@pytest.mark.parametrize("settings", ["postgresql"], indirect=True)
+@in_loop
+async def test_the_locks_of_a_replica_that_froze_in_a_transaction_do_not_block_its_successor(start, monkeypatch):
+    monkeypatch.setitem(database.SERVER_TIMEOUTS, "idle_in_transaction_session_timeout", "500ms")
+    frozen = start()
+    await begin(frozen)
+    await frozen.kill()
+    with pytest.raises(sa.exc.DBAPIError) as ended, frozen.store.engine.begin() as connection:
+        connection.execute(sa.select(tables.leases).with_for_update())
+        successor = start()
+        await until(lambda: successor.router.submits)
+    assert isinstance(ended.value.orig, psycopg.errors.IdleInTransactionSessionTimeout)

@@ -9,6 +9,7 @@ export RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=latentserve.cluster.proxy.middl
 # By default each of these wakes ten times a second, and takes a core from a rank for a moment.
 export RAY_SERVE_CONTROL_LOOP_INTERVAL_S=0.3 RAY_SERVE_METRICS_EXPORT_INTERVAL_MS=2000
 export RAY_raylet_report_resources_period_milliseconds=500
+export RAY_memory_monitor_refresh_ms=0  # It would kill a rank whose weights fit, once 95% of the memory is used.
 export RAY_gcs_rpc_server_reconnect_timeout_s=20  # How long workers outlive their head.
 
 install_checkout() {

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import caching
 import divergence
+import floods
 import gguf_files
 import host_work
 import launches
@@ -49,6 +50,7 @@ SECTIONS = {
     "store": overheads.store,
     "recovery": resilience.recovery,
     "burst": resilience.burst,
+    "floods": floods.floods,
     "limits": limits.limits,
     "soak": resilience.soak,
 }

@@ -37,6 +37,13 @@ class Keys:
         self.version: object = None  # Of the file, when it was last read.
         self.checked = -math.inf
 
+    def caller_of(self, headers: Headers) -> Caller | None:
+        """Either header will do: Anthropic's clients may send both, with another service's key in one."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        keys = [token] if scheme.lower() == "bearer" else []
+        keys += headers.getlist("x-api-key")[:1]
+        return next(filter(None, (self.find(key.encode("latin-1")) for key in keys)), None)
+
     def find(self, key: bytes) -> Caller | None:
         if self.path and time.monotonic() - self.checked > RECHECK_SECONDS:
             self.checked = time.monotonic()
@@ -69,17 +76,10 @@ class KeyCheck:
         if scope["type"] == "lifespan" or is_health_check(scope):
             return await self.app(scope, receive, send)
         request = HTTPConnection(scope)
-        if caller := self._caller(request.headers):
+        if caller := self.keys.caller_of(request.headers):
             request.state.caller = caller
             return await self.app(scope, receive, send)
         await turned_away(scope, REFUSAL, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
-
-    def _caller(self, headers: Headers) -> Caller | None:
-        """Either header will do: Anthropic's clients may send both, with another service's key in one."""
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        keys = [token] if scheme.lower() == "bearer" else []
-        keys += headers.getlist("x-api-key")[:1]
-        return next(filter(None, (self.keys.find(key.encode("latin-1")) for key in keys)), None)
 
 
 def turned_away(scope: Scope, refusal: ApiError, headers: dict[str, str]) -> ASGIApp:

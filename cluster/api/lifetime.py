@@ -25,5 +25,7 @@ class RequestLifetime:
                 record = scope[RECORD]
                 caller = getattr(request.state, "caller", Caller())  # A server may have no keys.
                 record.key = caller.name
-                request.state.context = RequestContext(record.id, cleanup, caller, record=record)
+                request.state.context = RequestContext(
+                    record.id, cleanup, caller, arrived=record.arrived, record=record
+                )
             await self.app(scope, receive, send)

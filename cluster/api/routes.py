@@ -4,7 +4,7 @@ from functools import partial
 
 from fastapi import FastAPI
 
-from latentserve.cluster.api.access import KeyCheck, Keys
+from latentserve.cluster.api.access import KeyCheck
 from latentserve.cluster.api.anthropic.routes import message_routes
 from latentserve.cluster.api.assistants.routes import assistant_routes
 from latentserve.cluster.api.assistants.states import abandon_run
@@ -50,7 +50,7 @@ def create_api(models: Models) -> FastAPI:
     api.state.runner = runner
     api.add_middleware(RequestLifetime)
     if settings.has_keys:
-        api.add_middleware(KeyCheck, Keys(settings))
+        api.add_middleware(KeyCheck, api.keys)
     for kind in REFUSED:
         api.add_exception_handler(kind, refuse)
 

@@ -17,8 +17,7 @@ from starlette.types import Receive, Scope, Send
 from latentserve.cluster.api.openai import render
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.observability.records import RECORD, Failure, RequestRecord
-from latentserve.cluster.serve.proxy import RELAY
-from latentserve.cluster.serve.relay import TOO_SLOW
+from latentserve.cluster.serve.relay.ingress import RELAY, TOO_SLOW
 from latentserve.cluster.text.bounded_json import MAX_VALUES, OverLimit, parse_json
 from latentserve.cluster.text.departure import check_client, stopping_threads_on_failure
 
@@ -122,16 +121,16 @@ class EventStream(StreamingResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Starlette abandons the generator when the client leaves. Closing it is what aborts the request.
         async with contextlib.aclosing(self.events):
-            self.scope = scope
-            await super().__call__(scope, receive, send)
+            await (self._relay(scope, send) if RELAY in scope else super().__call__(scope, receive, send))
 
-    async def stream_response(self, send: Send) -> None:
-        if RELAY not in self.scope:
-            return await super().stream_response(send)
-        start = {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers, RELAY: True}
-        relay = self.scope["app"].state.relay
-        return await relay.stream(self.events, self._too_slow, self.scope[RELAY], start, send)
-
-    def _too_slow(self) -> str:
-        self.scope[RECORD].fail(Failure.of(TOO_SLOW))
-        return self.error_event(TOO_SLOW)
+    async def _relay(self, scope: Scope, send: Send) -> None:
+        """The relay knows how far behind the client is, and cancels this when the client leaves."""
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        last = ""
+        async for text in self.events:
+            if not await scope[RELAY].client_keeps_up():
+                scope[RECORD].fail(Failure.of(TOO_SLOW))
+                last = self.error_event(TOO_SLOW)
+                break
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+        await send({"type": "http.response.body", "body": last.encode()})

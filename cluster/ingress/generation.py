@@ -69,7 +69,7 @@ class Generator:
     def admit(self, context: RequestContext) -> None:
         if not context.in_batch:
             self.allowances.admit(context.caller)
-            self.router.admit()
+            self.router.admit(context.caller.name)
         elif not self.router.can_generate:
             raise ApiError("No group can generate now.", status=503)
 

@@ -1,9 +1,9 @@
 """All that the ingress knows of a model: its tokenizer, its chat template and its sampling defaults."""
 
 import asyncio
-import contextlib
 import dataclasses
 import functools
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from latentserve.cluster.errors import ContextOverflow
+from latentserve.cluster.ingress.threads import TENANT, working_for
 from latentserve.cluster.parameters import MAX_PROMPT_TOKENS, SamplingValues
 from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.text.departure import check_client
@@ -36,6 +37,10 @@ class Language:
             self.model = dataclasses.replace(self.model, end_tokens=tuple(sorted({end, *self.model.end_tokens})))
         self.grammars = GrammarWriter(self.tokenizer, self.template.switch.tags)
         self.grammar_threads = asyncio.Semaphore(GRAMMAR_THREADS)
+        # A tenant's further grammars wait apart, so that another's is never behind them all.
+        self.grammar_turns: dict[str | None, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(GRAMMAR_THREADS)
+        )
         try:
             self.defaults = SamplingValues(**self.model.generation | settings.override_generation_config).given
         except ValidationError as error:
@@ -49,8 +54,11 @@ class Language:
 
     async def prepare(self, work: Callable[..., T], *arguments: Any, has_grammar: bool) -> T:
         """Call `work` in a thread. However many requests wait for their grammars, others still get one."""
-        async with self.grammar_threads if has_grammar else contextlib.nullcontext():
+        if not has_grammar:
             return await asyncio.to_thread(work, *arguments)
+        async with self.grammar_turns[TENANT.get()], self.grammar_threads:
+            with working_for(None):
+                return await asyncio.to_thread(work, *arguments)
 
     def encode(self, text: str, add_special: bool, param: str, whole: bool = False) -> list[int]:
         """For a raw prompt, which with `whole` may yet be cut to fit. It takes a while, so call it in a thread."""

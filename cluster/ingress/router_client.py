@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import math
 import time
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +56,7 @@ class RouterClient:
         self.text = text
         self.streams: dict[tuple[str, int], Stream] = {}  # By request and choice.
         self.background: set[tuple[str, int]] = set()  # Those that are a batch's rows.
+        self.tenants: Counter[str] = Counter()  # How many of the others each has, if it has any.
         self.outbox: Mailbox[Submit | Abort] = Mailbox()
         self.ready = False
         self.on_demand = False  # No group is ready, and a request would wait for one to start.
@@ -77,7 +79,7 @@ class RouterClient:
     def can_generate(self) -> bool:
         return (self.ready or self.on_demand) and not self.news.draining
 
-    def admit(self) -> None:
+    def admit(self, tenant: str = "") -> None:
         """For new requests alone. One that is submitted again has had its turn in the queue."""
         if self.news.draining:
             raise ApiError(SHUTTING_DOWN, status=503)
@@ -87,7 +89,7 @@ class RouterClient:
         present = len(self.streams) - len(self.background) + self.news.others
         reported_full = min(present, self.news.waiting) >= max(1, limit)
         counted_full = present - self.news.slots >= limit  # The report is a step old, and a burst must not pass it.
-        if reported_full or counted_full:
+        if (reported_full or counted_full) and not self._is_under_share(tenant):
             raise ApiError(f"The queue is at its limit of {limit} (--max-waiting).", None, 429, "rate_limit_exceeded")
 
     def submit(self, submit: Submit, sink: Mailbox[Output]) -> None:
@@ -95,6 +97,8 @@ class RouterClient:
         self.streams[submit.key[:2]] = Stream(submit, submit.generated.copy(), sink)
         if submit.priority == BACKGROUND:
             self.background.add(submit.key[:2])
+        else:
+            self.tenants[submit.tenant] += 1
         self.outbox.put([submit])
 
     def abort(self, key: Key) -> None:
@@ -187,7 +191,19 @@ class RouterClient:
 
     def _forget(self, key: Key) -> Stream | None:
         self.background.discard(key[:2])
-        return self.streams.pop(key[:2], None)
+        stream = self.streams.pop(key[:2], None)
+        if stream and stream.submit.priority != BACKGROUND:
+            tenant = stream.submit.tenant
+            self.tenants[tenant] -= 1
+            if not self.tenants[tenant]:
+                del self.tenants[tenant]
+        return stream
+
+    def _is_under_share(self, tenant: str) -> bool:
+        """A queue that other tenants have filled still takes this one's requests, up to an equal part of the limit."""
+        others = len(self.tenants) - (tenant in self.tenants)
+        share = self.settings.max_waiting / (others + 1) / self.settings.ingress_replicas
+        return others > 0 and self.tenants[tenant] < share
 
     def _resubmit(self, stream: Stream) -> None:
         key = stream.submit.key._replace(attempt=stream.submit.key.attempt + 1)

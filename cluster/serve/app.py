@@ -1,25 +1,28 @@
 """The Serve app: ingress replicas in front of a router and its standby."""
 
 import asyncio
-import ctypes
 import secrets
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import msgspec
 import ray
 from fastapi import FastAPI
 from ray import serve
 
+from latentserve.cluster.ingress.threads import THREADS, FairThreads
 from latentserve.cluster.observability.peers import MetricsPeer
 from latentserve.cluster.router.actor import REPLICAS, Router
 from latentserve.cluster.router.placement import settle
 from latentserve.cluster.serve import draining, ray_private
 from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.disconnects import QuietDisconnects
+from latentserve.cluster.serve.memory import TrimAfterBursts, trim_memory
 from latentserve.cluster.serve.pinning import pinned
 from latentserve.cluster.serve.published import refuse_secrets
-from latentserve.cluster.serve.relay import Relay
+from latentserve.cluster.serve.relay.frames import LISTED
+from latentserve.cluster.serve.relay.ingress import RelayServer
 from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.serve.settings.sources import gather
 from latentserve.workers.protocol.logs import log_variables, start_logging
@@ -40,8 +43,8 @@ class Ingress:
         # An exception's message may quote a request.
         start_logging("ingress", settings.log_level, settings.log_format, quote_errors=settings.log_level == "debug")
         threading.stack_size(STACK_BYTES)
-        # Serve's own pool has five threads, which as many slow grammars would fill.
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(32))
+        threads = FairThreads() if settings.api_key_file else ThreadPoolExecutor(THREADS)  # A lone tenant may use all.
+        asyncio.get_running_loop().set_default_executor(threads)
         settings.check_access((await asyncio.to_thread(ray_private.http_address))[0])
         self.store = ray_private.KeyValueStore(serve.get_replica_context().app_name)
         self.catalogue = Catalogue(settings, deployment, Directory(self.store))
@@ -56,9 +59,11 @@ class Ingress:
 
         api = create_api(self.models)
         api.add_middleware(QuietDisconnects)
-        api.state.relay = Relay()
         api.state.metrics_peer = self.metrics_peer
-        ctypes.CDLL(None).malloc_trim(0)  # The C library would keep what parsing the tokenizer took.
+        self.relay = RelayServer(TrimAfterBursts(api), ray_private.ServeReplica().count)
+        address = msgspec.msgpack.encode(await self.relay.open(ray.util.get_node_ip_address()))
+        await asyncio.to_thread(self.store.put, LISTED + serve.get_replica_context().replica_id.unique_id, address)
+        trim_memory()  # Of what parsing the tokenizer took.
         return api
 
     async def check_health(self) -> None:

@@ -7,11 +7,10 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from latentserve.cluster.serve.health import WAIT_SECONDS, answer_of, is_probe
-from latentserve.cluster.serve.ray_private import KeyValueStore
+from latentserve.cluster.serve.ray_private import PROXYS_OWN_PATHS, KeyValueStore
 from latentserve.workers.protocol.messages import SHUTTING_DOWN
 
 MARK = "draining"  # An ingress sets it. A router that takes the lead is not draining, and deletes it.
-SERVES_OWN = ("/-/healthz", "/-/routes")
 REFUSAL = {"error": {"message": SHUTTING_DOWN, "type": "server_error", "param": None, "code": None}}
 
 
@@ -44,11 +43,11 @@ class FailWhileDraining:
         if start["status"] != 200:
             return False  # Serve is failing them itself.
         apps = json.loads(b"".join(piece.get("body", b"") for piece in pieces))  # By their prefixes.
-        if scope["path"] in SERVES_OWN:
+        if scope["path"] in PROXYS_OWN_PATHS:
             return set(apps.values()) == {self.app_name}
         return bool(apps.get("/") == self.app_name)
 
 
 def is_health_route(scope: Scope) -> bool:
     """Those that the proxy may answer by itself. Any other spelling of /health reaches an ingress, which knows."""
-    return scope["type"] == "http" and (scope["path"] in SERVES_OWN or is_probe(scope))
+    return scope["type"] == "http" and (scope["path"] in PROXYS_OWN_PATHS or is_probe(scope))

@@ -3,10 +3,18 @@
 Ray reads its variables as it is imported, so the functions here import it late.
 """
 
-from collections.abc import Callable, Iterable
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+from starlette.types import ASGIApp, Scope
+
 HEAD_RESOURCE = "node:__internal_head__"
+PROXYS_OWN_PATHS = ("/-/healthz", "/-/routes")
+REMEMBERED_PATHS = 256
 
 # For a Ray of the server's own. deploy/node.sh has those for a cluster.
 EMBEDDED_ENVIRONMENT = {
@@ -117,3 +125,111 @@ class KeyValueStore:
 
     def keys(self, start: str) -> list[str]:
         return [key.decode().removeprefix(self.prefix) for key in self.store._internal_kv_list(self.prefix + start)]
+
+
+@dataclass(frozen=True, slots=True)
+class ServeRoute:
+    """Where Serve's proxy would send a request."""
+
+    prefix: str
+    handle: Any
+
+    @property
+    def store(self) -> KeyValueStore:
+        return KeyValueStore(self.handle.app_name)
+
+    def replicas(self) -> list[str]:
+        """The IDs of those that are running. The controller takes one off this list before it stops it."""
+        router = self.handle._router._asyncio_router._request_router
+        return [replica.unique_id for replica in list(router.curr_replicas)] if router else []
+
+
+class ServeProxy:
+    """The routes and the metrics of Serve's proxy, for requests that do not go through its handles."""
+
+    def __init__(self, app: Any) -> None:
+        from ray.serve._private.http_util import parse_request_timeout_header
+
+        self.app = app
+        self.parse_timeout = parse_request_timeout_header
+        self.pattern_of = functools.lru_cache(REMEMBERED_PATHS)(self._pattern_of)
+
+    def route_of(self, scope: Scope) -> ServeRoute | None:
+        """None for a WebSocket, and for what the proxy answers by itself."""
+        path = scope["path"].removeprefix(scope["root_path"])
+        if scope["type"] != "http" or path in PROXYS_OWN_PATHS:
+            return None
+        found = self.app.proxy_router.match_route(path)
+        return ServeRoute(*found[:2]) if found else None
+
+    def timeout_of(self, scope: Scope) -> float | None:
+        """Serve's `request_timeout_s`, or its header for the same."""
+        return self.parse_timeout(dict(scope["headers"]), self.app.request_timeout_s)
+
+    @contextlib.contextmanager
+    def count(self, route: ServeRoute, scope: Scope, status: Callable[[], int]) -> Iterator[None]:
+        """For the dashboard, and so that Serve does not take a proxy with requests for one that is drained."""
+        started = time.monotonic()
+        self.app._ongoing_requests_start()
+        try:
+            yield
+        finally:
+            self.app._ongoing_requests_end()
+            self.app._proxy_metrics.record_request(
+                route=self.pattern_of(route.prefix, scope["method"], scope["root_path"], scope["path"]),
+                method=scope["method"],
+                application=route.handle.app_name,
+                status_code=str(status()),
+                latency_ms=1e3 * (time.monotonic() - started),
+                is_error=status() >= 400,
+                deployment_name=route.handle.deployment_name,
+            )
+
+    def _pattern_of(self, prefix: str, method: str, root_path: str, path: str) -> str:
+        return str(self.app.proxy_router.match_route_pattern(prefix, bare_scope(method, root_path, path)))
+
+
+def wrap_proxy(app: Any, wrap: Callable[[ServeProxy], ASGIApp]) -> Any:
+    """For the first of the callback's middleware. Its `app` is Serve's layer for X-Request-ID, which stays outside."""
+    app._app = wrap(ServeProxy(app._app))
+    return app
+
+
+class ServeReplica:
+    """The metrics of the replica that this process is, for requests that do not come through Serve's handles."""
+
+    def __init__(self) -> None:
+        from ray._private.worker import global_worker
+        from ray.serve._private.common import RequestMetadata
+
+        self.replica = global_worker.actors[global_worker.actor_id]._replica_impl
+        self.metadata = RequestMetadata("", "")
+        self.pattern_of = functools.lru_cache(REMEMBERED_PATHS)(self._pattern_of)
+
+    @contextlib.contextmanager
+    def count(self, scope: Scope) -> Iterator[None]:
+        """For the dashboard, and so that a replica that Serve stops waits for the request."""
+        metrics = self.replica._metrics_manager
+        started = time.monotonic()
+        failure = None
+        metrics.inc_num_ongoing_requests(self.metadata)
+        try:
+            yield
+        except BaseException as error:
+            failure = type(error).__name__
+            raise
+        finally:
+            metrics.dec_num_ongoing_requests(self.metadata)
+            metrics.record_request_metrics(
+                route=self.pattern_of(scope["method"], scope["root_path"], scope["path"]),
+                latency_ms=1e3 * (time.monotonic() - started),
+                is_error=failure is not None,
+                exception_type=failure,
+            )
+
+    def _pattern_of(self, method: str, root_path: str, path: str) -> str:
+        return str(self.replica._determine_http_route(bare_scope(method, root_path, path)))
+
+
+def bare_scope(method: str, root_path: str, path: str) -> Scope:
+    return {"type": "http", "method": method, "root_path": root_path, "path": path, "headers": []}

@@ -77,7 +77,7 @@ class Router:
         self.news = Delivery([], slots=8)
         self.submits = []
 
-    def admit(self):
+    def admit(self, tenant):
         pass
 
     def abort(self, key):

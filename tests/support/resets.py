@@ -56,6 +56,6 @@ def reset_all(server):
     return {
         "router to ranks": sum(reset(router, rank, rays_too=True) for rank in ranks),
         "ingress to router": sum(reset(ingress, router) for ingress in ingresses),
-        "ingress to proxy": sum(reset(ingress, proxy.pid) for ingress in ingresses),
+        "proxy to ingress": sum(reset(proxy.pid, ingress) for ingress in ingresses),
         "standby to router": reset(cluster["router"]["standby_pid"], router),
     }

@@ -58,7 +58,7 @@ class ScriptedRouter:
         self.submits = []
         self.running = {}
 
-    def admit(self):
+    def admit(self, tenant):
         pass
 
     def submit(self, submit, sink):

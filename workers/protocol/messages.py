@@ -276,24 +276,7 @@ class RankStatus:
 
 
 class RelayTarget(NamedTuple):
-    """Where an ingress may send the body of a response, past Serve."""
+    """Serve's proxy outlives an upgrade of the app. One of protocol 4 pickles this into every request."""
 
     address: Address
     stream: int
-
-
-class Piece(NamedTuple):
-    """Some of a response's body, from its ingress to the proxy."""
-
-    stream: int
-    offset: int
-    data: bytes
-    last: bool
-
-
-class Receipt(NamedTuple):
-    """The proxy has written a stream up to `offset`. With `last`, it needs no more of it."""
-
-    stream: int
-    offset: int
-    last: bool

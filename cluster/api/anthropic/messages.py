@@ -25,6 +25,7 @@ from latentserve.cluster.parameters import Json
 async def create_message(
     generator: Generator, request: MessagesRequest, context: RequestContext, request_id: str
 ) -> Response:
+    generator.admit(context)  # A request that is over a limit is not worth tokenizing.
     language = generator.language
     translation = await asyncio.to_thread(translate, language, request)
     chat = translation.chat

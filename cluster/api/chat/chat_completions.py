@@ -23,6 +23,7 @@ from latentserve.cluster.text.tokenizer import Tokenizer
 async def complete_chat(
     generator: Generator, request: ChatCompletionRequest, context: RequestContext, commit: Commit
 ) -> Response:
+    generator.admit(context)  # A request that is over a limit is not worth tokenizing.
     return await answer_chat(generator, await chat_job(generator.language, request), request, context, commit)
 
 

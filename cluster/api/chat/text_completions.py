@@ -31,6 +31,7 @@ FILL_MARKERS = [
 
 
 async def complete_text(generator: Generator, request: CompletionRequest, context: RequestContext) -> Response:
+    generator.admit(context)  # A request that is over a limit is not worth tokenizing.
     return await answer_text(generator, await text_job(generator.language, request), request, context)
 
 

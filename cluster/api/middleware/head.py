@@ -2,7 +2,7 @@
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from latentserve.cluster.serve.proxy import RELAY
+from latentserve.cluster.serve.relay.ingress import RELAY
 
 
 class HeadAsGet:
@@ -21,5 +21,5 @@ class HeadAsGet:
                 await send({"type": "http.response.body"})
 
         as_get = {**scope, "method": "GET"}
-        as_get.pop(RELAY, None)  # The relay would take the body past this.
+        as_get.pop(RELAY, None)  # With it, a stream would not listen for its client's leaving.
         await self.app(as_get, receive, send_headers)

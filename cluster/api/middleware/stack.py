@@ -5,11 +5,13 @@ from fastapi.telemetry import TelemetryConfig
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from latentserve.cluster.api.access import Keys
 from latentserve.cluster.api.middleware.encodings import DecodedBodies
 from latentserve.cluster.api.middleware.head import HeadAsGet
 from latentserve.cluster.api.middleware.paths import CanonicalPaths
 from latentserve.cluster.api.middleware.request_log import NamedRoutes, RequestLog
 from latentserve.cluster.api.middleware.sites import SiteCheck
+from latentserve.cluster.api.middleware.turns import FairTurns
 from latentserve.cluster.api.middleware.websockets import NoWebSockets
 from latentserve.cluster.serve.settings import Settings
 
@@ -25,6 +27,7 @@ class Api(FastAPI):
             title="latentserve", docs_url=None, redoc_url=None, redirect_slashes=False, telemetry=NO_TELEMETRY
         )
         self.settings = settings
+        self.keys = Keys(settings)
 
     def build_middleware_stack(self) -> ASGIApp:
         """`add_middleware` would put these inside the layer that sends a 500, which a browser then could not read."""
@@ -40,4 +43,4 @@ class Api(FastAPI):
                 allow_private_network=True,
                 expose_headers=EXPOSED_HEADERS,
             )
-        return RequestLog(NoWebSockets(app), self.settings.otlp_endpoint)
+        return RequestLog(FairTurns(NoWebSockets(app), self.keys), self.settings.otlp_endpoint)

@@ -70,6 +70,7 @@ class NewResponse:
             records.add("output", turn.output.items, self.task.name)
 
     async def _submit(self, context: RequestContext) -> ResumableReply:
+        self.generator.admit(context)  # A request that is over a limit is not worth tokenizing.
         request = self.request
         truncate = request.truncation == "auto"
         job, parameters = await prepare_turn(

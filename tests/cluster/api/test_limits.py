@@ -35,7 +35,7 @@ class InstantRouter:
         self.metrics = mock.Mock()
         self.submits = []
 
-    def admit(self):
+    def admit(self, tenant):
         pass
 
     def abort(self, key):

@@ -9,12 +9,12 @@ import httpx2
 import pytest
 from anthropic.types.shared import ErrorResponse
 from messaging import ASKED, HI, WEATHER, client_of, sdk, streamed, user, whole
+from relays import StandInProxy
 from scripted import api_of
 
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.generation import Generator
-from latentserve.cluster.serve import relay
-from latentserve.cluster.serve.proxy import RelayMiddleware
+from latentserve.cluster.serve.relay import ingress as relay
 
 
 @pytest.fixture
@@ -144,8 +144,8 @@ def test_a_slow_reader_is_told_so_in_its_own_protocol(scripted, monkeypatch, pat
 
     async def read():
         api = api_of(Generator(scripted.settings, scripted.language, scripted.router))
-        api.state.relay = relay.Relay()
-        async with httpx2.AsyncClient(transport=httpx2.ASGITransport(RelayMiddleware(api, "127.0.0.1"))) as client:
+        proxy = await StandInProxy.in_front_of(api)
+        async with httpx2.AsyncClient(transport=httpx2.ASGITransport(proxy.client)) as client:
             return await client.post(f"http://127.0.0.1{path}", json={"messages": HI, "stream": True})
 
     assert re.match(last, asyncio.run(read()).text.split("\n\n")[-2])

@@ -36,7 +36,7 @@ class SilentRouter:
         self.submitted = 0
         self.generating = {}
 
-    def admit(self):
+    def admit(self, tenant):
         if len(self.generating) >= 2:
             raise ApiError("The queue is full.", status=429)
 

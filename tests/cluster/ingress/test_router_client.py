@@ -52,6 +52,26 @@ def test_when_no_group_returns_in_time_streams_end_with_an_error_and_new_request
     assert caught.value.status == 503
 
 
+def test_a_queue_that_one_tenant_has_filled_still_takes_anothers_requests_up_to_its_share():
+    client = RouterClient(None, Settings(max_waiting=12))
+    client.ready = True
+
+    def fill(tenant):
+        keys = []
+        with pytest.raises(ApiError, match="--max-waiting"):
+            for number in range(100):
+                client.admit(tenant)
+                keys.append(Key(tenant, number, 0))
+                client.submit(Submit(keys[-1], [1], Sampling(0, 5), tenant=tenant), Mailbox())
+        return keys
+
+    admitted = [fill(tenant) for tenant in ("red", "green", "blue")]
+    assert list(map(len, admitted)) == [12, 6, 4]
+    for key in admitted[0] + admitted[1] + admitted[2]:
+        client.abort(key)
+    assert len(fill("blue")) == 12
+
+
 def test_a_call_whose_connection_is_reset_is_made_again():
     async def scenario():
         return await RouterClient(Router(), Settings()).ask("describe")

@@ -24,7 +24,7 @@ class ScriptedRouter:
         self.sink = None
         self.position = 0
 
-    def admit(self):
+    def admit(self, tenant):
         pass
 
     def submit(self, submit, sink):

@@ -21,7 +21,7 @@ from paths import ROOT
 from servers import COMMAND, alive, wait_for
 
 from latentserve.cluster.sdk import connect
-from latentserve.cluster.serve.relay import GRACE_SECONDS
+from latentserve.cluster.serve.relay.ingress import GRACE_SECONDS
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 
 pytestmark = pytest.mark.slow

@@ -1,0 +1,61 @@
+"""The ingress's threads, which parse large bodies, render templates and tokenize. No tenant can fill their queue."""
+
+import contextlib
+import functools
+import threading
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Any
+
+THREADS = 32  # Serve's own pool has five, which as many slow grammars would fill.
+THREADS_PER_TENANT = 4  # More would mostly contend with the event loop for the interpreter.
+TENANT: ContextVar[str | None] = ContextVar("tenant", default=None)
+
+
+@contextlib.contextmanager
+def working_for(tenant: str | None) -> Iterator[None]:
+    """What the block gives to `asyncio.to_thread` counts against that tenant. None stands for no tenant."""
+    previous = TENANT.set(tenant)
+    try:
+        yield
+    finally:
+        TENANT.reset(previous)
+
+
+class FairThreads(ThreadPoolExecutor):
+    """A tenant has only a few jobs in the pool at once. Each of its others enters when one of those has ended."""
+
+    def __init__(self) -> None:
+        super().__init__(THREADS)
+        self.lock = threading.Lock()
+        self.in_pool: Counter[str] = Counter()
+        self.waiting: defaultdict[str, deque[tuple[Future, Callable[[], Any]]]] = defaultdict(deque)
+
+    def submit(self, work: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future:
+        tenant = TENANT.get()
+        if tenant is None:
+            return super().submit(work, *arguments, **options)
+        future: Future = Future()
+        with self.lock:
+            self.waiting[tenant].append((future, functools.partial(work, *arguments, **options)))
+            self._admit(tenant)
+        return future
+
+    def _admit(self, tenant: str) -> None:
+        if self.waiting[tenant] and self.in_pool[tenant] < THREADS_PER_TENANT:
+            self.in_pool[tenant] += 1
+            super().submit(self._run, tenant, *self.waiting[tenant].popleft())
+
+    def _run(self, tenant: str, future: Future, job: Callable[[], Any]) -> None:
+        try:
+            if future.set_running_or_notify_cancel():
+                future.set_result(job())
+        except BaseException as error:
+            future.set_exception(error)
+        finally:
+            del future, job  # An exception's traceback holds this frame, and would keep a request's body in a cycle.
+            with self.lock:
+                self.in_pool[tenant] -= 1
+                self._admit(tenant)

@@ -1,0 +1,44 @@
+"""Giving memory back to the system. Python and the C library would each keep what a burst of requests took."""
+
+import asyncio
+import ctypes
+import gc
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+BURST_REQUESTS = 32
+SETTLE_SECONDS = 3
+
+
+def trim_memory() -> None:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+class TrimAfterBursts:
+    """A collection stops the event loop for longer the more requests are alive, so it waits until most have gone."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+        self.requests = 0
+        self.peak = 0  # Since the last trim.
+        self.timer: asyncio.TimerHandle | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.requests += 1
+        self.peak = max(self.peak, self.requests)
+        try:
+            await self.app(scope, receive, send)
+        finally:
+            self.requests -= 1
+            if not self.timer and self._has_subsided():
+                self.timer = asyncio.get_running_loop().call_later(SETTLE_SECONDS, self._trim)
+
+    def _has_subsided(self) -> bool:
+        return self.peak >= BURST_REQUESTS and self.requests <= self.peak // 4
+
+    def _trim(self) -> None:
+        self.timer = None
+        if self._has_subsided():
+            self.peak = self.requests
+            trim_memory()

@@ -4,12 +4,14 @@ import asyncio
 import collections
 import contextlib
 import json
+import multiprocessing
 import os
 import resource
 import secrets
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -35,15 +37,15 @@ def floods() -> dict[str, float]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with flooded_server() as server:
         processes = {"ingress": server.named(":Ingress")[0], "proxy": server.named("ProxyActor")[0]}
-        uvloop.run(chat(server, "other", tokens=1))
+        uvloop.run(chat(server.port, "other", tokens=1))
         before = {name: process.memory_info().rss for name, process in processes.items()}
-        rows = named("a key", uvloop.run(flood(server, lambda: "flood")))
+        rows = named("a key", flood(server.port, ["flood"] * STREAMS))
         wait_for(server.idle)
         time.sleep(SETTLE_SECONDS)
         for name, process in processes.items():
             rows[f"MB more a minute later, {name}"] = (process.memory_info().rss - before[name]) / 1e6
-        rows |= named("a limited key", uvloop.run(flood(server, lambda: "limited")))
-        rows |= named("wrong keys", uvloop.run(flood(server, secrets.token_hex)))
+        rows |= named("a limited key", flood(server.port, ["limited"] * STREAMS))
+        rows |= named("wrong keys", flood(server.port, [secrets.token_hex() for _ in range(STREAMS)]))
         rows |= named("a stream", cost(server, processes, stream=True))
         rows |= named("a plain request", cost(server, processes, stream=False))
         return rows | {"Serve's failed health checks": server.log.lower().count("health check")}
@@ -60,8 +62,8 @@ def flooded_server(*flags: object) -> Iterator[Server]:
             yield server
 
 
-async def flood(server: Server, key: Callable[[], str]) -> dict[str, float]:
-    """While the streams open and run, another key and a probe each ask again and again."""
+def flood(port: int, keys: list[str]) -> dict[str, float]:
+    """A stream for each of `keys`. While they open and run, another key and a probe each ask again and again."""
 
     async def repeat(ask: Callable[[], Awaitable[tuple[int, float]]]) -> list[tuple[int, float]]:
         answers = [await ask()]
@@ -70,12 +72,16 @@ async def flood(server: Server, key: Callable[[], str]) -> dict[str, float]:
             answers.append(await ask())
         return answers
 
+    async def bystanders() -> tuple[list[tuple[int, float]], ...]:
+        return await asyncio.gather(
+            repeat(lambda: chat(port, "other", tokens=1)), repeat(lambda: send(port, "GET /health", "", b""))
+        )
+
     start = time.perf_counter()
-    streams = asyncio.gather(*(chat(server, key(), TOKENS) for _ in range(STREAMS)))
-    others, probes = await asyncio.gather(
-        repeat(lambda: chat(server, "other", tokens=1)), repeat(lambda: send(server, "GET /health", "", b""))
-    )
-    statuses = collections.Counter(status for status, _ in await streams)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:  # Its own work must not count as waiting.
+        streams = pool.submit(open_streams, port, keys)
+        others, probes = uvloop.run(bystanders())
+    statuses = streams.result()
     assert statuses.keys() <= {200, 401, 429} and all(status == 200 for status, _ in others), (statuses, others)
     return {
         "seconds": time.perf_counter() - start,
@@ -86,12 +92,19 @@ async def flood(server: Server, key: Callable[[], str]) -> dict[str, float]:
     }
 
 
+def open_streams(port: int, keys: list[str]) -> collections.Counter[int]:
+    async def all_at_once() -> list[tuple[int, float]]:
+        return await asyncio.gather(*(chat(port, key, TOKENS) for key in keys))
+
+    return collections.Counter(status for status, _ in uvloop.run(all_at_once()))
+
+
 def cost(server: Server, processes: dict[str, psutil.Process], stream: bool) -> dict[str, float]:
     """CPU time for a chat of one token, with many at once."""
 
     async def client(requests: Iterator[int]) -> None:
         for _ in requests:
-            assert (await chat(server, "flood", tokens=1, stream=stream))[0] == 200
+            assert (await chat(server.port, "flood", tokens=1, stream=stream))[0] == 200
 
     async def clients() -> None:
         requests = iter(range(COST_REQUESTS))
@@ -103,16 +116,16 @@ def cost(server: Server, processes: dict[str, psutil.Process], stream: bool) -> 
     return {f"CPU ms in the {name}": 1e3 * seconds / COST_REQUESTS for name, seconds in used.items()}
 
 
-async def chat(server: Server, key: str, tokens: int, stream: bool = True) -> tuple[int, float]:
+async def chat(port: int, key: str, tokens: int, stream: bool = True) -> tuple[int, float]:
     messages = [{"role": "user", "content": "Hello."}]
     body = {"messages": messages, "max_tokens": tokens, "ignore_eos": True, "stream": stream}
-    return await send(server, "POST /v1/chat/completions", key, json.dumps(body).encode())
+    return await send(port, "POST /v1/chat/completions", key, json.dumps(body).encode())
 
 
-async def send(server: Server, request: str, key: str, body: bytes) -> tuple[int, float]:
+async def send(port: int, request: str, key: str, body: bytes) -> tuple[int, float]:
     """The status, and the seconds to the response's end. A real client would cost more than the server does."""
     start = time.perf_counter()
-    reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
     with contextlib.closing(writer):
         headers = f"Host: localhost\r\nx-api-key: {key}\r\nConnection: close\r\nContent-Length: {len(body)}"
         writer.write(f"{request} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + body)

@@ -18,7 +18,7 @@ from latentserve.cluster.router.placement import settle
 from latentserve.cluster.serve import draining, ray_private
 from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.disconnects import QuietDisconnects
-from latentserve.cluster.serve.memory import TrimAfterBursts, trim_memory
+from latentserve.cluster.serve.memory import TrimAfterBursts, collect_less_often, trim_memory
 from latentserve.cluster.serve.pinning import pinned
 from latentserve.cluster.serve.published import refuse_secrets
 from latentserve.cluster.serve.relay.frames import LISTED
@@ -63,6 +63,7 @@ class Ingress:
         self.relay = RelayServer(TrimAfterBursts(api), ray_private.ServeReplica().count)
         address = msgspec.msgpack.encode(await self.relay.open(ray.util.get_node_ip_address()))
         await asyncio.to_thread(self.store.put, LISTED + serve.get_replica_context().replica_id.unique_id, address)
+        collect_less_often()
         trim_memory()  # Of what parsing the tokenizer took.
         return api
 

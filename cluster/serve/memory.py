@@ -8,6 +8,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 BURST_REQUESTS = 32
 SETTLE_SECONDS = 3
+COLLECT_AFTER_OBJECTS = 20_000
+
+
+def collect_less_often() -> None:
+    """With Python's 700, a burst sets off one collection after another, and each walks the requests that are alive."""
+    gc.set_threshold(COLLECT_AFTER_OBJECTS)
 
 
 def trim_memory() -> None:

@@ -6,7 +6,7 @@ from starlette.types import ASGIApp
 from latentserve.cluster.serve import ray_private
 from latentserve.cluster.serve.draining import FailWhileDraining
 from latentserve.cluster.serve.health import RecentHealth
-from latentserve.cluster.serve.memory import TrimAfterBursts
+from latentserve.cluster.serve.memory import TrimAfterBursts, collect_less_often
 from latentserve.cluster.serve.relay.proxy import RelayClient
 from latentserve.cluster.serve.settings import APP_NAME
 from latentserve.cluster.serve.upgrades import DecliningProtocol
@@ -23,4 +23,5 @@ def middleware() -> list[Middleware]:
 
 
 def with_relay(app: ASGIApp) -> ASGIApp:
+    collect_less_often()  # Serve sets its own threshold after it has called `middleware`.
     return ray_private.wrap_proxy(app, RelayClient)

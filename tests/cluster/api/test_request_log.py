@@ -187,7 +187,7 @@ def test_a_client_that_hangs_up_on_a_whole_file_has_not_left_early(scripted, lin
 
 
 def test_a_bug_is_logged_by_its_type_and_place_without_its_message(scripted, lines, monkeypatch):
-    def admit():
+    def admit(tenant):
         raise KeyError(SECRET)
 
     monkeypatch.setattr(scripted.router, "admit", admit)

@@ -9,6 +9,7 @@ import caching
 import divergence
 import floods
 import gguf_files
+import histories
 import host_work
 import launches
 import limits
@@ -48,6 +49,7 @@ SECTIONS = {
     "detokenizer": overheads.detokenizer,
     "path": overheads.path,
     "store": overheads.store,
+    "histories": histories.turns,
     "recovery": resilience.recovery,
     "burst": resilience.burst,
     "floods": floods.floods,

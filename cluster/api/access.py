@@ -17,13 +17,14 @@ from latentserve.cluster.ingress.context import Caller
 from latentserve.cluster.observability.events import log_event
 from latentserve.cluster.observability.records import RECORD, Failure
 from latentserve.cluster.serve.settings import Settings
-from latentserve.cluster.serve.settings.keys import read_keys
+from latentserve.cluster.serve.settings.keys import is_stable, read_keys
 from latentserve.workers.protocol.startup import StartupError
 
 REFUSAL = ApiError(
     "Send the server's key as `Authorization: Bearer KEY` or `x-api-key: KEY`.", None, 401, "invalid_api_key"
 )
 RECHECK_SECONDS = 1.0
+STABLE_CHECKS = 2  # A changed file is read once it has stayed the same for this many.
 
 
 class Keys:
@@ -53,13 +54,15 @@ class Keys:
 
     def _read_if_changed(self, path: Path) -> None:
         version = version_of(path)
-        if version == self.version:
+        if version == self.version or not is_stable(path, STABLE_CHECKS * RECHECK_SECONDS, wait=self.version is None):
             return
         self.version = version
         try:
             keys = read_keys(path, self.plain_keys)
         except StartupError as error:
             log_event("keys", f"The named keys stay as they were. {error}", logging.ERROR)
+            return
+        if version_of(path) != version:  # It changed as it was read, and the next check sees that.
             return
         self.named = {digest_of(key.key): Caller(**key.model_dump(exclude={"key"})) for key in keys}
         log_event("keys", f"Read {len(keys)} named keys from {path}.", keys=len(keys))

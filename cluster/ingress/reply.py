@@ -18,7 +18,7 @@ from latentserve.workers.protocol.tasks import Mailbox
 
 KEEP_ALIVE_SECONDS = 5.0
 # The status and code for each way in which the engine fails a request.
-FAILURES = {"error": (503, None), "invalid": (400, None), "missing": (409, "cache_missing")}
+FAILURES = {"error": (503, None), "failed": (500, None), "invalid": (400, None), "missing": (409, "cache_missing")}
 
 
 class Reply:

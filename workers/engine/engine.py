@@ -242,4 +242,4 @@ def failed_preparation(submit: Submit, error: BaseException) -> Output:
     if isinstance(error, GrammarError):
         return Output(submit.key, len(submit.generated), [], "invalid", str(error))
     logging.getLogger(__name__).error("A request could not be prepared.", exc_info=error)
-    return Output(submit.key, len(submit.generated), [], "error", "The server failed; its log says why.")
+    return Output(submit.key, len(submit.generated), [], "failed", "The server failed; its log says why.")

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 # After "error" the server is at fault, after "invalid" the request, and after "missing" its edited cache is gone.
-Finish = Literal["stop", "length", "error", "invalid", "missing"]
-VERSION = 5  # Raise it with any change to a message's fields or meaning.
+# "failed" is the server's fault too, but one that another try may not mend.
+Finish = Literal["stop", "length", "error", "failed", "invalid", "missing"]
+VERSION = 6  # Raise it with any change to a message's fields or meaning.
 HEARTBEAT = 1.0  # The longest that an actor stays silent, in seconds.
 SHUTTING_DOWN = "The server is shutting down."
 OTHER_MODEL = "The server has been given another model."

@@ -197,6 +197,20 @@ def test_the_file_is_read_again_when_it_changes_and_a_bad_one_changes_nothing(te
     assert admitted() == ["plain"]
 
 
+def test_a_file_that_is_half_written_is_not_read(team, keys_file, monkeypatch):
+    def admitted():
+        return [name for name in ("", "red", "new") if send(team, name, "get", "/v1/models").status_code == 200]
+
+    assert admitted() == ["red"]
+    monkeypatch.setattr(access, "RECHECK_SECONDS", 1e-6)
+    monkeypatch.setattr(access, "STABLE_CHECKS", 60e6)
+    keys_file.write_text("- name: new\n  admin: true\n  key: key-")
+    assert admitted() == ["red"]
+    keys_file.write_text("- name: new\n  admin: true\n  key: key-new\n")
+    monkeypatch.setattr(access, "STABLE_CHECKS", 1)
+    assert admitted() == ["new"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_from_windows_in_any_case_reads_like_a_clean_one(tmp_path, encoding):
     text = "- Name:\xa0Zoë\r\n  KEY: 0123 \r\n  Admin: Yes\r\n  max_requests:\r\n  tokens-per-minute: 20k\r\n"

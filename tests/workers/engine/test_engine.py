@@ -108,7 +108,7 @@ def test_a_lack_of_memory_while_a_request_is_prepared_is_not_its_fault(checkpoin
     engine = open_rank(checkpoint("v3")).engine
     with mock.patch.object(engine.intake.grammars, "matcher", side_effect=MemoryError):
         [[failed]] = outputs_of(engine, [Submit(Key("a", 0, 0), [1], Sampling(0, 5, grammar='start: "a"'))])
-    assert failed.finish == "error"
+    assert failed.finish == "failed"
 
 
 def test_a_reply_does_not_resume_on_other_weights(checkpoint):

@@ -27,7 +27,14 @@ from latentserve.workers.protocol.messages import (
 from latentserve.workers.protocol.tasks import together
 
 # After a change to a message, raise VERSION and add its digest here.
-DIGESTS = {1: "a75bc0115c91", 2: "5add1150f39a", 3: "5ec2683ee901", 4: "7ced7df980f6", 5: "bf2fe0b7e90a"}
+DIGESTS = {
+    1: "a75bc0115c91",
+    2: "5add1150f39a",
+    3: "5ec2683ee901",
+    4: "7ced7df980f6",
+    5: "bf2fe0b7e90a",
+    6: "03b940a3f49b",
+}
 
 
 def received(serve, kind, count=1, address=lambda address: address):

@@ -4,6 +4,7 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp
 
 from latentserve.cluster.serve import ray_private
+from latentserve.cluster.serve.accepting import ProxyServer
 from latentserve.cluster.serve.draining import FailWhileDraining
 from latentserve.cluster.serve.health import RecentHealth
 from latentserve.cluster.serve.memory import TrimAfterBursts, collect_less_often
@@ -14,6 +15,7 @@ from latentserve.cluster.serve.upgrades import DecliningProtocol
 
 def middleware() -> list[Middleware]:
     ray_private.set_proxy_protocol(DecliningProtocol)
+    ray_private.set_proxy_server(ProxyServer)
     return [  # Serve wraps each around those before it.
         Middleware(with_relay),
         Middleware(TrimAfterBursts),

@@ -92,6 +92,13 @@ def set_proxy_protocol(protocol: type) -> None:
     HTTP_PROTOCOLS["auto"] = f"{protocol.__module__}:{protocol.__name__}"
 
 
+def set_proxy_server(server: type) -> None:
+    """For the same callback. Serve looks this name up as it starts the proxy's server."""
+    import uvicorn
+
+    uvicorn.Server = server  # type: ignore[misc,assignment]
+
+
 def http_address() -> tuple[str, int]:
     """Where Serve's proxy listens. That is settled once for the cluster, when Serve starts."""
     from ray.serve.context import _get_global_client

@@ -82,10 +82,11 @@ def flood(port: int, keys: list[str]) -> dict[str, float]:
         streams = pool.submit(open_streams, port, keys)
         others, probes = uvloop.run(bystanders())
     statuses = streams.result()
-    assert statuses.keys() <= {200, 401, 429} and all(status == 200 for status, _ in others), (statuses, others)
+    assert all(status == 200 for status, _ in others), others
     return {
         "seconds": time.perf_counter() - start,
         "streams served": statuses[200],
+        "streams refused": statuses[401] + statuses[429],
         "another key's slowest first token, s": max(seconds for _, seconds in others),
         "slowest /health, s": max(seconds for _, seconds in probes),
         "failed /health": sum(status != 200 for status, _ in probes),

@@ -4,7 +4,7 @@ import json
 import re
 
 from latentserve.cluster.text.arguments.plain import Quotes
-from latentserve.cluster.text.schemas.readings import Reading
+from latentserve.cluster.text.schemas.argument_types import AllowedTypes
 
 CONTAINERS = {"[": "array", "{": "object"}
 WORDS = ("null", "true", "false")
@@ -14,8 +14,8 @@ NUMBER_CHARACTERS = re.compile(r"[-+.eE0-9]*")
 
 
 class BareValue:
-    def __init__(self, reading: Reading) -> None:
-        self.reading = reading
+    def __init__(self, allowed: AllowedTypes) -> None:
+        self.allowed = allowed
         self.held = ""
         self.is_string = False
         self.quotes: Quotes | None = None  # Once it is known to be an array or an object.
@@ -33,12 +33,12 @@ class BareValue:
                 self.quotes.push(character)
             return text
         self.held += text
-        if "string" in self.reading.kinds:
+        if "string" in self.allowed.kinds:
             if self._may_be_json():
                 return ""
             self.is_string = True
             return '"' + self.push(self.held)
-        if CONTAINERS.get(self.held.lstrip()[:1]) in self.reading.kinds and JSON_START.match(self.held):
+        if CONTAINERS.get(self.held.lstrip()[:1]) in self.allowed.kinds and JSON_START.match(self.held):
             self.quotes = Quotes()
             return self.push(self.held.lstrip())
         return ""
@@ -48,10 +48,10 @@ class BareValue:
             return '"'
         if self.quotes:
             return ""
-        return self.held.strip() if self.reading.is_json(self.held) else json.dumps(self.held, ensure_ascii=False)
+        return self.held.strip() if self.allowed.is_json(self.held) else json.dumps(self.held, ensure_ascii=False)
 
     def _may_be_json(self) -> bool:
-        kinds = self.reading.json_kinds
+        kinds = self.allowed.json_kinds
         if not kinds:
             return False
         if CONTAINERS.get(self.held[:1]) in kinds or any(word.startswith(self.held) for word in WORDS):

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from latentserve.cluster.text.arguments.bare import BareValue
 from latentserve.cluster.text.formats import Pairs
 from latentserve.cluster.text.heads import properties_of, required_of
-from latentserve.cluster.text.schemas.readings import ALL, Reading, Readings
+from latentserve.cluster.text.schemas.argument_types import ALL, AllowedTypes, ArgumentTypes
 from latentserve.cluster.text.tags import BOUNDARIES, Lexeme, Tag, joined
 
 MAX_KEY = 1024  # Characters.
 AFTER_KEY = (Tag.KEY_END, Tag.VALUE, Tag.SEPARATOR)
-STRING = Reading(frozenset({"string"}))
-NOT_STRING = Reading(ALL - {"string"})
+STRING = AllowedTypes(frozenset({"string"}))
+NOT_STRING = AllowedTypes(ALL - {"string"})
 
 
 class PairReader:
@@ -27,7 +27,7 @@ class PairReader:
         self.exact = exact
         self.listed = properties_of(schema)
         self.required = required_of(schema)
-        self.readings = Readings(schema)
+        self.types = ArgumentTypes(schema)
         self.state: Callable[[Lexeme], None] = self._key
         self.unread: deque[Lexeme] = deque()
         self.rest: list[Lexeme] | None = None  # Once the arguments have ended, what was read past their end.
@@ -41,7 +41,7 @@ class PairReader:
         self.word = ""  # The text since the last tag, as far as it could be a key.
         self.key = ""
         self.unclosed = ""  # Text that a wrong tag ended. It was a key if a value comes next, and is lost otherwise.
-        self.value = BareValue(Reading())
+        self.value = BareValue(AllowedTypes())
         self.is_empty = True
         self.pending = ""  # A newline or a wrong tag. It is dropped if the value ends there, without its own tag.
         self.has_text = False  # Whether `held` has more than closing tags and white space.
@@ -125,7 +125,7 @@ class PairReader:
         if self.pairs.is_typed and "string=" in tag:
             self.value = BareValue(STRING if "true" in tag else NOT_STRING)
         else:
-            self.value = BareValue(self.readings.of(self.key))
+            self.value = BareValue(self.types.of(self.key))
         self.is_empty = True
         self._enter(self._value)
 

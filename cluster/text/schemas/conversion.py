@@ -1,4 +1,4 @@
-"""From a JSON schema, as clients write it, to one that llguidance takes."""
+"""Converts a client's JSON schema to an llguidance grammar, within limits on its size."""
 
 import json
 from typing import Any
@@ -11,13 +11,13 @@ MAX_DEPTH = 64
 MAX_PATH = 16_384
 MAX_BYTES = 1 << 20
 TOO_LARGE = f"The schemas or grammar are over the limit of {MAX_BYTES >> 20} MiB."
-# With free white space, a model can pad for ever.
+# If whitespace were free, a model could pad its reply for ever.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 Part = dict[str, Any]  # One of llguidance's grammars.
 
 
 def from_schema(schema: dict[str, Any], param: str, strict: bool) -> Part:
-    """A keyword that cannot be enforced is left out, or with `strict` is refused. Call it in a thread."""
+    """A keyword that cannot be enforced is dropped, or refused if `strict`. This blocks: call it in a thread."""
     check_size(schema, param)
     return as_part(Rewriter(schema, param, strict).rewrite(), strict)
 
@@ -32,7 +32,7 @@ def check_size(schema: dict[str, Any], param: str) -> None:
     path = 0
     for _ in range(MAX_DEPTH):
         values += sum(map(len, level))
-        if values > MAX_BYTES // 3:  # Each takes a character, a comma and a space.
+        if values > MAX_BYTES // 3:  # Each value takes at least a character, a comma and a space.
             raise ApiError(TOO_LARGE, param)
         path += max((len(key) for item in level if isinstance(item, dict) for key in item), default=0)
         if path > MAX_PATH:

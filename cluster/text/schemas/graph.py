@@ -1,4 +1,7 @@
-"""Questions about rewritten schemas. A node is a bool, a lone `$ref`, `anyOf` or `allOf`, or other keywords alone."""
+"""Analyses a rewritten schema: which types a node allows, which nodes are disjoint, and where references lead.
+
+A node is a bool, a lone `$ref`, `anyOf` or `allOf`, or a dict of other keywords.
+"""
 
 import itertools
 import json
@@ -10,7 +13,7 @@ from typing import Any
 from latentserve.cluster.text.schemas.values import TYPES, Keywords
 
 Node = Any
-MAX_STEPS = 500_000  # For all the questions about one schema. Past it, or past MAX_DEPTH, each gets the safe answer.
+MAX_STEPS = 500_000  # The budget for one schema. Past it, or past MAX_DEPTH, every analysis is conservative.
 MAX_DEPTH = 40
 RANGES = {
     "string": ("minLength", "maxLength"),
@@ -23,25 +26,25 @@ PYTHON_TYPES = {type(None): "null", bool: "boolean", str: "string", list: "array
 
 class Graph:
     def __init__(self) -> None:
-        self.definitions: dict[str, Node] = {}  # By `$ref`.
-        self.users: dict[str, set[str]] = defaultdict(set)  # The definitions that refer to each.
+        self.definitions: dict[str, Node] = {}  # The keys are `$ref` values.
+        self.referrers: dict[str, set[str]] = defaultdict(set)  # For each definition, those that refer to it.
         self.steps = 0
 
-    def is_spent(self, depth: int = 0) -> bool:
+    def is_over_budget(self, depth: int = 0) -> bool:
         self.steps += 1
         return depth > MAX_DEPTH or self.steps > MAX_STEPS
 
     def are_disjoint(self, nodes: list[Node]) -> bool:
-        """True only if no value fits two of them."""
+        """Whether it can be proved that no value fits two of the nodes."""
         tags = [self._tags(node) for node in nodes]
-        if all(tags) and len({key for each in tags for key, _ in each}) == 1:  # Spares a long union the pairs.
+        if all(tags) and len({key for each in tags for key, _ in each}) == 1:  # This avoids comparing all pairs.
             listed = [tag for each in tags for tag in each]
             if len(set(listed)) == len(listed):
                 return True
         return all(self._disjoint(*pair, 0) for pair in itertools.combinations(nodes, 2))
 
     def _tags(self, node: Node) -> set[tuple[str | None, str]]:
-        """The strings that it may be, or that its first required property with an `enum` may be."""
+        """The values of the node's `enum`, or else of its first required property that has an `enum`."""
         node = self._followed(node)
         if not isinstance(node, dict):
             return set()
@@ -59,7 +62,7 @@ class Graph:
     def _disjoint(self, one: Node, other: Node, depth: int) -> bool:
         if one is False or other is False:
             return True
-        if one is True or other is True or self.is_spent(depth):
+        if one is True or other is True or self.is_over_budget(depth):
             return False
         for keyword, combine in (("$ref", all), ("anyOf", all), ("allOf", any)):
             for left, right in ((one, other), (other, one)):
@@ -78,28 +81,26 @@ class Graph:
         if kind not in RANGES:
             return False
         low, high = RANGES[kind]
-        return one.get(high, math.inf) < other.get(low, -math.inf) or other.get(high, math.inf) < one.get(
-            low, -math.inf
-        )
+        return any(a.get(high, math.inf) < b.get(low, -math.inf) for a, b in ((one, other), (other, one)))
 
     def operands(self, node: Keywords) -> list[Node]:
         return [self.definitions[node["$ref"]]] if "$ref" in node else node.get("anyOf") or node.get("allOf", [])
 
     def in_place(self, node: Node) -> Iterator[Keywords]:
-        """The node, and all others that speak of the same value."""
+        """The node, and every subschema that applies to the same value through `$ref`, `anyOf` or `allOf`."""
         seen = set()
         pending = [node]
         for each in pending:
-            if isinstance(each, dict) and id(each) not in seen and not self.is_spent():
+            if isinstance(each, dict) and id(each) not in seen and not self.is_over_budget():
                 seen.add(id(each))
                 pending += self.operands(each)
                 yield each
 
     def types(self, node: Node, depth: int = 0) -> set[str]:
-        """No value of another type fits."""
+        """The types that a value of the node may have. The result may include types that no value has."""
         if node is False:
             return set()
-        if node is True or self.is_spent(depth):
+        if node is True or self.is_over_budget(depth):
             return set(TYPES)
         if not self.operands(node):
             return types_of(node)
@@ -107,20 +108,20 @@ class Graph:
         return set.intersection(*each) if "allOf" in node else set.union(*each)
 
     def leading_to(self, name: str) -> set[str]:
-        """The definitions from which references lead to this one, and itself."""
+        """The named definition, and all those that refer to it directly or indirectly."""
         found = {name}
         pending = [name]
         for each in pending:
-            if self.is_spent():
+            if self.is_over_budget():
                 break
-            self.steps += len(self.users[each]) // 8
-            pending += self.users[each] - found
-            found |= self.users[each]
+            self.steps += len(self.referrers[each]) // 8
+            pending += self.referrers[each] - found
+            found |= self.referrers[each]
         return found
 
 
 def children(node: Keywords) -> dict[tuple[str, str | int], Node]:
-    """The schemas of its properties and items."""
+    """The schemas of the node's properties and items."""
     found: dict[tuple[str, str | int], Node] = {}
     for keyword in ("properties", "patternProperties"):
         found |= {(keyword, key): child for key, child in node.get(keyword, {}).items()}
@@ -143,5 +144,5 @@ def types_of(node: Keywords) -> set[str]:
 
 
 def canonical(value: Any) -> str:
-    """The same for values that JSON Schema holds equal, such as 1 and 1.0."""
+    """A text that is the same for values that are equal in JSON Schema, such as 1 and 1.0."""
     return json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True)

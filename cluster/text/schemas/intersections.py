@@ -1,76 +1,66 @@
-"""Mends the `allOf`s that llguidance would refuse. It works an intersection out in full, so recursion defeats it."""
+"""Repairs each `allOf` that llguidance would refuse. It expands intersections, so it fails on recursive ones."""
 
 import itertools
 from collections.abc import Callable
 
 from latentserve.cluster.text.schemas.graph import Graph, Node, children, property_of, types_of
-from latentserve.cluster.text.schemas.values import Keywords, Waive
+from latentserve.cluster.text.schemas.values import Keywords
 
 
-def mend_intersection(node: Keywords, owner: str, graph: Graph, waive: Callable[[], None]) -> None:
-    """`owner` is the definition that holds the node."""
-    looping = graph.leading_to(owner)
+def repair_intersection(node: Keywords, owner: str, graph: Graph, waive: Callable[[], None]) -> None:
+    """Drops the parts that llguidance cannot intersect. `owner` is the definition that contains the node."""
+    recursive = graph.leading_to(owner)
     parts = without_implied_types(node["allOf"], graph)
     if any(graph.are_disjoint(list(pair)) for pair in itertools.pairwise(parts)):
-        # Zod closes both objects of an intersection, and means that it has the properties of both.
+        # Zod closes both objects of an intersection, and means one object with the properties of both.
         names = [name for each in graph.in_place(node) for name in each.get("properties", {})]
-        parts = [opened(part, names, looping, graph) for part in parts]
+        parts = [opened(part, names, recursive, graph) for part in parts]
     node["allOf"] = []
     for part in parts:
-        if all(can_intersect(part, other, looping, graph) for other in node["allOf"]):
+        if all(can_intersect(part, other, recursive, graph) for other in node["allOf"]):
             node["allOf"].append(part)
         else:
             waive()
 
 
-def mend_pattern_properties(node: Keywords, owner: str, graph: Graph, waive: Waive) -> None:
-    """A property's schema is intersected with that of a pattern that its name fits."""
-    properties = {"anyOf": list(node["properties"].values())}
-    looping = graph.leading_to(owner)
-    for pattern, child in node["patternProperties"].items():
-        if not can_intersect(properties, child, looping, graph):
-            waive("patternProperties")
-            node["patternProperties"][pattern] = True
-
-
 def without_implied_types(parts: list[Node], graph: Graph) -> list[Node]:
-    """As in `{"type": "object", "oneOf": […]}`, which is then no intersection."""
+    """Drops a `type` that the other parts imply, so `{"type": "object", "oneOf": […]}` is no intersection."""
     possible = graph.types({"allOf": [part for part in parts if part.keys() != {"type"}]})
     return [part for part in parts if part.keys() != {"type"} or not possible <= types_of(part)] or [True]
 
 
-def opened(node: Node, names: list[str], looping: set[str], graph: Graph, depth: int = 0) -> Node:
-    """A copy in which closed objects allow these properties too."""
-    if not isinstance(node, dict) or node.get("$ref") in looping or graph.is_spent(depth):
+def opened(node: Node, names: list[str], recursive: set[str], graph: Graph, depth: int = 0) -> Node:
+    """A copy of the node whose closed objects also allow the named properties."""
+    if not isinstance(node, dict) or node.get("$ref") in recursive or graph.is_over_budget(depth):
         return node
     if "$ref" in node:
         graph.steps += len(str(graph.operands(node))) // 4  # Each copy adds to the grammar.
     if operands := graph.operands(node):
         keyword = "anyOf" if "anyOf" in node else "allOf"
-        return {keyword: [opened(each, names, looping, graph, depth + 1) for each in operands]}
+        return {keyword: [opened(each, names, recursive, graph, depth + 1) for each in operands]}
     if node.get("additionalProperties") is not False:
         return node
     graph.steps += len(names)
     return node | {"properties": dict.fromkeys(names, True) | node.get("properties", {})}
 
 
-def can_intersect(one: Node, other: Node, looping: set[str], graph: Graph, depth: int = 0) -> bool:
-    """llguidance cannot look into a definition that it is still reading, as it may be any of `looping`."""
+def can_intersect(one: Node, other: Node, recursive: set[str], graph: Graph, depth: int = 0) -> bool:
+    """llguidance cannot expand a definition that it is still compiling, which may be any of `recursive`."""
     if isinstance(one, bool) or isinstance(other, bool):
         return True
-    if graph.is_spent(depth):
+    if graph.is_over_budget(depth):
         return False
     lefts = list(graph.in_place(one))
     rights = list(graph.in_place(other))
-    if any(each.get("$ref") in looping for each in lefts + rights):
+    if any(each.get("$ref") in recursive for each in lefts + rights):
         return False
     for left in lefts:
         for right in rights:
-            if graph.is_spent() or not can_share_properties(left, right) or not can_share_properties(right, left):
+            if graph.is_over_budget() or not can_share_properties(left, right) or not can_share_properties(right, left):
                 return False
-            if not all(can_intersect(*pair, looping, graph, depth + 1) for pair in meeting(left, right)):
+            if not all(can_intersect(*pair, recursive, graph, depth + 1) for pair in overlapping_children(left, right)):
                 return False
-    return not graph.is_spent()
+    return not graph.is_over_budget()
 
 
 def can_share_properties(one: Keywords, other: Keywords) -> bool:
@@ -80,14 +70,14 @@ def can_share_properties(one: Keywords, other: Keywords) -> bool:
     return not is_counted or other.get("properties", {}).keys() <= set(other.get("required", []))
 
 
-def meeting(one: Keywords, other: Keywords) -> list[tuple[Node, Node]]:
-    """The pairs of children that may speak of the same property or item."""
+def overlapping_children(one: Keywords, other: Keywords) -> list[tuple[Node, Node]]:
+    """The pairs of subschemas that may apply to the same property or item."""
     names = one.get("properties", {}) | other.get("properties", {})
     pairs = [(property_of(one, name), property_of(other, name)) for name in names]
     lefts, rights = (
         [child for (keyword, _), child in children(each).items() if keyword != "properties"] for each in (one, other)
     )
     for listing, rest in ((one, other), (other, one)):
-        if "enum" in listing and types_of(listing) & {"array", "object"}:  # It stands for the values inside its own.
+        if "enum" in listing and types_of(listing) & {"array", "object"}:  # An enum constrains nested values too.
             pairs += [(listing, child) for child in children(rest).values()]
     return pairs + [(left, right) for left in lefts for right in rights]

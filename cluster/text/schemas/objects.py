@@ -1,4 +1,4 @@
-"""The keywords of objects, as llguidance can take them."""
+"""Rewrites the keywords of objects into forms that llguidance enforces."""
 
 import functools
 import itertools
@@ -15,7 +15,7 @@ from latentserve.cluster.text.schemas.values import UUID, Keywords, Waive
 if TYPE_CHECKING:
     from latentserve.cluster.text.schemas.rewriter import Rewriter
 
-MAX_OPTIONAL = 2000  # Properties of one object. The cost of compiling grows with their square.
+MAX_OPTIONAL = 2000  # The optional properties of one object. Compile time is quadratic in their number.
 ANY_UUID = UUID % ("[0-9a-fA-F]", "[0-9a-fA-F]")
 CONDITIONS = {"if", "dependentSchemas", "dependencies"}
 OTHER_RULES = {"$ref", "allOf", "anyOf", "oneOf", "not", "if"}
@@ -45,7 +45,7 @@ def object_keywords(rewriter: "Rewriter", schema: Keywords, where: str, tags: tu
         names = schema["propertyNames"]
         if isinstance(names, dict) and "$ref" in names:
             names, _ = rewriter.references.find(names["$ref"], where) or (names, where)
-        if rewriter.graph.is_spent():
+        if rewriter.graph.is_over_budget():
             waive("propertyNames")
         else:
             rewriter.graph.steps += len(str(names))  # Many objects may refer to one long list.
@@ -62,18 +62,18 @@ def required_names(schema: Keywords, waive: Waive) -> list[str]:
 
 
 def rewrite_pattern_properties(own: Keywords, waive: Waive, strict: bool) -> None:
-    """llguidance refuses patterns that overlap. With `strict` that is right, and it is the better judge."""
+    """llguidance refuses patterns that overlap. With `strict` it decides, since a refusal is then right."""
     given = own.pop("patternProperties")
     patterns = [Patterns(pattern) for pattern in given]
     regexes = [each.regexes[0] for each in patterns if each.exact and len(each.regexes) == 1]
-    if len(set(regexes)) == len(given) and (strict or start_differently(regexes)):
+    if len(set(regexes)) == len(given) and (strict or have_distinct_prefixes(regexes)):
         own["patternProperties"] = dict(zip(regexes, given.values(), strict=True))
     else:
         waive("patternProperties")
         own["additionalProperties"] = True
 
 
-def start_differently(regexes: list[str]) -> bool:
+def have_distinct_prefixes(regexes: list[str]) -> bool:
     found = [re.match(r"\^((?:\w|\\[-.])*)(?![*?{])[^|]*$", regex) for regex in regexes]
     starts = sorted(start[1] if start else "" for start in found)
     return not any(later.startswith(earlier) for earlier, later in itertools.pairwise(starts))
@@ -130,7 +130,7 @@ def name_patterns(names: Keywords, waive: Waive) -> list[str]:
 
 
 def property_counts(schema: Keywords, own: Keywords, waive: Waive) -> Keywords:
-    """Among optional properties, llguidance counts only to one, and only in a closed object."""
+    """llguidance can count optional properties only up to one, and only in a closed object."""
     required = set(own.get("required", []))
     optional = own.get("properties", {}).keys() - required
     is_closed = own.get("additionalProperties") is False and "patternProperties" not in own
@@ -150,7 +150,7 @@ def property_counts(schema: Keywords, own: Keywords, waive: Waive) -> Keywords:
 def close_unevaluated(node: Keywords, rest: Node, graph: Graph, waive: Waive) -> None:
     """`unevaluatedProperties` is `additionalProperties` over the names in all the parts of an `allOf`."""
     parts = list(graph.in_place(node))
-    if graph.is_spent() or any("additionalProperties" in part or "patternProperties" in part for part in parts):
+    if graph.is_over_budget() or any("additionalProperties" in part or "patternProperties" in part for part in parts):
         waive("unevaluatedProperties")
         return
     if any("anyOf" in part for part in parts):  # Only the branch that fits should count.

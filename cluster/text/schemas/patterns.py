@@ -1,4 +1,4 @@
-"""A schema's `pattern`, in JavaScript's or Python's dialect, as regexes that llguidance takes."""
+"""Translates a schema's `pattern` from JavaScript's or Python's dialect to llguidance's regexes."""
 
 import functools
 import re
@@ -28,8 +28,8 @@ MEMBER = re.compile(
 )
 CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "b": "\b", "0": "\0"}
 ANYTHING = r"[\s\S]"
-# llguidance cannot negate a pattern. These are in Pydantic's Decimal and in Zod's email.
-POSITIVE = {
+# llguidance cannot negate a pattern. These look-aheads come from Pydantic's Decimal and Zod's email.
+POSITIVE_FORMS = {
     r"(?!^[-+.]*$)": r"(?=[-+.]*[^-+.])",
     r"(?!\.)(?!.*\.\.)": r"(?=[^.]|$)(?=(?:\.?[^.\n])*\.?(?:\n|$))",
 }
@@ -37,10 +37,10 @@ POSITIVE = {
 
 @dataclass
 class Term:
-    kind: str  # A group of `TOKEN`.
+    kind: str  # The name of a group in `TOKEN`.
     text: str
     repeat: str = ""
-    branches: list[list["Term"]] = field(default_factory=lambda: [[]])  # If it opens a group.
+    branches: list[list["Term"]] = field(default_factory=lambda: [[]])  # Only a group has branches.
 
 
 class Patterns:
@@ -88,7 +88,7 @@ class Patterns:
 def parse(pattern: str) -> list[list[Term]]:
     if len(pattern) > MAX_LENGTH:
         raise ValueError(len(pattern))
-    for negative, positive in POSITIVE.items():
+    for negative, positive in POSITIVE_FORMS.items():
         if pattern.startswith(f"^{negative}"):
             pattern = pattern.replace(negative, positive, 1)
     groups = [Term("open", "(")]
@@ -130,7 +130,7 @@ def always_matches(term: Term) -> bool:
 
 
 def write_repeat(text: str) -> str:
-    """Whether it is lazy does not change which strings match."""
+    """Drops the lazy modifier, which does not change which strings match."""
     text = (text[0] + text[1:].removesuffix("?")).replace("{,", "{0,")
     counts = [int(count) for count in re.findall(r"\d+", text)]
     if counts != sorted(counts) or max(counts, default=0) > MAX_COUNT:
@@ -164,7 +164,7 @@ def write_members(text: str) -> str:
 @functools.lru_cache(256)
 def known_class(name: str) -> str:
     try:
-        SchemaValidator(core_schema.str_schema(pattern=f"[{name}]"))  # It has Rust's regex engine.
+        SchemaValidator(core_schema.str_schema(pattern=f"[{name}]"))  # Pydantic uses Rust's regex engine too.
     except SchemaError as error:
         raise ValueError(name) from error
     return name
@@ -180,7 +180,7 @@ def character_of(text: str) -> str:
     codes = [int(digits, 16) for digits in text[2:].strip("{}").split("\\u")]
     if max(codes) > 0x10FFFF:
         raise ValueError(text)
-    return "".join(map(chr, codes)).encode("utf-16", "surrogatepass").decode("utf-16")[0]  # It joins a pair.
+    return "".join(map(chr, codes)).encode("utf-16", "surrogatepass").decode("utf-16")[0]  # This joins surrogates.
 
 
 def literal(character: str) -> str:

@@ -1,4 +1,4 @@
-"""Where a schema's `$ref`s lead. Nothing is fetched."""
+"""Resolves the `$ref`s inside one schema. Nothing is fetched."""
 
 import functools
 from typing import Any
@@ -18,7 +18,7 @@ class References:
         self.root = root
 
     def find(self, reference: Any, where: str) -> Place | None:
-        """`where` holds the reference. A pointer starts at the nearest schema around it with an `$id`."""
+        """`where` points to the reference. A pointer is relative to the nearest enclosing schema with an `$id`."""
         if not isinstance(reference, str):
             return None
         document, _, fragment = reference.partition("#")

@@ -1,4 +1,4 @@
-"""Writes a schema anew, with only the keywords that llguidance enforces. Those it does not name are annotations."""
+"""Rewrites a schema with only the keywords that llguidance enforces. Keywords not named here are annotations."""
 
 import functools
 import json
@@ -9,12 +9,12 @@ from latentserve.cluster.errors import ApiError
 from latentserve.cluster.text.departure import check_client
 from latentserve.cluster.text.schemas import values
 from latentserve.cluster.text.schemas.graph import Graph, Node, children
-from latentserve.cluster.text.schemas.intersections import mend_intersection, mend_pattern_properties
+from latentserve.cluster.text.schemas.intersections import repair_intersection
 from latentserve.cluster.text.schemas.objects import close_unevaluated, object_keywords
 from latentserve.cluster.text.schemas.references import References, pointer
 from latentserve.cluster.text.schemas.values import TYPES, Keywords, Waive
 
-Tags = tuple[str, ...]  # The properties that the unions around a schema tell their branches by.
+Tags = tuple[str, ...]  # The discriminator properties of the unions that enclose a schema.
 MAX_REFERRED = 2 << 20
 DEFINITIONS = "#/$defs/"
 APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf")
@@ -32,10 +32,9 @@ class Rewriter:
         self.names: dict[tuple[str, Tags], str] = {}
         self.pending: list[tuple[str, Any, str, Tags]] = []
         self.owner = ""  # The definition that is being written.
-        # These can be judged only when all the definitions are written.
+        # These nodes can be checked only after all the definitions are written.
         self.exclusive: list[tuple[list[Node], str]] = []
         self.unevaluated: list[tuple[Keywords, Node, str]] = []
-        self.patterned: list[tuple[Keywords, str, str]] = []
         self.intersections: list[tuple[Keywords, str, str, str]] = []
 
     def rewrite(self) -> Keywords:
@@ -46,18 +45,16 @@ class Rewriter:
                 self.waive(where, "oneOf")
         for node, rest, where in self.unevaluated:
             close_unevaluated(node, rest, self.graph, functools.partial(self.waive, where))
-        for node, owner, where in self.patterned:
-            mend_pattern_properties(node, owner, self.graph, functools.partial(self.waive, where))
         for node, owner, where, keyword in self.intersections:
-            mend_intersection(node, owner, self.graph, functools.partial(self.waive, where, keyword))
+            repair_intersection(node, owner, self.graph, functools.partial(self.waive, where, keyword))
         definitions = {name.removeprefix(DEFINITIONS): node for name, node in self.graph.definitions.items()}
         return {"allOf": [root], "$defs": definitions}
 
     def _write_definitions(self) -> None:
         size = 0
-        for name, schema, where, tags in self.pending:  # It grows meanwhile.
+        for name, schema, where, tags in self.pending:  # The list grows during the loop.
             size += len(json.dumps(schema, ensure_ascii=False))
-            if size > MAX_REFERRED:  # One target may hold another.
+            if size > MAX_REFERRED:  # Targets may nest, so their total can exceed the schema's size.
                 raise ApiError(
                     f"The schema's $refs lead to more than the limit of {MAX_REFERRED >> 20} MiB.", self.param
                 )
@@ -84,13 +81,13 @@ class Rewriter:
         return {"anyOf": [node, {"type": ["null"]}]} if schema.get("nullable") is True else node
 
     def shared(self, schema: Any, where: str, tags: Tags = ()) -> Node:
-        """A reference to the schema, which is rewritten once."""
+        """Returns a `$ref` to the schema, so that it is rewritten only once."""
         if schema is False or (isinstance(schema, dict) and schema.get("not") in ({}, True)):
             return False  # llguidance refuses a definition that nothing fits, even for an optional property.
         if (where, tags) not in self.names:
             self.names[where, tags] = f"{DEFINITIONS}{len(self.names)}"
             self.pending.append((self.names[where, tags], schema, where, tags))
-        self.graph.users[self.names[where, tags]].add(self.owner)
+        self.graph.referrers[self.names[where, tags]].add(self.owner)
         return {"$ref": self.names[where, tags]}
 
     def _all_of(self, parts: list[Node], schema: Keywords, where: str) -> Node:
@@ -126,8 +123,6 @@ class Rewriter:
             own |= self._array_keywords(schema, where, waive)
         if "object" in kinds:
             own |= object_keywords(self, schema, where, tags)
-        if "properties" in own and "patternProperties" in own:
-            self.patterned.append((own, self.owner, where))
         if more and not children(own):
             own |= more.pop(0)
         return [own, *more, values.negation(schema.get("not", False), waive)]
@@ -154,7 +149,7 @@ class Rewriter:
     def _applied_parts(self, schema: Keywords, where: str, tags: Tags) -> Iterator[Node]:
         match schema.get("discriminator"):
             case {"propertyName": str(tag)} if tag not in tags:
-                tags = (*tags[-1:], tag)  # With more, a definition could be written in very many ways.
+                tags = (*tags[-1:], tag)  # More tags would multiply the copies of each definition.
         for keyword in filter(APPLICATORS.__contains__, schema):
             if keyword == "$ref":
                 if target := self.references.find(schema[keyword], where):
@@ -165,11 +160,11 @@ class Rewriter:
                 yield from self._nodes(schema, keyword, where, tags)
             elif branches := self._nodes(schema, keyword, where, tags):
                 if keyword == "oneOf" and self.strict:
-                    self.exclusive.append((self._within(schema, branches), where))
+                    self.exclusive.append((self._with_siblings(schema, branches), where))
                 yield {"anyOf": branches}
 
-    def _within(self, schema: Keywords, branches: list[Node]) -> list[Node]:
-        """What stands beside a union may be what keeps its branches apart."""
+    def _with_siblings(self, schema: Keywords, branches: list[Node]) -> list[Node]:
+        """Adds the `type` and `required` beside a union to its branches, since they may make them disjoint."""
         if schema.get("type") != "object":
             return branches
         required = schema["required"] if isinstance(schema.get("required"), list) else []

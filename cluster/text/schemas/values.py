@@ -1,4 +1,4 @@
-"""The keywords that hold no schema, as llguidance can take them."""
+"""Rewrites the keywords that hold no subschema into forms that llguidance enforces."""
 
 import math
 import sys
@@ -9,13 +9,13 @@ from typing import Any
 from latentserve.cluster.text.schemas.patterns import Patterns
 
 Keywords = dict[str, Any]
-Waive = Callable[[str], None]  # Is told of a keyword that is not enforced in full. With `strict` it raises.
+Waive = Callable[[str], None]  # Reports a keyword that is not fully enforced. With `strict`, it raises.
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 UUID = "^[0-9a-fA-F]{8}-[0-9a-fA-F]{4}-%s[0-9a-fA-F]{3}-%s[0-9a-fA-F]{3}-[0-9a-fA-F]{12}$"
-UUIDS = {f"uuid{version}": UUID % (version, "[89abAB]") for version in range(1, 9)}  # Pydantic's.
-# Every `duration` fits it, so its look-arounds need no enforcing.
+UUIDS = {f"uuid{version}": UUID % (version, "[89abAB]") for version in range(1, 9)}  # Pydantic's formats.
+# Every `duration` fits this pattern, so its look-arounds need no enforcing.
 ZOD_DURATION = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
 MAX_COUNT = 1 << 24  # No reply has so many characters, items or properties.
 # llguidance reads a number as a float, and then works in 64-bit integers.
@@ -23,9 +23,9 @@ MAX_EXACT = 1 << 53
 MAX_BOUND = 9.2e18
 MAX_LOWER_BOUND = 9.9e17
 NUDGE = 1e-12
-MIN_BOUND = 1e-50  # Each digit nests its regex deeper.
+MIN_BOUND = 1e-50  # Each digit of a bound nests llguidance's regex deeper.
 MAX_MULTIPLE = 400_000_000  # Ten times a remainder must fit in 32 bits.
-MAX_BOUNDED_MULTIPLE = 10_000  # Between bounds, it searches through the remainders.
+MAX_BOUNDED_MULTIPLE = 10_000  # Between bounds, llguidance searches through the remainders.
 
 
 def types(schema: Keywords, waive: Waive) -> Keywords:
@@ -73,7 +73,7 @@ def counts(schema: Keywords, what: str, waive: Waive) -> Keywords:
 
 
 def strings(schema: Keywords, waive: Waive) -> list[Keywords]:
-    """A string must fit them all. Formats that are not known are annotations, as the standard has it."""
+    """Returns the rules that a string must fit. An unknown format is an annotation, as the standard says."""
     name = str(schema.get("format"))
     pattern = schema.get("pattern")
     found = [{"pattern": UUIDS[name]}] if name in UUIDS else []
@@ -126,7 +126,7 @@ def bounds(schema: Keywords, inclusive: str, waive: Waive, strict: bool) -> Keyw
 
 
 def narrow_range(kept: Keywords) -> Keywords:
-    """In a range narrower than 1, llguidance lets a whole exclusive bound pass. So that is moved in a little."""
+    """In a range narrower than 1, llguidance accepts an exclusive bound that is an integer, so this tightens it."""
     low = max(kept.get(keyword, -math.inf) for keyword in ("minimum", "exclusiveMinimum"))
     high = min(kept.get(keyword, math.inf) for keyword in ("maximum", "exclusiveMaximum"))
     if not 2 * NUDGE < high - low < 1:

@@ -187,6 +187,10 @@ ENFORCED = [  # A schema, and values on both sides of it.
     ({"propertyNames": STRING, "additionalProperties": INTEGER}, [{"a": 1}, {"a": "b"}]),
     ({"propertyNames": {"pattern": "^a"}, "additionalProperties": INTEGER}, [{"ab": 1}, {"b": 1}, {"a": ""}]),
     ({"patternProperties": {"^a": STRING, "^b": INTEGER}}, [{"a": "", "b": 1}, {"b": ""}]),
+    (
+        {"properties": {"child": {"$ref": "#"}}, "patternProperties": {"^x-": {"type": "array", "items": STRING}}},
+        [{"child": {"x-tags": ["a"]}}, {"child": {"x-tags": [1]}}],
+    ),
     (record(a=STRING, b=STRING) | {"required": [], "minProperties": 1}, [{}, {"b": ""}]),
     ({"const": {"uniqueItems": True}}, [{"uniqueItems": True}, {}]),
     ({"type": "number", "minimum": -1.7976931348623157e308, "maximum": 3.4e38}, [-(10**30), 1.5, "a"]),

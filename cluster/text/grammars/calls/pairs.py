@@ -12,9 +12,9 @@ from latentserve.cluster.text.grammars.calls.tools import PARAM, Arguments, Inpu
 from latentserve.cluster.text.grammars.calls.values import ValueRules
 from latentserve.cluster.text.grammars.lark import ANY_TEXT, Lark, Text, one_of
 from latentserve.cluster.text.grammars.quoting import bare_grammar
+from latentserve.cluster.text.schemas.argument_types import AllowedTypes, ArgumentTypes
 from latentserve.cluster.text.schemas.conversion import check_size
 from latentserve.cluster.text.schemas.graph import Graph, Node
-from latentserve.cluster.text.schemas.readings import Reading, Readings
 from latentserve.cluster.text.schemas.rewriter import Rewriter
 from latentserve.cluster.text.schemas.values import Waive
 
@@ -62,24 +62,24 @@ class PairRules:
         [root] = rewriter.rewrite()["allOf"]
         waive = functools.partial(rewriter.waive, "#")
         values = ValueRules(self.lark, self.pairs, rewriter.graph, tool.strict, waive)
-        readings = Readings(tool.schema)
+        types = ArgumentTypes(tool.schema)
         rules = []
         for shape in shapes_of(root, rewriter.graph, waive):
             listed = {
                 key: pair
                 for key, node in shape.properties.items()
-                if (pair := self._pair(one_of([key]), node, readings.of(key), values))
+                if (pair := self._pair(one_of([key]), node, types.of(key), values))
             }
             if listed.keys() >= set(shape.required):
-                others = [self._pair(key, node, readings.of(None), values) for key, node in other_keys(shape)]
+                others = [self._pair(key, node, types.of(None), values) for key, node in other_keys(shape)]
                 rules.append(self._in_any_order(shape, listed, list(filter(None, others)), waive))
         if not rules:
             raise ApiError("No arguments fit the schema of one of the tools.", PARAM)
         return rules
 
-    def _pair(self, key: Text, node: Node, reading: Reading, values: ValueRules) -> str | None:
+    def _pair(self, key: Text, node: Node, allowed: AllowedTypes, values: ValueRules) -> str | None:
         """None if no value fits."""
-        choices = [f"{self.lark.sequence(key, before)} {value}" for before, value in values.choices(node, reading)]
+        choices = [f"{self.lark.sequence(key, before)} {value}" for before, value in values.choices(node, allowed)]
         return self.lark.rule(choices) if choices else None
 
     def _in_any_order(

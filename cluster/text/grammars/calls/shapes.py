@@ -28,7 +28,7 @@ def alternatives(node: Node, kind: str, graph: Graph, waive: Waive, depth: int =
     """A value of that type fits the node if it fits all the keywords of any one of these."""
     if isinstance(node, bool):
         return [[]] if node else []
-    if graph.is_spent(depth):
+    if graph.is_over_budget(depth):
         waive("$ref")
         return [[]]
     if not graph.operands(node):

@@ -7,9 +7,9 @@ from latentserve.cluster.text.formats import Pairs
 from latentserve.cluster.text.grammars.calls.shapes import alternatives
 from latentserve.cluster.text.grammars.calls.strings import regex, string_text
 from latentserve.cluster.text.grammars.lark import ANY_TEXT, Lark, Text, lacking, one_of
+from latentserve.cluster.text.schemas.argument_types import AllowedTypes
 from latentserve.cluster.text.schemas.conversion import as_part
 from latentserve.cluster.text.schemas.graph import Graph, Node, children
-from latentserve.cluster.text.schemas.readings import Reading
 from latentserve.cluster.text.schemas.rewriter import DEFINITIONS
 from latentserve.cluster.text.schemas.values import Keywords, Waive
 
@@ -38,7 +38,7 @@ class ValueRules:
         self.waive = waive
         self.lacks_close = lark.terminal(lacking(pairs.close))
 
-    def choices(self, node: Node, reading: Reading) -> list[tuple[str, str]]:
+    def choices(self, node: Node, allowed: AllowedTypes) -> list[tuple[str, str]]:
         """For each way to write the value: what goes between the key and it, and its rule."""
         pairs = self.pairs
         if node is True and not pairs.is_typed:
@@ -46,9 +46,9 @@ class ValueRules:
         strings = alternatives(node, "string", self.graph, self.waive)
         texts = list(map(string_text, strings))
         kinds = self.graph.types(node) - {"string"}
-        if not pairs.is_typed and "string" in reading.kinds:
-            kinds &= reading.json_kinds
-            texts = self._told_from_json(texts, reading)
+        if not pairs.is_typed and "string" in allowed.kinds:
+            kinds &= allowed.json_kinds
+            texts = self._told_from_json(texts, allowed)
         if not pairs.is_typed and texts:
             # As JSON, these would have lexemes of their own, which lose to the longer one for text.
             free = [kind for kind in sorted(kinds - {"array", "object"}) if self._allows_any(node, kind)]
@@ -72,12 +72,12 @@ class ValueRules:
         any_token = " | ".join(map(self.lark.sequence, tokens))
         return self.lark.rule([f"({unclosed.expression} ({any_token}))* {closed}"])
 
-    def _told_from_json(self, texts: list[Text], reading: Reading) -> list[Text]:
-        if not reading.json_kinds:
+    def _told_from_json(self, texts: list[Text], allowed: AllowedTypes) -> list[Text]:
+        if not allowed.json_kinds:
             return texts
-        taken = regex("|".join(LOOKS_LIKE[kind] for kind in sorted(reading.json_kinds)))
-        if reading.texts:
-            taken -= one_of(sorted(reading.texts))
+        taken = regex("|".join(LOOKS_LIKE[kind] for kind in sorted(allowed.json_kinds)))
+        if allowed.texts:
+            taken -= one_of(sorted(allowed.texts))
         return [text - taken for text in texts]
 
     def _allows_any(self, node: Node, kind: str) -> bool:

@@ -21,6 +21,7 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
@@ -30,23 +31,14 @@ CONSTRAINTS = ROOT / "constraints.txt"
 PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 MIB = 1 << 20
 GIB = 1 << 30
-OLDEST_GLIBC = (2, 31)  # For the wheels of llguidance.
+OLDEST_GLIBC = (2, 31)  # The wheels of llguidance need it.
 OLDEST_DRIVER = 580  # PyPI's torch is built for CUDA 13.
-# The GiB that each part takes, by a package that only that part brings.
-SERVING, DEV, CUDA_TORCH, CUDA_EXTRA = "ray", "pytest", "nvidia_cublas", "nvidia_cutlass_dsl"
-DISK_GIB = {SERVING: 3, DEV: 2, CUDA_TORCH: 5, CUDA_EXTRA: 2}
 UV_VARIABLES = {
     "index-url": "UV_DEFAULT_INDEX",
     "extra-index-url": "UV_INDEX",
     "find-links": "UV_FIND_LINKS",
     "trusted-host": "UV_INSECURE_HOST",
 }
-
-
-@dataclass(frozen=True)
-class Problem:
-    message: str
-    fatal: bool = True
 
 
 @dataclass(frozen=True)
@@ -62,7 +54,7 @@ class Uv:
         subprocess.run(command, input="\n".join(requirements), env=self.environment, text=True, check=True)
 
     def plan(self, requirements: list[str], *options: str, **variables: str) -> subprocess.CompletedProcess[str]:
-        """What `install` would do, with nothing installed."""
+        """Reports what `install` would do, and installs nothing."""
         command = self._command("--dry-run", "--color=never", *options)
         environment = self.environment | variables
         return subprocess.run(command, input="\n".join(requirements), env=environment, text=True, capture_output=True)
@@ -87,20 +79,23 @@ def main() -> None:
         return
 
     venv = options.venv.absolute()
-    extras = choose_extras(options.extras, options.dev, gpus)
+    default_extras = "cuda" if gpus else ""
+    extras = (default_extras if options.extras is None else options.extras).replace(",", " ").split()
+    if options.dev:
+        extras.append("dev")
     cuda = gpus > 0 or options.torch == "cuda"
-    report(check_machine(venv, gpus, drivers) + check_disk(venv, parts(extras, cuda)))
+    report([*check_machine(gpus, drivers), *check_venv(venv), *check_disk(venv, extras, cuda)])
 
     uv = configure_uv(prepare(venv))
     requirements = [f"-e .[{','.join(extras)}]" if extras else "-e ."]
     if cuda:
-        # The pin alone is met by a CPU build, be it installed or among the user's wheels.
+        # A CPU build would satisfy the pin alone, whether it is installed or among the user's wheels.
         requirements.append(f"torch!={pinned('torch')}+cpu")
-    elif not has_pinned_torch(venv):
+    elif installed_version(venv, "torch").partition("+")[0] != pinned("torch"):
         try_cpu_torch(uv)
         if "+ nvidia-cublas" in uv.plan(requirements).stderr:
             say("That index has torch with CUDA, which is a download of about 3 GB.")
-            report(check_disk(venv, parts(extras, cuda=True)))
+            report(check_disk(venv, extras, cuda=True))
 
     say(f"Installing latentserve into {venv}, with extras: {', '.join(extras) or 'none'}.")
     uv.install(requirements)
@@ -113,23 +108,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("venv", nargs="?", type=Path, default=ROOT / ".venv", help="made if it does not exist")
     parser.add_argument("--extras", help="separated by commas; by default cuda with a GPU, and else none")
     parser.add_argument("--dev", action="store_true", help="add the tools for tests and lint")
-    parser.add_argument("--gpus", type=int, help="take the machine to have this many; 0 ignores its GPUs")
+    parser.add_argument("--gpus", type=int, help="assume this many GPUs; 0 ignores the machine's")
     parser.add_argument("--torch", choices=["auto", "cuda"], default="auto", help="cuda: that build, even with no GPU")
     parser.add_argument("--count-gpus", action="store_true", help="print the number of GPUs, and install nothing")
     return parser.parse_args()
 
 
-def choose_extras(named: str | None, dev: bool, gpus: int) -> list[str]:
-    if named is None:
-        named = "cuda" if gpus else ""
-    extras = set(named.replace(",", " ").split())
-    if dev:
-        extras.add("dev")
-    return sorted(extras)
-
-
 def gpu_drivers() -> list[str]:
-    """The driver's version, once for each GPU that works and that CUDA_VISIBLE_DEVICES leaves."""
+    """Returns the driver's version once for each working GPU that CUDA_VISIBLE_DEVICES does not hide."""
     listing = output_of("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
     drivers = re.findall(r"^\d+\.[\d.]+", listing or "", re.MULTILINE)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -139,78 +125,64 @@ def gpu_drivers() -> list[str]:
     return drivers[: len(named)]
 
 
-def check_machine(venv: Path, gpus: int, drivers: list[str]) -> list[Problem]:
-    problems = check_system() + check_venv(venv) + check_compiler(gpus) + check_shared_memory(gpus)
-    if gpus:
-        problems += check_headers() + check_driver(drivers) + check_toolkit()
-    return problems
-
-
-def check_system() -> list[Problem]:
+def check_machine(gpus: int, drivers: list[str]) -> Iterator[str]:
+    """Each check yields a line for each problem. A line that starts with `Error` stops the install."""
     library, version = platform.libc_ver()
-    if library == "glibc" and tuple(map(int, version.split(".")[:2])) >= OLDEST_GLIBC:
-        return []
-    message = "The pinned wheels are for Linux with glibc {}.{} or newer".format(*OLDEST_GLIBC)
-    return [Problem(f"{message}, and this is {platform.platform()}. Use a newer Linux, or a container.")]
+    if library != "glibc" or tuple(map(int, version.split(".")[:2])) < OLDEST_GLIBC:
+        message = "The pinned wheels are for Linux with glibc {}.{} or newer".format(*OLDEST_GLIBC)
+        yield f"Error: {message}, and this is {platform.platform()}. Use a newer Linux, or a container."
+    yield from check_compiler(gpus)
+    yield from check_shared_memory(gpus)
+    if gpus:
+        yield from check_gpu_software(drivers)
 
 
-def check_venv(venv: Path) -> list[Problem]:
-    if has_pip(venv) or all(importlib.util.find_spec(name) for name in ("venv", "ensurepip")):
-        return []
-    return [Problem(f"This Python cannot make a virtual environment. {apt(f'{PYTHON}-venv')}")]
+def check_venv(venv: Path) -> Iterator[str]:
+    if not has_pip(venv) and not all(importlib.util.find_spec(name) for name in ("venv", "ensurepip")):
+        yield f"Error: This Python cannot make a virtual environment. {apt(f'{PYTHON}-venv')}"
 
 
-def check_compiler(gpus: int) -> list[Problem]:
+def check_compiler(gpus: int) -> Iterator[str]:
     compiler = os.environ.get("CC") or "cc"
     # A compiler can be installed without the C library's headers.
-    if output_of(*shlex.split(compiler), "-fsyntax-only", "-include", "stdio.h", "-xc", os.devnull) is not None:
-        return []
-    effect = "Triton needs one" if gpus else "the server will use its slow kernels"
-    message = f"There is no working C compiler (`{compiler}`; CC names another), and {effect}."
-    return [Problem(f"{message} {apt('build-essential')}", fatal=gpus > 0)]
+    if output_of(*shlex.split(compiler), "-fsyntax-only", "-include", "stdio.h", "-xc", os.devnull) is None:
+        level, effect = ("Error", "Triton needs one") if gpus else ("Warning", "the server will use its slow kernels")
+        message = f"There is no working C compiler (`{compiler}`; CC names another), and {effect}."
+        yield f"{level}: {message} {apt('build-essential')}"
 
 
-def check_headers() -> list[Problem]:
+def check_gpu_software(drivers: list[str]) -> Iterator[str]:
     header = Path(sysconfig.get_path("include"), "Python.h")
-    if header.exists():
-        return []
-    return [Problem(f"Triton needs {header}, which is missing. {apt(f'{PYTHON}-dev')}")]
+    if not header.exists():
+        yield f"Error: Triton needs {header}, which is missing. {apt(f'{PYTHON}-dev')}"
+    if drivers and int(drivers[0].split(".")[0]) < OLDEST_DRIVER:
+        message = f"The NVIDIA driver is {drivers[0]}, and torch needs {OLDEST_DRIVER} or newer."
+        yield f"Error: {message} Upgrade it, or do without the GPUs: `make serve GPUS=0`."
+    toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda")
+    if not shutil.which("nvcc") and not (toolkit / "bin" / "nvcc").exists():
+        message = "There is no nvcc, which FlashInfer compiles with. Install the CUDA 13 toolkit, or set CUDA_HOME."
+        yield f"Warning: {message} `--kernels triton` needs none."
 
 
-def check_driver(drivers: list[str]) -> list[Problem]:
-    if not drivers or int(drivers[0].split(".")[0]) >= OLDEST_DRIVER:
-        return []
-    message = f"The NVIDIA driver is {drivers[0]}, and torch needs {OLDEST_DRIVER} or newer."
-    return [Problem(f"{message} Upgrade it, or do without the GPUs: `make serve GPUS=0`.")]
-
-
-def check_toolkit() -> list[Problem]:
-    home = os.environ.get("CUDA_HOME") or "/usr/local/cuda"
-    if shutil.which("nvcc") or Path(home, "bin", "nvcc").exists():
-        return []
-    message = "There is no nvcc, which FlashInfer compiles with. Install the CUDA 13 toolkit, or set CUDA_HOME."
-    return [Problem(f"{message} `--kernels triton` needs none.", fatal=False)]
-
-
-def check_shared_memory(gpus: int, folder: Path = Path("/dev/shm")) -> list[Problem]:
+def check_shared_memory(gpus: int, folder: Path = Path("/dev/shm")) -> Iterator[str]:
     needed = GIB if gpus > 1 else 512 * MIB
     free = shutil.disk_usage(folder).free if folder.is_dir() else 0
-    if free >= needed:
-        return []
-    users = "Ray's object store and NCCL need" if gpus > 1 else "Ray's object store needs"
-    message = f"{folder} has {free // MIB} MiB free, and {users} {needed // MIB}."
-    remedy = f"Start a container with `--shm-size=2g`; elsewhere, `sudo mount -o remount,size=2G {folder}`."
-    return [Problem(f"{message} {remedy}", fatal=gpus > 0)]
+    if free < needed:
+        users = "Ray's object store and NCCL need" if gpus > 1 else "Ray's object store needs"
+        message = f"{folder} has {free // MIB} MiB free, and {users} {needed // MIB}."
+        remedy = f"Start a container with `--shm-size=2g`; elsewhere, `sudo mount -o remount,size=2G {folder}`."
+        yield f"{'Error' if gpus else 'Warning'}: {message} {remedy}"
 
 
-def parts(extras: list[str], cuda: bool) -> list[str]:
-    wanted = {SERVING: True, DEV: "dev" in extras, CUDA_TORCH: cuda, CUDA_EXTRA: "cuda" in extras}
-    return [part for part in wanted if wanted[part]]
-
-
-def check_disk(venv: Path, wanted: list[str]) -> list[Problem]:
+def check_disk(venv: Path, extras: list[str], cuda: bool) -> Iterator[str]:
     """uv unpacks into its cache and links from there, so a disk that holds both needs the room once."""
-    needed = sum(DISK_GIB[part] for part in wanted if not installed_version(venv, part))
+    gib_by_package = {  # Each package stands for the part of the install that brings it.
+        "ray": 3,
+        "pytest": 2 if "dev" in extras else 0,
+        "nvidia_cublas": 5 if cuda else 0,
+        "nvidia_cutlass_dsl": 2 if "cuda" in extras else 0,
+    }
+    needed = sum(gib for package, gib in gib_by_package.items() if not installed_version(venv, package))
     cache_home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     cache = Path(os.environ.get("UV_CACHE_DIR") or Path(cache_home, "uv")).absolute()
     for folder, remedy in ((venv, "use another disk"), (cache, "point UV_CACHE_DIR at another disk")):
@@ -218,24 +190,25 @@ def check_disk(venv: Path, wanted: list[str]) -> list[Problem]:
         free = shutil.disk_usage(existing).free / GIB
         if free < needed:
             message = f"The disk of {folder} has {free:.1f} GiB free, and the install needs about {needed}."
-            return [Problem(f"{message} Make room, or {remedy}.")]
-    return []
+            yield f"Error: {message} Make room, or {remedy}."
+            return
 
 
-def report(problems: list[Problem]) -> None:
-    for problem in problems:
-        say(f"{'Error' if problem.fatal else 'Warning'}: {problem.message}")
-    if any(problem.fatal for problem in problems):
+def report(problems: Iterable[str]) -> None:
+    lines = list(problems)
+    for line in lines:
+        say(line)
+    if any(line.startswith("Error") for line in lines):
         sys.exit(1)
 
 
 def prepare(venv: Path) -> Path:
-    """Make the environment if need be, with the pinned uv in it. Returns its interpreter."""
+    """Creates the environment if necessary, installs the pinned uv in it, and returns its interpreter."""
     python = venv / "bin" / "python"
     if not python.exists():
         say(f"Making {venv}.")
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    elif not has_pip(venv):  # What a failed `python -m venv` leaves.
+    elif not has_pip(venv):  # A failed `python -m venv` leaves this state.
         subprocess.run([python, "-m", "ensurepip"], check=True, stdout=subprocess.DEVNULL)
     if installed_version(venv, "uv") != pinned("uv"):
         say(f"Fetching uv {pinned('uv')}.")
@@ -245,7 +218,7 @@ def prepare(venv: Path) -> Path:
 
 
 def configure_uv(python: Path) -> Uv:
-    """uv reads none of pip's settings. They travel as variables, since an index's URL may hold a password."""
+    """uv reads none of pip's settings. They are passed as variables, because an index's URL may hold a password."""
     settings = pip_settings(python)
     sources = {}
     for name, variable in UV_VARIABLES.items():
@@ -263,7 +236,7 @@ def configure_uv(python: Path) -> Uv:
 
 
 def connection_environment(settings: dict[str, str]) -> dict[str, str]:
-    """This process's variables, and how pip reaches an index."""
+    """Returns this process's environment, with pip's timeout, certificate and proxy added for uv."""
     environment = dict(os.environ)
     timeout = settings.get("timeout") or settings.get("default-timeout")
     if timeout:
@@ -276,7 +249,7 @@ def connection_environment(settings: dict[str, str]) -> dict[str, str]:
 
 
 def pip_settings(python: Path) -> dict[str, str]:
-    """What `pip install` would go by: a variable beats the section [install], which beats [global]."""
+    """Returns the settings of `pip install`: a variable overrides [install], which overrides [global]."""
     listing = subprocess.run([python, "-m", "pip", "config", "list"], check=True, stdout=subprocess.PIPE, text=True)
     settings = {}
     for section in ("global", "install", ":env:"):
@@ -286,7 +259,7 @@ def pip_settings(python: Path) -> dict[str, str]:
 
 
 def is_missing_folder(location: str) -> bool:
-    """pip passes over one, where uv stops."""
+    """pip skips a missing folder, but uv fails on it."""
     is_local = location.startswith("file://") or "://" not in location
     return is_local and not os.path.exists(os.path.expanduser(unquote(location.removeprefix("file://"))))
 
@@ -304,16 +277,12 @@ def try_cpu_torch(uv: Uv) -> None:
     uv.install(["torch"], *options)
 
 
-def has_pinned_torch(venv: Path) -> bool:
-    return installed_version(venv, "torch").partition("+")[0] == pinned("torch")
-
-
 def has_pip(venv: Path) -> bool:
     return output_of(str(venv / "bin" / "python"), "-c", "import pip") is not None
 
 
 def installed_version(venv: Path, package: str) -> str:
-    """Empty if it is not installed."""
+    """Returns an empty string if the package is not installed."""
     records = venv.glob(f"lib/python*/site-packages/{package}-*.dist-info")
     return next((record.stem.partition("-")[2] for record in records), "")
 
@@ -326,7 +295,7 @@ def pinned(package: str) -> str:
 
 
 def output_of(*command: str) -> str | None:
-    """None if the command is missing, fails or hangs."""
+    """Returns None if the command is missing, fails or hangs."""
     try:
         return subprocess.run(command, check=True, capture_output=True, text=True, timeout=60).stdout
     except (OSError, subprocess.SubprocessError):

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 import tomllib
+import types
 import zipfile
 from pathlib import Path
 
@@ -142,26 +143,27 @@ def test_a_python_without_ensurepip_or_headers_is_told_which_packages_hold_them(
     monkeypatch.setattr(install.sysconfig, "get_path", lambda name: str(tmp_path))
     python = "python{}.{}".format(*sys.version_info)
     for gpus, packages in ((0, [f"{python}-venv"]), (1, [f"{python}-venv", f"{python}-dev"])):
-        problems = install.check_machine(tmp_path / "venv", gpus, [])
-        errors = " ".join(problem.message for problem in problems if problem.fatal)
+        problems = [*install.check_venv(tmp_path / "venv"), *install.check_machine(gpus, [])]
+        errors = " ".join(problem for problem in problems if problem.startswith("Error"))
         assert re.findall(r"apt install (python[\w.-]+)", errors) == packages
 
 
 def test_without_a_gpu_a_missing_compiler_or_shared_memory_is_only_a_warning(tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "false")
-    for gpus in (0, 1):
+    for gpus, level in ((0, "Warning"), (1, "Error")):
         [compiler] = install.check_compiler(gpus)
         [memory] = install.check_shared_memory(gpus, tmp_path / "none")
-        assert compiler.fatal == memory.fatal == bool(gpus)
-        assert "--shm-size" in memory.message
+        assert compiler.startswith(level) and memory.startswith(level)
+        assert "--shm-size" in memory
 
 
 def test_the_disk_must_hold_only_what_is_not_installed_yet(tmp_path, monkeypatch):
-    monkeypatch.setitem(install.DISK_GIB, "ray", 10**9)
-    [problem] = install.check_disk(tmp_path / "not" / "made", ["ray"])
-    assert problem.fatal
-    assert "Make room" in problem.message
-    assert install.check_disk(Path(sys.prefix), ["ray"]) == []
+    monkeypatch.setattr(install.shutil, "disk_usage", lambda path: types.SimpleNamespace(free=4 << 30))
+    venv = tmp_path / "not" / "made"
+    [problem] = install.check_disk(venv, ["dev"], cuda=False)
+    assert re.match(r"Error: .* 4\.0 GiB free, .* needs about 5\. Make room", problem)
+    (venv / "lib" / "python3" / "site-packages" / "ray-1.0.dist-info").mkdir(parents=True)
+    assert list(install.check_disk(venv, ["dev"], cuda=False)) == []
 
 
 def test_uv_takes_a_cpu_torch_from_pips_find_links(tmp_path, monkeypatch):
@@ -212,6 +214,7 @@ def test_an_unreachable_cpu_index_is_one_line_and_no_error(tmp_path, monkeypatch
     assert "cannot be reached" in line
 
 
+@pytest.mark.slow
 def test_a_node_with_no_index_installs_the_checkout_once(tmp_path, monkeypatch):
     home = tmp_path / "a home"
     checkout = copy_checkout(home / "latentserve")

@@ -62,7 +62,7 @@ def test_chat_logprobs_have_bytes_that_spell_the_text_streamed_or_not(server):
 
 
 def test_an_automatic_call_streams_and_none_leaves_it_as_text(server):
-    written = 'Sure.<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
+    written = 'Sure.<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
     tools = [{"type": "function", "function": {"name": "add"}}]
     ask = {"model": server.model, "messages": HELLO, "tools": tools, "extra_body": {"guided_choice": [written]}}
     ask["extra_body"] |= {"logit_bias": {tiny.byte_tokenizer().encode("S")[0]: 100}}

@@ -1,117 +1,88 @@
-"""The words after `serve`, as flags and their values. Typer would stop at the first flag that it does not know."""
+"""Splits the words after `serve` into flags and values. Typer would stop at the first flag that it does not know."""
 
 import os
 import re
-from dataclasses import dataclass, field
-from typing import Any
+from collections import deque
+from typing import Any, NamedTuple
 
-from latentserve.cluster.serve.settings.foreign_flags import Alias, Refused
-from latentserve.cluster.serve.settings.spellings import Takes, find, negated, shown, spelling_of
+from latentserve.cluster.serve.settings.spellings import Takes, find, spelling_of, without_secret
 from latentserve.cluster.serve.settings.yaml_file import field_name
 from latentserve.workers.protocol.startup import StartupError
 
-COMMANDS_OWN = {"config": Takes.ONE, "detach": Takes.NOTHING, "help": Takes.NOTHING, "_h": Takes.NOTHING}
-HUB_ID_OR_PATH = re.compile(r"[\w.-]+/[\w.-]+(:[\w.-]+)?|(~|\.{1,2})/.*|/[\w./-]+")
+COMMAND_FLAGS = {"config": Takes.ONE, "detach": Takes.NOTHING}  # These are not settings, so Typer reads them.
+FLAG = re.compile(r"--|-[A-Za-z]")
+MODEL = re.compile(r"[\w.-]+/[\w.-]+(:[\w.-]+)?|(~|\.{1,2})/.*|/[\w./-]+|.*\.gguf")
 
 
-@dataclass(slots=True)
-class Argument:
+class Argument(NamedTuple):
     name: str
-    values: list[str] = field(default_factory=list)
-
-    @property
-    def takes(self) -> Takes | None:
-        """None for a flag that will be refused whatever follows it."""
-        name, dot, _ = self.name.partition(".")
-        if name in COMMANDS_OWN:
-            return COMMANDS_OWN[name]
-        flag = find(name) or negated(name)
-        if flag is None or (isinstance(flag.row, Refused) and flag.takes is Takes.SEVERAL):
-            return None
-        return Takes.ONE if dot else flag.takes
-
-    @property
-    def setting(self) -> str | None:
-        flag = find(self.name)
-        return flag.row.setting if flag and isinstance(flag.row, Alias) else None
-
-    @property
-    def value(self) -> Any:
-        if not self.values:
-            return True
-        return self.values if self.takes is Takes.SEVERAL else self.values[0]
-
-    @property
-    def lacks_value(self) -> bool:
-        return not self.values and self.takes in (Takes.ONE, Takes.SEVERAL)
-
-    def accepts(self, word: str) -> bool:
-        if self.takes is Takes.NOTHING:
-            return not self.values and word.lower() in ("true", "false")
-        if self.takes is None or not self.values:
-            return True
-        # After what may be a misspelt flag, its value must not become a key.
-        return self.takes is Takes.SEVERAL and not self.values[0].startswith("-")
+    value: Any
 
 
 def read_arguments(words: list[str]) -> list[Argument]:
     """A word that belongs to no flag is the model."""
-    arguments: list[Argument] = []
-    loose: list[str] = []
-    current: Argument | None = None  # The flag that the next word may be a value of.
-    for place, word in enumerate(words):
-        if word == "--":
-            loose += words[place + 1 :]
-            break
-        if is_flag(word, current):
-            arguments.append(flag_in(word))
-            current = None if arguments[-1].values else arguments[-1]
-        elif current and current.accepts(word):
-            current.values.append(word)
+    arguments = []
+    loose = []
+    rest = deque(words)
+    while rest and (word := rest.popleft()) != "--":
+        if FLAG.match(word):
+            name, value = split_flag(word)
+            arguments.append(Argument(name, take_value(name, rest) if value is None else value))
         else:
             loose.append(word)
-            current = None
+    loose += rest
     if len(loose) > 1:
-        # None is repeated, since any may be a key.
+        # The message quotes none of them, since any may be a key.
         raise StartupError(f"{len(loose)} words belong to no flag, and only one can be the model; check the quotes.")
-    return [Argument("model", [word]) for word in loose or model_after_list(arguments)] + arguments
+    return [Argument("model", word) for word in loose or model_after_list(arguments)] + arguments
 
 
-def is_flag(word: str, current: Argument | None) -> bool:
-    """A value may start with a hyphen too: `-1`, or a random key."""
-    if not re.match(r"--.|-[A-Za-z]", word):
-        return False
-    flag = flag_in(word)
-    if current is None or flag.takes is not None or find(flag.name):
-        return True
-    if current.lacks_value:
-        return False
-    if current.name == "api_key" and not word.startswith("--"):
+def split_flag(word: str) -> Argument:
+    name, equals, value = re.sub(r"^-O(?=[0-9]$)", "-O=", word).partition("=")
+    return Argument(field_name(name), value if equals else None)
+
+
+def take_value(name: str, rest: deque[str]) -> Any:
+    """Removes the flag's values from `rest`. The first value may start with a hyphen, as a random key can."""
+    takes = arity(name)
+    if takes is Takes.NOTHING:
+        return rest.popleft() if rest and rest[0].lower() in ("true", "false") else True
+    if takes in (None, Takes.ANY):
+        return next(iter(take_plain_words(rest)), True)
+    if not rest or is_known_flag(rest[0]):
+        raise StartupError(f"A value must follow {spelling_of(without_secret(name))}.")
+    first = rest.popleft()
+    # A first value with a hyphen may be a misspelt flag, whose own value must not become a key.
+    value = first if takes is Takes.ONE or first.startswith("-") else [first, *take_plain_words(rest)]
+    if name == "api_key" and rest and re.match(r"-[A-Za-z]", rest[0]) and not is_known_flag(rest[0]):
         raise StartupError("An unknown short flag follows --api-key. If it is a key, write it as --api-key=KEY.")
-    return True
+    return value
 
 
-def flag_in(word: str) -> Argument:
-    if level := re.fullmatch(r"-O([0-9])", word):
-        return Argument("_o", [level[1]])
-    name, equals, value = word.partition("=")
-    return Argument(field_name(name), [value] if equals else [])
+def take_plain_words(rest: deque[str]) -> list[str]:
+    words = []
+    while rest and not FLAG.match(rest[0]):
+        words.append(rest.popleft())
+    return words
+
+
+def arity(name: str) -> Takes | None:
+    """Returns None for an unknown flag."""
+    name, dot, _ = name.partition(".")
+    if flag := find(name):
+        return Takes.ONE if dot else flag.takes
+    return COMMAND_FLAGS.get(name)
+
+
+def is_known_flag(word: str) -> bool:
+    return word == "--" or bool(FLAG.match(word) and arity(split_flag(word).name))
 
 
 def model_after_list(arguments: list[Argument]) -> list[str]:
     """`--api-key KEY MODEL` names a model, and `--api-key KEY OTHER` two keys. Only the last word's form tells."""
-    if any(argument.setting == "model" for argument in arguments):
+    if any(name in ("model", "model_path") for name, _ in arguments):
         return []
-    for argument in reversed(arguments):
-        if argument.takes is Takes.SEVERAL and len(argument.values) > 1 and is_model(argument.values[-1]):
-            return [argument.values.pop()]
+    for _, values in reversed(arguments):
+        if isinstance(values, list) and len(values) > 1 and (MODEL.fullmatch(values[-1]) or os.path.exists(values[-1])):
+            return [values.pop()]
     return []
-
-
-def is_model(word: str) -> bool:
-    return bool(HUB_ID_OR_PATH.fullmatch(word)) or word.endswith(".gguf") or os.path.exists(word)
-
-
-def check_values(arguments: list[Argument]) -> None:
-    if lacking := [spelling_of(shown(argument.name)) for argument in arguments if argument.lacks_value]:
-        raise StartupError(f"A value must follow {' and '.join(lacking)}.")

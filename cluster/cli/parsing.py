@@ -1,12 +1,12 @@
-"""Where the command line is read differently from Typer's way."""
+"""Adapts Typer's parsing to the command lines of vLLM and SGLang."""
 
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from latentserve.cluster.cli.arguments import COMMANDS_OWN, check_values, read_arguments
-from latentserve.cluster.serve.settings.translation import twice
+from latentserve.cluster.cli.arguments import COMMAND_FLAGS, read_arguments
+from latentserve.cluster.serve.settings.translation import given_twice
 from latentserve.workers.protocol.startup import StartupError
 
 ApiKey = Annotated[str | None, typer.Option(envvar=["LATENTSERVE_API_KEY", "VLLM_API_KEY"], help="The server's key.")]
@@ -33,18 +33,19 @@ class Commands(TyperGroup):
 class ServeCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Typer gets the command's own flags. The settings are left in `ctx.obj`, as they were written."""
-        arguments = read_arguments(args)
-        if any(argument.name in ("help", "_h") for argument in arguments):
+        if "--help" in args or "-h" in args:
             return super().parse_args(ctx, ["--help"])
-        check_values(arguments)
-        ctx.obj = [(each.name, each.value) for each in arguments if each.name not in COMMANDS_OWN]
-        own = ["=".join([f"--{each.name}", *each.values]) for each in arguments if each.name in COMMANDS_OWN]
+        arguments = read_arguments(args)
+        ctx.obj = [each for each in arguments if each.name not in COMMAND_FLAGS]
+        own = [
+            f"--{name}" if value is True else f"--{name}={value}" for name, value in arguments if name in COMMAND_FLAGS
+        ]
         check_repeats(self, own)
         return super().parse_args(ctx, own)
 
 
 def check_repeats(command: Any, args: list[str]) -> None:
-    """Typer would keep the last value, and say nothing."""
+    """Refuses a flag with two values, of which Typer would silently keep the last."""
     options = {spelling: option for option in command.params for spelling in (*option.opts, *option.secondary_opts)}
     seen: dict[str, tuple[str, str]] = {}
     words = iter(args)
@@ -56,4 +57,4 @@ def check_repeats(command: Any, args: list[str]) -> None:
             value = spelling if option.is_flag else next(words, "")
         first_spelling, first_value = seen.setdefault(option.name, (spelling, value))
         if first_value != value and not option.multiple:
-            raise StartupError(twice(first_spelling, spelling))
+            raise StartupError(given_twice(first_spelling, spelling))

@@ -1,4 +1,4 @@
-"""Every setting, once. Each is a flag, a key of the --config file and a LATENTSERVE_* variable."""
+"""Declares every setting. Each is a flag, a key of the --config file and a LATENTSERVE_* variable."""
 
 import dataclasses
 import ipaddress
@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, StringCo
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from latentserve.cluster.parameters import ANY_CASE
-from latentserve.cluster.serve.settings.profiler import ProfilerConfig, read_profiler_config
+from latentserve.cluster.serve.settings.profiler import ProfilerConfig
 from latentserve.cluster.serve.settings.urls import collector_url, host_names, origins, path_prefix
 from latentserve.cluster.serve.settings.values import (
     drafter_name,
@@ -27,7 +27,7 @@ from latentserve.cluster.serve.settings.values import (
 from latentserve.workers.protocol.messages import VERSION
 from latentserve.workers.protocol.startup import Options, StartupError
 
-APP_NAME = "latentserve"  # In Serve.
+APP_NAME = "latentserve"  # The application's name in Ray Serve.
 DEMO_NAME = "latentserve-demo"
 MAX_GROUPS = 1024
 MODEL_FORMS = "A hub ID, a folder, a GGUF file, or OWNER/REPO:Q4_K_M for a GGUF on the hub"
@@ -35,7 +35,7 @@ Verbatim = Annotated[str, StringConstraints(strip_whitespace=False)]
 Tokens = Annotated[int | None, BeforeValidator(token_count)]
 Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], NoDecode, BeforeValidator(one_or_many)]
 Keys = Annotated[tuple[Annotated[SecretStr, Field(min_length=1)], ...], NoDecode, BeforeValidator(one_or_many)]
-# What an entry of `models` may set. A change to these alone is applied while serving.
+# An entry of `models` may set these. A change to these alone is applied while serving.
 PER_MODEL = {field.name for field in dataclasses.fields(Options)} | {
     "served_model_name", "groups", "min_groups", "max_groups", "scale_down_delay", "rank_cpus", "max_output_tokens",
     "max_waiting", "override_generation_config", "chat_template", "force_think", "seed",
@@ -82,7 +82,9 @@ class Settings(BaseSettings):
     )
     address: str | None = Field(None, description="A Ray to join, such as `auto`. Without one, the server's own.")
     nodes: int = count(1, "Nodes to wait for before deploying.")
-    metrics_port: int | None = Field(None, ge=1, le=65535, description="Of the server's own Ray. By default 8080.")
+    metrics_port: int | None = Field(
+        None, ge=1, le=65535, description="The metrics port of the embedded Ray. By default 8080."
+    )
     ingress_replicas: int = count(1, "Processes that speak HTTP and turn text into tokens.")
     groups: int = Field(1, ge=1, le=MAX_GROUPS, description="Copies of the model, each on ranks of its own.")
     min_groups: int | None = Field(None, ge=0, le=MAX_GROUPS, description="With --max-groups. By default 1.")
@@ -100,10 +102,10 @@ class Settings(BaseSettings):
         False, description="Give each sequence to one rank, so that N ranks hold N times the tokens."
     )
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], ANY_CASE] = Field(
-        "auto", description="Of the weights and the cache: auto, bfloat16 or float32."
+        "auto", description="The type of the weights and the cache: auto, bfloat16 or float32."
     )
     quantization: Annotated[Literal["int4", "int8", "fp8"] | None, ANY_CASE] = Field(
-        None, description="Round a 16-bit checkpoint as it loads: int4, int8 or fp8."
+        None, description="Quantize a 16-bit checkpoint as it loads: int4, int8 or fp8."
     )
     cpu_experts: Annotated[Literal["all"] | int | None, BeforeValidator(layer_count)] = Field(
         None, description="Run routed experts on the CPU, from host memory: all, or those of the first N sparse layers."
@@ -114,14 +116,14 @@ class Settings(BaseSettings):
     kernels: Annotated[Literal["auto", "reference", "cpu", "triton", "flashinfer"], ANY_CASE] = Field(
         "auto", description="auto, reference, cpu, triton or flashinfer."
     )
-    fp8_activations: bool = Field(True, description="On a GPU, let FP8 weights multiply inputs rounded to FP8.")
+    fp8_activations: bool = Field(True, description="On a GPU, let FP8 weights multiply activations quantized to FP8.")
     enforce_eager: bool = Field(False, description="Run every step call by call, with no CUDA graphs or CPU replays.")
     gpu_memory_utilization: float | None = Field(
         None, gt=0, le=1, description="The share of each GPU's memory to use. By default nearly all that is free."
     )
     cache_tokens: Tokens = count(None, "Tokens that a group's cache holds. By default sized from free memory.")
     kv_cache_dtype: Annotated[Literal["auto", "fp8"], ANY_CASE] = Field(
-        "auto", description="auto keeps the cache in --dtype; fp8 rounds it, and holds nearly twice the tokens."
+        "auto", description="auto keeps the cache in --dtype; fp8 quantizes it, and holds nearly twice the tokens."
     )
     enable_prefix_caching: bool = Field(True, description="Let a request reuse the cached prefixes of earlier ones.")
     shard_cache: bool = Field(False, description="Keep one copy of the cache in a group, not one on each rank.")
@@ -143,7 +145,7 @@ class Settings(BaseSettings):
     max_output_tokens: Tokens = count(None, "Tokens in one reply. By default only the context limits it.")
     max_waiting: int = Field(4096, ge=0, description="Sequences that may wait before requests get a 429.")
     override_generation_config: Annotated[dict[str, Any], NoDecode, BeforeValidator(sampling_values)] = Field(
-        {}, description='Sampling defaults that beat the checkpoint\'s, as JSON: {"temperature": 0.6}.'
+        {}, description='Sampling defaults that override the checkpoint\'s, as JSON: {"temperature": 0.6}.'
     )
     seed: int | None = Field(None, description="Requests with no seed take theirs from this one, in order of arrival.")
     chat_template: Annotated[Verbatim | None, BeforeValidator(template_text)] = Field(
@@ -157,7 +159,7 @@ class Settings(BaseSettings):
     otlp_endpoint: Annotated[str | None, AfterValidator(collector_url)] = Field(
         None, description="An OpenTelemetry collector to send spans to. Without one, none are sent."
     )
-    profiler_config: Annotated[ProfilerConfig | None, NoDecode, BeforeValidator(read_profiler_config)] = Field(
+    profiler_config: Annotated[ProfilerConfig | None, NoDecode] = Field(
         None, description='Offer /start_profile and /stop_profile, as JSON: {"torch_profiler_dir": "traces"}.'
     )
     heartbeat_timeout: float = Field(10, ge=2, le=3600, description="Seconds until a silent process counts as dead.")
@@ -181,7 +183,7 @@ class Settings(BaseSettings):
         return self.model_copy(update={"models": tuple(map(change, self.models))})
 
     def check_access(self, host: str) -> None:
-        """`host` is where HTTP is served, which on an existing Ray may have been settled by someone else."""
+        """`host` is where HTTP is served. On an existing Ray, another application may have chosen it."""
         if self.has_keys or self.insecure_no_api_key:
             return
         try:
@@ -199,12 +201,12 @@ class Settings(BaseSettings):
 
     @property
     def served(self) -> tuple["Settings", ...]:
-        """Those of each model. A request that names none gets the first."""
+        """The settings of each model. A request that names no model gets the first."""
         return self.models or (self,)
 
     @property
     def names(self) -> tuple[str, ...]:
-        """What clients call the model."""
+        """The names that clients call the model by."""
         return tuple(dict.fromkeys(self.served_model_name)) or (self.model or DEMO_NAME,)
 
     @property
@@ -213,14 +215,14 @@ class Settings(BaseSettings):
 
     @property
     def group_range(self) -> tuple[int, int]:
-        """The fewest groups and the most, unless `scale` is used."""
+        """The minimum and maximum number of groups, unless `scale` is used."""
         if not self.max_groups:
             return self.groups, self.groups
         return 1 if self.min_groups is None else self.min_groups, self.max_groups
 
     @property
     def first_groups(self) -> int:
-        """How many the model starts with."""
+        """The number of groups that the model starts with."""
         return self.groups if "groups" in self.model_fields_set else self.group_range[0]
 
     @property
@@ -230,7 +232,7 @@ class Settings(BaseSettings):
 
     @property
     def identity(self) -> str:
-        """What an ingress and a router must agree on."""
+        """An ingress and a router work together only if this is equal."""
         return f"{VERSION} {self.model} {self.revision}"
 
     @property

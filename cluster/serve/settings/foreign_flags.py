@@ -1,38 +1,35 @@
-"""vLLM's and SGLang's flags, and what becomes of each. docs/migrating.md shows the same table.
+"""vLLM's and SGLang's flags, and how each is handled. docs/migrating.md shows the same table.
 
-A row lists its flags in one text. `--flag=` takes a value, `--flag=...` takes several, and a bare `--flag` is a switch.
-`--flag-*` stands for every flag that starts so and has no row of its own.
+A row lists its flags in one string. `--flag=` takes a value, `--flag=...` takes several, and `--flag` is a switch.
+`--flag-*` stands for every flag with that prefix that has no row of its own.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from latentserve.cluster.serve.settings import foreign_values as values
-from latentserve.cluster.serve.settings.foreign_values import Outcome
+from latentserve.cluster.serve.settings.foreign_values import (
+    CHECKPOINT_FORMATS,
+    is_off,
+    is_several_ranks,
+    synonyms,
+    traces_endpoint,
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Alias:
-    """We have the thing. A setting's own flag is listed where it takes their values too."""
+    """Flags for one of our settings. Our own flag is listed if it also takes their values."""
 
     flags: str
-    setting: str
-    convert: Callable[[Any], Outcome] | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Part:
-    """Stands for one key of another flag's JSON object."""
-
-    flags: str
-    whole: str
-    key: str
+    setting: str  # `name.key` is one key of a JSON object.
+    convert: Callable[[Any], Any] | None = None
+    note: str = ""  # It is printed if `convert` changes the value to anything but False. `{}` is the new value.
 
 
 @dataclass(frozen=True, slots=True)
 class Ignored:
-    """Accepted with a note. Only for flags without which replies and access stay as they were."""
+    """Flags that are accepted with a note. Ignoring them must change neither replies nor access."""
 
     flags: str
     reason: str
@@ -40,14 +37,14 @@ class Ignored:
 
 @dataclass(frozen=True, slots=True)
 class Refused:
-    """Unless its value asks for what happens anyway, as does a switch that is off."""
+    """Flags that stop the start, unless they are switched off or have a value in `unless`."""
 
     flags: str
     instead: str
     unless: tuple[str, ...] = ()
 
 
-Row = Alias | Part | Ignored | Refused
+Row = Alias | Ignored | Refused
 ON_RAY = "Join the machines to one Ray, and run one command with --address auto --nodes N."
 
 TABLE: tuple[Row, ...] = (
@@ -55,34 +52,61 @@ TABLE: tuple[Row, ...] = (
     Alias("--tensor-parallel-size= --tp-size= --tp= -tp=", "tensor_parallel"),
     Alias("--data-parallel-size= --dp-size= --dp= -dp=", "groups"),
     Alias("--pipeline-parallel-size= --pp-size= --pp= -pp=", "pipeline_parallel"),
-    Alias("--attention-data-parallel-size= --attn-dp-size=", "data_parallel_attention", values.attention_ranks),
+    Alias(
+        "--attention-data-parallel-size= --attn-dp-size=",
+        "data_parallel_attention",
+        is_several_ranks,
+        "is taken as --data-parallel-attention, which uses all of a stage's ranks.",
+    ),
     Alias("--mem-fraction-static=", "gpu_memory_utilization"),
-    Alias("--decode-context-parallel-size= --dcp-size= -dcp=", "shard_cache", values.context_ranks),
-    Alias("--max-model-len= --context-length=", "max_context", values.context_length),
+    Alias(
+        "--decode-context-parallel-size= --dcp-size= -dcp=",
+        "shard_cache",
+        is_several_ranks,
+        "is taken as --shard-cache, which uses all of a group's ranks.",
+    ),
+    Alias("--max-model-len= --context-length=", "max_context", synonyms({"auto|-1": None})),
     Alias("--max-running-requests=", "max_num_seqs"),
     Alias("--max-queued-requests=", "max_waiting"),
     Alias("--max-total-tokens=", "cache_tokens"),
-    Alias("--chunked-prefill-size=", "max_num_batched_tokens", values.prefill_chunk),
-    Alias("--dtype=", "dtype", values.dtype),
-    Alias("--kv-cache-dtype=", "kv_cache_dtype", values.cache_dtype),
-    Alias("--quantization= --quant= -q=", "quantization", values.quantization),
-    Alias("--override-generation-config=", "override_generation_config", values.generation_config),
-    Alias("--speculative-config= -sc=", "speculate", values.speculative_config),
-    Part("--speculative-algorithm= --speculative-algo= --spec-method=", "speculative_config", "method"),
-    Part(
-        "--speculative-draft-model-path= --speculative-draft-model= --speculative-model= --spec-model=",
-        "speculative_config",
-        "model",
+    Alias(
+        "--chunked-prefill-size=",
+        "max_num_batched_tokens",
+        synonyms({"-1": None}),
+        "is ignored. Prefill is always chunked.",
     ),
-    Alias("--disable-radix-cache", "enable_prefix_caching", values.without_prefix_caching),
+    Alias("--dtype=", "dtype", synonyms({"half|bf16": "bfloat16", "float|fp32": "float32"}), "is taken as {}."),
+    Alias(
+        "--kv-cache-dtype=",
+        "kv_cache_dtype",
+        synonyms({"fp8_(e4m3|e5m2|ds_mla)": "fp8", "bf16|bfloat16": "auto"}),
+        "is taken as {}. The cache is in e4m3 with fp8, and in --dtype with auto.",
+    ),
+    Alias(
+        "--quantization= --quant= -q=",
+        "quantization",
+        synonyms({CHECKPOINT_FORMATS: None}),
+        "is ignored. A checkpoint's own format is read from its files.",
+    ),
+    Alias("--speculative-config= -sc=", "speculative_config"),
+    Alias("--speculative-algorithm= --speculative-algo= --spec-method=", "speculative_config.method"),
+    Alias(
+        "--speculative-draft-model-path= --speculative-draft-model= --speculative-model= --spec-model=",
+        "speculative_config.model",
+    ),
+    Alias("--disable-radix-cache", "enable_prefix_caching", is_off),
     Alias("--disable-cuda-graph", "enforce_eager"),
     Alias("--random-seed=", "seed"),
     Alias("--api-server-count= -asc= --tokenizer-worker-num=", "ingress_replicas"),
     Alias("--fastapi-root-path=", "root_path"),
     Alias("--watchdog-timeout=", "step_timeout"),
     Alias("--shutdown-timeout=", "drain_timeout"),
-    Alias("--log-level= --uvicorn-log-level=", "log_level", values.log_level),
-    Alias("--otlp-traces-endpoint=", "otlp_endpoint", values.traces_endpoint),
+    Alias(
+        "--log-level= --uvicorn-log-level=",
+        "log_level",
+        synonyms({"trace": "debug", "warn": "warning", "critical|fatal": "error"}),
+    ),
+    Alias("--otlp-traces-endpoint=", "otlp_endpoint", traces_endpoint),
     Ignored(
         "--enable-auto-tool-choice --tool-call-parser= --reasoning-parser= --enable-reasoning",
         "The formats of tool calls and reasoning are recognised from the model.",
@@ -111,7 +135,7 @@ TABLE: tuple[Row, ...] = (
         "--enable-eplb --eplb-config= --all2all-backend= --moe-a2a-backend= --deepep-mode= --moe-dense-tp-size= "
         "--enable-ep-weight-filter --eplb-algorithm= --ep-dispatch-algorithm= --ep-num-redundant-experts= "
         "--enable-two-batch-overlap --enable-dbo",
-        "A group's ranks always share out the experts.",
+        "The experts are always sharded across a group's ranks.",
     ),
     Ignored("--enable-dp-attention --enable-dp-lm-head", "A data-parallel size above 1 decides what it means."),
     Ignored(
@@ -135,9 +159,9 @@ TABLE: tuple[Row, ...] = (
     Ignored(
         "--num-speculative-tokens= --spec-tokens= --speculative-num-steps= --speculative-num-draft-tokens= "
         "--speculative-eagle-topk= --ngram-prompt-lookup-max= --ngram-prompt-lookup-min=",
-        "The number of drafts tunes itself.",
+        "The draft length tunes itself.",
     ),
-    Ignored("--calculate-kv-scales", "An FP8 cache always works out the scales of each row."),
+    Ignored("--calculate-kv-scales", "An FP8 cache always computes the scales of each row."),
     Ignored("--guided-decoding-backend= --grammar-backend=", "Structured output always uses llguidance."),
     Ignored(
         "--language-model-only --limit-mm-per-prompt= --mm-encoder-tp-mode= --mm-processor-cache-gb= "
@@ -146,7 +170,7 @@ TABLE: tuple[Row, ...] = (
     ),
     Ignored(
         "--model-loader-extra-config= --safetensors-load-strategy= --max-parallel-loading-workers= --use-tqdm-on-load",
-        "Each rank reads its own share of the weights.",
+        "Each rank reads its own shard of the weights.",
     ),
     Ignored(
         "--enable-metrics --disable-log-stats --enable-prompt-tokens-details --enable-cache-report "

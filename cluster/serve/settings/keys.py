@@ -1,4 +1,4 @@
-"""What --api-key-file holds."""
+"""Reads the named keys of --api-key-file."""
 
 import contextlib
 import time

@@ -1,15 +1,13 @@
-"""--profiler-config, with vLLM's keys."""
+"""The value of --profiler-config, which has vLLM's keys."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
-
-from latentserve.cluster.serve.settings.foreign_values import json_object
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 
 def local_folder(name: str) -> str:
-    """Made absolute here, because the ranks run in another folder."""
+    """The path is made absolute here, because the ranks run in another folder."""
     if "://" in name:
         raise ValueError("it must be a folder, not a URL")
     return str(Path(name).expanduser().absolute())
@@ -31,7 +29,7 @@ class ProfilerConfig(BaseModel):
 
     @property
     def options(self) -> dict[str, bool]:
-        """For `Profiler.start`."""
+        """The arguments of `Profiler.start`."""
         return {
             "use_gzip": self.torch_profiler_use_gzip,
             "with_stack": self.torch_profiler_with_stack,
@@ -41,21 +39,8 @@ class ProfilerConfig(BaseModel):
         }
 
 
-def read_profiler_config(value: Any) -> ProfilerConfig | None:
-    if isinstance(value, ProfilerConfig | None):
-        return value
-    if (keys := json_object(value)) is None:
-        raise ValueError('it must be a JSON object, such as {"profiler": "torch", "torch_profiler_dir": "traces"}')
-    try:
-        return ProfilerConfig.model_validate({str(key).replace("-", "_"): each for key, each in keys.items()})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        reason = "it is not supported" if problem["type"] == "extra_forbidden" else problem["msg"]
-        raise ValueError(f"{problem['loc'][0]}: {reason.removeprefix('Value error, ')}") from error
-
-
 def config_in_variables(variables: dict[str, str]) -> dict[str, str] | None:
-    """vLLM's earlier spelling: VLLM_TORCH_PROFILER_DIR, and a variable for each option."""
+    """Reads vLLM's earlier form of the flag: VLLM_TORCH_PROFILER_DIR, and a variable for each option."""
     names = {key: f"VLLM_{key.upper()}" for key in ProfilerConfig.model_fields if key.startswith("torch_")}
     names["torch_profiler_with_memory"] = "VLLM_TORCH_PROFILER_WITH_PROFILE_MEMORY"
     config = {key: variables[name] for key, name in names.items() if variables.get(name)}

@@ -1,4 +1,4 @@
-"""From flags, variables and a file to `Settings`, or to a list of what is wrong with them."""
+"""Builds `Settings` from flags, variables and a file, or reports all their problems at once."""
 
 import logging
 import os
@@ -22,16 +22,16 @@ from latentserve.workers.protocol.startup import StartupError
 
 
 class SettingsError(StartupError):
-    """Its text has a line for each problem."""
+    """The message has one line for each problem."""
 
 
 def gather(flags: Mapping[str, Any] | Given, config: Path | None = None) -> Settings:
-    """Flags come first, then variables, then the file. A null leaves a setting to the next of them."""
+    """Flags override variables, which override the file. A null value counts as not given."""
     given = Translation()
     given.add(read_config(config).items() if config else ())
     given.add(EnvSettingsSource(Settings)().items())
     given.add(flags.items() if isinstance(flags, Mapping) else flags)
-    if not (given.values.get("api_key") or given.values.get("api_key_file")):  # As in vLLM, any other key beats it.
+    if not (given.values.get("api_key") or given.values.get("api_key_file")):  # As in vLLM, other keys override it.
         given.add([("api_key", os.environ.get("VLLM_API_KEY") or None)])
     if not given.values.get("profiler_config"):
         given.add([("profiler_config", config_in_variables(dict(os.environ)))])
@@ -65,19 +65,20 @@ def validated(given: Translation) -> Settings:
         settings = Settings(**given.values)
     except ValidationError as error:
         first_of_each = {problem["loc"][0]: problem for problem in reversed(error.errors())}
-        given.problems += [bad_value(problem, given.spellings) for problem in reversed(first_of_each.values())]
+        given.problems += [bad_value(problem, given) for problem in reversed(first_of_each.values())]
     if given.problems:
         raise SettingsError(listing(given.problems))
     return settings
 
 
-def bad_value(problem: ErrorDetails, spellings: dict[str, str]) -> str:
+def bad_value(problem: ErrorDetails, given: Translation) -> str:
     name = str(problem["loc"][0])
-    value = repr(problem["input"])
+    value = repr(given.values.get(name, problem["input"]))
     if name in SECRETS or re.search("://.*@", value):  # A URL may hold a password.
         value = "that"
-    reason = problem["msg"].removeprefix("Value error, ")
-    return f"{spellings.get(name, spelling_of(name))} cannot be {value}: {reason}."
+    keys = [key for key in problem["loc"][1:] if isinstance(key, str)]
+    reason = ": ".join([*keys, problem["msg"].removeprefix("Value error, ")])
+    return f"{given.spellings.get(name, spelling_of(name))} cannot be {value}: {reason}."
 
 
 def listing(problems: list[str]) -> str:
@@ -110,7 +111,7 @@ def several_models(shared: Translation) -> Settings:
 
 
 def listed_models(entries: Any, shared: Translation) -> tuple[Settings, ...]:
-    """What is `shared` holds for every entry that does not say otherwise."""
+    """The `shared` settings apply to every entry that does not override them."""
     if not entries or not isinstance(entries, list):
         raise StartupError("`models` must be a list, with a `- model: NAME` for each.")
     for name in ("model", "served_model_name", "revision"):

@@ -1,4 +1,4 @@
-"""Looking up a flag or a key of the file, whether it is ours, vLLM's or SGLang's."""
+"""Looks up a flag or a key of the settings file, whether it is ours, vLLM's or SGLang's."""
 
 import difflib
 import enum
@@ -17,6 +17,7 @@ class Takes(enum.Enum):
     NOTHING = ""
     ONE = "="
     SEVERAL = "=..."
+    ANY = "*"  # For flags that are known only by a prefix.
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,7 @@ class Flag:
     spelling: str
     takes: Takes
     row: Row
+    is_negated: bool = False  # Whether it is the `--no-` form of a switch.
 
 
 def spelling_of(name: str) -> str:
@@ -51,27 +53,23 @@ def find(name: str) -> Flag | None:
         return FLAGS[name]
     for pattern, family in FLAGS.items():
         if pattern.endswith("*") and name.startswith(pattern[:-1]):
-            return Flag(spelling_of(shown(name)), Takes.SEVERAL, family.row)
+            return Flag(spelling_of(without_secret(name)), Takes.ANY, family.row)
+    switch = FLAGS.get(name.removeprefix("no_"))
+    if switch and switch.takes is Takes.NOTHING:
+        return Flag(spelling_of(name), Takes.NOTHING, switch.row, is_negated=True)
     return None
 
 
-def negated(name: str) -> Flag | None:
-    """The switch that `--no-...` turns off."""
-    flag = FLAGS.get(name.removeprefix("no_")) if name.startswith("no_") else None
-    return flag if flag and flag.takes is Takes.NOTHING else None
-
-
-def unknown(name: str) -> str:
-    """The complaint about a name that `find` does not know."""
+def unknown_flag(name: str) -> str:
     offered = [each for each in [*FLAGS, "config", "detach"] if each not in (name, "nccl") and "*" not in each]
-    close = difflib.get_close_matches(shown(name), offered, 1, 0.8)
+    close = difflib.get_close_matches(without_secret(name), offered, 1, 0.8)
     close = close or [each for each in offered if len(name) > 3 and each.startswith(name)]
     way_out = f"did you mean {spelling_of(close[0])}?" if close else "`latentserve serve --help` lists them."
-    return f"There is no setting {shown(name).replace('_', '-')!r}; {way_out}"
+    return f"There is no setting {without_secret(name).replace('_', '-')!r}; {way_out}"
 
 
-def shown(name: str) -> str:
-    """Without what may be a value, run into the name by a missing space or a stray quote."""
+def without_secret(name: str) -> str:
+    """Cuts off a value that a missing space or a stray quote may have joined to the flag's name."""
     name = re.split(r"\W", name)[0]
     secret = next((each for each in SECRETS if name.lstrip("_").startswith(each)), None)
     if secret and not difflib.get_close_matches(name, FLAGS, 1, 0.9):

@@ -1,100 +1,109 @@
-"""From flags as anyone writes them to our settings, with every note and every complaint gathered on the way."""
+"""Translates flags and keys, ours or another server's, to settings, and collects all the notes and problems."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from latentserve.cluster.serve.settings.foreign_flags import Alias, Ignored, Part, Refused
-from latentserve.cluster.serve.settings.foreign_values import (
-    Outcome,
-    ignored,
-    is_count,
-    is_off,
-    json_object,
-    refused,
-    word,
-)
-from latentserve.cluster.serve.settings.spellings import FLAGS, Flag, Takes, find, negated, spelling_of, unknown
-from latentserve.cluster.serve.settings.values import one_or_many
+from latentserve.cluster.serve.settings.foreign_flags import Alias, Ignored, Refused
+from latentserve.cluster.serve.settings.foreign_values import drafter_for, is_count, is_off, word
+from latentserve.cluster.serve.settings.spellings import Flag, Takes, find, unknown_flag
+from latentserve.cluster.serve.settings.values import json_object, one_or_many
 from latentserve.cluster.serve.settings.yaml_file import field_name
 
 Given = Iterable[tuple[Any, Any]]  # Names as they were written, each with its value.
+# These take a JSON object, whole or as `--flag.key value`.
 OBJECTS = ("speculative_config", "override_generation_config", "profiler_config")
-# Beside one of these, a data-parallel size divides one copy of the model. Without, it makes copies.
+# Beside one of these, a data-parallel size divides one copy of the model. Otherwise it is the number of copies.
 ONE_COPY = ("--enable-dp-attention", "--enable-expert-parallel", "-ep")
 
 
 @dataclass(slots=True)
 class Translation:
-    """Takes one source after another. A later one beats an earlier, but within one a setting is given once."""
+    """Takes one source after another. A later source overrides an earlier one, but none may contradict itself."""
 
     values: dict[str, Any] = field(default_factory=dict)
     spellings: dict[str, str] = field(default_factory=dict)  # The flag that gave each value.
-    switches: dict[str, bool] = field(default_factory=dict)  # Those that were ignored.
+    ignored: dict[str, Any] = field(default_factory=dict)  # The values of ignored flags, by flag.
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
     def add(self, given: Given) -> set[str]:
         """Returns the settings that this source gives."""
         source: dict[str, Any] = {}
-        unused: dict[str, Any] = {}
-        for flag, value in self.recognised(given):
-            outcome = outcome_of(flag, value)
-            if outcome.refusal:
-                self.problems.append(f"{flag.spelling} {outcome.refusal}")
-            if outcome.note:
-                self.notes.append(f"{flag.spelling} {outcome.note}")
-            if isinstance(flag.row, Ignored):
-                self.check_ignored(unused, flag, value)
-            for setting, each in outcome.settings.items():
-                self.store(source, setting, each, flag)
-        self.values |= source
-        return set(source)
-
-    def recognised(self, given: Given) -> list[tuple[Flag, Any]]:
-        """`--flag.key value` and its like are joined into the JSON object that they are parts of."""
-        found: list[tuple[Flag, Any]] = []
-        objects: dict[str, tuple[Flag, dict[str, Any]]] = {}
+        ignored: dict[str, Any] = {}
         for written, value in given:
+            name, _, key = field_name(written).partition(".")
             if value is None:
                 continue
-            name, _, key = field_name(written).partition(".")
-            if switch := negated(name):
-                found.append((Flag(spelling_of(name), Takes.NOTHING, switch.row), is_off(value)))
-            elif not (flag := find(name)):
-                self.problems.append(unknown(name))
-            elif part := object_part(flag, key, value):
-                whole, keys = part
-                _, joined = objects.setdefault(whole, (Flag(flag.spelling, Takes.ONE, FLAGS[whole].row), {}))
-                if any(word(joined.setdefault(inner, each)) != word(each) for inner, each in keys.items()):
-                    self.problems.append(twice(objects[whole][0].spelling, flag.spelling))
-            elif key and isinstance(flag.row, Alias | Part):
-                self.problems.append(f"{flag.spelling} takes a plain value, and has no keys.")
+            if not (flag := find(name)):
+                self.problems.append(unknown_flag(name))
+                continue
+            value = is_off(value) if flag.is_negated else value
+            match flag.row:
+                case Alias() as alias:
+                    self._add_setting(source, flag, alias, key, value)
+                case Ignored(reason=reason):
+                    self.notes.append(f"{flag.spelling} is ignored. {reason}")
+                    if not key:  # vLLM lets a key repeat, to extend a list.
+                        value = not is_off(value) if flag.takes is Takes.NOTHING else value
+                        self._store(ignored, flag.spelling.replace("--no-", "--", 1), value, flag.spelling)
+                case Refused(instead=instead, unless=unless):
+                    if not key and (is_off(value) if flag.takes is Takes.NOTHING else word(value) in unless):
+                        self.notes.append(f"{flag.spelling} is ignored. It asks for what happens anyway.")
+                    else:
+                        self.problems.append(f"{flag.spelling} is not supported. {instead}")
+        self._unpack_objects(source)
+        self.values |= source
+        self.ignored |= ignored
+        return set(source)
+
+    def _add_setting(self, source: dict[str, Any], flag: Flag, alias: Alias, key: str, value: Any) -> None:
+        setting, _, key = (f"{alias.setting}.{key}" if key else alias.setting).partition(".")
+        try:
+            if setting in OBJECTS:
+                converted = {key: value} if key else json_object(value)
+            elif key:
+                raise ValueError("it takes a plain value, and has no keys")
             else:
-                found.append((flag, {key: value} if key else value))
-        return [*found, *objects.values()]
+                converted = alias.convert(value) if alias.convert else value
+        except ValueError as error:
+            self.problems.append(f"{flag.spelling} cannot be read: {error}.")
+            return
+        if alias.note and converted not in (value, False):
+            self.notes.append(f"{flag.spelling} {value} {alias.note.format(converted)}")
+        if flag.takes is Takes.SEVERAL and setting in source:
+            source[setting] = [*one_or_many(source[setting]), *one_or_many(converted)]
+        else:
+            self._store(source, setting, converted, flag.spelling)
 
-    def store(self, source: dict[str, Any], setting: str, value: Any, flag: Flag) -> None:
-        if setting not in source:
-            source[setting] = value
-            self.spellings[setting] = flag.spelling
-        elif flag.takes is Takes.SEVERAL:
-            source[setting] = [*one_or_many(source[setting]), *one_or_many(value)]
-        elif str(source[setting]) != str(value):
-            self.problems.append(twice(self.spellings[setting], flag.spelling))
+    def _store(self, source: dict[str, Any], name: str, value: Any, spelling: str) -> None:
+        if name not in source:
+            source[name] = value
+            self.spellings[name] = spelling
+        elif name in OBJECTS and all(word(source[name].get(key, each)) == word(each) for key, each in value.items()):
+            source[name] |= value
+        elif str(source[name]) != str(value):
+            self.problems.append(given_twice(self.spellings[name], spelling))
 
-    def check_ignored(self, unused: dict[str, Any], flag: Flag, value: Any) -> None:
-        """Two values for one flag are a mistake, even where neither is used."""
-        spelling = flag.spelling.replace("--no-", "--", 1)
-        if flag.takes is Takes.NOTHING:
-            value = self.switches[spelling] = not is_off(value)
-        if not isinstance(value, dict) and unused.setdefault(spelling, value) != value:
-            self.problems.append(twice(spelling, flag.spelling))
+    def _unpack_objects(self, source: dict[str, Any]) -> None:
+        """Two of vLLM's JSON flags hold what are plain settings here."""
+        if "max_new_tokens" in (sampling := source.get("override_generation_config", {})):
+            spelling = self.spellings["override_generation_config"]
+            self._store(source, "max_output_tokens", sampling.pop("max_new_tokens"), spelling)
+        if (config := source.pop("speculative_config", None)) is None:
+            return
+        spelling = self.spellings["speculative_config"]
+        if drafter := drafter_for(word(config.get("method") or ""), config.get("model")):
+            self._store(source, "speculate", drafter, spelling)
+            if config.keys() - {"method", "model"}:
+                self.notes.append(f"{spelling} chooses only the drafter. The draft length tunes itself.")
+        else:  # Drafts change no reply, so this is no reason to refuse.
+            self.notes.append(f"{spelling} is ignored. It names no drafter that runs here, so --speculate chooses one.")
 
     def settle_data_parallel(self) -> None:
-        """SGLang's data-parallel ranks are its tensor-parallel ones. vLLM multiplies the two sizes."""
+        """SGLang's data-parallel ranks are its tensor-parallel ranks. vLLM multiplies the two sizes."""
         size = self.spellings.get("groups", "--groups")
-        switch = next(filter(self.switches.get, ONE_COPY), None)
+        switch = next(filter(self.ignored.get, ONE_COPY), None)
         copies = self.values.get("groups", 1)
         ranks = self.values.get("tensor_parallel", 1)
         if not switch or size == "--groups" or not (is_count(copies) and is_count(ranks)) or int(copies) == 1:
@@ -106,31 +115,11 @@ class Translation:
         self.notes.append(f"{size} with {switch} is taken as --tensor-parallel {ranks} --data-parallel-attention.")
 
     def for_entry(self) -> "Translation":
-        """An entry of `models` starts from what the whole server was given."""
-        return Translation(dict(self.values), dict(self.spellings), dict(self.switches), self.notes)
+        """An entry of `models` starts from the settings of the whole server."""
+        return Translation(dict(self.values), dict(self.spellings), dict(self.ignored), self.notes)
 
 
-def object_part(flag: Flag, key: str, value: Any) -> tuple[str, dict[str, Any]] | None:
-    """The JSON flag that this is all or a part of, and the keys that it gives."""
-    if isinstance(flag.row, Part):
-        return None if key else (flag.row.whole, {flag.row.key: value})
-    whole = next((name for name in OBJECTS if FLAGS[name].row is flag.row), None)
-    keys = {key: value} if key else json_object(value) if whole else None
-    return (whole, keys) if whole and keys is not None else None
-
-
-def outcome_of(flag: Flag, value: Any) -> Outcome:
-    row = flag.row
-    if isinstance(row, Ignored):
-        return ignored(row.reason)
-    if isinstance(row, Refused):
-        harmless = is_off(value) if flag.takes is Takes.NOTHING else word(value) in row.unless
-        return ignored("It asks for what happens anyway.") if harmless else refused(row.instead)
-    assert isinstance(row, Alias)  # `recognised` has joined the parts.
-    return row.convert(value) if row.convert else Outcome({row.setting: value})
-
-
-def twice(first: str, second: str) -> str:
+def given_twice(first: str, second: str) -> str:
     if first == second:
         return f"{first} is given twice, with different values; keep one."
     return f"{first} and {second} give one setting twice, with different values; keep one."

@@ -1,4 +1,4 @@
-"""The settings that are parts of a URL, from the ways that people write them."""
+"""Normalises the settings that are URLs or parts of URLs."""
 
 import re
 from collections.abc import Callable
@@ -20,14 +20,14 @@ def host_names(value: Any) -> tuple[str, ...]:
 
 
 def each_listed(read: Callable[[str], str], value: Any) -> tuple[str, ...]:
-    """The value is a list or a text, either of which may hold several words."""
+    """The value is a string or a list of strings, and each string may hold several items."""
     texts = value if isinstance(value, list | tuple) else [value]
     found = [read(word) for text in texts if text is not None for word in words(str(text))]
     return tuple(dict.fromkeys(found))
 
 
 def words(text: str) -> list[str]:
-    """vLLM takes a JSON list, which a shell may have robbed of its quotes."""
+    """vLLM takes a JSON list, whose quotes a shell may have removed."""
     text = text.strip()
     if text.startswith("[") and text.endswith("]"):
         text = text[1:-1]
@@ -35,7 +35,7 @@ def words(text: str) -> list[str]:
 
 
 def origin(text: str) -> str:
-    """As a browser sends it, since the two are compared letter by letter."""
+    """Returns the origin as a browser sends it, because the two are compared exactly."""
     if text == "*":
         return text
     parts = ORIGIN.fullmatch(text.lower())
@@ -52,7 +52,7 @@ def origin(text: str) -> str:
 
 
 def host_name(text: str) -> str:
-    """The name alone, since a proxy may send it with any port."""
+    """Returns the name without a port, because a proxy may send it with any port."""
     parts = HOST.fullmatch(text.lower())
     if not parts:
         raise ValueError(f"{text!r} is not a host name; give one such as llm.example.com or *.example.com, or * alone")
@@ -60,14 +60,14 @@ def host_name(text: str) -> str:
 
 
 def path_prefix(text: str) -> str:
-    """With a slash before each segment, and none at the end."""
+    """Returns the path with a slash before each segment, and none at the end."""
     if re.search(r"://|[\s?#%\\]", text):
         raise ValueError("it must be a plain path, such as /llm")
     return "".join(f"/{segment}" for segment in text.split("/") if segment)
 
 
 def collector_url(text: str | None) -> str | None:
-    """With the scheme of its protocol, and for HTTP with its path. vLLM's users write http:// before gRPC's port."""
+    """Makes the scheme name the protocol, and adds HTTP's default path. vLLM's users write http:// for gRPC too."""
     if text is None:
         return None
     parts = COLLECTOR.fullmatch(text)

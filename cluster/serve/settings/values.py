@@ -1,5 +1,6 @@
-"""A setting's value, from the ways that people write it. Each function raises a ValueError that says what is wanted."""
+"""Parses the values of settings in the forms that people write. A ValueError says what was expected."""
 
+import contextlib
 import json
 import re
 from decimal import Decimal
@@ -19,7 +20,7 @@ OFF = ("off", "false", "no", "none")
 
 
 def one_or_many(value: Any) -> Any:
-    """A text is one value, whatever it holds: a name or a key may have commas in it."""
+    """A string is always one value, because a name or a key may contain commas."""
     if value is None:
         return ()
     return value if isinstance(value, list | tuple) else (value,)
@@ -33,7 +34,7 @@ def token_count(value: Any) -> Any:
 
 
 def duration(value: Any) -> Any:
-    """In seconds. A text needs its unit: someone who meant days by `30` must not lose everything in half a minute."""
+    """Returns seconds. A string needs a unit, so that a `30` that meant days does not delete data in half a minute."""
     if not isinstance(value, str):
         return value
     text = value.strip().lower()
@@ -54,18 +55,24 @@ def template_text(value: Any) -> Any:
         raise ValueError(error.strerror) from error
 
 
-def sampling_values(value: Any) -> dict[str, Any]:
-    values = json.loads(value) if isinstance(value, str) else value
-    if not isinstance(values, dict):
+def json_object(value: Any) -> dict[str, Any]:
+    """Takes a mapping or its JSON. The keys are normalised like the names of settings."""
+    with contextlib.suppress(TypeError, ValueError):
+        value = json.loads(value)
+    if not isinstance(value, dict):
         raise ValueError("it must be a JSON object")
-    values = {field_name(key): each for key, each in values.items()}
+    return {field_name(key): each for key, each in value.items()}
+
+
+def sampling_values(value: Any) -> dict[str, Any]:
+    values = json_object(value)
     if unknown := values.keys() - SamplingValues.model_fields:
         raise ValueError(f"{unknown.pop()} is not one of {', '.join(SamplingValues.model_fields)}")
     return SamplingValues(**values).given
 
 
 def layer_count(value: Any) -> Any:
-    """Left to pydantic, a mistake would be told only that it is not `all`."""
+    """Pydantic's own message would mention only `all`."""
     text = str(value).strip().lower()
     if value is not None and not re.fullmatch(r"all|[0-9]{1,9}", text):
         raise ValueError("it must be `all`, or a number of layers")
@@ -73,7 +80,7 @@ def layer_count(value: Any) -> Any:
 
 
 def drafter_name(value: Any) -> Any:
-    """A keyword in any letter case, or a model. Many files write `off` as `false`."""
+    """Takes a keyword in any letter case, or a model. Many files write `off` as `false`."""
     word = str(value).strip().lower()
     if word in OFF:
         return "off"

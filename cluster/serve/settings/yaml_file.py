@@ -1,4 +1,4 @@
-"""Reading a YAML file as people write one: the settings, or the keys."""
+"""Reads the settings file and the key file, which are YAML."""
 
 import re
 from pathlib import Path
@@ -8,36 +8,28 @@ import yaml
 
 from latentserve.workers.protocol.startup import StartupError
 
-KEY_FROM_A_PAGE = re.compile(r"[\w-]+:\xa0")
-
 
 def field_name(key: object) -> str:
     return str(key).strip().lower().removeprefix("--").replace("-", "_")
 
 
 class TextLoader(yaml.SafeLoader):
-    """Values stay text, for each setting to judge. YAML would read the key 0123 as the number 83."""
+    """Values stay strings, which each setting parses. YAML would read the key 0123 as the number 83."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [rule for rule in rules if rule[0].endswith((":null", ":merge"))]
         for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
-    def fetch_plain(self) -> None:
-        """Text from a web page may have no-break spaces after its keys, where YAML knows only plain ones."""
-        if self.allow_simple_key and (key := KEY_FROM_A_PAGE.match(self.buffer, self.pointer)):
-            self.buffer = f"{self.buffer[: key.end() - 1]} {self.buffer[key.end() :]}"
-        super().fetch_plain()
-
-    def fetch_alias(self) -> None:
-        """A star with no name after it is text, as in `allowed-origins: *`."""
-        if self.peek(1) in "\0 \t\r\n,]":
-            self.fetch_plain()
-        else:
-            super().fetch_alias()
+    def compose_scalar_node(self, anchor: Any) -> Any:
+        """Text copied from a web page may have a no-break space after a key. YAML would read the line as one string."""
+        node = super().compose_scalar_node(anchor)
+        if not node.style and re.match(r"[\w-]+:\xa0", node.value):
+            raise yaml.MarkedYAMLError(problem="a no-break space follows the key", problem_mark=node.start_mark)
+        return node
 
     def compose_mapping_node(self, anchor: Any) -> Any:
-        """Before any `<<` is merged, since an entry may override what that brings."""
+        """Refuses repeated keys. This runs before `<<` is merged, because an entry may override merged keys."""
         node = super().compose_mapping_node(anchor)
         names = set()
         for key, _ in node.value:
@@ -59,9 +51,13 @@ def read_yaml(path: Path) -> Any:
 
 
 def where(error: yaml.YAMLError) -> str:
-    """Not the error's own text, which quotes the line, key and all."""
-    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        names_a_value = str(error.problem).startswith(("found undefined alias", "could not determine a constructor"))
-        problem = "a value that begins with * or ! must be in quotes" if names_a_value else error.problem
-        return f" at line {error.problem_mark.line + 1}: {problem}"
-    return f": {getattr(error, 'reason', 'it cannot be read')}"
+    """PyYAML's own message is not used, because it quotes the line, which may hold a secret."""
+    if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
+        return f": {getattr(error, 'reason', 'it cannot be read')}"
+    if error.context_mark and error.context == "while scanning a simple key":
+        return f" at line {error.context_mark.line + 1}: a colon and a plain space must follow the key"
+    needs_quotes = re.search(
+        "undefined alias|scanning an alias|determine a constructor", f"{error.context} {error.problem}"
+    )
+    problem = "a value that begins with * or ! must be in quotes" if needs_quotes else error.problem
+    return f" at line {error.problem_mark.line + 1}: {problem}"

@@ -213,7 +213,7 @@ def test_a_file_that_is_half_written_is_not_read(team, keys_file, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_from_windows_in_any_case_reads_like_a_clean_one(tmp_path, encoding):
-    text = "- Name:\xa0Zoë\r\n  KEY: 0123 \r\n  Admin: Yes\r\n  max_requests:\r\n  tokens-per-minute: 20k\r\n"
+    text = "- Name: Zoë\r\n  KEY: 0123 \r\n  Admin: Yes\r\n  max_requests:\r\n  tokens-per-minute: 20k\r\n"
     (path := tmp_path / "keys.yaml").write_bytes(text.encode(encoding))
     [key] = read_keys(path)
     assert (key.name, key.key.get_secret_value(), key.admin) == ("Zoë", "0123", True)

@@ -13,8 +13,7 @@ from typer.testing import CliRunner
 
 from latentserve.cluster.cli import commands
 from latentserve.cluster.serve.settings import Settings
-from latentserve.cluster.serve.settings.foreign_flags import TABLE, Alias, Ignored, Part, Refused
-from latentserve.cluster.serve.settings.foreign_values import traces_endpoint
+from latentserve.cluster.serve.settings.foreign_flags import TABLE, Alias, Ignored, Refused
 from latentserve.cluster.serve.settings.sources import gather
 from latentserve.cluster.serve.settings.spellings import flags_in, spelling_of
 from latentserve.workers.protocol.startup import StartupError
@@ -70,6 +69,20 @@ def test_a_switch_that_decides_the_split_is_not_also_called_ignored(line, capsys
     assert "is taken as --tensor-parallel 2 --data-parallel-attention" in note
 
 
+@pytest.mark.parametrize(
+    ("line", "note"),
+    [
+        ("--dtype half", "--dtype half is taken as bfloat16."),
+        ("--kv-cache-dtype fp8_e5m2", "is taken as fp8. The cache is in e4m3"),
+        ("-q awq", "-q awq is ignored."),
+        ("-dcp 2", "is taken as --shard-cache"),
+    ],
+)
+def test_a_value_that_means_something_else_here_gets_a_note(line, note, capsys):
+    settings_of(line)
+    assert note in capsys.readouterr().err
+
+
 def test_a_note_is_json_in_a_json_log(capsys):
     settings_of("org/model --enable-auto-tool-choice --log-format json")
     line = json.loads(capsys.readouterr().err)
@@ -123,6 +136,8 @@ def test_an_sglang_line_runs_with_or_without_the_command(command):
         ("--uvicorn-log-level critical", {"log_level": "error"}),
         ("--log-level WARN", {"log_level": "warning"}),
         ("--otlp-traces-endpoint http://localhost:4318", {"otlp_endpoint": "http://localhost:4318"}),
+        ("--otlp-traces-endpoint localhost:4317", {"otlp_endpoint": "grpc://localhost:4317"}),
+        ("-cc.custom_ops+ a -cc.custom_ops+ b --kt-cpuinfer 0", {}),
         ("--allowed-origins http://a.test http://b.test", {"allowed_origins": ("http://a.test", "http://b.test")}),
         ("""--speculative-config '{"method": "deepseek_mtp", "num_speculative_tokens": 1}'""", {"speculate": "mtp"}),
         ("""--speculative-config '{"model": "org/Small"}'""", {"speculate": "org/Small"}),
@@ -154,10 +169,6 @@ def test_their_forms_and_values_become_ours(line, expected):
 )
 def test_a_line_for_the_first_release_means_what_it_did(line, expected):
     assert settings_of(line) == Settings(**expected)
-
-
-def test_a_collector_with_no_scheme_takes_grpc():
-    assert traces_endpoint("localhost:4317").settings == {"otlp_endpoint": "grpc://localhost:4317"}
 
 
 def test_a_list_keeps_its_last_word_unless_that_can_only_be_the_model():
@@ -195,8 +206,8 @@ def test_every_problem_is_told_at_once_with_its_way_out(config, capsys):
     with pytest.raises(SystemExit, match="1"):
         commands.run(["serve", *shlex.split(line)])
     expected = [
-        "6 things to change", "--hf-overrides .*config.json", "did you mean --max-model-len", "--ssl-keyfile .*TLS",
-        "--lora-modules .*Merge", "-pcp .*divided by heads.*--tensor-parallel", "--tp cannot be 'x'",
+        "6 things to change", "--hf-overrides .*config.json", "--ssl-keyfile .*TLS", "--lora-modules .*Merge",
+        "-pcp .*divided by heads.*--tensor-parallel", "did you mean --max-model-len", "--tp cannot be 'x'",
     ]  # fmt: skip
     for pattern, told in zip(expected, capsys.readouterr().err.splitlines(), strict=True):
         assert re.search(pattern, told)
@@ -328,10 +339,12 @@ def documented(row):
             return f"| {flags} | `MODEL` |"
         case Alias(setting="enable_prefix_caching"):
             return f"| {flags} | `--no-enable-prefix-caching` |"
+        case Alias(setting="speculative_config"):
+            return f"| {flags} | `--speculate` |"
+        case Alias() if "." in row.setting:
+            return f"| {flags} | The `{row.setting.partition('.')[2]}` of `--speculative-config` |"
         case Alias():
             return f"| {flags} | `{spelling_of(row.setting)}` |"
-        case Part():
-            return f"| {flags} | The `{row.key}` of `{spelling_of(row.whole)}` |"
         case Ignored():
             return f"| {flags} | {as_markdown(row.reason)} |"
         case Refused():

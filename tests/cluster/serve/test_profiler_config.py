@@ -24,7 +24,7 @@ def test_the_json_flag_its_dotted_keys_and_the_variables_mean_the_same(monkeypat
         ('{"profiler": "cuda"}', "profiler: Input should be 'torch'"),
         ('{"profiler": "torch"}', "torch_profiler_dir: Field required"),
         ('{"torch_profiler_dir": "gs://bucket"}', "not a URL"),
-        ('{"torch_profiler_dir": "a", "max_iterations": 3}', "max_iterations: it is not supported"),
+        ('{"torch_profiler_dir": "a", "max_iterations": 3}', "max_iterations: Extra inputs are not permitted"),
         ("traces", "a JSON object"),
     ],
 )

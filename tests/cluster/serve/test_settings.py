@@ -27,12 +27,8 @@ def test_a_file_from_windows_in_any_case_reads_like_a_clean_one(tmp_path, encodi
     assert from_file(tmp_path, content) == Settings(tensor_parallel=2, dtype="float32")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_no_break_space_after_a_key_is_a_space_and_one_in_a_value_is_kept(tmp_path, encoding):
-    content = "quantization:\xa0int4\ncpu-experts:\xa0all\nchat-template: |-\n  Q:\xa0{{ 1 }}".encode(encoding)
-    assert from_file(tmp_path, content) == Settings(
-        quantization="int4", cpu_experts="all", chat_template="Q:\xa0{{ 1 }}"
-    )
+def test_a_no_break_space_in_a_template_is_kept(tmp_path):
+    assert from_file(tmp_path, "chat-template: |-\n  Q:\xa0{{ 1 }}".encode()).chat_template == "Q:\xa0{{ 1 }}"
 
 
 @pytest.mark.parametrize(
@@ -44,6 +40,10 @@ def test_a_no_break_space_after_a_key_is_a_space_and_one_in_a_value_is_kept(tmp_
         (b"dtype: float16", "--dtype cannot be 'float16'"),
         (b"- port", "must hold settings"),
         (b"port: [", "not valid YAML"),
+        (b"port: 1\nallowed-origins: *\ngroups: 1", "at line 2: a value that begins with .* must be in quotes"),
+        ("port:\xa01\ngroups: 1".encode(), "at line 1: a no-break space"),
+        ("groups: 1\nport:\xa01\nnodes: 1".encode(), "at line 2: a colon and a plain space"),
+        ("models:\n- {model: a, groups:\xa02}".encode(), "at line 2: a no-break space"),
     ],
 )
 def test_a_bad_file_names_the_cause(tmp_path, content, message):
@@ -122,7 +122,7 @@ api-key: [one, "t,wo"]
 models:
   - model: a/first
     served-model-name: [chat, gpt-4o]
-    Max_Context:\xc2\xa0100
+    Max_Context: 100
   - b/second
 """
 

@@ -37,7 +37,8 @@ def from_command(*arguments):
     ],
 )
 def test_origins_read_the_same_as_a_flag_a_key_and_a_variable(tmp_path, monkeypatch, text, expected):
-    found = [from_command("--allowed-origins", text), from_file(tmp_path, f"allowed-origins: {text}")]
+    in_yaml = text if "*" not in text else f"'{text}'"
+    found = [from_command("--allowed-origins", text), from_file(tmp_path, f"allowed-origins: {in_yaml}")]
     monkeypatch.setenv("LATENTSERVE_ALLOWED_ORIGINS", text)
     found.append(from_command())
     assert [settings.allowed_origins for settings in found] == [expected] * 3

@@ -8,7 +8,9 @@ import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
+
+from latentserve.cluster.loopback import is_loopback
 
 SILENCE = 900  # Seconds without a byte after which a request has failed.
 
@@ -63,15 +65,27 @@ class Client:
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         kind = "application/octet-stream" if data is body else "application/json"
         headers = self.headers | {"Content-Type": kind} | (headers or {})
+        route = self.url
         try:
             request = urllib.request.Request(self.url + path, data, headers, method=method)
-            with urllib.request.urlopen(request, None, SILENCE) as reply:
+            proxies = proxies_for(self.url)
+            route += f", through the proxy in {request.type.upper()}_PROXY," if proxies else ""
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
+            with opener.open(request, None, SILENCE) as reply:
                 yield reply
         except urllib.error.HTTPError as error:
             with error, contextlib.suppress(ValueError, KeyError, TypeError):
                 refusal = json.load(error)["error"]
                 raise ClientError(refusal["message"], refusal.get("code"), error.code) from None
-            raise ClientError(f"{self.url} answered {error.code}.") from None
+            raise ClientError(f"{route} answered {error.code}.") from None
         except (OSError, ValueError, http.client.HTTPException) as error:
             reason = "the key or the reply is malformed" if isinstance(error, ValueError) else error
-            raise ClientError(f"{self.url} failed: {getattr(reason, 'reason', reason)}.") from error
+            raise ClientError(f"{route} failed: {getattr(reason, 'reason', reason)}.") from error
+
+
+def proxies_for(url: str) -> dict[str, str]:
+    """The environment's proxy for this URL, by its scheme, unless the URL is exempt."""
+    parts = urlsplit(url)
+    if is_loopback(parts.hostname or "") or urllib.request.proxy_bypass(parts.netloc):
+        return {}
+    return {scheme: proxy for scheme, proxy in urllib.request.getproxies().items() if scheme == parts.scheme}

@@ -8,6 +8,8 @@ export RAY_enable_autoscaler_v2=0  # With version 2, the workers of a local prov
 export RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=latentserve.cluster.proxy.middleware
 # By default each of these wakes ten times a second, and takes a core from a rank for a moment.
 export RAY_SERVE_CONTROL_LOOP_INTERVAL_S=0.3 RAY_SERVE_METRICS_EXPORT_INTERVAL_MS=2000
+export RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S=0.1  # A dead proxy is replaced after three checks, by default 10 s apart.
+export RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S=600 RAY_worker_register_timeout_seconds=600  # For a start on busy cores.
 export RAY_raylet_report_resources_period_milliseconds=500
 export RAY_memory_monitor_refresh_ms=0  # It would kill a rank whose weights fit, once 95% of the memory is used.
 export RAY_gcs_rpc_server_reconnect_timeout_s=20  # How long workers outlive their head.

@@ -40,6 +40,7 @@ spec:
         object-store-memory: "536870912"  # Ray would take 30% of the memory, and only messages pass through it.
       template:
         spec:
+          terminationGracePeriodSeconds: 60  # Above the time that Ray drains a node for, which is set below.
           securityContext:
             fsGroup: 10001  # The image's user, who must be able to write to the volume.
             fsGroupChangePolicy: OnRootMismatch
@@ -54,6 +55,10 @@ spec:
                   value: /home/latentserve/.cache/data
                 - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
                   value: latentserve.cluster.proxy.middleware
+                - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S  # A dead proxy is replaced after three checks.
+                  value: "0.5"
+                - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S  # When the pod is deleted, streams get 6 s less than this.
+                  value: "40"
               ports:
                 - {name: serve, containerPort: 8000}
                 - {name: metrics, containerPort: 8080}

@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import inspect
 import os
+import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -14,14 +15,16 @@ import psutil
 import typer
 
 from latentserve.cluster.cli.batch import batch
+from latentserve.cluster.cli.machine import prepare_machine, settle_user
 from latentserve.cluster.cli.parsing import ApiKey, Commands, ServeCommand
 from latentserve.cluster.cli.plan import plan
 from latentserve.cluster.cli.terminal import converse, plain_console, printable, show_cluster
 from latentserve.cluster.client import Client, ClientError
+from latentserve.cluster.loopback import exempt_loopback_from_proxies
 from latentserve.cluster.serve import ray_private
 from latentserve.cluster.serve.settings import Settings
-from latentserve.cluster.serve.settings.sources import SettingsError, gather
-from latentserve.cluster.serve.stopping import leave
+from latentserve.cluster.serve.settings.sources import SettingsError, gather, note_line
+from latentserve.cluster.serve.stopping import interrupt_on_signals, leave
 from latentserve.workers.protocol.startup import StartupError
 
 cli = typer.Typer(
@@ -74,12 +77,17 @@ def serve(
 ) -> None:
     """Serve a model until Ctrl-C. Each flag is also a key of --config and a LATENTSERVE_* variable."""
     settings = gather(context.obj, config)
+    for note in prepare_machine(settings):
+        print(note_line(note, settings.log_format), file=sys.stderr)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # The start shows downloads itself.
     if not settings.address:
         os.environ.update(ray_private.EMBEDDED_ENVIRONMENT)
+        os.environ.update(ray_private.start_deadlines(max(60, settings.stall_timeout)))
     inherited = psutil.Process().children()
     status = 1
     try:
         with contextlib.suppress(KeyboardInterrupt):
+            interrupt_on_signals()
             from latentserve.cluster.cli.launch import launch
 
             launch(settings, plain_console(stderr=True), detach)
@@ -175,6 +183,8 @@ def bench(
 
 
 def run(arguments: list[str]) -> None:
+    settle_user()
+    exempt_loopback_from_proxies()
     try:
         cli(arguments)
     except (StartupError, ClientError) as error:

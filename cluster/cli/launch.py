@@ -4,24 +4,29 @@ Serve takes a second to import, so `deploy` is imported only once the ranks are 
 """
 
 import asyncio
+import concurrent.futures
 import contextlib
+import dataclasses
 import logging
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
 from rich.console import Console
 
 from latentserve.cluster.cli import preflight
+from latentserve.cluster.cli.summary import summary
 from latentserve.cluster.observability.forwarding import Forwarder, JsonNotices
 from latentserve.cluster.router.placement import Placement, check_room, groups_per_node, node_resources, settle
 from latentserve.cluster.serve.embedded import embedded_ray
 from latentserve.cluster.serve.pinning import pinned
-from latentserve.cluster.serve.ray_private import dashboard_url, forward_logs_to
+from latentserve.cluster.serve.progress import ACTIVITIES, POLL_SECONDS, StartProgress, polling
+from latentserve.cluster.serve.ray_private import forward_logs_to
 from latentserve.cluster.serve.settings import APP_NAME, Settings
-from latentserve.cluster.serve.stopping import ignore_signals, interrupt_on_signals
+from latentserve.cluster.serve.stopping import ignore_signals, interrupt_on_signals, until_ctrl_c
+from latentserve.workers.inspection import bytes_downloaded
 from latentserve.workers.protocol.logs import log_variables, start_logging
 from latentserve.workers.protocol.startup import StartupError
 
@@ -42,26 +47,55 @@ def launch(settings: Settings, console: Console, detach: bool) -> None:
 
 
 def start_and_serve(settings: Settings, console: Console, detach: bool) -> None:
+    try:
+        run_server(settings, console, detach)
+    except OSError as error:
+        raise StartupError(preflight.system_fault(error)) from error
+
+
+def run_server(settings: Settings, console: Console, detach: bool) -> None:
     if not settings.address and (detach or settings.nodes > 1):
         raise StartupError("--detach and --nodes need a Ray that outlives this command; give its --address.")
-    interrupt_on_signals()
     preflight.check_listeners(settings)
-    settings = preflight.with_keys_checked(settings).with_each_model(pinned)
+    settings = preflight.with_keys_checked(settings)
+    progress = StartProgress(console)
+    with progress, polling(download_watcher(settings, progress), interval=1):  # Their threads end before the fork.
+        settings = settings.with_each_model(pinned)
     if settings.address:
         cluster = joined(settings.address, logs=not detach)
     else:
-        cluster = embedded_ray(settings.metrics_port, log_variables(settings.log_level, settings.log_format))
-    with preflight.slow_checks(settings) as wait_for_checks, cluster:
-        interrupt_on_signals()  # Ray has put in a handler of its own.
-        wait_for_checks()
+        variables = log_variables(settings.log_level, settings.log_format)
+        cluster = embedded_ray(settings.metrics_port, variables, max(60, settings.stall_timeout))
+    with contextlib.ExitStack() as stack:
+        wait_for_checks = stack.enter_context(preflight.slow_checks(settings))
+        stack.enter_context(progress)
+        with polling(lambda: progress.show("Starting Ray and checking the model", only_if_slow=True)):
+            stack.enter_context(cluster)
+            interrupt_on_signals()  # Ray has put in a handler of its own.
+            quantizations = wait_for_checks()
         wait_for_nodes(settings, console)
         settings = settle(settings)
         check_fit(settings, console)
         if settings.ingress_replicas > 1 and len(node_resources()) > 1 and not settings.database_url:
             console.print("Every ingress replica stays on the head, with SQLite's file; --database-url spreads them.")
-        if not settings.address:  # Another Ray may have ranks at work already.
-            start_ranks(settings)
-        serve(settings, console, detach)
+        ranks = [] if settings.address else start_ranks(settings)  # Another Ray may have ranks at work already.
+        serve(settings, progress, ranks, quantizations, detach)
+
+
+def download_watcher(settings: Settings, progress: StartProgress) -> Callable[[], None]:
+    """The command fetches a model's small files, and all of the demo model."""
+
+    def downloaded() -> int:
+        return sum(bytes_downloaded(model.options) for model in settings.served)
+
+    def look() -> None:
+        if (count := downloaded()) > before:
+            progress.show_download(count)
+        else:
+            progress.show("Finding the model", only_if_slow=True)
+
+    before = downloaded()
+    return look
 
 
 def wait_for_nodes(settings: Settings, console: Console) -> None:
@@ -90,26 +124,68 @@ def check_fit(settings: Settings, console: Console) -> None:
         console.print("The cluster cannot hold --max-groups today. A group with no room waits for Ray to add a node.")
 
 
-def start_ranks(settings: Settings) -> None:
+def start_ranks(settings: Settings) -> list[Any]:
     """They load while Serve starts, and the router adopts them."""
     groups = [model for model in settings.served for _ in range(model.first_groups)]
-    for number, model in enumerate(groups):
-        asyncio.run(Placement(APP_NAME, number, model, groups_per_node(model, len(groups))).create(restarts=0))
+    placements = [Placement(APP_NAME, n, model, groups_per_node(model, len(groups))) for n, model in enumerate(groups)]
+    return [rank for placement in placements for rank in asyncio.run(placement.create(restarts=0))]
 
 
-def serve(settings: Settings, console: Console, detach: bool) -> None:
-    from latentserve.cluster.serve import deploy
+def rank_watcher(ranks: list[Any], progress: StartProgress) -> Callable[[], None]:
+    """Each look also renews the ranks' lease, so they wait for a router however long Serve takes to start."""
+    asked: list[Any] = [None] * len(ranks)
+    statuses: list[dict[str, Any]] = [{"stage": "starting", "loaded": 0} for _ in ranks]
 
-    start_logging("command", settings.log_level, settings.log_format)  # That import has given Serve a handler again.
+    def look() -> None:
+        for number, rank in enumerate(ranks):
+            asked[number] = asked[number] or rank.report_status.remote().future()
+        concurrent.futures.wait(asked, timeout=POLL_SECONDS)
+        for number, answer in enumerate(asked):
+            if answer.done() and not answer.exception():  # The router reports a dead rank, which is not asked again.
+                statuses[number] = dataclasses.asdict(answer.result())
+                asked[number] = None
+        progress.show_ranks(statuses)
+        if not any(status["stage"] in ACTIVITIES for status in statuses):
+            progress.show("Waiting for Ray Serve", only_if_slow=not ranks)
+
+    return look
+
+
+def serve(
+    settings: Settings, progress: StartProgress, ranks: list[Any], quantizations: dict[str, str | None], detach: bool
+) -> None:
+    with polling(rank_watcher(ranks, progress)):
+        from latentserve.cluster.serve import deploy
+
+        start_logging("command", settings.log_level, settings.log_format)  # That import has given Serve a handler.
+        try:
+            cluster = deploy.deploy(settings, progress)
+        except KeyboardInterrupt as interrupt:
+            return None if detach else shut_down(settings, interrupt)
     try:
-        console.print(summary(settings, deploy.deploy(settings, console)))
+        progress.close()
+        progress.console.print(summary(settings, cluster, quantizations))
         while not detach:
-            signal.pause()
+            time.sleep(1)  # A signal that another thread receives would not end a longer wait.
     except KeyboardInterrupt as interrupt:
         if not detach:
-            deploy.drain(0 if interrupt.args == (signal.SIGINT,) else settings.drain_timeout)
-        if settings.address and not detach:
-            deploy.retire()
+            shut_down(settings, interrupt)
+
+
+def shut_down(settings: Settings, interrupt: KeyboardInterrupt) -> None:
+    from latentserve.cluster.serve import deploy
+
+    has_drained = False
+    with until_ctrl_c():
+        if deploy.has_ingress():
+            if interrupt.args == (signal.SIGINT,) and deploy.has_requests():
+                log.warning("Requests have %g s to end; press Ctrl-C again to end them now.", settings.drain_timeout)
+            deploy.drain(settings.drain_timeout, waits_for_clients=not settings.address)
+        has_drained = True
+    if not has_drained:
+        deploy.drain(0, waits_for_clients=not settings.address)
+    if settings.address:
+        deploy.retire()
 
 
 def stop(address: str, console: Console) -> None:
@@ -130,30 +206,3 @@ def joined(address: str, logs: bool) -> Iterator[None]:
     finally:
         ignore_signals()
         ray.shutdown()
-
-
-def summary(settings: Settings, cluster: dict[str, Any]) -> str:
-    here = ray.get_runtime_context().get_node_id()
-    node = next(node for node in ray.nodes() if node["NodeID"] == here)
-    host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    url = f"http://{host}:{settings.port}/v1"
-    models = "".join(f"Serving {model.name} at {url}\n  {shape_of(model, cluster)}\n" for model in settings.served)
-    return (
-        f"{models}"
-        f"  Ray dashboard: {dashboard_url()} (`ray get-auth-token` prints its token)\n"
-        f"  Ray's metrics: http://{node['NodeManagerAddress']}:{node['MetricsExportPort']}/metrics\n"
-        f"  Prometheus can scrape http://{host}:{settings.port}/metrics"
-    )
-
-
-def shape_of(model: Settings, cluster: dict[str, Any]) -> str:
-    groups = [group for group in cluster["groups"] if group["model"] == model.name]
-    scaling = " (from {} to {})".format(*model.group_range) if model.max_groups else ""
-    shape = f"groups: {len(groups)}{scaling}, ranks: {model.options.ranks}"
-    shape += f" in {model.pipeline_parallel} stages" if model.pipeline_parallel > 1 else ""
-    if group := next((group for group in groups if group["state"] == "ready"), None):
-        shape += (
-            f", kernels: {group['kernels']}, dtype: {group['dtype']}, cache: {group['cache_tokens_total']:,} tokens"
-        )
-        shape += f"\n  {group['advice']}" if group.get("advice") else ""
-    return shape

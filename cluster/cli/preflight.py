@@ -1,6 +1,7 @@
 """What `latentserve serve` checks before it deploys, so that a fault is one line and not a replica's traceback."""
 
 import contextlib
+import errno
 import multiprocessing
 import signal
 import socket
@@ -12,6 +13,7 @@ from latentserve.cluster.errors import ApiError
 from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.serve.settings.keys import read_keys
 from latentserve.cluster.serve.stopping import STOP_SIGNALS
+from latentserve.workers.inspection import quantization_of
 from latentserve.workers.protocol.startup import StartupError
 
 
@@ -42,9 +44,10 @@ def with_keys_checked(settings: Settings) -> Settings:
 
 
 @contextlib.contextmanager
-def slow_checks(settings: Settings) -> Iterator[Callable[[], None]]:
+def slow_checks(settings: Settings) -> Iterator[Callable[[], dict[str, str | None]]]:
     """Check the store and the model while the caller starts Ray. Yields a function that waits for the verdict.
 
+    That function returns each model's quantization, by the model's name.
     They run in a child, which takes their libraries' memory with it. It is forked, so enter this before Ray starts.
     """
     verdicts, sender = multiprocessing.Pipe(duplex=False)
@@ -52,14 +55,15 @@ def slow_checks(settings: Settings) -> Iterator[Callable[[], None]]:
     child.start()
     sender.close()
 
-    def wait() -> None:
+    def wait() -> dict[str, str | None]:
         try:
-            problem = verdicts.recv()
+            verdict = verdicts.recv()
         except EOFError:
-            problem = "The process that checks the model ended without a result."
+            verdict = "The process that checks the model ended without a result."
         child.join()
-        if problem:
-            raise StartupError(problem)
+        if isinstance(verdict, str):
+            raise StartupError(verdict)
+        return dict(verdict)
 
     try:
         yield wait
@@ -77,10 +81,24 @@ def send_verdict(settings: Settings, sender: Connection) -> None:
             check_store(settings)
         for model in settings.served:
             Language(model, weights=not settings.address)
+        sender.send({model.name: quantization_of(model.options) for model in settings.served})
     except StartupError as error:
         sender.send(str(error))
-    else:
-        sender.send(None)
+    except OSError as error:
+        sender.send(system_fault(error))
+
+
+def system_fault(error: OSError) -> str:
+    """One line for what the machine has refused, with the way out where one is known."""
+    remedies = {
+        errno.EACCES: "give this user the right to it, or name another place",
+        errno.EROFS: "name a place that can be written",
+        errno.ENOSPC: "free some space, or name another place",
+        errno.EMFILE: "raise the limit of open files (`ulimit -n`)",
+        errno.EAGAIN: "raise the limit of processes (`ulimit -u`, TasksMax or --pids-limit)",
+    }
+    remedy = remedies.get(error.errno or 0)
+    return f"The server cannot start ({' '.join(str(error).split())}){f'; {remedy}' if remedy else ''}."
 
 
 def check_store(settings: Settings) -> None:

@@ -152,7 +152,7 @@ class RouterClient:
             self.ready = False
             self.on_demand = False
             self.ready_at = -math.inf
-            self._fail_all(OTHER_MODEL)
+            self.fail_all(OTHER_MODEL)
             return
 
         async def send() -> None:
@@ -217,9 +217,9 @@ class RouterClient:
         self.ready = ready
         self.on_demand = on_demand
         if not self.expects_a_group:
-            self._fail_all(f"No group came back within {self.settings.recovery_timeout:g} s (--recovery-timeout).")
+            self.fail_all(f"No group came back within {self.settings.recovery_timeout:g} s (--recovery-timeout).")
 
-    def _fail_all(self, reason: str) -> None:
+    def fail_all(self, reason: str) -> None:
         for stream in list(self.streams.values()):
             stream.sink.put([Output(stream.submit.key, len(stream.generated), [], "error", reason)])
             self.abort(stream.submit.key)

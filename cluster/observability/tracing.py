@@ -15,6 +15,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace import Span, SpanKind, StatusCode, format_trace_id, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from latentserve.cluster.loopback import exempt_loopback_from_proxies
 from latentserve.cluster.observability.records import CLIENT_LEFT, Failure, Generation, RequestRecord
 from latentserve.cluster.observability.request_lines import MAX_ID
 
@@ -25,6 +26,7 @@ class Tracer:
     """Its provider is not the global one, so no library's own spans go out through it."""
 
     def __init__(self, endpoint: str) -> None:
+        exempt_loopback_from_proxies()  # On an existing Ray, the command has not set this process up.
         resource = Resource.create({"service.name": "latentserve"}).merge(OTELResourceDetector().detect())
         provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         processor = BatchSpanProcessor(exporter_for(endpoint), schedule_delay_millis=EXPORT_MILLISECONDS)

@@ -12,13 +12,14 @@ from latentserve.cluster.router.election import wait_for_turn
 from latentserve.cluster.router.server import RouterServer
 from latentserve.cluster.serve import draining
 from latentserve.cluster.serve.directory import Directory
-from latentserve.cluster.serve.ray_private import KeyValueStore, listen_on_node_alone
+from latentserve.cluster.serve.ray_private import KeyValueStore, listen_on_node_alone, seconds_until_node_stops
 from latentserve.cluster.serve.settings import Settings
 from latentserve.workers.protocol.logs import start_logging
 from latentserve.workers.protocol.messages import Leader
 
 REPLICAS = 2
 TICK_SECONDS = 0.5
+NODE_MARGIN_SECONDS = 6  # Serve stops a router 3 s before its node stops, and the last events must be out by then.
 log = logging.getLogger(__name__)
 
 
@@ -87,6 +88,13 @@ class Router:
     async def _lead(self) -> None:
         await self.server.start()
         while await self._leads():
+            await self._drain_if_head_stops()
             await self.server.look_after_groups()
             await asyncio.sleep(TICK_SECONDS)
         log.warning("Another router has taken over.")
+
+    async def _drain_if_head_stops(self) -> None:
+        """As when its pod is deleted. Ray would wait some seconds, and then cut the streams with no word."""
+        if not self.server.draining and (left := await asyncio.to_thread(seconds_until_node_stops)) is not None:
+            await asyncio.to_thread(self.directory.store.put, draining.MARK, b"1")
+            await self.server.drain(round(max(0, min(self.settings.drain_timeout, left - NODE_MARGIN_SECONDS)), 1))

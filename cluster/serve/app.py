@@ -1,6 +1,7 @@
 """The Serve app: ingress replicas in front of a router and its standby."""
 
 import asyncio
+import contextlib
 import secrets
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import ray
 from fastapi import FastAPI
 from ray import serve
 
+from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.threads import THREADS, FairThreads
 from latentserve.cluster.observability.peers import MetricsPeer
 from latentserve.cluster.router.actor import REPLICAS, Router
@@ -26,9 +28,10 @@ from latentserve.cluster.serve.relay.ingress import RelayServer
 from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.serve.settings.sources import gather
 from latentserve.workers.protocol.logs import log_variables, start_logging
-from latentserve.workers.protocol.messages import VERSION
+from latentserve.workers.protocol.messages import SHUTTING_DOWN, VERSION
 from latentserve.workers.protocol.startup import STACK_BYTES
 
+LAST_SECONDS = 4  # Of a node that Ray is draining. Error events need them to reach their clients.
 UNLIMITED = 1_000_000  # Serve would admit 5 requests to a replica. The scheduler is the one to make them wait.
 
 
@@ -53,6 +56,7 @@ class Ingress:
         self.following = asyncio.create_task(self.catalogue.follow())
         self.metrics_peer = MetricsPeer(self.store, "ingress", ingress_metrics().registry)
         self.offering = asyncio.create_task(self.metrics_peer.offer())
+        self.watching_node = asyncio.create_task(self._end_streams_before_node_stops())
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         from latentserve.cluster.api.routes import create_api
@@ -87,7 +91,18 @@ class Ingress:
 
     async def drain(self, seconds: float) -> None:
         await asyncio.to_thread(self.store.put, draining.MARK, b"1")
-        await self.models.ask("drain", seconds, timeout=seconds)
+        with contextlib.suppress(ApiError):  # With no router to end the streams, this replica ends its own.
+            return await self.models.ask("drain", seconds, timeout=seconds)
+        self._end_streams()
+
+    async def _end_streams_before_node_stops(self) -> None:
+        while (left := await asyncio.to_thread(ray_private.seconds_until_node_stops)) is None or left > LAST_SECONDS:
+            await asyncio.sleep(1)
+        self._end_streams()
+
+    def _end_streams(self) -> None:
+        for generator in self.models.generators:
+            generator.router.fail_all(SHUTTING_DOWN)
 
 
 def build(arguments: dict[str, Any]) -> serve.Application:

@@ -4,20 +4,18 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
-from rich.console import Console
-from rich.progress import Progress
 
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.serve import app
 from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.fleet_record import Change
-from latentserve.cluster.serve.ray_private import KeyValueStore, http_address
+from latentserve.cluster.serve.progress import StartProgress
+from latentserve.cluster.serve.ray_private import KeyValueStore, http_address, requests_in_proxy, wait_for_proxy_up_to
 from latentserve.cluster.serve.settings import APP_NAME, PER_MODEL, Settings
 from latentserve.cluster.serve.stopping import ignore_signals
 from latentserve.workers.protocol.messages import VERSION
@@ -25,23 +23,26 @@ from latentserve.workers.protocol.startup import StartupError
 
 POLL_SECONDS = 0.25
 CALL_SECONDS = 30
+LAST_EVENTS_SECONDS = 3  # After a drain, for clients to read their error events.
 UNANSWERED = (RayError, RayServeException, TimeoutError, ApiError)
 
 
-def deploy(settings: Settings, console: Console) -> dict[str, Any]:
+def deploy(settings: Settings, progress: StartProgress) -> dict[str, Any]:
     """Returns the cluster's description once every group is ready. What is unchanged is left running."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     current = deployed()
     if current and server_wide(current) == server_wide(settings) and (deployment := running_deployment()):
-        change_models(Change(deployment, secrets.token_hex(8), settings.served), console)
-        return wait_until_ready(console, time.monotonic() + settings.recovery_timeout)
+        change_models(Change(deployment, secrets.token_hex(8), settings.served), progress)
+        wait_until_running(settings.stall_timeout)
+        return wait_until_ready(progress, time.monotonic() + settings.recovery_timeout)
     if current or is_serving():
-        console.print("The server's own settings have changed; draining.")
+        progress.console.print("The server's own settings have changed; draining.")
         drain(settings.drain_timeout)
     start_serve(settings)
     serve.run_many([serve.RunTarget(app.bind(settings), APP_NAME)], wait_for_applications_running=False)
     try:
-        return wait_until_ready(console, patient_until=0)
+        wait_until_running(settings.stall_timeout)
+        return wait_until_ready(progress, patient_until=0)
     except StartupError:
         if settings.address:  # It would go on failing, unwatched.
             ignore_signals()
@@ -63,29 +64,47 @@ def running_deployment() -> str | None:
     return None
 
 
-def change_models(change: Change, console: Console) -> None:
+def change_models(change: Change, progress: StartProgress) -> None:
     """The router does the work, and goes on with it if this command is stopped."""
     directory = Directory(KeyValueStore(APP_NAME))
     directory.set_change(change)
-    with progress_bar(console) as show:
-        while True:
-            fleet = directory.fleet()
-            if fleet and fleet.change.id == change.id and fleet.change.error:
-                raise StartupError(f"The old groups go on serving, as a new one did not start. {fleet.change.error}")
-            if fleet and fleet.change.id == change.id and not fleet.change.fallback:
-                return
-            latest = directory.change()
-            if not (latest and latest.id == change.id) or (fleet and fleet.deployment != change.deployment):
-                raise StartupError("Another command has changed or removed the app meanwhile.")
-            with contextlib.suppress(*UNANSWERED):
-                show(call("progress")[0])
-            time.sleep(POLL_SECONDS)
+    while True:
+        fleet = directory.fleet()
+        if fleet and fleet.change.id == change.id and fleet.change.error:
+            raise StartupError(f"The old groups go on serving, as a new one did not start. {fleet.change.error}")
+        if fleet and fleet.change.id == change.id and not fleet.change.fallback:
+            return
+        latest = directory.change()
+        if not (latest and latest.id == change.id) or (fleet and fleet.deployment != change.deployment):
+            raise StartupError("Another command has changed or removed the app meanwhile.")
+        with contextlib.suppress(*UNANSWERED):
+            progress.show_cluster(call("progress")[0])
+        time.sleep(POLL_SECONDS)
 
 
-def drain(seconds: float) -> None:
+def drain(seconds: float, waits_for_clients: bool = False) -> None:
+    """With `waits_for_clients`, a response that is generated but not yet read, and an upload, get that time too."""
+    deadline = time.monotonic() + seconds + LAST_EVENTS_SECONDS
     with contextlib.suppress(*UNANSWERED):  # What cannot answer has nothing to finish.
         call("drain", seconds, timeout=seconds + CALL_SECONDS)
+        while waits_for_clients and time.monotonic() < deadline and has_requests():
+            time.sleep(POLL_SECONDS)
         time.sleep(2 * POLL_SECONDS)  # For the last events to leave the proxy.
+
+
+def has_requests() -> bool:
+    try:
+        return requests_in_proxy(LAST_EVENTS_SECONDS) > 0
+    except UNANSWERED as error:
+        return isinstance(error, TimeoutError)  # A proxy that is slow to answer is busy.
+
+
+def has_ingress() -> bool:
+    """Without one, as early in a start, a call would wait for its whole timeout."""
+    with contextlib.suppress(*UNANSWERED, KeyError):
+        states = serve.status().applications[APP_NAME].deployments[app.Ingress.__name__].replica_states
+        return any(count and state != "STARTING" for state, count in states.items())
+    return False
 
 
 def retire() -> bool:
@@ -124,25 +143,28 @@ def start_serve(settings: Settings) -> None:
             raise StartupError(f"Serve has other apps on {taken[0]} port {taken[1]}; give the same --host and --port.")
         serve.shutdown()
     quiet = {"log_level": "WARNING", "enable_access_log": False}
-    if not serve.status().proxies:
+    wait_for_proxy_up_to(settings.stall_timeout)
+    if serve.status().proxies:
+        return
+    try:
         serve.start("HeadOnly", {"host": settings.host, "port": settings.port}, logging_config=quiet)
+    except (RayError, TimeoutError) as error:
+        reason = str(error).strip().splitlines()[-1]
+        raise StartupError(f"Serve's proxy did not start ({reason}); check --host and --port.") from error
 
 
-def wait_until_ready(console: Console, patient_until: float) -> dict[str, Any]:
+def wait_until_ready(progress: StartProgress, patient_until: float) -> dict[str, Any]:
     """A group's error ends the wait, unless the group may still be recovering."""
-    with progress_bar(console) as show:
-        while not running():
-            time.sleep(POLL_SECONDS)
-        while True:
-            with contextlib.suppress(*UNANSWERED):
-                cluster, connected = call("progress")
-                errors = [group["error"] for group in cluster["groups"] if group["error"]]
-                if errors and time.monotonic() > patient_until:
-                    raise StartupError(errors[0])
-                if connected and has_enough_groups(cluster):
-                    return dict(cluster)
-                show(cluster)
-            time.sleep(POLL_SECONDS)
+    while True:
+        with contextlib.suppress(*UNANSWERED):
+            cluster, connected = call("progress")
+            errors = [group["error"] for group in cluster["groups"] if group["error"]]
+            if errors and time.monotonic() > patient_until:
+                raise StartupError(errors[0])
+            if connected and has_enough_groups(cluster):
+                return dict(cluster)
+            progress.show_cluster(cluster)
+        time.sleep(POLL_SECONDS)
 
 
 def has_enough_groups(cluster: dict[str, Any]) -> bool:
@@ -154,29 +176,17 @@ def has_enough_groups(cluster: dict[str, Any]) -> bool:
     )
 
 
-@contextlib.contextmanager
-def progress_bar(console: Console) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Yields a function that shows a cluster's slowest rank."""
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        bar = progress.add_task("Starting", total=1)
-
-        def show(cluster: dict[str, Any]) -> None:
-            if ranks := [rank for group in cluster["groups"] for rank in group["ranks"]]:
-                slowest = min(ranks, key=lambda rank: (rank["loaded"], rank["downloaded_bytes"]))
-                progress.update(bar, description=stage_of(slowest), completed=slowest["loaded"])
-
-        yield show
-
-
-def stage_of(rank: dict[str, Any]) -> str:
-    if rank["stage"] == "downloading":
-        return f"Downloading ({rank['downloaded_bytes'] / 1e9:.1f} GB)"
-    return str(rank["stage"]).capitalize()
-
-
-def running() -> bool:
-    status = serve.status().applications[APP_NAME]
-    if status.status == "DEPLOY_FAILED":
-        reasons = [status.message, *(deployment.message for deployment in status.deployments.values())]
-        raise StartupError(f"Serve could not start the app: {max(reasons, key=len).strip().splitlines()[-1]}")
-    return status.status == "RUNNING"
+def wait_until_running(patience: float) -> None:
+    """On busy cores a replica may miss its health checks. Serve then calls the app failed, but replaces the replica."""
+    forgiven_until = 0.0
+    while (status := serve.status().applications[APP_NAME]).status != "RUNNING":
+        deployments = status.deployments.values()
+        triggers = {each.status_trigger for each in deployments if each.status == "DEPLOY_FAILED"}
+        if triggers == {"HEALTH_CHECK_FAILED"}:
+            forgiven_until = forgiven_until or time.monotonic() + patience
+        if status.status == "DEPLOY_FAILED" and (
+            any(trigger != "HEALTH_CHECK_FAILED" for trigger in triggers) or time.monotonic() > forgiven_until
+        ):
+            reason = max([status.message, *(each.message for each in deployments)], key=len)
+            raise StartupError(f"Serve could not start the app: {reason.strip().splitlines()[-1]}")
+        time.sleep(POLL_SECONDS)

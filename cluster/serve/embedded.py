@@ -4,78 +4,133 @@ import contextlib
 import logging
 import os
 import secrets
+import shutil
 import signal
 import site
 import socket
 import stat
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 from latentserve.cluster.serve import ray_private
-from latentserve.cluster.serve.stopping import ignore_signals
+from latentserve.cluster.serve.ray_private import object_store_in, waiting_for_node
+from latentserve.cluster.serve.stopping import ignore_signals, is_alive, shield_children
 from latentserve.workers.protocol.startup import StartupError
 
 OBJECT_STORE_BYTES = 512 << 20  # Ray would take a third of the memory, and only messages pass through it.
 DASHBOARD_PORT = 8265
 METRICS_PORT = 8080
-MAX_FOLDER_BYTES = 107 - len("/ray/session_2000-01-01_00-00-00_000000_4194304/sockets/plasma_store")  # For AF_UNIX.
+LONGEST_SOCKET = "/ray/session_2000-01-01_00-00-00_000000_4194304/sockets/dash_TaskEventsHead"
+SPARE_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
+MAX_FOLDER_BYTES = 107 - len(LONGEST_SOCKET)  # For AF_UNIX.
 
 
 @contextlib.contextmanager
-def embedded_ray(metrics_port: int | None, variables: dict[str, str]) -> Iterator[None]:
-    """Its processes last until `stopping.leave`. Its actors get `variables`."""
+def embedded_ray(metrics_port: int | None, variables: dict[str, str], patience: float) -> Iterator[None]:
+    """Its processes last until `stopping.leave`. Its actors get `variables`. It has `patience` seconds to start."""
     import ray
 
-    home = Path.home()
-    with tempfile.TemporaryDirectory(prefix="latentserve-") as private, contextlib.ExitStack() as held:
+    own_folders = {"HOME": str(Path.home()), "TMPDIR": tempfile.gettempdir()}
+    folder = private_folder()
+    deadline = time.monotonic() + patience
+    with tempfile.TemporaryDirectory(prefix="home-", dir=folder) as private, contextlib.ExitStack() as held:
         # Without this file in its home, Ray's dashboard asks the cloud metadata addresses where it is.
         Path(private, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
-        os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(ensure_token(home / ".ray" / "auth_token")))
-        os.environ["RAY_TMPDIR"] = str(private_folder())
-        os.environ["HOME"] = private
+        if not os.environ.get("RAY_AUTH_TOKEN_PATH"):
+            os.environ["RAY_AUTH_TOKEN_PATH"] = str(token_path(folder))
+        os.environ["RAY_TMPDIR"] = str(folder)
+        os.environ.update(HOME=private, TMPDIR=private)  # The dashboard has a socket in TMPDIR, which may be long.
+        shield_children()
         try:
-            ray.init(
-                address="local",
-                namespace="latentserve",
-                dashboard_host="127.0.0.1",
-                dashboard_port=free_port(DASHBOARD_PORT, held),
-                object_store_memory=OBJECT_STORE_BYTES,
-                runtime_env={"env_vars": {"HOME": str(home), **variables}},
-                logging_level=logging.WARNING,
-                **ray_private.metrics_on(metrics_port or free_port(METRICS_PORT, held)),
-            )
-            os.environ["HOME"] = str(home)
+            with failing_in_one_line(folder), waiting_for_node(lambda: time.monotonic() < deadline and has_raylet()):
+                ray.init(
+                    address="local",
+                    namespace="latentserve",
+                    dashboard_host="127.0.0.1",
+                    dashboard_port=free_port(DASHBOARD_PORT, held),
+                    object_store_memory=OBJECT_STORE_BYTES,
+                    runtime_env={"env_vars": own_folders | variables},
+                    logging_level=logging.WARNING,
+                    **ray_private.metrics_on(metrics_port or free_port(METRICS_PORT, held)),
+                    **({} if has_shared_memory() else object_store_in(str(folder))),
+                )
+            os.environ.update(own_folders)
             yield
         except SystemExit as error:  # While it starts, Ray answers SIGTERM with a handler of its own.
             raise KeyboardInterrupt(signal.SIGTERM) from error
         finally:
             ignore_signals()
-            os.environ["HOME"] = str(home)
+            os.environ.update(own_folders)
+
+
+@contextlib.contextmanager
+def failing_in_one_line(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Ray has no one type for a process of its own that did not start.
+        reason = " ".join(str(error).split())[:300]
+        raise StartupError(f"Ray did not start ({reason}); see its logs in {folder}/ray/session_latest.") from error
+
+
+def has_raylet() -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return any(child.name() == "raylet" and is_alive(child) for child in psutil.Process().children())
+    return True  # Another child has just ended.
+
+
+def has_shared_memory() -> bool:
+    """Docker's is 64 MB by default. Only messages pass through the object store, so a file serves as well."""
+    return os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free >= OBJECT_STORE_BYTES
 
 
 def private_folder() -> Path:
     """For Ray's logs and sockets. Each of its workers opens Ray's own folders to every user, but not their parent."""
-    name = f"ray-{os.getuid()}"
-    folder = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), name).absolute()
-    if len(bytes(folder)) > MAX_FOLDER_BYTES:
-        folder = Path("/tmp", name)
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    found = folder.lstat()
-    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
-        raise StartupError(f"{folder} is not a folder of this user's; remove it, or set RAY_TMPDIR to another place.")
-    folder.chmod(0o700)
-    return folder
+    for parent in (os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), *SPARE_FOLDERS):
+        folder = Path(parent, f"ray-{os.getuid()}").absolute()
+        if len(bytes(folder)) <= MAX_FOLDER_BYTES and claim_folder(folder):
+            return folder
+    longest = MAX_FOLDER_BYTES - len(f"/ray-{os.getuid()}")
+    raise StartupError(f"Ray's sockets need a writable folder with a path of up to {longest} bytes; set RAY_TMPDIR.")
+
+
+def claim_folder(folder: Path) -> bool:
+    """False if it cannot be written."""
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        found = folder.lstat()
+        if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
+            raise StartupError(f"{folder} is not a folder of this user's; remove it, or set RAY_TMPDIR elsewhere.")
+        folder.chmod(0o700)
+    except OSError:
+        return False
+    return True
+
+
+def usual_token_path() -> Path:
+    """Where `ray get-auth-token` looks."""
+    return Path.home() / ".ray" / "auth_token"
+
+
+def token_path(spare_folder: Path) -> Path:
+    try:
+        return ensure_token(usual_token_path())
+    except OSError:
+        return ensure_token(spare_folder / "auth_token")
 
 
 def ensure_token(path: Path) -> Path:
-    """Ray's token stays in the user's home, where `ray get-auth-token` finds it for the dashboard."""
-    path.parent.mkdir(exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, contextlib.suppress(FileExistsError):
-        draft.write(secrets.token_hex(32))
-        draft.flush()
-        os.link(draft.name, path)
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, contextlib.suppress(FileExistsError):
+            draft.write(secrets.token_hex(32))
+            draft.flush()
+            os.link(draft.name, path)
+    path.read_bytes()  # Another user's token is of no use.
     return path
 
 

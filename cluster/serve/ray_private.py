@@ -5,10 +5,12 @@ Ray reads its variables as it is imported, so the functions here import it late.
 
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 from starlette.types import ASGIApp, Scope
 
@@ -27,7 +29,7 @@ EMBEDDED_ENVIRONMENT = {
     "RAY_worker_niceness": "0",  # Ray would put the ranks behind every other program.
     "RAY_memory_monitor_refresh_ms": "0",  # It would kill a rank whose weights fit, once 95% of the memory is used.
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",  # Busy cores miss the default, and each miss is a warning.
-    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # So does the proxy, when it starts beside the ranks.
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "0.1",  # A dead proxy is replaced after three checks, not 10 s apart.
     # By default each of these wakes ten times a second, and takes a core from a rank for a moment.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
@@ -48,6 +50,70 @@ SHOW_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}  # For an a
 def metrics_on(port: int) -> dict[str, Any]:
     """Arguments for `ray.init`."""
     return {"_metrics_export_port": port}
+
+
+def start_deadlines(seconds: float) -> dict[str, str]:
+    """Variables for a Ray of the server's own. Busy cores or a slow disk miss the defaults of a minute or less."""
+    whole = math.ceil(seconds)
+    return {
+        "RAY_agent_register_timeout_ms": str(min(1000 * whole, 2**31 - 1)),
+        "RAY_worker_register_timeout_seconds": str(whole),
+        "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": str(whole),
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": str(whole),
+    }
+
+
+@contextlib.contextmanager
+def waiting_for_node(may_come: Callable[[], bool]) -> Iterator[None]:
+    """Around `ray.init`, which would give its raylet 30 s to register and has no setting for that."""
+    from ray._private import services
+
+    get_node = services.get_node
+
+    def get_patiently(*arguments: Any) -> Any:
+        while may_come():
+            with contextlib.suppress(RuntimeError):
+                return get_node(*arguments)
+            time.sleep(0.05)
+        raise TimeoutError("its raylet did not come up")
+
+    with mock.patch.object(services, "get_node", get_patiently):
+        yield
+
+
+def wait_for_proxy_up_to(seconds: float) -> None:
+    """Serve would give its proxy 60 s to start, and has no setting for that."""
+    from ray.serve._private import api, client
+
+    api.HTTP_PROXY_TIMEOUT = client.HTTP_PROXY_TIMEOUT = max(client.HTTP_PROXY_TIMEOUT, math.ceil(seconds))
+
+
+def object_store_in(folder: str) -> dict[str, Any]:
+    """Arguments for `ray.init`."""
+    return {"_plasma_directory": folder}
+
+
+def requests_in_proxy(timeout: float) -> int:
+    """How many responses Serve's proxies have yet to finish writing."""
+    import ray
+    from ray.serve.context import _get_global_client
+
+    client = _get_global_client()
+    assert client
+    proxies = ray.get(client._controller.get_proxies.remote(), timeout=timeout).values()
+    counts = [proxy.__ray_call__.remote(lambda actor: actor.http_proxy._ongoing_requests) for proxy in proxies]
+    return sum(ray.get(counts, timeout=timeout))
+
+
+def seconds_until_node_stops() -> float | None:
+    """None unless Ray is draining this process's node, as it does when `ray start --block` gets SIGTERM."""
+    import ray
+    from ray._private.state import state
+
+    deadline = state.get_draining_nodes().get(ray.get_runtime_context().get_node_id())
+    if deadline is None:
+        return None
+    return deadline / 1000 - time.time() if deadline else math.inf
 
 
 def dashboard_url() -> str:

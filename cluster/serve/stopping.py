@@ -5,13 +5,14 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 import psutil
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 KILL_SECONDS = 5
+ECHO_SECONDS = 1  # A wrapper such as `uv run` passes on a Ctrl-C that the terminal has already sent to its child.
 
 
 def interrupt_on_signals() -> None:
@@ -25,6 +26,33 @@ def interrupt_on_signals() -> None:
         under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
         if not under_nohup:
             signal.signal(number, interrupt)
+
+
+def shield_children() -> None:
+    """Processes that are forked from now on, and all of theirs, never see a stop signal. `leave` kills them.
+
+    systemd and a closing terminal signal every process at once, which would end Ray under the streams. The signals are
+    blocked, since Ray's processes install handlers of their own over one that is ignored.
+    """
+    os.register_at_fork(after_in_child=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS))
+
+
+@contextlib.contextmanager
+def until_ctrl_c() -> Iterator[None]:
+    """Within a clean-up, let Ctrl-C end this block early."""
+    began = time.monotonic()
+
+    def interrupt(number: int, frame: object) -> None:
+        if time.monotonic() - began > ECHO_SECONDS:
+            ignore_signals()
+            raise KeyboardInterrupt(number)
+
+    with contextlib.suppress(KeyboardInterrupt):
+        try:
+            signal.signal(signal.SIGINT, interrupt)
+            yield
+        finally:
+            ignore_signals()
 
 
 def ignore_signals() -> None:

@@ -48,12 +48,17 @@ def load() -> ctypes.CDLL:
 
 def open_library(units: list[Path], flags: list[str]) -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(str(build(units, flags)))
+        library = build(units, flags)
     except subprocess.CalledProcessError as error:
         reason = next(iter(error.stderr.decode(errors="replace").splitlines()), f"exit status {error.returncode}")
         raise KernelsUnavailable(f"The C compiler could not build the CPU kernels ({reason}).") from error
     except OSError as error:
         raise KernelsUnavailable(f"The CPU kernels need a C compiler; install one or set CC ({error}).") from error
+    try:
+        return ctypes.CDLL(str(library))
+    except OSError as error:
+        remedy = "set XDG_CACHE_HOME to a folder that is not mounted noexec"
+        raise KernelsUnavailable(f"The CPU kernels could not be loaded ({error}); {remedy}.") from error
 
 
 def build(units: list[Path], flags: list[str]) -> Path:
@@ -65,7 +70,14 @@ def build(units: list[Path], flags: list[str]) -> Path:
     # The predefined macros name the compiler and the processor's features, so machines can share one cache folder.
     macros = subprocess.run([*compiler, "-dM", "-E", "-xc", os.devnull], capture_output=True, check=True).stdout
     digest = hashlib.sha256(b"".join([str(compiler).encode(), macros, *(path.read_bytes() for path in sources)]))
-    target = cache_folder() / f"kernels-{digest.hexdigest()[:16]}.so"
+    try:
+        return compile_once(compiler, units, cache_folder() / f"kernels-{digest.hexdigest()[:16]}.so")
+    except OSError as error:
+        remedy = "set XDG_CACHE_HOME to a folder that can be written"
+        raise KernelsUnavailable(f"The CPU kernels could not be saved ({error}); {remedy}.") from error
+
+
+def compile_once(compiler: list[str], units: list[Path], target: Path) -> Path:
     if not target.exists():
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
             built = Path(scratch, target.name)

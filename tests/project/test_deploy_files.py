@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import stat
 import subprocess
 
@@ -9,6 +10,7 @@ from paths import ROOT
 from ray._common.usage import usage_lib
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
+from servers import COMMAND
 
 from latentserve.cluster.serve.settings import Settings
 from latentserve.cluster.serve.settings.sources import gather
@@ -129,3 +131,12 @@ def test_ray_up_starts_ray_in_a_private_folder_where_its_monitor_still_finds_the
     subprocess.run(["bash", "-c", command], cwd=ROOT, env=os.environ | {"HOME": str(tmp_path)}, check=True)
     assert [stat.S_IMODE(path.stat().st_mode) for path in (private, token)] == [0o700, 0o600]
     assert (tmp_path / "ray" / "session_latest" / "logs").is_dir()
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="There is no systemd-analyze here.")
+def test_systemd_accepts_the_unit_and_waits_longer_than_a_drain(tmp_path):
+    unit = (ROOT / "deploy" / "latentserve.service").read_text()
+    assert int(re.search(r"^TimeoutStopSec=(\d+)", unit, re.MULTILINE)[1]) > Settings().drain_timeout + 10
+    (path := tmp_path / "latentserve.service").write_text(re.sub(r"(?m)^ExecStart=\S+", f"ExecStart={COMMAND}", unit))
+    result = subprocess.run(["systemd-analyze", "verify", path], capture_output=True, text=True)
+    assert result.returncode == 0 and "latentserve.service" not in result.stderr

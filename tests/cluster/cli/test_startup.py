@@ -67,8 +67,12 @@ def last_words(*arguments, port=None):
     command = [COMMAND, "serve", *map(str, arguments), "--port", str(port or free_port())]
     result = subprocess.run(command, capture_output=True, text=True, timeout=180)
     assert result.returncode == 1
-    line, *more = (result.stdout + result.stderr).strip().splitlines()
-    assert not more, line
+    return only_complaint(result.stdout + result.stderr)
+
+
+def only_complaint(output):
+    [line] = [line for line in output.strip().splitlines() if not re.search(r", after \d+ s$", line)]
+    assert output.strip().endswith(line)
     return line
 
 
@@ -113,7 +117,7 @@ def test_no_sigterm_cuts_short_the_clean_up_after_a_failed_start(checkpoint, tmp
     while server.process.poll() is None:
         server.process.terminate()
         time.sleep(0.02)
-    [line] = server.log.splitlines()
+    line = only_complaint(server.log)
     assert server.process.returncode == 1 and "cut short" in line
     assert len(seen) > 5 and not any(map(alive, seen))
 

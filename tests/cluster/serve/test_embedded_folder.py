@@ -1,10 +1,12 @@
 """The folder that the embedded Ray keeps its logs and sockets in."""
 
 import os
+import re
 import tempfile
 from pathlib import Path
 
 import pytest
+import ray
 from ray._private.utils import validate_socket_filepath
 
 from latentserve.cluster.serve.embedded import private_folder
@@ -31,7 +33,11 @@ def test_a_link_in_its_place_is_refused(shared):
 
 
 def test_rays_sockets_fit_however_long_the_temporary_folders_path_is(shared, monkeypatch):
+    sources = (Path(ray.__file__).parent / "dashboard" / "modules").rglob("*.py")
+    modules = re.findall(r"^class (\w+)\(.*SubprocessModule", "\n".join(map(Path.read_text, sources)), re.MULTILINE)
+    assert modules
     for length in range(1, 80):
         monkeypatch.setenv("RAY_TMPDIR", str(shared / ("x" * length)))
         session = private_folder() / "ray" / "session_2027-01-02_17-59-35_273088_4194304"
-        validate_socket_filepath(str(session / "sockets" / "plasma_store"))
+        for name in ("plasma_store", *(f"dash_{module}" for module in modules)):
+            validate_socket_filepath(str(session / "sockets" / name))

@@ -15,7 +15,10 @@ from paths import ROOT
 from latentserve.cluster.serve import ray_private
 from latentserve.cluster.serve.upgrades import DecliningProtocol
 
-PRIVATE = re.compile(r"\bray\.[\w.]*\b_\w|from ray\b.* import _|from ray\.(_|[\w.]*\._|experimental)|\"RAY_(?!AUTH)")
+# Ray documents the variables for its token, its temporary folder and its memory monitor.
+PRIVATE = re.compile(
+    r"\bray\.[\w.]*\b_\w|from ray\b.* import _|from ray\.(_|[\w.]*\._|experimental)|\"RAY_(?!AUTH|TMPDIR|memory_)"
+)
 
 
 def test_no_other_module_uses_a_private_name_or_variable():
@@ -34,13 +37,19 @@ def test_the_package_allows_only_the_release_of_ray_that_is_tested():
 def words_in_ray():
     """Of its Python, and of the settings that are compiled into it."""
     folder = Path(ray.__file__).parent
-    paths = [folder / "_private", folder / "_common", folder / "serve", folder / "_raylet.so"]
+    paths = [
+        folder / "_private",
+        folder / "_common",
+        folder / "serve",
+        folder / "dashboard/consts.py",
+        folder / "_raylet.so",
+    ]
     pattern = "|".join(re.sub("^RAY_(?=[a-z])", "(RAY_)?", name) for name in VARIABLES)
     return set(subprocess.run(["grep", "-rhoaE", pattern, *paths], capture_output=True, text=True).stdout.split())
 
 
 ENVIRONMENTS = ray_private.EMBEDDED_ENVIRONMENT | ray_private.REPLICA_ENVIRONMENT | ray_private.SHOW_ALL_GPUS
-VARIABLES = [name for name in ENVIRONMENTS if "RAY_" in name]
+VARIABLES = [name for name in ENVIRONMENTS | ray_private.start_deadlines(60) if "RAY_" in name]
 
 
 def test_ray_reads_every_variable_that_we_set(words_in_ray):
@@ -56,6 +65,33 @@ def test_ray_names_the_head_as_we_do():
 def test_ray_init_takes_the_metrics_port():
     [name] = ray_private.metrics_on(1)
     assert f'"{name}"' in inspect.getsource(ray.init)
+
+
+def test_ray_init_waits_for_its_raylet_for_as_long_as_that_may_come(monkeypatch):
+    from ray._private import node, services
+
+    def get_node(address, name):
+        if answers.pop() is None:
+            raise RuntimeError("It has not registered.")
+        return name
+
+    assert "ray._private.services.get_node(" in inspect.getsource(node.Node.__init__)
+    monkeypatch.setattr(services, "get_node", get_node)
+    answers = ["registered", None, None]
+    with ray_private.waiting_for_node(lambda: bool(answers)):
+        assert services.get_node("address", "node") == "node"
+        with pytest.raises(TimeoutError):
+            services.get_node("address", "node")
+
+
+def test_serves_wait_for_its_proxy_can_be_made_longer(monkeypatch):
+    from ray.serve._private import api, client
+
+    for module in (api, client):
+        assert "timeout=HTTP_PROXY_TIMEOUT" in inspect.getsource(module)
+        monkeypatch.setattr(module, "HTTP_PROXY_TIMEOUT", 60)
+    ray_private.wait_for_proxy_up_to(600)
+    assert api.HTTP_PROXY_TIMEOUT == client.HTTP_PROXY_TIMEOUT == 600
 
 
 def test_a_replicas_port_is_moved_to_the_nodes_address(monkeypatch):

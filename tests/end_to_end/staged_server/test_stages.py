@@ -2,9 +2,12 @@
 
 import gzip
 import json
+import re
 import subprocess
+import sys
 from pathlib import Path
 
+import openai
 import psutil
 import pytest
 import tiny
@@ -63,3 +66,34 @@ def test_a_stream_outlives_a_dead_rank_in_any_stage(server, expected, victim):
     tokens += [token for chunk in stream for token in chunk.choices[0].token_ids]
     assert tokens == expected
     assert server.group()["restarts"] == before["restarts"] + 1
+
+
+DRAIN_NODE = """
+import sys, time
+from ray._raylet import GcsClient
+from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+client = GcsClient(sys.argv[1])
+[node] = client.get_all_node_info()
+print(flush=True)
+input()
+assert client.drain_node(node.hex(), DRAIN_NODE_REASON_PREEMPTION, "SIGTERM", int(1000 * (time.time() + 9)))[0]
+"""
+
+
+def test_a_stream_gets_an_error_event_before_ray_stops_a_head_that_it_drains(server):
+    """It is the call that `ray start --block` makes on SIGTERM, as in a deleted pod. This test must be the last."""
+    [group] = wait_for(server.ready)
+    rank = psutil.Process(group["ranks"][3]["pid"])
+    address = re.search(r"--gcs-address=(\S+)", " ".join(rank.parent().cmdline()))[1]
+    command = [sys.executable, "-c", DRAIN_NODE, address]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as drainer:
+        drainer.stdout.readline()
+        stream = server.client.completions.create(
+            model=server.model, prompt=PROMPT, max_tokens=TOKENS, stream=True, extra_body={"ignore_eos": True}
+        )
+        next(stream)
+        rank.suspend()
+        drainer.communicate(b"\n")
+    assert drainer.returncode == 0
+    with pytest.raises(openai.APIError, match="shutting down"):
+        list(stream)

@@ -1,0 +1,24 @@
+"""Calls to this machine never go through the proxy that HTTP_PROXY names, which could not reach it."""
+
+import ipaddress
+import os
+import urllib.request
+
+NAMES = ("localhost", "127.0.0.1", "0.0.0.0", "::1")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.rstrip(".").rpartition(".")[2].lower() == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+def exempt_loopback_from_proxies() -> None:
+    """For the libraries of this process and its children, which all read NO_PROXY."""
+    proxies = urllib.request.getproxies_environment()
+    exempt = proxies.pop("no", "")
+    if proxies and exempt != "*":
+        names = dict.fromkeys(filter(None, [*exempt.split(","), *NAMES]))
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(names)

@@ -103,7 +103,7 @@ def has_ingress() -> bool:
     """Without one, as early in a start, a call would wait for its whole timeout."""
     with contextlib.suppress(*UNANSWERED, KeyError):
         states = serve.status().applications[APP_NAME].deployments[app.Ingress.__name__].replica_states
-        return any(count and state != "STARTING" for state, count in states.items())
+        return any(count and state not in ("STARTING", "STOPPING") for state, count in states.items())
     return False
 
 

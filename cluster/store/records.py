@@ -194,11 +194,21 @@ class Records:
 @functools.cache
 def chain_query() -> sa.CompoundSelect:
     """The objects between a chain's two ends are not read, since each may repeat long instructions and tools."""
-    is_link = sa.and_(row.parent == "", row.kind == sa.bindparam("kind"), row.tenant == sa.bindparam("tenant"))
-    last = sa.select(row.id, row.follows, sa.literal_column("0").label("depth"))
-    links = last.where(row.id == sa.bindparam("name"), is_link).cte("links", recursive=True)
-    links = links.union_all(sa.select(row.id, row.follows, links.c.depth + 1).where(row.id == links.c.follows, is_link))
-    is_end = links.c.depth.in_([sa.literal_column("0"), sa.select(sa.func.max(links.c.depth)).scalar_subquery()])
+    is_link = sa.and_(row.kind == sa.bindparam("kind"), row.tenant == sa.bindparam("tenant"))
+
+    def followed_by(name: sa.ColumnElement) -> sa.ScalarSelect:
+        """Only the unique index fits this. With a join or more conditions, PostgreSQL scans rows for each link."""
+        query = sa.select(sa.case((is_link, row.follows))).where(row.id == name, row.parent == "")
+        return query.correlate_except(objects).scalar_subquery()
+
+    name = sa.cast(sa.bindparam("name"), sa.String)
+    depth: sa.ColumnElement[int] = sa.literal_column("0")
+    walk = sa.select(name.label("id"), followed_by(name).label("follows"), depth.label("depth")).cte(recursive=True)
+    walk = walk.union_all(
+        sa.select(walk.c.follows, followed_by(walk.c.follows), walk.c.depth + 1).where(walk.c.follows != "")
+    )
+    links = sa.select(walk).where(walk.c.follows.is_not(None)).cte()  # Without a last name that leads nowhere.
+    is_end = links.c.depth.in_([depth, sa.select(sa.func.max(links.c.depth)).scalar_subquery()])
     columns = sa.select(row.parent, row.body, links.c.depth, row.number)
     ends = columns.where(row.id == links.c.id, row.parent == "", is_end)
     return sa.union_all(ends, columns.where(row.parent == links.c.id)).order_by(sa.desc("depth"), "number")

@@ -54,6 +54,7 @@ class WatchedMessages(list[Json]):
     def __init__(self, messages: list[Json]) -> None:
         super().__init__(messages)
         self.deadline = time.thread_time() + MAX_SECONDS
+        self.earliest = time.monotonic() + MAX_SECONDS  # This clock is read without a system call.
 
     def __iter__(self) -> Iterator[Json]:
         for message in super().__iter__():
@@ -66,6 +67,6 @@ class WatchedMessages(list[Json]):
 
     def _check(self) -> None:
         check_client()
-        if time.thread_time() > self.deadline:
+        if time.monotonic() > self.earliest and time.thread_time() > self.deadline:
             message = f"The chat template takes longer over these messages than the limit of {MAX_SECONDS} s."
             raise ApiError(f"{message} Send fewer.", "messages")

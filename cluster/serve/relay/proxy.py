@@ -21,7 +21,8 @@ from latentserve.workers.protocol.messages import HEARTBEAT, Address
 
 UPLOAD_WINDOW_BYTES = 1 << 20
 FIRST_DIAL_SECONDS = 2  # Requests wait this long for a new replica's connection, and then go through Serve.
-SILENCE_SECONDS = 3 * HEARTBEAT  # After this long without a word, a replica is dialled again, and others are preferred.
+STALLED_SECONDS = 2 * HEARTBEAT  # After this long without a word from a replica, others are preferred.
+SILENCE_SECONDS = 15  # After this long, it is dialled again.
 DIAL_SECONDS = 10
 GIVE_UP_SECONDS = 60  # The requests at a replica that cannot be reached for this long are cut.
 RETRY_SECONDS = 0.1
@@ -50,7 +51,7 @@ class RelayClient:
             for upstream in upstreams:
                 await upstream.tried.wait()
         usable = [upstream for upstream in upstreams if upstream.session]
-        return min(usable, key=lambda each: (not each.is_connected, len(each.requests), random.random()), default=None)
+        return min(usable, key=lambda each: (each.is_stalled, len(each.requests), random.random()), default=None)
 
     def _add(self, route: ServeRoute, replica: str) -> "Upstream":
         upstream = self.upstreams[replica] = Upstream(
@@ -67,13 +68,16 @@ class Upstream:
         self.is_running = is_running
         self.session = ""  # Its name, while the replica keeps one for this proxy.
         self.is_connected = False
-        self.lost_at = 0.0
         self.channel: Channel[Frame] = Channel(Frame, self._accept)
         self.requests: dict[int, ProxiedRequest] = {}
         self.numbers = itertools.count()
         self.tried = asyncio.Event()
         self.task = asyncio.create_task(self._keep_open(read_address))
         asyncio.get_running_loop().call_later(FIRST_DIAL_SECONDS, self.tried.set)
+
+    @property
+    def is_stalled(self) -> bool:
+        return not self.is_connected or time.monotonic() - self.channel.heard_at > STALLED_SECONDS
 
     @contextlib.contextmanager
     def carrying(self, request: "ProxiedRequest") -> Iterator[None]:
@@ -92,7 +96,6 @@ class Upstream:
             self.tried.set()
             if self.is_connected:  # Until just now, so it is dialled again at once.
                 self.is_connected = False
-                self.lost_at = time.monotonic()
             else:
                 await asyncio.sleep(RETRY_SECONDS if self.session else HEARTBEAT)
 
@@ -102,7 +105,7 @@ class Upstream:
                 await self._exchange(connection)
         except OSError as error:
             is_dead = isinstance(error.__cause__, ConnectionRefusedError) or not self.is_running()
-            if not self.is_connected and (is_dead or time.monotonic() - self.lost_at > GIVE_UP_SECONDS):
+            if not self.is_connected and (is_dead or time.monotonic() - self.channel.heard_at > GIVE_UP_SECONDS):
                 self._end_session()
 
     async def _exchange(self, connection: Connection) -> None:

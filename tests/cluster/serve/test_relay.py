@@ -260,6 +260,22 @@ def test_replicas_share_the_requests_and_one_that_is_stopping_only_finishes_its_
     assert run(scenario) == [3, 5]
 
 
+def test_a_replica_that_has_fallen_silent_gets_no_new_request():
+    async def scenario():
+        proxy = await StandInProxy.in_front_of(Response("silent"), Response("well"))
+        await Client(proxy).body()
+        upstreams = proxy.client.upstreams
+        await until(lambda: not any(upstream.is_stalled for upstream in upstreams.values()))
+        found = set()
+        for _ in range(20):
+            upstreams["0"].channel.heard_at -= 2 * proxy_end.STALLED_SECONDS
+            upstreams["1"].channel.heard_at += proxy_end.STALLED_SECONDS
+            found.add(await proxy.client._choose(proxy))
+        return found == {upstreams["1"]}
+
+    assert run(scenario)
+
+
 def test_a_request_goes_through_serve_when_no_replica_is_running_or_none_has_the_relay():
     async def scenario():
         proxy = await StandInProxy.in_front_of()

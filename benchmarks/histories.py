@@ -11,7 +11,7 @@ from unittest import mock
 import tiny
 from scripted import ScriptedServer
 
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.cluster.text.tokenizer import Tokenizer
 
 LENGTHS = (50, 500)

@@ -16,8 +16,8 @@ from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.context import Caller
 from latentserve.cluster.observability.events import log_event
 from latentserve.cluster.observability.records import RECORD, Failure
-from latentserve.cluster.serve.settings import Settings
-from latentserve.cluster.serve.settings.keys import is_stable, read_keys
+from latentserve.cluster.settings import Settings
+from latentserve.cluster.settings.keys import is_stable, read_keys
 from latentserve.workers.protocol.startup import StartupError
 
 REFUSAL = ApiError(

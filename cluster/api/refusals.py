@@ -9,9 +9,8 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, HTTPConnection
 
-from latentserve.cluster.api.anthropic import render as anthropic
-from latentserve.cluster.api.middleware.paths import SENT_PATH
-from latentserve.cluster.api.openai import render as openai
+from latentserve.cluster.api.paths import SENT_PATH
+from latentserve.cluster.api.render import anthropic, openai
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.observability.records import CLIENT_LEFT, REASONS, RECORD, Failure
 

@@ -16,8 +16,8 @@ from latentserve.cluster.api.batches.window import Admission
 from latentserve.cluster.api.chat.routes import chat_routes
 from latentserve.cluster.api.lifetime import RequestLifetime
 from latentserve.cluster.api.middleware.stack import Api
+from latentserve.cluster.api.models import model_routes
 from latentserve.cluster.api.native.routes import native_routes
-from latentserve.cluster.api.openai.routes import model_routes
 from latentserve.cluster.api.refusals import REFUSED, refuse
 from latentserve.cluster.api.responses.routes import response_routes
 from latentserve.cluster.api.responses.starting import resume_response

@@ -14,7 +14,7 @@ from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
 from starlette.types import Receive, Scope, Send
 
-from latentserve.cluster.api.openai import render
+from latentserve.cluster.api.render import openai as render
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.observability.records import RECORD, Failure, RequestRecord
 from latentserve.cluster.serve.relay.ingress import RELAY, TOO_SLOW

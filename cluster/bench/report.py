@@ -8,7 +8,7 @@ import numpy as np
 from rich.table import Table
 
 from latentserve.cluster.bench.load import Trace, Workload
-from latentserve.cluster.cli.terminal import printable
+from latentserve.cluster.terminal import printable
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,8 +10,8 @@ from rich.progress import Progress
 
 from latentserve.cluster.bench.load import Target, Workload
 from latentserve.cluster.bench.report import Result, plot, table
-from latentserve.cluster.cli.terminal import plain_console
 from latentserve.cluster.client import ClientError
+from latentserve.cluster.terminal import plain_console
 
 
 def sweep(targets: list[Target], workloads: list[Workload], json_path: Path, plot_path: Path) -> None:

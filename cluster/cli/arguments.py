@@ -5,8 +5,8 @@ import re
 from collections import deque
 from typing import Any, NamedTuple
 
-from latentserve.cluster.serve.settings.spellings import Takes, find, spelling_of, without_secret
-from latentserve.cluster.serve.settings.yaml_file import field_name
+from latentserve.cluster.settings.spellings import Takes, find, spelling_of, without_secret
+from latentserve.cluster.settings.yaml_file import field_name
 from latentserve.workers.protocol.startup import StartupError
 
 COMMAND_FLAGS = {"config": Takes.ONE, "detach": Takes.NOTHING}  # These are not settings, so Typer reads them.

@@ -17,8 +17,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from latentserve.cluster.cli.parsing import ApiKey
-from latentserve.cluster.cli.terminal import plain_console, printable
 from latentserve.cluster.client import Client, ClientError
+from latentserve.cluster.terminal import plain_console, printable
 
 BATCH_ID = re.compile(r"batch_[0-9a-f]{32}")
 ENDED = ("completed", "failed", "expired", "cancelled")

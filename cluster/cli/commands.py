@@ -18,13 +18,13 @@ from latentserve.cluster.cli.batch import batch
 from latentserve.cluster.cli.machine import prepare_machine, settle_user
 from latentserve.cluster.cli.parsing import ApiKey, Commands, ServeCommand
 from latentserve.cluster.cli.plan import plan
-from latentserve.cluster.cli.terminal import converse, plain_console, printable, show_cluster
 from latentserve.cluster.client import Client, ClientError
 from latentserve.cluster.loopback import exempt_loopback_from_proxies
 from latentserve.cluster.serve import ray_private
-from latentserve.cluster.serve.settings import Settings
-from latentserve.cluster.serve.settings.sources import SettingsError, gather, note_line
 from latentserve.cluster.serve.stopping import interrupt_on_signals, leave
+from latentserve.cluster.settings import Settings
+from latentserve.cluster.settings.sources import SettingsError, gather, note_line
+from latentserve.cluster.terminal import converse, plain_console, printable, show_cluster
 from latentserve.workers.protocol.startup import StartupError
 
 cli = typer.Typer(

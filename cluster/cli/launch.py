@@ -24,8 +24,8 @@ from latentserve.cluster.serve.embedded import embedded_ray
 from latentserve.cluster.serve.pinning import pinned
 from latentserve.cluster.serve.progress import ACTIVITIES, POLL_SECONDS, StartProgress, polling
 from latentserve.cluster.serve.ray_private import forward_logs_to
-from latentserve.cluster.serve.settings import APP_NAME, Settings
 from latentserve.cluster.serve.stopping import ignore_signals, interrupt_on_signals, until_ctrl_c
+from latentserve.cluster.settings import APP_NAME, Settings
 from latentserve.workers.inspection import bytes_downloaded
 from latentserve.workers.protocol.logs import log_variables, start_logging
 from latentserve.workers.protocol.startup import StartupError
@@ -155,7 +155,7 @@ def serve(
     settings: Settings, progress: StartProgress, ranks: list[Any], quantizations: dict[str, str | None], detach: bool
 ) -> None:
     with polling(rank_watcher(ranks, progress)):
-        from latentserve.cluster.serve import deploy
+        from latentserve.cluster.cli import deploy
 
         start_logging("command", settings.log_level, settings.log_format)  # That import has given Serve a handler.
         try:
@@ -173,7 +173,7 @@ def serve(
 
 
 def shut_down(settings: Settings, interrupt: KeyboardInterrupt) -> None:
-    from latentserve.cluster.serve import deploy
+    from latentserve.cluster.cli import deploy
 
     has_drained = False
     with until_ctrl_c():
@@ -189,7 +189,7 @@ def shut_down(settings: Settings, interrupt: KeyboardInterrupt) -> None:
 
 
 def stop(address: str, console: Console) -> None:
-    from latentserve.cluster.serve import deploy
+    from latentserve.cluster.cli import deploy
 
     with joined(address, logs=False):
         console.print("Drained and removed." if deploy.retire() else "Nothing was being served.")

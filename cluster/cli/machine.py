@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from latentserve.cluster.serve.embedded import private_folder
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.workers.protocol.startup import StartupError
 
 MIN_OPEN_FILES = 256

@@ -6,7 +6,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from latentserve.cluster.cli.arguments import COMMAND_FLAGS, read_arguments
-from latentserve.cluster.serve.settings.translation import given_twice
+from latentserve.cluster.settings.translation import given_twice
 from latentserve.workers.protocol.startup import StartupError
 
 ApiKey = Annotated[str | None, typer.Option(envvar=["LATENTSERVE_API_KEY", "VLLM_API_KEY"], help="The server's key.")]

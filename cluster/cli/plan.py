@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from latentserve.cluster.cli.terminal import plain_console, printable
-from latentserve.cluster.serve.settings import MODEL_FORMS, Settings
-from latentserve.cluster.serve.settings.sources import gather
-from latentserve.cluster.serve.settings.spellings import spelling_of
+from latentserve.cluster.settings import MODEL_FORMS, Settings
+from latentserve.cluster.settings.sources import gather
+from latentserve.cluster.settings.spellings import spelling_of
+from latentserve.cluster.terminal import plain_console, printable
 from latentserve.workers.protocol.startup import Options, StartupError
 
 LIMITS = (

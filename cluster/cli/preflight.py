@@ -10,9 +10,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from latentserve.cluster.errors import ApiError
-from latentserve.cluster.serve.settings import Settings
-from latentserve.cluster.serve.settings.keys import read_keys
 from latentserve.cluster.serve.stopping import STOP_SIGNALS
+from latentserve.cluster.settings import Settings
+from latentserve.cluster.settings.keys import read_keys
 from latentserve.workers.inspection import quantization_of
 from latentserve.workers.protocol.startup import StartupError
 

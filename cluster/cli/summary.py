@@ -7,7 +7,7 @@ import ray
 
 from latentserve.cluster.serve.embedded import usual_token_path
 from latentserve.cluster.serve.ray_private import dashboard_url
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 
 
 def summary(settings: Settings, cluster: dict[str, Any], quantizations: dict[str, str | None]) -> str:

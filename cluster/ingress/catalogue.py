@@ -12,7 +12,7 @@ from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.ingress.router_client import RouterClient
 from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.fleet_record import PoolRecord, pools_for
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.workers.inspection import import_transformers_without_torch, prepare, unpack
 from latentserve.workers.protocol.text_files import TextFiles
 

@@ -16,7 +16,7 @@ from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.ingress.reply import Reply
 from latentserve.cluster.ingress.router_client import RouterClient
 from latentserve.cluster.parameters import Parameters
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.cluster.text.reasoning import Thinking
 from latentserve.workers.protocol.grammar_limits import prompt_name
 from latentserve.workers.protocol.messages import BACKGROUND, Key, Sampling, Submit

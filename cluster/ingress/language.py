@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from latentserve.cluster.errors import ContextOverflow
 from latentserve.cluster.ingress.threads import TENANT, working_for
 from latentserve.cluster.parameters import MAX_PROMPT_TOKENS, SamplingValues
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.cluster.text.departure import check_client
 from latentserve.cluster.text.grammars.writer import GrammarWriter
 from latentserve.cluster.text.template import Template

@@ -6,7 +6,7 @@ from typing import Any
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.context import RequestContext
 from latentserve.cluster.ingress.generation import Generator
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 
 
 class Models:

@@ -12,7 +12,7 @@ from typing import Any
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.metrics import RequestMetrics, ingress_metrics
 from latentserve.cluster.serve.directory import Directory
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.workers.protocol.connection import Connection, ProtocolError, Unreachable, dial
 from latentserve.workers.protocol.messages import (
     BACKGROUND,

@@ -13,7 +13,7 @@ from latentserve.cluster.router.server import RouterServer
 from latentserve.cluster.serve import draining
 from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.ray_private import KeyValueStore, listen_on_node_alone, seconds_until_node_stops
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.workers.protocol.logs import start_logging
 from latentserve.workers.protocol.messages import Leader
 

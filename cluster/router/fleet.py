@@ -12,7 +12,7 @@ from latentserve.cluster.router.pool import Pool
 from latentserve.cluster.router.supervisor import Supervisor
 from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.fleet_record import ChangeState, FleetRecord, PoolRecord, pools_for, settings_key
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.workers.protocol.messages import HEARTBEAT
 from latentserve.workers.protocol.startup import StartupError
 

@@ -11,7 +11,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from latentserve.cluster.serve.ray_private import HEAD_RESOURCE, SHOW_ALL_GPUS
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.workers.actor import RankActor
 from latentserve.workers.inspection import numa_ranks
 from latentserve.workers.protocol.startup import StartupError

@@ -12,7 +12,7 @@ from latentserve.cluster.observability.events import log_event
 from latentserve.cluster.router.fleet import Fleet
 from latentserve.cluster.router.pool import Pool
 from latentserve.cluster.serve.fleet_record import Change, ChangeState, PoolRecord, pools_for, settings_key
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.workers.protocol.messages import OTHER_MODEL
 
 RELEASE_SECONDS = 3.0  # For what a removed group held to reach the one that waits for it.

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 
 QUEUE_SECONDS = 3.0  # A shorter queue is gone before any group could start.
 TARGET_USE = (

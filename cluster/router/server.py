@@ -23,7 +23,7 @@ from latentserve.cluster.router.supervisor import Supervisor
 from latentserve.cluster.router.versions import admit, outdated_pools
 from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.fleet_record import Change
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.workers.protocol.connection import Connection, Listener
 from latentserve.workers.protocol.messages import (
     HEARTBEAT,

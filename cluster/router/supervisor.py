@@ -13,11 +13,11 @@ from ray.exceptions import RayActorError, RayError
 from latentserve.cluster.observability.events import log_event
 from latentserve.cluster.router.affinity import Prefixes
 from latentserve.cluster.router.dispatch import Dispatcher
-from latentserve.cluster.router.feeder import Feeder
+from latentserve.cluster.router.engine_client import EngineClient
 from latentserve.cluster.router.placement import Placement
 from latentserve.cluster.router.replicas import Replica
 from latentserve.cluster.serve.fleet_record import Version
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.workers.actor import PROFILING, Superseded, signature
 from latentserve.workers.protocol.connection import Unreachable
 from latentserve.workers.protocol.messages import HEARTBEAT, Load, RankStatus
@@ -69,13 +69,13 @@ class Supervisor:
         self.had_loaded = False  # Before a failure.
         self.error: str | None = None
         self.statuses: dict[int, RankStatus] = {}
-        self.feeder: Feeder | None = None  # Once every rank has loaded.
+        self.engine: EngineClient | None = None  # Once every rank has loaded.
         self.progressed = time.monotonic()
         self.task = asyncio.create_task(self.keep_alive())
 
     @property
     def is_ready(self) -> bool:
-        return bool(self.feeder and self.feeder.ready)
+        return bool(self.engine and self.engine.ready)
 
     @property
     def has_served(self) -> bool:
@@ -109,8 +109,8 @@ class Supervisor:
 
     async def let_go(self) -> None:
         """Hand the requests to other groups, and leave the ranks as they are."""
-        if self.feeder:
-            self.feeder.blameless = True
+        if self.engine:
+            self.engine.blameless = True
         self.task.cancel()
         await asyncio.wait([self.task])
 
@@ -127,7 +127,7 @@ class Supervisor:
             except Exception as error:
                 if not await self.still_leads():
                     return
-                had_loaded = bool(self.feeder)
+                had_loaded = bool(self.engine)
                 self.had_loaded |= had_loaded
                 self.start_failed = not had_loaded
                 await self._tear_down(error)
@@ -152,7 +152,7 @@ class Supervisor:
             "cache_tokens_total": facts.cache_tokens if facts else 0,
             "collectives": ranks[0].collectives if ranks else None,
             "all_reduce_ms": ranks[0].all_reduce_ms if ranks else None,
-            **dataclasses.asdict(self.feeder.load if self.feeder else Load()),
+            **dataclasses.asdict(self.engine.load if self.engine else Load()),
             "ranks": [{name: getattr(status, name) for name in SHOWN} for status in ranks],
         }
 
@@ -233,13 +233,13 @@ class Supervisor:
         prefixes = Prefixes(facts.cache_tokens)
         replica = Replica(facts.longest, self.settings.max_num_seqs, prefixes, leader, self.placement.name)
         address = await call(0, leader.listen.remote(self.router))
-        self.feeder = Feeder(self.dispatcher, replica, address, self.settings.heartbeat_timeout)
+        self.engine = EngineClient(self.dispatcher, replica, address, self.settings.heartbeat_timeout)
         self.error = None
         if self.restarts:
             log_event("restart", f"{self.placement.name} is back.", **self._log_fields())
         while True:
             try:
-                await self.feeder.run()
+                await self.engine.run()
             except Unreachable:
                 if not self.is_profiling:
                     raise
@@ -265,13 +265,13 @@ class Supervisor:
 
     async def _tear_down(self, error: Exception) -> None:
         self.error = str(error) if isinstance(error, GroupDown | ConnectionError) else repr(error)
-        if self.restarts or self.feeder:  # A first start's failure is for the launcher to tell.
+        if self.restarts or self.engine:  # A first start's failure is for the launcher to tell.
             message = f"{self.placement.name} is down and will be rebuilt. {self.error}"
             log_event("restart", message, logging.ERROR, **self._log_fields())
         self.stage = "down"
         self.ranks = []
         self.statuses = {}
-        self.feeder = None
+        self.engine = None
         self.restarts += 1
         try:
             await asyncio.to_thread(self.placement.remove)

@@ -1,1 +1,1 @@
-"""Settings, the Serve app, deploying it, and the embedded Ray."""
+"""What the processes need of Ray and Serve: the key-value store, draining, the relay and the embedded Ray."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.workers.actor import signature
 
 # A pool is `incoming` until a change is through. One that it replaces is `leaving`, and `closed` as its streams end.

@@ -3,7 +3,7 @@
 import huggingface_hub
 from pydantic import SecretStr
 
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.workers.inspection import hub_commit
 
 

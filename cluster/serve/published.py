@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from latentserve.cluster.serve.settings.yaml_file import field_name
+from latentserve.cluster.settings.yaml_file import field_name
 from latentserve.workers.protocol.startup import StartupError
 
 KEYS = re.compile(r"(latentserve_|vllm_)?((admin_)?api_key|hf_token)")

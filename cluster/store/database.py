@@ -16,7 +16,7 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from latentserve.cluster.errors import ApiError
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.cluster.store.health import UNAVAILABLE, Health
 from latentserve.cluster.store.records import Records
 from latentserve.cluster.store.sqlite_file import SqliteFile

@@ -12,8 +12,8 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 from servers import COMMAND
 
-from latentserve.cluster.serve.settings import Settings
-from latentserve.cluster.serve.settings.sources import gather
+from latentserve.cluster.settings import Settings
+from latentserve.cluster.settings.sources import gather
 
 
 def load(name):

@@ -10,7 +10,7 @@ from ray.cluster_utils import Cluster
 
 from latentserve.cluster.router.placement import Placement
 from latentserve.cluster.serve.ray_private import EMBEDDED_ENVIRONMENT, HEAD_RESOURCE
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 
 from .hosts import bring_loopback_up
 

@@ -27,7 +27,7 @@ from latentserve.cluster.api.routes import create_api
 from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.ingress.models import Models
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.cluster.text import formats
 from latentserve.workers.protocol.messages import Delivery, Opening, Output
 

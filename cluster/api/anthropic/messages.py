@@ -8,11 +8,11 @@ from collections.abc import AsyncGenerator
 
 from fastapi import Response
 
-from latentserve.cluster.api.anthropic import render
 from latentserve.cluster.api.anthropic.content import ContentStream, whole_content
 from latentserve.cluster.api.anthropic.prompting import Translation, prepare_message, translate
 from latentserve.cluster.api.anthropic.requests import MessagesRequest
 from latentserve.cluster.api.large_json import json_response
+from latentserve.cluster.api.render import anthropic as render
 from latentserve.cluster.api.transport import EventStream, event
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.context import RequestContext

@@ -5,10 +5,10 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from latentserve.cluster.api.anthropic import render
 from latentserve.cluster.api.anthropic.messages import create_message
 from latentserve.cluster.api.anthropic.prompting import count_tokens
 from latentserve.cluster.api.anthropic.requests import MessagesRequest
+from latentserve.cluster.api.render import anthropic as render
 from latentserve.cluster.api.transport import JsonRoute
 from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.ingress.models import Models

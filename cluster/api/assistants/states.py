@@ -3,7 +3,7 @@
 import time
 from typing import Any, NamedTuple
 
-from latentserve.cluster.api.openai import render
+from latentserve.cluster.api.render import openai as render
 from latentserve.cluster.api.stateful.failures import LOST
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import Json

@@ -9,7 +9,7 @@ from latentserve.cluster.api.assistants import states
 from latentserve.cluster.api.assistants.history import chat_fields, history
 from latentserve.cluster.api.assistants.requests import new_message, text_blocks
 from latentserve.cluster.api.assistants.states import Events
-from latentserve.cluster.api.openai import render
+from latentserve.cluster.api.render import openai as render
 from latentserve.cluster.api.stateful.checkpoints import ResumableReply, context_of
 from latentserve.cluster.api.stateful.events import EventQueue
 from latentserve.cluster.api.stateful.failures import as_api_error, is_interruption, log_failure

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from latentserve.cluster.api.middleware.paths import segments
+from latentserve.cluster.api.paths import segments
 from latentserve.cluster.api.stateful.requests import Metadata
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
 from latentserve.cluster.store.records import Paging

@@ -7,7 +7,7 @@ import msgspec
 
 from latentserve.cluster.api.batches.endpoints import Answer
 from latentserve.cluster.api.batches.rows import Row
-from latentserve.cluster.api.openai import render
+from latentserve.cluster.api.render import openai as render
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.outputs import Usage
 from latentserve.cluster.parameters import Json

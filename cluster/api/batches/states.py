@@ -10,7 +10,7 @@ from typing import Any
 from latentserve.cluster.api.batches.files import file_object, new_file_id
 from latentserve.cluster.api.batches.requests import DAY, BatchRequest
 from latentserve.cluster.api.batches.results import Result, line_error
-from latentserve.cluster.api.openai import render
+from latentserve.cluster.api.render import openai as render
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.outputs import Usage
 from latentserve.cluster.parameters import Json

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 
 from latentserve.cluster.api.chat.requests import StreamOptions
 from latentserve.cluster.api.large_json import encode_ascii, in_thread, pieces
-from latentserve.cluster.api.openai import render
+from latentserve.cluster.api.render import openai as render
 from latentserve.cluster.api.transport import KEEP_ALIVE, event
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.outputs import Delta

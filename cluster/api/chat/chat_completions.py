@@ -8,7 +8,7 @@ from latentserve.cluster.api.chat.prompting import prepare_chat
 from latentserve.cluster.api.chat.requests import ChatRequest
 from latentserve.cluster.api.chat.storing import ChatCompletionRequest, Commit
 from latentserve.cluster.api.large_json import json_response
-from latentserve.cluster.api.openai import render
+from latentserve.cluster.api.render import openai as render
 from latentserve.cluster.api.transport import EventStream
 from latentserve.cluster.ingress.context import RequestContext
 from latentserve.cluster.ingress.generation import Generator, Job

@@ -9,7 +9,7 @@ from latentserve.cluster.api.chat.bodies import choices_and_usage, new_head, str
 from latentserve.cluster.api.chat.logprobs import TextLogprobs, prompt_logprobs
 from latentserve.cluster.api.chat.requests import CompletionRequest
 from latentserve.cluster.api.large_json import json_response
-from latentserve.cluster.api.openai import render
+from latentserve.cluster.api.render import openai as render
 from latentserve.cluster.api.transport import EventStream
 from latentserve.cluster.errors import ApiError, naming_prompt
 from latentserve.cluster.ingress.choice import Choice

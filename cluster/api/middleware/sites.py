@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from latentserve.cluster.api.access import is_health_check, turned_away
 from latentserve.cluster.errors import ApiError
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 
 LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal")  # Nobody can register these.
 

@@ -8,12 +8,12 @@ from starlette.types import ASGIApp
 from latentserve.cluster.api.access import Keys
 from latentserve.cluster.api.middleware.encodings import DecodedBodies
 from latentserve.cluster.api.middleware.head import HeadAsGet
-from latentserve.cluster.api.middleware.paths import CanonicalPaths
 from latentserve.cluster.api.middleware.request_log import NamedRoutes, RequestLog
 from latentserve.cluster.api.middleware.sites import SiteCheck
 from latentserve.cluster.api.middleware.turns import FairTurns
 from latentserve.cluster.api.middleware.websockets import NoWebSockets
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.api.paths import CanonicalPaths
+from latentserve.cluster.settings import Settings
 
 EXPOSED_HEADERS = ("X-Request-ID", "Request-ID", "Retry-After")  # Anthropic's SDKs read the second.
 # FastAPI would send spans, metrics and logs of its own, with paths in them, wherever OTEL_* variables say.

@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from latentserve.cluster.api.access import Keys
-from latentserve.cluster.api.middleware.paths import BASES, segments
+from latentserve.cluster.api.paths import BASES, segments
 from latentserve.cluster.ingress.threads import working_for
 from latentserve.workers.protocol.fair_queue import FairQueue
 

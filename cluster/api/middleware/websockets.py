@@ -3,7 +3,7 @@
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from latentserve.cluster.api.openai import render
+from latentserve.cluster.api.render import openai as render
 from latentserve.cluster.errors import ApiError
 
 # On a 426, Codex turns to HTTP at once. On any other status it first spends its retries.

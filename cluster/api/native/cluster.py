@@ -8,7 +8,7 @@ from latentserve.cluster.api.transport import JsonRoute
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.parameters import Json, Lenient
-from latentserve.cluster.serve.settings import MAX_GROUPS
+from latentserve.cluster.settings import MAX_GROUPS
 from latentserve.workers.protocol.messages import SHUTTING_DOWN
 
 

@@ -9,7 +9,7 @@ from latentserve.cluster.api.access import require_admin
 from latentserve.cluster.api.transport import JsonRoute
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import Json
-from latentserve.cluster.serve.settings.profiler import ProfilerConfig
+from latentserve.cluster.settings.profiler import ProfilerConfig
 
 NOT_ENABLED = "This server does not offer profiles; start it with --profiler-config.torch_profiler_dir FOLDER."
 

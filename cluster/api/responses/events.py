@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from latentserve.cluster.api.openai import render
+from latentserve.cluster.api.render import openai as render
 from latentserve.cluster.api.stateful.events import named_event
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import Json

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from latentserve.cluster.api.openai import render
+from latentserve.cluster.api.render import openai as render
 from latentserve.cluster.api.responses.events import status_event
 from latentserve.cluster.api.stateful.failures import LOST
 from latentserve.cluster.errors import ApiError

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 
-from latentserve.cluster.api.openai import render
+from latentserve.cluster.api.render import openai as render
 from latentserve.cluster.api.responses.events import EventLog, error_fields, unnumbered_error
 from latentserve.cluster.api.responses.logprobs import TextScores
 from latentserve.cluster.api.responses.output import OutputOptions, OutputWriter

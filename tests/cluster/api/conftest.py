@@ -1,7 +1,7 @@
 import pytest
 from scripted import THINKER, ScriptedServer
 
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from fastapi.responses import StreamingResponse
 
 from latentserve.cluster.api.middleware.stack import Api
 from latentserve.cluster.client import Client
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 
 ORIGIN = "https://app.example"
 FOLDER = "/models//tiny/"

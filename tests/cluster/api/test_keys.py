@@ -12,7 +12,7 @@ from servers import wait_for
 
 from latentserve.cluster.api import access
 from latentserve.cluster.ingress import allowances
-from latentserve.cluster.serve.settings.keys import read_keys
+from latentserve.cluster.settings.keys import read_keys
 from latentserve.workers.protocol.startup import StartupError
 
 KEYS = """

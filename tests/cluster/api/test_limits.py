@@ -16,7 +16,7 @@ from latentserve.cluster.api.chat.requests import ChatRequest
 from latentserve.cluster.api.responses.requests import ResponseRequest
 from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.ingress.language import Language
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.cluster.text.prompts import jinja
 from latentserve.workers.protocol.messages import Opening, Output, Score
 

@@ -13,7 +13,7 @@ from servers import wait_for
 
 from latentserve.cluster.observability.records import RequestRecord
 from latentserve.cluster.observability.tracing import Tracer
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 
 CHAT = "/v1/chat/completions"
 HELLO = {"model": "watched", "messages": [{"role": "user", "content": "zanzibar"}]}
@@ -22,7 +22,7 @@ WITHOUT_ENDPOINT = """
 import json, sys
 from starlette.testclient import TestClient
 from latentserve.cluster.api.middleware.stack import Api
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 
 with TestClient(Api(Settings()), "http://127.0.0.1") as client:
     assert client.get("/openapi.json").status_code == 200

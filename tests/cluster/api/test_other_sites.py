@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from latentserve.cluster.serve.settings.sources import gather
+from latentserve.cluster.settings.sources import gather
 from latentserve.workers.protocol.startup import StartupError
 
 CHAT = json.dumps({"messages": [{"role": "user", "content": "Hi"}]})

@@ -7,8 +7,8 @@ import threading
 import pytest
 
 from latentserve.cluster.cli import batch
-from latentserve.cluster.cli.terminal import plain_console
 from latentserve.cluster.client import Client, ClientError
+from latentserve.cluster.terminal import plain_console
 
 
 def test_it_waits_through_a_restart_and_not_for_a_batch_that_is_gone(monkeypatch):

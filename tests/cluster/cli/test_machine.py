@@ -16,7 +16,7 @@ from latentserve.cluster.cli import machine
 from latentserve.cluster.client import Client, ClientError
 from latentserve.cluster.loopback import exempt_loopback_from_proxies
 from latentserve.cluster.serve import embedded
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.workers.protocol.startup import StartupError
 
 

@@ -12,10 +12,10 @@ import pytest
 from typer.testing import CliRunner
 
 from latentserve.cluster.cli import commands
-from latentserve.cluster.serve.settings import Settings
-from latentserve.cluster.serve.settings.foreign_flags import TABLE, Alias, Ignored, Refused
-from latentserve.cluster.serve.settings.sources import gather
-from latentserve.cluster.serve.settings.spellings import flags_in, spelling_of
+from latentserve.cluster.settings import Settings
+from latentserve.cluster.settings.foreign_flags import TABLE, Alias, Ignored, Refused
+from latentserve.cluster.settings.sources import gather
+from latentserve.cluster.settings.spellings import flags_in, spelling_of
 from latentserve.workers.protocol.startup import StartupError
 
 ROOT = Path(__file__).parents[3]

@@ -6,7 +6,7 @@ import random
 import pytest
 import tiny
 
-from latentserve.cluster.api.openai import render
+from latentserve.cluster.api.render import openai as render
 from latentserve.cluster.ingress.choice import Choice, ParseOptions
 from latentserve.cluster.ingress.outputs import Delta
 from latentserve.cluster.text import formats

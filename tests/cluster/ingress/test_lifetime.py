@@ -13,7 +13,7 @@ from latentserve.cluster.ingress.context import RequestContext
 from latentserve.cluster.ingress.generation import Generator, Job
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.parameters import Parameters
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.cluster.store.records import Records
 from latentserve.workers.protocol.messages import Output
 

@@ -4,7 +4,7 @@ import pytest
 
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.router_client import RouterClient
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.workers.protocol.connection import Listener
 from latentserve.workers.protocol.messages import Answer, Call, Delivery, Key, Leader, Sampling, Submit
 from latentserve.workers.protocol.tasks import Mailbox

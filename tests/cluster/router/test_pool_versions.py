@@ -14,7 +14,7 @@ from latentserve.cluster.ingress.catalogue import Catalogue
 from latentserve.cluster.router import fleet, rollout, server, supervisor
 from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.fleet_record import Change
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.workers.actor import signature
 from latentserve.workers.inspection import prepare
 from latentserve.workers.protocol.messages import OTHER_MODEL, EngineFacts, Key, RankStatus, Sampling, Submit
@@ -80,7 +80,7 @@ class Placement:
         self.world.ranks.pop(self.number, None)
 
 
-class Feeder(supervisor.Feeder):
+class EngineClient(supervisor.EngineClient):
     async def run(self):
         self.dispatcher.add(self.replica)
         try:
@@ -163,7 +163,7 @@ def world(monkeypatch, checkpoint, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(fleet, "groups_per_node", lambda settings, count: 1)
     monkeypatch.setattr(fleet, "check_room", lambda wanted: None)
-    monkeypatch.setattr(supervisor, "Feeder", Feeder)
+    monkeypatch.setattr(supervisor, "EngineClient", EngineClient)
     for module, name in [
         (fleet, "HEARTBEAT"), (supervisor, "HEARTBEAT"), (supervisor, "FILE_CHECK_SECONDS"),
         (supervisor, "MAX_BACK_OFF"), (rollout, "QUIET_SECONDS"), (server, "ADOPTION_SECONDS"),

@@ -12,7 +12,7 @@ from latentserve.cluster.router.metrics import GroupMetrics
 from latentserve.cluster.router.replicas import Replica
 from latentserve.cluster.router.rollout import Rollout
 from latentserve.cluster.serve.fleet_record import Change
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.workers.protocol.messages import Abort, Key, Sampling, Submit
 from latentserve.workers.protocol.tasks import Mailbox
 

@@ -4,7 +4,7 @@ import itertools
 import random
 
 from latentserve.cluster.router.scaling import Demand, Scaler
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 
 SLOTS = 10
 START_SECONDS = 60

@@ -8,7 +8,7 @@ from ray.exceptions import RaySystemError
 from latentserve.cluster.router import supervisor
 from latentserve.cluster.router.dispatch import Dispatcher
 from latentserve.cluster.router.election import outlive
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.workers import actor
 from latentserve.workers.protocol.connection import Listener
 from latentserve.workers.protocol.messages import Answer, Call

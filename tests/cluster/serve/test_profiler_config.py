@@ -2,7 +2,7 @@
 
 import pytest
 
-from latentserve.cluster.serve.settings.sources import gather
+from latentserve.cluster.settings.sources import gather
 from latentserve.workers.protocol.startup import StartupError
 
 

@@ -6,7 +6,7 @@ import pytest
 import ray
 from ray.runtime_env import RuntimeEnv
 
-from latentserve.cluster.serve import app
+from latentserve.cluster import app
 from latentserve.workers.protocol.startup import StartupError
 
 

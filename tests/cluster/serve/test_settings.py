@@ -4,8 +4,8 @@ import pickle
 import pytest
 from pydantic import SecretStr
 
-from latentserve.cluster.serve.settings import Settings
-from latentserve.cluster.serve.settings.sources import gather
+from latentserve.cluster.settings import Settings
+from latentserve.cluster.settings.sources import gather
 from latentserve.workers.protocol.startup import Options, StartupError
 
 

@@ -8,9 +8,9 @@ import pytest
 from ray.serve.schema import ApplicationStatus, DeploymentStatus, DeploymentStatusTrigger
 from rich.console import Console
 
-from latentserve.cluster.serve import deploy
+from latentserve.cluster.cli import deploy
 from latentserve.cluster.serve.progress import StartProgress
-from latentserve.cluster.serve.settings import APP_NAME
+from latentserve.cluster.settings import APP_NAME
 from latentserve.workers.protocol.startup import StartupError
 
 

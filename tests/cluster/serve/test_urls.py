@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from latentserve.cluster.cli import commands
-from latentserve.cluster.serve.settings.sources import gather
+from latentserve.cluster.settings.sources import gather
 from latentserve.workers.protocol.startup import StartupError
 
 BOTH = ("https://app.example", "http://localhost:3000")

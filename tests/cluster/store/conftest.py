@@ -1,6 +1,6 @@
 import pytest
 
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.cluster.store.database import Store
 
 

@@ -16,7 +16,7 @@ from replicas import Replica, until
 
 from latentserve.cluster.api.batches import files, job, window
 from latentserve.cluster.ingress.language import Language
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.cluster.store import database, expiry, retention, tables, tasks
 from latentserve.workers.protocol.messages import SHUTTING_DOWN, Delivery, Opening, Output
 

@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from scripted import THINKER, ScriptedServer
 from servers import wait_for
 
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.cluster.store import retention, tables, tasks
 from latentserve.cluster.store.database import Store
 

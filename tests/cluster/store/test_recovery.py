@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import pytest
 
 from latentserve.cluster.errors import ApiError
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.cluster.store.database import Store
 from latentserve.cluster.store.health import Health
 

@@ -16,7 +16,7 @@ from conversing import TEXT, texts
 from paths import DUMPS
 
 from latentserve.cluster.api.batches import job
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.cluster.store import tasks
 
 DOWNTIME = 120  # Seconds. The dead replica's leases have run out, and nothing else has.

@@ -18,7 +18,7 @@ from latentserve.cluster.api.assistants.history import history
 from latentserve.cluster.api.responses.history import as_chat
 from latentserve.cluster.api.responses.states import abandon_response, chained_items
 from latentserve.cluster.errors import ApiError
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.cluster.store.database import VERSIONS, Store
 from latentserve.cluster.store.records import Paging
 from latentserve.cluster.store.tables import schema
@@ -27,7 +27,7 @@ from latentserve.cluster.store.tasks import LeasedTask, TaskRunner
 TEXT = "nul \0 emoji 🦩 quote ' \" %s :name \\ \r\n"
 WRITER = """
 import itertools
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.cluster.store.database import Store
 store = Store(Settings())
 for number in itertools.count():

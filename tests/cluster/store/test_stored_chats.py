@@ -8,7 +8,7 @@ import pytest
 from conversing import TEXT, WEATHER
 from scripted import THINKER, ScriptedServer, calling
 
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.cluster.store import retention, tables
 from latentserve.cluster.store.database import Store
 from latentserve.cluster.store.records import Records

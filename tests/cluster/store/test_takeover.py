@@ -16,7 +16,7 @@ from replicas import Replica, ScriptedRouter, until
 
 from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.ingress.language import Language
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.cluster.store import database, group_commit, tables, tasks
 from latentserve.workers.protocol.messages import Output
 

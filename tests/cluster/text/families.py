@@ -16,7 +16,7 @@ from latentserve.cluster.ingress.context import RequestContext
 from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.ingress.outputs import Delta
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.workers.protocol.grammar_limits import new_matcher
 from latentserve.workers.protocol.messages import Output
 

@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerFast
 from latentserve.cluster.api.chat.prompting import prepare_chat
 from latentserve.cluster.api.chat.requests import ChatRequest
 from latentserve.cluster.ingress.language import Language
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.cluster.text import tokenizer as tokenizer_module
 from latentserve.cluster.text.prompts import quoting
 from latentserve.cluster.text.prompts.chat import said

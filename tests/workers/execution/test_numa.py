@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from latentserve.cluster.router import placement
-from latentserve.cluster.serve.settings import Settings
+from latentserve.cluster.settings import Settings
 from latentserve.workers import rank
 from latentserve.workers.execution import numa
 from latentserve.workers.protocol.startup import Options

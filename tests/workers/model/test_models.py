@@ -14,7 +14,7 @@ from engines import generate, open_rank
 from published import wrapped
 from servers import COMMAND
 
-from latentserve.cluster.serve.settings.sources import gather
+from latentserve.cluster.settings.sources import gather
 from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.workers.checkpoint.locate import DEMO_ORIGINAL
 from latentserve.workers.checkpoint.reader import Checkpoint

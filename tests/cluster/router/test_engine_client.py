@@ -6,7 +6,7 @@ import random
 import pytest
 
 from latentserve.cluster.router.dispatch import Dispatcher
-from latentserve.cluster.router.feeder import Feeder
+from latentserve.cluster.router.engine_client import EngineClient
 from latentserve.cluster.router.replicas import Replica
 from latentserve.workers.protocol import connection as transport
 from latentserve.workers.protocol.messages import Clear, Key, Load, Output, Report, Sampling, Submit
@@ -30,7 +30,10 @@ async def generate(names, harm=lambda listener: None, fatal=None):
 
     session, dispatcher = RouterSession(to_engine), Dispatcher(100)
     listener = transport.Listener(session.serve)
-    feeding = asyncio.create_task(Feeder(dispatcher, Replica(100, 64), await listener.open("127.0.0.1"), 10).run())
+    client = EngineClient(dispatcher, Replica(100, 64), await listener.open("127.0.0.1"), 10)
+    feeding = asyncio.create_task(client.run())
+        EngineClient(dispatcher, Replica(100, 64), await listener.open("127.0.0.1"), 10).run()
+    )
     waiting = list(names)
     while waiting or dispatcher.requests:
         if waiting and dispatcher.replicas:

@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError
 
-from latentserve.cluster.serve.settings import Tokens
-from latentserve.cluster.serve.settings.sources import given_in
-from latentserve.cluster.serve.settings.yaml_file import read_yaml
+from latentserve.cluster.settings import Tokens
+from latentserve.cluster.settings.sources import given_in
+from latentserve.cluster.settings.yaml_file import read_yaml
 from latentserve.workers.protocol.startup import StartupError
 
 FORM = "a list with a `- name: NAME` and a `key: KEY` for each key, or `[]` for none"

@@ -4,8 +4,8 @@ import time
 
 from fastapi import APIRouter, Request
 
-from latentserve.cluster.api.anthropic import render as anthropic
-from latentserve.cluster.api.middleware.paths import segments
+from latentserve.cluster.api.paths import segments
+from latentserve.cluster.api.render import anthropic
 from latentserve.cluster.api.transport import JsonRoute
 from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.parameters import Json

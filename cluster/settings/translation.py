@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from latentserve.cluster.serve.settings.foreign_flags import Alias, Ignored, Refused
-from latentserve.cluster.serve.settings.foreign_values import drafter_for, is_count, is_off, word
-from latentserve.cluster.serve.settings.spellings import Flag, Takes, find, unknown_flag
-from latentserve.cluster.serve.settings.values import json_object, one_or_many
-from latentserve.cluster.serve.settings.yaml_file import field_name
+from latentserve.cluster.settings.foreign_flags import Alias, Ignored, Refused
+from latentserve.cluster.settings.foreign_values import drafter_for, is_count, is_off, word
+from latentserve.cluster.settings.spellings import Flag, Takes, find, unknown_flag
+from latentserve.cluster.settings.values import json_object, one_or_many
+from latentserve.cluster.settings.yaml_file import field_name
 
 Given = Iterable[tuple[Any, Any]]  # Names as they were written, each with its value.
 # These take a JSON object, whole or as `--flag.key value`.

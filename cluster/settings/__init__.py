@@ -12,9 +12,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, StringCo
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from latentserve.cluster.parameters import ANY_CASE
-from latentserve.cluster.serve.settings.profiler import ProfilerConfig
-from latentserve.cluster.serve.settings.urls import collector_url, host_names, origins, path_prefix
-from latentserve.cluster.serve.settings.values import (
+from latentserve.cluster.settings.profiler import ProfilerConfig
+from latentserve.cluster.settings.urls import collector_url, host_names, origins, path_prefix
+from latentserve.cluster.settings.values import (
     drafter_name,
     duration,
     layer_count,

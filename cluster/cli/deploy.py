@@ -10,14 +10,14 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
+from latentserve.cluster import app
 from latentserve.cluster.errors import ApiError
-from latentserve.cluster.serve import app
 from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.fleet_record import Change
 from latentserve.cluster.serve.progress import StartProgress
 from latentserve.cluster.serve.ray_private import KeyValueStore, http_address, requests_in_proxy, wait_for_proxy_up_to
-from latentserve.cluster.serve.settings import APP_NAME, PER_MODEL, Settings
 from latentserve.cluster.serve.stopping import ignore_signals
+from latentserve.cluster.settings import APP_NAME, PER_MODEL, Settings
 from latentserve.workers.protocol.messages import VERSION
 from latentserve.workers.protocol.startup import StartupError
 

@@ -18,7 +18,7 @@ RETRY_SECONDS = 0.2
 log = logging.getLogger("ray.serve")
 
 
-class Feeder:
+class EngineClient:
     def __init__(self, dispatcher: Dispatcher, replica: Replica, address: Address, timeout: float) -> None:
         self.dispatcher = dispatcher
         self.replica = replica

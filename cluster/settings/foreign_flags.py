@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from latentserve.cluster.serve.settings.foreign_values import (
+from latentserve.cluster.settings.foreign_values import (
     CHECKPOINT_FORMATS,
     is_off,
     is_several_ranks,

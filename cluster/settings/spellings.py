@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass
 from typing import get_origin
 
-from latentserve.cluster.serve.settings import Settings
-from latentserve.cluster.serve.settings.foreign_flags import TABLE, Alias, Row
-from latentserve.cluster.serve.settings.yaml_file import field_name
+from latentserve.cluster.settings import Settings
+from latentserve.cluster.settings.foreign_flags import TABLE, Alias, Row
+from latentserve.cluster.settings.yaml_file import field_name
 
 SECRETS = ("api_key", "database_url", "hf_token", "admin_api_key")
 

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import SecretStr
 
 from latentserve.cluster.parameters import SamplingValues
-from latentserve.cluster.serve.settings.yaml_file import field_name
+from latentserve.cluster.settings.yaml_file import field_name
 from latentserve.workers.protocol.startup import DRAFTERS
 
 MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}  # As vLLM reads them.

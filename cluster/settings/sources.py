@@ -12,11 +12,11 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource
 
-from latentserve.cluster.serve.settings import PER_MODEL, Settings
-from latentserve.cluster.serve.settings.profiler import config_in_variables
-from latentserve.cluster.serve.settings.spellings import SECRETS, spelling_of
-from latentserve.cluster.serve.settings.translation import Given, Translation
-from latentserve.cluster.serve.settings.yaml_file import field_name, read_yaml
+from latentserve.cluster.settings import PER_MODEL, Settings
+from latentserve.cluster.settings.profiler import config_in_variables
+from latentserve.cluster.settings.spellings import SECRETS, spelling_of
+from latentserve.cluster.settings.translation import Given, Translation
+from latentserve.cluster.settings.yaml_file import field_name, read_yaml
 from latentserve.workers.protocol.logs import LineFormatter
 from latentserve.workers.protocol.startup import StartupError
 

@@ -1,1 +1,0 @@
-"""What all of OpenAI's APIs share: their shapes of errors, usage and finish reasons, and the list of models."""

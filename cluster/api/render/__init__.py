@@ -1,0 +1,1 @@
+"""Errors, usage and finish reasons in the shapes of each protocol."""

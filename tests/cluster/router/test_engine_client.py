@@ -32,8 +32,6 @@ async def generate(names, harm=lambda listener: None, fatal=None):
     listener = transport.Listener(session.serve)
     client = EngineClient(dispatcher, Replica(100, 64), await listener.open("127.0.0.1"), 10)
     feeding = asyncio.create_task(client.run())
-        EngineClient(dispatcher, Replica(100, 64), await listener.open("127.0.0.1"), 10).run()
-    )
     waiting = list(names)
     while waiting or dispatcher.requests:
         if waiting and dispatcher.replicas:

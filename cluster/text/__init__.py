@@ -1,1 +1,1 @@
-"""From text to tokens and back."""
+"""Chat templates, tokenization, constrained decoding, and the parsers for reasoning and tool calls."""

@@ -27,8 +27,8 @@ class AnswerParser:
         self.single = single
         self.custom = custom
         self.examples = ExampleFilter()
-        self.input_reader: InputReader | None = None  # For the latest call, if it is of a custom tool.
-        self.early: list[Part] = []  # Of a call that began in the prompt.
+        self.input_reader: InputReader | None = None  # Set if the latest call is to a custom tool.
+        self.early: list[Part] = []  # The parts of a call that began in the prompt.
         self.skip = 0  # Characters of the prompt that are still to come out of the reader.
         self.may_stop = True
         self.stop: str | None = None
@@ -40,7 +40,7 @@ class AnswerParser:
         self.calls: list[Call] = []
 
     def continue_from(self, prefix: str) -> None:
-        """The answer has begun in the prompt, perhaps inside code or inside a call. None of that is content again."""
+        """Resumes an answer that began in the prompt, perhaps inside code or a call. `prefix` is not sent again."""
         if not self.reader:
             return
         self.has_content = True
@@ -56,7 +56,7 @@ class AnswerParser:
         self.reader.in_think_block = True
 
     def push(self, text: str, may_stop: bool) -> tuple[str, list[Call]]:
-        """Returns more of the content, and pieces of calls."""
+        """Returns the new content and the new tool call deltas."""
         self.may_stop = may_stop
         if self.reader:
             self._read(self.examples.push(self._past_prefix(self.reader.push(text))))

@@ -1,4 +1,4 @@
-"""Parsing JSON is one call that holds the interpreter, so what it would build is counted first."""
+"""Parses JSON within size limits. A parse holds the GIL throughout, so the values are counted first."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import from_json
 
 MAX_VALUES = 1 << 19
-MAX_STRINGS = 1 << 19  # Keys too.
+MAX_STRINGS = 1 << 19  # Keys count as strings.
 MAX_OBJECTS = 100_000
 MAX_DIGITS = 100
 PIECE_BYTES = 128 << 10
@@ -28,7 +28,7 @@ def parse_json(text: str | bytes, max_values: int = MAX_VALUES) -> Any:
 
 
 def check_size(data: bytes, max_values: int = MAX_VALUES, long_numbers: bool = False) -> bool:
-    """Returns whether some number has an exponent of three digits."""
+    """Raises `OverLimit` if the JSON is too large. Returns whether some number has a three-digit exponent."""
     values = strings = objects = fractions = 0
     large_exponent = False
     shapes = b""
@@ -46,7 +46,7 @@ def check_size(data: bytes, max_values: int = MAX_VALUES, long_numbers: bool = F
             raise OverLimit(f"has more strings than the limit of {MAX_STRINGS:,}")
         if values >= max_values:
             raise OverLimit(f"has more values than the limit of {max_values:,}")
-        if fractions > MAX_VALUES:  # They are slow to parse, and what `max_values` adds is for token IDs.
+        if fractions > MAX_VALUES:  # Floats are slow to parse, and a higher `max_values` is meant for token IDs.
             raise OverLimit(f"has more numbers that are not integers than the limit of {MAX_VALUES:,}")
         if not long_numbers and b"0" * (MAX_DIGITS + 1) in shapes:
             raise OverLimit(f"has a number with more digits than the limit of {MAX_DIGITS}")
@@ -54,7 +54,7 @@ def check_size(data: bytes, max_values: int = MAX_VALUES, long_numbers: bool = F
 
 
 def outside_strings(data: bytes) -> Iterator[tuple[bytes, int]]:
-    """For each piece of the data: what lies between its strings, and how many quotes open or close one."""
+    """Yields, for each chunk of the data, the bytes outside its strings and its number of unescaped quotes."""
     in_string = 0
     escape = b""
     for start in range(0, len(data), PIECE_BYTES):

@@ -1,4 +1,4 @@
-"""Telling tool calls from the text around them, as both arrive. One reader serves every family."""
+"""Separates tool calls from the text around them in a streamed reply. One reader serves every model family."""
 
 import re
 from collections import deque
@@ -16,10 +16,10 @@ MAX_WRAPPERS = 2  # Objects around the arguments, one of which has the tool's na
 
 
 class CallReader:
-    """Each state takes one lexeme. What may be the start of a call is held until it proves to be one, or to be text.
+    """A state machine over lexemes. The possible start of a call is buffered until it proves to be a call or text.
 
-    With `exact`, a grammar enforces the calls. Only what begins as that grammar's calls do is then read as a call,
-    since nothing else has been held to a schema.
+    With `exact`, a grammar enforces the calls. Only text that begins like that grammar's calls is then read as a call,
+    since nothing else was constrained by a schema.
     """
 
     def __init__(self, form: Format, schemas: heads.Schemas, think_end: str, exact: bool) -> None:
@@ -33,15 +33,15 @@ class CallReader:
         self.parts: list[Part] = []
         self.recent: list[str] = []  # The text since the last tag.
         self.call = Candidate(form, schemas, exact)
-        self.earlier_name: str | None = None  # Of a head that another opening tag interrupted.
+        self.earlier_name: str | None = None  # The name in a head that another opening tag interrupted.
         self.name: str | None = None
         self.reader: JsonReader | PairReader | RawReader = JsonReader(exact)
         self.unnamed: list[str] = []  # The arguments, while the name is not known.
-        self.wrappers_left = 0  # While it is above 0, they may yet prove to hold the name and the real arguments.
+        self.wrappers_left = 0  # While above 0, `unnamed` may yet prove to wrap the name and the real arguments.
         self.filler = ""  # The characters that may stand between the arguments and the closing tag.
         self.is_open = False  # Whether the latest call still lacks its closing tag.
         self.follows_call = False
-        self.looks_back = not exact  # For a call with no opening tag, in text that has been passed on.
+        self.looks_back = not exact  # Whether to search emitted text for a call with no opening tag.
         self.in_think_block = False  # Whether the calls began in a think block, which the model may yet close.
 
     @property
@@ -101,7 +101,7 @@ class CallReader:
             self._emit(Kind.TEXT, lexeme.text)
 
     def _recover(self, recent: str, lexeme: Lexeme) -> bool:
-        """Whether this tag shows that a call began, with no opening tag, in text that has been passed on."""
+        """Recovers a call that began, with no opening tag, in text already emitted. Returns whether there was one."""
         # V3.2's separator is `">`, which any HTML has too.
         begins_arguments = lexeme.tag is (Tag.KEY if self.pairs else Tag.SEPARATOR)
         name = heads.name_ending(recent, self.schemas, stands_alone=not begins_arguments)
@@ -192,7 +192,7 @@ class CallReader:
         return True
 
     def _begin_call(self, name: str) -> None:
-        if self.earlier_name and self.earlier_name != name:  # That head was not this one's double, but a call.
+        if self.earlier_name and self.earlier_name != name:  # The earlier head was a call, not a duplicate.
             is_whole = not heads.required_of(self.schemas[self.earlier_name])
             self.parts += [Part(Kind.NAME, self.earlier_name), Part(Kind.ARGUMENTS, "{}" if is_whole else "{")]
         self._emit(Kind.NAME, name)
@@ -257,7 +257,7 @@ class CallReader:
         self.follows_call = self.is_open = True
 
     def _give_up(self) -> None:
-        """What was held is text, unless it is only spare tags beside a call."""
+        """Emits the buffered lexemes as text, unless they are only stray tags beside a call."""
         if self.state == self._head and self._unreadable_call():
             return
         is_spare = self.follows_call and not self.exact and all(each.tag or each.is_blank for each in self.call.lexemes)
@@ -307,7 +307,7 @@ class CallReader:
             self._begin_head(lexeme)
 
     def _surplus(self, lexeme: Lexeme) -> None:
-        """JSON that goes on after the arguments' braces have balanced."""
+        """Buffers JSON that continues after the arguments' braces have balanced."""
         if lexeme.tag in BOUNDARIES:
             self._end_surplus(is_closed=lexeme.tag is Tag.CLOSE)
             self.state(lexeme)
@@ -318,7 +318,7 @@ class CallReader:
         surplus = joined(self.call.lexemes)
         keys = set(re.findall(r'"([^"]*)"\s*:', surplus))
         if keys - (heads.CALL_KEYS - heads.properties_of(self.schemas.get(self.name or "", {}))):
-            self._emit(Kind.ARGUMENTS, surplus)  # They were closed too early, and must not look whole.
+            self._emit(Kind.ARGUMENTS, surplus)  # The arguments closed too early, and must not look complete.
         elif not is_closed and surplus.strip(", \n"):
             self._give_up()
             return

@@ -1,17 +1,17 @@
-"""Tool calls as a reply delivers them: in pieces."""
+"""Tool call deltas, as a streamed reply delivers them."""
 
 from dataclasses import dataclass
 
 
 @dataclass(slots=True)
 class Call:
-    """A piece of a tool call. Its first has the ID and the name."""
+    """A tool call delta. The first delta of a call has its ID and name."""
 
     index: int
     arguments: str = ""
     id: str | None = None
     name: str | None = None
-    custom: bool = False  # Then its arguments are the tool's input, as plain text.
+    custom: bool = False  # If set, `arguments` is the tool's input as plain text.
 
 
 def merge(calls: list[Call], pieces: list[Call]) -> None:

@@ -9,7 +9,7 @@ MAX_HEAD_WORDS = 4  # R1's head has these: `function`, the name, and the two end
 
 
 class Candidate:
-    """Its head is the text before the arguments. `exact` means what it does for `CallReader`."""
+    """Text that may be a call. Its head is the text before the arguments. `exact` is as in `CallReader`."""
 
     def __init__(self, form: Format, schemas: heads.Schemas, exact: bool) -> None:
         self.form = form
@@ -17,7 +17,7 @@ class Candidate:
         self.exact = exact
         self.in_section = False
         self.lexemes: list[Lexeme] = []  # All of the call so far.
-        self.head = ""  # With a space in place of each separator.
+        self.head = ""  # Each separator is replaced by a space.
 
     @property
     def is_too_long_for_head(self) -> bool:
@@ -27,7 +27,7 @@ class Candidate:
         return any(lexeme.tag in tags for lexeme in self.lexemes)
 
     def take(self) -> str:
-        """Returns it as it was written, and leaves it empty."""
+        """Returns the buffered text as the model wrote it, and clears the buffer."""
         written = joined(self.lexemes)
         self.lexemes = []
         return written
@@ -39,7 +39,7 @@ class Candidate:
             return name if self._is_enforced(name, following.text if following else "") else None
         if not name or name in self.schemas:
             return name
-        # Other words must stand just where a name would, or the text is only speaking of the tags.
+        # An unknown name counts only exactly where a name belongs. Otherwise the text merely mentions the tags.
         is_placed = self.has(Tag.SEPARATOR) or (following and following.tag is Tag.KEY and self.head[0] != " ")
         return name if is_placed and self.has(Tag.BEGIN, Tag.OPEN) and name[0].isalnum() else None
 

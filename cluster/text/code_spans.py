@@ -1,4 +1,4 @@
-"""Whether Markdown that arrives in pieces is inside code: between backticks, or in a fenced block."""
+"""Tracks whether streamed Markdown is inside code: between backticks, or in a fenced block."""
 
 import re
 
@@ -7,7 +7,7 @@ FENCE = 3  # The fewest characters of a fence.
 
 
 class CodeSpans:
-    """It is more lenient than CommonMark, as models are: a fence may begin or end in the middle of a line."""
+    """Tracks code spans more leniently than CommonMark, since models begin and end fences in the middle of a line."""
 
     def __init__(self) -> None:
         self.opening = ""  # The backticks or tildes that opened the code.
@@ -17,7 +17,7 @@ class CodeSpans:
         self.endings: list[bool] = []
 
     def push(self, text: str) -> list[bool]:
-        """For each span that ends in this text, whether it was closed. A lone backtick's span ends with its line."""
+        """Returns whether each span that ends in this text was closed. A lone backtick's span ends with its line."""
         self.endings = []
         for piece in PIECES.findall(text):
             if self.run and piece[0] != self.run[0]:
@@ -31,7 +31,7 @@ class CodeSpans:
         return self.endings
 
     def interrupt(self) -> list[bool]:
-        """The text ends, or a call begins. What follows a call counts as the start of a line."""
+        """Marks the end of the text or the start of a call. What follows a call counts as the start of a line."""
         self.endings = []
         if self.run:
             self._end_run("\n")

@@ -1,4 +1,4 @@
-"""A custom tool's text, out of the JSON in which a model writes it, as that arrives."""
+"""Extracts a custom tool's plain-text input from the streamed JSON in which the model writes it."""
 
 import json
 import re

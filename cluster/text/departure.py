@@ -1,4 +1,4 @@
-"""Work in a thread cannot be cancelled, so it looks now and then whether its client has left."""
+"""Work in a thread cannot be cancelled, so it polls whether its client has disconnected."""
 
 import contextlib
 import threading
@@ -7,7 +7,7 @@ from contextvars import ContextVar
 
 from latentserve.cluster.errors import ApiError
 
-# `asyncio.to_thread` carries it to the thread.
+# `asyncio.to_thread` copies this variable to the thread.
 LEFT: ContextVar[threading.Event | None] = ContextVar("left", default=None)
 
 

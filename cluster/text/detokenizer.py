@@ -1,4 +1,4 @@
-"""Text from tokens as they come, at a cost that does not grow with the reply."""
+"""Incremental detokenization, at a cost per token that does not grow with the reply."""
 
 import codecs
 from collections.abc import Set
@@ -20,7 +20,7 @@ class Detokenizer:
             del tail[0]
         decoded = tokenizer.decode(tail, False)
         data = b"".join(map(tokenizer.bytes_of, tail))
-        self.stream = DecodeStream([] if decoded.endswith("\ufffd") else tail, False)  # Or the prompt would leak.
+        self.stream = DecodeStream([] if decoded.endswith("\ufffd") else tail, False)  # Keeps the prompt out.
         self.held: list[int] = []
         self.skip = 0  # Characters of the prompt that are still to come out.
         _, whole_bytes = codecs.utf_8_decode(data, "replace", False)
@@ -30,7 +30,7 @@ class Detokenizer:
                 self.push(token)
 
     def push(self, token: int) -> str:
-        """Empty while a character is incomplete."""
+        """Returns the token's text, or "" while a character is incomplete."""
         if token in self.hidden or self.tokenizer.backend.id_to_token(token) is None:
             return ""
         if token in self.tokenizer.spellings:
@@ -49,7 +49,7 @@ class Detokenizer:
         return self._past_prompt(text)
 
     def flush(self) -> str:
-        """What was held back when the reply ended inside a character."""
+        """Returns the text that was held back because the reply ended inside a character."""
         text = self.tokenizer.decode(self.held, False)
         self.held = []
         return self._past_prompt(text)
@@ -60,7 +60,7 @@ class Detokenizer:
         return text[skip:]
 
     def _release_held(self) -> str:
-        """Send all but the last few tokens, cutting where the text is the same for it."""
+        """Returns the text of all but the last few held tokens, split where that does not change the decoding."""
         held = self.held
         decode = self.tokenizer.decode
         for cut in range(len(held) - CONTEXT, 0, -1):

@@ -1,4 +1,4 @@
-"""Telling the calls that an answer makes from those that it only shows, as code or in quotation marks."""
+"""Separates an answer's real tool calls from those that it only shows, as code or in quotation marks."""
 
 from latentserve.cluster.text.code_spans import CodeSpans
 from latentserve.cluster.text.parts import WRITTEN, Kind, Part
@@ -8,19 +8,19 @@ CLOSING_QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’", "「": "」"}
 
 
 class ExampleFilter:
-    """A call inside code is held. It is text if the code then closes, and a call if the code never does.
+    """Buffers a call inside code. The call is text if the code then closes, and real if the code never does.
 
-    So is one that directly follows a quotation mark, until the next character shows whether the quotation closes.
+    A call right after a quotation mark is buffered too, until the next character shows whether the quotation closes.
     Backticks in a call's own arguments close nothing. White space between calls is dropped.
     """
 
     def __init__(self) -> None:
         self.code = CodeSpans()
-        self.held: list[Part] = []  # As they will be passed on if the calls are real.
-        self.written: list[str] = []  # The same, as the model wrote it.
+        self.held: list[Part] = []  # The parts to emit if the buffered calls are real.
+        self.written: list[str] = []  # The raw text to emit if they are examples.
         self.gap: list[str] | None = None  # White space since the latest call, until text follows.
         self.passed: list[Part] = []
-        self.last_characters = "  "  # Of the text.
+        self.last_characters = "  "  # The last two characters of plain text.
         self.closing_quote = ""  # Set while the held calls follow a quotation mark.
 
     def push(self, parts: list[Part]) -> list[Part]:
@@ -33,7 +33,7 @@ class ExampleFilter:
         return self.passed
 
     def flush(self, ended: bool) -> list[Part]:
-        """If the reply was cut short, its code might still have closed."""
+        """Releases the buffered calls. In a truncated reply they are text, since the code might still have closed."""
         self.passed = []
         self._settle([*self.code.interrupt(), not ended])
         return self.passed

@@ -14,7 +14,7 @@ DSML_TOKEN = "｜DSML｜"
 
 @dataclass(frozen=True, slots=True)
 class Pairs:
-    """Arguments as keys and values: each is (open, key, before_text or before_json, value, close). Strings are bare."""
+    """A key-value format for arguments: open, key, before_text or before_json, value, close. Strings are unquoted."""
 
     open: str
     before_text: str
@@ -40,10 +40,10 @@ class Pairs:
 
 @dataclass(frozen=True, slots=True)
 class Format:
-    """Calls are: begin, then for each (open, head, its arguments, tail, close) with `between`, then end."""
+    """A tool call format: begin, the calls joined by `between`, end. A call is open, head, arguments, tail, close."""
 
     open: str
-    head: str  # With places for the name and the call's number.
+    head: str  # A format string with fields for the name and the call's number.
     close: str
     tail: str = ""
     begin: str = ""
@@ -58,7 +58,7 @@ class Format:
 
     @property
     def markers(self) -> list[str]:
-        """Any of these may be a special token."""
+        """The format's markers, any of which may be a special token."""
         text = ""
         for form in self.readable:
             text += form.begin + form.open + form.head + form.close + form.end
@@ -69,7 +69,7 @@ class Format:
 
     @property
     def readable(self) -> list["Format"]:
-        """GLM's calls and Hermes' share their markers, and a model that is shown one may write the other."""
+        """The formats to parse. GLM and Hermes share markers, and a model that is shown one may write the other."""
         return [HERMES, GLM] if self.open == HERMES.open else [self]
 
     @property
@@ -86,7 +86,7 @@ class Format:
         return [self.begin + self.padding + self.open + before + name + ending for ending in endings]
 
     def write(self, calls: Iterable[tuple[str, str]]) -> str:
-        """Each call is a name, and its arguments as JSON."""
+        """Writes calls in this format. Each call is a name and its arguments as JSON."""
         written = []
         for number, (name, arguments) in enumerate(calls):
             head = self.head.format(name=name, number=number)
@@ -171,7 +171,7 @@ def detect(template: str) -> Format | None:
 
 
 def as_object(arguments: str) -> dict:
-    """A call that was cut short, or whose digits ran on, comes back in every later request."""
+    """Parses arguments and never fails: a truncated call, or one with runaway digits, recurs in every later request."""
     try:
         parsed = parse_json(arguments)
     except ValueError:

@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 from latentserve.cluster.text.formats import NAME
 
-Schemas = Mapping[str, dict]  # Of the tools' arguments, by the tools' names.
+Schemas = Mapping[str, dict]  # Each tool's parameter schema, by the tool's name.
 
 # Any family's text before the arguments, with a space in place of each tag.
 HEAD = re.compile(rf'\s*(?:function\s+)?(?:name=")?({NAME})"?\s*(?:```(?:json)?\s*(?:```\s*)?)?')
@@ -21,12 +21,12 @@ ENVELOPE = re.compile(rf'(?:{WRAPPER})?\{{\s*"name"\s*:\s*"({NAME})"\s*,\s*"(?:a
 CALL_ID = re.compile(r"(?:call|toolu?|tooluse|chatcmpl|fc)[-_](?=.*\d|.{20}).*|(?=.*\d)[0-9a-f-]+")
 CALL_NUMBER = re.compile(r":\d+\Z")
 ARGUMENT_KEYS = ("arguments", "parameters")
-RARE_ARGUMENT_KEYS = ("args", "input")  # These and the next are arguments themselves, if the tool lists them.
+RARE_ARGUMENT_KEYS = ("args", "input")  # These and CALL_KEYS are ordinary arguments if the tool lists them.
 CALL_KEYS = {"id", "type"}
 
 
 def name_in(head: str, schemas: Schemas) -> str | None:
-    """It may be a name that no tool has. None if the text is no head at all."""
+    """Returns the name in a call's head, even one that no tool has, or None if the text is not a head."""
     found = HEAD.fullmatch(head)
     if not found:
         return None
@@ -51,7 +51,7 @@ def name_ending(text: str, schemas: Schemas, stands_alone: bool) -> str | None:
 
 
 def name_and_key(head: str, schemas: Schemas) -> tuple[str, str] | None:
-    """For a head that runs on into the first key, because the tag between them is missing."""
+    """Splits a head into the tool's name and the first key, when the tag between them is missing."""
     head = head.strip()
     splits = [(name, head.removeprefix(name).strip()) for name in schemas if head.startswith(name) and head != name]
     splits = [(name, key) for name, key in splits if key in properties_of(schemas[name]) or key.isidentifier()]
@@ -59,7 +59,7 @@ def name_and_key(head: str, schemas: Schemas) -> tuple[str, str] | None:
 
 
 def is_call_id(name: str, schemas: Schemas) -> bool:
-    """Kimi copies the form of the IDs that it has seen, and then its call names no tool."""
+    """Whether the name is really a call ID. Kimi imitates the IDs that it has seen, and then names no tool."""
     return name not in schemas and bool(CALL_ID.fullmatch(name))
 
 
@@ -89,13 +89,13 @@ def unwrap(call: dict[str, Any], schemas: Schemas) -> tuple[str, str] | None:
 
 
 def only_tool_taking(arguments: dict[str, Any], schemas: Schemas) -> str | None:
-    """None unless exactly one tool lists all of these keys and requires no other."""
+    """Returns the only tool that lists all of these keys and requires no other, or None if there is not exactly one."""
     fitting = [name for name, each in schemas.items() if required_of(each) <= arguments.keys() <= properties_of(each)]
     return fitting[0] if len(fitting) == 1 else None
 
 
 def properties_of(schema: dict) -> set[str]:
-    """The schema is as the client wrote it, and may be wrong in any way."""
+    """Returns the names of the properties. The schema is the client's own, and may be malformed."""
     properties = schema.get("properties")
     return set(properties) if isinstance(properties, dict) else set()
 

@@ -1,4 +1,4 @@
-"""Finding strings in text that arrives in pieces."""
+"""Finds strings in streamed text."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ class Scanner:
         """Returns (text that is safe to pass on, the marker if one is complete, the text after it)."""
         text = self.held + text
         self.held = ""
-        # The first to end wins, since that is the one a reader of single characters would meet.
+        # The marker that ends first wins, so that the result does not depend on how the text is chunked.
         found = []
         for marker in self.markers:
             start = text.find(marker)
@@ -34,7 +34,7 @@ class Scanner:
 
 
 def overlap_start(text: str, marker: str) -> int:
-    """Where the longest end of `text` that begins `marker` starts."""
+    """Returns the index of the longest suffix of `text` that is a prefix of `marker`."""
     at = text.find(marker[0], max(0, len(text) - len(marker)))
     while at >= 0 and not marker.startswith(text[at:]):
         at = text.find(marker[0], at + 1)

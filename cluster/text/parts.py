@@ -8,8 +8,8 @@ class Kind(Enum):
     TEXT = auto()
     MARKUP = auto()  # What surrounds a call.
     CALL = auto()  # A call as it was written, once it has ended.
-    BROKEN_CALL = auto()  # The same, if its arguments are not whole.
-    NAME = auto()  # It begins a call.
+    BROKEN_CALL = auto()  # Like CALL, but with incomplete arguments.
+    NAME = auto()  # The tool's name, which begins a call.
     ARGUMENTS = auto()  # More of the latest call's arguments, as JSON.
     NAMELESS = auto()  # A call whose tool cannot be told, without its tags.
 

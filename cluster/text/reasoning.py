@@ -15,7 +15,7 @@ MAX_START = 256  # Characters of white space that are held in case a tag follows
 class ThinkTags:
     open: str = "<think>"
     close: str = "</think>"
-    padding: str = "\n"  # After `open`, where the server writes that.
+    padding: str = "\n"  # This follows `open` when the server writes that tag.
 
 
 MISTRAL_TAGS = ThinkTags("[THINK]", "[/THINK]", padding="")
@@ -24,7 +24,7 @@ MISTRAL_TAGS = ThinkTags("[THINK]", "[/THINK]", padding="")
 class Thinking(Enum):
     NEVER = auto()
     MAYBE = auto()  # The model may open a think block.
-    OPENED = auto()  # The prompt has.
+    OPENED = auto()  # The prompt has opened a think block.
 
 
 class ReasoningParser:
@@ -38,10 +38,10 @@ class ReasoningParser:
         self.tags = tags
         self.reader = reader
         if reader:
-            reader.looks_back = False  # What has gone out as reasoning cannot pass to the answer.
+            reader.looks_back = False  # Text already sent as reasoning cannot move to the answer.
         self.reasoning = thinking == Thinking.OPENED
         self.has_thought = self.reasoning and bool(prefix.rpartition(tags.open)[2].strip())
-        self.may_be_answer = self.reasoning and not self.has_thought  # The model may ignore a block it did not open.
+        self.may_be_answer = self.reasoning and not self.has_thought  # The model may ignore the open block.
         self.expected = ""  # A tag that is dropped if it comes next, since it may be there already.
         if thinking != Thinking.NEVER and not self.has_thought:
             self.expected = tags.open
@@ -51,10 +51,10 @@ class ReasoningParser:
         self.trimming = self.may_be_answer  # Newlines after a tag belong to it.
         self.ends = Scanner([tags.close])
         self.written: list[str] = []  # All of the block so far.
-        self.calls: list[str] = []  # Its latest calls as they were written, until something follows them.
+        self.calls: list[str] = []  # The block's latest calls as written, until text follows them.
         self.has_whole_call = False
         self.ended_by_call = False  # Whether the answer has begun, though the block is not closed.
-        self.repeats: Scanner | None = None  # For the calls that ended the block, which the answer may write again.
+        self.repeats: Scanner | None = None  # Finds the calls that ended the block, if the answer repeats them.
 
     @property
     def holds_marker(self) -> bool:
@@ -106,7 +106,7 @@ class ReasoningParser:
         thought = text
         if self.reader:
             parts = self.reader.push(text)
-            if not self.has_thought and begins_with_call(parts):  # That is no draft, so it need not be held.
+            if not self.has_thought and begins_with_call(parts):  # This call is no draft, so it is not held.
                 self.reasoning = False
                 self.ended_by_call = True
                 space = "".join(part.text for part in itertools.takewhile(lambda part: part.kind is Kind.TEXT, parts))
@@ -136,7 +136,7 @@ class ReasoningParser:
         return text + rest
 
     def _sort(self, parts: list[Part]) -> str:
-        """Returns what is now known to be reasoning."""
+        """Buffers the calls among the parts, and returns the text that is now known to be reasoning."""
         thought = []
         for kind, text in parts:
             if kind is Kind.TEXT and not (self.calls and text.isspace()):

@@ -1,4 +1,4 @@
-"""Cutting a reply into plain text and the tags of a call format, as it arrives.
+"""Splits a streamed reply into plain text and the tags of a tool call format.
 
 Each family spells its tags in its own way. From here on, a tag is known by its role.
 """
@@ -12,16 +12,16 @@ from latentserve.cluster.text.formats import DSML, DSML_TOKEN, KIMI, Format
 
 
 class Tag(Enum):
-    BEGIN = auto()  # Of a section of calls.
+    BEGIN = auto()  # BEGIN and END enclose a section of calls.
     END = auto()
-    OPEN = auto()  # Of one call.
+    OPEN = auto()  # OPEN and CLOSE enclose one call.
     CLOSE = auto()
     SEPARATOR = auto()  # Between a name and what it names.
     KEY = auto()
     KEY_END = auto()
     VALUE = auto()
     VALUE_END = auto()
-    BRACE = auto()  # It may begin arguments in JSON.
+    BRACE = auto()  # A "{", which may begin JSON arguments.
     THINK_END = auto()
 
 
@@ -42,7 +42,7 @@ def joined(lexemes: list[Lexeme]) -> str:
 
 
 class Lexer:
-    """It holds back only what may be the start of a tag."""
+    """Splits streamed text into lexemes, and holds back only what may be the start of a tag."""
 
     def __init__(self, form: Format, think_end: str, exact: bool) -> None:
         self.tags, self.whole, self.partial = vocabulary(form, think_end, exact)

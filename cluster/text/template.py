@@ -1,4 +1,4 @@
-"""From messages to a prompt."""
+"""Renders messages into a prompt with the model's chat template."""
 
 import dataclasses
 import functools
@@ -40,7 +40,7 @@ class Template:
         self.encoder = PromptEncoder(tokenizer, controls, seam)
 
     def render(self, chat: Chat) -> tuple[str, Thinking]:
-        """The prompt, which only `encoder` may turn into tokens, and how it leaves the think block."""
+        """Returns the prompt, which only `encoder` may tokenize, and whether it leaves a think block open."""
         if not self.renderer.source:
             raise ApiError("This model has no chat template; start the server with --chat-template.", "messages")
         if taken := self.renderer.reserved & chat.options.keys():
@@ -60,7 +60,7 @@ class Template:
         return {DECLARED_TOOLS: typescript.declare(tool_lists.with_sorted_keys(tools))}
 
     def _continue(self, chat: Chat) -> tuple[str, Thinking]:
-        """The prefix goes around the template, which would trim it, and close its reasoning or drop it."""
+        """Continues the last message. Its text bypasses the template, which would trim it and alter its reasoning."""
         *earlier, last = chat.messages
         prefix = reasoned_prefix(last, self.switch) if last["role"] == "assistant" else None
         if prefix and (earlier or last["content"]):
@@ -125,7 +125,7 @@ class Template:
             and not self.habits.opens_after_reply
         ):
             messages.append(said("user", ""))
-        # Results that are written as text are the user's turns. With the note before them, small models call again.
+        # Results written as text are user turns. If the note came before them, small models would call the tool again.
         return turns.with_accepted_turns(turns.with_last_note(messages, chat.last_note), self.habits)
 
 

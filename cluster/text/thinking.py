@@ -1,4 +1,4 @@
-"""Getting a template, whatever switch it has, to open a reply with as much reasoning as was asked for."""
+"""Makes a template, whatever switch it has, open a reply with as much reasoning as was requested."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,11 +7,11 @@ from latentserve.cluster.parameters import Json
 from latentserve.cluster.text.reasoning import MISTRAL_TAGS, Thinking, ThinkTags
 
 EFFORTS = ["minimal", "low", "medium", "high", "xhigh", "max"]
-EFFORT_BUDGETS = {"minimal": 256, "low": 2048, "medium": 8192}  # Tokens, for a template that makes no such difference.
+EFFORT_BUDGETS = {"minimal": 256, "low": 2048, "medium": 8192}  # Tokens, if the template ignores the effort.
 
 
 class ReasoningWish(NamedTuple):
-    """None leaves a choice to the server and the model."""
+    """The reasoning that a request asks for. A field that is None leaves the choice to the server and the model."""
 
     enabled: bool | None = None
     effort: str | None = None
@@ -29,7 +29,7 @@ class ThinkingSwitch:
         self.effort_is_switch = not self.has_switch and self.prompts["none"] != self.prompts["high"]
 
     def options(self, wish: ReasoningWish) -> Json:
-        """For the template."""
+        """Returns the template variables that turn reasoning on or off and set its effort."""
         enabled = self._enabled(wish)
         if enabled is None:
             return {}
@@ -47,7 +47,7 @@ class ThinkingSwitch:
         return EFFORT_BUDGETS[wish.effort] if wish.effort and self._misses_low_effort(wish.effort) else None
 
     def open_reply(self, prompt: str, wish: ReasoningWish) -> tuple[str, Thinking]:
-        """Add to a prompt what its template left undone."""
+        """Opens or closes the think block at the end of the prompt, if the template did not do as requested."""
         enabled = self._enabled(wish)
         if prompt.rstrip().endswith(self.tags.close):
             return prompt, Thinking.NEVER
@@ -63,11 +63,11 @@ class ThinkingSwitch:
         return prompt if prompt.rstrip().endswith(self.tags.open) else prompt + self.tags.open + self.tags.padding
 
     def closed(self, prompt: str) -> str:
-        """A model that follows one marker with a newline also expects them around the other."""
+        """Closes the think block. A model that has a newline after the opening tag expects them around the closing."""
         return f"{prompt}\n{self.tags.close}\n\n" if prompt.endswith("\n") else prompt + self.tags.close
 
     def without_block(self, prompt: str) -> str:
-        """Without the markers of the think block, open or empty, that it ends in."""
+        """Removes the open or empty think block at the end of the prompt."""
         for tag in (self.tags.close, self.tags.open):
             if prompt.rstrip().endswith(tag):
                 prompt = prompt.rstrip().removesuffix(tag)
@@ -77,7 +77,7 @@ class ThinkingSwitch:
         return (self.by_default or None) if wish.enabled is None else wish.enabled
 
     def _accepted(self, effort: str | None) -> str | None:
-        """Some templates refuse all but a few efforts, and some take any that they do not know for the greatest."""
+        """Returns an effort that the template supports. Some refuse unknown efforts, or treat them as the highest."""
         if effort is None or effort not in self.prompts:
             return effort
         if self.prompts[effort] and not self._misses_low_effort(effort):
@@ -91,7 +91,7 @@ class ThinkingSwitch:
 def tags_in(source: str) -> ThinkTags:
     if MISTRAL_TAGS.open in source:
         return MISTRAL_TAGS
-    return ThinkTags(padding="") if "<think></think>" in source else ThinkTags()  # Kimi's have no newline.
+    return ThinkTags(padding="") if "<think></think>" in source else ThinkTags()  # Kimi's tags have no newline.
 
 
 def switches(enabled: bool) -> Json:

@@ -42,7 +42,7 @@ class Tokenizer:
         self.spellings = {token: self._spell(text) for token, text in misread_tokens(serialized).items()}
         try:
             self.guide: LLTokenizer | None = LLTokenizer(serialized)
-        except ValueError:  # It knows byte-level and byte-fallback tokenizers alone.
+        except ValueError:  # llguidance supports only byte-level and byte-fallback tokenizers.
             self.guide = None
         # An added `é` has the ID of the byte 0xE9, which other characters contain. Its neighbours tell them apart.
         self.ambiguous = {
@@ -52,10 +52,10 @@ class Tokenizer:
         }
 
     def encode(self, text: str, add_special: bool = True, stop_after: float = math.inf) -> list[int]:
-        """With `add_special`, a model that wants a start token gets one, whether or not the text has its own.
+        """Tokenizes the text. With `add_special`, a model that wants a BOS token gets one, even if the text has its
+        own.
 
-        Of a text with more tokens than `stop_after`, it may give only some, though more than that.
-        """
+        If the text has more than `stop_after` tokens, the result may be truncated, but is still longer than that."""
         if len(text) <= WINDOW:
             tokens = self._encode(text, add_special)
         else:
@@ -81,7 +81,7 @@ class Tokenizer:
         return str(self.backend.decode(tokens, skip_special_tokens=skip_special))
 
     def spelled(self, tokens: list[int]) -> list[int]:
-        """The same text, in tokens that the backend decodes correctly."""
+        """Returns tokens for the same text that the backend decodes correctly."""
         tokens = [each for token in tokens for each in self.spellings.get(token, [token])]
         if self.ambiguous.keys().isdisjoint(tokens):
             return tokens
@@ -98,13 +98,13 @@ class Tokenizer:
         return b"\x80" <= self.bytes_of(token) < b"\xc0"
 
     def bytes_of(self, token: int) -> bytes:
-        """These may be part of a character. A model may have more rows than its tokenizer has tokens."""
+        """Returns the token's bytes, perhaps part of a character. A model's vocabulary may exceed its tokenizer's."""
         if self.guide and token < self.guide.vocab_size and token not in self.spellings:
             return self.guide.decode_bytes([token])
         return self.decode([token], skip_special=False).encode()
 
     def _spell(self, text: str) -> list[int]:
-        """One token for each byte."""
+        """Encodes the text with one token for each byte."""
         [(characters, _)] = ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(text)
         return [token for token in map(self.backend.token_to_id, characters) if token is not None]
 
@@ -114,7 +114,7 @@ class Tokenizer:
         return tokens
 
     def _pieces(self, text: str) -> Iterator[list[int]]:
-        """The text's tokens, a window at a time."""
+        """Yields the text's tokens, a window at a time."""
         start = 0
         size = WINDOW
         while start + size < len(text):
@@ -131,7 +131,7 @@ class Tokenizer:
         yield self._encode(text[start:])
 
     def _cut(self, window: str, tokens: list[int]) -> tuple[int, int] | None:
-        """The characters and tokens before a place near the end, from which a new start gives the same tokens."""
+        """Finds a split near the window's end that changes no token. Returns the characters and tokens before it."""
         latest = len(window) - OVERLAP
         for place in range(latest, latest - LONGEST_TOKEN, -1):
             rest = self._encode(window[place:])
@@ -140,7 +140,7 @@ class Tokenizer:
         return None
 
     def _with_special(self, tokens: list[int]) -> list[int]:
-        """Put around them what the tokenizer puts around any text."""
+        """Adds the special tokens that the tokenizer puts around any text."""
         sample = self.backend.encode("a")
         own = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None]
         return [*sample.ids[: own[0]], *tokens, *sample.ids[own[-1] + 1 :]]

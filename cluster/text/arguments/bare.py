@@ -1,4 +1,4 @@
-"""One bare value, turned into JSON. It is passed on as soon as its type is certain."""
+"""Converts one unquoted argument value to JSON, and streams it as soon as its type is certain."""
 
 import json
 import re
@@ -18,11 +18,11 @@ class BareValue:
         self.allowed = allowed
         self.held = ""
         self.is_string = False
-        self.quotes: Quotes | None = None  # Once it is known to be an array or an object.
+        self.quotes: Quotes | None = None  # Set once the value is known to be an array or an object.
 
     @property
     def is_quoted(self) -> bool:
-        """Then a marker is only text."""
+        """Whether the parser is inside a JSON string, where a marker is only text."""
         return bool(self.quotes and self.quotes.inside)
 
     def push(self, text: str) -> str:

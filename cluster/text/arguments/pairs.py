@@ -17,9 +17,9 @@ NOT_STRING = AllowedTypes(ALL - {"string"})
 
 
 class PairReader:
-    """It reads through a tag that is missing or doubled. If an argument is lost even so, the JSON is left open.
+    """Converts key-value arguments to JSON, despite missing or doubled tags. A lost argument leaves the JSON open.
 
-    Nothing in a value is escaped. So from a tag that may end a value, the text is held until it shows whether it did.
+    Values are not escaped, so after a tag that may end a value, text is buffered until it shows whether the tag did.
     """
 
     def __init__(self, pairs: Pairs, schema: dict, exact: bool) -> None:
@@ -48,12 +48,12 @@ class PairReader:
         self.has_call = False  # Whether `held` has the start of another call.
 
     def push(self, lexeme: Lexeme) -> str:
-        """Returns more of the arguments."""
+        """Returns the next fragment of the arguments' JSON."""
         self.unread.append(lexeme)
         return self._read()
 
     def flush(self, ended: bool) -> str:
-        """A call that the model `ended` is whole even without its last tag. One that was cut short stays open."""
+        """If the model `ended` the reply, the call is complete without its last tag. A truncated call stays open."""
         written = ""
         if self.state == self._after_tag and self.held[0].tag is not Tag.KEY and (ended or not self.has_text):
             self._end_value()
@@ -94,7 +94,7 @@ class PairReader:
                 self.has_loss |= bool(self.unclosed)
                 self.unclosed = self._as_key(self.word)
             if lexeme.tag is Tag.VALUE_END and not self.follows_value:
-                self.expected |= self.required  # It was doubled, or else it closed a value that had no key.
+                self.expected |= self.required  # The tag was doubled, or it closed a value that had no key.
             self.follows_value = False
             self._enter(self._key)
             self.held = [lexeme] if lexeme.tag is Tag.KEY else []
@@ -180,7 +180,7 @@ class PairReader:
         self._enter(self._value)
 
     def _end_value(self) -> None:
-        """The value ended at the first held tag, and what was held is read again."""
+        """Ends the value at the first held tag, and queues the held lexemes to be read again."""
         if self.held[0].tag is Tag.VALUE_END:
             self._add(self.pending)
         self.pending = ""

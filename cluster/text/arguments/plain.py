@@ -6,7 +6,7 @@ from latentserve.cluster.text.tags import BOUNDARIES, Lexeme, joined
 
 
 class Quotes:
-    """Whether JSON that arrives in pieces is inside a string."""
+    """Tracks whether streamed JSON is inside a string."""
 
     def __init__(self) -> None:
         self.inside = False
@@ -40,7 +40,7 @@ class JsonReader:
         return not self.depth
 
     def push(self, lexeme: Lexeme) -> str:
-        """Returns more of the arguments."""
+        """Returns the next fragment of the arguments' JSON."""
         if lexeme.tag in BOUNDARIES and not self.quotes.inside:
             self.rest = [*self.held, lexeme]
             return ""
@@ -58,7 +58,7 @@ class JsonReader:
             if self.quotes.inside:
                 continue
             self.depth += (character == "{") - (character == "}")
-            if not self.depth or character in "<`\\":  # No JSON has those outside a string.
+            if not self.depth or character in "<`\\":  # JSON has none of these outside a string.
                 end = at if self.depth else at + 1
                 self.rest = [Lexeme(None, text[end:])] if text[end:] else []
                 return text[:end]
@@ -80,7 +80,7 @@ class JsonReader:
 
 
 class RawReader:
-    """For arguments that do not begin as an object. Models also write the object inside a JSON string."""
+    """Reads arguments that do not begin as an object. Models also write the object inside a JSON string."""
 
     def __init__(self) -> None:
         self.is_whole = False

@@ -1,1 +1,1 @@
-"""The grammar that a reply is held to: writing it, and checking that it compiles."""
+"""Writes the grammar that constrains a reply, and checks that it compiles."""

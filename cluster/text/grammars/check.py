@@ -1,4 +1,4 @@
-"""Whether a grammar compiles within the limits. trial.py finds out, in other processes."""
+"""Checks whether a grammar compiles within the limits. trial.py compiles it in a separate process."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from latentserve.cluster.errors import ApiError
 from latentserve.cluster.text.departure import check_client
 from latentserve.workers.protocol.grammar_limits import too_complex
 
-MAX_TRIALS = 8  # At once.
+MAX_TRIALS = 8  # The most compilations that run at once.
 REMEMBERED = 256
 POLL_SECONDS = 0.05
 
@@ -28,7 +28,7 @@ class GrammarChecker:
         self.helper: Helper | None = None
 
     def _try(self, grammar: str) -> str:
-        """What is wrong with the grammar, if anything. It waits, so call it in a thread."""
+        """Returns the grammar's compile error, or "" if it has none. This blocks, so call it in a thread."""
         with self._place(), self._connect() as trial:
             if read_line(trial) is None:
                 raise ApiError("The grammar could not be checked; try again shortly.", status=503)
@@ -48,7 +48,7 @@ class GrammarChecker:
             self.places.release()
 
     def _connect(self) -> socket.socket:
-        """If the helper fails, the socket is closed at its other end."""
+        """Returns a socket to a new trial. If the helper process fails, the socket's other end is closed."""
         ours, theirs = socket.socketpair()
         with theirs, self.starting, contextlib.suppress(OSError):
             if not self.helper or self.helper.process.poll() is not None:
@@ -58,7 +58,7 @@ class GrammarChecker:
 
 
 class Helper:
-    """Its process ends when its socket is closed."""
+    """The subprocess that runs trial.py. It exits when its socket is closed."""
 
     def __init__(self, tokenizer: Path) -> None:
         self.socket, theirs = socket.socketpair()
@@ -74,7 +74,7 @@ def stop(connection: socket.socket, process: subprocess.Popen[bytes]) -> None:
 
 
 def read_line(trial: socket.socket) -> str | None:
-    """None if the trial ends first."""
+    """Returns the trial's next line, or None if the trial exits first."""
     trial.settimeout(POLL_SECONDS)
     line = b""
     while not line.endswith(b"\n"):

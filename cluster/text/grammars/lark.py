@@ -49,7 +49,7 @@ def one_of(texts: Iterable[str]) -> Text:
 
 
 def lacking(marker: str) -> Text:
-    """Any text without the marker, whose first character does not recur in it.
+    """Returns a regex for any text without the marker. The marker's first character must not recur in it.
 
     With a negation, llguidance would try every length that a string may have before it saw that the marker ends it.
     """
@@ -67,14 +67,14 @@ class Lark:
         self.tokens = {marker: token for marker, token in known.items() if token is not None and is_special(token)}
         self.splitter = re.compile(f"({'|'.join(map(re.escape, self.tokens)) or '(?!)'})")
         self.rules: list[str] = []
-        self.names: dict[str, str] = {}  # By what they stand for, so that nothing is written twice.
+        self.names: dict[str, str] = {}  # Keyed by definition, so that nothing is written twice.
         self.parts: list[Part] = []
 
     def grammar(self, start: str) -> str:
         return json.dumps({"grammars": [{"lark_grammar": "\n".join([f"start: {start}", *self.rules])}, *self.parts]})
 
     def rule(self, alternatives: Iterable[str], name: str | None = None) -> str:
-        """Give it a name only if it refers to itself."""
+        """Adds a rule and returns its name. Pass `name` only for a recursive rule."""
         body = "\n| ".join(alternatives)
         if name:
             self.rules.append(f"{name}: {body}")
@@ -85,7 +85,7 @@ class Lark:
         return Text(self._named("T", text.expression))
 
     def part(self, part: Part) -> str:
-        """A grammar of its own, within this one."""
+        """Embeds a subgrammar, and returns the name that refers to it."""
         key = json.dumps(part)
         if key not in self.names:
             self.names[key] = f"@part{len(self.parts)}"
@@ -93,7 +93,7 @@ class Lark:
         return self.names[key]
 
     def sequence(self, *pieces: Text | str) -> str:
-        """Each string may hold markers."""
+        """Returns an expression for the pieces in order. Markers in a string become special tokens if they are any."""
         terms = []
         run: list[str] = []
         for piece in pieces:
@@ -112,7 +112,7 @@ class Lark:
         return [self._named("T", " ".join(run))] if run else []
 
     def _named(self, prefix: str, body: str) -> str:
-        """Lark tells rules from terminals by their case."""
+        """Defines `body` once and returns its name. The case of `prefix` tells Lark a rule from a terminal."""
         key = f"{prefix} {body}"
         if key not in self.names:
             self.names[key] = f"{prefix}{len(self.names)}"

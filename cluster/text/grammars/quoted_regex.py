@@ -25,11 +25,11 @@ TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 CLASS_TOKEN = re.compile(r"\[\^?\]?|\\.|.", re.DOTALL)
-AtomWriter = Callable[[str, frozenset[str]], str]  # From a regex for one character, and its flags.
+AtomWriter = Callable[[str, frozenset[str]], str]  # Takes a regex for one character, and its flags.
 
 
 class Unsupported(Exception):
-    """Its text names the part of the grammar."""
+    """A grammar uses a construct that cannot be enforced. The message names the construct."""
 
 
 @dataclass
@@ -98,7 +98,7 @@ def literal_regex(text: str) -> str:
 
 
 def tokens(pattern: str) -> Iterator[tuple[str | None, str]]:
-    """The kind and text of each."""
+    """Yields the kind and text of each token of a regex."""
     start = 0
     while token := TOKEN.match(pattern, start):
         end = class_end(pattern, start) if token[0] == "[" else token.end()

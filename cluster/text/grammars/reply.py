@@ -13,9 +13,9 @@ from latentserve.cluster.text.tokenizer import Tokenizer
 
 SPACE = Text(r"/\s*/")
 NEWLINES = Text(r"/\n{0,2}/")
-# Text that may end inside code: it has an odd number of runs of backticks, or a fence that could hold other fences.
+# This matches text that may end inside code: an odd number of backtick runs, or a fence that could hold other fences.
 IN_CODE = Text(r"/[^`]*(?:`+[^`]+`+[^`]+)*`+[^`]*|(?s:.*)(?:````|~~~)(?s:.*)/")
-# After a marker, this is the way that a sentence goes on, and that no call does.
+# After a marker, this matches how a sentence continues and how no call does.
 PROSE = Text(r"/ ?[^\w\s{<]| \w/")
 
 
@@ -36,7 +36,7 @@ def reply_grammar(
 
 
 def without_calls(lark: Lark, tags: ThinkTags, calls: Calls) -> str:
-    """Any text and any reasoning, with no marker that could begin a call."""
+    """Returns an expression for any text and reasoning that has no marker that could begin a call."""
     text = lark.terminal(ANY_TEXT.without(dict.fromkeys([calls.format.first_marker, calls.format.open]))).expression
     think_tokens = [lark.sequence(tag) for tag in (tags.open, tags.close) if tag in lark.tokens]
     return f"{text} (({' | '.join(think_tokens)}) {text})*" if think_tokens else text
@@ -63,7 +63,7 @@ class ReplyRules:
             lark.rule([f"{opening} {self.section}"], "called")
 
     def body(self, start: Text) -> str:
-        """What follows any reasoning. If that is free text, it fits `start` as far as its first call."""
+        """Returns the rule for what follows the reasoning. Free text must match `start` up to its first call."""
         lark = self.lark
         calls = self.calls
         alternatives = [lark.part(self.answer)] if self.answer else []
@@ -72,14 +72,14 @@ class ReplyRules:
             lead = lark.terminal(start.without(dict.fromkeys([calls.format.first_marker, calls.format.open])))
             alternatives.append(lead.expression)
             alternatives += self.mentions.from_text("quoting", lark.terminal(lead & IN_CODE))
-        elif calls and calls.format.padding:  # Calls that are set out in lines follow a blank one.
+        elif calls and calls.format.padding:  # In a multi-line format, a blank line may precede the calls.
             lead = NEWLINES
         if calls:
             alternatives.append(f"{lark.sequence(lead, calls.format.first_marker)} called")
         return lark.rule(alternatives)
 
     def thought(self) -> str:
-        """Reasoning, from just after its opening tag, and all that follows it."""
+        """Returns the rule for the reasoning, from just after its opening tag, and all that follows it."""
         is_free = bool(self.calls and self.calls.amid_text)
         after = self.body(ANY_TEXT) if is_free else f"{NEWLINES.expression} {self.body(ANY_TEXT)}"
         if not self.calls:

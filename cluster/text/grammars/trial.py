@@ -20,7 +20,7 @@ from llguidance import LLTokenizer
 from latentserve.workers.protocol.grammar_limits import explain, new_matcher, too_complex
 from latentserve.workers.protocol.startup import STACK_BYTES
 
-MAX_SECONDS = 2  # Of processor time, so that a busy machine refuses no more than an idle one.
+MAX_SECONDS = 2  # This is CPU time, so that a busy machine refuses no more grammars than an idle one.
 MAX_MEMORY = 128 << 20
 WATCH_SECONDS = 0.01
 NICENESS = 5
@@ -29,7 +29,7 @@ NICENESS = 5
 def main(tokenizer: Path) -> None:
     tokens = LLTokenizer(tokenizer.read_text(encoding="utf-8"))
     threading.stack_size(STACK_BYTES)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # It ends with its ingress.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # This process exits with its ingress.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for the forks.
     ingress = socket.socket(fileno=sys.stdin.fileno())
     while descriptors := socket.recv_fds(ingress, 1, 1)[1]:
@@ -45,9 +45,9 @@ def main(tokenizer: Path) -> None:
 def answer(caller: socket.socket, tokens: LLTokenizer) -> None:
     os.nice(NICENESS)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_CPU, (2 * MAX_SECONDS, 2 * MAX_SECONDS))  # Should the watch get no turn.
+    resource.setrlimit(resource.RLIMIT_CPU, (2 * MAX_SECONDS, 2 * MAX_SECONDS))  # In case the watchdog is starved.
     caller.setblocking(True)
-    caller.sendall(b"\n")  # From here on, silence is the grammar's doing.
+    caller.sendall(b"\n")  # From here on, a missing answer is blamed on the grammar.
     grammar = caller.makefile(encoding="utf-8").readline()
     caller.sendall(f"{fault_of(grammar, tokens, caller)}\n".encode())
 

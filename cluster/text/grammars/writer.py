@@ -1,4 +1,4 @@
-"""From schemas, patterns and tools to one grammar in llguidance's form."""
+"""Combines schemas, patterns and tools into one llguidance grammar."""
 
 import json
 
@@ -29,7 +29,7 @@ def from_ebnf(text: str, param: str) -> Part:
         return {"lark_grammar": llguidance.grammar_from("gbnf", text)}
     except SERVER_FAULTS:
         raise
-    except Exception as error:  # Its converter raises plain Exception.
+    except Exception as error:  # llguidance's converter raises plain Exception.
         raise ApiError(f"The grammar cannot be read: {str(error)[:300]}", param) from error
 
 
@@ -42,7 +42,7 @@ class GrammarWriter:
     def write(
         self, param: str, answer: Part | None, thinking: Thinking = Thinking.NEVER, calls: Calls | None = None
     ) -> str:
-        """Any reasoning, and then either `answer` or `calls`. This compiles it, so call it in a thread."""
+        """Returns a grammar for reasoning and then `answer` or `calls`. This compiles it, so call it in a thread."""
         if not self.tokenizer.guide:
             raise ApiError("llguidance cannot read this model's tokenizer, so replies cannot be constrained.", param)
         grammar = reply_grammar(self.tokenizer, self.tags, answer, thinking, calls)

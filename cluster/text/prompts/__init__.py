@@ -1,1 +1,1 @@
-"""The parts of a prompt: renderers, what each template takes, and histories and tools written to suit it."""
+"""Builds prompts: the renderers, what each template supports, and histories and tools adapted to it."""

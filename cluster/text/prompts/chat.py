@@ -20,15 +20,15 @@ class Ending(Enum):
 class Chat:
     messages: list[Json]
     tools: list[Json] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # For the end of the system message.
-    last_note: str = ""  # For the end of the user's last turn, where a change costs little of the cached prefix.
+    notes: list[str] = field(default_factory=list)  # These are appended to the system message.
+    last_note: str = ""  # This is appended to the last user turn, where a change costs little of the cached prefix.
     options: Json = field(default_factory=dict)  # The template's own variables.
     reasoning: ReasoningWish = field(default_factory=ReasoningWish)
     ending: Ending = Ending.NEW_REPLY
 
 
 class Renderer(Protocol):
-    source: str  # Its fixed text, where a model's markers are looked for. Empty if there is no template.
+    source: str  # The template's text, which is searched for the model's markers. Empty if there is no template.
     reserved: set[str]  # Names that no option may have.
 
     def render(self, messages: list[Json], tools: list[Json] | None, ending: Ending, options: Json) -> str: ...

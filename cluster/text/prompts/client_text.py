@@ -16,7 +16,7 @@ REPLY_FIELDS = ("content", "reasoning_content")
 
 
 class ChatQuoter:
-    """All that a client sends is text. Only in an assistant's own words do the markers of a reply stay markers."""
+    """Quotes every marker that a client sends, except the markers of a reply in an assistant's own messages."""
 
     def __init__(self, habits: Habits, controls: Collection[str], reply_markers: Collection[str], seam: str) -> None:
         # The server and the template look for a reply's markers even where they are not tokens.
@@ -27,7 +27,7 @@ class ChatQuoter:
         self.parses_arguments = bool(habits.format.pairs or (style and not style.string_arguments))
 
     def quote_chat(self, chat: Chat) -> Chat:
-        """Its options are left for the caller, which adds to them."""
+        """Quotes all of the chat but its options. The caller adds to those and then quotes them."""
         if self.parses_arguments:
             check_arguments(chat.messages)
         return dataclasses.replace(
@@ -60,7 +60,7 @@ class ChatQuoter:
 
 
 def check_arguments(messages: list[Json]) -> None:
-    """They came as strings, so the limits on the body did not see inside them."""
+    """Limits the size of tool call arguments. They arrive as strings, so the limits on the body missed their JSON."""
     calls = [call for message in messages for call in message.get("tool_calls", [])]
     try:
         check_size(",".join(call["function"]["arguments"] for call in calls).encode(), long_numbers=True)

@@ -1,4 +1,4 @@
-"""From a rendered chat to tokens. Only the markers that have no seam in them become control tokens."""
+"""Tokenizes a rendered chat. Only markers without a seam (see quoting.py) become control tokens."""
 
 import copy
 import functools
@@ -41,7 +41,7 @@ class PromptEncoder:
         self.alias = f"\ue000{secrets.token_hex(8)}"
 
     def encode(self, prompt: str, add_special: bool = False, stop_after: float = math.inf) -> list[int]:
-        """The arguments are those of `Tokenizer.encode`."""
+        """Tokenizes the prompt, with quoted markers as plain text. The arguments are those of `Tokenizer.encode`."""
         text = prompt.replace(self.seam, "")
         own_markers = self._count_markers(prompt)
         if len(text) == len(prompt) or self._count_markers(text) == own_markers:
@@ -63,7 +63,7 @@ class PromptEncoder:
 
     @functools.cached_property
     def _aliased(self) -> tuple[Tokenizer, dict[int, list[int]]]:
-        """A tokenizer that knows the control tokens by secret names alone, and the real tokens for some of its own.
+        """A tokenizer in which control tokens have secret aliases, and a map from its IDs to the real tokens.
 
         One pass over the whole prompt then splits the text around a quoted marker as it splits any other text.
         """
@@ -92,7 +92,7 @@ class PromptEncoder:
         return [token.id for character in piece for token in self.tokenizer.backend.model.tokenize(character)]
 
     def _with_special(self, tokens: list[int]) -> list[int]:
-        """Put around them what the tokenizer puts around any text, but no second start token."""
+        """Adds the special tokens that the tokenizer puts around any text, but no second BOS token."""
         bare = self.tokenizer.encode("a", add_special=False)
         whole = self.tokenizer.encode("a")
         start = whole.index(bare[0])
@@ -101,7 +101,7 @@ class PromptEncoder:
 
 
 def unknown_token(tokenizer: Tokenizer) -> int | None:
-    """The token for characters that the vocabulary lacks, if it has no way to write them. Any text may give it."""
+    """Returns the token for characters that the vocabulary lacks, if there is one. Any client text may produce it."""
     lacking = "\U0010fffd"
     found = tokenizer.special.intersection(tokenizer.encode(lacking, add_special=False))
     return min(found, default=None)

@@ -1,4 +1,4 @@
-"""Templates differ in what they take, so each is asked once, by rendering samples."""
+"""Chat templates differ in what they support, so each is probed once by rendering sample chats."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,7 @@ from latentserve.cluster.parameters import Json
 from latentserve.cluster.text import formats
 from latentserve.cluster.text.prompts.chat import Ending, Renderer, said
 
-MARK = "qzxjv"  # Stands for the text whose way into the prompt is being followed.
+MARK = "qzxjv"  # A sentinel that shows whether a text reaches the prompt.
 SAMPLE_ID = "call12345"
 SAMPLE_TOOL = {"type": "function", "function": {"name": "f", "description": MARK, "parameters": {"type": "object"}}}
 SAMPLE_FORMAT = {"type": "json_schema", "json_schema": {"name": "reply", "schema": {"description": MARK}}}
@@ -16,7 +16,7 @@ SAMPLE_FORMAT = {"type": "json_schema", "json_schema": {"name": "reply", "schema
 class CallStyle(NamedTuple):
     """How a template takes an assistant's tool calls."""
 
-    string_arguments: bool  # Or else an object.
+    string_arguments: bool  # If false, the template takes the arguments as an object.
     with_content: bool  # Whether the same message may have content.
 
     def call(self, call: Json) -> Json:
@@ -37,7 +37,7 @@ class Habits:
         marked = said("user", MARK)
         system = said("system", MARK)
         self.takes_system = MARK in self.sample(system, user)
-        # DeepSeek's move it to the front, where each new one would cost the whole cached prefix.
+        # DeepSeek's templates move a late system message to the front, which invalidates the whole cached prefix.
         late = self.sample(said("system"), user, said("assistant", "earlier"), system, user)
         self.takes_late_system = MARK in late.partition("earlier")[2]
         self.takes_second_system = self.sample(system, system, user).count(MARK) == 2
@@ -50,11 +50,11 @@ class Habits:
         self.call_style = next(filter(self._takes_calls, CALL_STYLES), None) if native else None
         exchange = sample_exchange(self.call_style or CALL_STYLES[0])
         first_round = self.sample(user, *exchange)
-        self.id_places = first_round.count(SAMPLE_ID)  # With the call, with its result, or both.
+        self.id_places = first_round.count(SAMPLE_ID)  # The ID may appear with the call, with its result, or both.
         self.labels_results = self._labels_results(exchange)
         lone_result = [user, exchange[-1]]
         shows_lone_result = bool(self.call_style) and MARK in self.sample(*lone_result)
-        ignores_ending = not self._opens_reply(user)  # Its prompts end alike, whether or not a reply is to follow.
+        ignores_ending = not self._opens_reply(user)  # The template ignores `add_generation_prompt`.
         opens_after_lone_result = ignores_ending or self._opens_reply(*lone_result)
         # An ID that belongs to no call could be the very one that the server gives to another.
         self.takes_lone_result = shows_lone_result and opens_after_lone_result and not self.id_places
@@ -69,7 +69,7 @@ class Habits:
     def sample(
         self, *messages: Json, tools: list[Any] | None = None, ending: Ending = Ending.NEW_REPLY, **options: Any
     ) -> str:
-        """Empty if the template refuses them."""
+        """Renders the messages, or returns "" if the template refuses them."""
         try:
             return self.renderer.render(list(messages), tools, ending, options)
         except SERVER_FAULTS:
@@ -91,7 +91,7 @@ class Habits:
         return text.count(MARK) == 2 and f'{MARK}\\"' not in text and f"{MARK}'" not in text
 
     def _takes_thinking_part(self) -> bool:
-        """Whether it reads reasoning as a part of the content, and only there."""
+        """Whether the template reads reasoning as a part of the content, and only there."""
         as_field = self.sample(said("user"), said("assistant", reasoning_content=MARK))
         as_part = self.sample(said("user"), said("assistant", [{"type": "thinking", "thinking": MARK}]))
         return MARK not in as_field and MARK in as_part and f"{MARK}'" not in as_part

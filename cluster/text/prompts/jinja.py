@@ -12,7 +12,7 @@ from latentserve.cluster.text.departure import check_client
 from latentserve.cluster.text.prompts.chat import Ending
 from latentserve.cluster.text.tokenizer import Tokenizer
 
-MAX_SECONDS = 3  # Of processor time, for one rendering.
+MAX_SECONDS = 3  # The CPU time for one rendering.
 
 
 class JinjaRenderer:
@@ -44,12 +44,12 @@ def allow_changes(source: str) -> None:
     from jinja2.sandbox import SandboxedEnvironment
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
-    environment = _compile_jinja_template(source).environment  # Each template has its own.
+    environment = _compile_jinja_template(source).environment  # Each template has its own environment.
     environment.is_safe_attribute = functools.partial(SandboxedEnvironment.is_safe_attribute, environment)
 
 
 class WatchedMessages(list[Json]):
-    """Many templates take a time that grows with the square of the messages. Their loops can be stopped here alone."""
+    """Messages that enforce a deadline when read. Many templates take quadratic time, and only this can stop them."""
 
     def __init__(self, messages: list[Json]) -> None:
         super().__init__(messages)

@@ -10,7 +10,7 @@ from latentserve.cluster.text.prompts.chat import said
 
 @dataclass(slots=True)
 class Turn:
-    """A message. If it has calls, `results` holds theirs by the call's place, in the order in which they came."""
+    """A message and, if it has calls, their results, keyed by the call's index and in order of arrival."""
 
     message: Json
     results: dict[int, Json] = field(default_factory=dict)
@@ -30,7 +30,7 @@ class WaitingCalls:
         self.known_ids: set[str] = set()
 
     def add(self, turn: Turn) -> None:
-        """Once the model has answered without a result, that result is news, and stays where it is."""
+        """Adds an assistant turn's calls. A turn without calls closes the earlier ones, so a late result stays put."""
         if not turn.calls:
             self.stacks.clear()
         for place, call in reversed(list(enumerate(turn.calls))):
@@ -39,7 +39,7 @@ class WaitingCalls:
                 self.stacks[key].append((turn, place))
 
     def answer(self, result: Json, call_id: str | None, only: Turn | None = None) -> bool:
-        """Give the result to a call with that ID, or any ID for None. A call of the tool that it names comes first."""
+        """Gives the result to a call with that ID (any ID for None), preferring a call to the tool that it names."""
         for name in (result.get("name"), None):
             stack = self.stacks[call_id, name]
             while stack:
@@ -54,7 +54,7 @@ class WaitingCalls:
 
 
 def paired(messages: list[Json]) -> list[Turn]:
-    """A result that answers no call is a turn of its own."""
+    """Groups each call's result with the call's message. A result that answers no call is a turn of its own."""
     turns: list[Turn] = []
     waiting = WaitingCalls()
     latest_reply = Turn({})
@@ -71,7 +71,7 @@ def paired(messages: list[Json]) -> list[Turn]:
 
 
 def match_results(results: list[Json], waiting: WaitingCalls, reply: Turn) -> list[Json]:
-    """By their IDs, and where those say nothing, in the order of the reply's calls. Returns those that are left."""
+    """Matches results to calls by ID, or else in the order of the reply's calls. Returns the unmatched results."""
     left = [each for each in results if not ("tool_call_id" in each and waiting.answer(each, each["tool_call_id"]))]
     # A client may have given all the results IDs of another form than their calls have.
     are_unknown = waiting.known_ids.isdisjoint(each.get("tool_call_id") for each in left)
@@ -85,7 +85,7 @@ def match_results(results: list[Json], waiting: WaitingCalls, reply: Turn) -> li
 
 
 def with_replies_joined(messages: list[Json]) -> list[Json]:
-    """Some clients send each call of one reply, or the text after its calls, as a message of its own."""
+    """Merges a reply that the client split: some send each call, or the text after the calls, as its own message."""
     result: list[Json] = []
     for role, group in itertools.groupby(messages, lambda message: message["role"]):
         run = list(group)

@@ -13,7 +13,7 @@ class ReasonedPrefix(NamedTuple):
 
 
 def reasoned_prefix(message: Json, switch: ThinkingSwitch) -> ReasonedPrefix | None:
-    """None if the message begins with its answer."""
+    """Returns the reasoning that the message begins with, or None if it begins with its answer."""
     tags = switch.tags
     content = message["content"]
     reasoning_opens, reasoning = after_tag(message.get("reasoning_content", ""), tags.open)

@@ -12,9 +12,9 @@ from typing import Any
 
 from latentserve.cluster.text.departure import check_client
 
-WINDOW = 1 << 16  # Characters that are searched at once. No other thread runs during a search.
+WINDOW = 1 << 16  # The characters searched at once. A search holds the GIL.
 LONGEST_MARKER = 1024
-# What a template cuts text at or deletes from it. The text on either side may then touch something else.
+# This finds the strings that a template splits at or deletes. The text on either side may then touch other text.
 CUT = re.compile(r"""(?:split\(\s*|replace\(\s*(?=[^,]+,\s*(?:''|"")))(['"])([^'"\\\s]+)\1""")
 CHANGES_CASE = re.compile(r"[|.]\s*(?:lower|upper|title|capitalize)\b")
 
@@ -26,7 +26,7 @@ def new_seam() -> str:
 
 class Quoter:
     def __init__(self, markers: Collection[str], source: str, seam: str, kept: Collection[str] = ()) -> None:
-        """`source` is the template's. The markers in `kept` stay markers."""
+        """`source` is the template's text. The markers in `kept` are not quoted."""
         markers = set(markers) - set(kept)
         self.seam = seam
         self.heads = re.compile(first_characters_of(markers), re.IGNORECASE if CHANGES_CASE.search(source) else 0)
@@ -40,7 +40,7 @@ class Quoter:
         self.middles = set(middles(markers, source))
 
     def quote(self, value: Any) -> Any:
-        """Every string in a JSON value, keys included."""
+        """Quotes every string in a JSON value, including the keys."""
         if isinstance(value, str):
             return self._quote_text(value)
         if isinstance(value, dict):
@@ -57,7 +57,7 @@ class Quoter:
         return "".join(pieces)
 
     def _with_edges_sealed(self, text: str) -> str:
-        """The seams go inside the outer whitespace, which a template may trim."""
+        """Adds a seam at each edge that could form a marker, inside the whitespace that a template may trim."""
         body = text.strip()
         lengths = self.lengths[: len(body)]
         may_end_marker = body in self.middles or any(body[:length] in self.ends for length in lengths)
@@ -77,7 +77,7 @@ def middles(markers: Collection[str], source: str) -> Iterator[str]:
 
 
 def find_all(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
-    """As `pattern.finditer`, a window at a time."""
+    """Works like `pattern.finditer`, but a window at a time, so that other threads can run."""
     start = 0
     while start < len(text):
         check_client()

@@ -32,7 +32,7 @@ def with_rounds(messages: list[Json], habits: Habits, ending: Ending) -> list[Js
             has_called = True
             result += results_of(turn, ids, habits, is_over=turn is not turns[-1] or ending is Ending.NEW_REPLY)
         elif message["role"] == "tool":
-            # Right after a round, it would be taken for one of that round's results.
+            # Right after a round, this result would be taken for one of that round's results.
             is_apart = not result or result[-1]["role"] != "tool"
             result.append(message if habits.takes_lone_result and is_apart else as_text(message))
         else:
@@ -41,7 +41,7 @@ def with_rounds(messages: list[Json], habits: Habits, ending: Ending) -> list[Js
 
 
 def results_of(turn: Turn, ids: list[str], habits: Habits, is_over: bool) -> Iterator[Json]:
-    """Where the prompt shows no IDs, a model takes the first result for the first call's."""
+    """Yields a turn's results. If the prompt shows no IDs, they go in call order, since the model pairs them so."""
     places = list(dict.fromkeys([*turn.results, *range(len(ids))])) if is_over else list(turn.results)
     for place in places if habits.labels_results else sorted(places):
         result = turn.results.get(place, said("tool", NO_RESULT)) | {"tool_call_id": ids[place]}
@@ -53,7 +53,7 @@ def as_text(result: Json) -> Json:
 
 
 def call_ids(turns: list[Turn], habits: Habits) -> Iterator[list[str]]:
-    """For each turn's calls. Where the model has no form of its own, a client's ID stays unless it is taken."""
+    """Yields each turn's call IDs. If the model has no ID format, a client's ID is kept unless it is a duplicate."""
     form = ID_FORMS.get(habits.format)
     numbers = itertools.count()
     taken = {""}
@@ -71,7 +71,7 @@ def call_ids(turns: list[Turn], habits: Habits) -> Iterator[list[str]]:
 
 
 def with_results_begun(prompt: str) -> str:
-    """For a template that writes the marker before results only in the first round."""
+    """Adds the marker before the results of later rounds, for a template that writes it only in the first."""
     return UNBEGUN_RESULTS.sub(rf"\1{RESULTS_BEGIN}", prompt)
 
 

@@ -26,11 +26,11 @@ Where:
 
 
 def with_tool_list(notes: list[str], tools: list[Json], form: formats.Format, has_system: bool) -> list[str]:
-    """The notes for the system message, where the template ignores tools."""
+    """Adds the tool list to the system message's notes, for a template that ignores tools."""
     functions = [tool["function"] for tool in tools]
     if form is not formats.V3_1:
         return [instructions(functions, form), *notes]
-    # Its blank line follows the system prompt, even an empty one.
+    # In V3.1's format, a blank line follows the system prompt, even an empty one.
     before = notes if notes or has_system else [""]
     return [*before, V3_1_START, *map(v3_1_tool, functions), V3_1_END]
 
@@ -47,7 +47,7 @@ def v3_1_tool(function: Json) -> str:
 
 
 def with_sorted_keys(value: Any) -> Any:
-    """Kimi's tokenizer code gives its template the tools so."""
+    """Sorts keys recursively, as Kimi's tokenizer code does before it gives the tools to its template."""
     if isinstance(value, dict):
         return {key: with_sorted_keys(value[key]) for key in sorted(value)}
     return list(map(with_sorted_keys, value)) if isinstance(value, list) else value

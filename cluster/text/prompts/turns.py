@@ -8,7 +8,7 @@ from latentserve.cluster.text.prompts.habits import Habits
 
 
 def with_notes(messages: list[Json], notes: list[str], after_all: bool = False) -> list[Json]:
-    """They follow the first of the system messages at the front, or all of them."""
+    """Appends the notes to the first leading system message, or to the last one with `after_all`."""
     if not notes:
         return messages
     leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))

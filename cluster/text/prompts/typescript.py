@@ -20,7 +20,7 @@ ENUM_VALUES: dict[str, Any] = {"string": str, "number": int | float, "integer": 
 
 
 def declare(tools: list[Json]) -> str | None:
-    """None if some schema has no such form. The template then lists all the tools as JSON."""
+    """Returns the declarations, or None if a schema has no TypeScript form. The template then lists tools as JSON."""
     try:
         functions = "".join(Declaration(tool["function"]).write() + "\n" for tool in tools)
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError):  # A schema may be wrong in any way.
@@ -105,7 +105,7 @@ class Declaration:
 
 
 def literals(schema: Json) -> str:
-    """The model knows True and None in Python's spelling here."""
+    """Writes an enum as a union of literals. The model was trained with Python's spelling of True and None here."""
     given = schema.get("type", "null")
     kinds = [kind for kind in (given if isinstance(given, list) else [given]) if kind != "null"]
     allowed = ENUM_VALUES.get(kinds[0], object) if kinds else object

@@ -38,7 +38,7 @@ def object_keywords(rewriter: "Rewriter", schema: Keywords, where: str, tags: tu
         write = rewriter.shared if "propertyNames" in schema else rewriter.node  # It may be repeated for each name.
         own["additionalProperties"] = write(schema["additionalProperties"], pointer(where, "additionalProperties"))
     elif schema.get("unevaluatedProperties") in ({}, True) or not CONDITIONS.isdisjoint(schema):
-        own["additionalProperties"] = True  # An `unevaluatedProperties` around it must not forbid what these allow.
+        own["additionalProperties"] = True  # An enclosing `unevaluatedProperties` must not forbid what these allow.
     if "patternProperties" in own:
         rewrite_pattern_properties(own, waive, rewriter.strict)
     if "propertyNames" in schema:

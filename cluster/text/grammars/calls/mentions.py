@@ -1,7 +1,7 @@
-"""The rules for free text that may speak of the markers: reasoning, and an answer that quotes them.
+"""The rules for free text that may mention the markers: reasoning, and an answer that quotes them.
 
 Such text becomes an enforced call only once it has spelled one of `Format.openings`, which include a tool's name.
-llguidance's lexer never goes back, so the text is cut into lexemes at the same markers as a call is.
+llguidance's lexer never backtracks, so the text is split into lexemes at the same markers as a call is.
 """
 
 from typing import NamedTuple
@@ -56,11 +56,11 @@ class MentionRules:
             self.lark.rule(alternatives, f"{name}_{stage}")
 
     def from_text(self, name: str, text: Text) -> list[str]:
-        """The ways into the rule of that name, by any marker that follows the text."""
+        """Returns the alternatives that enter the rule `name` by any marker that follows `text`."""
         return self._going_on(name, text, may_end=False)
 
     def after_marker(self, name: str, start: Text) -> list[str]:
-        """The ways to go on from the first marker with text that fits `start`."""
+        """Returns the alternatives that continue after the first marker with text that matches `start`."""
         return self._stage(name, 0, self.lark.terminal(self._text(name) & start), is_step=False)
 
     def _text(self, name: str) -> Text:
@@ -79,7 +79,7 @@ class MentionRules:
     def _going_on(
         self, name: str, text: Text, before: dict[str, Text] | None = None, may_end: bool = True
     ) -> list[str]:
-        """`before` has a narrower text for some of the markers."""
+        """Returns an alternative for each marker that may follow `text`. `before` narrows the text for some markers."""
         ways = self.ways[name]
         onward = dict.fromkeys(self.others, name) | {self.form.first_marker: f"{name}_0"} | dict(ways.exits)
         texts = before or {}

@@ -18,7 +18,7 @@ from latentserve.cluster.text.schemas.graph import Graph, Node
 from latentserve.cluster.text.schemas.rewriter import Rewriter
 from latentserve.cluster.text.schemas.values import Waive
 
-BITS = 63  # Each says whether one key has been written. llguidance counts no more of a rule's bits.
+BITS = 63  # Each bit says whether one key has been written. llguidance counts no more bits of a rule's parameter.
 ANY_KEY = Text(r'/[^\s<>"](?:[^\n<>"]{0,126}[^\s<>"])?/')
 
 
@@ -33,7 +33,7 @@ class PairRules:
         self.written: dict[str, list[tuple[str | None, bool]]] = {}  # Agents' tools often share a schema.
 
     def calls(self, name: str, tool: Arguments | Input) -> Iterator[str]:
-        """Each is all that follows the opening marker."""
+        """Yields the alternatives for a call to this tool, from just after the opening marker."""
         form = self.form
         head = form.head.format(name=name)
         if repr(tool) not in self.written:
@@ -55,7 +55,7 @@ class PairRules:
         return f"{self.lark.sequence('input' + self.pairs.before_text)} {value} {self.closing}"
 
     def _shapes(self, tool: Arguments) -> list[tuple[str | None, bool]]:
-        """For each form of the arguments: a rule from its first key on, if any, and whether it may have no key."""
+        """Returns, for each shape of the arguments, its rule from the first key on, and whether it may be empty."""
         schema = tool.schema | {"type": "object"}
         check_size(schema, PARAM)
         rewriter = Rewriter(schema, PARAM, tool.strict)
@@ -78,7 +78,7 @@ class PairRules:
         return rules
 
     def _pair(self, key: Text, node: Node, allowed: AllowedTypes, values: ValueRules) -> str | None:
-        """None if no value fits."""
+        """Returns the rule for one key and its value, or None if no value fits the schema."""
         choices = [f"{self.lark.sequence(key, before)} {value}" for before, value in values.choices(node, allowed)]
         return self.lark.rule(choices) if choices else None
 

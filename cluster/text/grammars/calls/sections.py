@@ -28,7 +28,7 @@ def section_rule(lark: Lark, calls: Calls) -> str:
 
 
 def json_call(lark: Lark, form: Format, name: str, tool: Arguments | Input) -> str:
-    """All that follows its opening marker."""
+    """Returns the expression for a call with JSON arguments, from just after its opening marker."""
     before, after = (custom_input.BEFORE, custom_input.AFTER) if isinstance(tool, Input) else ("", "")
     start, number, end = (form.head.format(name=name, number="\0") + before).partition("\0")
     head = lark.sequence(start, CALL_NUMBER, end) if number else lark.sequence(start)
@@ -38,7 +38,7 @@ def json_call(lark: Lark, form: Format, name: str, tool: Arguments | Input) -> s
 
 
 def with_sorted_properties(value: Any) -> Any:
-    """Kimi is shown properties by name. A grammar with another order would bar each one that the model has passed."""
+    """Kimi's prompt sorts properties by name. A grammar in another order would forbid those that the model skipped."""
     if isinstance(value, list):
         return list(map(with_sorted_properties, value))
     if not isinstance(value, dict):
@@ -50,7 +50,7 @@ def with_sorted_properties(value: Any) -> Any:
 
 
 def json_part(tool: Arguments | Input) -> Part:
-    """Of a custom tool, the string alone."""
+    """Returns the grammar of a function's arguments, or of only the JSON string with a custom tool's input."""
     if isinstance(tool, Arguments):
         return from_schema(tool.schema | {"type": "object"}, PARAM, tool.strict)
     if tool.syntax:

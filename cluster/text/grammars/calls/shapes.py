@@ -1,4 +1,4 @@
-"""A rewritten schema as a list of plain alternatives. Keys and bare values are not JSON, so llguidance cannot do it."""
+"""Expands a rewritten schema into plain alternatives. llguidance cannot, since keys and bare values are not JSON."""
 
 import itertools
 import math
@@ -25,7 +25,7 @@ class Shape:
 
 
 def alternatives(node: Node, kind: str, graph: Graph, waive: Waive, depth: int = 0) -> list[list[Keywords]]:
-    """A value of that type fits the node if it fits all the keywords of any one of these."""
+    """Expands the node for one type. A value fits the node if it fits all the keywords of any returned list."""
     if isinstance(node, bool):
         return [[]] if node else []
     if graph.is_over_budget(depth):
@@ -75,7 +75,7 @@ def merged(parts: list[Keywords], waive: Waive) -> Shape:
 
 
 def nodes_of(part: Keywords, key: str) -> list[Node]:
-    """All that the value of that key must fit."""
+    """Returns every subschema that the value of `key` must fit."""
     nodes = [node for pattern, node in part.get("patternProperties", {}).items() if matches(pattern, key)]
     if key in part.get("properties", {}):
         nodes.append(part["properties"][key])
@@ -83,7 +83,7 @@ def nodes_of(part: Keywords, key: str) -> list[Node]:
 
 
 def matches(pattern: str, text: str) -> bool:
-    return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python(text)  # It has Rust's regexes.
+    return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python(text)  # Rust's regex engine.
 
 
 def all_of(nodes: list[Node]) -> Node:

@@ -48,7 +48,7 @@ FORMATS = {
 
 
 def string_text(parts: list[Keywords]) -> Text:
-    """The strings that fit all of these."""
+    """Returns an expression for the strings that fit all of `parts`."""
     conditions = []
     for part in parts:
         if "enum" in part:
@@ -71,7 +71,7 @@ def containing(pattern: str) -> Text:
     return regex(whole(branches_of(tokens(pattern)), True, True))
 
 
-Term = tuple[str | None, str, list[list["Term"]]]  # Its kind, its text, and if it opens a group, that one's branches.
+Term = tuple[str | None, str, list[list["Term"]]]  # A kind, a text, and a group's branches if it opens one.
 
 
 def branches_of(stream: Iterator[tuple[str | None, str]]) -> list[list[Term]]:
@@ -87,7 +87,7 @@ def branches_of(stream: Iterator[tuple[str | None, str]]) -> list[list[Term]]:
 
 
 def whole(branches: list[list[Term]], at_start: bool, at_end: bool) -> str:
-    """Anchors are only ever first or last in a branch, so each says that no other text goes there."""
+    """Rewrites a pattern to match whole strings, by allowing any text at each end of a branch that has no anchor."""
     written = []
     for terms in branches:
         text = ""

@@ -9,14 +9,14 @@ PARAM = "tools"
 
 
 class Arguments(NamedTuple):
-    """A function's. With `strict`, a keyword that cannot be enforced is refused."""
+    """A function's parameters. With `strict`, a keyword that cannot be enforced is refused."""
 
     schema: Json
     strict: bool = False
 
 
 class Input(NamedTuple):
-    """A custom tool's: any text, or one that fits a grammar."""
+    """A custom tool's input: any text, or text that matches a grammar."""
 
     syntax: Literal["lark", "regex"] | None = None
     definition: str = ""

@@ -39,7 +39,7 @@ class ValueRules:
         self.lacks_close = lark.terminal(lacking(pairs.close))
 
     def choices(self, node: Node, allowed: AllowedTypes) -> list[tuple[str, str]]:
-        """For each way to write the value: what goes between the key and it, and its rule."""
+        """Returns, for each way to write the value, the text between the key and the value, and the value's rule."""
         pairs = self.pairs
         if node is True and not pairs.is_typed:
             return [(pairs.before_text, self.text(ANY_TEXT))]
@@ -86,7 +86,7 @@ class ValueRules:
         return any(all(limits.isdisjoint(part) for part in parts) for parts in choices)
 
     def _standing_alone(self, node: Node, kinds: set[str]) -> Keywords:
-        """With those definitions that it leads to."""
+        """Returns the node as a standalone schema, limited to `kinds`, with the definitions that it refers to."""
         definitions: dict[str, Node] = {}
         pending = [node]
         for each in pending:

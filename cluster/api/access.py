@@ -24,22 +24,22 @@ REFUSAL = ApiError(
     "Send the server's key as `Authorization: Bearer KEY` or `x-api-key: KEY`.", None, 401, "invalid_api_key"
 )
 RECHECK_SECONDS = 1.0
-STABLE_CHECKS = 2  # A changed file is read once it has stayed the same for this many.
+STABLE_CHECKS = 2  # A changed file is read once it has stayed the same for this many checks.
 
 
 class Keys:
-    """They are looked up by their digests, so the time that it takes tells nothing of them."""
+    """The server's API keys. They are looked up by digest, so the time of a lookup reveals nothing about them."""
 
     def __init__(self, settings: Settings) -> None:
         self.plain_keys = settings.api_key
         self.plain = {digest_of(key): Caller() for key in settings.api_key}
         self.named: dict[bytes, Caller] = {}
         self.path = Path(settings.api_key_file).expanduser() if settings.api_key_file else None
-        self.version: object = None  # Of the file, when it was last read.
+        self.version: object = None  # The file's version when it was last read.
         self.checked = -math.inf
 
     def caller_of(self, headers: Headers) -> Caller | None:
-        """Either header will do: Anthropic's clients may send both, with another service's key in one."""
+        """Accepts a key in either header. Anthropic's clients may send both, with another service's key in one."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         keys = [token] if scheme.lower() == "bearer" else []
         keys += headers.getlist("x-api-key")[:1]
@@ -62,14 +62,14 @@ class Keys:
         except StartupError as error:
             log_event("keys", f"The named keys stay as they were. {error}", logging.ERROR)
             return
-        if version_of(path) != version:  # It changed as it was read, and the next check sees that.
+        if version_of(path) != version:  # The file changed during the read. The next check reads it again.
             return
         self.named = {digest_of(key.key): Caller(**key.model_dump(exclude={"key"})) for key in keys}
         log_event("keys", f"Read {len(keys)} named keys from {path}.", keys=len(keys))
 
 
 class KeyCheck:
-    """Plain ASGI: Starlette's request-and-response middleware would hide a client's leaving from the routes."""
+    """Checks the API key in plain ASGI, since Starlette's HTTP middleware would hide disconnects from the routes."""
 
     def __init__(self, app: ASGIApp, keys: Keys) -> None:
         self.app = app
@@ -105,7 +105,7 @@ def digest_of(key: SecretStr) -> bytes:
 
 
 def version_of(path: Path) -> object:
-    """Kubernetes changes a mounted secret by moving a link, which this follows."""
+    """Returns a value that changes with the file. It follows links, which is how Kubernetes updates a secret."""
     try:
         status = path.stat()
     except OSError as error:

@@ -18,7 +18,7 @@ MAIN_SAMPLERS = ["top_k", "top_p", "min_p", "temperature"]  # In llama.cpp's def
 
 
 def from_text_format(form: Any) -> Any:
-    """Chat's `response_format`, from the flat form that Responses and Messages have."""
+    """Builds chat's `response_format` from the flat form that Responses and Messages use."""
     if not isinstance(form, dict) or "schema" not in form:
         return form
     return {"type": form.get("type", "json_schema"), "json_schema": form}
@@ -44,7 +44,7 @@ def from_ollama_format(form: Any) -> Json | None:
 
 
 def from_grammar(grammar: Any) -> Json | None:
-    """llama.cpp's is text, and TGI's is an object."""
+    """Translates `grammar`, which is a string in llama.cpp and an object in TGI."""
     match grammar:
         case {"type": "json" | "regex" as kind, "value": value}:
             return {f"guided_{kind}": value}
@@ -52,7 +52,7 @@ def from_grammar(grammar: Any) -> Json | None:
 
 
 def default_samplers_only(samplers: Any) -> Json | None:
-    if isinstance(samplers, str):  # A letter for each.
+    if isinstance(samplers, str):  # Each letter names a sampler.
         is_default = [letter for letter in samplers if letter in "kpmt"] == list("kpmt")
     else:
         is_default = isinstance(samplers, list) and [n for n in samplers if n in MAIN_SAMPLERS] == MAIN_SAMPLERS
@@ -217,7 +217,7 @@ FOREIGN = {
     **OUR_SAMPLING, **OPENAI_CHAT, **OPENAI_STATEFUL, **ANTHROPIC, **VLLM, **SGLANG, **LLAMA_CPP, **OLLAMA,
     **TRANSFORMERS_AND_TGI, **HOSTED_APIS,
 }  # fmt: skip
-# For routes whose own input is optional. The others require theirs, so one body may serve several of them.
+# These are for routes whose own input is optional. The others require theirs, so one body may serve several of them.
 OTHER_INPUTS = dict.fromkeys(["messages", "prompt"], refused(instead=HISTORY))
 FOREIGN_IN_MESSAGES = {
     **all_refused("function_call", "images", "partial", "prefix", "reasoning_content", "tool_calls", "tools"),

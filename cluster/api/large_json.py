@@ -1,4 +1,4 @@
-"""Writing JSON of any size a piece at a time, since one call of the encoder holds the interpreter until it ends."""
+"""Writes JSON of any size in pieces, since one call of the encoder holds the GIL until it returns."""
 
 import asyncio
 import itertools
@@ -12,7 +12,7 @@ from fastapi.responses import StreamingResponse
 BATCH = 256  # Items of a list, for each call of the encoder.
 CHUNK_CHARACTERS = 1 << 20
 encode_utf8 = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
-# For events: some clients would take a Unicode line separator for the end of a line.
+# Events are ASCII, because some clients would take a Unicode line separator for the end of a line.
 encode_ascii = json.JSONEncoder(separators=(",", ":")).encode
 Encode = Callable[[Any], str]
 
@@ -33,7 +33,7 @@ async def json_response(body: Any) -> Response:
 
 
 async def in_thread(texts: Iterator[str]) -> AsyncIterator[str]:
-    """The same text, in larger chunks that are each made in a thread."""
+    """Joins the texts into larger chunks, each of which is produced in a thread."""
 
     def next_chunk() -> str:
         taken = []
@@ -48,7 +48,7 @@ async def in_thread(texts: Iterator[str]) -> AsyncIterator[str]:
 
 
 def pieces(value: Any, encode: Encode) -> Iterator[str]:
-    """A list's items must each be small. An iterator stands for a list whose items may be large, or made on demand."""
+    """Yields a value's JSON in pieces. A list's items must be small. For large or lazy items, pass an iterator."""
     if isinstance(value, dict):
         yield from enclosed("{", (member(key, each, encode) for key, each in value.items()), "}")
     elif isinstance(value, list):

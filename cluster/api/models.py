@@ -36,7 +36,7 @@ def model_routes(models: Models) -> APIRouter:
 
     @routes.get("/models/{name:path}")
     async def model(name: str, request: Request) -> Json:
-        """A path has lost its doubled and outer slashes, which a folder's name may have."""
+        """Describes one model. A folder's name matches without the doubled and outer slashes that a path loses."""
         name = next((each for each in models.by_name if segments(each) == segments(name)), name)
         if anthropic.is_for_anthropic(request) and anthropic.is_stand_in(name, models.by_name):
             name = models.defaults[0].settings.name

@@ -9,12 +9,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 # What the base URLs of OpenAI, DeepSeek and Moonshot end in. A client may add a /v1 of its own.
 BASES = {"v1", "beta", "anthropic"}
-SENT_PATH = "latentserve.sent_path"  # In a request's scope.
+SENT_PATH = "latentserve.sent_path"  # A key in the ASGI scope.
 REMEMBERED_PATHS = 256
 
 
 class CanonicalPaths:
-    """What is behind it sees a route's own path, with no prefix. So the key check and the router cannot disagree."""
+    """Rewrites each path to its route's own, with no prefix, so that the key check and the router cannot disagree."""
 
     def __init__(self, app: ASGIApp, api: FastAPI, root_path: str) -> None:
         self.app = app
@@ -47,7 +47,7 @@ class CanonicalPaths:
         return [f"/v1{bare}", bare]
 
     def _has_route(self, path: str) -> bool:
-        """For any method."""
+        """Whether any route matches the path, with any method."""
         scope = {"type": "http", "method": "GET", "path": path, "root_path": "", "headers": []}
         return any(route.matches(scope)[0] is not Match.NONE for route in self.api.routes)
 

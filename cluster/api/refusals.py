@@ -1,4 +1,4 @@
-"""From an exception in a route to the HTTP response that tells of it."""
+"""Turns an exception in a route into an HTTP error response."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -34,7 +34,7 @@ async def refuse(request: Request, error: Exception) -> Response:
 
 
 def failure_of(request: Request, error: Exception) -> Failure:
-    """For the log, which gets less than the client does."""
+    """Describes an error for the log, which gets less detail than the client does."""
     if isinstance(error, ClientDisconnect):
         return CLIENT_LEFT
     if isinstance(error, HTTPException):
@@ -46,14 +46,14 @@ def failure_of(request: Request, error: Exception) -> Failure:
 
 
 def declared_field(request: Request, place: Sequence[object]) -> str:
-    """The top-level field, if the route declares it. Any other name in a place may be the user's own."""
+    """Returns the top-level field of an error's location if the route declares it. Other names may be a user's text."""
     body = getattr(request.scope.get("route"), "body_field", None)
     declared = getattr(body and body.field_info.annotation, "model_fields", {})
     return str(place[1] if len(place) > 1 and place[1] in declared else place[0])
 
 
 def error_response(request: HTTPConnection, error: ApiError, headers: Mapping[str, str]) -> Response:
-    """In the shape of the request's protocol."""
+    """Returns the error in the format of the request's protocol."""
     if not anthropic.is_for_anthropic(request):
         return JSONResponse(openai.error_body(error), error.status, headers)
     request_id = anthropic.request_id(request)
@@ -62,7 +62,7 @@ def error_response(request: HTTPConnection, error: ApiError, headers: Mapping[st
 
 
 def invalid_field(problem: Any, skip: int = 1) -> ApiError:
-    """From one of pydantic's errors. FastAPI begins its place with `body` or `query`, which is skipped."""
+    """Converts one of pydantic's errors. FastAPI begins its location with `body` or `query`, which is skipped."""
     param = ".".join(map(str, problem["loc"][skip:]))[:200]
     reason = problem["msg"].removeprefix("Value error, ")
     return ApiError(f"{param or 'The request body'}: {reason}", param or None)

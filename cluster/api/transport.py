@@ -22,7 +22,7 @@ from latentserve.cluster.text.bounded_json import MAX_VALUES, OverLimit, parse_j
 from latentserve.cluster.text.departure import check_client, stopping_threads_on_failure
 
 MAX_BODY_BYTES = 32 << 20
-SMALL_BODY_BYTES = 16 << 10  # A thread would cost more than parsing it does.
+SMALL_BODY_BYTES = 16 << 10  # A body this small is parsed on the event loop, since a thread would cost more.
 KEEP_ALIVE = ": keep-alive\n\n"
 
 
@@ -36,7 +36,7 @@ async def read_bytes(request: Request) -> bytes:
 
 
 class ParsedRequest(Request):
-    """Its body is JSON whatever its Content-Type said: `curl -d` calls it a form."""
+    """A request whose body is read as JSON whatever its Content-Type, since `curl -d` labels JSON as a form."""
 
     def __init__(self, request: Request, parsed: Any) -> None:
         super().__init__(request.scope, request.receive)
@@ -51,7 +51,7 @@ class ParsedRequest(Request):
 
 
 class JsonRoute(APIRoute):
-    """Bodies are bounded in size and depth, and hold only text that can be encoded again."""
+    """A route whose body is limited in size and depth, and holds only text that can be encoded again."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
@@ -85,7 +85,7 @@ class JsonRoute(APIRoute):
             raise ApiError(f"The request body: Invalid JSON: {error}") from error
 
     def _parse_and_validate(self, body: bytes, record: RequestRecord) -> Any:
-        """FastAPI would validate on the event loop. It passes a model that is already made."""
+        """Parses and validates in a thread. FastAPI would validate on the event loop, but accepts a finished model."""
         assert self.body_field
         parsed = self._parse(body, record)
         check_client()
@@ -96,7 +96,7 @@ class JsonRoute(APIRoute):
 
 
 def note_model(request: Request, body: Any) -> None:
-    """So that a refusal is logged and counted under its model. A name that is not served is only a user's text."""
+    """Records the model, so a refusal is logged and counted under it. An unknown name is a user's text, and is not."""
     name = body.get("model") if isinstance(body, dict) else getattr(body, "model", None)
     if isinstance(name, str) and (generator := request.app.state.models.by_name.get(name)):
         request.scope[RECORD].model = generator.settings.name
@@ -124,7 +124,7 @@ class EventStream(StreamingResponse):
             await (self._relay(scope, send) if RELAY in scope else super().__call__(scope, receive, send))
 
     async def _relay(self, scope: Scope, send: Send) -> None:
-        """The relay knows how far behind the client is, and cancels this when the client leaves."""
+        """Streams through the relay, which knows how far behind the client is and cancels this on a disconnect."""
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         last = ""
         async for text in self.events:

@@ -14,7 +14,7 @@ CLIENTS_OWN = ("custom", "function")
 
 
 def by_type(*tags: str) -> Discriminator:
-    """Chooses among these tags and `other`."""
+    """Returns a discriminator that picks one of `tags` by a block's type, or else `other`."""
 
     def choose(block: Any) -> str:
         kind = str(block.get("type") or "text").strip().lower() if isinstance(block, dict) else "text"
@@ -62,12 +62,12 @@ class Tool(Lenient):
 
     @property
     def is_usable(self) -> bool:
-        """The others are run by Anthropic, or have schemas that only its models know."""
+        """Whether the client runs this tool. Other tools run at Anthropic, or have schemas only its models know."""
         return self.type in CLIENTS_OWN and "direct" in self.allowed_callers
 
 
 class Block(Lenient):
-    """Of a block that no subclass stands for, only the type is kept."""
+    """A content block. If its type is unknown, only the type is kept."""
 
     type: Word = "text"
 

@@ -38,7 +38,7 @@ def tool_block(call: Call, arguments: Json) -> Json:
 
 
 class ContentStream:
-    """One block is open at a time."""
+    """Writes deltas as content block events, with one block open at a time."""
 
     def __init__(self, hides_thinking: bool, eager_tools: Set[str]) -> None:
         self.hides_thinking = hides_thinking

@@ -8,9 +8,9 @@ from pydantic import BeforeValidator, Field
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
 
-MAX_EDITS = 8  # Each may have the prompt tokenised again.
+MAX_EDITS = 8  # Each edit may tokenize the prompt again.
 CLEARED = "[This result has been cleared from the context.]"
-Count = Callable[[list[Json]], int]  # The prompt's tokens, with these messages.
+Count = Callable[[list[Json]], int]  # Counts the tokens of the prompt that has these messages.
 Edited = tuple[list[Json], Json]  # The messages, and the figure that tells how much was cleared.
 
 
@@ -101,7 +101,7 @@ class ContextManagement(Lenient):
 
     @property
     def chooses_thinking(self) -> bool:
-        """Whether it says which thinking stays, so that the template should drop none."""
+        """Whether an edit decides which thinking is kept, in which case the template should drop none."""
         return any(isinstance(edit, ClearThinking) for edit in self.edits)
 
     def apply(self, messages: list[Json], count: Count) -> tuple[list[Json], list[Json]]:

@@ -1,4 +1,4 @@
-"""From system blocks and messages to chat's messages."""
+"""Converts Anthropic's system blocks and messages to chat messages."""
 
 import itertools
 import json
@@ -13,7 +13,7 @@ from latentserve.cluster.parameters import Json
 
 # Claude Code's first system block. It changes between requests, so no prefix after it could be reused.
 BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*", re.IGNORECASE)
-UNREAD = ("thinking", "redacted_thinking", "fallback", "mcp_tool_listing", "compaction")  # As parts of content.
+UNREAD = ("thinking", "redacted_thinking", "fallback", "mcp_tool_listing", "compaction")  # Skipped as content.
 STATUS_NOTES = {"failed": "[The tool failed.]", "running": "[The tool is still running.]"}
 
 
@@ -51,7 +51,7 @@ def without_billing_header(part: Json) -> Json:
 
 
 def user_messages(content: list[Block]) -> Iterator[Json]:
-    """Templates want the results right after their calls."""
+    """Splits a user message, with its tool results first, since templates want them right after their calls."""
     results = [block for block in content if isinstance(block, blocks.ToolResult)]
     yield from map(result_message, results)
     parts = parts_of(block for block in content if not isinstance(block, blocks.ToolResult))
@@ -60,7 +60,7 @@ def user_messages(content: list[Block]) -> Iterator[Json]:
 
 
 def assistant_messages(content: list[Block]) -> Iterator[Json]:
-    """The result of a tool that the provider ran lies within the message, and cuts it in two."""
+    """Splits an assistant message at each result of a tool that the provider ran."""
     for are_results, group in itertools.groupby(content, is_result):
         if are_results:
             yield from map(result_message, group)
@@ -98,7 +98,7 @@ def result_message(block: Any) -> Json:
 
 
 def readable(value: Any) -> Any:
-    """Without what is encrypted, and without files."""
+    """Returns the value without its encrypted fields and its files."""
     if isinstance(value, list):
         return list(map(readable, value))
     if not isinstance(value, dict):
@@ -109,9 +109,9 @@ def readable(value: Any) -> Any:
 
 
 def as_turns(messages: list[Json]) -> list[Json]:
-    """Messages of one role in a row are one turn.
+    """Merges consecutive messages of one role into one turn.
 
-    But chat refuses an image in the last message. Joined to the user's next words, it would have those refused too.
+    A message with an image ends its turn. Chat refuses an image in the last message, and would refuse later text too.
     """
     turns: list[list[Json]] = []
     is_open = False
@@ -143,7 +143,7 @@ def parts_of(content: Iterable[Block]) -> list[Json]:
 
 
 def block_parts(block: Block) -> list[Json]:
-    """A part that is not text is left for chat to refuse, or to tell the model of."""
+    """Converts a block to content parts. Chat refuses a part that is not text, or tells the model it was left out."""
     match block:
         case blocks.Text():
             return [text_part(block.text)]

@@ -8,9 +8,9 @@ from pydantic_core import from_json
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.text.bounded_json import parse_json
 
-STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)  # The last may be open.
+STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)  # The last string may be unterminated.
 ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
-GROWTH = 64  # An eager input is parsed again when it has grown by this share, so the time stays linear.
+GROWTH = 64  # An eager input is parsed again once it has grown by 1/GROWTH, so the total time stays linear.
 
 
 def tool_input(arguments: str, is_cut: bool) -> Json:
@@ -20,14 +20,14 @@ def tool_input(arguments: str, is_cut: bool) -> Json:
 
 
 def escaped(arguments: str) -> str:
-    """Models often write a line break in a string as it is."""
+    """Escapes control characters inside strings, since models often write a raw line break there."""
     return STRING.sub(lambda string: string[0].translate(ESCAPES), arguments)
 
 
 def parsed(text: str, is_partial: bool) -> Json | None:
     try:
         value = from_json(text, allow_inf_nan=False, allow_partial=is_partial)
-        # It must pass the limits on a body when it comes back, as deep as it lies there.
+        # The input must pass the limits on a request body when the client sends it back, at its depth there.
         parse_json(json.dumps({"messages": [{"content": [{"input": value}]}]}))
     except ValueError:
         return None
@@ -35,15 +35,15 @@ def parsed(text: str, is_partial: bool) -> Json | None:
 
 
 class InputStream:
-    """One call's arguments, which a client must be able to parse at any time.
+    """Streams one call's arguments so that a client can parse them at any time.
 
-    They are held until they are whole. Eager ones go on for as long as they are the start of an object.
+    They are buffered until they are complete. Eager ones are sent for as long as they are a valid prefix of an object.
     """
 
     def __init__(self, is_eager: bool) -> None:
         self.is_eager = is_eager
         self.arguments = ""
-        self.checked = 0  # Characters, as is the next.
+        self.checked = 0  # `checked` and `sent` count characters.
         self.sent = 0
 
     def push(self, piece: str) -> str:

@@ -56,10 +56,10 @@ class MessageWriter:
         return self._message(content) | self._stop(total) | self._edits()
 
     async def events(self) -> AsyncGenerator[str]:
-        """One write per step.
+        """Yields the stream's events, in one write per engine step.
 
         Only the first step tells how much of the prompt was cached, so `message_start` waits for it, though no longer
-        than a ping would. `message_delta` has all the figures again.
+        than a ping would. `message_delta` repeats the whole usage.
         """
         eager_tools = {tool.name for tool in self.translation.tools if tool.eager_input_streaming}
         content = ContentStream(self.request.hides_thinking, eager_tools)

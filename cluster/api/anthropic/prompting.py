@@ -1,4 +1,4 @@
-"""From a request for a message to one for a chat. All of this takes a while, so call it in a thread."""
+"""Translates a Messages request to a chat request. These functions block, so call them in a thread."""
 
 from dataclasses import dataclass
 
@@ -36,7 +36,7 @@ def translate(language: Language, request: MessagesRequest) -> Translation:
 def prepare_message(language: Language, chat: ChatRequest) -> Job:
     try:
         return prepare_chat(language, chat)
-    except ContextOverflow as error:  # Chat gives up counting early, and Anthropic's words have no "more than".
+    except ContextOverflow as error:  # Chat stops counting early, but Anthropic's error needs the exact count.
         raise ContextOverflow(count_prompt(language, chat), error.limit, "messages") from error
 
 

@@ -53,7 +53,7 @@ class MessagesRequest(Parameters, ReasoningFields, Constraints):
     model: str | None = None
     messages: list[Message] = Field(min_length=1)
     system: Annotated[list[PlainBlock], BLOCKS] = []
-    max_tokens: int | None = Field(None, ge=0)  # 0 only fills the cache.
+    max_tokens: int | None = Field(None, ge=0)  # A value of 0 only fills the prefix cache.
     stop: Stops = Field([], max_length=MAX_STOPS, validation_alias=AliasChoices("stop_sequences", "stop"))
     stream: bool = False
     tools: list[Tool] = []
@@ -67,7 +67,7 @@ class MessagesRequest(Parameters, ReasoningFields, Constraints):
     @field_validator("thinking", mode="before")
     @classmethod
     def between_tools_is_off(cls, value: Any) -> Any:
-        """It asks for no reasoning, only for notes between calls. Those come as text."""
+        """Treats `between_tools` as disabled. It asks only for notes between calls, and those come as text."""
         is_off = isinstance(value, dict) and str(value.get("type")).strip().lower() == "between_tools"
         return {"type": "disabled"} if is_off else value
 

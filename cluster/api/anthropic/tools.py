@@ -1,4 +1,4 @@
-"""From a request's tools to chat's."""
+"""Converts a Messages request's tools to chat tools."""
 
 import json
 from collections.abc import Iterator
@@ -12,12 +12,12 @@ MODES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 def offered_tools(request: MessagesRequest) -> list[Tool]:
-    """Those that the model is shown. One that was loaded on the way comes last."""
+    """Returns the tools that the model is shown. Tools that were loaded during the conversation come last."""
     usable = [tool for tool in request.tools if tool.is_usable]
     known = {tool.name: tool for tool in usable}
     if len(known) < len(usable):
         raise ApiError("tools: Two tools have the same name.", "tools")
-    # Anthropic's own search is left out, so nothing would ever load what is deferred to it.
+    # Anthropic's tool search does not run here, so nothing would ever load the tools that are deferred to it.
     loads_all = any(tool.type.startswith("tool_search_tool") for tool in request.tools)
     offered = {tool.name: tool for tool in usable if loads_all or not tool.defer_loading}
     for name, is_added, definition in tool_changes(request.messages):
@@ -34,7 +34,7 @@ def offered_tools(request: MessagesRequest) -> list[Tool]:
 
 
 def tool_changes(messages: list[Message]) -> Iterator[tuple[str, bool, Tool | None]]:
-    """Each one's tool, whether that is added, and any definition of it."""
+    """Yields each change to the tools: the tool's name, whether it is added, and its definition if one is given."""
     for block in (block for message in messages for block in message.content):
         if isinstance(block, ToolResult):
             yield from ((each.tool_name, True, None) for each in block.content if isinstance(each, ToolReference))

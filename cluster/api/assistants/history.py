@@ -1,4 +1,4 @@
-"""A thread and a run, as chat would have them."""
+"""Converts a thread and a run to a chat request's messages and fields."""
 
 import heapq
 import itertools
@@ -10,7 +10,7 @@ MOST_CHARACTERS_PER_TOKEN = 32
 
 
 def chat_fields(run: Json, resumed: bool = False) -> Json:
-    """For an assistant too. A forced call that stayed forced after its outputs would never end."""
+    """Returns the chat fields of a run or an assistant. A resumed run forces no call, or it would never end."""
     fields = {name: run.get(name) for name in ("tools", "temperature", "top_p", "reasoning_effort", "tool_choice")}
     response_format = run.get("response_format")
     fields["response_format"] = None if response_format == "auto" else response_format
@@ -20,11 +20,11 @@ def chat_fields(run: Json, resumed: bool = False) -> Json:
 
 
 def history(records: Records, run: Json, context: int) -> list[Json]:
-    """Messages, and between them the calls of every run with their outputs."""
+    """Returns the thread's messages, interleaved with every run's tool calls and their outputs."""
     messages = recent_messages(records, run, context)
     steps = answered_steps(records, run, after=messages[0]["_number"] if messages else 0)
     chat: list[Json] = []
-    turns: dict[str, Json] = {}  # By the ID of each one's first call.
+    turns: dict[str, Json] = {}  # Keyed by the ID of the turn's first call.
     for body in heapq.merge(messages, steps, key=lambda body: body["_number"]):
         if "role" not in body:
             turn = add_calls(chat, body)
@@ -37,7 +37,7 @@ def history(records: Records, run: Json, context: int) -> list[Json]:
 
 
 def recent_messages(records: Records, run: Json, context: int) -> list[Json]:
-    """Oldest first, and not many more than could fit."""
+    """Returns the thread's latest messages, oldest first, and not many more than could fit the context."""
     truncation = run["truncation_strategy"]
     count = context
     if truncation["type"] == "last_messages":

@@ -94,7 +94,7 @@ class RunRequest(Behaviour, TurnRequest):
     truncation_strategy: Truncation = Truncation()
     max_prompt_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
-    thread: ThreadRequest = ThreadRequest()  # For create-and-run.
+    thread: ThreadRequest = ThreadRequest()  # Only create-and-run reads this.
 
     def to_object(self, assistant: Json, thread: str) -> Json:
         inherited = ("model", "instructions", "tools", "response_format", "reasoning_effort", "temperature", "top_p")

@@ -9,7 +9,7 @@ from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.records import Records
 
-TOOL_SECONDS = 600  # That a run waits for tool outputs.
+TOOL_SECONDS = 600  # How long a run waits for tool outputs.
 USAGE_FIELDS = ("prompt_tokens", "completion_tokens", "total_tokens")
 # Why a message is incomplete, by the status of its run.
 INCOMPLETE_REASONS = {
@@ -101,7 +101,7 @@ def conclude(records: Records, run: Json, status: str, error: Json | None = None
 
 
 def close_message_and_step(records: Records, run: Json, run_status: str, error: Json | None = None) -> Events:
-    """End those that are open as a run of that status would."""
+    """Closes the run's open message and step, with the statuses that follow from `run_status`."""
     closed = []
     for message in records.newest_first("message", run["thread_id"], run["id"]):
         if message["status"] == "in_progress":
@@ -133,7 +133,7 @@ def usage_so_far(records: Records, run: Json) -> Json:
 
 
 def set_status(records: Records, kind: str, body: Json, status: str, **changes: Any) -> Json:
-    """It is read again first: a client may have changed its metadata."""
+    """Sets the status on the stored object rather than on `body`, since a client may have changed its metadata."""
     timestamp = f"{status}_at"
     if status in ("completed", "cancelled", "failed") or timestamp in body:
         changes[timestamp] = int(time.time())

@@ -1,4 +1,4 @@
-"""An assistant has function tools alone. It is stored for later, so any other is refused when it is made."""
+"""Assistants support only function tools. Any other tool is refused at creation, and not when a run starts."""
 
 from typing import Annotated, Any, Literal
 

@@ -37,13 +37,13 @@ class RunTurn:
         self.run: Json = {}
         self.source: ResumableReply | None = None
         self.total = Delta(0)
-        self.later_text = ""  # What follows the first call. The message before that is complete by then.
+        self.later_text = ""  # Text after the first call. The message before the call is complete by then.
         self.message: Json | None = None
-        self.step: Json | None = None  # The open one.
+        self.step: Json | None = None  # The run step that is in progress.
         self.incomplete_reason = "max_completion_tokens"
 
     async def take(self, opening: Events) -> None:
-        """The last of the opening events holds the run."""
+        """Runs the turn to its end. The last of the `opening` events holds the run."""
         self.run = opening[-1].body
         self._emit(opening)
         try:
@@ -57,7 +57,7 @@ class RunTurn:
         self.events.end(DONE)
 
     async def _generate(self) -> Json | None:
-        """Returns the error that fails the run, if there is one. Raises what leaves it to a successor."""
+        """Returns the error that fails the run, if any. Raises an error after which another replica should resume."""
         try:
             await self._commit(self._begin)
             if not (self.source or self.task.stopped.is_set()):
@@ -88,7 +88,7 @@ class RunTurn:
         return [states.status_event(run)]
 
     async def _submit(self) -> None:
-        """Unless one of the run's limits on tokens leaves no room."""
+        """Submits the turn's prompt, unless one of the run's token limits leaves no room."""
         run = self.run
         generator = generator_for(self.models, run["model"], self.context)
         messages, spent = await self.task.store.read(partial(self._load, generator.model.context))
@@ -148,7 +148,7 @@ class RunTurn:
         return events + self._open_step(records, "tool_calls", [])
 
     def _adopt_step(self, records: Records, kind: str) -> bool:
-        """Whether an earlier replica had opened it."""
+        """Takes over the step of this kind that an earlier replica opened. Returns whether there was one."""
         try:
             self.step = records.get("step", self._stable_id("step", kind), self.thread)
         except ApiError:
@@ -212,7 +212,7 @@ class RunTurn:
         return {"run_id": self.run["id"], "thread_id": self.thread, "assistant_id": self.run["assistant_id"]}
 
     async def _commit(self, change: Callable[[Records], Events]) -> None:
-        """A client hears of a change only once it is stored."""
+        """Stores a change and then emits its events, so a client never hears of a change that is not stored."""
         self._emit(await self.task.write(change))
 
     def _log(self, error: Exception) -> None:
@@ -238,7 +238,7 @@ async def resume_run(models: Models, task: LeasedTask) -> None:
 
 
 def generator_for(models: Models, name: str, context: RequestContext) -> Generator:
-    """A run that began under a name goes on after the server's only model has been given another."""
+    """Returns the run's generator. If the server has only one model, a run continues after that model is renamed."""
     is_renamed = name not in models.by_name and len(models.generators) == 1
     return models.choose(None if is_renamed else name, context)
 

@@ -1,4 +1,4 @@
-"""One row's request, tried until its outcome is its own and not the server's."""
+"""Runs one row's request, and retries it while the server is at fault."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ LONGEST_RETRY_SECONDS = 8.0
 
 
 async def answer_row(admission: Admission, task: LeasedTask, row: Row, request: RowRequest) -> Result | None:
-    """None if the server is stopping, which leaves the row to a successor."""
+    """Returns the row's result, or None if the server is stopping and another replica must run the row."""
     pause = FIRST_RETRY_SECONDS
     while not admission.models.draining:
         try:
@@ -45,5 +45,5 @@ async def attempt(admission: Admission, task: LeasedTask, row: Row, request: Row
 
 
 def is_transient(error: ApiError) -> bool:
-    """A row that crashes its group would do so at every try."""
+    """Whether the row is worth retrying. A row that crashes its group would do so on every try."""
     return error.status == 503 and str(error) != GUILTY

@@ -1,4 +1,4 @@
-"""A row's way through the code of its live route."""
+"""Runs a batch's row through the same code as its live endpoint."""
 
 import functools
 from collections.abc import Awaitable, Callable
@@ -34,8 +34,8 @@ LIVE_ONLY = ("stream", "background", "conversation")
 
 
 class Answer(NamedTuple):
-    body: bytes  # As the route would send it.
-    save: Save | None = None  # What else the route would store.
+    body: bytes  # The response body that the route would send.
+    save: Save | None = None  # Stores whatever else the route would store.
 
 
 Generate = Callable[[], Awaitable[Answer]]
@@ -57,7 +57,7 @@ def sequences_of(request: RowRequest) -> int:
 
 
 async def prepare(models: Models, runner: TaskRunner, request: RowRequest, context: RequestContext) -> Generate:
-    """Do the part that takes the ingress's threads, and return the part that waits for a group."""
+    """Does the work that needs the ingress's threads, and returns the function that waits for generation."""
     if isinstance(request, ResponseRequest):
         new = await NewResponse.load(models, runner, request, context)
         return functools.partial(finish_response, new, await new.start_unstored(context))

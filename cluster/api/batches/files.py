@@ -1,4 +1,4 @@
-"""A file's way into the store and out of it, a piece at a time."""
+"""Writes files to the store and reads them back, in chunks."""
 
 import contextlib
 import errno
@@ -25,7 +25,7 @@ MAX_FILE_BYTES = 200 << 20
 MAX_FORM_BYTES = MAX_FILE_BYTES + (1 << 20)
 MAX_FIELDS = 16
 PIECES_AT_ONCE = 8
-ABANDONED_SECONDS = 60  # After its last write. An upload is that slow only if its replica has died.
+ABANDONED_SECONDS = 60  # Counted from an upload's last write. An upload is that slow only if its replica has died.
 
 
 def new_file_id() -> str:
@@ -72,7 +72,7 @@ async def spool_and_store(request: Request, store: TenantStore) -> Json:
 
 
 def read_form(request: Request) -> contextlib.AbstractAsyncContextManager[FormData]:
-    """Starlette spools the file to disk, and would set no bound on it."""
+    """Parses the multipart form within a size limit. Starlette spools the file to disk, and sets no limit itself."""
     size = 0
 
     async def receive() -> Message:
@@ -104,7 +104,7 @@ def fields_of(form: FormData) -> UploadFields:
 
 
 async def store_upload(store: TenantStore, file: Json, upload: UploadFile) -> None:
-    """It is no file until it is whole."""
+    """Stores the upload in chunks. It becomes visible as a file only once it is complete."""
     name = file["id"]
 
     def check_room(stored: int, records: Records) -> None:
@@ -145,7 +145,7 @@ async def store_upload(store: TenantStore, file: Json, upload: UploadFile) -> No
 
 
 async def read_file(store: TenantStore, name: str) -> AsyncIterator[bytes]:
-    """The caller has seen that it is this tenant's."""
+    """Yields the file's bytes. The caller must have checked that the file belongs to this tenant."""
     start = 0
     while pieces := await store.read(functools.partial(pieces_from, name, start)):
         yield b"".join(piece.body for piece in pieces)
@@ -157,7 +157,7 @@ def pieces_from(name: str, start: int, records: Records) -> list[Piece]:
 
 
 def delete_file(name: str, records: Records) -> None:
-    """Its bytes are freed once no batch is reading them: the first few at once, and the rest in the background."""
+    """Deletes a file. Its chunks are freed once no batch reads them: a few at once, and the rest in the background."""
     records.delete("file", name)
     records.expire_at(name, 0)
     erase_some(name, records)

@@ -21,7 +21,7 @@ from latentserve.cluster.observability.events import log_event
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.tasks import LeasedTask
 
-COMMIT_SECONDS = 0.25  # The results of this long share a transaction.
+COMMIT_SECONDS = 0.25  # Results that arrive within this time share a transaction.
 UNFINISHED_AT_ONCE = 1000
 UNFINISHED = {
     "failed": ApiError("The batch was given up before this request had finished.", code="batch_failed"),
@@ -33,7 +33,7 @@ UNFINISHED = {
 
 
 async def run_batch(admission: Admission, task: LeasedTask) -> None:
-    """Whether it is new or taken over."""
+    """Runs a batch, whether it is new or taken over from another replica."""
     try:
         batch = await task.store.read(lambda records: records.get("batch", task.name))
         await BatchJob(admission, task, batch).run()
@@ -48,7 +48,7 @@ class BatchJob:
         self.admission = admission
         self.task = task
         self.name = task.name
-        self.batch = batch  # As it was last stored.
+        self.batch = batch  # The batch as it was last stored.
         self.running: set[asyncio.Task[None]] = set()
         self.unstored: list[Result] = []
 
@@ -63,7 +63,7 @@ class BatchJob:
         elif status := self._early_ending():
             await self._fail_unfinished(UNFINISHED[status])
             await self._end(status, [results.line_error(states.LOST)] if status == "failed" else [])
-        else:  # The server is draining, which waits for no row.
+        else:  # The server is draining, and does not wait for rows.
             await self.task.leave(graceful=True)
 
     async def _validate(self) -> list[Json]:
@@ -89,7 +89,7 @@ class BatchJob:
             feeder.result()
 
     def _early_ending(self) -> str | None:
-        if self.task.stopped.is_set():  # Or the lease is lost, and then no write succeeds.
+        if self.task.stopped.is_set():  # This is also set if the lease is lost, but then no write succeeds.
             return "cancelled"
         if self.batch.get("_given_up"):
             return "failed"

@@ -14,7 +14,7 @@ DAY = 24 * HOUR
 
 
 def as_route(url: Any) -> Any:
-    """Files for Azure leave out the /v1."""
+    """Normalizes a row's URL to a route. Files written for Azure leave out the /v1."""
     if not isinstance(url, str):
         return url
     return "/".join(["/v1", *(each for each in segments(url.strip().lower()) if each != "v1")])
@@ -44,7 +44,7 @@ class BatchRequest(Lenient):
     completion_window: Annotated[Literal["24h"], ANY_CASE] = "24h"
     metadata: Metadata | None = None
     output_expires_after: Expiry | None = None
-    model: str | None = None  # Not OpenAI's. It takes the place of each row's.
+    model: str | None = None  # An extension to OpenAI's API. It overrides each row's model.
 
 
 class Envelope(Lenient):

@@ -27,7 +27,7 @@ class Result:
 
 
 class WithUsage(msgspec.Struct):
-    """The rest of a body may be large, and is skipped."""
+    """The usage of a response body. The rest of the body may be large, so it is not decoded."""
 
     usage: Json
 
@@ -42,13 +42,13 @@ def answered(batch: str, row: Row, answer: Answer) -> Result:
 
 
 def refused(batch: str, row: Row, error: ApiError) -> Result:
-    """For a request that its route would have refused."""
+    """Returns the result of a request that its route would have refused."""
     response = {"status_code": error.status, "request_id": request_id(batch, row), "body": render.error_body(error)}
     return Result(row.line, "error", as_line(batch, row, response, line_error(error, row.line)))
 
 
 def unsent(batch: str, row: Row, error: ApiError) -> Result:
-    """For a line that is no request, or that the batch did not get to."""
+    """Returns the result of a line that is not a request, or that the batch did not reach."""
     return Result(row.line, "error", as_line(batch, row, None, line_error(error, row.line)))
 
 

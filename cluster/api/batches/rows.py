@@ -1,4 +1,4 @@
-"""From an input file to its rows. The same file always gives the same rows, with the same faults."""
+"""Parses an input file into rows. The same file always gives the same rows, with the same errors."""
 
 import asyncio
 import codecs
@@ -33,23 +33,23 @@ class Row:
     size: int
     custom_id: str | int | None = None
     body: Json = field(default_factory=dict)
-    fault: ApiError | None = None  # Then it is no request.
+    fault: ApiError | None = None  # Set if the line is not a valid request.
 
 
 async def read_lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[Line]:
-    """Those that are not blank."""
+    """Yields the lines that are not blank."""
     number = 0
     parts: list[str] = []
     size = 0
     async for text in decoded(chunks):
         for part in io.StringIO(text):
-            if size <= MAX_BODY_BYTES:  # Enough to find it too long.
+            if size <= MAX_BODY_BYTES:  # This much is enough to refuse the line as too long.
                 parts.append(part)
                 size += len(part)
             if not part.endswith("\n"):
                 continue
             number += 1
-            line = "".join(parts).strip().removeprefix("\ufeff")  # Files that were joined have marks inside.
+            line = "".join(parts).strip().removeprefix("\ufeff")  # Concatenated files have BOMs inside.
             parts.clear()
             size = 0
             if line:
@@ -58,7 +58,7 @@ async def read_lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[Line]:
 
 
 async def decoded(chunks: AsyncIterator[bytes]) -> AsyncIterator[str]:
-    """In any encoding that `json.loads` takes, with each line ended by a newline. Bad bytes spoil their lines alone."""
+    """Decodes any encoding that `json.loads` takes, and normalizes line ends. A bad byte spoils only its own line."""
     first = await anext(chunks, b"")
     decoder = codecs.getincrementaldecoder(json.detect_encoding(first))("surrogateescape")
     newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
@@ -76,7 +76,7 @@ async def off_loop_if_large(size: int, work: Callable[..., T], *arguments: Any) 
 
 
 class RowParser:
-    """Give it all of a file's lines in order, since it knows the IDs that it has seen."""
+    """Parses lines into rows. Give it all of a file's lines in order, since it checks for duplicate IDs."""
 
     def __init__(self, endpoint: str) -> None:
         self.endpoint = endpoint
@@ -125,7 +125,7 @@ def parse_object(text: str) -> Json:
 
 
 def custom_id_of(fields: Json) -> str | int:
-    """A number is given back as one."""
+    """Returns the row's custom_id. An integer stays an integer."""
     name = fields.get("custom_id")
     if name in (None, ""):
         message = 'custom_id is missing. A line is {"custom_id": …, "method": "POST", "url": …, "body": {…}}.'

@@ -76,7 +76,7 @@ def cancel_batch(name: str, records: Records) -> Json:
 
 
 def end_batch(name: str, status: str, errors: list[Json], records: Records) -> Json:
-    """With whatever results it has."""
+    """Ends the batch, and publishes its files with whatever results it has."""
     batch = records.get("batch", name)
     changes = entering("cancelled" if batch["status"] == "cancelling" else status)
     if changes["status"] == "completed":
@@ -95,7 +95,7 @@ def end_batch(name: str, status: str, errors: list[Json], records: Records) -> J
 
 
 def abandon_batch(records: Records, lease: Any) -> bool:
-    """A successor lists the rows that are left in the error file, unless that too has ended several replicas."""
+    """Gives up a batch. Returns True if a successor should list the unfinished rows, or False if that failed too."""
     if records.get("batch", lease.id).get("_given_up"):
         end_batch(lease.id, "failed", [line_error(LOST)], records)
         return False

@@ -15,7 +15,7 @@ MAX_ERRORS = 100
 @dataclass(slots=True)
 class Survey:
     total: int = 0
-    model: str | None = None  # That the first good row names.
+    model: str | None = None  # The model that the first valid row names.
     errors: list[Json] = field(default_factory=list)  # Any of these fails the batch.
 
 

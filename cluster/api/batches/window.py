@@ -1,4 +1,4 @@
-"""How many rows an ingress has in flight, whose turn is next, and how fast they start."""
+"""Admission control for batch rows: how many an ingress has in flight, which is next, and how fast they start."""
 
 import asyncio
 import contextlib
@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from latentserve.cluster.ingress.models import Models
 
-RECHECK_SECONDS = 0.25  # Groups come and go without a word to the window.
+RECHECK_SECONDS = 0.25  # The window is not notified when groups start or stop.
 MIN_QUEUE = 4  # Sequences beyond the slots. They refill a slot at once, and --max-groups sees a queue.
-PREPARING_ROWS = 2  # That may hold threads, for their templates, tokens and grammars.
-PAUSE_SECONDS = 0.005  # After each, so that the event loop is mostly free however quick the rows are.
+PREPARING_ROWS = 2  # The most rows that may use threads at once, for their templates, tokens and grammars.
+PAUSE_SECONDS = 0.005  # A pause for each row keeps the event loop mostly free, however quick the rows are.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -56,11 +56,11 @@ class Window:
 
 
 class Admission:
-    """All of a replica's batches share it."""
+    """The admission control that all of a replica's batches share."""
 
     def __init__(self, models: Models) -> None:
         self.models = models
-        self.windows: dict[str, Window] = {}  # By model, so that one that is down holds up no other.
+        self.windows: dict[str, Window] = {}  # Each model has its own, so one that is down blocks no other.
         self.preparing = asyncio.Semaphore(PREPARING_ROWS)
 
     def window_of(self, model: str | None) -> Window:
@@ -78,7 +78,7 @@ class Admission:
     def _size(self, name: str) -> int:
         routers = [each.router for each in self.models.generators if name in each.settings.names]
         usable = [router for router in routers if router.can_generate]
-        if routers and not usable:  # With none at all, the model is gone, and rows must go on to be told so.
+        if routers and not usable:  # With no router at all, the model is gone, and rows must run to get that error.
             return 0
         slots = sum(router.news.slots for router in usable)
         return slots + max(MIN_QUEUE, slots // 4)

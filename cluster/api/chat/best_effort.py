@@ -1,4 +1,4 @@
-"""Holds as many of the `best_effort` functions to their schemas as a grammar can, and refuses none of them."""
+"""Enforces the schemas of as many `best_effort` functions as a grammar can, and refuses none of them."""
 
 import collections
 import itertools
@@ -11,13 +11,13 @@ from latentserve.cluster.errors import ApiError
 
 Tools = dict[str, Function | Custom]
 # Agents bring hundreds of tools, and a grammar is written for each request and compiled for each reply.
-MAX_SCHEMA_CHARACTERS = 24 << 10  # Without descriptions, which cost a grammar nothing.
+MAX_SCHEMA_CHARACTERS = 24 << 10  # Descriptions are not counted, since they cost a grammar nothing.
 MAX_ATTEMPTS = 16
 DESCRIPTION = re.compile(r'"description": "[^"\\]*(?:\\.[^"\\]*)*"')
 
 
 def write_best_effort(write: Callable[[Tools], str | None], tools: Tools) -> str | None:
-    """`write` gives the grammar for some tools, or raises if it cannot be enforced."""
+    """Returns a grammar that enforces as many tools as it can. `write` raises for tools that cannot be enforced."""
     optional = {name: tool for name, tool in tools.items() if isinstance(tool, Function) and tool.best_effort}
     if not optional:
         return write(tools)
@@ -27,7 +27,7 @@ def write_best_effort(write: Callable[[Tools], str | None], tools: Tools) -> str
     except ApiError as error:
         if error.status != 400:
             raise
-    # A forced call is held to its schema even without `strict`, so a tool that is let go must lose its schema.
+    # A forced call follows its schema even without `strict`, so a tool that is not enforced must lose its schema.
     tools = tools | {name: tool.model_copy(update={"parameters": {}}) for name, tool in optional.items()}
     grammar = write(tools)
     groups = collections.deque(halves(chosen))
@@ -46,7 +46,7 @@ def write_best_effort(write: Callable[[Tools], str | None], tools: Tools) -> str
 
 
 def within_budget(tools: dict[str, Function]) -> list[str]:
-    """The smallest schemas go first, so that one huge schema does not leave all the others unenforced."""
+    """Picks the tools to enforce, smallest schema first, so that one huge schema does not crowd out all the others."""
     sizes = {name: len(DESCRIPTION.sub("", json.dumps(tool.parameters))) for name, tool in tools.items()}
     names = sorted(sizes, key=sizes.__getitem__)
     totals = itertools.accumulate(sizes[name] for name in names)

@@ -15,7 +15,7 @@ from latentserve.cluster.ingress.reply import KEEP_ALIVE_SECONDS, Reply
 from latentserve.cluster.parameters import Json
 
 DONE = "data: [DONE]\n\n"
-MANY_SCORES = 512  # More than a step brings: a slow reader has let them gather.
+MANY_SCORES = 512  # One step brings fewer logprobs than this, so more have piled up behind a slow reader.
 WriteChoice = Callable[[Delta], Json | None]  # None if the delta has nothing to show.
 TakeDeltas = Callable[[list[Delta]], Awaitable[None]]
 
@@ -39,7 +39,7 @@ async def stream_chunks(
     repeats_prompt: bool = False,
     before_sending: TakeDeltas | None = None,
 ) -> AsyncGenerator[str]:
-    """One write per step. `first` holds fields for the first chunk alone.
+    """Yields the stream's chunks, in one write per engine step. `first` holds fields for the first chunk only.
 
     With `repeats_prompt`, each choice's first chunk is as large as its prompt.
     """

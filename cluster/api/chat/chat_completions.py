@@ -76,7 +76,7 @@ def gathering(reply: Reply, at_end: TakeDeltas) -> TakeDeltas:
 
 
 class ChatWriter:
-    """Writes deltas as choices. Each choice's first also names the role."""
+    """Writes deltas as choices. The first delta of each choice also names the role."""
 
     def __init__(self, tokenizer: Tokenizer, request: ChatRequest, stream: bool) -> None:
         self.tokenizer = tokenizer

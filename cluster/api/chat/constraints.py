@@ -1,4 +1,4 @@
-"""The fields that hold a reply to a form: OpenAI's, vLLM's, and vLLM's older ones."""
+"""The fields for structured output: OpenAI's, vLLM's, and vLLM's older ones."""
 
 from typing import Annotated, Any, Literal
 
@@ -70,11 +70,11 @@ class Constraints(Lenient):
         return bool(self._given_constraints())
 
     def constraint_fields(self) -> Json:
-        """Those that were given, for a `ChatRequest`."""
+        """Returns the structured output fields that the client set, for a `ChatRequest`."""
         return self.model_dump(include=set(Constraints.model_fields), exclude_unset=True, by_alias=True)
 
     def answer_schema(self) -> Json | None:
-        """What the model should be shown of the answer's form."""
+        """Returns the answer's JSON schema if the prompt should show it."""
         schema = next((value for _, kind, value in self._given_constraints() if kind == "schema"), None)
         named = self.response_format.json_schema
         if schema is not None and named and named.description:
@@ -82,7 +82,7 @@ class Constraints(Lenient):
         return None if schema == ANY_OBJECT else schema
 
     def constraint(self) -> tuple[str, Part] | None:
-        """The field that sets the answer's form, and that form."""
+        """Returns the name of the field that constrains the answer, and its grammar."""
         match self._given_constraints():
             case []:
                 return None
@@ -99,7 +99,7 @@ class Constraints(Lenient):
                 raise ApiError(f"{given[0][0]} and {given[1][0]} cannot be used together.", given[1][0])
 
     def _given_constraints(self) -> list[tuple[str, str, Any]]:
-        """The name, kind and value of each."""
+        """Returns the field name, kind and value of each constraint that the client set."""
         structured = self.structured_outputs
         fields: list[tuple[str, str, Any]] = [
             ("response_format", "schema", self._format_schema()),
@@ -125,7 +125,7 @@ class Constraints(Lenient):
 
 
 def with_description(schema: Json, description: str) -> Json:
-    """Before any that the schema has of its own."""
+    """Puts `description` before any description that the schema already has."""
     own = schema.get("description")
     if own and own != description:
         description = f"{description}\n\n{own}"

@@ -10,7 +10,7 @@ from latentserve.workers.protocol.messages import Score
 
 
 def token_text(tokenizer: Tokenizer, token: int) -> str:
-    """Parts of characters must not all look alike: they are keys of one object."""
+    """Returns the token's text, or its escaped bytes if it is a partial character, since these texts are dict keys."""
     data = tokenizer.bytes_of(token)
     try:
         return data.decode()
@@ -31,7 +31,7 @@ def chat_logprobs(
 
 
 def prompt_logprobs(tokenizer: Tokenizer, choice: Choice, count: int) -> Iterator[Json | None]:
-    """For each token but the first, itself and the likeliest ones, by their IDs."""
+    """Yields None for the first prompt token, then each token's logprob and the top logprobs, keyed by token ID."""
 
     def entry(token: int, logprob: float, rank: int) -> Json:
         return {"logprob": logprob, "rank": rank, "decoded_token": tokenizer.bytes_of(token).decode(errors="replace")}
@@ -44,11 +44,11 @@ def prompt_logprobs(tokenizer: Tokenizer, choice: Choice, count: int) -> Iterato
 
 
 class TextLogprobs:
-    """For one choice of a text completion. Offsets count from the start of its text."""
+    """Writes the logprobs of one choice of a text completion. Offsets count from the start of its text."""
 
     def __init__(self, tokenizer: Tokenizer, context: list[int], count: int, offset: int = 0) -> None:
         self.tokenizer = tokenizer
-        self.count = count  # Of the likeliest tokens.
+        self.count = count  # The number of top logprobs for each token.
         self.offset = offset
         self.detokenizer = Detokenizer(tokenizer, context)
 

@@ -48,7 +48,7 @@ def left_out(kind: str) -> str:
 
 
 def check_last_turn(messages: Any) -> Any:
-    """A user who has just sent an image must learn that it is not seen. Agents send a tool's image as the user's."""
+    """Refuses an image that the user has just sent, but not one after a tool result: agents send those as the user."""
     if isinstance(messages, list) and all(isinstance(message, dict) for message in messages[-2:]):
         roles = [str(message.get("role")).strip().lower() for message in messages[-2:]]
         content = messages[-1].get("content") if roles[-1:] == ["user"] else None
@@ -58,7 +58,7 @@ def check_last_turn(messages: Any) -> Any:
 
 
 def check_parts(content: list[Any], index: int) -> None:
-    """The error has the path of that message's content, and not of the list of messages."""
+    """Raises for a part that is not text, with the path of that message's content and not of the list of messages."""
     try:
         texts(content)
     except ValueError as error:
@@ -99,8 +99,8 @@ class Message(Lenient):
     reasoning_content: str = ""
     tool_calls: list[ToolCall] = []
     tool_call_id: str = ""
-    function_call: Invocation | None = None  # The older form of a call. It has no ID, so its name stands for one.
-    prefix: bool = Field(False, validation_alias=AliasChoices("prefix", "partial"))  # DeepSeek's, and Moonshot's.
+    function_call: Invocation | None = None  # The legacy form of a call. Its name serves as its ID.
+    prefix: bool = Field(False, validation_alias=AliasChoices("prefix", "partial"))  # DeepSeek; Moonshot.
 
     @model_validator(mode="before")
     @classmethod
@@ -116,7 +116,7 @@ class Message(Lenient):
         return value or None
 
     def for_template(self) -> Json:
-        """Templates ask whether a key is there, so empty ones are left out."""
+        """Returns the message for a template. Empty fields are left out, since templates test whether a key exists."""
         calls = self.tool_calls
         if self.function_call and not calls:
             calls = [ToolCall(id=self.function_call.name, function=self.function_call)]

@@ -1,4 +1,4 @@
-"""From a chat request to a job. Every other protocol's conversations come this way too."""
+"""Turns a chat request into a job. Every other protocol's conversations pass through here too."""
 
 import json
 
@@ -23,14 +23,14 @@ SCHEMA_SHARE = 4  # A schema that is shown takes up to a quarter of the context.
 
 
 def prepare_chat(language: Language, request: ChatRequest) -> Job:
-    """It takes a while, so call it in a thread."""
+    """Renders and tokenizes the chat, and builds its grammar. This blocks, so call it in a thread."""
     check_request(request)
     tools = callable_tools(request.tools, request.tool_choice)
     text, thinking = write_prompt(language, request)
     whole = language.encode_chat(text, whole=request.truncates)
     prompt = request.truncated(whole, language.model.context)
     if thinking is Thinking.OPENED and request.truncation_side == "right" and len(prompt) < len(whole):
-        thinking = Thinking.MAYBE  # The marker was at the end.
+        thinking = Thinking.MAYBE  # Truncation removed the opening think tag.
     parsing = parse_options(language, request, tools, thinking)
     grammar = write_best_effort(lambda held: write_grammar(language, request, held, parsing), tools)
     logprobs = request.most_logprobs(request.top_logprobs if request.logprobs else None)
@@ -39,13 +39,13 @@ def prepare_chat(language: Language, request: ChatRequest) -> Job:
 
 
 def predicted_tokens(language: Language, text: str) -> tuple[int, ...]:
-    """No reply is longer than the context."""
+    """Tokenizes a predicted output, up to the context length, since no reply is longer."""
     most = language.model.context
     return tuple(language.tokenizer.encode(text, add_special=False, stop_after=most)[:most]) if text else ()
 
 
 def count_prompt(language: Language, request: ChatRequest) -> int:
-    """It may be more than the context holds: that is what a client counts for. Call it in a thread."""
+    """Counts the prompt's tokens, even beyond the context, since that is why clients count. Call it in a thread."""
     text, _ = write_prompt(language, request)
     tokens = len(language.template.encoder.encode(text, stop_after=MAX_COUNTED_TOKENS))
     if tokens > MAX_COUNTED_TOKENS:
@@ -54,7 +54,7 @@ def count_prompt(language: Language, request: ChatRequest) -> int:
 
 
 def as_chat(fields: Json, messages: list[Json]) -> ChatRequest:
-    """For another protocol's translation."""
+    """Validates the chat request that another protocol's request was translated to."""
     try:
         return ChatRequest.model_validate(fields | {"messages": messages})
     except ValidationError as error:
@@ -98,7 +98,7 @@ def messages_and_ending(request: ChatRequest) -> tuple[list[Json], Ending]:
 
 
 def show_schema(language: Language, request: ChatRequest, chat: Chat) -> None:
-    """A grammar says which tokens may come, and not what the fields mean, or that JSON is wanted at all."""
+    """Adds the schema to the prompt. A grammar does not tell the model what the fields mean, or that JSON is wanted."""
     schema = request.answer_schema()
     if schema is None:
         return

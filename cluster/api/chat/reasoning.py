@@ -14,7 +14,7 @@ Budget = Annotated[int | None, Field(ge=-1, lt=2**31)]  # -1 is vLLM's word for 
 
 
 class ReasoningOptions(Lenient):
-    """OpenAI's and OpenRouter's."""
+    """The `reasoning` object of OpenAI and OpenRouter."""
 
     foreign = {
         "budget_tokens": renamed("max_tokens"),
@@ -31,7 +31,7 @@ class ReasoningOptions(Lenient):
 
 
 class ThinkingOptions(Lenient):
-    """Anthropic's, DeepSeek's, Moonshot's and Z.ai's."""
+    """The `thinking` object of Anthropic, DeepSeek, Moonshot and Z.ai."""
 
     foreign = {
         "effort": refused(),
@@ -68,13 +68,13 @@ class ReasoningFields(Lenient):
     chat_template_kwargs: Json = {}
 
     def reasoning_fields(self) -> Json:
-        """Those that were given, for a `ChatRequest`."""
+        """Returns the reasoning fields that the client set, for a `ChatRequest`."""
         include: Json = dict.fromkeys(ReasoningFields.model_fields, True)
         include["reasoning"] = set(ReasoningOptions.model_fields)
         return self.model_dump(include=include, exclude_unset=True)
 
     def reasoning_wish(self) -> ReasoningWish:
-        """A switch beats an effort or a budget, and what is said to the template beats the rest."""
+        """Merges the reasoning fields. A switch beats an effort or a budget, and `chat_template_kwargs` beats all."""
         said = self.chat_template_kwargs
         effort = first_given(word(said.get("reasoning_effort")), self.reasoning_effort, self.reasoning.effort)
         budget = first_given(self.thinking_token_budget, self.thinking.budget_tokens, self.reasoning.max_tokens)
@@ -93,7 +93,7 @@ class ReasoningFields(Lenient):
         return ReasoningWish(enabled, None if effort in NO_EFFORT else effort, budget)
 
     def template_options(self) -> Json:
-        """All that is meant for the template, but for what `reasoning_wish` has read."""
+        """Returns the template's variables, except those that `reasoning_wish` has read."""
         options = {}
         if self.thinking.keep or self.thinking.clear_thinking is not None:
             keep = bool(self.thinking.keep) or not self.thinking.clear_thinking
@@ -114,7 +114,7 @@ def word(value: Any) -> str | None:
 
 
 def switch(value: Any) -> bool | None:
-    """To a template, the text "false" would be true."""
+    """Parses an on/off value, or returns None. A template would treat the string "false" as true."""
     said = str(value).strip().lower()
     if said in ("true", "1", "on", "enabled", "adaptive"):
         return True

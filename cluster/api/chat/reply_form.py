@@ -1,4 +1,4 @@
-"""How the reply to a chat is parsed, and the grammar that it is held to."""
+"""How the reply to a chat is parsed, and the grammar that constrains it."""
 
 from latentserve.cluster.api.chat.requests import ChatRequest
 from latentserve.cluster.api.chat.tools import Custom, Function, NamedChoice, forces_call
@@ -36,13 +36,13 @@ def prefix_of(request: ChatRequest) -> str:
 
 
 def forbids_calls(request: ChatRequest) -> bool:
-    """Front ends also send "none" in chats that have no tools and no calls, and there it asks for nothing."""
+    """Whether `tool_choice` bans calls. Front ends also send "none" with no tools or calls, where it means nothing."""
     has_calls = any(message.tool_calls or message.function_call for message in request.messages)
     return request.tool_choice == "none" and bool(request.tools or has_calls)
 
 
 def marker_tokens(language: Language) -> frozenset[int]:
-    """The tokens that only calls are written with. Empty if a call could begin without any of them."""
+    """Returns the tokens that only tool calls use, or none if a call could begin without any of them."""
     form = language.template.format
     known = {marker: language.tokenizer.backend.token_to_id(marker) for marker in form.markers}
     size = language.model.vocabulary
@@ -60,7 +60,7 @@ def write_grammar(
     bars_markers = forbids_calls(request) and not parsing.banned and language.tokenizer.guide
     if amid_text and not (bars_markers or restricts_calls(request, tools)):
         return None
-    # Amid text, only the tools that ask for it are held to their schemas: agents bring hundreds.
+    # In free text, only the tools that ask for it are constrained by their schemas, since agents bring hundreds.
     arguments = {
         name: Arguments({}) if amid_text and is_loose(tool) else tool.arguments() for name, tool in tools.items()
     }

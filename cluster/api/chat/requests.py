@@ -35,7 +35,7 @@ LogprobCount = Annotated[Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None, FA
 
 
 def predicted_text(prediction: Any) -> str:
-    """It changes no answer, so one that cannot be read is no reason to refuse."""
+    """Returns the text of a predicted output. It changes no answer, so an unreadable one is ignored."""
     try:
         return "".join(texts(prediction.get("content") or "" if isinstance(prediction, dict) else prediction))
     except ValueError:
@@ -56,7 +56,7 @@ class GenerationRequest(Parameters, Constraints):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     prompt_logprobs: LogprobCount = None
-    truncate_prompt_tokens: int | None = Field(None, ge=-1)  # -1 is as many as leave the reply its room.
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)  # -1 keeps as many as leave room for the reply.
     truncation_side: Annotated[Literal["left", "right"], ANY_CASE] = "left"
 
     @model_validator(mode="after")
@@ -95,7 +95,7 @@ class GenerationRequest(Parameters, Constraints):
         return prompt[-kept:] if self.truncation_side == "left" else prompt[:kept]
 
     def most_logprobs(self, for_reply: int | None) -> int | None:
-        """The engine reports as many for the prompt as for the reply."""
+        """Returns the larger number of top logprobs, since the engine uses one number for the prompt and the reply."""
         return max((count for count in (for_reply, self.prompt_logprobs) if count is not None), default=None)
 
 
@@ -133,7 +133,7 @@ class ChatRequest(GenerationRequest, ReasoningFields):
     @field_validator("metadata", mode="before")
     @classmethod
     def only_if_stored(cls, metadata: Any, info: ValidationInfo) -> Any:
-        """Gateways put nested objects of their own there, which OpenAI's limits would refuse."""
+        """Drops metadata unless `store` is set. Gateways put nested objects there, which OpenAI's limits refuse."""
         return metadata if info.data.get("store") else {}
 
     @model_validator(mode="after")
@@ -145,7 +145,7 @@ class ChatRequest(GenerationRequest, ReasoningFields):
 
     @property
     def has_grammar(self) -> bool:
-        """Whether it may need one."""
+        """Whether the request may need a grammar."""
         return self.is_constrained or bool(self.tools) or self.tool_choice == "none"
 
     @property

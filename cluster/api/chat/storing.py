@@ -1,4 +1,4 @@
-"""What the store keeps of a chat with `store: true`: its reply, and under that the messages that it was sent."""
+"""What the store keeps of a chat with `store: true`: the completion, with the request's messages as its children."""
 
 import hashlib
 import json
@@ -36,7 +36,7 @@ class ChatCompletionRequest(ChatRequest):
         return request
 
     def save(self, completion: Json, reply: Reply, records: Records) -> None:
-        """`completion` is as `json_response` takes it, and can be read only once."""
+        """Stores the chat. `completion` is in the lazy form that `json_response` takes, so it can be read only once."""
         sampling = reply.choices[0].submit.sampling
         stored = json.loads("".join(pieces(completion, encode_ascii)))
         stored |= {name: self._sent.get(name) for name in ECHOED_FIELDS}
@@ -67,6 +67,6 @@ def with_metadata(model: str, metadata: dict[str, str]) -> Json:
 
 
 def labels(model: str, metadata: dict[str, str]) -> list[str]:
-    """What a list is filtered by. They are digests, which any database can search a body for with no escaping."""
+    """Returns the labels that a listing filters by. They are digests, which any database can match with no escaping."""
     pairs = [*metadata.items(), *([(None, model)] if model else [])]
     return [hashlib.sha256(json.dumps(pair).encode()).hexdigest()[:32] for pair in pairs]

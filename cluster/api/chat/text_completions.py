@@ -58,7 +58,7 @@ async def answer_text(generator: Generator, job: Job, request: CompletionRequest
 
 
 def prepare_text(language: Language, request: CompletionRequest) -> Job:
-    """It takes a while, so call it in a thread."""
+    """Tokenizes the prompts and builds the grammar. This blocks, so call it in a thread."""
     prompts = encode_prompts(language, request)
     constraint = request.constraint()
     grammar = language.grammars.write(*constraint) if constraint else None
@@ -100,7 +100,7 @@ def around_a_gap(tokenizer: Tokenizer, request: CompletionRequest, given: Any) -
 
 
 class TextWriter:
-    """Writes one choice's deltas. The first also carries the prompt, where that is wanted."""
+    """Writes one choice's deltas. The first delta also carries the prompt, if the request asks for it."""
 
     def __init__(self, tokenizer: Tokenizer, request: CompletionRequest, choice: Choice, given_prompt: Any) -> None:
         self.tokenizer = tokenizer

@@ -22,7 +22,7 @@ class Function(Echoed):
     description: str = ""
     parameters: Json = {"type": "object", "properties": {}, "additionalProperties": False}
     strict: bool | None = None
-    best_effort: SkipJsonSchema[bool] = False  # Its schema is enforced as far as it can be, and never refused.
+    best_effort: SkipJsonSchema[bool] = False  # Enforce the schema if possible, and never refuse it.
 
     def for_template(self) -> Json:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
@@ -51,7 +51,7 @@ class InputFormat(Lenient):
 
 
 class Custom(Lenient):
-    """It takes free text. Models know functions alone, so they are shown a function with one string."""
+    """A tool that takes free text. Models know only functions, so it is shown as a function with one string."""
 
     name: ToolName
     description: str = ""
@@ -80,7 +80,7 @@ def kind_of(tool: Any) -> str:
     return str(tool.get("type") or ("custom" if tool.get("custom") else "function")).strip().lower()
 
 
-# What Responses has beside a tool's type, and chat inside its function.
+# The Responses API has these fields beside a tool's type, and chat has them inside its function.
 BESIDE_FUNCTION = {name: renamed(f"function.{name}", False) for name in ("description", "parameters", "strict")}
 
 
@@ -99,7 +99,7 @@ def without_hosted(tools: Any) -> Any:
 
 
 def as_its_kind(tool: Any) -> FunctionTool | CustomTool:
-    """A tagged union would put its tag into the path of an error."""
+    """Validates a tool as its own kind. A tagged union would put its tag into the path of an error."""
     return (CustomTool if kind_of(tool) == "custom" else FunctionTool).model_validate(tool)
 
 
@@ -152,7 +152,7 @@ def forces_call(choice: ChatToolChoice) -> bool:
 
 
 def callable_tools(tools: list[ChatTool], choice: ChatToolChoice) -> dict[str, Function | Custom]:
-    """By their names."""
+    """Returns the tools that the reply may call, by name."""
     offered = {tool.definition.name: tool.definition for tool in tools}
     if len(offered) < len(tools):
         raise ApiError("Two tools have the same name.", "tools")

@@ -1,1 +1,1 @@
-"""HTTP as clients speak it, made into the one form that the routes know."""
+"""Middleware that normalizes clients' HTTP into the one form that the routes expect."""

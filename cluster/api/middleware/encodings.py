@@ -17,7 +17,7 @@ PIECE_BYTES = 1 << 20
 
 
 class DecodedBodies:
-    """Decodes when the route reads: after the key check, and where a refusal gets the shape of the route's protocol."""
+    """Decompresses a body as the route reads it: after the key check, and where errors get the protocol's format."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
@@ -49,9 +49,9 @@ def content_encoding(scope: Scope) -> str:
 
 
 async def decode(body: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:
-    """A piece at a time, so the route's own limit counts decoded bytes, and stops the decoding."""
+    """Decompresses in chunks, so that the route's size limit counts decoded bytes and stops the decoding."""
     decoder = None
-    overhead = 0  # A stream could go on for ever and hold nothing.
+    overhead = 0  # A compressed stream could be endless and decode to nothing.
     async for data in body:
         overhead += len(data)
         while data:

@@ -6,7 +6,7 @@ from latentserve.cluster.serve.relay.ingress import RELAY
 
 
 class HeadAsGet:
-    """The response ends with its headers. To a route that streams, its client has then left."""
+    """Runs HEAD as GET, and ends the response after its headers. A streaming route sees that as a disconnect."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
@@ -21,5 +21,5 @@ class HeadAsGet:
                 await send({"type": "http.response.body"})
 
         as_get = {**scope, "method": "GET"}
-        as_get.pop(RELAY, None)  # With it, a stream would not listen for its client's leaving.
+        as_get.pop(RELAY, None)  # With the relay, a stream would not listen for a disconnect.
         await self.app(as_get, receive, send_headers)

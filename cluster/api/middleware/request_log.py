@@ -19,7 +19,7 @@ from latentserve.cluster.observability.records import CLIENT_LEFT, REASONS, RECO
 from latentserve.cluster.observability.request_lines import log_request
 
 PROBES = ("/health", "/metrics")
-NO_RESPONSE = 499  # nginx's status for a client that left before one began.
+NO_RESPONSE = 499  # nginx's status for a client that disconnected before the response began.
 TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(-.*)?")
 
 
@@ -36,7 +36,7 @@ class RequestLog:
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send)
         record = new_record(scope)
-        unsent = math.inf  # Bytes. A client hangs up once it has the length that was stated.
+        unsent = math.inf  # Bytes left to send. A client hangs up once it has the Content-Length.
 
         async def send_and_note(message: Message) -> None:
             nonlocal unsent
@@ -71,7 +71,7 @@ class RequestLog:
 
 
 class NamedRoutes:
-    """Notes a request's route by its template, before a key check can refuse it. The path may hold a user's text."""
+    """Records a request's route template before the key check can refuse it. The path itself may hold a user's text."""
 
     def __init__(self, app: ASGIApp, api: FastAPI) -> None:
         self.app = app
@@ -91,8 +91,8 @@ class NamedRoutes:
 
 def new_record(scope: Scope) -> RequestRecord:
     headers = Headers(scope=scope)
-    method = scope.get("method", "GET")  # A WebSocket's handshake states none.
-    request_id = headers.get("x-request-id") or secrets.token_hex(16)  # Serve's proxy sees that there is one.
+    method = scope.get("method", "GET")  # A WebSocket handshake has no method.
+    request_id = headers.get("x-request-id") or secrets.token_hex(16)  # Serve's proxy always sets the header.
     record = RequestRecord(request_id, method if method in HTTPMethod.__members__ else "OTHER")
     record.path = scope["path"]
     if parent := TRACEPARENT.fullmatch(headers.get("traceparent", "").strip()):

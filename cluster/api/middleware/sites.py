@@ -33,7 +33,7 @@ class SiteCheck:
         await app(scope, receive, send)
 
     def _check_host(self, headers: Headers) -> ApiError | None:
-        """Whoever owns a name can point it at this machine. An address has no such owner."""
+        """Refuses unlisted host names, whose owners could point them at this machine. IP addresses are allowed."""
         name = re.sub(r"\.?(:[0-9]*)?$", "", headers.get("host", "localhost").lower())
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in self.hosts) or is_address(name):
             return None

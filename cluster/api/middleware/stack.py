@@ -1,4 +1,4 @@
-"""What a request passes before the key check."""
+"""The middleware that a request passes before the key check."""
 
 from fastapi import FastAPI
 from fastapi.telemetry import TelemetryConfig
@@ -30,7 +30,7 @@ class Api(FastAPI):
         self.keys = Keys(settings)
 
     def build_middleware_stack(self) -> ASGIApp:
-        """`add_middleware` would put these inside the layer that sends a 500, which a browser then could not read."""
+        """Wraps FastAPI's stack. `add_middleware` would put these inside the 500 handler, so a 500 would lack CORS."""
         app: ASGIApp = SiteCheck(DecodedBodies(super().build_middleware_stack()), self.settings)
         app = CanonicalPaths(NamedRoutes(app, self), self, self.settings.root_path)
         app = HeadAsGet(app)

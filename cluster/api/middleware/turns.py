@@ -12,7 +12,7 @@ from latentserve.cluster.api.paths import BASES, segments
 from latentserve.cluster.ingress.threads import working_for
 from latentserve.workers.protocol.fair_queue import FairQueue
 
-STARTS_PER_PASS = 8  # Of the event loop. Whatever else is ready runs before the next requests start.
+STARTS_PER_PASS = 8  # Requests started per pass of the event loop. Other ready work runs before the next ones.
 # A key's name has no control characters, so no key shares these turns.
 UNKNOWN_KEY = "\0unknown"
 PROBES = "\0probes"
@@ -23,7 +23,7 @@ class Waiter:
     tenant: str
     arrival: tuple[float, int]
     turn: asyncio.Future[None]
-    priority: int = 0  # A request's own is in its body, which is still unread.
+    priority: int = 0  # The request's real priority is in its body, which is still unread.
 
 
 class FairTurns:
@@ -34,7 +34,7 @@ class FairTurns:
         self.keys = keys
         self.queue: FairQueue[Waiter] = FairQueue()
         self.numbers = itertools.count()
-        self.started = 0  # In this pass.
+        self.started = 0  # The requests started in this pass of the event loop.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -1,1 +1,1 @@
-"""Routes that are no other API's: the cluster, the cache and the tokenizer."""
+"""The server's own routes, which belong to no other API: the cluster, the cache and the tokenizer."""

@@ -59,7 +59,7 @@ def cache_routes(models: Models) -> APIRouter:
         handle: Annotated[str, Header(alias="X-Cache-Handle")] = "",  # A URL would reach logs.
         model: str | None = None,
     ) -> Json:
-        """The first piece gets a handle, which the later ones name."""
+        """Stores one chunk of a cache. The first chunk returns a handle, which the later chunks send back."""
         context = request.state.context
         generator = models.choose(model, context)
         handle_fits = edited_tokens(handle) == length if start else not handle

@@ -22,7 +22,7 @@ def cluster_routes(models: Models) -> APIRouter:
 
     @routes.get("/health")
     async def health(request: Request) -> dict[str, str]:
-        """A restart would not mend the store, so it does not decide the status. Its cause is kept behind the key."""
+        """Whether the server can generate. A restart would not fix the store, so its state does not set the status."""
         if models.draining:
             raise ApiError(SHUTTING_DOWN, status=503)
         if not models.can_generate:

@@ -13,7 +13,7 @@ def metrics_routes() -> APIRouter:
 
     @routes.get("/metrics", include_in_schema=False)
     async def metrics(request: Request) -> Response:
-        peer = getattr(request.app.state, "metrics_peer", None)  # Outside Serve, this process is all there is.
+        peer = getattr(request.app.state, "metrics_peer", None)  # Outside Serve, this is the only process.
         families = await peer.gather() if peer else families_of(ingress_metrics().registry, "ingress")
         return Response(await asyncio.to_thread(lambda: Page(families).render()), media_type=CONTENT_TYPE)
 

@@ -16,7 +16,7 @@ from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.parameters import Json, Lenient
 
 MAX_TOKENS = 1 << 20
-MAX_TEXT_BYTES = 16 << 20  # Of what /detokenize gives.
+MAX_TEXT_BYTES = 16 << 20  # The limit on the text that /detokenize returns.
 
 
 class TokenizeRequest(ChatRequest):

@@ -21,18 +21,18 @@ ERROR_TYPES = {
 
 
 def is_for_anthropic(request: HTTPConnection) -> bool:
-    """Both protocols have /v1/models, where only a header tells them apart."""
+    """Whether the request uses Anthropic's protocol. Both protocols have /v1/models, where only a header differs."""
     path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
     return path.startswith("/v1/messages") or (path.startswith("/v1/models") and "anthropic-version" in request.headers)
 
 
 def is_stand_in(name: str | None, served: Collection[str]) -> bool:
-    """Claude Code asks for several of Anthropic's models by name. The first model stands for any that is not served."""
+    """Whether the name is a Claude model that is not served. Claude Code asks for those, and gets the first model."""
     return (name or "").lower().startswith("claude") and name not in served
 
 
 def request_id(request: HTTPConnection) -> str:
-    """The one that the log has, wherever Serve's proxy stands in front."""
+    """Returns the request's ID, which matches the log's whenever Serve's proxy is in front."""
     return request.headers.get("x-request-id") or f"req_{secrets.token_hex(12)}"
 
 
@@ -72,7 +72,7 @@ def stop(last: Delta, has_max_tokens: bool) -> Json:
 
 
 def model_card(card: Json, max_output_tokens: int | None) -> Json:
-    """OpenAI's card, with Anthropic's fields beside its own."""
+    """Adds Anthropic's fields to OpenAI's model card."""
     context = card["max_model_len"]
     return card | {
         "type": "model",

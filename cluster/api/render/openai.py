@@ -15,7 +15,7 @@ def error_body(error: ApiError) -> Json:
 
 
 def stored_error(error: ApiError) -> Json:
-    """As a failed run or response holds it."""
+    """Returns the error as a failed run or response stores it."""
     return {"code": STORED_ERROR_CODES.get(error.status, "server_error"), "message": str(error)}
 
 
@@ -52,7 +52,7 @@ def response_usage(usage: Usage) -> Json:
 
 
 def tool_call(call: Call) -> Json:
-    """Only a call's first piece has its ID and name."""
+    """Writes a tool call delta. Only the first delta of a call has its ID and name."""
     kind, field = ("custom", "input") if call.custom else ("function", "arguments")
     if not call.id:
         return {kind: {field: call.arguments}}

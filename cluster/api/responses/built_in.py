@@ -12,7 +12,7 @@ INTEGER = {"type": "integer"}
 class BuiltIn(NamedTuple):
     description: str
     parameters: Json
-    field: str  # Of the call's item, for the arguments.
+    field: str  # The field of the call's item that holds the arguments.
     defaults: Json
 
 

@@ -1,4 +1,4 @@
-"""How a reply is to be written. A request says so, and an item in the history may change it."""
+"""A response's text format, effort and tools. A request sets them, and an item in the history may change them."""
 
 from typing import Annotated, Literal, get_args
 

@@ -38,19 +38,19 @@ def output_text(text: str) -> Json:
 
 
 def for_chat(content: str | list[Json]) -> str | list[str | Json]:
-    """Chat tells the model of each part that is not text."""
+    """Converts content to chat's form. A part that is not text keeps only its type, which chat tells the model."""
     if isinstance(content, str):
         return content
     return [part.get("text", {"type": part["type"]}) for part in content]
 
 
 def pack(text: str) -> str:
-    """For `encrypted_content`. The text is no secret from the client, so it is only encoded, and needs no key."""
+    """Encodes text for `encrypted_content`. The text is no secret from the client, so it is not really encrypted."""
     return PACKED + base64.urlsafe_b64encode(text.encode()).decode()
 
 
 def unpack(packed: object) -> str:
-    """Empty for what another service wrote, or what is damaged."""
+    """Decodes what `pack` wrote. Returns "" for another service's content, or for damaged content."""
     if not isinstance(packed, str) or not packed.startswith(PACKED):
         return ""
     try:

@@ -13,8 +13,8 @@ from latentserve.cluster.store.records import public_fields
 class EventLog:
     def __init__(self, name: str, wanted: bool) -> None:
         self.name = name  # The response's ID.
-        self.wanted = wanted  # Not if nothing will stream them or store them.
-        self.sequence_number = 0  # The next event's.
+        self.wanted = wanted  # False if nothing will stream or store the events.
+        self.sequence_number = 0  # The number of the next event.
         self.unsent: list[Entry] = []
 
     def announce(self, status: str, response: Json) -> None:
@@ -49,5 +49,5 @@ def error_fields(error: ApiError) -> Json:
 
 
 def unnumbered_error(error: ApiError) -> str:
-    """It ends one stream of a background response. The next number is for the event that a successor stores."""
+    """Returns an error event that ends one stream of a background response. A successor uses the next number."""
     return named_event("error", {"type": "error", **error_fields(error)})

@@ -19,7 +19,7 @@ UNREADABLE_SUMMARY = "Some of the earlier conversation is missing here: its summ
 
 
 def as_chat(items: list[Json], earlier_reasoning: bool = True) -> list[Json]:
-    """The reasoning, text and calls of one reply are one message."""
+    """Converts items to chat messages. The reasoning, text and calls of one reply become one message."""
     items = without_cut_calls(without_summarised(items))
     chat: list[Json] = []
     for item in items:
@@ -30,7 +30,7 @@ def as_chat(items: list[Json], earlier_reasoning: bool = True) -> list[Json]:
 
 
 def without_summarised(items: list[Json]) -> list[Json]:
-    """Before a summary of ours, only what people said is kept."""
+    """Drops the items before this server's latest summary, except user, system and developer messages."""
     summaries = [at for at, item in enumerate(items) if summary_in(item)]
     start = summaries[-1] if summaries else 0
     return [item for item in items[:start] if is_from_people(item)] + items[start:]
@@ -82,7 +82,7 @@ def open_reply(chat: list[Json]) -> Json:
 
 
 def reasoning_in(item: Json) -> str:
-    """Clients keep different fields of the item, and any one of them will do."""
+    """Returns a reasoning item's text from whichever field has it, since clients keep different fields."""
     content = "".join(part["text"] for part in item.get("content", []))
     summary = "\n\n".join(part["text"] for part in item.get("summary", []))
     return content or unpack(item.get("encrypted_content")) or summary
@@ -99,7 +99,7 @@ def tool_of(item: Json) -> str:
 
 
 def call_id_of(item: Json) -> str:
-    """A tool search on OpenAI's side has none, in its call or in its output."""
+    """Returns the item's call ID, or makes one up: a tool search that OpenAI ran has none in its call or its output."""
     return str(item.get("call_id") or f"call_{tool_of(item)}")
 
 
@@ -115,7 +115,7 @@ def arguments_in(item: Json) -> str:
         return str(item["arguments"])
     given = {name: item[name] for name in ARGUMENT_FIELDS if name in item}
     arguments = next((value for value in given.values() if isinstance(value, dict)), given)
-    if built_in := BUILT_IN.get(tool_of(item)):  # As the model wrote them, whatever the client has added or moved.
+    if built_in := BUILT_IN.get(tool_of(item)):  # Keep only the arguments that the model wrote, in their order.
         names = built_in.parameters["properties"]
         arguments = {name: arguments[name] for name in names if arguments.get(name) is not None}
     return as_text(arguments)

@@ -23,7 +23,7 @@ class ItemWriter:
         self.pieces.append(text)
 
     def close(self, status: str) -> Json | None:
-        """Returns the item, unless it came to nothing."""
+        """Finishes the item and returns it. A subclass returns None if there is no usable item."""
         self._fill("".join(self.pieces))
         self.item["status"] = status
         self._emit_item("done")
@@ -82,7 +82,7 @@ class ReasoningWriter(ItemWriter):
 
 
 class SummarisedReasoningWriter(ReasoningWriter):
-    """Nothing in the reasoning has to be hidden, so it is its own summary."""
+    """Writes reasoning as its own summary too, since nothing in it has to be hidden."""
 
     def open(self) -> None:
         super().open()
@@ -127,7 +127,7 @@ class CustomCallWriter(ItemWriter):
 
 
 class WholeItemWriter(ItemWriter):
-    """For an item that means nothing until it is complete."""
+    """Writes an item that means nothing until it is complete, so it has no delta events."""
 
     def open(self) -> None:
         pass

@@ -30,7 +30,7 @@ OTHER_TYPES = {
 }  # fmt: skip
 
 Parts = Annotated[list[Json], BeforeValidator(as_parts, json_schema_input_type=str | list[Json])]
-# Stored items are listed again, so a status that OpenAI's types lack must not be.
+# Stored items are listed back to clients, so a status that OpenAI's types lack must not be stored.
 Status = Annotated[str, BeforeValidator(lambda status: "incomplete" if status == "incomplete" else "completed")]
 
 
@@ -96,7 +96,7 @@ class ReasoningItem(Lenient):
 
 
 class ToolsItem(Lenient):
-    """It makes more tools available."""
+    """An item that makes more tools available."""
 
     type: str
     tools: Tools = []
@@ -169,7 +169,7 @@ def id_prefix(kind: str) -> str:
 
 
 def as_stored(item: Item) -> Json:
-    """Each has an ID of its own. A reference stays one until `resolve` replaces it."""
+    """Returns the item as it is stored, with a new ID. A reference stays a reference until `resolve` replaces it."""
     given = item.model_dump(by_alias=True, exclude_none=True)
     if isinstance(item, Reference):
         return given

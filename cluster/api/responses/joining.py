@@ -17,7 +17,7 @@ from latentserve.cluster.store.records import Records
 from latentserve.cluster.store.tasks import TICK, TaskRunner
 from latentserve.workers.protocol.messages import SHUTTING_DOWN
 
-POLL_SECONDS = 0.05  # While another replica writes them. This replica's own commits wake the reader.
+POLL_SECONDS = 0.05  # For events that another replica writes. This replica's own commits wake the reader.
 EVENTS_PER_READ = 1000
 
 
@@ -42,7 +42,7 @@ class JoinedStream:
         sent_at = time.monotonic()
         while True:
             local = self.runner.leased.get(self.holder)
-            commit = local.next_commit if local else asyncio.Event()  # Before the read, so that none is missed.
+            commit = local.next_commit if local else asyncio.Event()  # Taken before the read, so no commit is missed.
             lease, events = await self.store.read(self._read)
             if events or time.monotonic() - sent_at > KEEP_ALIVE_SECONDS:
                 yield "".join(events) or KEEP_ALIVE
@@ -61,7 +61,7 @@ class JoinedStream:
                 await asyncio.wait_for(commit.wait(), TICK if local else POLL_SECONDS)
 
     def _read(self, records: Records) -> tuple[Any, list[str]]:
-        """The lease first: the last event is stored as it is released."""
+        """Reads the lease and then the events. The last event is stored as the lease is released, so none is missed."""
         lease = records.leases.of(self.name)
         events = records.events.read(self.name, self.position, EVENTS_PER_READ)
         if not lease or lease.cancelled:

@@ -15,9 +15,9 @@ class TextScores:
 
     def __init__(self, tokenizer: Tokenizer, choice: Choice) -> None:
         self.tokenizer = tokenizer
-        # The tokens that a budget has added are already among those that it gets.
+        # The tokens that a reasoning budget forced are already among those that this parser gets.
         self.parser = Choice(choice.submit, tokenizer, dataclasses.replace(choice.options, reasoning_budget=None))
-        self.tokens: list[int] = []  # Those that the parser has given nothing for yet.
+        self.tokens: list[int] = []  # The tokens for which the parser has produced nothing yet.
         self.scores: list[Score] = []
         self.in_text = False
 
@@ -46,7 +46,7 @@ class TextScores:
         return entries
 
     def _first_of(self, text: str) -> int:
-        """The token that `text` begins in. Those before it are markers, and the white space around them."""
+        """Returns the index of the token that `text` begins in. Earlier tokens are markers and white space."""
         pieces = [self.tokenizer.bytes_of(token) for token in self.tokens]
         offset = b"".join(pieces).rfind(text.encode())
         for place, piece in enumerate(pieces):
@@ -57,7 +57,7 @@ class TextScores:
 
 
 def finish_of(delta: Delta) -> Finish | None:
-    """What the engine said. It knows nothing of stop strings."""
+    """Returns the finish reason that the engine gave. The engine knows nothing of stop strings."""
     if delta.finish is None or delta.stop_string:
         return None
     return "length" if delta.finish is FinishReason.LENGTH else "stop"

@@ -17,7 +17,7 @@ Writer = TypeVar("Writer", bound=ItemWriter)
 
 @dataclass(frozen=True, slots=True)
 class OutputOptions:
-    """They are stored with a response for its successor, so each needs a default."""
+    """How a response's output is written. These are stored for a successor, so each field needs a default."""
 
     call_fields: dict[str, Json] = field(default_factory=dict)  # See `Toolset.call_fields`.
     shows_reasoning: bool = True
@@ -26,12 +26,12 @@ class OutputOptions:
 
 
 class OutputWriter:
-    """One item is open at a time."""
+    """Writes deltas as output items, with one item open at a time."""
 
     def __init__(self, log: EventLog, options: OutputOptions, item_id: Callable[[str, int], str]) -> None:
         self.log = log
         self.options = options
-        self.item_id = item_id  # From a prefix and the item's place.
+        self.item_id = item_id  # Makes an ID from a prefix and the item's index.
         self.items: list[Json] = []
         self.writer: ItemWriter | None = None
         self.has_text = False

@@ -28,9 +28,9 @@ ASK_FOR_SUMMARY = (
 
 @dataclass(frozen=True, slots=True)
 class History:
-    earlier: list[Json]  # Items of the conversation, or of the responses before.
-    new: list[Json]  # The request's, as they will be stored.
-    last_number: int = 0  # Of a conversation's items.
+    earlier: list[Json]  # The items of the conversation, or of the previous responses.
+    new: list[Json]  # The request's own items, as they will be stored.
+    last_number: int = 0  # The number of the conversation's last item.
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +83,7 @@ def write_chat(request: ResponseRequest, history: History) -> Chat:
 
 @contextlib.contextmanager
 def blaming_input() -> Iterator[None]:
-    """Chat's refusals name `messages`, a field that this client never sent."""
+    """Makes chat's errors name `input` and not `messages`, a field that this client never sent."""
     try:
         yield
     except ApiError as error:

@@ -31,7 +31,7 @@ class Reasoning(ReasoningOptions):
 
 
 class CacheOptions(Echoed):
-    """Every full page is cached until its room is needed, whatever the first two say."""
+    """Prompt cache options. `mode` and `ttl` have no effect: every full page is cached until it is evicted."""
 
     always_dumped = {"mode", "ttl"}
 
@@ -67,7 +67,7 @@ class ResponseRequest(TurnRequest, Constraints):
     background: bool = False
     tools: Tools = []
     tool_choice: ToolChoice = "auto"
-    max_tool_calls: int | None = Field(None, ge=0)  # It limits hosted tools alone.
+    max_tool_calls: int | None = Field(None, ge=0)  # This limits only hosted tools.
     text: Text = Text()
     reasoning: Annotated[Reasoning, BeforeValidator(as_reasoning)] = Reasoning.model_validate({})
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
@@ -103,7 +103,7 @@ class ResponseRequest(TurnRequest, Constraints):
         return self.model_dump(include={"tools", "tool_choice"}, by_alias=True, exclude_none=True)
 
     def for_chat(self) -> Json:
-        """But for the tools, which the history may add to."""
+        """Returns the chat request's fields, except the tools, which the history may add to."""
         fields: Json = {"max_tokens": self.max_output_tokens} | super().for_chat() | self.constraint_fields()
         if self.reasoning.context == "all_turns":
             fields["thinking"] = fields.get("thinking", {}) | {"keep": "all"}
@@ -124,7 +124,7 @@ class ResponseRequest(TurnRequest, Constraints):
         return response | {"status": "queued" if self.background else "in_progress"}
 
     def _echoed_reasoning(self) -> Json:
-        """In OpenAI's words, whichever were used."""
+        """Returns the reasoning settings in OpenAI's form, whichever form the client used."""
         wish = self.reasoning_wish()
         effort = "none" if wish.enabled is False else wish.effort
         return self.reasoning.model_dump(include={"summary", "context"}) | {

@@ -82,7 +82,7 @@ def response_routes(models: Models, runner: TaskRunner) -> APIRouter:
 
     @routes.post("/responses/{name}/cancel")
     async def cancel_response(name: str, store: OwnStore) -> Response:
-        """It answers once the response has ended, which its owner or a successor sees to."""
+        """Cancels a response, and answers once its replica or a successor has ended it."""
         await store.write(lambda records: within(records, "response", name).leases.cancel(name))
         while True:
             response = await store.read(lambda records: records.get("response", name))
@@ -138,7 +138,7 @@ def response_routes(models: Models, runner: TaskRunner) -> APIRouter:
 
 
 async def large_response(response: Json) -> Response:
-    """With log-probabilities it may be, so its items are written a piece at a time."""
+    """Sends a response's items in pieces, since logprobs can make them large."""
     output = (item | {"content": iter(item["content"])} if "content" in item else item for item in response["output"])
     return await json_response(public_fields(response) | {"output": output})
 

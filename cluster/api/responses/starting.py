@@ -41,9 +41,9 @@ class NewResponse:
         return cls(generator, runner, request, await load_chat(runner.store.of(tenant), request), tenant)
 
     async def start(self, context: RequestContext) -> ResponseTurn:
-        """What is wrong with the request is raised before anything is stored."""
+        """Starts the turn. An invalid request raises before anything is stored."""
         if not self.request.background:
-            context.cleanup.callback(self.task.stopped.set)  # It ends when its client leaves.
+            context.cleanup.callback(self.task.stopped.set)  # The turn ends when its client disconnects.
         with blaming_input():
             source = await self._submit(context.owned_by(self.task.cleanup))
         events = EventQueue(wanted=self.request.stream)
@@ -81,7 +81,7 @@ class NewResponse:
         return ResumableReply.begin(self.generator, self.generator.reply(job, parameters, context))
 
     def _input_items(self) -> list[Json]:
-        """A trigger is an order, and no part of the history."""
+        """Returns the new items to store. A compaction trigger is a command, and not part of the history."""
         return [item for item in self.chat.history.new if item["type"] != "compaction_trigger"]
 
     def _begin(self, records: Records, turn: ResponseTurn) -> None:

@@ -71,13 +71,13 @@ class BuiltInTool(Declared):
 
 
 class HostedTool(Lenient):
-    """One that OpenAI would run itself."""
+    """A tool that OpenAI would run itself."""
 
     type: str
 
 
 def kind_of(tool: Any) -> str:
-    """For what a client sent, and for a model that is being dumped."""
+    """Returns the union tag of a tool, given either a client's dict or a model that is being dumped."""
     if isinstance(tool, HostedTool):
         return "hosted"
     if not isinstance(tool, dict):

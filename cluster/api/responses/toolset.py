@@ -53,7 +53,7 @@ class Toolset:
             )
 
     def update(self, change: Json) -> None:
-        """From a `configuration_update` item."""
+        """Applies the tool changes of a `configuration_update` item."""
         if "replace" in change:
             self.active.clear()
         for reference in change.get("remove", []):
@@ -65,7 +65,7 @@ class Toolset:
                 self.add([entry["definition"]])
 
     def for_chat(self) -> list[Json]:
-        """A namespace is described once, with its first tool."""
+        """Returns the active tools as chat tools. A namespace is described once, with its first tool."""
         tools = []
         described = set()
         for entry in self._active_entries():
@@ -90,7 +90,7 @@ class Toolset:
         return {"type": "allowed_tools", "allowed_tools": {"mode": choice["mode"], "tools": tools}}
 
     def call_fields(self) -> dict[str, Json]:
-        """By what the model writes, the fields of a call's item where they differ from that."""
+        """Maps each tool name that the model writes to the fields that its call's item needs instead."""
         fields: dict[str, Json] = {}
         for entry in self._active_entries():
             if entry.tool["type"] in BUILT_IN:
@@ -100,7 +100,7 @@ class Toolset:
                 if self._matching({"type": "function", "name": entry.name}) == [entry.flat_name]:
                     fields[entry.name] = fields[entry.flat_name]  # A model may leave out a namespace that is clear.
             elif entry.tool["type"] == "function" and entry.tool.get("defer_loading"):
-                fields[entry.name] = {"namespace": entry.name}  # As OpenAI has it, and openai-agents needs.
+                fields[entry.name] = {"namespace": entry.name}  # OpenAI does this, and openai-agents needs it.
         return fields
 
     def _active_entries(self) -> list[Entry]:
@@ -128,7 +128,7 @@ class Toolset:
         raise ApiError(f"tool_choice names {name[:200]!r}, which is not among the tools.", "tool_choice")
 
     def _matching(self, reference: Json) -> list[str]:
-        """A name without a namespace means the tool at the top level, or else those of that name in any."""
+        """Returns the tools that a reference names. A bare name means the top-level tool, or else any namespace's."""
         kind = reference["type"]
         name = reference.get("name") or kind
         if kind == "namespace":
@@ -141,7 +141,7 @@ class Toolset:
 
 
 def entries_of(tools: list[Json]) -> Iterator[Entry]:
-    """But for those that only a program on OpenAI's side may call."""
+    """Yields the tools with namespaces flattened, except those that only a program on OpenAI's side may call."""
     for tool in tools:
         entries = [Entry(tool)]
         if tool["type"] == "namespace":
@@ -161,7 +161,7 @@ def definition_of(entry: Entry, preface: str) -> Json:
         return definition | {
             "parameters": tool.get("parameters"),
             "strict": tool.get("strict"),
-            "best_effort": "strict" not in tool,  # As at OpenAI, where chat's tools are loose by default.
+            "best_effort": "strict" not in tool,  # OpenAI defaults to strict here, unlike in chat.
         }
     if tool.get("format", {}).get("type") == "grammar":
         grammar = {name: tool["format"][name] for name in ("syntax", "definition")}

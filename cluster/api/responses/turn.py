@@ -1,4 +1,4 @@
-"""One replica's work on a response. A background one shows no event before it is stored."""
+"""One replica's work on a response. A background response sends no event before that event is stored."""
 
 import asyncio
 import contextlib
@@ -110,7 +110,7 @@ class ResponseTurn:
         self._send_events()
 
     async def _break_off(self, error: ApiError) -> None:
-        """The response's end was not stored. A successor goes on with a background one, and fails any other."""
+        """Handles a failure to store the end. A successor resumes a background response, and fails any other."""
         self.error = error
         if unsent := self.log.take():
             self.log.sequence_number = unsent[0].number

@@ -14,7 +14,7 @@ from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.parameters import ANY_CASE, Json, Metadata
 from latentserve.cluster.store.records import Paging, Records, public_fields
 
-MAX_FILTERS = 16  # No chat has more metadata.
+MAX_FILTERS = 16  # No chat has more metadata pairs than this.
 
 
 class OldestFirst(Paging):
@@ -34,7 +34,7 @@ def stored_chat_routes(models: Models) -> APIRouter:
 
     @routes.get("")
     async def list_chats(paging: Annotated[ChatPaging, Query()], request: Request, store: OwnStore) -> Response:
-        """`metadata[KEY]=VALUE` keeps those that have that pair."""
+        """Lists stored chats. `metadata[KEY]=VALUE` keeps only the chats that have that pair."""
         served = models.by_name.get(paging.model)  # A chat is stored under its model's first name.
         wanted = labels(served.settings.name if served else paging.model, metadata_filters(request))
         return await json_response(await store.read(lambda records: records.page(KIND, "", paging, wanted)))

@@ -27,7 +27,7 @@ from latentserve.workers.protocol.messages import OTHER_MODEL, Finish, Opening, 
 
 @dataclass(frozen=True, slots=True)
 class Start:
-    model: str  # Tokens mean nothing to another.
+    model: str  # The stored tokens mean nothing to another model.
     submit: Submit
     options: ParseOptions
 
@@ -44,13 +44,13 @@ class Step:
 
 
 class ResumableReply:
-    """A reply of one choice. Whoever reads it stores each step's checkpoint before showing its delta."""
+    """A single-choice reply that another replica can resume. Store each step's checkpoint before sending its delta."""
 
     def __init__(self, reply: Reply, tokenizer: Tokenizer, start: Start, earlier: list[Step] | None = None) -> None:
         self.reply = reply
         self.tokenizer = tokenizer
         self.start = start
-        self.earlier = earlier  # None unless it is resumed.
+        self.earlier = earlier  # None unless the reply is resumed.
 
     @classmethod
     def begin(cls, generator: Generator, reply: Reply) -> "ResumableReply":
@@ -78,7 +78,7 @@ class ResumableReply:
         return self.start.submit.sampling.logprobs is not None
 
     def stable_id(self, prefix: str, place: object) -> str:
-        """The same for every replica that works on this reply."""
+        """Returns an ID that is the same on every replica that works on this reply."""
         digest = hashlib.sha256(f"{self.start.submit.key.request} {prefix} {place}".encode()).hexdigest()
         return f"{prefix}_{digest[: 24 if prefix == 'call' else 32]}"
 
@@ -124,7 +124,7 @@ class ResumableReply:
 
 
 def context_of(task: LeasedTask) -> RequestContext:
-    """For work that is taken over. It has been admitted, so its key's limits do not hold."""
+    """Returns the context for work that is taken over. It was already admitted, so its key's limits do not apply."""
     return RequestContext(task.name, task.cleanup, Caller(task.store.tenant, admin=False))
 
 

@@ -15,7 +15,7 @@ def named_event(name: str, data: Json) -> str:
 
 
 class EventQueue:
-    """The work never waits for the client, and may go on after it has left."""
+    """Queues events for a client. Generation never waits for the client, and may continue after it disconnects."""
 
     def __init__(self, wanted: bool) -> None:
         self.wanted = wanted

@@ -25,13 +25,13 @@ def is_interruption(error: ApiError) -> bool:
 
 
 def log_failure(error: Exception, context: RequestContext, model: str, reply: Reply | None) -> None:
-    """A reply logs the engine's failures itself, and a batch's are in its error file."""
+    """Logs a failure, unless the reply has logged it already or it belongs in a batch's error file."""
     if not (context.in_batch or (reply and reply.failure)):
         report_failure(Failure.of(error), context.id, context.caller.name, model, context.record)
 
 
 def as_api_error(error: Exception) -> ApiError:
-    """A surprise is logged, and becomes a 500."""
+    """Returns the error as an `ApiError`. An unexpected error is logged, and becomes a 500."""
     if isinstance(error, ApiError):
         return error
     log.error("A turn failed.", exc_info=error)

@@ -1,4 +1,4 @@
-"""From a stored conversation to a job: its history is cut to fit, and then goes the way of a chat."""
+"""Turns a stored conversation into a job: its history is truncated to fit, and then prepared like a chat."""
 
 import asyncio
 import bisect
@@ -66,7 +66,7 @@ def prompt_room(generator: Generator, max_tokens: int | None) -> int:
 
 
 def cut_to_fit(generator: Generator, request: ChatRequest, room: int) -> list[Message]:
-    """The opening instructions stay, and the rest begins with a user's message."""
+    """Drops old messages to fit `room`. The opening instructions stay, and the rest begins with a user's message."""
     messages = request.messages
     encoder = generator.language.template.encoder
     head = list(itertools.takewhile(lambda message: message.role in ("system", "developer"), messages))
@@ -81,7 +81,7 @@ def cut_to_fit(generator: Generator, request: ChatRequest, room: int) -> list[Me
     if fits(cuts[0]):
         return messages
     fitting = cuts[bisect.bisect_left(cuts, True, key=fits) :] or cuts[-1:]
-    # A cut that moved with every turn would never find its prefix cached. The least of some hashes stays put.
+    # A cut that moved with every turn would always miss the prefix cache. The message with the lowest hash is stable.
     earliest = fitting[: len(fitting) // 4 + 1]
     cut = min(earliest, key=lambda at: zlib.crc32(messages[at].content.encode()))
     return head + messages[cut:]

@@ -10,7 +10,6 @@ class WithMetadata(Lenient):
     metadata: Metadata = {}
 
     def given_fields(self) -> Json:
-        """The fields that were given."""
         return self.model_dump(include=self.model_fields_set, by_alias=True, exclude_none=True)
 
 

@@ -30,7 +30,7 @@ def deleted_response(name: str, kind: str) -> Response:
 
 
 def add_object_routes(routes: APIRouter, kind: str, change: Any = None, deletes: bool = True) -> None:
-    """Retrieve; update, given the model of a `change`; and delete."""
+    """Adds the routes that retrieve an object, update it if `change` gives a request model, and delete it."""
     path = f"/{kind}s/{{name}}"
 
     @routes.get(path, name=f"retrieve_{kind}")
@@ -52,7 +52,7 @@ def add_object_routes(routes: APIRouter, kind: str, change: Any = None, deletes:
 
 
 def add_child_routes(routes: APIRouter, parent_kind: str, kind: str, updates: bool = False) -> None:
-    """List and retrieve; and with `updates`, change the metadata."""
+    """Adds the routes that list and retrieve an object's children and, with `updates`, change their metadata."""
     path = f"/{parent_kind}s/{{parent}}/{kind}s"
 
     @routes.get(path, name=f"list_{kind}s")
@@ -78,6 +78,6 @@ def add_child_routes(routes: APIRouter, parent_kind: str, kind: str, updates: bo
 
 
 def within(records: Records, kind: str, name: str) -> Records:
-    """A 404 if there is no such parent. A writer locks it."""
+    """Returns `records`, or raises a 404 if the parent does not exist. In a write, this locks the parent."""
     records.get(kind, name)
     return records

@@ -53,7 +53,7 @@ SCHEMA = "## Response Format:\n\nYou MUST strictly adhere to the following schem
 
 
 def is_v32(tokenizer: Tokenizer) -> bool:
-    """A GGUF file's tokenizer has no config beside it."""
+    """Whether the model is V3.2. A GGUF file's tokenizer has no config beside it, so the DSML token counts too."""
     config = tokenizer.file.with_name("config.json")
     if config.exists() and json.loads(config.read_bytes()).get("model_type") == "deepseek_v32":
         return True

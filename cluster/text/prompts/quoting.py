@@ -20,7 +20,7 @@ CHANGES_CASE = re.compile(r"[|.]\s*(?:lower|upper|title|capitalize)\b")
 
 
 def new_seam() -> str:
-    """Digits pass unchanged through `tojson`, `trim` and `upper`. With one 9, no seam can overlap another."""
+    """Returns a random seam. Digits survive `tojson`, `trim` and `upper`, and its single 9 prevents overlaps."""
     return "9" + "".join(secrets.choice("012345678") for _ in range(23))
 
 

@@ -16,7 +16,7 @@ SILENCE = 900  # Seconds without a byte after which a request has failed.
 
 
 class ClientError(Exception):
-    """`code` is the server's, where it gave one. `status` is set where the API answered, and not a proxy."""
+    """A failed request. `code` is the server's error code. `status` is set if the API answered, and not a proxy."""
 
     def __init__(self, message: str, code: str | None = None, status: int | None = None) -> None:
         super().__init__(message)
@@ -61,7 +61,7 @@ class Client:
     def open(
         self, path: str, body: Any = None, method: str | None = None, headers: dict[str, str] | None = None
     ) -> Iterator[http.client.HTTPResponse]:
-        """A body that is not bytes is sent as JSON."""
+        """Sends a request and yields the response. A body that is not bytes is sent as JSON."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         kind = "application/octet-stream" if data is body else "application/json"
         headers = self.headers | {"Content-Type": kind} | (headers or {})

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-# Code that a request drives, such as a template, may raise anything at bad input. These never come from the input.
+# Code that a request drives, such as a template, may raise anything on bad input. These errors are never the input's.
 SERVER_FAULTS = (MemoryError, OSError, ImportError, SystemError)
 
 
@@ -11,13 +11,13 @@ class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
         self.param = param  # The request's field that is at fault.
-        self.status = status  # HTTP's.
-        self.code = code  # For a program to tell errors of one status apart.
+        self.status = status  # The HTTP status.
+        self.code = code  # Lets a program tell apart errors with the same status.
         self.retry_after = 1  # Seconds, after a 429 or a 503.
 
 
 class ContextOverflow(ApiError):
-    """Clients shorten a conversation when they see these words and this code. To some, "8,429" would be a 429."""
+    """A prompt is too long. Clients match these words and this code. Some would read "8,429" as a 429, so no commas."""
 
     def __init__(self, tokens: int, limit: int, param: str, flag: str = "--max-context", exact: bool = True) -> None:
         counted = tokens if exact else f"more than {tokens}"

@@ -16,7 +16,7 @@ def is_loopback(host: str) -> bool:
 
 
 def exempt_loopback_from_proxies() -> None:
-    """For the libraries of this process and its children, which all read NO_PROXY."""
+    """Adds the loopback names to NO_PROXY, which the libraries of this process and its children all read."""
     proxies = urllib.request.getproxies_environment()
     exempt = proxies.pop("no", "")
     if proxies and exempt != "*":

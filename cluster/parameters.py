@@ -21,7 +21,7 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
-MAX_PROMPT_TOKENS = 1 << 22  # Of all a request's prompts.
+MAX_PROMPT_TOKENS = 1 << 22  # The total over all of a request's prompts.
 Json = dict[str, Any]
 Metadata = Annotated[
     dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
@@ -48,7 +48,7 @@ class Lenient(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
     foreign: ClassVar[Rules] = {}  # For other servers' fields. A rule is skipped if this model has that field.
     spellings: ClassVar[Rules] = {}  # These rules always apply.
-    token_ids: ClassVar[int] = 0  # How many a body of this kind may hold, beside the values that any body may.
+    token_ids: ClassVar[int] = 0  # The token IDs that such a body may hold, on top of the usual limit on values.
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
@@ -68,7 +68,7 @@ class Lenient(BaseModel):
 class Echoed(Lenient):
     """An object that clients get back. It is dumped as it was sent, without the defaults that were filled in."""
 
-    always_dumped: ClassVar[set[str]] = {"type"}  # What OpenAI's types require.
+    always_dumped: ClassVar[set[str]] = {"type"}  # OpenAI's types require these.
 
     @model_serializer(mode="wrap")
     def as_sent(self, handler: SerializerFunctionWrapHandler) -> Json:
@@ -79,13 +79,13 @@ class Echoed(Lenient):
 
 
 def as_stop_list(value: Any) -> Any:
-    """One stop may stand for a list of them. An empty one could never be waited for."""
+    """Wraps a single stop string in a list, and drops empty strings, which cannot act as stops."""
     value = [value] if isinstance(value, str) else value
     return [item for item in value if item != ""] if isinstance(value, list) else value
 
 
 class SamplingValues(Lenient):
-    """Those that an operator or a checkpoint can give defaults for."""
+    """The sampling parameters that an operator or a checkpoint can give defaults for."""
 
     temperature: float = Field(1.0, ge=0, le=100)
     top_k: Annotated[int, AfterValidator(lambda k: max(k, 0))] = Field(0, ge=-1, lt=2**31)
@@ -104,7 +104,7 @@ class SamplingValues(Lenient):
 
 
 def unless_random(seed: int | None) -> int | None:
-    """To vLLM, llama.cpp and Ollama, -1 is no seed."""
+    """Treats -1 as no seed, as vLLM, llama.cpp and Ollama do."""
     return None if seed == -1 else seed
 
 

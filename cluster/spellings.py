@@ -15,7 +15,7 @@ EMPTY: tuple[Any, ...] = ("", [], {})
 class Rule(NamedTuple):
     """What to do with one field."""
 
-    # The fields that a value stands for, or None if it is refused. `text.format` is a field inside `text`.
+    # This returns the fields that a value stands for, or None to refuse it. `text.format` is a field inside `text`.
     translate: Callable[[Any], Json | None]
     instead: tuple[str, ...] = ()  # A refusal suggests the first of these that the request's route has.
     only_with: tuple[str, ...] = ()  # The field is harmless while all of these have their defaults.
@@ -25,7 +25,7 @@ Rules = Mapping[str, Rule]
 
 
 def refused(*neutral: Any, instead: tuple[str, ...] = (), only_with: tuple[str, ...] = ()) -> Rule:
-    """Front ends fill in every field, so values that ask for nothing pass. By default, those are 0 and false."""
+    """Refuses a field unless its value is neutral (by default 0 or false), since front ends fill in every field."""
     passing = (*EMPTY, *(neutral or [False]))
     return Rule(lambda value: {} if value in passing else None, instead, only_with)
 
@@ -43,7 +43,7 @@ def one_of(meanings: Mapping[Any, Json], instead: tuple[str, ...] = ()) -> Rule:
 
 
 def within(translate: Callable[[Json], Json | None]) -> Rule:
-    """For a field whose value should be an object."""
+    """Returns a rule for a field whose value should be an object."""
     return Rule(lambda value: translate(value) if isinstance(value, dict) else None if value else {})
 
 
@@ -76,11 +76,11 @@ def keys_of(name: str, field: FieldInfo) -> list[str]:
 
 
 class Translation:
-    """One body on its way to the model's own names. `sent` is always the name that the client used."""
+    """Translates one body to the model's own field names. `sent` is always the name that the client used."""
 
     def __init__(self, speller: Speller) -> None:
         self.speller = speller
-        self.values: Json = {}  # By the names of the model's fields, as are the next two.
+        self.values: Json = {}  # These three dicts are keyed by the model's field names.
         self.keys: dict[str, str] = {}
         self.senders: dict[str, str] = {}
         self.refusals: list[tuple[str, Rule]] = []
@@ -124,7 +124,7 @@ class Translation:
         elif not self._is_in_use(field):
             agrees = True
         elif value == self.speller.defaults[field]:
-            return  # It is only a front end's filler.
+            return  # A default value is only a front end's filler.
         else:
             agrees = earlier in (value, [value]) or [earlier] == value
         if not agrees:
@@ -135,7 +135,7 @@ class Translation:
 
 
 def field_error(name: str, message: str) -> ValidationError:
-    """A ValueError would have the path of the object, and not of its field."""
+    """Returns an error located at the field. A ValueError would have the path of the enclosing object."""
     details = InitErrorDetails(type="value_error", loc=(name,), input=None, ctx={"error": ValueError(message)})
     return ValidationError.from_exception_data(name, [details])
 

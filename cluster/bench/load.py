@@ -19,11 +19,11 @@ class Workload:
     requests: int
     tokens_in: int
     tokens_out: int
-    concurrency: int | None = None  # The most requests in flight.
+    concurrency: int | None = None  # The most requests that may be in flight.
     rate: float | None = None  # Poisson arrivals per second; without it, as fast as `concurrency` allows.
-    shared_prefix: int = 0  # How many of the tokens in are the same in every request.
-    vocabulary: int = 30000  # Token IDs are drawn from under this, and past the special ones at its start.
-    fields: dict[str, Any] = field(default_factory=dict)  # More for the request's body.
+    shared_prefix: int = 0  # How many input tokens are the same in every request.
+    vocabulary: int = 30000  # Token IDs are drawn from below this, skipping the special ones at the start.
+    fields: dict[str, Any] = field(default_factory=dict)  # Extra fields for the request's body.
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +43,7 @@ class Target:
             raise ClientError(f"{self.url}/models lists no model; give --model.") from None
 
     async def run(self, workload: Workload, done: Callable[[], None] = lambda: None) -> list[Trace]:
-        """Prompts are fresh random IDs, so that a prefix cache helps only with `shared_prefix`."""
+        """Runs the workload. Prompts are fresh random IDs, so a prefix cache helps only with `shared_prefix`."""
         slots = asyncio.Semaphore(workload.concurrency or workload.requests)
         ids = range(workload.vocabulary // 100, workload.vocabulary)
         prefix = random.choices(ids, k=workload.shared_prefix)
@@ -79,5 +79,5 @@ class Target:
         ending = json.loads(last)
         if not ending.get("usage"):
             raise ClientError(f"{self.url} ended a stream without its usage: {last[:300]!r}")
-        tokens = ending["usage"]["completion_tokens"]  # Chunks past that many hold only a finish reason or the usage.
+        tokens = ending["usage"]["completion_tokens"]  # Any further chunks hold only a finish reason or the usage.
         return Trace(sent, (chunks if ending.get("choices") else chunks[:-1])[:tokens] or chunks, tokens)

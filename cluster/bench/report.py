@@ -1,4 +1,4 @@
-"""From traces to figures, a table and a plot."""
+"""Summarizes a benchmark's traces as statistics, a table and a plot."""
 
 import itertools
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from latentserve.cluster.terminal import printable
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """One server under one load. The times between tokens are None if no reply had two."""
+    """The results of one server under one load. The inter-token latencies are None if no reply had two tokens."""
 
     url: str
     concurrency: int | None

@@ -79,7 +79,7 @@ def is_known_flag(word: str) -> bool:
 
 
 def model_after_list(arguments: list[Argument]) -> list[str]:
-    """`--api-key KEY MODEL` names a model, and `--api-key KEY OTHER` two keys. Only the last word's form tells."""
+    """Takes the model from the end of a list flag, as in `--api-key KEY MODEL`, if that word looks like a model."""
     if any(name in ("model", "model_path") for name, _ in arguments):
         return []
     for _, values in reversed(arguments):

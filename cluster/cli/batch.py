@@ -26,7 +26,7 @@ ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 SAMPLED_ROWS = 100
 SHOWN_ERRORS = 5
 POLL_SECONDS = 0.5
-PLAIN_SECONDS = 10  # Between lines of progress, where there is no terminal to draw a bar on.
+PLAIN_SECONDS = 10  # Seconds between progress lines, when there is no terminal to draw a bar on.
 INTERRUPTED = 130
 STDOUT = Path("-")
 Json = dict[str, Any]
@@ -55,7 +55,7 @@ def batch(
     errors = errors or errors_path(source, output)
     check_paths(Path(source), output, errors)
     name = submit(client, Path(source), endpoint, model) if is_new else source
-    client.json(f"/batches/{name}")  # A wrong address or key is no reason to wait.
+    client.json(f"/batches/{name}")  # Fail now on a wrong address or key, since `follow` would retry.
     if cancel:
         client.json(f"/batches/{name}/cancel", method="POST")
     try:
@@ -76,7 +76,7 @@ def errors_path(source: str, output: Path) -> Path:
 
 
 def check_paths(source: Path, output: Path, errors: Path) -> None:
-    """Before the work, which may take hours."""
+    """Checks that the results can be written, before work that may take hours."""
     written = [path for path in (output, errors) if path != STDOUT]
     if len({path.resolve() for path in [source, *written]}) <= len(written):
         raise ClientError("The input, --output and --errors must be different files.")
@@ -97,7 +97,7 @@ def submit(client: Client, source: Path, endpoint: str | None, model: str | None
 
 
 def commonest_endpoint(data: bytes) -> str:
-    """The server judges the rows. This only looks at how the first urls end."""
+    """Guesses the batch's endpoint from how the first rows' urls end. The server validates the rows."""
     votes: Counter[str] = Counter()
     lines = data.decode(json.detect_encoding(data), "replace").replace("\r", "\n").split("\n")
     for line in list(filter(None, lines))[:SAMPLED_ROWS]:
@@ -127,7 +127,7 @@ def follow(client: Client, name: str, console: Console) -> Json:
 
 
 def with_retries(call: Callable[[], T], console: Console) -> T:
-    """The batch outlives a restart of the server, so the command waits through one."""
+    """Retries a call while the server is down, since the batch survives a restart."""
     has_warned = False
     while True:
         try:

@@ -79,7 +79,7 @@ def serve(
     settings = gather(context.obj, config)
     for note in prepare_machine(settings):
         print(note_line(note, settings.log_format), file=sys.stderr)
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # The start shows downloads itself.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # The startup display shows downloads itself.
     if not settings.address:
         os.environ.update(ray_private.EMBEDDED_ENVIRONMENT)
         os.environ.update(ray_private.start_deadlines(max(60, settings.stall_timeout)))

@@ -59,7 +59,7 @@ def run_server(settings: Settings, console: Console, detach: bool) -> None:
     preflight.check_listeners(settings)
     settings = preflight.with_keys_checked(settings)
     progress = StartProgress(console)
-    with progress, polling(download_watcher(settings, progress), interval=1):  # Their threads end before the fork.
+    with progress, polling(download_watcher(settings, progress), interval=1):  # Both end before the fork.
         settings = settings.with_each_model(pinned)
     if settings.address:
         cluster = joined(settings.address, logs=not detach)
@@ -71,19 +71,19 @@ def run_server(settings: Settings, console: Console, detach: bool) -> None:
         stack.enter_context(progress)
         with polling(lambda: progress.show("Starting Ray and checking the model", only_if_slow=True)):
             stack.enter_context(cluster)
-            interrupt_on_signals()  # Ray has put in a handler of its own.
+            interrupt_on_signals()  # Ray has installed its own handler.
             quantizations = wait_for_checks()
         wait_for_nodes(settings, console)
         settings = settle(settings)
         check_fit(settings, console)
         if settings.ingress_replicas > 1 and len(node_resources()) > 1 and not settings.database_url:
             console.print("Every ingress replica stays on the head, with SQLite's file; --database-url spreads them.")
-        ranks = [] if settings.address else start_ranks(settings)  # Another Ray may have ranks at work already.
+        ranks = [] if settings.address else start_ranks(settings)  # An existing Ray may have ranks running already.
         serve(settings, progress, ranks, quantizations, detach)
 
 
 def download_watcher(settings: Settings, progress: StartProgress) -> Callable[[], None]:
-    """The command fetches a model's small files, and all of the demo model."""
+    """Returns a callback that shows the command's downloads: a model's small files, and all of the demo model."""
 
     def downloaded() -> int:
         return sum(bytes_downloaded(model.options) for model in settings.served)
@@ -113,7 +113,7 @@ def wait_for_nodes(settings: Settings, console: Console) -> None:
 
 
 def check_fit(settings: Settings, console: Console) -> None:
-    """A model with --max-groups may count on nodes that another Ray's autoscaler has yet to add."""
+    """Checks that the groups fit. With --max-groups, a model may count on nodes that Ray's autoscaler will add."""
     models = [model for model in settings.served if not (model.max_groups and settings.address)]
     check_room([(model, model.first_groups) for model in models])
     for model in models:
@@ -125,14 +125,14 @@ def check_fit(settings: Settings, console: Console) -> None:
 
 
 def start_ranks(settings: Settings) -> list[Any]:
-    """They load while Serve starts, and the router adopts them."""
+    """Starts the ranks early, so that they load while Serve starts. The router adopts them."""
     groups = [model for model in settings.served for _ in range(model.first_groups)]
     placements = [Placement(APP_NAME, n, model, groups_per_node(model, len(groups))) for n, model in enumerate(groups)]
     return [rank for placement in placements for rank in asyncio.run(placement.create(restarts=0))]
 
 
 def rank_watcher(ranks: list[Any], progress: StartProgress) -> Callable[[], None]:
-    """Each look also renews the ranks' lease, so they wait for a router however long Serve takes to start."""
+    """Returns a callback that polls the ranks. Each poll renews their lease, however long Serve takes to start."""
     asked: list[Any] = [None] * len(ranks)
     statuses: list[dict[str, Any]] = [{"stage": "starting", "loaded": 0} for _ in ranks]
 

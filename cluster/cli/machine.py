@@ -12,11 +12,11 @@ from latentserve.cluster.settings import Settings
 from latentserve.workers.protocol.startup import StartupError
 
 MIN_OPEN_FILES = 256
-NO_HOME = "/nonexistent"  # Debian's name for the home of a user who has none.
+NO_HOME = "/nonexistent"  # This is Debian's name for the home of a user who has none.
 
 
 def settle_user() -> None:
-    """A container may run under an ID with no passwd entry, and `sudo -u` in a folder that its user cannot enter."""
+    """Copes with a container's user that has no passwd entry, and with `sudo -u` in a folder it cannot enter."""
     try:
         pwd.getpwuid(os.getuid())
     except KeyError:
@@ -29,7 +29,7 @@ def settle_user() -> None:
 
 
 def prepare_machine(settings: Settings) -> list[str]:
-    """Returns notes for the user, about what is kept elsewhere than usual."""
+    """Prepares limits and folders. Returns notes for the user about anything that is not in its usual place."""
     raise_open_file_limit()
     settle_temporary_folder()
     if not (settings.address or settings.database_url or can_write(settings.data_folder)):
@@ -56,7 +56,7 @@ def raise_open_file_limit() -> None:
 
 
 def settle_temporary_folder() -> None:
-    """Python passes over a TMPDIR that cannot be written, but compilers do not."""
+    """Sets TMPDIR to a writable folder. Python skips a TMPDIR that cannot be written, but compilers do not."""
     try:
         os.environ["TMPDIR"] = tempfile.gettempdir()
     except FileNotFoundError as error:
@@ -64,7 +64,7 @@ def settle_temporary_folder() -> None:
 
 
 def settle_cache() -> list[str]:
-    """Kernels are compiled into the cache and loaded from it, so it must allow both."""
+    """Moves the cache if it is read-only or noexec, since kernels are compiled into it and loaded from it."""
     usual = cache_home()
     is_writable = can_write(usual / "latentserve")
     if is_writable and can_execute(usual / "latentserve"):
@@ -84,7 +84,7 @@ def cache_home() -> Path:
 
 
 def can_write(folder: Path) -> bool:
-    """Or make it, if it is missing."""
+    """Whether the folder can be written, or created if it is missing."""
     found = nearest_existing(folder)
     return os.path.isdir(found) and os.access(found, os.W_OK | os.X_OK)
 

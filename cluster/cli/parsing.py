@@ -16,7 +16,7 @@ ApiKey = Annotated[str | None, typer.Option(envvar=["LATENTSERVE_API_KEY", "VLLM
 
 class Commands(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """SGLang's launcher and vLLM's image take their flags with no command before them."""
+        """Defaults to `serve`, since SGLang's launcher and vLLM's image take their flags with no command."""
         if args[:1] == ["-h"]:
             args = ["--help"]
         if args and args[0].startswith("-") and args[0] not in ("--help", "--version", "--"):

@@ -89,7 +89,7 @@ def show_rows(rows: dict[str, str], problem: str | None) -> None:
 
 
 def show_table(table: list[tuple[str, ...]]) -> None:
-    """A row stays on one line, however narrow the terminal."""
+    """Prints a table with each row on one line, however narrow the terminal."""
     first, *others = (max(map(len, column)) for column in zip(*table, strict=True))
     for name, *figures in table:
         plain_console().print("  ".join([name.ljust(first), *map(str.rjust, figures, others)]).rstrip())
@@ -102,7 +102,7 @@ def command(options: Options, nodes: int, split: str, rest: dict[str, Any]) -> s
 
 
 def as_flags(values: dict[str, Any]) -> list[str]:
-    """Those that were given."""
+    """Returns the command-line flags for the values that are set."""
     words = []
     for name, value in values.items():
         if value and value != "auto":

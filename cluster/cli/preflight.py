@@ -35,7 +35,7 @@ def check_port(host: str, port: int, flags: str) -> None:
 
 
 def with_keys_checked(settings: Settings) -> Settings:
-    """With the whole path of --api-key-file, since an ingress runs in another folder."""
+    """Validates --api-key-file and makes its path absolute, since an ingress runs in another folder."""
     if not settings.api_key_file:
         return settings
     path = Path(settings.api_key_file).expanduser().absolute()
@@ -45,10 +45,10 @@ def with_keys_checked(settings: Settings) -> Settings:
 
 @contextlib.contextmanager
 def slow_checks(settings: Settings) -> Iterator[Callable[[], dict[str, str | None]]]:
-    """Check the store and the model while the caller starts Ray. Yields a function that waits for the verdict.
+    """Checks the store and the model while the caller starts Ray. Yields a function that waits for the result.
 
-    That function returns each model's quantization, by the model's name.
-    They run in a child, which takes their libraries' memory with it. It is forked, so enter this before Ray starts.
+    That function returns each model's quantization, by the model's name. The checks run in a child process, so their
+    libraries' memory is freed. The child is forked, so enter this before Ray starts.
     """
     verdicts, sender = multiprocessing.Pipe(duplex=False)
     child = multiprocessing.get_context("fork").Process(target=send_verdict, args=(settings, sender))
@@ -89,7 +89,7 @@ def send_verdict(settings: Settings, sender: Connection) -> None:
 
 
 def system_fault(error: OSError) -> str:
-    """One line for what the machine has refused, with the way out where one is known."""
+    """Describes an OS error in one line, with the remedy if one is known."""
     remedies = {
         errno.EACCES: "give this user the right to it, or name another place",
         errno.EROFS: "name a place that can be written",

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 
-# A flag whose value is a secret, however it is spelt, or a URL with a password or a query.
+# This matches a flag whose value is a secret, however it is spelt, or a URL with a password or a query.
 SECRET = re.compile(r"(?i)api.?key(?!.?file)|hf.?token|database.?url|://.*[@?]")
 
 

@@ -11,7 +11,7 @@ from latentserve.cluster.settings import Settings
 
 
 def summary(settings: Settings, cluster: dict[str, Any], quantizations: dict[str, str | None]) -> str:
-    """`quantizations` is by the models' names."""
+    """Returns the startup summary. `quantizations` is keyed by model name."""
     here = ray.get_runtime_context().get_node_id()
     node = next(node for node in ray.nodes() if node["NodeID"] == here)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host

@@ -6,5 +6,5 @@ log = logging.getLogger("latentserve.events")
 
 
 def log_event(event: str, message: str, level: int = logging.INFO, **fields: object) -> None:
-    """`event` is one word for its kind. The message tells people, and the fields tell programs."""
+    """Logs a cluster event. `event` names its kind in one word. The message is for people, the fields for programs."""
     log.log(level, "%s", message, extra={"fields": {"event": event, **fields}})

@@ -1,4 +1,4 @@
-"""From the registries of several processes to one page of Prometheus's text."""
+"""Merges the registries of several processes into one page in Prometheus's text format."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -12,11 +12,11 @@ class Family(NamedTuple):
     name: str
     kind: str
     text: str
-    samples: list[tuple[str, dict[str, str], float]]  # Each one's name, labels and value.
+    samples: list[tuple[str, dict[str, str], float]]  # Each sample's name, labels and value.
 
 
 def families_of(registry: CollectorRegistry, replica: str) -> list[Family]:
-    """Each process has its own series. In a sum, a restart of one would look like a reset of them all."""
+    """Labels a registry's samples by replica. If they were summed, one restart would look like a reset of them all."""
     return [
         Family(
             metric.name,
@@ -33,7 +33,7 @@ def families_of(registry: CollectorRegistry, replica: str) -> list[Family]:
 
 
 class Page:
-    """A family may be declared only once, so those of one name are joined."""
+    """A page of metrics. Prometheus allows each family only once, so families with the same name are merged."""
 
     def __init__(self, families: Iterable[Family]) -> None:
         self.metrics: dict[str, Metric] = {}

@@ -14,17 +14,17 @@ log = logging.getLogger("latentserve.forwarded")
 
 
 class Forwarder:
-    """Ray reads a process's log as it is being written, so now and then one line comes as two."""
+    """Prints forwarded log lines. Ray reads a log as it is written, so a line sometimes arrives in two parts."""
 
     def __init__(self) -> None:
-        self.unfinished: dict[tuple[str, int | None], str] = {}  # By process.
+        self.unfinished: dict[tuple[str, int | None], str] = {}  # Each process's partial line.
 
     def show(self, source: str, pid: int | None, lines: Iterable[str]) -> None:
-        """Ours are shown as they are."""
+        """Prints this server's own lines as they are, and logs any others as records."""
         for line in lines:
             start = self.unfinished.pop((source, pid), "")
             if line.startswith(JSON_START):
-                log_foreign(source, pid, start)  # Its rest never came.
+                log_foreign(source, pid, start)  # The rest of the partial line never came.
             else:
                 line = start + line
             if is_unfinished(line):
@@ -36,7 +36,7 @@ class Forwarder:
 
 
 def is_unfinished(line: str) -> bool:
-    """Only JSON shows whether it is whole."""
+    """Whether the line is an incomplete JSON record. A text line does not show whether it is complete."""
     if not line or not JSON_START.startswith(line[: len(JSON_START)]):
         return False
     try:
@@ -47,7 +47,7 @@ def is_unfinished(line: str) -> bool:
 
 
 def log_foreign(source: str, pid: int | None, line: str) -> None:
-    """What Ray or a library has printed becomes a record, by default a warning."""
+    """Logs a line that Ray or a library printed, as a warning unless it states its level."""
     if line.strip():
         stated = STATED_LEVEL.match(line)
         level = logging.getLevelNamesMapping()[stated[1]] if stated else logging.WARNING
@@ -55,7 +55,7 @@ def log_foreign(source: str, pid: int | None, line: str) -> None:
 
 
 class JsonNotices(io.StringIO):
-    """A console's file. What the command tells its user is shown at every level, as it is in text."""
+    """A console's file that writes the command's notices as JSON records, at every log level, as in text mode."""
 
     def write(self, text: str) -> int:
         if text.strip():

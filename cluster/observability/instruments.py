@@ -28,7 +28,7 @@ class ModelCounter:
         self.model = model
 
     def inc(self, value: int = 1, tags: Tags | None = None) -> None:
-        """A zero makes the series appear, so that `rate` sees its first rise."""
+        """Adds to the counter. Adding zero creates the series, so that `rate` sees its first increase."""
         tags = {"model": self.model, **(tags or {})}
         self.counter.ours.labels(**tags).inc(value)
         if value:
@@ -55,7 +55,7 @@ class Histogram:
 
 
 class ModelHistogram:
-    """Its series is looked up once, since one of these is used at every step of every stream."""
+    """One model's histogram. Its series is looked up once, since it is used at every step of every stream."""
 
     def __init__(self, histogram: Histogram, model: str) -> None:
         self.ours = histogram.ours.labels(model)

@@ -14,8 +14,8 @@ from latentserve.workers.protocol.connection import Connection, Listener, dial
 from latentserve.workers.protocol.messages import VERSION, Address
 
 LISTED = f"metrics/{VERSION}/"
-ANSWER_SECONDS = 3  # Prometheus waits for 10.
-RELIST_SECONDS = 5  # One that was too slow to answer has been struck off, as the dead are.
+ANSWER_SECONDS = 3  # Prometheus's own timeout is 10 s.
+RELIST_SECONDS = 5  # A peer that was too slow to answer is removed from the list, like a dead one.
 
 
 class MetricsPeer:
@@ -26,7 +26,7 @@ class MetricsPeer:
         self.others: dict[str, Address] = {}  # By their keys in the store.
 
     async def offer(self) -> None:
-        """Until it is cancelled."""
+        """Serves this process's metrics and keeps its address listed, until the task is cancelled."""
         listener = Listener(self._answer)
         address = msgspec.msgpack.encode(await listener.open(ray.util.get_node_ip_address()))
         with contextlib.closing(listener):
@@ -36,8 +36,8 @@ class MetricsPeer:
                 await asyncio.sleep(RELIST_SECONDS)
 
     async def gather(self) -> list[Family]:
-        """Its own, and those of every other process that answers."""
-        with contextlib.suppress(Exception):  # While the head is away, the last list stands.
+        """Returns this process's metrics, and those of every other process that answers."""
+        with contextlib.suppress(Exception):  # While the head is down, the last list is used.
             self.others = await asyncio.wait_for(asyncio.to_thread(self._read_list), ANSWER_SECONDS)
         answers = await asyncio.gather(*(self._ask(key, address) for key, address in self.others.items()))
         return families_of(self.registry, self.name) + [family for answer in answers for family in answer]

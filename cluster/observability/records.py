@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from latentserve.cluster.errors import ApiError
 
-RECORD = "latentserve.record"  # In a request's scope.
+RECORD = "latentserve.record"  # A key in the ASGI scope.
 REASONS = {
     400: "invalid_request",
     404: "not_found",
@@ -19,7 +19,7 @@ REASONS = {
     426: "no_websockets",
     503: "unavailable",
 }
-# These tell of the server's state. The message of any other status may quote the request.
+# Messages with these statuses describe the server's state. Any other message may quote the request.
 QUOTABLE = (429, 503)
 
 
@@ -45,7 +45,7 @@ class Generation:
 
     outcome: str  # finished, failed or aborted.
     model: str
-    groups: list[str]  # That worked on it, in order.
+    groups: list[str]  # The groups that worked on the reply, in order.
     finish_reasons: list[str]  # One for each choice.
     tokenise: float
     queue: float
@@ -62,29 +62,29 @@ class Generation:
 
 @dataclass(slots=True)
 class RequestRecord:
-    """An HTTP request's. Each layer fills in what it learns."""
+    """The record of one HTTP request. Each layer fills in what it learns."""
 
     id: str
     method: str
     traceparent: str = ""
-    path: str = ""  # As it was sent. It is logged only if it has no route.
-    route: str = ""  # Its template. Empty if no route matches.
+    path: str = ""  # The path as it was sent. It is logged only if no route matches.
+    route: str = ""  # The route's template, or empty if no route matches.
     status: int = 0
-    key: str = ""  # Its name.
+    key: str = ""  # The API key's name.
     model: str = ""
     failure: Failure | None = None
     generation: Generation | None = None
     trace_id: str = ""
     arrived: float = field(default_factory=time.monotonic)
-    seconds: float | None = None  # Once it has ended.
-    trace_later: Callable[[Generation], None] | None = None  # For generation that outlives it.
+    seconds: float | None = None  # Set once the request has ended.
+    trace_later: Callable[[Generation], None] | None = None  # Traces generation that outlives the request.
 
     def fail(self, failure: Failure) -> None:
-        """The first failure is the cause of any others."""
+        """Records a failure. Only the first is kept, since it is the cause of any others."""
         self.failure = self.failure or failure
 
 
 def origin_of(error: BaseException) -> str:
-    """The function that raised it, which says nearly as much as its message would."""
+    """Names the function that raised the error, which says nearly as much as its message would."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return f"in {PurePath(frames[-1].f_code.co_filename).stem}.{frames[-1].f_code.co_name}" if frames else ""

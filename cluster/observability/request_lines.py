@@ -35,7 +35,7 @@ def log_request(record: RequestRecord, is_probe: bool) -> None:
 
 
 def report_generation(generation: Generation, request_id: str, key: str, record: RequestRecord | None) -> None:
-    """It goes in its HTTP request's line, if that is yet to be written."""
+    """Logs a generation: in its HTTP request's line if that is not written yet, or else in a line of its own."""
     if record and record.seconds is None and not record.generation:
         record.generation = generation
         return
@@ -114,7 +114,7 @@ def fields_of(generation: Generation) -> dict[str, Any]:
 
 def timings_of(done: Generation) -> str:
     prefill_rate = rate(done.prompt_tokens - done.cached_tokens, done.prefill)
-    decode_rate = rate(done.generated_tokens - len(done.finish_reasons), done.decode)  # Prefill gave the first ones.
+    decode_rate = rate(done.generated_tokens - len(done.finish_reasons), done.decode)  # Prefill gives the first token.
     return (
         f"{done.outcome}: tokenise {milliseconds(done.tokenise)} ms, queue {milliseconds(done.queue)} ms, "
         f"prefill {milliseconds(done.prefill)} ms "

@@ -19,11 +19,11 @@ from latentserve.cluster.loopback import exempt_loopback_from_proxies
 from latentserve.cluster.observability.records import CLIENT_LEFT, Failure, Generation, RequestRecord
 from latentserve.cluster.observability.request_lines import MAX_ID
 
-EXPORT_MILLISECONDS = 250  # A server ends half a second after its drain, with whatever it has not sent.
+EXPORT_MILLISECONDS = 250  # A server exits half a second after its drain, and unsent spans are lost.
 
 
 class Tracer:
-    """Its provider is not the global one, so no library's own spans go out through it."""
+    """Sends spans through a provider that is not the global one, so that no library's own spans go out with them."""
 
     def __init__(self, endpoint: str) -> None:
         exempt_loopback_from_proxies()  # On an existing Ray, the command has not set this process up.
@@ -47,7 +47,7 @@ class Tracer:
         }
         if record.generation:
             attributes |= attributes_of(record.generation)
-        # To OpenTelemetry, a refusal or a client's leaving is no error of the server's.
+        # To OpenTelemetry, a refusal or a client's disconnect is not a server error.
         is_error = not 400 <= record.status < 500 and record.failure not in (None, CLIENT_LEFT)
         name = f"{record.method} {record.route}".rstrip()
         span = self._send(name, SpanKind.SERVER, parent, record.seconds or 0, attributes, record.failure, is_error)
@@ -69,7 +69,7 @@ class Tracer:
         failure: Failure | None,
         is_error: bool,
     ) -> Span:
-        """A span that ends now."""
+        """Sends a span that ends now."""
         known = {key: value for key, value in attributes.items() if value != ""}
         now = time.time_ns()
         span = self.tracer.start_span(name, parent, kind, known, start_time=now - int(1e9 * seconds))
@@ -82,7 +82,7 @@ class Tracer:
 
 
 def attributes_of(generation: Generation) -> dict[str, Any]:
-    """OpenTelemetry's names where it has them. The latencies have vLLM's."""
+    """Returns span attributes with OpenTelemetry's names where it has them, and vLLM's for the latencies."""
     return {
         "gen_ai.request.model": generation.model,
         "gen_ai.response.model": generation.model,
@@ -100,7 +100,7 @@ def attributes_of(generation: Generation) -> dict[str, Any]:
 
 
 def exporter_for(endpoint: str) -> SpanExporter:
-    """`endpoint` is as `collector_url` leaves it."""
+    """Returns a gRPC or HTTP exporter for an endpoint that `collector_url` has normalized."""
     url = urlsplit(endpoint)
     if url.scheme.startswith("grpc"):
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc

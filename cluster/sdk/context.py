@@ -16,5 +16,5 @@ class Context(Tensors):
 
 
 def connect(url: str, api_key: str | None = None, model: str | None = None) -> Context:
-    """`model` is by default the server's first."""
+    """Connects to a server. `model` defaults to the server's first model."""
     return Context(Client(url, api_key), model)

@@ -1,4 +1,4 @@
-"""One logical request over several passes. It keeps its last edit, because the server cannot compute that again."""
+"""One logical request over several passes. It keeps its last edit, because the server cannot recompute that."""
 
 import secrets
 import time
@@ -12,7 +12,7 @@ from torch import Tensor
 from latentserve.cluster.client import ClientError
 from latentserve.cluster.sdk.tensors import Tensors, integers
 
-RESTORES = 3  # In one pass.
+RESTORES = 3  # How often one pass may upload a lost edit again.
 FORMS = (
     "response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar",
     "json_schema", "regex", "ebnf", "grammar", "format",
@@ -29,7 +29,7 @@ class TokenEvent(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class StreamPerfMetrics:
-    """Of one pass, in seconds and in tokens per second."""
+    """The timings of one pass, in seconds and in tokens per second."""
 
     duration: float
     input_tokens: int
@@ -49,13 +49,13 @@ class Stream:
         self._cache, self._salt, self._post = cache, salt, post or self._post_over_http
         self._id, self._tokens = secrets.token_hex(12), integers(prompt, "prompt_token_ids")
         self._suffix: list[int] = []
-        self._seen = len(self._tokens)  # How many there would be with no edit.
+        self._seen = len(self._tokens)  # The number of tokens that there would be with no edit.
         self._output: list[TokenEvent] = []
         self._edit: Tensor | None = None
         self._done = False
 
     def generate(self, sampling_params: Mapping[str, Any], suffix_tokens: Iterable[int] = ()) -> StreamPerfMetrics:
-        """One pass. `sampling_params` holds fields of /v1/completions."""
+        """Runs one pass of generation. `sampling_params` holds fields of /v1/completions."""
         fields = {name: value for name, value in sampling_params.items() if value is not None}
         if fields.get("n", 1) != 1 or fields.get("echo"):
             raise ClientError("A stream has one choice, and no echo.")
@@ -63,7 +63,7 @@ class Stream:
         self._tokens, self._suffix, self._done = self._tokens + self._suffix + added, [], False
         self._seen += len(added)
         if isinstance(seed := fields.get("seed"), int) and (dropped := self._seen - len(self._tokens)):
-            fields["seed"] = (seed + dropped) % 2**63  # A draw depends on its position, which an edit brings back.
+            fields["seed"] = (seed + dropped) % 2**63  # Draws depend on positions, and an edit reuses those.
         given, start, times = len(self._tokens), time.perf_counter(), list[float]()
         try:
             for event in self._events(fields):
@@ -78,7 +78,7 @@ class Stream:
             if not times:
                 self._tokens, self._suffix, self._seen = before
             raise
-        if self._post != self._post_over_http:  # Its events give no reason for their end.
+        if self._post != self._post_over_http:  # A custom poster's events have no finish reason.
             self._done = len(times) != fields.get("max_completion_tokens", fields.get("max_tokens"))
         duration, gaps = time.perf_counter() - start, [later - earlier for earlier, later in pairwise(times)]
         ttft = times[0] - start if times else duration
@@ -86,7 +86,7 @@ class Stream:
         return StreamPerfMetrics(duration, given, len(times), given / ttft, rate, ttft, gaps)
 
     def retrieve_kv(self, timeout: float = 30.0, poll_interval: float = 0.2) -> Tensor:
-        """The cached part of the tokens so far. It waits only while there is none."""
+        """Returns the KV cache of the stream's cached prefix. It waits only while nothing is cached."""
         deadline = time.monotonic() + timeout
         while True:
             kv, edited = self._cache.retrieve(self._tokens, self._salt), self._edit
@@ -105,7 +105,7 @@ class Stream:
         self._edit, self._tokens, self._suffix, self._done = kv.detach().to("cpu", copy=True), tokens, [], False
 
     def modify_kv(self, fn: Edit, timeout: float = 30.0, poll_interval: float = 0.2) -> None:
-        """Edit the cached tokens. Those after them wait for the next pass."""
+        """Edits the cached tokens. The uncached tokens after them are prefilled in the next pass."""
         kv = self.retrieve_kv(timeout, poll_interval)
         tail = self._tokens[kv.shape[2] :] + self._suffix
         self.update_kv(*fn(kv, self._tokens[: kv.shape[2]]))
@@ -130,7 +130,7 @@ class Stream:
         return self._done
 
     def _events(self, fields: dict[str, Any]) -> Iterator[TokenEvent]:
-        """Where the server has lost the edit, store it again and go on."""
+        """Yields a pass's tokens. If the server has lost the edited cache, this uploads it again and continues."""
         given = len(self._tokens)
         for restores in range(RESTORES + 1):
             made = len(self._tokens) - given

@@ -20,7 +20,7 @@ class Tensors:
         self.layout = client.json(self._path("/cache"))
 
     def retrieve(self, tokens: Iterable[int], cache_salt: str = "") -> Tensor | None:
-        """The longest cached prefix of these tokens, or None."""
+        """Returns the KV cache of the longest cached prefix of these tokens, or None."""
         tokens, kv, done = integers(tokens, "tokens"), None, 0
         while done < len(tokens):
             body = {"tokens": tokens, "cache_salt": cache_salt, "start": done}
@@ -49,7 +49,7 @@ class Tensors:
         return handle
 
     def keep(self, kv: Tensor, positions: Iterable[int]) -> Tensor:
-        """The tokens at these positions, in this order, with their rotary parts turned to 0, 1, 2 and so on."""
+        """Returns the cache at these positions, in this order, with RoPE re-rotated to positions 0, 1, 2 and so on."""
         self._check(kv)
         old = torch.tensor(integers(positions, "positions"), dtype=torch.int64)
         if len(old) and not 0 <= old.min() <= old.max() < kv.shape[2]:
@@ -76,13 +76,13 @@ class Tensors:
 
 
 def turn(heads: Tensor, interleaved: bool, cos: Tensor, sin: Tensor) -> None:
-    """In place. heads: [tokens, heads, rope]."""
+    """Applies a RoPE rotation in place. heads: [tokens, heads, rope]."""
     x, y = (heads[..., 0::2], heads[..., 1::2]) if interleaved else heads.tensor_split(2, dim=2)
     x[:], y[:] = x * cos - y * sin, y * cos + x * sin
 
 
 def integers(values: Any, name: str) -> list[int]:
-    """From a list, a range, an array or a tensor. A mask is no list of numbers."""
+    """Converts a list, a range, an array or a tensor to a list of integers. A boolean mask is refused."""
     try:
         values = list(values.tolist() if hasattr(values, "tolist") else values)
         if not any(isinstance(value, bool) or abs(operator.index(value)) >= 2**31 for value in values):

@@ -10,18 +10,18 @@ from latentserve.cluster.store.tables import contents
 
 READ_BYTES = 256 << 10
 ERASED_BYTES = 4 << 20  # SQLite has one writer at a time, and streams wait for it.
-MAX_PIECES = 1024  # That are read or erased at once.
+MAX_PIECES = 1024  # The most pieces that are read or erased at once.
 row = contents.c
 
 
 class Piece(NamedTuple):
-    id: str  # Of the file.
-    number: int  # They may have gaps, and be added in any order.
+    id: str  # The file's ID.
+    number: int  # Numbers may have gaps, and pieces may be added in any order.
     body: bytes
 
 
 class Contents:
-    """It knows nothing of tenants, so look the file up first."""
+    """Reads and writes files' pieces. It does not check tenants, so look the file up first."""
 
     def __init__(self, connection: sa.Connection) -> None:
         self.execute = connection.execute
@@ -31,7 +31,7 @@ class Contents:
             self.execute(contents.insert(), rows)
 
     def read(self, name: str, start: int) -> list[Piece]:
-        """The next few, from that number on. Empty at the end."""
+        """Returns the next few pieces from number `start` on, or none at the end of the file."""
         span = self._span(name, start, READ_BYTES)
         return [Piece(*each) for each in self.execute(sa.select(contents).where(span).order_by(row.number))]
 
@@ -39,11 +39,11 @@ class Contents:
         return set(self.execute(sa.select(row.number).where(row.id.in_(list(names)))).scalars())
 
     def erase_some(self, name: str) -> bool:
-        """Whether there were any."""
+        """Erases the file's first few pieces. Returns whether there were any."""
         return self.execute(contents.delete().where(self._span(name, 0, ERASED_BYTES))).rowcount > 0
 
     def _span(self, name: str, start: int, most_bytes: int) -> sa.ColumnElement[bool]:
-        """The pieces that fit in that many bytes, or else the first."""
+        """Selects the pieces from `start` on that fit in `most_bytes`, and at least one."""
         rest = sa.and_(row.id == name, row.number >= start)
         query = sa.select(row.number, sa.func.length(row.body)).where(rest).order_by(row.number).limit(MAX_PIECES)
         sizes: dict[int, int] = dict(self.execute(query).all())

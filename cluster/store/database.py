@@ -21,7 +21,7 @@ from latentserve.cluster.store.health import UNAVAILABLE, Health
 from latentserve.cluster.store.records import Records
 from latentserve.cluster.store.sqlite_file import SqliteFile
 
-THREADS = 8  # Its own, so that a database that hangs holds up nothing else.
+THREADS = 8  # The store has its own threads, so that a database that hangs blocks nothing else.
 TRANSACTION_SECONDS = 30
 OUTAGE_SECONDS = 20.0  # How long work that has begun waits for the store, with its client still connected.
 FIRST_RETRY_SECONDS = 0.05
@@ -30,7 +30,7 @@ LONGEST_RETRY_SECONDS = 1.0
 SERVER_TIMEOUTS = {
     "idle_in_transaction_session_timeout": "10s",
     "tcp_user_timeout": "10s",  # For a replica that stops reading in the middle of a result.
-    "lock_timeout": "8s",  # Shorter, or its other transactions would each inherit the lock in turn.
+    "lock_timeout": "8s",  # This is shorter, or a frozen replica's transactions would each inherit the lock in turn.
     "statement_timeout": f"{TRANSACTION_SECONDS}s",
 }
 MIGRATION_LOCK = "SET LOCAL lock_timeout = 0; SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock(7361)"
@@ -49,7 +49,7 @@ class Store:
         self.threads = ThreadPoolExecutor(THREADS, "store")
         self.opening = threading.Lock()
         self.opened = False
-        self.discarded: set[str] = set()  # Uploads that were broken off, until `purge` has made them expire.
+        self.discarded: set[str] = set()  # Interrupted uploads, until `purge` has made them expire.
 
     def of(self, tenant: str) -> "TenantStore":
         return TenantStore(self, tenant)
@@ -70,7 +70,7 @@ class Store:
             await asyncio.wrap_future(self.threads.submit(self.file.erasure.catch_up))
 
     def probe(self) -> None:
-        """Only a write shows that the store is back: one that is read-only or full still answers reads."""
+        """Tests with a write whether the store is back, since a read-only or full store still answers reads."""
         with self._noting_faults():
             self._open(afresh=True)
             self._migrate()  # It may be another database now.
@@ -93,7 +93,7 @@ class Store:
         try:
             yield
         except (sa.exc.DBAPIError, OSError) as error:
-            cause = getattr(error, "orig", error)  # The driver's own, without the statement.
+            cause = getattr(error, "orig", error)  # The driver's own error does not quote the statement.
             raise self.health.fail(str(cause)) from error
 
     async def _in_thread(self, call: Callable[..., T], *arguments: Any) -> T:
@@ -142,13 +142,13 @@ class Store:
         self.file.opened = self.file.identity
 
     def _migrate(self) -> None:
-        """In one transaction, and one replica at a time."""
+        """Upgrades the schema in one transaction, one replica at a time."""
         config = Config()
         config.set_main_option("script_location", f"{__package__}:migrations")
         scripts = ScriptDirectory.from_config(config)
         with self.engine.connect() as connection:
             if versions(connection) == set(scripts.get_heads()):
-                return  # Without a write, so a read-only store can be read.
+                return  # Nothing is written, so a read-only store can still be read.
         with self.engine.begin() as connection:
             connection.exec_driver_sql("BEGIN IMMEDIATE" if self.file else MIGRATION_LOCK)
             if newer := versions(connection) - {script.revision for script in scripts.walk_revisions()}:
@@ -159,7 +159,7 @@ class Store:
 
 @dataclass(frozen=True, slots=True)
 class TenantStore:
-    """The store as one key sees it. Routes get nothing else."""
+    """The store as one API key sees it. Routes get no other access."""
 
     store: Store
     tenant: str
@@ -167,7 +167,7 @@ class TenantStore:
 
     @property
     def patient(self) -> "TenantStore":
-        """For work that has begun. A transaction may run several times, so it must not consume what it is given."""
+        """This store, with retries through outages. A transaction may rerun, so it must not consume its inputs."""
         return TenantStore(self.store, self.tenant, waits_out_outages=True)
 
     async def read(self, work: Callable[[Records], T]) -> T:
@@ -217,7 +217,7 @@ def create_engine(settings: Settings) -> sa.Engine:
 
 
 def set_server_timeouts(connection: Any, _: object) -> None:
-    """Not as startup options, which connection poolers refuse. Those in the URL's own `options` stay."""
+    """Sets the timeouts by query, since poolers refuse startup options. Those in the URL's `options` are kept."""
     connection.execute(
         "SELECT set_config(name, wanted, false)"
         " FROM unnest(%s::text[], %s::text[]) AS timeouts (name, wanted) JOIN pg_settings USING (name)"

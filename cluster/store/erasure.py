@@ -10,10 +10,10 @@ import sqlite3
 import time
 from pathlib import Path
 
-LOCK_SECONDS = 0.1  # Writers wait while the log is emptied, so it does not wait long for a reader, such as a backup.
+LOCK_SECONDS = 0.1  # Writers wait while the log is emptied, so the wait for a reader, such as a backup, is short.
 QUIET_SECONDS = 2.0  # Longer than the time between two renewals of a lease.
 MAX_VACUUM_BYTES = 128 << 20  # A write that arrives during a VACUUM waits for its end.
-VACUUM_SHARE = 0.02  # Of the time.
+VACUUM_SHARE = 0.02  # The largest fraction of the time that VACUUM may take.
 
 
 class Erasure:
@@ -34,14 +34,14 @@ class Erasure:
             self._empty_log()
 
     def _is_quiet(self) -> bool:
-        """The log's age tells of other replicas' writes too."""
+        """Whether nobody has written lately. The write-ahead log's age covers other replicas' writes too."""
         try:
             return abs(time.time() - Path(f"{self.path.resolve()}-wal").stat().st_mtime) >= QUIET_SECONDS
         except OSError:
             return True
 
     def _empty_log(self) -> None:
-        self.log_is_stale = False  # First, so that a deletion in another thread can set it again.
+        self.log_is_stale = False  # Cleared first, so that a deletion in another thread can set it again.
         self._run("PRAGMA wal_checkpoint(PASSIVE)")  # This copies most of the log, and holds up no writer.
         if self._run("PRAGMA wal_checkpoint(TRUNCATE)") != [(0, 0, 0)]:
             self.log_is_stale = True
@@ -63,7 +63,7 @@ class Erasure:
         self.next_vacuum = began + (time.monotonic() - began) / VACUUM_SHARE
 
     def _run(self, statement: str) -> list[tuple[int, ...]] | None:
-        """None if it failed, as on a full disk. What was committed stands, so that is no fault of the store."""
+        """Runs a statement, or returns None if it fails, as on a full disk. Commits are safe, so it is no outage."""
         try:
             address = f"{self.path.absolute().as_uri()}?mode=rw"
             with contextlib.closing(sqlite3.connect(address, LOCK_SECONDS, uri=True)) as connection:

@@ -1,4 +1,4 @@
-"""Freeing the bytes of files that have expired or been deleted. No route has shown them since."""
+"""Frees the bytes of files that have expired or been deleted, which the routes already treat as absent."""
 
 import functools
 
@@ -21,7 +21,7 @@ async def purge(store: Store) -> None:
 
 
 def due() -> sa.Select:
-    """A batch that is at work follows its input."""
+    """Selects an expired object that nothing follows. A running batch follows its input file."""
     is_followed = sa.exists().where(objects.alias().c.follows == row.id)
     return sa.select(row.id).where(row.expires <= NOW, ~is_followed).limit(1)
 

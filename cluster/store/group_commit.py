@@ -1,4 +1,4 @@
-"""One transaction for the steps of all of a replica's tasks. The next holds whatever came while it was written."""
+"""Commits the steps of all of a replica's tasks in one transaction. Steps that arrive meanwhile go in the next."""
 
 import asyncio
 import functools
@@ -23,7 +23,7 @@ class GroupCommit:
         self.waiting: Mailbox[Append] = Mailbox()
 
     async def append(self, owner: str, checkpoint: Entry, events: list[Entry]) -> bool:
-        """Returns once they are on disk. False, with nothing stored, if the owner has lost its lease."""
+        """Returns True once the entries are on disk, or False with nothing stored if the owner has lost its lease."""
         outcome = asyncio.get_running_loop().create_future()
         self.waiting.put([Append(owner, checkpoint, events, outcome)])
         return owner in await outcome

@@ -26,7 +26,7 @@ class Health:
         return bool(self.fault) or time.monotonic() - self.recovered_at < seconds
 
     def fail(self, cause: str) -> ApiError:
-        """Returns the error for the client."""
+        """Marks the store as unavailable, and returns the error for the client."""
         if self.password:
             cause = cause.replace(self.password, "***")
         cause = cause.partition("\n")[0].rstrip(".")

@@ -7,8 +7,8 @@ import sqlalchemy as sa
 
 
 class Entry(NamedTuple):
-    id: str  # Of the run or the response.
-    number: int  # From 0, with no gaps.
+    id: str  # The ID of the run or the response.
+    number: int  # Entries are numbered from 0, with no gaps.
     body: str
 
 

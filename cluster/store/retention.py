@@ -9,7 +9,7 @@ from latentserve.cluster.store.leases import NOW
 from latentserve.cluster.store.records import GONE, Records
 from latentserve.cluster.store.tables import contents, events, leases, objects
 
-KEPT = ["assistant"]  # Using one does not change it.
+KEPT = ["assistant"]  # Using an assistant does not change it, so its age means nothing.
 OBJECTS_AT_ONCE = 20  # SQLite has one writer at a time, and streams wait for it.
 row = objects.c
 
@@ -33,7 +33,7 @@ def expired(seconds: float) -> sa.Select:
 
 
 def delete_if_expired(names: list[str], seconds: float, records: Records) -> None:
-    """A writer may have come since they were chosen, so each is locked and looked at again."""
+    """Deletes the objects that are still expired. Each is locked and checked again, as a write may have intervened."""
     for name in sorted(names):
         records.lock(name)
     names = list(records.execute(expired(seconds).where(row.id.in_(names))).scalars())
@@ -45,7 +45,7 @@ def delete_if_expired(names: list[str], seconds: float, records: Records) -> Non
 
 
 def leave_to_expiry(names: list[str], records: Records) -> set[str]:
-    """Those that have contents, which are too large for one transaction. What is left of them goes a period later."""
+    """Marks and returns the objects with contents, which are too large for one transaction. Tombstones go later."""
     query = sa.select(row.id).where(row.id.in_(names), sa.exists().where(contents.c.id == row.id))
     files = set(records.execute(query).scalars())
     records.execute(objects.update().where(row.id.in_(files)).values(kind=GONE, body="", expires=0, written=NOW))

@@ -34,11 +34,11 @@ class SqliteFile:
 
     @property
     def replaced(self) -> bool:
-        """Open connections would go on writing to the old file, and all of that would be lost."""
+        """Whether the file was deleted or replaced. Open connections would write to the old one, and lose it all."""
         return self.opened is not None and self.opened != self.identity
 
     def has_room(self, size: int, records: Records) -> bool:
-        """A deletion is a write too, so a disk that SQLite has filled to the last byte cannot be freed by it."""
+        """Whether `size` more bytes fit, with some to spare. On a full disk SQLite could not even delete rows."""
         total, unused = records.execute(sa.text(SIZES)).one()
         growth = max(0, size - unused)
         limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -48,7 +48,7 @@ class SqliteFile:
         return in_log + growth + min(size, LOG_BYTES) <= shutil.disk_usage(self.path).free
 
     def make_private(self) -> None:
-        """Create it, or take others' rights to what is there. SQLite gives new companions the file's mode."""
+        """Creates the file, or makes it private if it exists. SQLite gives new companion files the file's mode."""
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         target = self.path.resolve()
         with contextlib.suppress(FileExistsError):
@@ -59,7 +59,7 @@ class SqliteFile:
                 file.chmod(file.stat().st_mode & stat.S_IRWXU)
 
     def unlock_companions(self) -> None:
-        """SQLite makes them with the file's mode, so they stay read-only after the file no longer is."""
+        """Makes the -wal and -shm files writable once the database is. SQLite gave them its read-only mode."""
         for suffix in ("-wal", "-shm"):
             companion = Path(f"{self.path}{suffix}")
             with contextlib.suppress(OSError):

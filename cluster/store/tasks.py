@@ -1,4 +1,4 @@
-"""Tasks that outlive their requests. Their leases are renewed, their cancels heard, and a dead replica's taken over."""
+"""Runs tasks that outlive their requests: renews their leases, polls for cancels, and takes over from dead replicas."""
 
 import asyncio
 import contextlib
@@ -30,9 +30,9 @@ PURGE_SECONDS = 2.0
 MAX_TAKEOVERS = 3  # The work itself may be what kills its replicas.
 LEASE_LOST = "lease_lost"
 T = TypeVar("T")
-# Ends what an overdue lease was for. Or it returns True, and a successor is resumed to do the ending.
+# This ends the work of an overdue lease, or returns True to have a successor resumed that ends it.
 Abandon = Callable[[Records, Any], bool | None]
-Resume = Callable[["LeasedTask"], Awaitable[None]]  # Goes on from the task's checkpoints, or raises if it cannot.
+Resume = Callable[["LeasedTask"], Awaitable[None]]  # Resumes from the task's checkpoints, or raises if it cannot.
 log = logging.getLogger("ray.serve")
 
 
@@ -48,18 +48,18 @@ class LeasedTask:
         self.owner = secrets.token_hex(12)
         self.checkpoint_count = 0
         self.stopped = asyncio.Event()
-        self.next_commit = asyncio.Event()  # Each is set once, and then replaced.
+        self.next_commit = asyncio.Event()  # Each commit sets this event and replaces it.
         self.cleanup = contextlib.ExitStack()  # The runner closes it when the task ends, or fails to start.
 
     def claim(self, records: Records, checkpoint: Json | None = None) -> None:
-        """Only a task with a checkpoint is ever taken over."""
+        """Takes the lease, and stores the first checkpoint. Only a task with a checkpoint is ever taken over."""
         records.leases.grant(self.scope, self.kind, self.name, self.owner, self.runner.lease_seconds)
         if checkpoint is not None:
             records.checkpoints.add([Entry(self.name, 0, json.dumps(checkpoint))])
             self.checkpoint_count = 1
 
     async def write(self, change: Callable[[Records], T]) -> T:
-        """Only while the lease is still this task's."""
+        """Commits a change, or raises if the lease is no longer this task's."""
 
         def fenced(records: Records) -> T:
             records.lock(self.scope)
@@ -73,7 +73,7 @@ class LeasedTask:
         return result
 
     async def append(self, checkpoint: Json, events: list[Entry]) -> None:
-        """Like `write`, but in a transaction that it shares with other tasks."""
+        """Stores a checkpoint and its events like `write`, but in a transaction that other tasks share."""
         entry = Entry(self.name, self.checkpoint_count, json.dumps(checkpoint))
         if not await through_outage(lambda: self.runner.commits.append(self.owner, entry, events)):
             raise self._lost()
@@ -119,8 +119,8 @@ class TaskRunner:
         self.can_generate = can_generate
         self.commits = GroupCommit(store)
         self.leased: dict[str, LeasedTask] = {}  # By owner.
-        self.leaving: dict[str, bool] = {}  # Whether each of these owners left gracefully.
-        self.spawned: set[asyncio.Task] = set()  # The event loop holds them only weakly.
+        self.leaving: dict[str, bool] = {}  # For each owner that is leaving, whether it does so gracefully.
+        self.spawned: set[asyncio.Task] = set()  # The event loop holds tasks only weakly.
         self._spawn(forever(self.commits.commit_next))
         self._spawn(repeat(self._stop_unwanted, TICK))
         self._spawn(repeat(self.vacate, TICK))
@@ -135,7 +135,7 @@ class TaskRunner:
         self._spawn(repeat(functools.partial(expire, self.store, seconds), min(seconds, RETENTION_SECONDS)))
 
     async def start(self, task: LeasedTask, begin: Callable[[Records], T], go_on: Callable[[T], Awaitable[None]]) -> T:
-        """Commit `begin`, which claims the lease, and then go on whether or not the client stays."""
+        """Commits `begin`, which claims the lease, and then runs `go_on` even if the client disconnects."""
 
         async def commit() -> T:
             try:
@@ -149,7 +149,7 @@ class TaskRunner:
         return await asyncio.shield(self._spawn(commit()))
 
     def run(self, task: LeasedTask, work: Coroutine[Any, Any, None]) -> None:
-        """Without `start`, for a task that stores nothing and so needs no lease."""
+        """Runs the work and then the task's cleanup. A task that stores nothing calls this in place of `start`."""
         self._spawn(work).add_done_callback(lambda _: task.cleanup.close())
 
     async def vacate(self) -> None:
@@ -192,7 +192,7 @@ class TaskRunner:
                 self.run(task, self._hold_lease(task, functools.partial(self._resume, task)))
 
     def _take_or_abandon(self, task: LeasedTask, records: Records) -> bool:
-        """Whether the lease is now the task's. The count is on disk before any of the work is touched."""
+        """Returns whether the task now holds the lease. The takeover count is on disk before any work resumes."""
         records.lock(task.scope)
         records.lock(task.name)
         lease = records.leases.on(task.scope, lock=True)
@@ -204,7 +204,7 @@ class TaskRunner:
                 return False
             takeovers = 0
         elif lease.cancelled:
-            task.stopped.set()  # Nothing waits on it yet, so this thread may.
+            task.stopped.set()  # Nothing awaits the event yet, so this thread may set it.
         elif not self.can_generate():
             return False
         records.leases.take_over(task.scope, task.owner, self.lease_seconds, takeovers)
@@ -223,7 +223,7 @@ class TaskRunner:
                 await task.write(functools.partial(self._abandon, task))
 
     def _abandon(self, task: LeasedTask, records: Records) -> bool:
-        """Whether the lease stays, for a successor that ends the work."""
+        """Abandons the task's work. Returns whether the lease is kept, for a successor that ends the work."""
         if self.abandon[task.kind](records, records.leases.on(task.scope)):
             return True
         records.leases.release(task.scope)
@@ -239,7 +239,7 @@ async def repeat(action: Callable[[], Awaitable[None]], seconds: float) -> None:
         try:
             await action()
         except ApiError:
-            pass  # The store is away, which it has logged.
+            pass  # The store is down, and has logged that itself.
         except Exception:
             log.exception("Looking after the store failed.")
         await asyncio.sleep(seconds)

@@ -14,7 +14,7 @@ GROWTH = 64  # An eager input is parsed again once it has grown by 1/GROWTH, so 
 
 
 def tool_input(arguments: str, is_cut: bool) -> Json:
-    """Arguments that were cut lose their unfinished end. Broken ones are wrapped, for the tool to refuse."""
+    """Parses arguments. Truncated ones lose their unfinished end. Broken ones are wrapped, for the tool to refuse."""
     value = parsed(escaped(arguments.strip() or "{}"), is_cut)
     return {"INVALID_JSON": arguments} if value is None else value
 

@@ -65,7 +65,7 @@ def answered_steps(records: Records, run: Json, after: int) -> list[Json]:
 
 
 def add_calls(chat: list[Json], step: Json) -> Json:
-    """They join the message that their run wrote before them, if it wrote one. Returns the message that has them."""
+    """Adds a step's calls to the message that their run wrote before them, or a new one. Returns that message."""
     if not chat or chat[-1].get("run") != step["run_id"]:
         chat.append({"role": "assistant"})
     calls = step["step_details"]["tool_calls"]

@@ -23,7 +23,7 @@ class Place:
 
 
 class Window:
-    """One model's. A free place goes to the key that holds the fewest, and to its batch that does."""
+    """Limits one model's rows in flight. A free place goes to the API key, then the batch, that holds the fewest."""
 
     def __init__(self, size: Callable[[], int]) -> None:
         self.size = size

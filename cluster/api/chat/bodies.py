@@ -25,7 +25,7 @@ def new_head(prefix: str, kind: str, model: str) -> Json:
 
 
 async def choices_and_usage(reply: Reply, write: WriteChoice) -> Json:
-    """For a body that is not streamed. Each choice is written only as `json_response` comes to it."""
+    """Returns an unstreamed body's choices and usage. Each choice is built only when `json_response` reaches it."""
     totals = await reply.whole()
     return {"choices": map(write, totals), "usage": render.completion_usage(reply.usage)}
 

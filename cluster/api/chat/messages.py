@@ -36,7 +36,7 @@ def type_of(part: Any) -> str:
 
 
 def readable(content: Any) -> Any:
-    """Content parts as one text, which says where one was left out. A refusal would recur on every later turn."""
+    """Joins content parts into text, noting each that is not text. A refusal would recur on every later turn."""
     if not isinstance(content, list):
         return content
     return "\n".join(text_of(part) if type_of(part) in TEXT_PARTS else left_out(type_of(part)) for part in content)

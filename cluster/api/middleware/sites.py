@@ -16,7 +16,7 @@ LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal")  # Nobody can
 
 
 class SiteCheck:
-    """A page cannot know a key, so a server with keys checks only the hosts, and only if some are listed."""
+    """Checks Host and Origin. A page cannot know a key, so with keys it checks only Host, if hosts are listed."""
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self.app = app

@@ -27,7 +27,7 @@ class Waiter:
 
 
 class FairTurns:
-    """A turn is only permission to start. A request that then waits, for its body or the store, holds up no other."""
+    """Starts requests fairly across API keys. Once started, one that waits for its body or the store blocks none."""
 
     def __init__(self, app: ASGIApp, keys: Keys) -> None:
         self.app = app
@@ -48,7 +48,7 @@ class FairTurns:
             await self.app(scope, receive, send)
 
     def _tenant(self, scope: Scope) -> str:
-        """All wrong keys are one tenant, or a flood could take a turn for each key that it makes up."""
+        """Returns the request's tenant. Wrong keys share one, or a flood would get a turn for each fake key."""
         caller = self.keys.caller_of(Headers(scope=scope))
         name = caller.name if caller else UNKNOWN_KEY
         return name + PROBES if is_probe(scope) else name
@@ -76,6 +76,6 @@ class FairTurns:
 
 
 def is_probe(scope: Scope) -> bool:
-    """By the path's end alone, since finding its route is work that must wait for a turn. A base URL is /health too."""
+    """Whether this is a health or metrics probe, or a base URL. It reads the path's end, as routing needs a turn."""
     last = segments(scope["path"].removeprefix(scope.get("root_path", "")))[-1:]
     return scope["method"] in ("GET", "HEAD") and {*BASES, "health", "metrics"}.issuperset(last)

@@ -140,7 +140,7 @@ def result_in(item: Json) -> str | list[Any]:
 
 
 def notice_in(item: Json) -> list[Any]:
-    """Empty for an item that only configures, or that concerns OpenAI's side alone."""
+    """Returns the text that tells the model of an item, or [] if it only configures or concerns only OpenAI."""
     if item["type"] in COMPACTIONS:
         summary = summary_in(item)
         return [SUMMARY.format(summary=summary) if summary else UNREADABLE_SUMMARY]

@@ -11,7 +11,7 @@ from latentserve.workers.protocol.messages import Finish, Output, Score
 
 
 class TextScores:
-    """A delta does not say which tokens made its text, so they pass through a second parser, one at a time."""
+    """Finds the logprobs of a message's text. Deltas do not map text to tokens, so a second parser replays them."""
 
     def __init__(self, tokenizer: Tokenizer, choice: Choice) -> None:
         self.tokenizer = tokenizer

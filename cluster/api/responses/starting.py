@@ -56,7 +56,7 @@ class NewResponse:
         return turn
 
     async def start_unstored(self, context: RequestContext) -> ResponseTurn:
-        """For a batch's row, which may be run again until its result is stored. Run the turn, and `store_ended` it."""
+        """Prepares a batch row's turn, unstored since the row may be retried. Run it, then call `store_ended`."""
         with blaming_input():
             source = await self._submit(context)
         turn = ResponseTurn(self.task, self.response, self._input_items(), source, EventQueue(wanted=False))

@@ -1,4 +1,4 @@
-"""Whose each object is, and what --retention needs. What was there is the plain key's, and its age counts from now."""
+"""Adds each object's tenant, and what --retention needs. Existing objects get the unnamed key, and age from now."""
 
 import json
 

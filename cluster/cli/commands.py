@@ -35,7 +35,7 @@ Url = Annotated[str, typer.Argument(help="The server.")]
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """List one flag for each setting in a command's --help. `ServeCommand` reads them, for `gather` to judge."""
+    """Lists a flag for each setting in a command's --help. `ServeCommand` parses them and `gather` validates them."""
     own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
     for name, field in Settings.model_fields.items():
         if field.exclude:

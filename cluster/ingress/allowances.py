@@ -1,4 +1,4 @@
-"""Each named key's limits: requests in flight, and tokens a minute."""
+"""Enforces each named API key's rate limits: requests in flight, and tokens a minute."""
 
 import math
 import time
@@ -18,11 +18,11 @@ class Use(NamedTuple):
 
 
 class Meter:
-    """What one key uses of this replica. A prompt counts from its admission, and a reply from its end."""
+    """One key's usage on this replica. A prompt's tokens count from its admission, and a reply's from its end."""
 
     def __init__(self) -> None:
         self.replies: set[Reply] = set()
-        self.charges: deque[tuple[float, int]] = deque()  # When, and how many tokens.
+        self.charges: deque[tuple[float, int]] = deque()  # Each is a time and a number of tokens.
         self.charged = 0
 
     def add(self, reply: Reply) -> None:
@@ -34,7 +34,7 @@ class Meter:
         self._charge(reply.usage.generated)
 
     def use(self) -> Use:
-        """A reply that has ended is in flight no more, though its last bytes may not have left."""
+        """Returns the current usage. A reply that has ended is not in flight, even if its last bytes are unsent."""
         self._forget_old()
         requests = sum(not (reply.finished or reply.closed) for reply in self.replies)
         return Use(requests, self.charged + sum(reply.usage.generated for reply in self.replies))

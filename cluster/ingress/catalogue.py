@@ -26,10 +26,10 @@ class Catalogue:
         self.settings = settings
         self.deployment = deployment
         self.directory = directory
-        self.name = secrets.token_hex(8)  # The router knows this replica's reports by it.
-        self.pools = pools_for(settings.served)  # Until the router has written its own.
+        self.name = secrets.token_hex(8)  # The router keys this replica's reports by this name.
+        self.pools = pools_for(settings.served)  # Used until the router has written its fleet record.
         self.allowances = Allowances()
-        self.change = ""  # The ID of the latest that it has followed.
+        self.change = ""  # The ID of the latest change that this ingress has followed.
         self.generators: dict[str, Generator] = {}  # By the pool's key.
         self.connections: dict[RouterClient, asyncio.Task[None]] = {}
         self.models = Models(settings, [])
@@ -39,7 +39,7 @@ class Catalogue:
         return any(task.done() for task in self.connections.values())
 
     async def refresh(self) -> None:
-        """A closed pool is offered until those that replace it have been loaded."""
+        """Syncs the models with the router's pools. A closed pool is offered until its replacements are loaded."""
         fleet = await asyncio.to_thread(self.directory.fleet)
         change = self.change
         if fleet and fleet.deployment == self.deployment:
@@ -66,7 +66,7 @@ class Catalogue:
                 await asyncio.sleep(RETRY_SECONDS)
 
     async def _load(self, pool: PoolRecord, is_new_change: bool) -> None:
-        """Until a group has settled the pool's version, the files on this machine stand in for the group's."""
+        """Loads or updates a pool's generator. Until a group fixes the pool's version, local files are used."""
         old = self.generators.get(pool.key)
         if old and (pool.version.text == old.router.text if pool.version else not is_new_change):
             return await self._update(pool, old)
@@ -77,11 +77,11 @@ class Catalogue:
         router = RouterClient(self.directory, pool.settings, pool.key, text_files.digest)
         self.generators[pool.key] = Generator(pool.settings, language, router, self.allowances)
         self.connections[router] = asyncio.create_task(router.keep_open())
-        if old:  # It stays under a key of its own until its requests have ended.
+        if old:  # The old generator stays under another key until its requests have ended.
             self.generators[secrets.token_hex(8)] = old
 
     async def _update(self, pool: PoolRecord, old: Generator) -> None:
-        """The files are the same, but the settings may not be."""
+        """Applies a pool's new settings to a generator whose files have not changed."""
         settings = pool.settings
         if old.settings == settings:
             return
@@ -103,7 +103,7 @@ class Catalogue:
                 del self.generators[key]
 
     async def _share_use(self) -> None:
-        """A key's limits hold for all replicas together."""
+        """Exchanges usage reports through the router, since a key's limits apply to all replicas together."""
         if self.settings.ingress_replicas > 1 and self.settings.api_key_file:
             reports = await self.models.ask("share", self.name, self.allowances.report())
             self.allowances.elsewhere = [{name: Use(*use) for name, use in report.items()} for report in reports]

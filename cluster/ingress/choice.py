@@ -23,10 +23,10 @@ class ParseOptions:
     hidden: Set[int] = frozenset()  # Tokens that have no text.
     thinking: Thinking = Thinking.NEVER
     tool_format: Format | None = None  # None if there may be no calls.
-    schemas: dict[str, dict] = field(default_factory=dict)  # Of the tools' arguments.
+    schemas: dict[str, dict] = field(default_factory=dict)  # Each tool's parameter schema, by name.
     single_call: bool = False
-    forced_call: bool = False  # No stop cuts it.
-    prompt_only: bool = False  # The one token that the engine draws is dropped.
+    forced_call: bool = False  # Stop strings do not apply to a forced call.
+    prompt_only: bool = False  # The one token that the engine samples is dropped.
     custom_tools: Set[str] = frozenset()
     prefix: str = ""  # The end of what the reply has already said in the prompt.
     banned: Set[int] = frozenset()  # Tokens that would begin a call where there may be none.
@@ -35,7 +35,7 @@ class ParseOptions:
 
 
 class Choice:
-    """Each token passes the detokenizer, the reasoning parser and the answer parser in turn."""
+    """One choice of a reply. Each token passes through the detokenizer, the reasoning parser and the answer parser."""
 
     def __init__(self, submit: Submit, tokenizer: Tokenizer, options: ParseOptions) -> None:
         self.submit = submit
@@ -59,10 +59,10 @@ class Choice:
         return len(self.generated)
 
     def read(self, output: Output, delta: Delta) -> Output:
-        """Add to `delta` what the engine's `output` says, and return that output.
+        """Parses the engine's `output` into `delta`, and returns that output.
 
-        Where the reasoning's budget runs out, the end of the think block takes the place of the remaining tokens.
-        The output that says so is returned instead, and the engine must be given the choice again.
+        If the reasoning budget runs out, the closing think tag replaces the remaining tokens. An amended output is then
+        returned instead, and the choice must be submitted to the engine again.
         """
         if output.opening and not self.generated:
             self.opening = output.opening

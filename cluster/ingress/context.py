@@ -10,9 +10,9 @@ from latentserve.cluster.observability.records import RequestRecord
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """Whose key a request came with. The defaults are those of a plain --api-key, and of a server with no keys."""
+    """The holder of a request's API key. The defaults are for a plain --api-key, and for a server with no keys."""
 
-    name: str = ""  # Its tenant: what it stores and caches is kept under this.
+    name: str = ""  # The tenant, under which its objects are stored and its prefixes cached.
     admin: bool = True
     max_requests: int | None = None
     tokens_per_minute: int | None = None
@@ -21,12 +21,12 @@ class Caller:
 @dataclass(frozen=True, slots=True)
 class RequestContext:
     id: str
-    cleanup: ExitStack  # Its owner closes it, and that aborts whatever the request still generates.
+    cleanup: ExitStack  # Closing this aborts whatever the request is still generating.
     caller: Caller = field(default_factory=Caller)
     in_batch: bool = False  # A batch's row has the lowest priority, and counts against no limit.
     arrived: float = field(default_factory=time.monotonic)
-    record: RequestRecord | None = None  # Of the HTTP request that it came with, if any did.
+    record: RequestRecord | None = None  # The record of the HTTP request, if there is one.
 
     def owned_by(self, cleanup: ExitStack) -> "RequestContext":
-        """For work that may outlive the HTTP request."""
+        """Returns a copy with another `cleanup`, for work that may outlive the HTTP request."""
         return dataclasses.replace(self, cleanup=cleanup)

@@ -32,10 +32,10 @@ BAN = -1e9  # A bias that no logit overcomes. Checkpoints are JSON, which has no
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """What an endpoint has made of a request."""
+    """The prompts and options that an endpoint has prepared from a request."""
 
     prompts: list[list[int]]
-    param: str  # The field that they came from.
+    param: str  # The request field that the prompts came from.
     grammar: str | None = None
     logprobs: int | None = None
     score_prompt: bool = False
@@ -44,7 +44,7 @@ class Job:
 
 
 class Generator:
-    """For one version of one model."""
+    """Admits requests and starts replies for one version of one model."""
 
     def __init__(
         self, settings: Settings, language: Language, router: RouterClient, allowances: Allowances | None = None
@@ -59,7 +59,7 @@ class Generator:
         self.holders: set[object] = set()
 
     def hold(self, context: RequestContext) -> None:
-        """A version that is being replaced stays for a request that has chosen it, and may yet submit."""
+        """Keeps this version in service, even if it is being replaced, until the request that chose it has ended."""
         holder = object()
         self.holders.add(holder)
         context.cleanup.callback(self.holders.remove, holder)
@@ -74,9 +74,9 @@ class Generator:
             raise ApiError("No group can generate now.", status=503)
 
     def reply(self, job: Job, parameters: Parameters, context: RequestContext) -> Reply:
-        """Refuse the request or submit it. Closing `context.cleanup` aborts it, if nothing has before.
+        """Refuses the request or submits it. Closing `context.cleanup` aborts it, if it is still running.
 
-        This never waits, so no other request can take the place in the queue that it was admitted to.
+        This never awaits, so no other request can take the place in the queue that this one was admitted to.
         """
         self.admit(context)
         self._check_request(job, parameters)
@@ -87,7 +87,7 @@ class Generator:
         return reply
 
     def resume(self, submit: Submit, options: ParseOptions, context: RequestContext) -> Reply:
-        """The reply to what another replica admitted, not yet submitted. The context may have shrunk since."""
+        """Returns an unsubmitted reply for a request that another replica admitted. The context may have shrunk."""
         room = self.model.context - len(submit.prompt)
         if room < 1:
             raise ApiError(f"The prompt no longer fits this server's context of {self.model.context}.")
@@ -138,7 +138,7 @@ class Generator:
         max_tokens = self._max_tokens(prompt_length, parameters.max_tokens)
         if parameters.min_tokens > max_tokens:
             raise ApiError(f"min_tokens is over the {max_tokens} tokens that the reply may have.", "min_tokens")
-        # A grammar that is complete allows nothing but the end.
+        # A complete grammar allows only EOS, so `ignore_eos` cannot apply.
         ends = () if parameters.ignore_eos and not job.grammar else self.model.end_tokens
         return Sampling(
             seed=self.seeds.getrandbits(63) if parameters.seed is None else parameters.seed,
@@ -163,7 +163,7 @@ class Generator:
         )
 
     def _hidden_tokens(self, options: ParseOptions, stops: list[str]) -> frozenset[int]:
-        """The special tokens, but for those that a parser must see."""
+        """Returns the special tokens, except those that a parser must see."""
         markers = list(stops)
         if options.thinking != Thinking.NEVER:
             markers += [options.think_tags.open, options.think_tags.close]
@@ -180,13 +180,13 @@ class Generator:
         self.check_tokens(prompt, param)
 
     def _max_tokens(self, prompt_length: int, wanted: int | None) -> int:
-        """Agents ask for far more than they expect to get, so it is a ceiling and no promise of room."""
+        """Clamps `max_tokens`. Agents ask for far more than they expect, so it is only an upper bound."""
         limits = [self.model.context - prompt_length, self.settings.max_output_tokens, wanted]
         return min(limit for limit in limits if limit is not None)
 
 
 def check_products(job: Job, parameters: Parameters) -> None:
-    """Fields that are each within their limits may still multiply to far more than the request's size."""
+    """Limits the products of fields, which may be far larger than the request though each is within its limit."""
     prompts = len(job.prompts)
     tokens = sum(map(len, job.prompts)) * parameters.n
     scores = tokens * (1 + (job.logprobs or 0)) if job.score_prompt else 0

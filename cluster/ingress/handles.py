@@ -13,12 +13,12 @@ def new_handle(length: int) -> str:
 
 
 def edited_tokens(salt: str) -> int:
-    """A salt that is no handle has none."""
+    """Returns the number of edited tokens that a handle names, or 0 for any other salt."""
     handle = FORM.fullmatch(salt)
     return int(handle[1]) if handle else 0
 
 
 def scope_of(salt: str, tenant: str) -> Scope:
-    """A named key's salts begin with its name, which holds no NUL. So no key can spell another's."""
+    """Returns a cache scope. A named key's salts begin with its name and a NUL, so no key can forge another's."""
     own = f"{tenant}\0{salt}" if tenant or "\0" in salt else salt
     return Scope(own, edited_tokens(salt))

@@ -22,8 +22,8 @@ from latentserve.workers.inspection import import_transformers_without_torch, pr
 from latentserve.workers.protocol.startup import ModelFacts, StartupError
 from latentserve.workers.protocol.turn_end import end_of_turn
 
-GRAMMAR_THREADS = 12  # Well under the event loop's pool, which every request needs.
-COUNTED_CONTEXTS = 2  # Clients use the count to tell how much to cut. The rest of a longer prompt is not read.
+GRAMMAR_THREADS = 12  # This is well under the size of the default thread pool, which every request needs.
+COUNTED_CONTEXTS = 2  # A prompt is counted up to this many contexts, so clients know how much to cut.
 T = TypeVar("T")
 
 
@@ -37,7 +37,7 @@ class Language:
             self.model = dataclasses.replace(self.model, end_tokens=tuple(sorted({end, *self.model.end_tokens})))
         self.grammars = GrammarWriter(self.tokenizer, self.template.switch.tags)
         self.grammar_threads = asyncio.Semaphore(GRAMMAR_THREADS)
-        # A tenant's further grammars wait apart, so that another's is never behind them all.
+        # Each tenant has its own queue for grammars, so that no tenant waits behind all of another's.
         self.grammar_turns: dict[str | None, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(GRAMMAR_THREADS)
         )
@@ -53,7 +53,7 @@ class Language:
         return settings.options, settings.chat_template, settings.force_think, settings.override_generation_config
 
     async def prepare(self, work: Callable[..., T], *arguments: Any, has_grammar: bool) -> T:
-        """Call `work` in a thread. However many requests wait for their grammars, others still get one."""
+        """Calls `work` in a thread. Grammar work is limited, so that other requests still get a thread."""
         if not has_grammar:
             return await asyncio.to_thread(work, *arguments)
         async with self.grammar_turns[TENANT.get()], self.grammar_threads:
@@ -61,11 +61,11 @@ class Language:
                 return await asyncio.to_thread(work, *arguments)
 
     def encode(self, text: str, add_special: bool, param: str, whole: bool = False) -> list[int]:
-        """For a raw prompt, which with `whole` may yet be cut to fit. It takes a while, so call it in a thread."""
+        """Tokenizes a raw prompt, which with `whole` may be truncated later. This blocks, so call it in a thread."""
         return self._encode(functools.partial(self.tokenizer.encode, text, add_special), param, whole)
 
     def encode_chat(self, prompt: str, whole: bool) -> list[int]:
-        """The same for a prompt that the template has rendered."""
+        """Tokenizes a prompt that the chat template has rendered, as `encode` does."""
         return self._encode(functools.partial(self.template.encoder.encode, prompt), "messages", whole)
 
     def _encode(self, encode: Callable[..., list[int]], param: str, whole: bool) -> list[int]:

@@ -1,4 +1,4 @@
-"""What Prometheus gets of requests."""
+"""Prometheus metrics about requests."""
 
 import functools
 
@@ -15,7 +15,7 @@ FINISH_REASONS = ("stop", "length", "tool_calls", "error", "abort")
 
 
 class IngressMetrics:
-    """An ingress replica's, for all its models."""
+    """An ingress replica's metrics, for all its models."""
 
     def __init__(self) -> None:
         registry = self.registry = CollectorRegistry()
@@ -42,12 +42,12 @@ class IngressMetrics:
 
 @functools.cache
 def ingress_metrics() -> IngressMetrics:
-    """They belong to the process, as its loggers do: a count must outlast the version of a model that made it."""
+    """Returns the process's metrics. They are global, since a count must outlast the model version that made it."""
     return IngressMetrics()
 
 
 class RequestMetrics:
-    """One model's."""
+    """The request metrics of one model."""
 
     def __init__(self, shared: IngressMetrics, model: str) -> None:
         self.model = model
@@ -72,7 +72,7 @@ class RequestMetrics:
 
 
 def count(metrics: RequestMetrics, generation: Generation, in_batch: bool) -> None:
-    """A batch's rows are meant to wait, so their times would hide everyone else's."""
+    """Records a finished generation. Batch rows are meant to wait, so their latencies are left out."""
     metrics.requests.inc(tags={"outcome": generation.outcome})
     metrics.tokens.inc(generation.prompt_tokens, {"kind": "prompt"})
     metrics.tokens.inc(generation.cached_tokens, {"kind": "cached"})

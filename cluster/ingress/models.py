@@ -11,7 +11,7 @@ from latentserve.cluster.settings import Settings
 
 class Models:
     def __init__(self, settings: Settings, generators: Sequence[Generator]) -> None:
-        """`settings` are the whole server's. Each generator has its own model's."""
+        """`settings` are the whole server's. Each generator has its own model's settings."""
         self.settings = settings
         self.generators = list(generators)
         self.defaults = self.generators[:1]  # For a request that names no model.
@@ -33,7 +33,7 @@ class Models:
         return any(generator.router.news.draining for generator in self.generators)
 
     def choose(self, name: str | None, context: RequestContext) -> Generator:
-        """The version with the most room. It stays in service until `context.cleanup` is closed."""
+        """Returns the least busy version of the model, which stays in service until `context.cleanup` is closed."""
         versions = self.versions_of(name)
         generator = min(versions, key=busyness) if len(versions) > 1 else versions[0]
         generator.hold(context)

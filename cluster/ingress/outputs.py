@@ -9,7 +9,7 @@ from latentserve.workers.protocol.messages import Score
 
 class FinishReason(Enum):
     STOP = auto()  # An end token, a stop token or a stop string.
-    TOOL_CALLS = auto()  # The same, after at least one call.
+    TOOL_CALLS = auto()  # A stop after at least one tool call.
     LENGTH = auto()
 
 
@@ -24,7 +24,7 @@ class Delta:
     tokens: list[int] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
     finish: FinishReason | None = None
-    stop_string: str | None = None  # The one that ended the choice, if any did.
+    stop_string: str | None = None  # The stop string that ended the choice, if any did.
 
     def add(self, other: "Delta") -> None:
         self.text += other.text
@@ -41,12 +41,12 @@ class Usage:
     """A request's tokens. A prompt counts once, however many choices it has."""
 
     prompt: int = 0
-    cached: int = 0  # Of the prompt's.
+    cached: int = 0  # The prompt tokens that hit the prefix cache.
     generated: int = 0
-    reasoning: int = 0  # Of the generated.
+    reasoning: int = 0  # The generated tokens that are reasoning.
     drafted: int = 0
-    accepted: int = 0  # Of the drafted.
-    predicted: int = 0  # Of the drafted, those from the request's prediction.
+    accepted: int = 0  # The draft tokens that were accepted.
+    predicted: int = 0  # The draft tokens that came from the request's predicted output.
     predicted_accepted: int = 0
 
     @property

@@ -22,7 +22,7 @@ FAILURES = {"error": (503, None), "failed": (500, None), "invalid": (400, None),
 
 
 class Reply:
-    """It generates from `submit` until `close`, whether or not it is read."""
+    """A request's choices. They are generated from `submit` until `close`, whether or not anybody reads them."""
 
     def __init__(self, router: RouterClient, choices: list[Choice], context: RequestContext) -> None:
         self.router = router
@@ -31,12 +31,12 @@ class Reply:
         self.context = context
         self.indexes = {choice.submit.key[:2]: index for index, choice in enumerate(choices)}
         self.outputs: Mailbox[Output] = Mailbox()
-        self.last_outputs: list[Output] = []  # Those that the latest step was read from.
-        self.amended: set[int] = set()  # The choices whose tokens, after that step, are not the engine's.
+        self.last_outputs: list[Output] = []  # The outputs that the latest step was read from.
+        self.amended: set[int] = set()  # The choices whose reasoning that step closed by force.
         self.submitted_at = self.first_token_at = self.last_token_at = time.monotonic()
-        self.drafts = Usage()  # Only its counts of drafts.
+        self.drafts = Usage()  # Only the counts of draft tokens are used.
         self.has_tokens = False
-        self.groups: dict[str, None] = {}  # Those that have worked on it, in order.
+        self.groups: dict[str, None] = {}  # The groups that have worked on the reply, in order.
         self.finishes: list[str] = []  # The reasons of the choices that have ended.
         self.failure: Failure | None = None
         self.closed = False
@@ -62,7 +62,7 @@ class Reply:
             self.router.submit(choice.submit, self.outputs)
 
     async def steps(self, until: asyncio.Event | None = None) -> AsyncGenerator[list[Delta]]:
-        """An empty list means that a while has passed in silence. A reader that stops early closes the reply."""
+        """Yields each step's deltas, or an empty list after a silence. A reader that stops early closes the reply."""
         until = until or asyncio.Event()
         waker = asyncio.create_task(until.wait())
         waker.add_done_callback(lambda _: self.outputs.put())
@@ -79,7 +79,7 @@ class Reply:
             self.close()
 
     async def whole(self) -> list[Delta]:
-        """One delta for each choice, with all of it."""
+        """Waits for the reply to end, and returns one complete delta for each choice."""
         totals = [Delta(index) for index in range(len(self.choices))]
         async for deltas in self.steps():
             for delta in deltas:
@@ -96,7 +96,7 @@ class Reply:
         self._record()
 
     def read(self, outputs: list[Output]) -> list[Delta]:
-        """`steps` does this. A reply that is resumed is first given the outputs that it had before."""
+        """Parses engine outputs into deltas. `steps` calls this, and a resumed reply first replays its old outputs."""
         deltas: dict[int, Delta] = {}
         self.last_outputs = []
         self.amended = set()
@@ -135,7 +135,7 @@ class Reply:
             self.drafts.predicted_accepted += drafts.accepted
 
     def _submit_again(self, index: int) -> None:
-        """Under a new name, since outputs of the old one may still be on their way."""
+        """Resubmits a choice under a new request name, since outputs for the old name may still be in flight."""
         choice = self.choices[index]
         old = choice.submit.key
         self.router.abort(old)
@@ -164,7 +164,7 @@ class Reply:
     def _summary(self) -> Generation:
         usage = self.usage
         now = time.monotonic()
-        # With no token, nothing says that it ever left the queue.
+        # A request with no token is counted as never having left the queue.
         waited = (self.first_token_at if self.has_tokens else now) - self.submitted_at
         prefill = min(waited, self.choices[0].opening.prefill) if self.has_tokens else 0.0
         unfinished = ["error" if self.failure else "abort"] * (len(self.choices) - len(self.finishes))
@@ -174,7 +174,7 @@ class Reply:
             groups=list(self.groups),
             finish_reasons=self.finishes + unfinished,
             tokenise=self.submitted_at - self.context.arrived,
-            queue=waited - prefill,  # In the router, for a group to start, and in the engine.
+            queue=waited - prefill,  # This covers the router, a group's start, and the engine's queue.
             prefill=prefill,
             decode=self.last_token_at - self.first_token_at,
             whole=now - self.context.arrived,

@@ -49,30 +49,30 @@ class Stream:
 
 class RouterClient:
     def __init__(self, directory: Directory, settings: Settings, pool: str = "", text: str = "") -> None:
-        """For one version of one model. `pool` is its key, and `text` the digest of the `TextFiles` in use here."""
+        """Connects to one model version. `pool` is its key, and `text` is the digest of this ingress's `TextFiles`."""
         self.directory = directory
         self.settings = settings
         self.pool = pool
         self.text = text
         self.streams: dict[tuple[str, int], Stream] = {}  # By request and choice.
-        self.background: set[tuple[str, int]] = set()  # Those that are a batch's rows.
-        self.tenants: Counter[str] = Counter()  # How many of the others each has, if it has any.
+        self.background: set[tuple[str, int]] = set()  # The streams that are batch rows.
+        self.tenants: Counter[str] = Counter()  # Each tenant's number of foreground streams, if it has any.
         self.outbox: Mailbox[Submit | Abort] = Mailbox()
         self.ready = False
         self.on_demand = False  # No group is ready, and a request would wait for one to start.
         self.ready_at = -math.inf  # When some group was last known to be ready.
         self.longest = 0
-        self.news = Delivery([])  # The latest.
-        ingress_metrics().of(settings.name)  # Its series begin at zero.
+        self.news = Delivery([])  # The router's latest delivery.
+        ingress_metrics().of(settings.name)  # This starts the model's series at zero.
 
     @property
     def metrics(self) -> RequestMetrics:
-        """The model's name may change while it is served."""
+        """The model's metrics. They are looked up each time, since its name may change while it is served."""
         return ingress_metrics().of(self.settings.name)
 
     @property
     def expects_a_group(self) -> bool:
-        """Whether one is ready, or was so lately that requests should wait for it."""
+        """Whether a group is ready, or was ready so recently that requests should wait for it."""
         return self.ready or self.on_demand or time.monotonic() - self.ready_at < self.settings.recovery_timeout
 
     @property
@@ -80,7 +80,7 @@ class RouterClient:
         return (self.ready or self.on_demand) and not self.news.draining
 
     def admit(self, tenant: str = "") -> None:
-        """For new requests alone. One that is submitted again has had its turn in the queue."""
+        """Refuses a new request if no group is expected or the queue is full. Resubmitted requests skip this."""
         if self.news.draining:
             raise ApiError(SHUTTING_DOWN, status=503)
         if not self.expects_a_group:
@@ -88,12 +88,12 @@ class RouterClient:
         limit = self.settings.max_waiting
         present = len(self.streams) - len(self.background) + self.news.others
         reported_full = min(present, self.news.waiting) >= max(1, limit)
-        counted_full = present - self.news.slots >= limit  # The report is a step old, and a burst must not pass it.
+        counted_full = present - self.news.slots >= limit  # The report is a step old and would miss a burst.
         if (reported_full or counted_full) and not self._is_under_share(tenant):
             raise ApiError(f"The queue is at its limit of {limit} (--max-waiting).", None, 429, "rate_limit_exceeded")
 
     def submit(self, submit: Submit, sink: Mailbox[Output]) -> None:
-        """Each token reaches `sink` once, in order, whatever happens to the groups and the router."""
+        """Submits a choice. Each token reaches `sink` once, in order, whatever happens to the groups and the router."""
         self.streams[submit.key[:2]] = Stream(submit, submit.generated.copy(), sink)
         if submit.priority == BACKGROUND:
             self.background.add(submit.key[:2])
@@ -200,7 +200,7 @@ class RouterClient:
         return stream
 
     def _is_under_share(self, tenant: str) -> bool:
-        """A queue that other tenants have filled still takes this one's requests, up to an equal part of the limit."""
+        """Whether the tenant has less than an equal share of the queue, and so is admitted though others filled it."""
         others = len(self.tenants) - (tenant in self.tenants)
         share = self.settings.max_waiting / (others + 1) / self.settings.ingress_replicas
         return others > 0 and self.tenants[tenant] < share

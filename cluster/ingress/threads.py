@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Any
 
 THREADS = 32  # Serve's own pool has five, which as many slow grammars would fill.
-THREADS_PER_TENANT = 4  # More would mostly contend with the event loop for the interpreter.
+THREADS_PER_TENANT = 4  # More would mostly contend with the event loop for the GIL.
 TENANT: ContextVar[str | None] = ContextVar("tenant", default=None)
 
 
@@ -25,7 +25,7 @@ def working_for(tenant: str | None) -> Iterator[None]:
 
 
 class FairThreads(ThreadPoolExecutor):
-    """A tenant has only a few jobs in the pool at once. Each of its others enters when one of those has ended."""
+    """A thread pool that runs only a few jobs of each tenant at once. The tenant's other jobs wait their turn."""
 
     def __init__(self) -> None:
         super().__init__(THREADS)

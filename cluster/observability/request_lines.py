@@ -45,7 +45,7 @@ def report_generation(generation: Generation, request_id: str, key: str, record:
 
 
 def report_failure(failure: Failure, request_id: str, key: str, model: str, record: RequestRecord | None) -> None:
-    """Of a run or a response, outside the engine. It too goes in its HTTP request's line if it can."""
+    """Logs a run's or response's failure outside the engine, in its HTTP request's line if that is still to come."""
     if record and record.seconds is None:
         record.fail(failure)
         return

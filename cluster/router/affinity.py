@@ -9,7 +9,7 @@ STRIDE = 64  # Tokens from one mark to the next.
 
 
 def marks(prefix: Prefix) -> list[int]:
-    """Each stands for a prefix. An edited cache has one for its handle alone."""
+    """Returns a chained hash for every `STRIDE` tokens. An edited cache also has one for its handle alone."""
     tokens = prefix.tokens
     found = [hash(prefix.scope)]
     for start in range(0, len(tokens) - STRIDE + 1, STRIDE):
@@ -18,7 +18,7 @@ def marks(prefix: Prefix) -> list[int]:
 
 
 class Prefixes:
-    """Forgets in the order that the group's cache does."""
+    """The prefix hashes that a group probably has cached. They are evicted in LRU order, like the group's cache."""
 
     def __init__(self, cache_tokens: int = 0) -> None:
         self.room = 2 * cache_tokens // STRIDE + 16

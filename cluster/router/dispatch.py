@@ -14,18 +14,18 @@ from latentserve.workers.protocol.messages import BACKGROUND, Abort, Key, Output
 
 class Dispatcher:
     def __init__(self, step_tokens: int, first_attempt: int = 0) -> None:
-        """Attempts are numbered from `first_attempt`, so that no output for an earlier router passes for a new one."""
+        """Attempts are numbered from `first_attempt`, so an output for an earlier router is not taken for a new one."""
         self.step_tokens = step_tokens
         self.attempts = itertools.count(first_attempt)
         self.replicas: list[Replica] = []
         self.inboxes: set[Inbox] = set()
         self.numbers = itertools.count()
         self.queue: FairQueue[Request] = FairQueue()
-        # These two are by the ingress's keys.
+        # These two dicts use the ingress's keys.
         self.requests: dict[Key, Request] = {}
-        self.suspects: dict[Key, Request] = {}  # Those that wait for a trial.
-        self.resumed = 0  # Sequences that were submitted again, since whoever reads this last set it to 0.
-        self.peak = 0  # The most that it has held, since whoever reads this last set it to 0.
+        self.suspects: dict[Key, Request] = {}  # The requests that wait for a trial (see suspects.py).
+        self.resumed = 0  # Sequences resubmitted since the reader last reset this.
+        self.peak = 0  # The most requests held at once since the reader last reset this.
 
     @property
     def unplaced(self) -> int:
@@ -33,7 +33,7 @@ class Dispatcher:
 
     @property
     def waiting_in_foreground(self) -> int:
-        """In a group, a batch's rows are the first to wait."""
+        """The number of waiting requests that are not batch rows. In a group, batch rows are the first to wait."""
         in_groups = sum(max(0, replica.waiting - len(replica.background)) for replica in self.replicas)
         return self.unplaced - self.queue.count(BACKGROUND) + in_groups
 
@@ -42,7 +42,7 @@ class Dispatcher:
         return not all(request.is_background for request in self.requests.values())
 
     def handle(self, inbox: Inbox, commands: list[Submit | Abort]) -> None:
-        """What an ingress has sent."""
+        """Applies the submits and aborts that an ingress has sent."""
         for command in commands:
             if isinstance(command, Submit):
                 self.requests[command.key] = Request(command, inbox, next(self.numbers))
@@ -53,7 +53,7 @@ class Dispatcher:
         self._place()
 
     def deliver(self, replica: Replica, outputs: list[Output], waiting: int = 0) -> None:
-        """What a group has sent."""
+        """Forwards a group's outputs to their ingresses, and fills the slots that came free."""
         replica.waiting = waiting
         for output in outputs:
             request = replica.requests.get(output.key)
@@ -88,7 +88,7 @@ class Dispatcher:
         self.handle(inbox, [Abort(key) for key, request in self.requests.items() if request.inbox is inbox])
 
     def fail_all(self, reason: str, only: Inbox | None = None) -> None:
-        """Or `only` one ingress's."""
+        """Fails every request, or with `only` the requests of one ingress."""
         for request in list(self.requests.values()):
             if only is None or request.inbox is only:
                 self._fail(request, reason)
@@ -102,7 +102,7 @@ class Dispatcher:
         self._place_queue()
         if self.suspects:
             self._start_trials()
-        if any(replica.waiting for replica in self.replicas):  # For want of cache, or behind long prompts.
+        if any(replica.waiting for replica in self.replicas):  # They lack cache, or wait behind long prompts.
             for idle in [replica for replica in self.replicas if not replica.load]:
                 self._even_out(idle, longest_running=0)
 
@@ -128,14 +128,14 @@ class Dispatcher:
         return [replica for replica in self.replicas if replica.background]
 
     def _displace_background(self, replica: Replica, newcomer: Request) -> None:
-        """The row that came last goes back to the queue. Its pages stay cached."""
+        """Makes room by returning the newest batch row to the queue. The row's pages stay cached."""
         if replica.background and not (replica.has_room or newcomer.is_background):
             row = next(reversed(replica.background.values()))
             self._withdraw(row)
             self.queue.add(row)
 
     def _start_trials(self) -> None:
-        """Beside whatever else runs, so that nothing waits for one."""
+        """Starts trials of suspect requests. They run beside other requests, so that nothing waits for a trial."""
         for replica in sorted(self.replicas, key=lambda replica: replica.load):
             if self.suspects and suspects.is_clear(replica):
                 for request in suspects.next_trial(self.suspects.values()):
@@ -157,7 +157,7 @@ class Dispatcher:
             self.resumed += 1
 
     def _try_another(self, request: Request, lacking: Replica) -> bool:
-        """A new router does not know which group holds an edit."""
+        """Tries an edited-cache request on another group, since a new router does not know which holds the edit."""
         prefix = request.submit.prefix
         lacking.prefixes.forget(marks(prefix))
         request.lacking.add(lacking)
@@ -197,7 +197,7 @@ class Dispatcher:
         self._withdraw(request)
 
     def _withdraw(self, request: Request) -> None:
-        """Take it from its group, which is still at work on it."""
+        """Aborts the request in its group, and detaches it from that group."""
         if request.replica:
             request.replica.commands.put([Abort(request.attempt)])
             self._detach(request)

@@ -1,4 +1,4 @@
-"""How a standby learns that it is its turn: it keeps a connection to the router that leads."""
+"""Leader election. A standby keeps a connection to the leading router, and takes over when that is gone."""
 
 import asyncio
 import os
@@ -19,7 +19,7 @@ async def wait_for_turn(directory: Directory, address: Address, timeout: float) 
 
 
 async def outlive(leader: Address, timeout: float) -> None:
-    """Returns once it cannot be dialled: because it is gone, or, after that long a silence, because it hangs."""
+    """Returns once the leader cannot be dialled, because it is gone or has been silent for `timeout`."""
     dial_timeout = timeout
     while True:
         try:
@@ -30,9 +30,9 @@ async def outlive(leader: Address, timeout: float) -> None:
                     await connection.receive(Answer, timeout)
         except Unreachable:
             return
-        except TimeoutError:  # It may be this process that was stopped.
+        except TimeoutError:  # This process may be the one that was suspended.
             dial_timeout = HEARTBEAT
-        except ProtocolError:  # It is of another release, and Serve is about to stop it.
+        except ProtocolError:  # The leader is from another release, and Serve is about to stop it.
             await asyncio.sleep(HEARTBEAT)
         except OSError:
-            continue  # A reset. Only the next dial can tell whether it lives.
+            continue  # The connection was reset. Only the next dial can tell whether the leader is alive.

@@ -25,15 +25,15 @@ class EngineClient:
         self.address = address
         self.timeout = timeout
         self.load = Load()
-        self.received = 0  # Outputs.
-        self.blameless = False  # Set when the group is let go in good health.
+        self.received = 0  # The number of outputs received.
+        self.blameless = False  # Set when a healthy group is released, so no request is blamed for a crash.
 
     @property
     def ready(self) -> bool:
         return self.replica in self.dispatcher.replicas
 
     async def run(self) -> None:
-        """Keep the group in the dispatcher while it can be reached. Raises `Unreachable` when that seems to be over."""
+        """Keeps the group in the dispatcher while it can be reached. Raises `Unreachable` once it seems gone."""
         while True:
             connection = await self._connect_patiently()
             self.replica.commands = Outbox()

@@ -1,4 +1,4 @@
-"""Every pool, and the groups that each has. Each change is written down, so the next router adopts them as they are."""
+"""Every pool and its groups. Each change is saved, so that the next router adopts them as they are."""
 
 import asyncio
 import itertools
@@ -28,7 +28,7 @@ class Fleet:
         self.pools: list[Pool] = []  # The wanted ones first, in the order of the settings.
         self.change = ChangeState()
         self.resumed_in_dropped: Counter[str] = Counter()  # By model.
-        self.lock = asyncio.Lock()  # Hold it to change anything.
+        self.lock = asyncio.Lock()  # Hold this lock to change the fleet.
 
     @property
     def groups(self) -> list[Supervisor]:
@@ -51,13 +51,13 @@ class Fleet:
         ]
 
     def find(self, key: str, identity: str, text: str) -> Pool | None:
-        """For an ingress. One of an earlier deployment goes on with any pool that has its tokenizer."""
+        """Returns an ingress's pool. An ingress of an earlier deployment may use any pool with its tokenizer."""
         same_model = [pool for pool in self.pools if pool.settings.identity == identity]
         candidates = [pool for pool in same_model if pool.key == key] or same_model
         return next((pool for pool in candidates if pool.accepts(text)), None)
 
     async def start(self, settings: Settings) -> None:
-        """Go on from the last router. Of an earlier deployment's groups, keep those that these settings can use."""
+        """Restores the last router's fleet. Groups of an earlier deployment are kept if these settings can use them."""
         last = await asyncio.to_thread(self.directory.fleet)
         earlier = list(last.pools) if last else []
         if last and last.deployment == self.deployment:
@@ -78,7 +78,7 @@ class Fleet:
         await self.save()
 
     async def scale(self, model: str | None, size: int) -> None:
-        """As an admin asks."""
+        """Resizes a model's pool at an admin's request."""
         pools = [pool for pool in self.pools if pool.is_wanted and model in (None, *pool.settings.names)]
         if len(pools) != 1:
             names = ", ".join(repr(pool.settings.name) for pool in self.pools if pool.is_wanted)
@@ -112,7 +112,7 @@ class Fleet:
         await self.save()
 
     async def remove_group(self, pool: Pool) -> None:
-        """One that is not ready, or else the last. Its requests go to the pool's other groups."""
+        """Removes a group that is not ready, or else the last one. Its requests go to the pool's other groups."""
         number = max(reversed(pool.groups), key=lambda number: not pool.groups[number].is_ready)
         group = pool.groups.pop(number)
         await group.let_go()
@@ -122,7 +122,7 @@ class Fleet:
         await self.save()
 
     async def drop(self, pool: Pool, reason: str) -> None:
-        """`reason` is for any request that it still holds."""
+        """Removes a pool and its groups. Any request that it still holds fails with `reason`."""
         self.pools.remove(pool)
         self.resumed_in_dropped[pool.settings.name] += pool.dispatcher.resumed
         pool.dispatcher.fail_all(reason)

@@ -1,4 +1,4 @@
-"""What Prometheus gets of groups."""
+"""Prometheus metrics about groups."""
 
 from typing import Any
 
@@ -20,13 +20,13 @@ GAUGES = {
 
 
 class GroupMetrics:
-    """The router's. The counts are gauges because the ranks keep them, from one router to the next."""
+    """The router's metrics. The counts are gauges because the ranks keep them from one router to the next."""
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self.gauges = {name: Gauge(self.registry, name, text, "group") for name, text in GAUGES.items()}
         self.resumed = Counter(self.registry, "resumed_requests", "Sequences that were submitted again.")
-        self.shown: set[tuple[str, str]] = set()  # Each model and group.
+        self.shown: set[tuple[str, str]] = set()  # The model and group of each published series.
 
     def publish(self, groups: list[dict[str, Any]], unplaced: list[tuple[str, int]], resumed: dict[str, int]) -> None:
         """`unplaced` has each pool's model, and the sequences in its queue. `resumed` has the new ones, by model."""
@@ -38,7 +38,7 @@ class GroupMetrics:
         present = {(group["model"], str(group["number"])): group for group in groups}
         self.shown |= present.keys()
         for model, number in self.shown:
-            group = present.get((model, number), {})  # Those that left show zeros.
+            group = present.get((model, number), {})  # Removed groups show zeros.
             values = group | {
                 "ready": group.get("state") == "ready",
                 "cache_tokens_capacity": group.get("cache_tokens_total"),

@@ -1,4 +1,4 @@
-"""Where a group's ranks live in Ray. They are detached and named, so that they outlive the router that made them."""
+"""Places a group's ranks in Ray. They are detached, named actors, so they outlive the router that made them."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from latentserve.workers.inspection import numa_ranks
 from latentserve.workers.protocol.startup import StartupError
 
 RANK_CPUS = 0.5  # Ranks on a CPU share their node's cores, however many they reserve.
-PACKING_SECONDS = 3.0  # For the resources of a group that has just been removed to come free.
+PACKING_SECONDS = 3.0  # Time for the resources of a group that was just removed to come free.
 
 
 def node_resources() -> list[dict[str, float]]:
@@ -31,7 +31,7 @@ def settle(settings: Settings) -> Settings:
 
 
 def settle_model(settings: Settings, groups: int) -> Settings:
-    """`groups` is the most that all models together may have."""
+    """Fills in one model's device and ranks. `groups` is the most groups that all models together may have."""
     nodes = node_resources()
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
     ranks = settings.tensor_parallel
@@ -50,7 +50,7 @@ def settle_model(settings: Settings, groups: int) -> Settings:
 
 
 def ranks_on_one_host(settings: Settings, groups: int, cpus: float) -> int:
-    """One for each NUMA node, where that is likely to be faster and takes no room that the settings count on."""
+    """Returns one rank for each NUMA node, if that is likely faster and takes no CPUs that the settings count on."""
     if settings.kernels not in ("auto", "cpu"):  # Only the CPU kernels talk through shared memory.
         return 1
     if settings.rank_cpus:  # More ranks would reserve the CPUs that were left for `scale`, or for other apps.
@@ -59,8 +59,8 @@ def ranks_on_one_host(settings: Settings, groups: int, cpus: float) -> int:
 
 
 def check_room(wanted: list[tuple[Settings, int]]) -> None:
-    """For each model's settings and number of groups. Ray would wait for ever for what the cluster does not have."""
-    taken: defaultdict[str, float] = defaultdict(float)  # The share of each resource, by the models before.
+    """Raises unless each model's number of groups fits. Ray would wait for ever for resources that do not exist."""
+    taken: defaultdict[str, float] = defaultdict(float)  # The share of each resource that earlier models take.
     for settings, groups in wanted:
         [resource] = bundle(settings)
         ranks = groups * settings.options.ranks
@@ -88,7 +88,7 @@ def bundle(settings: Settings) -> dict[str, float]:
 
 
 def ranks_together(settings: Settings, room: list[int]) -> int:
-    """Those that should share a node: a stage's, or the largest equal part of one that a node in that `room` holds."""
+    """Returns how many ranks share a node: a whole stage, or its largest equal part that fits a node in `room`."""
     options = settings.options
     if options.pipeline_parallel == 1:
         return 1
@@ -96,9 +96,9 @@ def ranks_together(settings: Settings, room: list[int]) -> int:
 
 
 def in_pipeline_order(group: PlacementGroup) -> list[int]:
-    """Its bundles, node by node, and the head's last.
+    """Returns the group's bundle indices, node by node, with the head's last.
 
-    Ranks count from the last stage, which also plans and samples. The head has the router and the ingress to run.
+    Ranks count from the last stage, which also schedules and samples. The head has the router and the ingress to run.
     """
     nodes = {node["NodeID"]: (HEAD_RESOURCE in node["Resources"], node["NodeName"]) for node in ray.nodes()}
     homes = ray.util.placement_group_table(group)["bundles_to_node_id"]
@@ -106,7 +106,7 @@ def in_pipeline_order(group: PlacementGroup) -> list[int]:
 
 
 def has_free_seats(settings: Settings) -> bool:
-    """For all of a group's ranks, on whatever nodes."""
+    """Whether the cluster has free resources for all of a group's ranks, on any nodes."""
     [(resource, each)] = bundle(settings).items()
     return ray.available_resources().get(resource, 0) / each + 1e-6 >= settings.options.ranks
 
@@ -122,12 +122,12 @@ class Placement:
         self.name = f"{app}/group{number}"
         self.settings = settings
         self.crowd = crowd
-        self.has_no_room = False  # While it waits for a node, which Ray's autoscaler then tries to add.
+        self.has_no_room = False  # Set while the group waits for a node, which Ray's autoscaler then tries to add.
         self.bundle_ranks = 1
         self.rank_names = [f"{self.name}/rank{rank}" for rank in range(settings.options.ranks)]
 
     def find(self) -> list[Any]:
-        """All the ranks, or none."""
+        """Returns the group's existing rank actors, or none if any is missing."""
         try:
             return [ray.get_actor(name) for name in self.rank_names]
         except ValueError:
@@ -142,7 +142,7 @@ class Placement:
         return ranks
 
     async def reserve(self) -> PlacementGroup:
-        """On one node if one has room, and else on as few as may be. A stage is split only if that saves a wait."""
+        """Reserves one node if one has room, or else as few as possible. A stage is split only to avoid a wait."""
         room = await asyncio.to_thread(seats, self.settings)
         self.bundle_ranks = ranks_together(self.settings, room)
         if len(self.rank_names) <= max(room):
@@ -195,5 +195,5 @@ class Placement:
         return actor.remote(name, rank, restarts, self.settings.options, self.settings.lease)
 
     def _gpu_variables(self) -> dict[str, str]:
-        """Ranks can map each other's memory only if they see each other's GPUs."""
+        """Exposes all GPUs to each rank, since ranks can map each other's memory only if they see those GPUs."""
         return SHOW_ALL_GPUS if self.settings.device == "cuda" and len(self.rank_names) > 1 else {}

@@ -14,7 +14,7 @@ from latentserve.workers.protocol.messages import OTHER_MODEL, Delivery, Output
 
 class Pool:
     def __init__(self, record: PoolRecord) -> None:
-        """It has no groups yet."""
+        """Creates a pool with no groups. The fleet adds them."""
         self.key = record.key
         self.settings = record.settings
         self.is_default = record.is_default
@@ -25,7 +25,7 @@ class Pool:
         self.groups: dict[int, Supervisor] = {}  # By number.
         self.dispatcher = Dispatcher(self.settings.options.step_tokens, first_attempt=secrets.randbits(48))
         self.scaler = Scaler()
-        self.unblocked_at = time.monotonic()  # When last no request was waiting for a first group.
+        self.unblocked_at = time.monotonic()  # The last time that no request waited for a first group.
 
     @property
     def record(self) -> PoolRecord:
@@ -38,29 +38,29 @@ class Pool:
 
     @property
     def start_error(self) -> str | None:
-        """Of a group that has never loaded."""
+        """The error of a group that has never loaded, if there is one."""
         failed = (group for group in self.groups.values() if group.error and not (group.has_served or group.is_held))
         return next((group.error for group in failed), None)
 
     @property
     def awaits_first_group(self) -> bool:
-        """By design: it is new, or has been scaled to nothing."""
+        """Whether the pool has no group yet by design: it is new, or has been scaled to zero."""
         by_design = self.state == "incoming" or bool(self.settings.max_groups)
         return by_design and not any(group.has_served for group in self.groups.values())
 
     def accepts(self, text: str) -> bool:
-        """Whether an ingress with these `TextFiles` makes and reads the tokens that the groups do."""
+        """Whether an ingress with these `TextFiles` tokenizes the way that the pool's groups do."""
         return not self.version or self.version.text == text
 
     def take_up(self, version: Version) -> None:
-        """A request from another tokenizer ends here. The ranks end one whose tokens came from other weights."""
+        """Adopts a version, and fails requests from another tokenizer. The ranks fail those from other weights."""
         self.version = version
         for inbox, text in self.texts.items():
             if not self.accepts(text):
                 self.dispatcher.fail_all(OTHER_MODEL, only=inbox)
 
     def wanted_size(self) -> int:
-        """For a pool with --max-groups. Call it at short intervals."""
+        """Returns the size that autoscaling wants, for a pool with --max-groups. Call it at short intervals."""
         dispatcher = self.dispatcher
         groups = [group.describe() for group in self.groups.values()]
         demand = Demand(

@@ -9,23 +9,23 @@ from latentserve.workers.protocol.messages import BACKGROUND, URGENT, Abort, Key
 from latentserve.workers.protocol.outbox import Outbox
 from latentserve.workers.protocol.tasks import Mailbox
 
-OVERLOAD = 4  # With this many more sequences than the least loaded, and half as many again, a group is passed over.
-Inbox = Mailbox[Output]  # One ingress's.
+OVERLOAD = 4  # A group is skipped if it has 1.5 times the lightest load, plus this many sequences.
+Inbox = Mailbox[Output]  # The outputs for one ingress.
 
 
 @dataclass(eq=False, slots=True)
 class Replica:
     """A group that is ready."""
 
-    longest: int  # Tokens in one sequence.
+    longest: int  # The most tokens in one sequence.
     slots: int  # Sequences that it runs at once.
     prefixes: Prefixes = field(default_factory=Prefixes)
-    leader: Any = None  # Its rank 0.
+    leader: Any = None  # The actor of its rank 0.
     name: str = ""
     commands: Outbox[Submit | Abort] = field(default_factory=Outbox)
-    requests: dict[Key, "Request"] = field(default_factory=dict)  # By the keys that it knows them by.
-    background: dict[Key, "Request"] = field(default_factory=dict)  # Those that are a batch's rows.
-    waiting: int = 0  # Of them all, how many it last reported as not running.
+    requests: dict[Key, "Request"] = field(default_factory=dict)  # By the keys that the group knows them by.
+    background: dict[Key, "Request"] = field(default_factory=dict)  # The requests that are batch rows.
+    waiting: int = 0  # How many of its requests the group last reported as not running.
 
     @property
     def load(self) -> int:
@@ -47,17 +47,17 @@ class Request:
         self.arrival = (submit.arrived, number)
         self.generated = list(submit.generated)
         self.weights = submit.weights
-        self.group = submit.group  # The name of the last that gave it tokens.
+        self.group = submit.group  # The name of the last group that gave it tokens.
         self.replica: Replica | None = None
-        self.attempt = submit.key  # What its replica knows it by.
-        self.lacking: set[Replica] = set()  # Those that do not hold its edited cache.
-        self.crashes = 0  # That it was present at since it was last cleared.
+        self.attempt = submit.key  # The key that its replica knows it by.
+        self.lacking: set[Replica] = set()  # The replicas that do not hold its edited cache.
+        self.crashes = 0  # The crashes that it was present at since it was last cleared.
         self.cleared_at = 0  # How many generated tokens will clear it.
-        self.strikes = 0  # For those at which no other request was under suspicion.
+        self.strikes = 0  # Earned in crashes at which no other request was under suspicion.
 
     @property
     def name(self) -> str:
-        """It is the same for the choices of one prompt."""
+        """The request's name, which the choices of one prompt share."""
         return self.submit.key.request
 
     @property
@@ -69,7 +69,7 @@ class Request:
         return len(self.submit.prompt) + len(self.generated)
 
     def resumed(self, first: bool) -> Submit:
-        """With `first`, it goes to the head of its group's queue."""
+        """Returns a `Submit` that resumes the request. With `first`, it goes to the head of its group's queue."""
         return dataclasses.replace(
             self.submit,
             key=self.attempt,
@@ -91,7 +91,7 @@ class Request:
 
 
 def choose(replicas: list[Replica], prefix: Prefix) -> Replica:
-    """The group with the longest prefix, unless it is overloaded. No other could compute an edited one."""
+    """Picks the group with the longest cached prefix. An overloaded one is skipped, unless the prefix is edited."""
     wanted = marks(prefix)
     if not prefix.scope.edited:
         least = min(replica.load for replica in replicas)
@@ -102,7 +102,7 @@ def choose(replicas: list[Replica], prefix: Prefix) -> Replica:
 
 
 def movable(replica: Replica, longest_running: int) -> list[Request]:
-    """Those that another group could take at little cost: all that wait, and any others up to that length."""
+    """Returns the requests that are cheap to move: all that wait, and running ones up to `longest_running` tokens."""
     last_first = sorted(replica.requests.values(), key=lambda request: (request.priority, request.arrival))[::-1]
     waiting = last_first[: replica.waiting]  # A guess, which is wrong only where tenants have taken turns.
     short = [request for request in last_first[replica.waiting :] if request.length <= longest_running]

@@ -1,6 +1,6 @@
-"""Bringing the fleet to other models or settings, one group at a time.
+"""Rolls the fleet over to other models or settings, one group at a time.
 
-Each step looks at the fleet as it is, and makes at most one move. So a new router, or a newer change, just goes on.
+Each step reads the fleet's current state and makes at most one move, so a new router or a newer change can continue.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ from latentserve.cluster.serve.fleet_record import Change, ChangeState, PoolReco
 from latentserve.cluster.settings import Settings
 from latentserve.workers.protocol.messages import OTHER_MODEL
 
-RELEASE_SECONDS = 3.0  # For what a removed group held to reach the one that waits for it.
+RELEASE_SECONDS = 3.0  # Time for a removed group's resources to reach the group that waits for them.
 QUIET_SECONDS = 1.0  # A pool seems idle for a moment when an ingress dials again.
 
 
@@ -23,7 +23,7 @@ class Rollout:
     def __init__(self, fleet: Fleet, clock: Callable[[], float] = time.monotonic) -> None:
         self.fleet = fleet
         self.clock = clock
-        self.moved_at = clock()  # Or when it last saw a group at work on its start.
+        self.moved_at = clock()  # The time of the last move, or when a group was last seen starting.
         self.busy_at = clock()  # When a closed pool last had work, or an ingress that might bring some.
 
     @property
@@ -35,7 +35,7 @@ class Rollout:
         return [pool for pool in self.fleet.pools if not pool.is_wanted]
 
     async def begin(self, change: Change, outdated: Collection[str] = ()) -> None:
-        """The pools with the `outdated` keys are replaced even if their settings stay: their files have changed."""
+        """Begins a change. Pools in `outdated` are replaced even with the same settings, since their files changed."""
         fleet = self.fleet
         fallback = fleet.change.fallback or tuple(pool.record for pool in fleet.pools)
         fleet.change = ChangeState(change.id, fallback)
@@ -55,7 +55,7 @@ class Rollout:
         elif closed := [pool for pool in self.leaving if pool.state == "closed"]:
             await self._drop_when_idle(closed[0])
         elif not all(pool.dispatcher.inboxes for pool in self.incoming):
-            return  # No request could reach it until an ingress has its tokenizer.
+            return  # No request can reach a new pool until an ingress has loaded its tokenizer.
         elif useless := [pool for pool in self.leaving if is_starting(pool) or not pool.groups]:
             await self._retire_group(useless[0])
         elif starting := [pool for pool in self.incoming if is_loading(pool)]:
@@ -84,7 +84,7 @@ class Rollout:
         await self._moved()
 
     def _size_for(self, settings: Settings) -> int:
-        """A model that follows its queue keeps the size that it has come to."""
+        """Returns a new pool's size. An autoscaled model keeps its current size, within its new range."""
         fewest, most = settings.group_range
         sizes = [pool.size for pool in self.fleet.pools if set(pool.settings.names) & set(settings.names)]
         return min(most, max(fewest, max(sizes, default=settings.first_groups)))
@@ -123,7 +123,7 @@ class Rollout:
             await self._finish()
 
     def _can_spare(self, old: Pool) -> bool:
-        """Whether its clients are still served when it has a group less."""
+        """Whether the old pool's clients are still served if it loses one group."""
         successors = [pool for pool in self.incoming if succeeds(pool, old)]
         return len(old.groups) > 1 or all(pool.dispatcher.replicas for pool in successors)
 
@@ -140,7 +140,7 @@ class Rollout:
         await self._moved()
 
     async def _drop_when_idle(self, pool: Pool) -> None:
-        """An ingress hangs up once none of its requests can come here any more."""
+        """Drops a closed pool once it is idle. An ingress hangs up when none of its requests can still come here."""
         dispatcher = pool.dispatcher
         now = self.clock()
         reason = f"The model could not be started. {error}" if (error := self.fleet.change.error) else OTHER_MODEL
@@ -171,7 +171,7 @@ def is_starting(pool: Pool) -> bool:
 
 
 def is_loading(pool: Pool) -> bool:
-    """A change that is being undone does not wait for a held group, whose old files may never come back."""
+    """Whether a group is still loading. Held groups do not count, since an undo may never get their old files."""
     return not all(group.has_served or group.is_held for group in pool.groups.values())
 
 

@@ -5,16 +5,14 @@ from typing import NamedTuple
 
 from latentserve.cluster.settings import Settings
 
-QUEUE_SECONDS = 3.0  # A shorter queue is gone before any group could start.
-TARGET_USE = (
-    0.7  # Those that stay must hold the peak with room to spare, or the next burst would bring the others back.
-)
+QUEUE_SECONDS = 3.0  # A briefer queue is gone before any group could start.
+TARGET_USE = 0.7  # The groups that stay must hold the peak with room to spare, or the next burst would undo the change.
 
 
 class Demand(NamedTuple):
-    sequences: int  # The most that there were since the last look, waiting ones too.
+    sequences: int  # The peak since the last check, including waiting sequences.
     waiting: int
-    caches_in_use: float  # In groups' worth.
+    caches_in_use: float  # The sum of the groups' cache utilizations.
     is_starting: bool  # Some group is not ready.
 
 
@@ -22,7 +20,7 @@ class Scaler:
     def __init__(self) -> None:
         self.queued_since: float | None = None
         self.spare_since: float | None = None
-        self.needed = 0  # The most groups that were, since then.
+        self.needed = 0  # The most groups needed since `spare_since`.
 
     def size(self, settings: Settings, size: int, demand: Demand, now: float) -> int:
         fewest, most = settings.group_range
@@ -42,7 +40,7 @@ class Scaler:
         return wanted
 
     def _has_lasting_queue(self, demand: Demand, now: float) -> bool:
-        """One that lasts while a group starts says nothing of whether that group will be enough."""
+        """Whether requests have queued for long. Time while a group starts does not count, as it may be enough."""
         if not demand.waiting or demand.is_starting:
             self.queued_since = None
             return False

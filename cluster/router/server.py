@@ -1,4 +1,4 @@
-"""The router that leads, between the ingress replicas and the groups. It holds nothing that cannot be lost."""
+"""The leading router, between the ingress replicas and the groups. All of its state can be rebuilt."""
 
 import asyncio
 import functools
@@ -39,7 +39,7 @@ from latentserve.workers.protocol.startup import StartupError
 from latentserve.workers.protocol.tasks import Mailbox, forever, together
 
 ADOPTION_SECONDS = 1.0
-REPORT_SECONDS = 3.0  # After which an ingress that has shared nothing is taken for gone.
+REPORT_SECONDS = 3.0  # An ingress that has shared nothing for this long is presumed gone.
 
 
 class RouterServer:
@@ -53,10 +53,10 @@ class RouterServer:
     ) -> None:
         self.settings = settings
         self.still_leads = still_leads
-        self.name = secrets.token_hex(8)  # The ranks know their router by it.
+        self.name = secrets.token_hex(8)  # The ranks know their router by this name.
         self.fleet = Fleet(app, deployment, directory, self._supervise)
         self.rollout = Rollout(self.fleet)
-        self.checking: tuple[Change, asyncio.Task[set[str]]] | None = None  # For the files, before a change begins.
+        self.checking: tuple[Change, asyncio.Task[set[str]]] | None = None  # The file check that precedes a change.
         self.listener = Listener(self._serve)
         self.metrics = GroupMetrics()
         self.started = asyncio.Event()
@@ -71,21 +71,21 @@ class RouterServer:
         """Adopt or create the groups."""
         async with self.fleet.lock:
             await self.fleet.start(self.settings)
-        # Requests must not all go to the first that is adopted, away from their pages.
+        # Wait briefly for all groups, or every request would go to the first one adopted and miss its cached prefix.
         deadline = time.monotonic() + ADOPTION_SECONDS
         while not all(group.is_ready for group in self.fleet.groups) and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
         self.started.set()
 
     async def let_go(self) -> None:
-        """Leave the ranks as they are, for the next router."""
+        """Stops supervising, and leaves the ranks running for the next router."""
         await asyncio.gather(*(group.let_go() for group in self.fleet.groups))
 
     async def remove_groups(self) -> None:
         await asyncio.gather(*(asyncio.to_thread(group.placement.remove) for group in self.fleet.groups))
 
     async def look_after_groups(self) -> None:
-        """Call it at short intervals."""
+        """Advances rollouts and autoscaling, and publishes metrics. Call it at short intervals."""
         for group in self.fleet.groups:
             if group.task.done():
                 raise RuntimeError(f"Nothing supervises {group.placement.name} any more.") from group.task.exception()
@@ -112,7 +112,7 @@ class RouterServer:
         }
 
     async def resize(self, count: int, model: str | None) -> str | None:
-        """Returns why not, if it cannot."""
+        """Scales a model to `count` groups. Returns the reason if it cannot."""
         try:
             async with self.fleet.lock:
                 await self.fleet.scale(model, count)
@@ -170,7 +170,7 @@ class RouterServer:
             await self.rollout.step()
 
     async def _begin_once_checked(self, change: Change) -> None:
-        """The ranks may have to read a whole checkpoint to tell if it has changed, and nothing else waits for that."""
+        """Begins the change once a background check says which pools' files changed. It may read whole checkpoints."""
         if not self.checking or self.checking[0].id != change.id:
             self.checking = change, asyncio.create_task(outdated_pools(list(self.fleet.pools)))
         if (check := self.checking[1]).done():
@@ -184,7 +184,7 @@ class RouterServer:
                 await self.fleet.resize(pool, size, "requests wait" if size > pool.size else "it has had some to spare")
 
     async def _serve(self, connection: Connection) -> None:
-        """A connection begins with a call. Two of them go on for as long as it lasts."""
+        """Answers a connection's call. `stand_by` and `generate` last as long as the connection does."""
         call = await connection.receive(Call, self.settings.heartbeat_timeout)
         if call.method == "stand_by":
             return await self._serve_standby(connection, *call.arguments)
@@ -209,7 +209,7 @@ class RouterServer:
             self.standbys.remove(pid)
 
     async def _serve_ingress(self, connection: Connection, key: str, identity: str, text: str) -> None:
-        """When it breaks or falls silent, its requests are aborted. An ingress that lives submits them again."""
+        """Serves an ingress. If its connection breaks, its requests are aborted, and a live ingress resubmits them."""
         pool = self.fleet.find(key, identity, text)
         await connection.send(Answer(bool(pool)))
         if not pool:

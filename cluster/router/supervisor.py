@@ -24,9 +24,9 @@ from latentserve.workers.protocol.messages import HEARTBEAT, Load, RankStatus
 from latentserve.workers.protocol.tasks import together
 from latentserve.workers.protocol.text_files import TextFiles
 
-FIRST_BACK_OFF = 0.5  # After a start that failed. A group that had loaded is rebuilt at once.
+FIRST_BACK_OFF = 0.5  # The delay after a failed start. A group that had loaded is rebuilt at once.
 MAX_BACK_OFF = 30.0
-IMPORT_SECONDS = 60.0  # Importing torch and CUDA can hold a rank's interpreter for longer than a heartbeat.
+IMPORT_SECONDS = 60.0  # Importing torch and CUDA can hold a rank's GIL for longer than a heartbeat.
 FILE_CHECK_SECONDS = 5.0  # How often a held group looks whether its files have changed again.
 SHOWN = ["rank", "pid", "node", "stage", "downloaded_bytes", "compiled", "loaded"]
 HELD = (
@@ -64,12 +64,12 @@ class Supervisor:
         self.needs_current_files = needs_current_files
         self.stage = "placing"  # Then loading; held, if it is not admitted; and after a failure, down.
         self.ranks: list[Any] = []
-        self.start_failed = False  # The latest one that ended.
+        self.start_failed = False  # Whether the latest start that ended was a failure.
         self.restarts = 0
-        self.had_loaded = False  # Before a failure.
+        self.had_loaded = False  # Whether the group had loaded before some failure.
         self.error: str | None = None
         self.statuses: dict[int, RankStatus] = {}
-        self.engine: EngineClient | None = None  # Once every rank has loaded.
+        self.engine: EngineClient | None = None  # Set once every rank has loaded.
         self.progressed = time.monotonic()
         self.task = asyncio.create_task(self.keep_alive())
 
@@ -79,7 +79,7 @@ class Supervisor:
 
     @property
     def has_served(self) -> bool:
-        """For this router."""
+        """Whether the group has ever been ready under this router."""
         return self.had_loaded or self.is_ready
 
     @property
@@ -88,7 +88,7 @@ class Supervisor:
 
     @property
     def may_serve(self) -> bool:
-        """Whether it has its pool's version, or is on its way to loading what might be."""
+        """Whether the group has its pool's version, or is loading what might be that version."""
         return not (self.is_held or self.start_failed or self.placement.has_no_room)
 
     @property
@@ -97,7 +97,7 @@ class Supervisor:
 
     @property
     def patience(self) -> float:
-        """How long a rank may be silent while a library holds its interpreter, as in an import from a slow disk."""
+        """How long a rank may be silent while a library holds its GIL, as in an import from a slow disk."""
         return self.settings.heartbeat_timeout + max(IMPORT_SECONDS, self.settings.stall_timeout)
 
     async def is_outdated(self) -> bool:
@@ -115,7 +115,7 @@ class Supervisor:
         await asyncio.wait([self.task])
 
     async def keep_alive(self) -> None:
-        """It returns only once another router has taken over."""
+        """Serves the group and rebuilds it after each failure, until another router takes over."""
         back_off = 0.0
         adopting = True
         while True:
@@ -157,7 +157,7 @@ class Supervisor:
         }
 
     async def _adopt(self) -> list[Any]:
-        """The ranks that the command or an earlier router started, if all are there and of our version and settings."""
+        """Returns the group's existing ranks, if all are there and have this release and these settings."""
         ranks = await asyncio.to_thread(self.placement.find)
         may_be_starting = self.needs_current_files  # No group of its pool has loaded yet.
         timeout = self.patience if may_be_starting else self.settings.heartbeat_timeout + IMPORT_SECONDS
@@ -171,7 +171,7 @@ class Supervisor:
         return [] if self.needs_current_files and await self._any_outdated(ranks) else ranks
 
     async def _any_outdated(self, ranks: list[Any]) -> bool:
-        """A rank that dies meanwhile does not count, since its group is rebuilt from the files as they are."""
+        """Whether any rank's files have changed. A rank that dies does not count, as it is rebuilt from new files."""
         try:
             async with asyncio.timeout(self.settings.stall_timeout):
                 return True in await asyncio.gather(
@@ -181,7 +181,7 @@ class Supervisor:
             return True
 
     async def _create(self) -> list[Any]:
-        if not await self.still_leads():  # The names that it would take are the successor's.
+        if not await self.still_leads():  # The actors' names now belong to the successor.
             raise Superseded
         self.stage = "placing"
         ranks = await self.placement.create(self.restarts)
@@ -194,7 +194,7 @@ class Supervisor:
         return await asyncio.gather(*(rank.claim.remote(self.router) for rank in ranks))
 
     async def _serve(self, ranks: list[Any]) -> None:
-        """Returns only by raising."""
+        """Watches the ranks and serves requests until the group fails, and then raises."""
         self.ranks = ranks
         self.stage = "loading"
         self.progressed = time.monotonic()
@@ -245,7 +245,7 @@ class Supervisor:
                     raise
 
     async def _hold(self, version: Version) -> None:
-        """The group keeps its weights, so that it can take over at once when the old version's last group dies."""
+        """Holds the group until its version is admitted. It keeps its weights, so it can take over at once."""
         self.stage = "held"
         self.error = HELD.format(name=self.settings.name)
         log_event("rollout", f"{self.placement.name} is held. {self.error}", logging.ERROR, **self._log_fields())
@@ -265,7 +265,7 @@ class Supervisor:
 
     async def _tear_down(self, error: Exception) -> None:
         self.error = str(error) if isinstance(error, GroupDown | ConnectionError) else repr(error)
-        if self.restarts or self.engine:  # A first start's failure is for the launcher to tell.
+        if self.restarts or self.engine:  # The launcher reports a first start's failure.
             message = f"{self.placement.name} is down and will be rebuilt. {self.error}"
             log_event("restart", message, logging.ERROR, **self._log_fields())
         self.stage = "down"
@@ -283,7 +283,7 @@ class Supervisor:
 
 
 async def call(rank: int, reply: Awaitable[Any], timeout: float | None = None) -> Any:
-    """The timeout is counted in short waits, so that a router that was itself stopped blames no rank when it wakes."""
+    """Awaits a rank's reply. The timeout is counted in short waits, so a suspended router blames no rank on waking."""
     answer = asyncio.ensure_future(reply)
     try:
         if timeout and not await ends_within(answer, timeout):

@@ -1,6 +1,6 @@
-"""Finding a request that crashes its group, while all the others go on.
+"""Finds a request that crashes its group, while all the others keep running.
 
-A request resumes where it was, so a fault of its own comes back at once. A few more tokens therefore clear it.
+A request resumes where it was, so a crash that it causes recurs at once. A few more tokens therefore clear it.
 """
 
 import math
@@ -15,12 +15,12 @@ GUILTY = "This request has brought down its group again and again, as the only s
 
 
 def blame(replica: Replica) -> None:
-    """Note a crash against every request that the group held. An only suspect gets a strike; with no company, two."""
+    """Notes a crash against every request in the group. A sole suspect gets a strike, or two if it ran alone."""
     present = replica.requests.values()
     repeaters = [request for request in present if request.crashes]
     if len({request.name for request in repeaters}) == 1:
         for request in repeaters:
-            if is_suspect(request) or not replica.waiting:  # Else it may not have run at all. A trial runs first.
+            if is_suspect(request) or not replica.waiting:  # Otherwise it may not have run. A trial runs first.
                 request.strikes += 2 if len(repeaters) == len(present) else 1
     for request in present:
         request.crashes += 1
@@ -36,12 +36,12 @@ def is_guilty(request: Request) -> bool:
 
 
 def is_clear(replica: Replica) -> bool:
-    """Whether a crash there would tell something about a new trial."""
+    """Whether the group has no request under suspicion, so that a crash there would implicate a new trial."""
     return not any(request.crashes for request in replica.requests.values())
 
 
 def next_trial(suspects: Collection[Request]) -> list[Request]:
-    """Half of those with the fewest crashes. A prompt's choices stay together."""
+    """Returns half of the suspects with the fewest crashes. A prompt's choices stay together."""
     fewest = min(request.crashes for request in suspects)
     names = list(dict.fromkeys(request.name for request in suspects if request.crashes == fewest))
     half = set(names[: math.ceil(len(names) / 2)])

@@ -36,7 +36,7 @@ async def admit(fleet: Fleet, pool: Pool, group: Supervisor, version: Version) -
 
 
 async def outdated_pools(pools: list[Pool]) -> set[str]:
-    """The keys of those whose groups would not all load the same files again."""
+    """Returns the keys of the pools whose groups would not all load the same files again."""
 
     async def is_outdated(pool: Pool) -> bool:
         groups = list(pool.groups.values())

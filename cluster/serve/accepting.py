@@ -11,7 +11,7 @@ from typing import Any
 
 import uvicorn
 
-ACCEPTS_PER_PASS = 512  # No stream moves during a pass.
+ACCEPTS_PER_PASS = 512  # No stream makes progress during a pass of the event loop.
 
 
 class ProxyServer(uvicorn.Server):
@@ -34,7 +34,7 @@ class ProxyServer(uvicorn.Server):
         await super().shutdown(sockets)
 
     def _accept_waiting(self, listener: socket.socket) -> None:
-        with contextlib.suppress(OSError):  # None is left. uvloop's own reader deals with any other error.
+        with contextlib.suppress(OSError):  # No connection is left. uvloop's reader handles other errors.
             for _ in range(ACCEPTS_PER_PASS):
                 task = asyncio.create_task(self._open(listener.accept()[0]))
                 self.opening.add(task)

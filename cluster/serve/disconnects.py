@@ -1,4 +1,4 @@
-"""A client's leaving is no error, however Serve reports it."""
+"""Treats a client's disconnect as normal, however Serve reports it."""
 
 import contextlib
 
@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 
 class QuietDisconnects:
-    """When the proxy cancels a request, or dies, Serve may raise one of Ray's errors where ASGI has a message."""
+    """Turns Ray's errors into `http.disconnect`. Serve may raise one when the proxy cancels a request or dies."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
@@ -20,5 +20,5 @@ class QuietDisconnects:
             except RayError:
                 return {"type": "http.disconnect"}
 
-        with contextlib.suppress(ClientDisconnect):  # It left in the middle of its body.
+        with contextlib.suppress(ClientDisconnect):  # The client left in the middle of its body.
             await self.app(scope, receive_or_disconnect, send)

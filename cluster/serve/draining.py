@@ -1,4 +1,4 @@
-"""A drain, as Serve's proxy learns of it. It reads a mark in Ray's store, so it needs no answer from an ingress."""
+"""Fails the proxy's health checks during a drain. It reads a mark in Ray's store, so it needs no ingress."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ REFUSAL = {"error": {"message": SHUTTING_DOWN, "type": "server_error", "param": 
 
 
 class FailWhileDraining:
-    """Serve's own routes speak for every app behind the proxy, so they fail only when ours is the only one."""
+    """Fails health checks while draining. Serve's own routes cover every app, so they fail only if ours is alone."""
 
     def __init__(self, app: ASGIApp, store: KeyValueStore, app_name: str) -> None:
         self.app = app
@@ -29,7 +29,7 @@ class FailWhileDraining:
         await (JSONResponse(REFUSAL, 503, {"Retry-After": "1"}) if fails else self.app)(scope, receive, send)
 
     async def _is_draining(self) -> bool:
-        """While the head is slow or away, what it last said stands."""
+        """Reads the drain mark. While the head is slow or down, the last value is used."""
         if not self.reading or self.reading.done():
             self.reading = asyncio.create_task(self._read_mark())
         await asyncio.wait([self.reading], timeout=WAIT_SECONDS)
@@ -42,12 +42,12 @@ class FailWhileDraining:
         start, *pieces = await answer_of(self.app, {**scope, "path": "/-/routes"})
         if start["status"] != 200:
             return False  # Serve is failing them itself.
-        apps = json.loads(b"".join(piece.get("body", b"") for piece in pieces))  # By their prefixes.
+        apps = json.loads(b"".join(piece.get("body", b"") for piece in pieces))  # Apps by route prefix.
         if scope["path"] in PROXYS_OWN_PATHS:
             return set(apps.values()) == {self.app_name}
         return bool(apps.get("/") == self.app_name)
 
 
 def is_health_route(scope: Scope) -> bool:
-    """Those that the proxy may answer by itself. Any other spelling of /health reaches an ingress, which knows."""
+    """Whether the proxy may answer this route itself. Other spellings of /health reach an ingress, which knows."""
     return scope["type"] == "http" and (scope["path"] in PROXYS_OWN_PATHS or is_probe(scope))

@@ -26,12 +26,12 @@ DASHBOARD_PORT = 8265
 METRICS_PORT = 8080
 LONGEST_SOCKET = "/ray/session_2000-01-01_00-00-00_000000_4194304/sockets/dash_TaskEventsHead"
 SPARE_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
-MAX_FOLDER_BYTES = 107 - len(LONGEST_SOCKET)  # For AF_UNIX.
+MAX_FOLDER_BYTES = 107 - len(LONGEST_SOCKET)  # AF_UNIX limits a socket's path to 107 bytes.
 
 
 @contextlib.contextmanager
 def embedded_ray(metrics_port: int | None, variables: dict[str, str], patience: float) -> Iterator[None]:
-    """Its processes last until `stopping.leave`. Its actors get `variables`. It has `patience` seconds to start."""
+    """Starts Ray within `patience` seconds. Its actors get `variables`, and it runs until `stopping.leave`."""
     import ray
 
     own_folders = {"HOME": str(Path.home()), "TMPDIR": tempfile.gettempdir()}
@@ -84,12 +84,12 @@ def has_raylet() -> bool:
 
 
 def has_shared_memory() -> bool:
-    """Docker's is 64 MB by default. Only messages pass through the object store, so a file serves as well."""
+    """Whether /dev/shm fits the object store. Docker's is 64 MB, but a file does as well, as only messages pass."""
     return os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free >= OBJECT_STORE_BYTES
 
 
 def private_folder() -> Path:
-    """For Ray's logs and sockets. Each of its workers opens Ray's own folders to every user, but not their parent."""
+    """Returns a private parent for Ray's logs and sockets, since Ray's workers open its own folders to every user."""
     for parent in (os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), *SPARE_FOLDERS):
         folder = Path(parent, f"ray-{os.getuid()}").absolute()
         if len(bytes(folder)) <= MAX_FOLDER_BYTES and claim_folder(folder):
@@ -99,7 +99,7 @@ def private_folder() -> Path:
 
 
 def claim_folder(folder: Path) -> bool:
-    """False if it cannot be written."""
+    """Creates the folder or makes it private. Returns False if it cannot be written."""
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         found = folder.lstat()
@@ -130,12 +130,12 @@ def ensure_token(path: Path) -> Path:
             draft.write(secrets.token_hex(32))
             draft.flush()
             os.link(draft.name, path)
-    path.read_bytes()  # Another user's token is of no use.
+    path.read_bytes()  # This raises if the token is another user's.
     return path
 
 
 def free_port(preferred: int, held: contextlib.ExitStack) -> int:
-    """Ray binds it seconds later. Meanwhile an abstract socket of that name keeps our other servers off it."""
+    """Picks a port for Ray to bind seconds later. Meanwhile an abstract socket keeps our other servers off it."""
     with socket.socket() as probe:
         try:
             held.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0latentserve-port-{preferred}")

@@ -7,12 +7,12 @@ import time
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 WAIT_SECONDS = 0.3
-REPEAT_SECONDS = 1  # Then a question that is still open is asked again, since another ingress may answer.
+REPEAT_SECONDS = 1  # An unanswered probe is sent again after this long, since another ingress may answer.
 MAX_AGE_SECONDS = 15  # Above the 10 s between Kubernetes's probes.
 
 
 class RecentHealth:
-    """Asks an ingress every time. While that is slow to answer, its last answer stands, if it is recent."""
+    """Forwards each probe to an ingress. While the ingress is slow, its last answer is reused if it is recent."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
@@ -47,7 +47,7 @@ class RecentHealth:
 
 
 async def answer_of(app: ASGIApp, scope: Scope) -> list[Message]:
-    """To a GET from a client that never leaves."""
+    """Returns the app's response to a GET from a client that never disconnects."""
     request: asyncio.Queue[Message] = asyncio.Queue()
     request.put_nowait({"type": "http.request", "body": b"", "more_body": False})
     answer: list[Message] = []
@@ -60,7 +60,7 @@ async def answer_of(app: ASGIApp, scope: Scope) -> list[Message]:
 
 
 def is_probe(scope: Scope) -> bool:
-    """A browser's is not one: the answer to it depends on its origin."""
+    """Whether this is a probe of /health. A browser's request is not, since its answer depends on its origin."""
     if scope.get("path") != "/health" or scope.get("method") not in ("GET", "HEAD"):
         return False
     return b"origin" not in dict(scope["headers"])

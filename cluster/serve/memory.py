@@ -12,7 +12,7 @@ COLLECT_AFTER_OBJECTS = 20_000
 
 
 def collect_less_often() -> None:
-    """With Python's 700, a burst sets off one collection after another, and each walks the requests that are alive."""
+    """Raises the GC threshold. At Python's 700, a burst causes many collections that each walk all live requests."""
     gc.set_threshold(COLLECT_AFTER_OBJECTS)
 
 
@@ -22,12 +22,12 @@ def trim_memory() -> None:
 
 
 class TrimAfterBursts:
-    """A collection stops the event loop for longer the more requests are alive, so it waits until most have gone."""
+    """Frees memory once a burst has subsided. A collection blocks the event loop longer with more live requests."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
         self.requests = 0
-        self.peak = 0  # Since the last trim.
+        self.peak = 0  # The most concurrent requests since the last trim.
         self.timer: asyncio.TimerHandle | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -8,7 +8,7 @@ from latentserve.workers.inspection import hub_commit
 
 
 def pinned(settings: Settings) -> Settings:
-    """Find the model, and settle what other machines and later rebuilds would see otherwise."""
+    """Pins a hub model's commit and token, so that other machines and later rebuilds load the same files."""
     if commit := hub_commit(settings.options):
         token = settings.hf_token or ((own := huggingface_hub.get_token()) and SecretStr(own))
         return settings.model_copy(update={"revision": commit, "hf_token": token})

@@ -58,7 +58,7 @@ class StartProgress:
         self.show_ranks([rank for group in cluster["groups"] for rank in group["ranks"]])
 
     def show_ranks(self, ranks: Sequence[Mapping[str, Any]]) -> None:
-        """The slowest one, if any is not ready. Each has the fields of `RankStatus`."""
+        """Shows the slowest rank, if any is not ready. Each of `ranks` has the fields of `RankStatus`."""
         if not (starting := [rank for rank in ranks if rank["stage"] in ACTIVITIES]):
             return
         slowest = min(starting, key=lambda rank: (list(ACTIVITIES).index(rank["stage"]), rank["loaded"]))

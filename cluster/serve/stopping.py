@@ -16,7 +16,7 @@ ECHO_SECONDS = 1  # A wrapper such as `uv run` passes on a Ctrl-C that the termi
 
 
 def interrupt_on_signals() -> None:
-    """The KeyboardInterrupt's argument is the signal's number."""
+    """Makes the first stop signal raise KeyboardInterrupt, with the signal's number as its argument."""
 
     def interrupt(number: int, frame: object) -> None:
         ignore_signals()
@@ -56,7 +56,7 @@ def until_ctrl_c() -> Iterator[None]:
 
 
 def ignore_signals() -> None:
-    """Every clean-up begins with this, whether a signal or an error brought it about."""
+    """Ignores stop signals. Every clean-up begins with this, whether a signal or an error caused it."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
@@ -88,7 +88,7 @@ def leave(status: int, inherited: list[psutil.Process], clean_up: Callable[[], N
 
 
 def is_alive(process: psutil.Process) -> bool:
-    """An orphan stays a zombie until init reaps it, which in a container may be never."""
+    """Whether the process runs. A zombie does not count, since in a container init may never reap an orphan."""
     try:
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -11,14 +11,14 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 
 class DecliningProtocol(HttpToolsProtocol):
-    """Parses such a request again, without its offer. Nothing here runs when a response is written."""
+    """Parses a request with an Upgrade header again without it. Nothing here runs when a response is written."""
 
     parser: "Parser"
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.parser = Parser(self)
-        self.plain_head = b""  # Of the request that is to be parsed again.
+        self.plain_head = b""  # The head of the request that is to be parsed again.
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -50,11 +50,11 @@ class DecliningProtocol(HttpToolsProtocol):
 
 
 class Parser(httptools.HttpRequestParser):
-    """Keeps what follows an offer."""
+    """A parser that keeps the bytes that follow an upgrade offer."""
 
     def __init__(self, protocol: DecliningProtocol) -> None:
         super().__init__(protocol)
-        self.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn sets its own.
+        self.set_dangerous_leniencies(lenient_data_after_close=True)  # uvicorn sets this on its own parser.
         self.unparsed = b""
 
     def feed_data(self, data: Any) -> None:

@@ -77,7 +77,7 @@ class Exchange:
         return frame
 
     def _merge_into(self, body: Body) -> None:
-        """So that small chunks go to the client in one write."""
+        """Merges the chunks that follow into `body`, so that small chunks go to the client in one write."""
         while self.unread and len(body.data) < RECEIPT_BYTES:
             following = self.unread.popleft()
             assert isinstance(following, Body)

@@ -12,15 +12,15 @@ class Hello(msgspec.Struct, array_like=True):
     """Each end's first message on a connection. An ingress that has forgotten a session answers with None."""
 
     session: str
-    received: int | None  # Frames. None from the proxy begins the session.
+    received: int | None  # The number of frames received. None from the proxy begins the session.
 
 
 class Numbered(msgspec.Struct, array_like=True, tag=True, gc=False):
-    number: int  # Of its exchange.
+    number: int  # The number of the frame's exchange.
 
 
 class RequestHead(Numbered):
-    """Its fields are those of ASGI's scope."""
+    """The start of a request. Its fields are those of ASGI's scope."""
 
     method: str
     scheme: str

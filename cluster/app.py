@@ -1,8 +1,9 @@
-"""The Serve app: ingress replicas in front of a router and its standby."""
+"""The Serve app: ingress replicas in front of a router and its standby. Serve's config files name `build`."""
 
 import asyncio
 import contextlib
 import secrets
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,6 +12,7 @@ import msgspec
 import ray
 from fastapi import FastAPI
 from ray import serve
+from ray.exceptions import RayError
 
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.threads import THREADS, FairThreads
@@ -29,14 +31,19 @@ from latentserve.cluster.settings import Settings
 from latentserve.cluster.settings.sources import gather
 from latentserve.workers.protocol.logs import log_variables, start_logging
 from latentserve.workers.protocol.messages import SHUTTING_DOWN, VERSION
-from latentserve.workers.protocol.startup import STACK_BYTES
+from latentserve.workers.protocol.startup import STACK_BYTES, StartupError
 
 LAST_SECONDS = 4  # Of a node that Ray is draining. Error events need them to reach their clients.
+PROXY_SECONDS = 10
+OTHER_RELEASE = (
+    "This Ray cluster runs another release of latentserve; run `latentserve stop`, restart Ray on every node, "
+    "and deploy again."
+)
 UNLIMITED = 1_000_000  # Serve would admit 5 requests to a replica. The scheduler is the one to make them wait.
 
 
 class Ingress:
-    async def __init__(self, settings: Settings, router: Any, deployment: str = "") -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, router: Any, deployment: str) -> None:  # type: ignore[misc]
         """`router` is Serve's handle, which only makes the routers part of the app. The directory says which leads."""
         # The command imports this file too, and has no use for this or for its libraries.
         from latentserve.cluster.ingress.catalogue import Catalogue
@@ -50,7 +57,7 @@ class Ingress:
         asyncio.get_running_loop().set_default_executor(threads)
         settings.check_access((await asyncio.to_thread(ray_private.http_address))[0])
         self.store = ray_private.KeyValueStore(serve.get_replica_context().app_name)
-        self.catalogue = Catalogue(settings, deployment, Directory(self.store))
+        self.catalogue = Catalogue(settings, deployment, Directory(self.store, settings))
         self.models = self.catalogue.models
         await self.catalogue.refresh()
         self.following = asyncio.create_task(self.catalogue.follow())
@@ -109,7 +116,20 @@ def build(arguments: dict[str, Any]) -> serve.Application:
     """What `serve deploy` calls. The arguments are the settings, as in a --config file."""
     refuse_secrets("args", arguments)
     refuse_secrets("runtime_env", ray.get_runtime_context().runtime_env.env_vars())
+    refuse_proxy_of_another_release()
     return bind(settle(gather(arguments).with_each_model(pinned)))
+
+
+def refuse_proxy_of_another_release() -> None:
+    """Serve's proxy outlives the app, and goes on running the middleware that it started with."""
+
+    def loaded_version(proxy: Any) -> int | None:
+        """It is nested so that Ray sends its code, which the proxy's own release does not have."""
+        return getattr(sys.modules.get("latentserve.workers.protocol.messages"), "VERSION", None)
+
+    with contextlib.suppress(RayError, TimeoutError):  # Serve replaces a proxy that does not answer.
+        if serve.status().proxies and set(ray_private.ask_proxies(loaded_version, PROXY_SECONDS)) - {None, VERSION}:
+            raise StartupError(OTHER_RELEASE)
 
 
 def bind(settings: Settings) -> serve.Application:

@@ -1,4 +1,4 @@
-"""What we add to Serve's proxy."""
+"""What we add to Serve's proxy. The proxy's environment names `middleware`."""
 
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp

@@ -23,27 +23,27 @@ def show_cluster(cluster: dict[str, Any]) -> None:
     groups = Table("group", "state", "restarts", "running", "waiting", "cache in use", "all-reduce", box=None)
     ranks = Table("group", "rank", "node", "pid", "state", "downloaded", "loaded", box=None)
     remarks = []
-    for place, group in enumerate(cluster["groups"]):
-        number = group.get("number", place)  # The server may be of an earlier release.
+    for group in cluster["groups"]:
+        number = group["number"]
         cache = f"{group['cache_tokens_in_use']:,} of {group['cache_tokens_total']:,}"
         figures = [group[name] for name in ("state", "restarts", "running", "waiting")]
         groups.add_row(*map(str, [number, *figures, cache, f"{group['all_reduce_ms'] or 0:g} ms"]))
         for rank in group["ranks"]:
             progress = f"{rank['downloaded_bytes'] / 1e9:.1f} GB", f"{rank['loaded']:.0%}"
             ranks.add_row(*map(str, [number, rank["rank"], rank["node"], rank["pid"], rank["stage"], *progress]))
-        if len(stages := group.get("stages", [])) > 1:
+        if len(stages := group["stages"]) > 1:
             layers = ", ".join(f"{first}-{last}" for first, last in stages)
             remarks.append(f"group {number}: its stages hold layers {layers}")
         if group["error"]:
             remarks.append(f"group {number}: {printable(group['error'])}")
-        if group.get("advice"):
+        if group["advice"]:
             remarks.append(f"group {number}: {printable(group['advice'])}")
     for part in [*map(printable, model_lines(cluster)), groups, "", ranks, *remarks]:
         plain_console().print(part)
 
 
 def model_lines(cluster: dict[str, Any]) -> list[str]:
-    models = cluster.get("models", [])
+    models = cluster["models"]
     if len(models) < 2:
         return [cluster["model"]]
     return [f"{each['names'][0]}: {each['state']}, {in_groups(each['groups'])}" for each in models]

@@ -30,12 +30,14 @@ UNANSWERED = (RayError, RayServeException, TimeoutError, ApiError)
 def deploy(settings: Settings, progress: StartProgress) -> dict[str, Any]:
     """Returns the cluster's description once every group is ready. What is unchanged is left running."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    app.refuse_proxy_of_another_release()
     current = deployed()
-    if current and server_wide(current) == server_wide(settings) and (deployment := running_deployment()):
-        change_models(Change(deployment, secrets.token_hex(8), settings.served), progress)
+    deployment = running_deployment()
+    if current and deployment and can_roll_out(current, settings):
+        change_models(current, Change(deployment, secrets.token_hex(8), settings.served), progress)
         wait_until_running(settings.stall_timeout)
         return wait_until_ready(progress, time.monotonic() + settings.recovery_timeout)
-    if current or is_serving():
+    if current:
         progress.console.print("The server's own settings have changed; draining.")
         drain(settings.drain_timeout)
     start_serve(settings)
@@ -50,23 +52,30 @@ def deploy(settings: Settings, progress: StartProgress) -> dict[str, Any]:
         raise
 
 
+def can_roll_out(current: Settings, wanted: Settings) -> bool:
+    """A change is written to Ray's key-value store, so it cannot bring a token that the replicas do not have."""
+    return server_wide(current) == server_wide(wanted) and wanted.hub_tokens <= current.hub_tokens
+
+
 def server_wide(settings: Settings) -> dict[str, Any]:
     """What Serve's replicas are started with. Any other setting can change under them."""
     return settings.model_dump(exclude=PER_MODEL | {"address", "nodes", "metrics_port"})
 
 
 def running_deployment() -> str | None:
-    """Its name, if it is of this release and is not draining."""
+    """The deployment's name, unless it is draining."""
     with contextlib.suppress(*UNANSWERED):
-        version, name = call("deployment")
-        if version == VERSION and not call("progress")[0]["router"]["draining"]:
-            return str(name)
+        if has_ingress():
+            version, name = call("deployment")
+            if version != VERSION:
+                raise StartupError(app.OTHER_RELEASE)
+            return None if call("progress")[0]["router"]["draining"] else str(name)
     return None
 
 
-def change_models(change: Change, progress: StartProgress) -> None:
+def change_models(current: Settings, change: Change, progress: StartProgress) -> None:
     """The router does the work, and goes on with it if this command is stopped."""
-    directory = Directory(KeyValueStore(APP_NAME))
+    directory = Directory(KeyValueStore(APP_NAME), current)
     directory.set_change(change)
     while True:
         fleet = directory.fleet()
@@ -113,16 +122,8 @@ def retire() -> bool:
         return False
     if current := deployed():
         drain(current.drain_timeout)
-    elif is_serving():
-        drain(Settings.model_fields["drain_timeout"].default)
     serve.delete(APP_NAME)
     return True
-
-
-def is_serving() -> bool:
-    """Another release may be, though its settings cannot be read."""
-    status = serve.status().applications.get(APP_NAME)
-    return bool(status and status.status == "RUNNING")
 
 
 def deployed() -> Settings | None:

@@ -24,12 +24,12 @@ log = logging.getLogger(__name__)
 
 
 class Router:
-    async def __init__(self, settings: Settings, deployment: str = "") -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, deployment: str) -> None:  # type: ignore[misc]
         listen_on_node_alone()
         start_logging("router", settings.log_level, settings.log_format)
         self.settings = settings
         self.app = serve.get_replica_context().app_name
-        self.directory = Directory(KeyValueStore(self.app))
+        self.directory = Directory(KeyValueStore(self.app), settings)
         self.server = RouterServer(settings, self.app, deployment, self.directory, self._leads)
         self.term: Leader | None = None  # Once it has taken over.
         self.running = asyncio.create_task(self._run())
@@ -61,18 +61,8 @@ class Router:
         with contextlib.suppress(Exception):
             await self.server.let_go()
 
-    async def _wait_for_rollout(self) -> None:
-        """The first release's router is in no directory, and would rebuild the ranks that this one replaces."""
-        deployment = serve.get_replica_context().deployment
-        while not await self.directory.leader():
-            status = await asyncio.to_thread(serve.status)
-            if status.applications[self.app].deployments[deployment].status == "HEALTHY":
-                return
-            await asyncio.sleep(0.2)
-
     async def _stand_by_and_lead(self) -> None:
         address = await self.server.listen()
-        await self._wait_for_rollout()
         self.term = await wait_for_turn(self.directory, address, self.settings.heartbeat_timeout)
         if self.term.term:
             log_event("hand-over", "A standby router has taken over.", logging.WARNING, term=self.term.term)

@@ -1,28 +1,30 @@
 """What an app keeps in Ray's store: where the router that leads is listening, and what it serves."""
 
 import asyncio
-import pickle
-from typing import Any
+from typing import TypeVar
 
 import msgspec
 
 from latentserve.cluster.serve.fleet_record import Change, FleetRecord
 from latentserve.cluster.serve.ray_private import KeyValueStore
+from latentserve.cluster.serve.stored_settings import SettingsCodec
+from latentserve.cluster.settings import Settings
 from latentserve.workers.protocol.messages import VERSION, Address, Leader
 from latentserve.workers.protocol.text_files import TextFiles
 
 TERMS = "router/"
-# Pickled, as Serve keeps the same settings. No release reads another's.
 FLEET = f"fleet/{VERSION}"
 CHANGE = f"change/{VERSION}"
 TEXT_FILES = f"text/{VERSION}/"
+T = TypeVar("T")
 
 
 class Directory:
     """Each term has one key, which one router alone can create. The router of the latest term leads."""
 
-    def __init__(self, store: KeyValueStore) -> None:
+    def __init__(self, store: KeyValueStore, deployed: Settings) -> None:
         self.store = store
+        self.codec = SettingsCodec(deployed)
 
     async def leader(self) -> Leader | None:
         return await asyncio.to_thread(self._leader)
@@ -36,31 +38,36 @@ class Directory:
             self.store.delete(key)
 
     def fleet(self) -> FleetRecord | None:
-        return self._load(FLEET)
+        return self._load(FLEET, FleetRecord)
 
     def set_fleet(self, record: FleetRecord) -> None:
-        self.store.put(FLEET, pickle.dumps(record))
+        self._save(FLEET, record)
 
     def change(self) -> Change | None:
-        return self._load(CHANGE)
+        return self._load(CHANGE, Change)
 
     def set_change(self, change: Change) -> None:
-        self.store.put(CHANGE, pickle.dumps(change))
+        self._save(CHANGE, change)
 
     def text_files(self, digest: str) -> TextFiles | None:
-        return self._load(TEXT_FILES + digest)
+        stored = self.store.get(TEXT_FILES + digest)
+        return msgspec.msgpack.decode(stored, type=TextFiles) if stored else None
 
     def set_text_files(self, text_files: TextFiles) -> None:
-        self.store.put(TEXT_FILES + text_files.digest, pickle.dumps(text_files))
+        self.store.put(TEXT_FILES + text_files.digest, msgspec.msgpack.encode(text_files))
 
     def keep_only_text_files(self, digests: set[str]) -> None:
         for key in self.store.keys(TEXT_FILES):
             if key.removeprefix(TEXT_FILES) not in digests:
                 self.store.delete(key)
 
-    def _load(self, key: str) -> Any:
+    def _save(self, key: str, record: FleetRecord | Change) -> None:
+        """Records are JSON, because a seed may be too large for MessagePack."""
+        self.store.put(key, msgspec.json.encode(record, enc_hook=self.codec.encode))
+
+    def _load(self, key: str, kind: type[T]) -> T | None:
         stored = self.store.get(key)
-        return stored and pickle.loads(stored)
+        return msgspec.json.decode(stored, type=kind, dec_hook=self.codec.decode) if stored else None
 
     def _leader(self) -> Leader | None:
         while terms := self._terms():

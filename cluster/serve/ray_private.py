@@ -95,14 +95,18 @@ def object_store_in(folder: str) -> dict[str, Any]:
 
 def requests_in_proxy(timeout: float) -> int:
     """How many responses Serve's proxies have yet to finish writing."""
+    return sum(ask_proxies(lambda actor: actor.http_proxy._ongoing_requests, timeout))
+
+
+def ask_proxies(question: Callable[[Any], Any], timeout: float) -> list[Any]:
+    """Calls the function in the process of each of Serve's proxies, with the proxy's actor."""
     import ray
     from ray.serve.context import _get_global_client
 
     client = _get_global_client()
     assert client
     proxies = ray.get(client._controller.get_proxies.remote(), timeout=timeout).values()
-    counts = [proxy.__ray_call__.remote(lambda actor: actor.http_proxy._ongoing_requests) for proxy in proxies]
-    return sum(ray.get(counts, timeout=timeout))
+    return ray.get([proxy.__ray_call__.remote(question) for proxy in proxies], timeout=timeout)
 
 
 def seconds_until_node_stops() -> float | None:

@@ -171,12 +171,6 @@ class Settings(BaseSettings):
     nccl: tuple[tuple[str, str], ...] = Field((), exclude=True)  # No flag: `settle` takes them from the environment.
     models: tuple["Settings", ...] = Field((), exclude=True)  # No flag. Each holds the server's settings too.
 
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        """Serve restarts a replica with the settings as they were deployed, which may be an earlier release's."""
-        values = {name: field.default for name, field in Settings.model_fields.items()} | state["__dict__"]
-        values |= {name: one_or_many(values[name]) for name in ("api_key", "served_model_name")}
-        super().__setstate__(state | {"__dict__": values})
-
     def with_each_model(self, change: Callable[["Settings"], "Settings"]) -> "Settings":
         if not self.models:
             return change(self)
@@ -203,6 +197,10 @@ class Settings(BaseSettings):
     def served(self) -> tuple["Settings", ...]:
         """The settings of each model. A request that names no model gets the first."""
         return self.models or (self,)
+
+    @property
+    def hub_tokens(self) -> set[SecretStr]:
+        return {each.hf_token for each in (self, *self.models) if each.hf_token}
 
     @property
     def names(self) -> tuple[str, ...]:

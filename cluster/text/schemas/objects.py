@@ -1,56 +1,18 @@
 """Rewrites the keywords of objects into forms that llguidance enforces."""
 
-import functools
 import itertools
 import json
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from latentserve.cluster.text.schemas import values
 from latentserve.cluster.text.schemas.graph import Graph, Node
 from latentserve.cluster.text.schemas.patterns import ANYTHING, Patterns
-from latentserve.cluster.text.schemas.references import pointer
 from latentserve.cluster.text.schemas.values import UUID, Keywords, Waive
-
-if TYPE_CHECKING:
-    from latentserve.cluster.text.schemas.rewriter import Rewriter
 
 MAX_OPTIONAL = 2000  # The optional properties of one object. Compile time is quadratic in their number.
 ANY_UUID = UUID % ("[0-9a-fA-F]", "[0-9a-fA-F]")
-CONDITIONS = {"if", "dependentSchemas", "dependencies"}
 OTHER_RULES = {"$ref", "allOf", "anyOf", "oneOf", "not", "if"}
-
-
-def object_keywords(rewriter: "Rewriter", schema: Keywords, where: str, tags: tuple[str, ...]) -> Keywords:
-    waive = functools.partial(rewriter.waive, where)
-    own: Keywords = {}
-    for keyword in ("properties", "patternProperties"):
-        if not isinstance(schema.get(keyword, {}), dict):
-            waive(keyword)
-        elif schema.get(keyword):
-            own[keyword] = {
-                key: rewriter.node(each, pointer(where, keyword, key)) for key, each in schema[keyword].items()
-            }
-    # Pydantic leaves a tag with a default out of `required`, and yet cannot pick the branch without it.
-    if required := required_names(schema, waive) + [tag for tag in tags if tag in own.get("properties", {})]:
-        own["required"] = list(dict.fromkeys(required))
-    if "additionalProperties" in schema:
-        write = rewriter.shared if "propertyNames" in schema else rewriter.node  # It may be repeated for each name.
-        own["additionalProperties"] = write(schema["additionalProperties"], pointer(where, "additionalProperties"))
-    elif schema.get("unevaluatedProperties") in ({}, True) or not CONDITIONS.isdisjoint(schema):
-        own["additionalProperties"] = True  # An enclosing `unevaluatedProperties` must not forbid what these allow.
-    if "patternProperties" in own:
-        rewrite_pattern_properties(own, waive, rewriter.strict)
-    if "propertyNames" in schema:
-        names = schema["propertyNames"]
-        if isinstance(names, dict) and "$ref" in names:
-            names, _ = rewriter.references.find(names["$ref"], where) or (names, where)
-        if rewriter.graph.is_over_budget():
-            waive("propertyNames")
-        else:
-            rewriter.graph.steps += len(str(names))  # Many objects may refer to one long list.
-            restrict_names(own, names, lambda _: waive("propertyNames"))
-    return own | property_counts(schema, own, waive)
 
 
 def required_names(schema: Keywords, waive: Waive) -> list[str]:

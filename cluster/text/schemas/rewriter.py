@@ -7,10 +7,9 @@ from typing import Any
 
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.text.departure import check_client
-from latentserve.cluster.text.schemas import values
+from latentserve.cluster.text.schemas import objects, values
 from latentserve.cluster.text.schemas.graph import Graph, Node, children
 from latentserve.cluster.text.schemas.intersections import repair_intersection
-from latentserve.cluster.text.schemas.objects import close_unevaluated, object_keywords
 from latentserve.cluster.text.schemas.references import References, pointer
 from latentserve.cluster.text.schemas.values import TYPES, Keywords, Waive
 
@@ -18,6 +17,7 @@ Tags = tuple[str, ...]  # The discriminator properties of the unions that enclos
 MAX_REFERRED = 2 << 20
 DEFINITIONS = "#/$defs/"
 APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf")
+CONDITIONS = {"if", "dependentSchemas", "dependencies"}
 JOINING = (*APPLICATORS, "unevaluatedProperties", "enum", "const", "not")  # Each adds a part to an intersection.
 UNENFORCED = ("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef")
 
@@ -44,7 +44,7 @@ class Rewriter:
             if not self.graph.are_disjoint(branches):
                 self.waive(where, "oneOf")
         for node, rest, where in self.unevaluated:
-            close_unevaluated(node, rest, self.graph, functools.partial(self.waive, where))
+            objects.close_unevaluated(node, rest, self.graph, functools.partial(self.waive, where))
         for node, owner, where, keyword in self.intersections:
             repair_intersection(node, owner, self.graph, functools.partial(self.waive, where, keyword))
         definitions = {name.removeprefix(DEFINITIONS): node for name, node in self.graph.definitions.items()}
@@ -122,10 +122,41 @@ class Rewriter:
         if "array" in kinds:
             own |= self._array_keywords(schema, where, waive)
         if "object" in kinds:
-            own |= object_keywords(self, schema, where, tags)
+            own |= self._object_keywords(schema, where, tags, waive)
         if more and not children(own):
             own |= more.pop(0)
         return [own, *more, values.negation(schema.get("not", False), waive)]
+
+    def _object_keywords(self, schema: Keywords, where: str, tags: Tags, waive: Waive) -> Keywords:
+        own: Keywords = {}
+        for keyword in ("properties", "patternProperties"):
+            if not isinstance(schema.get(keyword, {}), dict):
+                waive(keyword)
+            elif schema.get(keyword):
+                own[keyword] = {
+                    key: self.node(each, pointer(where, keyword, key)) for key, each in schema[keyword].items()
+                }
+        # Pydantic leaves a tag with a default out of `required`, and yet cannot pick the branch without it.
+        declared_tags = [tag for tag in tags if tag in own.get("properties", {})]
+        if required := objects.required_names(schema, waive) + declared_tags:
+            own["required"] = list(dict.fromkeys(required))
+        if "additionalProperties" in schema:
+            write = self.shared if "propertyNames" in schema else self.node  # It may be repeated for each name.
+            own["additionalProperties"] = write(schema["additionalProperties"], pointer(where, "additionalProperties"))
+        elif schema.get("unevaluatedProperties") in ({}, True) or not CONDITIONS.isdisjoint(schema):
+            own["additionalProperties"] = True  # An enclosing `unevaluatedProperties` must not forbid what these allow.
+        if "patternProperties" in own:
+            objects.rewrite_pattern_properties(own, waive, self.strict)
+        if "propertyNames" in schema:
+            names = schema["propertyNames"]
+            if isinstance(names, dict) and "$ref" in names:
+                names, _ = self.references.find(names["$ref"], where) or (names, where)
+            if self.graph.is_over_budget():
+                waive("propertyNames")
+            else:
+                self.graph.steps += len(str(names))  # Many objects may refer to one long list.
+                objects.restrict_names(own, names, lambda _: waive("propertyNames"))
+        return own | objects.property_counts(schema, own, waive)
 
     def _array_keywords(self, schema: Keywords, where: str, waive: Waive) -> Keywords:
         own = values.counts(schema, "Items", waive)

@@ -3,7 +3,6 @@
 import asyncio
 import gzip
 import json
-import pickle
 import zlib
 
 import httpx2
@@ -191,9 +190,3 @@ def test_a_body_that_cannot_be_decoded_is_told_why(server, encoding, body, statu
 def test_the_body_limit_counts_decoded_bytes(server, encoding, compress):
     reply = post_encoded(server, encoding, compress(BODY + b" " * (33 << 20), 1))
     assert reply.status_code == 413 and "32 MiB" in reply.text
-
-
-def test_settings_that_were_deployed_before_an_upgrade_still_serve():
-    deployed = Settings()
-    del vars(deployed)["allowed_origins"], vars(deployed)["root_path"]
-    assert ask(Api(pickle.loads(pickle.dumps(deployed))), "GET", "/v1/openapi.json").status_code == 200

@@ -96,7 +96,7 @@ class World:
         self.settings = Settings(model=str(folder), tensor_parallel=1, device="cpu", **settings)
         self.text_files = self.read_text_files()
         self.weights, self.weights_on = "old", {}  # On every node's disk, and on those of some groups.
-        self.directory = Directory(Store())
+        self.directory = Directory(Store(), self.settings)
         self.ranks = {}
         self.router = None
 

@@ -19,6 +19,7 @@ def build(monkeypatch):
         monkeypatch.setattr(ray, "get_runtime_context", lambda: context)
         return app.build(arguments)
 
+    monkeypatch.setattr(app, "refuse_proxy_of_another_release", lambda: None)
     monkeypatch.setattr(app, "settle", lambda settings: settings)
     monkeypatch.setattr(app, "bind", lambda settings: settings)
     monkeypatch.setattr("latentserve.cluster.serve.pinning.hub_commit", lambda options: "c" * 40)

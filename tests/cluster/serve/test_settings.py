@@ -1,12 +1,10 @@
-import copyreg
 import pickle
 
 import pytest
-from pydantic import SecretStr
 
 from latentserve.cluster.settings import Settings
 from latentserve.cluster.settings.sources import gather
-from latentserve.workers.protocol.startup import Options, StartupError
+from latentserve.workers.protocol.startup import StartupError
 
 
 def from_file(tmp_path, content, **flags):
@@ -91,31 +89,6 @@ def test_speculate_is_a_keyword_in_any_case_or_a_model_as_written(tmp_path, text
     assert from_file(tmp_path, f"speculate: {text}".encode()).options.speculate == expected
 
 
-class FirstRelease:
-    """Pickles as that release's `Options` did."""
-
-    def __reduce__(self):
-        state = ["m", "float32", "cpu", 64, 32, 2, 16, 3, "cpu", 9.0, "main", "token", True, True, "spill", 1.0, ()]
-        return copyreg._reconstructor, (Options, object, None), state
-
-
-def test_a_rank_reads_the_options_of_a_router_from_before_an_upgrade():
-    found = pickle.loads(pickle.dumps(FirstRelease()))
-    assert found == Options(
-        model="m", dtype="float32", kernels="cpu", cache_tokens=64, max_context=32, max_num_seqs=2,
-        max_num_batched_tokens=16, tensor_parallel=3, step_timeout=9.0, revision="main", trust_remote_code=True,
-        shard_cache=True, spill_dir="spill", spill_gb=1.0,
-    )  # fmt: skip
-    assert found.hf_token == "token"
-    assert pickle.loads(pickle.dumps(Options(quantization="int4", cpu_experts=3))).cpu_experts == 3
-
-
-def test_a_replica_restarts_on_settings_that_were_deployed_before_an_upgrade():
-    deployed = Settings(max_context=32)
-    del vars(deployed)["quantization"], vars(deployed)["cpu_experts"]
-    assert pickle.loads(pickle.dumps(deployed)).options == Options(max_context=32, device="auto")
-
-
 TWO_MODELS = b"""
 max-context: 4k
 api-key: [one, "t,wo"]
@@ -158,11 +131,3 @@ def test_settings_that_do_not_go_together_name_the_cause(tmp_path, content, mess
 @pytest.mark.parametrize(("text", "seconds"), [("30d", 2592000), ("1.5 Hours", 5400), ("2W", 1209600), ("off", None)])
 def test_retention_has_a_unit(text, seconds):
     assert gather({"retention": text}).retention == seconds
-
-
-def test_the_first_releases_one_key_and_one_name_are_still_those_of_a_restarted_replica():
-    deployed = Settings()
-    vars(deployed).update(api_key=SecretStr("key"), served_model_name="name")
-    del vars(deployed)["models"], vars(deployed)["api_key_file"]
-    restarted = pickle.loads(pickle.dumps(deployed))
-    assert (restarted.api_key, restarted.served[0].names) == ((SecretStr("key"),), ("name",))

@@ -33,18 +33,18 @@ from latentserve.workers.protocol.logs import log_variables, start_logging
 from latentserve.workers.protocol.messages import SHUTTING_DOWN, VERSION
 from latentserve.workers.protocol.startup import STACK_BYTES, StartupError
 
-LAST_SECONDS = 4  # Of a node that Ray is draining. Error events need them to reach their clients.
+LAST_SECONDS = 4  # The time left on a draining node when streams end, so that error events reach clients.
 PROXY_SECONDS = 10
 OTHER_RELEASE = (
     "This Ray cluster runs another release of latentserve; run `latentserve stop`, restart Ray on every node, "
     "and deploy again."
 )
-UNLIMITED = 1_000_000  # Serve would admit 5 requests to a replica. The scheduler is the one to make them wait.
+UNLIMITED = 1_000_000  # Serve would admit 5 requests to a replica. Queueing is the scheduler's job.
 
 
 class Ingress:
     async def __init__(self, settings: Settings, router: Any, deployment: str) -> None:  # type: ignore[misc]
-        """`router` is Serve's handle, which only makes the routers part of the app. The directory says which leads."""
+        """Starts the replica. `router` only makes the routers part of the app; the directory says which one leads."""
         # The command imports this file too, and has no use for this or for its libraries.
         from latentserve.cluster.ingress.catalogue import Catalogue
         from latentserve.cluster.ingress.metrics import ingress_metrics
@@ -53,7 +53,7 @@ class Ingress:
         # An exception's message may quote a request.
         start_logging("ingress", settings.log_level, settings.log_format, quote_errors=settings.log_level == "debug")
         threading.stack_size(STACK_BYTES)
-        threads = FairThreads() if settings.api_key_file else ThreadPoolExecutor(THREADS)  # A lone tenant may use all.
+        threads = FairThreads() if settings.api_key_file else ThreadPoolExecutor(THREADS)  # A lone tenant gets all.
         asyncio.get_running_loop().set_default_executor(threads)
         settings.check_access((await asyncio.to_thread(ray_private.http_address))[0])
         self.store = ray_private.KeyValueStore(serve.get_replica_context().app_name)
@@ -75,7 +75,7 @@ class Ingress:
         address = msgspec.msgpack.encode(await self.relay.open(ray.util.get_node_ip_address()))
         await asyncio.to_thread(self.store.put, LISTED + serve.get_replica_context().replica_id.unique_id, address)
         collect_less_often()
-        trim_memory()  # Of what parsing the tokenizer took.
+        trim_memory()  # Frees what parsing the tokenizer took.
         return api
 
     async def check_health(self) -> None:
@@ -90,7 +90,7 @@ class Ingress:
         return cluster, all(offered.issuperset(model["names"]) for model in cluster["models"])
 
     async def settings(self) -> Settings:
-        """As they were deployed. The models may have been changed since."""
+        """Returns the settings as they were deployed. The models may have been changed since."""
         return self.models.settings
 
     async def deployment(self) -> tuple[int, str]:

@@ -11,7 +11,7 @@ from latentserve.cluster.client import Client, ClientError
 
 
 def printable(text: str, keep: str = "\n\t") -> str:
-    """Control characters would be commands to the terminal."""
+    """Escapes control characters, which a terminal would run as commands."""
     return "".join(ascii(c)[1:-1] if c not in keep and (c < " " or "\x7f" <= c < "\xa0") else c for c in text)
 
 

@@ -23,7 +23,7 @@ from latentserve.workers.protocol.startup import StartupError
 
 POLL_SECONDS = 0.25
 CALL_SECONDS = 30
-LAST_EVENTS_SECONDS = 3  # After a drain, for clients to read their error events.
+LAST_EVENTS_SECONDS = 3  # The time after a drain for clients to read their error events.
 UNANSWERED = (RayError, RayServeException, TimeoutError, ApiError)
 
 
@@ -46,7 +46,7 @@ def deploy(settings: Settings, progress: StartProgress) -> dict[str, Any]:
         wait_until_running(settings.stall_timeout)
         return wait_until_ready(progress, patient_until=0)
     except StartupError:
-        if settings.address:  # It would go on failing, unwatched.
+        if settings.address:  # The app would go on failing, unwatched.
             ignore_signals()
             serve.delete(APP_NAME)
         raise
@@ -58,7 +58,7 @@ def can_roll_out(current: Settings, wanted: Settings) -> bool:
 
 
 def server_wide(settings: Settings) -> dict[str, Any]:
-    """What Serve's replicas are started with. Any other setting can change under them."""
+    """Returns the settings that Serve's replicas are started with. The others can change while they run."""
     return settings.model_dump(exclude=PER_MODEL | {"address", "nodes", "metrics_port"})
 
 
@@ -74,7 +74,7 @@ def running_deployment() -> str | None:
 
 
 def change_models(current: Settings, change: Change, progress: StartProgress) -> None:
-    """The router does the work, and goes on with it if this command is stopped."""
+    """Requests a change of models and waits for it. The router does the work, even if this command is stopped."""
     directory = Directory(KeyValueStore(APP_NAME), current)
     directory.set_change(change)
     while True:
@@ -92,13 +92,13 @@ def change_models(current: Settings, change: Change, progress: StartProgress) ->
 
 
 def drain(seconds: float, waits_for_clients: bool = False) -> None:
-    """With `waits_for_clients`, a response that is generated but not yet read, and an upload, get that time too."""
+    """Drains the app. With `waits_for_clients`, unread responses and uploads also get that long to finish."""
     deadline = time.monotonic() + seconds + LAST_EVENTS_SECONDS
-    with contextlib.suppress(*UNANSWERED):  # What cannot answer has nothing to finish.
+    with contextlib.suppress(*UNANSWERED):  # An app that cannot answer has nothing to finish.
         call("drain", seconds, timeout=seconds + CALL_SECONDS)
         while waits_for_clients and time.monotonic() < deadline and has_requests():
             time.sleep(POLL_SECONDS)
-        time.sleep(2 * POLL_SECONDS)  # For the last events to leave the proxy.
+        time.sleep(2 * POLL_SECONDS)  # Let the last events leave the proxy.
 
 
 def has_requests() -> bool:
@@ -109,7 +109,7 @@ def has_requests() -> bool:
 
 
 def has_ingress() -> bool:
-    """Without one, as early in a start, a call would wait for its whole timeout."""
+    """Whether an ingress replica is running. Without one, as early in a start, a call waits for its whole timeout."""
     with contextlib.suppress(*UNANSWERED, KeyError):
         states = serve.status().applications[APP_NAME].deployments[app.Ingress.__name__].replica_states
         return any(count and state not in ("STARTING", "STOPPING") for state, count in states.items())
@@ -117,7 +117,7 @@ def has_ingress() -> bool:
 
 
 def retire() -> bool:
-    """Drain the app and delete it. False if there was none."""
+    """Drains the app and deletes it. Returns False if there was no app."""
     if APP_NAME not in serve.status().applications:
         return False
     if current := deployed():
@@ -155,7 +155,7 @@ def start_serve(settings: Settings) -> None:
 
 
 def wait_until_ready(progress: StartProgress, patient_until: float) -> dict[str, Any]:
-    """A group's error ends the wait, unless the group may still be recovering."""
+    """Waits for enough ready groups. A group's error ends the wait, unless the group may still be recovering."""
     while True:
         with contextlib.suppress(*UNANSWERED):
             cluster, connected = call("progress")
@@ -169,7 +169,7 @@ def wait_until_ready(progress: StartProgress, patient_until: float) -> dict[str,
 
 
 def has_enough_groups(cluster: dict[str, Any]) -> bool:
-    """Beyond a model's minimum, a group may wait a long time for its node."""
+    """Whether each model has its minimum of ready groups. Further groups may wait a long time for a node."""
     ready = {group["number"] for group in cluster["groups"] if group["state"] == "ready"}
     return all(
         len(ready.intersection(model["groups"])) >= max(model["min_groups"], bool(model["groups"]))
@@ -178,7 +178,7 @@ def has_enough_groups(cluster: dict[str, Any]) -> bool:
 
 
 def wait_until_running(patience: float) -> None:
-    """On busy cores a replica may miss its health checks. Serve then calls the app failed, but replaces the replica."""
+    """Waits for the app to run. A busy replica may miss health checks, so Serve reports a failure but replaces it."""
     forgiven_until = 0.0
     while (status := serve.status().applications[APP_NAME]).status != "RUNNING":
         deployments = status.deployments.values()

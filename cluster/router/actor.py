@@ -31,7 +31,7 @@ class Router:
         self.app = serve.get_replica_context().app_name
         self.directory = Directory(KeyValueStore(self.app), settings)
         self.server = RouterServer(settings, self.app, deployment, self.directory, self._leads)
-        self.term: Leader | None = None  # Once it has taken over.
+        self.term: Leader | None = None  # Set once this router has become the leader.
         self.running = asyncio.create_task(self._run())
 
     async def check_health(self) -> None:
@@ -40,7 +40,7 @@ class Router:
             raise RuntimeError("This router has stopped.")
 
     async def __del__(self) -> None:
-        """Serve calls this when it replaces the router, too. The ranks go only if the app does."""
+        """Removes the ranks only if the app is being deleted. Serve also calls this when it replaces the router."""
         self.running.cancel()
         await asyncio.wait([self.running])
         await self.server.let_go()
@@ -84,7 +84,7 @@ class Router:
         log.warning("Another router has taken over.")
 
     async def _drain_if_head_stops(self) -> None:
-        """As when its pod is deleted. Ray would wait some seconds, and then cut the streams with no word."""
+        """Drains when the head node is stopping, as when its pod is deleted. Ray would cut the streams silently."""
         if not self.server.draining and (left := await asyncio.to_thread(seconds_until_node_stops)) is not None:
             await asyncio.to_thread(self.directory.store.put, draining.MARK, b"1")
             await self.server.drain(round(max(0, min(self.settings.drain_timeout, left - NODE_MARGIN_SECONDS)), 1))

@@ -128,7 +128,7 @@ class Rollout:
         return len(old.groups) > 1 or all(pool.dispatcher.replicas for pool in successors)
 
     async def _retire_group(self, pool: Pool) -> None:
-        """The last that serves has no other to hand its streams to, so it stays until they have ended."""
+        """Removes one of an old pool's groups. The last cannot hand over its streams, so it stays until they end."""
         name = pool.settings.name
         if len(pool.groups) > 1 or is_starting(pool):
             log_event("rollout", f"Removing a replaced group of {name}.", model=name)

@@ -245,7 +245,7 @@ class Supervisor:
                     raise
 
     async def _hold(self, version: Version) -> None:
-        """Holds the group until its version is admitted. It keeps its weights, so it can take over at once."""
+        """Holds the group with its weights loaded, to take over at once when the old version's last group dies."""
         self.stage = "held"
         self.error = HELD.format(name=self.settings.name)
         log_event("rollout", f"{self.placement.name} is held. {self.error}", logging.ERROR, **self._log_fields())

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class Directory:
-    """Each term has one key, which one router alone can create. The router of the latest term leads."""
+    """An app's records in Ray's store. Only one router can create a term's key, and the latest term's router leads."""
 
     def __init__(self, store: KeyValueStore, deployed: Settings) -> None:
         self.store = store
@@ -30,7 +30,7 @@ class Directory:
         return await asyncio.to_thread(self._leader)
 
     async def take_over(self, last: Leader | None, address: Address) -> Leader | None:
-        """None if another router was quicker."""
+        """Claims the next term. Returns None if another router was quicker."""
         return await asyncio.to_thread(self._take_over, Leader(last.term + 1 if last else 0, address))
 
     def clear(self) -> None:

@@ -15,7 +15,7 @@ PoolState = Literal["incoming", "serving", "leaving", "closed"]
 class Version(NamedTuple):
     """The content of a model's files, as a group has loaded them."""
 
-    weights: str  # Their fingerprint.
+    weights: str  # The weights' fingerprint.
     text: str  # The digest of the `TextFiles`.
 
 
@@ -27,14 +27,14 @@ class PoolRecord:
     settings: Settings
     is_default: bool  # It serves requests that name no model.
     state: PoolState = "serving"
-    size: int = 0  # The groups that it is to have.
-    groups: tuple[int, ...] = ()  # The numbers of those that it has.
+    size: int = 0  # The number of groups that the pool should have.
+    groups: tuple[int, ...] = ()  # The numbers of the pool's current groups.
     version: Version | None = None  # The first group that loads settles it.
 
 
 @dataclass(frozen=True)
 class Change:
-    """A command writes it, and the router that leads carries it out."""
+    """A request to serve other models. A command writes it, and the leading router carries it out."""
 
     deployment: str
     id: str
@@ -43,27 +43,27 @@ class Change:
 
 @dataclass(frozen=True)
 class ChangeState:
-    id: str = ""  # Of the latest that a router has taken up.
-    fallback: tuple[PoolRecord, ...] = ()  # What to go back to if it fails. Empty once it is through.
+    id: str = ""  # The ID of the latest change that a router has begun.
+    fallback: tuple[PoolRecord, ...] = ()  # The pools to restore if the change fails. Empty once it is done.
     error: str | None = None
 
 
 @dataclass(frozen=True)
 class FleetRecord:
-    """The router that leads writes it. Ingress replicas follow it, and the next router goes on from it."""
+    """What is being served. The leading router writes it, ingresses follow it, and the next router resumes from it."""
 
-    deployment: str  # Serve's replicas of one deployment share it. A record of another's does not bind them.
+    deployment: str  # Shared by one deployment's replicas, which ignore another deployment's record.
     pools: tuple[PoolRecord, ...]
     change: ChangeState = ChangeState()
 
 
 def settings_key(key: str) -> str:
-    """What `pools_for` gave. A pool that replaces another for its files alone has a suffix after that."""
+    """Returns the key as `pools_for` gave it, without the suffix of a pool that was added by a change."""
     return key.partition("+")[0]
 
 
 def pools_for(models: Iterable[Settings]) -> list[PoolRecord]:
-    """Two sets of settings have the same key if the same ranks can serve both."""
+    """Returns a pool for each model. Two sets of settings get the same key if the same ranks can serve both."""
     pools: list[PoolRecord] = []
     digests: list[str] = []
     for settings in models:

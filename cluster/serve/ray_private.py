@@ -48,7 +48,7 @@ SHOW_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}  # For an a
 
 
 def metrics_on(port: int) -> dict[str, Any]:
-    """Arguments for `ray.init`."""
+    """Returns the `ray.init` arguments that export Ray's metrics on this port."""
     return {"_metrics_export_port": port}
 
 
@@ -65,7 +65,7 @@ def start_deadlines(seconds: float) -> dict[str, str]:
 
 @contextlib.contextmanager
 def waiting_for_node(may_come: Callable[[], bool]) -> Iterator[None]:
-    """Around `ray.init`, which would give its raylet 30 s to register and has no setting for that."""
+    """Makes `ray.init` wait for its raylet while `may_come()`. Ray allows 30 s, and has no setting for that."""
     from ray._private import services
 
     get_node = services.get_node
@@ -89,7 +89,7 @@ def wait_for_proxy_up_to(seconds: float) -> None:
 
 
 def object_store_in(folder: str) -> dict[str, Any]:
-    """Arguments for `ray.init`."""
+    """Returns the `ray.init` arguments that put the object store in this folder."""
     return {"_plasma_directory": folder}
 
 
@@ -110,7 +110,7 @@ def ask_proxies(question: Callable[[Any], Any], timeout: float) -> list[Any]:
 
 
 def seconds_until_node_stops() -> float | None:
-    """None unless Ray is draining this process's node, as it does when `ray start --block` gets SIGTERM."""
+    """Returns None unless Ray is draining this process's node, as it does when `ray start --block` gets SIGTERM."""
     import ray
     from ray._private.state import state
 
@@ -127,7 +127,7 @@ def dashboard_url() -> str:
 
 
 def forward_logs_to(show: Callable[[str, int | None, Iterable[str]], None]) -> None:
-    """Before `ray.init`. `show` is given a process's name, its ID and its lines.
+    """Sends workers' logs to `show`, with each process's name and ID. Call this before `ray.init`.
 
     Ray would put a prefix before each line, fold those that look alike, and obey markers that a client can spell.
     """
@@ -145,7 +145,7 @@ def forward_logs_to(show: Callable[[str, int | None, Iterable[str]], None]) -> N
 
 
 def listen_on_node_alone() -> None:
-    """After its constructor, a replica opens a port on every interface. Serve has no setting for that."""
+    """Binds a replica's gRPC port to the node's address. Serve would use every interface, and has no setting."""
     import ray
     from ray.serve._private import replica
 
@@ -156,14 +156,14 @@ def listen_on_node_alone() -> None:
 
 
 def set_proxy_protocol(protocol: type) -> None:
-    """For the proxy's callback, which runs before uvicorn starts. Serve has no setting for uvicorn's `http`."""
+    """Sets uvicorn's `http`, which Serve cannot. Call it from the proxy's callback, before uvicorn starts."""
     from uvicorn.config import HTTP_PROTOCOLS
 
     HTTP_PROTOCOLS["auto"] = f"{protocol.__module__}:{protocol.__name__}"
 
 
 def set_proxy_server(server: type) -> None:
-    """For the same callback. Serve looks this name up as it starts the proxy's server."""
+    """Replaces `uvicorn.Server`, which Serve looks up as it starts the proxy. Call it from the proxy's callback."""
     import uvicorn
 
     uvicorn.Server = server  # type: ignore[misc,assignment]
@@ -194,7 +194,7 @@ class KeyValueStore:
         self.store._internal_kv_put(self.prefix + key, value)
 
     def add(self, key: str, value: bytes) -> bool:
-        """False if the key was there. Of several that race, one wins."""
+        """Adds a key, or returns False if it exists. If several callers race, one wins."""
         return not self.store._internal_kv_put(self.prefix + key, value, overwrite=False)
 
     def delete(self, key: str) -> None:
@@ -216,7 +216,7 @@ class ServeRoute:
         return KeyValueStore(self.handle.app_name)
 
     def replicas(self) -> list[str]:
-        """The IDs of those that are running. The controller takes one off this list before it stops it."""
+        """Returns the IDs of the running replicas. The controller takes one off this list before it stops it."""
         router = self.handle._router._asyncio_router._request_router
         return [replica.unique_id for replica in list(router.curr_replicas)] if router else []
 
@@ -232,7 +232,7 @@ class ServeProxy:
         self.pattern_of = functools.lru_cache(REMEMBERED_PATHS)(self._pattern_of)
 
     def route_of(self, scope: Scope) -> ServeRoute | None:
-        """None for a WebSocket, and for what the proxy answers by itself."""
+        """Returns the request's route, or None for a WebSocket and for what the proxy answers by itself."""
         path = scope["path"].removeprefix(scope["root_path"])
         if scope["type"] != "http" or path in PROXYS_OWN_PATHS:
             return None
@@ -245,7 +245,7 @@ class ServeProxy:
 
     @contextlib.contextmanager
     def count(self, route: ServeRoute, scope: Scope, status: Callable[[], int]) -> Iterator[None]:
-        """For the dashboard, and so that Serve does not take a proxy with requests for one that is drained."""
+        """Counts a request for the dashboard, and so that Serve does not take a busy proxy for a drained one."""
         started = time.monotonic()
         self.app._ongoing_requests_start()
         try:
@@ -267,7 +267,7 @@ class ServeProxy:
 
 
 def wrap_proxy(app: Any, wrap: Callable[[ServeProxy], ASGIApp]) -> Any:
-    """For the first of the callback's middleware. Its `app` is Serve's layer for X-Request-ID, which stays outside."""
+    """Wraps Serve's proxy from the first middleware, whose `app` is the X-Request-ID layer. That stays outside."""
     app._app = wrap(ServeProxy(app._app))
     return app
 
@@ -285,7 +285,7 @@ class ServeReplica:
 
     @contextlib.contextmanager
     def count(self, scope: Scope) -> Iterator[None]:
-        """For the dashboard, and so that a replica that Serve stops waits for the request."""
+        """Counts a request for the dashboard, and so that a replica that Serve stops waits for it."""
         metrics = self.replica._metrics_manager
         started = time.monotonic()
         failure = None

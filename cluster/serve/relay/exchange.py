@@ -61,7 +61,7 @@ class Exchange:
         return self.backlog <= backlog or self.closed
 
     async def read(self) -> ResponseHead | Body | None:
-        """None once it is closed and all is read. A call confirms what the calls before it returned."""
+        """Returns the next frame, or None once closed and drained. A call acknowledges what earlier calls returned."""
         if self.read_bytes - self.reported_bytes >= RECEIPT_BYTES:
             self.reported_bytes = self.read_bytes
             self.outbox.put([Receipt(self.number, self.read_bytes)])

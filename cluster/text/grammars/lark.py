@@ -93,7 +93,7 @@ class Lark:
         return self.names[key]
 
     def sequence(self, *pieces: Text | str) -> str:
-        """Returns an expression for the pieces in order. Markers in a string become special tokens if they are any."""
+        """Returns an expression for the pieces in order. A marker that is a special token is written as its ID."""
         terms = []
         run: list[str] = []
         for piece in pieces:

@@ -8,10 +8,9 @@ import time
 from latentserve.cluster.observability.events import log_event
 from latentserve.cluster.router.dispatch import Dispatcher
 from latentserve.cluster.router.replicas import Replica
+from latentserve.workers.protocol.channel import Channel
 from latentserve.workers.protocol.connection import Connection, ProtocolError, Unreachable, connect
-from latentserve.workers.protocol.messages import HEARTBEAT, Address, Commands, Load, Report, Resume
-from latentserve.workers.protocol.outbox import Outbox
-from latentserve.workers.protocol.tasks import forever, together
+from latentserve.workers.protocol.messages import Abort, Address, Commands, Load, Report, Resume, Submit
 
 REDIAL_SECONDS = 2.0  # How long a group's requests stay with it while it is dialled again.
 RETRY_SECONDS = 0.2
@@ -25,7 +24,7 @@ class EngineClient:
         self.address = address
         self.timeout = timeout
         self.load = Load()
-        self.received = 0  # The number of outputs received.
+        self.channel: Channel[Submit | Abort] = Channel(Report, self._accept, lambda items: [Commands.pack(items)])
         self.blameless = False  # Set when a healthy group is released, so no request is blamed for a crash.
 
     @property
@@ -35,9 +34,9 @@ class EngineClient:
     async def run(self) -> None:
         """Keeps the group in the dispatcher while it can be reached. Raises `Unreachable` once it seems gone."""
         while True:
-            connection = await self._connect_patiently()
-            self.replica.commands = Outbox()
-            self.received = 0
+            connection, _ = await self._connect_patiently()
+            self.channel.clear()
+            self.replica.commands = self.channel.outbox
             self.dispatcher.add(self.replica)
             try:
                 await self._exchange_until_unreachable(connection)
@@ -51,7 +50,7 @@ class EngineClient:
                     log_event("hand-over", message, group=self.replica.name, sequences=count)
                 self.dispatcher.remove(self.replica, crashed=not self.blameless)
 
-    async def _connect_patiently(self) -> Connection:
+    async def _connect_patiently(self) -> tuple[Connection, int]:
         deadline = time.monotonic() + self.timeout
         while time.monotonic() < deadline:
             with contextlib.suppress(Unreachable):
@@ -59,7 +58,8 @@ class EngineClient:
             await asyncio.sleep(RETRY_SECONDS)
         return await self._connect(Resume(None), REDIAL_SECONDS)
 
-    async def _connect(self, resume: Resume, timeout: float) -> Connection:
+    async def _connect(self, resume: Resume, timeout: float) -> tuple[Connection, int]:
+        """Returns the connection, and the number of commands that rank 0 has received."""
         connection = await connect(self.address, timeout)
         try:
             await connection.send(resume)
@@ -70,43 +70,32 @@ class EngineClient:
         if answer.received is None:
             connection.close()
             raise ProtocolError("Rank 0 could not send or read a message.")
-        if resume.received is not None:
-            self.replica.commands.rewind(answer.received)
-        return connection
+        return connection, answer.received
 
     async def _exchange_until_unreachable(self, connection: Connection) -> None:
+        peer_received = 0
         while True:
             try:
                 with contextlib.closing(connection):
-                    await self._exchange(connection)
+                    await self.channel.run(connection, peer_received, self.timeout)
             except ProtocolError:
                 raise
             except OSError as error:
                 cause = error
-            connection = await self._redial()
+            connection, peer_received = await self._redial()
             log.warning("The connection to rank 0 at %s broke (%r), and is open again.", self.address.host, cause)
 
-    async def _redial(self) -> Connection:
+    async def _redial(self) -> tuple[Connection, int]:
         deadline = time.monotonic() + REDIAL_SECONDS
         while True:
             try:
-                return await self._connect(Resume(self.received), REDIAL_SECONDS)
+                return await self._connect(Resume(self.channel.received), REDIAL_SECONDS)
             except Unreachable as error:
                 is_dead = isinstance(error.__cause__, ConnectionRefusedError)
                 if is_dead or time.monotonic() > deadline:
                     raise
             await asyncio.sleep(0.01)
 
-    async def _exchange(self, connection: Connection) -> None:
-        async def send() -> None:
-            commands = await self.replica.commands.take(HEARTBEAT)  # A firewall may forget an idle connection.
-            await connection.send_batch(commands, lambda part: Commands.pack(part, self.received))
-
-        async def receive() -> None:
-            report = await connection.receive(Report, self.timeout)
-            self.load = report.load
-            self.received += len(report.outputs)
-            self.replica.commands.confirm(report.received)
-            self.dispatcher.deliver(self.replica, report.outputs, report.load.waiting)
-
-        await together(forever(send), forever(receive))
+    def _accept(self, report: Report) -> None:
+        self.load = report.load
+        self.dispatcher.deliver(self.replica, report.outputs, report.load.waiting)

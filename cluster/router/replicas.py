@@ -6,7 +6,6 @@ from typing import Any
 
 from latentserve.cluster.router.affinity import Prefixes, marks
 from latentserve.workers.protocol.messages import BACKGROUND, URGENT, Abort, Key, Output, Prefix, Submit
-from latentserve.workers.protocol.outbox import Outbox
 from latentserve.workers.protocol.tasks import Mailbox
 
 OVERLOAD = 4  # A group is skipped if it has 1.5 times the lightest load, plus this many sequences.
@@ -22,7 +21,7 @@ class Replica:
     prefixes: Prefixes = field(default_factory=Prefixes)
     leader: Any = None  # The actor of its rank 0.
     name: str = ""
-    commands: Outbox[Submit | Abort] = field(default_factory=Outbox)
+    commands: Mailbox[Submit | Abort] = field(default_factory=Mailbox)
     requests: dict[Key, "Request"] = field(default_factory=dict)  # By the keys that the group knows them by.
     background: dict[Key, "Request"] = field(default_factory=dict)  # The requests that are batch rows.
     waiting: int = 0  # How many of its requests the group last reported as not running.

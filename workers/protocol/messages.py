@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 # After "error" the server is at fault, after "invalid" the request, and after "missing" its edited cache is gone.
 # "failed" is the server's fault too, but one that another try may not mend.
 Finish = Literal["stop", "length", "error", "failed", "invalid", "missing"]
-VERSION = 6  # Raise it with any change to a message's fields or meaning.
+VERSION = 7  # Raise it with any change to a message's fields or meaning.
 HEARTBEAT = 1.0  # The longest that an actor stays silent, in seconds.
 SHUTTING_DOWN = "The server is shutting down."
 OTHER_MODEL = "The server has been given another model."
@@ -137,11 +137,10 @@ class Commands:
 
     submits: list[Submit]
     aborts: list[Key]  # No key is submitted twice, so these can come last.
-    received: int = 0  # From the router to rank 0: how many of its outputs have arrived.
 
     @classmethod
-    def pack(cls, commands: list[Submit | Abort], received: int = 0) -> "Commands":
-        packed = cls([], [], received)
+    def pack(cls, commands: list[Submit | Abort]) -> "Commands":
+        packed = cls([], [])
         seen: set[str] = set()
         for command in commands:
             if isinstance(command, Abort):
@@ -215,7 +214,6 @@ class Report:
 
     outputs: list[Output]
     load: Load
-    received: int = 0  # How many of the router's commands have arrived.
 
 
 @dataclass(frozen=True, slots=True)
@@ -274,10 +272,3 @@ class RankStatus:
     loaded: float = 0.0  # The share of its weights that the rank has read.
     facts: EngineFacts | None = None  # Set once the rank can generate.
     error: str | None = None
-
-
-class RelayTarget(NamedTuple):
-    """Serve's proxy outlives an upgrade of the app. One of protocol 4 pickles this into every request."""
-
-    address: Address
-    stream: int

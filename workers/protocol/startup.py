@@ -1,6 +1,6 @@
 """What a group is started with, what is known of its model, and how a start fails."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 STACK_BYTES = 512 << 20  # For threads that hold grammars. llguidance recurses along every chain of references.
@@ -15,10 +15,7 @@ class StartupError(Exception):
 
 @dataclass(frozen=True)
 class Options:
-    """How a group runs. The fields are the flags of the same names; `model` is None for the demo.
-
-    A router that outlives an upgrade sends its own release's fields, as a list. So new fields go last.
-    """
+    """How a group runs. The fields are the flags of the same names; `model` is None for the demo."""
 
     model: str | None = None
     dtype: str = "auto"
@@ -48,12 +45,6 @@ class Options:
     override_kv: tuple[str, ...] = ()  # Each is KEY=TYPE:VALUE, as for llama.cpp.
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
-
-    def __getstate__(self) -> list[Any]:
-        return [getattr(self, each.name) for each in fields(self)]
-
-    def __setstate__(self, values: list[Any]) -> None:
-        vars(self).update(vars(Options(*values)))
 
     @property
     def ranks(self) -> int:

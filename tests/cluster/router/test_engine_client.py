@@ -56,7 +56,7 @@ def test_resets_lose_and_repeat_nothing_and_the_engine_never_hears_of_them(seed)
     rng, names, resets = random.Random(seed), list("abcdefghijklmnop"), []
 
     def reset(listener):
-        if listener.serve.__self__.outputs.unconfirmed and rng.random() < 0.4:
+        if listener.serve.__self__.channel.unconfirmed and rng.random() < 0.4:
             resets.extend(connection.close() for connection in listener.connections)
 
     found, commands = asyncio.run(asyncio.wait_for(generate(names, reset), 60))

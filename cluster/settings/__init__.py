@@ -230,7 +230,7 @@ class Settings(BaseSettings):
 
     @property
     def identity(self) -> str:
-        """An ingress and a router work together only if this is equal."""
+        """The protocol version and the model. An ingress and a router work together only if theirs are equal."""
         return f"{VERSION} {self.model} {self.revision}"
 
     @property

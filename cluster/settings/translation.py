@@ -97,7 +97,7 @@ class Translation:
             self._store(source, "speculate", drafter, spelling)
             if config.keys() - {"method", "model"}:
                 self.notes.append(f"{spelling} chooses only the drafter. The draft length tunes itself.")
-        else:  # Drafts change no reply, so this is no reason to refuse.
+        else:  # Speculation changes no reply, so this is no reason to refuse.
             self.notes.append(f"{spelling} is ignored. It names no drafter that runs here, so --speculate chooses one.")
 
     def settle_data_parallel(self) -> None:

@@ -72,7 +72,7 @@ def sampling_values(value: Any) -> dict[str, Any]:
 
 
 def layer_count(value: Any) -> Any:
-    """Pydantic's own message would mention only `all`."""
+    """Parses `all` or a number of layers. Pydantic's own error message would mention only `all`."""
     text = str(value).strip().lower()
     if value is not None and not re.fullmatch(r"all|[0-9]{1,9}", text):
         raise ValueError("it must be `all`, or a number of layers")

@@ -20,7 +20,7 @@ from latentserve.cluster.store.leases import NOW, Leases
 from latentserve.cluster.store.tables import checkpoints, events, objects
 
 ID = re.compile(r"[\w-]{1,64}", re.ASCII)
-GONE = "deleted"  # The kind of what is left of an object, so that a client may delete as it pages.
+GONE = "deleted"  # The kind of a tombstone, which lets a client delete objects while it pages through them.
 ROWS_AT_ONCE = 512
 row = objects.c
 UNEXPIRED = sa.or_(row.expires.is_(None), row.expires > NOW)
@@ -43,7 +43,7 @@ def new_object(prefix: str, name: str) -> Json:
 
 
 def public_fields(body: Json) -> Json:
-    """A field that begins with an underscore is the server's own."""
+    """Returns the object without the server's private fields, which begin with an underscore."""
     return {name: value for name, value in body.items() if not name.startswith("_")}
 
 
@@ -58,7 +58,7 @@ def listing(bodies: list[Json], more: bool = False) -> Json:
 
 
 class Records:
-    """One tenant's. Another's objects are as absent as those that never were."""
+    """One tenant's objects within a transaction. Another tenant's objects look as if they did not exist."""
 
     def __init__(self, connection: sa.Connection, writing: bool, tenant: str) -> None:
         self.execute = connection.execute
@@ -77,14 +77,14 @@ class Records:
         return self.has_deleted or self.events.has_erased
 
     def add(self, kind: str, bodies: Iterable[Json], parent: str = "", follows: str = "") -> None:
-        """--retention keeps the object that they follow for as long as they last."""
+        """Inserts objects. --retention keeps the object that `follows` names for as long as they exist."""
         rows = [{"id": body["id"], "run": label_of(kind, body), "body": json.dumps(body)} for body in bodies]
         if rows:
             shared = {"kind": kind, "parent": parent, "tenant": self.tenant, "follows": follows, "written": NOW}
             self.execute(objects.insert().values(shared), rows)
 
     def get(self, kind: str, name: str, parent: str | None = "") -> Json:
-        """With None, under any parent."""
+        """Returns an object, or raises a 404. If `parent` is None, the object may have any parent."""
         query = sa.select(row.body).where(row.id == checked(name), row.kind == kind, self.own, UNEXPIRED).limit(1)
         if parent is not None:
             query = query.where(row.parent == checked(parent))
@@ -104,7 +104,7 @@ class Records:
         return body
 
     def delete(self, kind: str, name: str, parent: str = "") -> None:
-        """With all that is under it, and any work on it."""
+        """Deletes an object, its children and its lease."""
         self.get(kind, name, parent)
         self._update(name, parent, kind=GONE, body="", follows="")
         self.execute(objects.delete().where(row.parent == name))
@@ -112,7 +112,7 @@ class Records:
         self.has_deleted = True
 
     def expire_at(self, name: str, moment: int | None) -> None:
-        """This and the next three are for a top-level object that the transaction has added or read."""
+        """Sets the expiry. This and the next three need a top-level object that the transaction has added or read."""
         self._update(name, "", expires=moment)
 
     def expire_in(self, name: str, seconds: int) -> None:
@@ -125,7 +125,7 @@ class Records:
         self._update(name, "", follows="")
 
     def page(self, kind: str, parent: str, paging: Paging, containing: Iterable[str] = ()) -> Json:
-        """Of the objects whose JSON has each of the texts in `containing`."""
+        """Returns one page of the objects whose JSON contains every text in `containing`."""
         query = self._under(kind, parent, paging.run_id).where(*map(row.body.contains, containing))
         ascending = paging.order == "asc"
         if paging.after:
@@ -143,7 +143,7 @@ class Records:
         return listing(bodies, more=len(found) > paging.limit)
 
     def newest_first(self, kind: str, parent: str, run: str = "", containing: str = "") -> Iterator[Json]:
-        """Read as they are wanted. `_number` orders objects of different kinds."""
+        """Yields objects newest first, and reads them lazily. `_number` orders objects of different kinds."""
         query = self._under(kind, parent, run).order_by(row.number.desc()).limit(ROWS_AT_ONCE)
         query = batch = query.where(row.body.contains(containing)) if containing else query
         while found := self.execute(batch).all():
@@ -155,17 +155,17 @@ class Records:
             batch = query.where(row.number < found[-1].number)
 
     def last_number(self, kind: str, parent: str) -> int:
-        """That of the newest, or 0."""
+        """Returns the number of the newest child of this kind, or 0."""
         return self.execute(self._under(kind, parent, "").order_by(row.number.desc()).limit(1)).scalar() or 0
 
     def children(self, kind: str, parent: str, up_to: int | None = None) -> tuple[list[Json], int]:
-        """All of them, oldest first, and the last one's number."""
+        """Returns the children of this kind, oldest first, and the last one's number."""
         query = self._under(kind, parent, "").order_by(row.number)
         found = self.execute(query if up_to is None else query.where(row.number <= up_to)).all()
         return parse_all(body for _, body in found), found[-1].number if found else 0
 
     def chain(self, kind: str, name: str) -> tuple[Json, Json, list[Json]]:
-        """An object, the first of those that it follows in turn, and what is under them all, oldest first."""
+        """Returns an object, the first object of its `follows` chain, and the whole chain's children, oldest first."""
         found = self.execute(chain_query(), {"kind": kind, "name": checked(name), "tenant": self.tenant}).all()
         if not found:
             raise not_found(kind, name)
@@ -173,7 +173,7 @@ class Records:
         return ends[-1], ends[0], parse_all(body for parent, body, _, _ in found if parent)
 
     def tenant_of(self, name: str) -> str:
-        """Of a top-level object, whoever's it is."""
+        """Returns the tenant of a top-level object, even if it is another tenant."""
         return self.execute(sa.select(row.tenant).where(row.id == name, row.parent == "")).scalar() or ""
 
     def _update(self, name: str, parent: str, **values: object) -> None:
@@ -193,11 +193,11 @@ class Records:
 
 @functools.cache
 def chain_query() -> sa.CompoundSelect:
-    """The objects between a chain's two ends are not read, since each may repeat long instructions and tools."""
+    """Builds the query for `chain`. It skips the objects between the ends, which may repeat long instructions."""
     is_link = sa.and_(row.kind == sa.bindparam("kind"), row.tenant == sa.bindparam("tenant"))
 
     def followed_by(name: sa.ColumnElement) -> sa.ScalarSelect:
-        """Only the unique index fits this. With a join or more conditions, PostgreSQL scans rows for each link."""
+        """Looks up one link by the unique index. With a join or more conditions, PostgreSQL scans rows for each."""
         query = sa.select(sa.case((is_link, row.follows))).where(row.id == name, row.parent == "")
         return query.correlate_except(objects).scalar_subquery()
 
@@ -207,7 +207,7 @@ def chain_query() -> sa.CompoundSelect:
     walk = walk.union_all(
         sa.select(walk.c.follows, followed_by(walk.c.follows), walk.c.depth + 1).where(walk.c.follows != "")
     )
-    links = sa.select(walk).where(walk.c.follows.is_not(None)).cte()  # Without a last name that leads nowhere.
+    links = sa.select(walk).where(walk.c.follows.is_not(None)).cte()  # This drops a last ID that leads nowhere.
     is_end = links.c.depth.in_([depth, sa.select(sa.func.max(links.c.depth)).scalar_subquery()])
     columns = sa.select(row.parent, row.body, links.c.depth, row.number)
     ends = columns.where(row.id == links.c.id, row.parent == "", is_end)
@@ -218,7 +218,7 @@ def parse_all(bodies: Iterable[str]) -> list[Json]:
     text = f"[{','.join(bodies)}]"
     try:
         return list(msgspec.json.decode(text))
-    except msgspec.DecodeError:  # It is faster, but refuses NaN and lone surrogates.
+    except msgspec.DecodeError:  # msgspec is faster, but refuses NaN and lone surrogates.
         return list(json.loads(text))
 
 
@@ -232,5 +232,5 @@ def not_found(kind: str, name: str, param: str | None = None) -> ApiError:
 
 
 def checked(name: str) -> str:
-    """What is no ID matches nothing, and must not reach a database that refuses some characters."""
+    """Replaces an invalid ID with one that matches nothing, since a database may refuse some characters."""
     return name if not name or ID.fullmatch(name) else "?"

@@ -16,7 +16,7 @@ from latentserve.workers.protocol.channel import Channel
 from latentserve.workers.protocol.connection import Connection, Listener
 from latentserve.workers.protocol.messages import Address
 
-RELAY = "latentserve.relay"  # In a request's scope, its RelayedRequest.
+RELAY = "latentserve.relay"  # The key of a request's RelayedRequest in the ASGI scope.
 MAX_BACKLOG_BYTES = 8 << 20
 GRACE_SECONDS = 2  # One event can be larger than the backlog, and a quick client must get it.
 SILENCE_SECONDS = 60
@@ -60,12 +60,12 @@ class Session:
         self.app = app
         self.count = count
         self.channel: Channel[Frame] = Channel(Frame, self._accept)
-        self.connection: Connection | None = None  # The latest.
+        self.connection: Connection | None = None  # The latest connection.
         self.serving = asyncio.Lock()
         self.requests: dict[int, RelayedRequest] = {}
 
     async def serve(self, connection: Connection, hello: Hello) -> None:
-        if self.connection:  # This end may not know yet that it is broken.
+        if self.connection:  # This end may not know yet that the old connection is broken.
             self.connection.close()
         self.connection = connection
         async with self.serving:
@@ -130,7 +130,7 @@ class RelayedRequest(Exchange):
     def close(self) -> None:
         super().close()
         if self.handler and not self.is_answered:
-            # Soon, because a task that is cancelled before its first step would leave no line in the log.
+            # The cancel is deferred, because a task that is cancelled before its first step would leave no log line.
             asyncio.get_running_loop().call_soon(self.handler.cancel)
         self.handler = None
 

@@ -29,7 +29,7 @@ RETRY_SECONDS = 0.1
 
 
 class RelayClient:
-    """Whatever it cannot relay takes Serve's own way: other apps' requests, and ours while no ingress is running."""
+    """Relays requests to an ingress. Other apps' requests, and ours while no ingress runs, go through Serve."""
 
     def __init__(self, serve: ServeProxy) -> None:
         self.serve = serve
@@ -66,7 +66,7 @@ class Upstream:
 
     def __init__(self, read_address: Callable[[], bytes | None], is_running: Callable[[], bool]) -> None:
         self.is_running = is_running
-        self.session = ""  # Its name, while the replica keeps one for this proxy.
+        self.session = ""  # The session's name, while the replica keeps one for this proxy.
         self.is_connected = False
         self.channel: Channel[Frame] = Channel(Frame, self._accept)
         self.requests: dict[int, ProxiedRequest] = {}
@@ -94,7 +94,7 @@ class Upstream:
             if listed:  # The replicas of another app, or of another version of ours, list none.
                 await self._dial(msgspec.msgpack.decode(listed, type=Address))
             self.tried.set()
-            if self.is_connected:  # Until just now, so it is dialled again at once.
+            if self.is_connected:  # The connection has only just broken, so dial again at once.
                 self.is_connected = False
             else:
                 await asyncio.sleep(RETRY_SECONDS if self.session else HEARTBEAT)
@@ -131,10 +131,10 @@ class Upstream:
 
 
 class ProxiedRequest(Exchange):
-    status = 0  # Until a response has begun.
+    status = 0  # This stays 0 until a response has begun.
 
     async def forward(self, scope: Scope, receive: Receive, send: Send, timeout: float | None) -> None:
-        """When this raises, the server answers 500, or drops the connection if the response has begun."""
+        """Relays the request. If this raises, the server answers 500, or drops the connection mid-response."""
         fields = (scope[name] for name in RequestHead.__struct_fields__[1:])
         reading = asyncio.create_task(self._read_request(receive))
         self.outbox.put([RequestHead(self.number, *fields)])
@@ -154,7 +154,7 @@ class ProxiedRequest(Exchange):
             raise ConnectionResetError("The request's ingress is gone.")
 
     async def _read_request(self, receive: Receive) -> None:
-        """Little of a body is sent before the ingress begins to read it, since it may be queued or have a wrong key."""
+        """Forwards the body. Little is sent before the ingress reads it, as it may be queued or have a wrong key."""
         while (message := await receive())["type"] == "http.request":
             more = message.get("more_body", False)
             self.write(message.get("body", b""), more)

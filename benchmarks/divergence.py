@@ -18,9 +18,9 @@ import torch
 import transformers
 from engines import open_rank
 
-from latentserve.workers.cache.pages import pages_for
+from latentserve.workers.kv_cache.pages import pages_for
 from latentserve.workers.checkpoint.locate import DEMO_ORIGINAL, locate
-from latentserve.workers.execution.layout import Layout, Span
+from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.protocol.startup import Options
 
 CHUNKS = 8
@@ -73,7 +73,7 @@ def in_transformers(model: str, chunks: torch.Tensor) -> torch.Tensor:
 
 def in_latentserve(path: str, chunks: torch.Tensor, **options: str) -> torch.Tensor:
     runner = open_rank(path, dtype="auto", cache_tokens=LENGTH, max_num_seqs=1, **options).runner
-    layout = Layout.of([Span(list(range(pages_for(LENGTH))), 0, LENGTH, logit_rows=LENGTH)])
+    layout = BatchMetadata.of([Span(list(range(pages_for(LENGTH))), 0, LENGTH, logit_rows=LENGTH)])
     return torch.cat([runner.run(layout, chunk)[SCORED].log_softmax(-1) for chunk in chunks])
 
 

@@ -18,7 +18,7 @@ from gpu_speed import proven_decoder
 from latentserve.kernels import fast_paths
 from latentserve.kernels.choose import choose
 from latentserve.kernels.types import AttentionShape, PrefillShape
-from latentserve.workers.proving.judge import compare
+from latentserve.workers.executor.autotuning.autotuner import compare
 
 
 def build(device: str) -> None:

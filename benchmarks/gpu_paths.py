@@ -21,14 +21,14 @@ from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.kernels.cuda.chip import Chip
 from latentserve.kernels.fast_paths import Case, FastPath, Operation
 from latentserve.workers.distributed.rendezvous import Rendezvous
-from latentserve.workers.execution import expansion
-from latentserve.workers.execution.layout import Layout, Span
-from latentserve.workers.execution.prefill_graphs import PrefillGraphs
+from latentserve.workers.layers.mla import expansion
+from latentserve.workers.executor.metadata import BatchMetadata, Span
+from latentserve.workers.executor.prefill_graphs import PrefillGraphs
 from latentserve.workers.protocol.messages import KernelChoice, Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options, StartupError
-from latentserve.workers.proving.judge import Judge, compare
-from latentserve.workers.proving.verdicts import Verdicts
-from latentserve.workers.rank import Rank, Seat
+from latentserve.workers.executor.autotuning.autotuner import Autotuner, compare
+from latentserve.workers.executor.autotuning.results import Verdicts
+from latentserve.workers.rank import Rank, RankContext
 
 # R1's widths, with few layers, heads and experts.
 NARROW_R1 = shapes.V3 | shapes.FP8 | {"num_hidden_layers": 2, "first_k_dense_replace": 1, "vocab_size": 4096}
@@ -60,7 +60,7 @@ def trials(device: str) -> dict[str, float]:
     figures = {}
     for config in (NARROW_R1, NARROW_R1 | shapes.INDEXED):
         source = shapes.RandomWeights(config, gpu)
-        rank = Rank(Seat(dist.HashStore(), device=device), options, source.model, lambda source=source: source)
+        rank = Rank(RankContext(dist.HashStore(), device=device), options, source.model, lambda source=source: source)
         figures |= served_by(rank.facts.operations)
         rank.close()
     return figures
@@ -84,7 +84,7 @@ def faulting_path(device: str) -> None:
     path = FastPath("wild", "", lambda: [Case(lambda: write_astray[(1,)](x) and x, x.clone)], print, recorded=False)
 
     def start(folder: str) -> str:
-        judge = Judge(Rendezvous(dist.HashStore(), 0, 1), gpu, Verdicts(Path(folder), ""))
+        judge = Autotuner(Rendezvous(dist.HashStore(), 0, 1), gpu, Verdicts(Path(folder), ""))
         try:
             judge.choose([Operation("nothing", "plain", [path])])
         except StartupError as error:
@@ -121,7 +121,7 @@ def keys_in_parts(device: str) -> dict[str, float]:
         folder = tiny.write("v3", Path(scratch))
         runner = open_rank(folder, device, kernels="triton" if device == "cuda" else "reference").runner
         for start, end in [(0, 100), (100, 250)]:
-            layout = Layout.of([Span(range(16), start, end - start)])
+            layout = BatchMetadata.of([Span(range(16), start, end - start)])
             found = runner.run(layout, torch.tensor(tokens[start:end], device=runner.kernels.device))
         assert len(runner.prepare_batch(layout).expanded[0].parts) == 4
         with torch.inference_mode():
@@ -158,7 +158,7 @@ def memory_share(device: str) -> dict[str, float]:
         folder = tiny.write("v3", Path(scratch), **WIDE)
         limits = {"max_context": 256, "max_num_seqs": 8, "max_num_batched_tokens": 256}
         options = Options(str(folder), device=device, kernels="triton", gpu_memory_utilization=0.5, **limits)
-        rank = Rank.load(Seat(dist.HashStore(), device=device), options)
+        rank = Rank.load(RankContext(dist.HashStore(), device=device), options)
         share = torch.cuda.memory_reserved() / torch.cuda.mem_get_info()[1]
         rank.close()
     assert 0.4 < share <= 0.5, share

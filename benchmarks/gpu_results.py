@@ -17,9 +17,9 @@ from random_weights import FORMATS
 from latentserve.kernels.choose import choose
 from latentserve.kernels.types import AttentionShape
 from latentserve.workers.distributed.collectives import Distributed
-from latentserve.workers.execution.layout import Layout, Span
+from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.protocol.startup import Options
-from latentserve.workers.rank import Rank, Seat
+from latentserve.workers.rank import Rank, RankContext
 
 # As wide as DeepSeek's attention, which FlashInfer takes.
 FAMILIES = ["v3", "v2-lite", "v3-fp8", "v32", "glm5", "qwen3", "mistral"]
@@ -78,7 +78,7 @@ def quantised_kernels(device: str) -> None:
 def open_rank(folder: Path, device: str, **options: str | int) -> Rank:
     gc.collect()  # Left to itself, it might free the last rank's graphs in the middle of a capture, and spoil that.
     limits = {"cache_tokens": 256, "max_context": 256, "max_num_seqs": 8, "max_num_batched_tokens": 256}
-    return Rank.load(Seat(dist.HashStore(), device=device), Options(str(folder), device=device, **limits, **options))
+    return Rank.load(RankContext(dist.HashStore(), device=device), Options(str(folder), device=device, **limits, **options))
 
 
 def logits(device: str) -> dict[str, float]:
@@ -131,9 +131,9 @@ def same_as_transformers(rank: Rank, folder: Path) -> None:
     """Three sequences decode their last tokens in the buffers of four."""
     runner = rank.runner
     sequences = [[9, 8, 7], [5], [20, 21]]
-    prefill = Layout.of([Span([2], 0, 1, logit_rows=0), Span([0], 0, 2, logit_rows=0)])
+    prefill = BatchMetadata.of([Span([2], 0, 1, logit_rows=0), Span([0], 0, 2, logit_rows=0)])
     runner.run(prefill, torch.tensor([20, 9, 8], device=runner.kernels.device))
-    decode = Layout.of([Span([page], len(tokens) - 1, 1) for page, tokens in enumerate(sequences)])
+    decode = BatchMetadata.of([Span([page], len(tokens) - 1, 1) for page, tokens in enumerate(sequences)])
     assert runner.graphs.can_run(decode) and decode.tokens not in runner.graphs.sizes
     found = runner.run(decode, torch.tensor([tokens[-1] for tokens in sequences], device=runner.kernels.device))
     oracle = tiny.oracle(folder)
@@ -147,7 +147,7 @@ def same_as_eager(rank: Rank) -> None:
     runner, spans = rank.runner, [Span([0, 7], 20, 1), Span([3], 0, 1), Span([*range(8, 16), 1, 2], 150, 1)]
     replayed, before = runner.graphs, torch.randn_like(runner.cache.rows)
     # The smaller batch comes second, when rows of the larger one linger in the buffers.
-    for layout in (Layout.of([*spans, Span([4], 9, 1), Span([5], 3, 1)]), Layout.of(spans)):
+    for layout in (BatchMetadata.of([*spans, Span([4], 9, 1), Span([5], 3, 1)]), BatchMetadata.of(spans)):
         assert replayed.can_run(layout) and layout.tokens not in replayed.sizes
         ids, results = torch.arange(5, 5 + layout.tokens, device=before.device), []
         for runner.graphs in (None, replayed):  # The graphs go back last, for `Rank.close` to find.

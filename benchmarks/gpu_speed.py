@@ -18,15 +18,15 @@ from latentserve.kernels.choose import choose
 from latentserve.kernels.types import AttentionShape
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.engine.engine import Engine
-from latentserve.workers.execution.layout import Layout, Span
-from latentserve.workers.execution.runner import Runner
-from latentserve.workers.model.decoder import Decoder
+from latentserve.workers.executor.metadata import BatchMetadata, Span
+from latentserve.workers.executor.runner import Runner
+from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.planning.capacity import Footprint
 from latentserve.workers.protocol.messages import KernelChoice, Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options
-from latentserve.workers.proving.judge import Judge
-from latentserve.workers.proving.verdicts import Verdicts
-from latentserve.workers.rank import Rank, Seat, choose_kernels
+from latentserve.workers.executor.autotuning.autotuner import Autotuner
+from latentserve.workers.executor.autotuning.results import Verdicts
+from latentserve.workers.rank import Rank, RankContext, choose_kernels
 
 PROMPT, STEPS, BATCHES = 128, 32, (1, 64)
 V2_LITE_BYTES = 4.9e9  # Of weights that one token reads.
@@ -89,7 +89,7 @@ def v2_lite_in_4_bits(device: str) -> dict[str, float]:
 
 def decode_rates(source: shapes.RandomWeights, device: str) -> dict[str, float]:
     options = Options(device=device, cache_tokens=1 << 15, max_context=4096, max_num_seqs=64)
-    engine = Rank(Seat(dist.HashStore(), device=device), options, source.model, lambda: source).engine
+    engine = Rank(RankContext(dist.HashStore(), device=device), options, source.model, lambda: source).engine
     return {f"tokens/s, batch {batch}": decode_rate(engine, batch) for batch in BATCHES}
 
 
@@ -101,8 +101,8 @@ def r1_share(device: str) -> dict[str, float]:
     runner = Runner(decoder, 512)
     runner.capture(1)
     footprint = Footprint.of(source.model, options, 0, 16)
-    rate = steps_a_second(runner, Layout.of([Span(range(256), PROMPT, 1)]), STEPS)
-    prefill = Layout.of([Span(range(first, first + 256), 0, 4096) for first in (0, 256)])
+    rate = steps_a_second(runner, BatchMetadata.of([Span(range(256), PROMPT, 1)]), STEPS)
+    prefill = BatchMetadata.of([Span(range(first, first + 256), 0, 4096) for first in (0, 256)])
     tokens = prefill.tokens * steps_a_second(runner, prefill, 3)
     # Only the weights' products count. The embedding does none, and the head only a prompt's last token's.
     parameters = footprint.active_parameters - 2 * source.model.vocabulary * source.model.hidden / 16
@@ -120,12 +120,12 @@ def proven_decoder(source: shapes.RandomWeights, ranks: int) -> tuple[Decoder, l
     gpu = source.device
     kernels = choose("auto", gpu, torch.bfloat16, 1)
     decoder = Decoder(source.model, source, kernels, shapes.OneOfMany(0, ranks), 4096, bool)
-    judge = Judge(Rendezvous(dist.HashStore(), 0, 1), gpu, Verdicts(Path("verdicts"), ""))
+    judge = Autotuner(Rendezvous(dist.HashStore(), 0, 1), gpu, Verdicts(Path("verdicts"), ""))
     choose_kernels(judge, Options(device=gpu.type), decoder, None)
     return decoder, judge.choices
 
 
-def steps_a_second(runner: Runner, layout: Layout, steps: int) -> float:
+def steps_a_second(runner: Runner, layout: BatchMetadata, steps: int) -> float:
     ids = torch.randint(8000, (steps, layout.tokens), device=runner.kernels.device)  # Among this rank's rows.
     for timed in (ids[:2], ids):
         torch.cuda.synchronize()

@@ -15,7 +15,7 @@ from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.protocol.messages import Key, Report, Sampling, Submit
 from latentserve.workers.protocol.startup import Options
-from latentserve.workers.rank import Rank, Seat
+from latentserve.workers.rank import Rank, RankContext
 
 SEQUENCES = 256
 PROMPT = 500
@@ -42,7 +42,7 @@ def busy_engine(fields: dict[str, float]) -> Engine:
         mock.patch.object(CpuKernels, "graph_sizes", (SEQUENCES,)),
         mock.patch.object(CpuKernels, "record", lambda kernels, forward: lambda: None),
     ):
-        engine = Rank(Seat(dist.HashStore()), options, source.model, lambda: source).engine
+        engine = Rank(RankContext(dist.HashStore()), options, source.model, lambda: source).engine
     engine.overlap = True
     engine.runner.kernels.threshold = lambda merit, weights, mass: merit[:, :1]  # This search is the device's.
     engine.runner.graphs.logits = torch.randn_like(engine.runner.graphs.logits)

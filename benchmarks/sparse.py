@@ -12,11 +12,11 @@ import shapes
 import torch
 
 from latentserve.kernels.cpu.backend import CpuKernels
-from latentserve.workers.cache.pages import pages_for
+from latentserve.workers.kv_cache.pages import pages_for
 from latentserve.workers.distributed.collectives import Collectives
-from latentserve.workers.execution.layout import Layout, Span
-from latentserve.workers.execution.runner import Runner
-from latentserve.workers.model.decoder import Decoder
+from latentserve.workers.executor.metadata import BatchMetadata, Span
+from latentserve.workers.executor.runner import Runner
+from latentserve.workers.models.decoder import Decoder
 
 CONTEXT = 32768
 CHUNK = 256
@@ -48,8 +48,8 @@ def open_runner(config: dict) -> Runner:
     return runner
 
 
-def layout_of(tokens: int, context: int) -> Layout:
-    return Layout.of([Span(torch.randperm(pages_for(CONTEXT)).tolist(), context - tokens, tokens)])
+def layout_of(tokens: int, context: int) -> BatchMetadata:
+    return BatchMetadata.of([Span(torch.randperm(pages_for(CONTEXT)).tolist(), context - tokens, tokens)])
 
 
 def step(runner: Runner, tokens: int, context: int = CONTEXT) -> Callable[[], object]:

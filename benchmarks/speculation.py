@@ -25,7 +25,7 @@ from latentserve.workers.checkpoint.locate import DEMO_ORIGINAL
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options
-from latentserve.workers.rank import Rank, Seat
+from latentserve.workers.rank import Rank, RankContext
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 TOKENS = 96
@@ -131,7 +131,7 @@ def open_engine(config: dict, speculate: str) -> Engine:
     source = shapes.RandomWeights(config, torch.device("cpu"))
     options = Options(speculate=speculate, cache_tokens=8192, max_context=1024)
     return Rank(
-        Seat(dist.HashStore(), cores=len(os.sched_getaffinity(0))), options, source.model, lambda: source
+        RankContext(dist.HashStore(), cores=len(os.sched_getaffinity(0))), options, source.model, lambda: source
     ).engine
 
 

@@ -16,7 +16,7 @@ import msgspec
 import psutil
 import ray
 
-from latentserve.workers.execution.cgroups import usable_cores
+from latentserve.workers.executor.cgroups import usable_cores
 from latentserve.workers.profiler import Profiler
 from latentserve.workers.protocol.connection import Listener
 from latentserve.workers.protocol.logs import FORMAT_VARIABLE, LEVEL_VARIABLE, start_logging
@@ -172,10 +172,10 @@ class RankActor:
     def _run(self, leader: Any, groups: int) -> None:
         try:
             use_interface_of(self.status.node)
-            from latentserve.workers.rank import Rank, Seat
+            from latentserve.workers.rank import Rank, RankContext
 
             options, status = self.options, self.status
-            seat = Seat(
+            seat = RankContext(
                 self._meet(leader),
                 status.rank,
                 options.ranks,

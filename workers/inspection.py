@@ -16,7 +16,7 @@ from latentserve.workers.protocol.startup import ModelFacts, Options, StartupErr
 from latentserve.workers.protocol.text_files import TextFiles
 
 if TYPE_CHECKING:
-    from latentserve.workers.model.architecture import Architecture
+    from latentserve.workers.models.spec import ModelSpec
 
 
 def import_transformers_without_torch() -> None:
@@ -54,7 +54,7 @@ def prepare(options: Options, weights: bool) -> ModelFacts:
     from latentserve.workers.checkpoint.manifest import Manifest
     from latentserve.workers.planning.capacity import check_layout
     from latentserve.workers.planning.stages import split_model
-    from latentserve.workers.speculation.choice import NO_PREDICTION_LAYER, find_draft_model
+    from latentserve.workers.checkpoint.draft_model import NO_PREDICTION_LAYER, find_draft_model
 
     path = locate(options, weights=False)
     facts = describe(path, options)  # This checks all the tensors of a GGUF model, whose headers list them.
@@ -109,7 +109,7 @@ def compare_splits(options: Options, **hardware: Any) -> tuple[list[tuple[str, .
     return comparison(model, dataclasses.replace(options, device="cuda"), Hardware(**hardware))
 
 
-def planned_model(options: Options) -> "Architecture":
+def planned_model(options: Options) -> "ModelSpec":
     from latentserve.workers.checkpoint.load import read_architecture
 
     given = Path(options.model or "").expanduser()
@@ -121,7 +121,7 @@ def numa_ranks(options: Options, groups: int, cpus: float) -> int:
 
     `cpus` is what the server may use. A small container on a large machine would gain only processes.
     """
-    from latentserve.workers.execution.numa import usable_nodes
+    from latentserve.workers.executor.numa import usable_nodes
 
     nodes = usable_nodes()
     ranks, left_over = divmod(len(nodes), groups)

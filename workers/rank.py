@@ -10,11 +10,11 @@ from typing import NoReturn
 import torch
 
 from latentserve.kernels.cpu.backend import CpuKernels
-from latentserve.workers.cache.cache import Cache
-from latentserve.workers.cache.editing import Editor
-from latentserve.workers.cache.memory import LESS_PER_STEP, MemoryShare, cache_pages, memory_for
-from latentserve.workers.cache.pages import PAGE_SIZE, PagePool
-from latentserve.workers.cache.spill import Spill
+from latentserve.workers.kv_cache.cache import Cache
+from latentserve.workers.engine.editing import Editor
+from latentserve.workers.executor.memory import LESS_PER_STEP, MemoryShare, cache_pages, memory_for
+from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool
+from latentserve.workers.kv_cache.spill import Spill
 from latentserve.workers.checkpoint.describe import describe
 from latentserve.workers.checkpoint.inventory import Inventory
 from latentserve.workers.checkpoint.load import open_weights, read_architecture
@@ -22,14 +22,14 @@ from latentserve.workers.checkpoint.locate import locate
 from latentserve.workers.distributed.broadcast import StepBroadcast
 from latentserve.workers.distributed.collectives import time_all_reduce
 from latentserve.workers.distributed.connect import connect
-from latentserve.workers.distributed.network import check_network
+from latentserve.workers.executor.network import check_network
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.engine.scheduler import Scheduler
-from latentserve.workers.execution.drafting import open_runner
-from latentserve.workers.execution.progress import watching_compilers
-from latentserve.workers.execution.runner import Runner
-from latentserve.workers.execution.seat import (
-    Seat,
+from latentserve.workers.executor.drafting import open_runner
+from latentserve.workers.executor.progress import watching_compilers
+from latentserve.workers.executor.runner import Runner
+from latentserve.workers.executor.context import (
+    RankContext,
     building_codecs,
     check_memory,
     open_host,
@@ -37,26 +37,26 @@ from latentserve.workers.execution.seat import (
     settle_cpu_experts,
     share_host,
 )
-from latentserve.workers.execution.warmup import meet_every_operation
-from latentserve.workers.model.architecture import Architecture
-from latentserve.workers.model.decoder import Decoder
-from latentserve.workers.model.weights import Source
-from latentserve.workers.pipeline.engine import PipelineEngine
-from latentserve.workers.pipeline.ring import Ring
+from latentserve.workers.executor.warmup import meet_every_operation
+from latentserve.workers.models.spec import ModelSpec
+from latentserve.workers.models.decoder import Decoder
+from latentserve.workers.layers.loading import Source
+from latentserve.workers.executor.pipeline import PipelineEngine
+from latentserve.workers.executor.ring import Ring
 from latentserve.workers.pipeline.scheduler import PipelineScheduler
-from latentserve.workers.pipeline.stage import Stage
+from latentserve.workers.executor.stage import Stage
 from latentserve.workers.planning.capacity import check_layout
 from latentserve.workers.planning.footprint import dtype_name
 from latentserve.workers.planning.stages import split_model
 from latentserve.workers.protocol.messages import EngineFacts, KernelChoice, Report
 from latentserve.workers.protocol.startup import Options, StartupError
 from latentserve.workers.protocol.text_files import TextFiles
-from latentserve.workers.proving.judge import Judge
-from latentserve.workers.proving.prefill_graphs import try_prefill_graphs
-from latentserve.workers.proving.verdicts import verdicts_for
+from latentserve.workers.executor.autotuning.autotuner import Autotuner
+from latentserve.workers.executor.autotuning.prefill_graphs import try_prefill_graphs
+from latentserve.workers.executor.autotuning.results import verdicts_for
 from latentserve.workers.sampling.grammars import Grammars
-from latentserve.workers.speculation.choice import drafter_options, find_draft_model
-from latentserve.workers.speculation.loading import (
+from latentserve.workers.checkpoint.draft_model import drafter_options, find_draft_model
+from latentserve.workers.engine.speculation.loading import (
     DraftModel,
     check_drafter_fits,
     load_drafter,
@@ -73,7 +73,7 @@ def ignore(**fields: object) -> None:
 
 class Rank:
     def __init__(
-        self, seat: Seat, options: Options, model: Architecture, fetch: Callable[[], Source],
+        self, seat: RankContext, options: Options, model: ModelSpec, fetch: Callable[[], Source],
         set_status: SetStatus = ignore, grammars: Grammars | None = None, draft: DraftModel | None = None,
     ) -> None:  # fmt: skip
         """`fetch` is called once the ranks have shown that they can reach each other."""
@@ -145,7 +145,7 @@ class Rank:
         )  # fmt: skip
 
     @classmethod
-    def load(cls, seat: Seat, options: Options, set_status: SetStatus = ignore) -> "Rank":
+    def load(cls, seat: RankContext, options: Options, set_status: SetStatus = ignore) -> "Rank":
         inventories = [Inventory(options)]
         folder = inventories[0].path
         text_files = None if seat.rank else TextFiles.read(describe(folder, options))
@@ -203,7 +203,7 @@ def fetch_weights(inventory: Inventory) -> Source:
     return open_weights(locate(pinned) if inventory.commit else inventory.path, options)
 
 
-def check_same_files(seat: Seat, weights: str, inventories: list[Inventory], progress: Callable[[int], object]) -> None:
+def check_same_files(seat: RankContext, weights: str, inventories: list[Inventory], progress: Callable[[int], object]) -> None:
     """Every rank raises, unless all of them have read one version of the model from start to end."""
     is_whole = all(inventory.complete(progress) for inventory in inventories)
     own = " ".join([weights, *(draft.content for draft in inventories[1:])]) if is_whole else "changed"
@@ -241,12 +241,12 @@ def open_spill(options: Options, cache: Cache, weights: str) -> Spill | None:
 
 
 def warm_runner(
-    seat: Seat, options: Options, decoder: Decoder, drafter: Decoder | None, memory: MemoryShare
+    seat: RankContext, options: Options, decoder: Decoder, drafter: Decoder | None, memory: MemoryShare
 ) -> tuple[Runner, list[KernelChoice]]:
     """Choose the kernels, size the cache and record the graphs. It returns once every rank has done so."""
     device = decoder.kernels.device
     stage = seat.in_stage(options.pipeline_parallel)
-    judge = Judge(stage.rendezvous, device, verdicts_for(device))
+    judge = Autotuner(stage.rendezvous, device, verdicts_for(device))
     if device.type == "cuda":
         choose_kernels(judge, options, decoder, drafter)
     room = cache_pages(decoder, drafter, options, memory)
@@ -261,7 +261,7 @@ def warm_runner(
     return runner, judge.choices
 
 
-def choose_kernels(judge: Judge, options: Options, decoder: Decoder, drafter: Decoder | None) -> None:
+def choose_kernels(judge: Autotuner, options: Options, decoder: Decoder, drafter: Decoder | None) -> None:
     with memory_for("a step", LESS_PER_STEP):
         runner = open_runner(decoder, drafter, 1, options)
         for each in filter(None, [runner, runner.drafter]):

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from latentserve.kernels import choose as choosing
 from latentserve.kernels.cuda import needs
 from latentserve.kernels.reference import Kernels
-from latentserve.workers.model.families import parse
+from latentserve.workers.models.blocks import parse
 from latentserve.workers.protocol.startup import Options, StartupError
-from latentserve.workers.rank import Rank, Seat
+from latentserve.workers.rank import Rank, RankContext
 
 GPU = torch.device("cuda", 0)
 
@@ -26,7 +26,7 @@ def refusal(**options):
         pytest.fail("The weights were fetched.")
 
     with pytest.raises(StartupError) as caught:
-        Rank(Seat(dist.HashStore(), device="cuda"), Options(device="cuda", **options), parse(shapes.DEMO), fetch)
+        Rank(RankContext(dist.HashStore(), device="cuda"), Options(device="cuda", **options), parse(shapes.DEMO), fetch)
     [line] = str(caught.value).splitlines()
     return line
 

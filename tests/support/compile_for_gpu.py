@@ -15,10 +15,10 @@ from triton.backends.compiler import GPUTarget
 from latentserve.kernels import transfer
 from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.kernels.cuda.chip import Chip
-from latentserve.workers.execution.layout import Layout, Span
-from latentserve.workers.execution.runner import Runner
-from latentserve.workers.execution.warmup import warm_up
-from latentserve.workers.model.decoder import Decoder
+from latentserve.workers.executor.metadata import BatchMetadata, Span
+from latentserve.workers.executor.runner import Runner
+from latentserve.workers.executor.warmup import warm_up
+from latentserve.workers.models.decoder import Decoder
 
 META = torch.device("meta")
 CHIPS = {80: Chip(108, 163 << 10, 80), 90: Chip(132, 227 << 10, 90)}
@@ -73,7 +73,7 @@ def needs_on(chip, decoder, compiled):
     runner.capture(24)
     warmed = set(compiled)
     for step in LATER_STEPS:
-        layout = Layout.of([Span([0] * 400, end - length, length) for end, length in step])
+        layout = BatchMetadata.of([Span([0] * 400, end - length, length) for end, length in step])
         with torch.inference_mode():
             runner.run(layout, transfer.upload(torch.zeros(layout.tokens, dtype=torch.int64), META))
     late = [kernel for key, (kernel, _) in compiled.items() if key not in warmed]

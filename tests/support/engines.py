@@ -7,14 +7,14 @@ import torch.distributed as dist
 
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options
-from latentserve.workers.rank import Rank, Seat
-from latentserve.workers.speculation.pacing import Choice, Pacing
+from latentserve.workers.rank import Rank, RankContext
+from latentserve.workers.engine.speculation.pacing import Choice, Pacing
 
 PLAIN = {"dtype": "float32", "speculate": "off"}
 
 
 def open_rank(folder, **options):
-    return Rank.load(Seat(dist.HashStore(), cores=2), Options(model=str(folder), **PLAIN | options))
+    return Rank.load(RankContext(dist.HashStore(), cores=2), Options(model=str(folder), **PLAIN | options))
 
 
 def outputs_of(engine, submits):

@@ -14,7 +14,7 @@ from latentserve.kernels.fast_paths import relative_error
 from latentserve.kernels.quantised import alternate
 from latentserve.kernels.sparse import chosen_table
 from latentserve.kernels.types import NO_SLOT, AttentionShape, Capacity, PrefillShape
-from latentserve.workers.execution.graphs import padded
+from latentserve.workers.executor.graphs import padded
 
 SHAPE = AttentionShape(16, 512, 64, 16, 0.05)
 ROWS = dataclasses.replace(SHAPE, page_size=1)

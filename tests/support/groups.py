@@ -58,7 +58,7 @@ def load_ranks(folder, size, hosts=None, **options):
         return AmongThreads(members.rank, members.size, *meeting)
 
     def load(number):
-        seat = ranks.Seat(store, number, size, hosts[number] if hosts else "127.0.0.1", deadline=DEADLINE)
+        seat = ranks.RankContext(store, number, size, hosts[number] if hosts else "127.0.0.1", deadline=DEADLINE)
         return ranks.Rank.load(seat, Options(model=str(folder), **PLAIN | options))
 
     with mock.patch.object(ranks, "connect", connect_threads), ThreadPoolExecutor(size) as threads:

@@ -15,10 +15,10 @@ from engines import call_from_thread, flush, generate, scored, set_pace
 from groups import follow
 from safetensors.torch import load, save
 
-from latentserve.workers.execution.layout import Layout, Span
+from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.protocol.messages import Key, Prefix, Sampling, Scope, Submit
 from latentserve.workers.protocol.startup import Options
-from latentserve.workers.rank import Rank, Seat
+from latentserve.workers.rank import Rank, RankContext
 
 SEQUENCES = [random.Random(length).choices(range(300), k=length) for length in (150, 37)]
 PAGES = [[13, 2, 9, 4, 11, 0, 7, 15, 5, 3], [8, 1, 14]]
@@ -58,7 +58,7 @@ def score(rank, schedule):
     pages = [[page * pools + (-1 - index) % pools for page in own] for index, own in enumerate(PAGES)]
     for counts in schedule:
         order = sorted((index for index in (0, 1) if counts[index]), key=lambda index: counts[index])
-        layout = Layout.of([Span(pages[i], done[i], counts[i], logit_rows=counts[i]) for i in order])
+        layout = BatchMetadata.of([Span(pages[i], done[i], counts[i], logit_rows=counts[i]) for i in order])
         found = compute(rank, layout, [token for i in order for token in SEQUENCES[i][done[i] : done[i] + counts[i]]])
         for index, part in zip(order, found.to("cpu", copy=True).split([counts[i] for i in order]), strict=True):
             logits[index].append(part)
@@ -135,7 +135,7 @@ if __name__ == "__main__":
     limits["speculate"] = "off"
     for case, options in json.loads((folder / "cases.json").read_text()).items():
         device = f"cuda:{number % torch.cuda.device_count()}" if options.get("device") == "cuda" else "cpu"
-        seat = Seat(dist.PrefixStore(case, store), number, size, device=device, cores=2)
+        seat = RankContext(dist.PrefixStore(case, store), number, size, device=device, cores=2)
         script = SCRIPTS[options.pop("script", "logits")]
         rank = Rank.load(seat, Options(**limits | options))
         results[case] = script(rank)

@@ -11,10 +11,10 @@ import torch.distributed as dist
 
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.workers import rank
-from latentserve.workers.execution import progress
-from latentserve.workers.execution import seat as seats
-from latentserve.workers.execution.layout import Layout, Span
-from latentserve.workers.execution.warmup import warm_up
+from latentserve.workers.executor import progress
+from latentserve.workers.executor import context as seats
+from latentserve.workers.executor.metadata import BatchMetadata, Span
+from latentserve.workers.executor.warmup import warm_up
 from latentserve.workers.protocol.startup import Options
 
 DEADLINE = 4.0
@@ -44,14 +44,14 @@ def warming_as_a_gpu_does(cache_pages):
 
 def start(store, number, options):
     news = []
-    seat = rank.Seat(store, number, 2, deadline=DEADLINE)
+    seat = rank.RankContext(store, number, 2, deadline=DEADLINE)
     return rank.Rank.load(seat, options, lambda **fields: news.append(fields)), news
 
 
 def step_alone(started):
     """Rank 1 never joins this decode."""
     try:
-        started.runner.run(Layout.of([Span([0], 0, 1)]), torch.tensor([5]))
+        started.runner.run(BatchMetadata.of([Span([0], 0, 1)]), torch.tensor([5]))
     except RuntimeError as error:
         return str(error)
 

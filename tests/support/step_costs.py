@@ -11,13 +11,13 @@ from device_watch import watched
 
 from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.kernels.transfer import Fence
-from latentserve.workers.cache.pages import PagePool
+from latentserve.workers.kv_cache.pages import PagePool
 from latentserve.workers.distributed.broadcast import StepBroadcast
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.engine.scheduler import Scheduler
-from latentserve.workers.execution.prefill_graphs import PrefillGraphs
-from latentserve.workers.execution.runner import Runner
-from latentserve.workers.model.decoder import Decoder
+from latentserve.workers.executor.prefill_graphs import PrefillGraphs
+from latentserve.workers.executor.runner import Runner
+from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 
 META = torch.device("meta")

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from latentserve.kernels.quantised import Weight, widen
 from latentserve.workers.checkpoint.schemes.readers import as_slice
-from latentserve.workers.model.slices import parts, prediction_parts
-from latentserve.workers.model.weights import Source
+from latentserve.workers.layers.spec import parts, prediction_parts
+from latentserve.workers.layers.loading import Source
 
 SAMPLE = 64  # Rows that stand for a matrix's columns, or columns that stand for its rows.
 SAMPLED_CONSUMERS = 3

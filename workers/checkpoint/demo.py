@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from latentserve.workers.model.attention import LATENT_EPSILON
+from latentserve.workers.layers.mla.module import LATENT_EPSILON
 
 HEADS, GROUPS, WIDTH = 9, 3, 64
 SHRINK = 2.0**-24  # Takes the latent far under its norm's epsilon, where the norm is linear.

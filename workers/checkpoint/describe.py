@@ -10,9 +10,9 @@ from latentserve.workers.checkpoint.fitting import fitted_folder, load_tokenizer
 from latentserve.workers.checkpoint.gguf.manifest import read_manifest
 from latentserve.workers.checkpoint.gguf.vocabulary import Vocabulary, sampling_defaults
 from latentserve.workers.checkpoint.locate import commit_of
-from latentserve.workers.checkpoint.multimodal import text_config
+from latentserve.workers.models.multimodal import text_config
 from latentserve.workers.checkpoint.vocabulary import tokenizer_folder
-from latentserve.workers.model.families import parse
+from latentserve.workers.models.blocks import parse
 from latentserve.workers.protocol.startup import ModelFacts, Options, StartupError
 
 log = logging.getLogger(__name__)

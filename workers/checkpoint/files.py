@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from latentserve.workers.checkpoint.multimodal import is_vision, text_config, with_text_names
+from latentserve.workers.models.multimodal import is_vision, text_config, with_text_names
 from latentserve.workers.protocol.startup import StartupError
 
 SINGLE = "model.safetensors"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from latentserve.workers.checkpoint.multimodal import is_vision, text_name
+from latentserve.workers.models.multimodal import is_vision, text_name
 from latentserve.workers.protocol.startup import StartupError
 
 LFS = b"version https://git-lfs"

@@ -7,14 +7,14 @@ from latentserve.workers.checkpoint.gguf.manifest import read_manifest
 from latentserve.workers.checkpoint.gguf.overrides import refuse_overrides
 from latentserve.workers.checkpoint.manifest import planned_model
 from latentserve.workers.checkpoint.rounding import rounded_architecture, rounded_source, rounding
-from latentserve.workers.model.architecture import Architecture
+from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.protocol.startup import Options
 
 if TYPE_CHECKING:
-    from latentserve.workers.model.weights import Source
+    from latentserve.workers.layers.loading import Source
 
 
-def read_architecture(path: Path, options: Options) -> Architecture:
+def read_architecture(path: Path, options: Options) -> ModelSpec:
     """This needs no torch, and reads no weights."""
     if is_gguf_model(path):
         model = read_manifest(path, options).model

@@ -22,9 +22,9 @@ from latentserve.workers.checkpoint.schemes.encodings import FLOATS, Encoding, S
 from latentserve.workers.checkpoint.schemes.methods import declared_scheme
 from latentserve.workers.checkpoint.schemes.scheme import Scheme
 from latentserve.workers.checkpoint.tying import has_own_head, with_embedding
-from latentserve.workers.model.architecture import Architecture
-from latentserve.workers.model.families import parse
-from latentserve.workers.model.slices import parts, prediction_parts
+from latentserve.workers.models.spec import ModelSpec
+from latentserve.workers.models.blocks import parse
+from latentserve.workers.layers.spec import parts, prediction_parts
 from latentserve.workers.protocol.startup import StartupError
 
 log = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ class Manifest:
         return tied_head or name.endswith("rotary_emb.inv_freq") or bool(CALIBRATION.search(name))
 
 
-def mtp_layer_beside(path: Path, model: Architecture) -> dict[str, Header]:
+def mtp_layer_beside(path: Path, model: ModelSpec) -> dict[str, Header]:
     """transformers saves no MTP layer, so users add it as a second file. Nothing else in such a file is read."""
     found: dict[str, Header] = {}
     for other in sorted(set(path.parent.glob("*.safetensors")) - {path}):
@@ -130,14 +130,14 @@ def mtp_layer_beside(path: Path, model: Architecture) -> dict[str, Header]:
     return {name: header for name, header in found.items() if name.startswith(f"model.layers.{model.layers}.")}
 
 
-def prediction_shapes(model: Architecture, found: dict[str, Header]) -> dict[str, tuple[int, ...]]:
+def prediction_shapes(model: ModelSpec, found: dict[str, Header]) -> dict[str, tuple[int, ...]]:
     """Empty if the files end with the model's last layer."""
     if not any(name.startswith(f"model.layers.{model.layers}.") for name in found):
         return {}
     return {name: part.shape for name, part in prediction_parts(model).items()}
 
 
-def planned_model(config_path: Path) -> Architecture:
+def planned_model(config_path: Path) -> ModelSpec:
     """From the small files, which every node has before any weights. The index says which matrices have scales."""
     refuse_adapter(config_path.parent)
     config = read_config(config_path)
@@ -156,7 +156,7 @@ def planned_model(config_path: Path) -> Architecture:
     return encoded(model, scheme, {module: each for module, each in candidates if f"{module}.{each.scales}" in index})
 
 
-def encoded(model: Architecture, scheme: Scheme, encodings: dict[str, Encoding]) -> Architecture:
+def encoded(model: ModelSpec, scheme: Scheme, encodings: dict[str, Encoding]) -> ModelSpec:
     """A checkpoint that was widened often keeps the config of its original."""
     quantisation = scheme.quantisation(model.experts, encodings.get) if encodings else None
     return dataclasses.replace(model, quantisation=quantisation)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from latentserve.kernels.formats import CHUNK, WeightFormat
 from latentserve.kernels.quantised import Quantised, Weight, widen
-from latentserve.workers.model.architecture import Architecture
-from latentserve.workers.model.slices import parts, prediction_parts
-from latentserve.workers.model.weights import Source
+from latentserve.workers.models.spec import ModelSpec
+from latentserve.workers.layers.spec import parts, prediction_parts
+from latentserve.workers.layers.loading import Source
 
 VERSION = 3  # Of the arithmetic here and in balanced.py, and of the formats. Another makes another model.
 READ_WEIGHTS = 1 << 22  # Asked of the source at a time.
@@ -22,7 +22,7 @@ REFITS = 2
 
 
 class RoundedSource:
-    def __init__(self, source: Source, model: Architecture) -> None:
+    def __init__(self, source: Source, model: ModelSpec) -> None:
         """`model` is the rounded one."""
         self.source = source
         self.model = model

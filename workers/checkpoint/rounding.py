@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 from latentserve.kernels.formats import FP8, WeightFormat
 from latentserve.workers.checkpoint.schemes.scheme import WIDEST_CUT, is_matrix
-from latentserve.workers.model.architecture import Architecture, Quantisation
+from latentserve.workers.models.spec import ModelSpec, Quantisation
 from latentserve.workers.protocol.startup import Options, StartupError
 
 if TYPE_CHECKING:
-    from latentserve.workers.model.weights import Source
+    from latentserve.workers.layers.loading import Source
 
 # A bfloat16 scale has the range of the weights themselves. A float16 one would turn small rows into zeros.
 INT4 = WeightFormat(bits=4, block=256, scale_dtype="bfloat16", has_offsets=True, step_bits=6)
@@ -27,19 +27,19 @@ FORMATS = {
 }
 
 
-def rounded_architecture(model: Architecture, options: Options) -> Architecture:
+def rounded_architecture(model: ModelSpec, options: Options) -> ModelSpec:
     quantisation = rounding(model, options)
     return dataclasses.replace(model, quantisation=quantisation) if quantisation else model
 
 
-def rounded_source(source: "Source", model: Architecture, options: Options) -> "Source":
+def rounded_source(source: "Source", model: ModelSpec, options: Options) -> "Source":
     """`model` is the checkpoint's own, before `rounded_architecture`."""
     from latentserve.workers.checkpoint.rounded import RoundedSource
 
     return RoundedSource(source, rounded_architecture(model, options)) if rounding(model, options) else source
 
 
-def rounding(model: Architecture, options: Options) -> Quantisation | None:
+def rounding(model: ModelSpec, options: Options) -> Quantisation | None:
     """None if the flag is not set, or names what the checkpoint is already."""
     wanted = options.quantization
     if wanted is None:

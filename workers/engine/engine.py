@@ -14,23 +14,23 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.transfer import Download
-from latentserve.workers.cache.spill import Spill
-from latentserve.workers.cache.transfers import Transfers
+from latentserve.workers.kv_cache.spill import Spill
+from latentserve.workers.engine.transfers import Transfers
 from latentserve.workers.distributed.broadcast import StepBroadcast
 from latentserve.workers.engine.intake import Intake
 from latentserve.workers.engine.request_state import RequestState
 from latentserve.workers.engine.scheduler import Plan, Scheduler
 from latentserve.workers.engine.sequence import Chunk, Sequence
 from latentserve.workers.engine.step import Step, draws_for, input_ids, last_rows, spans_of
-from latentserve.workers.execution.layout import Layout, Operation
-from latentserve.workers.execution.runner import Runner
+from latentserve.workers.executor.metadata import BatchMetadata, Operation
+from latentserve.workers.executor.runner import Runner
 from latentserve.workers.protocol.messages import Abort, Command, Key, Load, Output, Report, Submit
 from latentserve.workers.sampling.grammars import GrammarError, Grammars
-from latentserve.workers.sampling.logprobs import Logprobs
+from latentserve.workers.engine.logprobs import Logprobs
 from latentserve.workers.sampling.processors import LogitProcessor, process_logits
 from latentserve.workers.sampling.sampler import sample
-from latentserve.workers.speculation.speculator import Speculator
-from latentserve.workers.speculation.verify import verify
+from latentserve.workers.engine.speculation.speculator import Speculator
+from latentserve.workers.engine.speculation.verify import verify
 
 OTHER_WEIGHTS = "The model's weights changed while this reply was being written."
 
@@ -129,13 +129,13 @@ class Engine:
         self.broadcast.send(layout)
         return self.runner.run(layout, input_ids(plan.chunks, self.in_flight, self.no_tokens))
 
-    def lay_out(self, plan: Plan) -> Layout:
+    def lay_out(self, plan: Plan) -> BatchMetadata:
         """Its prompts count as started from here."""
         for chunk in plan.chunks:
             if not chunk.is_decode:
                 state = self.states[chunk.sequence]
                 state.started = state.started or time.monotonic()
-        return Layout.of(spans_of(plan.chunks), [(Operation.COPY, source, target) for source, target in plan.copies])
+        return BatchMetadata.of(spans_of(plan.chunks), [(Operation.COPY, source, target) for source, target in plan.copies])
 
     def draw(self, chunks: list[Chunk], logits: Tensor | None) -> None:
         """Verify the drafts, and start to sample."""

@@ -3,8 +3,8 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from weakref import WeakValueDictionary
 
-from latentserve.workers.cache.pages import HashChain
-from latentserve.workers.cache.transfers import Transfers
+from latentserve.workers.kv_cache.pages import HashChain
+from latentserve.workers.engine.transfers import Transfers
 from latentserve.workers.protocol.grammar_limits import batch_of
 from latentserve.workers.protocol.messages import Key, Prefix, Submit
 from latentserve.workers.sampling.budget import GrammarBudget

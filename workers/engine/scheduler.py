@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from latentserve.workers.cache.pages import PAGE_SIZE, PagePool
-from latentserve.workers.engine.allocator import PageAllocator, PrefixHit, choose_rank
+from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool
+from latentserve.workers.kv_cache.manager import PagedManager, PrefixHit, choose_rank
 from latentserve.workers.engine.sequence import Chunk, Sequence
 from latentserve.workers.protocol.fair_queue import MAX_OVERTAKES, FairQueue
 from latentserve.workers.protocol.messages import Finish, Key, Load, Output, Submit
@@ -48,7 +48,7 @@ class Scheduler:
     ) -> None:
         """There is one pool, or one for each data-parallel rank."""
         self.pools = pools
-        self.allocators = [PageAllocator(pool, context, max_tokens, window) for pool in pools]
+        self.allocators = [PagedManager(pool, context, max_tokens, window) for pool in pools]
         self.capacity = self.allocators[0].capacity
         self.window = window
         self.max_sequences = max_sequences

@@ -3,7 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 
-from latentserve.workers.cache.pages import PAGE_SIZE, HashChain
+from latentserve.workers.kv_cache.pages import PAGE_SIZE, HashChain
 from latentserve.workers.protocol.messages import BACKGROUND, Prefix, Submit
 
 

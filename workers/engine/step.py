@@ -8,8 +8,8 @@ from torch import Tensor
 
 from latentserve.kernels.transfer import Download, upload
 from latentserve.workers.engine.sequence import Chunk
-from latentserve.workers.execution.layout import SpanFields
-from latentserve.workers.sampling.logprobs import Logprobs
+from latentserve.workers.executor.metadata import SpanFields
+from latentserve.workers.engine.logprobs import Logprobs
 from latentserve.workers.sampling.placeholders import placeholder, resolve
 from latentserve.workers.sampling.sampler import DrawFields
 

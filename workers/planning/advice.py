@@ -1,6 +1,6 @@
 """What to tell users about the splits: `plan`'s table, and a word at the start if the network is too slow."""
 
-from latentserve.workers.model.architecture import Architecture
+from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.planning.capacity import GIB
 from latentserve.workers.planning.splits import Hardware, Limits, Split, best_of, compare, limits_of
 from latentserve.workers.protocol.startup import Options
@@ -9,7 +9,7 @@ HEADINGS = ("split", "GiB a rank", "tokens that fit", "kB a token", "round trips
 WORTH_SAYING = 1.5  # Times the limit of one stream.
 
 
-def comparison(model: Architecture, options: Options, hardware: Hardware) -> tuple[list[tuple[str, ...]], str | None]:
+def comparison(model: ModelSpec, options: Options, hardware: Hardware) -> tuple[list[tuple[str, ...]], str | None]:
     """The rows of a table, and the flags of the best split if any fits."""
     limits = compare(model, options, hardware)
     best = best_of(limits)
@@ -23,7 +23,7 @@ def cells(limits: Limits) -> tuple[str, ...]:
     return limits.split.flags, *sizes, *traffic, *speeds
 
 
-def better_split(model: Architecture, options: Options, hardware: Hardware) -> str | None:
+def better_split(model: ModelSpec, options: Options, hardware: Hardware) -> str | None:
     """For a group on these nodes, whose link has been measured."""
     ranks = hardware.nodes * hardware.ranks_per_node // options.pipeline_parallel
     present = Split(1, options.pipeline_parallel, ranks, options.data_parallel_attention)

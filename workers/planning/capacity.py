@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from latentserve.workers.checkpoint.rounding import rounded_architecture
-from latentserve.workers.model.architecture import Architecture
-from latentserve.workers.model.slices import Shard
+from latentserve.workers.models.spec import ModelSpec
+from latentserve.workers.layers.spec import Shard
 from latentserve.workers.planning.footprint import Footprint, dtype_name, host_layers
 from latentserve.workers.planning.stages import split_model
 from latentserve.workers.protocol.startup import Options, StartupError
@@ -28,7 +28,7 @@ class Room:
     tokens: int
 
     @classmethod
-    def of(cls, model: Architecture, options: Options, device: float, host: float) -> "Room":
+    def of(cls, model: ModelSpec, options: Options, device: float, host: float) -> "Room":
         return cls(device, host, options.cache_tokens or min(model.context_under(options.max_context), 8192))
 
     def holds(self, ranks: list[Footprint]) -> bool:
@@ -47,12 +47,12 @@ def host_need(ranks: list[Footprint]) -> float:
     return max(rank.host_bytes + rank.host_step_bytes for rank in ranks)
 
 
-def splits_well(model: Architecture, size: int) -> bool:
+def splits_well(model: ModelSpec, size: int) -> bool:
     """Any number of ranks works, but one with no head is idle through attention."""
     return all(Shard.of(model, rank, size).heads for rank in range(size))
 
 
-def check_layout(model: Architecture, options: Options, size: int) -> None:
+def check_layout(model: ModelSpec, options: Options, size: int) -> None:
     if options.shard_cache and options.data_parallel_attention:
         raise StartupError(
             "--shard-cache does not work with --data-parallel-attention. Each keeps one copy of the cache; choose one."
@@ -68,7 +68,7 @@ def check_layout(model: Architecture, options: Options, size: int) -> None:
 
 
 def check_fit(
-    model: Architecture, options: Options, rank: int, size: int, memory: float, host_memory: float = math.inf
+    model: ModelSpec, options: Options, rank: int, size: int, memory: float, host_memory: float = math.inf
 ) -> None:
     """`memory` is what this rank can have of its device's, and `host_memory` what it can have for --cpu-experts."""
     own = Footprint.of(model, options, rank, size)
@@ -85,7 +85,7 @@ def check_fit(
     raise StartupError(f"{problem} {remedy(model, options, size, memory, host_memory)}")
 
 
-def prediction_fits(model: Architecture, options: Options, rank: int, size: int, room: Room) -> bool:
+def prediction_fits(model: ModelSpec, options: Options, rank: int, size: int, room: Room) -> bool:
     """It must not cost a --max-context that would fit without it."""
     layer = Footprint.of_prediction_layer(model, options, rank, size)
     room = dataclasses.replace(room, tokens=options.cache_tokens or options.max_context or room.tokens)
@@ -99,28 +99,28 @@ def host_shortage(ranks: list[Footprint], host_memory: float) -> str:
     )
 
 
-def remedy(model: Architecture, options: Options, size: int, memory: float, host_memory: float) -> str:
+def remedy(model: ModelSpec, options: Options, size: int, memory: float, host_memory: float) -> str:
     room = Room.of(model, options, memory, host_memory)
     ways = [more_ranks(model, options, size, room), fewer_bits(model, options, size, room)]
     ways.append(experts_on_host(model, options, size, room))
     return " ".join(filter(None, ways)) or f"No layout of up to {MOST_RANKS} ranks fits in that."
 
 
-def more_ranks(model: Architecture, options: Options, size: int, room: Room) -> str | None:
+def more_ranks(model: ModelSpec, options: Options, size: int, room: Room) -> str | None:
     for power in range(size.bit_length(), MOST_RANKS.bit_length()):
         if room.holds(ends(model, options, 2**power)):
             return f"--tensor-parallel {2**power} would fit, with that much for each rank."
     return None
 
 
-def fewer_bits(model: Architecture, options: Options, size: int, room: Room) -> str | None:
+def fewer_bits(model: ModelSpec, options: Options, size: int, room: Room) -> str | None:
     for name, smaller in roundings(model, options):
         if room.holds(ends(smaller, options, size)):
             return f"--quantization {name} would fit."
     return None
 
 
-def experts_on_host(model: Architecture, options: Options, size: int, room: Room) -> str | None:
+def experts_on_host(model: ModelSpec, options: Options, size: int, room: Room) -> str | None:
     """The fewest layers that make room on the device. If the host cannot hold those, rounded ones may do."""
     if options.device == "cpu" or not model.routing:
         return None
@@ -134,7 +134,7 @@ def experts_on_host(model: Architecture, options: Options, size: int, room: Room
     return None
 
 
-def fewest_host_layers(model: Architecture, options: Options, size: int, room: Room) -> int:
+def fewest_host_layers(model: ModelSpec, options: Options, size: int, room: Room) -> int:
     """One more than the model has, if even all are too few."""
 
     def enough(count: int) -> bool:
@@ -143,7 +143,7 @@ def fewest_host_layers(model: Architecture, options: Options, size: int, room: R
     return bisect.bisect_left(range(model.layers - model.dense_layers + 1), True, key=enough)
 
 
-def roundings(model: Architecture, options: Options) -> Iterator[tuple[str, Architecture]]:
+def roundings(model: ModelSpec, options: Options) -> Iterator[tuple[str, ModelSpec]]:
     """What --quantization could make of this model, the most faithful first."""
     if model.quantisation and model.quantisation.name != options.quantization:
         return  # The checkpoint itself is quantised.
@@ -153,14 +153,14 @@ def roundings(model: Architecture, options: Options) -> Iterator[tuple[str, Arch
             yield name, rounded_architecture(original, dataclasses.replace(options, quantization=name))
 
 
-def ends(model: Architecture, options: Options, size: int) -> list[Footprint]:
+def ends(model: ModelSpec, options: Options, size: int) -> list[Footprint]:
     """Rank 0 gathers the logits, and the last rank has the most of what does not divide evenly."""
     stages = split_model(model, options, size)
     return [Footprint.of(stage, options, rank, size) for stage in stages for rank in {0, size - 1}]
 
 
 def report(
-    model: Architecture, options: Options, memory: float, bandwidth: float,
+    model: ModelSpec, options: Options, memory: float, bandwidth: float,
     host_memory: float = math.inf, host_bandwidth: float = math.inf,
 ) -> tuple[dict[str, str], str | None]:  # fmt: skip
     """The plan's rows, and what to do if it does not fit. All four figures are each rank's, in bytes."""
@@ -190,7 +190,7 @@ def report(
     return rows, f"{problem} {remedy(model, options, size, memory, host_memory)}"
 
 
-def size_rows(model: Architecture, options: Options, ranks: list[Footprint]) -> dict[str, str]:
+def size_rows(model: ModelSpec, options: Options, ranks: list[Footprint]) -> dict[str, str]:
     whole = Footprint.of(model, options, 0, 1)
     total = whole.parameters / 1e9
     kind = model.quantisation.name if model.quantisation else dtype_name(model, options)
@@ -205,7 +205,7 @@ def size_rows(model: Architecture, options: Options, ranks: list[Footprint]) -> 
     return rows | {"cache bytes per token": f"{whole.token_bytes:,.0f}; {own_token_bytes:,.0f} on each rank"}
 
 
-def prediction_row(model: Architecture, options: Options, ranks: list[Footprint], count: int, room: Room) -> str:
+def prediction_row(model: ModelSpec, options: Options, ranks: list[Footprint], count: int, room: Room) -> str:
     """It goes to the last `count` of the ranks, which are the last stage's."""
     layers = [Footprint.of_prediction_layer(model, options, rank, count) for rank in range(count)]
     both = ranks[:-count] + [own.with_drafter(layer) for own, layer in zip(ranks[-count:], layers, strict=True)]

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from latentserve.kernels.cpu import TAPED_BATCHES
-from latentserve.workers.cache.pages import pages_for
-from latentserve.workers.cache.spec import DTYPE_BYTES, CacheSpec
-from latentserve.workers.model.architecture import Architecture
-from latentserve.workers.model.slices import Part, Shard, layer_parts, outer_parts, prediction_parts, vocabulary_part
+from latentserve.workers.kv_cache.pages import pages_for
+from latentserve.workers.kv_cache.spec import DTYPE_BYTES, CacheSpec
+from latentserve.workers.models.spec import ModelSpec
+from latentserve.workers.layers.spec import Part, Shard, layer_parts, outer_parts, prediction_parts, vocabulary_part
 from latentserve.workers.protocol.startup import Options
 
 CALL_BYTES = 32 << 10  # Of Python objects, for one layer's calls on one tape.
@@ -43,7 +43,7 @@ class Footprint:
     overlapped_bytes: float = 0  # Of `active_bytes`, those that the device reads while the host works.
 
     @classmethod
-    def of(cls, model: Architecture, options: Options, rank: int, size: int) -> "Footprint":
+    def of(cls, model: ModelSpec, options: Options, rank: int, size: int) -> "Footprint":
         shard = Shard.of(model, rank, size)
         dtype = dtype_name(model, options)
         on_host = host_layers(model, options)
@@ -70,7 +70,7 @@ class Footprint:
         return own
 
     @classmethod
-    def of_prediction_layer(cls, model: Architecture, options: Options, rank: int, size: int) -> "Footprint":
+    def of_prediction_layer(cls, model: ModelSpec, options: Options, rank: int, size: int) -> "Footprint":
         """What --speculate mtp adds to the weights and the cache."""
         shard = Shard.of(model, rank, size)
         dtype = dtype_name(model, options)
@@ -108,7 +108,7 @@ def runs_on_cpu_kernels(options: Options) -> bool:
     return options.kernels == "cpu" or (options.kernels == "auto" and options.device == "cpu")
 
 
-def host_layers(model: Architecture, options: Options) -> range:
+def host_layers(model: ModelSpec, options: Options) -> range:
     """Those of its own that --cpu-experts moves. It counts from the model's first layer that has experts."""
     if not options.cpu_experts or not model.routing or runs_on_cpu_kernels(options):
         return range(0)
@@ -117,7 +117,7 @@ def host_layers(model: Architecture, options: Options) -> range:
     return range(max(moved.start, model.own_layers.start), min(moved.stop, model.own_layers.stop))
 
 
-def counted_parts(model: Architecture, shard: Shard) -> Iterator[Counted]:
+def counted_parts(model: ModelSpec, shard: Shard) -> Iterator[Counted]:
     """Formats may differ from layer to layer, but one routed expert stands for all of its layer's."""
     for name, part in outer_parts(model, shard):
         yield Counted(name, part)
@@ -128,7 +128,7 @@ def counted_parts(model: Architecture, shard: Shard) -> Iterator[Counted]:
             yield Counted(name, part, len(shard.experts) if ROUTED in name else 1, layer)
 
 
-def tensor_bytes(model: Architecture, name: str, part: Part, dtype_bytes: int) -> tuple[float, float]:
+def tensor_bytes(model: ModelSpec, name: str, part: Part, dtype_bytes: int) -> tuple[float, float]:
     """What a rank holds for its part of a tensor, and how much of that a decode reads."""
     size = part.size
     if len(part.shape) == 1 or name.endswith("mlp.gate.weight"):
@@ -150,7 +150,7 @@ def tensor_bytes(model: Architecture, name: str, part: Part, dtype_bytes: int) -
     return packed, packed
 
 
-def share_used(model: Architecture, name: str) -> float:
+def share_used(model: ModelSpec, name: str) -> float:
     """How much of a tensor one token is multiplied by, on average."""
     if ROUTED in name and model.routing:
         return model.routing.chosen / model.experts
@@ -159,14 +159,14 @@ def share_used(model: Architecture, name: str) -> float:
     return 1.0
 
 
-def host_step_bytes(model: Architecture, options: Options, shard: Shard) -> int:
+def host_step_bytes(model: ModelSpec, options: Options, shard: Shard) -> int:
     """The buffers in and out, and the CPU kernels' rows for each token's experts. All are float32."""
     assert model.routing
     width = 3 * model.hidden + model.routing.chosen * (model.hidden + len(shard.expert_columns))
     return 4 * width * max(options.step_tokens, options.max_num_seqs)
 
 
-def tape_bytes(model: Architecture, options: Options, rank: int, size: int) -> int:
+def tape_bytes(model: ModelSpec, options: Options, rank: int, size: int) -> int:
     """The most that the CPU kernels' decode tapes hold. A tape's layers share their memory, so one layer counts."""
     if options.device == "cuda" or options.kernels not in ("auto", "cpu") or host_layers(model, options):
         return 0
@@ -192,7 +192,7 @@ def tape_bytes(model: Architecture, options: Options, rank: int, size: int) -> i
     return sum(batch * token_bytes + (len(model.own_layers) + 1) * CALL_BYTES for batch in batches)
 
 
-def dtype_name(model: Architecture, options: Options) -> str:
+def dtype_name(model: ModelSpec, options: Options) -> str:
     if options.dtype != "auto":
         return options.dtype
     return "float32" if model.stored_dtype == "float32" else "bfloat16"

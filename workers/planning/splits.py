@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from latentserve.workers.cache.spec import DTYPE_BYTES
-from latentserve.workers.model.architecture import Architecture
+from latentserve.workers.kv_cache.spec import DTYPE_BYTES
+from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.planning.capacity import Room, host_need, splits_well, tokens_that_fit
 from latentserve.workers.planning.footprint import Footprint, dtype_name
 from latentserve.workers.planning.stages import possible_starts, split_model
@@ -80,7 +80,7 @@ class Limits:
         return self.single * self.batch
 
 
-def compare(model: Architecture, options: Options, hardware: Hardware) -> list[Limits]:
+def compare(model: ModelSpec, options: Options, hardware: Hardware) -> list[Limits]:
     return [limits_of(model, options, split, hardware) for split in possible_splits(model, options, hardware)]
 
 
@@ -88,7 +88,7 @@ def best_of(limits: list[Limits]) -> Limits | None:
     return max((each for each in limits if each.fits), key=lambda each: each.merit, default=None)
 
 
-def possible_splits(model: Architecture, options: Options, hardware: Hardware) -> Iterator[Split]:
+def possible_splits(model: ModelSpec, options: Options, hardware: Hardware) -> Iterator[Split]:
     """Those that use every rank, and whole nodes for each stage."""
     for groups in divisors(hardware.nodes):
         for stages in divisors(hardware.nodes // groups):
@@ -100,7 +100,7 @@ def possible_splits(model: Architecture, options: Options, hardware: Hardware) -
                 yield Split(groups, stages, ranks, data_parallel=True)
 
 
-def limits_of(model: Architecture, options: Options, split: Split, hardware: Hardware) -> Limits:
+def limits_of(model: ModelSpec, options: Options, split: Split, hardware: Hardware) -> Limits:
     options = split.applied_to(options)
     stages = split_model(model, options, split.ranks)
     ends = [[Footprint.of(stage, options, rank, split.ranks) for rank in {0, split.ranks - 1}] for stage in stages]
@@ -138,7 +138,7 @@ def limits_of(model: Architecture, options: Options, split: Split, hardware: Har
     )
 
 
-def read_seconds(model: Architecture, rank: Footprint, sequences: float, context: int, hardware: Hardware) -> float:
+def read_seconds(model: ModelSpec, rank: Footprint, sequences: float, context: int, hardware: Hardware) -> float:
     """For one step's weights and cache. Tokens choose their experts at random, and share those that they agree on."""
     chance = model.routing.chosen / model.experts if model.routing else 0.0
     further = 1 - (1 - chance) ** sequences - chance  # The share of the experts beyond the first token's.
@@ -147,7 +147,7 @@ def read_seconds(model: Architecture, rank: Footprint, sequences: float, context
     return rank.token_seconds(hardware.bandwidth, hardware.host_bandwidth) + more
 
 
-def collective_traffic(stage: Architecture, options: Options, nodes: int) -> Traffic:
+def collective_traffic(stage: ModelSpec, options: Options, nodes: int) -> Traffic:
     """Two for each layer: all-reduces, or an all-gather and a reduce-scatter, which each move half as much."""
     if nodes == 1:
         return Traffic()
@@ -156,7 +156,7 @@ def collective_traffic(stage: Architecture, options: Options, nodes: int) -> Tra
     return Traffic(count, count * one_way * (1 if stage.data_parallel else 2))
 
 
-def row_bytes(model: Architecture, options: Options) -> int:
+def row_bytes(model: ModelSpec, options: Options) -> int:
     return model.hidden * (4 if options.device == "cpu" else DTYPE_BYTES[dtype_name(model, options)])
 
 

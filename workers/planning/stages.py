@@ -4,12 +4,12 @@ import functools
 import itertools
 from dataclasses import replace
 
-from latentserve.workers.model.architecture import Architecture
+from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.planning.footprint import Footprint
 from latentserve.workers.protocol.startup import Options, StartupError
 
 
-def split_model(model: Architecture, options: Options, size: int) -> list[Architecture]:
+def split_model(model: ModelSpec, options: Options, size: int) -> list[ModelSpec]:
     """The model as each stage of `size` ranks holds it, from the first to the last."""
     model = replace(model.whole, data_parallel=options.data_parallel_attention and size > 1)
     count = options.pipeline_parallel
@@ -28,7 +28,7 @@ def split_model(model: Architecture, options: Options, size: int) -> list[Archit
     return [replace(model, stage=range(bounds[first], bounds[end])) for first, end in itertools.pairwise(cuts)]
 
 
-def possible_starts(model: Architecture) -> list[int]:
+def possible_starts(model: ModelSpec) -> list[int]:
     """In sparse attention, a layer with no indexer needs the choice of the one before."""
     return list(model.indexing.layers if model.indexing else range(model.layers))
 

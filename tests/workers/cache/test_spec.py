@@ -5,8 +5,8 @@ import pytest
 import shapes
 from engines import open_rank
 
-from latentserve.workers.cache.spec import CacheSpec
-from latentserve.workers.model.families import parse
+from latentserve.workers.kv_cache.spec import CacheSpec
+from latentserve.workers.models.blocks import parse
 from latentserve.workers.planning.capacity import Footprint
 from latentserve.workers.protocol.startup import Options
 

@@ -7,7 +7,7 @@ import torch
 from engines import call_from_thread, flush, open_rank, outputs_of, scored
 from safetensors.torch import save
 
-from latentserve.workers.cache import spill
+from latentserve.workers.kv_cache import spill
 from latentserve.workers.protocol.messages import Key, Prefix, Sampling, Scope, Submit
 
 PROMPT = list(range(100))

@@ -15,7 +15,7 @@ from latentserve.kernels.quantised import widen
 from latentserve.workers.checkpoint.load import read_architecture
 from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.inspection import prepare
-from latentserve.workers.model.slices import parts
+from latentserve.workers.layers.spec import parts
 from latentserve.workers.protocol.startup import Options, StartupError
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -26,7 +26,7 @@ from latentserve.workers.checkpoint.balanced import BalancedSource
 from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.checkpoint.rounded import round_rows
 from latentserve.workers.checkpoint.rounding import FORMATS, INT4, INT6, INT8
-from latentserve.workers.model.slices import parts
+from latentserve.workers.layers.spec import parts
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 
 CPU = torch.device("cpu")

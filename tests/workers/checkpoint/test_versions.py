@@ -135,7 +135,7 @@ def test_files_that_change_during_the_load_are_not_served(folder):
             rename_over(folder)
 
     with pytest.raises(StartupError, match="changed while they were being loaded"):
-        ranks.Rank.load(ranks.Seat(dist.HashStore()), Options(str(folder), **PLAIN), set_status)
+        ranks.Rank.load(ranks.RankContext(dist.HashStore()), Options(str(folder), **PLAIN), set_status)
 
 
 def test_ranks_that_read_different_files_do_not_form_a_group(folder):
@@ -143,7 +143,7 @@ def test_ranks_that_read_different_files_do_not_form_a_group(folder):
     flip_one_bit(other)
 
     def load(number):
-        seat = ranks.Seat(store, number, 2, deadline=groups.DEADLINE)
+        seat = ranks.RankContext(store, number, 2, deadline=groups.DEADLINE)
         with pytest.raises(StartupError, match="Ranks 0 and 1 have read different model files"):
             ranks.Rank.load(seat, Options(str([folder, other][number]), kernels="cpu", **PLAIN))
 

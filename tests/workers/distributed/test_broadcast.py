@@ -7,9 +7,9 @@ import torch.distributed as dist
 
 from latentserve.workers.distributed.broadcast import GroupError, StepBroadcast
 from latentserve.workers.distributed.sockets import HELLO, LeaderAddress
-from latentserve.workers.execution.layout import Layout, Span
+from latentserve.workers.executor.metadata import BatchMetadata, Span
 
-LAYOUT = Layout.of([Span([3, 1], 10, 9)])
+LAYOUT = BatchMetadata.of([Span([3, 1], 10, 9)])
 
 
 @pytest.fixture

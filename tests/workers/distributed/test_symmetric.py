@@ -7,7 +7,7 @@ from torch.distributed import _symmetric_memory
 
 from latentserve.workers import actor
 from latentserve.workers.distributed.collectives import Distributed
-from latentserve.workers.proving.judge import compare
+from latentserve.workers.executor.autotuning.autotuner import compare
 
 CPU = torch.device("cpu")
 HIDDEN = 24

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from latentserve.workers.execution import cgroups
+from latentserve.workers.executor import cgroups
 
 GIB = 1 << 30
 V2 = "30 23 0:26 / {}/fs rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"

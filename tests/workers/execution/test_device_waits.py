@@ -9,13 +9,13 @@ from engines import outputs_of
 from step_costs import step_costs
 
 from latentserve.kernels.cuda.backend import TritonKernels
-from latentserve.workers.cache.pages import PagePool
+from latentserve.workers.kv_cache.pages import PagePool
 from latentserve.workers.distributed.broadcast import StepBroadcast
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.engine.scheduler import Scheduler
-from latentserve.workers.execution.layout import Layout, Operation
-from latentserve.workers.execution.runner import Runner
-from latentserve.workers.model.decoder import Decoder
+from latentserve.workers.executor.metadata import BatchMetadata, Operation
+from latentserve.workers.executor.runner import Runner
+from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 
 META = torch.device("meta")
@@ -95,7 +95,7 @@ def test_page_transfers_neither_wait_nor_mix(engine):
     page = torch.zeros(cache.spec.page_bytes, dtype=torch.uint8)
     with watched(), torch.inference_mode():
         assert engine.transfers.import_pages(engine.scheduler.pools[0], names, dict.fromkeys(names, page))
-        engine.runner.run(Layout.of([], [(Operation.COPY, 1, 2)]))
+        engine.runner.run(BatchMetadata.of([], [(Operation.COPY, 1, 2)]))
         assert engine.transfers.export_pages([1, 2]).wait().shape == (2, len(page))
 
 

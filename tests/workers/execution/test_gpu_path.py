@@ -11,7 +11,7 @@ import torch
 from engines import generate, open_rank
 from paths import ROOT, SUPPORT
 
-from latentserve.workers.cache.memory import memory_for
+from latentserve.workers.executor.memory import memory_for
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 from latentserve.workers.protocol.startup import StartupError
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from latentserve.cluster.router import placement
 from latentserve.cluster.settings import Settings
 from latentserve.workers import rank
-from latentserve.workers.execution import numa
+from latentserve.workers.executor import numa
 from latentserve.workers.protocol.startup import Options
 
 MEMINFO = "Node {0} MemFree:  {1} kB\nNode {0} Inactive(file): 24 kB\nNode {0} HugePages_Free: 0\n"
@@ -81,7 +81,7 @@ def test_a_gpus_rank_is_pinned_only_if_it_has_experts_on_the_host(machine, cpu_e
     masks, store = machine(TWO_SOCKETS), dist.HashStore()
     for number, host in enumerate("abab"):
         store.set(f"host/{number}", host)
-    share = rank.share_host(rank.Seat(store, 2, 4, "a", "cuda", cores=16), Options(cpu_experts=cpu_experts))
+    share = rank.share_host(rank.RankContext(store, 2, 4, "a", "cuda", cores=16), Options(cpu_experts=cpu_experts))
     assert (masks, share.threads) == (expected, 8)
 
 
@@ -120,7 +120,7 @@ def test_a_rank_is_on_its_node_before_its_threads_start_and_its_weights_load(che
             if stage == "loading":
                 seen[number] = os.sched_getaffinity(0)
 
-        return rank.Rank.load(rank.Seat(store, number, 2, cores=2), options, look)
+        return rank.Rank.load(rank.RankContext(store, number, 2, cores=2), options, look)
 
     with ThreadPoolExecutor(2) as pool:
         ranks = list(pool.map(start, range(2)))

@@ -11,20 +11,20 @@ from engines import open_rank
 from stand_in_graphs import stand_in_for_graphs
 
 from latentserve.workers.distributed.rendezvous import Rendezvous
-from latentserve.workers.execution import expansion
-from latentserve.workers.execution.layout import Layout, Span
-from latentserve.workers.execution.prefill_graphs import PrefillGraphs
-from latentserve.workers.model.decoder import Decoder
-from latentserve.workers.proving.judge import Judge
-from latentserve.workers.proving.prefill_graphs import try_prefill_graphs
-from latentserve.workers.proving.verdicts import Verdicts
+from latentserve.workers.layers.mla import expansion
+from latentserve.workers.executor.metadata import BatchMetadata, Span
+from latentserve.workers.executor.prefill_graphs import PrefillGraphs
+from latentserve.workers.models.decoder import Decoder
+from latentserve.workers.executor.autotuning.autotuner import Autotuner
+from latentserve.workers.executor.autotuning.prefill_graphs import try_prefill_graphs
+from latentserve.workers.executor.autotuning.results import Verdicts
 
 TOKENS = random.Random(0).choices(range(tiny.VOCABULARY), k=520)
 
 
 def step(runner, *chunks):
     """Each chunk is its sequence's first page, its start and its end. Returns the logits of the last token of each."""
-    layout = Layout.of([Span(range(page, page + 40), start, end - start) for page, start, end in chunks])
+    layout = BatchMetadata.of([Span(range(page, page + 40), start, end - start) for page, start, end in chunks])
     return runner.run(layout, torch.tensor([token for _, start, end in chunks for token in TOKENS[start:end]])).clone()
 
 
@@ -67,13 +67,13 @@ def test_padded_graphs_give_transformers_logits_and_run_no_python_but_attentions
 
 def test_graphs_that_leave_out_attention_are_set_aside_and_freed(checkpoint, tmp_path, monkeypatch):
     def verdict(machine):
-        judge = Judge(Rendezvous(dist.HashStore(), 0, 1), torch.device("cpu"), Verdicts(tmp_path, machine))
+        judge = Autotuner(Rendezvous(dist.HashStore(), 0, 1), torch.device("cpu"), Verdicts(tmp_path, machine))
         try_prefill_graphs(judge, runner, 32)
         return judge.choices[0].why
 
     runner = open_rank(checkpoint("v3"), kernels="reference", cache_tokens=256).runner
     runner.kernels.prefill_graph_sizes = (8, 32)
     with monkeypatch.context() as broken:
-        broken.setattr("latentserve.workers.execution.prefill_graphs.call_now", lambda call: None)
+        broken.setattr("latentserve.workers.executor.prefill_graphs.call_now", lambda call: None)
         assert "its results differ" in verdict("one") and runner.prefill_graphs is None
     assert "differs by 0.0%" in verdict("another")

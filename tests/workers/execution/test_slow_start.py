@@ -12,7 +12,7 @@ from engines import open_rank
 from paths import SUPPORT
 
 from latentserve.workers.distributed.collectives import Distributed
-from latentserve.workers.execution.progress import compiler_seconds
+from latentserve.workers.executor.progress import compiler_seconds
 from latentserve.workers.protocol.messages import RankStatus
 
 

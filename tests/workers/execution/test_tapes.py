@@ -9,9 +9,9 @@ import torch
 
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.workers.distributed.collectives import Collectives
-from latentserve.workers.execution.runner import Runner
-from latentserve.workers.model.decoder import Decoder
-from latentserve.workers.model.families import parse
+from latentserve.workers.executor.runner import Runner
+from latentserve.workers.models.decoder import Decoder
+from latentserve.workers.models.blocks import parse
 from latentserve.workers.planning.capacity import GIB, USABLE, Footprint, check_fit, report
 from latentserve.workers.protocol.startup import Options, StartupError
 

@@ -14,12 +14,12 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 from tiny_gguf import Draft
 
-from latentserve.workers.checkpoint.gguf.config import config_of
+from latentserve.workers.models.gguf.config import config_of
 from latentserve.workers.checkpoint.gguf.contents import read_contents
 from latentserve.workers.checkpoint.gguf.files import choose
 from latentserve.workers.checkpoint.gguf.header import Header, parse_header
 from latentserve.workers.checkpoint.gguf.manifest import Manifest
-from latentserve.workers.checkpoint.gguf.metadata import Metadata
+from latentserve.workers.models.gguf.metadata import Metadata
 from latentserve.workers.checkpoint.gguf.vocabulary import Vocabulary, sampling_defaults
 from latentserve.workers.checkpoint.load import read_architecture
 from latentserve.workers.checkpoint.locate import locate

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from tiny_gguf import Draft
 
-from latentserve.workers.checkpoint.gguf.config import config_of
+from latentserve.workers.models.gguf.config import config_of
 from latentserve.workers.checkpoint.gguf.contents import read_contents
 from latentserve.workers.checkpoint.load import open_weights, read_architecture
 from latentserve.workers.inspection import planned_model, prepare

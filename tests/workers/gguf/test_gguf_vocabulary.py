@@ -11,7 +11,7 @@ from tokenizers import pre_tokenizers
 from latentserve.cluster.text.template import Chat, Template
 from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.workers.checkpoint import hub
-from latentserve.workers.checkpoint.gguf.metadata import Metadata
+from latentserve.workers.models.gguf.metadata import Metadata
 from latentserve.workers.checkpoint.gguf.splitting import SPLITTINGS
 from latentserve.workers.checkpoint.gguf.vocabulary import Vocabulary, sampling_defaults
 from latentserve.workers.checkpoint.locate import DEMO_ORIGINAL, SMALL_FILES

@@ -16,7 +16,7 @@ from latentserve.kernels.quantised import format_of, widen
 from latentserve.workers.checkpoint.gguf.blocks import unpack
 from latentserve.workers.checkpoint.gguf.reader import GgufCheckpoint
 from latentserve.workers.checkpoint.gguf.types import tensor_type
-from latentserve.workers.model.slices import Shard, parts
+from latentserve.workers.layers.spec import Shard, parts
 
 QUANTISED = [kind for kind in gguf.quants._type_traits if kind != Type.BF16]
 KERNELS = "reference"  # The others are compared with it layout by layout, and take seconds to compile for each.

@@ -8,8 +8,8 @@ import shapes
 import torch
 
 from latentserve.workers.checkpoint.load import read_architecture
-from latentserve.workers.model.families import parse
-from latentserve.workers.model.slices import Shard, layer_parts, outer_parts, prediction_parts
+from latentserve.workers.models.blocks import parse
+from latentserve.workers.layers.spec import Shard, layer_parts, outer_parts, prediction_parts
 from latentserve.workers.protocol.startup import Options, StartupError
 
 INDEXER = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}

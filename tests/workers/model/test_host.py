@@ -18,12 +18,12 @@ from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.kernels.transfer import Fence
 from latentserve.workers.checkpoint.load import open_weights, read_architecture
 from latentserve.workers.distributed.collectives import Collectives
-from latentserve.workers.execution.layout import Layout, Span
-from latentserve.workers.execution.pieces import record_in_pieces
-from latentserve.workers.execution.runner import Runner
-from latentserve.workers.execution.warmup import warm_up
-from latentserve.workers.model.decoder import Decoder
-from latentserve.workers.model.host import Host
+from latentserve.workers.executor.metadata import BatchMetadata, Span
+from latentserve.workers.executor.pieces import record_in_pieces
+from latentserve.workers.executor.runner import Runner
+from latentserve.workers.executor.warmup import warm_up
+from latentserve.workers.models.decoder import Decoder
+from latentserve.workers.layers.cpu_experts import Host
 from latentserve.workers.protocol.startup import Options, StartupError
 
 aten = torch.ops.aten
@@ -49,7 +49,7 @@ def logits_from_end(runner, back):
     """After each sequence's token that is `back` from its end. The first call prefills, and the last decodes."""
     starts = [0 if back == 1 else len(tokens) - 1 for tokens in SEQUENCES]
     chunks = [tokens[start : len(tokens) - back] for start, tokens in zip(starts, SEQUENCES, strict=True)]
-    layout = Layout.of([Span([page], starts[page], len(chunk)) for page, chunk in enumerate(chunks)])
+    layout = BatchMetadata.of([Span([page], starts[page], len(chunk)) for page, chunk in enumerate(chunks)])
     return runner.run(layout, torch.tensor(list(itertools.chain(*chunks)))).clone()
 
 
@@ -126,7 +126,7 @@ def test_the_shared_experts_are_launched_between_the_copies_and_a_layers_only_wa
     note(CpuKernels, "moe", "host experts")
     runner, ids = Runner(decoder, 1), torch.zeros(5, dtype=torch.int64, device=META)
     with Copies(events), watched() as ran:  # The watch fails at any other wait, and at a copy that blocks.
-        runner.run(Layout.of([Span([0], 0, 5)]), ids)
+        runner.run(BatchMetadata.of([Span([0], 0, 5)]), ids)
     layer = ["route", *["to host"] * 3, "fence", "device mlp", "wait", "host experts", "to device"]
     assert events[events.index("route") :] == layer * 2
     assert "grouped_product" not in ran

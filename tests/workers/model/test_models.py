@@ -19,8 +19,8 @@ from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.workers.checkpoint.locate import DEMO_ORIGINAL
 from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.inspection import prepare
-from latentserve.workers.model.families import parse
-from latentserve.workers.model.slices import Shard, layer_parts, outer_parts
+from latentserve.workers.models.blocks import parse
+from latentserve.workers.layers.spec import Shard, layer_parts, outer_parts
 from latentserve.workers.planning.capacity import GIB, check_fit, report
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options, StartupError

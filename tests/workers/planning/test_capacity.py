@@ -15,13 +15,13 @@ from typer.testing import CliRunner
 from latentserve.cluster.cli.commands import cli
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.types import Matrices
-from latentserve.workers.cache import memory
-from latentserve.workers.execution import seat as seats
-from latentserve.workers.model.architecture import Quantisation
-from latentserve.workers.model.decoder import Decoder
-from latentserve.workers.model.families import parse
-from latentserve.workers.model.host import Host
-from latentserve.workers.model.slices import parts
+from latentserve.workers.executor import memory
+from latentserve.workers.executor import context as seats
+from latentserve.workers.models.spec import Quantisation
+from latentserve.workers.models.decoder import Decoder
+from latentserve.workers.models.blocks import parse
+from latentserve.workers.layers.cpu_experts import Host
+from latentserve.workers.layers.spec import parts
 from latentserve.workers.planning.capacity import GIB, check_fit, report
 from latentserve.workers.planning.footprint import Footprint
 from latentserve.workers.protocol.startup import Options, StartupError
@@ -163,7 +163,7 @@ def test_a_gpus_rank_checks_the_hosts_memory_before_it_loads(monkeypatch):
     store = torch.distributed.HashStore()
     store.set("host memory/1", "127.0.0.1")
     store.set("memory/1", "b")
-    seat, options = seats.Seat(store, 0, 2), Options(device="cuda", cpu_experts="all")
+    seat, options = seats.RankContext(store, 0, 2), Options(device="cuda", cpu_experts="all")
     with pytest.raises(StartupError, match=r"needs 609\.\d GiB of host memory for --cpu-experts, but has 500\.0"):
         seats.check_memory(seat, options, parse(shapes.V3), torch.device("cuda"), seats.Share(1))
 

@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 from latentserve.cluster.cli.arguments import read_arguments
 from latentserve.cluster.cli.commands import cli
 from latentserve.cluster.settings.sources import gather
-from latentserve.workers.distributed.network import check_network
-from latentserve.workers.model.families import parse
+from latentserve.workers.executor.network import check_network
+from latentserve.workers.models.blocks import parse
 from latentserve.workers.planning.advice import better_split
 from latentserve.workers.planning.capacity import GIB
 from latentserve.workers.planning.footprint import Footprint

@@ -15,8 +15,8 @@ from latentserve.kernels import fast_paths
 from latentserve.kernels.fast_paths import Case, FastPath, Operation, relative_error
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.protocol.startup import StartupError
-from latentserve.workers.proving import judge
-from latentserve.workers.proving.verdicts import Verdicts
+from latentserve.workers.executor.autotuning import autotuner as judge
+from latentserve.workers.executor.autotuning.results import Verdicts
 
 CPU = torch.device("cpu")
 RIGHT = torch.arange(1.0, 13).view(3, 4)
@@ -53,7 +53,7 @@ def start(tmp_path, monkeypatch):
 
     def start(*ranks, machine="H100"):
         def choose(rank, kernels):
-            own = judge.Judge(Rendezvous(store, rank, len(ranks)), CPU, Verdicts(tmp_path, machine))
+            own = judge.Autotuner(Rendezvous(store, rank, len(ranks)), CPU, Verdicts(tmp_path, machine))
             own.choose([Operation("products", "plain", [kernel.path() for kernel in kernels])] if kernels else [])
             return own.choices
 

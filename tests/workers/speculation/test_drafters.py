@@ -9,9 +9,9 @@ from engines import generate, open_rank, outputs_of, set_pace
 
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 from latentserve.workers.protocol.startup import StartupError
-from latentserve.workers.speculation.lookup import Lookup
-from latentserve.workers.speculation.odds import Odds
-from latentserve.workers.speculation.speculator import SEARCHED
+from latentserve.workers.engine.speculation.lookup import Lookup
+from latentserve.workers.engine.speculation.odds import Odds
+from latentserve.workers.engine.speculation.speculator import SEARCHED
 
 PROMPT = random.Random(0).choices(range(3, 300), k=50)
 LIMITS = {"cache_tokens": 512, "max_num_seqs": 2, "max_num_batched_tokens": 32}

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from latentserve.workers.speculation.odds import Chance, Guess
-from latentserve.workers.speculation.pacing import Pacing
+from latentserve.workers.engine.speculation.odds import Chance, Guess
+from latentserve.workers.engine.speculation.pacing import Pacing
 
 
 def share_of_the_best(seconds, acceptance, sequences, steps=1500):

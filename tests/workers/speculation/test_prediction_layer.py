@@ -16,7 +16,7 @@ from transformers.cache_utils import MtpCache
 
 from latentserve.kernels.quantised import widen
 from latentserve.workers.checkpoint.load import open_weights, read_architecture
-from latentserve.workers.execution import seat
+from latentserve.workers.executor import context as seat
 from latentserve.workers.planning.footprint import Footprint
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options, StartupError

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from latentserve.workers.checkpoint.gguf.files import part_names
 from latentserve.workers.checkpoint.gguf.header import Header, parse_header
-from latentserve.workers.checkpoint.gguf.metadata import shown
+from latentserve.workers.models.gguf.metadata import shown
 from latentserve.workers.checkpoint.gguf.overrides import parse_overrides
 from latentserve.workers.protocol.startup import StartupError
 

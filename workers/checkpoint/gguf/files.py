@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from latentserve.workers.checkpoint.gguf.header import MAGIC
-from latentserve.workers.checkpoint.gguf.metadata import shown
+from latentserve.workers.models.gguf.metadata import shown
 from latentserve.workers.protocol.startup import StartupError
 
 PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf(\.header)?$)", re.IGNORECASE)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from latentserve.workers.checkpoint.gguf.metadata import Metadata, shown
+from latentserve.workers.models.gguf.metadata import Metadata, shown
 from latentserve.workers.checkpoint.gguf.types import TensorType, tensor_type
 from latentserve.workers.protocol.startup import StartupError
 

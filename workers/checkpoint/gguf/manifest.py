@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from latentserve.kernels.formats import FP8, WeightFormat
-from latentserve.workers.checkpoint.gguf.config import config_of
+from latentserve.workers.models.gguf.config import config_of
 from latentserve.workers.checkpoint.gguf.contents import read_contents
 from latentserve.workers.checkpoint.gguf.header import Entry, Header
-from latentserve.workers.checkpoint.gguf.lost_indexer import refuse_lost_indexer
-from latentserve.workers.checkpoint.gguf.metadata import shown
+from latentserve.workers.models.gguf.lost_indexer import refuse_lost_indexer
+from latentserve.workers.models.gguf.metadata import shown
 from latentserve.workers.checkpoint.gguf.types import file_type_name
 from latentserve.workers.checkpoint.schemes.scheme import UNROUNDED
-from latentserve.workers.model.architecture import Architecture, Quantisation
-from latentserve.workers.model.families import parse
-from latentserve.workers.model.slices import Shard, parts, prediction_parts
+from latentserve.workers.models.spec import ModelSpec, Quantisation
+from latentserve.workers.models.blocks import parse
+from latentserve.workers.layers.spec import Shard, parts, prediction_parts
 from latentserve.workers.protocol.startup import Options, StartupError
 
 NAME = re.compile(r"(?:model\.layers\.(?P<layer>\d+)\.)?(?P<module>.+)\.(?P<kind>\w+)")
@@ -176,7 +176,7 @@ def read_manifest(path: Path, options: Options) -> Manifest:
     return manifest
 
 
-def plain_architecture(header: Header, config: dict) -> Architecture:
+def plain_architecture(header: Header, config: dict) -> ModelSpec:
     try:
         model = parse(config)
     except StartupError as error:

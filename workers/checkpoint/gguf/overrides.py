@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable
 
-from latentserve.workers.checkpoint.gguf.metadata import shown
+from latentserve.workers.models.gguf.metadata import shown
 from latentserve.workers.protocol.startup import Options, StartupError
 
 Value = bool | int | float | str

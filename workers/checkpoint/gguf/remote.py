@@ -21,7 +21,7 @@ from latentserve.workers.checkpoint import hub
 from latentserve.workers.checkpoint.gguf.contents import EXCERPT, write_excerpt
 from latentserve.workers.checkpoint.gguf.files import choose, part_names
 from latentserve.workers.checkpoint.gguf.header import parse_header
-from latentserve.workers.checkpoint.gguf.metadata import shown
+from latentserve.workers.models.gguf.metadata import shown
 from latentserve.workers.checkpoint.hub_outages import BUSY, is_down, retried
 from latentserve.workers.protocol.startup import StartupError
 

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from latentserve.kernels.folders import cache_folder, creating_folder
 from latentserve.workers.checkpoint.gguf import markers
-from latentserve.workers.checkpoint.gguf.metadata import Metadata, shown
+from latentserve.workers.models.gguf.metadata import Metadata, shown
 from latentserve.workers.checkpoint.gguf.splitting import BY_MERGES, SPLITTINGS, Splitting
 from latentserve.workers.protocol.startup import StartupError
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from latentserve.kernels.formats import CHUNK, WeightFormat
 from latentserve.workers.checkpoint.schemes.encodings import Encoding
-from latentserve.workers.model.architecture import Quantisation
+from latentserve.workers.models.spec import Quantisation
 from latentserve.workers.protocol.startup import StartupError
 
 Details = dict[str, Any]  # A `quantization_config`.

@@ -1,0 +1,117 @@
+"""Reading and editing the cache, a piece at a time. These run outside the engine."""
+
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from latentserve.workers.kv_cache.pages import PAGE_SIZE, HashChain, PagePool, pool_for
+from latentserve.workers.engine.transfers import Exported, Transfers
+from latentserve.workers.kv_cache.user_layout import UserLayout
+from latentserve.workers.models.spec import ModelSpec
+from latentserve.workers.protocol.messages import Prefix, Refusal
+
+
+class Editor:
+    def __init__(self, model: ModelSpec, transfers: Transfers, longest: int) -> None:
+        self.model = model
+        self.transfers = transfers
+        self.pools = transfers.pools
+        self.longest = min(longest, self.pools[0].count * PAGE_SIZE)
+        spec = transfers.cache.whole_spec
+        self.view = UserLayout(model, spec, transfers.cache.decoder.kernels.dtype)
+        # Users get an FP8 cache widened, so their pieces are fewer pages than the spill's.
+        self.piece_pages = max(1, transfers.piece_pages * spec.page_bytes // self.view.page_bytes)
+
+    def layout(self, _: Prefix) -> dict[str, Any]:
+        return self.view.describe() | {"piece_tokens": self.piece_pages * PAGE_SIZE}
+
+    def measure(self, prefix: Prefix) -> int:
+        """How many of its tokens are cached."""
+        chain = HashChain(prefix)
+        self.transfers.restore(chain)
+        _, length = self.transfers.call_between_steps(lambda: self._find(chain))
+        return length
+
+    def retrieve(self, prefix: Prefix, start: int) -> bytes:
+        """Safetensors: `kv` from the token `start` on, and the whole prefix's `length`."""
+        chain = HashChain(prefix)
+        first = start // PAGE_SIZE
+        self.transfers.restore(chain)
+
+        def export() -> tuple[int, Exported | None]:
+            pages, length = self._find(chain)
+            piece = pages[first : first + self.piece_pages]
+            return length, self.transfers.export_pages(piece) if piece else None
+
+        length, pages = self.transfers.call_between_steps(export)
+        found = {"length": torch.tensor(length)}
+        if pages:
+            kv = self.view.from_pages(pages.wait())
+            found["kv"] = kv[:, :, start % PAGE_SIZE : length - first * PAGE_SIZE].contiguous()
+        return save(found)
+
+    def store(self, prefix: Prefix, body: bytes, start: int) -> bool:
+        """The body is safetensors: `kv` from the token `start` on, and all the `tokens` of the edit."""
+        kv, tokens = self._parse(body, prefix.scope.edited, start)
+        hashes = HashChain(Prefix(prefix.scope, tokens)).covering(prefix.scope.edited)
+        first = start // PAGE_SIZE
+        pages = self.view.to_pages(kv)
+
+        def add_pages() -> str | None:
+            pool = pool_for(self.pools, hashes)
+            if len(pool.find(hashes[:first])) < first:
+                return "The pieces before this one are not held; start again."
+            if not self.transfers.import_pages(pool, hashes, dict(zip(hashes[first:], pages, strict=False))):
+                return "Running requests leave no room in the cache; try again."
+            return None
+
+        if reason := self.transfers.call_between_steps(add_pages):
+            raise Refusal(reason, "missing")
+        return True
+
+    def _find(self, chain: HashChain) -> tuple[list[int], int]:
+        return max((find_in(pool, chain) for pool in self.pools), key=lambda found: found[1])
+
+    def _parse(self, body: bytes, length: int, start: int) -> tuple[Tensor, list[int]]:
+        try:
+            tensors = load(body)
+            kv = tensors["kv"]
+            tokens = tensors["tokens"]
+        except (SafetensorError, KeyError, ValueError, RuntimeError) as error:
+            raise Refusal(f"The body must be safetensors with `kv` and `tokens` ({error}).", "invalid") from error
+        wanted = [self.view.parts, self.model.layers, self.view.width]
+        if length >= self.longest:
+            reason = f"{length:,} tokens leave no room in this server's context or cache of {self.longest:,}."
+        elif tokens.dtype not in (torch.int32, torch.int64) or tokens.shape != (length,):
+            reason = f"`tokens` must be {length:,} integers, not {list(tokens.shape)} of {tokens.dtype}."
+        elif tokens.min() < 0 or tokens.max() >= self.model.vocabulary:
+            reason = f"A token ID is outside the vocabulary of {self.model.vocabulary:,}."
+        elif kv.ndim != 4 or [*kv.shape[:2], kv.shape[3]] != wanted or kv.dtype != self.view.dtype:
+            shape = "[{}, {}, tokens, {}]".format(*wanted)
+            reason = f"`kv` must be {shape} of {self.view.dtype}, not {list(kv.shape)} of {kv.dtype}."
+        elif not is_piece(start, start + kv.shape[2], length):
+            end = start + kv.shape[2]
+            reason = f"Tokens {start:,} to {end:,} are no piece of {length:,}: cut them at multiples of {PAGE_SIZE}."
+        elif not kv.isfinite().all():
+            reason = "`kv` holds a value that is not finite."
+        else:
+            return kv, tokens.tolist()
+        raise Refusal(reason, "invalid")
+
+
+def find_in(pool: PagePool, chain: HashChain) -> tuple[list[int], int]:
+    """The pages that hold its first tokens, and how many tokens those are."""
+    pages = pool.find(chain.whole(0, len(chain.tokens) // PAGE_SIZE))
+    if len(pages) * PAGE_SIZE < chain.edited <= len(chain.tokens):
+        pages = pool.find(chain.covering(chain.edited))
+        return pages, min(chain.edited, len(pages) * PAGE_SIZE)
+    return pages, len(pages) * PAGE_SIZE
+
+
+def is_piece(start: int, end: int, length: int) -> bool:
+    """Whether these tokens of an edit are whole pages, but for the edit's last."""
+    ends_well = end == length or end % PAGE_SIZE == 0
+    return start < end <= length and start % PAGE_SIZE == 0 and ends_well

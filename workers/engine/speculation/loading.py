@@ -1,0 +1,102 @@
+"""Settling what --speculate comes to, and loading that on one rank."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from latentserve.workers.distributed.broadcast import StepBroadcast
+from latentserve.workers.distributed.rendezvous import Rendezvous
+from latentserve.workers.engine.scheduler import Scheduler
+from latentserve.workers.executor.runner import Runner
+from latentserve.workers.models.spec import ModelSpec
+from latentserve.workers.models.decoder import Decoder
+from latentserve.workers.models.mtp import MtpDecoder
+from latentserve.workers.layers.loading import Source
+from latentserve.workers.planning.capacity import GIB, Room, prediction_fits, tokens_that_fit
+from latentserve.workers.planning.footprint import Footprint
+from latentserve.workers.protocol.startup import Options, StartupError
+from latentserve.workers.checkpoint.draft_model import NO_PREDICTION_LAYER, drafter_options
+from latentserve.workers.engine.speculation.drafter import Drafter
+from latentserve.workers.engine.speculation.mtp import MtpDrafter
+from latentserve.workers.engine.speculation.speculator import Speculator
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class DraftModel:
+    model: ModelSpec
+    fetch: Callable[[], Source]
+
+    def split_like(self, served: ModelSpec) -> "DraftModel":
+        """Its rows must be on the ranks that have the served model's pages."""
+        return DraftModel(replace(self.model, data_parallel=served.data_parallel), self.fetch)
+
+
+def check_drafter_fits(
+    model: ModelSpec, draft: DraftModel | None, options: Options, ranks: Rendezvous, room: Room
+) -> None:
+    """One that was asked for by name. `auto` gives way instead."""
+    if draft:
+        added = Footprint.of(draft.model, drafter_options(options), ranks.rank, ranks.size)
+    elif options.speculate == "mtp":
+        added = Footprint.of_prediction_layer(model, options, ranks.rank, ranks.size)
+    else:
+        return
+    if tokens_that_fit([Footprint.of(model, options, ranks.rank, ranks.size).with_drafter(added)], room.device) < 1:
+        raise StartupError(
+            f"--speculate {options.speculate} needs {added.weight_bytes / GIB:,.1f} GiB more on a rank, "
+            "which leaves no room for a cache; use ngram, or raise --tensor-parallel."
+        )
+
+
+def settle(model: ModelSpec, source: Source, options: Options, ranks: Rendezvous, room: Room) -> str:
+    """Anything but `auto`, and the same on every rank."""
+    if options.speculate not in ("auto", "mtp"):
+        return options.speculate
+    try:
+        found = source.has_prediction_layer()
+    except StartupError as error:
+        problem = f"The checkpoint's prediction layer cannot be used. {error}"
+        if options.speculate == "mtp":
+            raise StartupError(f"{problem} Use --speculate ngram.") from error
+        return without_prediction(problem, ranks)
+    if options.speculate == "mtp":
+        if not found:
+            raise StartupError(NO_PREDICTION_LAYER)
+        return "mtp"
+    if not found:
+        return "ngram"
+    fits = prediction_fits(model, options, ranks.rank, ranks.size, room)
+    if str(False) in ranks.all_gather("prediction fits", fits):
+        return without_prediction("The checkpoint's prediction layer would leave too little room for a cache.", ranks)
+    return "mtp"
+
+
+def without_prediction(problem: str, ranks: Rendezvous) -> str:
+    if ranks.rank == 0:
+        log.warning("%s Drafting with n-grams.", problem)
+    return "ngram"
+
+
+def load_drafter(main: Decoder, source: Source, draft: DraftModel | None, options: Options) -> Decoder | None:
+    """`options` are settled."""
+    if options.speculate == "mtp":
+        return MtpDecoder(main, source, max(options.step_tokens, options.decode_rows))
+    if draft:
+        return Decoder(
+            draft.model, draft.fetch(), main.kernels, main.ranks, main.context, bool, None, options.fp8_cache
+        )
+    return None
+
+
+def open_speculator(
+    scheduler: Scheduler, runner: Runner, broadcast: StepBroadcast, options: Options
+) -> Speculator | None:
+    if options.speculate == "off":
+        return None
+    drafter = None
+    if runner.drafter:
+        kind = MtpDrafter if options.speculate == "mtp" else Drafter
+        drafter = kind(runner.drafter, broadcast, scheduler.pools, runner.decoder.model.vocabulary)
+    return Speculator(scheduler, drafter, min(options.decode_rows, options.step_tokens))

@@ -1,0 +1,66 @@
+"""Rank 0's side of a checkpoint's own prediction layer."""
+
+from array import array
+
+from latentserve.workers.kv_cache.pages import PAGE_SIZE
+from latentserve.workers.engine.sequence import Chunk, Sequence
+from latentserve.workers.executor.drafting import DEFERRED_ROWS
+from latentserve.workers.executor.metadata import Span
+from latentserve.workers.engine.speculation.drafter import Drafter, Progress, Rows
+
+
+class MtpDrafter(Drafter):
+    """Row p reads the model's last state at p, and the next token. States are not kept long, so rows cannot wait."""
+
+    shift = 1
+
+    def before_step(self, running: list[Sequence]) -> None:
+        """While nothing is drafted, the rows of several steps share one pass."""
+        waiting = {sequence: progress.states for sequence in running if (progress := self._progress(sequence))}
+        oldest = min((states[0] for states in waiting.values() if states), default=self.runner.written)
+        if self.runner.written - oldest < min(DEFERRED_ROWS, PAGE_SIZE * len(running)):
+            return
+        batch: list[Rows] = []
+        room = self.runner.max_tokens
+        for sequence in waiting:
+            while missing := self._missing(sequence):
+                batch.append(self._take(sequence, min(missing, room)))
+                room -= len(batch[-1].ids)
+                if not room:
+                    self._store(batch)
+                    batch = []
+                    room = self.runner.max_tokens
+        self._store(batch)
+
+    def after_step(self, chunks: list[Chunk], rows: list[int]) -> None:
+        state = self.runner.latest
+        for chunk, count in zip(chunks, rows, strict=True):
+            sequence = chunk.sequence
+            progress = self._progress(sequence)
+            if not progress:
+                absent = list(range(chunk.start // PAGE_SIZE))
+                progress = self.progress[sequence] = Progress(sequence.pages, chunk.start, absent=absent)
+            progress.states += range(state, state + chunk.length)
+            state += count
+
+    def _progress(self, sequence: Sequence) -> Progress | None:
+        progress = self.progress.get(sequence)
+        return progress if progress and progress.pages is sequence.pages else None
+
+    def _missing(self, sequence: Sequence) -> int:
+        """Of the rows whose inputs are known."""
+        progress = self._progress(sequence)
+        return min(len(progress.states), len(sequence.tokens) - 1 - progress.done) if progress else 0
+
+    def catch_up(self, sequences: list[Sequence], budget: int, max_rows: int) -> list[Sequence]:
+        return super().catch_up(sequences, self.runner.max_tokens, max_rows)  # One layer stalls no stream.
+
+    def _span(self, rows: Rows, offset: int, length: int, logit_rows: int) -> Span:
+        """Pages from the spill or an edit have no rows of this layer. Keys carry their positions, so those can go."""
+        pages = rows.sequence.pages
+        progress = self.progress[rows.sequence]
+        progress.absent = [place for place in progress.absent if not self._holds(pages[place])]
+        if absent := set(progress.absent):
+            kept = [page for place, page in enumerate(pages) if place not in absent]
+            pages = array("i", [0] * len(absent) + kept)
+        return Span(pages, rows.start + offset, length, logit_rows, skipped_pages=len(absent))

@@ -1,0 +1,222 @@
+"""Rank 0's traffic in whole pages: to the spill and back, and for those who edit the cache."""
+
+import functools
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.transfer import Download
+from latentserve.workers.kv_cache.cache import Cache
+from latentserve.workers.kv_cache.pages import PAGE_SIZE, HashChain, PagePool, pool_for
+from latentserve.workers.kv_cache.spill import Spill
+from latentserve.workers.distributed.broadcast import GroupError, StepBroadcast
+from latentserve.workers.engine.sequence import Sequence
+from latentserve.workers.executor.metadata import BatchMetadata, Operation
+
+PIECE_BYTES = 16 << 20
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class Exported(Protocol):
+    def wait(self) -> Tensor:
+        """[pages, page_bytes], on the host. Not for the engine's thread."""
+
+
+class Transfers:
+    """Pages are the engine thread's alone. Other threads reach them through `call_between_steps`.
+
+    A transfer that fails is its caller's loss alone, unless it leaves the other ranks waiting in a collective.
+    """
+
+    def __init__(
+        self, pools: list[PagePool], cache: Cache, broadcast: StepBroadcast, spill: Spill | None,
+        wake: Callable[[], None],
+    ) -> None:  # fmt: skip
+        self.pools = pools
+        self.cache = cache
+        self.broadcast = broadcast
+        self.spill = spill
+        self.wake = wake
+        self.piece_pages = max(1, PIECE_BYTES // cache.whole_spec.page_bytes)
+        self.calls: SimpleQueue[tuple[Callable[[], Any], Future]] = SimpleQueue()
+        self.writer = ThreadPoolExecutor(1, "spill")
+        self.writing: Future | None = None
+        self.reader = ThreadPoolExecutor(1, "fetch")
+        self.fetching: tuple[Sequence, Future[bool]] | None = None
+        self.used: deque[list[bytes]] = deque(maxlen=256)  # Prefixes that the spill has yet to hear of.
+        self.lost: deque[bytes] = deque()  # From the writer: pages of those prefixes that have no file any more.
+
+    def call_between_steps(self, call: Callable[[], T]) -> T:
+        """From another thread: have the engine's thread call this, and wait for the result."""
+        result: Future[T] = Future()
+        self.calls.put((call, result))
+        self.wake()
+        return result.result()
+
+    @torch.inference_mode()
+    def run_pending(self) -> None:
+        """Between steps: run the calls, and hand the writer its next piece if it is free."""
+        while not self.calls.empty():
+            call, result = self.calls.get()
+            try:
+                result.set_result(call())
+            except Exception as error:
+                result.set_exception(error)
+                if isinstance(error, GroupError):
+                    raise
+        if self.spill and self.has_backlog and (not self.writing or self.writing.done()):
+            self._spill_piece(self.spill)
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self.has_unspilled or self.used or self.lost)
+
+    @property
+    def has_unspilled(self) -> bool:
+        return any(pool.unspilled for pool in self.pools)
+
+    def restore(self, chain: HashChain) -> None:
+        """From another thread: bring in from the spill as much of the prefix as is to be had."""
+        if self.spill:
+            hashes = chain.reusable(len(chain.tokens))
+            self._restore(self.spill, pool_for(self.pools, hashes), hashes)
+
+    def fetch(self, sequence: Sequence) -> bool:
+        """False while another thread is reading pages that were evicted as the sequence waited."""
+        assert self.spill
+        if self.is_fetching:
+            return False
+        last, self.fetching = self.fetching, None
+        if last and last[0] is sequence and not last[1].result():
+            return True
+        hashes = sequence.chain.reusable(len(sequence.tokens))
+        pool = self.pools[sequence.rank]
+        first_absent = next((page_hash for page_hash in hashes if page_hash not in pool.index), None)
+        if first_absent not in self.spill.known:
+            return True
+        reading = self.reader.submit(self._restore, self.spill, pool, hashes)
+        reading.add_done_callback(lambda _: self.wake())
+        self.fetching = (sequence, reading)
+        return False
+
+    @property
+    def is_fetching(self) -> bool:
+        return bool(self.fetching and not self.fetching[1].done())
+
+    def retire(self, sequence: Sequence) -> None:
+        self.used.append(sequence.chain.reusable(sequence.published_pages * PAGE_SIZE))
+
+    def export_pages(self, pages: list[int]) -> Exported:
+        rows = self._apply(BatchMetadata.of([], [(Operation.EXPORT, page, 0) for page in pages]), None)
+        assert rows
+        return rows
+
+    def import_pages(
+        self, pool: PagePool, prefix: list[bytes], rows: dict[bytes, Tensor], spilled: bool = False
+    ) -> bool:
+        """Add the pages in `rows` to the prefix of these hashes. False if live requests leave no room."""
+        new = [page_hash for page_hash in rows if page_hash not in pool.index]
+        pool.acquire(present(pool, prefix))  # Or the new might evict them.
+        try:
+            if len(new) > pool.free:
+                return False
+            if new:
+                self._import_new(pool, new, torch.stack([rows[page_hash] for page_hash in new]), spilled)
+            return True
+        finally:
+            pool.release(present(pool, prefix))
+
+    def _import_new(self, pool: PagePool, hashes: list[bytes], rows: Tensor, spilled: bool) -> None:
+        pages = [pool.allocate() for _ in hashes]
+        try:
+            self._apply(BatchMetadata.of([], [(Operation.IMPORT, 0, page) for page in pages]), rows)
+        except Exception:
+            pool.release(pages)
+            raise
+        for page_hash, page in zip(hashes, pages, strict=True):
+            pool.publish(page_hash, page)
+            if spilled:
+                del pool.unspilled[page]
+
+    def _restore(self, spill: Spill, pool: PagePool, hashes: list[bytes]) -> bool:
+        """False if it stopped short of what the spill holds, for want of room or for an error."""
+        try:
+            for count, piece in self._read_pieces(spill, pool, hashes):
+                add = functools.partial(self.import_pages, pool, hashes[:count], piece, spilled=True)
+                if not self.call_between_steps(add):
+                    return False
+                self._await_import()
+        except Exception as error:
+            log.warning("Spilled pages could not be loaded (%r), and will be computed.", error)
+            return False
+        return True
+
+    def _await_import(self) -> None:
+        """Within one stage, it is done by the time that `import_pages` returns."""
+
+    def _read_pieces(
+        self, spill: Spill, pool: PagePool, hashes: list[bytes]
+    ) -> Iterator[tuple[int, dict[bytes, Tensor]]]:
+        """The pages that the pool lacks, each piece with how many of the hashes it reaches."""
+        piece: dict[bytes, Tensor] = {}
+        for count, page_hash in enumerate(hashes, 1):
+            if page_hash in pool.index:
+                continue
+            if (rows := spill.read(page_hash)) is None:
+                break
+            piece[page_hash] = rows
+            if len(piece) == self.piece_pages:
+                yield count, piece
+                piece = {}
+        if piece:
+            yield len(hashes), piece
+
+    def _spill_piece(self, spill: Spill) -> None:
+        while self.lost:
+            page_hash = self.lost.popleft()
+            pool_for(self.pools, [page_hash]).spill_again(page_hash)
+        pool = max(self.pools, key=lambda pool: len(pool.unspilled))
+        pages = [pool.unspilled.popitem(last=False)[0] for _ in range(min(self.piece_pages, len(pool.unspilled)))]
+        hashes = [pool.hashes[page] for page in pages]
+        used = []
+        if not self.has_unspilled:  # Sooner, a page that is yet to be written would count as lost.
+            used = list(self.used)
+            self.used.clear()
+        rows = None
+        try:
+            rows = self.export_pages(pages) if pages else None
+        except GroupError:
+            raise
+        except Exception as error:
+            log.warning("%d pages could not be spilled (%r).", len(pages), error)
+        self.writing = self.writer.submit(self._write, spill, hashes, rows, used)
+        self.writing.add_done_callback(lambda _: self.wake() if self.has_backlog else None)
+
+    def _apply(self, layout: BatchMetadata, given: Tensor | None) -> Exported | None:
+        self.broadcast.send(layout)
+        try:
+            exported = self.cache.apply(layout.operations, given)
+        except Exception as error:
+            if self.cache.involves_other_ranks(layout.first_operation):
+                raise GroupError(f"A transfer of pages between the ranks failed ({error}).") from error
+            raise
+        return None if exported is None else Download(exported)
+
+    def _write(self, spill: Spill, hashes: list[bytes], rows: Exported | None, used: list[list[bytes]]) -> None:
+        """In the writer's thread."""
+        if rows:
+            for page_hash, page in zip(hashes, rows.wait(), strict=True):
+                spill.write(page_hash, page)
+        if used:
+            self.lost.extend(spill.mark_used(used))
+
+
+def present(pool: PagePool, hashes: list[bytes]) -> list[int]:
+    return [pool.index[page_hash] for page_hash in hashes if page_hash in pool.index]

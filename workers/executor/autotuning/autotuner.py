@@ -1,0 +1,125 @@
+"""Each fast path is checked and timed beside the plain kernel. The ranks try it together, and use it all or none."""
+
+import dataclasses
+import itertools
+import json
+import logging
+import statistics
+from typing import Any
+
+import torch
+
+from latentserve.kernels.cuda.needs import summary
+from latentserve.kernels.fast_paths import FastPath, Operation, relative_error, timed
+from latentserve.workers.distributed.rendezvous import Rendezvous
+from latentserve.workers.protocol.messages import KernelChoice
+from latentserve.workers.protocol.startup import StartupError
+from latentserve.workers.executor.autotuning.results import Verdict, Verdicts
+
+UNCONTESTED = "no other kernel takes these shapes on this GPU"
+log = logging.getLogger(__name__)
+
+
+class Autotuner:
+    def __init__(self, rendezvous: Rendezvous, device: torch.device, verdicts: Verdicts) -> None:
+        self.rendezvous = rendezvous
+        self.device = device
+        self.verdicts = verdicts
+        self.topics = itertools.count()
+        self.choices: list[KernelChoice] = []
+
+    def choose(self, operations: list[Operation]) -> None:
+        """Adopt the quickest good path of each. Every rank calls this, though some may lack an operation or a path."""
+        own = {(operation.name, path.kernel): path for operation in operations for path in operation.paths}
+        lists = self._from_all([(each.name, each.plain, [path.kernel for path in each.paths]) for each in operations])
+        plain = {name: kernel for rank in lists for name, kernel, _ in rank}
+        offered = dict.fromkeys((name, kernel) for rank in lists for name, _, kernels in rank for kernel in kernels)
+        for name in plain:
+            verdicts = {kernel: self._judge(name, own.get((name, kernel))) for each, kernel in offered if each == name}
+            choice = self._decide(name, plain[name], verdicts)
+            if path := own.get((name, choice.kernel)):
+                path.adopt()
+            self.choices.append(choice)
+
+    def _judge(self, operation: str, path: FastPath | None) -> Verdict:
+        """The worst of the ranks'. One that passed before is still run once, in case it no longer loads."""
+        subject = f"{operation} {path.kernel} {path.shapes} {path.tolerance} {self.rendezvous.rank}" if path else ""
+        own = self.verdicts.find(subject) if path else Verdict()
+        known = self._verdicts_of_all(own)
+        if refusals := [verdict for verdict in known if verdict and not verdict.passes]:
+            return worst(refusals)
+        if path:
+            with self.verdicts.trying(subject):
+                own = self._try(operation, path, subject, None if None in known else own)
+        return worst([verdict for verdict in self._verdicts_of_all(own) if verdict])
+
+    def _try(self, operation: str, path: FastPath, subject: str, earlier: Verdict | None) -> Verdict:
+        try:
+            with torch.inference_mode():
+                verdict = run_once(path, earlier) if earlier else compare(path, self.device)
+                if verdict.passes:
+                    path.prepare()
+                synchronize(self.device)
+        except Exception as error:
+            if is_usable(self.device):  # A missing tool or too little memory may be mended, so this is not kept.
+                return Verdict(f"it failed ({summary(error) or type(error).__name__})")
+            self.verdicts.keep(subject, Verdict(f"it faulted the GPU ({summary(error)})"))
+            raise StartupError(
+                f"The {path.kernel} kernel for {operation} faulted the GPU. It is set aside from now on; start again."
+            ) from error
+        self.verdicts.keep(subject, verdict)
+        return verdict
+
+    def _decide(self, operation: str, plain: str, verdicts: dict[str, Verdict]) -> KernelChoice:
+        reasons = []
+        for kernel, verdict in verdicts.items():
+            reason = verdict.fault or f"it takes {verdict.time_ratio:.2f} of {plain}'s time"
+            reasons.append(f"{kernel}: {reason}" + ("" if verdict.fault else f", and differs by {verdict.error:.1%}"))
+            if not verdict.passes and self.rendezvous.rank == 0:
+                log.warning("The %s kernel for %s is set aside: %s.", kernel, operation, reason)
+        passed = [kernel for kernel, verdict in verdicts.items() if verdict.passes]
+        best = min(passed, key=lambda kernel: verdicts[kernel].time_ratio, default=plain)
+        return KernelChoice(operation, best, "; ".join(reasons) or UNCONTESTED)
+
+    def _verdicts_of_all(self, own: Verdict | None) -> list[Verdict | None]:
+        return [each and Verdict(**each) for each in self._from_all(own and dataclasses.asdict(own))]
+
+    def _from_all(self, value: Any) -> list[Any]:
+        return list(map(json.loads, self.rendezvous.all_gather(f"proving {next(self.topics)}", json.dumps(value))))
+
+
+def compare(path: FastPath, device: torch.device) -> Verdict:
+    """Every case is run, whatever the first showed: another rank may be waiting in a collective."""
+    errors = []
+    ratios = []
+    for case in path.cases():
+        expected, plain_seconds = timed(case.plain, device, path.recorded)
+        found, seconds = timed(case.fast, device, path.recorded)
+        errors.append(relative_error(found, expected))
+        ratios.append(seconds / plain_seconds)
+    if max(errors) > path.tolerance:
+        return Verdict(f"its results differ by {max(errors):.1%}, and {path.tolerance:.1%} is allowed")
+    return Verdict("", statistics.geometric_mean(ratios), max(errors))
+
+
+def run_once(path: FastPath, earlier: Verdict) -> Verdict:
+    for case in path.cases():
+        case.fast()
+    return earlier
+
+
+def worst(verdicts: list[Verdict]) -> Verdict:
+    return max(verdicts, key=lambda verdict: (bool(verdict.fault), verdict.time_ratio))
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def is_usable(device: torch.device) -> bool:
+    """After an illegal access, every later call on a GPU fails too."""
+    try:
+        return bool(torch.ones(1, device=device).item())
+    except RuntimeError:
+        return False

@@ -1,0 +1,139 @@
+"""A rank's place on its machine: its device, its kernels, its cores and its share of memory."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from latentserve.kernels.choose import choose
+from latentserve.kernels.cpu.backend import CpuKernels
+from latentserve.kernels.cuda.needs import GpuNotReady, check_cuda
+from latentserve.kernels.reference import Kernels
+from latentserve.kernels.types import KernelsUnavailable
+from latentserve.workers.executor.memory import MemoryShare
+from latentserve.workers.distributed.rendezvous import Rendezvous
+from latentserve.workers.executor.cgroups import free_host_memory
+from latentserve.workers.executor.numa import Share, take_share
+from latentserve.workers.models.spec import ModelSpec
+from latentserve.workers.layers.cpu_experts import Host
+from latentserve.workers.planning.capacity import GIB, USABLE, Room, check_fit
+from latentserve.workers.planning.footprint import Footprint, dtype_name, host_layers
+from latentserve.workers.protocol.startup import Options, StartupError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class RankContext:
+    """A rank's place in its group and on its machine."""
+
+    store: dist.Store
+    rank: int = 0
+    size: int = 1
+    host: str = "127.0.0.1"
+    device: str = "cpu"
+    cores: int = 1  # Of the whole host; its ranks share them.
+    deadline: float = 120.0  # For any one collective or handshake.
+    groups: int = 1  # That share the host.
+    first: int = 0  # If these ranks are one stage: the number that the first of them has in the whole group.
+
+    @property
+    def rendezvous(self) -> Rendezvous:
+        return Rendezvous(self.store, self.rank, self.size, self.first)
+
+    def in_stage(self, stages: int) -> "RankContext":
+        """Each stage is a tensor-parallel group of its own. Ranks count from the last stage, which samples."""
+        size = self.size // stages
+        rank = self.rank % size
+        first = self.rank - rank
+        store = dist.PrefixStore(f"stage/{first}", self.store)
+        return dataclasses.replace(self, store=store, rank=rank, size=size, first=first)
+
+
+def check_memory(
+    seat: RankContext, options: Options, model: ModelSpec, device: torch.device, share: Share
+) -> tuple[MemoryShare, Room]:
+    """Refuse a model that cannot fit, before any rank loads. Returns who shares its memory, and its part."""
+    on_host = seat.rendezvous.count_same("host memory", seat.host)
+    host_memory = free_host_memory() / on_host
+    stage = seat.in_stage(options.pipeline_parallel)
+    own = Footprint.of(model, options, stage.rank, stage.size)
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        share_of_gpu = options.gpu_memory_utilization or 1
+        others = total - free
+        free = int(min(free, share_of_gpu * total / USABLE))  # Its part has a margin of its own.
+        sharing = seat.rendezvous.count_same("memory", str(torch.cuda.get_device_properties(device).uuid))
+        check_fit(model, options, stage.rank, stage.size, free / sharing, host_memory)
+        warn_unless_local(own.host_bytes, share)
+        return MemoryShare(sharing, others), Room.of(model, options, free / sharing, host_memory)
+    check_fit(model, dataclasses.replace(options, cpu_experts=None), stage.rank, stage.size, host_memory)  # One memory.
+    warn_unless_local(own.weight_bytes + own.host_bytes, share)
+    return MemoryShare(on_host * seat.groups), Room.of(model, options, host_memory / seat.groups, host_memory)
+
+
+def warn_unless_local(weight_bytes: float, share: Share) -> None:
+    """Linux takes the rest from another node, which works."""
+    if share.nodes and weight_bytes > share.free_bytes:
+        log.warning(
+            "A rank has %.1f GiB of weights, but %.1f GiB free on NUMA node %d; the rest will be slower to read.",
+            weight_bytes / GIB, share.free_bytes / GIB, share.nodes[0].number,
+        )  # fmt: skip
+
+
+def settle_cpu_experts(model: ModelSpec, options: Options) -> Options:
+    """From here on it is the number of layers that do move, or None."""
+    if options.cpu_experts and not model.routing:
+        log.warning("The model has no routed experts, so --cpu-experts changes nothing.")
+    return dataclasses.replace(options, cpu_experts=len(host_layers(model, options)) or None)
+
+
+def share_host(seat: RankContext, options: Options) -> Share:
+    hosts = seat.rendezvous.all_gather("host", seat.host)
+    ranks = hosts.count(seat.host)
+    if seat.device != "cpu" and not options.cpu_experts:  # Its weights are not in this memory.
+        return Share(max(1, seat.cores // (ranks * seat.groups)))
+    return take_share(seat.cores, hosts[: seat.rank].count(seat.host), ranks, seat.groups)
+
+
+def open_host(model: ModelSpec, options: Options, kernels: Kernels, threads: int) -> Host | None:
+    layers = host_layers(model, options)
+    if not layers:
+        return None
+    try:
+        return Host(CpuKernels(kernels.dtype, threads), kernels.device, layers)
+    except KernelsUnavailable as error:
+        raise StartupError(f"--cpu-experts runs on the CPU kernels. {error}") from error
+
+
+@contextlib.contextmanager
+def building_codecs() -> Iterator[None]:
+    """The CPU kernels compile each quantised layout when they first meet it, and ask more of the compiler for that."""
+    try:
+        yield
+    except KernelsUnavailable as error:
+        raise StartupError(f"{error} For quantised weights, set CC to clang, or to GCC 9 or later.") from error
+
+
+def open_kernels(seat: RankContext, options: Options, model: ModelSpec, threads: int) -> Kernels:
+    torch.set_num_threads(threads)
+    dtype = getattr(torch, dtype_name(model, options))
+    try:
+        return choose(options.kernels, open_device(seat.device), dtype, threads, options.fp8_activations)
+    except GpuNotReady as error:
+        raise StartupError(str(error)) from error
+    except KernelsUnavailable as error:
+        raise StartupError(f"{error} Leave out --kernels to use what works here.") from error
+
+
+def open_device(name: str) -> torch.device:
+    device = torch.device(name)
+    if device.type == "cuda":
+        check_cuda()
+        device = torch.device("cuda", device.index or 0)
+        torch.cuda.set_device(device)
+    return device

@@ -1,0 +1,103 @@
+"""Decode steps at a few padded sizes, in buffers that never move, so that they can be recorded and replayed."""
+
+import bisect
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentserve.kernels.transfer import beside
+from latentserve.kernels.types import NO_SLOT, Capacity, PageTable
+from latentserve.workers.kv_cache.cache import Cache
+from latentserve.workers.kv_cache.pages import pages_for
+from latentserve.workers.executor.metadata import BatchMetadata
+from latentserve.workers.executor.pieces import record_in_pieces
+from latentserve.workers.layers.batch import Batch
+from latentserve.workers.models.decoder import Decoder
+from latentserve.workers.distributed.gather_scatter import GatherScatter
+
+
+class Graphs:
+    def __init__(self, decoder: Decoder, cache: Cache, max_sequences: int) -> None:
+        self.decoder = decoder
+        self.cache = cache
+        self.device = cache.device
+        self.max_sequences = max_sequences
+        largest = min(max_sequences, decoder.kernels.graph_sizes[-1])
+        self.sizes = [*(size for size in decoder.kernels.graph_sizes if size < largest), largest]
+        self.ids = torch.zeros(self._tokens(largest), dtype=torch.int64, device=self.device)
+        self.places = torch.zeros(2, largest, dtype=torch.int32, device=self.device)  # Positions, and slots.
+        samples = decoder.ranks.rank == 0 and decoder.model.is_last_stage
+        self.logits = torch.empty(len(self.ids) if samples else 0, decoder.model.vocabulary, device=self.device)
+        self.batches = {size: self._batch(size) for size in self.sizes}
+        self.pool = torch.cuda.graph_pool_handle() if decoder.host and self.device.type == "cuda" else None
+        # Largest first: the smaller ones then fit in the memory that it leaves in a GPU's pool.
+        self.replays = {size: self._capture(size) for size in reversed(self.sizes)}
+
+    def can_run(self, layout: BatchMetadata) -> bool:
+        """The recordings have one token, and one row of logits, for each sequence."""
+        one_each = layout.tokens == len(layout.table.lengths) == len(layout.logit_rows)
+        return one_each and layout.tokens <= len(self.ids) and self._size_needed(layout) <= self.sizes[-1]
+
+    def run(self, layout: BatchMetadata, ids: Tensor | None) -> Tensor | None:
+        """The logits last until the next call."""
+        size = self.sizes[bisect.bisect_left(self.sizes, self._size_needed(layout))]
+        if ids is not None:
+            self.ids[: layout.tokens] = ids
+        self._load(layout, size)
+        with self.decoder.real_tokens(layout.tokens):
+            self.replays[size]()
+        return self.logits[: layout.tokens] if len(self.logits) else None
+
+    def close(self) -> None:
+        """Free the recordings now, whoever else still refers to this object."""
+        self.replays.clear()
+
+    def _size_needed(self, layout: BatchMetadata) -> int:
+        return layout.tokens
+
+    def _tokens(self, size: int) -> int:
+        """Of the whole step, in a recording of this size."""
+        return size
+
+    def _spread(self, size: int) -> GatherScatter | None:
+        return None
+
+    def _batch(self, size: int) -> Batch:
+        capacity = Capacity(size, size * pages_for(self.decoder.context))
+        attention = self.cache.attention(capacity)
+        return Batch(self.places[0, :size], self.places[1, :size], None, attention, size, [], spread=self._spread(size))
+
+    def _load(self, layout: BatchMetadata, size: int) -> None:
+        """Padding writes nowhere. It reads the first row of page 0, and nobody reads what comes of that."""
+        places = np.array([[0], [NO_SLOT]], np.int32).repeat(self.places.shape[1], axis=1)
+        places[0, : layout.tokens] = layout.positions.numpy()
+        places[1, : layout.tokens] = self.cache.local_slots(layout.slots).numpy()
+        self.places.copy_(beside(self.places, places))
+        if self.decoder.attention_shape.heads:
+            self.batches[size].attention.plan(padded(layout.table, size), causal=True)
+
+    def _forward(self, size: int) -> None:
+        logits = self.decoder(self.ids[: self._tokens(size)], self.batches[size], self.cache.layers)
+        if logits is not None:
+            self.logits[: len(logits)] = logits
+
+    def _capture(self, size: int) -> Callable[[], None]:
+        self._load(BatchMetadata.of([]), size)
+        with self.decoder.real_tokens(0):
+            if self.pool and self.decoder.host:
+                return record_in_pieces(lambda: self._forward(size), self.decoder.host, self.pool)
+            return self.decoder.kernels.record(lambda: self._forward(size))
+
+
+def padded(table: PageTable, size: int) -> PageTable:
+    if size == len(table.lengths):
+        return table
+    ones = torch.ones(size - len(table.lengths), dtype=torch.int32)
+    return PageTable(
+        torch.arange(size + 1, dtype=torch.int32),
+        torch.cat([table.lengths, ones]),
+        torch.cat([table.page_starts, table.page_starts[-1] + ones.cumsum(0).int()]),
+        torch.cat([table.pages, ones - 1]),
+    )

@@ -1,0 +1,86 @@
+"""How many pages of cache fit."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from latentserve.workers.kv_cache.pages import PAGE_SIZE, pages_for
+from latentserve.workers.executor.cgroups import free_host_memory
+from latentserve.workers.executor.drafting import deals_pages, open_runner
+from latentserve.workers.executor.warmup import warm_up
+from latentserve.workers.models.decoder import Decoder
+from latentserve.workers.planning.footprint import tape_bytes
+from latentserve.workers.protocol.startup import Options, StartupError
+
+LESS_PER_STEP = "lower --max-num-batched-tokens or --max-num-seqs, or raise --tensor-parallel"
+HOST_SHARE = 0.5  # Of a host's free memory; the rest is for activations, Ray and other programs.
+# Of a GPU's memory.
+GRAPH_SHARE = 0.03  # For the graphs, which are recorded once the cache is there, and for what the allocator wastes.
+SPARE_SHARE = 0.02  # It stays free, unless --gpu-memory-utilization asks for it.
+
+
+class MemoryShare(NamedTuple):
+    ranks: int  # That share this rank's memory, itself included.
+    others: int = 0  # Bytes of its GPU that were taken before it loaded anything.
+
+
+def cache_pages(decoder: Decoder, drafter: Decoder | None, options: Options, share: MemoryShare) -> int:
+    """On this rank."""
+    on_gpu = decoder.kernels.device.type == "cuda"
+    free = free_gpu_memory(decoder, drafter, options, share.others) if on_gpu else free_host_memory()
+    tapes = tape_bytes(decoder.model, options, decoder.ranks.rank, decoder.ranks.size)
+    page_bytes = max(1, decoder.own_cache_spec.page_bytes)  # A rank with no heads holds nothing.
+    shard_count = decoder.ranks.size if options.shard_cache or decoder.model.data_parallel else 1
+    if drafter:
+        tapes += tape_bytes(drafter.model, options, decoder.ranks.rank, decoder.ranks.size)
+        page_bytes += drafter.own_cache_spec.page_bytes * (1 if deals_pages(drafter, options) else shard_count)
+    room = (free // share.ranks - tapes) // page_bytes
+    if room < 1:
+        more = "raise --gpu-memory-utilization, " if on_gpu and options.gpu_memory_utilization else ""
+        raise StartupError(f"The weights and one step leave no memory for a cache; {more}{LESS_PER_STEP}.")
+    if options.cache_tokens:
+        pages = -(-pages_for(options.cache_tokens) // shard_count)
+        if pages > room:
+            tokens = room * shard_count * PAGE_SIZE
+            raise StartupError(f"Free memory holds {tokens:,} tokens of cache; lower --cache-tokens.")
+        return pages
+    if on_gpu:
+        return room
+    most_useful = options.max_num_seqs * pages_for(decoder.context)
+    return max(1, min(int(room * HOST_SHARE), most_useful))
+
+
+def free_gpu_memory(decoder: Decoder, drafter: Decoder | None, options: Options, others: int) -> int:
+    """What is left at the peak of the largest steps."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    with memory_for("a step", LESS_PER_STEP):
+        runner = open_runner(decoder, drafter, 1, options)
+        warm_up(runner, options.decode_rows, options.step_tokens)
+        if runner.drafter:
+            warm_up(runner.drafter, options.decode_rows, options.step_tokens)
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    free -= torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+    del runner
+    torch.cuda.empty_cache()
+    return free - left_free(total, others, options.gpu_memory_utilization) - int(GRAPH_SHARE * total)
+
+
+def left_free(total: int, others: int, utilization: float | None) -> int:
+    """As in vLLM, `utilization` is this server's share of the whole GPU, whatever others have of the rest."""
+    spare = SPARE_SHARE * total
+    if not utilization:
+        return int(spare)
+    rest = (1 - utilization) * total
+    return int(max(rest - others, min(spare, rest)))
+
+
+@contextlib.contextmanager
+def memory_for(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise StartupError(f"The GPU has too little memory for {what}; {remedy}.") from error

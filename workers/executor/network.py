@@ -1,0 +1,60 @@
+"""Whether the network between a group's nodes suits its split, as the ranks measure it at the start."""
+
+import logging
+import time
+
+import torch
+
+from latentserve.workers.distributed.collectives import TIMED_BYTES, Collectives, time_all_reduce
+from latentserve.workers.executor.context import RankContext
+from latentserve.workers.models.spec import ModelSpec
+from latentserve.workers.planning.advice import better_split
+from latentserve.workers.planning.capacity import Room
+from latentserve.workers.planning.splits import Hardware
+from latentserve.workers.protocol.startup import Options
+
+SMALL_BYTES = 4096
+COPIED_BYTES = 128 << 20  # More than a cache holds.
+UNEVEN = (
+    "This group lies unevenly on {nodes} nodes, so all-reduces cross the network. "
+    "`latentserve plan --nodes {nodes}` compares the splits that use whole nodes."
+)
+log = logging.getLogger(__name__)
+
+
+def check_network(
+    seat: RankContext, options: Options, model: ModelSpec, ranks: Collectives, device: torch.device, room: Room,
+    all_reduce_ms: float,
+) -> str | None:  # fmt: skip
+    """Every rank calls this. If a stage spans nodes and another split would be far quicker, rank 0 gets that."""
+    hosts = seat.rendezvous.all_gather("network", seat.host)
+    nodes = len(set(hosts))
+    spans_nodes = [len(set(hosts[first : first + ranks.size])) > 1 for first in range(0, seat.size, ranks.size)]
+    if not any(spans_nodes) or seat.rank >= ranks.size:
+        return None
+    if not spans_nodes[0] or seat.size % nodes:  # No split that `better_split` knows is like this one.
+        return None if seat.rank else told(UNEVEN.format(nodes=nodes))
+    round_trip = time_all_reduce(ranks, device, SMALL_BYTES) / 1e3
+    if seat.rank:
+        return None
+    sent = 2 * (nodes - 1) / nodes * TIMED_BYTES
+    link = sent / max(all_reduce_ms / 1e3 - round_trip, 1e-6)
+    hardware = Hardware(nodes, seat.size // nodes, room.device, copy_bandwidth(device), link, round_trip, room.host)
+    return told(better_split(model, options, hardware))
+
+
+def told(advice: str | None) -> str | None:
+    if advice:
+        log.warning("%s", advice)
+    return advice
+
+
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes read and written in a second."""
+    source, target = torch.ones(2, COPIED_BYTES // 4, device=device)
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        target.copy_(source)[0].item()
+        times.append(time.perf_counter() - start)
+    return 2 * COPIED_BYTES / min(times)

@@ -1,0 +1,86 @@
+"""Steps with prefill at a few padded sizes. All but attention is recorded, which differs from step to step."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.types import NO_SLOT
+from latentserve.workers.kv_cache.cache import Cache
+from latentserve.workers.executor.pieces import record_in_pieces
+from latentserve.workers.layers.batch import Attend, Batch
+from latentserve.workers.layers.cpu_experts import HostCall, call_now
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class PaddedBatch(Batch):
+    """It has only its tokens' places. Its attention is done between two graphs, for the step that is being run."""
+
+    graphs: "PrefillGraphs"
+
+    def attend(self, work: Attend, width: int, *inputs: Tensor) -> Tensor:
+        return self.graphs.attend_outside(work, width, inputs)
+
+
+class PrefillGraphs:
+    def __init__(self, cache: Cache, max_tokens: int) -> None:
+        self.cache = cache
+        self.decoder = decoder = cache.decoder
+        sizes = decoder.kernels.prefill_graph_sizes
+        largest = min(max_tokens, sizes[-1])
+        self.sizes = [*(size for size in sizes if size < largest), largest]
+        self.ids = torch.zeros(largest, dtype=torch.int64, device=cache.device)
+        self.positions = torch.zeros(largest, dtype=torch.int32, device=cache.device)
+        self.slots = torch.full_like(self.positions, NO_SLOT)
+        self.states = torch.zeros(largest, decoder.model.hidden, dtype=decoder.kernels.activations, device=cache.device)
+        # Attention's inputs and output. All layers share them, or the graphs would hold every layer's for ever.
+        self.buffers: dict[tuple[int, tuple[int, ...]], Tensor] = {}
+        self.step: Batch | None = None  # None as the graphs are recorded.
+        self.call: Callable[[HostCall], None] = call_now
+        self.pool = torch.cuda.graph_pool_handle() if cache.device.type == "cuda" else None
+        self.replays: dict[int, Callable[[], None]] = {}
+
+    def capture(self) -> None:
+        for size in reversed(self.sizes):  # The smaller ones then fit in the memory that the largest leaves.
+            forward = functools.partial(self._forward, size)
+            self.replays[size] = record_in_pieces(forward, self, self.pool) if self.pool else forward
+
+    def run(self, ids: Tensor, batch: Batch) -> Tensor | None:
+        """Padding keeps the IDs and positions of earlier steps, writes nowhere, and is read by nobody."""
+        tokens = len(ids)
+        size = next(size for size in self.sizes if size >= tokens)
+        self.ids[:tokens] = ids
+        self.positions[:tokens] = batch.positions
+        self.slots[:tokens] = batch.slots
+        self.slots[tokens:size].fill_(NO_SLOT)
+        self.step = batch
+        self.replays[size]()
+        return self.decoder.finish(self.states[:tokens], batch.logit_rows)
+
+    def close(self) -> None:
+        self.replays.clear()
+
+    def attend_outside(self, work: Attend, width: int, inputs: tuple[Tensor, ...]) -> Tensor:
+        size = len(inputs[0])
+        held = [self._buffer(place, each.shape[1:])[:size].copy_(each) for place, each in enumerate(inputs)]
+        out = self._buffer(-1, (width,))[:size]
+
+        def attend() -> None:
+            if self.step:
+                tokens = len(self.step.positions)
+                out[:tokens] = work(self.step, *(each[:tokens] for each in held))
+
+        self.call(attend)
+        return out
+
+    def _buffer(self, place: int, shape: tuple[int, ...]) -> Tensor:
+        """The first run of a recording makes it, before anything is captured."""
+        if (place, shape) not in self.buffers:
+            self.buffers[place, shape] = self.states.new_zeros(len(self.states), *shape)
+        return self.buffers[place, shape]
+
+    def _forward(self, size: int) -> None:
+        batch = PaddedBatch(self.positions[:size], self.slots[:size], None, None, 0, [], self)  # type: ignore[arg-type]
+        self.states[:size] = self.decoder.last_states(self.ids[:size], batch, self.cache.layers, None)

@@ -1,0 +1,92 @@
+"""The connections between the stages' first ranks.
+
+Rank 0 is in the last stage, so that logits cross no slow link. A step goes from it to the first stage, and through
+the others back to it. A thread for each direction lets a stage compute while its rows travel.
+"""
+
+import threading
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed import PrefixStore
+
+from latentserve.kernels.transfer import Download
+from latentserve.workers.distributed.broadcast import GroupError, StepBroadcast
+from latentserve.workers.executor.metadata import BatchMetadata
+from latentserve.workers.executor.context import RankContext
+
+PREFIX_BYTES = 16  # They give the layout's length, and keep what follows aligned.
+FAREWELL_SECONDS = 1.0
+
+
+class Message(NamedTuple):
+    layout: BatchMetadata
+    payload: Tensor  # As bytes: token IDs, rows or pages.
+
+
+class Ring:
+    def __init__(self, seat: RankContext, stage_size: int) -> None:
+        """`seat` is that of a stage's first rank, in the whole group."""
+
+        def connect(sender: int, receiver: int) -> StepBroadcast:
+            store = PrefixStore(f"ring/{sender}", seat.store)
+            return StepBroadcast(store, int(seat.rank == receiver), 2, seat.host, seat.deadline, (sender, receiver))
+
+        before = (seat.rank + stage_size) % seat.size
+        after = (seat.rank - stage_size) % seat.size
+        if seat.rank == 0:  # A sender waits to be dialled, so someone must begin with that.
+            self.outbound = connect(seat.rank, after)
+            self.inbound = connect(before, seat.rank)
+        else:
+            self.inbound = connect(before, seat.rank)
+            self.outbound = connect(seat.rank, after)
+        self.unsent: SimpleQueue[tuple[BatchMetadata, Download] | str] = SimpleQueue()  # A text is the reason to stop.
+        self.arrived: SimpleQueue[bytearray | Exception] = SimpleQueue()
+        self.sender = threading.Thread(target=self._keep_sending, name="ring sender", daemon=True)
+        self.sender.start()
+        threading.Thread(target=self._keep_receiving, name="ring receiver", daemon=True).start()
+
+    def send(self, layout: BatchMetadata, payload: Tensor) -> None:
+        """It does not wait, even for the device. Nothing may write to the payload again."""
+        self.unsent.put((layout, Download(payload.contiguous())))
+
+    def receive(self, timeout: float | None = None) -> Message:
+        try:
+            data = self.arrived.get(timeout=timeout)
+        except Empty:
+            raise GroupError(f"No step has come through the earlier stages for {timeout:g} s.") from None
+        if isinstance(data, Exception):
+            raise data
+        whole = torch.frombuffer(data, dtype=torch.uint8)
+        end = PREFIX_BYTES + int.from_bytes(data[:PREFIX_BYTES], "little")
+        return Message(BatchMetadata(whole[PREFIX_BYTES:end].view(torch.int32)), whole[end:])
+
+    def close(self, reason: str) -> None:
+        """The next stage hears the reason, and passes it on."""
+        self.unsent.put(reason)
+        self.sender.join(FAREWELL_SECONDS)
+        self.inbound.close(reason)
+
+    def _keep_sending(self) -> None:
+        try:
+            while not isinstance(item := self.unsent.get(), str):
+                layout, payload = item
+                prefix = memoryview(layout.words.nbytes.to_bytes(PREFIX_BYTES, "little"))
+                self.outbound.send_bytes(prefix, layout.words.numpy().data, as_bytes(payload.wait()).data)
+            self.outbound.close(item)
+        except Exception as error:
+            self.arrived.put(error)
+
+    def _keep_receiving(self) -> None:
+        try:
+            while True:
+                self.arrived.put(self.inbound.receive_bytes())
+        except Exception as error:
+            self.arrived.put(error)
+
+
+def as_bytes(tensor: Tensor) -> np.ndarray:
+    return tensor.flatten().view(torch.uint8).numpy()

@@ -1,0 +1,83 @@
+"""One rank's part of one buffer of the cache, and the way of its pages in and out through rank 0."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.cpu.panels import huge_empty
+from latentserve.kernels.transfer import upload
+from latentserve.workers.kv_cache.pages import PAGE_SIZE
+from latentserve.workers.kv_cache.spec import BufferSpec
+from latentserve.workers.models.decoder import Decoder
+
+
+class Share(NamedTuple):
+    """What one rank holds of a list of pages."""
+
+    places: list[int]  # In that list.
+    local_pages: list[int]  # The rank's own numbers for them.
+    columns: slice
+
+    @property
+    def width(self) -> int:
+        return self.columns.stop - self.columns.start
+
+
+class Buffer:
+    def __init__(self, spec: BufferSpec, decoder: Decoder, pages: int, shard_count: int) -> None:
+        """`spec` is the whole group's, and `pages` counts this rank's."""
+        self.spec = spec
+        self.ranks = decoder.ranks
+        self.device = decoder.kernels.device
+        self.groups = [shard.groups for shard in decoder.shards]
+        self.shard_count = shard_count
+        self.leader_has_all = shard_count == 1 and not decoder.model.grouped
+        shape = (spec.layers, pages, PAGE_SIZE, len(self.groups[self.ranks.rank]) * spec.group_width)
+        dtype = getattr(torch, spec.dtype)
+        if self.device.type == "cpu":  # The host backs only the pages that get used.
+            self.rows = huge_empty(shape, dtype)
+        else:  # A GPU's padding reads page 0.
+            self.rows = torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        if self.shard_count > 1:
+            self.write(targets, self.read(sources))
+        else:
+            self.rows[:, self._index(targets)] = self.rows[:, self._index(sources)]
+
+    def read(self, pages: Sequence[int]) -> Tensor | None:
+        """Every rank calls this, and rank 0 gets [pages, *page_shape]."""
+        by_page = self.rows.transpose(0, 1)
+        if self.leader_has_all:
+            return None if self.ranks.rank else by_page[self._index(pages)].contiguous()
+        shares = [self._share(pages, rank) for rank in range(self.ranks.size)]
+        most = max(len(share.places) for share in shares)
+        widest = max(share.width for share in shares)
+        own = shares[self.ranks.rank]
+        padded = self.rows.new_empty(most, self.spec.layers, PAGE_SIZE, widest)
+        padded[: len(own.places), ..., : own.width] = by_page[self._index(own.local_pages)]
+        gathered = self.ranks.gather(padded)
+        if gathered is None:
+            return None
+        whole = self.rows.new_empty(len(pages), *self.spec.page_shape)
+        for part, share in zip(gathered, shares, strict=True):
+            whole[self._index(share.places), ..., share.columns] = part[: len(share.places), ..., : share.width]
+        return whole
+
+    def write(self, pages: Sequence[int], given: Tensor | None) -> None:
+        """Every rank calls this, and rank 0 gives [pages, *page_shape]."""
+        if given is None:
+            given = self.rows.new_empty(len(pages), *self.spec.page_shape)
+        whole = self.ranks.broadcast(given.contiguous())
+        own = self._share(pages, self.ranks.rank)
+        self.rows.transpose(0, 1)[self._index(own.local_pages)] = whole[self._index(own.places), ..., own.columns]
+
+    def _share(self, pages: Sequence[int], rank: int) -> Share:
+        places = [place for place, page in enumerate(pages) if page % self.shard_count == rank % self.shard_count]
+        local_pages = [pages[place] // self.shard_count for place in places]
+        return Share(places, local_pages, self.spec.columns(self.groups[rank]))
+
+    def _index(self, numbers: Sequence[int]) -> Tensor:
+        return upload(torch.tensor(numbers, dtype=torch.int64), self.device)

@@ -1,0 +1,120 @@
+"""Which pages each sequence holds: those of a cached prefix, and new ones for the rest."""
+
+from array import array
+from typing import NamedTuple
+
+from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool, pages_for
+from latentserve.workers.engine.sequence import Sequence
+
+RECOMPUTING_COST = 4  # Of a token that a rank must prefill, in tokens that it already attends to in every step.
+
+
+class PrefixHit(NamedTuple):
+    pages: list[int]  # Whole ones, which are shared.
+    ragged: int | None  # The page in which edited rows end. It is copied, since the sequence writes the rest of it.
+
+
+class PagedManager:
+    def __init__(self, pool: PagePool, context: int, max_tokens: int, window: int | None) -> None:
+        self.pool = pool
+        self.running: set[Sequence] = set()  # On this pool. The scheduler keeps it.
+        self.max_tokens = max_tokens
+        self.window = window
+        # The most tokens that one sequence holds pages for.
+        self.max_held = min(context, window + max_tokens + PAGE_SIZE) if window else context
+        pool_tokens = pool.count * PAGE_SIZE
+        self.capacity = context if self.max_held <= pool_tokens else pool_tokens  # The longest sequence.
+
+    def lookup(self, sequence: Sequence) -> PrefixHit | None:
+        """None if the edited rows that it needs are gone."""
+        pages = self.cached_pages(sequence)
+        if len(pages) * PAGE_SIZE >= sequence.edited:
+            return PrefixHit(pages, None)
+        ragged = self.pool.index.get(sequence.chain.ragged(sequence.edited))
+        if ragged is None or len(pages) < sequence.edited // PAGE_SIZE:
+            return None
+        return PrefixHit(pages, ragged)
+
+    def cached_pages(self, sequence: Sequence) -> list[int]:
+        if sequence.scores_prompt():
+            return []
+        reusable = max(len(sequence.tokens) - 1, sequence.edited)  # The last token gives the logits.
+        return self.pool.find(sequence.chain.whole(0, reusable // PAGE_SIZE))
+
+    def fits(self, sequence: Sequence, cached: list[int]) -> bool:
+        """With a spare page for everyone, so that admitting one does not preempt another a few tokens later."""
+        skipped = self._behind_window(first_to_compute(sequence, cached))
+        end = min(len(sequence.tokens) + PAGE_SIZE, sequence.max_length, skipped * PAGE_SIZE + self.max_held)
+        held_by_others = sum(self.pool.ref_counts[page] > 0 for page in cached[skipped:])
+        needed = pages_for(end) - skipped - held_by_others
+        return needed + len(self.running) <= self.pool.free
+
+    def allocate(self, sequence: Sequence, hit: PrefixHit) -> None:
+        """Give a sequence that fits its first pages, and move it past its cached tokens."""
+        start = first_to_compute(sequence, hit.pages)
+        sequence.planned = start
+        sequence.pages = array("i", hit.pages)
+        sequence.skipped_pages = self._behind_window(start)
+        sequence.published_pages = len(hit.pages)
+        self.pool.acquire(hit.pages[sequence.skipped_pages :])
+        if hit.ragged is not None:
+            self.pool.touch(hit.ragged)
+        end = len(sequence.tokens)
+        if self.window:
+            end = min(end, start + self.max_tokens)
+        self.pool.extend(sequence.pages, end)
+
+    def extend(self, sequence: Sequence) -> bool:
+        """Add the pages that its next chunk needs; or add none and return False."""
+        length = sequence.decode_length() or sequence.prefill_length()
+        return self.pool.extend(sequence.pages, sequence.planned + min(length, self.max_tokens))
+
+    def slide_window(self, sequence: Sequence) -> None:
+        skipped = self._behind_window(min(sequence.planned, len(sequence.tokens)))  # Drafts in flight may not stand.
+        self.pool.release(sequence.pages[sequence.skipped_pages : skipped])
+        sequence.skipped_pages = skipped
+        sequence.published_pages = max(skipped, sequence.published_pages)
+
+    def publish(self, sequence: Sequence) -> None:
+        """Offer its full pages for reuse as soon as they are planned.
+
+        That is safe because a step writes each layer's rows before any sequence in it reads them.
+        """
+        first = sequence.published_pages
+        end = min(sequence.planned, len(sequence.tokens)) // PAGE_SIZE
+        for page_hash, page in zip(sequence.chain.whole(first, end), sequence.pages[first:end], strict=True):
+            self.pool.publish(page_hash, page)
+        sequence.published_pages = max(first, end)
+
+    def free(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.pages[sequence.skipped_pages :])
+        sequence.pages = array("i")
+        sequence.planned = 0
+        sequence.skipped_pages = 0
+        sequence.published_pages = 0
+
+    def _behind_window(self, position: int) -> int:
+        """How many pages the token at this position can no longer see."""
+        return max(0, position + 1 - self.window) // PAGE_SIZE if self.window else 0
+
+
+def choose_rank(sequence: Sequence, allocators: list[PagedManager]) -> int:
+    """Of the data-parallel ranks that can start it, the one with the best mix of its prefix and little to read."""
+
+    def cost(rank: int) -> tuple[bool, bool, int]:
+        allocator = allocators[rank]
+        cached = allocator.cached_pages(sequence)
+        uncached = len(sequence.tokens) - len(cached) * PAGE_SIZE
+        load = sum(len(other.tokens) for other in allocator.running)
+        lacks_edit = bool(sequence.edited) and allocator.lookup(sequence) is None
+        return lacks_edit, not allocator.fits(sequence, cached), load + RECOMPUTING_COST * uncached
+
+    if len(allocators) == 1:
+        return 0
+    # Among equals, the one that need evict the least. So an idle group fills all its ranks.
+    return min(range(len(allocators)), key=lambda rank: (*cost(rank), -len(allocators[rank].pool.empty)))
+
+
+def first_to_compute(sequence: Sequence, cached: list[int]) -> int:
+    known = max(len(cached) * PAGE_SIZE, sequence.edited)
+    return min(known, len(sequence.tokens) - 1)

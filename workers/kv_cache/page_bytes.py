@@ -1,0 +1,35 @@
+"""Outside the cache, a page is its bytes: those of each buffer in turn."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from latentserve.workers.kv_cache.pages import PAGE_SIZE
+from latentserve.workers.kv_cache.spec import CacheSpec
+from latentserve.workers.models.spec import ModelSpec
+
+
+def join_buffers(buffers: Iterable[Tensor]) -> Tensor:
+    """From each buffer's [..., *page_shape] to [..., page_bytes]."""
+    return torch.cat([rows.contiguous().flatten(-3).view(torch.uint8) for rows in buffers], dim=-1)
+
+
+def split_buffers(spec: CacheSpec, pages: Tensor) -> dict[str, Tensor]:
+    """From [..., page_bytes] to views [..., *page_shape], by name."""
+    parts = pages.split([PAGE_SIZE * buffer.token_bytes for buffer in spec.buffers.values()], dim=-1)
+    return {
+        name: part.view(getattr(torch, buffer.dtype)).unflatten(-1, buffer.page_shape)
+        for (name, buffer), part in zip(spec.buffers.items(), parts, strict=True)
+    }
+
+
+def stage_buffers(model: ModelSpec, whole: CacheSpec, pages: Tensor) -> dict[str, Tensor]:
+    """From the whole model's [pages, page_bytes] to views of one stage's layers in each buffer."""
+    own = model.own_layers
+    buffers = split_buffers(whole, pages)
+    found = {"kv": buffers["kv"][:, own.start : own.stop]}
+    if model.indexing:
+        first = model.indexing.layers.index(own.start)
+        found["index"] = buffers["index"][:, first : first + len(model.indexed_layers)]
+    return found

@@ -1,0 +1,155 @@
+"""Reusable pages on disk, a file each. Any number of groups and servers may share the folder."""
+
+import contextlib
+import hashlib
+import itertools
+import logging
+import os
+import re
+import secrets
+import time
+from collections import OrderedDict
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from latentserve.workers.kv_cache.page_bytes import join_buffers, split_buffers
+from latentserve.workers.kv_cache.spec import CacheSpec
+from latentserve.workers.protocol.startup import StartupError
+
+VERSION = 1
+OURS = re.compile(r"[0-9a-f]{40}\.page(\.[0-9a-f]{8})?")  # With the second suffix while it is being written.
+SLACK = 0.1  # Of the cap. This much is written between two looks at the whole folder.
+MAX_KNOWN = 1 << 18  # Pages that are remembered as being here.
+STORED_NAMES = {"kv": "rows"}  # In a file, any other buffer has its own name.
+log = logging.getLogger(__name__)
+
+
+class Spill:
+    def __init__(self, folder: Path, cap: int, weights: str, spec: CacheSpec) -> None:
+        self.folder = folder
+        self.cap = cap
+        self.spec = spec
+        layouts = " ".join(f"torch.{buffer.dtype} {buffer.page_shape}" for buffer in spec.buffers.values())
+        if spec.buffers["kv"].dtype != spec.dtype:
+            layouts += f" from {spec.dtype}"
+        self.identity = f"{VERSION} {weights} {layouts}".encode()
+        self.room = 0  # The bytes that may be written before the next look.
+        self.failing = False
+        file_bytes = len(self._encode(b"", torch.zeros(spec.page_bytes, dtype=torch.uint8)))
+        self.headroom = max(file_bytes, int(cap * SLACK))  # What a look makes room for.
+        self.survivors = max(0, cap - self.headroom) // file_bytes  # The latest pages, which no look evicts.
+        self.lost: dict[bytes, int] = {}  # When each page that `mark_used` did not find was used.
+        self.known: OrderedDict[bytes, None] = OrderedDict()  # Lately seen here. Asking this waits for no disk.
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise StartupError(f"--spill-dir {folder} cannot be made: {error.strerror}.") from error
+
+    def read(self, page_hash: bytes) -> Tensor | None:
+        """A page's bytes. None for one that is absent, damaged or anything but this one."""
+        rows = self._read(page_hash)
+        if rows is None:
+            self.known.pop(page_hash, None)
+        else:
+            self._remember(page_hash)
+        return rows
+
+    def mark_used(self, prefixes: list[list[bytes]]) -> list[bytes]:
+        """Mark these as lately used, and return the pages that are gone and worth writing again. For the writer alone.
+
+        A prefix is marked from its end to its start, so that its start, which the rest needs, goes last.
+        """
+        lost: dict[bytes, int | None] = {}  # In order of use; None for a page that is there.
+        for prefix in prefixes:
+            for page_hash in reversed(prefix):
+                now = time.time_ns()
+                lost.pop(page_hash, None)
+                lost[page_hash] = None if self._touch(page_hash, now) else now
+        # More would only evict each other. On a disk that fails, one page shows whether it still does.
+        latest = itertools.islice(reversed(lost.items()), self.survivors)
+        self.lost = {page_hash: used for page_hash, used in latest if used}
+        return list(self.lost)[:1] if self.failing else list(self.lost)
+
+    def write(self, page_hash: bytes, rows: Tensor) -> None:
+        """For one thread alone."""
+        if self.read(page_hash) is not None:
+            return
+        data = self._encode(page_hash, rows)
+        temporary = Path(f"{self._path(page_hash)}.{secrets.token_hex(4)}")
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)  # It may be deleted at any time.
+            if self.room < len(data) <= self.cap:
+                self._evict(self.headroom)
+            if len(data) <= self.room:
+                with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                    file.write(data)
+                temporary.replace(self._path(page_hash))
+                used = self.lost.pop(page_hash, time.time_ns())  # A lost page takes its place in its prefix.
+                self._touch(page_hash, used)
+                self._remember(page_hash)
+                self.room -= len(data)
+                self.failing = False
+        except OSError as error:
+            if not self.failing:
+                log.warning("Pages are not being spilled to %s: %s.", self.folder, error.strerror)
+            self.failing = True
+            with contextlib.suppress(OSError):
+                temporary.unlink()
+
+    def _read(self, page_hash: bytes) -> Tensor | None:
+        try:
+            tensors = load(self._path(page_hash).read_bytes())
+            rows = join_buffers(tensors[STORED_NAMES.get(name, name)] for name in self.spec.buffers)
+            if rows.shape == (self.spec.page_bytes,) and tensors["check"].tolist() == self._checksum(page_hash, rows):
+                self._touch(page_hash, time.time_ns())
+                return rows
+        except OSError:
+            return None
+        except (SafetensorError, KeyError, ValueError, IndexError, RuntimeError):
+            pass
+        with contextlib.suppress(OSError):
+            self._path(page_hash).unlink()  # So that a good one can take its place.
+        return None
+
+    def _remember(self, page_hash: bytes) -> None:
+        self.known.pop(page_hash, None)
+        self.known[page_hash] = None
+        if len(self.known) > MAX_KNOWN:
+            self.known.popitem(last=False)
+
+    def _touch(self, page_hash: bytes, used: int) -> bool:
+        """False if there is no such file. The system's own stamp is too coarse to order pages."""
+        try:
+            os.utime(self._path(page_hash), ns=(used, used))
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return True
+
+    def _evict(self, room: int) -> None:
+        """The least recently used first, until there is that much room under the cap."""
+        files = []
+        for entry in os.scandir(self.folder):
+            with contextlib.suppress(FileNotFoundError):
+                if OURS.fullmatch(entry.name):
+                    files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+        excess = sum(size for _, size, _ in files) + room - self.cap
+        for _, size, path in sorted(files):
+            if excess <= 0:
+                break
+            Path(path).unlink(missing_ok=True)
+            excess -= size
+        self.room = room
+
+    def _path(self, page_hash: bytes) -> Path:
+        return self.folder / f"{hashlib.blake2b(self.identity + page_hash, digest_size=20).hexdigest()}.page"
+
+    def _encode(self, page_hash: bytes, rows: Tensor) -> bytes:
+        tensors = {STORED_NAMES.get(name, name): part.clone() for name, part in split_buffers(self.spec, rows).items()}
+        return save(tensors | {"check": torch.tensor(self._checksum(page_hash, rows), dtype=torch.uint8)})
+
+    def _checksum(self, page_hash: bytes, rows: Tensor) -> list[int]:
+        return list(hashlib.sha256(self.identity + page_hash + rows.numpy().tobytes()).digest())

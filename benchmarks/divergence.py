@@ -18,9 +18,9 @@ import torch
 import transformers
 from engines import open_rank
 
-from latentserve.workers.kv_cache.pages import pages_for
 from latentserve.workers.checkpoint.locate import DEMO_ORIGINAL, locate
 from latentserve.workers.executor.metadata import BatchMetadata, Span
+from latentserve.workers.kv_cache.pages import pages_for
 from latentserve.workers.protocol.startup import Options
 
 CHUNKS = 8

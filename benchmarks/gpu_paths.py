@@ -21,13 +21,13 @@ from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.kernels.cuda.chip import Chip
 from latentserve.kernels.fast_paths import Case, FastPath, Operation
 from latentserve.workers.distributed.rendezvous import Rendezvous
-from latentserve.workers.layers.mla import expansion
-from latentserve.workers.executor.metadata import BatchMetadata, Span
-from latentserve.workers.executor.prefill_graphs import PrefillGraphs
-from latentserve.workers.protocol.messages import KernelChoice, Key, Sampling, Submit
-from latentserve.workers.protocol.startup import Options, StartupError
 from latentserve.workers.executor.autotuning.autotuner import Autotuner, compare
 from latentserve.workers.executor.autotuning.results import Verdicts
+from latentserve.workers.executor.metadata import BatchMetadata, Span
+from latentserve.workers.executor.prefill_graphs import PrefillGraphs
+from latentserve.workers.layers.mla import expansion
+from latentserve.workers.protocol.messages import KernelChoice, Key, Sampling, Submit
+from latentserve.workers.protocol.startup import Options, StartupError
 from latentserve.workers.rank import Rank, RankContext
 
 # R1's widths, with few layers, heads and experts.

@@ -78,7 +78,9 @@ def quantised_kernels(device: str) -> None:
 def open_rank(folder: Path, device: str, **options: str | int) -> Rank:
     gc.collect()  # Left to itself, it might free the last rank's graphs in the middle of a capture, and spoil that.
     limits = {"cache_tokens": 256, "max_context": 256, "max_num_seqs": 8, "max_num_batched_tokens": 256}
-    return Rank.load(RankContext(dist.HashStore(), device=device), Options(str(folder), device=device, **limits, **options))
+    return Rank.load(
+        RankContext(dist.HashStore(), device=device), Options(str(folder), device=device, **limits, **options)
+    )
 
 
 def logits(device: str) -> dict[str, float]:

@@ -18,14 +18,14 @@ from latentserve.kernels.choose import choose
 from latentserve.kernels.types import AttentionShape
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.engine.engine import Engine
+from latentserve.workers.executor.autotuning.autotuner import Autotuner
+from latentserve.workers.executor.autotuning.results import Verdicts
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.executor.runner import Runner
 from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.planning.capacity import Footprint
 from latentserve.workers.protocol.messages import KernelChoice, Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options
-from latentserve.workers.executor.autotuning.autotuner import Autotuner
-from latentserve.workers.executor.autotuning.results import Verdicts
 from latentserve.workers.rank import Rank, RankContext, choose_kernels
 
 PROMPT, STEPS, BATCHES = 128, 32, (1, 64)

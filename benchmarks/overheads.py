@@ -17,9 +17,9 @@ from speed import named
 from latentserve.cluster.bench.load import Target, Workload
 from latentserve.cluster.text.detokenizer import Detokenizer
 from latentserve.cluster.text.tokenizer import Tokenizer
-from latentserve.workers.kv_cache.pages import PagePool
 from latentserve.workers.checkpoint.locate import locate
 from latentserve.workers.engine.scheduler import Scheduler
+from latentserve.workers.kv_cache.pages import PagePool
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options
 

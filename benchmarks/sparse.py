@@ -12,10 +12,10 @@ import shapes
 import torch
 
 from latentserve.kernels.cpu.backend import CpuKernels
-from latentserve.workers.kv_cache.pages import pages_for
 from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.executor.runner import Runner
+from latentserve.workers.kv_cache.pages import pages_for
 from latentserve.workers.models.decoder import Decoder
 
 CONTEXT = 32768

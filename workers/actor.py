@@ -175,7 +175,7 @@ class RankActor:
             from latentserve.workers.rank import Rank, RankContext
 
             options, status = self.options, self.status
-            seat = RankContext(
+            context = RankContext(
                 self._meet(leader),
                 status.rank,
                 options.ranks,
@@ -185,7 +185,7 @@ class RankActor:
                 options.step_timeout,
                 groups,
             )
-            rank = Rank.load(seat, options, self._update)
+            rank = Rank.load(context, options, self._update)
             self.loaded, self.engine, self.editor = rank, rank.engine, rank.editor
             self._update(stage="ready", facts=rank.facts)
             rank.serve(self._report)

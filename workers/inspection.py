@@ -50,11 +50,11 @@ def remove_partial_downloads(options: Options) -> None:
 def prepare(options: Options, weights: bool) -> ModelFacts:
     """Bring all but a model's weights to this machine. With `weights`, check those of a folder too."""
     from latentserve.workers.checkpoint.describe import describe
+    from latentserve.workers.checkpoint.draft_model import NO_MTP_LAYER, find_draft_model
     from latentserve.workers.checkpoint.load import read_architecture
     from latentserve.workers.checkpoint.manifest import Manifest
-    from latentserve.workers.planning.capacity import check_layout
+    from latentserve.workers.planning.layout import check_layout
     from latentserve.workers.planning.stages import split_model
-    from latentserve.workers.checkpoint.draft_model import NO_PREDICTION_LAYER, find_draft_model
 
     path = locate(options, weights=False)
     facts = describe(path, options)  # This checks all the tensors of a GGUF model, whose headers list them.
@@ -68,8 +68,8 @@ def prepare(options: Options, weights: bool) -> ModelFacts:
         Manifest(path)
     if options.draft_model:
         find_draft_model(options, facts)
-    if options.speculate == "mtp" and not read_architecture(path, options).predicts:
-        raise StartupError(NO_PREDICTION_LAYER)
+    if options.speculate == "mtp" and not read_architecture(path, options).has_mtp:
+        raise StartupError(NO_MTP_LAYER)
     return facts
 
 
@@ -101,7 +101,7 @@ def plan(
 def compare_splits(options: Options, **hardware: Any) -> tuple[list[tuple[str, ...]], str | None]:
     """See `advice.comparison` and `splits.Hardware`."""
     from latentserve.workers.planning.advice import comparison
-    from latentserve.workers.planning.capacity import check_layout
+    from latentserve.workers.planning.layout import check_layout
     from latentserve.workers.planning.splits import Hardware
 
     model = planned_model(options)
@@ -129,9 +129,9 @@ def numa_ranks(options: Options, groups: int, cpus: float) -> int:
         return 1
     import_transformers_without_torch()
     from latentserve.workers.checkpoint.load import read_architecture
-    from latentserve.workers.planning.capacity import splits_well
+    from latentserve.workers.planning.layout import repeats_cache, splits_well
 
     model = read_architecture(locate(options, weights=False), options)
-    if options.cache_tokens and not options.shard_cache and model.groups < ranks:
+    if options.cache_tokens and not options.shard_cache and repeats_cache(model, ranks):
         return 1  # Each rank would hold a copy of a cache whose size was chosen for one.
     return ranks if splits_well(model, ranks) else 1

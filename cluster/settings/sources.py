@@ -17,6 +17,7 @@ from latentserve.cluster.settings.profiler import config_in_variables
 from latentserve.cluster.settings.spellings import SECRETS, spelling_of
 from latentserve.cluster.settings.translation import Given, Translation
 from latentserve.cluster.settings.yaml_file import field_name, read_yaml
+from latentserve.workers.protocol.features import SEVERAL_INGRESSES, features_of, resolve
 from latentserve.workers.protocol.logs import LineFormatter
 from latentserve.workers.protocol.startup import StartupError
 
@@ -89,11 +90,9 @@ def listing(problems: list[str]) -> str:
 
 
 def checked_together(settings: Settings) -> Settings:
-    if not settings.enable_prefix_caching and (settings.spill_dir or settings.cache_api):
-        other = "--spill-dir" if settings.spill_dir else "--cache-api"
-        raise StartupError(f"--no-enable-prefix-caching does not work with {other}, which keeps pages for reuse.")
-    if settings.seed is not None and settings.ingress_replicas > 1:
-        raise StartupError("--seed does not work with --ingress-replicas above 1; send `seed` with each request.")
+    asked = {"--cache-api": settings.cache_api, "--seed": settings.seed is not None}
+    asked[SEVERAL_INGRESSES] = settings.ingress_replicas > 1
+    resolve(features_of(settings.options) | {feature for feature, is_asked in asked.items() if is_asked})
     if settings.min_groups is not None and not settings.max_groups:
         raise StartupError("--min-groups needs --max-groups; for a fixed number, give --groups.")
     fewest, most = settings.group_range

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch.distributed as dist
 
+from latentserve.workers.engine.speculation.pacing import Choice, Pacing
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options
 from latentserve.workers.rank import Rank, RankContext
-from latentserve.workers.engine.speculation.pacing import Choice, Pacing
 
 PLAIN = {"dtype": "float32", "speculate": "off"}
 

@@ -7,9 +7,9 @@ from random_weights import FORMATS, random_quantised
 
 from latentserve.kernels.quantised import Quantised
 from latentserve.workers.distributed.collectives import Collectives
-from latentserve.workers.models.spec import Quantisation
-from latentserve.workers.models.blocks import parse
 from latentserve.workers.layers.spec import parts, prediction_parts
+from latentserve.workers.models.blocks import parse
+from latentserve.workers.models.spec import Quantisation
 
 MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 MLA |= {"max_position_embeddings": 163840, "dtype": "bfloat16"}

@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.workers import rank
-from latentserve.workers.executor import progress
 from latentserve.workers.executor import context as seats
+from latentserve.workers.executor import progress
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.executor.warmup import warm_up
 from latentserve.workers.protocol.startup import Options

@@ -11,12 +11,12 @@ from device_watch import watched
 
 from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.kernels.transfer import Fence
-from latentserve.workers.kv_cache.pages import PagePool
 from latentserve.workers.distributed.broadcast import StepBroadcast
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.engine.scheduler import Scheduler
 from latentserve.workers.executor.prefill_graphs import PrefillGraphs
 from latentserve.workers.executor.runner import Runner
+from latentserve.workers.kv_cache.pages import PagePool
 from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 

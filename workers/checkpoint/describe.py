@@ -10,9 +10,9 @@ from latentserve.workers.checkpoint.fitting import fitted_folder, load_tokenizer
 from latentserve.workers.checkpoint.gguf.manifest import read_manifest
 from latentserve.workers.checkpoint.gguf.vocabulary import Vocabulary, sampling_defaults
 from latentserve.workers.checkpoint.locate import commit_of
-from latentserve.workers.models.multimodal import text_config
+from latentserve.workers.checkpoint.manifest import declared_model
 from latentserve.workers.checkpoint.vocabulary import tokenizer_folder
-from latentserve.workers.models.blocks import parse
+from latentserve.workers.models.multimodal import text_config
 from latentserve.workers.protocol.startup import ModelFacts, Options, StartupError
 
 log = logging.getLogger(__name__)
@@ -28,13 +28,13 @@ def describe(path: Path, options: Options) -> ModelFacts:
 def describe_gguf(path: Path, options: Options) -> ModelFacts:
     manifest = read_manifest(path, options)
     header, model = manifest.header, manifest.model
-    vocabulary = Vocabulary(header.metadata, model.vocabulary)
+    vocabulary = Vocabulary(header.metadata, model.vocabulary.size)
     folder = vocabulary.folder()
     ends = vocabulary.end_tokens() | tokenizer_ends(load_tokenizer(folder), folder)
     return ModelFacts(
         folder=str(folder),
         commit=commit_of(path, options),
-        vocabulary=model.vocabulary,
+        vocabulary=model.vocabulary.size,
         context=model.context_under(options.max_context),
         end_tokens=tuple(sorted(ends)),
         generation=sampling_defaults(header.metadata),
@@ -44,19 +44,21 @@ def describe_gguf(path: Path, options: Options) -> ModelFacts:
 def describe_folder(folder: Path, options: Options) -> ModelFacts:
     refuse_adapter(folder)
     config = read_json(folder / "config.json")
-    model = parse(config)
+    model = declared_model(config)
     generation = generation_config(folder, config)
     ends = configured_ends(config, text_config(config), generation)
     tokens_folder = tokenizer_folder(folder, options.trust_remote_code)
     if (tokenizer := load_tokenizer(tokens_folder)) is not None:
         ends |= tokenizer_ends(tokenizer, tokens_folder)
-        tokens_folder = fitted_folder(tokenizer, tokens_folder, model.vocabulary)
+        tokens_folder = fitted_folder(tokenizer, tokens_folder, model.vocabulary.size)
     return ModelFacts(
         folder=str(tokens_folder),
         commit=commit_of(folder, options),
-        vocabulary=model.vocabulary,
+        vocabulary=model.vocabulary.size,
         context=model.context_under(options.max_context),
-        end_tokens=tuple(sorted(token for token in ends if 0 <= token < model.vocabulary)),  # No other can be drawn.
+        end_tokens=tuple(
+            sorted(token for token in ends if 0 <= token < model.vocabulary.size)
+        ),  # No other can be drawn.
         generation=generation | ({"temperature": 0.0} if generation.get("do_sample") is False else {}),
     )
 

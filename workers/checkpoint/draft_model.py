@@ -11,7 +11,7 @@ from latentserve.workers.checkpoint.locate import locate
 from latentserve.workers.protocol.startup import ModelFacts, Options, StartupError
 
 PADDING = 128  # Rows by which the tables of one family's sizes differ.
-NO_PREDICTION_LAYER = "--speculate mtp needs a prediction layer, and this checkpoint has none; use ngram, or a model."
+NO_MTP_LAYER = "--speculate mtp needs an MTP layer, and this checkpoint has none; use ngram, or a model."
 
 
 def drafter_options(options: Options) -> Options:

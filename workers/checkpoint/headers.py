@@ -1,4 +1,4 @@
-"""Where each of the text model's tensors lies in safetensors files, under the name that `slices.parts` gives it."""
+"""Where each of the text model's tensors lies in safetensors files, under the name that its layer declares."""
 
 import math
 import re

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 from latentserve.workers.checkpoint.gguf.manifest import read_manifest
 from latentserve.workers.checkpoint.gguf.overrides import refuse_overrides
 from latentserve.workers.checkpoint.manifest import planned_model
-from latentserve.workers.checkpoint.rounding import rounded_architecture, rounded_source, rounding
+from latentserve.workers.checkpoint.rounding import rounded_architecture
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.protocol.startup import Options
 
 if TYPE_CHECKING:
-    from latentserve.workers.layers.loading import Source
+    from latentserve.workers.models.source import Source
 
 
 def read_architecture(path: Path, options: Options) -> ModelSpec:
@@ -28,11 +28,11 @@ def open_weights(path: Path, options: Options) -> "Source":
     from latentserve.workers.checkpoint.balanced import BalancedSource
     from latentserve.workers.checkpoint.gguf.reader import GgufCheckpoint
     from latentserve.workers.checkpoint.reader import Checkpoint
+    from latentserve.workers.checkpoint.rounded import RoundedSource
 
     source: Source = GgufCheckpoint(path, options.override_kv) if is_gguf_model(path) else Checkpoint(path)
-    if rounding(source.model, options):
-        source = BalancedSource(source)
-    return rounded_source(source, source.model, options)
+    rounded = rounded_architecture(source.model, options)
+    return source if rounded is source.model else RoundedSource(BalancedSource(source), rounded)
 
 
 def is_gguf_model(path: Path) -> bool:

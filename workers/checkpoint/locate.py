@@ -7,16 +7,15 @@ from pathlib import Path
 from filelock import FileLock
 
 from latentserve.kernels.folders import cache_folder
-from latentserve.workers.checkpoint import hub
+from latentserve.workers.checkpoint import hub, hub_gguf
 from latentserve.workers.checkpoint.files import CONSOLIDATED, INDEX, SINGLE, indexed_files, weight_files
-from latentserve.workers.checkpoint.gguf import remote
 from latentserve.workers.checkpoint.gguf.files import is_gguf, model_in, refuse_pieces
 from latentserve.workers.checkpoint.gguf.overrides import refuse_overrides
 from latentserve.workers.checkpoint.hub_outages import is_down
 from latentserve.workers.protocol.startup import Options, StartupError
 
 DEMO_ORIGINAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEMO_FOLDER = "demo-1"  # A change to the construction in demo.py needs a new name.
+DEMO_FOLDER = "demo-1"  # A change to the construction in models/demo.py needs a new name.
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 TOKENIZER_CODE = ["*.py", "tiktoken.model"]
 VOCABULARIES = ["tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json"]
@@ -53,7 +52,7 @@ def find_model(options: Options, weights: bool) -> Path:
     if model.startswith(("/", ".", "~")) or repository.count("/") != 1:
         raise StartupError(f"There is no folder {model}, and a hub ID has the form owner/name.")
     if colon:
-        found = remote.Remote(repository, tag, options.revision, options.hf_token)
+        found = hub_gguf.Remote(repository, tag, options.revision, options.hf_token)
         return found.weights() if weights else found.headers()
     refuse_overrides(options)  # Before anything is downloaded.
     return download_folder(model, options, weights)
@@ -90,7 +89,7 @@ def commit_of(path: Path, options: Options) -> str | None:
     """Of what `locate` returned, if that came from the hub."""
     if not options.model or Path(options.model).expanduser().exists():
         return None
-    return path.name if path.is_dir() else remote.commit_of(path)
+    return path.name if path.is_dir() else hub_gguf.commit_of(path)
 
 
 def demo_folder() -> Path:
@@ -105,7 +104,7 @@ def demo_folder() -> Path:
 
 def convert_demo(source: Path, target: Path) -> None:
     """In a process of its own, because it takes torch and the caller may be the command or the ingress."""
-    command = [sys.executable, "-P", "-m", f"{__package__}.demo", str(source), str(target)]
+    command = [sys.executable, "-P", "-m", "latentserve.workers.models.demo", str(source), str(target)]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if result.returncode:
         reason = result.stderr.strip().rpartition("\n")[2] or f"exit status {result.returncode}"

@@ -29,20 +29,17 @@ class Checkpoint:
             values = self._tensor(name)[as_slice(rows)]
             values = values if columns is None else values[:, as_slice(columns)]
             return values.float() if values.dtype == torch.float64 else values
-        outputs, inputs = self.manifest.shapes[name]
+        spec = self.manifest.weights[name]
+        outputs, inputs = spec.shape
         matrix = self._matrix(name, encoding)
         weight = matrix.read(range(outputs) if rows is None else rows, range(inputs) if columns is None else columns)
-        return weight if self.model.format_of(name) else widen(weight)
+        return weight if self.model.format_of(spec) else widen(weight)
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
         self.readers.submit(self._prefetch, name, rows)
 
-    def has_prediction_layer(self) -> bool:
-        manifest = self.manifest
-        manifest.check(
-            {name: each for weight in manifest.predicting for name, each in manifest.tensors(weight).items()}
-        )
-        return bool(manifest.predicting)
+    def has_mtp_layer(self) -> bool:
+        return bool(self.manifest.check(self.manifest.mtp))
 
     def fingerprint(self, thorough: bool, progress: Callable[[int], object]) -> str:
         return fingerprint(self.manifest.config, self.manifest.files, thorough, progress)
@@ -51,7 +48,7 @@ class Checkpoint:
         encoding = self.manifest.encoding(name)
         is_transposed = encoding is not None and encoding.transposed
         for tensor, stored in self.manifest.tensors(name).items():
-            has_the_rows = stored.shape[:1] == self.manifest.shapes[name][:1] and not is_transposed
+            has_the_rows = stored.shape[:1] == self.manifest.weights[name].shape[:1] and not is_transposed
             if not stored.optional:
                 header = self.manifest.found[tensor]
                 self.files[header.path].prefetch(header.name, rows if has_the_rows else None, header.piece)

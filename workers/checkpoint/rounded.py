@@ -10,9 +10,9 @@ from torch import Tensor
 
 from latentserve.kernels.formats import CHUNK, WeightFormat
 from latentserve.kernels.quantised import Quantised, Weight, widen
+from latentserve.workers.layers.weight_spec import by_name
+from latentserve.workers.models.source import Source
 from latentserve.workers.models.spec import ModelSpec
-from latentserve.workers.layers.spec import parts, prediction_parts
-from latentserve.workers.layers.loading import Source
 
 VERSION = 3  # Of the arithmetic here and in balanced.py, and of the formats. Another makes another model.
 READ_WEIGHTS = 1 << 22  # Asked of the source at a time.
@@ -26,13 +26,13 @@ class RoundedSource:
         """`model` is the rounded one."""
         self.source = source
         self.model = model
-        self.shapes = {name: part.shape for name, part in (parts(model) | prediction_parts(model)).items()}
+        self.weights = by_name([*model.weights(), *model.mtp_weights()])
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weight:
-        format = self.model.format_of(name)
+        format = self.model.format_of(self.weights[name])
         if format is None:
             return self.source.read(name, rows, columns)
-        outputs, inputs = self.shapes[name]
+        outputs, inputs = self.weights[name].shape
         rows = range(outputs) if rows is None else rows
         columns = range(inputs) if columns is None else columns
         # Whole blocks are rounded and then cut, so that no value depends on the count of ranks.
@@ -43,8 +43,8 @@ class RoundedSource:
     def prefetch(self, name: str, rows: range | None = None) -> None:
         self.source.prefetch(name, rows)
 
-    def has_prediction_layer(self) -> bool:
-        return self.source.has_prediction_layer()
+    def has_mtp_layer(self) -> bool:
+        return self.source.has_mtp_layer()
 
     def fingerprint(self, thorough: bool, progress: Callable[[int], object]) -> str:
         assert self.model.quantisation

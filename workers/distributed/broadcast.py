@@ -13,7 +13,6 @@ import torch
 from torch.distributed import Store
 
 from latentserve.workers.distributed.sockets import Acceptor, LeaderAddress
-from latentserve.workers.executor.metadata import BatchMetadata
 
 HEADER = struct.Struct("<qq?")  # Step number, length in bytes, error flag. With the flag set, a message follows.
 REDIAL_SECONDS = 5.0
@@ -42,11 +41,11 @@ class StepBroadcast:
             for follower in range(1, size):
                 self._accept(follower, deadline)
 
-    def send(self, layout: BatchMetadata) -> None:
-        self.send_bytes(layout.words.numpy().data)
+    def send(self, words: torch.Tensor) -> None:
+        self.send_bytes(words.numpy().data)
 
-    def receive(self) -> BatchMetadata:
-        return BatchMetadata(torch.frombuffer(self.receive_bytes(), dtype=torch.int32))
+    def receive(self) -> torch.Tensor:
+        return torch.frombuffer(self.receive_bytes(), dtype=torch.int32)
 
     def send_bytes(self, *parts: memoryview) -> None:
         """Rank 0's half of a step's handshake."""

@@ -8,10 +8,10 @@ from latentserve.workers.distributed.collectives import Collectives
 
 
 class GatherScatter:
-    """Between a rank's own rows and the whole step's, which are in the layout's order. Both may end with padding."""
+    """Between a rank's own rows and the whole step's, which are in the step's order. Both may end with padding."""
 
     def __init__(self, ranks: Collectives, words: Tensor, padded: int, own: int) -> None:
-        """`words` are from `spread_words`, on the device. Ranks exchange `padded` rows each, and this one has `own`."""
+        """`words` are `exchange_words`, on the device. Ranks exchange `padded` rows each, and this one has `own`."""
         self.ranks = ranks
         self.padded = padded
         self.sources = words[: ranks.size * padded]
@@ -37,7 +37,7 @@ class GatherScatter:
         return self.ranks.reduce_scatter(by_rank)[: len(self.own_sources)]
 
 
-def spread_words(owners: np.ndarray, ranks: Collectives, padded: int, tokens: int) -> np.ndarray:
+def exchange_words(owners: np.ndarray, ranks: Collectives, padded: int, tokens: int) -> np.ndarray:
     """`owners` has each real token's rank, and `tokens` counts padding too.
 
     Padding repeats the first token, so that it is finite and wakes no other experts.

@@ -7,8 +7,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
+from latentserve.workers.engine.transfers import Transfers
+from latentserve.workers.executor.executor import Transferred
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, HashChain, PagePool, pool_for
-from latentserve.workers.engine.transfers import Exported, Transfers
 from latentserve.workers.kv_cache.user_layout import UserLayout
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.protocol.messages import Prefix, Refusal
@@ -20,13 +21,15 @@ class Editor:
         self.transfers = transfers
         self.pools = transfers.pools
         self.longest = min(longest, self.pools[0].count * PAGE_SIZE)
-        spec = transfers.cache.whole_spec
-        self.view = UserLayout(model, spec, transfers.cache.decoder.kernels.dtype)
+        spec = transfers.executor.runner.whole_cache_spec
+        self.view = UserLayout(spec, len(model.layers))
         # Users get an FP8 cache widened, so their pieces are fewer pages than the spill's.
         self.piece_pages = max(1, transfers.piece_pages * spec.page_bytes // self.view.page_bytes)
 
     def layout(self, _: Prefix) -> dict[str, Any]:
-        return self.view.describe() | {"piece_tokens": self.piece_pages * PAGE_SIZE}
+        rotary = self.model.layers[0].mixer.rotary
+        positions = {"frequencies": rotary.waves()[0].tolist(), "interleaved": rotary.interleaved}
+        return self.view.describe() | {"rotary": positions, "piece_tokens": self.piece_pages * PAGE_SIZE}
 
     def measure(self, prefix: Prefix) -> int:
         """How many of its tokens are cached."""
@@ -41,7 +44,7 @@ class Editor:
         first = start // PAGE_SIZE
         self.transfers.restore(chain)
 
-        def export() -> tuple[int, Exported | None]:
+        def export() -> tuple[int, Transferred | None]:
             pages, length = self._find(chain)
             piece = pages[first : first + self.piece_pages]
             return length, self.transfers.export_pages(piece) if piece else None
@@ -82,13 +85,13 @@ class Editor:
             tokens = tensors["tokens"]
         except (SafetensorError, KeyError, ValueError, RuntimeError) as error:
             raise Refusal(f"The body must be safetensors with `kv` and `tokens` ({error}).", "invalid") from error
-        wanted = [self.view.parts, self.model.layers, self.view.width]
+        wanted = [self.view.parts, self.view.layers, self.view.width]
         if length >= self.longest:
             reason = f"{length:,} tokens leave no room in this server's context or cache of {self.longest:,}."
         elif tokens.dtype not in (torch.int32, torch.int64) or tokens.shape != (length,):
             reason = f"`tokens` must be {length:,} integers, not {list(tokens.shape)} of {tokens.dtype}."
-        elif tokens.min() < 0 or tokens.max() >= self.model.vocabulary:
-            reason = f"A token ID is outside the vocabulary of {self.model.vocabulary:,}."
+        elif tokens.min() < 0 or tokens.max() >= self.model.vocabulary.size:
+            reason = f"A token ID is outside the vocabulary of {self.model.vocabulary.size:,}."
         elif kv.ndim != 4 or [*kv.shape[:2], kv.shape[3]] != wanted or kv.dtype != self.view.dtype:
             shape = "[{}, {}, tokens, {}]".format(*wanted)
             reason = f"`kv` must be {shape} of {self.view.dtype}, not {list(kv.shape)} of {kv.dtype}."

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from operator import attrgetter
@@ -14,23 +15,23 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.transfer import Download
-from latentserve.workers.kv_cache.spill import Spill
-from latentserve.workers.engine.transfers import Transfers
-from latentserve.workers.distributed.broadcast import StepBroadcast
 from latentserve.workers.engine.intake import Intake
+from latentserve.workers.engine.logprobs import Logprobs
 from latentserve.workers.engine.request_state import RequestState
 from latentserve.workers.engine.scheduler import Plan, Scheduler
 from latentserve.workers.engine.sequence import Chunk, Sequence
-from latentserve.workers.engine.step import Step, draws_for, input_ids, last_rows, spans_of
-from latentserve.workers.executor.metadata import BatchMetadata, Operation
-from latentserve.workers.executor.runner import Runner
-from latentserve.workers.protocol.messages import Abort, Command, Key, Load, Output, Report, Submit
-from latentserve.workers.sampling.grammars import GrammarError, Grammars
-from latentserve.workers.engine.logprobs import Logprobs
-from latentserve.workers.sampling.processors import LogitProcessor, process_logits
-from latentserve.workers.sampling.sampler import sample
 from latentserve.workers.engine.speculation.speculator import Speculator
 from latentserve.workers.engine.speculation.verify import verify
+from latentserve.workers.engine.step import SampledStep, draws_for, input_ids, last_rows, spans_of
+from latentserve.workers.engine.transfers import Transfers
+from latentserve.workers.executor.executor import Executor
+from latentserve.workers.executor.metadata import BatchMetadata
+from latentserve.workers.kv_cache.cache import PageOp
+from latentserve.workers.kv_cache.connector import KvConnector
+from latentserve.workers.protocol.messages import Abort, Command, Key, Load, Output, Report, Submit
+from latentserve.workers.sampling.grammars import Grammars
+from latentserve.workers.sampling.processors import LogitProcessor, process_logits
+from latentserve.workers.sampling.sampler import sample
 
 OTHER_WEIGHTS = "The model's weights changed while this reply was being written."
 
@@ -39,30 +40,30 @@ class Engine:
     def __init__(
         self,
         scheduler: Scheduler,
-        runner: Runner,
-        broadcast: StepBroadcast,
+        executor: Executor,
         grammars: Grammars | None,
-        spill: Spill | None,
+        connector: KvConnector | None,
         weights: str,
         overlap: bool,
         speculator: Speculator | None = None,
     ) -> None:
         """With `overlap`, a step is launched before the last one's tokens are read, so a GPU never waits for Python."""
         self.scheduler = scheduler
-        self.runner = runner
-        self.broadcast = broadcast
+        self.executor = executor
+        self.kernels = executor.runner.kernels
         self.weights = weights
         self.resumable = {"", weights}  # The fingerprints under which a request may have begun.
         self.overlap = overlap
         self.speculator = speculator
         self.inbox: SimpleQueue[list[Command]] = SimpleQueue()
-        self.transfers = self._open_transfers(spill, wake=lambda: self.inbox.put([]))
-        scheduler.tier = self.transfers if spill else None
+        self.transfers = Transfers(scheduler.pools, executor, connector, wake=lambda: self.inbox.put([]))
+        scheduler.tier = self.transfers if connector else None
         self.intake = Intake(grammars, self.transfers)
         self.states: WeakKeyDictionary[Sequence, RequestState] = WeakKeyDictionary()
-        self.in_flight: Step | None = None
+        self.submitted: deque[tuple[list[Chunk], float]] = deque()  # Steps that await their logits, and since when.
+        self.in_flight: SampledStep | None = None  # The step that awaits its tokens.
         self.turn_began: float | None = None  # None while it waits for commands.
-        self.no_tokens = torch.empty(0, dtype=torch.int64, device=runner.kernels.device)
+        self.no_tokens = torch.empty(0, dtype=torch.int64, device=self.kernels.device)
 
     def serve(self, send: Callable[[Report], None]) -> NoReturn:
         while True:
@@ -82,30 +83,22 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
-        speculator = self.speculator
-        outputs = self.collect() if self.in_flight and speculator and speculator.is_promising() else []
-        plan = self.scheduler.plan()
-        if not plan.chunks:
-            return plan.refused + outputs + self.collect()
-        plan.chunks.sort(key=attrgetter("length"))  # The runner wants long chunks last.
-        overlapped = bool(self.in_flight)
-        if speculator:
-            if not overlapped:
-                speculator.add_drafts(plan.chunks)
-            speculator.before_step(plan.chunks)
-        logits = self.launch(plan)
-        outputs += self.collect()  # Penalties and grammars need the last step's tokens; the model did not.
-        has_drafts = any(chunk.drafts for chunk in plan.chunks)
-        self.draw(plan.chunks, logits)
-        if has_drafts or not self.overlap:
-            outputs += self.collect()
-        if speculator and (overlapped or not self.in_flight):  # Otherwise it has waited for no step.
-            speculator.time_step(plan.chunks)
-        return plan.refused + outputs
+        """Fill the executor with steps, and finish the oldest."""
+        outputs = self.collect() if self.in_flight and self.speculator and self.speculator.is_promising() else []
+        while len(self.submitted) < self.scheduler.depth:
+            plan = self.scheduler.plan()
+            outputs += plan.refused
+            if not plan.chunks:
+                break
+            self.submit(plan)
+        if self.submitted:
+            return outputs + self.finish(*self.submitted.popleft())
+        self.executor.finish_transfers()
+        return outputs + self.collect()
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.sequences or self.in_flight)
+        return bool(self.scheduler.sequences or self.in_flight or self.executor.busy)
 
     def handle(self, commands: list[Command]) -> list[Output]:
         """Returns the outputs of requests that end before they run."""
@@ -119,45 +112,56 @@ class Engine:
                     self._abort(key)
         outputs = []
         for submit, prepared in self.intake.ready():
-            if output := self._submit(submit, prepared):
+            if output := self._add_request(submit, prepared):
                 outputs.append(output)
         return outputs
 
-    def launch(self, plan: Plan) -> Tensor | None:
-        """Start the model on every rank. Returns the logits that the chunks ask for, if any."""
-        layout = self.lay_out(plan)
-        self.broadcast.send(layout)
-        return self.runner.run(layout, input_ids(plan.chunks, self.in_flight, self.no_tokens))
-
-    def lay_out(self, plan: Plan) -> BatchMetadata:
-        """Its prompts count as started from here."""
-        for chunk in plan.chunks:
+    def submit(self, plan: Plan) -> None:
+        chunks = plan.chunks
+        chunks.sort(key=attrgetter("length"))  # The runner wants long chunks last.
+        if self.speculator and not self.in_flight:  # Drafts follow tokens that the host has seen.
+            self.speculator.add_drafts(chunks)
+        for chunk in chunks:
             if not chunk.is_decode:
                 state = self.states[chunk.sequence]
                 state.started = state.started or time.monotonic()
-        return BatchMetadata.of(spans_of(plan.chunks), [(Operation.COPY, source, target) for source, target in plan.copies])
+        self.submitted.append((chunks, time.perf_counter()))
+        metadata = BatchMetadata.of(spans_of(chunks), [(PageOp.COPY, source, target) for source, target in plan.copies])
+        self.executor.submit(metadata, input_ids(chunks, self.in_flight, self.executor.ids_device))
 
-    def draw(self, chunks: list[Chunk], logits: Tensor | None) -> None:
-        """Verify the drafts, and start to sample."""
-        if logits is not None and any(chunk.drafts for chunk in chunks):
-            logits = verify(self.runner.kernels, chunks, logits, self._processors(chunks))
+    def finish(self, chunks: list[Chunk], submitted: float) -> list[Output]:
+        """Get a step's logits, verify its drafts and sample. With overlap, the next call collects its tokens."""
+        speculator = self.speculator
+        overlapped = bool(self.in_flight)
+        if speculator:
+            speculator.before_step(chunks, submitted)
+        logits = self.executor.finish_step()
+        outputs = self.collect()  # Penalties and grammars need the last step's tokens; the model did not.
+        has_drafts = any(chunk.drafts for chunk in chunks)
+        if has_drafts and logits is not None:
+            logits = verify(self.kernels, chunks, logits, self._processors(chunks))
         self.in_flight = self.sample(chunks, logits)
-        if self.speculator:
-            self.speculator.after_step(chunks)
+        if speculator:
+            speculator.after_step(chunks)
+        if has_drafts or not self.overlap:
+            outputs += self.collect()
+        if speculator and (overlapped or not self.in_flight):  # Otherwise it has waited for no step.
+            speculator.time_step(chunks)
+        return outputs
 
-    def sample(self, chunks: list[Chunk], logits: Tensor | None) -> Step:
+    def sample(self, chunks: list[Chunk], logits: Tensor | None) -> SampledStep:
         if logits is None:
-            return Step(chunks, [], self.no_tokens, Download(self.no_tokens), None)
+            return SampledStep(chunks, [], self.no_tokens, Download(self.no_tokens), None)
         logprobs = Logprobs.if_wanted(chunks, logits)
         sampled = self.no_tokens
         if sampling := [chunk for chunk in chunks if chunk.samples]:
             if len(sampling) < len(logits):
                 logits = last_rows(chunks, logits)
             process_logits(logits, self._processors(sampling))
-            sampled = sample(self.runner.kernels, logits, draws_for(sampling))
+            sampled = sample(self.kernels, logits, draws_for(sampling))
         if logprobs:
             logprobs.start_download(sampled)
-        return Step(chunks, sampling, sampled, Download(sampled), logprobs)
+        return SampledStep(chunks, sampling, sampled, Download(sampled), logprobs)
 
     def collect(self) -> list[Output]:
         """Wait for the step in flight, if there is one, and commit its tokens."""
@@ -177,24 +181,18 @@ class Engine:
             for output, sequence in zip(outputs, live, strict=True)
         ]
 
-    def _open_transfers(self, spill: Spill | None, wake: Callable[[], None]) -> Transfers:
-        return Transfers(self.scheduler.pools, self.runner.cache, self.broadcast, spill, wake)
-
-    @property
-    def _is_computing(self) -> bool:
-        return bool(self.scheduler.running or self.in_flight)
-
     def _take_commands(self) -> list[Command]:
         """It waits for some only if there is nothing to compute."""
         self.turn_began = None
-        waits_for_pages = self.transfers.is_fetching and not self._is_computing
+        is_computing = self.scheduler.running or self.in_flight or self.executor.busy
+        waits_for_pages = self.transfers.is_fetching and not is_computing
         commands = [] if self.busy and not waits_for_pages else self.inbox.get()
         self.turn_began = time.monotonic()
         while not self.inbox.empty():
             commands += self.inbox.get()
         return commands
 
-    def _submit(self, submit: Submit, prepared: Future[LogitProcessor | None]) -> Output | None:
+    def _add_request(self, submit: Submit, prepared: Future[LogitProcessor | None]) -> Output | None:
         if error := prepared.exception():
             return failed_preparation(submit, error)
         if submit.weights not in self.resumable:

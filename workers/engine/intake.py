@@ -3,8 +3,8 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from weakref import WeakValueDictionary
 
-from latentserve.workers.kv_cache.pages import HashChain
 from latentserve.workers.engine.transfers import Transfers
+from latentserve.workers.kv_cache.pages import HashChain
 from latentserve.workers.protocol.grammar_limits import batch_of
 from latentserve.workers.protocol.messages import Key, Prefix, Submit
 from latentserve.workers.sampling.budget import GrammarBudget
@@ -26,7 +26,7 @@ class Intake:
 
     def add(self, submit: Submit) -> None:
         future: Future[LogitProcessor | None] = Future()
-        if self.transfers.spill or LogitProcessor.needed(submit.sampling):
+        if self.transfers.connector or LogitProcessor.needed(submit.sampling):
             threads = self.grammar_threads if submit.sampling.grammar else self.threads
             future = threads.submit(self._prepare, submit, self._shared_terms(submit))
             future.add_done_callback(lambda _: self.transfers.wake())

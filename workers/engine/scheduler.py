@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool
-from latentserve.workers.kv_cache.manager import PagedManager, PrefixHit, choose_rank
 from latentserve.workers.engine.sequence import Chunk, Sequence
+from latentserve.workers.kv_cache.manager import PagedManager, PrefixHit, choose_rank
+from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool
 from latentserve.workers.protocol.fair_queue import MAX_OVERTAKES, FairQueue
 from latentserve.workers.protocol.messages import Finish, Key, Load, Output, Submit
 from latentserve.workers.protocol.startup import MIN_MIXED_PREFILL
 
+CHUNKS_PER_STAGE = 4  # Of a long prompt. While its first and last chunks pass, some stages are idle.
 MAX_SCORED = 256  # Tokens of a prompt in one step, when each needs a row of logits.
 MISSING = "The edited cache that cache_salt names is no longer held, or the prompt does not begin with its tokens."
 
@@ -45,11 +46,14 @@ class Scheduler:
         max_tokens: int,
         window: int | None = None,
         max_mixed_prefill: int = MIN_MIXED_PREFILL,
+        stages: int = 1,
     ) -> None:
         """There is one pool, or one for each data-parallel rank."""
+        self.stages = stages
+        self.has_streams = False  # Whether a reply had begun at the latest plan. Only a pipeline asks.
         self.pools = pools
-        self.allocators = [PagedManager(pool, context, max_tokens, window) for pool in pools]
-        self.capacity = self.allocators[0].capacity
+        self.managers = [PagedManager(pool, context, max_tokens, window) for pool in pools]
+        self.capacity = self.managers[0].capacity
         self.window = window
         self.max_sequences = max_sequences
         self.max_tokens = max_tokens
@@ -63,6 +67,14 @@ class Scheduler:
         self.steps_in_flight = 0
         self.preemptions = 0
         self.tier: Tier | None = None
+
+    @property
+    def depth(self) -> int:
+        """The steps that may await their logits at once.
+
+        In a pipeline, one more than the stages hides the links' delay from prefill, but a stream would wait for it.
+        """
+        return self.stages + (self.stages > 1 and not self.has_streams)
 
     def submit(self, submit: Submit) -> Output | None:
         """Queue a request, or answer at once if it has no room for another token."""
@@ -90,7 +102,8 @@ class Scheduler:
             return plan
         budget = self.max_tokens
         has_decodes = False
-        for sequence in self._candidates(plan):
+        candidates = self._candidates(plan)
+        for sequence in self._one_microbatch(candidates) if self.stages > 1 else candidates:
             if length := sequence.decode_length():
                 has_decodes = True
                 chunk = Chunk(sequence, sequence.planned, length, length)
@@ -103,7 +116,7 @@ class Scheduler:
                 sequence.planned += chunk.length
                 sequence.steps_in_flight += 1
                 if sequence.planned // PAGE_SIZE > sequence.published_pages:
-                    self.allocators[sequence.rank].publish(sequence)
+                    self.managers[sequence.rank].commit(sequence)
             if not budget:
                 break
         if plan.chunks:
@@ -127,16 +140,16 @@ class Scheduler:
         return outputs
 
     def has_prefill(self) -> bool:
-        """Whether the next step is likely to."""
+        """Whether the next step is likely to include prefill."""
         can_admit = len(self.running) < min(len(self.sequences), self.max_sequences)
         return can_admit or any(sequence.planned + 1 < len(sequence.tokens) for sequence in self.running.values())
 
     def reserve(self, sequence: Sequence, drafts: int) -> int:
         """Find slots for drafts after its last token, and say how many it has. Nobody is preempted for them."""
         known = len(sequence.tokens)
-        allocator = self.allocators[sequence.rank]
-        if allocator.pool.free > len(allocator.running):
-            allocator.pool.extend(sequence.pages, known + drafts)
+        manager = self.managers[sequence.rank]
+        if manager.pool.free > len(manager.running):
+            manager.pool.extend(sequence.pages, known + drafts)
         return min(drafts, len(sequence.pages) * PAGE_SIZE - known)
 
     def load(self) -> Load:
@@ -160,6 +173,20 @@ class Scheduler:
             yield from list(self.background.values())
         yield from self._admit(plan, background=True)
 
+    def _one_microbatch(self, candidates: Iterator[Sequence]) -> Iterator[Sequence]:
+        """Spread the decodes over the stages. The first stage needs a decode's token, but prefill need not wait."""
+        self.has_streams = any(sequence.generated for sequence in self.running.values())
+        # One at least: a resumed reply may start with a decode, and a plan's copies travel only with its chunks.
+        decodes = max(1, -(-len(self.running) // self.stages))
+        for sequence in candidates:
+            if sequence.planned >= len(sequence.tokens):
+                continue
+            if not sequence.decode_length():
+                yield sequence
+            elif decodes:
+                decodes -= 1
+                yield sequence
+
     def _share_hashes(self, sequence: Sequence) -> None:
         """A long prompt is hashed once for all its choices, which come one after another."""
         last = next(reversed(self.sequences.values()), None)
@@ -167,7 +194,10 @@ class Scheduler:
             sequence.chain.inherit(last.chain, sequence.prompt_length // PAGE_SIZE)
 
     def _prefill_budget(self, sequence: Sequence, budget: int, has_decodes: bool) -> int:
-        if has_decodes or sequence.is_background:  # A long step would stall the streams, or the next request.
+        if self.stages > 1:
+            budget = min(budget, max(self.max_mixed_prefill, len(sequence.tokens) // (CHUNKS_PER_STAGE * self.stages)))
+        # A long step would stall the streams, or the next request.
+        if has_decodes or self.has_streams or sequence.is_background:
             budget = min(budget, self.max_mixed_prefill)
         if sequence.scores_prompt():
             budget = min(budget, MAX_SCORED)
@@ -190,20 +220,21 @@ class Scheduler:
         slides = bool(self.window)
         for sequence in list(self.running.values()):
             if slides and sequence.key in self.running:
-                self.allocators[sequence.rank].slide_window(sequence)
+                self.managers[sequence.rank].slide_window(sequence)
             if sequence.has_room():
                 continue
-            while sequence.key in self.running and not self.allocators[sequence.rank].extend(sequence):
+            length = sequence.decode_length() or sequence.prefill_length()
+            while sequence.key in self.running and not self.managers[sequence.rank].extend(sequence, length):
                 if self.steps_in_flight:
                     return False  # That step still uses its pages. Let it land; it may free some, too.
-                self._preempt(max(self.allocators[sequence.rank].running))
+                self._preempt(max(other for other in self.running.values() if other.rank == sequence.rank))
         return True
 
     def _displace_background(self) -> bool:
         """A batch's rows give up their places to the next request, if it needs them. False while a step uses them."""
         while self.background and self.waiting:
             sequence = self.waiting.peek()
-            sequence.rank = choose_rank(sequence, self.allocators)
+            sequence.rank = choose_rank(sequence, self.managers)
             has_slot = len(self.running) < self.max_sequences
             if sequence.is_background or (has_slot and self._fits(sequence)):
                 break
@@ -224,19 +255,19 @@ class Scheduler:
             sequence = self.waiting.peek()
             if sequence.is_background and not background:
                 return
-            sequence.rank = choose_rank(sequence, self.allocators)
-            allocator = self.allocators[sequence.rank]
+            sequence.rank = choose_rank(sequence, self.managers)
+            manager = self.managers[sequence.rank]
             if self.tier:
                 # What came in with the request may have been evicted as it waited. A copy's source must not be.
                 if plan.copies or not self._fits(sequence):
                     return
                 if not self.tier.fetch(sequence):
                     return
-            hit = allocator.lookup(sequence)
+            hit = manager.match_prefix(sequence)
             if hit is None:
                 plan.refused.append(Output(sequence.key, sequence.generated, [], "missing", MISSING))
                 self.abort(sequence.key)
-            elif allocator.fits(sequence, hit.pages):
+            elif manager.fits(sequence, hit.pages):
                 self.waiting.pop()
                 self._start(sequence, hit, plan)
                 yield sequence
@@ -244,30 +275,30 @@ class Scheduler:
                 return
 
     def _fits(self, sequence: Sequence) -> bool:
-        allocator = self.allocators[sequence.rank]
-        return allocator.fits(sequence, allocator.cached_pages(sequence))
+        manager = self.managers[sequence.rank]
+        return manager.fits(sequence, manager.cached_pages(sequence))
 
     def _start(self, sequence: Sequence, hit: PrefixHit, plan: Plan) -> None:
-        self.allocators[sequence.rank].allocate(sequence, hit)
+        self.managers[sequence.rank].allocate(sequence, hit)
         if sequence.cached is None:
             sequence.cached = sequence.planned
         if hit.ragged is not None:
             plan.copies.append((hit.ragged, sequence.pages[len(hit.pages)]))
         self.running[sequence.key] = sequence
-        self.allocators[sequence.rank].running.add(sequence)
+        self.managers[sequence.rank].running.add(sequence)
         if sequence.is_background:
             self.background[sequence.key] = sequence
 
     def _stop(self, sequence: Sequence) -> None:
         self.running.pop(sequence.key, None)
         self.background.pop(sequence.key, None)
-        self.allocators[sequence.rank].running.discard(sequence)
+        self.managers[sequence.rank].running.discard(sequence)
 
     def _release(self, sequence: Sequence) -> None:
-        self.allocators[sequence.rank].publish(sequence)
+        self.managers[sequence.rank].commit(sequence)
         if self.tier:
             self.tier.retire(sequence)
-        self.allocators[sequence.rank].free(sequence)
+        self.managers[sequence.rank].free(sequence)
 
 
 def prefill_chunk(sequence: Sequence, budget: int) -> Chunk:

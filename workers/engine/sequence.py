@@ -1,31 +1,23 @@
 """One choice of one request, as the scheduler sees it."""
 
-from array import array
 from dataclasses import dataclass, field
 
-from latentserve.workers.kv_cache.pages import PAGE_SIZE, HashChain
+from latentserve.workers.kv_cache.manager import PagedSequence
 from latentserve.workers.protocol.messages import BACKGROUND, Prefix, Submit
 
 
-class Sequence:
+class Sequence(PagedSequence):
     def __init__(self, submit: Submit, capacity: int, number: int) -> None:
+        max_length = min(capacity, len(submit.prompt) + submit.sampling.max_tokens)
+        super().__init__(Prefix(submit.scope, submit.prompt + submit.generated), max_length)
         self.key = submit.key
         self.sampling = submit.sampling
         self.prompt = submit.prompt
         self.scope = submit.scope
-        self.edited = submit.scope.edited
         self.priority = submit.priority
         self.tenant = submit.tenant
         self.arrival = (submit.arrived, number)
-        self.tokens = submit.prompt + submit.generated  # Committed ones only.
         self.prompt_length = len(submit.prompt)
-        self.max_length = min(capacity, self.prompt_length + submit.sampling.max_tokens)
-        self.chain = HashChain(Prefix(submit.scope, self.tokens))
-        self.rank = 0  # With data-parallel attention, the one that holds its pages.
-        self.pages = array("i")
-        self.skipped_pages = 0  # Its first ones, which a sliding window has left behind. It no longer holds them.
-        self.published_pages = 0  # Its first ones, which it has offered for reuse.
-        self.planned = 0  # Tokens whose rows are in the cache, or will be after the steps in flight.
         self.cached: int | None = None  # Tokens that it found in the cache when it first started.
         self.steps_in_flight = 0
         self.finished = False
@@ -53,13 +45,7 @@ class Sequence:
         """The known tokens that are still to be computed, when it is not decoding."""
         return max(0, len(self.tokens) - self.planned)
 
-    def has_room(self) -> bool:
-        """Whether its pages hold all its known tokens, and the next one to be computed."""
-        slots = len(self.pages) * PAGE_SIZE
-        return self.planned < slots and len(self.tokens) <= slots
-
     def scores_prompt(self) -> bool:
-        """Whether it is at work on a prompt that needs logits for every token."""
         return self.sampling.score_prompt and self.planned < self.prompt_length and not self.generated
 
 

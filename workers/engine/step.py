@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.transfer import Download, upload
+from latentserve.workers.engine.logprobs import Logprobs
 from latentserve.workers.engine.sequence import Chunk
 from latentserve.workers.executor.metadata import SpanFields
-from latentserve.workers.engine.logprobs import Logprobs
 from latentserve.workers.sampling.placeholders import placeholder, resolve
 from latentserve.workers.sampling.sampler import DrawFields
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
-    """One that has been launched."""
+class SampledStep:
+    """A step whose tokens are on their way to the host."""
 
     chunks: list[Chunk]
     sampling: list[Chunk]  # Those of them that sample.
@@ -37,7 +37,7 @@ def spans_of(chunks: list[Chunk]) -> list[SpanFields]:
     return spans
 
 
-def input_ids(chunks: list[Chunk], in_flight: Step | None, no_tokens: Tensor) -> Tensor:
+def input_ids(chunks: list[Chunk], in_flight: SampledStep | None, device: torch.device) -> Tensor:
     """A decode's first token may still be on the device, in the step in flight."""
     sequences = [chunk.sequence for chunk in in_flight.sampling] if in_flight else []
     decoding = [chunk.sequence for chunk in chunks if chunk.is_decode]
@@ -50,7 +50,7 @@ def input_ids(chunks: list[Chunk], in_flight: Step | None, no_tokens: Tensor) ->
             ids.append(placeholders[chunk.sequence])
         else:
             ids += chunk.sequence.tokens[chunk.start : chunk.end] + chunk.drafts
-    return resolve(ids, in_flight.sampled if in_flight else no_tokens)
+    return resolve(ids, in_flight.sampled if in_flight else torch.empty(0, dtype=torch.int64, device=device))
 
 
 def last_rows(chunks: list[Chunk], logits: Tensor) -> Tensor:

@@ -6,45 +6,36 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from latentserve.kernels.transfer import Download
-from latentserve.workers.kv_cache.cache import Cache
-from latentserve.workers.kv_cache.pages import PAGE_SIZE, HashChain, PagePool, pool_for
-from latentserve.workers.kv_cache.spill import Spill
-from latentserve.workers.distributed.broadcast import GroupError, StepBroadcast
+from latentserve.workers.distributed.broadcast import GroupError
 from latentserve.workers.engine.sequence import Sequence
-from latentserve.workers.executor.metadata import BatchMetadata, Operation
+from latentserve.workers.executor.executor import Executor, Transferred
+from latentserve.workers.executor.metadata import BatchMetadata
+from latentserve.workers.kv_cache.cache import PageOp
+from latentserve.workers.kv_cache.connector import KvConnector
+from latentserve.workers.kv_cache.pages import PAGE_SIZE, HashChain, PagePool, pool_for
 
 PIECE_BYTES = 16 << 20
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-class Exported(Protocol):
-    def wait(self) -> Tensor:
-        """[pages, page_bytes], on the host. Not for the engine's thread."""
-
-
 class Transfers:
-    """Pages are the engine thread's alone. Other threads reach them through `call_between_steps`.
-
-    A transfer that fails is its caller's loss alone, unless it leaves the other ranks waiting in a collective.
-    """
+    """Pages are the engine thread's alone. Other threads reach them through `call_between_steps`."""
 
     def __init__(
-        self, pools: list[PagePool], cache: Cache, broadcast: StepBroadcast, spill: Spill | None,
-        wake: Callable[[], None],
-    ) -> None:  # fmt: skip
+        self, pools: list[PagePool], executor: Executor, connector: KvConnector | None, wake: Callable[[], None]
+    ) -> None:
         self.pools = pools
-        self.cache = cache
-        self.broadcast = broadcast
-        self.spill = spill
+        self.executor = executor
+        self.connector = connector
         self.wake = wake
-        self.piece_pages = max(1, PIECE_BYTES // cache.whole_spec.page_bytes)
+        self.piece_pages = max(1, PIECE_BYTES // executor.runner.whole_cache_spec.page_bytes)
+        self.importing: Transferred | None = None  # The latest import.
         self.calls: SimpleQueue[tuple[Callable[[], Any], Future]] = SimpleQueue()
         self.writer = ThreadPoolExecutor(1, "spill")
         self.writing: Future | None = None
@@ -71,8 +62,8 @@ class Transfers:
                 result.set_exception(error)
                 if isinstance(error, GroupError):
                     raise
-        if self.spill and self.has_backlog and (not self.writing or self.writing.done()):
-            self._spill_piece(self.spill)
+        if self.connector and self.has_backlog and (not self.writing or self.writing.done()):
+            self._spill_piece(self.connector)
 
     @property
     def has_backlog(self) -> bool:
@@ -84,13 +75,13 @@ class Transfers:
 
     def restore(self, chain: HashChain) -> None:
         """From another thread: bring in from the spill as much of the prefix as is to be had."""
-        if self.spill:
+        if self.connector:
             hashes = chain.reusable(len(chain.tokens))
-            self._restore(self.spill, pool_for(self.pools, hashes), hashes)
+            self._restore(self.connector, pool_for(self.pools, hashes), hashes)
 
     def fetch(self, sequence: Sequence) -> bool:
         """False while another thread is reading pages that were evicted as the sequence waited."""
-        assert self.spill
+        assert self.connector
         if self.is_fetching:
             return False
         last, self.fetching = self.fetching, None
@@ -99,9 +90,9 @@ class Transfers:
         hashes = sequence.chain.reusable(len(sequence.tokens))
         pool = self.pools[sequence.rank]
         first_absent = next((page_hash for page_hash in hashes if page_hash not in pool.index), None)
-        if first_absent not in self.spill.known:
+        if not (first_absent and self.connector.lookup(first_absent)):
             return True
-        reading = self.reader.submit(self._restore, self.spill, pool, hashes)
+        reading = self.reader.submit(self._restore, self.connector, pool, hashes)
         reading.add_done_callback(lambda _: self.wake())
         self.fetching = (sequence, reading)
         return False
@@ -113,10 +104,8 @@ class Transfers:
     def retire(self, sequence: Sequence) -> None:
         self.used.append(sequence.chain.reusable(sequence.published_pages * PAGE_SIZE))
 
-    def export_pages(self, pages: list[int]) -> Exported:
-        rows = self._apply(BatchMetadata.of([], [(Operation.EXPORT, page, 0) for page in pages]), None)
-        assert rows
-        return rows
+    def export_pages(self, pages: list[int]) -> Transferred:
+        return self.executor.transfer(BatchMetadata.of([], [(PageOp.EXPORT, page, 0) for page in pages]), None)
 
     def import_pages(
         self, pool: PagePool, prefix: list[bytes], rows: dict[bytes, Tensor], spilled: bool = False
@@ -136,7 +125,8 @@ class Transfers:
     def _import_new(self, pool: PagePool, hashes: list[bytes], rows: Tensor, spilled: bool) -> None:
         pages = [pool.allocate() for _ in hashes]
         try:
-            self._apply(BatchMetadata.of([], [(Operation.IMPORT, 0, page) for page in pages]), rows)
+            metadata = BatchMetadata.of([], [(PageOp.IMPORT, 0, page) for page in pages])
+            self.importing = self.executor.transfer(metadata, rows)
         except Exception:
             pool.release(pages)
             raise
@@ -145,31 +135,29 @@ class Transfers:
             if spilled:
                 del pool.unspilled[page]
 
-    def _restore(self, spill: Spill, pool: PagePool, hashes: list[bytes]) -> bool:
+    def _restore(self, connector: KvConnector, pool: PagePool, hashes: list[bytes]) -> bool:
         """False if it stopped short of what the spill holds, for want of room or for an error."""
         try:
-            for count, piece in self._read_pieces(spill, pool, hashes):
+            for count, piece in self._read_pieces(connector, pool, hashes):
                 add = functools.partial(self.import_pages, pool, hashes[:count], piece, spilled=True)
                 if not self.call_between_steps(add):
                     return False
-                self._await_import()
+                if self.importing:  # Or pieces would queue as fast as they are read, and steps would wait for them all.
+                    self.importing.wait()
         except Exception as error:
             log.warning("Spilled pages could not be loaded (%r), and will be computed.", error)
             return False
         return True
 
-    def _await_import(self) -> None:
-        """Within one stage, it is done by the time that `import_pages` returns."""
-
     def _read_pieces(
-        self, spill: Spill, pool: PagePool, hashes: list[bytes]
+        self, connector: KvConnector, pool: PagePool, hashes: list[bytes]
     ) -> Iterator[tuple[int, dict[bytes, Tensor]]]:
         """The pages that the pool lacks, each piece with how many of the hashes it reaches."""
         piece: dict[bytes, Tensor] = {}
         for count, page_hash in enumerate(hashes, 1):
             if page_hash in pool.index:
                 continue
-            if (rows := spill.read(page_hash)) is None:
+            if (rows := connector.load(page_hash)) is None:
                 break
             piece[page_hash] = rows
             if len(piece) == self.piece_pages:
@@ -178,7 +166,7 @@ class Transfers:
         if piece:
             yield len(hashes), piece
 
-    def _spill_piece(self, spill: Spill) -> None:
+    def _spill_piece(self, connector: KvConnector) -> None:
         while self.lost:
             page_hash = self.lost.popleft()
             pool_for(self.pools, [page_hash]).spill_again(page_hash)
@@ -196,26 +184,18 @@ class Transfers:
             raise
         except Exception as error:
             log.warning("%d pages could not be spilled (%r).", len(pages), error)
-        self.writing = self.writer.submit(self._write, spill, hashes, rows, used)
+        self.writing = self.writer.submit(self._write, connector, hashes, rows, used)
         self.writing.add_done_callback(lambda _: self.wake() if self.has_backlog else None)
 
-    def _apply(self, layout: BatchMetadata, given: Tensor | None) -> Exported | None:
-        self.broadcast.send(layout)
-        try:
-            exported = self.cache.apply(layout.operations, given)
-        except Exception as error:
-            if self.cache.involves_other_ranks(layout.first_operation):
-                raise GroupError(f"A transfer of pages between the ranks failed ({error}).") from error
-            raise
-        return None if exported is None else Download(exported)
-
-    def _write(self, spill: Spill, hashes: list[bytes], rows: Exported | None, used: list[list[bytes]]) -> None:
+    def _write(
+        self, connector: KvConnector, hashes: list[bytes], rows: Transferred | None, used: list[list[bytes]]
+    ) -> None:
         """In the writer's thread."""
         if rows:
             for page_hash, page in zip(hashes, rows.wait(), strict=True):
-                spill.write(page_hash, page)
+                connector.save(page_hash, page)
         if used:
-            self.lost.extend(spill.mark_used(used))
+            self.lost.extend(connector.mark_used(used))
 
 
 def present(pool: PagePool, hashes: list[bytes]) -> list[int]:

@@ -1,1 +1,1 @@
-"""One step on one device."""
+"""Running a step on a group's ranks, within one stage or through several."""

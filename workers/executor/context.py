@@ -14,12 +14,12 @@ from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.cuda.needs import GpuNotReady, check_cuda
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import KernelsUnavailable
-from latentserve.workers.executor.memory import MemoryShare
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.executor.cgroups import free_host_memory
+from latentserve.workers.executor.memory import MemoryShare
 from latentserve.workers.executor.numa import Share, take_share
+from latentserve.workers.layers.cpu_experts import CpuExperts
 from latentserve.workers.models.spec import ModelSpec
-from latentserve.workers.layers.cpu_experts import Host
 from latentserve.workers.planning.capacity import GIB, USABLE, Room, check_fit
 from latentserve.workers.planning.footprint import Footprint, dtype_name, host_layers
 from latentserve.workers.protocol.startup import Options, StartupError
@@ -55,25 +55,25 @@ class RankContext:
 
 
 def check_memory(
-    seat: RankContext, options: Options, model: ModelSpec, device: torch.device, share: Share
+    context: RankContext, options: Options, model: ModelSpec, device: torch.device, share: Share
 ) -> tuple[MemoryShare, Room]:
     """Refuse a model that cannot fit, before any rank loads. Returns who shares its memory, and its part."""
-    on_host = seat.rendezvous.count_same("host memory", seat.host)
+    on_host = context.rendezvous.count_same("host memory", context.host)
     host_memory = free_host_memory() / on_host
-    stage = seat.in_stage(options.pipeline_parallel)
+    stage = context.in_stage(options.pipeline_parallel)
     own = Footprint.of(model, options, stage.rank, stage.size)
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         share_of_gpu = options.gpu_memory_utilization or 1
         others = total - free
         free = int(min(free, share_of_gpu * total / USABLE))  # Its part has a margin of its own.
-        sharing = seat.rendezvous.count_same("memory", str(torch.cuda.get_device_properties(device).uuid))
+        sharing = context.rendezvous.count_same("memory", str(torch.cuda.get_device_properties(device).uuid))
         check_fit(model, options, stage.rank, stage.size, free / sharing, host_memory)
         warn_unless_local(own.host_bytes, share)
         return MemoryShare(sharing, others), Room.of(model, options, free / sharing, host_memory)
     check_fit(model, dataclasses.replace(options, cpu_experts=None), stage.rank, stage.size, host_memory)  # One memory.
     warn_unless_local(own.weight_bytes + own.host_bytes, share)
-    return MemoryShare(on_host * seat.groups), Room.of(model, options, host_memory / seat.groups, host_memory)
+    return MemoryShare(on_host * context.groups), Room.of(model, options, host_memory / context.groups, host_memory)
 
 
 def warn_unless_local(weight_bytes: float, share: Share) -> None:
@@ -87,25 +87,23 @@ def warn_unless_local(weight_bytes: float, share: Share) -> None:
 
 def settle_cpu_experts(model: ModelSpec, options: Options) -> Options:
     """From here on it is the number of layers that do move, or None."""
-    if options.cpu_experts and not model.routing:
-        log.warning("The model has no routed experts, so --cpu-experts changes nothing.")
     return dataclasses.replace(options, cpu_experts=len(host_layers(model, options)) or None)
 
 
-def share_host(seat: RankContext, options: Options) -> Share:
-    hosts = seat.rendezvous.all_gather("host", seat.host)
-    ranks = hosts.count(seat.host)
-    if seat.device != "cpu" and not options.cpu_experts:  # Its weights are not in this memory.
-        return Share(max(1, seat.cores // (ranks * seat.groups)))
-    return take_share(seat.cores, hosts[: seat.rank].count(seat.host), ranks, seat.groups)
+def share_host(context: RankContext, options: Options) -> Share:
+    hosts = context.rendezvous.all_gather("host", context.host)
+    ranks = hosts.count(context.host)
+    if context.device != "cpu" and not options.cpu_experts:  # Its weights are not in this memory.
+        return Share(max(1, context.cores // (ranks * context.groups)))
+    return take_share(context.cores, hosts[: context.rank].count(context.host), ranks, context.groups)
 
 
-def open_host(model: ModelSpec, options: Options, kernels: Kernels, threads: int) -> Host | None:
+def open_cpu_experts(model: ModelSpec, options: Options, kernels: Kernels, threads: int) -> CpuExperts | None:
     layers = host_layers(model, options)
     if not layers:
         return None
     try:
-        return Host(CpuKernels(kernels.dtype, threads), kernels.device, layers)
+        return CpuExperts(CpuKernels(kernels.dtype, threads), kernels.device, layers)
     except KernelsUnavailable as error:
         raise StartupError(f"--cpu-experts runs on the CPU kernels. {error}") from error
 
@@ -119,11 +117,11 @@ def building_codecs() -> Iterator[None]:
         raise StartupError(f"{error} For quantised weights, set CC to clang, or to GCC 9 or later.") from error
 
 
-def open_kernels(seat: RankContext, options: Options, model: ModelSpec, threads: int) -> Kernels:
+def open_kernels(context: RankContext, options: Options, model: ModelSpec, threads: int) -> Kernels:
     torch.set_num_threads(threads)
     dtype = getattr(torch, dtype_name(model, options))
     try:
-        return choose(options.kernels, open_device(seat.device), dtype, threads, options.fp8_activations)
+        return choose(options.kernels, open_device(context.device), dtype, threads, options.fp8_activations)
     except GpuNotReady as error:
         raise StartupError(str(error)) from error
     except KernelsUnavailable as error:

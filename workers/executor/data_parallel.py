@@ -1,16 +1,15 @@
-"""A step under data-parallel attention. Every rank gets the whole layout, and takes the sequences of its own pages."""
+"""A step under data-parallel attention. Every rank gets the whole step, and takes the sequences of its own pages."""
 
 import numpy as np
 import torch
 
 from latentserve.kernels.transfer import beside, upload
-from latentserve.workers.kv_cache.cache import Cache
-from latentserve.workers.layers.mla.sharded import own_slots
 from latentserve.workers.distributed.collectives import Collectives
+from latentserve.workers.distributed.gather_scatter import GatherScatter, exchange_words
 from latentserve.workers.executor.graphs import Graphs
 from latentserve.workers.executor.metadata import BatchMetadata, Span, pack, starts_of
+from latentserve.workers.kv_cache.cache import KvCache, own_slots
 from latentserve.workers.models.decoder import Decoder
-from latentserve.workers.distributed.gather_scatter import GatherScatter, spread_words
 
 IDLE = Span([0], 0, 1, edited=1)  # For a rank with no sequences. It writes nowhere, and nobody reads its result.
 
@@ -18,59 +17,61 @@ IDLE = Span([0], 0, 1, edited=1)  # For a rank with no sequences. It writes nowh
 class DataParallelGraphs(Graphs):
     """A recording's size counts the tokens of the busiest rank."""
 
-    def __init__(self, decoder: Decoder, cache: Cache, max_sequences: int) -> None:
+    def __init__(self, decoder: Decoder, cache: KvCache, max_sequences: int) -> None:
         self.ranks = decoder.ranks
         self.words: dict[int, torch.Tensor] = {}
         super().__init__(decoder, cache, max_sequences)
 
-    def _size_needed(self, layout: BatchMetadata) -> int:
-        return most_tokens(token_owners(layout, self.ranks))
+    def _size_needed(self, metadata: BatchMetadata) -> int:
+        return most_tokens(token_owners(metadata, self.ranks))
 
     def _tokens(self, size: int) -> int:
         return min(size * self.ranks.size, self.max_sequences)
 
-    def _spread(self, size: int) -> GatherScatter:
-        words = spread_words(np.zeros(0, np.int64), self.ranks, size, self._tokens(size))
+    def _gather_scatter(self, size: int) -> GatherScatter:
+        words = exchange_words(np.zeros(0, np.int64), self.ranks, size, self._tokens(size))
         self.words[size] = torch.from_numpy(words).to(self.device)
         return GatherScatter(self.ranks, self.words[size], size, size)
 
-    def _load(self, layout: BatchMetadata, size: int) -> None:
-        words = spread_words(token_owners(layout, self.ranks), self.ranks, size, self._tokens(size))
+    def _load(self, metadata: BatchMetadata, size: int) -> None:
+        words = exchange_words(token_owners(metadata, self.ranks), self.ranks, size, self._tokens(size))
         self.words[size].copy_(beside(self.words[size], words))
-        super()._load(own_layout(layout, self.ranks), size)
+        super()._load(own_metadata(metadata, self.ranks), size)
 
 
-def split_step(layout: BatchMetadata, ranks: Collectives, device: torch.device) -> tuple[BatchMetadata, GatherScatter]:
+def split_step(
+    metadata: BatchMetadata, ranks: Collectives, device: torch.device
+) -> tuple[BatchMetadata, GatherScatter]:
     """For a step that is not recorded."""
-    own = own_layout(layout, ranks)
+    own = own_metadata(metadata, ranks)
     if not own.tokens:
         own = BatchMetadata.of([IDLE])
-    owners = token_owners(layout, ranks)
+    owners = token_owners(metadata, ranks)
     padded = most_tokens(owners)
-    words = torch.from_numpy(spread_words(owners, ranks, padded, layout.tokens))
+    words = torch.from_numpy(exchange_words(owners, ranks, padded, metadata.tokens))
     return own, GatherScatter(ranks, upload(words, device), padded, own.tokens)
 
 
-def own_layout(layout: BatchMetadata, ranks: Collectives) -> BatchMetadata:
+def own_metadata(metadata: BatchMetadata, ranks: Collectives) -> BatchMetadata:
     """This rank's sequences, with its own numbers for their pages."""
-    table = layout.table
-    is_own = sequence_owners(layout, ranks) == ranks.rank
+    table = metadata.table
+    is_own = sequence_owners(metadata, ranks) == ranks.rank
     queries = np.diff(table.query_starts.numpy())
     page_counts = np.diff(table.page_starts.numpy())
     pages = table.pages.numpy()[is_own.repeat(page_counts)] // ranks.size
     tokens = is_own.repeat(queries)
-    slots = own_slots(layout.slots, ranks.rank, ranks.size).numpy()[tokens]
+    slots = own_slots(metadata.slots, ranks.rank, ranks.size).numpy()[tokens]
     own_table = [starts_of(queries[is_own]), table.lengths.numpy()[is_own], starts_of(page_counts[is_own]), pages]
     nothing = pages[:0]
-    return BatchMetadata(pack([*own_table, layout.positions.numpy()[tokens], slots, nothing, nothing, nothing]))
+    return BatchMetadata(pack([*own_table, metadata.positions.numpy()[tokens], slots, nothing, nothing, nothing]))
 
 
-def sequence_owners(layout: BatchMetadata, ranks: Collectives) -> np.ndarray:
-    return layout.table.pages.numpy()[layout.table.page_starts.numpy()[:-1]] % ranks.size
+def sequence_owners(metadata: BatchMetadata, ranks: Collectives) -> np.ndarray:
+    return metadata.table.pages.numpy()[metadata.table.page_starts.numpy()[:-1]] % ranks.size
 
 
-def token_owners(layout: BatchMetadata, ranks: Collectives) -> np.ndarray:
-    return sequence_owners(layout, ranks).repeat(np.diff(layout.table.query_starts.numpy()))
+def token_owners(metadata: BatchMetadata, ranks: Collectives) -> np.ndarray:
+    return sequence_owners(metadata, ranks).repeat(np.diff(metadata.table.query_starts.numpy()))
 
 
 def most_tokens(owners: np.ndarray) -> int:

@@ -10,55 +10,84 @@ from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.models.mtp import MtpDecoder
 from latentserve.workers.protocol.startup import Options
 
-DEFERRED_ROWS = 256  # States that may gather before a prediction layer must read them.
+DEFERRED_ROWS = 256  # States that may gather before an MTP layer must read them.
 
 
 class DraftRunner(Runner):
-    """For a prediction layer, it also keeps the latest last states in a ring. A state's name counts all before it."""
+    """It runs a draft model, whose rows depend on tokens alone."""
 
-    def __init__(self, decoder: Decoder, pages: int, sharded: bool, max_tokens: int) -> None:
-        super().__init__(decoder, pages, sharded)
-        self.max_tokens = max_tokens
-        self.written = 0
-        self.latest = 0  # The name of the first state of the latest step or pass.
-        self.ring: Tensor | None = None
-        if isinstance(decoder, MtpDecoder):
-            # With overlap, a state waits for its next token through the step after its own.
-            self.ring = decoder.given.new_zeros(2 * max_tokens + DEFERRED_ROWS, decoder.model.hidden)
+    latest = 0  # See `MtpRunner`.
 
     def places(self, states: list[int], tokens: int) -> list[int]:
-        """For `BatchMetadata.draft_states`."""
-        return [0] * tokens if self.ring is None else [state % len(self.ring) for state in states]
+        """Make a pass's `BatchMetadata.draft_states`."""
+        return [0] * tokens
 
     def keep(self, states: Tensor) -> None:
-        assert self.ring is not None
+        """Take the served model's last states from a step."""
+
+
+class MtpRunner(DraftRunner):
+    """It also keeps the latest last states in a ring. A state's number counts all the states before it."""
+
+    def __init__(self, decoder: MtpDecoder, pages: int, sharded: bool, max_tokens: int) -> None:
+        super().__init__(decoder, pages, sharded)
+        self.given = decoder.given
+        self.max_tokens = max_tokens
+        self.written = 0
+        self.latest = 0  # The number of the first state of the latest step or pass.
+        # With overlap, a state waits for its next token through the step after its own.
+        self.ring = decoder.new_rows(2 * max_tokens + DEFERRED_ROWS, decoder.model.hidden)
+
+    def places(self, states: list[int], tokens: int) -> list[int]:
+        return [state % len(self.ring) for state in states]
+
+    def keep(self, states: Tensor) -> None:
         places = torch.arange(self.written, self.written + len(states)) % len(self.ring)
         self.ring[upload(places, self.ring.device)] = states
         self.latest = self.written
         self.written += len(states)
 
     @torch.inference_mode()
-    def run(self, layout: BatchMetadata, ids: Tensor | None = None) -> Tensor | None:
-        decoder = self.decoder
-        if not isinstance(decoder, MtpDecoder):
-            return self.compute(layout, ids)
-        assert self.ring is not None and decoder.states is not None
-        if len(layout.draft_states):  # A warm-up has none.
-            decoder.given[: layout.tokens] = self.ring[upload(layout.draft_states, self.ring.device)]
-        logits = self.compute(layout, ids)
-        if len(layout.logit_rows) == layout.tokens:
-            self.keep(decoder.states[: layout.tokens])
+    def run(self, metadata: BatchMetadata, ids: Tensor | None = None) -> Tensor | None:
+        assert self.decoder.states is not None
+        if len(metadata.draft_states):  # A warm-up has none.
+            self.given[: metadata.tokens] = self.ring[upload(metadata.draft_states, self.ring.device)]
+        logits = super().run(metadata, ids)
+        if len(metadata.logit_rows) == metadata.tokens:
+            self.keep(self.decoder.states[: metadata.tokens])
+        return logits
+
+
+class SpeculativeRunner(Runner):
+    """The served model's runner, with a drafter beside it. The drafter's cache has the same page numbers."""
+
+    def __init__(self, decoder: Decoder, drafter: Decoder, pages: int, options: Options) -> None:
+        super().__init__(decoder, pages, options.shard_cache)
+        self.drafter: DraftRunner
+        if isinstance(drafter, MtpDecoder):
+            self.drafter = MtpRunner(drafter, pages, options.shard_cache, options.step_tokens)
+        else:
+            self.drafter = DraftRunner(drafter, pages if deals_pages(drafter, options) else self.cache.pages)
+
+    @property
+    def runners(self) -> list[Runner]:
+        return [self, self.drafter]
+
+    @torch.inference_mode()
+    def run(self, metadata: BatchMetadata, ids: Tensor | None = None) -> Tensor | None:
+        if len(metadata.draft_states):
+            return self.drafter.run(metadata, ids)
+        logits = super().run(metadata, ids)
+        if metadata.tokens and self.decoder.states is not None:
+            self.drafter.keep(self.decoder.states[: metadata.tokens])
         return logits
 
 
 def open_runner(decoder: Decoder, drafter: Decoder | None, pages: int, options: Options) -> Runner:
-    """`pages` counts this rank's. The drafter's cache has a page for each of the served model's."""
-    runner = Runner(decoder, pages, options.shard_cache)
+    """`pages` counts this rank's."""
     if drafter:
-        dealt = deals_pages(drafter, options)
-        own_pages = pages if dealt else runner.cache.pages
-        runner.drafter = DraftRunner(drafter, own_pages, dealt and options.shard_cache, options.step_tokens)
-    return runner
+        return SpeculativeRunner(decoder, drafter, pages, options)
+    return Runner(decoder, pages, options.shard_cache)
 
 
 def deals_pages(drafter: Decoder, options: Options) -> bool:

@@ -9,17 +9,17 @@ from torch import Tensor
 
 from latentserve.kernels.transfer import beside
 from latentserve.kernels.types import NO_SLOT, Capacity, PageTable
-from latentserve.workers.kv_cache.cache import Cache
-from latentserve.workers.kv_cache.pages import pages_for
+from latentserve.workers.distributed.gather_scatter import GatherScatter
 from latentserve.workers.executor.metadata import BatchMetadata
 from latentserve.workers.executor.pieces import record_in_pieces
+from latentserve.workers.kv_cache.cache import KvCache
+from latentserve.workers.kv_cache.pages import pages_for
 from latentserve.workers.layers.batch import Batch
 from latentserve.workers.models.decoder import Decoder
-from latentserve.workers.distributed.gather_scatter import GatherScatter
 
 
 class Graphs:
-    def __init__(self, decoder: Decoder, cache: Cache, max_sequences: int) -> None:
+    def __init__(self, decoder: Decoder, cache: KvCache, max_sequences: int) -> None:
         self.decoder = decoder
         self.cache = cache
         self.device = cache.device
@@ -29,54 +29,58 @@ class Graphs:
         self.ids = torch.zeros(self._tokens(largest), dtype=torch.int64, device=self.device)
         self.places = torch.zeros(2, largest, dtype=torch.int32, device=self.device)  # Positions, and slots.
         samples = decoder.ranks.rank == 0 and decoder.model.is_last_stage
-        self.logits = torch.empty(len(self.ids) if samples else 0, decoder.model.vocabulary, device=self.device)
+        rows = len(self.ids) if samples else 0
+        self.logits = torch.empty(rows, decoder.model.vocabulary.size, device=self.device)
         self.batches = {size: self._batch(size) for size in self.sizes}
-        self.pool = torch.cuda.graph_pool_handle() if decoder.host and self.device.type == "cuda" else None
+        self.pool = torch.cuda.graph_pool_handle() if decoder.cpu_experts and self.device.type == "cuda" else None
         # Largest first: the smaller ones then fit in the memory that it leaves in a GPU's pool.
         self.replays = {size: self._capture(size) for size in reversed(self.sizes)}
 
-    def can_run(self, layout: BatchMetadata) -> bool:
+    def can_run(self, metadata: BatchMetadata) -> bool:
         """The recordings have one token, and one row of logits, for each sequence."""
-        one_each = layout.tokens == len(layout.table.lengths) == len(layout.logit_rows)
-        return one_each and layout.tokens <= len(self.ids) and self._size_needed(layout) <= self.sizes[-1]
+        one_each = metadata.tokens == len(metadata.table.lengths) == len(metadata.logit_rows)
+        return one_each and metadata.tokens <= len(self.ids) and self._size_needed(metadata) <= self.sizes[-1]
 
-    def run(self, layout: BatchMetadata, ids: Tensor | None) -> Tensor | None:
+    def run(self, metadata: BatchMetadata, ids: Tensor | None) -> Tensor | None:
         """The logits last until the next call."""
-        size = self.sizes[bisect.bisect_left(self.sizes, self._size_needed(layout))]
+        size = self.sizes[bisect.bisect_left(self.sizes, self._size_needed(metadata))]
         if ids is not None:
-            self.ids[: layout.tokens] = ids
-        self._load(layout, size)
-        with self.decoder.real_tokens(layout.tokens):
+            self.ids[: metadata.tokens] = ids
+        self._load(metadata, size)
+        with self.decoder.real_tokens(metadata.tokens):
             self.replays[size]()
-        return self.logits[: layout.tokens] if len(self.logits) else None
+        return self.logits[: metadata.tokens] if len(self.logits) else None
 
     def close(self) -> None:
         """Free the recordings now, whoever else still refers to this object."""
         self.replays.clear()
 
-    def _size_needed(self, layout: BatchMetadata) -> int:
-        return layout.tokens
+    def _size_needed(self, metadata: BatchMetadata) -> int:
+        return metadata.tokens
 
     def _tokens(self, size: int) -> int:
         """Of the whole step, in a recording of this size."""
         return size
 
-    def _spread(self, size: int) -> GatherScatter | None:
+    def _gather_scatter(self, size: int) -> GatherScatter | None:
         return None
 
     def _batch(self, size: int) -> Batch:
         capacity = Capacity(size, size * pages_for(self.decoder.context))
-        attention = self.cache.attention(capacity)
-        return Batch(self.places[0, :size], self.places[1, :size], None, attention, size, [], spread=self._spread(size))
+        plans = self.decoder.open_plans(self.cache.is_sharded, capacity)
+        return Batch(
+            self.places[0, :size], self.places[1, :size], None, plans, data_parallel=self._gather_scatter(size)
+        )
 
-    def _load(self, layout: BatchMetadata, size: int) -> None:
+    def _load(self, metadata: BatchMetadata, size: int) -> None:
         """Padding writes nowhere. It reads the first row of page 0, and nobody reads what comes of that."""
         places = np.array([[0], [NO_SLOT]], np.int32).repeat(self.places.shape[1], axis=1)
-        places[0, : layout.tokens] = layout.positions.numpy()
-        places[1, : layout.tokens] = self.cache.local_slots(layout.slots).numpy()
+        places[0, : metadata.tokens] = metadata.positions.numpy()
+        places[1, : metadata.tokens] = self.cache.local_slots(metadata.slots).numpy()
         self.places.copy_(beside(self.places, places))
-        if self.decoder.attention_shape.heads:
-            self.batches[size].attention.plan(padded(layout.table, size), causal=True)
+        table = padded(metadata.table, size)
+        for plan in filter(None, self.batches[size].plans):
+            plan.plan(table)
 
     def _forward(self, size: int) -> None:
         logits = self.decoder(self.ids[: self._tokens(size)], self.batches[size], self.cache.layers)
@@ -86,8 +90,8 @@ class Graphs:
     def _capture(self, size: int) -> Callable[[], None]:
         self._load(BatchMetadata.of([]), size)
         with self.decoder.real_tokens(0):
-            if self.pool and self.decoder.host:
-                return record_in_pieces(lambda: self._forward(size), self.decoder.host, self.pool)
+            if self.pool and self.decoder.cpu_experts:
+                return record_in_pieces(lambda: self._forward(size), self.decoder.cpu_experts, self.pool)
             return self.decoder.kernels.record(lambda: self._forward(size))
 
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from latentserve.workers.kv_cache.pages import PAGE_SIZE, pages_for
 from latentserve.workers.executor.cgroups import free_host_memory
 from latentserve.workers.executor.drafting import deals_pages, open_runner
 from latentserve.workers.executor.warmup import warm_up
+from latentserve.workers.kv_cache.pages import PAGE_SIZE, pages_for
 from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.planning.footprint import tape_bytes
 from latentserve.workers.protocol.startup import Options, StartupError
@@ -31,11 +31,12 @@ def cache_pages(decoder: Decoder, drafter: Decoder | None, options: Options, sha
     on_gpu = decoder.kernels.device.type == "cuda"
     free = free_gpu_memory(decoder, drafter, options, share.others) if on_gpu else free_host_memory()
     tapes = tape_bytes(decoder.model, options, decoder.ranks.rank, decoder.ranks.size)
-    page_bytes = max(1, decoder.own_cache_spec.page_bytes)  # A rank with no heads holds nothing.
+    page_bytes = max(1, decoder.cache_spec(decoder.shard).page_bytes)  # A rank with no heads holds nothing.
     shard_count = decoder.ranks.size if options.shard_cache or decoder.model.data_parallel else 1
     if drafter:
         tapes += tape_bytes(drafter.model, options, decoder.ranks.rank, decoder.ranks.size)
-        page_bytes += drafter.own_cache_spec.page_bytes * (1 if deals_pages(drafter, options) else shard_count)
+        copies = 1 if deals_pages(drafter, options) else shard_count
+        page_bytes += copies * drafter.cache_spec(drafter.shard).page_bytes
     room = (free // share.ranks - tapes) // page_bytes
     if room < 1:
         more = "raise --gpu-memory-utilization, " if on_gpu and options.gpu_memory_utilization else ""
@@ -57,14 +58,13 @@ def free_gpu_memory(decoder: Decoder, drafter: Decoder | None, options: Options,
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     with memory_for("a step", LESS_PER_STEP):
-        runner = open_runner(decoder, drafter, 1, options)
-        warm_up(runner, options.decode_rows, options.step_tokens)
-        if runner.drafter:
-            warm_up(runner.drafter, options.decode_rows, options.step_tokens)
+        runners = open_runner(decoder, drafter, 1, options).runners
+        for runner in runners:
+            warm_up(runner, options.decode_rows, options.step_tokens)
     torch.cuda.synchronize()
     free, total = torch.cuda.mem_get_info()
     free -= torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
-    del runner
+    del runners, runner
     torch.cuda.empty_cache()
     return free - left_free(total, others, options.gpu_memory_utilization) - int(GRAPH_SHARE * total)
 

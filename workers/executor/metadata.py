@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Iterable, Sequence
-from enum import IntEnum
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,19 +10,12 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.types import NO_SLOT, PageTable
+from latentserve.workers.kv_cache.cache import PageOp
 from latentserve.workers.kv_cache.pages import PAGE_SIZE
 
 PARTS = 9
 ALIGNMENT = 4  # In words.
 PADDING = np.zeros(ALIGNMENT, np.int32)
-
-
-class Operation(IntEnum):
-    """Done to pages, in order, before a step's tokens are computed."""
-
-    COPY = 0
-    EXPORT = 1  # To rank 0; it has no target.
-    IMPORT = 2  # From rank 0; it has no source.
 
 
 class Span(NamedTuple):
@@ -55,12 +47,12 @@ class BatchMetadata:
         self.tokens = len(self.positions)
 
     @property
-    def first_operation(self) -> Operation:
-        return Operation(int(self.operations[0]))
+    def first_operation(self) -> PageOp:
+        return PageOp(int(self.operations[0]))
 
     @classmethod
     def of(
-        cls, spans: Sequence[SpanFields], operations: Iterable[tuple[Operation, int, int]] = (),
+        cls, spans: Sequence[SpanFields], operations: Iterable[tuple[PageOp, int, int]] = (),
         draft_states: Iterable[int] = (),
     ) -> "BatchMetadata":  # fmt: skip
         """A step may have operations and no spans. An operation is (kind, source page, target page)."""

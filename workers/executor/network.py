@@ -23,23 +23,23 @@ log = logging.getLogger(__name__)
 
 
 def check_network(
-    seat: RankContext, options: Options, model: ModelSpec, ranks: Collectives, device: torch.device, room: Room,
+    context: RankContext, options: Options, model: ModelSpec, ranks: Collectives, device: torch.device, room: Room,
     all_reduce_ms: float,
 ) -> str | None:  # fmt: skip
     """Every rank calls this. If a stage spans nodes and another split would be far quicker, rank 0 gets that."""
-    hosts = seat.rendezvous.all_gather("network", seat.host)
+    hosts = context.rendezvous.all_gather("network", context.host)
     nodes = len(set(hosts))
-    spans_nodes = [len(set(hosts[first : first + ranks.size])) > 1 for first in range(0, seat.size, ranks.size)]
-    if not any(spans_nodes) or seat.rank >= ranks.size:
+    spans_nodes = [len(set(hosts[first : first + ranks.size])) > 1 for first in range(0, context.size, ranks.size)]
+    if not any(spans_nodes) or context.rank >= ranks.size:
         return None
-    if not spans_nodes[0] or seat.size % nodes:  # No split that `better_split` knows is like this one.
-        return None if seat.rank else told(UNEVEN.format(nodes=nodes))
+    if not spans_nodes[0] or context.size % nodes:  # No split that `better_split` knows is like this one.
+        return None if context.rank else told(UNEVEN.format(nodes=nodes))
     round_trip = time_all_reduce(ranks, device, SMALL_BYTES) / 1e3
-    if seat.rank:
+    if context.rank:
         return None
     sent = 2 * (nodes - 1) / nodes * TIMED_BYTES
     link = sent / max(all_reduce_ms / 1e3 - round_trip, 1e-6)
-    hardware = Hardware(nodes, seat.size // nodes, room.device, copy_bandwidth(device), link, round_trip, room.host)
+    hardware = Hardware(nodes, context.size // nodes, room.device, copy_bandwidth(device), link, round_trip, room.host)
     return told(better_split(model, options, hardware))
 
 

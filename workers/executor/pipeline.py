@@ -1,128 +1,104 @@
-"""Rank 0's loop in a pipeline: keep the earlier stages fed, and do the last stage's part of whatever comes back."""
+"""Pipeline stages. Each stage's first rank takes what the stage before has sent, and leads its own stage's ranks."""
 
-import time
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future
-from operator import attrgetter
-from typing import NamedTuple
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from latentserve.workers.kv_cache.spill import Spill
-from latentserve.workers.engine.transfers import Exported, Transfers
+from latentserve.kernels.transfer import upload
 from latentserve.workers.distributed.broadcast import GroupError
-from latentserve.workers.engine.engine import Engine
-from latentserve.workers.engine.sequence import Chunk
-from latentserve.workers.engine.step import input_ids
+from latentserve.workers.executor.executor import LocalExecutor, Transferred
 from latentserve.workers.executor.metadata import BatchMetadata
-from latentserve.workers.executor.ring import Message
-from latentserve.workers.pipeline.scheduler import PipelineScheduler
-from latentserve.workers.executor.stage import Stage
-from latentserve.workers.protocol.messages import Output
-from latentserve.workers.sampling.grammars import Grammars
-from latentserve.workers.engine.speculation.speculator import Speculator
-
-NOTHING = torch.empty(0, dtype=torch.int64)
+from latentserve.workers.executor.ring import Message, Ring
+from latentserve.workers.kv_cache.cache import PageOp
+from latentserve.workers.kv_cache.page_bytes import join_buffers, split_buffers, stage_buffers
 
 
-class SentStep(NamedTuple):
-    chunks: list[Chunk]
-    launched: float
-
-
-class SentPages(Future[Tensor]):
+class PagesInFlight(Future[Tensor]):
     def wait(self) -> Tensor:
         return self.result()
 
 
-class PipelineTransfers(Transfers):
-    """A transfer takes its turn among the steps, so each stage sees its pages as rank 0 meant."""
+class PipelineExecutor:
+    """Rank 0 is in the last stage. It sends each step to the first, and finishes it when it has come round the ring."""
 
-    def __init__(self, engine: "PipelineEngine", spill: Spill | None, wake: Callable[[], None]) -> None:
-        super().__init__(engine.scheduler.pools, engine.runner.cache, engine.broadcast, spill, wake)
-        self.engine = engine
-        self.latest: SentPages | None = None
-
-    def _apply(self, layout: BatchMetadata, given: Tensor | None) -> Exported:
-        self.latest = pages = SentPages()
-        self.engine.send(pages, layout, NOTHING if given is None else given)
-        return pages
-
-    def _await_import(self) -> None:
-        """Or pieces would be sent as fast as the disk is read, and steps would wait behind them all."""
-        if self.latest:
-            self.latest.wait()
-
-
-class PipelineEngine(Engine):
-    scheduler: PipelineScheduler
-
-    def __init__(
-        self, scheduler: PipelineScheduler, stage: Stage, grammars: Grammars | None, spill: Spill | None, weights: str,
-        speculator: Speculator | None,
-    ) -> None:  # fmt: skip
-        super().__init__(scheduler, stage.runner, stage.broadcast, grammars, spill, weights, False, speculator)
+    def __init__(self, ring: Ring, stage: LocalExecutor) -> None:
+        self.ring = ring
         self.stage = stage
-        self.sent: deque[SentStep | SentPages] = deque()  # They come back in this order.
+        self.runner = stage.runner
+        self.ids_device = torch.device("cpu")
+        self.sent: deque[PagesInFlight | None] = deque()  # None stands for a step. They come back in this order.
+        kernels = self.runner.kernels
+        # Two CPU hosts may have settled on different kernels.
+        self.row_dtype = torch.float32 if kernels.device.type == "cpu" else kernels.activations
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.sequences or self.sent)
+        return bool(self.sent)
 
-    @torch.inference_mode()
-    def step(self) -> list[Output]:
-        outputs = self._fill()
-        if not self.sent:
-            return outputs
-        message = self.stage.ring.receive(self.broadcast.deadline)
-        oldest = self.sent[0]
-        if isinstance(oldest, SentPages):
-            oldest.set_result(self.stage.transfer(message))
-        else:
-            outputs += self._finish(oldest, message)
+    def submit(self, metadata: BatchMetadata, ids: Tensor) -> None:
+        self.sent.append(None)
+        self.ring.send(metadata, ids)
+
+    def finish_step(self) -> Tensor | None:
+        self.finish_transfers()
+        logits = self._compute(self.ring.receive(self.stage.broadcast.deadline))
         self.sent.popleft()
-        return outputs
+        return logits
 
-    def send(self, item: SentStep | SentPages, layout: BatchMetadata, payload: Tensor) -> None:
-        self.sent.append(item)
-        self.stage.ring.send(layout, payload)
+    def transfer(self, metadata: BatchMetadata, given: Tensor | None) -> Transferred:
+        self.sent.append(pages := PagesInFlight())
+        self.ring.send(metadata, torch.empty(0, dtype=torch.uint8) if given is None else given)
+        return pages
+
+    def finish_transfers(self) -> None:
+        while self.sent and (pages := self.sent[0]):
+            pages.set_result(self._move_pages(self.ring.receive(self.stage.broadcast.deadline)))
+            self.sent.popleft()
 
     def close(self, reason: str) -> None:
-        """Tell the other stages, and let go of the threads that wait for pages."""
-        self.stage.ring.close(reason)
+        """It also lets go of the threads that wait for pages."""
+        self.stage.close(reason)
+        self.ring.close(reason)
         while self.sent:
-            if isinstance(item := self.sent.popleft(), SentPages):
-                item.set_exception(GroupError(reason))
+            if pages := self.sent.popleft():
+                pages.set_exception(GroupError(reason))
 
-    def _fill(self) -> list[Output]:
-        """Returns the outputs of requests that were refused."""
-        refused = []
-        while self.scheduler.steps_in_flight < self.scheduler.depth:
-            plan = self.scheduler.plan()
-            refused += plan.refused
-            if not plan.chunks:
-                break
-            plan.chunks.sort(key=attrgetter("length"))  # The runner wants long chunks last.
-            if self.speculator:
-                self.speculator.add_drafts(plan.chunks)
-            step = SentStep(plan.chunks, time.perf_counter())
-            self.send(step, self.lay_out(plan), input_ids(plan.chunks, None, NOTHING))
-        return refused
+    @torch.inference_mode()
+    def pass_on(self) -> NoReturn:
+        """The loop of every stage but the last."""
+        states = self.runner.decoder.states
+        assert states is not None
+        while True:
+            message = self.ring.receive()
+            if tokens := message.metadata.tokens:
+                self._compute(message)
+                self.ring.send(message.metadata, states[:tokens].to(self.row_dtype, copy=True))
+            else:
+                self.ring.send(message.metadata, self._move_pages(message))
 
-    def _finish(self, step: SentStep, message: Message) -> list[Output]:
-        if self.speculator:
-            self.speculator.before_step(step.chunks, step.launched)
-        self.draw(step.chunks, self.stage.compute(message))
-        outputs = self.collect()
-        if self.speculator:
-            self.speculator.time_step(step.chunks)
-        return outputs
+    def _compute(self, message: Message) -> Tensor | None:
+        metadata, payload = message
+        device = self.runner.kernels.device
+        received = self.runner.decoder.received
+        if received is None:
+            return self.stage.run(metadata, upload(payload.view(torch.int64), device))
+        received[: metadata.tokens] = upload(payload.view(self.row_dtype).view(metadata.tokens, -1), device)
+        return self.stage.run(metadata, None)
 
-    def _open_transfers(self, spill: Spill | None, wake: Callable[[], None]) -> Transfers:
-        return PipelineTransfers(self, spill, wake)
-
-    @property
-    def _is_computing(self) -> bool:
-        return bool(self.scheduler.running or self.sent)
+    def _move_pages(self, message: Message) -> Tensor:
+        """Whole pages go round the ring, and each stage reads or fills in its own layers."""
+        metadata, payload = message
+        spec = self.runner.cache.spec
+        whole = self.runner.whole_cache_spec
+        shape = len(metadata.operations) // 3, whole.page_bytes
+        pages = payload.view(shape) if len(payload) else torch.zeros(shape, dtype=torch.uint8)
+        own = stage_buffers(spec, whole, pages)
+        if metadata.first_operation == PageOp.IMPORT:
+            self.stage.transfer(metadata, join_buffers(own.values()))
+        else:
+            for name, rows in split_buffers(spec, self.stage.transfer(metadata, None).wait()).items():
+                own[name].copy_(rows)
+        return pages

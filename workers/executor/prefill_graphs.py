@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.types import NO_SLOT
-from latentserve.workers.kv_cache.cache import Cache
 from latentserve.workers.executor.pieces import record_in_pieces
+from latentserve.workers.kv_cache.cache import KvCache
 from latentserve.workers.layers.batch import Attend, Batch
 from latentserve.workers.layers.cpu_experts import HostCall, call_now
+from latentserve.workers.models.decoder import Decoder
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -25,16 +26,16 @@ class PaddedBatch(Batch):
 
 
 class PrefillGraphs:
-    def __init__(self, cache: Cache, max_tokens: int) -> None:
+    def __init__(self, decoder: Decoder, cache: KvCache, max_tokens: int) -> None:
         self.cache = cache
-        self.decoder = decoder = cache.decoder
+        self.decoder = decoder
         sizes = decoder.kernels.prefill_graph_sizes
         largest = min(max_tokens, sizes[-1])
         self.sizes = [*(size for size in sizes if size < largest), largest]
         self.ids = torch.zeros(largest, dtype=torch.int64, device=cache.device)
         self.positions = torch.zeros(largest, dtype=torch.int32, device=cache.device)
         self.slots = torch.full_like(self.positions, NO_SLOT)
-        self.states = torch.zeros(largest, decoder.model.hidden, dtype=decoder.kernels.activations, device=cache.device)
+        self.states = decoder.new_rows(largest, decoder.model.output_width)
         # Attention's inputs and output. All layers share them, or the graphs would hold every layer's for ever.
         self.buffers: dict[tuple[int, tuple[int, ...]], Tensor] = {}
         self.step: Batch | None = None  # None as the graphs are recorded.
@@ -82,5 +83,5 @@ class PrefillGraphs:
         return self.buffers[place, shape]
 
     def _forward(self, size: int) -> None:
-        batch = PaddedBatch(self.positions[:size], self.slots[:size], None, None, 0, [], self)  # type: ignore[arg-type]
+        batch = PaddedBatch(self.positions[:size], self.slots[:size], None, [], self)
         self.states[:size] = self.decoder.last_states(self.ids[:size], batch, self.cache.layers, None)

@@ -15,43 +15,45 @@ from torch.distributed import PrefixStore
 
 from latentserve.kernels.transfer import Download
 from latentserve.workers.distributed.broadcast import GroupError, StepBroadcast
-from latentserve.workers.executor.metadata import BatchMetadata
 from latentserve.workers.executor.context import RankContext
+from latentserve.workers.executor.metadata import BatchMetadata
 
-PREFIX_BYTES = 16  # They give the layout's length, and keep what follows aligned.
+PREFIX_BYTES = 16  # They give the metadata's length, and keep what follows aligned.
 FAREWELL_SECONDS = 1.0
 
 
 class Message(NamedTuple):
-    layout: BatchMetadata
+    metadata: BatchMetadata
     payload: Tensor  # As bytes: token IDs, rows or pages.
 
 
 class Ring:
-    def __init__(self, seat: RankContext, stage_size: int) -> None:
-        """`seat` is that of a stage's first rank, in the whole group."""
+    def __init__(self, context: RankContext, stage_size: int) -> None:
+        """`context` is that of a stage's first rank, in the whole group."""
 
         def connect(sender: int, receiver: int) -> StepBroadcast:
-            store = PrefixStore(f"ring/{sender}", seat.store)
-            return StepBroadcast(store, int(seat.rank == receiver), 2, seat.host, seat.deadline, (sender, receiver))
+            store = PrefixStore(f"ring/{sender}", context.store)
+            return StepBroadcast(
+                store, int(context.rank == receiver), 2, context.host, context.deadline, (sender, receiver)
+            )
 
-        before = (seat.rank + stage_size) % seat.size
-        after = (seat.rank - stage_size) % seat.size
-        if seat.rank == 0:  # A sender waits to be dialled, so someone must begin with that.
-            self.outbound = connect(seat.rank, after)
-            self.inbound = connect(before, seat.rank)
+        before = (context.rank + stage_size) % context.size
+        after = (context.rank - stage_size) % context.size
+        if context.rank == 0:  # A sender waits to be dialled, so someone must begin with that.
+            self.outbound = connect(context.rank, after)
+            self.inbound = connect(before, context.rank)
         else:
-            self.inbound = connect(before, seat.rank)
-            self.outbound = connect(seat.rank, after)
+            self.inbound = connect(before, context.rank)
+            self.outbound = connect(context.rank, after)
         self.unsent: SimpleQueue[tuple[BatchMetadata, Download] | str] = SimpleQueue()  # A text is the reason to stop.
         self.arrived: SimpleQueue[bytearray | Exception] = SimpleQueue()
         self.sender = threading.Thread(target=self._keep_sending, name="ring sender", daemon=True)
         self.sender.start()
         threading.Thread(target=self._keep_receiving, name="ring receiver", daemon=True).start()
 
-    def send(self, layout: BatchMetadata, payload: Tensor) -> None:
+    def send(self, metadata: BatchMetadata, payload: Tensor) -> None:
         """It does not wait, even for the device. Nothing may write to the payload again."""
-        self.unsent.put((layout, Download(payload.contiguous())))
+        self.unsent.put((metadata, Download(payload.contiguous())))
 
     def receive(self, timeout: float | None = None) -> Message:
         try:
@@ -73,9 +75,9 @@ class Ring:
     def _keep_sending(self) -> None:
         try:
             while not isinstance(item := self.unsent.get(), str):
-                layout, payload = item
-                prefix = memoryview(layout.words.nbytes.to_bytes(PREFIX_BYTES, "little"))
-                self.outbound.send_bytes(prefix, layout.words.numpy().data, as_bytes(payload.wait()).data)
+                metadata, payload = item
+                prefix = memoryview(metadata.words.nbytes.to_bytes(PREFIX_BYTES, "little"))
+                self.outbound.send_bytes(prefix, metadata.words.numpy().data, as_bytes(payload.wait()).data)
             self.outbound.close(item)
         except Exception as error:
             self.arrived.put(error)

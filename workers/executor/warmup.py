@@ -2,59 +2,47 @@
 
 import torch
 
-from latentserve.workers.kv_cache.pages import pages_for
-from latentserve.workers.layers.mla.expansion import MAX_EXPANDED_KEYS
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.executor.runner import Runner
-from latentserve.workers.layers.mla.module import MIN_EXPANDED_TOKENS
+from latentserve.workers.kv_cache.pages import pages_for
 from latentserve.workers.protocol.messages import Sampling
 from latentserve.workers.sampling.sampler import Draw, sample
 
 COSTLIEST = Sampling(seed=0, max_tokens=1, top_k=50, top_p=0.5, typical_p=0.5)
+SHORT_CONTEXT = 512
+LONG_CONTEXT = 32768
+CHUNK = 128  # Enough tokens for every mixer to take its path for prefill.
 
 
 @torch.inference_mode()
 def warm_up(runner: Runner, max_sequences: int, max_tokens: int) -> None:
     """Every sequence lives on a rank's first page, so a cache of one page is enough."""
-    context = runner.decoder.context
-    indexing = runner.decoder.model.indexing
-    most_expanded = min(MAX_EXPANDED_KEYS, indexing.chosen) if indexing else MAX_EXPANDED_KEYS
-    for ends_and_lengths in steps(context, min(max_sequences, max_tokens), max_tokens, most_expanded):
-        run_step(runner, ends_and_lengths)
+    decoder = runner.decoder
+    own = [chunk for mixer in decoder.model.mixers for chunk in mixer.warm_up_chunks(max_tokens)]
+    alone = [(SHORT_CONTEXT, 1), (SHORT_CONTEXT, CHUNK)]
+    crowded = dict.fromkeys([(SHORT_CONTEXT, 1), (LONG_CONTEXT, max_tokens), *own])
+    for most, chunks in [(1, alone), (max_sequences, crowded)]:
+        for context, length in chunks:
+            end = min(context, decoder.context)
+            length = min(length, end, max_tokens)
+            run_step(runner, end, length, sequences=min(most, max_tokens // length))
 
 
 @torch.inference_mode()
 def meet_every_operation(runner: Runner, max_tokens: int) -> None:
-    """A decode and a prefill, so that the kernels know the shapes to try their fast paths on."""
-    run_step(runner, [(1, 1)])
-    length = min(runner.decoder.context, MIN_EXPANDED_TOKENS, max_tokens)
-    run_step(runner, [(length, length)])
+    """Run a decode and a prefill, so that the kernels know the shapes to try their fast paths on."""
+    for length in (1, min(runner.decoder.context, CHUNK, max_tokens)):
+        run_step(runner, length, length)
 
 
-def run_step(runner: Runner, ends_and_lengths: list[tuple[int, int]]) -> None:
+def run_step(runner: Runner, end: int, length: int, sequences: int = 1) -> None:
+    """Compute the `length` tokens before `end`, in each of these sequences."""
+    decoder = runner.decoder
     # Each data-parallel rank takes every sequence for its own, so that all reach their peak together.
-    page = runner.decoder.ranks.rank if runner.decoder.model.data_parallel else 0
-    pages = [page] * pages_for(runner.decoder.context)
-    layout = BatchMetadata.of([Span(pages, end - length, length) for end, length in ends_and_lengths])
-    ids = torch.arange(layout.tokens, device=runner.kernels.device) % runner.decoder.model.vocabulary
-    with runner.decoder.real_tokens(0):  # The host's kernels are compiled already, and would take minutes.
-        logits = runner.run(layout, ids)
+    page = decoder.ranks.rank if decoder.model.data_parallel else 0
+    metadata = BatchMetadata.of([Span([page] * pages_for(end), end - length, length)] * sequences)
+    ids = torch.arange(metadata.tokens, device=runner.kernels.device) % decoder.model.vocabulary.size
+    with decoder.real_tokens(0):  # The kernels of experts on the CPU are compiled already, and would take minutes.
+        logits = runner.run(metadata, ids)
     if logits is not None:
         sample(runner.kernels, logits, [Draw(COSTLIEST, 0, 0)] * len(logits))
-
-
-def steps(context: int, sequences: int, tokens: int, most_expanded: int) -> list[list[tuple[int, int]]]:
-    def filled(end: int, length: int) -> list[tuple[int, int]]:
-        length = min(length, end, tokens)
-        return [(end, length)] * min(sequences, tokens // length)
-
-    short = min(context, 512)
-    expanded = min(context, most_expanded)
-    return [
-        filled(short, 1)[:1],
-        filled(short, 1),
-        filled(short, MIN_EXPANDED_TOKENS - 1),  # The most tokens in the absorbed form, from short chunks...
-        filled(min(context, 2 * MAX_EXPANDED_KEYS), tokens),  # ...and from long ones, or else keys in parts.
-        filled(short, 128)[:1],
-        filled(expanded, tokens),
-    ]

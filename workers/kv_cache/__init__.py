@@ -1,1 +1,1 @@
-"""The cache's pages: their memory, sharing, sharding, spill and edits."""
+"""The cache of keys and values: what it holds, its pages, who holds them, and where else they are kept."""

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from latentserve.kernels.cpu.panels import huge_empty
 from latentserve.kernels.transfer import upload
+from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.kv_cache.pages import PAGE_SIZE
 from latentserve.workers.kv_cache.spec import BufferSpec
-from latentserve.workers.models.decoder import Decoder
 
 
-class Share(NamedTuple):
+class Held(NamedTuple):
     """What one rank holds of a list of pages."""
 
     places: list[int]  # In that list.
@@ -26,15 +26,18 @@ class Share(NamedTuple):
 
 
 class Buffer:
-    def __init__(self, spec: BufferSpec, decoder: Decoder, pages: int, shard_count: int) -> None:
-        """`spec` is the whole group's, and `pages` counts this rank's."""
+    def __init__(
+        self, spec: BufferSpec, by_rank: list[BufferSpec], ranks: Collectives, device: torch.device, pages: int,
+        shard_count: int,
+    ) -> None:  # fmt: skip
+        """The arguments are as in `KvCache`. Page p is on rank p % `shard_count`."""
         self.spec = spec
-        self.ranks = decoder.ranks
-        self.device = decoder.kernels.device
-        self.groups = [shard.groups for shard in decoder.shards]
+        self.by_rank = by_rank
+        self.ranks = ranks
+        self.device = device
         self.shard_count = shard_count
-        self.leader_has_all = shard_count == 1 and not decoder.model.grouped
-        shape = (spec.layers, pages, PAGE_SIZE, len(self.groups[self.ranks.rank]) * spec.group_width)
+        self.leader_has_all = shard_count == 1 and by_rank[0].width == spec.width
+        shape = (len(spec.layers), pages, PAGE_SIZE, by_rank[ranks.rank].width)
         dtype = getattr(torch, spec.dtype)
         if self.device.type == "cpu":  # The host backs only the pages that get used.
             self.rows = huge_empty(shape, dtype)
@@ -52,11 +55,11 @@ class Buffer:
         by_page = self.rows.transpose(0, 1)
         if self.leader_has_all:
             return None if self.ranks.rank else by_page[self._index(pages)].contiguous()
-        shares = [self._share(pages, rank) for rank in range(self.ranks.size)]
+        shares = [self._held(pages, rank) for rank in range(self.ranks.size)]
         most = max(len(share.places) for share in shares)
         widest = max(share.width for share in shares)
         own = shares[self.ranks.rank]
-        padded = self.rows.new_empty(most, self.spec.layers, PAGE_SIZE, widest)
+        padded = self.rows.new_empty(most, len(self.spec.layers), PAGE_SIZE, widest)
         padded[: len(own.places), ..., : own.width] = by_page[self._index(own.local_pages)]
         gathered = self.ranks.gather(padded)
         if gathered is None:
@@ -71,13 +74,13 @@ class Buffer:
         if given is None:
             given = self.rows.new_empty(len(pages), *self.spec.page_shape)
         whole = self.ranks.broadcast(given.contiguous())
-        own = self._share(pages, self.ranks.rank)
+        own = self._held(pages, self.ranks.rank)
         self.rows.transpose(0, 1)[self._index(own.local_pages)] = whole[self._index(own.places), ..., own.columns]
 
-    def _share(self, pages: Sequence[int], rank: int) -> Share:
+    def _held(self, pages: Sequence[int], rank: int) -> Held:
         places = [place for place, page in enumerate(pages) if page % self.shard_count == rank % self.shard_count]
         local_pages = [pages[place] // self.shard_count for place in places]
-        return Share(places, local_pages, self.spec.columns(self.groups[rank]))
+        return Held(places, local_pages, self.by_rank[rank].columns)
 
     def _index(self, numbers: Sequence[int]) -> Tensor:
         return upload(torch.tensor(numbers, dtype=torch.int64), self.device)

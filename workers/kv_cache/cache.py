@@ -1,84 +1,74 @@
-"""One rank's part of the group's pages: its buffers, and what a step does with them."""
+"""One rank's part of the group's pages, and the operations that copy, export and import whole pages."""
 
-import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from enum import IntEnum
 
+import torch
 from torch import Tensor
 
-from latentserve.kernels.cache_rows import from_stored
-from latentserve.kernels.sparse import SparseAttention
 from latentserve.kernels.transfer import upload
-from latentserve.kernels.types import Attention, Capacity
+from latentserve.kernels.types import NO_SLOT
+from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.kv_cache.buffer import Buffer
 from latentserve.workers.kv_cache.page_bytes import join_buffers, split_buffers
-from latentserve.workers.layers.mla.sharded import ShardedAttention, own_slots
+from latentserve.workers.kv_cache.pages import PAGE_SIZE
 from latentserve.workers.kv_cache.spec import CacheSpec
-from latentserve.workers.executor.metadata import Operation
-from latentserve.workers.layers.batch import LayerCache
-from latentserve.workers.models.decoder import Decoder
+
+LayerState = dict[str, Tensor]  # One layer's pages, by the state's name. Each is [pages, page_size, width].
 
 
-class Cache:
-    def __init__(self, decoder: Decoder, pages: int, sharded: bool = False) -> None:
-        """`pages` counts this rank's."""
-        self.decoder = decoder
-        self.ranks = decoder.ranks
-        self.device = decoder.kernels.device
-        model = decoder.model
-        self.is_sharded = sharded and self.ranks.size > 1  # Whether one sequence has pages on all ranks.
-        self.shard_count = self.ranks.size if sharded or model.data_parallel else 1  # Page p is on rank p % this.
-        self.pages = pages * self.shard_count
-        self.spec = decoder.cache_spec
-        self.whole_spec = CacheSpec.of(model.whole, self.spec.dtype, decoder.attention_shape.fp8)  # Of all stages.
+class PageOp(IntEnum):
+    """These are done in order, before a step's tokens are computed."""
+
+    COPY = 0
+    EXPORT = 1  # To rank 0; it has no target.
+    IMPORT = 2  # From rank 0; it has no source.
+
+
+class KvCache:
+    def __init__(
+        self, spec: CacheSpec, by_rank: list[CacheSpec], ranks: Collectives, device: torch.device, pages: int,
+        sharded: bool = False, data_parallel: bool = False,
+    ) -> None:  # fmt: skip
+        """`spec` has the stage's whole rows, and `by_rank` each rank's part of them. `pages` counts this rank's."""
+        self.is_sharded = sharded and ranks.size > 1  # Whether one sequence has pages on all ranks.
+        shard_count = ranks.size if sharded or data_parallel else 1  # Page p is on rank p % this.
+        self.spec = spec
+        self.ranks = ranks
+        self.device = device
+        self.pages = pages * shard_count
         self.buffers = {
-            name: Buffer(spec, decoder, pages, self.shard_count) for name, spec in self.spec.buffers.items()
+            name: Buffer(whole, [own.buffers[name] for own in by_rank], ranks, device, pages, shard_count)
+            for name, whole in spec.buffers.items()
         }
-        self.rows = self.buffers["kv"].rows
-        keys = dict(zip(model.indexed_layers, self.buffers["index"].rows, strict=True)) if model.indexing else {}
-        self.layers = [LayerCache(self.rows[place], keys.get(layer)) for place, layer in enumerate(model.own_layers)]
-
-    def attention(self, fixed: Capacity | None = None) -> Attention:
-        decoder = self.decoder
-        if self.is_sharded:
-            return ShardedAttention(decoder, fixed)
-        if decoder.index_shape:
-            return SparseAttention(decoder.kernels, decoder.attention_shape, decoder.index_shape, fixed)
-        return decoder.kernels.attention(decoder.attention_shape, fixed)
+        self.layers: dict[int, LayerState] = {}
+        for name, buffer in self.buffers.items():
+            for layer, rows in zip(buffer.spec.layers, buffer.rows, strict=True):
+                self.layers.setdefault(layer, {})[name] = rows
 
     def local_slots(self, slots: Tensor) -> Tensor:
-        """From the group's slots to this rank's, on the host."""
-        return own_slots(slots, self.ranks.rank, self.shard_count) if self.is_sharded else slots
-
-    def reader(self, slots: Tensor) -> Callable[[Tensor], Tensor]:
-        """From one layer's pages to the rows in these slots, wherever they are."""
-        return functools.partial(self._rows_at, upload(self.local_slots(slots), self.device))
+        """Map the group's slots to this rank's, on the host."""
+        return own_slots(slots, self.ranks.rank, self.ranks.size) if self.is_sharded else slots
 
     def apply(self, operations: Tensor, given: Tensor | None = None) -> Tensor | None:
         """Every rank calls this. Rank 0 gives what is imported and gets what is exported: [pages, page_bytes]."""
         exported = None
         for kind, run in itertools.groupby(operations.view(-1, 3).tolist(), lambda operation: operation[0]):
             _, sources, targets = zip(*run, strict=True)
-            if kind == Operation.EXPORT:
+            if kind == PageOp.EXPORT:
                 exported = self._export(sources)
-            elif kind == Operation.IMPORT:
+            elif kind == PageOp.IMPORT:
                 self._import(targets, given)
             else:
                 for buffer in self.buffers.values():
                     buffer.copy(sources, targets)
         return exported
 
-    def involves_other_ranks(self, operation: Operation) -> bool:
-        """For an export or an import: whether the ranks meet in a collective."""
+    def involves_other_ranks(self, operation: PageOp) -> bool:
+        """Whether the ranks meet in a collective for this export or import."""
         leader_has_all = all(buffer.leader_has_all for buffer in self.buffers.values())
-        return self.ranks.size > 1 and not (operation == Operation.EXPORT and leader_has_all)
-
-    def _rows_at(self, slots: Tensor, pages: Tensor) -> Tensor:
-        model = self.decoder.model
-        rows = from_stored(pages.flatten(0, 1)[slots], model.latent, model.rope, self.decoder.kernels.activations)
-        if not self.is_sharded:
-            return rows
-        return self.ranks.all_reduce(rows.masked_fill_(slots[:, None] < 0, 0))
+        return self.ranks.size > 1 and not (operation == PageOp.EXPORT and leader_has_all)
 
     def _export(self, pages: Sequence[int]) -> Tensor | None:
         parts = [part for buffer in self.buffers.values() if (part := buffer.read(pages)) is not None]
@@ -88,3 +78,11 @@ class Cache:
         parts = {} if given is None else split_buffers(self.spec, upload(given, self.device))
         for name, buffer in self.buffers.items():
             buffer.write(pages, parts.get(name))
+
+
+def own_slots(slots: Tensor, rank: int, size: int) -> Tensor:
+    """Map the group's slots to one rank's, when page p is on rank p % `size`."""
+    pages = slots // PAGE_SIZE
+    local = pages // size * PAGE_SIZE + slots % PAGE_SIZE
+    is_own = (pages % size == rank) & (slots >= 0)
+    return local.where(is_own, NO_SLOT)

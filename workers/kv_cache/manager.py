@@ -3,10 +3,34 @@
 from array import array
 from typing import NamedTuple
 
-from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool, pages_for
-from latentserve.workers.engine.sequence import Sequence
+from latentserve.workers.kv_cache.pages import PAGE_SIZE, HashChain, PagePool, pages_for
+from latentserve.workers.protocol.messages import Prefix
 
 RECOMPUTING_COST = 4  # Of a token that a rank must prefill, in tokens that it already attends to in every step.
+
+
+class PagedSequence:
+    """A sequence's tokens, and its table of pages."""
+
+    def __init__(self, prefix: Prefix, max_length: int) -> None:
+        self.tokens = prefix.tokens  # Committed ones only.
+        self.edited = prefix.scope.edited
+        self.max_length = max_length
+        self.chain = HashChain(prefix)
+        self.rank = 0  # With data-parallel attention, the one that holds its pages.
+        self.pages = array("i")
+        self.skipped_pages = 0  # Its first ones, which a sliding window has left behind. It no longer holds them.
+        self.published_pages = 0  # Its first ones, which it has offered for reuse.
+        self.planned = 0  # Tokens whose rows are in the cache, or will be after the steps in flight.
+
+    def has_room(self) -> bool:
+        """Whether its pages hold all its known tokens, and the next one to be computed."""
+        slots = len(self.pages) * PAGE_SIZE
+        return self.planned < slots and len(self.tokens) <= slots
+
+    def scores_prompt(self) -> bool:
+        """Whether it is at work on a prompt that needs logits for every token, and so can reuse no prefix."""
+        return False
 
 
 class PrefixHit(NamedTuple):
@@ -17,7 +41,7 @@ class PrefixHit(NamedTuple):
 class PagedManager:
     def __init__(self, pool: PagePool, context: int, max_tokens: int, window: int | None) -> None:
         self.pool = pool
-        self.running: set[Sequence] = set()  # On this pool. The scheduler keeps it.
+        self.running: set[PagedSequence] = set()  # On this pool. The scheduler keeps it.
         self.max_tokens = max_tokens
         self.window = window
         # The most tokens that one sequence holds pages for.
@@ -25,7 +49,7 @@ class PagedManager:
         pool_tokens = pool.count * PAGE_SIZE
         self.capacity = context if self.max_held <= pool_tokens else pool_tokens  # The longest sequence.
 
-    def lookup(self, sequence: Sequence) -> PrefixHit | None:
+    def match_prefix(self, sequence: PagedSequence) -> PrefixHit | None:
         """None if the edited rows that it needs are gone."""
         pages = self.cached_pages(sequence)
         if len(pages) * PAGE_SIZE >= sequence.edited:
@@ -35,13 +59,13 @@ class PagedManager:
             return None
         return PrefixHit(pages, ragged)
 
-    def cached_pages(self, sequence: Sequence) -> list[int]:
+    def cached_pages(self, sequence: PagedSequence) -> list[int]:
         if sequence.scores_prompt():
             return []
         reusable = max(len(sequence.tokens) - 1, sequence.edited)  # The last token gives the logits.
         return self.pool.find(sequence.chain.whole(0, reusable // PAGE_SIZE))
 
-    def fits(self, sequence: Sequence, cached: list[int]) -> bool:
+    def fits(self, sequence: PagedSequence, cached: list[int]) -> bool:
         """With a spare page for everyone, so that admitting one does not preempt another a few tokens later."""
         skipped = self._behind_window(first_to_compute(sequence, cached))
         end = min(len(sequence.tokens) + PAGE_SIZE, sequence.max_length, skipped * PAGE_SIZE + self.max_held)
@@ -49,7 +73,7 @@ class PagedManager:
         needed = pages_for(end) - skipped - held_by_others
         return needed + len(self.running) <= self.pool.free
 
-    def allocate(self, sequence: Sequence, hit: PrefixHit) -> None:
+    def allocate(self, sequence: PagedSequence, hit: PrefixHit) -> None:
         """Give a sequence that fits its first pages, and move it past its cached tokens."""
         start = first_to_compute(sequence, hit.pages)
         sequence.planned = start
@@ -64,18 +88,17 @@ class PagedManager:
             end = min(end, start + self.max_tokens)
         self.pool.extend(sequence.pages, end)
 
-    def extend(self, sequence: Sequence) -> bool:
-        """Add the pages that its next chunk needs; or add none and return False."""
-        length = sequence.decode_length() or sequence.prefill_length()
+    def extend(self, sequence: PagedSequence, length: int) -> bool:
+        """Add the pages that its next chunk needs, of that many tokens to come; or add none and return False."""
         return self.pool.extend(sequence.pages, sequence.planned + min(length, self.max_tokens))
 
-    def slide_window(self, sequence: Sequence) -> None:
+    def slide_window(self, sequence: PagedSequence) -> None:
         skipped = self._behind_window(min(sequence.planned, len(sequence.tokens)))  # Drafts in flight may not stand.
         self.pool.release(sequence.pages[sequence.skipped_pages : skipped])
         sequence.skipped_pages = skipped
         sequence.published_pages = max(skipped, sequence.published_pages)
 
-    def publish(self, sequence: Sequence) -> None:
+    def commit(self, sequence: PagedSequence) -> None:
         """Offer its full pages for reuse as soon as they are planned.
 
         That is safe because a step writes each layer's rows before any sequence in it reads them.
@@ -86,7 +109,7 @@ class PagedManager:
             self.pool.publish(page_hash, page)
         sequence.published_pages = max(first, end)
 
-    def free(self, sequence: Sequence) -> None:
+    def free(self, sequence: PagedSequence) -> None:
         self.pool.release(sequence.pages[sequence.skipped_pages :])
         sequence.pages = array("i")
         sequence.planned = 0
@@ -98,23 +121,23 @@ class PagedManager:
         return max(0, position + 1 - self.window) // PAGE_SIZE if self.window else 0
 
 
-def choose_rank(sequence: Sequence, allocators: list[PagedManager]) -> int:
+def choose_rank(sequence: PagedSequence, managers: list[PagedManager]) -> int:
     """Of the data-parallel ranks that can start it, the one with the best mix of its prefix and little to read."""
 
     def cost(rank: int) -> tuple[bool, bool, int]:
-        allocator = allocators[rank]
-        cached = allocator.cached_pages(sequence)
+        manager = managers[rank]
+        cached = manager.cached_pages(sequence)
         uncached = len(sequence.tokens) - len(cached) * PAGE_SIZE
-        load = sum(len(other.tokens) for other in allocator.running)
-        lacks_edit = bool(sequence.edited) and allocator.lookup(sequence) is None
-        return lacks_edit, not allocator.fits(sequence, cached), load + RECOMPUTING_COST * uncached
+        load = sum(len(other.tokens) for other in manager.running)
+        lacks_edit = bool(sequence.edited) and manager.match_prefix(sequence) is None
+        return lacks_edit, not manager.fits(sequence, cached), load + RECOMPUTING_COST * uncached
 
-    if len(allocators) == 1:
+    if len(managers) == 1:
         return 0
     # Among equals, the one that need evict the least. So an idle group fills all its ranks.
-    return min(range(len(allocators)), key=lambda rank: (*cost(rank), -len(allocators[rank].pool.empty)))
+    return min(range(len(managers)), key=lambda rank: (*cost(rank), -len(managers[rank].pool.empty)))
 
 
-def first_to_compute(sequence: Sequence, cached: list[int]) -> int:
+def first_to_compute(sequence: PagedSequence, cached: list[int]) -> int:
     known = max(len(cached) * PAGE_SIZE, sequence.edited)
     return min(known, len(sequence.tokens) - 1)

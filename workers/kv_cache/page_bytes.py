@@ -7,7 +7,6 @@ from torch import Tensor
 
 from latentserve.workers.kv_cache.pages import PAGE_SIZE
 from latentserve.workers.kv_cache.spec import CacheSpec
-from latentserve.workers.models.spec import ModelSpec
 
 
 def join_buffers(buffers: Iterable[Tensor]) -> Tensor:
@@ -24,12 +23,10 @@ def split_buffers(spec: CacheSpec, pages: Tensor) -> dict[str, Tensor]:
     }
 
 
-def stage_buffers(model: ModelSpec, whole: CacheSpec, pages: Tensor) -> dict[str, Tensor]:
+def stage_buffers(stage: CacheSpec, whole: CacheSpec, pages: Tensor) -> dict[str, Tensor]:
     """From the whole model's [pages, page_bytes] to views of one stage's layers in each buffer."""
-    own = model.own_layers
     buffers = split_buffers(whole, pages)
-    found = {"kv": buffers["kv"][:, own.start : own.stop]}
-    if model.indexing:
-        first = model.indexing.layers.index(own.start)
-        found["index"] = buffers["index"][:, first : first + len(model.indexed_layers)]
-    return found
+    return {
+        name: buffers[name].narrow(1, whole.buffers[name].layers.index(own.layers[0]), len(own.layers))
+        for name, own in stage.buffers.items()
+    }

@@ -1,73 +1,85 @@
 """What a model keeps for each token. Everything that sizes or shapes the cache reads it here; it needs no torch."""
 
-import dataclasses
 from dataclasses import dataclass
 
 from latentserve.kernels.types import fp8_group_bytes
 from latentserve.workers.kv_cache.pages import PAGE_SIZE
-from latentserve.workers.models.spec import ModelSpec
 
 FP8 = "uint8"  # Codes and their scales.
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, FP8: 1}
 
 
 @dataclass(frozen=True, slots=True)
-class BufferSpec:
-    """A row for each token in each layer. A row holds groups side by side, and a rank holds whole groups."""
+class PagedState:
+    """A row for each token, as a layer declares it. A row holds groups side by side, each [latent | rotary part]."""
 
-    layers: int
+    name: str  # Layers that use one name share a buffer, so they must declare the same rows.
     groups: int
-    latent: int  # A group's values before its rotary part.
+    held: range  # The groups on this rank.
+    latent: int
     rope: int
+    interleaved: bool  # Whether the checkpoint pairs neighbouring rotary columns, as the cache does.
+    window: int | None = None  # If a token reads only this many of the latest rows.
+    parts: int = 1  # Users see a group as one vector, or as two: its key and its value.
+    rope_first: bool = False  # Whether the rotary part comes first in the checkpoint.
+
+    @property
+    def checkpoint_columns(self) -> list[int]:
+        """For each column of a group in the cache, its place in the checkpoint's order."""
+        latent_start, rope_start = (self.rope, 0) if self.rope_first else (0, self.latent)
+        rotary = [each if self.interleaved else each // 2 + each % 2 * self.rope // 2 for each in range(self.rope)]
+        return [*range(latent_start, latent_start + self.latent), *(rope_start + each for each in rotary)]
+
+
+@dataclass(frozen=True, slots=True)
+class BufferSpec:
+    """The held rows of one state, in all the layers that have it."""
+
+    state: PagedState
+    layers: tuple[int, ...]
     dtype: str  # torch's name for it.
 
     @property
     def group_width(self) -> int:
         """In elements of the dtype."""
-        values = self.latent + self.rope
+        values = self.state.latent + self.state.rope
         return fp8_group_bytes(values) if self.dtype == FP8 else values
 
     @property
     def width(self) -> int:
-        return self.groups * self.group_width
+        return len(self.state.held) * self.group_width
+
+    @property
+    def columns(self) -> slice:
+        """Where the held groups lie in a whole row."""
+        return slice(self.state.held.start * self.group_width, self.state.held.stop * self.group_width)
 
     @property
     def page_shape(self) -> tuple[int, int, int]:
-        return self.layers, PAGE_SIZE, self.width
+        return len(self.layers), PAGE_SIZE, self.width
 
     @property
     def token_bytes(self) -> int:
-        return self.layers * self.width * DTYPE_BYTES[self.dtype]
-
-    def columns(self, groups: range) -> slice:
-        """Where these groups lie in a row."""
-        return slice(groups.start * self.group_width, groups.stop * self.group_width)
+        return len(self.layers) * self.width * DTYPE_BYTES[self.dtype]
 
 
 @dataclass(frozen=True, slots=True)
 class CacheSpec:
-    """A model's buffers, by name. A page has its place in each of them.
-
-    `kv`: a group is [latent | rotary key], or in grouped-query attention [value | key].
-    `index`: in sparse attention, the keys of the layers that have an indexer.
-    """
+    """Some layers' buffers, by name. A page has its place in each of them."""
 
     buffers: dict[str, BufferSpec]
-    dtype: str  # That the rows are computed in.
+    dtype: str  # The one that rows are computed in.
 
     @classmethod
-    def of(cls, model: ModelSpec, dtype: str, fp8: bool = False) -> "CacheSpec":
-        """Of its own layers."""
-        stored = FP8 if fp8 else dtype
-        buffers = {"kv": BufferSpec(len(model.own_layers), model.groups, model.latent, model.rope, stored)}
-        if indexing := model.indexing:
-            buffers["index"] = BufferSpec(len(model.indexed_layers), 1, indexing.width - model.rope, model.rope, stored)
+    def of(cls, states: dict[int, list[PagedState]], dtype: str, fp8: bool) -> "CacheSpec":
+        """`states` are by layer."""
+        layers: dict[PagedState, list[int]] = {}
+        for layer, own in states.items():
+            for state in own:
+                layers.setdefault(state, []).append(layer)
+        buffers = {each.name: BufferSpec(each, tuple(own), FP8 if fp8 else dtype) for each, own in layers.items()}
+        assert len(buffers) == len(layers), "Two layers declare different rows under one name."
         return cls(buffers, dtype)
-
-    def on_rank(self, groups: range) -> "CacheSpec":
-        """The part that a rank with these groups holds."""
-        buffers = {name: dataclasses.replace(each, groups=len(groups)) for name, each in self.buffers.items()}
-        return CacheSpec(buffers, self.dtype)
 
     @property
     def token_bytes(self) -> int:

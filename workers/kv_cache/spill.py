@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 
 class Spill:
+    """A `KvConnector`."""
+
     def __init__(self, folder: Path, cap: int, weights: str, spec: CacheSpec) -> None:
         self.folder = folder
         self.cap = cap
@@ -49,7 +51,10 @@ class Spill:
         except OSError as error:
             raise StartupError(f"--spill-dir {folder} cannot be made: {error.strerror}.") from error
 
-    def read(self, page_hash: bytes) -> Tensor | None:
+    def lookup(self, page_hash: bytes) -> bool:
+        return page_hash in self.known
+
+    def load(self, page_hash: bytes) -> Tensor | None:
         """A page's bytes. None for one that is absent, damaged or anything but this one."""
         rows = self._read(page_hash)
         if rows is None:
@@ -59,10 +64,7 @@ class Spill:
         return rows
 
     def mark_used(self, prefixes: list[list[bytes]]) -> list[bytes]:
-        """Mark these as lately used, and return the pages that are gone and worth writing again. For the writer alone.
-
-        A prefix is marked from its end to its start, so that its start, which the rest needs, goes last.
-        """
+        """A prefix is marked from its end to its start, so that its start, which the rest needs, is evicted last."""
         lost: dict[bytes, int | None] = {}  # In order of use; None for a page that is there.
         for prefix in prefixes:
             for page_hash in reversed(prefix):
@@ -74,9 +76,8 @@ class Spill:
         self.lost = {page_hash: used for page_hash, used in latest if used}
         return list(self.lost)[:1] if self.failing else list(self.lost)
 
-    def write(self, page_hash: bytes, rows: Tensor) -> None:
-        """For one thread alone."""
-        if self.read(page_hash) is not None:
+    def save(self, page_hash: bytes, rows: Tensor) -> None:
+        if self.load(page_hash) is not None:
             return
         data = self._encode(page_hash, rows)
         temporary = Path(f"{self._path(page_hash)}.{secrets.token_hex(4)}")

@@ -1,8 +1,8 @@
 """The cache as users see it: tensors [parts, layers, tokens, width] in the server's dtype.
 
-Latent attention has one part, [latent | rotary key]. Grouped-query attention has two, the keys and the values. In
-sparse attention a row begins with the indexer's key, or with zeros in a layer that has none. Columns are in the
-checkpoint's order.
+Latent attention has one part, [latent | rotary key]. Grouped-query attention has two, the keys and the values. Any
+other state, such as an indexer's key, comes before those in the row, with zeros in a layer that lacks it. Columns are
+in the checkpoint's order.
 """
 
 from typing import Any
@@ -14,58 +14,55 @@ from torch import Tensor
 from latentserve.kernels.cache_rows import from_stored, to_stored
 from latentserve.workers.kv_cache.page_bytes import join_buffers, split_buffers
 from latentserve.workers.kv_cache.pages import PAGE_SIZE
-from latentserve.workers.kv_cache.spec import CacheSpec
-from latentserve.workers.models.spec import ModelSpec
-from latentserve.workers.layers.sparse.module import key_order
+from latentserve.workers.kv_cache.spec import BufferSpec, CacheSpec
 
 
 class UserLayout:
-    def __init__(self, model: ModelSpec, spec: CacheSpec, dtype: torch.dtype) -> None:
-        self.model = model
+    def __init__(self, spec: CacheSpec, layers: int) -> None:
         self.spec = spec
-        self.dtype = dtype
-        self.parts = 2 if model.grouped else 1
-        self.index_width = model.indexing.width if model.indexing else 0
-        self.width = self.index_width + model.groups * (model.latent + model.rope) // self.parts
-        self.page_bytes = self.parts * model.layers * PAGE_SIZE * self.width * dtype.itemsize
+        self.layers = layers
+        self.dtype = getattr(torch, spec.dtype)
+        self.parts = spec.buffers["kv"].state.parts
+        states = [buffer.state for buffer in spec.buffers.values()]
+        self.widths = {each.name: each.groups * (each.latent + each.rope) // self.parts for each in reversed(states)}
+        self.width = sum(self.widths.values())
+        self.page_bytes = self.parts * layers * PAGE_SIZE * self.width * self.dtype.itemsize
 
     def describe(self) -> dict[str, Any]:
-        model = self.model
-        layout: dict[str, Any] = {"parts": self.parts, "layers": model.layers, "width": self.width}
-        layout["dtype"] = str(self.dtype).removeprefix("torch.")
-        layout["rotary"] = {"frequencies": model.rotary.waves()[0].tolist(), "interleaved": model.rotary.interleaved}
-        if indexing := model.indexing:
-            layout["index"] = {"width": indexing.width, "layers": indexing.layers, "interleaved": indexing.interleaved}
-        return layout
+        others = {
+            name: {"width": self.widths[name], "layers": buffer.layers, "interleaved": buffer.state.interleaved}
+            for name, buffer in self.spec.buffers.items()
+            if name != "kv"
+        }
+        return {"parts": self.parts, "layers": self.layers, "width": self.width, "dtype": self.spec.dtype} | others
 
     def from_pages(self, pages: Tensor) -> Tensor:
         """pages: [pages, page_bytes]."""
-        model = self.model
-        rows = {name: self._rows(name, stored) for name, stored in split_buffers(self.spec, pages).items()}
-        groups = model.rotary.interleave(rows["kv"].unflatten(2, (model.groups, -1, 1)), undo=True).squeeze(4)
-        kv = torch.stack(groups.chunk(self.parts, dim=3)[::-1]).flatten(3)
-        if not model.indexing:
-            return kv
-        keys = kv.new_zeros(*kv.shape[:3], self.index_width)
-        keys[0, list(model.indexing.layers)] = rows["index"][..., key_order(model.indexing, model.rope).argsort()]
-        return torch.cat([keys, kv], dim=3)
+        kv = torch.zeros(self.parts, self.layers, len(pages) * PAGE_SIZE, self.width, dtype=self.dtype)
+        views = self._by_buffer(kv)
+        for name, stored in split_buffers(self.spec, pages).items():
+            buffer = self.spec.buffers[name]
+            views[name][:, list(buffer.layers)] = self._from_buffer(buffer, stored)
+        return kv
 
     def to_pages(self, kv: Tensor) -> Tensor:
         """The last page is filled up with zeros."""
-        model = self.model
-        keys, kv = F.pad(kv, (0, 0, 0, -kv.shape[2] % PAGE_SIZE)).tensor_split([self.index_width], dim=3)
-        groups = torch.cat(kv.unflatten(3, (model.groups, -1)).unbind()[::-1], dim=3)
-        rows = {"kv": model.rotary.interleave(groups[..., None]).flatten(2)}
-        if model.indexing:
-            rows["index"] = keys[0, list(model.indexing.layers)][..., key_order(model.indexing, model.rope)]
-        return join_buffers(self._stored(name, values) for name, values in rows.items())
+        views = self._by_buffer(F.pad(kv, (0, 0, 0, -kv.shape[2] % PAGE_SIZE)))
+        buffers = self.spec.buffers.items()
+        return join_buffers(self._to_buffer(buffer, views[name][:, list(buffer.layers)]) for name, buffer in buffers)
 
-    def _rows(self, name: str, stored: Tensor) -> Tensor:
-        """From a buffer's [pages, *page_shape] to [layers, tokens, values]."""
-        buffer = self.spec.buffers[name]
-        return from_stored(stored.transpose(0, 1).flatten(1, 2), buffer.latent, buffer.rope, self.dtype)
+    def _by_buffer(self, kv: Tensor) -> dict[str, Tensor]:
+        return dict(zip(self.widths, kv.split(list(self.widths.values()), dim=3), strict=True))
 
-    def _stored(self, name: str, rows: Tensor) -> Tensor:
-        buffer = self.spec.buffers[name]
-        stored = to_stored(rows, buffer.latent, buffer.rope, getattr(torch, buffer.dtype))
+    def _from_buffer(self, buffer: BufferSpec, stored: Tensor) -> Tensor:
+        """From [pages, *page_shape] to [parts, layers, tokens, width]."""
+        state = buffer.state
+        rows = from_stored(stored.transpose(0, 1).flatten(1, 2), state.latent, state.rope, self.dtype)
+        groups = rows.unflatten(2, (state.groups, -1))[..., torch.tensor(state.checkpoint_columns).argsort()]
+        return torch.stack(groups.chunk(self.parts, dim=3)[::-1]).flatten(3)
+
+    def _to_buffer(self, buffer: BufferSpec, kv: Tensor) -> Tensor:
+        state = buffer.state
+        groups = torch.cat(kv.unflatten(3, (state.groups, -1)).unbind()[::-1], dim=3)[..., state.checkpoint_columns]
+        stored = to_stored(groups.flatten(2), state.latent, state.rope, getattr(torch, buffer.dtype))
         return stored.unflatten(1, (-1, PAGE_SIZE)).transpose(0, 1)

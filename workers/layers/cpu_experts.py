@@ -1,7 +1,7 @@
 """Routed experts that stay in host memory, and the way of a step's tokens to them and back."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -34,10 +34,10 @@ class Buffers:
         return Buffers(self.x[:tokens], self.experts[:tokens], self.weights[:tokens], self.out[:tokens])
 
 
-class Host:
+class CpuExperts:
     """All layers share the buffers. A layer's one wait also proves that the device has fetched the last result."""
 
-    def __init__(self, kernels: Kernels, device: torch.device, layers: range) -> None:
+    def __init__(self, kernels: Kernels, device: torch.device, layers: Collection[int]) -> None:
         self.kernels = kernels
         self.device = device
         self.layers = layers

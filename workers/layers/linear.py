@@ -1,29 +1,38 @@
-"""Several matrices that multiply the same input."""
+"""A linear layer: one matrix, or several that multiply the same input."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from latentserve.kernels.quantised import Weight, format_of, map_rows
+from latentserve.kernels.quantised import format_of, map_rows
+from latentserve.kernels.reference import Kernels
+from latentserve.kernels.types import Matrices
 from latentserve.workers.layers.loading import Weights
 
 
-class Projection:
-    """They are fused into one, unless their formats differ, as in most GGUF files."""
+class Linear:
+    """Several matrices are fused into one, unless their formats differ, as in most GGUF files."""
 
-    def __init__(self, weights: Weights, arrange: Callable[..., Tensor], *matrices: Weight) -> None:
-        """`arrange` joins the matrices' rows, in the order in which the outputs are wanted."""
-        self.kernels = weights.kernels
-        self.order: Tensor | None = None
-        if len({format_of(matrix) for matrix in matrices}) == 1:
-            self.matrices = [weights.pack(map_rows(arrange, *matrices))]
-            return
+    def __init__(self, kernels: Kernels, *names: str, arrange: Callable[..., Tensor] | None = None) -> None:
+        """`arrange` takes each matrix's rows, and joins them in the order in which the outputs are wanted."""
+        self.kernels = kernels
+        self.names = names
+        self.arrange = arrange
+        self.matrices: list[Matrices] = []
+        self.order: Tensor | None = None  # Of the outputs, if the matrices are not fused.
+
+    def load(self, weights: Weights) -> None:
+        matrices = [weights.read(name) for name in self.names]
+        if self.arrange and len({format_of(matrix) for matrix in matrices}) == 1:
+            matrices = [map_rows(self.arrange, *matrices)]
+        elif self.arrange:
+            counts = [len(matrix) for matrix in matrices]
+            row_numbers = torch.arange(sum(counts))[:, None].split(counts)
+            self.order = self.arrange(*row_numbers).flatten().to(self.kernels.device)
         self.matrices = [weights.pack(matrix) for matrix in matrices]
-        counts = [len(matrix) for matrix in matrices]
-        row_numbers = torch.arange(sum(counts))[:, None].split(counts)
-        self.order = arrange(*row_numbers).flatten().to(self.kernels.device)
 
     def __call__(self, x: Tensor) -> Tensor:
-        outputs = [self.kernels.linear(x, matrix) for matrix in self.matrices]
-        return outputs[0] if self.order is None else torch.cat(outputs, dim=1).index_select(1, self.order)
+        if self.order is None:
+            return self.kernels.linear(x, self.matrices[0])
+        return torch.cat([self.kernels.linear(x, matrix) for matrix in self.matrices], 1).index_select(1, self.order)

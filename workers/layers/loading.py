@@ -1,7 +1,7 @@
 """The way of a rank's tensors from a checkpoint into the kernels."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,62 +11,49 @@ from torch import Tensor
 from latentserve.kernels.quantised import Weight, format_of, widen
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import Matrices
-from latentserve.workers.models.spec import ModelSpec
-from latentserve.workers.layers.spec import Part
+from latentserve.workers.layers.weight_spec import WeightSpec
 
 
-class Source(Protocol):
-    model: ModelSpec  # As the weights show it, which a plan made before they were downloaded may not.
-
+class TensorSource(Protocol):
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weight:
         """These rows and columns of a tensor; None stands for all."""
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
         """Begin to bring these rows from the disk, without waiting for them."""
 
-    def has_prediction_layer(self) -> bool:
-        """It raises `StartupError` for one that is there but faulty."""
-
-    def fingerprint(self, thorough: bool, progress: Callable[[int], object]) -> str: ...
-
 
 @dataclass(frozen=True, slots=True)
 class Weights:
-    """One rank's parts of the tensors under one prefix."""
+    """One rank's slices of the tensors under one prefix."""
 
-    source: Source
+    source: TensorSource
     kernels: Kernels
-    parts: dict[str, Part]
+    specs: dict[str, WeightSpec]
     prefix: str = ""
 
     def under(self, name: str) -> "Weights":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
     def prefetch(self) -> None:
-        """Of every tensor under the prefix."""
-        for name, part in self.parts.items():
+        """Begin to bring every tensor under the prefix from the disk."""
+        for name, spec in self.specs.items():
             if name.startswith(self.prefix):
-                self.source.prefetch(name, part.rows)
+                self.source.prefetch(name, spec.rows)
 
     def has(self, name: str, kind: str = "weight") -> bool:
-        return f"{self.prefix}{name}.{kind}" in self.parts
+        return f"{self.prefix}{name}.{kind}" in self.specs
 
     def read(self, name: str, kind: str = "weight") -> Weight:
         name = f"{self.prefix}{name}.{kind}"
-        part = self.parts[name]
-        return self.source.read(name, part.rows, part.columns)
-
-    def wide(self, name: str, kind: str = "weight") -> Tensor:
-        """Never quantised."""
-        return widen(self.read(name, kind))
+        spec = self.specs[name]
+        return self.source.read(name, spec.rows, spec.columns)
 
     def exact(self, name: str, kind: str = "weight") -> Tensor:
-        """A small tensor that stays in float32 whatever the dtype."""
-        return self.wide(name, kind).to(self.kernels.device, torch.float32, copy=True)
+        """Read a small tensor that stays in float32, whatever the dtype."""
+        return widen(self.read(name, kind)).to(self.kernels.device, torch.float32, copy=True)
 
     def pack(self, weight: Weight) -> Matrices:
-        outputs, inputs = weight.shape
-        return self.kernels.pack([weight], 1, outputs, inputs, format_of(weight))
+        return self.pack_stack([weight])
 
     def pack_stack(self, stack: Sequence[Weight]) -> Matrices:
         outputs, inputs = stack[0].shape

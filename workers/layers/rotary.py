@@ -6,7 +6,6 @@ The ingress reads configs too, so torch is imported only where a tensor is made.
 from __future__ import annotations
 
 import copy
-import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -28,37 +27,14 @@ class QueryScaling:
         return (positions // self.period).float().log1p_().mul_(self.beta).add_(1)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Rotary:
+    """Layers that rotate alike share one of these."""
+
     config: Any  # transformers' own.
     width: int
     softmax_factor: float
     interleaved: bool  # Whether the checkpoint pairs neighbours, as the kernels do, or the two halves.
-
-    @classmethod
-    def of(cls, config: Any, width: int, interleaved: bool, sharpens: bool) -> Rotary:
-        parameters = config.rope_parameters
-        kind = parameters["rope_type"]
-        # Mistral states the rotary key's share of a whole head, which says nothing new.
-        own_share = width / config.head_dim if config.model_type == "mistral4" else 1
-        for share in (parameters.get("partial_rotary_factor"), getattr(config, "partial_rotary_factor", None)):
-            if share not in (None, own_share):
-                raise StartupError(
-                    f"config.json sets partial_rotary_factor to {share!r}; only {own_share} is supported."
-                )
-        if kind == "default":
-            return cls(config, width, 1.0, interleaved)
-        steady = kind == "longrope" and (
-            parameters["short_factor"] == parameters["long_factor"]
-            or parameters["original_max_position_embeddings"] >= config.max_position_embeddings
-        )
-        # Dynamic scaling begins past max_position_embeddings, where the context ends.
-        if kind not in ("linear", "llama3", "yarn", "dynamic") and not steady:
-            # Frequencies that change with the length would outdate the keys already in the cache.
-            raise StartupError(f"The rotary scaling {kind!r} is not supported; it must not depend on the length.")
-        # DeepSeek's YaRN also sharpens the softmax, the part of the key without position included.
-        growth = 1 + 0.1 * (parameters.get("mscale_all_dim") or 0) * math.log(max(1, parameters.get("factor") or 1))
-        return cls(config, width, growth**2 if sharpens else 1.0, interleaved)
 
     def waves(self) -> tuple[Tensor, float]:
         """The frequencies [rope / 2], and the amplitude."""

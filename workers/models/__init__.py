@@ -1,1 +1,1 @@
-"""One decoder for every family, split over the ranks."""
+"""The decoder, and the families: from a config to a `ModelSpec`."""

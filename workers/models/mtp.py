@@ -1,45 +1,52 @@
 """A checkpoint's multi-token prediction layer: from the model's last state and the next token, to the token after."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from latentserve.workers.models.decoder import Decoder, Layer
-from latentserve.workers.layers.vocabulary.module import Embedding
-from latentserve.workers.layers.spec import prediction_parts, vocabulary_part
-from latentserve.workers.layers.loading import Source, Weights
+from latentserve.workers.layers.linear import Linear
+from latentserve.workers.layers.loading import Weights
+from latentserve.workers.layers.weight_spec import by_name
+from latentserve.workers.models.decoder import Decoder
+from latentserve.workers.models.source import Source
 
 
 class MtpDecoder(Decoder):
     """A decoder of one layer. A checkpoint repeats the model's embedding and head for it, so it uses the model's."""
 
-    def __init__(self, main: Decoder, source: Source, max_tokens: int) -> None:
-        model = main.model
-        self.arrange(model.prediction_layer, main.kernels, main.ranks, main.context, main.attention_shape.fp8)
-        self.turns = main.turns
+    def __init__(self, main: Decoder, max_tokens: int) -> None:
+        # Its experts go where those of the model's last layer are.
+        cpu_experts = main.cpu_experts if main.has_cpu_experts(len(main.model.layers) - 1) else None
+        super().__init__(main.model.mtp, main.kernels, main.ranks, main.context, cpu_experts, main.fp8_cache)
+        self.main = main
+        self.embedding = main.embedding
         self.head = main.head
-        last = model.layers - 1  # Its experts go where that layer's are.
-        self.host = main.host if main.host and last in main.host.layers else None
+        self.merge = Linear(self.kernels, "eh_proj")
+        self.given = self.new_rows(max_tokens, self.model.hidden)
+        self.states = self.new_rows(max_tokens, self.model.hidden)
+        main.states = self.new_rows(max_tokens, self.model.hidden)
+        main.keeps_every_state = True
 
-        shard = self.shards[self.ranks.rank]
-        if model.is_first_stage:
-            self.embedding = main.embedding
-        else:
-            table = Weights(source, self.kernels, {"model.embed_tokens.weight": vocabulary_part(model, shard)})
-            self.embedding = Embedding(shard.vocabulary, table, main.head if model.tied else None)
-        weights = Weights(source, self.kernels, prediction_parts(model, shard)).under(f"model.layers.{model.layers}")
+    def has_cpu_experts(self, layer: int) -> bool:
+        return bool(self.cpu_experts)
+
+    def load(self, source: Source, progress: Callable[[float], object] = bool) -> None:
+        model = self.main.model
+        self.rotary_tables = [self.main.rotary_tables[model.mixers.index(self.model.mixers[0])]]
+        specs = by_name([model.vocabulary.embedding_weight(self.shard), *model.mtp_weights(self.shard)])
+        if not model.is_first_stage:
+            self.embedding.load(Weights(source, self.kernels, specs), self.head)
+        weights = Weights(source, self.kernels, specs).under(f"model.layers.{len(model.layers)}")
         self.token_norm = weights.exact("enorm")
         self.state_norm = weights.exact("hnorm")
-        self.merge = weights.pack(weights.read("eh_proj"))
-        self.layers = [Layer(model, shard, last, weights, self.ranks, self.host)]
+        self.merge.load(weights)
+        self.layers[0].load(weights)
         self.norm = weights.exact("shared_head.norm")
-
-        self.given = self.new_rows(max_tokens)
-        self.states = self.new_rows(max_tokens)
-        main.states = self.new_rows(max_tokens)
-        main.keeps_every_state = True
 
     def embed(self, ids: Tensor) -> Tensor:
         """Each token goes with its row of `given`."""
-        token = self.kernels.norm(super().embed(ids), self.token_norm, self.model.epsilon)
-        state = self.kernels.norm(self.given[: len(ids)], self.state_norm, self.model.epsilon)
-        return self.kernels.linear(torch.cat([token, state], dim=1), self.merge)
+        epsilon = self.model.residual.epsilon
+        token = self.kernels.norm(self.embedding(ids), self.token_norm, epsilon)
+        state = self.kernels.norm(self.given[: len(ids)], self.state_norm, epsilon)
+        return self.merge(torch.cat([token, state], dim=1))

@@ -3,11 +3,12 @@
 from collections.abc import Collection
 from typing import Any
 
+from latentserve.workers.models.gguf.metadata import Metadata, shown
 from latentserve.workers.models.multimodal import WRAPPERS
+from latentserve.workers.models.spec import ModelSpec
+from latentserve.workers.protocol.features import SPARSE
 from latentserve.workers.protocol.startup import StartupError
 
-SPARSE = ("deepseek_v32", "glm_moe_dsa")
-SOFTMAX_ROUTED = ("deepseek_v2", "mistral4")
 # Settings that change the arithmetic, with the values that are implemented.
 FIXED = {"hidden_act": ("silu", "swish"), "moe_layer_freq": (1,), "is_causal": (True,)}
 RECURRENT = "some of its layers keep a recurrent state in place of attention's cache"
@@ -28,6 +29,7 @@ RELATIVES = {
     "axk2": ("A.X K2", "its norms are gated"),
     "dots3_note": ("dots3-note", "it mixes sparse attention with sliding windows"),
 }
+GGUF_RELATIVES = {"deepseek4": "deepseek_v4", "kimi-linear": "kimi_linear"}
 
 
 def refuse_unsupported(config: dict[str, Any], families: Collection[str]) -> None:
@@ -35,15 +37,30 @@ def refuse_unsupported(config: dict[str, Any], families: Collection[str]) -> Non
     if kind not in families:
         choices = ", ".join(sorted([*families, *WRAPPERS]))
         raise StartupError(f"{why_not(config.get('model_type'))}; the supported types are: {choices}.")
-    if config.get("index_topk") and kind not in SPARSE:
-        raise StartupError(
-            f"config.json sets index_topk, but the model type {kind!r} attends to its whole context; "
-            f"set model_type to {' or '.join(SPARSE)} if the weights have that family's indexer."
-        )
-    scoring = "softmax" if kind in SOFTMAX_ROUTED else "sigmoid"
-    for name, supported in (FIXED | {"scoring_func": (scoring,)}).items():
+    for name, supported in FIXED.items():
         if config.get(name) not in (None, *supported):
             raise StartupError(f"config.json sets {name} to {config[name]!r}; only {supported[0]!r} is supported.")
+
+
+def refuse_dropped_indexer(config: dict[str, Any], model: ModelSpec) -> None:
+    if config.get("index_topk") and not any(SPARSE in mixer.features for mixer in model.mixers):
+        raise StartupError(
+            f"config.json sets index_topk, but the model type {config['model_type']!r} attends to its whole context; "
+            "set model_type to deepseek_v32 or glm_moe_dsa if the weights have that family's indexer."
+        )
+
+
+def refuse_architecture(metadata: Metadata, supported: Collection[str]) -> None:
+    """The same for a GGUF file."""
+    name = metadata.text("general.architecture")
+    if metadata.text("general.type", "model") == "adapter":
+        raise StartupError(f"{metadata.file} is a LoRA adapter, not a model; merge it into its base model.")
+    if name not in supported:
+        reason = f" ({': '.join(RELATIVES[GGUF_RELATIVES[name]])})" if name in GGUF_RELATIVES else ""
+        raise StartupError(
+            f"{metadata.file} has the architecture {shown(name)}, which is not supported{reason}; "
+            f"these are: {', '.join(sorted(supported))}."
+        )
 
 
 def why_not(kind: object) -> str:

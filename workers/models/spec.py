@@ -1,116 +1,164 @@
-"""The numbers that the decoder needs. `families.py` reads them from a config.json."""
+"""A model as its layers declare it. The loader, the cache and `plan` all follow this; it needs no torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from latentserve.kernels.formats import WeightFormat
-from latentserve.kernels.types import Routing
-from latentserve.workers.layers.rotary import QueryScaling, Rotary
+from latentserve.workers.kv_cache.spec import CacheSpec
+from latentserve.workers.layers.residual.spec import ResidualSpec
+from latentserve.workers.layers.shard import WHOLE, Shard
+from latentserve.workers.layers.spec import BlockSpec, MixerSpec
+from latentserve.workers.layers.vocabulary.spec import VocabularySpec
+from latentserve.workers.layers.weight_spec import WeightSpec, matrix, under, vector
 from latentserve.workers.protocol.startup import StartupError
 
 
 @dataclass(frozen=True, slots=True)
 class Quantisation:
-    """How a checkpoint's matrices reach the kernels.
-
-    A layer's routed experts share their formats, and so do a block's gate and up matrices, which are fused.
-    """
+    """How a checkpoint's matrices reach the kernels."""
 
     name: str  # As users know it.
     block: int  # Ranks divide columns in multiples of this, so that few blocks are cut. At most 128.
-    format_of: Callable[[str], WeightFormat | None]  # By a tensor's name in `slices.parts`. None for plain floats.
+    format_of: Callable[[WeightSpec], WeightFormat | None]  # None for plain floats.
 
 
 @dataclass(frozen=True, slots=True)
-class Indexing:
-    """Sparse attention: an indexer scores the context, and a token attends to the best rows alone."""
+class LayerSpec:
+    mixer: MixerSpec
+    mlp: BlockSpec
 
-    heads: int
-    width: int  # Of a key. It begins with a rotary part, as wide as attention's.
-    chosen: int  # Rows for each token.
-    interleaved: bool  # As in `Rotary`.
-    layers: tuple[int, ...]  # Those with an indexer. Any other uses the latest choice.
+    @property
+    def experts(self) -> int:
+        """The number of its routed experts."""
+        return self.mlp.routed_experts
+
+    def weights(self, residual: ResidualSpec, shard: Shard) -> Iterator[WeightSpec]:
+        mixer_norm, mlp_norm = residual.layer_weights()
+        yield from (mixer_norm, mlp_norm)
+        yield from under("self_attn.", self.mixer.weights(shard), norm=mixer_norm.name)
+        yield from under("mlp.", self.mlp.weights(shard), norm=mlp_norm.name)
+
+    def unused_weights(self) -> Iterator[WeightSpec]:
+        yield from under("self_attn.", self.mixer.unused_weights())
+        yield from under("mlp.", self.mlp.unused_weights())
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelSpec:
-    vocabulary: int
+    vocabulary: VocabularySpec  # The embedding and the head.
+    layers: tuple[LayerSpec, ...]
+    residual: ResidualSpec
     context: int
-    layers: int
-    hidden: int
-    epsilon: float
-    tied: bool
     stored_dtype: str
     quantisation: Quantisation | None = None
-    embedding_scale: float = 1.0
-    logit_scale: float = 1.0
-
-    # In grouped-query attention, the latent is one group's value and `rope` is its key.
-    grouped: bool = False
-    groups: int = 1
-    heads: int
-    query_latent: int | None = None
-    latent: int
-    nope: int = 0  # The part of a key that carries no position.
-    rope: int
-    value: int
-    key_up_transposed: bool = False  # The file has `k_b_proj`, as decode wants it, and `v_b_proj` for `kv_b_proj`.
-    rotary: Rotary
-    query_scaling: QueryScaling | None = None
-    indexing: Indexing | None = None
-    window: int | None = None
-    attention_bias: bool = False  # Of queries, keys and values; in latent attention, of the two latents.
-    output_bias: bool = False  # Of `o_proj`.
-    head_norms: bool = False  # Of each query and key.
-
-    mlp_width: int
-    dense_layers: int
-    experts: int = 0
-    expert_width: int = 0
-    shared_width: int = 0
-    routing: Routing | None = None
-    predicts: bool = False  # Whether the config declares a prediction layer. Only the files say if it is there.
+    has_mtp: bool = False  # Whether the config declares an MTP layer. Only the files say if it is there.
 
     # How a group has split it.
     stage: range | None = None  # The layers of one pipeline stage. None stands for all.
-    data_parallel: bool = False  # Whether each rank has all the heads, and only some of the sequences.
+    data_parallel: bool = False
+
+    @property
+    def hidden(self) -> int:
+        return self.residual.hidden
+
+    @property
+    def output_width(self) -> int:
+        """The values for each token that its last layer leaves, for the head or for the next stage."""
+        return self.hidden if self.is_last_stage else self.residual.width
+
+    @property
+    def experts(self) -> int:
+        """The most routed experts in one layer."""
+        return max(layer.experts for layer in self.layers)
+
+    @property
+    def window(self) -> int | None:
+        """If no layer reads more than this many of a sequence's latest rows."""
+        windows = [state.window for layer in self.layers for state in layer.mixer.state(WHOLE)]
+        return None if None in windows else max(filter(None, windows))
+
+    @property
+    def mixers(self) -> list[MixerSpec]:
+        """One of each kind in its own layers."""
+        return list(dict.fromkeys(self.layers[index].mixer.standalone for index in self.own_layers))
 
     @property
     def own_layers(self) -> range:
-        return range(self.layers) if self.stage is None else self.stage
+        return range(len(self.layers)) if self.stage is None else self.stage
 
     @property
     def is_first_stage(self) -> bool:
-        """It has the embedding."""
+        """The first stage has the embedding."""
         return self.own_layers.start == 0
 
     @property
     def is_last_stage(self) -> bool:
-        """It has the head."""
-        return self.own_layers.stop == self.layers
+        """The last stage has the head."""
+        return self.own_layers.stop == len(self.layers)
 
     @property
     def whole(self) -> "ModelSpec":
         return replace(self, stage=None)
 
     @property
-    def indexed_layers(self) -> list[int]:
-        """Those of its own that have an indexer."""
-        return [layer for layer in self.indexing.layers if layer in self.own_layers] if self.indexing else []
+    def mtp(self) -> "ModelSpec":
+        """The MTP layer as a model of one layer, which is like this one's last."""
+        last = self.layers[-1]
+        return replace(self.whole, layers=(replace(last, mixer=last.mixer.standalone),))
 
-    @property
-    def prediction_layer(self) -> "ModelSpec":
-        """As a model of its own, for its cache and its attention."""
-        return replace(self.whole, layers=1, indexing=self.indexing and replace(self.indexing, layers=(0,)))
+    def with_tied_head(self, tied: bool) -> "ModelSpec":
+        return replace(self, vocabulary=replace(self.vocabulary, tied=tied))
 
-    @property
-    def scale(self) -> float:
-        return (self.nope + self.rope) ** -0.5 * self.rotary.softmax_factor
+    def shard(self, rank: int, size: int) -> Shard:
+        return Shard(rank, size, self.data_parallel, self.quantisation.block if self.quantisation else None)
 
-    def format_of(self, name: str) -> WeightFormat | None:
-        return self.quantisation.format_of(name) if self.quantisation else None
+    def weights(self, shard: Shard = WHOLE) -> Iterator[WeightSpec]:
+        """Every tensor that one rank of its stage reads."""
+        yield from self.outer_weights(shard)
+        for index in self.own_layers:
+            yield from self.layer_weights(index, shard)
+
+    def outer_weights(self, shard: Shard) -> Iterator[WeightSpec]:
+        vocabulary = self.vocabulary
+        head = vocabulary.head_weight(shard)
+        if self.is_first_stage and self.is_last_stage and vocabulary.tied:
+            head = head._replace(copied=0.0 if self.format_of(head) else 1.0)  # See `Embedding.load`.
+        elif self.is_first_stage:
+            yield vocabulary.embedding_weight(shard)
+        if self.is_last_stage:
+            norm = self.residual.final_weight()
+            is_sole_reader = not (vocabulary.tied or self.has_mtp)  # Otherwise the head's columns cannot be rescaled.
+            yield from (norm, head._replace(reads=norm.name if is_sole_reader else None))
+
+    def layer_weights(self, index: int, shard: Shard) -> Iterator[WeightSpec]:
+        return in_layer(index, self.layers[index].weights(self.residual, shard))
+
+    def mtp_weights(self, shard: Shard = WHOLE) -> Iterator[WeightSpec]:
+        """The MTP layer is stored as a layer after the last. It uses the model's embedding and head."""
+        own = [
+            *self.mtp.layers[0].weights(self.residual, shard),
+            matrix("eh_proj", "nextn.eh_proj", self.hidden, 2 * self.hidden),
+            *(vector(name, f"nextn.{name}", self.hidden) for name in ("enorm", "hnorm")),
+            vector("shared_head.norm", "nextn.shared_head_norm", self.hidden),
+        ]
+        return in_layer(len(self.layers), iter(own))
+
+    def unused_weights(self) -> Iterator[WeightSpec]:
+        for index, layer in enumerate(self.layers):
+            yield from in_layer(index, layer.unused_weights())
+
+    def cache_spec(self, dtype: str, fp8: bool = False, shard: Shard = WHOLE) -> CacheSpec:
+        """The state of its own layers that this shard holds."""
+        return CacheSpec.of({index: self.layers[index].mixer.state(shard) for index in self.own_layers}, dtype, fp8)
+
+    def format_of(self, weight: WeightSpec) -> WeightFormat | None:
+        return self.quantisation.format_of(weight) if self.quantisation and weight.role.is_quantizable else None
 
     def context_under(self, max_context: int | None) -> int:
         if max_context and max_context > self.context:
             raise StartupError(f"--max-context is {max_context:,}, but the model's context is {self.context:,}.")
         return max_context or self.context
+
+
+def in_layer(index: int, weights: Iterator[WeightSpec]) -> Iterator[WeightSpec]:
+    return under(f"model.layers.{index}.", weights, f"blk.{index}.")

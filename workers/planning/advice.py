@@ -2,7 +2,7 @@
 
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.planning.capacity import GIB
-from latentserve.workers.planning.splits import Hardware, Limits, Split, best_of, compare, limits_of
+from latentserve.workers.planning.splits import Hardware, Limits, ParallelPlan, best_of, compare, limits_of
 from latentserve.workers.protocol.startup import Options
 
 HEADINGS = ("split", "GiB a rank", "tokens that fit", "kB a token", "round trips", "one stream", "full batch")
@@ -26,7 +26,7 @@ def cells(limits: Limits) -> tuple[str, ...]:
 def better_split(model: ModelSpec, options: Options, hardware: Hardware) -> str | None:
     """For a group on these nodes, whose link has been measured."""
     ranks = hardware.nodes * hardware.ranks_per_node // options.pipeline_parallel
-    present = Split(1, options.pipeline_parallel, ranks, options.data_parallel_attention)
+    present = ParallelPlan(1, options.pipeline_parallel, ranks, options.data_parallel_attention)
     own = limits_of(model, options, present, hardware)
     others = [each for each in compare(model, options, hardware) if each.split.groups == 1]
     best = best_of([each for each in others if each.single >= WORTH_SAYING * own.single])

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from latentserve.workers.checkpoint.rounding import rounded_architecture
 from latentserve.workers.models.spec import ModelSpec
-from latentserve.workers.layers.spec import Shard
 from latentserve.workers.planning.footprint import Footprint, dtype_name, host_layers
+from latentserve.workers.planning.layout import check_layout
 from latentserve.workers.planning.stages import split_model
 from latentserve.workers.protocol.startup import Options, StartupError
 
@@ -47,26 +47,6 @@ def host_need(ranks: list[Footprint]) -> float:
     return max(rank.host_bytes + rank.host_step_bytes for rank in ranks)
 
 
-def splits_well(model: ModelSpec, size: int) -> bool:
-    """Any number of ranks works, but one with no head is idle through attention."""
-    return all(Shard.of(model, rank, size).heads for rank in range(size))
-
-
-def check_layout(model: ModelSpec, options: Options, size: int) -> None:
-    if options.shard_cache and options.data_parallel_attention:
-        raise StartupError(
-            "--shard-cache does not work with --data-parallel-attention. Each keeps one copy of the cache; choose one."
-        )
-    if options.shard_cache and model.grouped:
-        raise StartupError(
-            "--shard-cache is for latent attention; a grouped-query cache is split over the ranks already."
-        )
-    if options.shard_cache and model.indexing:
-        raise StartupError("--shard-cache does not work with sparse attention, which chooses among all the pages.")
-    if options.shard_cache and not splits_well(model, size):
-        raise StartupError(f"--shard-cache needs a head on every rank, and the model has too few for {size} ranks.")
-
-
 def check_fit(
     model: ModelSpec, options: Options, rank: int, size: int, memory: float, host_memory: float = math.inf
 ) -> None:
@@ -85,9 +65,9 @@ def check_fit(
     raise StartupError(f"{problem} {remedy(model, options, size, memory, host_memory)}")
 
 
-def prediction_fits(model: ModelSpec, options: Options, rank: int, size: int, room: Room) -> bool:
+def mtp_fits(model: ModelSpec, options: Options, rank: int, size: int, room: Room) -> bool:
     """It must not cost a --max-context that would fit without it."""
-    layer = Footprint.of_prediction_layer(model, options, rank, size)
+    layer = Footprint.of_mtp_layer(model, options, rank, size)
     room = dataclasses.replace(room, tokens=options.cache_tokens or options.max_context or room.tokens)
     return room.holds([Footprint.of(model, options, rank, size).with_drafter(layer)])
 
@@ -122,7 +102,7 @@ def fewer_bits(model: ModelSpec, options: Options, size: int, room: Room) -> str
 
 def experts_on_host(model: ModelSpec, options: Options, size: int, room: Room) -> str | None:
     """The fewest layers that make room on the device. If the host cannot hold those, rounded ones may do."""
-    if options.device == "cpu" or not model.routing:
+    if options.device == "cpu" or not model.experts:
         return None
     rounded = [(f"--quantization {name} ", smaller) for name, smaller in roundings(model, options)]
     for flag, candidate in [("", model), *rounded]:
@@ -140,7 +120,7 @@ def fewest_host_layers(model: ModelSpec, options: Options, size: int, room: Room
     def enough(count: int) -> bool:
         return room.device_holds(ends(model, dataclasses.replace(options, cpu_experts=count), size))
 
-    return bisect.bisect_left(range(model.layers - model.dense_layers + 1), True, key=enough)
+    return bisect.bisect_left(range(sum(bool(layer.experts) for layer in model.layers) + 1), True, key=enough)
 
 
 def roundings(model: ModelSpec, options: Options) -> Iterator[tuple[str, ModelSpec]]:
@@ -175,9 +155,9 @@ def report(
         rows["tokens that fit"] += f"; {max(0, fit) // size:,} in one sequence"
     if len(stages) > 1:
         rows["layers of each stage"] = ", ".join(f"{each.own_layers[0]} to {each.own_layers[-1]}" for each in stages)
-    if model.predicts and fit > 0:
+    if model.has_mtp and fit > 0:
         room = Room.of(model, options, memory, host_memory)
-        rows["prediction layer"] = prediction_row(stages[-1], options, ranks, size, room)
+        rows["MTP layer"] = mtp_row(stages[-1], options, ranks, size, room)
     if layers := host_layers(model, options):
         rows |= host_rows(layers, by_stage, bandwidth, host_bandwidth)
     rows["decode limit"] = speed(in_turn(by_stage, lambda rank: rank.token_seconds(bandwidth, host_bandwidth)))
@@ -205,9 +185,9 @@ def size_rows(model: ModelSpec, options: Options, ranks: list[Footprint]) -> dic
     return rows | {"cache bytes per token": f"{whole.token_bytes:,.0f}; {own_token_bytes:,.0f} on each rank"}
 
 
-def prediction_row(model: ModelSpec, options: Options, ranks: list[Footprint], count: int, room: Room) -> str:
+def mtp_row(model: ModelSpec, options: Options, ranks: list[Footprint], count: int, room: Room) -> str:
     """It goes to the last `count` of the ranks, which are the last stage's."""
-    layers = [Footprint.of_prediction_layer(model, options, rank, count) for rank in range(count)]
+    layers = [Footprint.of_mtp_layer(model, options, rank, count) for rank in range(count)]
     both = ranks[:-count] + [own.with_drafter(layer) for own, layer in zip(ranks[-count:], layers, strict=True)]
     size = f"{max(layer.weight_bytes + layer.host_bytes for layer in layers) / GIB:,.2f} GiB more per rank"
     if not room.holds(both):
@@ -215,7 +195,9 @@ def prediction_row(model: ModelSpec, options: Options, ranks: list[Footprint], c
     return f"{size}; with it, {tokens_that_fit(both, room.device):,} tokens fit"
 
 
-def host_rows(layers: range, stages: list[list[Footprint]], bandwidth: float, host_bandwidth: float) -> dict[str, str]:
+def host_rows(
+    layers: list[int], stages: list[list[Footprint]], bandwidth: float, host_bandwidth: float
+) -> dict[str, str]:
     held = span([rank.host_bytes + rank.host_step_bytes for ranks in stages for rank in ranks])
     return {
         "host memory per rank": f"{held}, for the routed experts of layers {layers[0]} to {layers[-1]}",

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from latentserve.workers.kv_cache.spec import DTYPE_BYTES
 from latentserve.workers.models.spec import ModelSpec
-from latentserve.workers.planning.capacity import Room, host_need, splits_well, tokens_that_fit
+from latentserve.workers.planning.capacity import Room, host_need, tokens_that_fit
 from latentserve.workers.planning.footprint import Footprint, dtype_name
+from latentserve.workers.planning.layout import repeats_cache, splits_well
 from latentserve.workers.planning.stages import possible_starts, split_model
 from latentserve.workers.protocol.startup import Options
 
@@ -30,7 +31,7 @@ class Hardware:
 
 
 @dataclass(frozen=True, slots=True)
-class Split:
+class ParallelPlan:
     groups: int
     stages: int
     ranks: int  # In each stage.
@@ -66,7 +67,7 @@ class Traffic:
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    split: Split
+    split: ParallelPlan
     weight_bytes: float  # Of the fullest rank.
     tokens: int  # That fit, in all groups.
     fits: bool
@@ -88,19 +89,19 @@ def best_of(limits: list[Limits]) -> Limits | None:
     return max((each for each in limits if each.fits), key=lambda each: each.merit, default=None)
 
 
-def possible_splits(model: ModelSpec, options: Options, hardware: Hardware) -> Iterator[Split]:
+def possible_splits(model: ModelSpec, options: Options, hardware: Hardware) -> Iterator[ParallelPlan]:
     """Those that use every rank, and whole nodes for each stage."""
     for groups in divisors(hardware.nodes):
         for stages in divisors(hardware.nodes // groups):
             ranks = hardware.nodes // groups // stages * hardware.ranks_per_node
             if stages > len(possible_starts(model)) or (options.shard_cache and not splits_well(model, ranks)):
                 continue
-            yield Split(groups, stages, ranks, data_parallel=False)
-            if ranks > 1 and not options.shard_cache and (model.groups < ranks or not splits_well(model, ranks)):
-                yield Split(groups, stages, ranks, data_parallel=True)
+            yield ParallelPlan(groups, stages, ranks, data_parallel=False)
+            if ranks > 1 and not options.shard_cache and (repeats_cache(model, ranks) or not splits_well(model, ranks)):
+                yield ParallelPlan(groups, stages, ranks, data_parallel=True)
 
 
-def limits_of(model: ModelSpec, options: Options, split: Split, hardware: Hardware) -> Limits:
+def limits_of(model: ModelSpec, options: Options, split: ParallelPlan, hardware: Hardware) -> Limits:
     options = split.applied_to(options)
     stages = split_model(model, options, split.ranks)
     ends = [[Footprint.of(stage, options, rank, split.ranks) for rank in {0, split.ranks - 1}] for stage in stages]
@@ -110,7 +111,7 @@ def limits_of(model: ModelSpec, options: Options, split: Split, hardware: Hardwa
     hops = Traffic(split.stages, (split.stages - 1) * row_bytes(model, options)) if split.stages > 1 else Traffic()
 
     def stage_seconds(sequences: float, context: int) -> list[float]:
-        reads = (max(read_seconds(model, rank, sequences, context, hardware) for rank in stage) for stage in ends)
+        reads = (max(read_seconds(rank, sequences, context, hardware) for rank in stage) for stage in ends)
         sent = max(2, sequences) if split.data_parallel else sequences  # One alone goes by all-reduces.
         return [read + traffic.seconds(sent, hardware) for read, traffic in zip(reads, collectives, strict=True)]
 
@@ -138,9 +139,9 @@ def limits_of(model: ModelSpec, options: Options, split: Split, hardware: Hardwa
     )
 
 
-def read_seconds(model: ModelSpec, rank: Footprint, sequences: float, context: int, hardware: Hardware) -> float:
+def read_seconds(rank: Footprint, sequences: float, context: int, hardware: Hardware) -> float:
     """For one step's weights and cache. Tokens choose their experts at random, and share those that they agree on."""
-    chance = model.routing.chosen / model.experts if model.routing else 0.0
+    chance = rank.routed_share
     further = 1 - (1 - chance) ** sequences - chance  # The share of the experts beyond the first token's.
     on_device = further * rank.routed_bytes + sequences * context * rank.token_bytes
     more = on_device / hardware.bandwidth + further * rank.host_bytes / hardware.host_bandwidth
@@ -157,7 +158,7 @@ def collective_traffic(stage: ModelSpec, options: Options, nodes: int) -> Traffi
 
 
 def row_bytes(model: ModelSpec, options: Options) -> int:
-    return model.hidden * (4 if options.device == "cpu" else DTYPE_BYTES[dtype_name(model, options)])
+    return model.residual.width * (4 if options.device == "cpu" else DTYPE_BYTES[dtype_name(model, options)])
 
 
 def divisors(number: int) -> list[int]:

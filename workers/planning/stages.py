@@ -17,20 +17,20 @@ def split_model(model: ModelSpec, options: Options, size: int) -> list[ModelSpec
         return [model]
     starts = possible_starts(model)
     if count > len(starts):
-        layers = "layers with an indexer, and a stage must begin with one" if model.indexing else "layers"
+        layers = "layers" if len(starts) == len(model.layers) else "layers that a stage can begin with"
         raise StartupError(f"--pipeline-parallel is {count}, but the model has {len(starts)} {layers}.")
-    bounds = [*starts, model.layers]
+    bounds = [*starts, len(model.layers)]
     runs = [replace(model, stage=range(*pair)) for pair in itertools.pairwise(bounds)]
     sizes = [Footprint.of(run, options, size - 1, size).weight_bytes for run in runs]
-    if model.predicts and options.speculate in ("auto", "mtp"):
-        sizes[-1] += Footprint.of_prediction_layer(runs[-1], options, size - 1, size).weight_bytes
+    if model.has_mtp and options.speculate in ("auto", "mtp"):
+        sizes[-1] += Footprint.of_mtp_layer(runs[-1], options, size - 1, size).weight_bytes
     cuts = even_cuts(sizes, count)
     return [replace(model, stage=range(bounds[first], bounds[end])) for first, end in itertools.pairwise(cuts)]
 
 
 def possible_starts(model: ModelSpec) -> list[int]:
-    """In sparse attention, a layer with no indexer needs the choice of the one before."""
-    return list(model.indexing.layers if model.indexing else range(model.layers))
+    """A stage cannot begin with a layer that takes something from an earlier one, such as an indexer's choice."""
+    return [index for index, layer in enumerate(model.layers) if layer.mixer == layer.mixer.standalone]
 
 
 def even_cuts(sizes: list[float], count: int) -> tuple[int, ...]:

@@ -68,6 +68,10 @@ class Options:
         return max(self.max_num_seqs, min(wanted, self.step_tokens))
 
     @property
+    def on_cpu_kernels(self) -> bool:
+        return self.kernels == "cpu" or (self.kernels == "auto" and self.device == "cpu")
+
+    @property
     def all_on_gpu(self) -> bool:
         return self.device == "cuda" and not self.cpu_experts
 

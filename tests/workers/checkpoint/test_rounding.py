@@ -10,8 +10,8 @@ from latentserve.kernels.quantised import format_of, widen
 from latentserve.workers.checkpoint import rounded
 from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.checkpoint.rounding import FORMATS, rounded_architecture, rounded_source
-from latentserve.workers.models.blocks import parse
 from latentserve.workers.layers.spec import Shard, parts
+from latentserve.workers.models.blocks import parse
 from latentserve.workers.protocol.startup import Options, StartupError
 
 

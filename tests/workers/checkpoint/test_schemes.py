@@ -17,8 +17,8 @@ from latentserve.workers.checkpoint.load import open_weights, read_architecture
 from latentserve.workers.checkpoint.manifest import Manifest
 from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.inspection import prepare
-from latentserve.workers.models.blocks import parse
 from latentserve.workers.layers.spec import Shard, parts
+from latentserve.workers.models.blocks import parse
 from latentserve.workers.planning.capacity import GIB, report
 from latentserve.workers.protocol.startup import Options, StartupError
 

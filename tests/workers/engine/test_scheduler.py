@@ -6,8 +6,8 @@ from collections import Counter, deque
 
 import pytest
 
-from latentserve.workers.kv_cache.pages import PAGE_SIZE, HashChain, PagePool
 from latentserve.workers.engine.scheduler import Scheduler
+from latentserve.workers.kv_cache.pages import PAGE_SIZE, HashChain, PagePool
 from latentserve.workers.pipeline.scheduler import PipelineScheduler
 from latentserve.workers.protocol.messages import BACKGROUND, Key, Prefix, Sampling, Scope, Submit
 

@@ -15,13 +15,13 @@ from typer.testing import CliRunner
 from latentserve.cluster.cli.commands import cli
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.types import Matrices
-from latentserve.workers.executor import memory
 from latentserve.workers.executor import context as seats
-from latentserve.workers.models.spec import Quantisation
-from latentserve.workers.models.decoder import Decoder
-from latentserve.workers.models.blocks import parse
+from latentserve.workers.executor import memory
 from latentserve.workers.layers.cpu_experts import Host
 from latentserve.workers.layers.spec import parts
+from latentserve.workers.models.blocks import parse
+from latentserve.workers.models.decoder import Decoder
+from latentserve.workers.models.spec import Quantisation
 from latentserve.workers.planning.capacity import GIB, check_fit, report
 from latentserve.workers.planning.footprint import Footprint
 from latentserve.workers.protocol.startup import Options, StartupError

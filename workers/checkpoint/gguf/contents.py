@@ -1,4 +1,4 @@
-"""The headers of all of a model's parts, as one. They come from the files, or from what `remote.py` kept of them."""
+"""The headers of all of a model's parts, as one. They come from the files, or from what `hub_gguf.py` kept."""
 
 import os
 import zipfile
@@ -7,8 +7,8 @@ from pathlib import Path
 
 from latentserve.workers.checkpoint.gguf.files import part_names
 from latentserve.workers.checkpoint.gguf.header import Header, parse_header
-from latentserve.workers.models.gguf.metadata import shown
 from latentserve.workers.checkpoint.gguf.overrides import parse_overrides
+from latentserve.workers.models.gguf.metadata import shown
 from latentserve.workers.protocol.startup import StartupError
 
 EXCERPT = ".header"  # The suffix of a zip of some runs of a file's bytes, each named by its offset.

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from latentserve.workers.models.gguf.metadata import Metadata, shown
 from latentserve.workers.checkpoint.gguf.types import TensorType, tensor_type
+from latentserve.workers.models.gguf.metadata import Metadata, shown
 from latentserve.workers.protocol.startup import StartupError
 
 Read = Callable[[int, int], bytes]  # Takes an offset and a count.
@@ -37,6 +37,10 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]  # In torch's order, with the columns last.
     type: TensorType
     start: int
+
+    @property
+    def dtype(self) -> str:
+        return self.type.name
 
     @property
     def row_bytes(self) -> int:

@@ -2,54 +2,27 @@
 
 import collections
 import math
-import re
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from latentserve.kernels.formats import FP8, WeightFormat
-from latentserve.workers.models.gguf.config import config_of
 from latentserve.workers.checkpoint.gguf.contents import read_contents
 from latentserve.workers.checkpoint.gguf.header import Entry, Header
+from latentserve.workers.checkpoint.gguf.types import file_type_name
+from latentserve.workers.checkpoint.schemes.encodings import Stored
+from latentserve.workers.checkpoint.schemes.scheme import WIDEST_CUT
+from latentserve.workers.checkpoint.validation import check_tensors, unexpected_tensors
+from latentserve.workers.layers.weight_spec import WeightSpec, by_name
 from latentserve.workers.models.gguf.lost_indexer import refuse_lost_indexer
 from latentserve.workers.models.gguf.metadata import shown
-from latentserve.workers.checkpoint.gguf.types import file_type_name
-from latentserve.workers.checkpoint.schemes.scheme import UNROUNDED
-from latentserve.workers.models.spec import ModelSpec, Quantisation
-from latentserve.workers.models.blocks import parse
-from latentserve.workers.layers.spec import Shard, parts, prediction_parts
+from latentserve.workers.models.registry import gguf_config, model_spec
+from latentserve.workers.models.spec import Quantisation
 from latentserve.workers.protocol.startup import Options, StartupError
 
-NAME = re.compile(r"(?:model\.layers\.(?P<layer>\d+)\.)?(?P<module>.+)\.(?P<kind>\w+)")
-EXPERT = re.compile(r"(?<=\.experts\.)\d+")
-INDEXER = re.compile(r"blk\.[0-9]+\.indexer\.(attn_q_b|attn_k|k_norm|proj)\.(weight|bias)")
-MODULES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "self_attn.q_a_layernorm": "attn_q_a_norm",
-    "self_attn.kv_a_layernorm": "attn_kv_a_norm",
-    "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
-    "self_attn.indexer.wq_b": "indexer.attn_q_b",
-    "self_attn.indexer.wk": "indexer.attn_k",
-    "self_attn.indexer.k_norm": "indexer.k_norm",
-    "self_attn.indexer.weights_proj": "indexer.proj",
-    "mlp.gate": "ffn_gate_inp",
-    "shared_head.norm": "nextn.shared_head_norm",
-    **{name: f"nextn.{name}" for name in ("eh_proj", "enorm", "hnorm")},
-    **{f"self_attn.{name}_proj": f"attn_{name}" for name in ("q", "k", "v", "q_a", "q_b", "kv_b", "k_b", "v_b")},
-    **{
-        f"mlp.{block}{name}_proj": f"ffn_{name}{suffix}"
-        for block, suffix in [("", ""), ("shared_experts.", "_shexp"), ("experts.0.", "_exps")]
-        for name in ("gate", "up", "down")
-    },
-}
-LARGEST_SHARD_BLOCK = 128
+# The converter can join matrices, with the rows of each in turn.
+FUSIONS = {"ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"), "attn_qkv": ("attn_q", "attn_k", "attn_v")}
 WITH_MULTIPLIERS = ("NVFP4", "F8_E4M3")  # These types have a scale for the whole matrix, in a tensor of its own.
 
 
@@ -65,99 +38,80 @@ class Place(NamedTuple):
 class Manifest:
     def __init__(self, header: Header) -> None:
         self.header = header
-        self.config = config_of(header)
-        self.model = model = plain_architecture(header, self.config)
-        # A layer's experts are stacked in one tensor, so its first stands for all.
-        shard = replace(Shard.of(model, 0, 1), experts=range(1))
-        self.places = {name: self._find(name, part.shape) for name, part in parts(model, shard).items()}
-        self.prediction_fault: StartupError | None = None  # It need not stop the model.
-        if model.predicts:
-            try:
-                predicting = prediction_parts(model, shard)
-                self.places |= {name: self._find(name, part.shape) for name, part in predicting.items()}
-            except StartupError as error:
-                self.prediction_fault = error
+        self.file = header.metadata.file
+        self.config = gguf_config(header)
+        try:
+            model = model_spec(self.config)
+        except StartupError as error:
+            raise StartupError(f"{self.file}: {str(error).replace('config.json', 'its metadata')}") from error
+        self.model = model = replace(model, has_mtp=f"blk.{len(model.layers)}.nextn.eh_proj.weight" in header.tensors)
+        self.weights: dict[str, WeightSpec] = {}
+        self.places: dict[str, Place] = {}  # By a weight's declared name, so one serves a whole stack of experts.
+        self.used = {*header.rotary_factors, *(weight.gguf for weight in model.unused_weights())}
+        self._find(model.weights())
+        self.mtp_fault: StartupError | None = None  # It need not stop the model.
+        try:
+            self._find(model.mtp_weights() if model.has_mtp else [])
+        except StartupError as error:
+            self.mtp_fault = error
         self._check_nothing_is_left()
-        self.formats = {name: self._format(name) for name in self.places}
-        if held := [format for format in self.formats.values() if format]:
-            block = min(LARGEST_SHARD_BLOCK, max(format.block for format in held))
-            self.model = replace(model, quantisation=Quantisation(self._file_type(), block, self.format_of))
-
-    def format_of(self, name: str) -> WeightFormat | None:
-        return self.formats.get(EXPERT.sub("0", name))
+        declared = {weight.name: weight for weight in self.weights.values()}.values()
+        if held := [format for each in declared if each.role.is_quantizable and (format := self._format(each))]:
+            block = min(WIDEST_CUT, max(format.block for format in held))
+            self.model = replace(model, quantisation=Quantisation(self._file_type(), block, self._format))
 
     def place(self, name: str) -> Place:
-        place = self.places[EXPERT.sub("0", name)]
-        if not (match := EXPERT.search(name)):
-            return place
-        skipped = int(match[0]) * place.entry.shape[1]
-        return place._replace(rows=range(place.rows.start + skipped, place.rows.stop + skipped), expert=int(match[0]))
+        weight = self.weights[name]
+        place = self.places[weight.name]
+        skipped = weight.expert and weight.expert * place.entry.shape[1]
+        return place._replace(rows=range(place.rows.start + skipped, place.rows.stop + skipped), expert=weight.expert)
 
     def multipliers(self, place: Place) -> Entry | None:
         has_one = place.entry.type.name in WITH_MULTIPLIERS
         return self.header.tensors.get(place.tensor.replace(".weight", ".scale")) if has_one else None
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> Place:
+    def _find(self, weights: Iterable[WeightSpec]) -> None:
         tensors = self.header.tensors
-        tensor = name_in_file(name)
-        rows = range(shape[0])
-        if tensor not in tensors and (fusion := self._fusion(tensor)):
-            tensor, first, total = fusion
-            rows = range(first, first + shape[0])
-            shape = (total, *shape[1:])
-        if tensor not in tensors:
-            raise StartupError(f"{self.header.metadata.file} lacks the tensor {tensor}.")
-        entry = tensors[tensor]
-        if EXPERT.search(name):
-            shape = (self.model.experts, *shape)
-        elif name.endswith(("k_b_proj.weight", ".v_b_proj.weight")) and len(entry.shape) == 3:
-            shape = (self.model.heads, shape[0] // self.model.heads, shape[1])
-        check_shape(tensor, entry, shape)
-        return Place(tensor, entry, rows)
+        by_tensor = {weight.gguf: weight for weight in weights}
+        expected = {}
+        places = {}
+        for weight in by_tensor.values():
+            tensor, first, total = self._rows(weight, by_tensor)
+            expected[tensor] = Stored(stored_shape(weight, total, tensors.get(tensor)), dtypes=())
+            if entry := tensors.get(tensor):
+                places[weight.name] = place = Place(tensor, entry, range(first, first + weight.shape[0]))
+                if self.multipliers(place):
+                    expected[tensor.replace(".weight", ".scale")] = Stored((weight.stack or 1,), dtypes=())
+        check_tensors(expected, tensors, self.file, "the metadata")
+        self.used |= expected.keys()
+        self.places |= places
+        self.weights |= by_name(by_tensor.values())
 
-    def _fusion(self, tensor: str) -> tuple[str, int, int] | None:
-        """The converter can join matrices. If it has: their tensor, this one's first row, and the count of all."""
-        model = self.model
-        keys = model.groups * model.rope
-        fusions = {"ffn_gate_up_exps": dict.fromkeys(["ffn_gate_exps", "ffn_up_exps"], model.expert_width)}
-        if model.grouped:
-            fusions["attn_qkv"] = {"attn_q": model.heads * model.rope, "attn_k": keys, "attn_v": keys}
+    def _rows(self, weight: WeightSpec, by_tensor: dict[str, WeightSpec]) -> tuple[str, int, int]:
+        """The tensor that holds a weight, the weight's first row in it, and the count of all its rows."""
+        tensor = weight.gguf
         module = tensor.split(".")[-2]
-        for fused, rows in fusions.items():
-            if module in rows and (name := tensor.replace(module, fused)) in self.header.tensors:
-                counts = list(rows.values())
-                return name, sum(counts[: list(rows).index(module)]), sum(counts)
-        return None
+        for fused, members in FUSIONS.items():
+            if tensor not in self.header.tensors and module in members:
+                siblings = [by_tensor.get(tensor.replace(module, member)) for member in members]
+                counts = [sibling.shape[0] if sibling else 0 for sibling in siblings]
+                if all(counts) and (name := tensor.replace(module, fused)) in self.header.tensors:
+                    return name, sum(counts[: members.index(module)]), sum(counts)
+        return tensor, 0, weight.shape[0]
 
     def _check_nothing_is_left(self) -> None:
-        used = {place.tensor for place in self.places.values()} | self.header.rotary_factors.keys()
-        for place in self.places.values():
-            if multipliers := self.multipliers(place):
-                name = place.tensor.replace(".weight", ".scale")
-                check_shape(name, multipliers, (self.model.experts if "_exps" in name else 1,))
-                used.add(name)
-        for name, entry in self.header.tensors.items():
-            if name not in used and not self._is_unused(name):
-                raise StartupError(f"{entry.file} holds the tensor {shown(name)}, for which its model has no place.")
+        """Activations are not quantized to 4 bits, so they need no scale."""
+        for name in unexpected_tensors(self.header.tensors, self.used, len(self.model.layers)):
+            if not name.endswith(".input_scale"):
+                file = self.header.tensors[name].file
+                raise StartupError(f"{file} holds the tensor {shown(name)}, for which its model has no place.")
 
-    def _is_unused(self, name: str) -> bool:
-        """Layers past the last predict further tokens. Activations are not rounded to 4 bits, so need no scale."""
-        layer = re.match(r"blk\.([0-9]{1,9})\.", name)
-        is_extra_layer = layer is not None and int(layer[1]) >= self.model.layers
-        # An indexer that no weight of the model is read from is in a layer that shares an earlier layer's choice.
-        is_idle_indexer = self.model.indexing is not None and INDEXER.fullmatch(name) is not None
-        is_repeated = self.model.key_up_transposed and name.endswith(".attn_kv_b.weight")
-        return is_extra_layer or is_idle_indexer or is_repeated or name.endswith(".input_scale")
-
-    def _format(self, name: str) -> WeightFormat | None:
-        """Gate and up matrices are fused, so a pair that differs is widened."""
-        entry = self.places[name].entry
-        if len(entry.shape) == 1 or name.endswith(UNROUNDED):
-            return None
-        if name.endswith("embed_tokens.weight") and entry.type.format == FP8:  # The kernels look up no FP8 rows.
-            return None
-        pair = [re.sub("(gate|up)_proj", half, name) for half in ("gate_proj", "up_proj")]
-        return entry.type.format if len({self.places[half].entry.type.format for half in pair}) == 1 else None
+    def _format(self, weight: WeightSpec) -> WeightFormat | None:
+        """Two matrices that are fused are dequantized if their formats differ. The kernels look up no FP8 rows."""
+        names = weight.name, weight.fused_with or weight.name
+        own, other = (self.places[name].entry.type.format if name in self.places else None for name in names)
+        is_fp8_table = own == FP8 and weight.gguf == "token_embd.weight"
+        return own if own == other and not is_fp8_table else None
 
     def _file_type(self) -> str:
         """The one that the file declares, or else the type of most of its weights."""
@@ -168,37 +122,18 @@ class Manifest:
         return file_type_name(self.header.metadata.integer("general.file_type", 0)) or weights.most_common(1)[0][0]
 
 
+def stored_shape(weight: WeightSpec, rows: int, entry: Entry | None) -> tuple[int, ...]:
+    """Experts are stacked in one tensor. Another matrix may have its rows grouped by head, which moves no value."""
+    shape = (rows, *weight.shape[1:])
+    if weight.stack:
+        return (weight.stack, *shape)
+    is_by_head = entry and len(entry.shape) == 3 and (math.prod(entry.shape[:2]), entry.shape[2]) == shape
+    return entry.shape if entry and is_by_head else shape
+
+
 def read_manifest(path: Path, options: Options) -> Manifest:
     manifest = Manifest(read_contents(path, options.override_kv))
     metadata = manifest.header.metadata
     refuse_lost_indexer(metadata, manifest.model, options.max_context)
     metadata.refuse_unread_overrides(but=("tokenizer.", "general.sampling."))  # vocabulary.py reads those.
     return manifest
-
-
-def plain_architecture(header: Header, config: dict) -> ModelSpec:
-    try:
-        model = parse(config)
-    except StartupError as error:
-        raise StartupError(f"{header.metadata.file}: {str(error).replace('config.json', 'its metadata')}") from error
-    model = replace(model, predicts=f"blk.{model.layers}.nextn.eh_proj.weight" in header.tensors)
-    if config["model_type"] in ("llama", "mistral"):  # The converter has made neighbours of each rotary pair.
-        return replace(model, rotary=replace(model.rotary, interleaved=True))
-    return replace(model, key_up_transposed=not model.grouped and "blk.0.attn_k_b.weight" in header.tensors)
-
-
-def name_in_file(name: str) -> str:
-    match = NAME.fullmatch(name)
-    assert match
-    block = f"blk.{match['layer']}." if match["layer"] else ""
-    if match["kind"] == "e_score_correction_bias":
-        return f"{block}exp_probs_b.bias"
-    return f"{block}{MODULES[match['module']]}.{match['kind']}"
-
-
-def check_shape(name: str, entry: Entry, expected: tuple[int, ...]) -> None:
-    if entry.shape != expected:
-        raise StartupError(
-            f"The tensor {name} of {entry.file} has the shape {list(entry.shape)}, "
-            f"but the metadata implies {list(expected)}."
-        )

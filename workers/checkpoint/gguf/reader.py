@@ -17,6 +17,7 @@ from latentserve.workers.checkpoint.gguf.manifest import Manifest, Place
 from latentserve.workers.checkpoint.gguf.overrides import parse_overrides
 from latentserve.workers.checkpoint.gguf.types import FLOATS
 from latentserve.workers.checkpoint.mapped import READ_AHEAD_THREADS, MappedFile
+from latentserve.workers.models.gguf.config import CHANGES
 
 
 class GgufCheckpoint:
@@ -37,21 +38,22 @@ class GgufCheckpoint:
         if multipliers := self.manifest.multipliers(place):
             scaled = weight.scales if isinstance(weight, Quantised) else weight  # Some cuts are widened.
             scaled.mul_(self._vector(multipliers)[place.expert])
-        return weight if self.model.format_of(name) else widen(weight)
+        return weight if self.model.format_of(self.manifest.weights[name]) else widen(weight)
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
         place = self.manifest.place(name)
         if len(place.entry.shape) > 1:
             self.readers.submit(self.files[place.entry.file].fetch, span(place.entry, own_rows(place, rows)))
 
-    def has_prediction_layer(self) -> bool:
-        if self.manifest.prediction_fault:
-            raise self.manifest.prediction_fault
-        return self.model.predicts
+    def has_mtp_layer(self) -> bool:
+        if self.manifest.mtp_fault:
+            raise self.manifest.mtp_fault
+        return self.model.has_mtp
 
     def fingerprint(self, thorough: bool, progress: Callable[[int], object]) -> str:
         overrides = {"override_kv": self.overrides} if self.overrides else {}
-        return fingerprint(self.manifest.config | overrides, self.paths, thorough, progress)
+        config = {key: value for key, value in self.manifest.config.items() if key != CHANGES}  # The bytes imply those.
+        return fingerprint(config | overrides, self.paths, thorough, progress)
 
     def _vector(self, entry: Entry) -> Tensor:
         return widen(self._matrix(entry, range(1), None))[0]

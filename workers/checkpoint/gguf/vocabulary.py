@@ -10,8 +10,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from latentserve.kernels.folders import cache_folder, creating_folder
 from latentserve.workers.checkpoint.gguf import markers
-from latentserve.workers.models.gguf.metadata import Metadata, shown
 from latentserve.workers.checkpoint.gguf.splitting import BY_MERGES, SPLITTINGS, Splitting
+from latentserve.workers.models.gguf.metadata import Metadata, shown
 from latentserve.workers.protocol.startup import StartupError
 
 VERSION = 2  # A change to what is written needs a new one.

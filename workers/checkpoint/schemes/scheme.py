@@ -7,15 +7,13 @@ from typing import Any
 
 from latentserve.kernels.formats import CHUNK, WeightFormat
 from latentserve.workers.checkpoint.schemes.encodings import Encoding
+from latentserve.workers.layers.weight_spec import WeightSpec
 from latentserve.workers.models.spec import Quantisation
 from latentserve.workers.protocol.startup import StartupError
 
 Details = dict[str, Any]  # A `quantization_config`.
 EncodingOf = Callable[[str], Encoding | None]  # By a module's name, which is its matrix's without ".weight".
 WIDEST_CUT = 128
-MATRICES = tuple(f"{end}.weight" for end in ("_proj", "_proj_with_mqa", ".wq_b", ".wk", "lm_head", "embed_tokens"))
-# These choose experts and rows, so a small error in them has a large effect. They are small.
-UNROUNDED = ("mlp.gate.weight", "indexer.weights_proj.weight")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,38 +22,24 @@ class Scheme:
     encodings: tuple[Encoding, ...]  # The first is that of a quantised matrix which the config does not mention.
     encoding_of: EncodingOf
 
-    def quantisation(self, experts: int, encoding_of: EncodingOf | None = None) -> Quantisation:
+    def quantisation(self, encoding_of: EncodingOf | None = None) -> Quantisation:
         """`encoding_of` is what the files hold, where that is known."""
         kinds = " and ".join(sorted({encoding.kind for encoding in self.encodings}))
         block = max(encoding.format.block if encoding.format else CHUNK for encoding in self.encodings)
-        format_of = held_formats(encoding_of or self.encoding_of, experts)
+        format_of = held_formats(encoding_of or self.encoding_of)
         return Quantisation(f"{self.method} {kinds}".strip(), min(block, WIDEST_CUT), format_of)
 
 
-def held_formats(encoding_of: EncodingOf, experts: int) -> Callable[[str], WeightFormat | None]:
+def held_formats(encoding_of: EncodingOf) -> Callable[[WeightSpec], WeightFormat | None]:
     """Matrices that are fused or stacked stay quantised only if all have one format."""
 
     @functools.cache
-    def shared(block: str, *matrices: str) -> WeightFormat | None:
-        blocks = [f"{block}.{expert}" for expert in range(experts)] if block.endswith(".experts") else [block]
-        encodings = {encoding_of(f"{block}.{matrix}".lstrip(".")) for block in blocks for matrix in matrices}
-        formats = {encoding.format if encoding else None for encoding in encodings}
+    def shared(names: frozenset[str], stack: int) -> WeightFormat | None:
+        modules = (name.format(expert).removesuffix(".weight") for name in names for expert in range(stack or 1))
+        formats = {encoding.format if encoding else None for encoding in set(map(encoding_of, modules))}
         return formats.pop() if len(formats) == 1 else None
 
-    def format_of(name: str) -> WeightFormat | None:
-        if not is_matrix(name):
-            return None
-        block, _, matrix = name.removesuffix(".weight").rpartition(".")
-        if ".experts." in block:
-            block = block.rpartition(".")[0]
-        return shared(block, "gate_proj", "up_proj") if matrix in ("gate_proj", "up_proj") else shared(block, matrix)
-
-    return format_of
-
-
-def is_matrix(name: str) -> bool:
-    """Of those that the kernels multiply by or look up in, and that may be quantised."""
-    return name.endswith(MATRICES) and not name.endswith(UNROUNDED)
+    return lambda weight: shared(frozenset([weight.name, weight.fused_with or weight.name]), weight.stack)
 
 
 def in_layer(module: str) -> bool:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.transfer import Download, upload
-from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool
-from latentserve.workers.distributed.broadcast import StepBroadcast
 from latentserve.workers.engine.sequence import Chunk, Sequence
 from latentserve.workers.executor.drafting import DraftRunner
+from latentserve.workers.executor.executor import LocalExecutor
 from latentserve.workers.executor.metadata import BatchMetadata, Span
+from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool
 from latentserve.workers.sampling.sampler import Draw, sample
 
 TAIL = 4  # Missing rows for each sequence that go along with its first draft. More get a pass of their own.
@@ -51,11 +51,11 @@ class Drafter:
 
     shift = 0  # Row p reads the token at p + shift.
 
-    def __init__(self, runner: DraftRunner, broadcast: StepBroadcast, pools: list[PagePool], vocabulary: int) -> None:
+    def __init__(self, runner: DraftRunner, stage: LocalExecutor, pools: list[PagePool]) -> None:
         self.runner = runner
-        self.broadcast = broadcast
+        self.stage = stage
         self.pools = pools
-        self.vocabulary = vocabulary
+        self.vocabulary = stage.runner.decoder.model.vocabulary.size
         self.progress: WeakKeyDictionary[Sequence, Progress] = WeakKeyDictionary()
         self.held: dict[int, bytes] = {}  # For each page that it has filled, the hash that the page had then.
 
@@ -165,6 +165,5 @@ class Drafter:
     def _run(self, batch: list[Rows], spans: list[Span]) -> Tensor | None:
         ids = [token for rows in batch for token in rows.ids]
         states = [state for rows in batch for state in rows.states]
-        layout = BatchMetadata.of(spans, draft_states=self.runner.places(states, len(ids)))
-        self.broadcast.send(layout)
-        return self.runner.run(layout, upload(torch.tensor(ids), self.runner.kernels.device))
+        metadata = BatchMetadata.of(spans, draft_states=self.runner.places(states, len(ids)))
+        return self.stage.run(metadata, upload(torch.tensor(ids), self.runner.kernels.device))

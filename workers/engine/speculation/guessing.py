@@ -1,9 +1,9 @@
 """What one sequence can guess without a model."""
 
 from latentserve.workers.engine.sequence import Sequence
-from latentserve.workers.sampling.processors import LogitProcessor
 from latentserve.workers.engine.speculation.lookup import Lookup
 from latentserve.workers.engine.speculation.odds import Chance, Guess, Odds
+from latentserve.workers.sampling.processors import LogitProcessor
 
 
 class Guesser:

@@ -4,21 +4,21 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from latentserve.workers.distributed.broadcast import StepBroadcast
+from latentserve.workers.checkpoint.draft_model import NO_MTP_LAYER, drafter_options
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.engine.scheduler import Scheduler
-from latentserve.workers.executor.runner import Runner
-from latentserve.workers.models.spec import ModelSpec
-from latentserve.workers.models.decoder import Decoder
-from latentserve.workers.models.mtp import MtpDecoder
-from latentserve.workers.layers.loading import Source
-from latentserve.workers.planning.capacity import GIB, Room, prediction_fits, tokens_that_fit
-from latentserve.workers.planning.footprint import Footprint
-from latentserve.workers.protocol.startup import Options, StartupError
-from latentserve.workers.checkpoint.draft_model import NO_PREDICTION_LAYER, drafter_options
 from latentserve.workers.engine.speculation.drafter import Drafter
 from latentserve.workers.engine.speculation.mtp import MtpDrafter
 from latentserve.workers.engine.speculation.speculator import Speculator
+from latentserve.workers.executor.drafting import SpeculativeRunner
+from latentserve.workers.executor.executor import LocalExecutor
+from latentserve.workers.models.decoder import Decoder
+from latentserve.workers.models.mtp import MtpDecoder
+from latentserve.workers.models.source import Source
+from latentserve.workers.models.spec import ModelSpec
+from latentserve.workers.planning.capacity import GIB, Room, mtp_fits, tokens_that_fit
+from latentserve.workers.planning.footprint import Footprint
+from latentserve.workers.protocol.startup import Options, StartupError
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def check_drafter_fits(
     if draft:
         added = Footprint.of(draft.model, drafter_options(options), ranks.rank, ranks.size)
     elif options.speculate == "mtp":
-        added = Footprint.of_prediction_layer(model, options, ranks.rank, ranks.size)
+        added = Footprint.of_mtp_layer(model, options, ranks.rank, ranks.size)
     else:
         return
     if tokens_that_fit([Footprint.of(model, options, ranks.rank, ranks.size).with_drafter(added)], room.device) < 1:
@@ -55,25 +55,25 @@ def settle(model: ModelSpec, source: Source, options: Options, ranks: Rendezvous
     if options.speculate not in ("auto", "mtp"):
         return options.speculate
     try:
-        found = source.has_prediction_layer()
+        found = source.has_mtp_layer()
     except StartupError as error:
         problem = f"The checkpoint's prediction layer cannot be used. {error}"
         if options.speculate == "mtp":
             raise StartupError(f"{problem} Use --speculate ngram.") from error
-        return without_prediction(problem, ranks)
+        return without_mtp(problem, ranks)
     if options.speculate == "mtp":
         if not found:
-            raise StartupError(NO_PREDICTION_LAYER)
+            raise StartupError(NO_MTP_LAYER)
         return "mtp"
     if not found:
         return "ngram"
-    fits = prediction_fits(model, options, ranks.rank, ranks.size, room)
+    fits = mtp_fits(model, options, ranks.rank, ranks.size, room)
     if str(False) in ranks.all_gather("prediction fits", fits):
-        return without_prediction("The checkpoint's prediction layer would leave too little room for a cache.", ranks)
+        return without_mtp("The checkpoint's prediction layer would leave too little room for a cache.", ranks)
     return "mtp"
 
 
-def without_prediction(problem: str, ranks: Rendezvous) -> str:
+def without_mtp(problem: str, ranks: Rendezvous) -> str:
     if ranks.rank == 0:
         log.warning("%s Drafting with n-grams.", problem)
     return "ngram"
@@ -81,22 +81,24 @@ def without_prediction(problem: str, ranks: Rendezvous) -> str:
 
 def load_drafter(main: Decoder, source: Source, draft: DraftModel | None, options: Options) -> Decoder | None:
     """`options` are settled."""
+    drafter: Decoder
     if options.speculate == "mtp":
-        return MtpDecoder(main, source, max(options.step_tokens, options.decode_rows))
-    if draft:
-        return Decoder(
-            draft.model, draft.fetch(), main.kernels, main.ranks, main.context, bool, None, options.fp8_cache
-        )
-    return None
+        drafter = MtpDecoder(main, max(options.step_tokens, options.decode_rows))
+    elif draft:
+        source = draft.fetch()
+        model = draft.model.with_tied_head(source.model.vocabulary.tied)
+        drafter = Decoder(model, main.kernels, main.ranks, main.context, fp8_cache=options.fp8_cache)
+    else:
+        return None
+    drafter.load(source)
+    return drafter
 
 
-def open_speculator(
-    scheduler: Scheduler, runner: Runner, broadcast: StepBroadcast, options: Options
-) -> Speculator | None:
+def open_speculator(scheduler: Scheduler, stage: LocalExecutor, options: Options) -> Speculator | None:
     if options.speculate == "off":
         return None
     drafter = None
-    if runner.drafter:
+    if isinstance(stage.runner, SpeculativeRunner):
         kind = MtpDrafter if options.speculate == "mtp" else Drafter
-        drafter = kind(runner.drafter, broadcast, scheduler.pools, runner.decoder.model.vocabulary)
+        drafter = kind(stage.runner.drafter, stage, scheduler.pools)
     return Speculator(scheduler, drafter, min(options.decode_rows, options.step_tokens))

@@ -2,16 +2,17 @@
 
 from array import array
 
-from latentserve.workers.kv_cache.pages import PAGE_SIZE
 from latentserve.workers.engine.sequence import Chunk, Sequence
-from latentserve.workers.executor.drafting import DEFERRED_ROWS
-from latentserve.workers.executor.metadata import Span
 from latentserve.workers.engine.speculation.drafter import Drafter, Progress, Rows
+from latentserve.workers.executor.drafting import DEFERRED_ROWS, MtpRunner
+from latentserve.workers.executor.metadata import Span
+from latentserve.workers.kv_cache.pages import PAGE_SIZE
 
 
 class MtpDrafter(Drafter):
     """Row p reads the model's last state at p, and the next token. States are not kept long, so rows cannot wait."""
 
+    runner: MtpRunner
     shift = 1
 
     def before_step(self, running: list[Sequence]) -> None:

@@ -5,14 +5,14 @@ from weakref import WeakKeyDictionary
 
 from latentserve.workers.engine.scheduler import Scheduler
 from latentserve.workers.engine.sequence import Chunk, Sequence
-from latentserve.workers.protocol.messages import Drafts, Output
-from latentserve.workers.protocol.startup import MAX_DRAFTS
-from latentserve.workers.sampling.processors import LogitProcessor
-from latentserve.workers.sampling.sampler import GREEDY_BELOW
 from latentserve.workers.engine.speculation.drafter import Drafted, Drafter
 from latentserve.workers.engine.speculation.guessing import Guesser
 from latentserve.workers.engine.speculation.odds import Chance, Guess, Odds
 from latentserve.workers.engine.speculation.pacing import Pacing
+from latentserve.workers.protocol.messages import Drafts, Output
+from latentserve.workers.protocol.startup import MAX_DRAFTS
+from latentserve.workers.sampling.processors import LogitProcessor
+from latentserve.workers.sampling.sampler import GREEDY_BELOW
 
 SEARCHED = 1 << 18  # Tokens that a step searches, on average. Past that, sequences take turns.
 CONFIDENCE_BINS = 8
@@ -58,12 +58,13 @@ class Speculator:
         if all(chunk.is_decode for chunk in chunks):
             self._draft(chunks)
 
-    def before_step(self, chunks: list[Chunk], launched: float | None = None) -> None:
-        """Just before this rank computes it. `launched` is when an earlier stage was given it."""
+    def before_step(self, chunks: list[Chunk], submitted: float) -> None:
+        """Call it just before this rank computes the step. The drafter's own passes do not count as the step's time."""
+        began = time.perf_counter()
         if self.drafter:
             self.drafter.before_step(list(self.scheduler.running.values()))
         self.lengths = [chunk.length for chunk in chunks]
-        self.launched = launched or time.perf_counter()
+        self.launched = submitted + time.perf_counter() - began
 
     def after_step(self, chunks: list[Chunk]) -> None:
         """Once they are verified."""

@@ -12,19 +12,19 @@ import torch
 from latentserve.kernels.cuda.needs import summary
 from latentserve.kernels.fast_paths import FastPath, Operation, relative_error, timed
 from latentserve.workers.distributed.rendezvous import Rendezvous
+from latentserve.workers.executor.autotuning.results import TrialResult, TrialResults
 from latentserve.workers.protocol.messages import KernelChoice
 from latentserve.workers.protocol.startup import StartupError
-from latentserve.workers.executor.autotuning.results import Verdict, Verdicts
 
 UNCONTESTED = "no other kernel takes these shapes on this GPU"
 log = logging.getLogger(__name__)
 
 
 class Autotuner:
-    def __init__(self, rendezvous: Rendezvous, device: torch.device, verdicts: Verdicts) -> None:
+    def __init__(self, rendezvous: Rendezvous, device: torch.device, results: TrialResults) -> None:
         self.rendezvous = rendezvous
         self.device = device
-        self.verdicts = verdicts
+        self.results = results
         self.topics = itertools.count()
         self.choices: list[KernelChoice] = []
 
@@ -35,60 +35,62 @@ class Autotuner:
         plain = {name: kernel for rank in lists for name, kernel, _ in rank}
         offered = dict.fromkeys((name, kernel) for rank in lists for name, _, kernels in rank for kernel in kernels)
         for name in plain:
-            verdicts = {kernel: self._judge(name, own.get((name, kernel))) for each, kernel in offered if each == name}
-            choice = self._decide(name, plain[name], verdicts)
+            results = {
+                kernel: self._evaluate(name, own.get((name, kernel))) for each, kernel in offered if each == name
+            }
+            choice = self._decide(name, plain[name], results)
             if path := own.get((name, choice.kernel)):
                 path.adopt()
             self.choices.append(choice)
 
-    def _judge(self, operation: str, path: FastPath | None) -> Verdict:
+    def _evaluate(self, operation: str, path: FastPath | None) -> TrialResult:
         """The worst of the ranks'. One that passed before is still run once, in case it no longer loads."""
         subject = f"{operation} {path.kernel} {path.shapes} {path.tolerance} {self.rendezvous.rank}" if path else ""
-        own = self.verdicts.find(subject) if path else Verdict()
-        known = self._verdicts_of_all(own)
-        if refusals := [verdict for verdict in known if verdict and not verdict.passes]:
+        own = self.results.find(subject) if path else TrialResult()
+        known = self._results_of_all(own)
+        if refusals := [result for result in known if result and not result.passes]:
             return worst(refusals)
         if path:
-            with self.verdicts.trying(subject):
+            with self.results.trying(subject):
                 own = self._try(operation, path, subject, None if None in known else own)
-        return worst([verdict for verdict in self._verdicts_of_all(own) if verdict])
+        return worst([result for result in self._results_of_all(own) if result])
 
-    def _try(self, operation: str, path: FastPath, subject: str, earlier: Verdict | None) -> Verdict:
+    def _try(self, operation: str, path: FastPath, subject: str, earlier: TrialResult | None) -> TrialResult:
         try:
             with torch.inference_mode():
-                verdict = run_once(path, earlier) if earlier else compare(path, self.device)
-                if verdict.passes:
+                result = run_once(path, earlier) if earlier else compare(path, self.device)
+                if result.passes:
                     path.prepare()
                 synchronize(self.device)
         except Exception as error:
             if is_usable(self.device):  # A missing tool or too little memory may be mended, so this is not kept.
-                return Verdict(f"it failed ({summary(error) or type(error).__name__})")
-            self.verdicts.keep(subject, Verdict(f"it faulted the GPU ({summary(error)})"))
+                return TrialResult(f"it failed ({summary(error) or type(error).__name__})")
+            self.results.keep(subject, TrialResult(f"it faulted the GPU ({summary(error)})"))
             raise StartupError(
                 f"The {path.kernel} kernel for {operation} faulted the GPU. It is set aside from now on; start again."
             ) from error
-        self.verdicts.keep(subject, verdict)
-        return verdict
+        self.results.keep(subject, result)
+        return result
 
-    def _decide(self, operation: str, plain: str, verdicts: dict[str, Verdict]) -> KernelChoice:
+    def _decide(self, operation: str, plain: str, results: dict[str, TrialResult]) -> KernelChoice:
         reasons = []
-        for kernel, verdict in verdicts.items():
-            reason = verdict.fault or f"it takes {verdict.time_ratio:.2f} of {plain}'s time"
-            reasons.append(f"{kernel}: {reason}" + ("" if verdict.fault else f", and differs by {verdict.error:.1%}"))
-            if not verdict.passes and self.rendezvous.rank == 0:
+        for kernel, result in results.items():
+            reason = result.fault or f"it takes {result.time_ratio:.2f} of {plain}'s time"
+            reasons.append(f"{kernel}: {reason}" + ("" if result.fault else f", and differs by {result.error:.1%}"))
+            if not result.passes and self.rendezvous.rank == 0:
                 log.warning("The %s kernel for %s is set aside: %s.", kernel, operation, reason)
-        passed = [kernel for kernel, verdict in verdicts.items() if verdict.passes]
-        best = min(passed, key=lambda kernel: verdicts[kernel].time_ratio, default=plain)
+        passed = [kernel for kernel, result in results.items() if result.passes]
+        best = min(passed, key=lambda kernel: results[kernel].time_ratio, default=plain)
         return KernelChoice(operation, best, "; ".join(reasons) or UNCONTESTED)
 
-    def _verdicts_of_all(self, own: Verdict | None) -> list[Verdict | None]:
-        return [each and Verdict(**each) for each in self._from_all(own and dataclasses.asdict(own))]
+    def _results_of_all(self, own: TrialResult | None) -> list[TrialResult | None]:
+        return [each and TrialResult(**each) for each in self._from_all(own and dataclasses.asdict(own))]
 
     def _from_all(self, value: Any) -> list[Any]:
-        return list(map(json.loads, self.rendezvous.all_gather(f"proving {next(self.topics)}", json.dumps(value))))
+        return list(map(json.loads, self.rendezvous.all_gather(f"autotuning {next(self.topics)}", json.dumps(value))))
 
 
-def compare(path: FastPath, device: torch.device) -> Verdict:
+def compare(path: FastPath, device: torch.device) -> TrialResult:
     """Every case is run, whatever the first showed: another rank may be waiting in a collective."""
     errors = []
     ratios = []
@@ -98,18 +100,18 @@ def compare(path: FastPath, device: torch.device) -> Verdict:
         errors.append(relative_error(found, expected))
         ratios.append(seconds / plain_seconds)
     if max(errors) > path.tolerance:
-        return Verdict(f"its results differ by {max(errors):.1%}, and {path.tolerance:.1%} is allowed")
-    return Verdict("", statistics.geometric_mean(ratios), max(errors))
+        return TrialResult(f"its results differ by {max(errors):.1%}, and {path.tolerance:.1%} is allowed")
+    return TrialResult("", statistics.geometric_mean(ratios), max(errors))
 
 
-def run_once(path: FastPath, earlier: Verdict) -> Verdict:
+def run_once(path: FastPath, earlier: TrialResult) -> TrialResult:
     for case in path.cases():
         case.fast()
     return earlier
 
 
-def worst(verdicts: list[Verdict]) -> Verdict:
-    return max(verdicts, key=lambda verdict: (bool(verdict.fault), verdict.time_ratio))
+def worst(results: list[TrialResult]) -> TrialResult:
+    return max(results, key=lambda result: (bool(result.fault), result.time_ratio))
 
 
 def synchronize(device: torch.device) -> None:

@@ -22,7 +22,7 @@ LIBRARIES = ("torch", "triton", "flashinfer-python")
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class TrialResult:
     fault: str = ""  # Why it cannot be used, however quick.
     time_ratio: float = 0.0  # To the plain kernel's.
     error: float = 0.0
@@ -32,7 +32,7 @@ class Verdict:
         return not self.fault and self.time_ratio < 1
 
 
-class Verdicts:
+class TrialResults:
     """A file for each. Any change to the GPU, the libraries or our kernels gives other names."""
 
     def __init__(self, folder: Path, machine: str, gpu: str = "0") -> None:
@@ -41,19 +41,21 @@ class Verdicts:
         self.machine = machine
         self.gpu = gpu
 
-    def find(self, subject: str) -> Verdict | None:
+    def find(self, subject: str) -> TrialResult | None:
         path = self._path(subject)
         abandoned = filter(is_abandoned, self.folder.glob(f"{path.stem}.*.trying"))
         deaths = Counter(marker.name.split(".")[1] for marker in abandoned)
         if max(deaths.values(), default=0) >= MOST_DEATHS:
-            return Verdict(f"it was being tried when {MOST_DEATHS} starts ended; delete {self.folder} to try it again")
+            return TrialResult(
+                f"it was being tried when {MOST_DEATHS} starts ended; delete {self.folder} to try it again"
+            )
         try:
-            return Verdict(**json.loads(path.read_text()))
+            return TrialResult(**json.loads(path.read_text()))
         except (OSError, ValueError, TypeError):
             return None
 
-    def keep(self, subject: str, verdict: Verdict) -> None:
-        self._path(subject).write_text(json.dumps(dataclasses.asdict(verdict)))
+    def keep(self, subject: str, result: TrialResult) -> None:
+        self._path(subject).write_text(json.dumps(dataclasses.asdict(result)))
 
     @contextlib.contextmanager
     def trying(self, subject: str) -> Iterator[None]:
@@ -81,9 +83,9 @@ def is_abandoned(marker: Path) -> bool:
     return True
 
 
-def verdicts_for(device: torch.device) -> Verdicts:
+def results_for(device: torch.device) -> TrialResults:
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else device.type
-    return Verdicts(cache_folder() / "verdicts", describe_machine(device), gpu)
+    return TrialResults(cache_folder() / "results", describe_machine(device), gpu)
 
 
 def describe_machine(device: torch.device) -> str:

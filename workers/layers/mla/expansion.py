@@ -1,24 +1,64 @@
 """Which of a step's sequences attend in the expanded form, and how their keys are taken in parts."""
 
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
+from torch import Tensor
 
-from latentserve.kernels.types import PageTable, PrefillAttention, PrefillShape
-from latentserve.workers.kv_cache.cache import Cache
+from latentserve.kernels.cache_rows import from_stored
+from latentserve.kernels.transfer import upload
+from latentserve.kernels.types import Attention, PageTable, PrefillAttention, PrefillShape
+from latentserve.workers.kv_cache.cache import own_slots
 from latentserve.workers.kv_cache.pages import PAGE_SIZE
-from latentserve.workers.layers.mla.module import cheaper_expanded
-from latentserve.workers.layers.batch import Expanded, Keys
+from latentserve.workers.layers.block import LayerContext, Plan
+from latentserve.workers.layers.mla.spec import MAX_EXPANDED_KEYS, MlaSpec
 
-MAX_EXPANDED_KEYS = 16384  # At once, which bounds the memory that they and their values take.
 MAX_STEP_KEYS = 1 << 19  # That bounds the parts, for each of which FlashInfer holds a plan of 8 MiB.
 
 
+class Keys(NamedTuple):
+    """As many keys as are expanded at once."""
+
+    rows: Callable[[Tensor], Tensor]  # From a layer's cache to their rows.
+    attention: PrefillAttention  # Already planned.
+
+
+class Expanded(NamedTuple):
+    """Prefill that attends to expanded keys and values: whole sequences together, or a long one's keys in parts."""
+
+    tokens: slice
+    parts: list[Keys]
+
+
+class MlaPlan(Plan):
+    """A step's first `absorbed` tokens go through `attention`, and `expanded` covers the rest."""
+
+    def __init__(self, attention: Attention, expansion: "Expansion | None") -> None:
+        super().__init__(attention)
+        self.expansion = expansion
+        self.absorbed = 0
+        self.expanded: list[Expanded] = []
+
+    def plan(self, table: PageTable) -> None:
+        if self.expansion:
+            count, self.expanded = self.expansion.plan(table)
+            pages = table.pages[: table.page_starts[count]]
+            starts = table.query_starts[: count + 1]
+            table = PageTable(starts, table.lengths[:count], table.page_starts[: count + 1], pages)
+        self.absorbed = int(table.query_starts[-1])
+        if self.absorbed:
+            super().plan(table)
+
+
 class Expansion:
-    def __init__(self, cache: Cache) -> None:
-        decoder = cache.decoder
-        self.cache = cache
-        self.kernels = decoder.kernels
-        self.model = model = decoder.model
-        self.shape = PrefillShape(decoder.attention_shape.heads, model.nope + model.rope, model.value, model.scale)
+    def __init__(self, spec: MlaSpec, context: LayerContext, sharded_cache: bool) -> None:
+        self.spec = spec
+        self.kernels = context.kernels
+        self.ranks = context.ranks
+        self.sharded_cache = sharded_cache
+        self.shape = PrefillShape(len(spec.own_heads(context.shard)), spec.nope + spec.rope, spec.value, spec.scale)
         self.attentions: list[PrefillAttention] = []  # Each holds one plan.
         self.used = 0
 
@@ -28,14 +68,12 @@ class Expansion:
         lengths = table.lengths.tolist()
         first = len(lengths)
         keys = 0
-        while first and cheaper_expanded(self.model, starts[first] - starts[first - 1], lengths[first - 1]):
+        while first and self.spec.is_cheaper_expanded(starts[first] - starts[first - 1], lengths[first - 1]):
             keys += lengths[first - 1]
             if keys > MAX_STEP_KEYS:
                 break
             first -= 1
         self.used = 0
-        if not self.shape.heads:
-            return first, []
         return first, [self._expand(table, starts, lengths, each) for each in together(lengths, first)]
 
     def _expand(self, table: PageTable, starts: list[int], lengths: list[int], sequences: range) -> Expanded:
@@ -51,14 +89,20 @@ class Expansion:
         return Expanded(tokens, parts)
 
     def _keys(
-        self, slots: torch.Tensor, queries: list[int], keys: list[int], causal: bool = True, with_lse: bool = False
+        self, slots: Tensor, queries: list[int], keys: list[int], causal: bool = True, with_lse: bool = False
     ) -> Keys:
         if self.used == len(self.attentions):
             self.attentions.append(self.kernels.prefill_attention(self.shape))
         attention = self.attentions[self.used]
         self.used += 1
         attention.plan(queries, keys, causal, with_lse)
-        return Keys(self.cache.reader(slots), attention)
+        if self.sharded_cache:
+            slots = own_slots(slots, self.ranks.rank, self.ranks.size)
+        return Keys(functools.partial(self._rows_at, upload(slots, self.kernels.device)), attention)
+
+    def _rows_at(self, slots: Tensor, pages: Tensor) -> Tensor:
+        rows = from_stored(pages.flatten(0, 1)[slots], self.spec.latent, self.spec.rope, self.kernels.activations)
+        return self.ranks.all_reduce(rows.masked_fill_(slots[:, None] < 0, 0)) if self.sharded_cache else rows
 
 
 def together(lengths: list[int], first: int) -> list[range]:

@@ -7,16 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from latentserve.kernels.types import NO_SLOT, Capacity, PageTable
+from latentserve.kernels.types import AttentionShape, Capacity, PageTable
 from latentserve.workers.kv_cache.pages import PAGE_SIZE
-from latentserve.workers.models.decoder import Decoder
-
-
-def own_slots(slots: Tensor, rank: int, size: int) -> Tensor:
-    pages = slots // PAGE_SIZE
-    local = pages // size * PAGE_SIZE + slots % PAGE_SIZE
-    is_own = (pages % size == rank) & (slots >= 0)
-    return local.where(is_own, NO_SLOT)
+from latentserve.workers.layers.block import LayerContext
+from latentserve.workers.layers.mla.spec import MlaSpec
 
 
 def own_keys(table: PageTable, rank: int, size: int) -> PageTable:
@@ -44,13 +38,12 @@ def own_keys(table: PageTable, rank: int, size: int) -> PageTable:
 class ShardedAttention:
     """Causal attention for this rank's heads, over a cache that all the ranks hold together."""
 
-    def __init__(self, decoder: Decoder, fixed: Capacity | None) -> None:
-        self.ranks = decoder.ranks
-        self.shape = decoder.attention_shape
-        self.padded_heads = max(len(shard.heads) for shard in decoder.shards)
-        self.inner = decoder.kernels.attention(
-            dataclasses.replace(self.shape, heads=self.padded_heads * self.ranks.size), fixed
-        )
+    def __init__(self, spec: MlaSpec, context: LayerContext, shape: AttentionShape, fixed: Capacity | None) -> None:
+        self.ranks = ranks = context.ranks
+        self.shape = shape
+        shards = (dataclasses.replace(context.shard, rank=rank) for rank in range(ranks.size))
+        self.padded_heads = max(len(spec.own_heads(shard)) for shard in shards)
+        self.inner = context.kernels.attention(dataclasses.replace(shape, heads=self.padded_heads * ranks.size), fixed)
 
     def plan(self, table: PageTable, causal: bool) -> None:
         self.inner.plan(own_keys(table, self.ranks.rank, self.ranks.size), causal=False)

@@ -1,52 +1,91 @@
-"""Sparse attention's indexer, which chooses the rows that each token attends to. Every rank computes all of it."""
+"""Sparse attention: an indexer scores the context, and each token attends to its best rows alone."""
+
+import functools
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from latentserve.kernels.quantised import map_rows
-from latentserve.workers.models.spec import Indexing
+from latentserve.kernels.reference import Kernels
+from latentserve.kernels.sparse import SparseAttention
+from latentserve.kernels.types import Attention, Capacity, IndexShape
+from latentserve.workers.kv_cache.cache import LayerState
+from latentserve.workers.kv_cache.pages import PAGE_SIZE
 from latentserve.workers.layers.batch import Batch
-from latentserve.workers.layers.linear import Projection
+from latentserve.workers.layers.block import LayerContext
+from latentserve.workers.layers.linear import Linear
 from latentserve.workers.layers.loading import Weights
+from latentserve.workers.layers.mla.module import LatentAttention
+from latentserve.workers.layers.sparse.spec import SparseSpec
 
 KEY_EPSILON = 1e-6
 
 
+class SparseLatentAttention(LatentAttention[SparseSpec]):
+    def __init__(self, spec: SparseSpec, context: LayerContext, kind: int) -> None:
+        super().__init__(spec, context, kind)
+        self.indexer = Indexer(spec, self.kernels) if spec.has_indexer else None
+
+    def load(self, weights: Weights) -> None:
+        super().load(weights)
+        if self.indexer:
+            self.indexer.load(weights.under("indexer"))
+
+    def open_attention(self, sharded_cache: bool, fixed: Capacity | None) -> Attention:
+        spec = self.spec
+        index = IndexShape(spec.index_heads, spec.index_width - spec.rope, spec.rope, PAGE_SIZE, spec.top_k)
+        return SparseAttention(self.kernels, self.shape, index, fixed)
+
+    def forward(self, x: Tensor, batch: Batch, cos_sin: Tensor, state: LayerState) -> Tensor:
+        if not self.indexer:  # The plan still holds an earlier layer's choice.
+            return super().forward(x, batch, cos_sin, state)
+        query, query_latent = self.project_and_store(x, batch, cos_sin, state)
+        scoring = self.indexer(x, query_latent, cos_sin, batch.slots, state["index"])
+        work = functools.partial(self.choose_and_attend, state)
+        return self.out(batch.attend(work, self.heads * self.spec.value, query, *scoring))
+
+    def choose_and_attend(
+        self, state: LayerState, batch: Batch, query: Tensor, index_query: Tensor, head_weights: Tensor
+    ) -> Tensor:
+        plan = batch.plans[self.kind]
+        if plan.absorbed:
+            plan.attention.choose(index_query[: plan.absorbed], head_weights[: plan.absorbed], state["index"])
+        return self.attend(state, batch, query)
+
+
 class Indexer:
-    def __init__(self, indexing: Indexing, rope: int, weights: Weights) -> None:
-        self.indexing = indexing
-        self.rope = rope
-        self.kernels = weights.kernels
-        order = key_order(indexing, rope)
+    """Every rank computes all of it."""
 
-        def reordered(rows: Tensor) -> Tensor:
-            return rows.unflatten(0, (-1, indexing.width))[:, order.to(rows.device)].flatten(0, 1)
+    def __init__(self, spec: SparseSpec, kernels: Kernels) -> None:
+        self.spec = spec
+        self.kernels = kernels
+        self.query = Linear(kernels, "wq_b", arrange=self._reordered)
+        self.down = Linear(kernels, "wk", "weights_proj", arrange=self._arrange_down)
 
-        self.query = weights.pack(map_rows(reordered, weights.read("wq_b")))
-        key = map_rows(reordered, weights.read("wk"))
-        self.down = Projection(weights, lambda *parts: torch.cat(parts), key, weights.read("weights_proj"))
-        self.key_norm = reordered(weights.exact("k_norm"))
-        self.key_bias = reordered(weights.exact("k_norm", "bias"))
+    def load(self, weights: Weights) -> None:
+        self.query.load(weights)
+        self.down.load(weights)
+        self.key_norm = self._reordered(weights.exact("k_norm"))
+        self.key_bias = self._reordered(weights.exact("k_norm", "bias"))
 
     def __call__(
-        self, x: Tensor, query_latent: Tensor, turns: Tensor, batch: Batch, keys: Tensor
+        self, x: Tensor, query_latent: Tensor, cos_sin: Tensor, slots: Tensor, keys: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Store every token's key, and return the queries and the heads' weights that `SparseAttention` chooses by.
 
         The model also scales its scores, by constants that change no choice.
         """
-        heads = self.indexing.heads
+        heads = self.spec.index_heads
         key, head_weights = self.down(x).tensor_split([-heads], dim=1)
         key = F.layer_norm(key.float(), key.shape[1:], self.key_norm, self.key_bias, KEY_EPSILON).to(x.dtype)
-        query = self.kernels.linear(query_latent, self.query).view(len(x), heads, -1)
-        self.kernels.rotate_and_store(query[..., -self.rope :], key, None, 0.0, turns, batch.slots, keys)
+        query = self.query(query_latent).view(len(x), heads, -1)
+        self.kernels.rotate_and_store(query[..., -self.spec.rope :], key, None, 0.0, cos_sin, slots, keys)
         return query, head_weights
 
+    def _arrange_down(self, key: Tensor, head_weights: Tensor) -> Tensor:
+        return torch.cat([self._reordered(key), head_weights])
 
-def key_order(indexing: Indexing, rope: int) -> Tensor:
-    """A checkpoint's key begins with its rotary part. The kernels want that last, with pairs as neighbours."""
-    rotary = torch.arange(rope)
-    if not indexing.interleaved:
-        rotary = rotary.view(2, -1).T.flatten()
-    return torch.cat([torch.arange(rope, indexing.width), rotary])
+    def _reordered(self, rows: Tensor) -> Tensor:
+        """Put the rows of each key or query in the order of the cache's columns."""
+        order = torch.tensor(self.spec.index_state(range(1)).checkpoint_columns, device=rows.device)
+        return rows.unflatten(0, (-1, len(order)))[:, order].flatten(0, 1)

@@ -1,31 +1,63 @@
-"""One rank's rows of the embedding. A token of another rank gives zeros, so that the ranks' results can be added."""
+"""One rank's rows of the embedding and of the head."""
+
+import dataclasses
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from latentserve.kernels.quantised import Quantised
 from latentserve.kernels.types import Matrices
+from latentserve.workers.layers.block import LayerContext
+from latentserve.workers.layers.linear import Linear
 from latentserve.workers.layers.loading import Weights
+from latentserve.workers.layers.vocabulary.spec import VocabularySpec
+
+
+class Head:
+    def __init__(self, spec: VocabularySpec, context: LayerContext) -> None:
+        self.ranks = context.ranks
+        self.linear = Linear(context.kernels, spec.head_weight(context.shard).name.removesuffix(".weight"))
+        shards = (dataclasses.replace(context.shard, rank=rank) for rank in range(self.ranks.size))
+        self.widths = [len(spec.own_tokens(shard)) for shard in shards]
+
+    def __call__(self, x: Tensor) -> Tensor | None:
+        """Rank 0 gets the logits [tokens, vocabulary], in float32."""
+        own = self.linear(x)
+        padding = max(self.widths) - own.shape[1]
+        shares = self.ranks.gather(F.pad(own, (0, padding)) if padding else own)
+        if shares is None:
+            return None
+        if len(self.widths) == 1:
+            return own.float()
+        return torch.cat([share[:, :width] for share, width in zip(shares, self.widths, strict=True)], 1).float()
 
 
 class Embedding:
-    def __init__(self, tokens: range, weights: Weights, tied_head: Matrices | None) -> None:
-        self.kernels = weights.kernels
-        self.first = tokens.start
+    """A token of another rank gives zeros, so that the ranks' results can be summed."""
+
+    def __init__(self, spec: VocabularySpec, context: LayerContext) -> None:
+        self.spec = spec
+        self.kernels = context.kernels
+        self.ranks = context.ranks
+        self.first = spec.own_tokens(context.shard).start
+
+    def load(self, weights: Weights, head: Head | None) -> None:
+        """A quantised head that is tied to the embedding serves as the table too."""
         self.table: Matrices | Tensor
-        if tied_head and tied_head.format:
-            self.table = tied_head
-            return
-        rows = weights.read("model.embed_tokens")
-        if isinstance(rows, Quantised):
+        if head and self.spec.tied and head.linear.matrices[0].format:
+            self.table = head.linear.matrices[0]
+        elif isinstance(rows := weights.read("model.embed_tokens"), Quantised):
             self.table = weights.pack(rows)
-            return
-        # A row of zeros at each end stands for the tokens of the other ranks.
-        self.table = torch.zeros(len(rows) + 2, rows.shape[1], dtype=self.kernels.dtype, device=self.kernels.device)
-        self.table[1:-1] = rows
+        else:  # A row of zeros at each end stands for the tokens of the other ranks.
+            self.table = torch.zeros(len(rows) + 2, rows.shape[1], dtype=self.kernels.dtype, device=self.kernels.device)
+            self.table[1:-1] = rows
 
     def __call__(self, ids: Tensor) -> Tensor:
         if isinstance(self.table, Matrices):
-            return self.kernels.lookup(ids - self.first if self.first else ids, self.table)
-        rows = (ids - (self.first - 1)).clamp_(0, len(self.table) - 1)
-        return self.table[rows].to(self.kernels.activations)
+            found = self.kernels.lookup(ids - self.first if self.first else ids, self.table)
+        else:
+            found = self.table[(ids - (self.first - 1)).clamp_(0, len(self.table) - 1)].to(self.kernels.activations)
+        if self.spec.embedding_scale != 1:
+            found.mul_(self.spec.embedding_scale)
+        return self.ranks.all_reduce(found)

@@ -1,51 +1,35 @@
-"""From a GGUF file's metadata to the config.json that the model was converted from."""
+"""The parts of a GGUF file's config that families share."""
 
 from collections.abc import Callable
 
-from latentserve.workers.checkpoint.gguf.header import Header
-from latentserve.workers.models.gguf.metadata import Metadata, shown
+from latentserve.workers.models.gguf.metadata import GgufHeader, Metadata
 from latentserve.workers.models.gguf.rotary import Config, rotary
-from latentserve.workers.models.refusals import RELATIVES
 from latentserve.workers.protocol.startup import StartupError
 
+# It takes the header, the architecture's own keys and the common config, and returns the rest of the config.
+GgufReader = Callable[[GgufHeader, Metadata, Config], Config]
+
+CHANGES = "gguf_changes"  # A key of our own in the config. It lists how the converter has rearranged the tensors.
 SOFTMAX = 1
 SIGMOID = 2
 # Older files do not say how experts are grouped. By layers and experts: DeepSeek V2's groups, and V3's.
 PUBLISHED_GROUPS = {(60, 160): (8, 3), (61, 256): (8, 4)}
 # Keys that change the arithmetic in ways the decoder does not implement, with the values that it does.
 FIXED = {"rope.scaling.yarn_ext_factor": 1, "attention.causal": 1}
-REFUSED = {
-    "deepseek4": ": ".join(RELATIVES["deepseek_v4"]),
-    "kimi-linear": ": ".join(RELATIVES["kimi_linear"]),
-}
-GLM_5_2_CONTEXT = 1 << 20
-# The converter drops these two settings.
-MISTRAL_4_QUERY_SCALING = 0.1
-MISTRAL_7B_WINDOW = 4096
-MISTRAL_7B = (32, 14336, 32768, 10000)  # Layers, MLP width, context and rotary base of v0.1. Later ones have no window.
 
 
-def config_of(header: Header) -> Config:
-    name = header.metadata.text("general.architecture")
-    if header.metadata.text("general.type", "model") == "adapter":
-        raise StartupError(f"{header.metadata.file} is a LoRA adapter, not a model; merge it into its base model.")
-    if name not in ARCHITECTURES:
-        reason = f" ({REFUSED[name]})" if name in REFUSED else ""
-        raise StartupError(
-            f"{header.metadata.file} has the architecture {shown(name)}, which is not supported{reason}; "
-            f"these are: {', '.join(ARCHITECTURES)}."
-        )
-    keys = header.metadata.under(name)
+def read_config(header: GgufHeader, reader: GgufReader) -> Config:
+    keys = header.metadata.under(header.metadata.text("general.architecture"))
     for key, supported in FIXED.items():
         keys.refuse_unless(key, supported)
     config = common(header, keys)
-    config |= ARCHITECTURES[name](header, keys, config)
-    if config["model_type"] != "mistral4":
+    config |= reader(header, keys, config)
+    if "llama_4_scaling_beta" not in config["rope_parameters"]:
         keys.refuse_unless("attention.temperature_scale", 0)
     return config
 
 
-def common(header: Header, keys: Metadata) -> Config:
+def common(header: GgufHeader, keys: Metadata) -> Config:
     if "token_embd.weight" not in header.tensors:
         raise StartupError(f"{keys.file} lacks the tensor token_embd.weight.")
     blocks = keys.integer("block_count", most=len(header.tensors))
@@ -64,17 +48,7 @@ def common(header: Header, keys: Metadata) -> Config:
     }
 
 
-def llama(header: Header, keys: Metadata, config: Config) -> Config:
-    if keys.integer("expert_count", 0):
-        raise StartupError(f"{keys.file} is a Mixtral, a llama with experts, which is not supported.")
-    found = grouped(header, keys, config)
-    sizes = (config[name] for name in ("num_hidden_layers", "intermediate_size", "max_position_embeddings"))
-    is_mistral_7b = (*sizes, found["rope_parameters"]["rope_theta"]) == MISTRAL_7B
-    window = keys.integer("attention.sliding_window", MISTRAL_7B_WINDOW if is_mistral_7b else 0, least=0)
-    return found | {"model_type": "mistral", "sliding_window": window} if window else found
-
-
-def grouped(header: Header, keys: Metadata, config: Config) -> Config:
+def grouped(header: GgufHeader, keys: Metadata, config: Config) -> Config:
     heads = config["num_attention_heads"]
     width = keys.integer("attention.key_length", config["hidden_size"] // heads)
     if keys.integer("rope.dimension_count", width) != width:
@@ -87,7 +61,7 @@ def grouped(header: Header, keys: Metadata, config: Config) -> Config:
     }
 
 
-def latent(header: Header, keys: Metadata, config: Config) -> Config:
+def latent(header: GgufHeader, keys: Metadata, config: Config) -> Config:
     """Files with `attn_k_b` give the cache's widths as the key's and value's, and a head's own under `_mla`."""
     heads = config["num_attention_heads"]
     rope = keys.integer("rope.dimension_count")
@@ -100,24 +74,11 @@ def latent(header: Header, keys: Metadata, config: Config) -> Config:
         "qk_rope_head_dim": rope,
         "v_head_dim": keys.integer(f"attention.value_length{suffix}", config["hidden_size"] // heads),
         "rope_parameters": rotary(header, keys, rope),
+        CHANGES: ["key_up_transposed"] if "blk.0.attn_k_b.weight" in header.tensors else [],
     }
 
 
-def minicpm3(header: Header, keys: Metadata, config: Config) -> Config:
-    """The file leaves out the scales, which llama.cpp has built in."""
-    scales = {"scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 256}
-    return latent(header, keys, config) | scales | {"model_type": "minicpm3"}
-
-
-def deepseek2(header: Header, keys: Metadata, config: Config) -> Config:
-    """Files of V3.2 and of Mistral's mixtures may have this architecture too."""
-    if "blk.0.indexer.attn_k.weight" in header.tensors:
-        is_glm = header.metadata.text("tokenizer.ggml.pre", "") == "glm4"
-        return (glm_dsa if is_glm else deepseek32)(header, keys, config)
-    return (mistral4 if keys.number("attention.temperature_scale", 0) else mixture)(header, keys, config)
-
-
-def mixture(header: Header, keys: Metadata, config: Config) -> Config:
+def mixture(header: GgufHeader, keys: Metadata, config: Config) -> Config:
     layers = config["num_hidden_layers"]
     experts = keys.integer("expert_count", 0)
     dense = keys.integer("leading_dense_block_count", 0)
@@ -141,50 +102,3 @@ def mixture(header: Header, keys: Metadata, config: Config) -> Config:
         "n_group": groups,
         "topk_group": keys.integer("expert_group_used_count", groups_chosen, least=0) or 1,
     }
-
-
-def mistral4(header: Header, keys: Metadata, config: Config) -> Config:
-    """Mistral's YaRN leaves the softmax scale alone, which the file does not record."""
-    found = mixture(header, keys, config)
-    if found["model_type"] != "deepseek_v2":
-        raise StartupError(f"{keys.file} has Mistral's attention without its softmax router, which is not supported.")
-    rope = found["rope_parameters"]
-    period = rope.get("original_max_position_embeddings", config["max_position_embeddings"])
-    if keys.integer("attention.temperature_length", period) != period:
-        raise keys.invalid("attention.temperature_length", f"the original context, {period}")
-    beta = keys.number("attention.temperature_scale", MISTRAL_4_QUERY_SCALING)
-    return found | {
-        "model_type": "mistral4",
-        "apply_yarn_scaling": False,
-        "rope_parameters": rope | {"llama_4_scaling_beta": beta, "original_max_position_embeddings": period},
-    }
-
-
-def deepseek32(header: Header, keys: Metadata, config: Config) -> Config:
-    return mixture(header, keys, config) | {
-        "model_type": "deepseek_v32",
-        "index_n_heads": keys.integer("attention.indexer.head_count"),
-        "index_head_dim": keys.integer("attention.indexer.key_length"),
-        "index_topk": keys.integer("attention.indexer.top_k"),
-    }
-
-
-def glm_dsa(header: Header, keys: Metadata, config: Config) -> Config:
-    """The first files of GLM-5.2 do not say which layers share a choice. llama.cpp knows them by their context."""
-    found = deepseek32(header, keys, config) | {"model_type": "glm_moe_dsa"}
-    if "attention.indexer.types" not in keys and config["max_position_embeddings"] >= GLM_5_2_CONTEXT:
-        return found | {"index_topk_freq": 4, "index_skip_topk_offset": 3}
-    has_indexer = keys.numbers("attention.indexer.types", config["num_hidden_layers"], 1)
-    return found | {"indexer_types": ["full" if each else "shared" for each in has_indexer]}
-
-
-ARCHITECTURES: dict[str, Callable[[Header, Metadata, Config], Config]] = {
-    "deepseek2": deepseek2,
-    "deepseek32": deepseek32,
-    "glm-dsa": glm_dsa,
-    "llama": llama,
-    "minicpm3": minicpm3,
-    "mistral4": mistral4,
-    "qwen2": grouped,
-    "qwen3": grouped,
-}

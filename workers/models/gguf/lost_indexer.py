@@ -5,6 +5,7 @@ from pathlib import PurePath
 
 from latentserve.workers.models.gguf.metadata import Metadata
 from latentserve.workers.models.spec import ModelSpec
+from latentserve.workers.protocol.features import SPARSE
 from latentserve.workers.protocol.startup import StartupError
 
 TOP_K_KEY = "deepseek2.attention.indexer.top_k"
@@ -17,7 +18,8 @@ GLM_5_SHAPE = (78, 256)  # Layers and experts.
 
 def refuse_lost_indexer(metadata: Metadata, model: ModelSpec, max_context: int | None) -> None:
     """An indexer chooses every token of a short context, so dense attention is exact up to its top-k."""
-    if model.indexing or metadata.text("general.architecture") != "deepseek2":
+    is_sparse = any(SPARSE in mixer.features for mixer in model.mixers)
+    if is_sparse or metadata.text("general.architecture") != "deepseek2":
         return
     top_k = metadata.integer(TOP_K_KEY, PUBLISHED_TOP_K if was_sparse(metadata, model) else 0, least=0)
     if top_k and model.context_under(max_context) > top_k:
@@ -33,4 +35,4 @@ def was_sparse(metadata: Metadata, model: ModelSpec) -> bool:
     names = " ".join([*(general.text(key, "") for key in NAMES), PurePath(metadata.file).name])
     is_named_so = SPARSE_MODEL.search(names) is not None and "distill" not in names.lower()
     has_token = V32_TOKEN in metadata.texts("tokenizer.ggml.tokens", [])
-    return is_named_so or has_token or (model.layers, model.experts) == GLM_5_SHAPE
+    return is_named_so or has_token or (len(model.layers), model.experts) == GLM_5_SHAPE

@@ -3,7 +3,7 @@
 import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 from latentserve.workers.protocol.startup import StartupError
 
@@ -92,3 +92,17 @@ class Metadata:
         if not isinstance(value := self.values[self.prefix + key], kind):
             raise self.invalid(key, expected)
         return value
+
+
+class GgufHeader(Protocol):
+    """What a family may read of a file's header."""
+
+    @property
+    def metadata(self) -> Metadata: ...
+
+    @property
+    def tensors(self) -> Mapping[str, Any]:
+        """By name. Each has a `shape` and a `type`."""
+
+    @property
+    def rotary_factors(self) -> dict[str, list[float]]: ...

@@ -2,15 +2,14 @@
 
 from typing import Any
 
-from latentserve.workers.checkpoint.gguf.header import Header
-from latentserve.workers.models.gguf.metadata import LARGEST_INTEGER, Metadata
+from latentserve.workers.models.gguf.metadata import LARGEST_INTEGER, GgufHeader, Metadata
 from latentserve.workers.protocol.startup import StartupError
 
 Config = dict[str, Any]
 DEEPSEEK = ("deepseek2.", "deepseek32.", "glm-dsa.", "mistral4.")  # One converter writes their YaRN.
 
 
-def rotary(header: Header, keys: Metadata, width: int) -> Config:
+def rotary(header: GgufHeader, keys: Metadata, width: int) -> Config:
     if width % 2:
         raise StartupError(f"{keys.file} has an odd rotary width, {width}.")
     theta = keys.number("rope.freq_base", 10000)
@@ -19,7 +18,7 @@ def rotary(header: Header, keys: Metadata, width: int) -> Config:
     return {"rope_theta": theta} | scaling(header, keys, width)
 
 
-def scaling(header: Header, model: Metadata, width: int) -> Config:
+def scaling(header: GgufHeader, model: Metadata, width: int) -> Config:
     keys = model.under("rope.scaling")
     kind = keys.text("type", "linear")
     factor = keys.number("factor", model.number("rope.scale_linear", 0)) or 1.0
@@ -58,7 +57,7 @@ def yarn(model: Metadata) -> Config:
     return found
 
 
-def divided(header: Header, width: int, original_context: int, amplitude: float) -> Config:
+def divided(header: GgufHeader, width: int, original_context: int, amplitude: float) -> Config:
     """A divisor for each frequency, which is how Llama 3's scaling is stored. LongRoPE says the same."""
     factors = header.rotary_factors
     for name, values in factors.items():

@@ -1,0 +1,108 @@
+"""A step on a GPU mixes no devices, and waits for the device only through a `Download`."""
+
+import pytest
+import shapes
+import torch
+import torch.distributed as dist
+from device_watch import Fault, watched
+from engines import outputs_of
+from step_costs import step_costs
+
+from latentserve.kernels.cuda.backend import TritonKernels
+from latentserve.workers.distributed.broadcast import StepBroadcast
+from latentserve.workers.engine.engine import Engine
+from latentserve.workers.engine.scheduler import Scheduler
+from latentserve.workers.executor.metadata import BatchMetadata, Operation
+from latentserve.workers.executor.runner import Runner
+from latentserve.workers.kv_cache.pages import PagePool
+from latentserve.workers.models.decoder import Decoder
+from latentserve.workers.protocol.messages import Key, Sampling, Submit
+
+META = torch.device("meta")
+SMALL = {"num_hidden_layers": 2, "vocab_size": 512}
+LATENT = shapes.V3 | SMALL | {"first_k_dense_replace": 1, "n_routed_experts": 16}
+# A config, the number of ranks, whether they shard the cache, and perhaps that it is in FP8.
+GROUPS = {
+    "latent": (LATENT, 1, False),
+    "sharded fp8": (LATENT | shapes.FP8, 2, True),
+    "sparse, with an FP8 cache": (LATENT | shapes.INDEXED, 2, False, True),
+    "grouped": (shapes.QWEN3 | SMALL, 2, False),
+}
+FILTERED = {"top_k": 5, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.9, "epsilon_cutoff": 0.01, "eta_cutoff": 0.01}
+STEERED = {"repetition_penalty": 1.2, "frequency_penalty": 1.0, "logit_bias": ((3, 1.0),), "min_tokens": 2}
+SAMPLINGS = [{"temperature": 0}, FILTERED, STEERED, {"logprobs": 2, "score_prompt": True}]
+PLANTED = {
+    "item": ("wait", lambda x: x.sum().item()),
+    "branch": ("wait", lambda x: bool(x.any())),
+    "tolist": ("wait", lambda x: x.tolist()),
+    "mask": ("wait", lambda x: x[x > 0]),
+    "nonzero": ("wait", lambda x: x.nonzero()),
+    "list index": ("wait", lambda x: x[[0]]),
+    "literal": ("wait", lambda x: torch.tensor([1], device=x.device)),
+    "blocking upload": ("wait", lambda x: torch.ones(1).to(x.device)),
+    "host operand": ("mix", lambda x: x + torch.ones(x.shape)),
+    "host index": ("mix", lambda x: x[torch.tensor([0])]),
+    "host kernel argument": ("mix", lambda x: TritonKernels(META, x.dtype).norm(x, torch.ones(x.shape[1]), 1e-6)),
+}
+
+
+class Mirrored(shapes.OneOfMany):
+    def all_gather(self, x):
+        return self.gather(x)
+
+
+def open_engine(config, size, sharded, fp8_cache=False):
+    source = shapes.RandomWeights(config, META)
+    kernels = TritonKernels(META, torch.bfloat16)
+    decoder = Decoder(source.model, source, kernels, Mirrored(0, size), 512, bool, fp8_cache=fp8_cache)
+    runner = Runner(decoder, 64, sharded)
+    with watched():
+        runner.capture(4)
+    scheduler = Scheduler([PagePool(runner.cache.pages)], 512, 8, 128)
+    return Engine(
+        scheduler, runner, StepBroadcast(dist.HashStore(), 0, 1, "127.0.0.1", 1), None, None, "", overlap=True
+    )
+
+
+@pytest.fixture(scope="module", params=GROUPS)
+def engine(request):
+    return open_engine(*GROUPS[request.param])
+
+
+def test_prefill_decode_and_sampling_neither_wait_nor_mix(engine):
+    # The last prompt's two chunks are expanded. Five decodes run eagerly, and fewer in a graph's buffers.
+    prompts = [[n + 1] * 5 for n in range(4)] + [[9] * 200]
+    submits = [
+        Submit(Key(str(n), 0, 0), prompt, Sampling(n, 3, **SAMPLINGS[n % len(SAMPLINGS)]))
+        for n, prompt in enumerate(prompts)
+    ]
+    with watched() as ran:
+        outputs = outputs_of(engine, submits)
+    assert [each[-1].finish for each in outputs] == ["length"] * 5
+    assert ran >= {"attend", "rotate_and_store", "draw", "sort", "put_", "index_add_", "topk"}
+    assert ({"grouped_product", "tril"} <= ran) != engine.runner.decoder.model.grouped  # Experts, and a causal mask.
+
+
+def test_a_step_waits_once_and_graphs_leave_only_attention_to_be_launched_for_each_layer():
+    one, two = (step_costs(LATENT | shapes.FP8 | {"num_hidden_layers": layers}) for layers in (2, 3))
+    assert {cost.waits for cost in two.values()} == {1}
+    decodes, eager, in_graphs = (two[step].launches - one[step].launches for step in two)
+    assert decodes == 0 and in_graphs < eager / 2
+
+
+def test_page_transfers_neither_wait_nor_mix(engine):
+    cache, names = engine.runner.cache, [b"first", b"second"]
+    page = torch.zeros(cache.spec.page_bytes, dtype=torch.uint8)
+    with watched(), torch.inference_mode():
+        assert engine.transfers.import_pages(engine.scheduler.pools[0], names, dict.fromkeys(names, page))
+        engine.runner.run(BatchMetadata.of([], [(Operation.COPY, 1, 2)]))
+        assert engine.transfers.export_pages([1, 2]).wait().shape == (2, len(page))
+
+
+@pytest.mark.parametrize("planted", PLANTED)
+def test_the_watch_catches_a_fault_planted_in_a_layer(planted):
+    kind, fault = PLANTED[planted]
+    engine = open_engine(shapes.QWEN3 | SMALL | {"num_hidden_layers": 1}, 1, False)
+    engine.runner.decoder.layers[0].mlp = lambda x, _: fault(x)
+    with pytest.raises(Fault, match=f"^{kind}"), watched():
+        outputs_of(engine, [Submit(Key("a", 0, 0), [1, 2], Sampling(0, 1))])

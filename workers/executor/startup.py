@@ -1,0 +1,58 @@
+"""From a loaded decoder to a runner that is ready to serve."""
+
+from collections.abc import Collection
+
+from latentserve.workers.executor.autotuning.autotuner import Autotuner
+from latentserve.workers.executor.autotuning.prefill_graphs import try_prefill_graphs
+from latentserve.workers.executor.autotuning.results import results_for
+from latentserve.workers.executor.context import RankContext
+from latentserve.workers.executor.drafting import open_runner
+from latentserve.workers.executor.memory import LESS_PER_STEP, MemoryShare, cache_pages, memory_for
+from latentserve.workers.executor.runner import Runner
+from latentserve.workers.executor.warmup import meet_every_operation
+from latentserve.workers.models.decoder import Decoder
+from latentserve.workers.protocol.features import DECODE_GRAPHS, GLOO, OVERLAP, PREFILL_GRAPHS
+from latentserve.workers.protocol.messages import KernelChoice
+from latentserve.workers.protocol.startup import Options
+
+
+def device_features(decoder: Decoder) -> set[str]:
+    """The optimizations that this rank's device has, and what may stand in their way."""
+    on_gpu = decoder.kernels.device.type == "cuda"
+    has = {
+        OVERLAP: on_gpu,
+        DECODE_GRAPHS: decoder.kernels.graph_sizes,
+        PREFILL_GRAPHS: on_gpu and decoder.kernels.prefill_graph_sizes,
+        GLOO: not decoder.ranks.capturable,
+    }
+    return {feature for feature, is_so in has.items() if is_so}
+
+
+def warm_runner(
+    context: RankContext, options: Options, features: Collection[str], decoder: Decoder, drafter: Decoder | None,
+    memory: MemoryShare,
+) -> tuple[Runner, list[KernelChoice]]:  # fmt: skip
+    """Choose the kernels, size the cache and record the graphs. It returns once every rank has done so."""
+    device = decoder.kernels.device
+    tuner = Autotuner(context.in_stage(options.pipeline_parallel).rendezvous, device, results_for(device))
+    if device.type == "cuda":
+        choose_kernels(tuner, options, decoder, drafter)
+    room = cache_pages(decoder, drafter, options, memory)
+    pages = min(map(int, context.rendezvous.all_gather("pages", room)))
+    with memory_for("the cache and the decode graphs", "lower --cache-tokens or --max-num-seqs"):
+        runner = open_runner(decoder, drafter, pages, options)
+        for each in runner.runners if DECODE_GRAPHS in features else []:
+            each.capture(options.decode_rows)
+    if PREFILL_GRAPHS in features:
+        try_prefill_graphs(tuner, runner, options.step_tokens)
+    context.rendezvous.barrier("warm")
+    return runner, tuner.choices
+
+
+def choose_kernels(tuner: Autotuner, options: Options, decoder: Decoder, drafter: Decoder | None) -> None:
+    with memory_for("a step", LESS_PER_STEP):
+        for runner in open_runner(decoder, drafter, 1, options).runners:
+            meet_every_operation(runner, options.step_tokens)
+    kernels = decoder.kernels
+    collectives = decoder.ranks.operations(decoder.model.hidden, kernels.activations, kernels.device)
+    tuner.choose(kernels.operations(options.step_tokens) + collectives)

@@ -1,0 +1,48 @@
+"""The sizes and weights of a mixture of experts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from latentserve.kernels.types import Routing
+from latentserve.workers.layers.mlp.spec import swiglu_weights
+from latentserve.workers.layers.shard import ALIGNMENT, Shard
+from latentserve.workers.layers.spec import BlockSpec
+from latentserve.workers.layers.weight_spec import BLOCK_INPUT, Role, WeightSpec, matrix, under
+
+# Data-parallel ranks serve large batches, which multiply narrower slices badly. Wider ones give all the same work.
+MIN_DATA_PARALLEL_COLUMNS = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoeSpec(BlockSpec):
+    module = "latentserve.workers.layers.moe.module:Experts"
+
+    experts: int
+    width: int  # Of one routed expert.
+    shared_width: int  # Of all the shared experts together.
+    routing: Routing
+
+    @property
+    def routed_experts(self) -> int:
+        return self.experts
+
+    def own_experts(self, shard: Shard) -> tuple[range, range]:
+        """A rank's experts, and its columns of each. Experts that are too narrow to cut are dealt out whole."""
+        narrowest = MIN_DATA_PARALLEL_COLUMNS if shard.data_parallel else shard.block or ALIGNMENT
+        if self.width >= shard.size * narrowest:
+            return range(self.experts), shard.columns(self.width)
+        return shard.split(self.experts), range(self.width)
+
+    def weights(self, shard: Shard) -> Iterator[WeightSpec]:
+        yield matrix("gate", "ffn_gate_inp", self.experts, self.hidden, role=Role.FLOAT32, reads=BLOCK_INPUT)
+        if self.routing.sigmoid:
+            yield WeightSpec("gate.e_score_correction_bias", "exp_probs_b.bias", (self.experts,), role=Role.FLOAT32)
+        experts, columns = self.own_experts(shard)
+        for weight in under("experts.{}.", swiglu_weights(self.hidden, self.width, columns, "_exps")):
+            yield weight._replace(stack=self.experts, experts=experts, used=self.routing.chosen / self.experts)
+        shared = swiglu_weights(self.hidden, self.shared_width, shard.columns(self.shared_width), "_shexp")
+        yield from (weight._replace(overlaps_experts=True) for weight in under("shared_experts.", shared))
+
+    def activations(self, shard: Shard, sharded_cache: bool) -> int:
+        _, columns = self.own_experts(shard)
+        return len(shard.columns(self.shared_width)) + self.routing.chosen * (self.hidden + len(columns))

@@ -1,0 +1,1 @@
+"""The residual stream, with a norm before each block."""

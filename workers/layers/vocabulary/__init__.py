@@ -1,0 +1,1 @@
+"""The embedding and the output head, which the ranks divide by token."""

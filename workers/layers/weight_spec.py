@@ -1,0 +1,87 @@
+"""How a layer declares a weight. The loader, the quantizer, the GGUF mapping and `plan` all work from this."""
+
+import enum
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+BLOCK_INPUT = "<input>"  # As a weight's `reads`: the norm before the block, which the layer names.
+
+
+class Role(enum.Enum):
+    """How precisely a weight is held."""
+
+    FLOAT32 = enum.auto()  # Norms, biases and routers.
+    UNQUANTIZED = enum.auto()  # A small matrix that decides a choice. It stays in the model's dtype.
+    MATRIX = enum.auto()
+    SENSITIVE = enum.auto()  # A matrix that would cause much of the model's error in 4 bits.
+    VOCABULARY = enum.auto()
+
+    @property
+    def is_quantizable(self) -> bool:
+        return self not in (Role.FLOAT32, Role.UNQUANTIZED)
+
+
+class WeightSpec(NamedTuple):
+    """One tensor, and the rows and columns of it that a rank reads. None stands for all of them."""
+
+    name: str  # In safetensors, as published. In a stack of experts, "{}" stands for an expert's number.
+    gguf: str
+    shape: tuple[int, ...]
+    rows: range | None = None
+    columns: range | None = None
+    role: Role = Role.MATRIX
+
+    # For quantization.
+    reads: str | None = None  # The weight whose output is this matrix's input, with only linear maps between them.
+    row_of_column: Callable[[Any], Any] | None = None  # Maps columns to that weight's rows, if they are not the same.
+    fused_with: str | None = None  # A matrix that must have the same format.
+
+    # For routed experts.
+    stack: int = 0  # The number of experts in the layer.
+    experts: range = range(1)  # Those that this rank holds.
+    expert: int = 0  # The one that `by_name` lists this entry for.
+
+    # For `plan`.
+    used: float = 1.0  # The share of it that one token is multiplied by, on average.
+    copied: float = 0.0  # The share of it that is also held dequantized.
+    decode_reads_copy: bool = False
+    overlaps_experts: bool = False  # Whether the device computes it while the CPU computes the routed experts.
+
+    @property
+    def size(self) -> int:
+        """The number of elements that the rank holds, for one expert."""
+        cuts = zip(self.shape, (self.rows, self.columns), strict=False)
+        return math.prod(whole if cut is None else len(cut) for whole, cut in cuts)
+
+
+def matrix(name: str, gguf: str, outputs: int, inputs: int, **fields: Any) -> WeightSpec:
+    """The matrix of the module with these two names."""
+    for reference in fields.keys() & {"reads", "fused_with"}:
+        if fields[reference] != BLOCK_INPUT:
+            fields[reference] += ".weight"
+    return WeightSpec(f"{name}.weight", f"{gguf}.weight", (outputs, inputs), **fields)
+
+
+def vector(name: str, gguf: str, width: int, kind: str = "weight", rows: range | None = None) -> WeightSpec:
+    return WeightSpec(f"{name}.{kind}", f"{gguf}.{kind}", (width,), rows, role=Role.FLOAT32)
+
+
+def under(prefix: str, weights: Iterable[WeightSpec], gguf: str = "", norm: str = BLOCK_INPUT) -> Iterator[WeightSpec]:
+    """Put the weights of a block under its prefixes. `norm` is the weight that produces the block's input."""
+    for weight in weights:
+        yield weight._replace(
+            name=prefix + weight.name,
+            gguf=gguf + weight.gguf,
+            reads=norm if weight.reads == BLOCK_INPUT else weight.reads and prefix + weight.reads,
+            fused_with=weight.fused_with and prefix + weight.fused_with,
+        )
+
+
+def by_name(weights: Iterable[WeightSpec]) -> dict[str, WeightSpec]:
+    """Every tensor under its published name, with an entry for each expert of a stack."""
+    return {
+        weight.name.format(expert): weight._replace(expert=expert) if expert else weight
+        for weight in weights
+        for expert in weight.experts
+    }

@@ -1,0 +1,1 @@
+"""A file for each family. Each defines `FAMILY`, and `registry.py` finds them all."""

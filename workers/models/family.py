@@ -1,0 +1,16 @@
+"""What a family's file declares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from latentserve.workers.models.gguf.config import GgufReader
+from latentserve.workers.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Family:
+    model_types: tuple[str, ...]  # As config.json names them.
+    config_class: str  # transformers' class, which validates the config and fills in its defaults.
+    spec: Callable[[Any], ModelSpec]  # From an instance of that class.
+    gguf: dict[str, GgufReader] = field(default_factory=dict)  # By the `general.architecture` of a GGUF file.

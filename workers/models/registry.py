@@ -1,0 +1,47 @@
+"""Finds the family of a config or of a GGUF file, and has it declare the model."""
+
+import dataclasses
+import importlib
+import pkgutil
+from typing import Any
+
+import transformers
+
+from latentserve.workers.models import families
+from latentserve.workers.models.family import Family
+from latentserve.workers.models.gguf.config import read_config
+from latentserve.workers.models.gguf.metadata import GgufHeader
+from latentserve.workers.models.gguf.rotary import Config
+from latentserve.workers.models.multimodal import text_config
+from latentserve.workers.models.refusals import refuse_architecture, refuse_dropped_indexer, refuse_unsupported
+from latentserve.workers.models.spec import ModelSpec
+from latentserve.workers.protocol.startup import StartupError
+
+FILES = [f"{families.__name__}.{each.name}" for each in pkgutil.iter_modules(families.__path__)]
+FAMILIES: list[Family] = [importlib.import_module(name).FAMILY for name in FILES]
+BY_MODEL_TYPE = {model_type: family for family in FAMILIES for model_type in family.model_types}
+GGUF_READERS = {name: reader for family in FAMILIES for name, reader in family.gguf.items()}
+# The decoder needs no token IDs, so a strange one need not fail transformers' validation.
+NO_TOKENS = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+
+
+def model_spec(published: dict[str, Any]) -> ModelSpec:
+    """From config.json as it was published. The checkpoint's reader adds the quantisation."""
+    raw = text_config(published)
+    refuse_unsupported(raw, BY_MODEL_TYPE)
+    family = BY_MODEL_TYPE[raw["model_type"]]
+    settings = {key: value for key, value in raw.items() if key != "model_type"} | NO_TOKENS
+    try:
+        model = family.spec(getattr(transformers, family.config_class).from_dict(settings))
+    except StartupError:
+        raise
+    except Exception as error:  # transformers raises several unrelated types for a bad field.
+        raise StartupError(f"config.json is not valid: {' '.join(str(error).split())}") from error
+    refuse_dropped_indexer(raw, model)
+    return dataclasses.replace(model, has_mtp=bool(raw.get("num_nextn_predict_layers") or raw.get("num_mtp_layers")))
+
+
+def gguf_config(header: GgufHeader) -> Config:
+    """The config.json that a GGUF model was converted from."""
+    refuse_architecture(header.metadata, GGUF_READERS)
+    return read_config(header, GGUF_READERS[header.metadata.text("general.architecture")])

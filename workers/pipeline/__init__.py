@@ -1,1 +1,0 @@
-"""Pipeline stages: runs of layers, through which several steps pass at once."""

@@ -1,0 +1,73 @@
+"""Which features exclude which. Any two that are not listed here work together."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from latentserve.workers.protocol.startup import Options, StartupError
+
+# A flag is a feature under its own name. These come from the model or the machine.
+GROUPED_QUERY = "grouped-query attention"
+SPARSE = "sparse attention"
+NO_EXPERTS = "a model without routed experts"
+IDLE_RANK = "more ranks than the model has heads for"
+CPU_KERNELS = "the CPU kernels"
+GLOO = "collectives over gloo"
+SEVERAL_INGRESSES = "--ingress-replicas above 1"
+# These optimizations are on wherever the device has them.
+OVERLAP = "overlapped scheduling"
+DECODE_GRAPHS = "decode graphs"
+PREFILL_GRAPHS = "prefill graphs"
+
+
+class Exclusion(NamedTuple):
+    feature: str
+    other: str
+    reason: str
+    gives_way: bool = False  # If so, `feature` is turned off and the server says so. Otherwise the start is refused.
+
+
+EXCLUSIONS = [
+    Exclusion("--shard-cache", "--data-parallel-attention", "each keeps one copy of the cache, so choose one"),
+    Exclusion("--shard-cache", GROUPED_QUERY, "its cache is split over the ranks already"),
+    Exclusion("--shard-cache", SPARSE, "its indexer chooses among all the pages"),
+    Exclusion("--shard-cache", IDLE_RANK, "every rank must have a head, so lower --tensor-parallel"),
+    Exclusion("--no-enable-prefix-caching", "--spill-dir", "the spill keeps pages for reuse"),
+    Exclusion("--no-enable-prefix-caching", "--cache-api", "that API keeps pages for reuse"),
+    Exclusion("--seed", SEVERAL_INGRESSES, "each replica would draw the same seeds, so send `seed` with each request"),
+    Exclusion("--cpu-experts", NO_EXPERTS, "there is nothing to move", gives_way=True),
+    Exclusion("--cpu-experts", CPU_KERNELS, "all the weights are in host memory already", gives_way=True),
+    Exclusion(OVERLAP, "--cpu-experts", "a launch lasts as long as its step", gives_way=True),
+    Exclusion(OVERLAP, "--pipeline-parallel", "the stages keep several steps in flight instead", gives_way=True),
+    Exclusion(DECODE_GRAPHS, "--enforce-eager", "that flag asks for none", gives_way=True),
+    Exclusion(DECODE_GRAPHS, GLOO, "those cannot be recorded", gives_way=True),
+    Exclusion(PREFILL_GRAPHS, "--enforce-eager", "that flag asks for none", gives_way=True),
+    Exclusion(PREFILL_GRAPHS, GLOO, "those cannot be recorded", gives_way=True),
+    Exclusion(PREFILL_GRAPHS, "--cpu-experts", "a step takes far longer than its launches", gives_way=True),
+    Exclusion(PREFILL_GRAPHS, "--data-parallel-attention", "each pair of sizes would need a graph", gives_way=True),
+]
+
+
+def features_of(options: Options) -> set[str]:
+    """The features that a group's flags ask for."""
+    asked = {
+        "--shard-cache": options.shard_cache,
+        "--data-parallel-attention": options.data_parallel_attention,
+        "--pipeline-parallel": options.pipeline_parallel > 1,
+        "--cpu-experts": options.cpu_experts,
+        "--spill-dir": options.spill_dir,
+        "--no-enable-prefix-caching": not options.enable_prefix_caching,
+        "--enforce-eager": options.enforce_eager,
+        CPU_KERNELS: options.on_cpu_kernels,
+    }
+    return {feature for feature, is_asked in asked.items() if is_asked}
+
+
+def resolve(features: Collection[str]) -> dict[str, str]:
+    """Refuse features that exclude each other. Returns those that give way instead, each with the reason."""
+    turned_off: dict[str, str] = {}
+    for feature, other, reason, gives_way in EXCLUSIONS:
+        if all(each in features and each not in turned_off for each in (feature, other)):
+            if not gives_way:
+                raise StartupError(f"{feature} does not work with {other}: {reason}.")
+            turned_off[feature] = f"it does not work with {other}: {reason}"
+    return turned_off

@@ -22,7 +22,7 @@ from latentserve.kernels.cuda.chip import Chip
 from latentserve.kernels.fast_paths import Case, FastPath, Operation
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.executor.autotuning.autotuner import Autotuner, compare
-from latentserve.workers.executor.autotuning.results import Verdicts
+from latentserve.workers.executor.autotuning.results import TrialResults
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.executor.prefill_graphs import PrefillGraphs
 from latentserve.workers.layers.mla import expansion
@@ -84,12 +84,12 @@ def faulting_path(device: str) -> None:
     path = FastPath("wild", "", lambda: [Case(lambda: write_astray[(1,)](x) and x, x.clone)], print, recorded=False)
 
     def start(folder: str) -> str:
-        judge = Autotuner(Rendezvous(dist.HashStore(), 0, 1), gpu, Verdicts(Path(folder), ""))
+        tuner = Autotuner(Rendezvous(dist.HashStore(), 0, 1), gpu, TrialResults(Path(folder), ""))
         try:
-            judge.choose([Operation("nothing", "plain", [path])])
+            tuner.choose([Operation("nothing", "plain", [path])])
         except StartupError as error:
             return str(error)
-        return judge.choices[0].kernel
+        return tuner.choices[0].kernel
 
     with tempfile.TemporaryDirectory() as scratch:
         outcomes = start(scratch), start(scratch)
@@ -106,7 +106,7 @@ def prefill_graphs(device: str) -> dict[str, float]:
             rank = open_rank(folder, device, kernels="triton" if device == "cuda" else "reference")
             rank.runner.kernels.prefill_graph_sizes = TritonKernels.prefill_graph_sizes
             with torch.inference_mode():
-                rank.runner.prefill_graphs = PrefillGraphs(rank.runner.cache, 256)
+                rank.runner.prefill_graphs = PrefillGraphs(rank.runner.decoder, rank.runner.cache, 256)
                 rank.runner.prefill_graphs.capture()
             errors[name] = largest_error(rank, folder)
             assert errors[name] < 1e-3, errors
@@ -123,7 +123,7 @@ def keys_in_parts(device: str) -> dict[str, float]:
         for start, end in [(0, 100), (100, 250)]:
             layout = BatchMetadata.of([Span(range(16), start, end - start)])
             found = runner.run(layout, torch.tensor(tokens[start:end], device=runner.kernels.device))
-        assert len(runner.prepare_batch(layout).expanded[0].parts) == 4
+        assert len(runner.prepare_batch(layout).plans[0].expanded[0].parts) == 4
         with torch.inference_mode():
             error = float((found.cpu() - tiny.oracle(folder)(torch.tensor([tokens])).logits[0, -1:]).abs().max())
     assert error < 1e-3, error

@@ -147,14 +147,16 @@ def same_as_transformers(rank: Rank, folder: Path) -> None:
 def same_as_eager(rank: Rank) -> None:
     """Padded decode gives eager's logits and cache, and writes only its own rows."""
     runner, spans = rank.runner, [Span([0, 7], 20, 1), Span([3], 0, 1), Span([*range(8, 16), 1, 2], 150, 1)]
-    replayed, before = runner.graphs, torch.randn_like(runner.cache.rows)
+    replayed, before = runner.graphs, torch.randn_like(runner.cache.buffers["kv"].rows)
     # The smaller batch comes second, when rows of the larger one linger in the buffers.
     for layout in (BatchMetadata.of([*spans, Span([4], 9, 1), Span([5], 3, 1)]), BatchMetadata.of(spans)):
         assert replayed.can_run(layout) and layout.tokens not in replayed.sizes
         ids, results = torch.arange(5, 5 + layout.tokens, device=before.device), []
         for runner.graphs in (None, replayed):  # The graphs go back last, for `Rank.close` to find.
-            runner.cache.rows.copy_(before)
-            results.append((runner.run(layout, ids).cpu().clone(), runner.cache.rows.cpu().float().clone()))
+            runner.cache.buffers["kv"].rows.copy_(before)
+            results.append(
+                (runner.run(layout, ids).cpu().clone(), runner.cache.buffers["kv"].rows.cpu().float().clone())
+            )
         for expected, found in zip(*results, strict=True):
             kernel_checks.close(runner.kernels, found, expected)
         written = (results[1][1] != before.cpu()).any(0).any(-1).flatten().nonzero().flatten()

@@ -19,14 +19,15 @@ from latentserve.kernels.types import AttentionShape
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.executor.autotuning.autotuner import Autotuner
-from latentserve.workers.executor.autotuning.results import Verdicts
+from latentserve.workers.executor.autotuning.results import TrialResults
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.executor.runner import Runner
+from latentserve.workers.executor.startup import choose_kernels
 from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.planning.capacity import Footprint
 from latentserve.workers.protocol.messages import KernelChoice, Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options
-from latentserve.workers.rank import Rank, RankContext, choose_kernels
+from latentserve.workers.rank import Rank, RankContext
 
 PROMPT, STEPS, BATCHES = 128, 32, (1, 64)
 V2_LITE_BYTES = 4.9e9  # Of weights that one token reads.
@@ -105,7 +106,7 @@ def r1_share(device: str) -> dict[str, float]:
     prefill = BatchMetadata.of([Span(range(first, first + 256), 0, 4096) for first in (0, 256)])
     tokens = prefill.tokens * steps_a_second(runner, prefill, 3)
     # Only the weights' products count. The embedding does none, and the head only a prompt's last token's.
-    parameters = footprint.active_parameters - 2 * source.model.vocabulary * source.model.hidden / 16
+    parameters = footprint.active_parameters - 2 * source.model.vocabulary.size * source.model.hidden / 16
     return {
         "R1 rank steps/s": rate,
         "R1 rank GB/s": rate * footprint.active_bytes / 1e9,
@@ -119,10 +120,10 @@ def proven_decoder(source: shapes.RandomWeights, ranks: int) -> tuple[Decoder, l
     """The first rank's, once its fast paths have been tried."""
     gpu = source.device
     kernels = choose("auto", gpu, torch.bfloat16, 1)
-    decoder = Decoder(source.model, source, kernels, shapes.OneOfMany(0, ranks), 4096, bool)
-    judge = Autotuner(Rendezvous(dist.HashStore(), 0, 1), gpu, Verdicts(Path("verdicts"), ""))
-    choose_kernels(judge, Options(device=gpu.type), decoder, None)
-    return decoder, judge.choices
+    decoder = shapes.loaded_decoder(source, kernels, shapes.OneOfMany(0, ranks), 4096)
+    tuner = Autotuner(Rendezvous(dist.HashStore(), 0, 1), gpu, TrialResults(Path("results"), ""))
+    choose_kernels(tuner, Options(device=gpu.type), decoder, None)
+    return decoder, tuner.choices
 
 
 def steps_a_second(runner: Runner, layout: BatchMetadata, steps: int) -> float:

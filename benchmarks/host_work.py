@@ -44,8 +44,8 @@ def busy_engine(fields: dict[str, float]) -> Engine:
     ):
         engine = Rank(RankContext(dist.HashStore()), options, source.model, lambda: source).engine
     engine.overlap = True
-    engine.runner.kernels.threshold = lambda merit, weights, mass: merit[:, :1]  # This search is the device's.
-    engine.runner.graphs.logits = torch.randn_like(engine.runner.graphs.logits)
+    engine.executor.runner.kernels.threshold = lambda merit, weights, mass: merit[:, :1]  # This search is the device's.
+    engine.executor.runner.graphs.logits = torch.randn_like(engine.executor.runner.graphs.logits)
     engine.scheduler.max_mixed_prefill = 8192
     prompts = [random.choices(range(8), k=PROMPT) for _ in range(SEQUENCES)]
     samplings = [Sampling(random.getrandbits(63), 1500, **fields) for _ in prompts]

@@ -16,7 +16,6 @@ from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.executor.runner import Runner
 from latentserve.workers.kv_cache.pages import pages_for
-from latentserve.workers.models.decoder import Decoder
 
 CONTEXT = 32768
 CHUNK = 256
@@ -42,7 +41,7 @@ def against_dense() -> dict[str, float]:
 def open_runner(config: dict) -> Runner:
     kernels = CpuKernels(torch.bfloat16, len(os.sched_getaffinity(0)))
     source = shapes.RandomWeights(config | ONLY_ATTENTION, kernels.device)
-    runner = Runner(Decoder(source.model, source, kernels, Collectives(), CONTEXT, bool), pages_for(CONTEXT))
+    runner = Runner(shapes.loaded_decoder(source, kernels, Collectives(), CONTEXT), pages_for(CONTEXT))
     for buffer in runner.cache.buffers.values():
         buffer.rows.normal_()
     return runner
@@ -59,14 +58,14 @@ def step(runner: Runner, tokens: int, context: int = CONTEXT) -> Callable[[], ob
 
 def attention_alone(runner: Runner) -> Callable[[], object]:
     """Planning, scoring, choosing and attending."""
-    table, (cache,) = layout_of(1, CONTEXT).table, runner.cache.layers
+    table, cache, attention = layout_of(1, CONTEXT).table, runner.cache.layers[0], runner.plans[0].attention
     query, index_query, head_weights = torch.randn(1, 128, 576), torch.randn(1, 64, 128), torch.randn(1, 64)
 
     def attend() -> None:
-        runner.attention.plan(table, causal=True)
-        if cache.index_keys is not None:
-            runner.attention.choose(index_query, head_weights, cache.index_keys)
-        runner.attention.run(query[..., :512], query[..., 512:], cache.rows)
+        attention.plan(table, causal=True)
+        if "index" in cache:
+            attention.choose(index_query, head_weights, cache["index"])
+        attention.run(query[..., :512], query[..., 512:], cache["kv"])
 
     return attend
 

@@ -52,7 +52,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def predicting(tmp_path_factory):
-    """The same, with a prediction layer that is often right."""
+    """The same, with an MTP layer that is often right."""
     import speculating
     import tiny
 

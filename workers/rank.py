@@ -11,13 +11,14 @@ from typing import NoReturn
 import torch
 
 from latentserve.kernels.cpu.backend import CpuKernels
+from latentserve.kernels.reference import Kernels
 from latentserve.workers.checkpoint.describe import describe
 from latentserve.workers.checkpoint.draft_model import drafter_options, find_draft_model
 from latentserve.workers.checkpoint.inventory import Inventory
 from latentserve.workers.checkpoint.load import open_weights, read_architecture
 from latentserve.workers.checkpoint.locate import locate
 from latentserve.workers.distributed.broadcast import StepBroadcast
-from latentserve.workers.distributed.collectives import time_all_reduce
+from latentserve.workers.distributed.collectives import Collectives, time_all_reduce
 from latentserve.workers.distributed.connect import connect
 from latentserve.workers.engine.editing import Editor
 from latentserve.workers.engine.engine import Engine
@@ -48,6 +49,7 @@ from latentserve.workers.executor.ring import Ring
 from latentserve.workers.executor.startup import device_features, warm_runner
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool
 from latentserve.workers.kv_cache.spill import Spill
+from latentserve.workers.layers.cpu_experts import CpuExperts
 from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.models.source import Source
 from latentserve.workers.models.spec import ModelSpec
@@ -75,6 +77,9 @@ class Rank:
     ) -> None:  # fmt: skip
         """`fetch` is called once the ranks have shown that they can reach each other."""
         set_status(stage="connecting")
+        self.leads = context.rank == 0
+        self.inventories: list[Inventory] = []  # Of the model and any draft model, if `load` found them.
+        self.text_files: TextFiles | None = None  # On rank 0.
         stage = context.in_stage(options.pipeline_parallel)
         check_layout(model, options, stage.size)
         features = group_features(model, options, stage.size)
@@ -82,16 +87,10 @@ class Rank:
         stages = split_model(model, options, stage.size)
         model = stages[-1 - context.rank // stage.size]
         self.share = share_host(context, options)  # Before any thread starts, and before any weight is touched.
-        set_status(stage="compiling")
-        with watching_compilers(lambda seconds: set_status(compiled=seconds)):
-            kernels = open_kernels(context, options, model, self.share.threads)
-            cpu_experts = open_cpu_experts(model, options, kernels, self.share.threads)
-        context.rendezvous.barrier("kernels")  # The handshakes below have deadlines, and a build has none.
+        kernels, cpu_experts = build_kernels(context, options, model, self.share.threads, set_status)
+
         set_status(stage="connecting")
-        names = range(stage.first, stage.first + stage.size)
-        self.broadcast = StepBroadcast(stage.store, stage.rank, stage.size, context.host, context.deadline, names)
-        ring = Ring(context, stage.size) if len(stages) > 1 and stage.rank == 0 else None
-        ranks = connect(stage.rendezvous, kernels, context.deadline, context.host)
+        ranks = self._connect(context, stage, kernels)
         memory, room = check_memory(context, options, model, kernels.device, self.share)
         if model.is_last_stage:
             draft = draft and draft.split_like(model)
@@ -106,49 +105,20 @@ class Rank:
         model = model.with_tied_head(source.model.vocabulary.tied)
 
         set_status(stage="loading")
-        hashing = ThreadPoolExecutor(1)  # Beside the load, so that the two share their reads of the disk.
-        fingerprint = hashing.submit(source.fingerprint, True, lambda count: set_status(hashed=count))
-        hashing.shutdown(wait=False)
-        remedy = "raise --tensor-parallel or --cpu-experts" if model.experts else "raise --tensor-parallel"
-        with memory_for("the weights", remedy), building_codecs():
-            max_context = model.context_under(options.max_context)
-            decoder = Decoder(model, kernels, ranks, max_context, cpu_experts, options.fp8_cache)
-            decoder.load(source, lambda share: set_status(loaded=share))
-            decoder.join_pipeline(max(options.step_tokens, options.decode_rows))
-            drafter = load_drafter(decoder, source, draft, options) if model.is_last_stage else None
-        if cpu_experts or isinstance(kernels, CpuKernels):
-            torch.set_num_threads(1)  # From here torch's threads would only compete with the kernels' own.
-        weights = fingerprint.result()
+        max_context = model.context_under(options.max_context)
+        decoder = Decoder(model, kernels, ranks, max_context, cpu_experts, options.fp8_cache)
+        drafter, weights = load_weights(decoder, source, draft, options, set_status)
         context.rendezvous.barrier("loaded")  # Free memory means little while a neighbour is still loading.
 
         set_status(stage="warming")
-        self.leads = context.rank == 0
-        features |= device_features(decoder)
-        turned_off = resolve(features)
-        features -= turned_off.keys()
+        features, turned_off = settle_features(features | device_features(decoder), self.leads)
         with watching_compilers(lambda seconds: set_status(compiled=seconds)), ranks.without_deadline():
             self.runner, choices = warm_runner(context, options, features, decoder, drafter, memory)
-        choices += [KernelChoice(feature, "off", reason) for feature, reason in turned_off.items()]
-        for feature, reason in turned_off.items() if self.leads else ():
-            log.info("Running without %s, since %s.", feature, reason)
-
-        local = LocalExecutor(self.runner, self.broadcast)
-        self.executor: Executor = PipelineExecutor(ring, local) if ring else local
-        spill = open_spill(options, local, weights) if self.leads else None
-        scheduler = open_scheduler(options, local)
-        speculator = open_speculator(scheduler, local, options)
-        self.engine = Engine(scheduler, self.executor, grammars, spill, weights, OVERLAP in features, speculator)
-        if self.leads:  # A stored background response may name its weights by their samples.
-            self.engine.resumable.add(source.fingerprint(False, bool))
-        self.inventories: list[Inventory] = []  # Of the model and any draft model, if `load` found them.
-        self.text_files: TextFiles | None = None  # On rank 0.
-        longest = self.engine.scheduler.capacity
-        self.editor = Editor(model.whole, self.engine.transfers, longest)
-        tokens = self.runner.cache.pages * PAGE_SIZE
-        layers = tuple((each.own_layers[0], each.own_layers[-1]) for each in stages)
+        self._open_engine(options, grammars, source, weights, overlap=OVERLAP in features)
         self.facts = EngineFacts(
-            kernels.name, dtype_name(model, options), tokens, longest, weights, options.speculate, tuple(choices),
-            layers, advice,
+            kernels.name, dtype_name(model, options), self.runner.cache.pages * PAGE_SIZE,
+            self.engine.scheduler.capacity, weights, options.speculate, (*choices, *turned_off),
+            tuple((each.own_layers[0], each.own_layers[-1]) for each in stages), advice,
         )  # fmt: skip
 
     @classmethod
@@ -197,9 +167,65 @@ class Rank:
         self._free_graphs()  # NCCL waits for ever to destroy a communicator that a live graph has captured.
         self.runner.decoder.ranks.close()
 
+    def _connect(self, context: RankContext, stage: RankContext, kernels: Kernels) -> Collectives:
+        names = range(stage.first, stage.first + stage.size)
+        self.broadcast = StepBroadcast(stage.store, stage.rank, stage.size, context.host, context.deadline, names)
+        self.ring = Ring(context, stage.size) if stage.size < context.size and stage.rank == 0 else None
+        return connect(stage.rendezvous, kernels, context.deadline, context.host)
+
+    def _open_engine(
+        self, options: Options, grammars: Grammars | None, source: Source, weights: str, overlap: bool
+    ) -> None:
+        local = LocalExecutor(self.runner, self.broadcast)
+        self.executor: Executor = PipelineExecutor(self.ring, local) if self.ring else local
+        spill = open_spill(options, local, weights) if self.leads else None
+        scheduler = open_scheduler(options, local)
+        speculator = open_speculator(scheduler, local, options)
+        self.engine = Engine(scheduler, self.executor, grammars, spill, weights, overlap, speculator)
+        if self.leads:  # A stored background response may name its weights by their samples.
+            self.engine.resumable.add(source.fingerprint(False, bool))
+        self.editor = Editor(self.runner.decoder.model.whole, self.engine.transfers, scheduler.capacity)
+
     def _free_graphs(self) -> None:
         for runner in self.runner.runners:
             runner.free_graphs()
+
+
+def build_kernels(
+    context: RankContext, options: Options, model: ModelSpec, threads: int, set_status: SetStatus
+) -> tuple[Kernels, CpuExperts | None]:
+    set_status(stage="compiling")
+    with watching_compilers(lambda seconds: set_status(compiled=seconds)):
+        kernels = open_kernels(context, options, model, threads)
+        cpu_experts = open_cpu_experts(model, options, kernels, threads)
+    context.rendezvous.barrier("kernels")  # The handshakes that follow have deadlines, and a build has none.
+    return kernels, cpu_experts
+
+
+def load_weights(
+    decoder: Decoder, source: Source, draft: DraftModel | None, options: Options, set_status: SetStatus
+) -> tuple[Decoder | None, str]:
+    """Load the decoder and any drafter. Returns that drafter, and the fingerprint of the weights."""
+    hashing = ThreadPoolExecutor(1)  # Beside the load, so that the two share their reads of the disk.
+    fingerprint = hashing.submit(source.fingerprint, True, lambda count: set_status(hashed=count))
+    hashing.shutdown(wait=False)
+    remedy = "raise --tensor-parallel or --cpu-experts" if decoder.model.experts else "raise --tensor-parallel"
+    with memory_for("the weights", remedy), building_codecs():
+        decoder.load(source, lambda share: set_status(loaded=share))
+        decoder.join_pipeline(max(options.step_tokens, options.decode_rows))
+        drafter = load_drafter(decoder, source, draft, options) if decoder.model.is_last_stage else None
+    if decoder.cpu_experts or isinstance(decoder.kernels, CpuKernels):
+        torch.set_num_threads(1)  # From here torch's threads would only compete with the kernels' own.
+    return drafter, fingerprint.result()
+
+
+def settle_features(features: set[str], leads: bool) -> tuple[set[str], list[KernelChoice]]:
+    """Return the features that stay on, and a report of each that gives way. A flag that does so is a warning."""
+    turned_off = resolve(features)
+    for feature, reason in turned_off.items() if leads else ():
+        log.log(logging.WARNING if feature.startswith("--") else logging.INFO, "Turning off %s %s.", feature, reason)
+    report = [KernelChoice(feature, "off", reason) for feature, reason in turned_off.items()]
+    return features - turned_off.keys(), report
 
 
 def fetch_weights(inventory: Inventory) -> Source:

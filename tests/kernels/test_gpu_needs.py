@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from latentserve.kernels import choose as choosing
 from latentserve.kernels.cuda import needs
 from latentserve.kernels.reference import Kernels
-from latentserve.workers.models.blocks import parse
+from latentserve.workers.checkpoint.manifest import declared_model
 from latentserve.workers.protocol.startup import Options, StartupError
 from latentserve.workers.rank import Rank, RankContext
 
@@ -26,7 +26,12 @@ def refusal(**options):
         pytest.fail("The weights were fetched.")
 
     with pytest.raises(StartupError) as caught:
-        Rank(RankContext(dist.HashStore(), device="cuda"), Options(device="cuda", **options), parse(shapes.DEMO), fetch)
+        Rank(
+            RankContext(dist.HashStore(), device="cuda"),
+            Options(device="cuda", **options),
+            declared_model(shapes.DEMO),
+            fetch,
+        )
     [line] = str(caught.value).splitlines()
     return line
 

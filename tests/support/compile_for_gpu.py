@@ -18,7 +18,6 @@ from latentserve.kernels.cuda.chip import Chip
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.executor.runner import Runner
 from latentserve.workers.executor.warmup import warm_up
-from latentserve.workers.models.decoder import Decoder
 
 META = torch.device("meta")
 CHIPS = {80: Chip(108, 163 << 10, 80), 90: Chip(132, 227 << 10, 90)}
@@ -59,9 +58,7 @@ def aim_at(capability):
 def load(config, size, formats=None, fp8_cache=False):
     source, kernels = shapes.RandomWeights(config, META, formats), TritonKernels(META, torch.bfloat16, CHIPS[90])
     kernels.expanded_attention = lambda query, key, value, scale: value[: len(query)]  # torch's own, not Triton's.
-    return Decoder(
-        source.model, source, kernels, shapes.OneOfMany(0, size), source.model.context, bool, None, fp8_cache
-    )
+    return shapes.loaded_decoder(source, kernels, shapes.OneOfMany(0, size), source.model.context, fp8_cache=fp8_cache)
 
 
 def needs_on(chip, decoder, compiled):

@@ -68,11 +68,8 @@ def score(rank, schedule):
 
 @torch.inference_mode()
 def compute(rank, layout, ids):
-    if rank.stage:
-        rank.stage.ring.send(layout, torch.tensor(ids))
-        return rank.stage.compute(rank.stage.ring.receive(60))
-    rank.broadcast.send(layout)
-    return rank.runner.run(layout, torch.tensor(ids, device=rank.runner.kernels.device))
+    rank.executor.submit(layout, torch.tensor(ids, device=rank.executor.ids_device))
+    return rank.executor.finish_step()
 
 
 def with_and_without_overlap(rank):

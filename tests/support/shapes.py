@@ -6,9 +6,10 @@ import torch
 from random_weights import FORMATS, random_quantised
 
 from latentserve.kernels.quantised import Quantised
+from latentserve.workers.checkpoint.manifest import declared_model
 from latentserve.workers.distributed.collectives import Collectives
-from latentserve.workers.layers.spec import parts, prediction_parts
-from latentserve.workers.models.blocks import parse
+from latentserve.workers.layers.weight_spec import by_name
+from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.models.spec import Quantisation
 
 MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
@@ -54,6 +55,21 @@ DEMO = {
 FOUR_BITS = {"lm_head": FORMATS["Q6_K"], "kv_b_proj": None, "_proj": FORMATS["Q4_K"], "embed": FORMATS["Q4_K"]}
 
 
+def weights_of(model, rank=0, size=1):
+    """The tensors that one rank reads, by name."""
+    return by_name(model.weights(model.shard(rank, size)))
+
+
+def format_named(model, name):
+    return model.format_of(weights_of(model)[name])
+
+
+def loaded_decoder(source, *arguments, **options):
+    decoder = Decoder(source.model, *arguments, **options)
+    decoder.load(source)
+    return decoder
+
+
 class OneOfMany(Collectives):
     """A rank whose group is not there."""
 
@@ -66,22 +82,21 @@ class RandomWeights:
 
     def __init__(self, config, device, formats=None):
         """`formats`, such as `FOUR_BITS`, takes the place of the config's quantisation."""
-        self.model, self.device = parse(config), device
+        self.model, self.device = declared_model(config), device
         if formats:
 
-            def format_of(name):
-                matches = (format for key, format in formats.items() if key in name and name.endswith("weight"))
-                return next(matches, None)
+            def format_of(weight):
+                return next((format for key, format in formats.items() if key in weight.name), None)
 
             self.model = replace(self.model, quantisation=Quantisation("random", 128, format_of))
-        self.parts = parts(self.model) | prediction_parts(self.model)
+        self.weights = by_name([*self.model.weights(), *self.model.mtp_weights()])
 
     def read(self, name, rows=None, columns=None):
-        whole = self.parts[name].shape
+        whole = self.weights[name].shape
         shape = [size if part is None else len(part) for size, part in zip(whole, (rows, columns), strict=False)]
         if len(shape) == 1:
             return torch.full(shape, float("norm" in name), device=self.device)
-        format = self.model.format_of(name)
+        format = self.model.format_of(self.weights[name])
         if format and columns:
             format = format.from_column(columns.start)
         if format and not format.e4m3:
@@ -99,8 +114,8 @@ class RandomWeights:
     def prefetch(self, name, rows=None):
         pass
 
-    def has_prediction_layer(self):
-        return self.model.predicts
+    def has_mtp_layer(self):
+        return self.model.has_mtp
 
     def fingerprint(self, thorough, progress):
         return "random"

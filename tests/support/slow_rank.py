@@ -12,8 +12,9 @@ import torch.distributed as dist
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.workers import rank
 from latentserve.workers.executor import context as seats
-from latentserve.workers.executor import progress
+from latentserve.workers.executor import progress, startup
 from latentserve.workers.executor.metadata import BatchMetadata, Span
+from latentserve.workers.executor.runner import Runner
 from latentserve.workers.executor.warmup import warm_up
 from latentserve.workers.protocol.startup import Options
 
@@ -36,7 +37,7 @@ def compiling(function):
 
 def warming_as_a_gpu_does(cache_pages):
     def warm(decoder, *rest):
-        warm_up(rank.Runner(decoder, 1), 2, 16)
+        warm_up(Runner(decoder, 1), 2, 16)
         return cache_pages(decoder, *rest)
 
     return warm
@@ -60,9 +61,9 @@ if __name__ == "__main__":
     model, folder, number = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
     store, results = dist.FileStore(str(folder / "store"), 2), {}
     progress.INTERVAL = 0.1
-    cache_pages = rank.cache_pages
+    cache_pages = startup.cache_pages
     for kernels in ("cpu", "reference"):
-        rank.cache_pages = cache_pages if kernels == "cpu" else warming_as_a_gpu_does(cache_pages)
+        startup.cache_pages = cache_pages if kernels == "cpu" else warming_as_a_gpu_does(cache_pages)
         if number and kernels == "cpu":
             seats.choose = compiling(seats.choose)
             CpuKernels.record = compiling(CpuKernels.record)

@@ -11,7 +11,7 @@ QUIET = 0.25  # Of what each block adds. The next token then depends mostly on t
 
 
 def write_predicting(name, folder, changes=None):
-    """With one more layer, stored as DeepSeek stores its prediction layer. `changes` are as for `publish`."""
+    """With one more layer, stored as DeepSeek stores its MTP layer. `changes` are as for `publish`."""
     layers = (tiny.COMMON | tiny.CONFIGS[name][1])["num_hidden_layers"]
     longer = {"num_hidden_layers": layers + 1}
     if kinds := tiny.CONFIGS[name][1].get("indexer_types"):
@@ -23,14 +23,14 @@ def write_predicting(name, folder, changes=None):
     added = {norm: 1 + torch.randn(hidden) / 10 for norm in ("enorm", "hnorm")}
     added["shared_head.norm"] = tensors["model.norm.weight"] + torch.randn(hidden) / 10
     added["eh_proj"] = torch.eye(hidden, 2 * hidden) + torch.randn(hidden, 2 * hidden) * hidden**-0.5 / 8
-    as_prediction_layer(folder / "plain", tensors, added)
+    as_mtp_layer(folder / "plain", tensors, added)
     publish(folder / "plain", folder, changes or {}, keep_source=False)
     tiny.byte_tokenizer().save_pretrained(folder)
     return folder
 
 
-def as_prediction_layer(folder, tensors, added):
-    """Rewrite a saved model, so that its last layer and the `added` weights are its prediction layer."""
+def as_mtp_layer(folder, tensors, added):
+    """Rewrite a saved model, so that its last layer and the `added` weights are its MTP layer."""
     config = json.loads((folder / "config.json").read_text())
     layers = config["num_hidden_layers"] - 1
     tensors = tensors | {f"model.layers.{layers}.{name}.weight": each for name, each in added.items()}

@@ -14,10 +14,10 @@ from latentserve.kernels.transfer import Fence
 from latentserve.workers.distributed.broadcast import StepBroadcast
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.engine.scheduler import Scheduler
+from latentserve.workers.executor.executor import LocalExecutor
 from latentserve.workers.executor.prefill_graphs import PrefillGraphs
 from latentserve.workers.executor.runner import Runner
 from latentserve.workers.kv_cache.pages import PagePool
-from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 
 META = torch.device("meta")
@@ -37,9 +37,11 @@ def step_costs(config):
     kernels.graph_sizes, kernels.prefill_graph_sizes = (DECODES,), (DECODES + PROMPT,)
     kernels.graph_pool = "a pool"
     kernels.expanded_attention = lambda query, key, value, scale: value[: len(query)].clone()  # One fused kernel.
-    runner = Runner(Decoder(source.model, source, kernels, shapes.OneOfMany(0, 8), 1024, bool), 256)
+    runner = Runner(shapes.loaded_decoder(source, kernels, shapes.OneOfMany(0, 8), 1024), 256)
     broadcast = StepBroadcast(dist.HashStore(), 0, 1, "127.0.0.1", 1)
-    engine = Engine(Scheduler([PagePool(256)], 1024, 16, 1024), runner, broadcast, None, None, "", overlap=True)
+    engine = Engine(
+        Scheduler([PagePool(256)], 1024, 16, 1024), LocalExecutor(runner, broadcast), None, None, "", overlap=True
+    )
 
     def cost(prompts, length, tokens):
         sampling = Sampling(0, tokens, temperature=0)
@@ -51,7 +53,7 @@ def step_costs(config):
 
     with watched() as ran, counted_graphs(ran), torch.inference_mode():
         runner.capture(DECODES)
-        graphs = PrefillGraphs(runner.cache, 1024)
+        graphs = PrefillGraphs(runner.decoder, runner.cache, 1024)
         graphs.pool = "a pool"
         graphs.capture()
         cost(range(DECODES), 1, 100)

@@ -56,9 +56,7 @@ def describe_folder(folder: Path, options: Options) -> ModelFacts:
         commit=commit_of(folder, options),
         vocabulary=model.vocabulary.size,
         context=model.context_under(options.max_context),
-        end_tokens=tuple(
-            sorted(token for token in ends if 0 <= token < model.vocabulary.size)
-        ),  # No other can be drawn.
+        end_tokens=tuple(sorted(token for token in ends if 0 <= token < model.vocabulary.size)),
         generation=generation | ({"temperature": 0.0} if generation.get("do_sample") is False else {}),
     )
 

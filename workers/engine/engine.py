@@ -29,7 +29,7 @@ from latentserve.workers.executor.metadata import BatchMetadata
 from latentserve.workers.kv_cache.cache import PageOp
 from latentserve.workers.kv_cache.connector import KvConnector
 from latentserve.workers.protocol.messages import Abort, Command, Key, Load, Output, Report, Submit
-from latentserve.workers.sampling.grammars import Grammars
+from latentserve.workers.sampling.grammars import GrammarError, Grammars
 from latentserve.workers.sampling.processors import LogitProcessor, process_logits
 from latentserve.workers.sampling.sampler import sample
 

@@ -35,6 +35,10 @@ class BlockSpec(ABC):
     def activations(self, shard: Shard, sharded_cache: bool) -> int:
         """An upper bound on the values that the block holds for one token of a decode."""
 
+    def routed_activations(self, shard: Shard) -> int:
+        """The part of `activations` that is its routed experts'."""
+        return 0
+
 
 @dataclass(frozen=True, kw_only=True)
 class MixerSpec(BlockSpec):

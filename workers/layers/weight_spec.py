@@ -1,6 +1,7 @@
 """How a layer declares a weight. The loader, the quantizer, the GGUF mapping and `plan` all work from this."""
 
 import enum
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -79,9 +80,9 @@ def under(prefix: str, weights: Iterable[WeightSpec], gguf: str = "", norm: str 
 
 
 def by_name(weights: Iterable[WeightSpec]) -> dict[str, WeightSpec]:
-    """Every tensor under its published name, with an entry for each expert of a stack."""
+    """Every tensor under its published name. A stack is listed expert by expert, and quantization samples the first."""
     return {
         weight.name.format(expert): weight._replace(expert=expert) if expert else weight
-        for weight in weights
-        for expert in weight.experts
+        for experts, run in itertools.groupby(weights, lambda weight: weight.experts)
+        for expert, weight in itertools.product(experts, run)
     }

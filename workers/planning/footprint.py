@@ -118,7 +118,7 @@ def tensor_bytes(model: ModelSpec, weight: WeightSpec, dtype_bytes: int) -> tupl
 
 def host_step_bytes(model: ModelSpec, options: Options, shard: Shard, layer: int) -> int:
     """The buffers in and out, and the CPU kernels' rows for each token's experts. All are float32."""
-    width = 3 * model.hidden + model.layers[layer].mlp.activations(shard, options.shard_cache)
+    width = 3 * model.hidden + model.layers[layer].mlp.routed_activations(shard)
     return 4 * width * max(options.step_tokens, options.max_num_seqs)
 
 

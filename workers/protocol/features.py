@@ -34,9 +34,9 @@ EXCLUSIONS = [
     Exclusion("--no-enable-prefix-caching", "--spill-dir", "the spill keeps pages for reuse"),
     Exclusion("--no-enable-prefix-caching", "--cache-api", "that API keeps pages for reuse"),
     Exclusion("--seed", SEVERAL_INGRESSES, "each replica would draw the same seeds, so send `seed` with each request"),
-    Exclusion("--cpu-experts", NO_EXPERTS, "there is nothing to move", gives_way=True),
+    Exclusion("--cpu-experts", NO_EXPERTS, "there are no experts to move", gives_way=True),
     Exclusion("--cpu-experts", CPU_KERNELS, "all the weights are in host memory already", gives_way=True),
-    Exclusion(OVERLAP, "--cpu-experts", "a launch lasts as long as its step", gives_way=True),
+    Exclusion(OVERLAP, "--cpu-experts", "launching a step takes as long as running it", gives_way=True),
     Exclusion(OVERLAP, "--pipeline-parallel", "the stages keep several steps in flight instead", gives_way=True),
     Exclusion(DECODE_GRAPHS, "--enforce-eager", "that flag asks for none", gives_way=True),
     Exclusion(DECODE_GRAPHS, GLOO, "those cannot be recorded", gives_way=True),
@@ -69,5 +69,5 @@ def resolve(features: Collection[str]) -> dict[str, str]:
         if all(each in features and each not in turned_off for each in (feature, other)):
             if not gives_way:
                 raise StartupError(f"{feature} does not work with {other}: {reason}.")
-            turned_off[feature] = f"it does not work with {other}: {reason}"
+            turned_off[feature] = f"because of {other}: {reason}"
     return turned_off

@@ -52,7 +52,9 @@ DAMAGE = {
     "stored as F8_E4M3": retensor(lambda all: {k: v.to(torch.float8_e4m3fn) for k, v in all.items()}),
     r"has the shape .*config.json implies": configure(kv_lora_rank=48),
     "config.json is not valid": configure(num_experts_per_tok=99),
-    "lacks 1 .* model.norm.weight": retensor(lambda all: {k: v for k, v in all.items() if k != "model.norm.weight"}),
+    "lacks the tensor model.norm.weight": retensor(
+        lambda all: {k: v for k, v in all.items() if k != "model.norm.weight"}
+    ),
 }
 
 

@@ -48,19 +48,25 @@ class Script:
 
 
 def follow_script(engine):
-    script = Script(Path(os.environ["SCRIPTED_MODEL"]))
-    launch = engine.launch
+    from unittest import mock
 
-    def launch_by_script(self, plan):
-        logits = launch(self, plan)
+    script = Script(Path(os.environ["SCRIPTED_MODEL"]))
+    finish = engine.finish
+
+    def finish_by_script(self, chunks, submitted):
+        finish_step = self.executor.finish_step
+        with mock.patch.object(self.executor, "finish_step", lambda: favoured(chunks, finish_step())):
+            return finish(self, chunks, submitted)
+
+    def favoured(chunks, logits):
         end = 0
-        for chunk in plan.chunks:
+        for chunk in chunks:
             end += chunk.logit_rows
             for seen in range(len(chunk.drafts) + 1) if chunk.samples else []:
                 script.favour(chunk.sequence, chunk.drafts[:seen], logits[end - 1 - len(chunk.drafts) + seen])
         return logits
 
-    engine.launch = launch_by_script
+    engine.finish = finish_by_script
 
 
 class EngineLoader(importlib.machinery.SourceFileLoader):

@@ -8,10 +8,11 @@ import torch
 from quantisers import QUANTISERS, awq_words, compressed, group, words
 
 from latentserve.kernels.quantised import format_of, widen
-from latentserve.workers.checkpoint.manifest import Header, check_tensor
+from latentserve.workers.checkpoint.manifest import Header
 from latentserve.workers.checkpoint.mapped import DTYPES
 from latentserve.workers.checkpoint.schemes.methods import declared_scheme
 from latentserve.workers.checkpoint.schemes.readers import StoredMatrix
+from latentserve.workers.checkpoint.validation import mismatch
 from latentserve.workers.protocol.startup import StartupError
 
 OUTPUTS, INPUTS = 136, 384
@@ -70,7 +71,7 @@ def matrix(details, tensors, outputs=OUTPUTS, inputs=INPUTS):
     expected = encoding.tensors(outputs, inputs)
     for name, stored in expected.items():
         if name in tensors or not stored.optional:
-            check_tensor(name, Header(None, name, tensors[name].shape, DTYPE_NAMES[tensors[name].dtype]), stored)
+            assert not mismatch(Header(None, name, tensors[name].shape, DTYPE_NAMES[tensors[name].dtype]), stored, "")
     extras = frozenset(name for name, stored in expected.items() if stored.optional and name in tensors)
     return StoredMatrix("a_proj", encoding, tensors.__getitem__, extras)
 

@@ -10,12 +10,12 @@ import torch
 import transformers
 from quantisers import fp8_blocks
 from safetensors.torch import load_file, save_file
+from shapes import format_named, weights_of
 
 from latentserve.kernels.quantised import widen
 from latentserve.workers.checkpoint.load import read_architecture
 from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.inspection import prepare
-from latentserve.workers.layers.spec import parts
 from latentserve.workers.protocol.startup import Options, StartupError
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -34,7 +34,7 @@ def rewritten(source, target, tensors):
 
 def assert_same_weights(source, state):
     """`state` is that of transformers' text model, which stacks the experts."""
-    for name in parts(source.model):
+    for name in weights_of(source.model):
         block, is_routed, rest = name.partition(".experts.")
         if is_routed:
             expert, matrix, _ = rest.split(".")
@@ -62,8 +62,8 @@ def test_a_stack_with_a_scale_for_each_expert_stays_in_fp8(checkpoint):
     source = Checkpoint(checkpoint("mistral4"))
     assert tensors_of(checkpoint("mistral4"))[f"language_model.{STACK}_scale_inv"].shape == (8, 1, 1)
     for model in (source.model, read_architecture(checkpoint("mistral4"), Options())):
-        assert model.format_of("model.layers.1.mlp.experts.7.up_proj.weight").e4m3
-        assert not model.format_of("lm_head.weight")
+        assert format_named(model, "model.layers.1.mlp.experts.7.up_proj.weight").e4m3
+        assert not format_named(model, "lm_head.weight")
     assert_same_weights(source, tensors_of(tiny.plain(checkpoint("mistral4"))))
 
 
@@ -113,10 +113,11 @@ def test_an_indexer_in_a_layer_that_shares_a_choice_and_the_caches_scales_are_sk
     spare = {name.replace(".0.", ".1."): each for name, each in tensors.items() if ".0.self_attn.indexer" in name}
     spare |= {f"model.layers.0.self_attn.{key}_proj.{key}_scale": torch.tensor(1.0) for key in "kv"}
     assert len(spare.keys() - tensors.keys()) == 7
-    assert Checkpoint(rewritten(source, tmp_path, tensors | spare)).model.indexing.layers == (0, 2)
+    model = Checkpoint(rewritten(source, tmp_path, tensors | spare)).model
+    assert [layer.mixer.has_indexer for layer in model.layers] == [True, False, True, False]
 
 
-def test_a_prediction_layer_is_read_by_name_and_leaves_the_fingerprint_alone(checkpoint, tmp_path):
+def test_an_mtp_layer_is_read_by_name_and_leaves_the_fingerprint_alone(checkpoint, tmp_path):
     tensors = tensors_of(source := checkpoint("v32-fp8"))
     own = {name: each for name, each in tensors.items() if "eh_proj" not in name}
     before = Checkpoint(rewritten(source, tmp_path, own)).fingerprint(False, bool)
@@ -129,8 +130,8 @@ def test_a_prediction_layer_is_read_by_name_and_leaves_the_fingerprint_alone(che
     for module in ("mlp.experts.3.up_proj", "self_attn.indexer.wk"):
         copy, original = (weights.read(f"model.layers.{layer}.{module}.weight") for layer in (2, 1))
         assert copy.format.e4m3 and torch.equal(widen(copy), widen(original))
-    with pytest.raises(StartupError, match=r"enorm\.weight has the shape \[3\]"):
-        weights.has_prediction_layer()
+    with pytest.raises(StartupError, match=r"enorm\.weight of .* has the shape \[3\]"):
+        weights.has_mtp_layer()
 
 
 def test_mistrals_second_copy_of_the_weights_is_not_read(checkpoint, tmp_path):

@@ -13,6 +13,7 @@ from groups import open_group
 from published import publish
 from quantisers import compressed, group
 from safetensors.torch import load_file, save_file
+from shapes import weights_of
 
 from latentserve.kernels.cache_rows import from_stored
 from latentserve.kernels.choose import choose
@@ -26,7 +27,6 @@ from latentserve.workers.checkpoint.balanced import BalancedSource
 from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.checkpoint.rounded import round_rows
 from latentserve.workers.checkpoint.rounding import FORMATS, INT4, INT6, INT8
-from latentserve.workers.layers.spec import parts
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 
 CPU = torch.device("cpu")
@@ -192,10 +192,17 @@ def test_balancing_gives_one_model_on_any_ranks_and_with_experts_on_the_cpu(twin
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
+def test_a_norm_is_balanced_by_the_router_and_the_first_expert(checkpoint):
+    """Other samples would quantize to another model, under the fingerprint that stored spills know."""
+    consumers = BalancedSource(Checkpoint(checkpoint("v3"))).consumers["model.layers.1.post_attention_layernorm.weight"]
+    modules = ["gate", "experts.0.gate_proj", "experts.0.up_proj"]
+    assert consumers[:3] == [f"model.layers.1.mlp.{module}.weight" for module in modules]
+
+
 def test_a_model_with_even_columns_is_left_as_it_is(twins):
     source = Checkpoint(twins[0])
     balanced = BalancedSource(source)
-    assert all(torch.equal(balanced.read(name), source.read(name)) for name in parts(source.model))
+    assert all(torch.equal(balanced.read(name), source.read(name)) for name in weights_of(source.model))
 
 
 FLAGS = [{"quantization": flag} for flag in FORMATS] + [{"kv_cache_dtype": "fp8"}]

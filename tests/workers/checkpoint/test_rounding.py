@@ -5,13 +5,14 @@ import pytest
 import shapes
 import tiny
 import torch
+from shapes import weights_of
 
 from latentserve.kernels.quantised import format_of, widen
 from latentserve.workers.checkpoint import rounded
+from latentserve.workers.checkpoint.load import open_weights
+from latentserve.workers.checkpoint.manifest import declared_model
 from latentserve.workers.checkpoint.reader import Checkpoint
-from latentserve.workers.checkpoint.rounding import FORMATS, rounded_architecture, rounded_source
-from latentserve.workers.layers.spec import Shard, parts
-from latentserve.workers.models.blocks import parse
+from latentserve.workers.checkpoint.rounding import FORMATS, rounded_architecture
 from latentserve.workers.protocol.startup import Options, StartupError
 
 
@@ -21,7 +22,7 @@ def plain(checkpoint):
 
 
 def round_all(source, flag):
-    return rounded_source(source, source.model, Options(quantization=flag))
+    return rounded.RoundedSource(source, rounded_architecture(source.model, Options(quantization=flag)))
 
 
 @pytest.mark.parametrize(
@@ -52,9 +53,9 @@ def test_every_ranks_part_is_cut_from_the_same_rounded_model(plain, flag):
     source = round_all(plain, flag)
     model = rounded_architecture(plain.model, Options(quantization=flag))
     for size in (2, 3):
-        for name, part in parts(model, Shard.of(model, 1, size)).items():
+        for name, part in weights_of(model, 1, size).items():
             if len(part.shape) == 2 and not name.startswith("model.layers.2"):
-                format = model.format_of(name)
+                format = model.format_of(part)
                 found = source.read(name, part.rows, part.columns)
                 assert format_of(found) == (format and format.from_column(part.columns.start if part.columns else 0))
                 whole = widen(source.read(name))
@@ -74,14 +75,14 @@ def test_a_matrix_is_read_a_few_rows_at_a_time(plain, monkeypatch):
 
 
 def test_each_rounding_has_a_fingerprint_of_its_own(plain):
-    found = {round_all(plain, flag).fingerprint(False, print) for flag in (None, *FORMATS)}
+    sources = (open_weights(plain.manifest.folder, Options(quantization=flag)) for flag in (None, *FORMATS))
+    found = {source.fingerprint(False, print) for source in sources}
     assert len(found) == 4 and plain.fingerprint(False, print) in found
 
 
 def test_a_quantised_checkpoint_takes_only_the_flag_that_names_it(checkpoint):
-    source = Checkpoint(checkpoint("v3-fp8"))
-    assert round_all(source, "fp8") is source
-    awq = parse(shapes.V3 | {"quantization_config": tiny.AWQ})
+    assert isinstance(open_weights(checkpoint("v3-fp8"), Options(quantization="fp8")), Checkpoint)
+    awq = declared_model(shapes.V3 | {"quantization_config": tiny.AWQ})
     assert rounded_architecture(awq, Options(quantization="int4")) is awq
     with pytest.raises(StartupError, match=r"--quantization int8 .* in AWQ int4 already"):
         rounded_architecture(awq, Options(quantization="int8"))

@@ -175,6 +175,9 @@ FOLDERS = {
     "resized embeddings": resized,
     "pytorch_model.bin": pickled,
     "settings that V2 ignores": configured("v2", rope_interleave=False, mlp_layer_types=["dense"] * 2),
+    "a dense layer after a sparse one": lambda folder: tiny.write(
+        "glm", folder, mlp_layer_types=["sparse", "dense", "sparse"]
+    ),
     "a setting that V3.2 ignores": configured("v32", indexer_rope_interleave=True),
     "SiLU's other name": configured("llama", hidden_act="swish"),
     "dynamic rotary scaling": configured("qwen3", rope_scaling={"type": "dynamic", "factor": 2.0}),
@@ -207,7 +210,7 @@ def test_ranks_and_stages_use_the_stored_head(tmp_path, save, stages):
 
 def test_a_trained_head_is_planned_and_quantized_as_if_the_config_declared_it(tmp_path):
     merged_with_a_trained_head(tmp_path)
-    assert not read_architecture(tmp_path, Options()).tied
+    assert not read_architecture(tmp_path, Options()).vocabulary.tied
     found = logits(tmp_path, quantization="int8")
     tiny.configure(tmp_path, tie_word_embeddings=False)
     assert torch.equal(found, logits(tmp_path, quantization="int8"))
@@ -217,7 +220,7 @@ def test_a_trained_head_is_used_though_the_plan_was_made_before_the_download(tmp
     merged_with_a_trained_head(folder := tmp_path / "model")
     shutil.copy(folder / "config.json", tmp_path)
     planned = read_architecture(tmp_path, Options())
-    assert planned.tied
+    assert planned.vocabulary.tied
     monkeypatch.setattr("latentserve.workers.rank.read_architecture", lambda *_: planned)
     assert_as_in_transformers(logits(folder), folder)
 
@@ -227,7 +230,7 @@ def test_drafters_use_a_trained_head(tmp_path, drafter):
     folder = speculating.write_predicting("v3", tmp_path)
     tiny.configure(folder, tie_word_embeddings=True)
     rank = open_rank(folder, cache_tokens=256, speculate="mtp" if drafter == "mtp" else str(folder))
-    assert not rank.runner.drafter.decoder.model.tied
+    assert not rank.runner.drafter.decoder.model.vocabulary.tied
     reply = generate(rank.engine, [Submit(Key("a", 0, 0), [5, 6, 7], Sampling(0, 6, temperature=0))])
     assert reply == [tiny.greedy(tiny.oracle(folder), [5, 6, 7], 6)]
 
@@ -242,7 +245,7 @@ def test_a_head_in_its_own_shard_is_in_the_fingerprint_only_if_it_differs(tmp_pa
     tied = open_weights(tmp_path, Options()).fingerprint(True, bool)
     files = {"model.norm.weight": SINGLE, "lm_head.weight": "head.safetensors"}
     (tmp_path / INDEX).write_text(json.dumps({"weight_map": files}))
-    assert source_with(embedding).model.tied
+    assert source_with(embedding).model.vocabulary.tied
     copy, *trained = (source_with(embedding + change).fingerprint(True, bool) for change in (0, 1, 2))
     assert copy == tied and len({tied, *trained}) == 3
 
@@ -273,7 +276,9 @@ def unknown_tensor_of_a_quantized_matrix(folder):
 
 
 REFUSED = {
-    "lacks 1 .* lm_head.weight": with_tensors(lambda all: {k: v for k, v in all.items() if k != "lm_head.weight"}),
+    "lacks the tensor lm_head.weight": with_tensors(
+        lambda all: {k: v for k, v in all.items() if k != "lm_head.weight"}
+    ),
     r"has the shape \[300, 80\]": configured("llama", vocab_size=307),
     "outside that folder": configured("llama", transformers_weights="../model.safetensors"),
     "code is never run": pickled_code,

@@ -10,15 +10,14 @@ import torch
 from published import publish
 from quantisers import compressed, group
 from safetensors.torch import load_file, save_file
+from shapes import format_named, weights_of
 
 from latentserve.kernels.quantised import format_of
 from latentserve.workers.checkpoint.files import read_config
 from latentserve.workers.checkpoint.load import open_weights, read_architecture
-from latentserve.workers.checkpoint.manifest import Manifest
+from latentserve.workers.checkpoint.manifest import Manifest, declared_model
 from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.inspection import prepare
-from latentserve.workers.layers.spec import Shard, parts
-from latentserve.workers.models.blocks import parse
 from latentserve.workers.planning.capacity import GIB, report
 from latentserve.workers.protocol.startup import Options, StartupError
 
@@ -53,16 +52,16 @@ REFUSED = {
     "'gptq' is not valid": tiny.GPTQ | {"dynamic": 3},
 }
 DAMAGE = {
-    f"lacks 1 .* {Q}.qzeros": lambda tensors: tensors.pop(f"{Q}.qzeros"),
-    f"{Q}.scales has the shape \\[1, 64\\]": lambda tensors: tensors.update({f"{Q}.scales": torch.ones(1, 64)}),
-    f"{Q}.qweight is stored as F32": lambda tensors: tensors.update({f"{Q}.qweight": torch.ones(128, 8)}),
+    f"lacks the tensor {Q}.qzeros": lambda tensors: tensors.pop(f"{Q}.qzeros"),
+    f"{Q}.scales of .* has the shape \\[1, 64\\]": lambda tensors: tensors.update({f"{Q}.scales": torch.ones(1, 64)}),
+    f"{Q}.qweight of .* is stored as F32": lambda tensors: tensors.update({f"{Q}.qweight": torch.ones(128, 8)}),
     f"'{Q}.pre_quant_scale'": lambda tensors: tensors.update({f"{Q}.pre_quant_scale": torch.ones(128)}),
 }
 
 
 def bits_of(config, details):
-    model = parse(config | {"quantization_config": details})
-    return lambda module: (format := model.format_of(f"{module}.weight")) and format.bits
+    model = declared_model(config | {"quantization_config": details})
+    return lambda module: (format := format_named(model, f"{module}.weight")) and format.bits
 
 
 def rewritten(source, target, change):
@@ -79,10 +78,10 @@ def test_a_rank_reads_each_weight_in_the_format_that_the_config_alone_plans(chec
     if name in tiny.UNWRITABLE:
         pytest.skip("compressed-tensors is not installed.")
     source = Checkpoint(checkpoint(name))
-    planned = parse(read_config(checkpoint(name) / "config.json"))
+    planned = declared_model(read_config(checkpoint(name) / "config.json"))
     found = set()
-    for weight, part in parts(planned, Shard.of(planned, 1, 2)).items():
-        format = planned.format_of(weight)
+    for weight, part in weights_of(planned, 1, 2).items():
+        format = planned.format_of(part)
         expected = format.from_column(part.columns.start) if format and part.columns else format
         assert format_of(source.read(weight, part.rows, part.columns)) == expected, weight
         found.add(expected and expected.bits)
@@ -90,7 +89,7 @@ def test_a_rank_reads_each_weight_in_the_format_that_the_config_alone_plans(chec
 
 
 def test_the_plan_of_kimi_k2_thinking_is_the_size_of_its_files():
-    rows, _ = report(parse(KIMI_K2 | {"quantization_config": ROUTED_INT4}), Options(), 1000 * GIB, 1e12)
+    rows, _ = report(declared_model(KIMI_K2 | {"quantization_config": ROUTED_INT4}), Options(), 1000 * GIB, 1e12)
     assert rows["weights per rank"].endswith("in compressed-tensors int4")
     assert float(rows["weights per rank"].split()[0]) * GIB == pytest.approx(594e9, rel=0.005)
 
@@ -123,7 +122,7 @@ def test_gptqs_exceptions_and_lists_choose_each_modules_bits():
 def test_a_file_beside_the_config_may_declare_the_quantisation(tmp_path, file, content, name):
     (tmp_path / "config.json").write_text(json.dumps(shapes.V3 | {"quantization_config": None}))
     (tmp_path / file).write_text(json.dumps(content), encoding="utf-8-sig")
-    quantisation = parse(read_config(tmp_path / "config.json")).quantisation
+    quantisation = declared_model(read_config(tmp_path / "config.json")).quantisation
     assert (quantisation and quantisation.name) == name
     (tmp_path / "config.json").write_text(json.dumps(shapes.V3 | shapes.FP8))
     assert read_config(tmp_path / "config.json") == shapes.V3 | shapes.FP8  # It is part of the fingerprint.
@@ -140,8 +139,10 @@ def test_the_files_decide_what_a_config_gets_wrong(checkpoint, tmp_path):
     )
     source = Checkpoint(tmp_path)
     original = Checkpoint(checkpoint("v3-awq"))
-    assert all(format_of(source.read(name)) == source.model.format_of(name) for name in parts(source.model))
-    assert source.model.format_of("model.layers.0.self_attn.o_proj.weight").bits == 4
+    assert all(
+        format_of(source.read(name)) == source.model.format_of(each) for name, each in weights_of(source.model).items()
+    )
+    assert format_named(source.model, "model.layers.0.self_attn.o_proj.weight").bits == 4
     assert torch.equal(source.read(f"{Q}.weight").scales, original.read(f"{Q}.weight").scales.float() * 1e-9)
 
 
@@ -150,7 +151,7 @@ def test_the_index_decides_what_a_config_gets_wrong_in_the_plan(checkpoint, tmp_
     tiny.configure(folder, quantization_config=tiny.AWQ | {"modules_to_not_convert": ["o_proj"]})
     planned = read_architecture(folder, Options())
     held = Checkpoint(checkpoint("v3-awq"))
-    assert all(planned.format_of(name) == format_of(held.read(name)) for name in parts(planned))
+    assert all(planned.format_of(each) == format_of(held.read(name)) for name, each in weights_of(planned).items())
 
 
 def test_a_widened_checkpoint_that_kept_its_originals_config_is_planned_and_rounded_as_plain(checkpoint, tmp_path):
@@ -160,7 +161,7 @@ def test_a_widened_checkpoint_that_kept_its_originals_config_is_planned_and_roun
     assert read_architecture(tmp_path, Options()).quantisation is None
     for flag, bits in {"int4": 4, "fp8": 8}.items():
         options = Options(quantization=flag)
-        assert read_architecture(tmp_path, options).format_of(f"{Q}.weight").bits == bits
+        assert format_named(read_architecture(tmp_path, options), f"{Q}.weight").bits == bits
         assert open_weights(tmp_path, options).read(f"{Q}.weight").format.bits == bits
 
 
@@ -185,7 +186,7 @@ def test_a_side_file_left_beside_plain_weights_changes_no_fingerprint(checkpoint
 @pytest.mark.parametrize("message", REFUSED)
 def test_an_unknown_method_or_variant_is_refused_by_name(message):
     with pytest.raises(StartupError, match=message):
-        parse(shapes.V3 | {"quantization_config": REFUSED[message]})
+        declared_model(shapes.V3 | {"quantization_config": REFUSED[message]})
 
 
 @pytest.mark.parametrize("message", DAMAGE)

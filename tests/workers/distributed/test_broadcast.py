@@ -9,7 +9,7 @@ from latentserve.workers.distributed.broadcast import GroupError, StepBroadcast
 from latentserve.workers.distributed.sockets import HELLO, LeaderAddress
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 
-LAYOUT = BatchMetadata.of([Span([3, 1], 10, 9)])
+WORDS = BatchMetadata.of([Span([3, 1], 10, 9)]).words
 
 
 @pytest.fixture
@@ -25,14 +25,14 @@ def pair():
 def test_a_follower_hears_the_step_that_rank_0_announces(pair):
     leader, follower, pool = pair
     heard = pool.submit(follower.receive)
-    leader.send(LAYOUT)
-    assert heard.result().slots.tolist() == [*range(58, 64), 16, 17, 18]
+    leader.send(WORDS)
+    assert BatchMetadata(heard.result()).slots.tolist() == [*range(58, 64), 16, 17, 18]
 
 
 def test_a_rank_out_of_step_stops_the_group_with_a_message(pair):
     leader, follower, pool = pair
     follower.step += 1
-    announced = pool.submit(leader.send, LAYOUT)
+    announced = pool.submit(leader.send, WORDS)
     with pytest.raises(GroupError, match="Rank 1 is at step 2, but rank 0 is at step 1") as caught:
         follower.receive()
     follower.close(str(caught.value))
@@ -42,7 +42,7 @@ def test_a_rank_out_of_step_stops_the_group_with_a_message(pair):
 
 def test_a_silent_rank_is_a_message_not_a_hang(pair):
     with pytest.raises(GroupError, match="Rank 1 did not answer at step 1"):
-        pair[0].send(LAYOUT)
+        pair[0].send(WORDS)
 
 
 @pytest.mark.parametrize("end", [0, 1], ids=["at rank 0", "at the follower"])
@@ -51,15 +51,15 @@ def test_a_connection_that_is_reset_between_steps_is_dialled_again(pair, end):
     for step in range(1, 4):
         resets.reset_socket(pair[end].peers[1 - end].fileno())
         heard = pool.submit(follower.receive)
-        leader.send(LAYOUT)
-        assert (heard.result().words.tolist(), follower.step) == (LAYOUT.words.tolist(), step)
+        leader.send(WORDS)
+        assert (heard.result().tolist(), follower.step) == (WORDS.tolist(), step)
 
 
 def test_a_rank_that_has_gone_is_named(pair):
     leader, follower, _ = pair
     follower.peers[0].close()
     with pytest.raises(GroupError, match="Rank 1 did not answer at step 1"):
-        leader.send(LAYOUT)
+        leader.send(WORDS)
 
 
 def test_strangers_at_a_starting_ranks_port_neither_end_nor_delay_it():
@@ -74,6 +74,6 @@ def test_strangers_at_a_starting_ranks_port_neither_end_nor_delay_it():
         follower = StepBroadcast(store, 1, 2, "127.0.0.1", 30)
         leader = starting.result()
         heard = pool.submit(follower.receive)
-        leader.send(LAYOUT)
-    assert heard.result().words.tolist() == LAYOUT.words.tolist()
+        leader.send(WORDS)
+    assert heard.result().tolist() == WORDS.tolist()
     leader.close("done")

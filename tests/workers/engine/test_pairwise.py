@@ -29,7 +29,7 @@ SETTINGS = {
     "reuse": ["memory", "spill", "off"],  # The spill is refused without prefix caching.
     "resumed": [False, True],
     "beside_batch": [False, True],  # Two of the requests are a batch's rows, which the others interrupt.
-    "speculate": ["off", "ngram", "auto", "model"],  # `auto` is the prediction layer, where there is one.
+    "speculate": ["off", "ngram", "auto", "model"],  # `auto` is the MTP layer, where there is one.
     "pipeline_parallel": [1, 2],
     "data_parallel_attention": [False, True],  # On two ranks in each stage.
 }
@@ -97,7 +97,7 @@ def replies(folder, scratch, overlap, reuse, resumed, beside_batch, **options):
 
 def replies_of(engine, overlap, spill, resumed, beside_batch):
     torch.set_num_threads(1)  # On a busy machine, a second thread makes these tiny products many times slower.
-    engine.overlap = overlap
+    engine.overlap = overlap and engine.scheduler.stages == 1  # With stages, a start turns it off.
     submits = list(requests())
     found = generate_beside_batch(engine, submits) if beside_batch else generate(engine, submits)
     if spill:

@@ -8,7 +8,6 @@ import pytest
 
 from latentserve.workers.engine.scheduler import Scheduler
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, HashChain, PagePool
-from latentserve.workers.pipeline.scheduler import PipelineScheduler
 from latentserve.workers.protocol.messages import BACKGROUND, Key, Prefix, Sampling, Scope, Submit
 
 END = 0
@@ -163,7 +162,7 @@ def test_every_request_gets_the_tokens_it_would_alone_and_no_page_leaks(lookahea
     for seed in range(60 if stages == ranks == 1 else 20):
         rng = random.Random(seed)
         limits = pools_of(rng.randint(2, 20), ranks), rng.randint(40, 200), rng.randint(1, 9), rng.randint(1, 70)
-        scheduler = Scheduler(*limits) if stages == 1 else PipelineScheduler(stages, *limits)
+        scheduler = Scheduler(*limits, stages=stages)
         machine, wanted = Machine(scheduler, lookahead), {}
         for number in range(25):
             prompt = rng.choices(range(1, 60), k=rng.randint(1, min(50, scheduler.capacity - 1)))
@@ -382,7 +381,7 @@ def of_prompt(name, prompt):
 
 
 def test_a_pipeline_has_a_step_of_equal_size_for_each_stage():
-    machine = Machine(scheduler := PipelineScheduler(3, [PagePool(200)], 400, 16, 256), 2)
+    machine = Machine(scheduler := Scheduler([PagePool(200)], 400, 16, 256, stages=3), 2)
     for number in range(12):
         scheduler.submit(of_prompt(number, [number + 1] * 5))
     for _ in range(10):
@@ -393,7 +392,7 @@ def test_a_pipeline_has_a_step_of_equal_size_for_each_stage():
 
 
 def test_a_long_prompts_chunks_follow_each_other_into_a_pipeline():
-    scheduler = PipelineScheduler(2, [PagePool(200)], 4000, 4, 4000)
+    scheduler = Scheduler([PagePool(200)], 4000, 4, 4000, stages=2)
     scheduler.submit(of_prompt("long", [7] * 2400))
     assert [(chunk.start, chunk.length) for _ in range(3) for chunk in scheduler.plan().chunks] == [
         (0, 300), (300, 300), (600, 300),

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from latentserve.kernels import fast_paths
 from latentserve.kernels.fast_paths import Case, FastPath, Operation, relative_error
 from latentserve.workers.distributed.rendezvous import Rendezvous
-from latentserve.workers.executor.autotuning import autotuner as judge
-from latentserve.workers.executor.autotuning.results import Verdicts
+from latentserve.workers.executor.autotuning import autotuner
+from latentserve.workers.executor.autotuning.results import TrialResults
 from latentserve.workers.protocol.startup import StartupError
 
 CPU = torch.device("cpu")
@@ -53,7 +53,7 @@ def start(tmp_path, monkeypatch):
 
     def start(*ranks, machine="H100"):
         def choose(rank, kernels):
-            own = judge.Autotuner(Rendezvous(store, rank, len(ranks)), CPU, Verdicts(tmp_path, machine))
+            own = autotuner.Autotuner(Rendezvous(store, rank, len(ranks)), CPU, TrialResults(tmp_path, machine))
             own.choose([Operation("products", "plain", [kernel.path() for kernel in kernels])] if kernels else [])
             return own.choices
 
@@ -121,7 +121,7 @@ def test_a_path_that_no_longer_loads_is_set_aside_and_tried_again_at_the_next_st
 
 def test_a_path_that_faults_the_device_ends_one_start_and_no_more(start, monkeypatch):
     with monkeypatch.context() as spoiled:
-        spoiled.setattr(judge, "is_usable", lambda device: False)
+        spoiled.setattr(autotuner, "is_usable", lambda device: False)
         with pytest.raises(StartupError, match=r"wild kernel for products faulted the GPU.*start again"):
             start([Kernel("wild", result=lambda: fail("an illegal memory access"))])
     choice = start([kernel := Kernel("wild")])
@@ -145,7 +145,7 @@ def test_a_path_that_kills_its_process_does_so_twice_and_one_interruption_is_for
 
 
 def test_other_groups_that_are_trying_the_same_path_are_not_taken_for_dead(tmp_path):
-    verdicts = Verdicts(tmp_path, "H100")
+    verdicts = TrialResults(tmp_path, "H100")
     with contextlib.ExitStack() as others:
         for _ in range(3):
             others.enter_context(verdicts.trying("products"))
@@ -157,13 +157,13 @@ def test_one_interruption_of_the_trials_on_several_gpus_is_one_death(tmp_path):
     def interrupt():
         with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as trials:
             for gpu in "abc":
-                trials.enter_context(Verdicts(tmp_path, "H100", gpu).trying("products"))
+                trials.enter_context(TrialResults(tmp_path, "H100", gpu).trying("products"))
             raise KeyboardInterrupt
 
     interrupt()
-    assert Verdicts(tmp_path, "H100", "a").find("products") is None
+    assert TrialResults(tmp_path, "H100", "a").find("products") is None
     interrupt()
-    assert "2 starts ended" in Verdicts(tmp_path, "H100", "d").find("products").fault
+    assert "2 starts ended" in TrialResults(tmp_path, "H100", "d").find("products").fault
 
 
 def test_one_bad_row_among_many_counts_and_rounding_in_a_row_of_nearly_nothing_does_not():

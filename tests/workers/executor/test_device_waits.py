@@ -12,10 +12,12 @@ from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.workers.distributed.broadcast import StepBroadcast
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.engine.scheduler import Scheduler
-from latentserve.workers.executor.metadata import BatchMetadata, Operation
+from latentserve.workers.executor.executor import LocalExecutor
+from latentserve.workers.executor.metadata import BatchMetadata
 from latentserve.workers.executor.runner import Runner
+from latentserve.workers.kv_cache.cache import PageOp
 from latentserve.workers.kv_cache.pages import PagePool
-from latentserve.workers.models.decoder import Decoder
+from latentserve.workers.layers.mla.spec import MlaSpec
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 
 META = torch.device("meta")
@@ -54,14 +56,13 @@ class Mirrored(shapes.OneOfMany):
 def open_engine(config, size, sharded, fp8_cache=False):
     source = shapes.RandomWeights(config, META)
     kernels = TritonKernels(META, torch.bfloat16)
-    decoder = Decoder(source.model, source, kernels, Mirrored(0, size), 512, bool, fp8_cache=fp8_cache)
+    decoder = shapes.loaded_decoder(source, kernels, Mirrored(0, size), 512, fp8_cache=fp8_cache)
     runner = Runner(decoder, 64, sharded)
     with watched():
         runner.capture(4)
     scheduler = Scheduler([PagePool(runner.cache.pages)], 512, 8, 128)
-    return Engine(
-        scheduler, runner, StepBroadcast(dist.HashStore(), 0, 1, "127.0.0.1", 1), None, None, "", overlap=True
-    )
+    executor = LocalExecutor(runner, StepBroadcast(dist.HashStore(), 0, 1, "127.0.0.1", 1))
+    return Engine(scheduler, executor, None, None, "", overlap=True)
 
 
 @pytest.fixture(scope="module", params=GROUPS)
@@ -80,7 +81,8 @@ def test_prefill_decode_and_sampling_neither_wait_nor_mix(engine):
         outputs = outputs_of(engine, submits)
     assert [each[-1].finish for each in outputs] == ["length"] * 5
     assert ran >= {"attend", "rotate_and_store", "draw", "sort", "put_", "index_add_", "topk"}
-    assert ({"grouped_product", "tril"} <= ran) != engine.runner.decoder.model.grouped  # Experts, and a causal mask.
+    [mixer] = engine.executor.runner.decoder.model.mixers
+    assert ({"grouped_product", "tril"} <= ran) == isinstance(mixer, MlaSpec)  # Experts, and a causal mask.
 
 
 def test_a_step_waits_once_and_graphs_leave_only_attention_to_be_launched_for_each_layer():
@@ -91,11 +93,11 @@ def test_a_step_waits_once_and_graphs_leave_only_attention_to_be_launched_for_ea
 
 
 def test_page_transfers_neither_wait_nor_mix(engine):
-    cache, names = engine.runner.cache, [b"first", b"second"]
+    cache, names = engine.executor.runner.cache, [b"first", b"second"]
     page = torch.zeros(cache.spec.page_bytes, dtype=torch.uint8)
     with watched(), torch.inference_mode():
         assert engine.transfers.import_pages(engine.scheduler.pools[0], names, dict.fromkeys(names, page))
-        engine.runner.run(BatchMetadata.of([], [(Operation.COPY, 1, 2)]))
+        engine.executor.runner.run(BatchMetadata.of([], [(PageOp.COPY, 1, 2)]))
         assert engine.transfers.export_pages([1, 2]).wait().shape == (2, len(page))
 
 
@@ -103,6 +105,6 @@ def test_page_transfers_neither_wait_nor_mix(engine):
 def test_the_watch_catches_a_fault_planted_in_a_layer(planted):
     kind, fault = PLANTED[planted]
     engine = open_engine(shapes.QWEN3 | SMALL | {"num_hidden_layers": 1}, 1, False)
-    engine.runner.decoder.layers[0].mlp = lambda x, _: fault(x)
+    engine.executor.runner.decoder.layers[0].mlp = lambda x, _: fault(x)
     with pytest.raises(Fault, match=f"^{kind}"), watched():
         outputs_of(engine, [Submit(Key("a", 0, 0), [1, 2], Sampling(0, 1))])

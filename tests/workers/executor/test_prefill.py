@@ -13,7 +13,7 @@ from stand_in_graphs import stand_in_for_graphs
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.executor.autotuning.autotuner import Autotuner
 from latentserve.workers.executor.autotuning.prefill_graphs import try_prefill_graphs
-from latentserve.workers.executor.autotuning.results import Verdicts
+from latentserve.workers.executor.autotuning.results import TrialResults
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.executor.prefill_graphs import PrefillGraphs
 from latentserve.workers.layers.mla import expansion
@@ -41,7 +41,7 @@ def test_short_prompts_are_expanded_together_and_a_long_context_in_parts(checkpo
     with mock.patch.object(Decoder, "__call__", autospec=True, side_effect=Decoder.__call__) as decoder:
         found = step(runner, (40, 0, 1), (50, 0, 64), (60, 0, 70), (70, 0, 90), (0, 330, 520))
     _, _, batch, _ = decoder.call_args.args
-    assert [(len(each.parts), each.tokens.stop - each.tokens.start) for each in batch.expanded] == [
+    assert [(len(each.parts), each.tokens.stop - each.tokens.start) for each in batch.plans[0].expanded] == [
         (1, 134),
         (1, 90),
         (4, 190),
@@ -55,21 +55,21 @@ def test_padded_graphs_give_transformers_logits_and_run_no_python_but_attentions
     stand_in_for_graphs(monkeypatch)
     runner.kernels.prefill_graph_sizes = (12,)
     with torch.inference_mode():
-        runner.prefill_graphs = graphs = PrefillGraphs(runner.cache, 64)
+        runner.prefill_graphs = graphs = PrefillGraphs(runner.decoder, runner.cache, 64)
         graphs.pool = "a pool"
         graphs.capture()
-    assert not runner.cache.rows.any()
+    assert not runner.cache.buffers["kv"].rows.any()
     monkeypatch.setattr(runner.decoder, "last_states", None)
     found = torch.cat([step(runner, (1, 0, 11)), step(runner, (1, 11, 12), (2, 0, 3))])
     torch.testing.assert_close(found, expected(checkpoint(model), 11, 12, 3), atol=1e-3, rtol=0)
-    assert runner.cache.rows.any(0).any(-1).sum(-1).tolist()[:4] == [0, 12, 3, 0]
+    assert runner.cache.buffers["kv"].rows.any(0).any(-1).sum(-1).tolist()[:4] == [0, 12, 3, 0]
 
 
 def test_graphs_that_leave_out_attention_are_set_aside_and_freed(checkpoint, tmp_path, monkeypatch):
     def verdict(machine):
-        judge = Autotuner(Rendezvous(dist.HashStore(), 0, 1), torch.device("cpu"), Verdicts(tmp_path, machine))
-        try_prefill_graphs(judge, runner, 32)
-        return judge.choices[0].why
+        tuner = Autotuner(Rendezvous(dist.HashStore(), 0, 1), torch.device("cpu"), TrialResults(tmp_path, machine))
+        try_prefill_graphs(tuner, runner, 32)
+        return tuner.choices[0].why
 
     runner = open_rank(checkpoint("v3"), kernels="reference", cache_tokens=256).runner
     runner.kernels.prefill_graph_sizes = (8, 32)

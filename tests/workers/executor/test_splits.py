@@ -71,7 +71,7 @@ def test_a_stage_reads_and_caches_only_its_own_layers(checkpoint, monkeypatch):
 
     monkeypatch.setattr(Checkpoint, "read", noting)
     with group_of(checkpoint("v3"), "3 stages") as group:
-        assert [len(rank.runner.cache.rows) for rank in group] == [1, 1, 1]
+        assert [len(rank.runner.cache.buffers["kv"].rows) for rank in group] == [1, 1, 1]
         assert group[0].facts.stages == ((0, 0), (1, 1), (2, 2))
     assert sorted(map(sorted, names.values())) == [
         ["lm_head.weight", "model.layers.2", "model.norm.weight"],
@@ -118,7 +118,7 @@ def test_n_data_parallel_ranks_hold_n_times_the_tokens(checkpoint):
     submits = [Submit(Key(str(n), 0, 0), [n] * 200, Sampling(n, 8)) for n in range(3)]
     with group_of(checkpoint("v3"), "3 data-parallel") as group:
         engine = group[0].engine
-        assert {rank.runner.cache.rows.shape[1] for rank in group} == {16}
+        assert {rank.runner.cache.buffers["kv"].rows.shape[1] for rank in group} == {16}
         assert (group[0].facts.cache_tokens, group[0].facts.longest) == (768, 256)
         engine.handle(submits)
         while not all(sequence.generated for sequence in engine.scheduler.sequences.values()):
@@ -140,7 +140,7 @@ def test_a_stage_that_fails_stops_every_other_with_its_reason(checkpoint, monkey
     ("model", "size", "options", "message"),
     [
         ("v3", 4, {"pipeline_parallel": 4}, "--pipeline-parallel is 4, but the model has 3 layers"),
-        ("glm5", 3, {"pipeline_parallel": 3}, "has 2 layers with an indexer"),
+        ("glm5", 3, {"pipeline_parallel": 3}, "has 2 layers that a stage can begin with"),
         ("v3", 2, DATA | {"shard_cache": True}, "--shard-cache does not work with --data-parallel-attention"),
     ],
 )

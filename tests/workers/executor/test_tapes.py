@@ -8,10 +8,9 @@ import shapes
 import torch
 
 from latentserve.kernels.cpu.backend import CpuKernels
+from latentserve.workers.checkpoint.manifest import declared_model
 from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.executor.runner import Runner
-from latentserve.workers.models.blocks import parse
-from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.planning.capacity import GIB, USABLE, Footprint, check_fit, report
 from latentserve.workers.protocol.startup import Options, StartupError
 
@@ -47,7 +46,7 @@ def tensor_bytes():
 def measure(config, rank=0, size=1, sharded=False):
     """The bytes that recording adds in tensors, and in Python's objects."""
     source = shapes.RandomWeights(config, torch.device("cpu"))
-    decoder = Decoder(source.model, source, CpuKernels(torch.float32, 1), Copying(rank, size), 4096, bool)
+    decoder = shapes.loaded_decoder(source, CpuKernels(torch.float32, 1), Copying(rank, size), 4096)
     runner = Runner(decoder, 1, sharded)
     runner.capture(1)  # What torch sets up on first use is not the tapes'.
     runner.free_graphs()
@@ -65,7 +64,7 @@ def test_the_estimate_covers_measured_tapes_and_not_twice_over(case):
     config, rank, size, sharded = CASES[case]
     options = Options(max_context=4096, shard_cache=sharded)
     measured = sum(measure(config, rank, size, sharded))
-    assert measured <= Footprint.of(parse(config), options, rank, size).tape_bytes < 2 * measured
+    assert measured <= Footprint.of(declared_model(config), options, rank, size).tape_bytes < 2 * measured
 
 
 def test_more_layers_add_no_tensors_to_a_tape():
@@ -73,7 +72,7 @@ def test_more_layers_add_no_tensors_to_a_tape():
 
 
 def test_the_plan_and_the_starts_check_count_tapes_on_a_cpu_alone():
-    model, cpu, gpu = parse(shapes.V2_LITE), Options(), Options(device="cuda")
+    model, cpu, gpu = declared_model(shapes.V2_LITE), Options(), Options(device="cuda")
     own = Footprint.of(model, cpu, 0, 1)
     memory = (own.weight_bytes + own.tape_bytes / 2) / USABLE
     check_fit(model, gpu, 0, 1, memory)

@@ -5,19 +5,18 @@ import pytest
 import shapes
 from engines import open_rank
 
-from latentserve.workers.kv_cache.spec import CacheSpec
-from latentserve.workers.models.blocks import parse
+from latentserve.workers.checkpoint.manifest import declared_model
 from latentserve.workers.planning.capacity import Footprint
 from latentserve.workers.protocol.startup import Options
 
 
 def test_a_token_of_deepseek_v3_takes_576_values_in_each_of_61_layers():
-    assert CacheSpec.of(parse(shapes.V3), "bfloat16").token_bytes == 70_272
+    assert declared_model(shapes.V3).cache_spec("bfloat16").token_bytes == 70_272
 
 
 @pytest.mark.parametrize("config", [shapes.V3, shapes.V32, shapes.QWEN3, shapes.QWEN3 | {"head_dim": 64}, shapes.DEMO])
 def test_an_fp8_cache_holds_at_least_1_7_times_the_tokens(config):
-    wide, rounded = (CacheSpec.of(parse(config), "bfloat16", fp8).token_bytes for fp8 in (False, True))
+    wide, rounded = (declared_model(config).cache_spec("bfloat16", fp8).token_bytes for fp8 in (False, True))
     assert wide / rounded >= 1.7
 
 

@@ -89,8 +89,8 @@ def use(engine, prompt):
 @pytest.fixture
 def written(monkeypatch):
     """The name of each page that is handed to the spill."""
-    names, write = [], spill.Spill.write
-    monkeypatch.setattr(spill.Spill, "write", lambda self, name, rows: (names.append(name), write(self, name, rows)))
+    names, write = [], spill.Spill.save
+    monkeypatch.setattr(spill.Spill, "save", lambda self, name, rows: (names.append(name), write(self, name, rows)))
     return names
 
 
@@ -136,8 +136,8 @@ def test_a_prefix_longer_than_the_spill_keeps_its_start_there_without_churn(chec
 def test_a_request_that_waits_while_its_pages_are_evicted_gets_them_from_the_spill_in_another_thread(
     checkpoint, tmp_path, monkeypatch
 ):
-    readers, read = set(), spill.Spill.read
-    monkeypatch.setattr(spill.Spill, "read", lambda *given: readers.add(threading.current_thread()) or read(*given))
+    readers, read = set(), spill.Spill.load
+    monkeypatch.setattr(spill.Spill, "load", lambda *given: readers.add(threading.current_thread()) or read(*given))
     rank = open_rank(checkpoint("v3"), spill_dir=str(tmp_path), cache_tokens=256)
     body = save({"kv": torch.ones(1, 3, 70, 48), "tokens": torch.tensor(PROMPT[:70])})
     call_from_thread(rank.engine, rank.editor.store, Prefix(Scope("edit", 70), []), body, 0)

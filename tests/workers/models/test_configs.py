@@ -6,10 +6,11 @@ import math
 import pytest
 import shapes
 import torch
+from shapes import format_named, weights_of
 
 from latentserve.workers.checkpoint.load import read_architecture
-from latentserve.workers.layers.spec import Shard, layer_parts, outer_parts, prediction_parts
-from latentserve.workers.models.blocks import parse
+from latentserve.workers.checkpoint.manifest import declared_model
+from latentserve.workers.layers.weight_spec import by_name
 from latentserve.workers.protocol.startup import Options, StartupError
 
 INDEXER = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
@@ -39,9 +40,7 @@ MISTRAL_SMALL_4 = {"model_type": "mistral3", "text_config": MISTRAL_4, "dtype": 
 
 
 def parameters(model):
-    shard = Shard.of(model, 0, 1)
-    layers = (part for layer in range(model.layers) for _, part in layer_parts(model, shard, layer))
-    return sum(part.size for part in layers) + sum(part.size for _, part in outer_parts(model, shard))
+    return sum(weight.size for weight in weights_of(model).values())
 
 
 @pytest.mark.parametrize(
@@ -50,23 +49,23 @@ def parameters(model):
     ids=["V3.2", "GLM-5", "Kimi K2.5", "Mistral Small 4"],
 )
 def test_a_text_model_has_its_published_size(config, published):
-    assert parameters(parse(config)) == pytest.approx(published, rel=0.002)
+    assert parameters(declared_model(config)) == pytest.approx(published, rel=0.002)
 
 
 @pytest.mark.parametrize(("config", "in_files"), [(GLM_5, 753_864_139_008), (GLM_5_2, 753_329_940_480)])
-def test_glm_5_and_its_prediction_layer_are_all_that_its_files_hold(config, in_files):
-    model = parse(config)
-    further = [part.size for part in prediction_parts(model).values()]
+def test_glm_5_and_its_mtp_layer_are_all_that_its_files_hold(config, in_files):
+    model = declared_model(config)
+    further = [part.size for part in by_name(model.mtp_weights()).values()]
     assert parameters(model) + sum(further) == in_files
 
 
 def test_yarn_added_to_glm_5_2_turns_the_rotary_key_alone():
     yarn = {"rope_type": "yarn", "rope_theta": 8e6, "factor": 2.0, "original_max_position_embeddings": 4096}
-    assert parse(GLM_5_2 | {"rope_parameters": yarn}).rotary.table(3).shape == (3, 32, 2)
+    assert declared_model(GLM_5_2 | {"rope_parameters": yarn}).mixers[0].rotary.table(3).shape == (3, 32, 2)
 
 
 def test_mistrals_queries_grow_at_each_multiple_of_its_original_context():
-    factors = parse(MISTRAL_SMALL_4).query_scaling.factors(torch.tensor([0, 8191, 8192, 262143]))
+    factors = declared_model(MISTRAL_SMALL_4).mixers[0].query_scaling.factors(torch.tensor([0, 8191, 8192, 262143]))
     assert factors.tolist() == pytest.approx([1, 1, 1 + 0.1 * math.log(2), 1 + 0.1 * math.log(32)])
 
 
@@ -75,18 +74,18 @@ def test_mistrals_softmax_is_sharpened_only_if_its_own_params_say_so(tmp_path, a
     (tmp_path / "config.json").write_text(json.dumps(MISTRAL_SMALL_4))
     if apply_scale is not None:
         (tmp_path / "params.json").write_text(json.dumps({"yarn": {"factor": 128, "apply_scale": apply_scale}}))
-    model = read_architecture(tmp_path, Options())
-    assert model.scale == pytest.approx(scale, abs=1e-6)
-    assert model.rotary.waves()[1] == 1
+    [mixer] = read_architecture(tmp_path, Options()).mixers
+    assert mixer.scale == pytest.approx(scale, abs=1e-6)
+    assert mixer.rotary.waves()[1] == 1
 
 
 def test_a_quantisations_lists_may_name_modules_under_the_prefix():
     ignore = ["language_model.lm_head", "language_model.model.layers.1.self_attn*", "vision_tower*"]
     nvfp4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ignore}
-    model = parse(KIMI_K2_5 | {"quantization_config": nvfp4})
-    assert not model.format_of("lm_head.weight")
-    assert not model.format_of("model.layers.1.self_attn.o_proj.weight")
-    assert model.format_of("model.layers.1.mlp.experts.0.up_proj.weight").bits == 4
+    model = declared_model(KIMI_K2_5 | {"quantization_config": nvfp4})
+    assert not format_named(model, "lm_head.weight")
+    assert not format_named(model, "model.layers.1.self_attn.o_proj.weight")
+    assert format_named(model, "model.layers.1.mlp.experts.0.up_proj.weight").bits == 4
 
 
 @pytest.mark.parametrize(
@@ -96,9 +95,9 @@ def test_a_quantisations_lists_may_name_modules_under_the_prefix():
 def test_a_pattern_under_the_prefix_still_finds_its_modules(pattern):
     group = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32}}
     int4 = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"all": group}}
-    model = parse(KIMI_K2_5 | {"quantization_config": int4 | {"ignore": [f"re:{pattern}"]}})
-    assert not model.format_of("model.layers.1.self_attn.o_proj.weight")
-    assert model.format_of("model.layers.1.mlp.experts.0.up_proj.weight").bits == 4
+    model = declared_model(KIMI_K2_5 | {"quantization_config": int4 | {"ignore": [f"re:{pattern}"]}})
+    assert not format_named(model, "model.layers.1.self_attn.o_proj.weight")
+    assert format_named(model, "model.layers.1.mlp.experts.0.up_proj.weight").bits == 4
 
 
 @pytest.mark.parametrize(("config", "flag"), [(V3_2, None), (GLM_5, "int4"), (GLM_5, "int8"), (GLM_5, "fp8")])
@@ -106,7 +105,7 @@ def test_an_indexer_is_quantised_but_for_the_weights_of_its_heads(tmp_path, conf
     (tmp_path / "config.json").write_text(json.dumps(config))
     model = read_architecture(tmp_path, Options(quantization=flag))
     modules = ["wq_b", "wk", "k_norm", "weights_proj"]
-    quantised = [name for name in modules if model.format_of(f"model.layers.0.self_attn.indexer.{name}.weight")]
+    quantised = [name for name in modules if format_named(model, f"model.layers.0.self_attn.indexer.{name}.weight")]
     assert quantised == ["wq_b", "wk"]
 
 
@@ -130,5 +129,5 @@ REFUSED = {
 @pytest.mark.parametrize("message", REFUSED)
 def test_a_model_that_would_be_computed_wrongly_is_refused_by_its_cause(message):
     with pytest.raises(StartupError, match=message) as refusal:
-        parse(REFUSED[message])
+        declared_model(REFUSED[message])
     assert "V3.2" not in str(refusal.value)

@@ -9,6 +9,7 @@ import tiny
 import torch
 from device_watch import watched
 from engines import open_rank
+from shapes import loaded_decoder
 from stand_in_graphs import stand_in_for_graphs
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -16,14 +17,13 @@ from latentserve.kernels.cpu import codecs
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.kernels.transfer import Fence
-from latentserve.workers.checkpoint.load import open_weights, read_architecture
+from latentserve.workers.checkpoint.load import open_weights
 from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.executor.pieces import record_in_pieces
 from latentserve.workers.executor.runner import Runner
 from latentserve.workers.executor.warmup import warm_up
-from latentserve.workers.layers.cpu_experts import Host
-from latentserve.workers.models.decoder import Decoder
+from latentserve.workers.layers.cpu_experts import CpuExperts
 from latentserve.workers.protocol.startup import Options, StartupError
 
 aten = torch.ops.aten
@@ -66,7 +66,7 @@ def test_the_first_sparse_layer_runs_on_the_c_kernels_beside_triton_and_padding_
     rank = open_rank(checkpoint("v3"), kernels="triton", cpu_experts=1, **SMALL)
     with host_calls() as calls:
         assert_like_transformers(rank.runner, checkpoint("v3"))
-    _, first, second = (layer.mlp for layer in rank.runner.decoder.layers)
+    _, first, second = (layer.mlp for layer in rank.runner.decoder.layers.values())
     assert [tokens for tokens, _ in calls] == [8, 3]
     assert all(down is first.matrices[1] for _, down in calls)
     assert second.matrices[1].data.shape == (8, 80, 56)  # As the device's kernels hold it.
@@ -85,7 +85,7 @@ def test_graphs_cut_at_the_hosts_work_give_transformers_logits(checkpoint, monke
 
 def test_a_failed_capture_leaves_the_host_computing(monkeypatch):
     stand_in_for_graphs(monkeypatch)
-    host, done = Host(None, META, range(1)), []
+    host, done = CpuExperts(None, META, range(1)), []
     with pytest.raises(torch.OutOfMemoryError):
         record_in_pieces(mock.Mock(side_effect=[None, torch.OutOfMemoryError]), host, None)
     host.call(lambda: done.append(True))
@@ -111,9 +111,9 @@ class Copies(TorchDispatchMode):
 
 def test_the_shared_experts_are_launched_between_the_copies_and_a_layers_only_wait(checkpoint, monkeypatch):
     folder, events = checkpoint("v3"), []
-    host = Host(CpuKernels(torch.bfloat16, 1), META, range(1, 3))
-    model, source = read_architecture(folder, Options()), open_weights(folder, Options())
-    decoder = Decoder(model, source, TritonKernels(META, torch.bfloat16), Collectives(), 64, bool, host)
+    host = CpuExperts(CpuKernels(torch.bfloat16, 1), META, range(1, 3))
+    source = open_weights(folder, Options())
+    decoder = loaded_decoder(source, TritonKernels(META, torch.bfloat16), Collectives(), 64, host)
 
     def note(owner, name, event):
         function = getattr(owner, name)
@@ -152,8 +152,8 @@ def test_a_warm_up_spends_no_time_on_the_host(checkpoint):
 )
 def test_only_layers_that_have_experts_on_another_device_move(checkpoint, caplog, model, kernels, cpu_experts, layers):
     decoder = open_rank(checkpoint(model), kernels=kernels, cpu_experts=cpu_experts, **SMALL).runner.decoder
-    assert [index for index, layer in enumerate(decoder.layers) if getattr(layer.mlp, "host", None)] == layers
-    assert ("has no routed experts" in caplog.text) == (model == "llama")
+    assert [index for index, layer in decoder.layers.items() if getattr(layer.mlp, "cpu", None)] == layers
+    assert ("--cpu-experts because of a model without routed experts" in caplog.text) == (model == "llama")
 
 
 def test_without_a_compiler_the_flag_is_refused(checkpoint, monkeypatch):

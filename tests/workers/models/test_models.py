@@ -13,14 +13,15 @@ import tiny
 from engines import generate, open_rank
 from published import wrapped
 from servers import COMMAND
+from shapes import weights_of
 
 from latentserve.cluster.settings.sources import gather
 from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.workers.checkpoint.locate import DEMO_ORIGINAL
+from latentserve.workers.checkpoint.manifest import declared_model
 from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.inspection import prepare
-from latentserve.workers.layers.spec import Shard, layer_parts, outer_parts
-from latentserve.workers.models.blocks import parse
+from latentserve.workers.layers.weight_spec import by_name
 from latentserve.workers.planning.capacity import GIB, check_fit, report
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options, StartupError
@@ -48,7 +49,7 @@ class Own(PreTrainedTokenizer):
     [(R1, 671, 37, 0), (shapes.V2, 236, 21, 0), (shapes.V2_LITE, 15.7, 2.4, 1)],
 )
 def test_the_plan_gives_the_published_parameter_counts(config, total, active, places):
-    rows, _ = report(parse(config), Options(), 80 * GIB, 1e12)
+    rows, _ = report(declared_model(config), Options(), 80 * GIB, 1e12)
     found = [float(rows[f"{kind} parameters"].removesuffix("B")) for kind in ("total", "active")]
     assert found == pytest.approx([total, active], abs=0.51 * 10**-places)
 
@@ -58,17 +59,17 @@ def test_the_plan_command_says_what_fits_and_what_would(tmp_path):
     result = subprocess.run([COMMAND, "plan", tmp_path, "-tp", "8"], capture_output=True, text=True)
     assert "70,272" in result.stdout and result.returncode == 1
     assert "--tensor-parallel 16 would fit" in result.stderr
-    assert report(parse(R1), Options(tensor_parallel=16), 80 * GIB, 1e12)[1] is None
+    assert report(declared_model(R1), Options(tensor_parallel=16), 80 * GIB, 1e12)[1] is None
     with pytest.raises(StartupError, match="--tensor-parallel 8 would fit"):
-        check_fit(parse(R1), Options(), 0, 2, 140 * GIB)
+        check_fit(declared_model(R1), Options(), 0, 2, 140 * GIB)
 
 
 @pytest.mark.parametrize("size", [8, 16, 32])
 def test_r1s_shards_cover_each_weight_once_and_fall_on_blocks(size):
-    model, cuts = parse(R1), collections.defaultdict(list)
-    for shard in (Shard.of(model, rank, size) for rank in range(size)):
-        dense = ((f"0.{name}", part) for name, part in layer_parts(model, shard, 0))
-        for name, part in [*outer_parts(model, shard), *dense, *layer_parts(model, shard, 3)]:
+    model, cuts = declared_model(R1), collections.defaultdict(list)
+    for shard in (model.shard(rank, size) for rank in range(size)):
+        weights = [*model.outer_weights(shard), *model.layer_weights(0, shard), *model.layer_weights(3, shard)]
+        for name, part in by_name(weights).items():
             cuts[name].append(part)
     assert len(cuts) > 3 * 256
     for name, parts in cuts.items():
@@ -82,10 +83,10 @@ def test_r1s_shards_cover_each_weight_once_and_fall_on_blocks(size):
 
 def test_fp8_of_width_384_splits_into_256_and_128_and_stays_8_bit(checkpoint):
     model = Checkpoint(checkpoint("v3-fp8")).model
-    assert {len(Shard.of(model, rank, 2).mlp) for rank in (0, 1)} == {256, 128}
+    assert {len(weights_of(model, rank, 2)["model.layers.0.mlp.up_proj.weight"].rows) for rank in (0, 1)} == {256, 128}
     layers = open_rank(checkpoint("v3-fp8")).runner.decoder.layers
-    held = [*layers[0].mlp.matrices, *layers[1].mlp.matrices, layers[1].attention.out]
-    held += layers[1].attention.down.matrices
+    held = [*layers[0].mlp.matrices, *layers[1].mlp.matrices, *layers[1].mixer.out.matrices]
+    held += layers[1].mixer.down.matrices
     assert {matrices.data.itemsize for matrices in held} == {1}
 
 
@@ -105,7 +106,7 @@ def test_the_original_smollm2_is_served_from_the_hub_on_the_tuned_kernels():
 
 def test_yarn_added_to_a_config_extends_its_context():
     yarn = {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}}
-    assert parse(shapes.QWEN3 | yarn).context == 131072
+    assert declared_model(shapes.QWEN3 | yarn).context == 131072
 
 
 def test_float16_is_refused():

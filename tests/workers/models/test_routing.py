@@ -41,4 +41,4 @@ def test_logits_that_underflow_give_finite_weights(route):
 @pytest.mark.parametrize("name", ["v2", "v3"])
 def test_yarn_sharpens_the_softmax(checkpoint, name):
     plain = (tiny.COMMON["qk_nope_head_dim"] + tiny.COMMON["qk_rope_head_dim"]) ** -0.5
-    assert Checkpoint(checkpoint(name)).model.scale / plain == pytest.approx(1.5896, abs=1e-4)
+    assert Checkpoint(checkpoint(name)).model.mixers[0].scale / plain == pytest.approx(1.5896, abs=1e-4)

@@ -10,17 +10,16 @@ import pytest
 import shapes
 import torch
 from random_weights import FORMATS, random_quantised
+from shapes import format_named, weights_of
 from typer.testing import CliRunner
 
 from latentserve.cluster.cli.commands import cli
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.types import Matrices
+from latentserve.workers.checkpoint.manifest import declared_model
 from latentserve.workers.executor import context as seats
 from latentserve.workers.executor import memory
-from latentserve.workers.layers.cpu_experts import Host
-from latentserve.workers.layers.spec import parts
-from latentserve.workers.models.blocks import parse
-from latentserve.workers.models.decoder import Decoder
+from latentserve.workers.layers.cpu_experts import CpuExperts
 from latentserve.workers.models.spec import Quantisation
 from latentserve.workers.planning.capacity import GIB, check_fit, report
 from latentserve.workers.planning.footprint import Footprint
@@ -36,21 +35,21 @@ SPARSE = shapes.V3 | {
 }  # fmt: skip
 
 
-def mixed_format(name):
+def mixed_format(weight):
     """Another in each layer and for each kind of matrix, and some in plain floats."""
-    kind = re.sub(r"experts\.\d+", "experts", name).replace("up_proj", "gate_proj")
+    kind = weight.name.replace("experts.{}", "experts").replace("up_proj", "gate_proj")
     choices = [FORMATS["Q4_K"], FORMATS["Q6_K"], FORMATS["Q8_0"], None]
-    return choices[zlib.crc32(kind.encode()) % len(choices)] if re.search("_proj|embed|head", name) else None
+    return choices[zlib.crc32(kind.encode()) % len(choices)]
 
 
 class MixedWeights:
     def __init__(self, model):
-        self.model, self.parts = model, parts(model)
+        self.model, self.weights = model, weights_of(model)
 
     def read(self, name, rows=None, columns=None):
-        shape = self.parts[name].shape
+        shape = self.weights[name].shape
         shape = (len(rows), *shape[1:]) if rows else shape
-        if format := self.model.format_of(name):
+        if format := self.model.format_of(self.weights[name]):
             return random_quantised(format, *shape).columns(columns or range(shape[1]))
         return torch.randn(shape)[..., : len(columns) if columns else None]
 
@@ -66,7 +65,9 @@ def tensors_in(value):
     elif isinstance(value, list | tuple):
         for each in value:
             yield from tensors_in(each)
-    elif type(value).__module__.startswith("latentserve.workers.model") and hasattr(value, "__dict__"):
+    elif type(value).__module__.startswith(("latentserve.workers.layers", "latentserve.workers.models")) and hasattr(
+        value, "__dict__"
+    ):
         yield from tensors_in(list(vars(value).values()))
 
 
@@ -78,19 +79,21 @@ def bytes_in(*values):
     ("changes", "block", "number", "size"),
     [
         ({}, 32, 0, 1),
-        ({"tied": True, "key_up_transposed": True}, 32, 1, 3),
-        ({"expert_width": 240, "shared_width": 240}, 16, 1, 3),  # A cut inside a chunk is widened.
-        ({"expert_width": 64}, 32, 2, 3),  # Experts are dealt out whole.
+        ({"tie_word_embeddings": True, "gguf_changes": ["key_up_transposed"]}, 32, 1, 3),
+        ({"moe_intermediate_size": 240}, 16, 1, 3),  # A cut inside a chunk is widened.
+        ({"moe_intermediate_size": 64}, 32, 2, 3),  # Experts are dealt out whole.
     ],
 )
 def test_the_plan_gives_the_bytes_that_a_decoder_holds_in_each_memory(changes, block, number, size):
-    model = dataclasses.replace(parse(SPARSE), quantisation=Quantisation("mixed", block, mixed_format), **changes)
-    assert model.format_of("model.embed_tokens.weight")
+    model = dataclasses.replace(
+        declared_model(SPARSE | changes), quantisation=Quantisation("mixed", block, mixed_format)
+    )
+    assert format_named(model, "model.embed_tokens.weight")
     kernels = CpuKernels(torch.float32, 1)
-    host = Host(kernels, kernels.device, range(1, 3))
-    decoder = Decoder(model, MixedWeights(model), kernels, shapes.OneOfMany(number, size), 16, bool, host)
-    on_host = bytes_in([layer.mlp.matrices for layer in decoder.layers[1:3]])
-    on_device = bytes_in(decoder.head, decoder.embedding, decoder.norm, decoder.layers) - on_host
+    host = CpuExperts(kernels, kernels.device, range(1, 3))
+    decoder = shapes.loaded_decoder(MixedWeights(model), kernels, shapes.OneOfMany(number, size), 16, host)
+    on_host = bytes_in([decoder.layers[index].mlp.matrices for index in (1, 2)])
+    on_device = bytes_in(decoder.head, decoder.embedding, decoder.norm, *decoder.layers.values()) - on_host
     planned = Footprint.of(model, Options(device="cuda", dtype="float32", cpu_experts=2), number, size)
     assert (planned.weight_bytes, planned.host_bytes) == pytest.approx((on_device, on_host), rel=0.01)
 
@@ -120,7 +123,7 @@ def test_the_plan_gives_both_memories_and_the_speed_that_each_allows(tmp_path):
 
 def test_a_model_that_is_too_large_gets_the_fewest_layers_that_fit():
     # Of R1's 647 GiB, 72 may stay. Each sparse layer's routed experts take 10.83.
-    model = parse(R1)
+    model = declared_model(R1)
     assert "--cpu-experts 54 would fit" in report(model, GPU, 80 * GIB, 1e12)[1]
     with pytest.raises(StartupError, match=r"--tensor-parallel 16 would fit.*--cpu-experts 54 would fit, with 585"):
         check_fit(model, GPU, 0, 1, 80 * GIB, 1024 * GIB)
@@ -135,7 +138,7 @@ def test_a_model_that_is_too_large_gets_the_fewest_layers_that_fit():
     ids=["no GPU", "a small host", "a small GPU", "no experts"],
 )
 def test_the_flag_is_not_suggested_where_it_would_not_help(config, options, memory, host_memory):
-    assert "--cpu-experts" not in report(parse(config), options, memory * GIB, 1e12, host_memory * GIB)[1]
+    assert "--cpu-experts" not in report(declared_model(config), options, memory * GIB, 1e12, host_memory * GIB)[1]
 
 
 @pytest.mark.parametrize(
@@ -165,7 +168,7 @@ def test_a_gpus_rank_checks_the_hosts_memory_before_it_loads(monkeypatch):
     store.set("memory/1", "b")
     seat, options = seats.RankContext(store, 0, 2), Options(device="cuda", cpu_experts="all")
     with pytest.raises(StartupError, match=r"needs 609\.\d GiB of host memory for --cpu-experts, but has 500\.0"):
-        seats.check_memory(seat, options, parse(shapes.V3), torch.device("cuda"), seats.Share(1))
+        seats.check_memory(seat, options, declared_model(shapes.V3), torch.device("cuda"), seats.Share(1))
 
 
 @pytest.mark.parametrize(
@@ -177,7 +180,7 @@ def test_a_rank_keeps_within_its_share_of_a_gpu_and_within_what_others_leave(mon
     answers |= {"memory_reserved": 25 * GIB} | dict.fromkeys(["empty_cache", "reset_peak_memory_stats", "synchronize"])
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
-    monkeypatch.setattr(memory, "open_runner", mock.Mock())
+    monkeypatch.setattr(memory, "open_runner", lambda *_: mock.Mock(runners=[None]))
     monkeypatch.setattr(memory, "warm_up", mock.Mock())
     found = memory.free_gpu_memory(None, None, Options(gpu_memory_utilization=utilization), others * GIB)
     assert found / GIB == pytest.approx(cache)

@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 from latentserve.cluster.cli.arguments import read_arguments
 from latentserve.cluster.cli.commands import cli
 from latentserve.cluster.settings.sources import gather
+from latentserve.workers.checkpoint.manifest import declared_model
 from latentserve.workers.executor.network import check_network
-from latentserve.workers.models.blocks import parse
 from latentserve.workers.planning.advice import better_split
 from latentserve.workers.planning.capacity import GIB
 from latentserve.workers.planning.footprint import Footprint
@@ -61,10 +61,10 @@ def test_no_other_cut_has_a_lighter_heaviest_stage():
 
 def test_stages_hold_every_weight_and_row_once_and_r1s_small_first_layers_count_for_little():
     options = Options(device="cuda", pipeline_parallel=2, speculate="off")
-    stages = split_model(parse(R1), options, 1)
+    stages = split_model(declared_model(R1), options, 1)
     assert [stage.own_layers for stage in stages] == [range(32), range(32, 61)]  # 29 layers of experts each.
     parts = [Footprint.of(stage, options, 0, 1) for stage in stages]
-    assert sum(part.parameters for part in parts) == Footprint.of(parse(R1), options, 0, 1).parameters
+    assert sum(part.parameters for part in parts) == Footprint.of(declared_model(R1), options, 0, 1).parameters
     assert [part.token_bytes for part in parts] == [32 * 576 * 2, 29 * 576 * 2]
 
 
@@ -127,7 +127,7 @@ def test_one_split_is_planned_with_its_stages(plan):
 def test_a_slow_network_gets_the_name_of_a_better_split_and_a_fast_one_does_not():
     def advice(round_trip, link, **split):
         hardware = Hardware(2, 8, 80 * GIB, 3350e9, link, round_trip)
-        return better_split(parse(R1), Options(device="cuda", **split), hardware)
+        return better_split(declared_model(R1), Options(device="cuda", **split), hardware)
 
     assert re.search(rf"takes 0.2 ms, and a token needs 122.* with {STAGES} the", advice(200e-6, 1e9))
     assert STAGES in advice(50e-6, 12.5e9, max_num_seqs=1024)
@@ -139,4 +139,4 @@ def test_a_slow_network_gets_the_name_of_a_better_split_and_a_fast_one_does_not(
 def test_a_group_that_lies_unevenly_on_its_nodes_is_told_so(stages, hosts):
     seat = mock.Mock(rank=0, size=len(hosts), **{"rendezvous.all_gather.return_value": list(hosts)})
     ranks = mock.Mock(size=len(hosts) // stages)
-    assert "unevenly on 2 nodes" in check_network(seat, Options(), parse(R1), ranks, None, None, 1.0)
+    assert "unevenly on 2 nodes" in check_network(seat, Options(), declared_model(R1), ranks, None, None, 1.0)

@@ -27,7 +27,7 @@ class Progress:
     pages: array  # The sequence's own. After a preemption it has another array, and this one is void.
     done: int  # Its first rows, which are in the drafter's cache.
     ahead: list[int] = field(default_factory=list)  # The drafts whose rows follow those.
-    states: list[int] = field(default_factory=list)  # For a prediction layer: where the next rows' inputs are.
+    states: list[int] = field(default_factory=list)  # For an MTP layer: where the next rows' inputs are.
     absent: list[int] = field(default_factory=list)  # For that too: places in `pages` that it never computed.
 
 

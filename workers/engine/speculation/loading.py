@@ -57,7 +57,7 @@ def settle(model: ModelSpec, source: Source, options: Options, ranks: Rendezvous
     try:
         found = source.has_mtp_layer()
     except StartupError as error:
-        problem = f"The checkpoint's prediction layer cannot be used. {error}"
+        problem = f"The checkpoint's MTP layer cannot be used. {error}"
         if options.speculate == "mtp":
             raise StartupError(f"{problem} Use --speculate ngram.") from error
         return without_mtp(problem, ranks)
@@ -69,7 +69,7 @@ def settle(model: ModelSpec, source: Source, options: Options, ranks: Rendezvous
         return "ngram"
     fits = mtp_fits(model, options, ranks.rank, ranks.size, room)
     if str(False) in ranks.all_gather("prediction fits", fits):
-        return without_mtp("The checkpoint's prediction layer would leave too little room for a cache.", ranks)
+        return without_mtp("The checkpoint's MTP layer would leave too little room for a cache.", ranks)
     return "mtp"
 
 

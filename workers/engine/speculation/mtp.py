@@ -1,4 +1,4 @@
-"""Rank 0's side of a checkpoint's own prediction layer."""
+"""Rank 0's side of a checkpoint's own MTP layer."""
 
 from array import array
 

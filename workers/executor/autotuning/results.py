@@ -85,7 +85,7 @@ def is_abandoned(marker: Path) -> bool:
 
 def results_for(device: torch.device) -> TrialResults:
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else device.type
-    return TrialResults(cache_folder() / "results", describe_machine(device), gpu)
+    return TrialResults(cache_folder() / "verdicts", describe_machine(device), gpu)
 
 
 def describe_machine(device: torch.device) -> str:

@@ -44,5 +44,8 @@ class MoeSpec(BlockSpec):
         yield from (weight._replace(overlaps_experts=True) for weight in under("shared_experts.", shared))
 
     def activations(self, shard: Shard, sharded_cache: bool) -> int:
+        return len(shard.columns(self.shared_width)) + self.routed_activations(shard)
+
+    def routed_activations(self, shard: Shard) -> int:
         _, columns = self.own_experts(shard)
-        return len(shard.columns(self.shared_width)) + self.routing.chosen * (self.hidden + len(columns))
+        return self.routing.chosen * (self.hidden + len(columns))

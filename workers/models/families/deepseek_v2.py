@@ -13,11 +13,12 @@ from latentserve.workers.protocol.startup import StartupError
 
 
 def spec(config: Any) -> ModelSpec:
-    if config.topk_method not in ("greedy", "group_limited_greedy"):
+    is_grouped = config.topk_method == "group_limited_greedy"
+    mlps = blocks.mixture(config, sigmoid=False, grouped=is_grouped, best_per_group=1)
+    if mlps and config.topk_method not in ("greedy", "group_limited_greedy"):
         raise StartupError(f"config.json sets topk_method to {config.topk_method!r}, which DeepSeek-V2 does not have.")
-    if getattr(config, "norm_topk_prob", False):
+    if mlps and getattr(config, "norm_topk_prob", False):
         raise StartupError("config.json sets norm_topk_prob, which is not supported for DeepSeek-V2.")
-    mlps = blocks.mixture(config, sigmoid=False, grouped=config.topk_method != "greedy", best_per_group=1)
     return blocks.decoder(config, blocks.mla(config), mlps)
 
 

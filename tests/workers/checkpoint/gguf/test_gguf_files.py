@@ -22,8 +22,8 @@ from latentserve.workers.checkpoint.gguf.vocabulary import Vocabulary, sampling_
 from latentserve.workers.checkpoint.load import read_architecture
 from latentserve.workers.checkpoint.locate import locate
 from latentserve.workers.inspection import prepare
-from latentserve.workers.models.gguf.config import config_of
 from latentserve.workers.models.gguf.metadata import Metadata
+from latentserve.workers.models.registry import gguf_config
 from latentserve.workers.protocol.startup import Options, StartupError
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -98,10 +98,10 @@ def test_the_quantisation_has_the_name_that_the_file_gives_it(draft, tmp_path):
     assert architecture(Draft("qwen2", ["F16"]).write(tmp_path / "plain.gguf")).quantisation is None
 
 
-def test_prediction_layers_are_skipped(draft, tmp_path):
+def test_mtp_layers_are_skipped(draft, tmp_path):
     draft.keys |= {"deepseek2.block_count": 3, "deepseek2.nextn_predict_layers": 1}
     draft.tensors["blk.2.nextn.enorm.weight"] = VECTOR
-    assert architecture(draft.write(tmp_path / "model.gguf")).layers == 2
+    assert len(architecture(draft.write(tmp_path / "model.gguf")).layers) == 2
 
 
 @pytest.mark.parametrize(("context", "layers"), [(202752, range(8)), (1048576, [0, 1, 2, 6])], ids=["5.1", "5.2"])
@@ -109,7 +109,8 @@ def test_an_older_file_of_glm_5_has_the_published_indexers(tmp_path, context, la
     draft = Draft("glm5", ["F16"], num_hidden_layers=8, indexer_types=["full"] * 8, n_routed_experts=4)
     del draft.keys["glm-dsa.attention.indexer.types"]
     draft.keys["glm-dsa.context_length"] = context
-    assert architecture(draft.write(tmp_path / "model.gguf")).indexing.layers == tuple(layers)
+    model = architecture(draft.write(tmp_path / "model.gguf"))
+    assert [index for index, layer in enumerate(model.layers) if layer.mixer.has_indexer] == list(layers)
 
 
 def test_an_older_file_routes_as_the_published_model_does(draft, tmp_path):
@@ -117,7 +118,7 @@ def test_an_older_file_routes_as_the_published_model_does(draft, tmp_path):
         del draft.keys[f"deepseek2.{key}"]
     draft.tensors |= {f"blk.{layer}.ffn_norm.weight": VECTOR for layer in range(61)}
     draft.keys |= {"deepseek2.block_count": 61, "deepseek2.expert_count": 256}
-    config = config_of(read_contents(draft.write(tmp_path / "model.gguf")))
+    config = gguf_config(read_contents(draft.write(tmp_path / "model.gguf")))
     assert (config["model_type"], config["n_group"], config["topk_group"]) == ("deepseek_v3", 8, 4)  # As R1's.
 
 
@@ -126,13 +127,13 @@ def test_an_older_file_has_the_published_yarn(draft, tmp_path, experts, factor, 
     """Of Kimi K2, K2-0905 and R1."""
     del draft.keys["deepseek2.rope.scaling.yarn_beta_fast"]
     draft.keys |= {"deepseek2.expert_count": experts, "deepseek2.rope.scaling.factor": factor}
-    assert config_of(read_contents(draft.write(tmp_path / "model.gguf")))["rope_parameters"]["beta_fast"] == beta_fast
+    assert gguf_config(read_contents(draft.write(tmp_path / "model.gguf")))["rope_parameters"]["beta_fast"] == beta_fast
 
 
 def test_the_heads_need_not_divide_the_hidden_size(tmp_path):
     """GLM-4.7-Flash has 20 for 2,048."""
     draft = Draft("v3", ["Q8_0"], num_attention_heads=5, num_key_value_heads=5)
-    assert architecture(draft.write(tmp_path / "model.gguf")).heads == 5
+    assert architecture(draft.write(tmp_path / "model.gguf")).mixers[0].heads == 5
 
 
 def test_the_ingress_reads_a_file_without_torch(draft, tmp_path):
@@ -199,8 +200,8 @@ def outcome(read):
     try:
         header = read()
         model = Manifest(header).model
-        model.rotary.table(2)
-        vocabulary = Vocabulary(header.metadata, model.vocabulary)
+        model.mixers[0].rotary.table(2)
+        vocabulary = Vocabulary(header.metadata, model.vocabulary.size)
         vocabulary.folder()
         vocabulary.end_tokens()
         sampling_defaults(header.metadata)

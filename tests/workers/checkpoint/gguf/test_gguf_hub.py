@@ -98,7 +98,9 @@ def test_the_command_and_the_ingress_fetch_only_headers(mirror, published, takes
     facts = prepare(Options(MODEL), weights=True)
     assert (facts.commit, facts.vocabulary, facts.end_tokens) == (COMMIT, 300, (1,))
     assert plan(Options(MODEL), *[1e9] * 4) == plan(Options(str(published)), *[1e9] * 4)
-    rotaries = [read_architecture(path, Options()).rotary for path in (locate(Options(MODEL), False), published)]
+    rotaries = [
+        read_architecture(path, Options()).mixers[0].rotary for path in (locate(Options(MODEL), False), published)
+    ]
     assert rotaries[0].table(9).equal(rotaries[1].table(9))
     assert downloaded_bytes(MODEL) == 0
     assert not takes_ranges or mirror.sent < sum(map(len, mirror.files.values())) / 4

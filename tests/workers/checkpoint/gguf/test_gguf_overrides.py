@@ -10,7 +10,7 @@ from tiny_gguf import Draft
 from latentserve.workers.checkpoint.gguf.contents import read_contents
 from latentserve.workers.checkpoint.load import open_weights, read_architecture
 from latentserve.workers.inspection import planned_model, prepare
-from latentserve.workers.models.gguf.config import config_of
+from latentserve.workers.models.registry import gguf_config
 from latentserve.workers.protocol.startup import Options, StartupError
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -53,8 +53,9 @@ def start_as_advised(path, value=None):
 def test_an_override_reaches_the_plan_the_ranks_and_the_fingerprint(write, override):
     path = write({})
     plain, changed = Options(str(path)), Options(str(path), override_kv=(override,))
-    assert planned_model(plain).routing.chosen > 1
-    assert planned_model(changed).routing.chosen == open_weights(path, changed).model.routing.chosen == 1
+    assert planned_model(plain).layers[-1].mlp.routing.chosen > 1
+    models = planned_model(changed), open_weights(path, changed).model
+    assert [model.layers[-1].mlp.routing.chosen for model in models] == [1, 1]
     of_tokenizer = Options(str(path), override_kv=("tokenizer.ggml.add_bos_token=bool:true",))
     assert len({open_weights(path, each).fingerprint(False, bool) for each in (plain, changed, of_tokenizer)}) == 3
 
@@ -134,8 +135,8 @@ def test_a_dense_model_keeps_its_context(write, name):
 def test_a_deepseek2_file_that_shows_its_true_family_is_served_as_that(write, name):
     draft = Draft(name, ["Q8_0"])
     keys = {"deepseek2.attention.temperature_scale": 0.1} if name == "mistral4" else {}
-    found = config_of(read_contents(write(keys, "as-deepseek2.gguf", draft, "deepseek2")))
-    expected = config_of(read_contents(write({}, original=draft)))
+    found = gguf_config(read_contents(write(keys, "as-deepseek2.gguf", draft, "deepseek2")))
+    expected = gguf_config(read_contents(write({}, original=draft)))
     assert found.pop("rope_parameters") == pytest.approx(expected.pop("rope_parameters")) and found == expected
 
 
@@ -145,4 +146,4 @@ def test_the_first_mistral_7b_has_the_window_that_the_converter_drops(write, bas
     sizes = {"block_count": 32, "feed_forward_length": 14336, "context_length": 32768, "rope.freq_base": base}
     header.metadata.values.update({f"llama.{key}": value for key, value in sizes.items()})
     header.tensors.update(dict.fromkeys(map(str, range(32)), header.tensors["token_embd.weight"]))
-    assert config_of(header).get("sliding_window") == window
+    assert gguf_config(header).get("sliding_window") == window

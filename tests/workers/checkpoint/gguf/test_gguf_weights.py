@@ -10,13 +10,13 @@ import score_on_ranks
 import torch
 from engines import open_rank
 from gguf import GGMLQuantizationType as Type
+from shapes import format_named, weights_of
 from tiny_gguf import Draft
 
 from latentserve.kernels.quantised import format_of, widen
 from latentserve.workers.checkpoint.gguf.blocks import unpack
 from latentserve.workers.checkpoint.gguf.reader import GgufCheckpoint
 from latentserve.workers.checkpoint.gguf.types import tensor_type
-from latentserve.workers.layers.spec import Shard, parts
 
 QUANTISED = [kind for kind in gguf.quants._type_traits if kind != Type.BF16]
 KERNELS = "reference"  # The others are compared with it layout by layout, and take seconds to compile for each.
@@ -82,13 +82,13 @@ def test_logits_match_transformers_on_one_rank_and_on_two(files, on_two_ranks, c
 def test_each_rank_reads_its_slices_in_the_formats_that_the_plan_counts(files):
     source = GgufCheckpoint(files["v3 with k_b, split"][0])
     model = source.model
-    assert model.format_of("model.embed_tokens.weight") and model.format_of("lm_head.weight")
-    assert model.format_of("model.layers.1.mlp.experts.7.up_proj.weight")
-    assert not model.format_of("model.layers.1.mlp.shared_experts.up_proj.weight")
+    assert format_named(model, "model.embed_tokens.weight") and format_named(model, "lm_head.weight")
+    assert format_named(model, "model.layers.1.mlp.experts.7.up_proj.weight")
+    assert not format_named(model, "model.layers.1.mlp.shared_experts.up_proj.weight")
     for rank in range(3):
-        for name, part in parts(model, Shard.of(model, rank, 3)).items():
+        for name, part in weights_of(model, rank, 3).items():
             weight = source.read(name, part.rows, part.columns)
-            format = model.format_of(name)
+            format = model.format_of(part)
             assert format_of(weight) == (format and format.from_column(part.columns.start if part.columns else 0))
             expected = widen(source.read(name))
             for dimension, cut in enumerate([part.rows, part.columns]):
@@ -178,7 +178,7 @@ def test_a_file_s_pages_are_let_go_once_they_are_read(files):
     norm = source.read("model.norm.weight")
     assert norm.sum() and resident()
     del norm
-    for name in parts(source.model):
+    for name in weights_of(source.model):
         widen(source.read(name)).sum()
     assert resident() == 0
 

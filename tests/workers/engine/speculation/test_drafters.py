@@ -69,13 +69,13 @@ def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, fields):
 
 def test_a_draft_models_guesses_are_its_greedy_tokens_in_transformers(predicting, draft_model):
     engine = set_pace(open_rank(predicting("v3"), speculate=str(draft_model), **LIMITS).engine, [0, 3])
-    guesses, launch = [], engine.launch
+    guesses, submit_plan = [], engine.submit
 
     def noting(plan):
+        submit_plan(plan)
         guesses.extend((chunk.sequence.tokens.copy(), chunk.drafts) for chunk in plan.chunks if chunk.drafts)
-        return launch(plan)
 
-    engine.launch = noting
+    engine.submit = noting
     generate(engine, [Submit(Key("a", 0, 0), PROMPT, Sampling(0, 40, temperature=0))])
     oracle = tiny.oracle(draft_model)
     assert len(guesses) > 4 and all(drafts == tiny.greedy(oracle, tokens, len(drafts)) for tokens, drafts in guesses)

@@ -11,7 +11,7 @@ import tiny_gguf
 import torch
 from engines import flush, generate, open_rank, set_pace
 from safetensors.torch import load_file, save_file
-from speculating import as_prediction_layer, prediction_oracle
+from speculating import as_mtp_layer, prediction_oracle
 from transformers.cache_utils import MtpCache
 
 from latentserve.kernels.quantised import widen
@@ -28,15 +28,15 @@ LIMITS = {"cache_tokens": 256, "max_num_seqs": 1, "max_num_batched_tokens": 32}
 
 def drafts_of(engine, submit=GREEDY):
     """The reply, and each guess with how many tokens were known then."""
-    guesses, launch = [], engine.launch
+    guesses, submit_plan = [], engine.submit
 
     def noting(plan):
+        submit_plan(plan)
         guesses.extend((len(chunk.sequence.tokens), chunk.drafts) for chunk in plan.chunks if chunk.drafts)
-        return launch(plan)
 
-    engine.launch = noting
+    engine.submit = noting
     [reply] = generate(engine, [submit])
-    del engine.launch
+    del engine.submit
     return reply, guesses
 
 
@@ -75,7 +75,7 @@ def test_drafts_are_the_oracles_when_the_layer_is_rounded_as_it_loads(predicting
     save_file(weights, tmp_path / "model.safetensors")
     shutil.copy(folder / "config.json", tmp_path)
     rank = open_rank(folder, speculate="mtp", quantization="int4", **LIMITS)
-    assert rank.runner.drafter.decoder.merge.format.bits == 4
+    assert rank.runner.drafter.decoder.merge.matrices[0].format.bits == 4
     check_against_the_oracle(tmp_path, *drafts_of(set_pace(rank.engine, [2])))
 
 
@@ -89,7 +89,7 @@ def test_drafts_are_the_oracles_from_a_gguf_file(tmp_path):
     for name, tensor in added.items():
         file._store(names.get_name(f"model.layers.2.{name}.weight", [".weight"]), tensor)
     file.model.save_pretrained(tmp_path)
-    as_prediction_layer(tmp_path, load_file(tmp_path / "model.safetensors"), added)
+    as_mtp_layer(tmp_path, load_file(tmp_path / "model.safetensors"), added)
     rank = open_rank(file.write(tmp_path / "model.gguf"), speculate="auto", kernels="reference", **LIMITS)
     check_against_the_oracle(tmp_path, *drafts_of(set_pace(rank.engine, [2])))
 
@@ -108,20 +108,22 @@ def test_a_spill_that_was_written_without_the_layer_is_a_hit_and_drafting_goes_o
     expected = generate(plain, [GREEDY])
     flush(plain)
     engine = set_pace(open_rank(predicting("v3"), speculate="mtp", spill_dir=str(tmp_path), **LIMITS).engine)
-    engine.runner.drafter.cache.rows.fill_(torch.nan)  # Rows that it never computed must not be read.
-    launched, launch = [], engine.launch
-    engine.launch = lambda plan: launched.append(plan.chunks[0].start) or launch(plan)
+    engine.executor.runner.drafter.cache.buffers["kv"].rows.fill_(
+        torch.nan
+    )  # Rows that it never computed must not be read.
+    launched, submit_plan = [], engine.submit
+    engine.submit = lambda plan: launched.append(plan.chunks[0].start) or submit_plan(plan)
     assert generate(engine, [GREEDY]) == expected
     assert launched[0] == 48 and engine.speculator.accepted > 3
 
 
 def test_without_a_usable_layer_auto_takes_ngrams_and_mtp_is_refused(checkpoint, caplog):
     assert open_rank(checkpoint("v3"), speculate="auto", **LIMITS).facts.speculate == "ngram" and not caplog.text
-    with pytest.raises(StartupError, match="--speculate mtp needs a prediction layer"):
+    with pytest.raises(StartupError, match="--speculate mtp needs an MTP layer"):
         open_rank(checkpoint("v3"), speculate="mtp")
     with caplog.at_level(logging.WARNING):  # This one has a single tensor of the layer.
         assert open_rank(checkpoint("kimi"), speculate="auto", **LIMITS).facts.speculate == "ngram"
-    assert "prediction layer cannot be used" in caplog.text
+    assert "MTP layer cannot be used" in caplog.text
     with pytest.raises(StartupError, match=r"cannot be used.*enorm"):
         open_rank(checkpoint("kimi"), speculate="mtp")
 

@@ -174,7 +174,7 @@ class Scheduler:
         yield from self._admit(plan, background=True)
 
     def _one_microbatch(self, candidates: Iterator[Sequence]) -> Iterator[Sequence]:
-        """Spread the decodes over the stages. The first stage needs a decode's token, but prefill need not wait."""
+        """Divide the decodes among the stages. The first stage needs a decode's token, but prefill need not wait."""
         self.has_streams = any(sequence.generated for sequence in self.running.values())
         # One at least: a resumed reply may start with a decode, and a plan's copies travel only with its chunks.
         decodes = max(1, -(-len(self.running) // self.stages))

@@ -58,7 +58,7 @@ def load_for_gpu(name: str, device: torch.device, dtype: torch.dtype, fp8_activa
         kernels = TritonKernels(device, dtype, fp8_activations=fp8_activations)
     else:
         needs.expose_ninja()
-        from latentserve.kernels.cuda.flash import FlashInferKernels
+        from latentserve.kernels.cuda.flash.backend import FlashInferKernels
 
         kernels = FlashInferKernels(device, dtype, fp8_activations=fp8_activations)
     kernels.prove()

@@ -1,24 +1,25 @@
 """Attention over expanded keys on any backend, and joining the results for several runs of keys."""
 
-from __future__ import annotations
-
 import itertools
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from latentserve.kernels.types import AttentionShape, PageTable, PrefillShape
+from latentserve.kernels.types import AttentionShape, PagedAttention, PageTable, PrefillShape
 
-if TYPE_CHECKING:
-    from latentserve.kernels.reference import Kernels
+
+class Backend(Protocol):
+    def plain_attention(self, shape: AttentionShape) -> PagedAttention: ...
+
+    def expanded_attention(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor: ...
 
 
 class PlainPrefill:
     """A call for each sequence. Only paged attention gives a log-sum-exp, so for that each row is a page."""
 
-    def __init__(self, kernels: Kernels, shape: PrefillShape) -> None:
+    def __init__(self, kernels: Backend, shape: PrefillShape) -> None:
         self.kernels = kernels
         self.shape = shape
 

@@ -106,7 +106,10 @@ class Candidates:
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
-    """The size of a decode batch whose buffers never move, so that a recorded step can be replayed."""
+    """The size of a decode batch whose buffers never move, so that a recorded step can be replayed.
+
+    It always has this many sequences, and as many queries. So for each draft, there is a sequence with no query.
+    """
 
     sequences: int
     pages: int

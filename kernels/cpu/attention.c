@@ -4,6 +4,11 @@
 
 #define KEYS 48    // Keys per block; a multiple of TILE.
 #define PANELS 4   // Panels of query rows that share one widened block of keys.
+#define DECODED 16 // The most tokens of one sequence that count as a decode with its drafts.
+
+static int is_decode(i64 tokens, i64 causal) { return tokens == 1 || (causal && tokens && tokens <= DECODED); }
+static i64 splits_of(i64 keys, i64 least_share, i64 most) { return MAX(1, MIN(most, keys / least_share)); }
+static i64 share_of(i64 keys, i64 splits) { return CEIL(CEIL(keys, KEYS), splits) * KEYS; }
 
 static void widen(const Job *job, Rows rows, i64 first, i64 count, float *restrict keys) {
     for (i64 key = first, width = job->width; key < first + count; key++, keys += width) {
@@ -53,7 +58,7 @@ INLINE void absorb(const int halves, const Job *job, const float *query, const f
 static void attend_task(const void *argument, i64 index) {
     const Job *job = argument;
     Rows rows = job->work[index / job->splits];
-    if (!rows.rows) return attend_by_key(job, rows.sequence, index % job->splits, rows.splits);
+    if (!rows.rows) return attend_by_key(job, rows.sequence, rows.first, index % job->splits, rows.splits);
     i64 split = index % job->splits, panels = CEIL(rows.rows, PANEL), per_group = job->heads / job->groups;
     i64 depth = job->parts[0].width + job->parts[1].width, length = job->lengths[rows.sequence];
     float query[panels][depth][PANEL] __attribute__((aligned(64))), keys[KEYS * job->width];
@@ -73,7 +78,7 @@ static void attend_task(const void *argument, i64 index) {
                 query[row / PANEL][k++][row % PANEL] = job->scale * part->data[token * part->token_stride + head * part->head_stride + i];
     }
 
-    i64 seen = MAX(0, visible[rows.rows - 1]), share = CEIL(CEIL(seen, KEYS), rows.splits) * KEYS;
+    i64 seen = MAX(0, visible[rows.rows - 1]), share = share_of(seen, rows.splits);
     for (i64 first = split * share; first < MIN(seen, (split + 1) * share); first += KEYS) {
         i64 count = MIN(KEYS, seen - first);
         widen(job, rows, first, count, keys);
@@ -119,26 +124,33 @@ void attend(Pool *pool, const float *first, i64 first_token, i64 first_head, i64
             const char *cache, i64 type, i64 page_size, i64 groups, i64 width, i64 value_width,
             i64 sequences, const int32_t *query_starts, const int32_t *lengths, const int32_t *page_starts,
             const int32_t *pages, i64 causal, i64 window, double scale, float *out, float *lse) {
-    i64 total = query_starts[sequences] * heads, count = 0, distinct = 0, splits = 1;
-    int in_vectors = (first_width + second_width) % PANEL == 0 && value_width % PANEL == 0;
-    Rows *work = malloc((sequences * groups + total / (PANELS * PANEL) + 1) * sizeof(Rows));
+    i64 total = query_starts[sequences] * heads, per_group = heads / groups, count = 0, tasks = 0, splits = 1;
+    int by_key = (first_width + second_width) % PANEL == 0 && value_width % PANEL == 0 && per_group < LANES / 2;
+    // With too few query rows to occupy the threads, share out the keys as well. Drafts do not count here.
     for (i64 s = 0; s < sequences; s++) {
-        i64 rows = (query_starts[s + 1] - query_starts[s]) * (heads / groups);
-        int by_key = in_vectors && rows == heads / groups && rows < LANES / 2;
-        i64 most_splits = lengths[s] / (by_key ? 16 : 2 * KEYS), before = count;
-        if (by_key) work[count++] = (Rows){s, most_splits};
-        else for (i64 group = 0; group < groups; group++)
-            for (i64 row = 0; row < rows; row += PANELS * PANEL)
-                work[count++] = (Rows){s, most_splits, group, row, MIN(PANELS * PANEL, rows - row)};
-        // A draft follows its sequence's last token. It does not count, so that its sums are those of a plain decode.
-        int is_draft = s && causal && lengths[s] > 1 && lengths[s] == lengths[s - 1] + 1 && rows == heads / groups &&
-                       pages[page_starts[s] + (lengths[s] - 2) / page_size] == pages[page_starts[s] - 1];
-        distinct += is_draft ? 0 : count - before;
+        i64 tokens = query_starts[s + 1] - query_starts[s], decodes = is_decode(tokens, causal);
+        tasks += decodes && by_key ? 1 : groups * CEIL((decodes ? 1 : tokens) * per_group, PANELS * PANEL);
     }
-    // With too few query rows to occupy the threads, share out the keys as well.
-    for (Rows *rows = work; rows < work + count; rows++) {
-        rows->splits = MAX(1, MIN(4 * (pool_threads(pool) - 1) / distinct, rows->splits));
-        splits = MAX(splits, rows->splits);
+    i64 most = 4 * (pool_threads(pool) - 1) / MAX(1, tasks);
+    Rows *work = malloc((query_starts[sequences] * groups + total / (PANELS * PANEL) + 1) * sizeof(Rows));
+    for (i64 s = 0; s < sequences; s++) {
+        i64 tokens = query_starts[s + 1] - query_starts[s], decodes = is_decode(tokens, causal);
+        // A run of tokens reads the keys once. A draft's sums must be those of a plain decode at its position, so a
+        // run of drafts ends where such a decode would share out its keys differently.
+        for (i64 start = 0, end; start < tokens; start = end) {
+            end = decodes ? start + 1 : tokens;
+            i64 seen = lengths[s] - tokens + end, own = splits_of(seen, decodes && by_key ? 16 : 2 * KEYS, most);
+            splits = MAX(splits, own);
+            if (decodes && by_key) {
+                work[count++] = (Rows){s, own, 0, start};
+                continue;
+            }
+            for (i64 next = seen + 1; end < tokens && splits_of(next, 2 * KEYS, most) == own; next++, end++)
+                if (own > 1 && share_of(next, own) != share_of(seen, own)) break;
+            for (i64 group = 0; group < groups; group++)
+                for (i64 row = start * per_group; row < end * per_group; row += PANELS * PANEL)
+                    work[count++] = (Rows){s, own, group, row, MIN(PANELS * PANEL, end * per_group - row)};
+        }
     }
     float *partial = splits > 1 ? malloc(splits * total * (value_width + 1) * sizeof(float)) : NULL;
     Job job = {{{first, first_token, first_head, first_width}, {second, second_token, second_head, second_width}},

@@ -7,7 +7,7 @@
 // A cache row is [groups][width]. A group's value starts its row, and its key ends it.
 // The query comes in two parts, which together are as wide as the key.
 typedef struct { const float *data; i64 token_stride, head_stride, width; } Part;
-// With no rows, it is for `attend_by_key`. Its keys go to the first `splits` of the job's splits.
+// With no rows, it is the sequence's token `first`, for `attend_by_key`. Its keys go to the first `splits` splits.
 typedef struct { i64 sequence, splits, group, first, rows; } Rows;
 typedef struct {
     Part parts[2];
@@ -25,4 +25,4 @@ INLINE const char *row_of(const Job *job, i64 sequence, i64 key) {
     return job->cache + (page * job->page_size + key % job->page_size) * job->groups * job->group_bytes;
 }
 
-void attend_by_key(const Job *job, i64 sequence, i64 split, i64 splits);
+void attend_by_key(const Job *job, i64 sequence, i64 offset, i64 split, i64 splits);

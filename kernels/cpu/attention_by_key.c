@@ -72,8 +72,8 @@ INLINE void attend_to(const int bf16, const Job *job, i64 sequence, i64 first, i
     }
 }
 
-void attend_by_key(const Job *job, i64 sequence, i64 split, i64 splits) {
-    i64 token = job->query_starts[sequence], heads = job->heads, width = job->value_width;
+void attend_by_key(const Job *job, i64 sequence, i64 offset, i64 split, i64 splits) {
+    i64 token = job->query_starts[sequence] + offset, heads = job->heads, width = job->value_width;
     _Alignas(64) float query[heads * (job->parts[0].width + job->parts[1].width)], values[heads * width];
     vec peak[CEIL(heads, LANES)], mass[CEIL(heads, LANES)];
     memset(values, 0, sizeof(values));
@@ -83,7 +83,8 @@ void attend_by_key(const Job *job, i64 sequence, i64 split, i64 splits) {
             for (i64 i = 0; i < part->width; i++)
                 query[place_of(job->type == BF16, k++)] = job->scale * part->data[token * part->token_stride + head * part->head_stride + i];
 
-    i64 length = job->lengths[sequence], oldest = MAX(0, length - job->window), share = CEIL(length - oldest, splits);
+    i64 length = job->lengths[sequence] - (job->query_starts[sequence + 1] - 1 - token);
+    i64 oldest = MAX(0, length - job->window), share = CEIL(length - oldest, splits);
     i64 first = oldest + split * share, end = MIN(length, first + share);
     if (job->type == BF16) attend_to(1, job, sequence, first, end, (vec *)query, (vec *)values, peak, mass);
     else attend_to(0, job, sequence, first, end, (vec *)query, (vec *)values, peak, mass);

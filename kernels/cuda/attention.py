@@ -33,6 +33,8 @@ class TritonAttention:
         rows = np.diff(table.query_starts.numpy()) * (self.shape.heads // self.shape.groups)
         self.causal, self.tiling = causal, self._tiling(wide=rows.mean() > 32)
         counts = -(-rows // self.tiling["ROWS"])
+        if self.fixed is not None:  # Drafts share tiles, but a graph keeps its grid. Tiles past the rows do nothing.
+            counts[-1] += len(rows) * triton.cdiv(int(rows.mean()), self.tiling["ROWS"]) - counts.sum()
         sequences = np.repeat(np.arange(len(rows)), counts)
         firsts = (np.arange(len(sequences)) - np.repeat(counts.cumsum() - counts, counts)) * self.tiling["ROWS"]
         parts = [sequences, firsts, table.query_starts, table.lengths, table.page_starts, table.pages]

@@ -17,6 +17,7 @@ CACHE_PAGES = 8192
 PAGE_ROWS = 16
 # For each sequence, its queries and its keys.
 DECODES = [[(1, 3001)], [(1, 1), (1, 16), *[(1, 1500 + 17 * number) for number in range(62)]]]
+WITH_DRAFTS = [(5, 3000), (1, 700), *[(0, 1)] * 4]
 CHUNKS = [(1, 700), (33, 33), (47, 2000)]
 PROMPTS = [[(2048, 2048)], [(64 + 9 * number, 64 + 40 * number) for number in range(12)]]
 
@@ -41,10 +42,11 @@ class Samples:
         yield lambda kernel: functools.partial(kernel, x, experts, weights, gate_up, down)
 
     def attention(self, tokens: int, shape: AttentionShape) -> Iterator[Sample]:
-        """Decodes in a graph's buffers; chunks; and, as --shard-cache has them, sequences with no keys."""
+        """Decodes and drafts in a graph's buffers; chunks; and, as --shard-cache has them, sequences with no keys."""
         cache = self._cache(shape)
         for counts in DECODES:
             yield functools.partial(self._attend, shape, cache, page_table(counts), True, True)
+        yield functools.partial(self._attend, shape, cache, page_table(WITH_DRAFTS), True, True)
         yield functools.partial(self._attend, shape, cache, page_table(CHUNKS), True, False)
         yield functools.partial(self._attend, shape, cache, page_table([(1, 0), (1, 900)]), False, True)
 

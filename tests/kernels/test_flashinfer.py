@@ -15,7 +15,7 @@ from latentserve.kernels.formats import FP8
 from latentserve.kernels.prefill import PlainPrefill
 from latentserve.kernels.types import PrefillShape
 
-flash = pytest.importorskip("latentserve.kernels.cuda.flash", reason="`make test` installs FlashInfer.")
+flash = pytest.importorskip("latentserve.kernels.cuda.flash.backend", reason="`make test` installs FlashInfer.")
 
 
 @pytest.fixture

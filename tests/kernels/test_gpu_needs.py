@@ -112,7 +112,7 @@ def build_with_ninja(monkeypatch, tmp_path):
 
     Ask for it before `machine`, so that Triton is imported with its interpreter on, as the other tests need it.
     """
-    flash = pytest.importorskip("latentserve.kernels.cuda.flash", reason="`make test` installs FlashInfer.")
+    flash = pytest.importorskip("latentserve.kernels.cuda.flash.backend", reason="`make test` installs FlashInfer.")
     from flashinfer.jit.cpp_ext import run_ninja
 
     def prove():

@@ -4,10 +4,11 @@ import os
 
 import pytest
 import torch
-from kernel_checks import CHECKS, paged_attention
+from kernel_checks import CHECKS, page_table, paged_attention, values
 
 from latentserve.kernels.choose import choose
-from latentserve.kernels.types import AttentionShape, KernelsUnavailable
+from latentserve.kernels.types import AttentionShape, Capacity, KernelsUnavailable
+from latentserve.workers.executor.graphs import padded
 
 CPU = torch.device("cpu")
 # The interpreter cannot multiply bf16, so float16 stands in for it.
@@ -56,3 +57,40 @@ def test_a_decode_with_few_heads_to_a_group_matches_the_reference(kernels):
     batches = [[(1, 301)], [(1, 1), (1, 6), (3, 40)]]
     paged_attention(kernels, AttentionShape(18, 32, 32, 16, 0.2, 18, False, 57), batches)
     paged_attention(kernels, AttentionShape(3, 64, 32, 16, 0.2), batches)
+
+
+@pytest.mark.parametrize("kernels", [name for name in BACKENDS if "cpu" in name], indirect=True)
+@pytest.mark.parametrize("heads", [3, 20, 140])
+def test_a_draft_has_the_very_sums_of_a_plain_decode_at_its_position(kernels, heads):
+    """The drafts cross the lengths at which the threads share out the keys differently."""
+    torch.manual_seed(0)
+    attention = kernels.attention(AttentionShape(heads, 64, 32, 16, 0.2))
+    cache = torch.randn(60, 16, 96).to(kernels.dtype)
+
+    def attend(query, keys):
+        table = page_table([(len(query), keys)])
+        table.pages.copy_(torch.arange(len(table.pages)))
+        attention.plan(table, causal=True)
+        return attention.run(*query.split(64, 2), cache)[0]
+
+    for keys in (40, 200, 295, 775):
+        query = torch.randn(16, heads, 96)
+        alone = [attend(query[token : token + 1], keys - 15 + token) for token in range(16)]
+        assert torch.equal(attend(query, keys), torch.cat(alone))
+
+
+@pytest.mark.parametrize("kernels", ["triton float32"], indirect=True)
+def test_drafts_keep_the_grid_and_the_addresses_of_a_recorded_decode(kernels):
+    shape = AttentionShape(5, 44, 10, 16, 0.2)
+    fixed, plain = kernels.attention(shape, Capacity(4, 40)), kernels.attention(shape)
+    (query, _), (cache, _) = values(kernels, 4, 5, 54), values(kernels, 40, 16, 54)
+    launches = set()
+    for counts in ([(1, 30)] * 4, [(4, 150)], [(2, 17), (1, 40)]):
+        table = page_table(counts)
+        fixed.plan(padded(table, 4), causal=True)
+        plain.plan(table, causal=True)
+        launches.add((len(fixed.table[0]), fixed.splits, *(part.data_ptr() for part in fixed.table)))
+        tokens = int(table.query_starts[-1])
+        expected, _ = plain.run(*query[:tokens].split(44, 2), cache)
+        torch.testing.assert_close(fixed.run(*query.split(44, 2), cache)[0][:tokens], expected)
+    assert len(launches) == 1

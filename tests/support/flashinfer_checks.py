@@ -39,6 +39,7 @@ def paged_attention_in_fixed_buffers(kernels):
     with serving(kernels):
         fixed = kernels.attention(SHAPE, Capacity(4, 4 * 20))
     tables = [padded(page_table([(1, length) for length in each]), 4) for each in ([300, 17, 1, 16], [5, 64])]
+    tables += [padded(page_table(each), 4) for each in ([(4, 290)], [(2, 17), (1, 40)])]  # With drafts.
     one_plan_after_another(kernels, fixed, SHAPE, [(table, None) for table in tables])
 
 

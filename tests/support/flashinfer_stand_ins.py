@@ -161,7 +161,7 @@ def runs_of(starts):
 @contextlib.contextmanager
 def kernels_on_a_cpu(capability=90, asked=None, dtype=torch.bfloat16, **options):
     """`asked` gains, for each module that FlashInfer would have built, the call that describes its build."""
-    from latentserve.kernels.cuda.flash import FlashInferKernels
+    from latentserve.kernels.cuda.flash.backend import FlashInferKernels
 
     with contextlib.ExitStack() as stack:
         replace_modules(stack, [] if asked is None else asked)

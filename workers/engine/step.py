@@ -26,15 +26,11 @@ class SampledStep:
 
 
 def spans_of(chunks: list[Chunk]) -> list[SpanFields]:
-    """Each draft is a decode of its own, so that it takes the same graphs and the same sums as without drafts."""
-    spans: list[SpanFields] = []
-    for chunk in chunks:
-        own = chunk.sequence
-        if chunk.drafts:
-            spans += [(own.pages, at, 1, 1, own.skipped_pages, own.edited) for at in range(chunk.start, chunk.end)]
-        else:
-            spans.append((own.pages, chunk.start, chunk.length, chunk.logit_rows, own.skipped_pages, own.edited))
-    return spans
+    return [
+        (own.pages, chunk.start, chunk.length, chunk.logit_rows, own.skipped_pages, own.edited)
+        for chunk in chunks
+        for own in [chunk.sequence]
+    ]
 
 
 def input_ids(chunks: list[Chunk], in_flight: SampledStep | None, device: torch.device) -> Tensor:

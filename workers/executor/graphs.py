@@ -37,9 +37,9 @@ class Graphs:
         self.replays = {size: self._capture(size) for size in reversed(self.sizes)}
 
     def can_run(self, metadata: BatchMetadata) -> bool:
-        """The recordings have one token, and one row of logits, for each sequence."""
-        one_each = metadata.tokens == len(metadata.table.lengths) == len(metadata.logit_rows)
-        return one_each and metadata.tokens <= len(self.ids) and self._size_needed(metadata) <= self.sizes[-1]
+        """The recordings have a row of logits for every token, as decodes and their drafts do."""
+        fits = len(metadata.logit_rows) == metadata.tokens <= len(self.ids)
+        return fits and self._size_needed(metadata) <= self.sizes[-1]
 
     def run(self, metadata: BatchMetadata, ids: Tensor | None) -> Tensor | None:
         """The logits last until the next call."""
@@ -96,11 +96,12 @@ class Graphs:
 
 
 def padded(table: PageTable, size: int) -> PageTable:
+    """Pad to `size` sequences and `size` queries, with sequences that have one key and at most one query."""
     if size == len(table.lengths):
         return table
     ones = torch.ones(size - len(table.lengths), dtype=torch.int32)
     return PageTable(
-        torch.arange(size + 1, dtype=torch.int32),
+        torch.cat([table.query_starts, (table.query_starts[-1] + ones.cumsum(0)).clamp_(max=size).int()]),
         torch.cat([table.lengths, ones]),
         torch.cat([table.page_starts, table.page_starts[-1] + ones.cumsum(0).int()]),
         torch.cat([table.pages, ones - 1]),

@@ -1,24 +1,21 @@
 """FlashInfer's paged latent attention at the widths that it is tested at."""
 
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from flashinfer.mla import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
 from torch import Tensor
 
 from latentserve.kernels.cuda.backend import ATTENTION
+from latentserve.kernels.cuda.flash.workspace import KernelsWithWorkspace
 from latentserve.kernels.cuda.selection import Candidate
 from latentserve.kernels.transfer import pinned, upload
 from latentserve.kernels.types import NO_WINDOW, Attention, AttentionShape, Capacity, PageTable
 
-if TYPE_CHECKING:
-    from latentserve.kernels.cuda.flash import FlashInferKernels
-
 MAX_TILES = 15000  # Of 64 query rows. FlashInfer's planner holds 16,384, less what splitting the keys adds.
 
 
-def offer(kernels: "FlashInferKernels") -> None:
+def offer(kernels: KernelsWithWorkspace) -> None:
     def open_attention(shape: AttentionShape, fixed: Capacity | None) -> Attention:
         return FlashInferAttention(kernels, shape, fixed, overflow=kernels.plain_attention(shape))
 
@@ -35,7 +32,7 @@ def takes(shape: AttentionShape, dtype: torch.dtype) -> bool:
 
 class FlashInferAttention:
     def __init__(
-        self, kernels: "FlashInferKernels", shape: AttentionShape, fixed: Capacity | None, overflow: Attention
+        self, kernels: KernelsWithWorkspace, shape: AttentionShape, fixed: Capacity | None, overflow: Attention
     ) -> None:
         self.kernels, self.shape, self.overflow, self.fixed = kernels, shape, overflow, fixed
         self.buffers: dict[str, Tensor] = {}

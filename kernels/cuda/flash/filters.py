@@ -1,21 +1,16 @@
 """FlashInfer's top-k and top-p, which search for a threshold instead of sorting the vocabulary."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from flashinfer.sampling import top_k_mask_logits, top_p_renorm_probs
 from torch import Tensor
 
-from latentserve.kernels.cuda.backend import TOP_K, TOP_P
+from latentserve.kernels.cuda.backend import TOP_K, TOP_P, TritonKernels
 from latentserve.kernels.cuda.selection import Candidate
-
-if TYPE_CHECKING:
-    from latentserve.kernels.cuda.flash import FlashInferKernels
 
 LEAST_VOCABULARY = 2048  # Under that a sort is quick, and FlashInfer's top-p is another search.
 
 
-def offer(kernels: "FlashInferKernels") -> None:
+def offer(kernels: TritonKernels) -> None:
     for kind, kernel in [(TOP_K, top_k), (TOP_P, top_p)]:
         kernels.selection.candidates[kind].append(Candidate("flashinfer", kernel, takes))
 

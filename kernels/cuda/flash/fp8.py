@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from typing import TYPE_CHECKING
 
 import torch
 from flashinfer.fused_moe import cutlass_fused_moe
@@ -10,19 +9,23 @@ from flashinfer.gemm import fp8_blockscale_gemm_sm90
 from torch import Tensor
 
 from latentserve.kernels.cuda import needs
-from latentserve.kernels.cuda.backend import EXPERTS, FP8_EXPERTS_ERROR, FP8_PRODUCT_ERROR, PRODUCTS, repays_rounding
+from latentserve.kernels.cuda.backend import (
+    EXPERTS,
+    FP8_EXPERTS_ERROR,
+    FP8_PRODUCT_ERROR,
+    PRODUCTS,
+    TritonKernels,
+    repays_rounding,
+)
 from latentserve.kernels.cuda.selection import Candidate
 from latentserve.kernels.formats import FP8
 from latentserve.kernels.types import Matrices
-
-if TYPE_CHECKING:
-    from latentserve.kernels.cuda.flash import FlashInferKernels
 
 NAME = "flashinfer in FP8"
 BLOCK = FP8.block
 
 
-def offer(kernels: "FlashInferKernels") -> None:
+def offer(kernels: TritonKernels) -> None:
     """DeepGEMM calls nvcc even from FlashInfer's prebuilt modules, and looks for it in fewer places."""
     nvcc = needs.find_nvcc()
     if kernels.fp8_activations and kernels.chip.capability == 90 and kernels.dtype == torch.bfloat16 and nvcc:

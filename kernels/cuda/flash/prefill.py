@@ -1,24 +1,20 @@
 """FlashInfer's attention over expanded keys: one launch for all of a step's sequences."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from flashinfer.prefill import BatchPrefillWithRaggedKVCacheWrapper
 from torch import Tensor
 
 from latentserve.kernels.cuda.backend import PREFILL_ATTENTION
+from latentserve.kernels.cuda.flash.workspace import KernelsWithWorkspace
 from latentserve.kernels.cuda.selection import Candidate
 from latentserve.kernels.prefill import starts_of
 from latentserve.kernels.transfer import pinned
 from latentserve.kernels.types import PrefillShape
 
-if TYPE_CHECKING:
-    from latentserve.kernels.cuda.flash import FlashInferKernels
-
 WIDTHS = {(128, 128), (192, 128), (256, 256)}  # Of a key and a value. Each pair is a module of its own.
 
 
-def offer(kernels: "FlashInferKernels") -> None:
+def offer(kernels: KernelsWithWorkspace) -> None:
     def open_attention(shape: PrefillShape) -> FlashInferPrefill:
         return FlashInferPrefill(kernels, shape)
 
@@ -29,7 +25,7 @@ def offer(kernels: "FlashInferKernels") -> None:
 
 
 class FlashInferPrefill:
-    def __init__(self, kernels: "FlashInferKernels", shape: PrefillShape) -> None:
+    def __init__(self, kernels: KernelsWithWorkspace, shape: PrefillShape) -> None:
         self.kernels = kernels
         self.shape = shape
         # Left to choose, it would take cuDNN on Blackwell, which plans for each new length.

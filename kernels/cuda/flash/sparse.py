@@ -1,22 +1,18 @@
 """Sparse attention on FlashInfer's paged latent attention, with each chosen row for a page."""
 
-from typing import TYPE_CHECKING
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from latentserve.kernels.cuda.backend import SPARSE_ATTENTION
 from latentserve.kernels.cuda.flash.attention import MAX_TILES, FlashInferAttention, takes
+from latentserve.kernels.cuda.flash.workspace import KernelsWithWorkspace
 from latentserve.kernels.cuda.selection import Candidate
 from latentserve.kernels.transfer import pinned, upload
 from latentserve.kernels.types import AttentionShape, Capacity, PageTable
 
-if TYPE_CHECKING:
-    from latentserve.kernels.cuda.flash import FlashInferKernels
 
-
-def offer(kernels: "FlashInferKernels") -> None:
+def offer(kernels: KernelsWithWorkspace) -> None:
     def open_attention(shape: AttentionShape, fixed: Capacity | None) -> FlashInferSparseAttention:
         return FlashInferSparseAttention(kernels, shape, bool(fixed))
 
@@ -31,7 +27,7 @@ class FlashInferSparseAttention:
     buffers of ours, and each layer writes its choice over those. It allows no gap between two sequences' pages.
     """
 
-    def __init__(self, kernels: "FlashInferKernels", shape: AttentionShape, fixed: bool) -> None:
+    def __init__(self, kernels: KernelsWithWorkspace, shape: AttentionShape, fixed: bool) -> None:
         self.kernels = kernels
         self.shape = shape
         self.fixed = fixed

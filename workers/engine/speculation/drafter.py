@@ -92,15 +92,14 @@ class Drafter:
 
     def draft(self, batch: list[Rows]) -> list[Drafted]:
         """The token after each. It is drawn with the noise that the served model will have at that position."""
-        spans = [self._span(rows, offset, 1, 1) for rows in batch for offset in range(len(rows.ids))]
-        logits = self._run(batch, spans)
+        logits = self._run(batch, [self._span(rows, len(rows.ids)) for rows in batch])  # So that a graph can run it.
         assert logits is not None
         for rows in batch:
             progress = self.progress[rows.sequence]
             if rows.start >= progress.done:
                 progress.ahead += rows.ids
         ends = torch.tensor([len(rows.ids) for rows in batch]).cumsum(0) - 1
-        if len(spans) > len(batch):
+        if len(logits) > len(batch):
             logits = logits[upload(ends, logits.device)]
         logits = logits[:, : self.vocabulary]  # Its table may have more padding.
         draws = [
@@ -157,10 +156,10 @@ class Drafter:
         """Only into the cache."""
         if batch:
             batch.sort(key=lambda rows: len(rows.ids))  # The runner wants long chunks last.
-            self._run(batch, [self._span(rows, 0, len(rows.ids), 0) for rows in batch])
+            self._run(batch, [self._span(rows, 0) for rows in batch])
 
-    def _span(self, rows: Rows, offset: int, length: int, logit_rows: int) -> Span:
-        return Span(rows.sequence.pages, rows.start + offset, length, logit_rows, rows.sequence.skipped_pages)
+    def _span(self, rows: Rows, logit_rows: int) -> Span:
+        return Span(rows.sequence.pages, rows.start, len(rows.ids), logit_rows, rows.sequence.skipped_pages)
 
     def _run(self, batch: list[Rows], spans: list[Span]) -> Tensor | None:
         ids = [token for rows in batch for token in rows.ids]

@@ -56,7 +56,7 @@ class MtpDrafter(Drafter):
     def catch_up(self, sequences: list[Sequence], budget: int, max_rows: int) -> list[Sequence]:
         return super().catch_up(sequences, self.runner.max_tokens, max_rows)  # One layer stalls no stream.
 
-    def _span(self, rows: Rows, offset: int, length: int, logit_rows: int) -> Span:
+    def _span(self, rows: Rows, logit_rows: int) -> Span:
         """Pages from the spill or an edit have no rows of this layer. Keys carry their positions, so those can go."""
         pages = rows.sequence.pages
         progress = self.progress[rows.sequence]
@@ -64,4 +64,4 @@ class MtpDrafter(Drafter):
         if absent := set(progress.absent):
             kept = [page for place, page in enumerate(pages) if place not in absent]
             pages = array("i", [0] * len(absent) + kept)
-        return Span(pages, rows.start + offset, length, logit_rows, skipped_pages=len(absent))
+        return Span(pages, rows.start, len(rows.ids), logit_rows, skipped_pages=len(absent))

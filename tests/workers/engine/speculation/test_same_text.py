@@ -88,3 +88,12 @@ def test_on_a_cpu_a_lone_stream_has_the_very_same_logits_in_any_dtype(checkpoint
         engine = open_rank(checkpoint(model), dtype="bfloat16", speculate=speculate, **LIMITS | options).engine
         found.append(summary(outputs_of(set_pace(engine, [1, 4, 15]), [submit])[0]))
     assert engine.speculator.accepted > 0 and torch.equal(found[0][2], found[1][2])
+
+
+def test_a_decode_and_its_drafts_are_one_sequence_of_a_recorded_step(checkpoint):
+    rank = open_rank(checkpoint("v3"), speculate="ngram", **LIMITS)
+    graphs, steps = rank.runner.graphs, []
+    run = graphs.run
+    graphs.run = lambda step, ids: steps.append((len(step.table.lengths), step.tokens)) or run(step, ids)
+    generate(set_pace(rank.engine, [3]), [list(submits())[2]])
+    assert set(steps) >= {(1, 1), (1, 4)} and {sequences for sequences, _ in steps} == {1}

@@ -34,6 +34,11 @@ from latentserve.kernels.types import (
 
 # Not cuDNN's attention, which makes a plan for every new length of prompt.
 SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# The methods that compute. The others prepare weights, or combine these.
+OPERATIONS = (
+    "lookup", "linear", "head_linear", "norm", "mlp", "route", "moe", "rotate_and_store", "plain_attention",
+    "expanded_attention", "choose_rows", "threshold", "draw",
+)  # fmt: skip
 
 
 class Kernels:
@@ -50,6 +55,17 @@ class Kernels:
         """A quicker way to repeat `forward`, whose inputs and outputs never move."""
         return forward
 
+    def operations(self, most_tokens: int) -> list[Operation]:
+        """Those that it has met so far, and that it may have several kernels for."""
+        return []
+
+    def fallbacks(self) -> list[str]:
+        """The operations for which this backend has no kernel of its own, and so uses the reference's."""
+        own = type(self)
+        return [name for name in OPERATIONS if own is not Kernels and getattr(own, name) is getattr(Kernels, name)]
+
+    # Linear layers and embeddings.
+
     def pack(
         self, matrices: Iterable[Weight], count: int, outputs: int, inputs: int, format: WeightFormat | None = None
     ) -> Matrices:
@@ -60,18 +76,6 @@ class Kernels:
         for number, matrix in enumerate(matrices):
             data[number].copy_(widen(matrix))
         return Matrices(data, count, outputs, inputs)
-
-    def operations(self, most_tokens: int) -> list[Operation]:
-        """Those that it has met so far, and that it may have several kernels for."""
-        return []
-
-    def arrange_gated(self, gate_up: Matrices) -> Matrices:
-        """For `mlp` or `moe` alone. It may move the rows in place."""
-        return gate_up
-
-    def pack_gate(self, gate: Tensor) -> Tensor:
-        """A router's float32 matrix, as `route` takes it."""
-        return gate
 
     def lookup(self, rows: Tensor, table: Matrices) -> Tensor:
         """Rows [tokens] of one matrix that is quantised, and not to FP8. A row that it does not have gives zeros."""
@@ -93,9 +97,27 @@ class Kernels:
         torch.bmm(x.transpose(0, 1), weights.data.mT, out=out.transpose(0, 1))
         return out
 
+    # The residual stream.
+
+    def norm(self, x: Tensor, weight: Tensor, epsilon: float, add: Tensor | None = None) -> Tensor:
+        """RMS norm of [tokens, width] by a float32 weight. `add` is first added to `x`, in place."""
+        if add is not None:
+            x += add
+        return F.rms_norm(x.float(), weight.shape, weight, epsilon).to(x.dtype)
+
+    # MLPs and experts.
+
+    def arrange_gated(self, gate_up: Matrices) -> Matrices:
+        """For `mlp` or `moe` alone. It may move the rows in place."""
+        return gate_up
+
     def mlp(self, x: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
         """A SwiGLU block. Gate and up rows alternate in `gate_up`."""
         return self.linear(swiglu(self.linear(x, gate_up)), down)
+
+    def pack_gate(self, gate: Tensor) -> Tensor:
+        """A router's float32 matrix, as `route` takes it."""
+        return gate
 
     def route(self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         """Return each token's experts (int32) and their weights (float32), both [tokens, chosen].
@@ -126,11 +148,7 @@ class Kernels:
                 out.index_add_(0, tokens, product(hidden, down, expert) * weights[tokens, places, None])
         return out.to(x.dtype)
 
-    def norm(self, x: Tensor, weight: Tensor, epsilon: float, add: Tensor | None = None) -> Tensor:
-        """RMS norm of [tokens, width] by a float32 weight. `add` is first added to `x`, in place."""
-        if add is not None:
-            x += add
-        return F.rms_norm(x.float(), weight.shape, weight, epsilon).to(x.dtype)
+    # Latent and grouped-query attention.
 
     def rotate_and_store(
         self,
@@ -166,6 +184,17 @@ class Kernels:
     def prefill_attention(self, shape: PrefillShape) -> PrefillAttention:
         return PlainPrefill(self, shape)
 
+    def expanded_attention(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Ordinary causal attention of one sequence's last tokens. All three are [tokens, heads, width]."""
+        from torch.nn.attention.bias import causal_lower_right  # It takes a second, which most backends never need.
+
+        mask = causal_lower_right(len(query), len(key))
+        query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
+        with sdpa_kernel(SDPA_BACKENDS):
+            return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)[0].transpose(0, 1)
+
+    # Sparse attention.
+
     def choose_rows(
         self, query: Tensor, weights: Tensor, keys: Tensor, candidates: Candidates, shape: IndexShape
     ) -> Tensor:
@@ -186,14 +215,7 @@ class Kernels:
             slots[token, : len(best)] = own[best.sort().values]
         return slots
 
-    def expanded_attention(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """Ordinary causal attention of one sequence's last tokens. All three are [tokens, heads, width]."""
-        from torch.nn.attention.bias import causal_lower_right  # It takes a second, which most backends never need.
-
-        mask = causal_lower_right(len(query), len(key))
-        query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
-        with sdpa_kernel(SDPA_BACKENDS):
-            return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)[0].transpose(0, 1)
+    # Sampling.
 
     def top_k(self, logits: Tensor, count: Tensor) -> Tensor:
         """Which tokens stay, with any that tie. logits: [rows, vocabulary]; count: [rows, 1]; both float32."""

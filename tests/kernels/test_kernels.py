@@ -94,3 +94,8 @@ def test_drafts_keep_the_grid_and_the_addresses_of_a_recorded_decode(kernels):
         expected, _ = plain.run(*query[:tokens].split(44, 2), cache)
         torch.testing.assert_close(fixed.run(*query.split(44, 2), cache)[0][:tokens], expected)
     assert len(launches) == 1
+
+
+@pytest.mark.parametrize("kernels", ["cpu float32", "triton float32"], indirect=True)
+def test_a_backend_names_the_operations_that_it_leaves_to_the_reference(kernels):
+    assert kernels.fallbacks() == {"cpu": [], "triton": ["lookup", "expanded_attention", "threshold"]}[kernels.name]

@@ -46,7 +46,8 @@ def warm_runner(
     if PREFILL_GRAPHS in features:
         try_prefill_graphs(tuner, runner, options.step_tokens)
     context.rendezvous.barrier("warm")
-    return runner, tuner.choices
+    reason = f"the {decoder.kernels.name} backend has no kernel for it"
+    return runner, tuner.choices + [KernelChoice(name, "reference", reason) for name in decoder.kernels.fallbacks()]
 
 
 def choose_kernels(tuner: Autotuner, options: Options, decoder: Decoder, drafter: Decoder | None) -> None:

@@ -118,6 +118,7 @@ KIMI_INT4 = compressed(
 MISTRAL_FP8 = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
 MISTRAL_FP8 |= {"modules_to_not_convert": ["model.vision_tower", "model.multi_modal_projector", "lm_head"]}
 UNWRITABLE = [] if importlib.util.find_spec("compressed_tensors") else ["v3-compressed", "v3-nvfp4", "kimi-k25"]
+UNWRITABLE += [name for name, (kind, _) in CONFIGS.items() if not hasattr(transformers, kind)]
 # These are written as their makers publish them, with these changes to config.json.
 PUBLISHED = {
     "kimi": {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}},
@@ -138,7 +139,9 @@ def random_model(name, **changes):
     kind, own = CONFIGS[name]
     torch.manual_seed(0)
     settings = copy.deepcopy(COMMON | own | changes)  # A config adds keys to its rope_parameters.
-    model = getattr(transformers, kind.replace("Config", "ForCausalLM"))(getattr(transformers, kind)(**settings))
+    config = getattr(transformers, kind)(**settings)
+    own_class = getattr(transformers, kind.replace("Config", "ForCausalLM"), None)
+    model = own_class(config) if own_class else transformers.AutoModelForCausalLM.from_config(config)
     for key, tensor in model.state_dict().items():
         if tensor.ndim > 1:
             tensor.normal_(

@@ -73,6 +73,7 @@ CONFIGS = {
         "MiniCPM3Config",
         {"q_lora_rank": 36, "scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 20, "rope_parameters": LONGROPE},
     ),
+    "sarvam": ("SarvamMLAConfig", {"rope_scaling": YARN | {"rope_type": "deepseek_yarn"}}),
     "youtu": ("YoutuConfig", {"q_lora_rank": 36}),
     # Two groups on three ranks repeat; three on two split unevenly.
     "llama": ("LlamaConfig", {"num_attention_heads": 4, "num_key_value_heads": 2, "rope_parameters": LLAMA3}),

@@ -1,11 +1,12 @@
 """Turns an exception in a route into an HTTP error response."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, HTTPConnection
 
@@ -16,6 +17,7 @@ from latentserve.cluster.observability.records import CLIENT_LEFT, REASONS, RECO
 
 # Starlette raises a plain Exception again once it is answered, so the log still has it.
 REFUSED = (ApiError, HTTPException, RequestValidationError, Exception)
+M = TypeVar("M", bound=BaseModel)
 
 
 async def refuse(request: Request, error: Exception) -> Response:
@@ -59,6 +61,14 @@ def error_response(request: HTTPConnection, error: ApiError, headers: Mapping[st
     request_id = anthropic.request_id(request)
     body = anthropic.error_body(error, request_id)
     return JSONResponse(body, anthropic.error_status(error), {**headers, "request-id": request_id})
+
+
+def validated(model: type[M], fields: Any) -> M:
+    """Validates fields that FastAPI has not seen, and refuses them as it would a request's body."""
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise invalid_field(error.errors()[0], skip=0) from error
 
 
 def invalid_field(problem: Any, skip: int = 1) -> ApiError:

@@ -11,6 +11,8 @@ from typing import Any
 
 import uvicorn
 
+from latentserve.workers.protocol.tasks import spawn
+
 ACCEPTS_PER_PASS = 512  # No stream makes progress during a pass of the event loop.
 
 
@@ -36,9 +38,7 @@ class ProxyServer(uvicorn.Server):
     def _accept_waiting(self, listener: socket.socket) -> None:
         with contextlib.suppress(OSError):  # No connection is left. uvloop's reader handles other errors.
             for _ in range(ACCEPTS_PER_PASS):
-                task = asyncio.create_task(self._open(listener.accept()[0]))
-                self.opening.add(task)
-                task.add_done_callback(self.opening.discard)
+                spawn(self._open(listener.accept()[0]), self.opening)
 
     async def _open(self, client: socket.socket) -> None:
         with contextlib.suppress(OSError):

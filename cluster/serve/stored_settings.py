@@ -31,7 +31,7 @@ class SettingsCodec:
 
     def decode(self, kind: type, value: Any) -> Settings:
         stored = msgspec.convert(value, StoredSettings)
-        own = {**stored.values, "hf_token": self.tokens.get(stored.token_digest), "models": ()}
+        own: dict[str, Any] = {**stored.values, "hf_token": self.tokens.get(stored.token_digest), "models": ()}
         return Settings.model_construct(stored.given, **(dict(self.deployed) | own))
 
 

@@ -21,7 +21,7 @@ from latentserve.cluster.store.journal import Entry
 from latentserve.cluster.store.leases import HANDED_OVER
 from latentserve.cluster.store.records import Records
 from latentserve.cluster.store.retention import expire
-from latentserve.workers.protocol.tasks import forever
+from latentserve.workers.protocol.tasks import forever, spawn
 
 TICK = 0.25  # Seconds until a task hears that another replica has cancelled it.
 RENEWAL_SECONDS = 1.0
@@ -121,18 +121,18 @@ class TaskRunner:
         self.leased: dict[str, LeasedTask] = {}  # By owner.
         self.leaving: dict[str, bool] = {}  # For each owner that is leaving, whether it does so gracefully.
         self.spawned: set[asyncio.Task] = set()  # The event loop holds tasks only weakly.
-        self._spawn(forever(self.commits.commit_next))
-        self._spawn(repeat(self._stop_unwanted, TICK))
-        self._spawn(repeat(self.vacate, TICK))
-        self._spawn(repeat(self._renew, RENEWAL_SECONDS))
-        self._spawn(repeat(self._sweep, RENEWAL_SECONDS))
-        self._spawn(repeat(store.recover, RENEWAL_SECONDS))
-        self._spawn(repeat(functools.partial(purge, store), PURGE_SECONDS))
-        self._spawn(repeat(store.finish_erasing, PURGE_SECONDS))
+        spawn(forever(self.commits.commit_next), self.spawned)
+        spawn(repeat(self._stop_unwanted, TICK), self.spawned)
+        spawn(repeat(self.vacate, TICK), self.spawned)
+        spawn(repeat(self._renew, RENEWAL_SECONDS), self.spawned)
+        spawn(repeat(self._sweep, RENEWAL_SECONDS), self.spawned)
+        spawn(repeat(store.recover, RENEWAL_SECONDS), self.spawned)
+        spawn(repeat(functools.partial(purge, store), PURGE_SECONDS), self.spawned)
+        spawn(repeat(store.finish_erasing, PURGE_SECONDS), self.spawned)
 
     def keep_for(self, seconds: float) -> None:
         """From now on, delete what has not changed for that long."""
-        self._spawn(repeat(functools.partial(expire, self.store, seconds), min(seconds, RETENTION_SECONDS)))
+        spawn(repeat(functools.partial(expire, self.store, seconds), min(seconds, RETENTION_SECONDS)), self.spawned)
 
     async def start(self, task: LeasedTask, begin: Callable[[Records], T], go_on: Callable[[T], Awaitable[None]]) -> T:
         """Commits `begin`, which claims the lease, and then runs `go_on` even if the client disconnects."""
@@ -146,22 +146,16 @@ class TaskRunner:
             self.run(task, self._hold_lease(task, lambda: go_on(begun)))
             return begun
 
-        return await asyncio.shield(self._spawn(commit()))
+        return await asyncio.shield(spawn(commit(), self.spawned))
 
     def run(self, task: LeasedTask, work: Coroutine[Any, Any, None]) -> None:
         """Runs the work and then the task's cleanup. A task that stores nothing calls this in place of `start`."""
-        self._spawn(work).add_done_callback(lambda _: task.cleanup.close())
+        spawn(work, self.spawned).add_done_callback(lambda _: task.cleanup.close())
 
     async def vacate(self) -> None:
         for owner, graceful in list(self.leaving.items()):
             await self.store.write(functools.partial(vacate, owner, graceful))
             self.leaving.pop(owner, None)
-
-    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        spawned = asyncio.create_task(work)
-        self.spawned.add(spawned)
-        spawned.add_done_callback(self.spawned.discard)
-        return spawned
 
     async def _hold_lease(self, task: LeasedTask, work: Callable[[], Awaitable[None]]) -> None:
         self.leased[task.owner] = task

@@ -31,6 +31,14 @@ class Mailbox(Generic[T]):
         return items
 
 
+def spawn(work: Coroutine[Any, Any, T], running: set[asyncio.Task[Any]]) -> asyncio.Task[T]:
+    """Starts a task, and keeps it in `running` until it ends."""
+    task = asyncio.create_task(work)
+    running.add(task)
+    task.add_done_callback(running.discard)
+    return task
+
+
 async def forever(action: Callable[[], Awaitable[None]]) -> None:
     while True:
         await action()

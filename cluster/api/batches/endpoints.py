@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 from fastapi import Response
 from fastapi.responses import StreamingResponse
-from pydantic import ValidationError
 
 from latentserve.cluster.api.chat.chat_completions import answer_chat, chat_job
 from latentserve.cluster.api.chat.requests import CompletionRequest
 from latentserve.cluster.api.chat.storing import ChatCompletionRequest, Save
 from latentserve.cluster.api.chat.text_completions import answer_text, text_job
-from latentserve.cluster.api.refusals import invalid_field
+from latentserve.cluster.api.refusals import validated
 from latentserve.cluster.api.responses.requests import ResponseRequest
 from latentserve.cluster.api.responses.routes import large_response
 from latentserve.cluster.api.responses.starting import NewResponse
@@ -42,10 +41,7 @@ Generate = Callable[[], Awaitable[Answer]]
 
 
 def as_request(endpoint: str, body: Json) -> RowRequest:
-    try:
-        request = REQUESTS[endpoint].model_validate(body)
-    except ValidationError as error:
-        raise invalid_field(error.errors()[0], skip=0) from error
+    request = validated(REQUESTS[endpoint], body)
     for name in LIVE_ONLY:
         if getattr(request, name, None):
             raise ApiError(f"{name} cannot be used in a batch; leave it out.", name, code="unsupported_parameter")

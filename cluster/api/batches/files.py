@@ -8,12 +8,11 @@ import time
 from collections.abc import AsyncIterator
 
 from fastapi import Request
-from pydantic import ValidationError
 from starlette.datastructures import FormData, UploadFile
 from starlette.types import Message
 
 from latentserve.cluster.api.batches.requests import UploadFields
-from latentserve.cluster.api.refusals import invalid_field
+from latentserve.cluster.api.refusals import validated
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.contents import READ_BYTES, Piece
@@ -97,10 +96,7 @@ def no_room(place: str) -> ApiError:
 def fields_of(form: FormData) -> UploadFields:
     expiry = {name: form.get(f"expires_after[{name}]") for name in ("anchor", "seconds")}
     given = {"purpose": form.get("purpose"), "expires_after": expiry if any(expiry.values()) else None}
-    try:
-        return UploadFields.model_validate(given)
-    except ValidationError as error:
-        raise invalid_field(error.errors()[0], skip=0) from error
+    return validated(UploadFields, given)
 
 
 async def store_upload(store: TenantStore, file: Json, upload: UploadFile) -> None:

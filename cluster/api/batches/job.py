@@ -3,9 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from functools import partial
-from typing import Any
 
 from latentserve.cluster.api.batches import results, states
 from latentserve.cluster.api.batches.answering import answer_row
@@ -20,6 +19,7 @@ from latentserve.cluster.errors import ApiError
 from latentserve.cluster.observability.events import log_event
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.tasks import LeasedTask
+from latentserve.workers.protocol.tasks import spawn
 
 COMMIT_SECONDS = 0.25  # Results that arrive within this time share a transaction.
 UNFINISHED_AT_ONCE = 1000
@@ -75,7 +75,7 @@ class BatchJob:
         return found.errors
 
     async def _generate(self) -> None:
-        feeder = self._spawn(self._start_rows())
+        feeder = spawn(self._start_rows(), self.running)
         try:
             while self.running and not (self._early_ending() or self.admission.models.draining):
                 await asyncio.wait(self.running, timeout=COMMIT_SECONDS)
@@ -112,7 +112,7 @@ class BatchJob:
         window = self.admission.window_of(request.model)
         place = Place(self.task.store.tenant, self.name, sequences_of(request))
         await window.enter(place)
-        self._spawn(self._answer(row, request)).add_done_callback(lambda _: window.leave(place))
+        spawn(self._answer(row, request), self.running).add_done_callback(lambda _: window.leave(place))
 
     async def _answer(self, row: Row, request: RowRequest) -> None:
         if result := await answer_row(self.admission, self.task, row, request):
@@ -147,9 +147,3 @@ class BatchJob:
 
     def _lines(self) -> AsyncIterator[Line]:
         return read_lines(read_file(self.task.store, self.batch["input_file_id"]))
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        spawned = asyncio.create_task(work)
-        self.running.add(spawned)
-        spawned.add_done_callback(self.running.discard)
-        return spawned

@@ -9,10 +9,8 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from pydantic import ValidationError
-
 from latentserve.cluster.api.batches.requests import Envelope
-from latentserve.cluster.api.refusals import invalid_field
+from latentserve.cluster.api.refusals import validated
 from latentserve.cluster.api.transport import MAX_BODY_BYTES, SMALL_BODY_BYTES
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import MAX_PROMPT_TOKENS, Json
@@ -93,10 +91,7 @@ class RowParser:
     def _fill(self, row: Row, text: str) -> None:
         fields = parse_object(text)
         row.custom_id = custom_id_of(fields)
-        try:
-            envelope = Envelope.model_validate(fields)
-        except ValidationError as error:
-            raise invalid_field(error.errors()[0], skip=0) from error
+        envelope = validated(Envelope, fields)
         if envelope.url not in (None, self.endpoint):
             message = f"The url {fields['url'][:200]!r} is not the batch's endpoint, {self.endpoint}."
             raise ApiError(message, "url", code="mismatched_url")

@@ -2,13 +2,11 @@
 
 import json
 
-from pydantic import ValidationError
-
 from latentserve.cluster.api.chat.best_effort import write_best_effort
 from latentserve.cluster.api.chat.reply_form import parse_options, write_grammar
 from latentserve.cluster.api.chat.requests import ChatRequest
 from latentserve.cluster.api.chat.tools import callable_tools, forces_call
-from latentserve.cluster.api.refusals import invalid_field
+from latentserve.cluster.api.refusals import validated
 from latentserve.cluster.errors import ApiError, ContextOverflow
 from latentserve.cluster.ingress.generation import Job
 from latentserve.cluster.ingress.language import Language
@@ -55,10 +53,7 @@ def count_prompt(language: Language, request: ChatRequest) -> int:
 
 def as_chat(fields: Json, messages: list[Json]) -> ChatRequest:
     """Validates the chat request that another protocol's request was translated to."""
-    try:
-        return ChatRequest.model_validate(fields | {"messages": messages})
-    except ValidationError as error:
-        raise invalid_field(error.errors()[0], skip=0) from error
+    return validated(ChatRequest, fields | {"messages": messages})
 
 
 def check_request(request: ChatRequest) -> None:

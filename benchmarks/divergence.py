@@ -1,6 +1,6 @@
 """How far rounding moves a model's predictions: the KL divergence from its 16-bit weights, in nats a token.
 
-KL_MODEL is the 16-bit model, and KL_GGUF a quantised file of it. For llama.cpp's figure on that file, KL_PEER is its
+KL_MODEL is the 16-bit model, and KL_GGUF a quantized file of it. For llama.cpp's figure on that file, KL_PEER is its
 llama-perplexity command with a 16-bit GGUF. The text and the positions that count are the same for both.
 """
 

@@ -26,7 +26,7 @@ class Round(NamedTuple):
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = [
     "triton_kernels",
-    "quantised_kernels",
+    "quantized_kernels",
     "logits",
     "graphs",
     "cut_graphs",

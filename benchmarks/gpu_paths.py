@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import triton
 import triton.language as tl
-from engines import generate, set_pace
+from engines import generate, set_draft_lengths
 from gpu_results import WIDE, Skipped, largest_error, open_rank, require
 
 from latentserve.kernels.cuda.backend import TritonKernels
@@ -144,7 +144,7 @@ def speculation(device: str) -> dict[str, float]:
         kernels = "triton" if device == "cuda" else "reference"
         expected = generate(open_rank(folder, device, kernels=kernels, speculate="off").engine, submits)
         for name, drafter in {"ngram": "ngram", "mtp": "mtp", "a draft model": str(smaller)}.items():
-            engine = set_pace(open_rank(folder, device, kernels=kernels, speculate=drafter).engine)
+            engine = set_draft_lengths(open_rank(folder, device, kernels=kernels, speculate=drafter).engine)
             assert generate(engine, submits) == expected, name
             accepted[f"drafts that stood, {name}"] = engine.load().accepted_tokens
     assert all(accepted.values()), accepted

@@ -62,14 +62,14 @@ def triton_kernels(device: str) -> None:
         kernel_checks.sparse_attention(kernels, shape, 2048, [(1, 9000), (40, 2060), (3, 100)])
 
 
-def quantised_kernels(device: str) -> None:
+def quantized_kernels(device: str) -> None:
     """Each check of each format compiles kernels of its own, so only two formats go through them all."""
     exact = choose("triton", require(device), torch.float32, 1)
     rounded = choose("triton", require(device), torch.bfloat16 if device == "cuda" else torch.float16, 1)
     for format in FORMATS.values():
-        kernel_checks.quantised_layers(rounded, format)
-        kernel_checks.quantised_lookups(rounded, format)
-    for check in kernel_checks.QUANTISED_CHECKS:
+        kernel_checks.quantized_layers(rounded, format)
+        kernel_checks.quantized_lookups(rounded, format)
+    for check in kernel_checks.QUANTIZED_CHECKS:
         check(exact, FORMATS["Q4_K"])
         check(rounded, FORMATS["Q4_K"])
         check(rounded, FORMATS["MXFP4"])
@@ -121,7 +121,7 @@ def graphs(device: str) -> None:
 
 
 def cut_graphs(device: str) -> None:
-    """They are cut around the host's work. In 4 bits they also hold a quantised embedding and quantised products."""
+    """They are cut around the host's work. In 4 bits they also hold a quantized embedding and quantized products."""
     require(device)
     with tempfile.TemporaryDirectory() as scratch:
         folder = tiny.write("v3", Path(scratch))

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from gpu_results import require
-from random_weights import FORMATS, random_quantised
+from random_weights import FORMATS, random_quantized
 
 from latentserve.kernels.choose import choose
 from latentserve.kernels.types import AttentionShape
@@ -65,7 +65,7 @@ def products(device: str) -> dict[str, float]:
     with gpu:
         weights = {"bf16": kernels.pack([torch.randn(outputs, inputs)], 1, outputs, inputs)}
         for name in ("Q4_K", "AWQ", "MXFP4"):
-            matrix = random_quantised(FORMATS[name], outputs, inputs)
+            matrix = random_quantized(FORMATS[name], outputs, inputs)
             weights[name] = kernels.pack([matrix], 1, outputs, inputs, matrix.format)
     # A graph leaves out the time that Python takes to launch. All stay alive, since they share a pool of memory.
     graphs = {name: kernels.record(functools.partial(kernels.linear, x[:1], each)) for name, each in weights.items()}

@@ -1,4 +1,4 @@
-"""The layouts that quantised weights are held in. Readers know the files' formats, and kernels know only these."""
+"""The layouts that quantized weights are held in. Readers know the files' formats, and kernels know only these."""
 
 import math
 from dataclasses import dataclass, replace
@@ -53,7 +53,7 @@ class WeightFormat:
         return codes + self.blocks(inputs) * -(-self.header_bits // 16) * 2
 
     def from_column(self, start: int) -> "WeightFormat | None":
-        """Of the columns from `start` on. Inside a block they need smaller blocks; inside a chunk they are widened."""
+        """The format of the columns from `start` on. A cut in a block needs smaller blocks; one in a chunk, floats."""
         if start % self.block == 0:
             return self
         if start % CHUNK or self.e4m3:

@@ -17,7 +17,7 @@ from latentserve.kernels.cache_rows import from_stored, to_stored
 from latentserve.kernels.fast_paths import Operation
 from latentserve.kernels.formats import WeightFormat
 from latentserve.kernels.prefill import PlainPrefill
-from latentserve.kernels.quantised import Weight, widen
+from latentserve.kernels.quantized import Weight, dequantize
 from latentserve.kernels.types import (
     NO_SLOT,
     AttentionShape,
@@ -74,25 +74,25 @@ class Kernels:
             return stacks.pack(matrices, count, outputs, inputs, format, self.device)
         data = torch.empty(count, outputs, inputs, dtype=self.dtype, device=self.device)
         for number, matrix in enumerate(matrices):
-            data[number].copy_(widen(matrix))
+            data[number].copy_(dequantize(matrix))
         return Matrices(data, count, outputs, inputs)
 
     def lookup(self, rows: Tensor, table: Matrices) -> Tensor:
-        """Rows [tokens] of one matrix that is quantised, and not to FP8. A row that it does not have gives zeros."""
+        """Rows [tokens] of one matrix that is quantized, and not to FP8. A row that it does not have gives zeros."""
         if not table.outputs:
             return torch.zeros(len(rows), table.inputs, dtype=self.activations, device=self.device)
         inside = rows.clamp(0, table.outputs - 1)
-        found = stacks.widen(table, 0, inside)
+        found = stacks.dequantize(table, 0, inside)
         return (found * (inside == rows)[:, None]).to(self.activations)
 
     def linear(self, x: Tensor, weight: Matrices) -> Tensor:
         """[tokens, inputs] to [tokens, outputs]."""
-        return product(x, weight, 0)
+        return matmul(x, weight, 0)
 
     def head_linear(self, x: Tensor, weights: Matrices) -> Tensor:
         """[tokens, heads, inputs] to [tokens, heads, outputs], each head through its own matrix."""
         if weights.format:
-            return torch.stack([product(x[:, head], weights, head) for head in range(weights.count)], dim=1)
+            return torch.stack([matmul(x[:, head], weights, head) for head in range(weights.count)], dim=1)
         out = x.new_empty(len(x), weights.count, weights.outputs)
         torch.bmm(x.transpose(0, 1), weights.data.mT, out=out.transpose(0, 1))
         return out
@@ -144,8 +144,8 @@ class Kernels:
         for expert in experts.unique().tolist():
             if 0 <= expert < gate_up.count:
                 tokens, places = torch.where(experts == expert)
-                hidden = swiglu(product(x[tokens], gate_up, expert))
-                out.index_add_(0, tokens, product(hidden, down, expert) * weights[tokens, places, None])
+                hidden = swiglu(matmul(x[tokens], gate_up, expert))
+                out.index_add_(0, tokens, matmul(hidden, down, expert) * weights[tokens, places, None])
         return out.to(x.dtype)
 
     # Latent and grouped-query attention.
@@ -156,21 +156,21 @@ class Kernels:
         rows: Tensor,
         weight: Tensor | None,
         epsilon: float,
-        turns: Tensor,
+        cos_sin: Tensor,
         slots: Tensor,
         cache: Tensor,
         groups: int = 1,
     ) -> None:
         """Rotate the queries in place, and write [normed latent | rotated key] to each token's slot.
 
-        rows: [tokens, groups * (latent + rope)]; turns: [tokens, rope / 2, (cos, sin)] in float32; slots: [tokens] in
+        rows: [tokens, groups * (latent + rope)]; cos_sin: [tokens, rope / 2, (cos, sin)] in float32; slots: [tokens] in
         int32. With no `weight`, nothing is normed. With one, there is one group.
         """
-        query_rope.copy_(rotate(query_rope, turns[:, None]))
+        query_rope.copy_(rotate(query_rope, cos_sin[:, None]))
         rope = query_rope.shape[2]
         latent, key = rows.unflatten(1, (groups, -1)).tensor_split([-rope], dim=2)
         latent = latent if weight is None else self.norm(latent, weight, epsilon)
-        rows = torch.cat([latent, rotate(key, turns[:, None])], dim=2).flatten(1)
+        rows = torch.cat([latent, rotate(key, cos_sin[:, None])], dim=2).flatten(1)
         live = slots != NO_SLOT
         cache.flatten(0, 1)[slots[live]] = to_stored(rows[live], latent.shape[2], rope, cache.dtype)
 
@@ -280,8 +280,8 @@ class ReferenceAttention:
         return out, lse
 
 
-def product(x: Tensor, weights: Matrices, number: int) -> Tensor:
-    matrix = stacks.widen(weights, number).to(x.dtype) if weights.format else weights.data[number]
+def matmul(x: Tensor, weights: Matrices, number: int) -> Tensor:
+    matrix = stacks.dequantize(weights, number).to(x.dtype) if weights.format else weights.data[number]
     return F.linear(x, matrix)
 
 
@@ -289,9 +289,9 @@ def swiglu(x: Tensor) -> Tensor:
     return F.silu(x[:, 0::2]) * x[:, 1::2]
 
 
-def rotate(x: Tensor, turns: Tensor) -> Tensor:
+def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
     """Turn each pair of neighbours in the last dimension."""
-    even, odd, cos, sin = x[..., 0::2], x[..., 1::2], turns[..., 0], turns[..., 1]
+    even, odd, cos, sin = x[..., 0::2], x[..., 1::2], cos_sin[..., 0], cos_sin[..., 1]
     return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2).to(x.dtype)
 
 

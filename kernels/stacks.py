@@ -1,4 +1,4 @@
-"""Stacks of quantised matrices as the reference and the Triton kernels hold them.
+"""Stacks of quantized matrices as the reference and the Triton kernels hold them.
 
     data, high              [count, outputs, words]. The low 8, 4 or 2 bits of the codes, and any other 2 or 1.
     scales, zeros, offsets  [count, blocks, outputs]
@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from latentserve.kernels.formats import CHUNK, WeightFormat
-from latentserve.kernels.quantised import BY_BLOCK, Quantised, Weight
+from latentserve.kernels.quantized import BY_BLOCK, Quantized, Weight
 from latentserve.kernels.types import Matrices
 
 WEIGHTS_AT_ONCE = 1 << 24  # Bounds the copies that packing makes.
@@ -34,7 +34,7 @@ def pack(
     stacks: dict[str, Tensor] = {}
     rows_at_once = max(1, WEIGHTS_AT_ONCE // inputs)
     for number, matrix in enumerate(matrices):
-        assert isinstance(matrix, Quantised) and matrix.format == format
+        assert isinstance(matrix, Quantized) and matrix.format == format
         for first in range(0, max(1, outputs), rows_at_once):  # A matrix with no rows still has its parts.
             rows = slice(first, first + rows_at_once)
             for name, part in compact(matrix[rows], device).items():
@@ -45,13 +45,13 @@ def pack(
     return Matrices(stacks.pop("codes"), count, outputs, inputs, format, stacks)
 
 
-def widen(weights: Matrices, number: int, rows: slice | Tensor = slice(None)) -> Tensor:
+def dequantize(weights: Matrices, number: int, rows: slice | Tensor = slice(None)) -> Tensor:
     """In float32. It neither waits for the device nor copies to it, so a CUDA graph can capture it."""
     matrix = unpack(weights, number, rows)
-    if matrix.format.table:  # `Quantised` would copy the table to the device.
+    if matrix.format.table:  # `Quantized` would copy the table to the device.
         format = replace(matrix.format, table=(), bits=8, zero=128)
         matrix = replace(matrix, format=format, codes=look_up(matrix.codes, matrix.format.table))
-    return matrix.widen()
+    return matrix.dequantize()
 
 
 def look_up(codes: Tensor, table: tuple[int, ...]) -> Tensor:
@@ -61,21 +61,21 @@ def look_up(codes: Tensor, table: tuple[int, ...]) -> Tensor:
     return (torch.where(codes < 8, low, high) >> (codes & 7) * 8).to(torch.uint8)
 
 
-def unpack(weights: Matrices, number: int, rows: slice | Tensor = slice(None)) -> Quantised:
+def unpack(weights: Matrices, number: int, rows: slice | Tensor = slice(None)) -> Quantized:
     format = weights.format
     assert format
     parts = {name: outputs_first(name, part[number])[rows] for name, part in weights.parts.items()}
     if format.e4m3:
-        return Quantised(format, weights.data[number, rows], **parts)
+        return Quantized(format, weights.data[number, rows], **parts)
     if format.step_bits:
         parts |= unpack_steps(parts["steps"], format, format.groups(weights.inputs))
     codes = unpack_codes(weights.data[number, rows])
     if "high" in parts:
         codes |= unpack_codes(parts.pop("high")) << low_bits(format)
-    return Quantised(format, codes[:, : weights.inputs], **parts)
+    return Quantized(format, codes[:, : weights.inputs], **parts)
 
 
-def compact(matrix: Quantised, device: torch.device) -> dict[str, Tensor]:
+def compact(matrix: Quantized, device: torch.device) -> dict[str, Tensor]:
     """Its parts as they are held, but with outputs first."""
     format = matrix.format
     parts = {name: part.to(device) for name, part in matrix.parts.items()}

@@ -51,7 +51,7 @@ def prepare(options: Options, weights: bool) -> ModelFacts:
     """Bring all but a model's weights to this machine. With `weights`, check those of a folder too."""
     from latentserve.workers.checkpoint.describe import describe
     from latentserve.workers.checkpoint.draft_model import NO_MTP_LAYER, find_draft_model
-    from latentserve.workers.checkpoint.load import read_architecture
+    from latentserve.workers.checkpoint.load import read_model_spec
     from latentserve.workers.checkpoint.manifest import Manifest
     from latentserve.workers.planning.layout import check_layout
     from latentserve.workers.planning.stages import split_model
@@ -59,24 +59,24 @@ def prepare(options: Options, weights: bool) -> ModelFacts:
     path = locate(options, weights=False)
     facts = describe(path, options)  # This checks all the tensors of a GGUF model, whose headers list them.
     if options.quantization:
-        read_architecture(path, options)  # It refuses a checkpoint that is quantised already.
+        read_model_spec(path, options)  # It refuses a checkpoint that is quantized already.
     if options.pipeline_parallel > 1 or options.data_parallel_attention:
-        model = read_architecture(path, options)
+        model = read_model_spec(path, options)
         check_layout(model, options, options.tensor_parallel)
         split_model(model, options, options.tensor_parallel)  # It refuses more stages than layers.
     if weights and not facts.commit and path.is_dir():
         Manifest(path)
     if options.draft_model:
         find_draft_model(options, facts)
-    if options.speculate == "mtp" and not read_architecture(path, options).has_mtp:
+    if options.speculate == "mtp" and not read_model_spec(path, options).has_mtp:
         raise StartupError(NO_MTP_LAYER)
     return facts
 
 
 def quantization_of(options: Options) -> str | None:
     """The name of the format that the weights are served in, unless that is plain floats."""
-    quantisation = planned_model(options).quantisation
-    return quantisation.name if quantisation else None
+    quantization = planned_model(options).quantization
+    return quantization.name if quantization else None
 
 
 def bytes_downloaded(options: Options) -> int:
@@ -110,10 +110,10 @@ def compare_splits(options: Options, **hardware: Any) -> tuple[list[tuple[str, .
 
 
 def planned_model(options: Options) -> "ModelSpec":
-    from latentserve.workers.checkpoint.load import read_architecture
+    from latentserve.workers.checkpoint.load import read_model_spec
 
     given = Path(options.model or "").expanduser()
-    return read_architecture(given if given.suffix == ".json" else locate(options, weights=False), options)
+    return read_model_spec(given if given.suffix == ".json" else locate(options, weights=False), options)
 
 
 def numa_ranks(options: Options, groups: int, cpus: float) -> int:
@@ -128,10 +128,10 @@ def numa_ranks(options: Options, groups: int, cpus: float) -> int:
     if ranks < 2 or left_over or cpus < len(nodes) or cpus <= len(nodes[0].cores):
         return 1
     import_transformers_without_torch()
-    from latentserve.workers.checkpoint.load import read_architecture
+    from latentserve.workers.checkpoint.load import read_model_spec
     from latentserve.workers.planning.layout import repeats_cache, splits_well
 
-    model = read_architecture(locate(options, weights=False), options)
+    model = read_model_spec(locate(options, weights=False), options)
     if options.cache_tokens and not options.shard_cache and repeats_cache(model, ranks):
         return 1  # Each rank would hold a copy of a cache whose size was chosen for one.
     return ranks if splits_well(model, ranks) else 1

@@ -15,7 +15,7 @@ from latentserve.kernels.reference import Kernels
 from latentserve.workers.checkpoint.describe import describe
 from latentserve.workers.checkpoint.draft_model import drafter_options, find_draft_model
 from latentserve.workers.checkpoint.inventory import Inventory
-from latentserve.workers.checkpoint.load import open_weights, read_architecture
+from latentserve.workers.checkpoint.load import open_weights, read_model_spec
 from latentserve.workers.checkpoint.locate import locate
 from latentserve.workers.distributed.broadcast import StepBroadcast
 from latentserve.workers.distributed.collectives import Collectives, time_all_reduce
@@ -127,13 +127,13 @@ class Rank:
         folder = inventories[0].path
         text_files = None if context.rank else TextFiles.read(describe(folder, options))
         grammars = Grammars(text_files.facts) if text_files else None
-        model = read_architecture(folder, options)
+        model = read_model_spec(folder, options)
         draft = None
         if options.draft_model:
             find_draft_model(options, describe(folder, options))
             own = drafter_options(options)
             inventories.append(Inventory(own))
-            draft = DraftModel(read_architecture(inventories[1].path, own), lambda: fetch_weights(inventories[1]))
+            draft = DraftModel(read_model_spec(inventories[1].path, own), lambda: fetch_weights(inventories[1]))
         rank = cls(context, options, model, lambda: fetch_weights(inventories[0]), set_status, grammars, draft)
         check_same_files(context, rank.facts.weights, inventories, lambda count: set_status(hashed=count))
         rank.inventories = inventories

@@ -1,6 +1,6 @@
 """The kernel interface over the C kernels, with float32 activations and sums.
 
-A product with quantised weights rounds its activations to 8 bits, unless the weights are FP8 or the dtype is float32.
+A product with quantized weights rounds its activations to 8 bits, unless the weights are FP8 or the dtype is float32.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ from latentserve.kernels.cpu import TAPED_BATCHES, build, codecs, panels
 from latentserve.kernels.cpu.panels import huge_empty
 from latentserve.kernels.cpu.tape import Tape
 from latentserve.kernels.formats import FP8, WeightFormat
-from latentserve.kernels.quantised import Quantised, Weight
+from latentserve.kernels.quantized import Quantized, Weight
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import (
     AttentionShape,
@@ -59,7 +59,7 @@ class CpuKernels(Kernels):
         codec = self.codecs[format]
         data = huge_empty((count, -(-outputs // width), self.native.packed_bytes(codec, inputs)), torch.uint8)
         for target, matrix in zip(data, matrices, strict=True):
-            assert isinstance(matrix, Quantised) and matrix.format == format and matrix.shape == (outputs, inputs)
+            assert isinstance(matrix, Quantized) and matrix.format == format and matrix.shape == (outputs, inputs)
             parts = codecs.dense_parts(matrix)
             addresses = [None if part is None else part.data_ptr() for part in parts]
             self.native.pack(self.pool, codec, *addresses, outputs, inputs, target.data_ptr())
@@ -134,7 +134,7 @@ class CpuKernels(Kernels):
         rows: Tensor,
         weight: Tensor | None,
         epsilon: float,
-        turns: Tensor,
+        cos_sin: Tensor,
         slots: Tensor,
         cache: Tensor,
         groups: int = 1,
@@ -144,7 +144,7 @@ class CpuKernels(Kernels):
             query_rope.data_ptr(), tokens, heads, query_rope.stride(0), query_rope.stride(1),
             rows.data_ptr(), rows.stride(0), rows.shape[1] // groups, rope,
             None if weight is None else weight.data_ptr(), epsilon,
-            turns.data_ptr(), slots.data_ptr(), cache.data_ptr(), CACHE_TYPES[cache.dtype], groups,
+            cos_sin.data_ptr(), slots.data_ptr(), cache.data_ptr(), CACHE_TYPES[cache.dtype], groups,
         )  # fmt: skip
 
     def plain_attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> PagedAttention:

@@ -1,10 +1,10 @@
-// What the kernels need of a quantised layout. The sources in codec/ are compiled once for each layout in use.
+// What the kernels need of a quantized layout. The sources in codec/ are compiled once for each layout in use.
 #pragma once
 #include "vector.h"
 
 #define CHUNK 32  // Inputs that are unpacked at a time.
 
-// A `Quantised`, with its rows dense. A part that its format lacks is NULL.
+// A `Quantized`, with its rows dense. A part that its format lacks is NULL.
 typedef struct {
     const uint8_t *codes, *scales, *zeros, *offsets, *steps, *offset_steps;
     i64 outputs, inputs;

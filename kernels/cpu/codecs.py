@@ -1,4 +1,4 @@
-"""A library for each quantised layout in use, in which every field of its format is a constant."""
+"""A library for each quantized layout in use, in which every field of its format is a constant."""
 
 import ctypes
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from latentserve.kernels.cpu import build
 from latentserve.kernels.formats import DTYPE_BITS, WeightFormat
-from latentserve.kernels.quantised import Quantised
+from latentserve.kernels.quantized import Quantized
 
 WIDENED, ROUNDED = 4, 5  # As in vector.h.
 
@@ -18,7 +18,7 @@ def load(format: WeightFormat) -> int:
     return ctypes.addressof(ctypes.c_char.in_dll(library, "codec"))
 
 
-def dense_parts(matrix: Quantised) -> list[Tensor | None]:
+def dense_parts(matrix: Quantized) -> list[Tensor | None]:
     """As `Parts` lists them. The C code trusts their sizes, so they are checked here."""
     format = matrix.format
     outputs, inputs = matrix.shape

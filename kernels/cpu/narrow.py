@@ -7,7 +7,7 @@ its column's base. The rare one that is too small for that is listed beside the 
 import torch
 from torch import Tensor
 
-RUN = 16  # Inputs that are widened at a time, as in narrow.h.
+RUN = 16  # Inputs that are dequantized at a time, as in narrow.h.
 
 
 def length(inputs: int) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from latentserve.kernels.cpu import narrow
 from latentserve.kernels.formats import FP8, WeightFormat
-from latentserve.kernels.quantised import Quantised, Weight, map_rows
+from latentserve.kernels.quantized import Quantized, Weight, map_rows
 
 NARROW = torch.int16  # The dtype that narrowed bf16 is held in.
 LAYOUTS = {torch.float32: 0, torch.bfloat16: 1, FP8: 2, NARROW: 3}  # As in vector.h.
@@ -70,7 +70,7 @@ def fill(panels: Tensor, rows: Tensor) -> None:
     panels.view(ordered.shape).copy_(ordered)
 
 
-def fill_fp8(panels: Tensor, rows: Quantised) -> None:
+def fill_fp8(panels: Tensor, rows: Quantized) -> None:
     """panels: [panels, blocks, 4 + 128, width], in bytes, as `tile_fp8` reads them."""
     count, blocks, _, width = panels.shape
     scales = (rows.scales * FP8_SCALE_FACTOR).reshape(count, width // 2, 2, blocks).permute(0, 3, 2, 1)

@@ -1,4 +1,4 @@
-// Work on one token at a time: norms, rotary turns and cache writes.
+// Work on one token at a time: norms, rotary embeddings and cache writes.
 #include "cache.h"
 
 static void normalize(const float *x, i64 width, const float *weight, float epsilon, float *restrict y) {
@@ -19,26 +19,26 @@ void norm(float *x, i64 tokens, i64 stride, i64 width, const float *add, const f
     }
 }
 
-static void rotate(float *restrict x, const float *turns, i64 width) {
+static void rotate(float *restrict x, const float *cos_sin, i64 width) {
     for (i64 i = 0; i < width; i += 2) {
         float even = x[i], odd = x[i + 1];
-        x[i] = even * turns[i] - odd * turns[i + 1];
-        x[i + 1] = odd * turns[i] + even * turns[i + 1];
+        x[i] = even * cos_sin[i] - odd * cos_sin[i + 1];
+        x[i + 1] = odd * cos_sin[i] + even * cos_sin[i + 1];
     }
 }
 
 void rotate_and_store(float *query, i64 tokens, i64 heads, i64 token_stride, i64 head_stride, const float *rows,
-                      i64 row_stride, i64 width, i64 rope, const float *weight, double epsilon, const float *turns,
+                      i64 row_stride, i64 width, i64 rope, const float *weight, double epsilon, const float *cos_sin,
                       const int32_t *slots, char *cache, i64 type, i64 groups) {
     i64 bytes = group_bytes(type, width);
     float row[width];
-    for (i64 token = 0; token < tokens; token++, turns += rope, rows += row_stride) {
-        for (i64 head = 0; head < heads; head++) rotate(query + token * token_stride + head * head_stride, turns, rope);
+    for (i64 token = 0; token < tokens; token++, cos_sin += rope, rows += row_stride) {
+        for (i64 head = 0; head < heads; head++) rotate(query + token * token_stride + head * head_stride, cos_sin, rope);
         if (slots[token] < 0) continue;
         for (i64 group = 0; group < groups; group++) {
             memcpy(row, rows + group * width, sizeof(row));
             if (weight) normalize(rows, width - rope, weight, epsilon, row);
-            rotate(row + width - rope, turns, rope);
+            rotate(row + width - rope, cos_sin, rope);
             store_group(type, row, width - rope, width, cache + (slots[token] * groups + group) * bytes);
         }
     }

@@ -1,4 +1,4 @@
-"""The kernel interface over the Triton kernels. Dense products stay with cuBLAS, unless they are quantised."""
+"""The kernel interface over the Triton kernels. Dense matmuls stay with cuBLAS, unless they are quantized."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from latentserve.kernels.cuda import experts as grouped
-from latentserve.kernels.cuda import indexer, products
+from latentserve.kernels.cuda import indexer, matmul
 from latentserve.kernels.cuda import rows as by_row
 from latentserve.kernels.cuda.attention import TritonAttention
 from latentserve.kernels.cuda.chip import Chip, block
@@ -32,7 +32,7 @@ from latentserve.kernels.types import (
 )
 
 # The kinds of operation that may have fast paths.
-PRODUCTS = "products"
+MATMULS = "products"
 EXPERTS = "experts"
 ATTENTION = "paged attention"
 SPARSE_ATTENTION = "sparse attention"
@@ -40,7 +40,7 @@ PREFILL_ATTENTION = "expanded prefill"
 TOP_K = "top-k"
 TOP_P = "top-p"
 # Rounding to FP8 changes an input by 2.7% on average. An expert rounds twice, and SwiGLU multiplies two results.
-FP8_PRODUCT_ERROR = 0.04
+FP8_MATMUL_ERROR = 0.04
 FP8_EXPERTS_ERROR = 0.08
 
 
@@ -60,7 +60,7 @@ class TritonKernels(Kernels):
         self.fp8_activations = fp8_activations and self.chip.capability >= 89 and dtype.itemsize == 2
         self.selection = Selection(self._kinds())
         if self.fp8_activations:
-            self._offer_fp8_products()
+            self._offer_fp8_matmuls()
 
     def operations(self, most_tokens: int) -> list[Operation]:
         return self.selection.operations(most_tokens)
@@ -83,7 +83,7 @@ class TritonKernels(Kernels):
 
     def arrange_gated(self, gate_up: Matrices) -> Matrices:
         """In halves, as FlashInfer reads them. Ours read them so too, so that either can serve any step."""
-        if products.is_packed(gate_up.format):
+        if matmul.is_packed(gate_up.format):
             return gate_up
         rows = torch.arange(gate_up.outputs, device=self.device).view(-1, 2).T.flip(0).flatten()
         for matrix in gate_up.data:
@@ -98,13 +98,13 @@ class TritonKernels(Kernels):
 
     def linear(self, x: Tensor, weight: Matrices) -> Tensor:
         shape = weight.outputs, weight.inputs, weight.format, weight.block_scales is None
-        return self.selection.kernel(PRODUCTS, variant_of(weight), shape, len(x), weight)(x, weight)
+        return self.selection.kernel(MATMULS, variant_of(weight), shape, len(x), weight)(x, weight)
 
     def plain_linear(self, x: Tensor, weight: Matrices) -> Tensor:
         return self.head_linear(x[:, None], weight)[:, 0] if weight.format else super().linear(x, weight)
 
     def head_linear(self, x: Tensor, weights: Matrices) -> Tensor:
-        return products.head_linear(x, weights, self.chip) if weights.format else super().head_linear(x, weights)
+        return matmul.head_linear(x, weights, self.chip) if weights.format else super().head_linear(x, weights)
 
     def mlp(self, x: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
         hidden = x.new_empty(len(x), down.inputs)
@@ -115,7 +115,7 @@ class TritonKernels(Kernels):
     def route(self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         if gate.dtype == torch.float32:
             return grouped.route(F.linear(x.float(), gate), bias, routing)
-        logits = products.head_linear(x[:, None], Matrices(gate, 1, *gate.shape), self.chip, torch.float32)
+        logits = matmul.head_linear(x[:, None], Matrices(gate, 1, *gate.shape), self.chip, torch.float32)
         return grouped.route(logits[:, 0], bias, routing)
 
     def moe(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
@@ -138,7 +138,7 @@ class TritonKernels(Kernels):
         rows: Tensor,
         weight: Tensor | None,
         epsilon: float,
-        turns: Tensor,
+        cos_sin: Tensor,
         slots: Tensor,
         cache: Tensor,
         groups: int = 1,
@@ -146,7 +146,7 @@ class TritonKernels(Kernels):
         tokens, heads, rope = query_rope.shape
         latent = rows.shape[1] // groups - rope
         by_row.rotate_and_store[(tokens,)](
-            query_rope, *query_rope.stride()[:2], heads, rows, rows.stride(0), weight, epsilon, turns, slots, cache,
+            query_rope, *query_rope.stride()[:2], heads, rows, rows.stride(0), weight, epsilon, cos_sin, slots, cache,
             latent, block(latent), rope, block(rope), groups,
         )  # fmt: skip
 
@@ -179,7 +179,7 @@ class TritonKernels(Kernels):
     def _kinds(self) -> list[Kind]:
         samples = Samples(self.device, self.dtype)
         return [
-            Kind(PRODUCTS, "triton or cuBLAS", self.plain_linear, samples.linear, BY_TOKENS),
+            Kind(MATMULS, "triton or cuBLAS", self.plain_linear, samples.linear, BY_TOKENS),
             Kind(EXPERTS, "triton", self.plain_moe, samples.experts, BY_TOKENS),
             Kind(ATTENTION, "triton", self.plain_attention, samples.attention),
             Kind(SPARSE_ATTENTION, "triton", self.plain_attention, samples.sparse_attention),
@@ -188,17 +188,17 @@ class TritonKernels(Kernels):
             Kind(TOP_P, "torch", super().top_p, samples.top_p),
         ]
 
-    def _offer_fp8_products(self) -> None:
-        def takes_product(weight: Matrices) -> bool:
+    def _offer_fp8_matmuls(self) -> None:
+        def takes_matmul(weight: Matrices) -> bool:
             return weight.format == FP8 and repays_rounding(weight)
 
         def takes_experts(chosen: int, gate_up: Matrices, down: Matrices) -> bool:
             return gate_up.format == down.format == FP8
 
-        linear = functools.partial(products.fp8_linear, chip=self.chip)
+        linear = functools.partial(matmul.fp8_linear, chip=self.chip)
         moe = functools.partial(grouped.moe, chip=self.chip, fp8_activations=True)
         candidates = self.selection.candidates
-        candidates[PRODUCTS].append(Candidate("triton in FP8", linear, takes_product, FP8_PRODUCT_ERROR))
+        candidates[MATMULS].append(Candidate("triton in FP8", linear, takes_matmul, FP8_MATMUL_ERROR))
         candidates[EXPERTS].append(Candidate("triton in FP8", moe, takes_experts, FP8_EXPERTS_ERROR))
 
 

@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels.cuda.chip import Chip, block
+from latentserve.kernels.cuda.dequantize import Stack
 from latentserve.kernels.cuda.fp8 import Rows, as_floats, multiply_rounded, rounded
-from latentserve.kernels.cuda.products import multiply, store, tiling
-from latentserve.kernels.cuda.widening import Stack
+from latentserve.kernels.cuda.matmul import multiply, store, tiling
 from latentserve.kernels.types import Matrices, Routing
 
 COLUMNS = 1024
@@ -46,7 +46,7 @@ def moe(
         stack = as_floats(Stack.of(matrices)) if fp8_activations else Stack.of(matrices)
         tiles = tiling(pairs // count, rows.data.element_size(), matrices.format, chip)
         most = min(pairs, count + pairs // tiles["ROWS"])
-        grouped_product[triton.cdiv(matrices.outputs, tiles["OUTPUTS"]), most](
+        grouped_matmul[triton.cdiv(matrices.outputs, tiles["OUTPUTS"]), most](
             rows, per_row, stack, target, order, ends, count, matrices.outputs, matrices.inputs,
             matrices is gate_up, matrices.halves, block(count), **tiles,
         )  # fmt: skip
@@ -112,7 +112,7 @@ def sort_pairs(experts: tl.tensor, pairs: int, order: tl.tensor, ends: tl.tensor
 
 
 @triton.jit(do_not_specialize=["per_row", "count"])
-def grouped_product(
+def grouped_matmul(
     x: Rows, per_row: int, stack: Stack, out: tl.tensor, order: tl.tensor, ends: tl.tensor, count: int,
     outputs: int, inputs: int, GATED: tl.constexpr, HALVES: tl.constexpr, COUNT_BLOCK: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, FORMAT: tl.constexpr, HAS_FP8: tl.constexpr,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.kernels.cuda.widening import Stack
+from latentserve.kernels.cuda.dequantize import Stack
 
 BLOCK = tl.constexpr(128)  # Inputs that share a scale, as the weights' do.
 BLOCKS_AT_ONCE = 8
@@ -24,7 +24,7 @@ def rounded(x: Tensor) -> Rows:
     """x: [rows, inputs]."""
     blocks = triton.cdiv(x.shape[1], BLOCK.value)
     rows = Rows(x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(len(x), blocks, dtype=torch.float32))
-    round_rows[len(x), triton.cdiv(blocks, BLOCKS_AT_ONCE)](x, x.stride(0), rows, x.shape[1], BLOCKS_AT_ONCE)
+    quantize_rows[len(x), triton.cdiv(blocks, BLOCKS_AT_ONCE)](x, x.stride(0), rows, x.shape[1], BLOCKS_AT_ONCE)
     return rows
 
 
@@ -34,7 +34,7 @@ def as_floats(stack: Stack) -> Stack:
 
 
 @triton.jit
-def round_rows(x: tl.tensor, stride: int, rows: Rows, inputs: int, BLOCKS: tl.constexpr) -> None:
+def quantize_rows(x: tl.tensor, stride: int, rows: Rows, inputs: int, BLOCKS: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     block = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
     k = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]

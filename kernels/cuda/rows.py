@@ -1,4 +1,4 @@
-"""Triton kernels that work on one token at a time: norms, SwiGLU, rotary turns with cache writes, and draws."""
+"""Triton kernels that work on one token at a time: norms, SwiGLU, rotary embeddings with cache writes, and draws."""
 
 import triton
 import triton.language as tl
@@ -42,22 +42,22 @@ def swiglu(x: tl.tensor, out: tl.tensor, width: int, BLOCK: tl.constexpr, HALVES
 
 
 @triton.jit
-def rotated(x: tl.tensor, turns: tl.tensor) -> tl.tensor:
-    """x: [rows, width]; turns: [1, width]. Neighbours are pairs in both."""
+def rotated(x: tl.tensor, cos_sin: tl.tensor) -> tl.tensor:
+    """x: [rows, width]; cos_sin: [1, width]. Neighbours are pairs in both."""
     even, odd = tl.split(tl.reshape(x.to(tl.float32), [x.shape[0], x.shape[1] // 2, 2]))
-    cos, sin = tl.split(tl.reshape(turns, [1, x.shape[1] // 2, 2]))
+    cos, sin = tl.split(tl.reshape(cos_sin, [1, x.shape[1] // 2, 2]))
     return tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), x.shape)
 
 
 @triton.jit(do_not_specialize=["heads"], do_not_specialize_on_alignment=["slots"])
 def rotate_and_store(
     query: tl.tensor, token_stride: int, head_stride: int, heads: int, rows: tl.tensor, row_stride: int,
-    weight: tl.tensor, epsilon: float, turns: tl.tensor, slots: tl.tensor, cache: tl.tensor,
+    weight: tl.tensor, epsilon: float, cos_sin: tl.tensor, slots: tl.tensor, cache: tl.tensor,
     LATENT: tl.constexpr, LATENT_BLOCK: tl.constexpr, ROPE: tl.constexpr, ROPE_BLOCK: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
     token, latent, rope = tl.program_id(0).to(tl.int64), tl.arange(0, LATENT_BLOCK), tl.arange(0, ROPE_BLOCK)[None, :]
-    turn = tl.load(turns + token * ROPE + rope, rope < ROPE, 0.0)
+    turn = tl.load(cos_sin + token * ROPE + rope, rope < ROPE, 0.0)
     for first in range(0, heads, 16):
         head = first + tl.arange(0, 16)[:, None]
         at, inside = query + token * token_stride + head * head_stride + rope, (head < heads) & (rope < ROPE)

@@ -11,7 +11,7 @@ from latentserve.kernels.cuda.flash.fp8 import changes_tiles
 INTERNAL = FLASHINFER_CSRC_DIR / "nv_internal"
 FLAGS = ["-std=c++17", "--gpu-architecture=sm_90a", "--expt-relaxed-constexpr", f"-I{INTERNAL / 'tensorrt_llm'}"]
 # Of one of 8 ranks of R1: outputs, inputs and matrices.
-PRODUCTS = [(2112, 7168, 1), (3072, 1536, 1), (7168, 2048, 1), (4608, 7168, 1), (512, 7168, 1), (7168, 256, 1)]
+MATMULS = [(2112, 7168, 1), (3072, 1536, 1), (7168, 2048, 1), (4608, 7168, 1), (512, 7168, 1), (7168, 256, 1)]
 EXPERTS = [(4096, 7168, 32), (7168, 2048, 32)]
 PROCESSORS = {"H100 SXM": 132, "H100 PCIe": 114, "H20": 78}
 
@@ -27,14 +27,14 @@ def ask(nvcc, tmp_path_factory):
 
 @pytest.mark.parametrize("gpu", PROCESSORS)
 def test_a_tiling_changes_only_at_the_numbers_of_tokens_that_a_start_prepares(ask, gpu):
-    for shape in PRODUCTS + EXPERTS:
+    for shape in MATMULS + EXPERTS:
         tilings = dict(enumerate(ask(*shape, PROCESSORS[gpu], 16384).splitlines(), start=1))
         changes = [tokens for tokens, tiling in tilings.items() if tiling != tilings.get(tokens - 1)]
         assert len(changes) > 2 and all(map(changes_tiles, changes)), shape
 
 
 @pytest.mark.parametrize("tokens", [1, 2048])
-@pytest.mark.parametrize("shape", [PRODUCTS[0], EXPERTS[0]], ids=["products", "experts"])
+@pytest.mark.parametrize("shape", [MATMULS[0], EXPERTS[0]], ids=["products", "experts"])
 def test_the_kernel_for_a_tiling_compiles(ask, nvcc, tmp_path, shape, tokens):
     source = tmp_path / "kernel.cu"
     source.write_text(ask(*shape, 132, tokens, "source"))

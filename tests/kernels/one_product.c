@@ -1,4 +1,4 @@
-// Packs one quantised matrix and multiplies by it, with no Python, so that an emulator can run it.
+// Packs one quantized matrix and multiplies by it, with no Python, so that an emulator can run it.
 // usage: one_product OUTPUTS INPUTS TOKENS, in a folder with a file for each part and for x. It writes raw floats.
 #include <stdio.h>
 

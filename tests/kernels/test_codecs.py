@@ -1,4 +1,4 @@
-"""The C kernels' quantised products, in every layout and instruction set, against the widened weights."""
+"""The C kernels' quantized products, in every layout and instruction set, against the dequantized weights."""
 
 import os
 import platform
@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from random_weights import FORMATS, random_quantised
+from random_weights import FORMATS, random_quantized
 
 from latentserve.kernels.cpu import build, codecs
 from latentserve.kernels.cpu.backend import CpuKernels
-from latentserve.kernels.quantised import Quantised
+from latentserve.kernels.quantized import Quantized
 from latentserve.kernels.reference import Kernels
 
 # Between them, these take every path of codec/dot.h: each length of partial sum, signed bytes, and a table.
@@ -53,26 +53,26 @@ def already_rounded(*shape):
 
 
 def with_extremes(format, outputs, inputs):
-    matrix = random_quantised(format, outputs, inputs)
+    matrix = random_quantized(format, outputs, inputs)
     matrix.codes[0] = 2**format.bits - 1
     matrix.codes[1] = 0
     return matrix
 
 
 def assert_product(found, x, matrix):
-    expected = x.double() @ matrix.widen().double().T
+    expected = x.double() @ matrix.dequantize().double().T
     torch.testing.assert_close(found.double(), expected, atol=5e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_layout_loses_no_value_and_takes_the_bytes_that_plan_says(exact, name):
     format = FORMATS[name]
-    matrix = random_quantised(format, 64, 811)
+    matrix = random_quantized(format, 64, 811)
     packed = exact.pack([matrix], 1, 64, 811, format)
     assert packed.data.nbytes == 64 * format.row_bytes(811)
-    torch.testing.assert_close(exact.linear(torch.eye(811), packed).T, matrix.widen(), atol=1e-8, rtol=1e-6)
+    torch.testing.assert_close(exact.linear(torch.eye(811), packed).T, matrix.dequantize(), atol=1e-8, rtol=1e-6)
     rows = exact.lookup(torch.tensor([-1, 0, 37, 63, 64]), packed)
-    torch.testing.assert_close(rows[1:4], matrix.widen()[[0, 37, 63]], atol=1e-8, rtol=1e-6)
+    torch.testing.assert_close(rows[1:4], matrix.dequantize()[[0, 37, 63]], atol=1e-8, rtol=1e-6)
     assert not rows[[0, 4]].any()
 
 
@@ -88,7 +88,7 @@ def test_integer_products_are_exact_for_any_count_of_tokens(rounding, name):
 
 @pytest.mark.parametrize(("name", "run"), [("Q4_K", 128), ("Q8_0", 32)])
 def test_activations_go_to_the_nearest_of_255_levels_and_an_outlier_spoils_only_its_run(rounding, name, run):
-    matrix = random_quantised(FORMATS[name], 40, 512)
+    matrix = random_quantized(FORMATS[name], 40, 512)
     x = torch.randn(5, 512)
     x[1, 7] = 30
     x[2, :256] = 0
@@ -99,7 +99,7 @@ def test_activations_go_to_the_nearest_of_255_levels_and_an_outlier_spoils_only_
 
 
 def test_each_head_has_its_own_matrix_and_may_share_its_input(rounding):
-    heads = [random_quantised(FORMATS["Q5_1"], 21, 96) for _ in range(3)]
+    heads = [random_quantized(FORMATS["Q5_1"], 21, 96) for _ in range(3)]
     packed = rounding.pack(heads, 3, 21, 96, heads[0].format)
     for x in (already_rounded(9, 3, 128)[..., :96], already_rounded(9, 1, 96).expand(-1, 3, -1)):
         found = rounding.head_linear(x, packed)
@@ -111,7 +111,7 @@ def test_each_head_has_its_own_matrix_and_may_share_its_input(rounding):
 def test_experts_of_two_layouts_match_the_reference(exact, rounding, tokens):
     """Some picks are other ranks' experts. Rounding twice to 8 bits costs about a hundredth each time."""
     stacks = [
-        [random_quantised(FORMATS[name], *shape) for _ in range(4)]
+        [random_quantized(FORMATS[name], *shape) for _ in range(4)]
         for name, shape in [("Q4_K", (2 * 96, 256)), ("Q8_0", (256, 96))]
     ]
     x = torch.randn(tokens, 256)
@@ -128,9 +128,9 @@ def test_experts_of_two_layouts_match_the_reference(exact, rounding, tokens):
 
 
 def test_parts_of_the_wrong_size_never_reach_the_c_code(exact):
-    matrix = random_quantised(FORMATS["Q4_0"], 8, 64)
+    matrix = random_quantized(FORMATS["Q4_0"], 8, 64)
     with pytest.raises(AssertionError):
-        exact.pack([Quantised(matrix.format, matrix.codes, matrix.scales[:, :1])], 1, 8, 64, matrix.format)
+        exact.pack([Quantized(matrix.format, matrix.codes, matrix.scales[:, :1])], 1, 8, 64, matrix.format)
 
 
 def run_alone(compiler, emulator, format, folder):

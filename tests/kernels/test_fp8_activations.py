@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from latentserve.kernels.cuda import fp8
-from latentserve.kernels.cuda.backend import FP8_EXPERTS_ERROR, FP8_PRODUCT_ERROR, TritonKernels
+from latentserve.kernels.cuda.backend import FP8_EXPERTS_ERROR, FP8_MATMUL_ERROR, TritonKernels
 from latentserve.kernels.cuda.chip import Chip
 from latentserve.kernels.fast_paths import relative_error
 
@@ -37,7 +37,7 @@ def test_a_product_is_within_the_stated_error_of_the_widened_one_and_exact_for_i
         kernel_checks.fp8_weights(kernels, 1, outputs, inputs),
     )
     found = kernels.linear(x, own)
-    assert 0.01 < relative_error(found, kernel_checks.REFERENCE.linear(same, plain)) < FP8_PRODUCT_ERROR
+    assert 0.01 < relative_error(found, kernel_checks.REFERENCE.linear(same, plain)) < FP8_MATMUL_ERROR
     rows = fp8.rounded(x)
     meant = rows.data.float() * rows.scales.repeat_interleave(128, 1)[:, :inputs]
     kernel_checks.close(kernels, found, kernel_checks.REFERENCE.linear(meant, plain))

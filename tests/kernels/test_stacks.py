@@ -1,4 +1,4 @@
-"""Quantised weights as a GPU holds them, and the reference and the Triton kernels that read them."""
+"""Quantized weights as a GPU holds them, and the reference and the Triton kernels that read them."""
 
 from dataclasses import replace
 from itertools import product
@@ -6,8 +6,8 @@ from itertools import product
 import pytest
 import torch
 from device_watch import watched
-from kernel_checks import QUANTISED_CHECKS, quantised_heads, quantised_layers
-from random_weights import FORMATS, random_quantised
+from kernel_checks import QUANTIZED_CHECKS, quantized_heads, quantized_layers
+from random_weights import FORMATS, random_quantized
 
 from latentserve.kernels import stacks
 from latentserve.kernels.choose import choose
@@ -24,11 +24,11 @@ ODD_BLOCKS = {
 }
 ALL_FORMATS = FORMATS | ODD_BLOCKS | {"4-bit steps alone": replace(FORMATS["Q2_K"], has_offsets=False)}
 # The interpreter is slow, and only the widening differs between formats. These reach it with each tile, in a stack.
-WIDENING = [quantised_layers, quantised_heads]
+WIDENING = [quantized_layers, quantized_heads]
 CASES = [
-    *product(["reference float32"], FORMATS, QUANTISED_CHECKS),
-    *product(["triton float32"], ["Q3_K"], QUANTISED_CHECKS),
-    *product(["triton float16"], ["Q4_K"], QUANTISED_CHECKS),
+    *product(["reference float32"], FORMATS, QUANTIZED_CHECKS),
+    *product(["triton float32"], ["Q3_K"], QUANTIZED_CHECKS),
+    *product(["triton float16"], ["Q4_K"], QUANTIZED_CHECKS),
     *product(["triton float32"], ["Q8_0", "AWQ"], WIDENING),
     *product(["triton float16"], ["Q5_1", "NVFP4"], WIDENING),
 ]
@@ -45,7 +45,7 @@ def test_a_stack_loses_no_bit_and_is_no_larger_than_planned(name, monkeypatch):
     for block in (32, 96, 160, 256):
         format = replace(ALL_FORMATS[name], block=block)
         for inputs in (1, block, 2 * block + 17):
-            matrices = [random_quantised(format, 5, inputs) for _ in range(2)]
+            matrices = [random_quantized(format, 5, inputs) for _ in range(2)]
             held = stacks.pack(matrices, 2, 5, inputs, format, CPU)
             assert sum(part.nbytes for part in (held.data, *held.parts.values())) <= 10 * format.row_bytes(inputs)
             torch.testing.assert_close(stacks.unpack(held, 1).parts, matrices[1].parts, atol=0, rtol=0)
@@ -55,10 +55,10 @@ def test_a_stack_loses_no_bit_and_is_no_larger_than_planned(name, monkeypatch):
 def test_triton_widens_every_weight_exactly_in_float32(name):
     format = ALL_FORMATS[name]
     kernels = choose("triton", CPU, torch.float32, 1)
-    matrix = random_quantised(format, 19, 290)
+    matrix = random_quantized(format, 19, 290)
     chosen = [*range(32), *range(32, 290, 9)]  # Every place in a chunk, and every group.
     found = kernels.linear(torch.eye(290)[chosen], kernels.pack([matrix], 1, 19, 290, format))
-    assert torch.equal(found, matrix.widen().T[chosen])
+    assert torch.equal(found, matrix.dequantize().T[chosen])
 
 
 @pytest.mark.parametrize(("backend", "name", "check"), CASES)
@@ -71,7 +71,7 @@ def test_a_backend_matches_the_widened_weights_in(backend, name, check):
 @pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0"])
 def test_a_rank_may_have_no_rows_of_the_vocabulary(backend, name):
     kernels = choose(backend, CPU, torch.float32, 1)
-    table = kernels.pack([random_quantised(FORMATS[name], 0, 70)], 1, 0, 70, FORMATS[name])
+    table = kernels.pack([random_quantized(FORMATS[name], 0, 70)], 1, 0, 70, FORMATS[name])
     assert torch.equal(kernels.lookup(torch.tensor([0, 5]), table), torch.zeros(2, 70))
     assert kernels.linear(torch.ones(2, 70), table).shape == (2, 0)
 
@@ -79,7 +79,7 @@ def test_a_rank_may_have_no_rows_of_the_vocabulary(backend, name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_lookup_neither_waits_for_the_device_nor_copies_to_it(name):
     kernels = Kernels(META, torch.bfloat16)
-    table = kernels.pack([random_quantised(FORMATS[name], 9, 70)], 1, 9, 70, FORMATS[name])
+    table = kernels.pack([random_quantized(FORMATS[name], 9, 70)], 1, 9, 70, FORMATS[name])
     with watched(), torch.inference_mode():
         assert kernels.lookup(torch.arange(3, device=META), table).shape == (3, 70)
 
@@ -87,7 +87,7 @@ def test_a_lookup_neither_waits_for_the_device_nor_copies_to_it(name):
 @pytest.mark.parametrize(("tokens", "split"), [(1, True), (64, True), (32768, False)])
 def test_a_product_shares_out_its_inputs_only_when_it_has_too_few_tiles_for_the_chip(tokens, split):
     kernels = TritonKernels(META, torch.bfloat16, Chip(132, 227 << 10, 90))
-    weight = kernels.pack([random_quantised(FORMATS["Q4_0"], 256, 1024)], 1, 256, 1024, FORMATS["Q4_0"])
+    weight = kernels.pack([random_quantized(FORMATS["Q4_0"], 256, 1024)], 1, 256, 1024, FORMATS["Q4_0"])
     with watched() as ran:
         kernels.linear(torch.empty(tokens, 1024, dtype=torch.bfloat16, device=META), weight)
     assert ("add_splits" in ran) == split

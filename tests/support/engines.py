@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch.distributed as dist
 
-from latentserve.workers.engine.speculation.pacing import Choice, Pacing
+from latentserve.workers.engine.speculation.draft_length import Choice, DraftLengthPolicy
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options
 from latentserve.workers.rank import Rank, RankContext
@@ -61,7 +61,7 @@ def flush(engine):
         engine.transfers.run_pending()
 
 
-class SeededPace(Pacing):
+class SeededLengths(DraftLengthPolicy):
     """Each step verifies up to a random number of each guess's tokens, and now and then none."""
 
     def __init__(self, lengths=(0, 1, 2, 3, 3, 6)):
@@ -88,7 +88,7 @@ class SeededPace(Pacing):
         return bool(hopes) and self.depth < self.length
 
 
-def set_pace(engine, *lengths):
+def set_draft_lengths(engine, *lengths):
     if engine.speculator:
-        engine.speculator.pacing = SeededPace(*lengths)
+        engine.speculator.policy = SeededLengths(*lengths)
     return engine

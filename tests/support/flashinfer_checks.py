@@ -9,9 +9,9 @@ import kernel_checks
 import torch
 from kernel_checks import REFERENCE, close, fp8_weights, on, page_table, values
 
-from latentserve.kernels.cuda.backend import FP8_EXPERTS_ERROR, FP8_PRODUCT_ERROR
+from latentserve.kernels.cuda.backend import FP8_EXPERTS_ERROR, FP8_MATMUL_ERROR
 from latentserve.kernels.fast_paths import relative_error
-from latentserve.kernels.quantised import alternate
+from latentserve.kernels.quantized import alternate
 from latentserve.kernels.sparse import chosen_table
 from latentserve.kernels.types import NO_SLOT, AttentionShape, Capacity, PrefillShape
 from latentserve.workers.executor.graphs import padded
@@ -98,7 +98,7 @@ def fp8_products(kernels):
         x, same = values(kernels, tokens, 512)
         with serving(kernels, FP8):
             found = kernels.linear(x[:, 128:], own)
-        assert relative_error(found.cpu(), REFERENCE.linear(same[:, 128:], plain)) < FP8_PRODUCT_ERROR
+        assert relative_error(found.cpu(), REFERENCE.linear(same[:, 128:], plain)) < FP8_MATMUL_ERROR
 
 
 def fp8_experts(kernels):

@@ -5,19 +5,19 @@ import random
 from dataclasses import replace
 
 import torch
-from quantisers import fp8_blocks
-from random_weights import random_quantised
+from quantizers import fp8_blocks
+from random_weights import random_quantized
 
 from latentserve.kernels.cache_rows import from_stored, to_stored
 from latentserve.kernels.formats import FP8
 from latentserve.kernels.prefill import merge
-from latentserve.kernels.quantised import Quantised
+from latentserve.kernels.quantized import Quantized
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.sparse import SparseAttention
 from latentserve.kernels.types import NO_SLOT, AttentionShape, IndexShape, PageTable, PrefillShape, Routing
 
 REFERENCE = Kernels(torch.device("cpu"), torch.float32)
-# By the activations' type: a few roundings of values near 1.
+# By the activations' type: a few quantizations of values near 1.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 ODD_SHAPE = AttentionShape(5, 44, 10, 16, 0.2)
 ODD_PREFILL = PrefillShape(3, 24, 14, 0.2)
@@ -37,7 +37,7 @@ def weights(kernels, *shape):
 
 
 def fp8_weights(kernels, *shape):
-    """The reference gets the dequantised ones. Some values are subnormal."""
+    """The reference gets the dequantized ones. Some values are subnormal."""
     rows, meant = fp8_and_meant(*shape)
     return kernels.pack(rows, *shape, FP8), REFERENCE.pack(meant, *shape)
 
@@ -51,21 +51,21 @@ def fp8_and_meant(*shape):
     for matrix in torch.randn(shape) * shape[-1] ** -0.5 * torch.rand(shape) ** 6 * 3:
         stored, wide = fp8_blocks(matrix)
         values, scales = stored["weight"], stored["weight_scale_inv"]
-        rows.append(Quantised(FP8, values.view(torch.uint8), scales.repeat_interleave(128, 0)[: len(values)]))
+        rows.append(Quantized(FP8, values.view(torch.uint8), scales.repeat_interleave(128, 0)[: len(values)]))
         meant.append(wide)
     return rows, meant
 
 
-def quantised_weights(kernels, format, count, outputs, inputs):
+def quantized_weights(kernels, format, count, outputs, inputs):
     """The reference gets the values that they stand for."""
-    stack = [near_one(random_quantised(format, outputs, inputs)) for _ in range(count)]
-    wide = [matrix.widen() for matrix in stack]
+    stack = [near_one(random_quantized(format, outputs, inputs)) for _ in range(count)]
+    wide = [matrix.dequantize() for matrix in stack]
     return kernels.pack(stack, count, outputs, inputs, format), REFERENCE.pack(wide, count, outputs, inputs)
 
 
 def near_one(matrix):
     """Rows of length 1 on average, like `weights`: the tolerances are for that, and SwiGLU blocks cube any excess."""
-    length = matrix.widen().square().sum(1).mean().sqrt().item()
+    length = matrix.dequantize().square().sum(1).mean().sqrt().item()
     return replace(matrix, **{name: part / length for name, part in matrix.parts.items() if part.is_floating_point()})
 
 
@@ -143,29 +143,29 @@ def heads_of_views(kernels, own, plain):
     close(kernels, kernels.head_linear(x, own), REFERENCE.head_linear(same, plain))
 
 
-def quantised_layers(kernels, format):
+def quantized_layers(kernels, format):
     """The first ends inside a chunk, and is long enough for a GPU's programs to share its inputs."""
     for tokens, outputs, inputs in [(3, 70, 531), (66, 16, 64)]:
         (x, same), (own, plain) = (
             values(kernels, tokens, inputs),
-            quantised_weights(kernels, format, 1, outputs, inputs),
+            quantized_weights(kernels, format, 1, outputs, inputs),
         )
         close(kernels, kernels.linear(x, own), REFERENCE.linear(same, plain))
 
 
-def quantised_heads(kernels, format):
-    heads_of_views(kernels, *quantised_weights(kernels, format, 2, 21, 45))
+def quantized_heads(kernels, format):
+    heads_of_views(kernels, *quantized_weights(kernels, format, 2, 21, 45))
 
 
-def quantised_gated_blocks(kernels, format):
-    gate_up, down = quantised_weights(kernels, format, 1, 2 * 30, 50), quantised_weights(kernels, format, 1, 50, 30)
+def quantized_gated_blocks(kernels, format):
+    gate_up, down = quantized_weights(kernels, format, 1, 2 * 30, 50), quantized_weights(kernels, format, 1, 50, 30)
     own, plain = zip(values(kernels, 3, 50), gate_up, down, strict=True)
     close(kernels, kernels.mlp(*own), REFERENCE.mlp(*plain))
 
 
-def quantised_experts(kernels, format):
+def quantized_experts(kernels, format):
     """Some picks are other ranks' experts."""
-    gate_up, down = quantised_weights(kernels, format, 2, 2 * 23, 64), quantised_weights(kernels, format, 2, 64, 23)
+    gate_up, down = quantized_weights(kernels, format, 2, 2 * 23, 64), quantized_weights(kernels, format, 2, 64, 23)
     for tokens in (2, 9):
         (x, same), shares = values(kernels, tokens, 64), torch.rand(tokens, 4)
         picks = torch.rand(tokens, 4).argsort().int() - 1
@@ -173,9 +173,9 @@ def quantised_experts(kernels, format):
         close(kernels, found, REFERENCE.moe(same, picks, shares, gate_up[1], down[1]))
 
 
-def quantised_lookups(kernels, format):
+def quantized_lookups(kernels, format):
     """A row outside the table is another rank's."""
-    own, plain = quantised_weights(kernels, format, 1, 37, 300)
+    own, plain = quantized_weights(kernels, format, 1, 37, 300)
     found = kernels.lookup(*on(kernels, torch.tensor([36, 0, 5, 5, -1, 37])), own)
     close(kernels, found[:4], plain.data[0, [36, 0, 5, 5]])
     assert not found[4:].any()
@@ -273,10 +273,10 @@ def storing_in_fp8(kernels):
     rows = torch.randn(6, 2, 50) * torch.rand(6, 2, 50) ** 5 * torch.tensor([1e-2, 1, 1, 1e3, 1, 1])[:, None, None]
     rows[1, 0, :42], rows[2, 1, 42:] = 0, torch.tensor([448, 17, 19, -21, 2**-10, 3 * 2**-10, 2**-6, 239])
     rows = rows.flatten(1).to(kernels.activations)
-    turns, slots = torch.tensor([1.0, 0.0]).repeat(6, 4, 1), torch.arange(6, dtype=torch.int32)
+    cos_sin, slots = torch.tensor([1.0, 0.0]).repeat(6, 4, 1), torch.arange(6, dtype=torch.int32)
     cache = torch.zeros(1, 16, 2 * 64, dtype=torch.uint8, device=kernels.device)
     query = values(kernels, 6, 1, 8)[0]
-    kernels.rotate_and_store(query, *on(kernels, rows), None, 0.0, *on(kernels, turns, slots), cache, 2)
+    kernels.rotate_and_store(query, *on(kernels, rows), None, 0.0, *on(kernels, cos_sin, slots), cache, 2)
     found, expected = cache[0, :6].cpu(), to_stored(rows, 42, 8, torch.uint8)
     assert torch.equal(*(from_stored(each, 42, 8, torch.float32) for each in (found, expected)))
 
@@ -284,10 +284,10 @@ def storing_in_fp8(kernels):
 def rotating_and_storing(kernels):
     """A token without a slot leaves the cache alone."""
     queries, rows, weight = values(kernels, 4, 19, 20), values(kernels, 4, 50), torch.randn(42)
-    turns, slots, results = torch.rand(4, 4, 2), torch.tensor([17, NO_SLOT, 0, 30], dtype=torch.int32), []
+    cos_sin, slots, results = torch.rand(4, 4, 2), torch.tensor([17, NO_SLOT, 0, 30], dtype=torch.int32), []
     for backend, query, row in zip((kernels, REFERENCE), queries, rows, strict=True):
         cache = torch.zeros(2, 16, 50, dtype=kernels.dtype, device=backend.device)
-        backend.rotate_and_store(query[..., 12:], row, *on(backend, weight), 1e-6, *on(backend, turns, slots), cache)
+        backend.rotate_and_store(query[..., 12:], row, *on(backend, weight), 1e-6, *on(backend, cos_sin, slots), cache)
         results.append(cache.cpu())
     close(kernels, *queries)
     close(kernels, results[0], results[1].float())
@@ -326,4 +326,4 @@ CHECKS = [
     draws,
 ]
 # Each also takes a `WeightFormat`.
-QUANTISED_CHECKS = [quantised_layers, quantised_heads, quantised_gated_blocks, quantised_experts, quantised_lookups]
+QUANTIZED_CHECKS = [quantized_layers, quantized_heads, quantized_gated_blocks, quantized_experts, quantized_lookups]

@@ -3,7 +3,7 @@
 import json
 
 import torch
-from quantisers import QUANTISERS
+from quantizers import QUANTIZERS
 from safetensors.torch import load_file, save_file
 
 INDEX = "model.safetensors.index.json"
@@ -17,7 +17,7 @@ VISION = {
 def publish(source, target, changes, keep_source=True, wrapper=None):
     """Two files with an index. As DeepSeek does it: older config keys, and a layer that predicts further tokens.
 
-    With a quantization_config, the source's weights become the dequantised ones, unless it is to be kept.
+    With a quantization_config, the source's weights become the dequantized ones, unless it is to be kept.
     With a `wrapper`, the model is the text model of one of that model_type, and its vision weights have a file.
     """
     config, tensors = json.loads((source / "config.json").read_text()), load_file(source / "model.safetensors")
@@ -25,7 +25,7 @@ def publish(source, target, changes, keep_source=True, wrapper=None):
     if details := changes.get("quantization_config"):
         matrices = {name: each for name, each in tensors.items() if is_matrix(name, each)}
         modules = {name.removesuffix(".weight"): each for name, each in matrices.items()}
-        for module, own, meant in QUANTISERS[details["quant_method"]](modules, details):
+        for module, own, meant in QUANTIZERS[details["quant_method"]](modules, details):
             name = module if module in tensors else f"{module}.weight"
             del stored[name]
             stored = {stored_name(name, key): each for key, each in own.items()} | stored  # A real bias stays.
@@ -59,7 +59,7 @@ def with_older_keys(config):
 
 
 def wrapped(config, wrapper):
-    """Mistral states the dtype and the quantisation outside the text_config, and Kimi inside."""
+    """Mistral states the dtype and the quantization outside the text_config, and Kimi inside."""
     outside = ["dtype", "quantization_config"] if wrapper == "mistral3" else []
     text = {key: value for key, value in config.items() if key not in outside}
     outer = {key: value for key, value in config.items() if key in outside}

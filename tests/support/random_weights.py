@@ -3,7 +3,7 @@
 import torch
 
 from latentserve.kernels.formats import WeightFormat
-from latentserve.kernels.quantised import Quantised
+from latentserve.kernels.quantized import Quantized
 
 E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 WIDE_TABLE = (-128, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 127)
@@ -24,7 +24,7 @@ FORMATS = {
 }
 
 
-def random_quantised(format, outputs, inputs):
+def random_quantized(format, outputs, inputs):
     """Its products with values near 1 are near 1. Many float16 scales are subnormal, as in real files."""
 
     def codes(limit, width):
@@ -44,4 +44,4 @@ def random_quantised(format, outputs, inputs):
         parts["steps"] = codes(127 if format.e4m3_steps else 2**format.step_bits, groups)
     if format.step_bits and format.has_offsets:
         parts["offset_steps"] = codes(2**format.step_bits, groups)
-    return Quantised(format, codes(2**format.bits, inputs), **parts)
+    return Quantized(format, codes(2**format.bits, inputs), **parts)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from engines import call_from_thread, flush, generate, scored, set_pace
+from engines import call_from_thread, flush, generate, scored, set_draft_lengths
 from groups import follow
 from safetensors.torch import load, save
 
@@ -98,7 +98,7 @@ def with_drafts(rank):
         Submit(Key(str(number), 0, 0), prompt, Sampling(number, 60, **own))
         for number, (prompt, own) in enumerate(zip(CROWD, fields, strict=True))
     ]
-    replies = generate(set_pace(rank.engine), submits)
+    replies = generate(set_draft_lengths(rank.engine), submits)
     load = rank.engine.load()
     return replies, load.preemptions, load.drafted_tokens, load.accepted_tokens
 

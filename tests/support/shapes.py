@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 import torch
-from random_weights import FORMATS, random_quantised
+from random_weights import FORMATS, random_quantized
 
-from latentserve.kernels.quantised import Quantised
+from latentserve.kernels.quantized import Quantized
 from latentserve.workers.checkpoint.manifest import declared_model
 from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.layers.weight_spec import by_name
 from latentserve.workers.models.decoder import Decoder
-from latentserve.workers.models.spec import Quantisation
+from latentserve.workers.models.spec import Quantization
 
 MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 MLA |= {"max_position_embeddings": 163840, "dtype": "bfloat16"}
@@ -81,14 +81,14 @@ class RandomWeights:
     """A checkpoint that makes each slice up, on the device, as it is asked for."""
 
     def __init__(self, config, device, formats=None):
-        """`formats`, such as `FOUR_BITS`, takes the place of the config's quantisation."""
+        """`formats`, such as `FOUR_BITS`, takes the place of the config's quantization."""
         self.model, self.device = declared_model(config), device
         if formats:
 
             def format_of(weight):
                 return next((format for key, format in formats.items() if key in weight.name), None)
 
-            self.model = replace(self.model, quantisation=Quantisation("random", 128, format_of))
+            self.model = replace(self.model, quantization=Quantization("random", 128, format_of))
         self.weights = by_name([*self.model.weights(), *self.model.mtp_weights()])
 
     def read(self, name, rows=None, columns=None):
@@ -101,14 +101,14 @@ class RandomWeights:
             format = format.from_column(columns.start)
         if format and not format.e4m3:
             with self.device:
-                return random_quantised(format, *shape)
+                return random_quantized(format, *shape)
         spread = 1 if "embed" in name else whole[1] ** -0.5
         values = torch.empty(shape, dtype=torch.bfloat16, device=self.device)
         if not values.is_meta:  # There it would draw nothing, and slowly.
             values.normal_(std=50 if format else spread)
         if format:
             scales = torch.full([shape[0], format.blocks(shape[1])], spread / 50, device=self.device)
-            return Quantised(format, values.to(torch.float8_e4m3fn).view(torch.uint8), scales)
+            return Quantized(format, values.to(torch.float8_e4m3fn).view(torch.uint8), scales)
         return values
 
     def prefetch(self, name, rows=None):

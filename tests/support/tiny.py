@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 from published import publish
-from quantisers import compressed, group
+from quantizers import compressed, group
 from shapes import FP8
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -33,7 +33,7 @@ COMMON = {
     "num_experts_per_tok": 3, "n_shared_experts": 2, "moe_intermediate_size": 56, "routed_scaling_factor": 2.5,
     "max_position_embeddings": 2560, "bos_token_id": 0, "eos_token_id": 1,
 }  # fmt: skip
-# Quantisers want whole groups. On two ranks, the columns are cut inside a block of 256, and inside a group of 64.
+# Quantizers want whole groups. On two ranks, the columns are cut inside a block of 256, and inside a group of 64.
 IN_GROUPS = {
     "hidden_size": 128, "intermediate_size": 320, "moe_intermediate_size": 64, "q_lora_rank": 64, "kv_lora_rank": 64,
     "v_head_dim": 32, "num_hidden_layers": 2, "n_routed_experts": 4, "n_group": 1, "topk_group": 1,

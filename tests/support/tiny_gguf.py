@@ -1,4 +1,4 @@
-"""Small GGUF files, written by the `gguf` package, and transformers' model with the weights that it widens."""
+"""Small GGUF files, written by the `gguf` package, and transformers' model with the weights that it dequantizes."""
 
 import itertools
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from latentserve.kernels.quantised import Weight, widen
+from latentserve.kernels.quantized import Weight, dequantize
 from latentserve.workers.checkpoint.schemes.readers import as_slice
 from latentserve.workers.layers.weight_spec import by_name
 from latentserve.workers.models.source import Source
@@ -35,9 +35,9 @@ class BalancedSource:
         weight = self.source.read(name, rows, columns)
         if (shifts := self._shifts(name.replace(".bias", ".weight"))) is not None:
             own = shifts[as_slice(rows)]
-            weight = widen(weight).float().ldexp(own if len(weight.shape) == 1 else own[:, None])
+            weight = dequantize(weight).float().ldexp(own if len(weight.shape) == 1 else own[:, None])
         if name in self.producers and (shifts := self._shifts(self.producers[name])) is not None:
-            weight = widen(weight).float().ldexp(-shifts[self._rows_read_by(name)][as_slice(columns)])
+            weight = dequantize(weight).float().ldexp(-shifts[self._rows_read_by(name)][as_slice(columns)])
         return weight
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
@@ -63,14 +63,14 @@ class BalancedSource:
     def _measure(self, producer: str) -> Tensor | None:
         """Every rank reads the same samples, so the model does not depend on the count of ranks."""
         consumers = self.consumers[producer][:SAMPLED_CONSUMERS]
-        sample = [widen(self.source.read(name, range(self.weights[name].shape[0])[:SAMPLE])) for name in consumers]
+        sample = [dequantize(self.source.read(name, range(self.weights[name].shape[0])[:SAMPLE])) for name in consumers]
         by_column = column_exponents(torch.cat([each.float() for each in sample]))
         shape = self.weights[producer].shape
         consumed = torch.full(shape[:1], torch.nan)
         consumed.scatter_reduce_(0, self._rows_read_by(consumers[0]), by_column, "mean", include_self=False)
         if not (consumed.abs() >= LEAST_IMBALANCE).any():
             return None
-        values = widen(self.source.read(producer, None, range(min(SAMPLE, shape[1])) if shape[1:] else None))
+        values = dequantize(self.source.read(producer, None, range(min(SAMPLE, shape[1])) if shape[1:] else None))
         produced = column_exponents(values.float().reshape(shape[0], -1).T.where(consumed.isfinite(), 0))
         # A shift evens out both sides, or there is none.
         shifts = (consumed.sign() * torch.minimum(consumed.abs(), produced.abs())).where(consumed * produced < 0, 0)

@@ -40,7 +40,7 @@ def with_mistral_params(config: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The text model's config, with the quantisation that some tools declare only in a file beside it."""
+    """The text model's config, with the quantization that some tools declare only in a file beside it."""
     config = read_text_config(path)
     declared = config.get("quantization_config") or {}
     for name, method in SIDE_FILES.items():

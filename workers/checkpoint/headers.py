@@ -20,7 +20,7 @@ EXTRA_PREFIX = re.compile(r"^model\.(?=(model|lm_head)\.)")
 MATRICES = {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)}
 
 
-class Piece(NamedTuple):
+class Extent(NamedTuple):
     """Consecutive elements of a tensor."""
 
     first: int
@@ -32,7 +32,7 @@ class Header(NamedTuple):
     name: str  # In the file.
     shape: tuple[int, ...]
     dtype: str
-    piece: Piece | None = None  # Of a stack.
+    piece: Extent | None = None  # Of a stack.
 
 
 def find_tensors(files: list[Path], experts: int) -> dict[str, Header]:
@@ -75,7 +75,7 @@ def unstack(stack: re.Match[str], header: Header, experts: int) -> Iterator[tupl
     for expert in range(experts):
         for number, name in enumerate(names_in(stack, expert)):
             first = expert * math.prod(whole) + number * step
-            yield name, header._replace(shape=shape, piece=Piece(first, shape))
+            yield name, header._replace(shape=shape, piece=Extent(first, shape))
 
 
 def read_headers(path: Path) -> list[Header]:

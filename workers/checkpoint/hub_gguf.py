@@ -1,4 +1,4 @@
-"""One quantisation of a repository on the model hub. Its headers are fetched by ranged reads, apart from its weights.
+"""One quantization of a repository on the model hub. Its headers are fetched by ranged reads, apart from its weights.
 
 They are kept as REPOSITORY/COMMIT/TAG/FILE.header, beside a file for each branch that says where it last stood.
 """
@@ -92,7 +92,7 @@ class Remote:
     def _choose(self, listed: list[str]) -> list[str]:
         names = part_names(choose(self.repository, listed, self.tag))
         if missing := [name for name in names if name not in listed]:
-            raise StartupError(f"{self.repository} lacks the part {shown(missing[0])}; choose another quantisation.")
+            raise StartupError(f"{self.repository} lacks the part {shown(missing[0])}; choose another quantization.")
         return names
 
     def _describe(self, name: str, revision: str) -> huggingface_hub.HfFileMetadata:

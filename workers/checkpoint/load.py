@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from latentserve.workers.checkpoint.gguf.manifest import read_manifest
 from latentserve.workers.checkpoint.gguf.overrides import refuse_overrides
 from latentserve.workers.checkpoint.manifest import planned_model
-from latentserve.workers.checkpoint.rounding import rounded_architecture
+from latentserve.workers.checkpoint.quantization import quantized_model
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.protocol.startup import Options
 
@@ -14,25 +14,25 @@ if TYPE_CHECKING:
     from latentserve.workers.models.source import Source
 
 
-def read_architecture(path: Path, options: Options) -> ModelSpec:
+def read_model_spec(path: Path, options: Options) -> ModelSpec:
     """This needs no torch, and reads no weights."""
     if is_gguf_model(path):
         model = read_manifest(path, options).model
     else:
         refuse_overrides(options)
         model = planned_model(path / "config.json" if path.is_dir() else path)
-    return rounded_architecture(model, options)
+    return quantized_model(model, options)
 
 
 def open_weights(path: Path, options: Options) -> "Source":
     from latentserve.workers.checkpoint.balanced import BalancedSource
     from latentserve.workers.checkpoint.gguf.reader import GgufCheckpoint
+    from latentserve.workers.checkpoint.quantizer import QuantizingSource
     from latentserve.workers.checkpoint.reader import Checkpoint
-    from latentserve.workers.checkpoint.rounded import RoundedSource
 
     source: Source = GgufCheckpoint(path, options.override_kv) if is_gguf_model(path) else Checkpoint(path)
-    rounded = rounded_architecture(source.model, options)
-    return source if rounded is source.model else RoundedSource(BalancedSource(source), rounded)
+    rounded = quantized_model(source.model, options)
+    return source if rounded is source.model else QuantizingSource(BalancedSource(source), rounded)
 
 
 def is_gguf_model(path: Path) -> bool:

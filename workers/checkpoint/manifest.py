@@ -99,7 +99,7 @@ class Manifest:
                 )
 
     def _check_unexpected(self, expected: dict[str, Stored]) -> None:
-        """They are skipped, as in transformers. But one that belongs to a quantised matrix may change its values."""
+        """They are skipped, as in transformers. But one that belongs to a quantized matrix may change its values."""
         unused = {weight.name.rpartition(".")[0] for weight in self.model.unused_weights()}
         unused |= {"lm_head"} if self.model.vocabulary.tied else set()
         unexpected = [
@@ -122,7 +122,7 @@ def declared_model(config: dict[str, Any]) -> ModelSpec:
     """The model as config.json alone describes it."""
     model = model_spec(config)
     scheme = declared_scheme(text_config(config))
-    return dataclasses.replace(model, quantisation=scheme.quantisation()) if scheme else model
+    return dataclasses.replace(model, quantization=scheme.quantization()) if scheme else model
 
 
 def tensors_beside(path: Path, prefix: str, experts: int) -> dict[str, Header]:
@@ -154,13 +154,13 @@ def planned_model(config_path: Path) -> ModelSpec:
 
 
 def encoded(model: ModelSpec, scheme: Scheme, encodings: dict[str, Encoding]) -> ModelSpec:
-    """A checkpoint that was widened often keeps the config of its original."""
-    quantisation = scheme.quantisation(encodings.get) if encodings else None
-    return dataclasses.replace(model, quantisation=quantisation)
+    """A checkpoint that was dequantized often keeps the config of its original."""
+    quantization = scheme.quantization(encodings.get) if encodings else None
+    return dataclasses.replace(model, quantization=quantization)
 
 
 def find_encodings(scheme: Scheme, weights: dict[str, WeightSpec], found: dict[str, Header]) -> dict[str, Encoding]:
-    """Configs are often vague about which matrices are quantised, and about the scales' dtype. The files decide."""
+    """Configs are often vague about which matrices are quantized, and about the scales' dtype. The files decide."""
     encodings = {}
     for name, weight in weights.items():
         if len(weight.shape) != 2 or (name in found and found[name].dtype in FLOATS):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latentserve.workers.checkpoint.headers import Piece
+from latentserve.workers.checkpoint.headers import Extent
 
 READ_AHEAD_THREADS = 4
 DTYPES = {
@@ -61,17 +61,17 @@ class SafetensorsFile(MappedFile):
         self.entries = json.loads(os.pread(self.descriptor, header_bytes, 8))
         self.data_start = 8 + header_bytes
 
-    def tensor(self, name: str, piece: Piece | None = None) -> Tensor:
+    def tensor(self, name: str, piece: Extent | None = None) -> Tensor:
         entry = self.entries[name]
         values = torch.frombuffer(self.view(self._span(name, piece)), dtype=DTYPES[entry["dtype"]])
         return values.view(piece.shape if piece else entry["shape"])
 
-    def prefetch(self, name: str, rows: range | None, piece: Piece | None = None) -> None:
+    def prefetch(self, name: str, rows: range | None, piece: Extent | None = None) -> None:
         self.fetch(self._span(name, piece, rows))
 
-    def _span(self, name: str, piece: Piece | None, rows: range | None = None) -> range:
+    def _span(self, name: str, piece: Extent | None, rows: range | None = None) -> range:
         entry = self.entries[name]
-        first, shape = piece or Piece(0, entry["shape"])
+        first, shape = piece or Extent(0, entry["shape"])
         itemsize = DTYPES[entry["dtype"]].itemsize
         start = self.data_start + entry["data_offsets"][0] + first * itemsize
         if rows is None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from latentserve.kernels.quantised import Weight, widen
+from latentserve.kernels.quantized import Weight, dequantize
 from latentserve.workers.checkpoint.fingerprint import fingerprint
 from latentserve.workers.checkpoint.manifest import Manifest
 from latentserve.workers.checkpoint.mapped import READ_AHEAD_THREADS, SafetensorsFile
@@ -33,7 +33,7 @@ class Checkpoint:
         outputs, inputs = spec.shape
         matrix = self._matrix(name, encoding)
         weight = matrix.read(range(outputs) if rows is None else rows, range(inputs) if columns is None else columns)
-        return weight if self.model.format_of(spec) else widen(weight)
+        return weight if self.model.format_of(spec) else dequantize(weight)
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
         self.readers.submit(self._prefetch, name, rows)

@@ -23,7 +23,7 @@ class Editor:
         self.longest = min(longest, self.pools[0].count * PAGE_SIZE)
         spec = transfers.executor.runner.whole_cache_spec
         self.view = UserLayout(spec, len(model.layers))
-        # Users get an FP8 cache widened, so their pieces are fewer pages than the spill's.
+        # Users get an FP8 cache dequantized, so their pieces are fewer pages than the spill's.
         self.piece_pages = max(1, transfers.piece_pages * spec.page_bytes // self.view.page_bytes)
 
     def layout(self, _: Prefix) -> dict[str, Any]:

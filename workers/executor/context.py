@@ -17,7 +17,7 @@ from latentserve.kernels.types import KernelsUnavailable
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.executor.cgroups import free_host_memory
 from latentserve.workers.executor.memory import MemoryShare
-from latentserve.workers.executor.numa import Share, take_share
+from latentserve.workers.executor.numa import CoreShare, take_share
 from latentserve.workers.layers.cpu_experts import CpuExperts
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.planning.capacity import GIB, USABLE, Room, check_fit
@@ -55,7 +55,7 @@ class RankContext:
 
 
 def check_memory(
-    context: RankContext, options: Options, model: ModelSpec, device: torch.device, share: Share
+    context: RankContext, options: Options, model: ModelSpec, device: torch.device, share: CoreShare
 ) -> tuple[MemoryShare, Room]:
     """Refuse a model that cannot fit, before any rank loads. Returns who shares its memory, and its part."""
     on_host = context.rendezvous.count_same("host memory", context.host)
@@ -76,7 +76,7 @@ def check_memory(
     return MemoryShare(on_host * context.groups), Room.of(model, options, host_memory / context.groups, host_memory)
 
 
-def warn_unless_local(weight_bytes: float, share: Share) -> None:
+def warn_unless_local(weight_bytes: float, share: CoreShare) -> None:
     """Linux takes the rest from another node, which works."""
     if share.nodes and weight_bytes > share.free_bytes:
         log.warning(
@@ -90,11 +90,11 @@ def settle_cpu_experts(model: ModelSpec, options: Options) -> Options:
     return dataclasses.replace(options, cpu_experts=len(host_layers(model, options)) or None)
 
 
-def share_host(context: RankContext, options: Options) -> Share:
+def share_host(context: RankContext, options: Options) -> CoreShare:
     hosts = context.rendezvous.all_gather("host", context.host)
     ranks = hosts.count(context.host)
     if context.device != "cpu" and not options.cpu_experts:  # Its weights are not in this memory.
-        return Share(max(1, context.cores // (ranks * context.groups)))
+        return CoreShare(max(1, context.cores // (ranks * context.groups)))
     return take_share(context.cores, hosts[: context.rank].count(context.host), ranks, context.groups)
 
 
@@ -110,11 +110,11 @@ def open_cpu_experts(model: ModelSpec, options: Options, kernels: Kernels, threa
 
 @contextlib.contextmanager
 def building_codecs() -> Iterator[None]:
-    """The CPU kernels compile each quantised layout when they first meet it, and ask more of the compiler for that."""
+    """The CPU kernels compile each quantized layout when they first meet it, and ask more of the compiler for that."""
     try:
         yield
     except KernelsUnavailable as error:
-        raise StartupError(f"{error} For quantised weights, set CC to clang, or to GCC 9 or later.") from error
+        raise StartupError(f"{error} For quantized weights, set CC to clang, or to GCC 9 or later.") from error
 
 
 def open_kernels(context: RankContext, options: Options, model: ModelSpec, threads: int) -> Kernels:

@@ -20,7 +20,7 @@ class Node:
 
 
 @dataclass(frozen=True, slots=True)
-class Share:
+class CoreShare:
     """One rank's part of its host."""
 
     threads: int
@@ -50,10 +50,10 @@ def read_node(folder: Path, allowed: set[int]) -> Node:
     return Node(int(folder.name.removeprefix("node")), frozenset(cores & allowed), free)
 
 
-def take_share(cores: int, rank: int, ranks: int, groups: int) -> Share:
+def take_share(cores: int, rank: int, ranks: int, groups: int) -> CoreShare:
     """Pin this thread, and so all that it starts later. `rank` counts among its group's `ranks` on this host."""
     places = ranks * groups
-    unpinned = Share(max(1, cores // places))
+    unpinned = CoreShare(max(1, cores // places))
     nodes = usable_nodes()
     if places == 1 or len(nodes) < 2:
         return unpinned
@@ -67,7 +67,7 @@ def take_share(cores: int, rank: int, ranks: int, groups: int) -> Share:
         return unpinned
     nodes_each = len(nodes) / places
     threads = min(unpinned.threads, min(len(node.cores) for node in nodes) * len(nodes) // places)
-    return Share(max(1, threads), tuple(own), nodes_each * min(node.free_bytes for node in own), claim)
+    return CoreShare(max(1, threads), tuple(own), nodes_each * min(node.free_bytes for node in own), claim)
 
 
 def nodes_of(place: int, places: int, nodes: list[Node]) -> list[Node]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from latentserve.kernels.quantised import format_of, map_rows
+from latentserve.kernels.quantized import format_of, map_rows
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import Matrices
 from latentserve.workers.layers.loading import Weights

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from latentserve.kernels.quantised import Weight, format_of, widen
+from latentserve.kernels.quantized import Weight, dequantize, format_of
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import Matrices
 from latentserve.workers.layers.weight_spec import WeightSpec
@@ -50,7 +50,7 @@ class Weights:
 
     def exact(self, name: str, kind: str = "weight") -> Tensor:
         """Read a small tensor that stays in float32, whatever the dtype."""
-        return widen(self.read(name, kind)).to(self.kernels.device, torch.float32, copy=True)
+        return dequantize(self.read(name, kind)).to(self.kernels.device, torch.float32, copy=True)
 
     def pack(self, weight: Weight) -> Matrices:
         return self.pack_stack([weight])

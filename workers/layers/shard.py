@@ -13,7 +13,7 @@ class Shard:
     rank: int = 0
     size: int = 1
     data_parallel: bool = False  # Whether each rank has all the heads, and only some of the sequences.
-    block: int | None = None  # The columns that share a scale, if the weights are quantised.
+    block: int | None = None  # The columns that share a scale, if the weights are quantized.
 
     def split(self, count: int, block: int = 1) -> range:
         return split(count, self.rank, self.size, block)

@@ -10,7 +10,7 @@ WRAPPERS = {"kimi_k25": "deepseek_v3", "mistral3": "mistral"}
 # What the outer config decides, as in transformers.
 OUTER_KEYS = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
 VISION = re.compile(r"(model\.)?(vision_tower|mm_projector|multi_modal_projector)\.")
-# As published, and as transformers names its modules. A quantisation's lists may hold either inside a regex.
+# As published, and as transformers names its modules. A quantization's lists may hold either inside a regex.
 START = r"^(re:\^?(?:\.\*)?)?"
 DECODER = re.compile(START + r"(language_model\\?\.model|model\\?\.language_model(\\?\.model)?)\b")
 HEAD = re.compile(START + r"language_model(\\?\.(?![*+])|(?=\.[*+]))")  # A regex's ".*" must stay whole.

@@ -14,7 +14,7 @@ from latentserve.workers.protocol.startup import StartupError
 
 
 @dataclass(frozen=True, slots=True)
-class Quantisation:
+class Quantization:
     """How a checkpoint's matrices reach the kernels."""
 
     name: str  # As users know it.
@@ -50,7 +50,7 @@ class ModelSpec:
     residual: ResidualSpec
     context: int
     stored_dtype: str
-    quantisation: Quantisation | None = None
+    quantization: Quantization | None = None
     has_mtp: bool = False  # Whether the config declares an MTP layer. Only the files say if it is there.
 
     # How a group has split it.
@@ -110,7 +110,7 @@ class ModelSpec:
         return replace(self, vocabulary=replace(self.vocabulary, tied=tied))
 
     def shard(self, rank: int, size: int) -> Shard:
-        return Shard(rank, size, self.data_parallel, self.quantisation.block if self.quantisation else None)
+        return Shard(rank, size, self.data_parallel, self.quantization.block if self.quantization else None)
 
     def weights(self, shard: Shard = WHOLE) -> Iterator[WeightSpec]:
         """Every tensor that one rank of its stage reads."""
@@ -152,7 +152,7 @@ class ModelSpec:
         return CacheSpec.of({index: self.layers[index].mixer.state(shard) for index in self.own_layers}, dtype, fp8)
 
     def format_of(self, weight: WeightSpec) -> WeightFormat | None:
-        return self.quantisation.format_of(weight) if self.quantisation and weight.role.is_quantizable else None
+        return self.quantization.format_of(weight) if self.quantization and weight.role.is_quantizable else None
 
     def context_under(self, max_context: int | None) -> int:
         if max_context and max_context > self.context:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from latentserve.workers.checkpoint.rounding import rounded_architecture
+from latentserve.workers.checkpoint.quantization import quantized_model
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.planning.footprint import Footprint, dtype_name, host_layers
 from latentserve.workers.planning.layout import check_layout
@@ -94,7 +94,7 @@ def more_ranks(model: ModelSpec, options: Options, size: int, room: Room) -> str
 
 
 def fewer_bits(model: ModelSpec, options: Options, size: int, room: Room) -> str | None:
-    for name, smaller in roundings(model, options):
+    for name, smaller in quantizations(model, options):
         if room.holds(ends(smaller, options, size)):
             return f"--quantization {name} would fit."
     return None
@@ -104,7 +104,7 @@ def experts_on_host(model: ModelSpec, options: Options, size: int, room: Room) -
     """The fewest layers that make room on the device. If the host cannot hold those, rounded ones may do."""
     if options.device == "cpu" or not model.experts:
         return None
-    rounded = [(f"--quantization {name} ", smaller) for name, smaller in roundings(model, options)]
+    rounded = [(f"--quantization {name} ", smaller) for name, smaller in quantizations(model, options)]
     for flag, candidate in [("", model), *rounded]:
         count = fewest_host_layers(candidate, options, size, room)
         ranks = ends(candidate, dataclasses.replace(options, cpu_experts=count), size)
@@ -123,14 +123,14 @@ def fewest_host_layers(model: ModelSpec, options: Options, size: int, room: Room
     return bisect.bisect_left(range(sum(bool(layer.experts) for layer in model.layers) + 1), True, key=enough)
 
 
-def roundings(model: ModelSpec, options: Options) -> Iterator[tuple[str, ModelSpec]]:
+def quantizations(model: ModelSpec, options: Options) -> Iterator[tuple[str, ModelSpec]]:
     """What --quantization could make of this model, the most faithful first."""
-    if model.quantisation and model.quantisation.name != options.quantization:
-        return  # The checkpoint itself is quantised.
-    original = dataclasses.replace(model, quantisation=None)
+    if model.quantization and model.quantization.name != options.quantization:
+        return  # The checkpoint itself is quantized.
+    original = dataclasses.replace(model, quantization=None)
     for name in ("int8", "int4"):  # fp8 saves about what int8 does.
         if name != options.quantization:
-            yield name, rounded_architecture(original, dataclasses.replace(options, quantization=name))
+            yield name, quantized_model(original, dataclasses.replace(options, quantization=name))
 
 
 def ends(model: ModelSpec, options: Options, size: int) -> list[Footprint]:
@@ -173,7 +173,7 @@ def report(
 def size_rows(model: ModelSpec, options: Options, ranks: list[Footprint]) -> dict[str, str]:
     whole = Footprint.of(model, options, 0, 1)
     total = whole.parameters / 1e9
-    kind = model.quantisation.name if model.quantisation else dtype_name(model, options)
+    kind = model.quantization.name if model.quantization else dtype_name(model, options)
     rows = {
         "total parameters": f"{total:.3g}B" if total < 999.5 else f"{total / 1e3:.3g}T",
         "active parameters": f"{whole.active_parameters / 1e9:.3g}B",

@@ -1,4 +1,4 @@
-// Products with one quantised layout. Activations are rounded to 8 bits, and a group's products are summed as integers.
+// Products with one quantized layout. Activations are rounded to 8 bits, and a group's products are summed as integers.
 #include "dot.h"
 #include "pack.h"
 

@@ -1,4 +1,4 @@
-// A quantised panel. The macros are the fields of a `WeightFormat`, which codecs.py gives to the compiler.
+// A quantized panel. The macros are the fields of a `WeightFormat`, which codecs.py gives to the compiler.
 //
 // A panel is a run of slabs, and a slab is the headers of its blocks and then the codes of its chunks. Each lane of a
 // vector belongs to two neighbouring outputs, the halves. It holds their headers one after the other, bit by bit.

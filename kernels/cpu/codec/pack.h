@@ -1,4 +1,4 @@
-// From a `Quantised` to a panel.
+// From a `Quantized` to a panel.
 #pragma once
 #include "layout.h"
 

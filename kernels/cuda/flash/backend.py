@@ -8,7 +8,7 @@ from latentserve.kernels.cuda.chip import Chip
 from latentserve.kernels.cuda.flash import attention, filters, fp8, prefill, sparse
 from latentserve.kernels.cuda.flash.workspace import KernelsWithWorkspace
 from latentserve.kernels.formats import WeightFormat
-from latentserve.kernels.quantised import Weight
+from latentserve.kernels.quantized import Weight
 from latentserve.kernels.types import AttentionShape, Matrices, PageTable
 
 

@@ -12,8 +12,8 @@ from latentserve.kernels.cuda import needs
 from latentserve.kernels.cuda.backend import (
     EXPERTS,
     FP8_EXPERTS_ERROR,
-    FP8_PRODUCT_ERROR,
-    PRODUCTS,
+    FP8_MATMUL_ERROR,
+    MATMULS,
     TritonKernels,
     repays_rounding,
 )
@@ -31,7 +31,7 @@ def offer(kernels: TritonKernels) -> None:
     if kernels.fp8_activations and kernels.chip.capability == 90 and kernels.dtype == torch.bfloat16 and nvcc:
         os.environ.setdefault("TRTLLM_DG_NVCC_COMPILER", nvcc)
         candidates = kernels.selection.candidates
-        candidates[PRODUCTS].append(Candidate(NAME, linear, takes_product, FP8_PRODUCT_ERROR, changes_tiles))
+        candidates[MATMULS].append(Candidate(NAME, linear, takes_matmul, FP8_MATMUL_ERROR, changes_tiles))
         candidates[EXPERTS].append(Candidate(NAME, moe, takes_experts, FP8_EXPERTS_ERROR, changes_tiles))
 
 
@@ -50,7 +50,7 @@ def is_in_blocks(weights: Matrices) -> bool:
     return weights.block_scales is not None and weights.inputs % BLOCK == 0 and weights.outputs % 64 == 0
 
 
-def takes_product(weight: Matrices) -> bool:
+def takes_matmul(weight: Matrices) -> bool:
     return is_in_blocks(weight) and repays_rounding(weight)
 
 

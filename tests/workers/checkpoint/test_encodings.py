@@ -5,9 +5,9 @@ import random
 import pytest
 import shapes
 import torch
-from quantisers import QUANTISERS, awq_words, compressed, group, words
+from quantizers import QUANTIZERS, awq_words, compressed, group, words
 
-from latentserve.kernels.quantised import format_of, widen
+from latentserve.kernels.quantized import dequantize, format_of
 from latentserve.workers.checkpoint.manifest import Header
 from latentserve.workers.checkpoint.mapped import DTYPES
 from latentserve.workers.checkpoint.schemes.methods import declared_scheme
@@ -28,7 +28,7 @@ def gptq(**details):
 
 
 FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
-# A config, and the most bits that a weight is held in. None where it is widened.
+# A config, and the most bits that a weight is held in. None where it is dequantized.
 CASES = {
     "packed int4": (linear("pack", num_bits=4, group_size=32), 4.5),
     "packed int4, zeros": (linear("pack", num_bits=4, group_size=128, symmetric=False), 4.25),
@@ -76,17 +76,17 @@ def matrix(details, tensors, outputs=OUTPUTS, inputs=INPUTS):
     return StoredMatrix("a_proj", encoding, tensors.__getitem__, extras)
 
 
-def quantise(details):
+def quantize(details):
     if details["quant_method"] in ("compressed-tensors", "modelopt"):
         pytest.importorskip("compressed_tensors")
     torch.manual_seed(0)
     weight = torch.randn(OUTPUTS, INPUTS).bfloat16()
-    [(_, tensors, meant)] = QUANTISERS[details["quant_method"]]({"a_proj": weight}, details)
+    [(_, tensors, meant)] = QUANTIZERS[details["quant_method"]]({"a_proj": weight}, details)
     return tensors, meant
 
 
 def whole(details, tensors, outputs=OUTPUTS, inputs=INPUTS):
-    return widen(matrix(details, tensors, outputs, inputs).read(range(outputs), range(inputs)))
+    return dequantize(matrix(details, tensors, outputs, inputs).read(range(outputs), range(inputs)))
 
 
 def literal(text):
@@ -96,7 +96,7 @@ def literal(text):
 @pytest.mark.parametrize("case", CASES)
 def test_any_slice_has_the_values_that_were_stored_in_the_format_that_is_planned(case):
     details, bits = CASES[case]
-    tensors, meant = quantise(details)
+    tensors, meant = quantize(details)
     stored = matrix(details, tensors)
     format = stored.encoding.format
     assert format.row_bytes(INPUTS) * 8 / INPUTS <= bits if bits else format is None
@@ -108,7 +108,7 @@ def test_any_slice_has_the_values_that_were_stored_in_the_format_that_is_planned
         assert format_of(found) == (format and format.from_column(start))
         # Where the file's scale divides, a reciprocal stands for it.
         tolerance = 3e-7 if format and format.table else 0
-        torch.testing.assert_close(widen(found), meant[rows][:, columns], rtol=tolerance, atol=0)
+        torch.testing.assert_close(dequantize(found), meant[rows][:, columns], rtol=tolerance, atol=0)
     assert stored.read(range(0), range(INPUTS)).shape == (0, INPUTS)  # A rank may have none of the vocabulary.
 
 
@@ -143,7 +143,7 @@ def test_bytes_that_modelopt_packed_are_read_as_it_meant():
 
 def test_fp8_scales_may_be_stored_as_powers_of_two():
     details = shapes.FP8["quantization_config"]
-    tensors, _ = quantise(details)
+    tensors, _ = quantize(details)
     tensors["weight_scale_inv"] = torch.full((2, 3), 125, dtype=torch.uint8).view(torch.float8_e8m0fnu)
     assert torch.equal(whole(details, tensors), tensors["weight"].float() / 4)
 
@@ -151,7 +151,7 @@ def test_fp8_scales_may_be_stored_as_powers_of_two():
 def test_awq_means_what_the_converter_of_compressed_tensors_makes_of_it():
     converters = pytest.importorskip("compressed_tensors.entrypoints.convert.converters")
     details, _ = CASES["awq"]
-    tensors, meant = quantise(details)
+    tensors, meant = quantize(details)
     converted = converters.AutoAWQConverter().process({f"a.{name}": tensor for name, tensor in tensors.items()})
     converted = {name.removeprefix("a."): tensor for name, tensor in converted.items()}
     details = linear("pack", num_bits=4, group_size=128, symmetric=False, scale_dtype="torch.float16")
@@ -159,7 +159,7 @@ def test_awq_means_what_the_converter_of_compressed_tensors_makes_of_it():
 
 
 def test_columns_that_compressed_tensors_reordered_keep_their_groups():
-    tensors, meant = quantise(linear("int", num_bits=4, group_size=32))
+    tensors, meant = quantize(linear("int", num_bits=4, group_size=32))
     shuffle = torch.randperm(INPUTS)
     tensors |= {"weight": tensors["weight"][:, shuffle], "weight_g_idx": (shuffle // 32).int()}
     assert torch.equal(whole(linear("int", num_bits=4, group_size=32, actorder="group"), tensors), meant[:, shuffle])
@@ -176,7 +176,7 @@ def test_columns_that_compressed_tensors_reordered_keep_their_groups():
 )
 def test_a_value_that_would_be_misread_is_refused(case, name, value, message):
     details, _ = CASES[case]
-    tensors, _ = quantise(details)
+    tensors, _ = quantize(details)
     tensors[name][0] = value
     with pytest.raises(StartupError, match=message):
         whole(details, tensors)

@@ -8,12 +8,12 @@ import shapes
 import tiny
 import torch
 import transformers
-from quantisers import fp8_blocks
+from quantizers import fp8_blocks
 from safetensors.torch import load_file, save_file
 from shapes import format_named, weights_of
 
-from latentserve.kernels.quantised import widen
-from latentserve.workers.checkpoint.load import read_architecture
+from latentserve.kernels.quantized import dequantize
+from latentserve.workers.checkpoint.load import read_model_spec
 from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.inspection import prepare
 from latentserve.workers.protocol.startup import Options, StartupError
@@ -40,7 +40,9 @@ def assert_same_weights(source, state):
             expert, matrix, _ = rest.split(".")
             gate, up = state[f"{block}.experts.gate_up_proj"].chunk(2, dim=1)
             stacks = {"gate_proj": gate, "up_proj": up, "down_proj": state[f"{block}.experts.down_proj"]}
-        assert torch.equal(widen(source.read(name)), stacks[matrix][int(expert)] if is_routed else state[name]), name
+        assert torch.equal(dequantize(source.read(name)), stacks[matrix][int(expert)] if is_routed else state[name]), (
+            name
+        )
 
 
 @pytest.mark.parametrize("as_published", [True, False], ids=["published names", "module names"])
@@ -61,7 +63,7 @@ def test_the_text_model_is_read_from_what_transformers_saves_with_a_vision_tower
 def test_a_stack_with_a_scale_for_each_expert_stays_in_fp8(checkpoint):
     source = Checkpoint(checkpoint("mistral4"))
     assert tensors_of(checkpoint("mistral4"))[f"language_model.{STACK}_scale_inv"].shape == (8, 1, 1)
-    for model in (source.model, read_architecture(checkpoint("mistral4"), Options())):
+    for model in (source.model, read_model_spec(checkpoint("mistral4"), Options())):
         assert format_named(model, "model.layers.1.mlp.experts.7.up_proj.weight").e4m3
         assert not format_named(model, "lm_head.weight")
     assert_same_weights(source, tensors_of(tiny.plain(checkpoint("mistral4"))))
@@ -129,7 +131,7 @@ def test_an_mtp_layer_is_read_by_name_and_leaves_the_fingerprint_alone(checkpoin
     assert torch.equal(weights.read("model.layers.2.eh_proj.weight"), further["model.layers.2.eh_proj.weight"])
     for module in ("mlp.experts.3.up_proj", "self_attn.indexer.wk"):
         copy, original = (weights.read(f"model.layers.{layer}.{module}.weight") for layer in (2, 1))
-        assert copy.format.e4m3 and torch.equal(widen(copy), widen(original))
+        assert copy.format.e4m3 and torch.equal(dequantize(copy), dequantize(original))
     with pytest.raises(StartupError, match=r"enorm\.weight of .* has the shape \[3\]"):
         weights.has_mtp_layer()
 

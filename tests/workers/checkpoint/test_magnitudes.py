@@ -11,22 +11,22 @@ import transformers
 from engines import generate
 from groups import open_group
 from published import publish
-from quantisers import compressed, group
+from quantizers import compressed, group
 from safetensors.torch import load_file, save_file
 from shapes import weights_of
 
 from latentserve.kernels.cache_rows import from_stored
 from latentserve.kernels.choose import choose
-from latentserve.kernels.cuda.backend import FP8_PRODUCT_ERROR, TritonKernels
+from latentserve.kernels.cuda.backend import FP8_MATMUL_ERROR, TritonKernels
 from latentserve.kernels.cuda.chip import Chip
-from latentserve.kernels.cuda.products import fp8_linear
+from latentserve.kernels.cuda.matmul import fp8_linear
 from latentserve.kernels.formats import FP8
-from latentserve.kernels.quantised import widen
+from latentserve.kernels.quantized import dequantize
 from latentserve.kernels.types import fp8_group_bytes
 from latentserve.workers.checkpoint.balanced import BalancedSource
+from latentserve.workers.checkpoint.quantization import FORMATS, INT4, INT6, INT8
+from latentserve.workers.checkpoint.quantizer import quantize_rows
 from latentserve.workers.checkpoint.reader import Checkpoint
-from latentserve.workers.checkpoint.rounded import round_rows
-from latentserve.workers.checkpoint.rounding import FORMATS, INT4, INT6, INT8
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 
 CPU = torch.device("cpu")
@@ -60,25 +60,25 @@ def assert_rows_close(found, expected, error):
 @pytest.mark.parametrize("format", ERRORS, ids=["int4", "int6", "int8", "fp8"])
 def test_rows_of_any_magnitude_are_multiplied_by_inputs_of_any_magnitude(kernels, format):
     values = rows_of_every_magnitude(544)
-    matrix = round_rows(values, format)
-    assert_rows_close(matrix.widen(), values, ERRORS[format])
+    matrix = quantize_rows(values, format)
+    assert_rows_close(matrix.dequantize(), values, ERRORS[format])
     packed = kernels.pack([matrix], 1, *matrix.shape, format)
     sizes = POWERS[::4, None]
     x = torch.randn(len(sizes), 544)
     error = 0.02 if kernels.dtype == torch.bfloat16 and format != FP8 else 1e-5  # Activations are rounded to 8 bits.
-    assert_rows_close((kernels.linear(x * sizes, packed) / sizes).T, matrix.widen() @ x.T, error)
+    assert_rows_close((kernels.linear(x * sizes, packed) / sizes).T, matrix.dequantize() @ x.T, error)
     if format != FP8:
-        assert_rows_close(kernels.lookup(torch.arange(64), packed), matrix.widen(), 1e-6)
+        assert_rows_close(kernels.lookup(torch.arange(64), packed), matrix.dequantize(), 1e-6)
 
 
 def test_fp8_activations_of_any_magnitude_are_rounded_alike():
     kernels = TritonKernels(CPU, torch.float16, Chip(2, 227 << 10, 90))
 
-    matrix = round_rows(rows_of_every_magnitude(256), FP8)
+    matrix = quantize_rows(rows_of_every_magnitude(256), FP8)
     sizes = 2.0 ** torch.arange(-60, 31)[:, None]
     x = torch.randn(len(sizes), 256)
     found = fp8_linear(x * sizes, kernels.pack([matrix], 1, 64, 256, FP8), kernels.chip) / sizes
-    assert_rows_close(found.T, matrix.widen() @ x.T, FP8_PRODUCT_ERROR)
+    assert_rows_close(found.T, matrix.dequantize() @ x.T, FP8_MATMUL_ERROR)
 
 
 def test_the_fp8_cache_holds_rows_of_any_magnitude(kernels):
@@ -111,7 +111,7 @@ def test_a_checkpoint_keeps_scales_that_float16_cannot_hold(kernels, checkpoint,
     path = tmp_path / json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"][key]
     tensors = load_file(path)
     save_file(tensors | {key: (scales := tensors[key].to(dtype))}, path)
-    usual = widen(Checkpoint(tmp_path).read(f"{module}.weight"))
+    usual = dequantize(Checkpoint(tmp_path).read(f"{module}.weight"))
     sizes = POWERS[torch.arange(len(usual)) % len(POWERS), None]
     save_file(tensors | {key: scales * (sizes.T if is_transposed else sizes).to(dtype)}, path)
     matrix = Checkpoint(tmp_path).read(f"{module}.weight")

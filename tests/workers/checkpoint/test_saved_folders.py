@@ -12,7 +12,7 @@ from groups import open_group
 from safetensors.torch import load_file, save_file, save_model
 from score_on_ranks import SCHEDULES, logits_of, score
 
-from latentserve.workers.checkpoint.load import open_weights, read_architecture
+from latentserve.workers.checkpoint.load import open_weights, read_model_spec
 from latentserve.workers.inspection import prepare
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options, StartupError
@@ -210,7 +210,7 @@ def test_ranks_and_stages_use_the_stored_head(tmp_path, save, stages):
 
 def test_a_trained_head_is_planned_and_quantized_as_if_the_config_declared_it(tmp_path):
     merged_with_a_trained_head(tmp_path)
-    assert not read_architecture(tmp_path, Options()).vocabulary.tied
+    assert not read_model_spec(tmp_path, Options()).vocabulary.tied
     found = logits(tmp_path, quantization="int8")
     tiny.configure(tmp_path, tie_word_embeddings=False)
     assert torch.equal(found, logits(tmp_path, quantization="int8"))
@@ -219,9 +219,9 @@ def test_a_trained_head_is_planned_and_quantized_as_if_the_config_declared_it(tm
 def test_a_trained_head_is_used_though_the_plan_was_made_before_the_download(tmp_path, monkeypatch):
     merged_with_a_trained_head(folder := tmp_path / "model")
     shutil.copy(folder / "config.json", tmp_path)
-    planned = read_architecture(tmp_path, Options())
+    planned = read_model_spec(tmp_path, Options())
     assert planned.vocabulary.tied
-    monkeypatch.setattr("latentserve.workers.rank.read_architecture", lambda *_: planned)
+    monkeypatch.setattr("latentserve.workers.rank.read_model_spec", lambda *_: planned)
     assert_as_in_transformers(logits(folder), folder)
 
 

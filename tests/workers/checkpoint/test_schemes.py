@@ -1,4 +1,4 @@
-"""Quantised checkpoints as a whole: what their configs say, what is planned, and what is refused."""
+"""Quantized checkpoints as a whole: what their configs say, what is planned, and what is refused."""
 
 import json
 import shutil
@@ -8,13 +8,13 @@ import shapes
 import tiny
 import torch
 from published import publish
-from quantisers import compressed, group
+from quantizers import compressed, group
 from safetensors.torch import load_file, save_file
 from shapes import format_named, weights_of
 
-from latentserve.kernels.quantised import format_of
+from latentserve.kernels.quantized import format_of
 from latentserve.workers.checkpoint.files import read_config
-from latentserve.workers.checkpoint.load import open_weights, read_architecture
+from latentserve.workers.checkpoint.load import open_weights, read_model_spec
 from latentserve.workers.checkpoint.manifest import Manifest, declared_model
 from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.inspection import prepare
@@ -97,9 +97,9 @@ def test_the_plan_of_kimi_k2_thinking_is_the_size_of_its_files():
 def test_fused_and_stacked_matrices_are_widened_together_and_no_others():
     ignore = ["model.layers.0.mlp.up_proj", "model.layers.3.mlp.experts.200.down_proj", Q]
     bits = bits_of(shapes.V3, linear() | {"ignore": ignore})
-    widened = ["0.mlp.gate_proj", "3.mlp.experts.0.down_proj", "0.self_attn.q_a_proj", "3.mlp.gate"]
+    dequantized = ["0.mlp.gate_proj", "3.mlp.experts.0.down_proj", "0.self_attn.q_a_proj", "3.mlp.gate"]
     kept = ["0.mlp.down_proj", "3.mlp.experts.0.up_proj", "4.mlp.experts.200.down_proj", "0.self_attn.kv_b_proj"]
-    assert [bits(f"model.layers.{name}") for name in widened + kept] == [None] * 4 + [4] * 4
+    assert [bits(f"model.layers.{name}") for name in dequantized + kept] == [None] * 4 + [4] * 4
 
 
 def test_gptqs_exceptions_and_lists_choose_each_modules_bits():
@@ -119,11 +119,11 @@ def test_gptqs_exceptions_and_lists_choose_each_modules_bits():
         ("quant_config.json", {"w_bit": 4, "q_group_size": 64, "version": "GEMM"}, "AWQ int4"),
     ],
 )
-def test_a_file_beside_the_config_may_declare_the_quantisation(tmp_path, file, content, name):
+def test_a_file_beside_the_config_may_declare_the_quantization(tmp_path, file, content, name):
     (tmp_path / "config.json").write_text(json.dumps(shapes.V3 | {"quantization_config": None}))
     (tmp_path / file).write_text(json.dumps(content), encoding="utf-8-sig")
-    quantisation = declared_model(read_config(tmp_path / "config.json")).quantisation
-    assert (quantisation and quantisation.name) == name
+    quantization = declared_model(read_config(tmp_path / "config.json")).quantization
+    assert (quantization and quantization.name) == name
     (tmp_path / "config.json").write_text(json.dumps(shapes.V3 | shapes.FP8))
     assert read_config(tmp_path / "config.json") == shapes.V3 | shapes.FP8  # It is part of the fingerprint.
 
@@ -149,7 +149,7 @@ def test_the_files_decide_what_a_config_gets_wrong(checkpoint, tmp_path):
 def test_the_index_decides_what_a_config_gets_wrong_in_the_plan(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("v3-awq"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     tiny.configure(folder, quantization_config=tiny.AWQ | {"modules_to_not_convert": ["o_proj"]})
-    planned = read_architecture(folder, Options())
+    planned = read_model_spec(folder, Options())
     held = Checkpoint(checkpoint("v3-awq"))
     assert all(planned.format_of(each) == format_of(held.read(name)) for name, each in weights_of(planned).items())
 
@@ -158,10 +158,10 @@ def test_a_widened_checkpoint_that_kept_its_originals_config_is_planned_and_roun
     """DeepSeek's script for this leaves config.json as it is."""
     publish(checkpoint("v3"), tmp_path, {})
     tiny.configure(tmp_path, **shapes.FP8)
-    assert read_architecture(tmp_path, Options()).quantisation is None
+    assert read_model_spec(tmp_path, Options()).quantization is None
     for flag, bits in {"int4": 4, "fp8": 8}.items():
         options = Options(quantization=flag)
-        assert format_named(read_architecture(tmp_path, options), f"{Q}.weight").bits == bits
+        assert format_named(read_model_spec(tmp_path, options), f"{Q}.weight").bits == bits
         assert open_weights(tmp_path, options).read(f"{Q}.weight").format.bits == bits
 
 

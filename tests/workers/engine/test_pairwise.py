@@ -9,7 +9,7 @@ import random
 import pytest
 import tiny
 import torch
-from engines import flush, generate, set_pace
+from engines import flush, generate, set_draft_lengths
 from groups import open_group
 
 from latentserve.workers.protocol.messages import BACKGROUND, Key, Sampling, Submit
@@ -92,7 +92,7 @@ def replies(folder, scratch, overlap, reuse, resumed, beside_batch, **options):
     stage_size = 2 if options["data_parallel_attention"] else 1
     options |= {"spill_dir": str(scratch) if spill else None, "cache_tokens": stage_size * options["cache_tokens"]}
     with open_group(folder, stage_size * options["pipeline_parallel"], **options) as [leader, *_]:
-        return replies_of(set_pace(leader.engine), overlap, spill, resumed, beside_batch)
+        return replies_of(set_draft_lengths(leader.engine), overlap, spill, resumed, beside_batch)
 
 
 def replies_of(engine, overlap, spill, resumed, beside_batch):

@@ -82,7 +82,7 @@ def test_prefill_decode_and_sampling_neither_wait_nor_mix(engine):
     assert [each[-1].finish for each in outputs] == ["length"] * 5
     assert ran >= {"attend", "rotate_and_store", "draw", "sort", "put_", "index_add_", "topk"}
     [mixer] = engine.executor.runner.decoder.model.mixers
-    assert ({"grouped_product", "tril"} <= ran) == isinstance(mixer, MlaSpec)  # Experts, and a causal mask.
+    assert ({"grouped_matmul", "tril"} <= ran) == isinstance(mixer, MlaSpec)  # Experts, and a causal mask.
 
 
 def test_a_step_waits_once_and_graphs_leave_only_attention_to_be_launched_for_each_layer():

@@ -16,7 +16,7 @@ from latentserve.workers.protocol.messages import Key, Sampling, Submit
 from latentserve.workers.protocol.startup import StartupError
 
 EVERYWHERE = {"attend", "merge", "norm", "swiglu", "rotate_and_store", "draw"}
-FOR_EXPERTS = {"pick", "sort_pairs", "grouped_product", "mix"}
+FOR_EXPERTS = {"pick", "sort_pairs", "grouped_matmul", "mix"}
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def test_every_kernel_compiles_within_shared_memory_and_none_after_the_warm_up(r
     for model, found in report.items():
         assert {name for name, _ in found["kernels"]} >= EVERYWHERE | (FOR_EXPERTS if "v" in model else set())
         assert ({"product", "add_splits"} <= {name for name, _ in found["kernels"]}) == ("v" in model)
-        assert ("round_rows" in {name for name, _ in found["kernels"]}) == (arch == "90" and "fp8" in model)
+        assert ("quantize_rows" in {name for name, _ in found["kernels"]}) == (arch == "90" and "fp8" in model)
         assert ({"score_keys", "select_keys"} <= {name for name, _ in found["kernels"]}) == ("v32" in model)
         assert [kernel for kernel in found["kernels"] if kernel[1] > found["limit"]] == [], model
         assert found["late"] == [], model

@@ -7,7 +7,7 @@ import random
 import pytest
 import tiny
 import torch
-from engines import call_from_thread, generate, open_rank, outputs_of, set_pace
+from engines import call_from_thread, generate, open_rank, outputs_of, set_draft_lengths
 from groups import open_group
 from safetensors.torch import load, save
 
@@ -96,7 +96,7 @@ def test_aborts_and_new_attempts_change_no_reply_and_lose_no_page(
     options = {"max_num_seqs": 5, "max_num_batched_tokens": 24, "spill_dir": str(tmp_path) if spills else None}
     options["speculate"] = str(draft_model) if drafter == "model" else drafter
     with open_group(folder(model), 3, **split | options) as [leader, *_]:
-        engine = set_pace(leader.engine)
+        engine = set_draft_lengths(leader.engine)
         found = churn(engine, list(requests()), random.Random(drafter))
         while engine.busy:
             engine.step()

@@ -8,7 +8,7 @@ import shapes
 import torch
 from shapes import format_named, weights_of
 
-from latentserve.workers.checkpoint.load import read_architecture
+from latentserve.workers.checkpoint.load import read_model_spec
 from latentserve.workers.checkpoint.manifest import declared_model
 from latentserve.workers.layers.weight_spec import by_name
 from latentserve.workers.protocol.startup import Options, StartupError
@@ -74,12 +74,12 @@ def test_mistrals_softmax_is_sharpened_only_if_its_own_params_say_so(tmp_path, a
     (tmp_path / "config.json").write_text(json.dumps(MISTRAL_SMALL_4))
     if apply_scale is not None:
         (tmp_path / "params.json").write_text(json.dumps({"yarn": {"factor": 128, "apply_scale": apply_scale}}))
-    [mixer] = read_architecture(tmp_path, Options()).mixers
+    [mixer] = read_model_spec(tmp_path, Options()).mixers
     assert mixer.scale == pytest.approx(scale, abs=1e-6)
     assert mixer.rotary.waves()[1] == 1
 
 
-def test_a_quantisations_lists_may_name_modules_under_the_prefix():
+def test_a_quantizations_lists_may_name_modules_under_the_prefix():
     ignore = ["language_model.lm_head", "language_model.model.layers.1.self_attn*", "vision_tower*"]
     nvfp4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ignore}
     model = declared_model(KIMI_K2_5 | {"quantization_config": nvfp4})
@@ -101,12 +101,12 @@ def test_a_pattern_under_the_prefix_still_finds_its_modules(pattern):
 
 
 @pytest.mark.parametrize(("config", "flag"), [(V3_2, None), (GLM_5, "int4"), (GLM_5, "int8"), (GLM_5, "fp8")])
-def test_an_indexer_is_quantised_but_for_the_weights_of_its_heads(tmp_path, config, flag):
+def test_an_indexer_is_quantized_but_for_the_weights_of_its_heads(tmp_path, config, flag):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    model = read_architecture(tmp_path, Options(quantization=flag))
+    model = read_model_spec(tmp_path, Options(quantization=flag))
     modules = ["wq_b", "wk", "k_norm", "weights_proj"]
-    quantised = [name for name in modules if format_named(model, f"model.layers.0.self_attn.indexer.{name}.weight")]
-    assert quantised == ["wq_b", "wk"]
+    quantized = [name for name in modules if format_named(model, f"model.layers.0.self_attn.indexer.{name}.weight")]
+    assert quantized == ["wq_b", "wk"]
 
 
 REFUSED = {

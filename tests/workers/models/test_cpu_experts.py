@@ -129,7 +129,7 @@ def test_the_shared_experts_are_launched_between_the_copies_and_a_layers_only_wa
         runner.run(BatchMetadata.of([Span([0], 0, 5)]), ids)
     layer = ["route", *["to host"] * 3, "fence", "device mlp", "wait", "host experts", "to device"]
     assert events[events.index("route") :] == layer * 2
-    assert "grouped_product" not in ran
+    assert "grouped_matmul" not in ran
 
 
 def test_a_warm_up_spends_no_time_on_the_host(checkpoint):

@@ -11,7 +11,7 @@ from engines import flush, open_rank, scored
 from safetensors.torch import load_file, save_file
 from score_on_ranks import CROWD, SEQUENCES, logits_of
 
-from latentserve.kernels.quantised import widen
+from latentserve.kernels.quantized import dequantize
 from latentserve.workers.checkpoint.load import open_weights
 from latentserve.workers.checkpoint.locate import DEMO_ORIGINAL
 from latentserve.workers.protocol.messages import Scope
@@ -98,7 +98,7 @@ def test_logits_match_transformers_in_stages_and_on_data_parallel_ranks(results,
 def test_a_model_rounded_as_it_loads_is_the_same_on_any_number_of_ranks(results, checkpoint, expected, flag, tmp_path):
     folder = tiny.plain(checkpoint(ROUNDED[flag]))
     source = open_weights(folder, Options(quantization=flag))
-    weights = {name: widen(source.read(name)).contiguous() for name in load_file(folder / "model.safetensors")}
+    weights = {name: dequantize(source.read(name)).contiguous() for name in load_file(folder / "model.safetensors")}
     save_file(weights, tmp_path / "model.safetensors")
     shutil.copy(folder / "config.json", tmp_path)
     rounded = logits_of(tiny.oracle(tmp_path))

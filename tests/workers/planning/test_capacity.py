@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import shapes
 import torch
-from random_weights import FORMATS, random_quantised
+from random_weights import FORMATS, random_quantized
 from shapes import format_named, weights_of
 from typer.testing import CliRunner
 
@@ -20,7 +20,7 @@ from latentserve.workers.checkpoint.manifest import declared_model
 from latentserve.workers.executor import context as seats
 from latentserve.workers.executor import memory
 from latentserve.workers.layers.cpu_experts import CpuExperts
-from latentserve.workers.models.spec import Quantisation
+from latentserve.workers.models.spec import Quantization
 from latentserve.workers.planning.capacity import GIB, check_fit, report
 from latentserve.workers.planning.footprint import Footprint
 from latentserve.workers.protocol.startup import Options, StartupError
@@ -50,7 +50,7 @@ class MixedWeights:
         shape = self.weights[name].shape
         shape = (len(rows), *shape[1:]) if rows else shape
         if format := self.model.format_of(self.weights[name]):
-            return random_quantised(format, *shape).columns(columns or range(shape[1]))
+            return random_quantized(format, *shape).columns(columns or range(shape[1]))
         return torch.randn(shape)[..., : len(columns) if columns else None]
 
     def prefetch(self, name, rows=None):
@@ -80,13 +80,13 @@ def bytes_in(*values):
     [
         ({}, 32, 0, 1),
         ({"tie_word_embeddings": True, "gguf_changes": ["key_up_transposed"]}, 32, 1, 3),
-        ({"moe_intermediate_size": 240}, 16, 1, 3),  # A cut inside a chunk is widened.
+        ({"moe_intermediate_size": 240}, 16, 1, 3),  # A cut inside a chunk is dequantized.
         ({"moe_intermediate_size": 64}, 32, 2, 3),  # Experts are dealt out whole.
     ],
 )
 def test_the_plan_gives_the_bytes_that_a_decoder_holds_in_each_memory(changes, block, number, size):
     model = dataclasses.replace(
-        declared_model(SPARSE | changes), quantisation=Quantisation("mixed", block, mixed_format)
+        declared_model(SPARSE | changes), quantization=Quantization("mixed", block, mixed_format)
     )
     assert format_named(model, "model.embed_tokens.weight")
     kernels = CpuKernels(torch.float32, 1)
@@ -154,7 +154,7 @@ def test_a_16_bit_model_gets_the_mildest_rounding_that_fits(tmp_path, config, me
     assert plan(tmp_path, config, *memories, *way.split())[1] is None
 
 
-def test_a_quantised_checkpoint_is_not_told_to_round(tmp_path):
+def test_a_quantized_checkpoint_is_not_told_to_round(tmp_path):
     problem = str(plan(tmp_path, R1, "--gpu-memory", "500")[1])
     assert "do not fit" in problem and "--quantization" not in problem
 
@@ -168,7 +168,7 @@ def test_a_gpus_rank_checks_the_hosts_memory_before_it_loads(monkeypatch):
     store.set("memory/1", "b")
     seat, options = seats.RankContext(store, 0, 2), Options(device="cuda", cpu_experts="all")
     with pytest.raises(StartupError, match=r"needs 609\.\d GiB of host memory for --cpu-experts, but has 500\.0"):
-        seats.check_memory(seat, options, declared_model(shapes.V3), torch.device("cuda"), seats.Share(1))
+        seats.check_memory(seat, options, declared_model(shapes.V3), torch.device("cuda"), seats.CoreShare(1))
 
 
 @pytest.mark.parametrize(

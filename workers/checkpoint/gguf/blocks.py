@@ -1,4 +1,4 @@
-"""From the bytes of each type's blocks to the parts of a `Quantised`. No value changes, and no weight becomes a float.
+"""From the bytes of each type's blocks to the parts of a `Quantized`. No value changes, and no weight becomes a float.
 
 Each function takes blocks [count, bytes] and gives the parts in the order of the weights.
 """
@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from latentserve.kernels.quantised import Quantised
+from latentserve.kernels.quantized import Quantized
 from latentserve.workers.checkpoint.gguf.types import TensorType
 
 Parts = dict[str, np.ndarray]
@@ -20,13 +20,13 @@ SIGNS = (BITS << 3).view(np.uint64).ravel()  # For a byte of eight signs, the to
 EVEN_SIGNS = SIGNS[np.arange(128) + 128 * (BITS[:128].sum(axis=1, dtype=int) % 2)]
 
 
-def unpack(kind: TensorType, data: np.ndarray) -> Quantised:
+def unpack(kind: TensorType, data: np.ndarray) -> Quantized:
     """data: [rows, bytes], in whole blocks."""
     format = kind.format
     assert format
     inputs = data.shape[1] // kind.block_bytes * kind.block
     if format.e4m3:  # The file has only codes.
-        return Quantised(format, torch.tensor(data), torch.ones(len(data), format.blocks(inputs)))
+        return Quantized(format, torch.tensor(data), torch.ones(len(data), format.blocks(inputs)))
     piece_rows = max(1, PIECE // inputs)
     whole: Parts = {}
     for first in range(0, len(data), piece_rows):
@@ -39,7 +39,7 @@ def unpack(kind: TensorType, data: np.ndarray) -> Quantised:
         whole["scales"] = np.full((len(data), format.blocks(inputs)), 0.5, np.float32)
     parts = {name: torch.from_numpy(part) for name, part in whole.items()}
     parts["scales"] = parts["scales"].view(getattr(torch, format.scale_dtype))  # numpy has no bfloat16.
-    return Quantised(format, **parts)
+    return Quantized(format, **parts)
 
 
 def cut(blocks: np.ndarray, *widths: int) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""Which files make up one model: the parts of a split, and the quantisation that a name declares."""
+"""Which files make up one model: the parts of a split, and the quantization that a name declares."""
 
 import re
 from collections.abc import Iterable
@@ -67,7 +67,7 @@ def model_in(folder: Path) -> Path | None:
 
 
 def tags_of(names: Iterable[str]) -> dict[str, str]:
-    """What to ask for to get each model: its quantisation, or its whole name where that does not single it out."""
+    """What to ask for to get each model: its quantization, or its whole name where that does not single it out."""
     declared = {name: TAG.findall(PART.sub("", name).upper())[-1:] for name in models_among(names)}
     found = list(declared.values())
     return {tag[0] if tag and found.count(tag) == 1 else name: name for name, tag in declared.items()}

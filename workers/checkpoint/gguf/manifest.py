@@ -18,7 +18,7 @@ from latentserve.workers.layers.weight_spec import WeightSpec, by_name
 from latentserve.workers.models.gguf.lost_indexer import refuse_lost_indexer
 from latentserve.workers.models.gguf.metadata import shown
 from latentserve.workers.models.registry import gguf_config, model_spec
-from latentserve.workers.models.spec import Quantisation
+from latentserve.workers.models.spec import Quantization
 from latentserve.workers.protocol.startup import Options, StartupError
 
 # The converter can join matrices, with the rows of each in turn.
@@ -58,7 +58,7 @@ class Manifest:
         declared = {weight.name: weight for weight in self.weights.values()}.values()
         if held := [format for each in declared if each.role.is_quantizable and (format := self._format(each))]:
             block = min(WIDEST_CUT, max(format.block for format in held))
-            self.model = replace(model, quantisation=Quantisation(self._file_type(), block, self._format))
+            self.model = replace(model, quantization=Quantization(self._file_type(), block, self._format))
 
     def place(self, name: str) -> Place:
         weight = self.weights[name]

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from latentserve.kernels.quantised import Quantised, Weight, widen
+from latentserve.kernels.quantized import Quantized, Weight, dequantize
 from latentserve.workers.checkpoint.fingerprint import fingerprint
 from latentserve.workers.checkpoint.gguf.blocks import unpack
 from latentserve.workers.checkpoint.gguf.contents import read_contents
@@ -36,9 +36,9 @@ class GgufCheckpoint:
             return self._vector(place.entry)[rows.start : rows.stop]
         weight = self._matrix(place.entry, rows, columns)
         if multipliers := self.manifest.multipliers(place):
-            scaled = weight.scales if isinstance(weight, Quantised) else weight  # Some cuts are widened.
+            scaled = weight.scales if isinstance(weight, Quantized) else weight  # Some cuts are dequantized.
             scaled.mul_(self._vector(multipliers)[place.expert])
-        return weight if self.model.format_of(self.manifest.weights[name]) else widen(weight)
+        return weight if self.model.format_of(self.manifest.weights[name]) else dequantize(weight)
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
         place = self.manifest.place(name)
@@ -56,7 +56,7 @@ class GgufCheckpoint:
         return fingerprint(config | overrides, self.paths, thorough, progress)
 
     def _vector(self, entry: Entry) -> Tensor:
-        return widen(self._matrix(entry, range(1), None))[0]
+        return dequantize(self._matrix(entry, range(1), None))[0]
 
     def _matrix(self, entry: Entry, rows: range, columns: range | None) -> Weight:
         """Only the blocks that hold these columns are touched."""

@@ -79,7 +79,7 @@ def tensor_type(number: int, subject: str) -> TensorType:
     kind = known_types().get(number)
     if kind is None or not (kind.format or kind.name in FLOATS):
         name = f"the type {kind.name}" if kind else f"the unknown type {number}"
-        raise StartupError(f"{subject} has {name}, which is not supported; choose another quantisation.")
+        raise StartupError(f"{subject} has {name}, which is not supported; choose another quantization.")
     return kind
 
 

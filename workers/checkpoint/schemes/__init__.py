@@ -1,1 +1,1 @@
-"""The ways in which safetensors checkpoints are quantised. Only `readers` and `packing` need torch."""
+"""The ways in which safetensors checkpoints are quantized. Only `readers` and `packing` need torch."""

@@ -15,7 +15,7 @@ FORMATS = {
 
 
 def compressed_tensors(details: Details, dtype: str) -> Scheme | None:
-    """None where only activations or the cache are quantised."""
+    """None where only activations or the cache are quantized."""
     setting(details.get("sparsity_config") or {}, f"Sparse {METHOD}", "format", ("dense",), "dense")
     if details.get("transform_config"):
         raise StartupError(f"{METHOD} with a transform_config is not supported; use a checkpoint without rotations.")

@@ -1,4 +1,4 @@
-"""How one quantised matrix lies in a checkpoint: its tensors, and the format that holds the same values."""
+"""How one quantized matrix lies in a checkpoint: its tensors, and the format that holds the same values."""
 
 import math
 from dataclasses import dataclass

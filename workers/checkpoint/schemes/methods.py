@@ -1,4 +1,4 @@
-"""From a config.json to its scheme, by the method that quantised the checkpoint."""
+"""From a config.json to its scheme, by the method that quantized the checkpoint."""
 
 import fnmatch
 import re
@@ -22,7 +22,7 @@ def declared_scheme(config: Details) -> Scheme | None:
     read = METHODS.get(str(method).lower().replace("_", "-"))
     if read is None:
         raise StartupError(
-            f"The quantisation {method or details!r:.200} is not supported; these are: {', '.join(METHODS)}, and GGUF."
+            f"The quantization {method or details!r:.200} is not supported; these are: {', '.join(METHODS)}, and GGUF."
         )
     try:
         return read(details, str(config.get("dtype") or config.get("torch_dtype")))
@@ -78,10 +78,10 @@ def gptq(details: Details, dtype: str) -> Scheme:
 
     def encoding_of(module: str) -> Encoding | None:
         if in_layer(module):
-            is_quantised = not listed or module.endswith(listed)
+            is_quantized = not listed or module.endswith(listed)
         else:
-            is_quantised = module == "lm_head" and bool(details.get("lm_head"))
-        if not is_quantised:
+            is_quantized = module == "lm_head" and bool(details.get("lm_head"))
+        if not is_quantized:
             return None
         return next((encoding for pattern, encoding in exceptions if pattern.match(module)), usual)
 
@@ -101,7 +101,7 @@ def gptq_encoding(details: Details) -> Gptq:
 
 
 def modelopt(details: Details, dtype: str) -> Scheme | None:
-    """None where only the cache is quantised."""
+    """None where only the cache is quantized."""
     details = details | (details.get("quantization") or {})
     if details["quant_algo"] is None:
         return None

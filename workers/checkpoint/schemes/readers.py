@@ -1,4 +1,4 @@
-"""Some rows and columns of a quantised matrix, from its tensors. No value changes."""
+"""Some rows and columns of a quantized matrix, from its tensors. No value changes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from latentserve.kernels.quantised import Quantised, Weight, decode_e4m3
+from latentserve.kernels.quantized import Quantized, Weight, decode_e4m3
 from latentserve.workers.checkpoint.schemes.encodings import Awq, Bytes, Encoding, Float8, Gptq, Nvfp4, Packed
 from latentserve.workers.checkpoint.schemes.packing import unpack, unpack_awq
 from latentserve.workers.protocol.startup import StartupError
@@ -25,7 +25,7 @@ class StoredMatrix:
         self._check_extras()
         format = self.encoding.format
         if format is None:
-            return self._widened(rows, columns)
+            return self._dequantized(rows, columns)
         blocks = range(columns.start - columns.start % format.block, columns.stop)
         if isinstance(self.encoding, Nvfp4):
             parts = self._nvfp4_scales(self.encoding, rows, blocks)
@@ -34,10 +34,10 @@ class StoredMatrix:
             parts = {"scales": self._scales(rows, groups).to(getattr(torch, format.scale_dtype))}
             if format.has_zeros:
                 parts["zeros"] = self._zeros(rows, groups)
-        weight = Quantised(format, self._codes(rows, blocks), **parts)
+        weight = Quantized(format, self._codes(rows, blocks), **parts)
         return weight.columns(range(columns.start - blocks.start, len(blocks)))
 
-    def _widened(self, rows: range, columns: range) -> Tensor:
+    def _dequantized(self, rows: range, columns: range) -> Tensor:
         encoding = self.encoding
         groups = self.tensor(encoding.order)[as_slice(columns)] if encoding.reordered else self._groups(columns)
         codes = self._codes(rows, columns)

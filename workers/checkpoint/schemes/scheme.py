@@ -1,4 +1,4 @@
-"""What a config says of a checkpoint's quantisation, and the formats that follow from it."""
+"""What a config says of a checkpoint's quantization, and the formats that follow from it."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any
 from latentserve.kernels.formats import CHUNK, WeightFormat
 from latentserve.workers.checkpoint.schemes.encodings import Encoding
 from latentserve.workers.layers.weight_spec import WeightSpec
-from latentserve.workers.models.spec import Quantisation
+from latentserve.workers.models.spec import Quantization
 from latentserve.workers.protocol.startup import StartupError
 
 Details = dict[str, Any]  # A `quantization_config`.
@@ -19,19 +19,19 @@ WIDEST_CUT = 128
 @dataclass(frozen=True, slots=True)
 class Scheme:
     method: str  # Empty where the kind of number says it all.
-    encodings: tuple[Encoding, ...]  # The first is that of a quantised matrix which the config does not mention.
+    encodings: tuple[Encoding, ...]  # The first is that of a quantized matrix which the config does not mention.
     encoding_of: EncodingOf
 
-    def quantisation(self, encoding_of: EncodingOf | None = None) -> Quantisation:
+    def quantization(self, encoding_of: EncodingOf | None = None) -> Quantization:
         """`encoding_of` is what the files hold, where that is known."""
         kinds = " and ".join(sorted({encoding.kind for encoding in self.encodings}))
         block = max(encoding.format.block if encoding.format else CHUNK for encoding in self.encodings)
         format_of = held_formats(encoding_of or self.encoding_of)
-        return Quantisation(f"{self.method} {kinds}".strip(), min(block, WIDEST_CUT), format_of)
+        return Quantization(f"{self.method} {kinds}".strip(), min(block, WIDEST_CUT), format_of)
 
 
 def held_formats(encoding_of: EncodingOf) -> Callable[[WeightSpec], WeightFormat | None]:
-    """Matrices that are fused or stacked stay quantised only if all have one format."""
+    """Matrices that are fused or stacked stay quantized only if all have one format."""
 
     @functools.cache
     def shared(names: frozenset[str], stack: int) -> WeightFormat | None:

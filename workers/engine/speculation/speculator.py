@@ -5,10 +5,10 @@ from weakref import WeakKeyDictionary
 
 from latentserve.workers.engine.scheduler import Scheduler
 from latentserve.workers.engine.sequence import Chunk, Sequence
+from latentserve.workers.engine.speculation.draft_length import DraftLengthPolicy
 from latentserve.workers.engine.speculation.drafter import Drafted, Drafter
 from latentserve.workers.engine.speculation.guessing import Guesser
 from latentserve.workers.engine.speculation.odds import Chance, Guess, Odds
-from latentserve.workers.engine.speculation.pacing import Pacing
 from latentserve.workers.protocol.messages import Drafts, Output
 from latentserve.workers.protocol.startup import MAX_DRAFTS
 from latentserve.workers.sampling.processors import LogitProcessor
@@ -24,7 +24,7 @@ class Speculator:
         self.scheduler = scheduler
         self.drafter = drafter
         self.max_rows = max_rows
-        self.pacing = Pacing()
+        self.policy = DraftLengthPolicy()
         self.odds = {True: Odds(), False: Odds()}  # By whether the request is greedy.
         self.forced = Chance(0.9)  # The model may still split the text another way.
         self.guessers: WeakKeyDictionary[Sequence, Guesser] = WeakKeyDictionary()
@@ -47,11 +47,11 @@ class Speculator:
         guesses = self._guess(sequences)  # Their first tokens are the ones in flight.
         for sequence, guess in zip(sequences, guesses, strict=True):
             self.guesses.setdefault(sequence, (guess, 0))
-        choice = self.pacing.choose(guesses, self.max_rows - len(sequences))
+        choice = self.policy.choose(guesses, self.max_rows - len(sequences))
         if any(count > 1 for count in choice.counts):
             return True
         hopes = [hope for sequence in sequences if (hope := self._usual(sequence).value) > choice.least]
-        return bool(self.drafter) and (self.pacing.worth_a_pass(choice, hopes) or self.pacing.credit > 0)
+        return bool(self.drafter) and (self.policy.worth_a_pass(choice, hopes) or self.policy.credit > 0)
 
     def add_drafts(self, chunks: list[Chunk]) -> None:
         """The chunks' last tokens must be known. A step with prefill has no time to spare."""
@@ -73,7 +73,7 @@ class Speculator:
 
     def time_step(self, chunks: list[Chunk]) -> None:
         if all(chunk.is_decode for chunk in chunks):
-            self.pacing.record_step(len(chunks), sum(self.lengths), time.perf_counter() - self.launched)
+            self.policy.record_step(len(chunks), sum(self.lengths), time.perf_counter() - self.launched)
 
     def complete(self, output: Output, sequence: Sequence) -> Output:
         """Learn from the tokens of its latest step, and say what was drafted for them."""
@@ -95,7 +95,7 @@ class Speculator:
         sequences = [chunk.sequence for chunk in chunks]
         guesses = self._guess(sequences)
         spent = self._draft_by_model(self.drafter, sequences, guesses, most) if self.drafter else 0.0
-        counts = self.pacing.choose(guesses, most, spent).counts
+        counts = self.policy.choose(guesses, most, spent).counts
         for chunk, guess, count in zip(chunks, guesses, counts, strict=True):
             if count:
                 count = self.scheduler.reserve(chunk.sequence, count)
@@ -114,15 +114,15 @@ class Speculator:
 
     def _draft_by_model(self, drafter: Drafter, sequences: list[Sequence], guesses: list[Guess], most: int) -> float:
         """Fill in the guesses that are worth nothing so far. Returns the seconds that its passes took."""
-        choice = self.pacing.choose(guesses, most)
+        choice = self.policy.choose(guesses, most)
         places = {
             sequence: place
             for place, sequence in enumerate(sequences)
             if guesses[place].room and not choice.counts[place]
         }
         hopes = [self._usual(sequence).value for sequence in places]
-        pays = self.pacing.worth_a_pass(choice, hopes)
-        if not places or not (pays or self.pacing.credit > 0):
+        pays = self.policy.worth_a_pass(choice, hopes)
+        if not places or not (pays or self.policy.credit > 0):
             return 0.0
         began = time.perf_counter()
         budget = self.scheduler.max_tokens
@@ -137,22 +137,22 @@ class Speculator:
             pass_began = time.perf_counter()
             drafted = drafter.draft(batch)
             seconds = time.perf_counter() - pass_began
-            self.pacing.record_pass(len(batch), seconds)
+            self.policy.record_pass(len(batch), seconds)
             spent += seconds
             own = [guesses[places[rows.sequence]] for rows in batch]
             for guess, each in zip(own, drafted, strict=True):
                 self._add_drafted(guess, each)
-            choice = self.pacing.choose(guesses, most, spent)
+            choice = self.policy.choose(guesses, most, spent)
             hopeful = {
                 each.following.sequence: guess.hope * self._usual(each.following.sequence).value
                 for guess, each in zip(own, drafted, strict=True)
                 if self._can_go_on(guess, each.following.sequence, choice.least)
             }
-            if sum(choice.counts) == most or not self.pacing.worth_a_pass(choice, list(hopeful.values())):
+            if sum(choice.counts) == most or not self.policy.worth_a_pass(choice, list(hopeful.values())):
                 break
             batch = [each.following for each in drafted if each.following.sequence in hopeful]
         if not pays:
-            self.pacing.credit -= time.perf_counter() - began
+            self.policy.credit -= time.perf_counter() - began
         return spent
 
     def _add_drafted(self, guess: Guess, drafted: Drafted) -> None:

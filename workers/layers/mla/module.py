@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.prefill import merge
-from latentserve.kernels.quantised import Weight, widen
+from latentserve.kernels.quantized import Weight, dequantize
 from latentserve.kernels.types import Attention, AttentionShape, Capacity
 from latentserve.workers.kv_cache.cache import LayerState
 from latentserve.workers.kv_cache.pages import PAGE_SIZE
@@ -107,10 +107,10 @@ class LatentAttention(Mixer[Spec]):
         """Each head's `key_up`, its transpose, and `value_up`."""
         if self.spec.key_up_transposed:
             absorb = self._by_head(weights.read("k_b_proj"))
-            return [widen(head).T for head in absorb], absorb, self._by_head(weights.read("v_b_proj"))
+            return [dequantize(head).T for head in absorb], absorb, self._by_head(weights.read("v_b_proj"))
         heads = self._by_head(weights.read("kv_b_proj"))
         key_up = [head[: self.spec.nope] for head in heads]
-        return key_up, [widen(head).T for head in key_up], [head[self.spec.nope :] for head in heads]
+        return key_up, [dequantize(head).T for head in key_up], [head[self.spec.nope :] for head in heads]
 
     def _by_head(self, weight: Weight) -> list[Weight]:
         rows = len(weight) // self.heads

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from latentserve.kernels.quantised import Weight, alternate, format_of
+from latentserve.kernels.quantized import Weight, alternate, format_of
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import Matrices
 from latentserve.workers.layers.block import FeedForward, LayerContext

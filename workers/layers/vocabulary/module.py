@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from latentserve.kernels.quantised import Quantised
+from latentserve.kernels.quantized import Quantized
 from latentserve.kernels.types import Matrices
 from latentserve.workers.layers.block import LayerContext
 from latentserve.workers.layers.linear import Linear
@@ -43,11 +43,11 @@ class Embedding:
         self.first = spec.own_tokens(context.shard).start
 
     def load(self, weights: Weights, head: Head | None) -> None:
-        """A quantised head that is tied to the embedding serves as the table too."""
+        """A quantized head that is tied to the embedding serves as the table too."""
         self.table: Matrices | Tensor
         if head and self.spec.tied and head.linear.matrices[0].format:
             self.table = head.linear.matrices[0]
-        elif isinstance(rows := weights.read("model.embed_tokens"), Quantised):
+        elif isinstance(rows := weights.read("model.embed_tokens"), Quantized):
             self.table = weights.pack(rows)
         else:  # A row of zeros at each end stands for the tokens of the other ranks.
             self.table = torch.zeros(len(rows) + 2, rows.shape[1], dtype=self.kernels.dtype, device=self.kernels.device)

@@ -19,7 +19,7 @@ from latentserve.workers.checkpoint.gguf.files import choose
 from latentserve.workers.checkpoint.gguf.header import Header, parse_header
 from latentserve.workers.checkpoint.gguf.manifest import Manifest
 from latentserve.workers.checkpoint.gguf.vocabulary import Vocabulary, sampling_defaults
-from latentserve.workers.checkpoint.load import read_architecture
+from latentserve.workers.checkpoint.load import read_model_spec
 from latentserve.workers.checkpoint.locate import locate
 from latentserve.workers.inspection import prepare
 from latentserve.workers.models.gguf.metadata import Metadata
@@ -44,7 +44,7 @@ def draft(original):
 
 
 def architecture(path):
-    return read_architecture(locate(Options(str(path))), Options())
+    return read_model_spec(locate(Options(str(path))), Options())
 
 
 def refusal(path):
@@ -91,11 +91,11 @@ def test_the_pieces_of_a_file_that_was_cut_at_any_byte_are_to_be_joined(tmp_path
         choose("owner/model", [*names, "model.Q2_K.gguf"], "q6_k")
 
 
-def test_the_quantisation_has_the_name_that_the_file_gives_it(draft, tmp_path):
+def test_the_quantization_has_the_name_that_the_file_gives_it(draft, tmp_path):
     draft.keys["general.file_type"] = int(gguf.LlamaFileType.MOSTLY_Q4_K_M)
-    assert architecture(draft.write(tmp_path / "model.gguf")).quantisation.name == "Q4_K_M"
-    assert architecture(Draft("qwen2", ["Q5_0"]).write(tmp_path / "unnamed.gguf")).quantisation.name == "Q5_0"
-    assert architecture(Draft("qwen2", ["F16"]).write(tmp_path / "plain.gguf")).quantisation is None
+    assert architecture(draft.write(tmp_path / "model.gguf")).quantization.name == "Q4_K_M"
+    assert architecture(Draft("qwen2", ["Q5_0"]).write(tmp_path / "unnamed.gguf")).quantization.name == "Q5_0"
+    assert architecture(Draft("qwen2", ["F16"]).write(tmp_path / "plain.gguf")).quantization is None
 
 
 def test_mtp_layers_are_skipped(draft, tmp_path):

@@ -17,7 +17,7 @@ from tiny_gguf import Draft
 
 from latentserve.workers.checkpoint import hub_outages
 from latentserve.workers.checkpoint.gguf.files import choose
-from latentserve.workers.checkpoint.load import read_architecture
+from latentserve.workers.checkpoint.load import read_model_spec
 from latentserve.workers.checkpoint.locate import downloaded_bytes, locate
 from latentserve.workers.inspection import hub_commit, plan, prepare
 from latentserve.workers.protocol.startup import Options, StartupError
@@ -99,7 +99,7 @@ def test_the_command_and_the_ingress_fetch_only_headers(mirror, published, takes
     assert (facts.commit, facts.vocabulary, facts.end_tokens) == (COMMIT, 300, (1,))
     assert plan(Options(MODEL), *[1e9] * 4) == plan(Options(str(published)), *[1e9] * 4)
     rotaries = [
-        read_architecture(path, Options()).mixers[0].rotary for path in (locate(Options(MODEL), False), published)
+        read_model_spec(path, Options()).mixers[0].rotary for path in (locate(Options(MODEL), False), published)
     ]
     assert rotaries[0].table(9).equal(rotaries[1].table(9))
     assert downloaded_bytes(MODEL) == 0

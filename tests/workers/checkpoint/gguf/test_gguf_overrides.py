@@ -8,7 +8,7 @@ import pytest
 from tiny_gguf import Draft
 
 from latentserve.workers.checkpoint.gguf.contents import read_contents
-from latentserve.workers.checkpoint.load import open_weights, read_architecture
+from latentserve.workers.checkpoint.load import open_weights, read_model_spec
 from latentserve.workers.inspection import planned_model, prepare
 from latentserve.workers.models.registry import gguf_config
 from latentserve.workers.protocol.startup import Options, StartupError
@@ -121,7 +121,7 @@ def test_v32_without_its_indexer_is_served_only_as_far_as_it_is_exact(v3, write,
     }
     path = write(LONG | keys.get(sign, {}), "DeepSeek-V3.2-Q8_0.gguf" if sign == "file name" else "model.gguf")
     with pytest.raises(StartupError, match="--max-context 2048"):
-        read_architecture(path, Options(max_context=2049))
+        read_model_spec(path, Options(max_context=2049))
     assert start(path, max_context=2048).context == 2048
     assert start_as_advised(path).context == 8192
 

@@ -13,12 +13,12 @@ from gguf import GGMLQuantizationType as Type
 from shapes import format_named, weights_of
 from tiny_gguf import Draft
 
-from latentserve.kernels.quantised import format_of, widen
+from latentserve.kernels.quantized import dequantize, format_of
 from latentserve.workers.checkpoint.gguf.blocks import unpack
 from latentserve.workers.checkpoint.gguf.reader import GgufCheckpoint
 from latentserve.workers.checkpoint.gguf.types import tensor_type
 
-QUANTISED = [kind for kind in gguf.quants._type_traits if kind != Type.BF16]
+QUANTIZED = [kind for kind in gguf.quants._type_traits if kind != Type.BF16]
 KERNELS = "reference"  # The others are compared with it layout by layout, and take seconds to compile for each.
 WIDER = ("IQ1", "IQ2", "IQ3", "TQ1")
 # By name: the model, how its file is laid out, and the tensors in each part.
@@ -36,7 +36,7 @@ CASES = {
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Some random scales are not numbers.
-@pytest.mark.parametrize("kind", QUANTISED, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", QUANTIZED, ids=lambda kind: kind.name)
 def test_every_type_keeps_its_values_and_nearly_its_size(kind, monkeypatch):
     monkeypatch.setattr("latentserve.workers.checkpoint.gguf.blocks.PIECE", 7 * 2048)
     shape = gguf.quant_shape_to_byte_shape((64, 2048), kind)
@@ -45,7 +45,7 @@ def test_every_type_keeps_its_values_and_nearly_its_size(kind, monkeypatch):
     weight = unpack(tensor_type(kind, ""), data)
     finite = np.isfinite(expected)
     assert finite.mean() > 0.85
-    assert np.array_equal(weight.widen().numpy()[finite], expected[finite])
+    assert np.array_equal(weight.dequantize().numpy()[finite], expected[finite])
     assert int(weight.codes.max()) < 2**weight.format.bits
     for steps in (weight.steps, weight.offset_steps):
         assert steps is None or int(steps.max()) < 2**weight.format.step_bits
@@ -90,10 +90,10 @@ def test_each_rank_reads_its_slices_in_the_formats_that_the_plan_counts(files):
             weight = source.read(name, part.rows, part.columns)
             format = model.format_of(part)
             assert format_of(weight) == (format and format.from_column(part.columns.start if part.columns else 0))
-            expected = widen(source.read(name))
+            expected = dequantize(source.read(name))
             for dimension, cut in enumerate([part.rows, part.columns]):
                 expected = expected if cut is None else expected.narrow(dimension, cut.start, len(cut))
-            assert torch.equal(widen(weight), expected)
+            assert torch.equal(dequantize(weight), expected)
 
 
 def test_nvfp4_is_multiplied_by_each_expert_s_scale(tmp_path):
@@ -106,7 +106,7 @@ def test_nvfp4_is_multiplied_by_each_expert_s_scale(tmp_path):
     for start in (96, 112):
         weight = source.read("model.layers.1.mlp.experts.5.down_proj.weight", None, range(start, 256))
         expected = gguf.quants.dequantize(data, Type.NVFP4)[5, :, start:] * scales[5]
-        np.testing.assert_allclose(widen(weight), expected, rtol=1e-6)
+        np.testing.assert_allclose(dequantize(weight), expected, rtol=1e-6)
 
 
 def with_newer_types(draft, path, monkeypatch, tensors):
@@ -141,7 +141,7 @@ def test_fp8_tensors_with_their_scales_give_transformers_logits(tmp_path, monkey
     torch.testing.assert_close(found, score_on_ranks.logits_of(draft.model), atol=1e-3, rtol=0)
     for start in (96, 128):
         weight = GgufCheckpoint(path).read("model.layers.1.self_attn.o_proj.weight", None, range(start, 256))
-        assert torch.equal(widen(weight), matrices["blk.1.attn_output"][:, start:])
+        assert torch.equal(dequantize(weight), matrices["blk.1.attn_output"][:, start:])
 
 
 def test_q2_0_has_a_scale_and_then_four_codes_to_a_byte(tmp_path, monkeypatch):
@@ -154,7 +154,7 @@ def test_q2_0_has_a_scale_and_then_four_codes_to_a_byte(tmp_path, monkeypatch):
     path = with_newer_types(Draft("v2", ["F16"]), tmp_path / "model.gguf", monkeypatch, tensors)
     weight = GgufCheckpoint(path).read("model.layers.0.self_attn.o_proj.weight", None, range(32, 256))
     expected = (codes.reshape(256, 4, 64).astype(np.float32) - 1) * scales
-    assert np.array_equal(widen(weight), expected.reshape(256, 256)[:, 32:])
+    assert np.array_equal(dequantize(weight), expected.reshape(256, 256)[:, 32:])
 
 
 def test_queries_keys_and_values_may_share_a_tensor(tmp_path):
@@ -164,7 +164,7 @@ def test_queries_keys_and_values_may_share_a_tensor(tmp_path):
         draft.tensors[f"blk.1.attn_qkv.{kind}"] = np.concatenate(data), types[0]
     source = GgufCheckpoint(draft.write(tmp_path / "model.gguf"))
     for name, expected in draft.model.state_dict().items():
-        assert torch.equal(widen(source.read(name, range(64, 128))), expected[64:128])
+        assert torch.equal(dequantize(source.read(name, range(64, 128))), expected[64:128])
 
 
 def test_a_file_s_pages_are_let_go_once_they_are_read(files):
@@ -179,7 +179,7 @@ def test_a_file_s_pages_are_let_go_once_they_are_read(files):
     assert norm.sum() and resident()
     del norm
     for name in weights_of(source.model):
-        widen(source.read(name)).sum()
+        dequantize(source.read(name)).sum()
     assert resident() == 0
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 import tiny
 import torch
-from engines import generate, open_rank, outputs_of, set_pace
+from engines import generate, open_rank, outputs_of, set_draft_lengths
 
 from latentserve.workers.engine.speculation.lookup import Lookup
 from latentserve.workers.engine.speculation.odds import Odds
@@ -44,7 +44,7 @@ def test_a_prediction_is_found_again_after_a_change_an_insertion_and_a_deletion(
 
 @pytest.mark.parametrize("speculate", ["ngram", "mtp"])
 def test_a_right_prediction_is_accepted_and_a_wrong_one_rejected(predicting, speculate):
-    engine = set_pace(open_rank(predicting("v3"), speculate=speculate, **LIMITS).engine, [7])
+    engine = set_draft_lengths(open_rank(predicting("v3"), speculate=speculate, **LIMITS).engine, [7])
     [reply] = generate(engine, [Submit(Key("a", 0, 0), PROMPT, Sampling(0, 41))])
     counts = []
     for prediction in (reply, [token % 299 + 1 for token in reply]):
@@ -61,14 +61,14 @@ def test_a_right_prediction_is_accepted_and_a_wrong_one_rejected(predicting, spe
 def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, fields):
     """So it draws with the same noise, and its cache is whole: after a late start, and on a prefix that it has seen."""
     folder = checkpoint("qwen3")
-    engine = set_pace(open_rank(folder, speculate=str(folder), **LIMITS).engine, [0, 0, 1, 4])
+    engine = set_draft_lengths(open_rank(folder, speculate=str(folder), **LIMITS).engine, [0, 0, 1, 4])
     for request in "ab":
         generate(engine, [Submit(Key(request, choice, 0), PROMPT, Sampling(5, 50, **fields)) for choice in (0, 1)])
     assert engine.speculator.accepted == engine.speculator.drafted > 50
 
 
 def test_a_draft_models_guesses_are_its_greedy_tokens_in_transformers(predicting, draft_model):
-    engine = set_pace(open_rank(predicting("v3"), speculate=str(draft_model), **LIMITS).engine, [0, 3])
+    engine = set_draft_lengths(open_rank(predicting("v3"), speculate=str(draft_model), **LIMITS).engine, [0, 3])
     guesses, submit_plan = [], engine.submit
 
     def noting(plan):
@@ -102,14 +102,16 @@ def test_a_draft_model_with_more_padding_drafts_only_the_served_models_tokens(ch
         model.lm_head.weight[300:] *= 10
     model.save_pretrained(tmp_path)
     tiny.byte_tokenizer().save_pretrained(tmp_path)
-    engine = set_pace(open_rank(checkpoint("v3"), speculate=str(tmp_path), **LIMITS).engine, [2])
+    engine = set_draft_lengths(open_rank(checkpoint("v3"), speculate=str(tmp_path), **LIMITS).engine, [2])
     generate(engine, [Submit(Key("a", 0, 0), PROMPT, Sampling(0, 30, temperature=1000.0))])
     assert engine.speculator.accepted > 10  # At this temperature, the noise decides.
 
 
 def test_long_predictions_take_turns_to_be_searched(checkpoint, monkeypatch):
     """Or one request's choices would stall every stream, at each step."""
-    engine = set_pace(open_rank(checkpoint("v3"), speculate="ngram", cache_tokens=512, max_num_seqs=8).engine, [0])
+    engine = set_draft_lengths(
+        open_rank(checkpoint("v3"), speculate="ngram", cache_tokens=512, max_num_seqs=8).engine, [0]
+    )
     sampling = Sampling(0, 9, prediction=(7,) * SEARCHED)
     searched = []
     monkeypatch.setattr(Lookup, "_search", lambda lookup: searched.append(len(lookup.source)))
@@ -123,5 +125,5 @@ def test_no_pass_asks_for_more_logits_than_the_warm_up_left_memory_for(predictin
     run = rank.runner.drafter.run
     rank.runner.drafter.run = lambda layout, ids: rows.append(len(layout.logit_rows)) or run(layout, ids)
     submits = [Submit(Key("a", choice, 0), PROMPT[:2], Sampling(0, 4)) for choice in range(100)]
-    generate(set_pace(rank.engine, [1]), submits)
+    generate(set_draft_lengths(rank.engine, [1]), submits)
     assert 0 < max(rows) <= 256

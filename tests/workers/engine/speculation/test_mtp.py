@@ -9,13 +9,13 @@ import pytest
 import tiny
 import tiny_gguf
 import torch
-from engines import flush, generate, open_rank, set_pace
+from engines import flush, generate, open_rank, set_draft_lengths
 from safetensors.torch import load_file, save_file
 from speculating import as_mtp_layer, prediction_oracle
 from transformers.cache_utils import MtpCache
 
-from latentserve.kernels.quantised import widen
-from latentserve.workers.checkpoint.load import open_weights, read_architecture
+from latentserve.kernels.quantized import dequantize
+from latentserve.workers.checkpoint.load import open_weights, read_model_spec
 from latentserve.workers.executor import context as seat
 from latentserve.workers.planning.footprint import Footprint
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
@@ -65,18 +65,18 @@ def check_against_the_oracle(folder, reply, guesses):
 def test_drafts_are_the_oracles(predicting, model):
     rank = open_rank(predicting(model), speculate="auto", **LIMITS)
     assert rank.facts.speculate == "mtp"
-    check_against_the_oracle(predicting(model), *drafts_of(set_pace(rank.engine, [0, 0, 1, 3])))
+    check_against_the_oracle(predicting(model), *drafts_of(set_draft_lengths(rank.engine, [0, 0, 1, 3])))
 
 
 def test_drafts_are_the_oracles_when_the_layer_is_rounded_as_it_loads(predicting, tmp_path):
     folder = tiny.plain(predicting("v3-awq"))
     source = open_weights(folder, Options(quantization="int4"))
-    weights = {name: widen(source.read(name)).contiguous() for name in load_file(folder / "model.safetensors")}
+    weights = {name: dequantize(source.read(name)).contiguous() for name in load_file(folder / "model.safetensors")}
     save_file(weights, tmp_path / "model.safetensors")
     shutil.copy(folder / "config.json", tmp_path)
     rank = open_rank(folder, speculate="mtp", quantization="int4", **LIMITS)
     assert rank.runner.drafter.decoder.merge.matrices[0].format.bits == 4
-    check_against_the_oracle(tmp_path, *drafts_of(set_pace(rank.engine, [2])))
+    check_against_the_oracle(tmp_path, *drafts_of(set_draft_lengths(rank.engine, [2])))
 
 
 def test_drafts_are_the_oracles_from_a_gguf_file(tmp_path):
@@ -91,15 +91,15 @@ def test_drafts_are_the_oracles_from_a_gguf_file(tmp_path):
     file.model.save_pretrained(tmp_path)
     as_mtp_layer(tmp_path, load_file(tmp_path / "model.safetensors"), added)
     rank = open_rank(file.write(tmp_path / "model.gguf"), speculate="auto", kernels="reference", **LIMITS)
-    check_against_the_oracle(tmp_path, *drafts_of(set_pace(rank.engine, [2])))
+    check_against_the_oracle(tmp_path, *drafts_of(set_draft_lengths(rank.engine, [2])))
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_drafts_are_the_oracles_after_a_long_pause_and_on_a_reused_prefix(predicting, overlap):
     engine = open_rank(predicting("v3"), speculate="mtp", **LIMITS).engine
     engine.overlap = overlap
-    generate(set_pace(engine, [0]), [GREEDY])
-    reply, guesses = drafts_of(set_pace(engine, [0, 2]))
+    generate(set_draft_lengths(engine, [0]), [GREEDY])
+    reply, guesses = drafts_of(set_draft_lengths(engine, [0, 2]))
     check_against_the_oracle(predicting("v3"), reply, guesses)
 
 
@@ -107,7 +107,7 @@ def test_a_spill_that_was_written_without_the_layer_is_a_hit_and_drafting_goes_o
     plain = open_rank(predicting("v3"), spill_dir=str(tmp_path), **LIMITS).engine
     expected = generate(plain, [GREEDY])
     flush(plain)
-    engine = set_pace(open_rank(predicting("v3"), speculate="mtp", spill_dir=str(tmp_path), **LIMITS).engine)
+    engine = set_draft_lengths(open_rank(predicting("v3"), speculate="mtp", spill_dir=str(tmp_path), **LIMITS).engine)
     engine.executor.runner.drafter.cache.buffers["kv"].rows.fill_(
         torch.nan
     )  # Rows that it never computed must not be read.
@@ -130,7 +130,7 @@ def test_without_a_usable_layer_auto_takes_ngrams_and_mtp_is_refused(checkpoint,
 
 def test_where_only_the_model_fits_auto_takes_ngrams_and_mtp_is_refused(predicting, monkeypatch, caplog):
     options = Options(dtype="float32", **LIMITS)
-    own = Footprint.of(read_architecture(predicting("v3"), options), options, 0, 1)
+    own = Footprint.of(read_model_spec(predicting("v3"), options), options, 0, 1)
     memory = (own.weight_bytes + own.tape_bytes + 256 * own.token_bytes) / 0.9 + 1000
     monkeypatch.setattr(seat, "free_host_memory", lambda: memory)
     assert open_rank(predicting("v3"), speculate="auto", **LIMITS).facts.speculate == "ngram"

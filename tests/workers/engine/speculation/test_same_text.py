@@ -8,7 +8,7 @@ import random
 import llguidance
 import pytest
 import torch
-from engines import generate, open_rank, outputs_of, set_pace
+from engines import generate, open_rank, outputs_of, set_draft_lengths
 
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 
@@ -51,7 +51,7 @@ def plain(predicting):
 @pytest.mark.parametrize(("model", "drafter"), [("v3", "ngram"), ("v3", "mtp"), ("v3", "model"), ("glm5", "mtp")])
 def test_a_drafter_changes_no_token_or_log_probability(predicting, draft_model, plain, model, drafter, overlap):
     speculate = str(draft_model) if drafter == "model" else drafter
-    engine = set_pace(open_rank(predicting(model), speculate=speculate, **LIMITS).engine)
+    engine = set_draft_lengths(open_rank(predicting(model), speculate=speculate, **LIMITS).engine)
     engine.overlap = overlap
     found = dict(zip(SAMPLINGS, outputs_of(engine, list(submits())), strict=True))
     for outputs, (tokens, finish, scores) in zip(found.values(), plain(model), strict=True):
@@ -69,7 +69,7 @@ def test_a_drafter_changes_no_token_or_log_probability(predicting, draft_model, 
 
 def test_pages_that_held_rejected_drafts_are_reused_with_the_right_rows(predicting):
     plain = open_rank(predicting("v3"), **LIMITS).engine
-    engine = set_pace(open_rank(predicting("v3"), speculate="mtp", **LIMITS).engine)
+    engine = set_draft_lengths(open_rank(predicting("v3"), speculate="mtp", **LIMITS).engine)
     first = list(submits())[1]
     [reply] = generate(engine, [first])
     again = [dataclasses.replace(first, prompt=first.prompt + reply)]
@@ -86,7 +86,7 @@ def test_on_a_cpu_a_lone_stream_has_the_very_same_logits_in_any_dtype(checkpoint
     found = []
     for speculate in ("off", "ngram"):
         engine = open_rank(checkpoint(model), dtype="bfloat16", speculate=speculate, **LIMITS | options).engine
-        found.append(summary(outputs_of(set_pace(engine, [1, 4, 15]), [submit])[0]))
+        found.append(summary(outputs_of(set_draft_lengths(engine, [1, 4, 15]), [submit])[0]))
     assert engine.speculator.accepted > 0 and torch.equal(found[0][2], found[1][2])
 
 
@@ -95,5 +95,5 @@ def test_a_decode_and_its_drafts_are_one_sequence_of_a_recorded_step(checkpoint)
     graphs, steps = rank.runner.graphs, []
     run = graphs.run
     graphs.run = lambda step, ids: steps.append((len(step.table.lengths), step.tokens)) or run(step, ids)
-    generate(set_pace(rank.engine, [3]), [list(submits())[2]])
+    generate(set_draft_lengths(rank.engine, [3]), [list(submits())[2]])
     assert set(steps) >= {(1, 1), (1, 4)} and {sequences for sequences, _ in steps} == {1}

@@ -9,19 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from latentserve.kernels.formats import CHUNK, WeightFormat
-from latentserve.kernels.quantised import Quantised, Weight, widen
+from latentserve.kernels.quantized import Quantized, Weight, dequantize
 from latentserve.workers.layers.weight_spec import by_name
 from latentserve.workers.models.source import Source
 from latentserve.workers.models.spec import ModelSpec
 
 VERSION = 3  # Of the arithmetic here and in balanced.py, and of the formats. Another makes another model.
 READ_WEIGHTS = 1 << 22  # Asked of the source at a time.
-ROUNDED_WEIGHTS = 1 << 18  # Rounded at a time, so that the temporaries stay in the processor's cache.
+QUANTIZED_WEIGHTS = 1 << 18  # Rounded at a time, so that the temporaries stay in the processor's cache.
 E4M3_LARGEST = 448
 REFITS = 2
 
 
-class RoundedSource:
+class QuantizingSource:
     def __init__(self, source: Source, model: ModelSpec) -> None:
         """`model` is the rounded one."""
         self.source = source
@@ -47,49 +47,49 @@ class RoundedSource:
         return self.source.has_mtp_layer()
 
     def fingerprint(self, thorough: bool, progress: Callable[[int], object]) -> str:
-        assert self.model.quantisation
-        identity = f"{self.source.fingerprint(thorough, progress)} {self.model.quantisation.name} {VERSION}"
+        assert self.model.quantization
+        identity = f"{self.source.fingerprint(thorough, progress)} {self.model.quantization.name} {VERSION}"
         return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
-    def _round(self, name: str, format: WeightFormat, rows: range, columns: range) -> Quantised:
-        blank = round_rows(torch.zeros(1, len(columns)), format)
+    def _round(self, name: str, format: WeightFormat, rows: range, columns: range) -> Quantized:
+        blank = quantize_rows(torch.zeros(1, len(columns)), format)
         whole = {key: part.new_empty(len(rows), part.shape[1]) for key, part in blank.parts.items()}
         rows_read = max(1, READ_WEIGHTS // len(columns))
         done = 0
         while done < len(rows):
-            values = widen(self.source.read(name, rows[done : done + rows_read], columns))
-            for piece in values.split(max(1, ROUNDED_WEIGHTS // len(columns))):
-                for key, part in round_rows(piece, format).parts.items():
+            values = dequantize(self.source.read(name, rows[done : done + rows_read], columns))
+            for piece in values.split(max(1, QUANTIZED_WEIGHTS // len(columns))):
+                for key, part in quantize_rows(piece, format).parts.items():
                     whole[key][done : done + len(piece)] = part
                 done += len(piece)
-        return Quantised(format, **whole)
+        return Quantized(format, **whole)
 
 
-def round_rows(values: Tensor, format: WeightFormat) -> Quantised:
+def quantize_rows(values: Tensor, format: WeightFormat) -> Quantized:
     """Each block's result depends on its own values alone."""
     inputs = values.shape[1]
     padded = F.pad(values, (0, -inputs % format.block)) if inputs % format.block else values
     blocks = padded.float().contiguous().unflatten(1, (-1, format.block))
-    quantize = round_to_e4m3 if format.e4m3 else round_with_offsets if format.has_offsets else round_about_zero
-    return cast(Quantised, quantize(blocks, format).columns(range(inputs)))
+    quantize = quantize_to_e4m3 if format.e4m3 else quantize_with_offsets if format.has_offsets else quantize_symmetric
+    return cast(Quantized, quantize(blocks, format).columns(range(inputs)))
 
 
-def round_to_e4m3(blocks: Tensor, format: WeightFormat) -> Quantised:
+def quantize_to_e4m3(blocks: Tensor, format: WeightFormat) -> Quantized:
     """blocks: [rows, blocks, block]. A block's largest value gets the largest level."""
     scales = blocks.abs().amax(-1, keepdim=True) / E4M3_LARGEST
     levels = (blocks * inverse(scales)).clamp_(-E4M3_LARGEST, E4M3_LARGEST)
-    return Quantised(format, levels.to(torch.float8_e4m3fn).view(torch.uint8).flatten(1), scales.flatten(1))
+    return Quantized(format, levels.to(torch.float8_e4m3fn).view(torch.uint8).flatten(1), scales.flatten(1))
 
 
-def round_about_zero(blocks: Tensor, format: WeightFormat) -> Quantised:
+def quantize_symmetric(blocks: Tensor, format: WeightFormat) -> Quantized:
     """A block's extreme value gets the lowest level. That is a power of two, so a bf16 weight gives an exact scale."""
     least, most = blocks.amin(-1, keepdim=True), blocks.amax(-1, keepdim=True)
     scales = (most.where(most > -least, least) / -format.zero).to(getattr(torch, format.scale_dtype))
     levels = (blocks * inverse(scales.float())).round_().clamp_(-format.zero, format.zero - 1)
-    return Quantised(format, as_bytes(levels.add_(format.zero)).flatten(1), scales.flatten(1))
+    return Quantized(format, as_bytes(levels.add_(format.zero)).flatten(1), scales.flatten(1))
 
 
-def round_with_offsets(blocks: Tensor, format: WeightFormat) -> Quantised:
+def quantize_with_offsets(blocks: Tensor, format: WeightFormat) -> Quantized:
     """Each group's scale and offset are fitted to it, and then rounded to steps of its block's."""
     groups = blocks.unflatten(2, (-1, CHUNK))
     top = (1 << format.bits) - 1
@@ -98,7 +98,7 @@ def round_with_offsets(blocks: Tensor, format: WeightFormat) -> Quantised:
     scale = scales.float() * steps
     offsets, offset_steps = round_to_steps(offset, format)
     codes = nearest_codes(groups, scale, offsets.float() * offset_steps, top)
-    return Quantised(
+    return Quantized(
         format,
         as_bytes(codes).flatten(1),
         scales.flatten(1),

@@ -5,7 +5,7 @@ import dataclasses
 from latentserve.kernels.formats import FP8, WeightFormat
 from latentserve.workers.checkpoint.schemes.scheme import WIDEST_CUT
 from latentserve.workers.layers.weight_spec import Role
-from latentserve.workers.models.spec import ModelSpec, Quantisation
+from latentserve.workers.models.spec import ModelSpec, Quantization
 from latentserve.workers.protocol.startup import Options, StartupError
 
 # A bfloat16 scale has the range of the weights themselves. A float16 one would turn small rows into zeros.
@@ -21,22 +21,22 @@ FORMATS: dict[str, tuple[WeightFormat, dict[Role, WeightFormat]]] = {
 }
 
 
-def rounded_architecture(model: ModelSpec, options: Options) -> ModelSpec:
-    quantisation = rounding(model, options)
-    return dataclasses.replace(model, quantisation=quantisation) if quantisation else model
+def quantized_model(model: ModelSpec, options: Options) -> ModelSpec:
+    quantization = requested_quantization(model, options)
+    return dataclasses.replace(model, quantization=quantization) if quantization else model
 
 
-def rounding(model: ModelSpec, options: Options) -> Quantisation | None:
+def requested_quantization(model: ModelSpec, options: Options) -> Quantization | None:
     """None if the flag is not set, or names what the checkpoint is already."""
     wanted = options.quantization
     if wanted is None:
         return None
-    if model.quantisation:
-        if wanted in model.quantisation.name.lower().split():
+    if model.quantization:
+        if wanted in model.quantization.name.lower().split():
             return None
         raise StartupError(
-            f"--quantization {wanted} rounds a 16- or 32-bit checkpoint, and this one is in {model.quantisation.name} "
+            f"--quantization {wanted} needs a 16- or 32-bit checkpoint, and this one is in {model.quantization.name} "
             "already; leave the flag out."
         )
     usual, exceptions = FORMATS[wanted]
-    return Quantisation(wanted, min(usual.block, WIDEST_CUT), lambda weight: exceptions.get(weight.role, usual))
+    return Quantization(wanted, min(usual.block, WIDEST_CUT), lambda weight: exceptions.get(weight.role, usual))

@@ -1,4 +1,4 @@
-"""Quantised weights on their way from a checkpoint to a backend's `pack`."""
+"""Quantized weights on their way from a checkpoint to a backend's `pack`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ BY_GROUP = ("steps", "offset_steps")
 
 
 @dataclass(frozen=True, slots=True)
-class Quantised:
+class Quantized:
     """A matrix in which each row has its own scales, so that rows can be moved whatever blocks they came from.
 
     `WeightFormat` says what the parts mean, and which are there. Each code has a byte to itself.
@@ -39,24 +39,24 @@ class Quantised:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, rows: slice | Tensor) -> "Quantised":
-        return Quantised(self.format, **{name: part[rows] for name, part in self.parts.items()})
+    def __getitem__(self, rows: slice | Tensor) -> "Quantized":
+        return Quantized(self.format, **{name: part[rows] for name, part in self.parts.items()})
 
     def columns(self, columns: range) -> "Weight":
         """In the format that `WeightFormat.from_column` names."""
         format = self.format.from_column(columns.start)
         if format is None:
             skipped = columns.start % self.format.block
-            return widen(self.columns(range(columns.start - skipped, columns.stop)))[:, skipped:]
+            return dequantize(self.columns(range(columns.start - skipped, columns.stop)))[:, skipped:]
         cut = {}
         for name, part in self.parts.items():
             if name in BY_BLOCK and format != self.format:
                 part = part.repeat_interleave(self.format.block // format.block, dim=1)
             width = format.block if name in BY_BLOCK else format.group if name in BY_GROUP else 1
             cut[name] = part[:, columns.start // width : -(-columns.stop // width)]
-        return Quantised(format, **cut)
+        return Quantized(format, **cut)
 
-    def widen(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         """The values that it stands for, in float32."""
         format = self.format
         inputs = self.shape[1]
@@ -80,7 +80,7 @@ class Quantised:
         return values
 
 
-Weight = Tensor | Quantised
+Weight = Tensor | Quantized
 
 
 def levels(format: WeightFormat, codes: Tensor) -> Tensor:
@@ -97,21 +97,21 @@ def decode_e4m3(codes: Tensor) -> Tensor:
 
 
 def format_of(weight: Weight) -> WeightFormat | None:
-    return weight.format if isinstance(weight, Quantised) else None
+    return weight.format if isinstance(weight, Quantized) else None
 
 
-def widen(weight: Weight) -> Tensor:
-    return weight.widen() if isinstance(weight, Quantised) else weight
+def dequantize(weight: Weight) -> Tensor:
+    return weight.dequantize() if isinstance(weight, Quantized) else weight
 
 
 def map_rows(move: Callable[..., Tensor], *weights: Weight) -> Weight:
     """`move(*weights)`, for matrices of one format. It may cut, join, pad and reorder rows, but not look inside one."""
-    quantised = [weight for weight in weights if isinstance(weight, Quantised)]
-    if not quantised:
+    quantized = [weight for weight in weights if isinstance(weight, Quantized)]
+    if not quantized:
         return move(*weights)
-    assert all(format_of(weight) == quantised[0].format for weight in weights)
-    moved = {name: move(*(weight.parts[name] for weight in quantised)) for name in quantised[0].parts}
-    return Quantised(quantised[0].format, **moved)
+    assert all(format_of(weight) == quantized[0].format for weight in weights)
+    moved = {name: move(*(weight.parts[name] for weight in quantized)) for name in quantized[0].parts}
+    return Quantized(quantized[0].format, **moved)
 
 
 def concatenate(*weights: Weight) -> Weight:

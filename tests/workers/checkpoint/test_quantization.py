@@ -7,12 +7,12 @@ import tiny
 import torch
 from shapes import weights_of
 
-from latentserve.kernels.quantised import format_of, widen
-from latentserve.workers.checkpoint import rounded
+from latentserve.kernels.quantized import dequantize, format_of
+from latentserve.workers.checkpoint import quantizer as rounded
 from latentserve.workers.checkpoint.load import open_weights
 from latentserve.workers.checkpoint.manifest import declared_model
+from latentserve.workers.checkpoint.quantization import FORMATS, quantized_model
 from latentserve.workers.checkpoint.reader import Checkpoint
-from latentserve.workers.checkpoint.rounding import FORMATS, rounded_architecture
 from latentserve.workers.protocol.startup import Options, StartupError
 
 
@@ -22,7 +22,7 @@ def plain(checkpoint):
 
 
 def round_all(source, flag):
-    return rounded.RoundedSource(source, rounded_architecture(source.model, Options(quantization=flag)))
+    return rounded.QuantizingSource(source, quantized_model(source.model, Options(quantization=flag)))
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_rounding_loses_less_than_a_gguf_type_does(flag, peer, ratio):
     values = torch.randn(64, 800) * torch.logspace(-2, 0, 64)[:, None]
     kind = gguf.GGMLQuantizationType[peer]
     theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(values.numpy(), kind), kind))
-    ours = rounded.round_rows(values, FORMATS[flag][0]).widen()
+    ours = rounded.quantize_rows(values, FORMATS[flag][0]).dequantize()
     assert (ours - values).norm() <= ratio * (theirs - values).norm()
 
 
@@ -45,32 +45,36 @@ def test_zeros_constants_and_lone_values_survive(flag):
     values[2] = -0.75
     values[3, 299] = 100
     values[4] = 1e-38
-    torch.testing.assert_close(rounded.round_rows(values, FORMATS[flag][0]).widen(), values, rtol=2e-3, atol=1e-6)
+    torch.testing.assert_close(
+        rounded.quantize_rows(values, FORMATS[flag][0]).dequantize(), values, rtol=2e-3, atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("flag", FORMATS)
 def test_every_ranks_part_is_cut_from_the_same_rounded_model(plain, flag):
     source = round_all(plain, flag)
-    model = rounded_architecture(plain.model, Options(quantization=flag))
+    model = quantized_model(plain.model, Options(quantization=flag))
     for size in (2, 3):
         for name, part in weights_of(model, 1, size).items():
             if len(part.shape) == 2 and not name.startswith("model.layers.2"):
                 format = model.format_of(part)
                 found = source.read(name, part.rows, part.columns)
                 assert format_of(found) == (format and format.from_column(part.columns.start if part.columns else 0))
-                whole = widen(source.read(name))
-                assert torch.equal(widen(found), whole[part.rows or slice(None)][:, part.columns or slice(None)]), name
+                whole = dequantize(source.read(name))
+                assert torch.equal(
+                    dequantize(found), whole[part.rows or slice(None)][:, part.columns or slice(None)]
+                ), name
 
 
 def test_a_matrix_is_read_a_few_rows_at_a_time(plain, monkeypatch):
     name = "model.layers.0.mlp.down_proj.weight"
-    expected = round_all(plain, "int4").read(name).widen()
+    expected = round_all(plain, "int4").read(name).dequantize()
     sizes = []
     read = plain.read
     monkeypatch.setattr(rounded, "READ_WEIGHTS", 3000)
-    monkeypatch.setattr(rounded, "ROUNDED_WEIGHTS", 1000)
+    monkeypatch.setattr(rounded, "QUANTIZED_WEIGHTS", 1000)
     monkeypatch.setattr(plain, "read", lambda *cut: sizes.append(read(*cut).numel()) or read(*cut))
-    assert torch.equal(round_all(plain, "int4").read(name).widen(), expected)
+    assert torch.equal(round_all(plain, "int4").read(name).dequantize(), expected)
     assert max(sizes) <= 3000 and sum(sizes) == expected.numel()
 
 
@@ -80,9 +84,9 @@ def test_each_rounding_has_a_fingerprint_of_its_own(plain):
     assert len(found) == 4 and plain.fingerprint(False, print) in found
 
 
-def test_a_quantised_checkpoint_takes_only_the_flag_that_names_it(checkpoint):
+def test_a_quantized_checkpoint_takes_only_the_flag_that_names_it(checkpoint):
     assert isinstance(open_weights(checkpoint("v3-fp8"), Options(quantization="fp8")), Checkpoint)
     awq = declared_model(shapes.V3 | {"quantization_config": tiny.AWQ})
-    assert rounded_architecture(awq, Options(quantization="int4")) is awq
+    assert quantized_model(awq, Options(quantization="int4")) is awq
     with pytest.raises(StartupError, match=r"--quantization int8 .* in AWQ int4 already"):
-        rounded_architecture(awq, Options(quantization="int8"))
+        quantized_model(awq, Options(quantization="int8"))

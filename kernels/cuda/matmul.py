@@ -1,6 +1,6 @@
-"""Matrix products in Triton: the tile that experts and quantised layers share.
+"""Matrix products in Triton: the tile that experts and quantized layers share.
 
-Weights are widened as they are read, and activations are never quantised.
+Weights are dequantized as they are read, and activations are never quantized.
 """
 
 from typing import Any
@@ -11,13 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels.cuda.chip import Chip
+from latentserve.kernels.cuda.dequantize import Stack, dequantize
 from latentserve.kernels.cuda.fp8 import Rows, as_floats, multiply_rounded, rounded
-from latentserve.kernels.cuda.widening import Stack, widen
 from latentserve.kernels.formats import WeightFormat
 from latentserve.kernels.types import Matrices
 
 FEW_ROWS = 16
-PROGRAMS_PER_PROCESSOR = 4  # While one waits for memory, the others widen.
+PROGRAMS_PER_PROCESSOR = 4  # While one waits for memory, the others dequantize.
 LEAST_SPLIT = 256  # Inputs. Fewer would not repay writing their sums and reading them again.
 SUMS_AT_ONCE = 512
 
@@ -123,7 +123,7 @@ def multiply(
         turned = tl.zeros([column.shape[0], rows.shape[0]], tl.float32)
         for first in range(start, stop, DEPTH):
             values = read_values(rows, live, first, inputs, DEPTH)
-            weights = widen(stack, number, column, first, outputs, inputs, FORMAT, DEPTH).to(values.dtype)
+            weights = dequantize(stack, number, column, first, outputs, inputs, FORMAT, DEPTH).to(values.dtype)
             turned = tl.dot(weights, values.T, turned, input_precision="ieee")
         sums = turned.T
     return sums

@@ -28,7 +28,7 @@ class Stack(NamedTuple):
 
 
 @triton.jit
-def widen(
+def dequantize(
     stack: Stack, number: tl.tensor, column: tl.tensor, first: tl.tensor, outputs: int, inputs: int,
     FORMAT: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip

@@ -1,6 +1,6 @@
-"""Quantise a model's tensors as each method's own tool stores them.
+"""Quantize a model's tensors as each method's own tool stores them.
 
-Each function takes the matrices by module and a `quantization_config`. For each module that it quantises, it yields
+Each function takes the matrices by module and a `quantization_config`. For each module that it quantizes, it yields
 its name, its tensors by the last part of their names, and the float32 matrix that they stand for.
 """
 
@@ -19,7 +19,7 @@ def compressed(*groups, ignore=()):
 
 
 def by_compressed_tensors(matrices, details):
-    """The package chooses the modules, and packs and widens them."""
+    """The package chooses the modules, and packs and dequantizes them."""
     from compressed_tensors.compressors import compress_module
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
@@ -64,7 +64,7 @@ def calibrate(module, args):
 
 
 def widen_compressed(tensors, scheme):
-    """The package widens to the scales' dtype, and NVFP4 to bf16. Here it is asked for float32."""
+    """The package dequantizes to the scales' dtype, and NVFP4 to bf16. Here it is asked for float32."""
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
     from compressed_tensors.quantization.lifecycle.forward import dequantize
@@ -170,7 +170,7 @@ def fp8_blocks(weight, scale_format=None):
     return {"weight": values, "weight_scale_inv": scales[:, 0, :, 0].contiguous()}, meant
 
 
-QUANTISERS = {
+QUANTIZERS = {
     "fp8": by_fp8,
     "compressed-tensors": by_compressed_tensors,
     "modelopt": by_modelopt,

@@ -4,13 +4,13 @@ import random
 
 import pytest
 
+from latentserve.workers.engine.speculation.draft_length import DraftLengthPolicy
 from latentserve.workers.engine.speculation.odds import Chance, Guess
-from latentserve.workers.engine.speculation.pacing import Pacing
 
 
 def share_of_the_best(seconds, acceptance, sequences, steps=1500):
     """Against the best fixed count of drafts. Times vary by a fifth, and now and then the machine stalls."""
-    rng, pacing, chance = random.Random(0), Pacing(), Chance(0.7)
+    rng, pacing, chance = random.Random(0), DraftLengthPolicy(), Chance(0.7)
     tokens = total = 0
     for _ in range(steps):
         guesses = [Guess(15) for _ in range(sequences)]
@@ -45,7 +45,7 @@ def test_the_pace_comes_near_the_best_fixed_one(machine, acceptance, sequences):
 
 
 def test_a_drafter_runs_only_while_its_drafts_repay_its_time():
-    pacing = Pacing()
+    pacing = DraftLengthPolicy()
     pacing.record_step(1, 1, 0.1)
     pacing.record_pass(1, 0.03)
     choice = pacing.choose([Guess(5)], 15)

@@ -55,7 +55,7 @@ class Choice(NamedTuple):
     least: float  # The chance under which a further token would lower that.
 
 
-class Pacing:
+class DraftLengthPolicy:
     def __init__(self) -> None:
         self.steps: defaultdict[int, Line] = defaultdict(Line)  # By the bits in the count of sequences.
         self.passes: defaultdict[int, Line] = defaultdict(Line)  # Of the drafter, likewise.

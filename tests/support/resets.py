@@ -33,9 +33,12 @@ def reset_socket(descriptor):
     return libc.connect(descriptor, bytes(16), 16) == 0  # To AF_UNSPEC, which sends the peer a reset.
 
 
-def reset(caller, listener, rays_too=False):
-    """Reset the connections that one process has made to another, and count them. Ray's are the IPv6 sockets."""
-    ports = {each.laddr.port for each in psutil.Process(listener).net_connections() if each.status == "LISTEN"}
+def reset(caller, listener, rays_too=False, status="LISTEN"):
+    """Reset the connections that one process has made to another, and count them. Ray's are the IPv6 sockets.
+
+    With the status ESTABLISHED, that includes connections to a port that has since been closed.
+    """
+    ports = {each.laddr.port for each in psutil.Process(listener).net_connections() if each.status == status}
     count = 0
     for each in psutil.Process(caller).net_connections():
         if each.raddr and each.raddr.port in ports and (rays_too or each.family == socket.AF_INET):

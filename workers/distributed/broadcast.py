@@ -1,7 +1,7 @@
 """How rank 0 tells the others what to compute, and how they prove that they agree.
 
 Plain sockets on the host: reading them never stalls a GPU, and an idle rank sleeps in `recv`, outside any collective.
-After a reset, a rank dials again and says which step it has, and rank 0 sends what it lacks.
+Nothing is resent. A broken connection stops the group, and the router rebuilds it and resubmits its requests.
 """
 
 import contextlib
@@ -15,8 +15,6 @@ from torch.distributed import Store
 from latentserve.workers.distributed.sockets import Acceptor, LeaderAddress
 
 HEADER = struct.Struct("<qq?")  # Step number, length in bytes, error flag. With the flag set, a message follows.
-REDIAL_SECONDS = 5.0
-RESETS = (ConnectionResetError, BrokenPipeError)
 
 
 class GroupError(RuntimeError):
@@ -33,13 +31,11 @@ class StepBroadcast:
         self.deadline = deadline
         self.step = 0
         self.peers: dict[int, socket.socket] = {}
-        self.acceptor = None if rank or size == 1 else Acceptor(store, host)
         if rank:
-            self.leader = LeaderAddress.find(store)
-            self.peers[0] = self.leader.dial(rank, 0, deadline)
-        else:
-            for follower in range(1, size):
-                self._accept(follower, deadline)
+            self.peers[0] = LeaderAddress.find(store).dial(rank, deadline)
+        elif size > 1:
+            with contextlib.closing(Acceptor(store, host)) as acceptor:
+                self.peers = {follower: acceptor.accept(follower, deadline) for follower in range(1, size)}
 
     def send(self, words: torch.Tensor) -> None:
         self.send_bytes(words.numpy().data)
@@ -55,14 +51,11 @@ class StepBroadcast:
         length = sum(part.nbytes for part in parts)
         message = b"".join([HEADER.pack(self.step, length, False), *parts])
         try:
-            was_reset = {}
             for rank in self.peers:
-                was_reset[rank] = not self._write(rank, message)
+                self.peers[rank].sendall(message)
             for rank in self.peers:
-                while was_reset[rank] or not self._read_answer(rank, length):
-                    if self._accept(rank, min(self.deadline, REDIAL_SECONDS)) == self.step:
-                        break
-                    was_reset[rank] = not self._write(rank, message)
+                if (read := self._read_header(rank)) != length:
+                    raise GroupError(f"Rank {self.names[rank]} read {read} bytes of step {self.step}, not {length}.")
         except OSError as error:
             raise GroupError(f"Rank {self.names[rank]} did not answer at step {self.step} ({error}).") from error
 
@@ -70,58 +63,18 @@ class StepBroadcast:
         """The other ranks' half. It waits for as long as the group is idle."""
         self.step += 1
         try:
-            return self._receive_and_answer()
+            payload = read_exactly(self.peers[0], self._read_header(0))
+            self.peers[0].sendall(HEADER.pack(self.step, len(payload), False))
+            return payload
         except OSError as error:
             raise GroupError(f"Rank {self.names[0]} did not answer at step {self.step} ({error}).") from error
 
     def close(self, reason: str) -> None:
         """Tell the peers why this rank is stopping, if they still listen."""
-        if self.acceptor:
-            self.acceptor.close()
         message = reason.encode(errors="replace")
         for peer in self.peers.values():
             with peer, contextlib.suppress(OSError):
                 peer.sendall(HEADER.pack(self.step, len(message), True) + message)
-
-    def _write(self, rank: int, message: bytes) -> bool:
-        """False if the connection has been reset."""
-        try:
-            self.peers[rank].sendall(message)
-        except RESETS:
-            return False
-        return True
-
-    def _read_answer(self, rank: int, length: int) -> bool:
-        """False if the connection has been reset."""
-        try:
-            read = self._read_header(rank)
-        except RESETS:
-            return False
-        if read != length:
-            raise GroupError(f"Rank {self.names[rank]} read {read} bytes of step {self.step}, not {length}.")
-        return True
-
-    def _receive_and_answer(self) -> bytearray:
-        payload = None
-        while payload is None:
-            try:
-                payload = read_exactly(self.peers[0], self._read_header(0))
-                self.peers[0].sendall(HEADER.pack(self.step, len(payload), False))
-            except RESETS:
-                self.peers[0].close()
-                received = self.step - 1 if payload is None else self.step
-                self.peers[0] = self.leader.dial(self.rank, received, self.deadline)
-        return payload
-
-    def _accept(self, rank: int, timeout: float) -> int:
-        """Returns the last step that the rank has received."""
-        assert self.acceptor
-        follower = self.acceptor.accept(rank, timeout)
-        if rank in self.peers:
-            self.peers[rank].close()
-        self.peers[rank] = follower.connection
-        follower.connection.settimeout(self.deadline)
-        return follower.step
 
     def _read_header(self, rank: int) -> int:
         peer = self.peers[rank]

@@ -11,14 +11,9 @@ from typing import NamedTuple
 
 from torch.distributed import Store, TCPStore
 
-HELLO = struct.Struct("<32siq")  # The group's secret, a rank, and the last step that it has received.
+HELLO = struct.Struct("<32si")  # The group's secret and a rank.
 START_TIMEOUT = timedelta(days=1)  # For the slowest rank's start. Whoever started the ranks watches for dead ones.
 MAX_STRANGERS = 64  # Callers that have yet to say who they are. The oldest makes way.
-
-
-class Follower(NamedTuple):
-    connection: socket.socket
-    step: int
 
 
 class LeaderAddress(NamedTuple):
@@ -31,16 +26,16 @@ class LeaderAddress(NamedTuple):
         host, port, secret = store.get("control").decode().split()
         return cls(host, int(port), secret.encode())
 
-    def dial(self, rank: int, step: int, timeout: float) -> socket.socket:
+    def dial(self, rank: int, timeout: float) -> socket.socket:
         connection = socket.create_connection((self.host, self.port), timeout)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.sendall(HELLO.pack(self.secret, rank, step))
+        connection.sendall(HELLO.pack(self.secret, rank))
         connection.settimeout(None)
         return connection
 
 
 class Acceptor:
-    """Rank 0's port. It stays open, for a rank whose connection is reset."""
+    """Rank 0's port, which is open until every rank has connected."""
 
     def __init__(self, store: Store, host: str) -> None:
         self.secret = secrets.token_hex(16)
@@ -48,10 +43,11 @@ class Acceptor:
         self.selector = selectors.DefaultSelector()
         self.selector.register(self.server, selectors.EVENT_READ)
         self.strangers: dict[socket.socket, bytes] = {}  # With what each has sent so far.
-        self.followers: dict[int, Follower] = {}  # Those that have not been asked for yet.
+        self.followers: dict[int, socket.socket] = {}  # Those that have not been asked for yet.
         store.set("control", f"{host} {self.server.getsockname()[1]} {self.secret}")
 
-    def accept(self, rank: int, timeout: float) -> Follower:
+    def accept(self, rank: int, timeout: float) -> socket.socket:
+        """Returns the rank's connection, on which `timeout` applies too."""
         deadline = time.monotonic() + timeout
         while rank not in self.followers:
             if time.monotonic() > deadline:
@@ -61,6 +57,7 @@ class Acceptor:
                 self._hear(stranger)
             if self.server in ready:
                 self._let_in()
+        self.followers[rank].settimeout(timeout)
         return self.followers.pop(rank)
 
     def close(self) -> None:
@@ -88,9 +85,9 @@ class Acceptor:
         if not data or not secrets.compare_digest(HELLO.unpack(hello)[0], self.secret.encode()):
             stranger.close()
             return
-        _, rank, step = HELLO.unpack(hello)
+        _, rank = HELLO.unpack(hello)
         stranger.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.followers[rank] = Follower(stranger, step)
+        self.followers[rank] = stranger
 
     def _forget(self, stranger: socket.socket) -> socket.socket:
         del self.strangers[stranger]

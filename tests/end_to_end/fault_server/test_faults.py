@@ -120,6 +120,16 @@ def test_streams_go_on_unchanged_after_every_connection_is_reset_and_nothing_res
     wait_for(server.idle)
 
 
+def test_streams_go_on_unchanged_after_a_reset_between_ranks(server, undisturbed):
+    if not resets.allowed(server.process.pid):
+        pytest.skip("This machine does not let a process borrow its children's sockets.")
+    before = server.group()
+    leader, follower = ranks_of(before)[:2]
+    assert texts(server, lambda: resets.reset(follower.pid, leader.pid, status="ESTABLISHED")) == undisturbed
+    assert server.group()["restarts"] == before["restarts"] + 1
+    wait_for(server.idle)
+
+
 @pytest.mark.parametrize("harm", ["SIGKILL", "SIGSTOP"])
 def test_streams_go_on_unchanged_after_the_router_is_lost_and_no_weights_reload(server, undisturbed, harm):
     standby = wait_for(server.standby)

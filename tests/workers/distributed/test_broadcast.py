@@ -46,13 +46,13 @@ def test_a_silent_rank_is_a_message_not_a_hang(pair):
 
 
 @pytest.mark.parametrize("end", [0, 1], ids=["at rank 0", "at the follower"])
-def test_a_connection_that_is_reset_between_steps_is_dialled_again(pair, end):
-    leader, follower, pool = pair
-    for step in range(1, 4):
-        resets.reset_socket(pair[end].peers[1 - end].fileno())
-        heard = pool.submit(follower.receive)
+def test_a_reset_stops_both_ranks_with_a_message(pair, end):
+    leader, follower, _ = pair
+    resets.reset_socket(pair[end].peers[1 - end].fileno())
+    with pytest.raises(GroupError, match="Rank 0 did not answer at step 1"):
+        follower.receive()
+    with pytest.raises(GroupError, match="Rank 1 did not answer at step 1"):
         leader.send(WORDS)
-        assert (heard.result().tolist(), follower.step) == (WORDS.tolist(), step)
 
 
 def test_a_rank_that_has_gone_is_named(pair):
@@ -67,7 +67,7 @@ def test_strangers_at_a_starting_ranks_port_neither_end_nor_delay_it():
     with ThreadPoolExecutor(1) as pool:
         starting = pool.submit(StepBroadcast, store, 0, 2, "127.0.0.1", 30)
         strangers = []
-        for words in [b"GET / HTTP/1.1\r\n" * 9, HELLO.pack(bytes(32), 1, 0), b"half", *[b""] * 70]:
+        for words in [b"GET / HTTP/1.1\r\n" * 9, HELLO.pack(bytes(32), 1), b"half", *[b""] * 70]:
             strangers.append(socket.create_connection(LeaderAddress.find(store)[:2]))
             strangers[-1].sendall(words)
         strangers.pop().close()

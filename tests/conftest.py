@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import re
 import shutil
@@ -8,8 +9,20 @@ import pytest
 # The suite runs on the CPU wherever it is; `make gpu-check` is for GPUs. Triton reads this as it is imported.
 os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 os.environ["OMP_NUM_THREADS"] = "1"  # On busy cores, torch's threads mostly spin for each other.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # A rank sets its own number of threads.
 WITH_DEADLINES = ("servers", "starts")  # Groups of tests. All others give way to them.
 SUCCESS = re.compile(r" 200 in [\d.]+ ms(?!.*, reason )|finished: tokenise ")  # A line of the server's log.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the tests import lives to the end, so the garbage collector need never go through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -35,6 +48,30 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def data_home(tmp_path_factory):
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    import triton_interpreter
+
+    triton_interpreter.speed_up()
+
+
+@pytest.fixture
+def dequantize_once(monkeypatch):
+    """The reference kernels dequantize a matrix for every matmul. With this they keep the result."""
+    from latentserve.kernels import stacks
+
+    dequantize, kept = stacks.widen, {}
+
+    def remembering(weights, number, *rows):
+        if rows:
+            return dequantize(weights, number, *rows)
+        if (id(weights), number) not in kept:  # The entry holds the weights too, so that their ID is not reused.
+            kept[id(weights), number] = dequantize(weights, number), weights
+        return kept[id(weights), number][0]
+
+    monkeypatch.setattr(stacks, "widen", remembering)
 
 
 @pytest.fixture(scope="session")

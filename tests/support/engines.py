@@ -13,8 +13,9 @@ from latentserve.workers.rank import Rank, RankContext
 PLAIN = {"dtype": "float32", "speculate": "off"}
 
 
-def open_rank(folder, **options):
-    return Rank.load(RankContext(dist.HashStore(), cores=2), Options(model=str(folder), **PLAIN | options))
+def open_rank(folder, cores=1, **options):
+    """On models this small, a second core only spins."""
+    return Rank.load(RankContext(dist.HashStore(), cores=cores), Options(model=str(folder), **PLAIN | options))
 
 
 def outputs_of(engine, submits):

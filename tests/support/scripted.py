@@ -117,6 +117,7 @@ class ScriptedServer:
         self.language = Language(settings)
         self.router = ScriptedRouter(self.language, settings.name)
         self.socket = socket.create_server(("127.0.0.1", 0))
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each reply's body would wait 40 ms.
         self.url = f"http://127.0.0.1:{self.socket.getsockname()[1]}"
         self.key = settings.api_key[0].get_secret_value() if settings.api_key else "none"
         self.http = httpx2.Client(base_url=self.url, headers={"Authorization": f"Bearer {self.key}"}, timeout=60)

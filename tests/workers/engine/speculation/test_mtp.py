@@ -79,7 +79,7 @@ def test_drafts_are_the_oracles_when_the_layer_is_rounded_as_it_loads(predicting
     check_against_the_oracle(tmp_path, *drafts_of(set_draft_lengths(rank.engine, [2])))
 
 
-def test_drafts_are_the_oracles_from_a_gguf_file(tmp_path):
+def test_drafts_are_the_oracles_from_a_gguf_file(tmp_path, dequantize_once):
     file = tiny_gguf.Draft("v3", ["Q4_0", "Q8_0"], num_hidden_layers=3)
     file.keys["deepseek2.nextn_predict_layers"] = 1
     hidden = file.model.config.hidden_size

@@ -10,13 +10,13 @@ from safetensors.torch import load_file, save_file
 QUIET = 0.25  # Of what each block adds. The next token then depends mostly on the last, as far as a drafter can tell.
 
 
-def write_predicting(name, folder, changes=None):
+def write_predicting(name, folder, changes=None, **sizes):
     """With one more layer, stored as DeepSeek stores its MTP layer. `changes` are as for `publish`."""
     layers = (tiny.COMMON | tiny.CONFIGS[name][1])["num_hidden_layers"]
     longer = {"num_hidden_layers": layers + 1}
     if kinds := tiny.CONFIGS[name][1].get("indexer_types"):
         longer["indexer_types"] = [*kinds, "full"]
-    tiny.random_model(name, **longer).save_pretrained(folder / "plain")
+    tiny.random_model(name, **longer | sizes).save_pretrained(folder / "plain")
     tensors = load_file(folder / "plain/model.safetensors")
     tensors |= {key: each * QUIET for key, each in tensors.items() if "o_proj" in key or "down_proj" in key}
     hidden = len(tensors["model.norm.weight"])

@@ -3,38 +3,61 @@
 import dataclasses
 import functools
 import itertools
-import operator
 import random
+import tempfile
+from unittest import mock
 
 import pytest
 import tiny
 import torch
-from engines import flush, generate, set_draft_lengths
+from engines import flush, open_rank, outputs_of, set_pace
 from groups import open_group
+from speculating import write_draft_model, write_predicting
 
+from latentserve.workers import rank as ranks
+from latentserve.workers.executor.startup import device_features
+from latentserve.workers.protocol.features import (
+    EXCLUSIONS,
+    GROUPED_QUERY,
+    NO_EXPERTS,
+    OVERLAP,
+    SPARSE,
+    features_of,
+    resolve,
+)
 from latentserve.workers.protocol.messages import BACKGROUND, Key, Sampling, Submit
+from latentserve.workers.protocol.startup import Options, StartupError
 
-# The plain path has the first value of each. Those that `replies` does not name are passed on as `Options`.
+pytestmark = pytest.mark.usefixtures("dequantize_once")
+
+# Latent attention with experts, the same made sparse, and grouped queries with a sliding window.
+MODELS = {"v3": set(), "glm5": {SPARSE}, "mistral": {GROUPED_QUERY, NO_EXPERTS}}
+# The plain path has the first value of each. Those that are fields of `Options` are passed on.
 SETTINGS = {
+    "model": list(MODELS),
     "kernels": ["reference", "cpu"],
     "dtype": ["float32", "auto"],  # The checkpoints are in float32. Any other dtype makes another model.
     "quantization": [None, "int4"],  # It makes another model too, which has a plain path of its own.
-    "kv_cache_dtype": ["auto", "fp8"],  # So does this.
     "cpu_experts": [None, 1],
     "cache_tokens": [2048, 128],
     "max_num_batched_tokens": [256, 19],
     "max_num_seqs": [1, 5],
     "enforce_eager": [False, True],
     "overlap": [False, True],
-    "reuse": ["memory", "spill", "off"],  # The spill is refused without prefix caching.
+    "enable_prefix_caching": [True, False],
+    "spill_dir": [None, "spill"],
     "resumed": [False, True],
     "beside_batch": [False, True],  # Two of the requests are a batch's rows, which the others interrupt.
     "speculate": ["off", "ngram", "auto", "model"],  # `auto` is the MTP layer, where there is one.
+    "tensor_parallel": [1, 2],
     "pipeline_parallel": [1, 2],
-    "data_parallel_attention": [False, True],  # On two ranks in each stage.
+    "data_parallel_attention": [False, True],
+    "shard_cache": [False, True],
 }
-# Latent attention with experts, the same made sparse, and grouped queries with a sliding window.
-MODELS = ["v3", "glm5", "mistral"]
+PLAIN = {name: values[0] for name, values in SETTINGS.items()}
+MAY_GIVE_WAY = {"--cpu-experts": "cpu_experts", OVERLAP: "overlap"}  # Each feature's row in `SETTINGS`.
+NEED_TWO_RANKS = {"data_parallel_attention", "shard_cache"}
+FIELDS = {field.name for field in dataclasses.fields(Options)} - {"model"}
 SAMPLINGS = [
     {"temperature": 0},
     {},
@@ -44,39 +67,71 @@ SAMPLINGS = [
 ]
 
 
-def pairwise(table):
-    """A few cases, in which every two values of different rows meet."""
+def options_of(case):
+    return {name: value for name, value in case.items() if name in FIELDS}
+
+
+def features(case):
+    return features_of(Options(**options_of(case))) | MODELS[case["model"]] | ({OVERLAP} if case["overlap"] else set())
+
+
+def refusals(case):
+    asked = features(case)
+    return [row for row in EXCLUSIONS if not row.gives_way and {row.feature, row.other} <= asked]
+
+
+def without_effect(case):
+    """The settings that this case asks for in vain."""
+    idle = {MAY_GIVE_WAY[feature] for feature in resolve(features(case))}
+    return idle | {name for name in NEED_TWO_RANKS if case[name] and case["tensor_parallel"] == 1}
+
+
+def simplest_case(values):
+    """It has these values, and whatever they need to have an effect."""
+    return PLAIN | {"tensor_parallel": 2} | dict(values)
+
+
+def covering(wanted):
+    """A few cases that hold each of the `wanted` tuples of values, with as much effect as those can have together."""
     rng = random.Random(0)
+    missing = {values: dict(values).keys() - without_effect(simplest_case(values)) for values in wanted}
 
-    def pairs(case):
-        found = set(itertools.combinations(case.items(), 2))
-        if case["model"] != "mistral" and case["kernels"] == "reference":
-            return found
-        # Elsewhere no experts move, which says nothing of the flag beside the other settings.
-        return {pair for pair in found if ("cpu_experts", 1) not in pair or pair[0][0] in ("model", "kernels")}
+    def covered(case):
+        if refusals(case):
+            return []
+        idle = without_effect(case)
+        held = itertools.combinations(case.items(), len(wanted[0]))
+        return [values for values in held if values in missing and not idle & missing[values]]
 
-    missing = {
-        ((first, one), (second, other))
-        for first, second in itertools.combinations(table, 2)
-        for one, other in itertools.product(table[first], table[second])
-    }
     while missing:
-        candidates = [{name: rng.choice(values) for name, values in table.items()} for _ in range(200)]
-        best = max(candidates, key=lambda case: len(pairs(case) & missing))
-        missing -= pairs(best)
-        yield best
+        case = simplest_case(next(iter(missing)))
+        for name in rng.sample(list(SETTINGS), len(SETTINGS)) * 2:
+            values = rng.sample(SETTINGS[name], len(SETTINGS[name]))
+            case = max((case | {name: value} for value in values), key=lambda each: len(covered(each)))
+        for values in covered(case):
+            del missing[values]
+        yield case
 
 
-def requests():
+def cases(found):
+    return pytest.mark.parametrize("case", list(found), ids=lambda case: "-".join(map(str, case.values())))
+
+
+VALUES = [(name, value) for name, values in SETTINGS.items() for value in values]
+PAIRS = [(one, other) for one, other in itertools.combinations(VALUES, 2) if one[0] != other[0]]
+REFUSED = [pair for pair in PAIRS if refusals(simplest_case(pair))]
+
+
+def requests(logprobs=None):
     """They share a prefix, and together they overflow the small cache."""
     rng = random.Random(0)
     shared = rng.choices(range(tiny.VOCABULARY), k=35)
     for number, fields in enumerate(SAMPLINGS):
         prompt = shared[: rng.choice([1, 35])] + rng.choices(range(tiny.VOCABULARY), k=rng.randint(0, 20))
-        yield Submit(Key(str(number), 0, 0), prompt, Sampling(number, 24, **fields))
+        yield Submit(Key(str(number), 0, 0), prompt, Sampling(number, 24, logprobs=logprobs, **fields))
 
 
-def generate_beside_batch(engine, submits):
+def outputs_beside_batch(engine, submits):
     outputs = engine.handle([dataclasses.replace(row, priority=BACKGROUND) for row in submits[:2]])
     for submit in submits[2:]:
         for _ in range(4):
@@ -84,66 +139,115 @@ def generate_beside_batch(engine, submits):
         outputs += engine.handle([submit])
     while engine.busy or engine.intake.pending:
         outputs += engine.turn()
-    return [[token for output in outputs if output.key == each.key for token in output.tokens] for each in submits]
+    return [[output for output in outputs if output.key == each.key] for each in submits]
 
 
-def replies(folder, scratch, overlap, reuse, resumed, beside_batch, **options):
-    spill, options["enable_prefix_caching"] = reuse == "spill", reuse != "off"
-    stage_size = 2 if options["data_parallel_attention"] else 1
-    options |= {"spill_dir": str(scratch) if spill else None, "cache_tokens": stage_size * options["cache_tokens"]}
-    with open_group(folder, stage_size * options["pipeline_parallel"], **options) as [leader, *_]:
-        return replies_of(set_draft_lengths(leader.engine), overlap, spill, resumed, beside_batch)
+def draws_of(outputs):
+    """Each token with its score, if the request asked for those."""
+    return [draw for output in outputs for draw in itertools.zip_longest(output.tokens, output.scores or [])]
 
 
-def replies_of(engine, overlap, spill, resumed, beside_batch):
-    torch.set_num_threads(1)  # On a busy machine, a second thread makes these tiny products many times slower.
-    engine.overlap = overlap and engine.scheduler.stages == 1  # With stages, a start turns it off.
-    submits = list(requests())
-    found = generate_beside_batch(engine, submits) if beside_batch else generate(engine, submits)
-    if spill:
+def replies_of(engine, case, submits):
+    run = outputs_beside_batch if case["beside_batch"] else outputs_of
+    first = list(map(draws_of, run(engine, submits)))
+    if case["spill_dir"]:
         flush(engine)
-    if not resumed:
-        return found
+    if not case["resumed"]:
+        return [first]
     # As after a fault, onto whatever the cache and the spill still hold.
-    again = [dataclasses.replace(submit, generated=reply[:15]) for submit, reply in zip(submits, found, strict=True)]
-    return [submit.generated + rest for submit, rest in zip(again, generate(engine, again), strict=True)]
+    again = [
+        dataclasses.replace(submit, generated=[token for token, _ in reply[:15]])
+        for submit, reply in zip(submits, first, strict=True)
+    ]
+    rests = map(draws_of, outputs_of(engine, again))
+    return [first, [reply[:15] + rest for reply, rest in zip(first, rests, strict=True)]]
 
 
 @pytest.fixture(scope="module")
-def checkpoint(checkpoint, predicting):
-    return lambda model: checkpoint(model) if model == "mistral" else predicting(model)
+def checkpoint(checkpoint, predicting, tmp_path_factory):
+    """Here v3's heads fill whole blocks of int4, so that two ranks can share them out. glm5's stay on one."""
+    v3 = write_predicting("v3", tmp_path_factory.mktemp("v3"), v_head_dim=32)
+    return {"v3": v3, "glm5": predicting("glm5"), "mistral": checkpoint("mistral")}.get
 
 
 @pytest.fixture(scope="module")
-def plain(checkpoint):
-    settings = {name: values[0] for name, values in SETTINGS.items()}
+def draft_model(checkpoint, tmp_path_factory):
+    return write_draft_model(checkpoint("v3"), tmp_path_factory.mktemp("draft"))
 
-    @functools.cache
-    def plain_replies(model, quantization=None, kv_cache_dtype="auto"):
-        rounding = {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype}
-        return replies(checkpoint(model), None, **settings | rounding)
 
-    return plain_replies
+@pytest.fixture(scope="module")
+def attempts(checkpoint, draft_model):
+    """Serves a case. Returns the replies of the first attempt, and those of the second if the case is resumed."""
+
+    def serve(case, logprobs=None, **more):
+        options = options_of(case) | more
+        if case["speculate"] == "model":
+            options["speculate"] = str(draft_model)
+        if case["data_parallel_attention"]:
+            options["cache_tokens"] *= case["tensor_parallel"]
+        as_on_a_gpu = {OVERLAP} if case["overlap"] else set()
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            mock.patch.object(ranks, "device_features", lambda decoder: device_features(decoder) | as_on_a_gpu),
+        ):
+            options["spill_dir"] = case["spill_dir"] and scratch
+            with open_group(checkpoint(case["model"]), Options(**options).ranks, **options) as [leader, *_]:
+                assert leader.engine.overlap == (case["overlap"] and "overlap" not in without_effect(case))
+                return replies_of(set_pace(leader.engine), case, list(requests(logprobs)))
+
+    return serve
+
+
+@pytest.fixture(scope="module")
+def plain(attempts):
+    return functools.cache(lambda model, flag: attempts(PLAIN | {"model": model, "quantization": flag})[0])
 
 
 @pytest.mark.parametrize("model", MODELS)
 def test_the_plain_path_gives_transformers_greedy_reply(checkpoint, plain, model):
-    prompt, reply = next(requests()).prompt, plain(model)[0]
+    prompt, reply = next(requests()).prompt, [token for token, _ in plain(model, None)[0]]
     logits = tiny.oracle(checkpoint(model))(torch.tensor([prompt + reply[:-1]])).logits[0, len(prompt) - 1 :]
     assert len(reply) == 24 and reply == logits.argmax(-1).tolist()
 
 
-@pytest.mark.parametrize(
-    "case", list(pairwise({"model": MODELS} | SETTINGS)), ids=lambda case: "-".join(map(str, case.values()))
-)
-def test_any_two_settings_give_the_plain_paths_replies(checkpoint, draft_model, plain, tmp_path, case):
-    settings = dict(case)
-    model = settings.pop("model")
-    if case["speculate"] == "model":
-        settings["speculate"] = str(draft_model)
-    found = replies(checkpoint(model), tmp_path, **settings)
-    expected = plain(model, case["quantization"], case["kv_cache_dtype"])
-    if case["kv_cache_dtype"] == "auto":
-        assert found == expected
-    else:  # The last bit of a sum can decide which way a value is rounded, and now and then that changes a reply.
-        assert sum(map(operator.eq, found, expected)) >= len(expected) - 2
+@cases(covering([pair for pair in PAIRS if pair not in REFUSED]))
+def test_any_two_settings_give_the_plain_paths_replies(attempts, plain, case):
+    for replies in attempts(case):
+        assert replies == plain(case["model"], case["quantization"])
+
+
+@cases(map(simplest_case, REFUSED))
+def test_two_settings_that_exclude_each_other_are_refused_by_name(attempts, case):
+    [row] = refusals(case)
+    with pytest.raises(StartupError, match=f"{row.feature} does not work with {row.other}"):
+        attempts(case)
+
+
+def logprobs_of(scores):
+    """[tokens, vocabulary]"""
+    return torch.tensor([[logprob for _, logprob in sorted(score.likeliest)] for score in scores])
+
+
+def teacher_forced(engine, prompt, reply):
+    """The log-probabilities before each token of the reply, from one prefill."""
+    sampling = Sampling(0, 1, logprobs=tiny.VOCABULARY, score_prompt=True)
+    [[output]] = outputs_of(engine, [Submit(Key("forced", 0, 0), prompt + reply, sampling)])
+    return logprobs_of(output.opening.scores[-len(reply) :])
+
+
+@cases(covering([(value,) for value in VALUES]))
+def test_an_fp8_cache_gives_the_plain_fp8_paths_log_probabilities_beside_every_setting(checkpoint, attempts, case):
+    """The last bit of a sum can decide which way a value is rounded, so a reply may differ, but its scores barely."""
+    options = options_of(PLAIN | {"quantization": case["quantization"]})
+    rounded = open_rank(checkpoint(case["model"]), kv_cache_dtype="fp8", **options).engine
+    exact = open_rank(checkpoint(case["model"]), **options).engine
+    for replies in attempts(case, logprobs=tiny.VOCABULARY, kv_cache_dtype="fp8"):
+        for submit, reply in zip(requests(), replies, strict=True):
+            tokens, scores = map(list, zip(*reply, strict=True))
+            expected = teacher_forced(rounded, submit.prompt, tokens)
+            rounding = (teacher_forced(exact, submit.prompt, tokens) - expected).abs().mean(1)
+            errors = (logprobs_of(scores) - expected).abs().mean(1)
+            # A value that rounds the other way may change one token's experts, so the largest error says little.
+            assert len(tokens) == 24 and errors.quantile(0.9) < rounding.median() / 3
+        greedy, scores = zip(*replies[0], strict=True)
+        assert list(greedy) == logprobs_of(scores).argmax(1).tolist()

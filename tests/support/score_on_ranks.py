@@ -37,7 +37,7 @@ def logits_of(oracle):
 
 
 def run(cases, ranks, folder):
-    """`cases` holds options by name, and perhaps a `script`. Returns what each one's script does."""
+    """`cases` holds options by name, and perhaps a `script` and fewer `ranks`. Returns what each script does."""
     (folder / "cases.json").write_text(json.dumps(cases))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         meeting = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
@@ -124,18 +124,27 @@ def through_every_tier(rank):
 
 SCRIPTS = {"logits": score_all, "tiers": through_every_tier, "overlap": with_and_without_overlap, "drafts": with_drafts}
 SCRIPTS["operations"] = lambda rank: [(each.operation, each.kernel, each.why) for each in rank.facts.operations]
+LIMITS = {"dtype": "float32", "cache_tokens": 256, "max_num_seqs": 4, "max_num_batched_tokens": 256, "speculate": "off"}
+
+
+def run_case(context, script="logits", **options):
+    rank = Rank.load(context, Options(**LIMITS | options))
+    result = SCRIPTS[script](rank)
+    rank.close()
+    return result
+
 
 if __name__ == "__main__":
     folder, number, size = Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     store, results = dist.FileStore(str(folder / "store"), size), {}
-    limits = {"dtype": "float32", "cache_tokens": 256, "max_num_seqs": 4, "max_num_batched_tokens": 256}
-    limits["speculate"] = "off"
-    for case, options in json.loads((folder / "cases.json").read_text()).items():
+    cases = json.loads((folder / "cases.json").read_text())
+    # The largest groups go first, so that no rank waits for a case that it has no part in.
+    for case, options in sorted(cases.items(), key=lambda item: -item[1].get("ranks", size)):
+        ranks = options.pop("ranks", size)
+        if number >= ranks:
+            break
         device = f"cuda:{number % torch.cuda.device_count()}" if options.get("device") == "cuda" else "cpu"
-        seat = RankContext(dist.PrefixStore(case, store), number, size, device=device, cores=2)
-        script = SCRIPTS[options.pop("script", "logits")]
-        rank = Rank.load(seat, Options(**limits | options))
-        results[case] = script(rank)
-        rank.close()
+        context = RankContext(dist.PrefixStore(case, store), number, ranks, device=device, cores=2)
+        results[case] = run_case(context, **options)
     if number == 0:
         torch.save(results, folder / "logits.pt")

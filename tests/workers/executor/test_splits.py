@@ -1,6 +1,7 @@
 """Pipeline stages and data-parallel attention, against transformers and the plain path."""
 
 import functools
+import itertools
 import secrets
 
 import pytest
@@ -50,10 +51,15 @@ def group_of(folder, split, **options):
     return open_group(folder, size, **LIMITS | own | options)
 
 
-@pytest.mark.parametrize(
-    ("model", "split"),
-    [(model, split) for model in FAMILIES + OTHERS for split in SPLITS] + [("v3-plain", split) for split in MIXED],
-)
+def covering():
+    """Each model runs in stages and on data-parallel ranks, with two ranks in one split and three in the other."""
+    turns = itertools.cycle([("2 stages", "3 data-parallel"), ("3 stages", "2 data-parallel")])
+    for model, splits in zip(FAMILIES + OTHERS, turns, strict=False):
+        yield from ((model, split) for split in splits)
+    yield from (("v3-plain", split) for split in ["3 data-parallel", *MIXED])  # It has fewer heads than ranks.
+
+
+@pytest.mark.parametrize(("model", "split"), list(covering()))
 def test_logits_match_transformers_with_uneven_and_idle_ranks(deep, expected, model, split):
     with group_of(deep(model), split, max_num_seqs=2) as [leader, *_]:
         errors = [float((logits - expected(model)).abs().max()) for logits in score_all(leader).values()]

@@ -10,6 +10,7 @@ import score_on_ranks
 import torch
 from engines import open_rank
 from gguf import GGMLQuantizationType as Type
+from groups import open_group
 from shapes import format_named, weights_of
 from tiny_gguf import Draft
 
@@ -64,19 +65,14 @@ def files(tmp_path_factory):
     return found
 
 
-@pytest.fixture(scope="module")
-def on_two_ranks(files, tmp_path_factory):
-    cases = {case: {"model": str(path), "kernels": KERNELS} for case, (path, _) in files.items()}
-    return score_on_ranks.run(cases, 2, tmp_path_factory.mktemp("ranks"))
-
-
+@pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("case", CASES)
-def test_logits_match_transformers_on_one_rank_and_on_two(files, on_two_ranks, case):
+def test_logits_match_transformers_on_one_rank_and_on_two(files, dequantize_once, case, ranks):
     path, expected = files[case]
-    rank = open_rank(path, kernels=KERNELS, cache_tokens=256, max_num_seqs=2, max_num_batched_tokens=256)
-    for logits in [*score_on_ranks.score_all(rank).values(), *on_two_ranks[case].values()]:
-        torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
-    rank.close()
+    limits = {"cache_tokens": 256, "max_num_seqs": 2, "max_num_batched_tokens": 256}
+    with open_group(path, ranks, kernels=KERNELS, **limits) as [leader, *_]:
+        for logits in score_on_ranks.score_all(leader).values():
+            torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
 
 
 def test_each_rank_reads_its_slices_in_the_formats_that_the_plan_counts(files):

@@ -62,7 +62,7 @@ def dequantize_once(monkeypatch):
     """The reference kernels dequantize a matrix for every matmul. With this they keep the result."""
     from latentserve.kernels import stacks
 
-    dequantize, kept = stacks.widen, {}
+    dequantize, kept = stacks.dequantize, {}
 
     def remembering(weights, number, *rows):
         if rows:
@@ -71,7 +71,7 @@ def dequantize_once(monkeypatch):
             kept[id(weights), number] = dequantize(weights, number), weights
         return kept[id(weights), number][0]
 
-    monkeypatch.setattr(stacks, "widen", remembering)
+    monkeypatch.setattr(stacks, "dequantize", remembering)
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import tiny
 import torch
-from engines import flush, open_rank, outputs_of, set_pace
+from engines import flush, open_rank, outputs_of, set_draft_lengths
 from groups import open_group
 from speculating import write_draft_model, write_predicting
 
@@ -193,7 +193,7 @@ def attempts(checkpoint, draft_model):
             options["spill_dir"] = case["spill_dir"] and scratch
             with open_group(checkpoint(case["model"]), Options(**options).ranks, **options) as [leader, *_]:
                 assert leader.engine.overlap == (case["overlap"] and "overlap" not in without_effect(case))
-                return replies_of(set_pace(leader.engine), case, list(requests(logprobs)))
+                return replies_of(set_draft_lengths(leader.engine), case, list(requests(logprobs)))
 
     return serve
 

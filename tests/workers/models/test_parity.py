@@ -152,7 +152,7 @@ def test_a_model_rounded_as_it_loads_is_the_same_on_any_number_of_ranks(
 ):
     folder = tiny.plain(checkpoint(case.model))
     source = open_weights(folder, Options(**case.options))
-    weights = {name: widen(source.read(name)).contiguous() for name in load_file(folder / "model.safetensors")}
+    weights = {name: dequantize(source.read(name)).contiguous() for name in load_file(folder / "model.safetensors")}
     save_file(weights, tmp_path / "model.safetensors")
     shutil.copy(folder / "config.json", tmp_path)
     rounded = logits_of(tiny.oracle(tmp_path))

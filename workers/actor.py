@@ -33,7 +33,7 @@ from latentserve.workers.protocol.startup import STACK_BYTES, Options, StartupEr
 from latentserve.workers.protocol.tasks import Mailbox
 from latentserve.workers.protocol.text_files import TextFiles
 
-PROFILING = "profiling"  # A stage. torch holds the interpreter, perhaps for minutes, as it collects a profile.
+PROFILING = "profiling"  # A stage. torch may hold the GIL for minutes while it collects a profile.
 log = logging.getLogger(__name__)
 
 
@@ -78,7 +78,7 @@ class RankActor:
         return signature(self.options) if self.started else None
 
     async def start(self, leader: Any, groups: int) -> None:
-        """Load and serve, with or without a router. `leader` is rank 0; `groups` counts those that share this node."""
+        """Load the model and serve, with or without a router. `leader` is rank 0; `groups` counts the node's groups."""
         if self.started:  # Ray repeats a call whose connection was reset.
             return
         self.loop = asyncio.get_running_loop()
@@ -86,22 +86,22 @@ class RankActor:
         threading.Thread(target=self._run, args=(leader, groups), name="engine", daemon=True).start()
 
     async def rendezvous(self) -> tuple[str, int]:
-        """Where rank 0's store is, once it is open."""
+        """Return the address of rank 0's TCPStore, once it is open."""
         return await asyncio.wrap_future(self.store_address)
 
     async def watch(self, router: str) -> RankStatus:
-        """Answer at the next change or heartbeat."""
+        """Return the rank's status at its next change, or at the next heartbeat."""
         self._admit(router)
         await self.changes.take(HEARTBEAT)
         began = self.engine and self.engine.turn_began
         limit = self.options.step_timeout
-        # A captured collective has no deadline of its own.
+        # A collective in a CUDA graph has no timeout of its own.
         if began and time.monotonic() - began > limit and not self.status.error and self.status.stage != PROFILING:
             self._update(error=f"A step has taken over {limit:g} s (--step-timeout).")
         return await self.report_status()
 
     async def report_status(self) -> RankStatus:
-        """The command calls this too, and so renews the lease of the ranks that it started while Serve starts."""
+        """Return the status and renew the lease. The CLI calls this too, to keep its ranks alive while Serve starts."""
         self.silence = 0
         if self.status.stage in ("downloading", "loading"):
             from latentserve.workers.checkpoint.locate import downloaded_bytes
@@ -112,7 +112,7 @@ class RankActor:
         return dataclasses.replace(self.status, downloaded_bytes=self.downloaded)
 
     async def listen(self, router: str) -> Address:
-        """Where rank 0 takes `Commands`, and sends a `Report` for every step, or for several as one."""
+        """Open the port on which rank 0 takes `Commands` and sends a `Report` for each step, or for several at once."""
         self._admit(router)
         if self.listener:
             self.listener.close()
@@ -120,7 +120,7 @@ class RankActor:
         return await self.listener.open(self.status.node)
 
     async def text_files(self) -> TextFiles:
-        """Those that rank 0 read as it loaded."""
+        """Return the text files that rank 0 read while it loaded the model."""
         return self.loaded.text_files
 
     async def is_outdated(self) -> bool:
@@ -143,7 +143,7 @@ class RankActor:
             return Refusal(f"The cache could not do that ({type(error).__name__}); try again.", "error")
 
     async def start_profile(self, folder: str, options: dict[str, bool]) -> bool:
-        """False if this rank is still loading."""
+        """Start the profiler. Return False if this rank is still loading."""
         if not self.status.facts:
             return False
         await asyncio.to_thread(self.profiler.start, folder, self.name.replace("/", "_"), **options)
@@ -151,7 +151,7 @@ class RankActor:
         return True
 
     async def stop_profile(self) -> str | None:
-        """Returns the path of its trace."""
+        """Stop the profiler, and return the path of its trace."""
         if self.status.stage != PROFILING:
             return None
         await asyncio.sleep(HEARTBEAT / 10)  # The router must hear of the stage before the rank falls silent.
@@ -161,7 +161,7 @@ class RankActor:
             self._update(stage=PROFILING if self.profiler.running else "ready")
 
     def _report(self, report: Report) -> None:
-        """From the engine's thread."""
+        """Pass a report from the engine's thread to the event loop."""
         self.loop.call_soon_threadsafe(self.session.report, report)
 
     def _admit(self, router: str) -> None:
@@ -196,7 +196,7 @@ class RankActor:
             self._update(error=f"{type(error).__name__}: {' '.join(str(error).split())}")
 
     def _meet(self, leader: Any) -> Any:
-        """The store where the group meets. Rank 0 opens it."""
+        """Return the TCPStore of the group's rendezvous, which rank 0 opens."""
         from latentserve.workers.distributed.sockets import join_store, open_store
 
         if self.status.rank:
@@ -211,9 +211,9 @@ class RankActor:
         self.loop.call_soon_threadsafe(lambda: self.changes.put())
 
     def _expire(self) -> None:
-        """Ranks are detached, so nothing else would end them if their app vanished."""
+        """Remove the group when its lease runs out. Ranks are detached, so they would outlive a vanished app."""
         group = ray.util.get_placement_group(self.name.rpartition("/")[0])
-        while self.silence < self.lease:  # Counted in short waits, so time that this process stood still is left out.
+        while self.silence < self.lease:  # Short waits are counted, so that a pause of this process is left out.
             time.sleep(HEARTBEAT / 2)
             self.silence += HEARTBEAT / 2
         log.warning("No router has claimed %s for %g s; its group is leaving.", self.name, self.lease)
@@ -221,7 +221,7 @@ class RankActor:
 
 
 def signature(options: Options) -> bytes:
-    """What a router and a rank must agree on."""
+    """Encode the version and the options, on which a router and a rank must agree."""
     return msgspec.msgpack.encode([VERSION, dataclasses.replace(options, hf_token=None)])
 
 
@@ -233,14 +233,14 @@ def own_gpu() -> int:
 
 
 def cores() -> int:
-    """What Ray counted on this node, within this process's own limits."""
+    """Return the count of CPUs that Ray found on this node, capped by this process's own limits."""
     node = ray.get_runtime_context().get_node_id()
     counted = next(entry["Resources"].get("CPU", 1) for entry in ray.nodes() if entry["NodeID"] == node)
     return max(1, min(int(counted), usable_cores()))
 
 
 def use_interface_of(address: str) -> None:
-    """Collectives take the network that Ray uses. Left alone they may pick a Docker bridge, or the host name's."""
+    """Make collectives use Ray's network. By default they may pick a Docker bridge, or the host name's interface."""
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

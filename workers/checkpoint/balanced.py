@@ -2,7 +2,7 @@
 
 Neighbouring columns share a scale, so a small column beside a large one would become zeros. That matters when the small
 column's input is large. Such a channel gets a power of two moved from the norm or the row that produces it into the
-columns that read it, which changes no product.
+columns that read it, which leaves the matmul's result unchanged.
 """
 
 from collections.abc import Callable
@@ -15,9 +15,9 @@ from latentserve.workers.checkpoint.schemes.readers import as_slice
 from latentserve.workers.layers.weight_spec import by_name
 from latentserve.workers.models.source import Source
 
-SAMPLE = 64  # Rows that stand for a matrix's columns, or columns that stand for its rows.
+SAMPLE = 64  # The rows sampled to measure a matrix's columns, or the columns sampled to measure its rows.
 SAMPLED_CONSUMERS = 3
-LEAST_IMBALANCE = 2  # In powers of two. Channels that all stay under it are left as they are.
+LEAST_IMBALANCE = 2  # In powers of two. If all channels stay under this imbalance, none is shifted.
 
 
 class BalancedSource:
@@ -61,7 +61,7 @@ class BalancedSource:
         return self.shifts.get(producer)
 
     def _measure(self, producer: str) -> Tensor | None:
-        """Every rank reads the same samples, so the model does not depend on the count of ranks."""
+        """Return each row's shift, or None. All ranks read the same samples, so the count of ranks changes nothing."""
         consumers = self.consumers[producer][:SAMPLED_CONSUMERS]
         sample = [dequantize(self.source.read(name, range(self.weights[name].shape[0])[:SAMPLE])) for name in consumers]
         by_column = column_exponents(torch.cat([each.float() for each in sample]))
@@ -72,7 +72,7 @@ class BalancedSource:
             return None
         values = dequantize(self.source.read(producer, None, range(min(SAMPLE, shape[1])) if shape[1:] else None))
         produced = column_exponents(values.float().reshape(shape[0], -1).T.where(consumed.isfinite(), 0))
-        # A shift evens out both sides, or there is none.
+        # A channel is shifted only if that evens out both its producer and its consumers.
         shifts = (consumed.sign() * torch.minimum(consumed.abs(), produced.abs())).where(consumed * produced < 0, 0)
         return shifts.round().to(torch.int8) if (shifts.abs() >= LEAST_IMBALANCE).any() else None
 

@@ -1,4 +1,4 @@
-"""What can be known of a checkpoint without its weights."""
+"""Reads the facts about a checkpoint that need no weights."""
 
 import logging
 from pathlib import Path

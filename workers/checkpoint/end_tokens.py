@@ -1,4 +1,4 @@
-"""The tokens that end a reply. A fine-tune often states its own in one place alone, so every place counts."""
+"""Finds the tokens that end a reply. A fine-tune often declares its own in only one file, so every file is read."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ def configured_ends(*configs: dict[str, Any]) -> set[int]:
 
 
 def tokenizer_ends(tokenizer: Any, folder: Path) -> set[int]:
-    """`tokenizer` is transformers'. It skips special_tokens_map.json beside a newer config, so that is read here."""
+    """Return a tokenizer's end tokens. transformers skips special_tokens_map.json beside a newer config, so read it."""
     path = folder / "special_tokens_map.json"
     mapped = read_json(path).get("eos_token") if path.exists() else None
     names = [tokenizer.eos_token, mapped.get("content") if isinstance(mapped, dict) else mapped]

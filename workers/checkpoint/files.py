@@ -12,7 +12,7 @@ INDEX = "model.safetensors.index.json"
 ENTRY_FILES = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")  # In transformers' order.
 CONSOLIDATED = "consolidated*"  # Mistral publishes the same weights a second time, under names of its own.
 SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
-RENAMED = {"w_bit": "bits", "q_group_size": "group_size"}  # From quant_config.json.
+RENAMED = {"w_bit": "bits", "q_group_size": "group_size"}  # These are keys of quant_config.json.
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def read_text_config(path: Path) -> dict[str, Any]:
 
 
 def with_mistral_params(config: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Only params.json says whether YaRN sharpens Mistral's softmax. The answer is part of the fingerprint."""
+    """Add whether YaRN scales Mistral's softmax, which only params.json says. It becomes part of the fingerprint."""
     if config.get("model_type") != "mistral4":
         return config
     yarn = read_json(path).get("yarn") if path.exists() else None
@@ -61,7 +61,7 @@ def read_index(path: Path) -> dict[str, str]:
 
 
 def entry_file(folder: Path) -> Path | None:
-    """The file of weights, or the index, that transformers would open. Any others are left from an earlier save."""
+    """Return the weight file or index that transformers would open. Any others are left from an earlier save."""
     config = folder / "config.json"
     if config.exists() and (named := read_json(config).get("transformers_weights")):
         return inside(folder, str(named))
@@ -81,7 +81,7 @@ def extends_single_file(folder: Path) -> bool:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Of two tensors with one name, that of the later file counts."""
+    """Return the weight files in order. If two hold a tensor of the same name, the later file wins."""
     if entry := entry_file(folder):
         return indexed_files(entry) if entry.suffix == ".json" else [entry]
     files = sorted(folder.glob("*.safetensors"))
@@ -93,7 +93,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def indexed_files(index: Path) -> list[Path]:
-    """Not those that hold a vision tower alone."""
+    """Return the files that an index lists, except those that hold only a vision tower."""
     names = {file for tensor, file in read_index(index).items() if not is_vision(tensor)}
     return [inside(index.parent, name) for name in sorted(names, key=lambda name: (name == SINGLE, name))]
 
@@ -105,7 +105,7 @@ def inside(folder: Path, name: str) -> Path:
 
 
 def refuse_adapter(folder: Path) -> None:
-    """transformers would apply an adapter that lies beside a whole model, so that is refused too."""
+    """Refuse a peft adapter, even one beside a whole model, because transformers would apply it there."""
     config = folder / "adapter_config.json"
     if not config.exists():
         return

@@ -25,7 +25,7 @@ SHA256 = re.compile("[0-9a-f]{64}")
 
 
 def fingerprint(config: dict, files: list[Path], thorough: bool, progress: Callable[[int], object]) -> str:
-    """A thorough one covers every byte. Samples can miss a fine-tune, and so can only show that two models differ."""
+    """Hash the checkpoint, every byte of it if `thorough`. Samples can miss a fine-tune, so they prove no equality."""
     digests = whole_digests(files, progress) if thorough else list(map(sampled, files))
     return hashlib.sha256(json.dumps([config, digests], sort_keys=True).encode()).hexdigest()[:32]
 
@@ -38,7 +38,7 @@ def sampled(path: Path) -> str:
 
 
 def stamp(path: Path) -> str:
-    """It changes whenever the file may have: by a write, a rename, or a link that leads elsewhere."""
+    """Return a string that changes when the file may have changed: by a write, a rename or a redirected link."""
     stat = path.stat()
     return f"{path.resolve()} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
 
@@ -55,11 +55,11 @@ def whole_digests(files: list[Path], progress: Callable[[int], object]) -> list[
 
 
 def digest_from_hub(path: Path) -> str | None:
-    """The hub's client records the SHA-256 of a large file. That holds unless the file has been written to since."""
+    """Return the SHA-256 that the hub's client recorded for a large file, unless the file was written to since."""
     blob = path.resolve()
     if path.is_symlink() and SHA256.fullmatch(blob.name) and "blobs" in blob.parts:
         return blob.name if blob.stat().st_mtime_ns <= path.lstat().st_ctime_ns else None
-    for folder in path.parents[:2]:  # That of `hf download --local-dir`. A split GGUF is one level below it.
+    for folder in path.parents[:2]:  # Look for the folder of `hf download --local-dir`. A split GGUF is one level down.
         record = folder / ".cache/huggingface/download" / f"{path.relative_to(folder)}.metadata"
         with contextlib.suppress(OSError, ValueError):
             _commit, digest, downloaded = record.read_text().split()

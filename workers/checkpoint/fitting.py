@@ -31,13 +31,13 @@ def load_tokenizer(folder: Path) -> Any:
         raise StartupError(f"The tokenizer in {folder} cannot be read: {' '.join(str(error).split())}") from error
     tokenizer.backend_tokenizer.no_padding()
     tokenizer.backend_tokenizer.no_truncation()
-    if not tokenizer.chat_template and (folder / "chat_template.json").exists():  # As a processor saves it.
+    if not tokenizer.chat_template and (folder / "chat_template.json").exists():  # A processor saves it there.
         tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
     return tokenizer
 
 
 def fitted_folder(tokenizer: Any, folder: Path, rows: int) -> Path:
-    """The tokenizer's own folder if that will do, or else a copy in the cache. `rows` are the embedding's."""
+    """Return the tokenizer's folder, or a cached copy that is fitted to an embedding of `rows` rows."""
     if is_fitted(tokenizer, folder, rows):
         return folder
     contents = {
@@ -67,7 +67,7 @@ def is_fitted(tokenizer: Any, folder: Path, rows: int) -> bool:
 
 
 def within(spec: dict[str, Any], rows: int) -> dict[str, Any]:
-    """The text of a token that was added with no resize is then spelled with tokens that the model knows."""
+    """Drop the tokens that have no embedding row, so that their text is spelled with tokens that the model knows."""
     spec["added_tokens"] = [token for token in spec["added_tokens"] if token["id"] < rows]
     model = spec["model"]
     if model["type"] == "BPE" and len(model["vocab"]) > rows:
@@ -77,7 +77,7 @@ def within(spec: dict[str, Any], rows: int) -> dict[str, Any]:
 
 
 def config_of(tokenizer: Any, folder: Path, rows: int) -> dict[str, Any]:
-    """transformers would add a token again if the config named it."""
+    """Build a tokenizer config without the dropped tokens, which transformers would otherwise add again."""
     named = tokenizer.special_tokens_map
     config = {role: text for role, text in named.items() if tokenizer.convert_tokens_to_ids(text) < rows}
     path = folder / "tokenizer_config.json"

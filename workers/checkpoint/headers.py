@@ -29,10 +29,10 @@ class Extent(NamedTuple):
 
 class Header(NamedTuple):
     path: Path
-    name: str  # In the file.
+    name: str  # The name that the file uses.
     shape: tuple[int, ...]
     dtype: str
-    piece: Extent | None = None  # Of a stack.
+    piece: Extent | None = None  # Set if the tensor is a part of a stack of experts.
 
 
 def find_tensors(files: list[Path], experts: int) -> dict[str, Header]:
@@ -51,7 +51,7 @@ def own_name(stored: str) -> str:
 
 
 def own_names(stored: str, experts: int) -> list[str]:
-    """Those that `find_tensors` gives to a tensor of the files."""
+    """Return the names that `find_tensors` gives to one stored tensor."""
     name = own_name(stored)
     stack = STACK.fullmatch(name)
     return [each for expert in range(experts) for each in names_in(stack, expert)] if stack else [name]
@@ -62,7 +62,7 @@ def names_in(stack: re.Match[str], expert: int) -> list[str]:
 
 
 def unstack(stack: re.Match[str], header: Header, experts: int) -> Iterator[tuple[str, Header]]:
-    """An expert's gate rows come before its up rows. A single row of scales serves both."""
+    """Yield each expert's matrices. Gate rows come before up rows, and a single row of scales serves both."""
     whole = header.shape[1:]
     is_halved = stack["matrix"] == "gate_up" and whole[:1] not in ((), (1,))
     if header.shape[:1] != (experts,) or (is_halved and whole[0] % 2):

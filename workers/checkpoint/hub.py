@@ -33,7 +33,7 @@ class Blob(NamedTuple):
 def download(
     repository: str, patterns: list[str], revision: str | None = None, token: str | None = None, skipped: str = ""
 ) -> Path:
-    """The folder of one commit. The hub's file locks make the ranks of one node share a download.
+    """Download one commit, and return its folder. The hub's file locks make the ranks of a node share a download.
 
     It holds the files that match one of the `patterns`, but not the pattern `skipped`.
     This is not `snapshot_download`, which lists files by their commit. Some mirrors can list only a branch.
@@ -99,7 +99,7 @@ def fetch_all(repository: str, fetch: Callable[[str], object], names: list[str])
 
 
 def list_files(hub: HfApi, repository: str, revision: str | None) -> dict[str, Blob]:
-    """Those at the top level."""
+    """Return the files at the repository's top level."""
     if revision and revision == head_of_main(hub, repository):
         revision = None
     files = list_tree(hub, repository, revision, recursive=False)
@@ -111,7 +111,7 @@ def all_names(hub: HfApi, repository: str, revision: str | None) -> list[str]:
 
 
 def list_tree(hub: HfApi, repository: str, revision: str | None, recursive: bool) -> list[RepoFile]:
-    """This is not `list_repo_tree`, which has no timeout."""
+    """List the repository's files. This avoids `list_repo_tree`, which has no timeout."""
     validate_repo_id(repository)
     url = tree_url(repository, revision or "main")
     entries = paginate(url, {"recursive": recursive}, build_hf_headers(token=hub.token), constants.HF_HUB_ETAG_TIMEOUT)
@@ -124,7 +124,7 @@ def describe(hub: HfApi, repository: str, name: str, revision: str | None) -> hu
 
 
 def offer_gguf(hub: HfApi, repository: str, revision: str | None) -> None:
-    """A repository of GGUF files was named without a tag."""
+    """If a repository of GGUF files was named without a tag, raise an error that lists its tags."""
     with contextlib.suppress(HfHubHTTPError):
         if tags := tags_of(all_names(hub, repository, revision)):
             raise StartupError(f"{repository} holds GGUF files; {tag_advice(repository, tags)}")
@@ -137,7 +137,7 @@ def head_of_main(hub: HfApi, repository: str) -> str | None:
 
 
 def check_disk(repository: str, blobs: list[Blob]) -> None:
-    """What another rank has fetched of these files is no longer free, and no longer needed."""
+    """Check that the disk has room for the files, allowing for the parts that another rank has already fetched."""
     remove_abandoned(repository)
     held = {path.name for path in (cached_folder(repository) / "blobs").glob("*") if path.exists()}
     missing = [blob for blob in blobs if blob.digest not in held]
@@ -153,7 +153,7 @@ def check_disk(repository: str, blobs: list[Blob]) -> None:
 
 
 def remove_abandoned(repository: str) -> None:
-    """huggingface_hub never resumes the partial file of a process that was killed. A live one holds the file's lock."""
+    """Delete killed processes' partial files, which huggingface_hub never resumes. A live process holds the lock."""
     locks = Path(constants.HF_HUB_CACHE, ".locks", cached_folder(repository).name)
     for path in partial_files(repository):
         with contextlib.suppress(OSError), FileLock(locks / f"{path.name.partition('.')[0]}.lock", timeout=0):
@@ -169,7 +169,7 @@ def cached_folder(repository: str) -> Path:
 
 
 def downloaded_bytes(repository: str, pattern: str = "*") -> int:
-    """What this machine has of a repository, whichever of its processes is fetching it."""
+    """Return the bytes that this machine has of a repository, whichever of its processes is fetching it."""
     blobs = cached_folder(repository) / "blobs"
     total = 0
     for path in blobs.glob(pattern):

@@ -1,6 +1,6 @@
 """One quantization of a repository on the model hub. Its headers are fetched by ranged reads, apart from its weights.
 
-They are kept as REPOSITORY/COMMIT/TAG/FILE.header, beside a file for each branch that says where it last stood.
+They are kept as REPOSITORY/COMMIT/TAG/FILE.header, beside a file for each branch that names its last known commit.
 """
 
 import contextlib
@@ -60,7 +60,7 @@ class Remote:
         return found
 
     def weights(self) -> Path:
-        """The first part. The hub's file locks make the ranks of one node share a download."""
+        """Download the model, and return its first part. File locks make the ranks of one node share a download."""
         first = self.headers()
         commit = commit_of(first)
         if first.suffix != EXCERPT:
@@ -129,7 +129,7 @@ class Remote:
         return target / f"{escaped(names[0])}{EXCERPT}"
 
     def _fetch_header(self, name: str, commit: str, folder: Path) -> None:
-        """The parser says which bytes are needed."""
+        """Fetch only the byte ranges that the header parser asks for."""
         url = huggingface_hub.hf_hub_url(self.repository, name, revision=commit)
         size = self._describe(name, commit).size or 0
         runs = {0: b""}
@@ -149,7 +149,7 @@ class Remote:
 
 
 def read_range(url: str, start: int, count: int, token: str | None) -> bytes:
-    """A mirror that ignores the range sends the whole file, of which no more is read than is needed."""
+    """Fetch a byte range. A mirror that ignores the range sends the whole file, which is read only as far as needed."""
     headers = build_hf_headers(token=token) | {"Range": f"bytes={start}-{start + count - 1}"}
     headers["Accept-Encoding"] = "identity"
     timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
@@ -168,10 +168,10 @@ def read_range(url: str, start: int, count: int, token: str | None) -> bytes:
 
 
 def commit_of(path: Path) -> str:
-    """Of what `Remote` returned."""
+    """Return the commit of a path that `Remote` returned."""
     return next(folder.name for folder in path.parents if COMMIT.fullmatch(folder.name))
 
 
 def escaped(name: str) -> str:
-    """As the name of one file."""
+    """Escape a name so that it can be a file name."""
     return quote(name, safe="")

@@ -17,7 +17,7 @@ from latentserve.kernels.folders import cache_folder
 
 PROBE_SECONDS = 3.0
 REMEMBERED_SECONDS = 120  # Every process of a start looks for the model, and only the first should wait for the hub.
-RETRY_DELAYS = (1, 2, 4, 8, 8)  # As in huggingface_hub.
+RETRY_DELAYS = (1, 2, 4, 8, 8)  # These delays are huggingface_hub's.
 BUSY = (408, 429)
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def is_down(repository: str, token: str | None) -> bool:
 
 
 def answers_promptly(repository: str, token: str | None) -> bool:
-    """The requests run in a thread, since a timeout leaves out DNS, and starts again for each address of the hub."""
+    """Probe the hub from a thread, since a timeout leaves out DNS and starts again for each address of the hub."""
     answered = threading.Event()
 
     def ask() -> None:
@@ -67,7 +67,7 @@ def tree_url(repository: str, revision: str) -> str:
 
 
 def retried(fetch: Callable[[], T]) -> T:
-    """For the content of a file. There huggingface_hub retries a 429, but gives up at the first 5xx."""
+    """Retry a file download. huggingface_hub retries a 429 there, but gives up at the first 5xx."""
     for delay in RETRY_DELAYS:
         try:
             return fetch()

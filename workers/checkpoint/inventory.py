@@ -14,7 +14,7 @@ from latentserve.workers.protocol.text_files import TEXT_FILES
 
 
 class Inventory:
-    """Make it before any of the files is read, and call `complete` once all have been."""
+    """Create an inventory before any of the model's files is read, and call `complete` once all have been read."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -55,7 +55,7 @@ class Inventory:
 
 
 def files_of(path: Path) -> dict[str, Path]:
-    """Of what `locate` found, by names that do not depend on where the model is."""
+    """Return the files of a model that `locate` found, by names that do not depend on where the model is."""
     if not path.is_dir():
         parts = {f"part {number}": path.with_name(name) for number, name in enumerate(part_names(path.name))}
         return {name: part for name, part in parts.items() if part.is_file()}

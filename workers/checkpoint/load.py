@@ -1,4 +1,4 @@
-"""From what `locate` found to a model and its weights, whichever kind of file holds them."""
+"""Opens the model that `locate` found and its weights, whichever kind of file holds them."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def read_model_spec(path: Path, options: Options) -> ModelSpec:
-    """This needs no torch, and reads no weights."""
+    """Read the model's spec, without importing torch or reading any weights."""
     if is_gguf_model(path):
         model = read_manifest(path, options).model
     else:

@@ -1,4 +1,4 @@
-"""From what the user typed to files on this machine."""
+"""Resolves the model name that the user typed to files on this machine."""
 
 import subprocess
 import sys
@@ -22,7 +22,7 @@ VOCABULARIES = ["tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.js
 
 
 def locate(options: Options, weights: bool = True) -> Path:
-    """A folder of safetensors, or a part of a GGUF model. The ingress needs no `weights`.
+    """Return a folder of safetensors, or one part of a GGUF model. The ingress passes `weights=False`.
 
     The model is a folder, a GGUF file, a hub ID with a tag if it is of GGUF files, or None for the demo.
     """
@@ -54,7 +54,7 @@ def find_model(options: Options, weights: bool) -> Path:
     if colon:
         found = hub_gguf.Remote(repository, tag, options.revision, options.hf_token)
         return found.weights() if weights else found.headers()
-    refuse_overrides(options)  # Before anything is downloaded.
+    refuse_overrides(options)  # Refuse before anything is downloaded.
     return download_folder(model, options, weights)
 
 
@@ -86,7 +86,7 @@ def is_usable(snapshot: Path, weights: bool) -> bool:
 
 
 def commit_of(path: Path, options: Options) -> str | None:
-    """Of what `locate` returned, if that came from the hub."""
+    """Return the commit of a path that `locate` returned, if the model came from the hub."""
     if not options.model or Path(options.model).expanduser().exists():
         return None
     return path.name if path.is_dir() else hub_gguf.commit_of(path)
@@ -103,7 +103,7 @@ def demo_folder() -> Path:
 
 
 def convert_demo(source: Path, target: Path) -> None:
-    """In a process of its own, because it takes torch and the caller may be the command or the ingress."""
+    """Build the demo model in a subprocess, because that needs torch and the caller may be the CLI or the ingress."""
     command = [sys.executable, "-P", "-m", "latentserve.workers.models.demo", str(source), str(target)]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if result.returncode:

@@ -31,7 +31,7 @@ from latentserve.workers.protocol.startup import StartupError
 
 log = logging.getLogger(__name__)
 
-# Scales for quantizing activations and the cache, which is not done in that way here, and old rotary tables.
+# These are ignored: scales for activations and the cache, which are not quantized that way, and old rotary tables.
 UNUSED = re.compile(
     r"(\.|_proj_)((input|output|activation|prob|q|k|v|kv)_(scale|global_scale|zero_point)|[kv]_bias)$"
     r"|rotary_emb\.inv_freq$"
@@ -51,7 +51,7 @@ class Manifest:
             self.model = self.model.with_tied_head(not has_own_head(self.found))
             self.found = with_embedding(self.found)
         required = by_name(self.model.weights())
-        # These are checked only if they are wanted, so that a fault in them need not stop the model.
+        # The MTP weights are checked only if they are wanted, so that a fault in them need not stop the model.
         self.mtp = by_name(self.model.mtp_weights()) if any(name.startswith(mtp_prefix) for name in self.found) else {}
         self.weights = required | self.mtp
         self.encodings: dict[str, Encoding] = {}  # By module.
@@ -62,7 +62,7 @@ class Manifest:
         expected = self.check(required)
         self._check_stacks()
         self._check_unexpected(expected)
-        # For the fingerprint. A side file that was left beside plain weights says nothing about them.
+        # This config goes into the fingerprint. A side file that was left beside plain weights says nothing about them.
         self.config = config if self.encodings else read_text_config(folder / "config.json")
         self.files = sorted({self.found[name].path for name in expected if name in self.found})
 
@@ -70,24 +70,24 @@ class Manifest:
         return self.encodings.get(name.removesuffix(".weight"))
 
     def tensors(self, name: str) -> dict[str, Stored]:
-        """Those that hold one of the model's weights."""
+        """Return the stored tensors that hold one of the model's weights."""
         encoding = self.encoding(name)
         if encoding is None:
             return {name: Stored(self.weights[name].shape)}
         prefix = name.removesuffix("weight")
         own = {prefix + suffix: stored for suffix, stored in encoding.tensors(*self.weights[name].shape).items()}
-        if f"{prefix}bias" in self.weights:  # A real one is a weight of its own.
+        if f"{prefix}bias" in self.weights:  # A real bias is a weight of its own.
             own.pop(f"{prefix}bias", None)
         return own
 
     def check(self, weights: dict[str, WeightSpec]) -> dict[str, Stored]:
-        """Returns the tensors that hold these weights."""
+        """Check the tensors that hold these weights, and return them."""
         expected = {name: stored for weight in weights for name, stored in self.tensors(weight).items()}
         check_tensors(expected, self.found, self.folder, "config.json")
         return expected
 
     def _check_stacks(self) -> None:
-        """The scales of a stack are halved between gate and up rows, which is wrong if a block holds both."""
+        """Refuse a stack in which a block holds both gate and up rows, since its scales are halved between them."""
         for module, encoding in self.encodings.items():
             weight = self.weights[f"{module}.weight"]
             width = weight.shape[0]
@@ -99,7 +99,7 @@ class Manifest:
                 )
 
     def _check_unexpected(self, expected: dict[str, Stored]) -> None:
-        """They are skipped, as in transformers. But one that belongs to a quantized matrix may change its values."""
+        """Skip unexpected tensors, as transformers does, but refuse any that could change a quantized matrix."""
         unused = {weight.name.rpartition(".")[0] for weight in self.model.unused_weights()}
         unused |= {"lm_head"} if self.model.vocabulary.tied else set()
         unexpected = [
@@ -126,7 +126,7 @@ def declared_model(config: dict[str, Any]) -> ModelSpec:
 
 
 def tensors_beside(path: Path, prefix: str, experts: int) -> dict[str, Header]:
-    """transformers saves no MTP layer, so users add it as a second file. Nothing else in such a file is read."""
+    """Find an MTP layer in other files, where users add it since transformers saves none. Nothing else is read."""
     found: dict[str, Header] = {}
     for other in sorted(set(path.parent.glob("*.safetensors")) - {path}):
         with contextlib.suppress(StartupError):
@@ -135,7 +135,7 @@ def tensors_beside(path: Path, prefix: str, experts: int) -> dict[str, Header]:
 
 
 def planned_model(config_path: Path) -> ModelSpec:
-    """From the small files, which every node has before any weights. The index says which matrices have scales."""
+    """Build the spec from the small files, which a node has before any weights. The index says which have scales."""
     refuse_adapter(config_path.parent)
     config = read_config(config_path)
     model = declared_model(config)

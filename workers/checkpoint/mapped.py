@@ -34,7 +34,7 @@ class MappedFile:
         weakref.finalize(self, os.close, self.descriptor)
 
     def view(self, span: range) -> np.ndarray:
-        """These bytes, of which only those that are used are ever read. They must not be written to.
+        """Map these bytes, which are read from disk only as they are used. They must not be written to.
 
         Each view has its own mapping, so its pages leave with it and do not count against the rank. And torch wants
         a writable one, which Linux would refuse for a whole file that is larger than the machine's memory.
@@ -53,7 +53,7 @@ class MappedFile:
 
 
 class SafetensorsFile(MappedFile):
-    """The library has checked it, but does not say where a tensor lies."""
+    """A file that the safetensors library has checked. The library gives no offsets, so the header is parsed here."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)

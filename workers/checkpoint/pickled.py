@@ -13,7 +13,7 @@ from latentserve.workers.protocol.startup import StartupError
 
 
 def as_safetensors(path: Path) -> Path:
-    """Any other file is returned as it is. Converting takes torch, so it has a process of its own."""
+    """Convert a .bin file in a subprocess, since that needs torch. Any other file is returned as it is."""
     if path.suffix != ".bin" or not path.exists():
         return path
     stat = path.stat()

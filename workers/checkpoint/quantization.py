@@ -1,4 +1,4 @@
-"""`--quantization`: a 16- or 32-bit checkpoint, rounded as it loads. Planning it needs no torch."""
+"""`--quantization`: a 16- or 32-bit checkpoint, quantized as it loads. Planning it needs no torch."""
 
 import dataclasses
 
@@ -27,7 +27,7 @@ def quantized_model(model: ModelSpec, options: Options) -> ModelSpec:
 
 
 def requested_quantization(model: ModelSpec, options: Options) -> Quantization | None:
-    """None if the flag is not set, or names what the checkpoint is already."""
+    """Return None if --quantization is not set, or if it names the quantization that the checkpoint already has."""
     wanted = options.quantization
     if wanted is None:
         return None

@@ -1,4 +1,4 @@
-"""A source whose matrices are rounded as they are read."""
+"""A source whose matrices are quantized as they are read."""
 
 import hashlib
 from collections.abc import Callable
@@ -14,16 +14,16 @@ from latentserve.workers.layers.weight_spec import by_name
 from latentserve.workers.models.source import Source
 from latentserve.workers.models.spec import ModelSpec
 
-VERSION = 3  # Of the arithmetic here and in balanced.py, and of the formats. Another makes another model.
-READ_WEIGHTS = 1 << 22  # Asked of the source at a time.
-QUANTIZED_WEIGHTS = 1 << 18  # Rounded at a time, so that the temporaries stay in the processor's cache.
+VERSION = 3  # Raise this if the arithmetic here or in balanced.py, or a format, changes. It is in the fingerprint.
+READ_WEIGHTS = 1 << 22  # This many weights are read from the source at a time.
+QUANTIZED_WEIGHTS = 1 << 18  # This many are quantized at a time, so that the temporaries stay in the CPU's cache.
 E4M3_LARGEST = 448
 REFITS = 2
 
 
 class QuantizingSource:
     def __init__(self, source: Source, model: ModelSpec) -> None:
-        """`model` is the rounded one."""
+        """`model` is the spec of the quantized model."""
         self.source = source
         self.model = model
         self.weights = by_name([*model.weights(), *model.mtp_weights()])
@@ -35,7 +35,7 @@ class QuantizingSource:
         outputs, inputs = self.weights[name].shape
         rows = range(outputs) if rows is None else rows
         columns = range(inputs) if columns is None else columns
-        # Whole blocks are rounded and then cut, so that no value depends on the count of ranks.
+        # Whole blocks are quantized and then sliced, so that no value depends on the count of ranks.
         skipped = columns.start % format.block
         blocks = range(columns.start - skipped, min(inputs, format.blocks(columns.stop) * format.block))
         return self._round(name, format, rows, blocks).columns(range(skipped, skipped + len(columns)))
@@ -66,7 +66,7 @@ class QuantizingSource:
 
 
 def quantize_rows(values: Tensor, format: WeightFormat) -> Quantized:
-    """Each block's result depends on its own values alone."""
+    """Quantize a matrix. Each block's result depends on its own values alone."""
     inputs = values.shape[1]
     padded = F.pad(values, (0, -inputs % format.block)) if inputs % format.block else values
     blocks = padded.float().contiguous().unflatten(1, (-1, format.block))
@@ -90,7 +90,7 @@ def quantize_symmetric(blocks: Tensor, format: WeightFormat) -> Quantized:
 
 
 def quantize_with_offsets(blocks: Tensor, format: WeightFormat) -> Quantized:
-    """Each group's scale and offset are fitted to it, and then rounded to steps of its block's."""
+    """Fit a scale and an offset to each group, and then quantize those as multiples of the block's scale and offset."""
     groups = blocks.unflatten(2, (-1, CHUNK))
     top = (1 << format.bits) - 1
     scale, offset = fit_groups(groups, top)
@@ -138,9 +138,9 @@ def round_to_steps(values: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor
 
 
 def inverse(values: Tensor) -> Tensor:
-    """With 0 for 0."""
+    """Return the reciprocals, with 0 for 0."""
     return values.reciprocal().nan_to_num_(posinf=0, neginf=0)
 
 
 def as_bytes(whole_numbers: Tensor) -> Tensor:
-    return whole_numbers.to(torch.int16).to(torch.uint8)  # Several times as fast as in one step.
+    return whole_numbers.to(torch.int16).to(torch.uint8)  # This is several times as fast as a single conversion.

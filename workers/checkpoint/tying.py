@@ -20,14 +20,14 @@ def has_own_head(found: dict[str, Header]) -> bool:
 
 
 def with_embedding(found: dict[str, Header]) -> dict[str, Header]:
-    """Of two tied tensors, some savers keep only the head."""
+    """Use the head as the embedding if that is missing, since some savers keep only the head of two tied tensors."""
     if tensors_under(EMBEDDING, found):
         return found
     return found | {EMBEDDING + name: header for name, header in tensors_under(HEAD, found).items()}
 
 
 def tensors_under(prefix: str, found: dict[str, Header]) -> dict[str, Header]:
-    """Those that hold a module's matrix, by the rest of their names."""
+    """Return the tensors that hold a module's matrix, by the rest of their names."""
     own = {name.removeprefix(prefix): header for name, header in found.items() if name.startswith(prefix)}
     return {name: header for name, header in own.items() if name.startswith("weight") or name == "qweight"}
 
@@ -41,7 +41,7 @@ def are_equal(first: Header, second: Header) -> bool:
 
 @functools.lru_cache(maxsize=8)
 def have_equal_bytes(first: Header, second: Header, file_versions: object) -> bool:
-    """A fine-tune may have trained a single row, so every byte counts. A start asks several times."""
+    """Compare every byte, since a fine-tune may have trained one row. A start asks several times, hence the cache."""
     return all(ours == theirs for ours, theirs in zip(read_chunks(first), read_chunks(second), strict=True))
 
 

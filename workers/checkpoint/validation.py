@@ -20,7 +20,7 @@ class Found(Protocol):
 
 
 def check_tensors(expected: Mapping[str, Stored], found: Mapping[str, Found], where: object, config: str) -> None:
-    """`where` names the checkpoint in a message, and `config` what describes it."""
+    """Check the tensors' shapes and dtypes. In messages, `where` names the checkpoint and `config` its description."""
     for name, stored in expected.items():
         if name in found and (problem := mismatch(found[name], stored, config)):
             raise StartupError(f"The tensor {name} of {where} {problem}.")
@@ -30,7 +30,7 @@ def check_tensors(expected: Mapping[str, Stored], found: Mapping[str, Found], wh
 
 
 def mismatch(found: Found, expected: Stored, config: str) -> str | None:
-    """An empty list of dtypes allows any."""
+    """Say how a tensor differs from what is expected, if it does. An empty list of dtypes allows any dtype."""
     is_double = found.dtype == "F64" and expected.dtypes == Stored(()).dtypes
     if expected.dtypes and found.dtype not in expected.dtypes and not is_double:
         return f"is stored as {found.dtype}, but {config} implies {' or '.join(expected.dtypes)}"
@@ -41,6 +41,6 @@ def mismatch(found: Found, expected: Stored, config: str) -> str | None:
 
 
 def unexpected_tensors(found: Iterable[str], expected: Container[str], layers: int) -> list[str]:
-    """Layers past the model's last predict further tokens, so they do not count."""
+    """Return the tensors that the model does not expect. Layers past its last are MTP layers, and are left out."""
     others = (name for name in found if name not in expected)
     return [name for name in others if not ((layer := LAYER.match(name)) and int(layer[1]) >= layers)]

@@ -32,7 +32,7 @@ def convert(folder: Path, target: Path) -> None:
     from transformers.convert_slow_tokenizer import TikTokenConverter, bytes_to_unicode
     from transformers.models.gpt2 import tokenization_gpt2
 
-    tokenization_gpt2.bytes_to_unicode = bytes_to_unicode  # Where code written for transformers 4 looks for it.
+    tokenization_gpt2.bytes_to_unicode = bytes_to_unicode  # Code written for transformers 4 looks for it there.
     # With a config given, the checkpoint's other code is not run.
     own = AutoTokenizer.from_pretrained(folder, config=PretrainedConfig(), trust_remote_code=True)
     special = sorted(own.special_tokens, key=own.special_tokens.get)

@@ -25,7 +25,7 @@ class StepBroadcast:
     def __init__(
         self, store: Store, rank: int, size: int, host: str, deadline: float, names: Sequence[int] = ()
     ) -> None:
-        """`names` are the numbers that these ranks have in the whole group, if they are only a part of it."""
+        """If these ranks are only a part of the group, `names` are their numbers in the whole group."""
         self.rank = rank
         self.names = names or range(size)
         self.deadline = deadline
@@ -44,7 +44,7 @@ class StepBroadcast:
         return torch.frombuffer(self.receive_bytes(), dtype=torch.int32)
 
     def send_bytes(self, *parts: memoryview) -> None:
-        """Rank 0's half of a step's handshake."""
+        """Send a step from rank 0, and wait for every other rank to acknowledge it."""
         self.step += 1
         if not self.peers:
             return
@@ -60,7 +60,7 @@ class StepBroadcast:
             raise GroupError(f"Rank {self.names[rank]} did not answer at step {self.step} ({error}).") from error
 
     def receive_bytes(self) -> bytearray:
-        """The other ranks' half. It waits for as long as the group is idle."""
+        """Receive and acknowledge a step from rank 0. This blocks for as long as the group is idle."""
         self.step += 1
         try:
             payload = read_exactly(self.peers[0], self._read_header(0))

@@ -1,4 +1,4 @@
-"""Tensors between ranks: the interface, and torch.distributed behind it."""
+"""The interface for collectives, and its implementation with torch.distributed."""
 
 import contextlib
 import statistics
@@ -18,10 +18,10 @@ TIMED_BYTES = 1 << 20
 
 
 class Collectives:
-    """The interface, and all that a lone rank needs."""
+    """The interface for collectives, which is also the implementation for a single rank."""
 
     name = "none"
-    capturable = True  # Whether a recorded step can hold these calls.
+    capturable = True  # Whether a captured graph can hold these calls.
     scatters = False  # Whether `reduce_scatter` moves less than an all-reduce.
 
     def __init__(self, rank: int = 0, size: int = 1, deadline: float = 0.0) -> None:
@@ -31,7 +31,7 @@ class Collectives:
 
     @contextlib.contextmanager
     def without_deadline(self) -> Iterator[None]:
-        """For the steps of a start, in the middle of which a peer may stop for minutes to compile."""
+        """Lift the timeout for the steps of a start, during which a peer may stop for minutes to compile."""
         self._set_timeout(START_TIMEOUT.total_seconds())
         try:
             yield
@@ -42,30 +42,30 @@ class Collectives:
         """Every rank calls this, after it has freed the graphs that hold its collectives."""
 
     def operations(self, hidden: int, dtype: torch.dtype, device: torch.device) -> list[Operation]:
-        """Those that may have fast paths. The ranks try each together."""
+        """Return the collectives that may have fast paths. The ranks autotune each of them together."""
         return []
 
     def _set_timeout(self, seconds: float) -> None:
         pass
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum over the ranks. It may reuse `x`."""
+        """Return the sum over the ranks. The result may reuse `x`."""
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """[...] to [ranks, ...]."""
+        """Stack every rank's `x` [...] into [ranks, ...]."""
         return x[None]
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        """From [ranks, ...] to the sum of this rank's part."""
+        """Sum `x` [ranks, ...] over the ranks, and return this rank's part."""
         return self.all_reduce(x)[self.rank]
 
     def gather(self, x: Tensor) -> Tensor | None:
-        """Like `all_gather`, for rank 0 alone."""
+        """Work like `all_gather`, but give the result only to rank 0."""
         return x[None]
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """Rank 0's. It may reuse `x`."""
+        """Return rank 0's `x`. The result may reuse `x`."""
         return self.all_gather(x)[0]
 
 
@@ -124,7 +124,7 @@ class Distributed(Collectives):
 
 
 def time_all_reduce(ranks: Collectives, device: torch.device, size: int = TIMED_BYTES) -> float:
-    """Milliseconds for that many bytes. It also proves the network before minutes go into the weights."""
+    """Return the milliseconds of an all-reduce of `size` bytes. This also tests the network before the weights load."""
     x = torch.zeros(size // 4, device=device)
     times = []
     for _ in range(7):

@@ -8,10 +8,10 @@ from latentserve.workers.distributed.collectives import Collectives
 
 
 class GatherScatter:
-    """Between a rank's own rows and the whole step's, which are in the step's order. Both may end with padding."""
+    """Converts between a rank's own rows and the whole step's rows, in the step's order. Both may end with padding."""
 
     def __init__(self, ranks: Collectives, words: Tensor, padded: int, own: int) -> None:
-        """`words` are `exchange_words`, on the device. Ranks exchange `padded` rows each, and this one has `own`."""
+        """`words` is `exchange_words`' result, on the device. Each rank exchanges `padded` rows; this one has `own`."""
         self.ranks = ranks
         self.padded = padded
         self.sources = words[: ranks.size * padded]
@@ -24,13 +24,13 @@ class GatherScatter:
         return x.index_select(0, self.own_sources)
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """From this rank's rows to the step's."""
+        """Gather the whole step's rows, given this rank's."""
         if self.is_lopsided:
             return self.ranks.all_reduce(pad_rows(x, self.padded + 1).index_select(0, self.own_places))
         return self.ranks.all_gather(pad_rows(x, self.padded)).flatten(0, 1).index_select(0, self.places)
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        """From what this rank adds to the step's rows, to the sums of its own."""
+        """Sum the ranks' contributions to the step's rows, and return this rank's own rows."""
         if self.is_lopsided or not self.ranks.scatters:
             return self.own_rows(self.ranks.all_reduce(x))
         by_rank = x.index_select(0, self.sources).unflatten(0, (self.ranks.size, -1))
@@ -38,11 +38,11 @@ class GatherScatter:
 
 
 def exchange_words(owners: np.ndarray, ranks: Collectives, padded: int, tokens: int) -> np.ndarray:
-    """`owners` has each real token's rank, and `tokens` counts padding too.
+    """Build the indices for `GatherScatter`. `owners` has each real token's rank, and `tokens` counts padding too.
 
-    Padding repeats the first token, so that it is finite and wakes no other experts.
+    Padding repeats the first token, so that it is finite and is routed to no other experts.
     """
-    offsets = np.zeros(len(owners), np.int64)  # Of each token, among its rank's.
+    offsets = np.zeros(len(owners), np.int64)  # Each token's index among its rank's tokens.
     for rank in range(ranks.size):
         is_own = owners == rank
         offsets[is_own] = np.arange(is_own.sum())

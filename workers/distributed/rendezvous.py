@@ -7,12 +7,12 @@ from torch.distributed import Store
 
 @dataclass(frozen=True, slots=True)
 class Rendezvous:
-    """Each topic can be used once."""
+    """Exchanges values between ranks through their store. Each topic can be used only once."""
 
     store: Store
     rank: int
     size: int
-    first: int = 0  # The number that its rank 0 has in the whole group.
+    first: int = 0  # The number that rank 0 of this rendezvous has in the whole group.
 
     def all_gather(self, topic: str, value: object) -> list[str]:
         """Every rank's value, once all have given one."""

@@ -24,7 +24,7 @@ class SharedMemory(Collectives):
         self.native = native
         self.timeout = ctypes.c_double(deadline)  # A tape keeps this very object, so its replays see a change.
         self.memory = torch.frombuffer(memory, dtype=torch.uint8)
-        native.exchange.errcheck = self._check  # So that a replayed call is checked too.
+        native.exchange.errcheck = self._check  # This way a replayed call is checked too.
 
     def all_reduce(self, x: Tensor) -> Tensor:
         x = x.contiguous()
@@ -58,7 +58,7 @@ class SharedMemory(Collectives):
 
 
 def map_on_all_ranks(rendezvous: Rendezvous, length: int) -> mmap.mmap | None:
-    """Map one file in every rank, or in none. A rank on another host cannot find it, which is the test."""
+    """Map one file in every rank, or in none. A rank on another host cannot find the file, which reveals that case."""
     is_leader = rendezvous.rank == 0
     path = Path("/dev/shm", f"latentserve-{secrets.token_hex(8)}")
     memory = map_file(path, length, create=True) if length and is_leader else None

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from torch.distributed import Store, TCPStore
 
 HELLO = struct.Struct("<32si")  # The group's secret and a rank.
-START_TIMEOUT = timedelta(days=1)  # For the slowest rank's start. Whoever started the ranks watches for dead ones.
-MAX_STRANGERS = 64  # Callers that have yet to say who they are. The oldest makes way.
+START_TIMEOUT = timedelta(days=1)  # It allows for the slowest rank's start. The launcher watches for dead ranks.
+MAX_STRANGERS = 64  # This limits the connections that have not identified themselves. The oldest is dropped.
 
 
 class LeaderAddress(NamedTuple):
@@ -42,8 +42,8 @@ class Acceptor:
         self.server = listen(host)
         self.selector = selectors.DefaultSelector()
         self.selector.register(self.server, selectors.EVENT_READ)
-        self.strangers: dict[socket.socket, bytes] = {}  # With what each has sent so far.
-        self.followers: dict[int, socket.socket] = {}  # Those that have not been asked for yet.
+        self.strangers: dict[socket.socket, bytes] = {}  # The values are the bytes received so far.
+        self.followers: dict[int, socket.socket] = {}  # Connected ranks that `accept` has not returned yet.
         store.set("control", f"{host} {self.server.getsockname()[1]} {self.secret}")
 
     def accept(self, rank: int, timeout: float) -> socket.socket:
@@ -96,7 +96,7 @@ class Acceptor:
 
 
 def open_store(host: str) -> TCPStore:
-    """Left to itself, a TCPStore listens on every interface."""
+    """Open a TCPStore on this host's address only. By default it would listen on every interface."""
     server = listen(host)
     port = server.getsockname()[1]
     return TCPStore(host, port, is_master=True, timeout=START_TIMEOUT, master_listen_fd=server.detach())

@@ -14,7 +14,7 @@ from torch import Tensor
 from latentserve.kernels.fast_paths import Case, FastPath, Operation
 
 GROUP_SIZES = (2, 4, 8)
-# The most tokens, and the number that stands for them. With more, bandwidth counts, and NCCL has as much.
+# Each pair is a range's largest token count and the count that is timed. Larger messages are as fast with NCCL.
 TOKEN_RANGES = ((16, 1), (512, 128))
 
 AllReduce = Callable[[Tensor], Tensor]
@@ -43,7 +43,7 @@ class SymmetricMemory:
         ]
 
     def multimem(self, x: Tensor) -> Tensor:
-        """NVSwitch does the sums."""
+        """All-reduce with NVSwitch computing the sums."""
         shared = self.buffer[: len(x)].copy_(x)
         return x.copy_(torch.ops.symm_mem.multimem_all_reduce_(shared, "sum", group_name()))
 
@@ -54,7 +54,7 @@ class SymmetricMemory:
 
     @functools.cached_property
     def buffer(self) -> Tensor:
-        """The ranks first ask for it together, in a trial."""
+        """The shared buffer. Creating it is a collective, so all ranks first use it together, during autotuning."""
         from torch.distributed import _symmetric_memory
 
         most = TOKEN_RANGES[-1][0]

@@ -1,4 +1,4 @@
-"""Reading and editing the cache, a piece at a time. These run outside the engine."""
+"""Reading and editing the cache, a piece at a time. These calls run outside the engine's thread."""
 
 from typing import Any
 
@@ -32,14 +32,14 @@ class Editor:
         return self.view.describe() | {"rotary": positions, "piece_tokens": self.piece_pages * PAGE_SIZE}
 
     def measure(self, prefix: Prefix) -> int:
-        """How many of its tokens are cached."""
+        """Return how many of the prefix's tokens are cached."""
         chain = HashChain(prefix)
         self.transfers.restore(chain)
         _, length = self.transfers.call_between_steps(lambda: self._find(chain))
         return length
 
     def retrieve(self, prefix: Prefix, start: int) -> bytes:
-        """Safetensors: `kv` from the token `start` on, and the whole prefix's `length`."""
+        """Return safetensors with `kv` from the token `start` on, and the whole prefix's `length`."""
         chain = HashChain(prefix)
         first = start // PAGE_SIZE
         self.transfers.restore(chain)
@@ -106,7 +106,7 @@ class Editor:
 
 
 def find_in(pool: PagePool, chain: HashChain) -> tuple[list[int], int]:
-    """The pages that hold its first tokens, and how many tokens those are."""
+    """Return the pages that hold the chain's first tokens, and the count of those tokens."""
     pages = pool.find(chain.whole(0, len(chain.tokens) // PAGE_SIZE))
     if len(pages) * PAGE_SIZE < chain.edited <= len(chain.tokens):
         pages = pool.find(chain.covering(chain.edited))

@@ -60,9 +60,9 @@ class Engine:
         scheduler.tier = self.transfers if connector else None
         self.intake = Intake(grammars, self.transfers)
         self.states: WeakKeyDictionary[Sequence, RequestState] = WeakKeyDictionary()
-        self.submitted: deque[tuple[list[Chunk], float]] = deque()  # Steps that await their logits, and since when.
+        self.submitted: deque[tuple[list[Chunk], float]] = deque()  # Steps that await logits, with their launch times.
         self.in_flight: SampledStep | None = None  # The step that awaits its tokens.
-        self.turn_began: float | None = None  # None while it waits for commands.
+        self.turn_began: float | None = None  # This is None while the engine waits for commands.
         self.no_tokens = torch.empty(0, dtype=torch.int64, device=self.kernels.device)
 
     def serve(self, send: Callable[[Report], None]) -> NoReturn:
@@ -77,7 +77,7 @@ class Engine:
         return dataclasses.replace(load, drafted_tokens=drafted, accepted_tokens=accepted)
 
     def turn(self) -> list[Output]:
-        self.transfers.run_pending()  # After the last report has gone, so that no token waits for the spill.
+        self.transfers.run_pending()  # This runs after the last report is sent, so that no token waits for the spill.
         commands = self._take_commands()
         return self.handle(commands) + self.step()
 
@@ -101,7 +101,7 @@ class Engine:
         return bool(self.scheduler.sequences or self.in_flight or self.executor.busy)
 
     def handle(self, commands: list[Command]) -> list[Output]:
-        """Returns the outputs of requests that end before they run."""
+        """Apply the commands, and return the outputs of requests that end before they run."""
         for command in commands:
             if isinstance(command, Submit):
                 self.intake.add(command)
@@ -145,7 +145,7 @@ class Engine:
             speculator.after_step(chunks)
         if has_drafts or not self.overlap:
             outputs += self.collect()
-        if speculator and (overlapped or not self.in_flight):  # Otherwise it has waited for no step.
+        if speculator and (overlapped or not self.in_flight):  # Otherwise no step was waited for.
             speculator.time_step(chunks)
         return outputs
 
@@ -182,7 +182,7 @@ class Engine:
         ]
 
     def _take_commands(self) -> list[Command]:
-        """It waits for some only if there is nothing to compute."""
+        """Take the queued commands. Block for more only if there is nothing to compute."""
         self.turn_began = None
         is_computing = self.scheduler.running or self.in_flight or self.executor.busy
         waits_for_pages = self.transfers.is_fetching and not is_computing
@@ -211,7 +211,7 @@ class Engine:
         self.intake.abort(key)
 
     def _processors(self, chunks: list[Chunk]) -> dict[int, LogitProcessor]:
-        """By row of the logits."""
+        """Return the logit processors, keyed by their row of the logits."""
         processors = {}
         for row, chunk in enumerate(chunks):
             sequence = chunk.sequence
@@ -220,11 +220,11 @@ class Engine:
         return processors
 
     def _complete(self, output: Output, sequence: Sequence) -> Output:
-        """Add what the scheduler does not know."""
+        """Add to an output what the scheduler does not know: drafts, timings, logprobs and grammar errors."""
         state = self.states[sequence]
         if state.processor:
             if not output.finish:
-                state.processor.advance(output.tokens[-1:])  # It saw the drafts as they were verified.
+                state.processor.advance(output.tokens[-1:])  # The processor saw the drafts as they were verified.
             if error := state.processor.grammar_error:
                 self.scheduler.abort(output.key)
                 return Output(output.key, output.position, [], "invalid", f"The grammar cannot go on: {error}")
@@ -236,7 +236,7 @@ class Engine:
 
 
 def failed_preparation(submit: Submit, error: BaseException) -> Output:
-    """Only a grammar can be the request's fault."""
+    """Return the output of a request that could not be prepared. Only a grammar error is the client's fault."""
     if isinstance(error, GrammarError):
         return Output(submit.key, len(submit.generated), [], "invalid", str(error))
     logging.getLogger(__name__).error("A request could not be prepared.", exc_info=error)

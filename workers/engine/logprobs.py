@@ -62,7 +62,7 @@ def wants_logprobs(chunk: Chunk) -> bool:
 
 
 def following_tokens(chunk: Chunk, sampled_row: int) -> list[int]:
-    """One for each of its rows of logits."""
+    """Return the token that follows each of the chunk's rows of logits."""
     first = chunk.end - chunk.logit_rows + 1
     if chunk.is_decode:
         return [*chunk.drafts, placeholder(sampled_row)]

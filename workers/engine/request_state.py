@@ -12,7 +12,7 @@ from latentserve.workers.sampling.processors import LogitProcessor
 class RequestState:
     processor: LogitProcessor | None
     started: float | None = None  # When its first step was launched.
-    scores: list[Score] = field(default_factory=list)  # Not yet reported.
+    scores: list[Score] = field(default_factory=list)  # The logprobs that have not been reported yet.
 
     def add_scores(self, chunk: Chunk, scores: list[Score]) -> None:
         in_prompt = chunk.start < chunk.sequence.prompt_length

@@ -15,8 +15,8 @@ from latentserve.workers.protocol.fair_queue import MAX_OVERTAKES, FairQueue
 from latentserve.workers.protocol.messages import Finish, Key, Load, Output, Submit
 from latentserve.workers.protocol.startup import MIN_MIXED_PREFILL
 
-CHUNKS_PER_STAGE = 4  # Of a long prompt. While its first and last chunks pass, some stages are idle.
-MAX_SCORED = 256  # Tokens of a prompt in one step, when each needs a row of logits.
+CHUNKS_PER_STAGE = 4  # A long prompt gets this many, since stages idle while its first and last chunks pass.
+MAX_SCORED = 256  # The most prompt tokens in one step, when each needs a row of logits.
 MISSING = "The edited cache that cache_salt names is no longer held, or the prompt does not begin with its tokens."
 
 
@@ -28,13 +28,13 @@ class Plan:
 
 
 class Tier(Protocol):
-    """Somewhere beneath the pool that keeps pages too."""
+    """A slower level of storage for pages, beneath the pool."""
 
     def fetch(self, sequence: Sequence) -> bool:
-        """Start to bring its pages into the pool, without waiting. True once there is no more to bring."""
+        """Start to load the sequence's pages into the pool, without waiting. Return True once no more can be loaded."""
 
     def retire(self, sequence: Sequence) -> None:
-        """It has stopped using them."""
+        """Note that the sequence has stopped using its pages."""
 
 
 class Scheduler:
@@ -50,18 +50,18 @@ class Scheduler:
     ) -> None:
         """There is one pool, or one for each data-parallel rank."""
         self.stages = stages
-        self.has_streams = False  # Whether a reply had begun at the latest plan. Only a pipeline asks.
+        self.has_streams = False  # Whether any sequence was decoding at the latest plan. Only a pipeline sets it.
         self.pools = pools
         self.managers = [PagedManager(pool, context, max_tokens, window) for pool in pools]
         self.capacity = self.managers[0].capacity
         self.window = window
         self.max_sequences = max_sequences
         self.max_tokens = max_tokens
-        self.max_mixed_prefill = max_mixed_prefill  # Tokens that a step takes beside decodes.
+        self.max_mixed_prefill = max_mixed_prefill  # The most prefill tokens in a step that also has decodes.
         self.sequences: dict[Key, Sequence] = {}
         self.running: dict[Key, Sequence] = {}  # In order of admission.
-        self.background: dict[Key, Sequence] = {}  # Those of them that are a batch's rows.
-        self.skipped_steps = 0  # In a row, that those have sat out.
+        self.background: dict[Key, Sequence] = {}  # The running sequences that belong to the Batch API.
+        self.skipped_steps = 0  # The consecutive steps that background sequences have sat out.
         self.waiting: FairQueue[Sequence] = FairQueue()
         self.numbers = itertools.count()
         self.steps_in_flight = 0
@@ -96,7 +96,7 @@ class Scheduler:
                 self._release(sequence)
 
     def plan(self) -> Plan:
-        """Decodes first, then prefill, within the budget. Every plan with chunks must be committed, in order."""
+        """Schedule decodes, then prefill, within the budget. Every plan with chunks must be committed, in order."""
         plan = Plan()
         if not (self._make_room() and self._displace_background()):
             return plan
@@ -145,7 +145,7 @@ class Scheduler:
         return can_admit or any(sequence.planned + 1 < len(sequence.tokens) for sequence in self.running.values())
 
     def reserve(self, sequence: Sequence, drafts: int) -> int:
-        """Find slots for drafts after its last token, and say how many it has. Nobody is preempted for them."""
+        """Reserve slots for drafts after the sequence's last token, without preempting. Return how many drafts fit."""
         known = len(sequence.tokens)
         manager = self.managers[sequence.rank]
         if manager.pool.free > len(manager.running):
@@ -157,7 +157,7 @@ class Scheduler:
         return Load(len(self.running), len(self.waiting), self.preemptions, tokens_in_use)
 
     def _candidates(self, plan: Plan) -> Iterator[Sequence]:
-        """In the order in which they get of the budget. A batch's rows sit out another request's prefill."""
+        """Yield sequences in the order in which they get budget. Background ones sit out another request's prefill."""
         if self.skipped_steps >= MAX_OVERTAKES:
             self.skipped_steps = 0
             yield from sorted(
@@ -176,7 +176,7 @@ class Scheduler:
     def _one_microbatch(self, candidates: Iterator[Sequence]) -> Iterator[Sequence]:
         """Divide the decodes among the stages. The first stage needs a decode's token, but prefill need not wait."""
         self.has_streams = any(sequence.generated for sequence in self.running.values())
-        # One at least: a resumed reply may start with a decode, and a plan's copies travel only with its chunks.
+        # Allow at least one: a resumed reply may start with a decode, and a plan's copies travel only with its chunks.
         decodes = max(1, -(-len(self.running) // self.stages))
         for sequence in candidates:
             if sequence.planned >= len(sequence.tokens):
@@ -216,7 +216,7 @@ class Scheduler:
         return Output(sequence.key, position, tokens)
 
     def _make_room(self) -> bool:
-        """Give each running sequence slots for its next tokens, at the cost of the least urgent if need be."""
+        """Give each running sequence slots for its next tokens, preempting the least urgent sequence if need be."""
         slides = bool(self.window)
         for sequence in list(self.running.values()):
             if slides and sequence.key in self.running:
@@ -226,12 +226,12 @@ class Scheduler:
             length = sequence.decode_length() or sequence.prefill_length()
             while sequence.key in self.running and not self.managers[sequence.rank].extend(sequence, length):
                 if self.steps_in_flight:
-                    return False  # That step still uses its pages. Let it land; it may free some, too.
+                    return False  # The step in flight still uses its pages. Wait for it; it may free some, too.
                 self._preempt(max(other for other in self.running.values() if other.rank == sequence.rank))
         return True
 
     def _displace_background(self) -> bool:
-        """A batch's rows give up their places to the next request, if it needs them. False while a step uses them."""
+        """Preempt background sequences if the next request needs their room. Return False while a step is in flight."""
         while self.background and self.waiting:
             sequence = self.waiting.peek()
             sequence.rank = choose_rank(sequence, self.managers)
@@ -250,7 +250,7 @@ class Scheduler:
         self.preemptions += 1
 
     def _admit(self, plan: Plan, background: bool) -> Iterator[Sequence]:
-        """Start waiting sequences as the plan asks for more. None goes ahead for being small."""
+        """Admit waiting sequences as the plan asks for more. A small request does not jump the queue."""
         while self.waiting and len(self.running) < self.max_sequences:
             sequence = self.waiting.peek()
             if sequence.is_background and not background:

@@ -21,10 +21,10 @@ class Sequence(PagedSequence):
         self.cached: int | None = None  # Tokens that it found in the cache when it first started.
         self.steps_in_flight = 0
         self.finished = False
-        self.is_plain = submit.sampling.logprobs is None  # The engine adds nothing to its outputs but the first.
+        self.is_plain = submit.sampling.logprobs is None  # If so, the engine adds nothing to outputs after the first.
 
     def __lt__(self, other: "Sequence") -> bool:
-        """The greatest is the first to be preempted."""
+        """Order sequences so that the greatest is the first to be preempted."""
         return (self.priority, self.arrival) < (other.priority, other.arrival)
 
     @property
@@ -36,7 +36,7 @@ class Sequence(PagedSequence):
         return len(self.tokens) - self.prompt_length
 
     def decode_length(self) -> int:
-        """1 for its last sampled token, which may be in flight. 0 in prefill, and when no token may follow."""
+        """Return 1 for a decode, whose token may be in flight. Return 0 in prefill, or if no token may follow."""
         planned = self.planned
         in_prefill = planned < self.prompt_length or planned + 1 < len(self.tokens)
         return 0 if in_prefill or planned + 1 >= self.max_length else 1
@@ -66,7 +66,7 @@ class Chunk:
         return self.start + self.length
 
     def set_drafts(self, drafts: list[int]) -> None:
-        """Lengthen or shorten a decode. The rows of drafts that it loses are written again later."""
+        """Lengthen or shorten a decode. The cache rows of dropped drafts are overwritten later."""
         self.sequence.planned += len(drafts) - len(self.drafts)
         self.drafts = drafts
         self.length = self.logit_rows = 1 + len(drafts)

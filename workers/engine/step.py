@@ -1,4 +1,4 @@
-"""From a step's chunks to what the runner and the sampler take. This runs for every sequence in every step."""
+"""Builds the runner's and the sampler's inputs from a step's chunks. This runs for every sequence in every step."""
 
 import itertools
 from dataclasses import dataclass
@@ -19,8 +19,8 @@ class SampledStep:
     """A step whose tokens are on their way to the host."""
 
     chunks: list[Chunk]
-    sampling: list[Chunk]  # Those of them that sample.
-    sampled: Tensor  # A token for each of those, on the device.
+    sampling: list[Chunk]  # The chunks that sample a token.
+    sampled: Tensor  # One token for each sampling chunk, on the device.
     download: Download
     logprobs: Logprobs | None
 
@@ -34,10 +34,10 @@ def spans_of(chunks: list[Chunk]) -> list[SpanFields]:
 
 
 def input_ids(chunks: list[Chunk], in_flight: SampledStep | None, device: torch.device) -> Tensor:
-    """A decode's first token may still be on the device, in the step in flight."""
+    """Return the step's input tokens. A decode's first token may still be on the device, in the step in flight."""
     sequences = [chunk.sequence for chunk in in_flight.sampling] if in_flight else []
     decoding = [chunk.sequence for chunk in chunks if chunk.is_decode]
-    if in_flight and len(decoding) == len(chunks) and decoding == sequences:  # As in most steps.
+    if in_flight and len(decoding) == len(chunks) and decoding == sequences:  # This is the usual case.
         return in_flight.sampled
     placeholders = dict(zip(sequences, itertools.count(placeholder(0), -1), strict=False))
     ids = []

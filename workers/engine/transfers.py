@@ -1,4 +1,4 @@
-"""Rank 0's traffic in whole pages: to the spill and back, and for those who edit the cache."""
+"""Rank 0's transfers of whole pages: to and from the spill, and for the API that reads and edits the cache."""
 
 import functools
 import logging
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Transfers:
-    """Pages are the engine thread's alone. Other threads reach them through `call_between_steps`."""
+    """Only the engine's thread touches pages. Other threads reach them through `call_between_steps`."""
 
     def __init__(
         self, pools: list[PagePool], executor: Executor, connector: KvConnector | None, wake: Callable[[], None]
@@ -41,8 +41,8 @@ class Transfers:
         self.writing: Future | None = None
         self.reader = ThreadPoolExecutor(1, "fetch")
         self.fetching: tuple[Sequence, Future[bool]] | None = None
-        self.used: deque[list[bytes]] = deque(maxlen=256)  # Prefixes that the spill has yet to hear of.
-        self.lost: deque[bytes] = deque()  # From the writer: pages of those prefixes that have no file any more.
+        self.used: deque[list[bytes]] = deque(maxlen=256)  # Prefixes that are not yet marked as used in the spill.
+        self.lost: deque[bytes] = deque()  # The writer adds the pages of those prefixes whose files are gone.
 
     def call_between_steps(self, call: Callable[[], T]) -> T:
         """From another thread: have the engine's thread call this, and wait for the result."""
@@ -74,13 +74,13 @@ class Transfers:
         return any(pool.unspilled for pool in self.pools)
 
     def restore(self, chain: HashChain) -> None:
-        """From another thread: bring in from the spill as much of the prefix as is to be had."""
+        """Load as much of the prefix as the spill holds. Call this from a thread other than the engine's."""
         if self.connector:
             hashes = chain.reusable(len(chain.tokens))
             self._restore(self.connector, pool_for(self.pools, hashes), hashes)
 
     def fetch(self, sequence: Sequence) -> bool:
-        """False while another thread is reading pages that were evicted as the sequence waited."""
+        """Reload pages that were evicted while the sequence waited. Return False while a thread is still reading."""
         assert self.connector
         if self.is_fetching:
             return False
@@ -112,7 +112,7 @@ class Transfers:
     ) -> bool:
         """Add the pages in `rows` to the prefix of these hashes. False if live requests leave no room."""
         new = [page_hash for page_hash in rows if page_hash not in pool.index]
-        pool.acquire(present(pool, prefix))  # Or the new might evict them.
+        pool.acquire(present(pool, prefix))  # Otherwise the new pages might evict the prefix.
         try:
             if len(new) > pool.free:
                 return False
@@ -136,13 +136,13 @@ class Transfers:
                 del pool.unspilled[page]
 
     def _restore(self, connector: KvConnector, pool: PagePool, hashes: list[bytes]) -> bool:
-        """False if it stopped short of what the spill holds, for want of room or for an error."""
+        """Load a prefix from the spill. Return False if a lack of room or an error stopped that early."""
         try:
             for count, piece in self._read_pieces(connector, pool, hashes):
                 add = functools.partial(self.import_pages, pool, hashes[:count], piece, spilled=True)
                 if not self.call_between_steps(add):
                     return False
-                if self.importing:  # Or pieces would queue as fast as they are read, and steps would wait for them all.
+                if self.importing:  # Otherwise pieces would queue up, and steps would wait for them all.
                     self.importing.wait()
         except Exception as error:
             log.warning("Spilled pages could not be loaded (%r), and will be computed.", error)
@@ -152,7 +152,7 @@ class Transfers:
     def _read_pieces(
         self, connector: KvConnector, pool: PagePool, hashes: list[bytes]
     ) -> Iterator[tuple[int, dict[bytes, Tensor]]]:
-        """The pages that the pool lacks, each piece with how many of the hashes it reaches."""
+        """Read the pages that the pool lacks, in pieces. Yield each with the count of hashes that it reaches."""
         piece: dict[bytes, Tensor] = {}
         for count, page_hash in enumerate(hashes, 1):
             if page_hash in pool.index:
@@ -174,7 +174,7 @@ class Transfers:
         pages = [pool.unspilled.popitem(last=False)[0] for _ in range(min(self.piece_pages, len(pool.unspilled)))]
         hashes = [pool.hashes[page] for page in pages]
         used = []
-        if not self.has_unspilled:  # Sooner, a page that is yet to be written would count as lost.
+        if not self.has_unspilled:  # Any sooner, a page that is yet to be written would count as lost.
             used = list(self.used)
             self.used.clear()
         rows = None
@@ -190,7 +190,7 @@ class Transfers:
     def _write(
         self, connector: KvConnector, hashes: list[bytes], rows: Transferred | None, used: list[list[bytes]]
     ) -> None:
-        """In the writer's thread."""
+        """Save pages to the spill and mark prefixes as used. This runs in the writer's thread."""
         if rows:
             for page_hash, page in zip(hashes, rows.wait(), strict=True):
                 connector.save(page_hash, page)

@@ -1,4 +1,4 @@
-"""From the bytes of each type's blocks to the parts of a `Quantized`. No value changes, and no weight becomes a float.
+"""Unpacks each GGUF type's blocks into the parts of a `Quantized`. No value changes, and nothing is dequantized.
 
 Each function takes blocks [count, bytes] and gives the parts in the order of the weights.
 """
@@ -15,7 +15,7 @@ from latentserve.workers.checkpoint.gguf.types import TensorType
 Parts = dict[str, np.ndarray]
 PIECE = 1 << 19  # Weights that are unpacked at once, so that the temporaries stay in the processor's cache.
 BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-SIGNS = (BITS << 3).view(np.uint64).ravel()  # For a byte of eight signs, the top bits of eight codes.
+SIGNS = (BITS << 3).view(np.uint64).ravel()  # Maps a byte of eight signs to the top bits of eight codes.
 # Seven signs, and an eighth that makes the count of negative weights even.
 EVEN_SIGNS = SIGNS[np.arange(128) + 128 * (BITS[:128].sum(axis=1, dtype=int) % 2)]
 
@@ -35,7 +35,7 @@ def unpack(kind: TensorType, data: np.ndarray) -> Quantized:
             if name not in whole:
                 whole[name] = np.empty((len(data), part.size // len(rows)), part.dtype)
             whole[name][first : first + piece_rows] = part.reshape(len(rows), -1)
-    if format.e4m3_steps:  # Its scale only halves the table.
+    if format.e4m3_steps:  # This format's scale only halves the table's values.
         whole["scales"] = np.full((len(data), format.blocks(inputs)), 0.5, np.float32)
     parts = {name: torch.from_numpy(part) for name, part in whole.items()}
     parts["scales"] = parts["scales"].view(getattr(torch, format.scale_dtype))  # numpy has no bfloat16.
@@ -43,13 +43,13 @@ def unpack(kind: TensorType, data: np.ndarray) -> Quantized:
 
 
 def cut(blocks: np.ndarray, *widths: int) -> list[np.ndarray]:
-    """A block's fields, each contiguous. Copying a field as one item is much faster than as a short row of bytes."""
+    """Split blocks into contiguous fields. Copying a field as one item is much faster than as a short row of bytes."""
     fields = blocks.view(np.dtype([("", f"V{width}") for width in widths]))
     return [fields[name].copy().view(np.uint8) for name in fields.dtype.names or ()]
 
 
 def spread(packed: np.ndarray, bits: int, run: int) -> np.ndarray:
-    """A byte for each field. Of each `run` of bytes come all the lowest fields, then all the next, and so on."""
+    """Unpack each bit field into a byte. Each `run` of bytes gives all its lowest fields, then the next, and so on."""
     item = f"V{run}"
     out = np.empty((packed.size // run, 8 // bits), item)
     for place in range(8 // bits):
@@ -60,7 +60,7 @@ def spread(packed: np.ndarray, bits: int, run: int) -> np.ndarray:
 
 
 def join(low: np.ndarray, high: np.ndarray, low_bits: int) -> np.ndarray:
-    """In the place of both."""
+    """Combine low and high bits. Both arrays are overwritten."""
     high *= 1 << low_bits
     low |= high
     return low
@@ -151,7 +151,7 @@ def iq4_xs(blocks: np.ndarray) -> Parts:
 
 def mxfp4(blocks: np.ndarray) -> Parts:
     exponents, codes = cut(blocks, 1, 16)
-    powers = (2.0 ** np.arange(-128, 128)).astype(np.float32)  # Halved, because the table is doubled.
+    powers = (2.0 ** np.arange(-128, 128)).astype(np.float32)  # They are halved, because the table is doubled.
     as_bfloat16 = (powers.view(np.int32) >> 16).astype(np.int16)
     return {"codes": spread(codes, 4, 16), "scales": as_bfloat16.take(exponents)}
 
@@ -159,7 +159,7 @@ def mxfp4(blocks: np.ndarray) -> Parts:
 def nvfp4(blocks: np.ndarray) -> Parts:
     steps, codes = cut(blocks, 4, 32)
     steps &= 127
-    steps[steps == 127] = 0  # Not a number, which llama.cpp reads as 0.
+    steps[steps == 127] = 0  # This code is NaN, which llama.cpp reads as 0.
     return {"codes": spread(codes, 4, 8), "steps": steps}
 
 
@@ -197,7 +197,7 @@ def from_lattice(
 
 
 def word_fields(words: np.ndarray, bits: int) -> np.ndarray:
-    """The lowest four of each word."""
+    """Return the lowest four bit fields of each word."""
     fields = [(words >> (place * bits)) & ((1 << bits) - 1) for place in range(4)]
     return np.stack(fields, axis=-1).reshape(len(words), -1)
 

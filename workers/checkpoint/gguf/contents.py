@@ -1,4 +1,4 @@
-"""The headers of all of a model's parts, as one. They come from the files, or from what `hub_gguf.py` kept."""
+"""Merges the headers of all of a model's parts. They come from the files, or from the excerpts of `hub_gguf.py`."""
 
 import os
 import zipfile
@@ -15,7 +15,7 @@ EXCERPT = ".header"  # The suffix of a zip of some runs of a file's bytes, each 
 
 
 def read_contents(path: Path, override_kv: Iterable[str] = ()) -> Header:
-    """`path` is any part. The first has the metadata."""
+    """Merge the headers of a model, given the `path` of any part. The first part has the metadata."""
     headers = [read_header(path.with_name(name)) for name in part_names(path.name)]
     whole = Header(headers[0].metadata.overridden(parse_overrides(override_kv)), {}, {})
     for number, header in enumerate(headers):

@@ -12,11 +12,11 @@ PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf(\.header)?$)", re.IGNORECASE)
 TAG = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|BF16|FP?16|FP?32|MXFP4|NVFP4)\w*")
 # Files that hold no language model: encoders, statistics, drafters, and the attributes that macOS keeps of a file.
 COMPANION = re.compile(r"mmproj|^imatrix|imatrix\.gguf$|^(mtp|dflash|dspark|eagle3)-|^\._", re.IGNORECASE)
-PIECE = re.compile(r"(.+\.gguf)(\.part\d+of\d+|-split-[a-z])", re.IGNORECASE)  # Of one file's bytes; not a part.
+PIECE = re.compile(r"(.+\.gguf)(\.part\d+of\d+|-split-[a-z])", re.IGNORECASE)  # One file cut by bytes; not a split.
 
 
 def is_gguf(path: Path) -> bool:
-    """A file that says so by its name, or by its first bytes."""
+    """Whether the path is a GGUF file, judging by its suffix or its first bytes."""
     if not path.is_file():
         return False
     if path.suffix.lower() == ".gguf":
@@ -29,7 +29,7 @@ def is_gguf(path: Path) -> bool:
 
 
 def part_names(name: str) -> list[str]:
-    """Of all the parts of a split, given any one."""
+    """Return the names of all the parts of a split, given any one of them."""
     if not (match := PART.search(name)):
         return [name]
     count = max(1, int(match[1]))
@@ -37,7 +37,7 @@ def part_names(name: str) -> list[str]:
 
 
 def refuse_pieces(place: object, names: Iterable[str]) -> None:
-    """Some publishers cut a large file at any byte, to get it under the hub's limit."""
+    """Refuse a file that was cut at arbitrary bytes, as some publishers do to get under the hub's size limit."""
     if piece := next(filter(None, map(PIECE.fullmatch, sorted(names))), None):
         raise StartupError(
             f"{place} has {shown(piece[1])} only in pieces; join them in order with `cat`, and name the joined file."
@@ -51,7 +51,7 @@ def models_among(names: Iterable[str]) -> list[str]:
 
 
 def model_in(folder: Path) -> Path | None:
-    """Publishers often put a config.json beside GGUF files, so it is the weights that tell.
+    """Find a folder's GGUF model. The weights decide, since publishers often put a config.json beside GGUF files.
 
     A download keeps a repository's layout, which has a subfolder for each split.
     """
@@ -67,7 +67,7 @@ def model_in(folder: Path) -> Path | None:
 
 
 def tags_of(names: Iterable[str]) -> dict[str, str]:
-    """What to ask for to get each model: its quantization, or its whole name where that does not single it out."""
+    """Map a tag to each model. The tag is its quantization, or its whole name if the quantization is not unique."""
     declared = {name: TAG.findall(PART.sub("", name).upper())[-1:] for name in models_among(names)}
     found = list(declared.values())
     return {tag[0] if tag and found.count(tag) == 1 else name: name for name, tag in declared.items()}

@@ -20,7 +20,7 @@ LFS = b"version https://git-lfs"
 VERSIONS = (2, 3)
 FIRST_READ = 1 << 16
 LARGEST_HEADER = 64 << 20  # A vocabulary of 260,000 tokens takes a quarter of this.
-MOST_ENTRIES = 1 << 16  # Keys, or tensors.
+MOST_ENTRIES = 1 << 16  # This limits the keys, and also the tensors.
 MOST_DIMENSIONS = 4
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "B", 10: "Q", 11: "q", 12: "d"}  # 7 is bool.
 STRING = 8
@@ -165,7 +165,7 @@ def read_entry(cursor: Cursor, name: str) -> Entry:
 
 
 def check_places(cursor: Cursor, tensors: dict[str, Entry]) -> None:
-    """Tensors that overlapped could claim more memory than the file has bytes."""
+    """Check that tensors lie in the file and do not overlap, or they could claim more memory than the file has."""
     taken = 0
     for name, entry in sorted(tensors.items(), key=lambda item: item[1].start):
         if entry.end > cursor.size:

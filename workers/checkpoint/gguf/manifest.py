@@ -21,7 +21,7 @@ from latentserve.workers.models.registry import gguf_config, model_spec
 from latentserve.workers.models.spec import Quantization
 from latentserve.workers.protocol.startup import Options, StartupError
 
-# The converter can join matrices, with the rows of each in turn.
+# llama.cpp's converter can fuse matrices, by concatenating their rows.
 FUSIONS = {"ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"), "attn_qkv": ("attn_q", "attn_k", "attn_v")}
 WITH_MULTIPLIERS = ("NVFP4", "F8_E4M3")  # These types have a scale for the whole matrix, in a tensor of its own.
 
@@ -46,10 +46,10 @@ class Manifest:
             raise StartupError(f"{self.file}: {str(error).replace('config.json', 'its metadata')}") from error
         self.model = model = replace(model, has_mtp=f"blk.{len(model.layers)}.nextn.eh_proj.weight" in header.tensors)
         self.weights: dict[str, WeightSpec] = {}
-        self.places: dict[str, Place] = {}  # By a weight's declared name, so one serves a whole stack of experts.
+        self.places: dict[str, Place] = {}  # The key is a weight's declared name, which stacked experts share.
         self.used = {*header.rotary_factors, *(weight.gguf for weight in model.unused_weights())}
         self._find(model.weights())
-        self.mtp_fault: StartupError | None = None  # It need not stop the model.
+        self.mtp_fault: StartupError | None = None  # A faulty MTP layer need not stop the model.
         try:
             self._find(model.mtp_weights() if model.has_mtp else [])
         except StartupError as error:
@@ -114,7 +114,7 @@ class Manifest:
         return own if own == other and not is_fp8_table else None
 
     def _file_type(self) -> str:
-        """The one that the file declares, or else the type of most of its weights."""
+        """Return the quantization that the file declares, or else the type of most of its weights."""
         weights: collections.Counter[str] = collections.Counter()
         for entry in self.header.tensors.values():
             if entry.type.format:

@@ -1,6 +1,6 @@
 """The tokens that llama.cpp knows by name, since generation_config.json does not reach a GGUF file."""
 
-BAR = "\uff5c"  # DeepSeek's markers have these in place of bars and spaces.
+BAR = "\uff5c"  # DeepSeek's special tokens use these two characters in place of bars and spaces.
 SPACE = "\u2581"
 ENDS = {
     "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end_of_text|>", "<|im_end|>", "<|ifm|im_end|>", "<|endoftext|>",

@@ -12,7 +12,7 @@ TYPES: dict[str, Callable[[str], Value]] = {"bool": BOOLEANS.__getitem__, "int":
 
 
 def parse_overrides(given: Iterable[str]) -> dict[str, Value]:
-    """Each is KEY=TYPE:VALUE, or KEY=VALUE, whose type is the first that fits. The last for a key counts."""
+    """Parse KEY=TYPE:VALUE, or KEY=VALUE with the first type that fits. The last entry for a key wins."""
     return dict(map(parse_override, given))
 
 
@@ -27,7 +27,7 @@ def parse_override(text: str) -> tuple[str, Value]:
 
 
 def refuse_overrides(options: Options) -> None:
-    """For a model that is not GGUF."""
+    """Refuse --override-kv. This is called for a model that is not GGUF."""
     if options.override_kv:
         model = options.model or "the demo model"
         raise StartupError(f"--override-kv sets a GGUF file's metadata, and {model} is not GGUF; leave the flag out.")

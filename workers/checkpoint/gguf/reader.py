@@ -36,7 +36,7 @@ class GgufCheckpoint:
             return self._vector(place.entry)[rows.start : rows.stop]
         weight = self._matrix(place.entry, rows, columns)
         if multipliers := self.manifest.multipliers(place):
-            scaled = weight.scales if isinstance(weight, Quantized) else weight  # Some cuts are dequantized.
+            scaled = weight.scales if isinstance(weight, Quantized) else weight  # Some slices are dequantized.
             scaled.mul_(self._vector(multipliers)[place.expert])
         return weight if self.model.format_of(self.manifest.weights[name]) else dequantize(weight)
 
@@ -52,14 +52,14 @@ class GgufCheckpoint:
 
     def fingerprint(self, thorough: bool, progress: Callable[[int], object]) -> str:
         overrides = {"override_kv": self.overrides} if self.overrides else {}
-        config = {key: value for key, value in self.manifest.config.items() if key != CHANGES}  # The bytes imply those.
+        config = {key: value for key, value in self.manifest.config.items() if key != CHANGES}  # The file implies them.
         return fingerprint(config | overrides, self.paths, thorough, progress)
 
     def _vector(self, entry: Entry) -> Tensor:
         return dequantize(self._matrix(entry, range(1), None))[0]
 
     def _matrix(self, entry: Entry, rows: range, columns: range | None) -> Weight:
-        """Only the blocks that hold these columns are touched."""
+        """Read a slice of a matrix, touching only the blocks that hold these columns."""
         kind = entry.type
         columns = range(entry.shape[-1]) if columns is None else columns
         data = self.files[entry.file].view(span(entry, rows)).reshape(len(rows), entry.row_bytes)

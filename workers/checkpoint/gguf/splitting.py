@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 
 class Splitting(NamedTuple):
-    patterns: tuple[str, ...]  # Each cuts the pieces that the one before it left.
+    patterns: tuple[str, ...]  # Each pattern splits the pieces that the previous one left.
     whole_words: bool = False  # A word that is in the vocabulary is one token, whatever the merges say.
-    adds_start: bool = False  # Unless the file says otherwise.
+    adds_start: bool = False  # Whether a BOS token is added, unless the file says otherwise.
     composes: bool = False  # Text is first put in Unicode's form NFC.
     by_rank: bool = False  # As in tiktoken, any two tokens merge if that makes a third.
 
@@ -40,7 +40,7 @@ def any_case_words(digits: str) -> str:
 
 
 def cased_words(only: str = "", ending: str = "") -> str:
-    """A capital after a small letter begins a new word."""
+    """Build a pattern in which a capital after a small letter begins a new word."""
     upper = rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{only}]"
     lower = rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{only}]"
     return f"{LEAD}{upper}*{lower}+{ending}|{LEAD}{upper}+{lower}*{ending}"
@@ -81,7 +81,7 @@ SPLITTINGS = {
     ),
 }
 
-# Files from before `tokenizer.ggml.pre` are known by their merges: the start of the SHA-256 of them, one to a line.
+# Files that lack `tokenizer.ggml.pre` are recognized by the start of the SHA-256 of their merges, one to a line.
 BY_MERGES = {
     "3c86e94c54c92cfe": "deepseek-coder",
     "cb5bed793622288a": "deepseek-llm",

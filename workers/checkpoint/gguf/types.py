@@ -1,4 +1,4 @@
-"""GGUF's tensor types, and the layout that each is held in. `blocks.py` fills the layouts."""
+"""GGUF's tensor types, and the weight format in which each is held. `blocks.py` converts blocks to these formats."""
 
 import functools
 from dataclasses import replace
@@ -17,11 +17,11 @@ def signed(*magnitudes: int) -> tuple[int, ...]:
 
 
 def lattice(table: tuple[int, ...], group: int) -> WeightFormat:
-    """The scale is the file's over a power of two, which a float16 could not always hold."""
+    """Return a lattice type's format. Its scale is the file's over a power of two, which may not fit a float16."""
     return WeightFormat(bits=4, table=table, block=256, scale_dtype="float32", group=group, step_bits=6)
 
 
-E2M1 = signed(0, 1, 2, 3, 4, 6, 8, 12)  # Twice the floats' values.
+E2M1 = signed(0, 1, 2, 3, 4, 6, 8, 12)  # These are twice the values of the e2m1 floats.
 NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 Q4_K = WeightFormat(bits=4, block=256, has_offsets=True, step_bits=6)
 TERNARY = WeightFormat(bits=2, zero=1, block=256)
@@ -84,7 +84,7 @@ def tensor_type(number: int, subject: str) -> TensorType:
 
 
 def file_type_name(number: int) -> str | None:
-    """Of the mixture of types that `general.file_type` stands for, such as Q4_K_M."""
+    """Return the name of the mixture of types that `general.file_type` stands for, such as Q4_K_M."""
     from gguf import LlamaFileType
 
     names = {kind.value: kind.name.removeprefix("MOSTLY_") for kind in LlamaFileType if "MOSTLY_" in kind.name}

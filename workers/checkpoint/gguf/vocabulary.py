@@ -14,9 +14,9 @@ from latentserve.workers.checkpoint.gguf.splitting import BY_MERGES, SPLITTINGS,
 from latentserve.workers.models.gguf.metadata import Metadata, shown
 from latentserve.workers.protocol.startup import StartupError
 
-VERSION = 2  # A change to what is written needs a new one.
+VERSION = 2  # Raise this whenever the written files change.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)
-SPACE = "\u2581"  # As SentencePiece writes it.
+SPACE = "\u2581"  # This is how SentencePiece writes a space.
 LONGEST_MERGED = 1024  # Characters. Finding a token's merges takes a time that grows with the square of this.
 SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 NAMED_TOKENS = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
@@ -25,7 +25,7 @@ SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_
 
 class Vocabulary:
     def __init__(self, metadata: Metadata, rows: int) -> None:
-        """`rows` are the embedding's."""
+        """`rows` is the count of the embedding's rows."""
         self.metadata = metadata
         self.keys = keys = metadata.under("tokenizer.ggml")
         self.splitting = splitting_of(keys)
@@ -50,7 +50,7 @@ class Vocabulary:
         return self.ends
 
     def folder(self) -> Path:
-        """It holds a tokenizer.json and its config, which are written once."""
+        """Return the cached folder with the tokenizer.json and its config, and write it on first use."""
         own = {key: value for key, value in self.metadata.values.items() if key.startswith("tokenizer.")}
         digest = hashlib.sha256(json.dumps([VERSION, own], default=list).encode()).hexdigest()[:16]
         target = cache_folder() / f"tokenizer-{digest}"
@@ -111,7 +111,7 @@ class Vocabulary:
         return tokenizer
 
     def _ids(self) -> dict[str, int]:
-        """Without the padding that converters add for the embedding's spare rows."""
+        """Return each token's ID, without the padding tokens that converters add for the embedding's spare rows."""
         count = len(self.tokens)
         while count and self.kinds[count - 1] == UNUSED:
             count -= 1
@@ -160,12 +160,12 @@ class Vocabulary:
             for cut in range(1, min(len(token), LONGEST_MERGED))
             if len(token) <= LONGEST_MERGED and token[:cut] in normal and token[cut:] in normal
         ]
-        # Of equal ranks, as runs of spaces have, the leftmost merge is due. Its left part has grown the longest.
+        # Among equal ranks, as in runs of spaces, the leftmost merge goes first. It has the longest left part.
         return sorted(merges, key=lambda pair: (normal[pair[0] + pair[1]], -len(pair[0])))
 
 
 def splitting_of(keys: Metadata) -> Splitting | None:
-    """None stands for SentencePiece."""
+    """Return the pre-tokenizer of a byte-level vocabulary, or None for SentencePiece."""
     model = keys.text("model")
     name = keys.text("pre", "")
     if model == "llama":
@@ -189,7 +189,7 @@ def recognised_splitting(keys: Metadata) -> str:
 
 
 def sampling_defaults(metadata: Metadata) -> dict[str, Any]:
-    """Under the names of generation_config.json. Rounding undoes the file's float32."""
+    """Return the sampling defaults under generation_config.json's names. Rounding undoes the file's float32 error."""
     keys = metadata.under("general.sampling")
     found = {name: round(keys.number(key), 6) for key, name in SAMPLING.items() if key in keys}
     found |= {"top_k": keys.integer("top_k", least=-1)} if "top_k" in keys else {}

@@ -15,7 +15,7 @@ FORMATS = {
 
 
 def compressed_tensors(details: Details, dtype: str) -> Scheme | None:
-    """None where only activations or the cache are quantized."""
+    """Return the scheme, or None if only activations or the KV cache are quantized."""
     setting(details.get("sparsity_config") or {}, f"Sparse {METHOD}", "format", ("dense",), "dense")
     if details.get("transform_config"):
         raise StartupError(f"{METHOD} with a transform_config is not supported; use a checkpoint without rotations.")
@@ -31,7 +31,7 @@ def compressed_tensors(details: Details, dtype: str) -> Scheme | None:
     target_patterns = patterns(by_target)
 
     def encoding_of(module: str) -> Encoding | None:
-        """A module's own name counts for more than a pattern, and a pattern for more than its class."""
+        """Find a module's encoding. Its own name wins over a pattern, and a pattern wins over its class."""
         kind = "Embedding" if module.endswith("embed_tokens") else "Linear"
         if module in ignored or kind in ignored or any(pattern.match(module) for pattern in ignored_patterns):
             return None

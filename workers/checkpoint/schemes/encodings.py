@@ -12,7 +12,7 @@ WORD = ("I32",)
 
 
 class Stored(NamedTuple):
-    """What a tensor must be. The shape () stands for one number, in any count of dimensions."""
+    """The required shape and dtypes of a tensor. The shape () stands for one number, in any count of dimensions."""
 
     shape: tuple[int, ...]
     dtypes: tuple[str, ...] = tuple(FLOATS)
@@ -21,7 +21,7 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Encoding:
-    """One scale serves `band` rows and `group` columns. None stands for all."""
+    """How a matrix is stored. One scale serves `band` rows and `group` columns, where None stands for all of them."""
 
     transposed: ClassVar[bool] = False  # The tensors' rows are the matrix's columns.
 
@@ -44,7 +44,7 @@ class Encoding:
 
     @property
     def format(self) -> WeightFormat | None:
-        """None where no block's weights share a scale."""
+        """The format that holds these values, or None if the weights of a block do not share a scale."""
         block = math.gcd(self.group or 0, LARGEST_BLOCK)
         if self.reordered or block % CHUNK:
             return None
@@ -70,7 +70,7 @@ class Encoding:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Float8(Encoding):
     bits: int = 8
-    powers_of_two: bool = False  # So a scale that is stored as a byte is an exponent.
+    powers_of_two: bool = False  # If so, a scale that is stored as a byte is an exponent.
 
     @property
     def kind(self) -> str:
@@ -126,7 +126,7 @@ class Packed(Encoding):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Transposed(Encoding):
-    """What AWQ and GPTQ share."""
+    """The encoding that AWQ and GPTQ have in common."""
 
     transposed: ClassVar[bool] = True
 

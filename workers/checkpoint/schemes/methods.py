@@ -1,4 +1,4 @@
-"""From a config.json to its scheme, by the method that quantized the checkpoint."""
+"""Reads the quantization scheme from a config.json, with one function for each quantization method."""
 
 import fnmatch
 import re
@@ -101,7 +101,7 @@ def gptq_encoding(details: Details) -> Gptq:
 
 
 def modelopt(details: Details, dtype: str) -> Scheme | None:
-    """None where only the cache is quantized."""
+    """Return the scheme, or None if only the KV cache is quantized."""
     details = details | (details.get("quantization") or {})
     if details["quant_algo"] is None:
         return None
@@ -114,7 +114,7 @@ def modelopt(details: Details, dtype: str) -> Scheme | None:
     return Scheme("", (encoding,), lambda module: None if skipped.match(module) else encoding)
 
 
-# By `quant_method`. Each also takes the config's dtype.
+# The keys are values of `quant_method`. Each function also takes the config's dtype.
 METHODS: dict[str, Callable[[Details, str], Scheme | None]] = {
     "fp8": fp8,
     "compressed-tensors": compressed_tensors,

@@ -1,4 +1,4 @@
-"""From codes that share words to a byte for each."""
+"""Unpacks codes that share a word into one byte each."""
 
 import torch
 import torch.nn.functional as F
@@ -8,9 +8,9 @@ AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # The output that each of a word's nibbles
 
 
 def unpack(words: Tensor, bits: int, wanted: range) -> Tensor:
-    """The `wanted` codes of each row, which is one stream of bits from the lowest of its first word on."""
+    """Unpack the `wanted` codes of each row. A row is one bit stream, starting at the lowest bit of its first word."""
     word_bits = 8 * words.itemsize
-    skipped = wanted.start % word_bits  # That many codes end with a word, whatever their width.
+    skipped = wanted.start % word_bits  # Every `word_bits` codes end on a word boundary, whatever their width.
     own = words[:, (wanted.start - skipped) * bits // word_bits : -(-wanted.stop * bits // word_bits)]
     data = torch.empty(own.shape, dtype=own.dtype).copy_(own).view(torch.uint8)
     codes = data if bits == 8 else split_nibbles(data) if bits == 4 else split_bits(data, bits)
@@ -35,7 +35,7 @@ def split_bits(data: Tensor, bits: int) -> Tensor:
 
 
 def unpack_awq(words: Tensor, wanted: range) -> Tensor:
-    """From words [inputs, outputs / 8] to the codes [wanted outputs, inputs]."""
+    """Unpack words [inputs, outputs / 8] into codes [wanted outputs, inputs]."""
     own = words[:, wanted.start // 8 : -(-wanted.stop // 8)].T.contiguous()
     codes = torch.empty(len(own), 8, own.shape[1], dtype=torch.uint8)
     for place, output in enumerate(AWQ_ORDER):

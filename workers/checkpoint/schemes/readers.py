@@ -18,7 +18,7 @@ E4M3_NAN = 0x7F  # The codes above it are negative.
 class StoredMatrix:
     module: str
     encoding: Encoding
-    tensor: Callable[[str], Tensor]  # By the last part of its name.
+    tensor: Callable[[str], Tensor]  # Gets a tensor by the last part of its name.
     extras: frozenset[str]  # The optional tensors that are there.
 
     def read(self, rows: range, columns: range) -> Weight:
@@ -82,7 +82,7 @@ class StoredMatrix:
         return self._unsigned(self._by_row(stored, rows, groups))
 
     def _by_row(self, grid: Tensor, rows: range, groups: Tensor) -> Tensor:
-        """Where rows share a value, each gets a copy of its own."""
+        """Select these rows and groups. Where rows share a value, each row gets its own copy."""
         band = self.encoding.band
         if band is None:
             return grid.reshape(1, -1)[:, groups].repeat(len(rows), 1)
@@ -102,7 +102,7 @@ class StoredMatrix:
         return {"scales": halved.repeat(len(rows), encoding.format.blocks(len(columns))), "steps": steps}
 
     def _check_extras(self) -> None:
-        """A tensor that the config has no use for must say nothing."""
+        """Check that the optional tensors which the config does not declare have no effect on the weights."""
         encoding = self.encoding
         for name in self.extras & {"bias", encoding.zeros}:
             if self.tensor(name).any():

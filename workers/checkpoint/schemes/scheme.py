@@ -12,18 +12,18 @@ from latentserve.workers.models.spec import Quantization
 from latentserve.workers.protocol.startup import StartupError
 
 Details = dict[str, Any]  # A `quantization_config`.
-EncodingOf = Callable[[str], Encoding | None]  # By a module's name, which is its matrix's without ".weight".
+EncodingOf = Callable[[str], Encoding | None]  # Takes a module's name, which is its matrix's name without ".weight".
 WIDEST_CUT = 128
 
 
 @dataclass(frozen=True, slots=True)
 class Scheme:
-    method: str  # Empty where the kind of number says it all.
-    encodings: tuple[Encoding, ...]  # The first is that of a quantized matrix which the config does not mention.
+    method: str  # This is empty if the number format alone names the scheme.
+    encodings: tuple[Encoding, ...]  # The first is assumed for a quantized matrix that the config does not mention.
     encoding_of: EncodingOf
 
     def quantization(self, encoding_of: EncodingOf | None = None) -> Quantization:
-        """`encoding_of` is what the files hold, where that is known."""
+        """Pass `encoding_of` if the encodings in the files are known; it then overrides the config's."""
         kinds = " and ".join(sorted({encoding.kind for encoding in self.encodings}))
         block = max(encoding.format.block if encoding.format else CHUNK for encoding in self.encodings)
         format_of = held_formats(encoding_of or self.encoding_of)
@@ -62,7 +62,7 @@ def setting(details: Details, method: str, key: str, supported: tuple[Any, ...],
 
 
 def group_size(details: Details, method: str, default: int | None = None) -> int | None:
-    """None for whole rows."""
+    """Return the count of columns that share a scale, or None if a whole row does."""
     size = default if details.get("group_size") is None else details["group_size"]
     if type(size) is not int or (size < 1 and size != -1):
         raise StartupError(f"{method} with group_size {size!r} is not supported; it must be a count of columns, or -1.")

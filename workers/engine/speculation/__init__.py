@@ -1,1 +1,1 @@
-"""Guessing the next tokens, so that one step can confirm several."""
+"""Speculative decoding: drafting the next tokens, so that one step can verify several."""

@@ -19,16 +19,16 @@ from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool
 from latentserve.workers.sampling.sampler import Draw, sample
 
-TAIL = 4  # Missing rows for each sequence that go along with its first draft. More get a pass of their own.
+TAIL = 4  # Up to this many missing rows of a sequence join its first draft pass. More get a pass of their own.
 
 
 @dataclass(slots=True)
 class Progress:
-    pages: array  # The sequence's own. After a preemption it has another array, and this one is void.
-    done: int  # Its first rows, which are in the drafter's cache.
+    pages: array  # The sequence's page list. After a preemption it has another array, and this progress is void.
+    done: int  # The count of leading rows that are in the drafter's cache.
     ahead: list[int] = field(default_factory=list)  # The drafts whose rows follow those.
-    states: list[int] = field(default_factory=list)  # For an MTP layer: where the next rows' inputs are.
-    absent: list[int] = field(default_factory=list)  # For that too: places in `pages` that it never computed.
+    states: list[int] = field(default_factory=list)  # For an MTP layer: indices of the next rows' hidden states.
+    absent: list[int] = field(default_factory=list)  # For an MTP layer: indices in `pages` that it never computed.
 
 
 class Rows(NamedTuple):
@@ -42,12 +42,12 @@ class Rows(NamedTuple):
 
 class Drafted(NamedTuple):
     token: int
-    confidence: float  # The drafter's own probability of it.
-    following: Rows  # What drafts the token after it.
+    confidence: float  # The probability that the drafter gives the token.
+    following: Rows  # The rows that draft the next token.
 
 
 class Drafter:
-    """A smaller model. Its rows depend on tokens alone, so they are computed only once drafts are wanted."""
+    """Drafts with a smaller model. Its rows depend only on tokens, so they are computed only once drafts are wanted."""
 
     shift = 0  # Row p reads the token at p + shift.
 
@@ -57,7 +57,7 @@ class Drafter:
         self.pools = pools
         self.vocabulary = stage.runner.decoder.model.vocabulary.size
         self.progress: WeakKeyDictionary[Sequence, Progress] = WeakKeyDictionary()
-        self.held: dict[int, bytes] = {}  # For each page that it has filled, the hash that the page had then.
+        self.held: dict[int, bytes] = {}  # The hash that each page had when the drafter filled it.
 
     def before_step(self, running: list[Sequence]) -> None:
         pass
@@ -68,7 +68,7 @@ class Drafter:
     def catch_up(self, sequences: list[Sequence], budget: int, max_rows: int) -> list[Sequence]:
         """Spend up to `budget` tokens on rows that are long missing, and return the sequences that can draft.
 
-        Those lack at most `max_rows` together. The graphs, and the memory for logits, are sized for no more.
+        Together, those sequences lack at most `max_rows`. The graphs, and the memory for logits, are sized for no more.
         """
         tails = sum(min(self._missing(sequence), TAIL) for sequence in sequences)
         tail = TAIL if tails <= max_rows else 1
@@ -87,11 +87,11 @@ class Drafter:
         return ready
 
     def first_rows(self, sequence: Sequence) -> Rows:
-        """Of a sequence that can draft. They must go into the next pass."""
+        """Take the missing rows of a sequence that can draft. They must go into the next pass."""
         return self._take(sequence, self._missing(sequence))
 
     def draft(self, batch: list[Rows]) -> list[Drafted]:
-        """The token after each. It is drawn with the noise that the served model will have at that position."""
+        """Draft one token for each entry, with the sampling noise that the served model will use at that position."""
         logits = self._run(batch, [self._span(rows, len(rows.ids)) for rows in batch])  # So that a graph can run it.
         assert logits is not None
         for rows in batch:
@@ -101,7 +101,7 @@ class Drafter:
         ends = torch.tensor([len(rows.ids) for rows in batch]).cumsum(0) - 1
         if len(logits) > len(batch):
             logits = logits[upload(ends, logits.device)]
-        logits = logits[:, : self.vocabulary]  # Its table may have more padding.
+        logits = logits[:, : self.vocabulary]  # The drafter's vocabulary may have more padding.
         draws = [
             Draw(rows.sequence.sampling, rows.sequence.key.choice, rows.start + len(rows.ids) + self.shift)
             for rows in batch
@@ -137,7 +137,7 @@ class Drafter:
         return self.pools[page % len(self.pools)].hashes.get(page)
 
     def _take(self, sequence: Sequence, count: int) -> Rows:
-        """Its next rows, which count as done from now on."""
+        """Take the sequence's next rows, which count as done from now on."""
         progress = self.progress[sequence]
         start = progress.done
         states = progress.states[:count]
@@ -153,7 +153,7 @@ class Drafter:
         del progress.states[:count]
 
     def _store(self, batch: list[Rows]) -> None:
-        """Only into the cache."""
+        """Run these rows only to fill the drafter's cache, without logits."""
         if batch:
             batch.sort(key=lambda rows: len(rows.ids))  # The runner wants long chunks last.
             self._run(batch, [self._span(rows, 0) for rows in batch])

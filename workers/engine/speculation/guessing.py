@@ -1,4 +1,4 @@
-"""What one sequence can guess without a model."""
+"""Drafts for one sequence that need no model: forced tokens, n-gram matches and the request's prediction."""
 
 from latentserve.workers.engine.sequence import Sequence
 from latentserve.workers.engine.speculation.lookup import Lookup
@@ -10,7 +10,7 @@ class Guesser:
     def __init__(
         self, sequence: Sequence, processor: LogitProcessor | None, ngram: Odds | None, forced: Chance
     ) -> None:
-        """With `ngram`, it looks in the sequence's own tokens too."""
+        """With `ngram`, the guesser also searches the sequence's own tokens."""
         self.processor = processor
         self.forced = forced
         self.own = Lookup(sequence.tokens, sequence.tokens, ngram) if ngram else None
@@ -22,7 +22,7 @@ class Guesser:
             self.prediction.followed = sequence.prompt_length
 
     def guess(self, room: int, may_search: bool) -> Guess:
-        """The one that should bring the most tokens. A prediction wins a near tie, since the client counts on it."""
+        """Return the guess with the most expected tokens. A prediction wins a near tie, since the client expects it."""
         best = Guess(room)
         for token in self.processor.forced_tokens()[:room] if self.processor else []:
             best.add(token, self.forced)

@@ -1,4 +1,4 @@
-"""Settling what --speculate comes to, and loading that on one rank."""
+"""Resolves --speculate to a method, and loads its drafter on one rank."""
 
 import logging
 from collections.abc import Callable
@@ -29,14 +29,14 @@ class DraftModel:
     fetch: Callable[[], Source]
 
     def split_like(self, served: ModelSpec) -> "DraftModel":
-        """Its rows must be on the ranks that have the served model's pages."""
+        """Split the draft model so that its cache rows are on the ranks that have the served model's pages."""
         return DraftModel(replace(self.model, data_parallel=served.data_parallel), self.fetch)
 
 
 def check_drafter_fits(
     model: ModelSpec, draft: DraftModel | None, options: Options, ranks: Rendezvous, room: Room
 ) -> None:
-    """One that was asked for by name. `auto` gives way instead."""
+    """Refuse a drafter that was asked for by name and does not fit. With `auto`, n-grams are used instead."""
     if draft:
         added = Footprint.of(draft.model, drafter_options(options), ranks.rank, ranks.size)
     elif options.speculate == "mtp":
@@ -51,7 +51,7 @@ def check_drafter_fits(
 
 
 def settle(model: ModelSpec, source: Source, options: Options, ranks: Rendezvous, room: Room) -> str:
-    """Anything but `auto`, and the same on every rank."""
+    """Resolve `auto` to a method, the same on every rank, and check that a requested MTP layer exists."""
     if options.speculate not in ("auto", "mtp"):
         return options.speculate
     try:
@@ -80,7 +80,7 @@ def without_mtp(problem: str, ranks: Rendezvous) -> str:
 
 
 def load_drafter(main: Decoder, source: Source, draft: DraftModel | None, options: Options) -> Decoder | None:
-    """`options` are settled."""
+    """Load the MTP layer or the draft model, if there is one. `options.speculate` must not be `auto` any more."""
     drafter: Decoder
     if options.speculate == "mtp":
         drafter = MtpDecoder(main, max(options.step_tokens, options.decode_rows))

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from latentserve.workers.engine.speculation.odds import Guess, Odds
 
-LONGEST = 32  # Tokens of a match. A longer one is no better evidence.
-UNLIKELY = 0.01  # No step is so cheap that it pays to go on from here.
+LONGEST = 32  # The longest match, in tokens. A longer one is no better evidence.
+UNLIKELY = 0.01  # Drafting stops under this chance of acceptance, where it never pays.
 
 
 class Lookup:
-    """It follows one place in the source for as long as that stays right, and searches only when it has not."""
+    """Follows one position in the source for as long as it matches, and searches again only after a mismatch."""
 
     def __init__(self, source: Sequence[int], tokens: list[int], odds: Odds, place: int | None = None) -> None:
         """`tokens` grows, and may itself be the source. `place` is where the source is expected to go on from."""
@@ -17,7 +17,7 @@ class Lookup:
         self.tokens = tokens
         self.odds = odds
         self.place = place
-        self.matched = 0  # Tokens before `place` that equal the latest.
+        self.matched = 0  # The count of tokens before `place` that equal the latest tokens.
         self.followed = len(tokens)
         self.text = ""  # The source with a character for each token, which `str.rfind` searches quickly.
 
@@ -39,7 +39,7 @@ class Lookup:
         return guess
 
     def _follow(self) -> None:
-        """A wrong token is taken for one that was changed, so the place moves on all the same."""
+        """Advance past the new tokens. A mismatch is taken as a substitution, so the position moves on anyway."""
         if self.place is not None:
             for token in self.tokens[self.followed :]:
                 is_right = self.place < len(self.source) and self.source[self.place] == token
@@ -48,10 +48,10 @@ class Lookup:
         self.followed = len(self.tokens)
 
     def _search(self) -> None:
-        """The longest match, if it beats the one being followed; and of equals, the latest."""
+        """Move to the longest match, if it beats the current one. Among matches of equal length, take the latest."""
         self.text += as_text(self.source[len(self.text) :])
         latest = as_text(self.tokens[-LONGEST:])
-        end = len(self.text) - 1  # Something must follow it.
+        end = len(self.text) - 1  # At least one token must follow the match.
         while self.matched < len(latest):
             length = self.matched + 1
             start = self.text.rfind(latest[-length:], 0, max(0, end))

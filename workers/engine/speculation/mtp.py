@@ -10,13 +10,13 @@ from latentserve.workers.kv_cache.pages import PAGE_SIZE
 
 
 class MtpDrafter(Drafter):
-    """Row p reads the model's last state at p, and the next token. States are not kept long, so rows cannot wait."""
+    """Row p reads the model's final hidden state at p, and the next token. States expire, so rows cannot wait long."""
 
     runner: MtpRunner
     shift = 1
 
     def before_step(self, running: list[Sequence]) -> None:
-        """While nothing is drafted, the rows of several steps share one pass."""
+        """Compute deferred rows once they are due. While nothing is drafted, several steps' rows share one pass."""
         waiting = {sequence: progress.states for sequence in running if (progress := self._progress(sequence))}
         oldest = min((states[0] for states in waiting.values() if states), default=self.runner.written)
         if self.runner.written - oldest < min(DEFERRED_ROWS, PAGE_SIZE * len(running)):
@@ -49,7 +49,7 @@ class MtpDrafter(Drafter):
         return progress if progress and progress.pages is sequence.pages else None
 
     def _missing(self, sequence: Sequence) -> int:
-        """Of the rows whose inputs are known."""
+        """Count the missing rows whose hidden states are known."""
         progress = self._progress(sequence)
         return min(len(progress.states), len(sequence.tokens) - 1 - progress.done) if progress else 0
 
@@ -57,7 +57,7 @@ class MtpDrafter(Drafter):
         return super().catch_up(sequences, self.runner.max_tokens, max_rows)  # One layer stalls no stream.
 
     def _span(self, rows: Rows, logit_rows: int) -> Span:
-        """Pages from the spill or an edit have no rows of this layer. Keys carry their positions, so those can go."""
+        """Leave out spilled or edited pages, which have no rows of this layer. That is safe: keys carry positions."""
         pages = rows.sequence.pages
         progress = self.progress[rows.sequence]
         progress.absent = [place for place in progress.absent if not self._holds(pages[place])]

@@ -1,15 +1,15 @@
-"""How often each kind of draft has turned out right."""
+"""The acceptance rate of each kind of draft."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-PRIOR_WEIGHT = 2  # In drafts.
-MEMORY = 64  # Drafts.
+PRIOR_WEIGHT = 2  # The prior counts as this many drafts.
+MEMORY = 64  # An estimate remembers about this many drafts.
 
 
 @dataclass(slots=True)
 class Chance:
-    """That a draft stands, if those before it do."""
+    """The probability that a draft is accepted, given that those before it are."""
 
     value: float
     seen: int = PRIOR_WEIGHT
@@ -33,15 +33,15 @@ class Guess:
     """One sequence's next tokens, as far as a drafter has gone. A step verifies only the first few."""
 
     def __init__(self, room: int) -> None:
-        self.room = room  # The most that the sequence can take.
+        self.room = room  # The most drafts that the sequence can take.
         self.tokens: list[int] = []
-        self.chances: list[tuple[Chance, ...]] = []  # For each token; the first is the estimate.
-        self.reach: list[float] = []  # For each token, the chance that it and all before it stand.
-        self.predicted = False  # Whether they come from the request's prediction.
+        self.chances: list[tuple[Chance, ...]] = []  # Each token's statistics; the first one is its estimate.
+        self.reach: list[float] = []  # For each token, the chance that it and all before it are accepted.
+        self.predicted = False  # Whether the tokens come from the request's prediction.
 
     @property
     def hope(self) -> float:
-        """The chance that all of it stands."""
+        """The chance that all of its tokens are accepted."""
         return self.reach[-1] if self.reach else 1.0
 
     def add(self, token: int, *chances: Chance) -> None:
@@ -50,7 +50,7 @@ class Guess:
         self.chances.append(chances)
 
     def learn(self, actual: list[int]) -> None:
-        """The token after the last verified one comes free, so the odds stay current while nothing is verified."""
+        """Update the acceptance rates. Even with no draft verified, the sampled token tests the guess's first token."""
         for token, chances, wanted in zip(self.tokens, self.chances, actual, strict=False):
             for chance in chances:
                 chance.record(token == wanted)

@@ -1,4 +1,4 @@
-"""Adds drafts to a planned step of decodes, and learns from what becomes of them."""
+"""Adds drafts to a planned step of decodes, and learns from which of them are accepted."""
 
 import time
 from weakref import WeakKeyDictionary
@@ -26,10 +26,10 @@ class Speculator:
         self.max_rows = max_rows
         self.policy = DraftLengthPolicy()
         self.odds = {True: Odds(), False: Odds()}  # By whether the request is greedy.
-        self.forced = Chance(0.9)  # The model may still split the text another way.
+        self.forced = Chance(0.9)  # The model may still tokenize forced text in another way.
         self.guessers: WeakKeyDictionary[Sequence, Guesser] = WeakKeyDictionary()
-        self.guesses: WeakKeyDictionary[Sequence, tuple[Guess, int]] = WeakKeyDictionary()  # And the count verified.
-        self.lengths: list[int] = []  # Of the latest step's chunks, as it was launched.
+        self.guesses: WeakKeyDictionary[Sequence, tuple[Guess, int]] = WeakKeyDictionary()  # With the verified count.
+        self.lengths: list[int] = []  # The lengths of the latest step's chunks, as it was launched.
         self.launched = 0.0
         self.steps = 0
         self.drafted = 0
@@ -40,7 +40,7 @@ class Speculator:
         self.guessers[sequence] = Guesser(sequence, processor, ngram, self.forced)
 
     def is_promising(self) -> bool:
-        """With a step in flight: whether to wait for its tokens, without which nothing can be drafted."""
+        """Whether to wait for the tokens of the step in flight, without which nothing can be drafted."""
         sequences = list(self.scheduler.running.values())
         if not 0 < len(sequences) < self.max_rows or self.scheduler.has_prefill():
             return False
@@ -54,7 +54,7 @@ class Speculator:
         return bool(self.drafter) and (self.policy.worth_a_pass(choice, hopes) or self.policy.credit > 0)
 
     def add_drafts(self, chunks: list[Chunk]) -> None:
-        """The chunks' last tokens must be known. A step with prefill has no time to spare."""
+        """Add drafts to a step of decodes whose last tokens are known. A step with prefill has no time to spare."""
         if all(chunk.is_decode for chunk in chunks):
             self._draft(chunks)
 
@@ -67,7 +67,7 @@ class Speculator:
         self.launched = submitted + time.perf_counter() - began
 
     def after_step(self, chunks: list[Chunk]) -> None:
-        """Once they are verified."""
+        """Update the drafter. Call this once the step's drafts are verified."""
         if self.drafter:
             self.drafter.after_step(chunks, self.lengths)
 
@@ -76,7 +76,7 @@ class Speculator:
             self.policy.record_step(len(chunks), sum(self.lengths), time.perf_counter() - self.launched)
 
     def complete(self, output: Output, sequence: Sequence) -> Output:
-        """Learn from the tokens of its latest step, and say what was drafted for them."""
+        """Learn from the sequence's new tokens, and add the counts of drafted and accepted tokens to the output."""
         if sequence not in self.guesses:
             return output
         guess, drafted = self.guesses.pop(sequence)
@@ -113,7 +113,7 @@ class Speculator:
         ]
 
     def _draft_by_model(self, drafter: Drafter, sequences: list[Sequence], guesses: list[Guess], most: int) -> float:
-        """Fill in the guesses that are worth nothing so far. Returns the seconds that its passes took."""
+        """Draft with the model for sequences that have no useful guess yet. Return the seconds that its passes took."""
         choice = self.policy.choose(guesses, most)
         places = {
             sequence: place
@@ -126,7 +126,7 @@ class Speculator:
             return 0.0
         began = time.perf_counter()
         budget = self.scheduler.max_tokens
-        if len(sequences) > 1:  # Like prefill, it would stall the others.
+        if len(sequences) > 1:  # Like prefill, a long catch-up would stall the other sequences.
             budget = min(budget, self.scheduler.max_mixed_prefill)
         ready = drafter.catch_up(list(places), budget, self.max_rows)
         batch = [drafter.first_rows(sequence) for sequence in ready]
@@ -171,16 +171,16 @@ class Speculator:
         return self.odds[sequence.sampling.temperature < GREEDY_BELOW]
 
     def _usual(self, sequence: Sequence) -> Chance:
-        """Of a model's draft, before its confidence is known."""
+        """Return the acceptance rate of a model's drafts, for use before a draft's confidence is known."""
         return self._odds(sequence).of("any", prior=0.7)
 
 
 def room_in(sequence: Sequence) -> int:
-    """The model's own token follows the drafts."""
+    """Return how many drafts the sequence can take, leaving room for the model's own token after them."""
     return min(MAX_DRAFTS, sequence.max_length - len(sequence.tokens) - 1)
 
 
 def before_any_stop(sequence: Sequence, tokens: list[int]) -> list[int]:
-    """So only the model's own draw ends a sequence, and every draft that stands is committed."""
+    """Cut drafts before a stop token, so that only a sampled token ends a sequence and all accepted drafts commit."""
     stops = sequence.sampling.stop_tokens
     return tokens[: next((place for place, token in enumerate(tokens) if token in stops), len(tokens))]

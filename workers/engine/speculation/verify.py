@@ -1,4 +1,4 @@
-"""Verifying is comparing: the model draws each position as it would have, and a draft stands while it is that draw."""
+"""Verifies drafts. The model samples each position as usual, and drafts are accepted while they equal its samples."""
 
 from dataclasses import dataclass
 
@@ -21,11 +21,11 @@ class Trial:
 
     @property
     def next_drafts(self) -> range:
-        """Penalties and grammars must see each draft before the next position, so they go one at a time."""
+        """The drafts to verify next. They go one at a time if penalties or a grammar must see each before the next."""
         return range(self.accepted, self.accepted + 1 if self.processor else len(self.chunk.drafts))
 
     def compare(self, drawn: list[int]) -> bool:
-        """With `next_drafts`. True if all of those stand, and more follow."""
+        """Compare the sampled tokens with `next_drafts`. Return True if all are accepted and more drafts follow."""
         for token in drawn:
             if token != self.chunk.drafts[self.accepted]:
                 return False
@@ -36,9 +36,9 @@ class Trial:
 
 
 def verify(kernels: Kernels, chunks: list[Chunk], logits: Tensor, processors: dict[int, LogitProcessor]) -> Tensor:
-    """Cut each chunk back to the drafts that stand, and return the logits of what is left.
+    """Cut each chunk back to its accepted drafts, and return the logits of the rows that are left.
 
-    `processors` go by the place of their chunk. They are advanced past the drafts that stand.
+    `processors` are keyed by their chunk's index. They are advanced past the accepted drafts.
     """
     trials = []
     first_row = 0

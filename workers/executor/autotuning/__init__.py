@@ -1,1 +1,1 @@
-"""Choosing among fast paths at the start, by trying them."""
+"""Autotuning: choosing among fast paths at the start, by checking and timing them."""

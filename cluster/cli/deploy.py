@@ -120,15 +120,17 @@ def retire() -> bool:
     """Drains the app and deletes it. Returns False if there was no app."""
     if APP_NAME not in serve.status().applications:
         return False
-    if current := deployed():
-        drain(current.drain_timeout)
+    if has_ingress():
+        drain((deployed() or Settings.model_construct()).drain_timeout)
     serve.delete(APP_NAME)
     return True
 
 
 def deployed() -> Settings | None:
+    """Returns the running app's settings. Those of another protocol version cannot be read."""
     with contextlib.suppress(*UNANSWERED):
-        return call("settings") if APP_NAME in serve.status().applications else None
+        if APP_NAME in serve.status().applications and call("deployment")[0] == VERSION:
+            return call("settings")
     return None
 
 

@@ -49,7 +49,7 @@ class RelayServer:
         asyncio.get_running_loop().call_later(REDIAL_SECONDS, self._expire, hello.session, connection)
 
     def _expire(self, name: str, broken: Connection) -> None:
-        if name in self.sessions and self.sessions[name].connection is broken:
+        if name in self.sessions and self.sessions[name].channel.connection is broken:
             self.sessions.pop(name).close()
 
 
@@ -60,15 +60,10 @@ class Session:
         self.app = app
         self.count = count
         self.channel: Channel[Frame] = Channel(Frame, self._accept)
-        self.connection: Connection | None = None  # The latest connection.
-        self.serving = asyncio.Lock()
         self.requests: dict[int, RelayedRequest] = {}
 
     async def serve(self, connection: Connection, hello: Hello) -> None:
-        if self.connection:  # This end may not know yet that the old connection is broken.
-            self.connection.close()
-        self.connection = connection
-        async with self.serving:
+        async with self.channel.switching_to(connection):
             await connection.send(Hello(hello.session, self.channel.received))
             await self.channel.run(connection, hello.received or 0, SILENCE_SECONDS)
 

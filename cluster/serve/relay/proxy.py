@@ -16,13 +16,13 @@ from latentserve.cluster.serve.ray_private import ServeProxy, ServeRoute
 from latentserve.cluster.serve.relay.exchange import RECEIPT_BYTES, Exchange
 from latentserve.cluster.serve.relay.frames import LISTED, Close, Frame, Hello, RequestHead, ResponseHead
 from latentserve.workers.protocol.channel import Channel
-from latentserve.workers.protocol.connection import Connection, dial
+from latentserve.workers.protocol.connection import Connection, ProtocolError, dial
 from latentserve.workers.protocol.messages import HEARTBEAT, Address
 
 UPLOAD_WINDOW_BYTES = 1 << 20
 FIRST_DIAL_SECONDS = 2  # Requests wait this long for a new replica's connection, and then go through Serve.
 STALLED_SECONDS = 2 * HEARTBEAT  # After this long without a word from a replica, others are preferred.
-SILENCE_SECONDS = 15  # After this long, it is dialled again.
+SILENCE_SECONDS = 15  # After this long without a word, the replica is dialled again.
 DIAL_SECONDS = 10
 GIVE_UP_SECONDS = 60  # The requests at a replica that cannot be reached for this long are cut.
 RETRY_SECONDS = 0.1
@@ -33,7 +33,7 @@ class RelayClient:
 
     def __init__(self, serve: ServeProxy) -> None:
         self.serve = serve
-        self.upstreams: dict[str, Upstream] = {}  # By the replica's ID.
+        self.upstreams: dict[str, Upstream] = {}  # The key is the replica's ID.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = self.serve.route_of(scope)
@@ -73,6 +73,7 @@ class Upstream:
         self.numbers = itertools.count()
         self.tried = asyncio.Event()
         self.task = asyncio.create_task(self._keep_open(read_address))
+        self.task.add_done_callback(lambda _: self._end_session())  # If the task fails, its requests must not hang.
         asyncio.get_running_loop().call_later(FIRST_DIAL_SECONDS, self.tried.set)
 
     @property
@@ -91,7 +92,7 @@ class Upstream:
     async def _keep_open(self, read_address: Callable[[], bytes | None]) -> None:
         listed = await asyncio.to_thread(read_address)
         while self.session or self.is_running():
-            if listed:  # The replicas of another app, or of another version of ours, list none.
+            if listed:  # The replicas of another app, or of another version of ours, list no address.
                 await self._dial(msgspec.msgpack.decode(listed, type=Address))
             self.tried.set()
             if self.is_connected:  # The connection has only just broken, so dial again at once.
@@ -103,6 +104,8 @@ class Upstream:
         try:
             async with dial(address, DIAL_SECONDS) as connection:
                 await self._exchange(connection)
+        except ProtocolError:  # The replica would send the same message again, ahead of every other.
+            self._end_session()
         except OSError as error:
             is_dead = isinstance(error.__cause__, ConnectionRefusedError) or not self.is_running()
             if not self.is_connected and (is_dead or time.monotonic() - self.channel.heard_at > GIVE_UP_SECONDS):
@@ -121,7 +124,7 @@ class Upstream:
 
     def _end_session(self) -> None:
         self.session = ""
-        self.channel = Channel(Frame, self._accept)
+        self.channel.clear()
         for request in self.requests.values():
             request.close()
 

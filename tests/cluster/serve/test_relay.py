@@ -201,7 +201,7 @@ def test_a_client_that_leaves_or_times_out_cancels_its_handler():
     assert run(scenario) == [499, 408]
 
 
-@pytest.mark.parametrize("fault", ["dies", "is cut off", "forgets the proxy", "fails"])
+@pytest.mark.parametrize("fault", ["dies", "is cut off", "forgets the proxy", "garbles a frame", "fails"])
 def test_a_stream_that_loses_its_ingress_never_looks_finished(monkeypatch, fault):
     monkeypatch.setattr(proxy_end, "DIAL_SECONDS", 0.05 if fault == "is cut off" else 10)
 
@@ -218,6 +218,9 @@ def test_a_stream_that_loses_its_ingress_never_looks_finished(monkeypatch, fault
             proxy.running.clear()
         elif fault == "forgets the proxy":
             proxy.ingresses[0].sessions.clear()
+        elif fault == "garbles a frame":  # It would be sent again on every new connection.
+            [session] = proxy.ingresses[0].sessions.values()
+            session.channel.outbox.put(["no frame"])
         else:
             endless.text = None
         reset(proxy)

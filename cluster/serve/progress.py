@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import BarColumn, Progress
 
 POLL_SECONDS = 0.1
 REPEAT_SECONDS = 15  # In a pipe, an activity that lasts is told again this often.
@@ -25,7 +25,8 @@ ACTIVITIES = {
 class StartProgress:
     def __init__(self, console: Console) -> None:
         self.console = console
-        self.bar = Progress(console=console, transient=True, disable=not console.is_terminal)
+        columns = ("{task.description}", BarColumn())
+        self.bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
         self.task = self.bar.add_task("Starting", total=None)
         self.began = self.last_line = time.monotonic()
         self.told: set[str] = set()
@@ -44,7 +45,8 @@ class StartProgress:
 
     def show(self, activity: str, detail: str = "", share: float = 0, only_if_slow: bool = False) -> None:
         text = f"{activity} ({detail})" if detail else activity
-        self.bar.update(self.task, description=text, total=1 if share else None, completed=share)
+        self.bar.tasks[0].total = 1 if share else None  # `update` takes None to mean that the total is unchanged.
+        self.bar.update(self.task, description=text, completed=share)
         now = time.monotonic()
         is_news = activity not in self.told and not only_if_slow
         if not self.console.is_terminal and (is_news or now - self.last_line > REPEAT_SECONDS):

@@ -41,6 +41,14 @@ def test_a_terminal_gets_a_bar():
     assert "Loading the weights (50%)" in terminal.getvalue() and ", after " not in terminal.getvalue()
 
 
+def test_the_bar_pulses_again_once_loading_is_over():
+    with StartProgress(Console(file=(terminal := io.StringIO()), force_terminal=True, _environ={})) as progress:
+        progress.show_ranks([rank("loading", loaded=0.5)])
+        progress.show_ranks([rank("warming")])
+    assert progress.bar.tasks[0].total is None
+    assert "%" not in terminal.getvalue().partition("Warming up")[2]
+
+
 def wait_through(monkeypatch, trigger, patience):
     """Serve calls the app failed twice, and then running."""
     router = SimpleNamespace(status=DeploymentStatus.DEPLOY_FAILED, status_trigger=trigger, message="The reason.")

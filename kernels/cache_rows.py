@@ -15,7 +15,7 @@ LEAST_EXPONENT = 16  # Under this, a code times its scale would be subnormal.
 
 
 def to_stored(rows: Tensor, latent: int, rope: int, dtype: torch.dtype) -> Tensor:
-    """rows: [..., groups * (latent + rope)], as a cache of that dtype holds them."""
+    """Convert rows [..., groups * (latent + rope)] to the form in which a cache of that dtype stores them."""
     if dtype != torch.uint8:
         return rows.to(dtype)
     groups = rows.float().unflatten(-1, (-1, latent + rope))
@@ -25,7 +25,7 @@ def to_stored(rows: Tensor, latent: int, rope: int, dtype: torch.dtype) -> Tenso
 
 
 def from_stored(rows: Tensor, latent: int, rope: int, dtype: torch.dtype) -> Tensor:
-    """The values that rows of a cache stand for, in that dtype."""
+    """Dequantize rows of a cache to that dtype."""
     if rows.dtype != torch.uint8:
         return rows.to(dtype)
     width = latent + rope
@@ -38,7 +38,7 @@ def from_stored(rows: Tensor, latent: int, rope: int, dtype: torch.dtype) -> Ten
 
 
 def round_part(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The codes, and the exponent that brings the largest value over 224 and to at most 448."""
+    """Quantize to e4m3. Return the codes, and the exponent that scales the largest value into (224, 448]."""
     largest = F.pad(values.abs(), (0, 1)).amax(-1, keepdim=True)  # A part may be empty.
     exponent = (((largest.view(torch.int32) + 0x1FFFFF) >> 23) - 8).clamp_(min=LEAST_EXPONENT)
     codes = (values / power_of_two(exponent)).to(torch.float8_e4m3fn)

@@ -226,7 +226,7 @@ def signature(options: Options) -> bytes:
 
 
 def own_gpu() -> int:
-    """Its place among the GPUs that this process sees. Ray names it as CUDA_VISIBLE_DEVICES does, if that is set."""
+    """Return this rank's GPU index in this process. Ray names the GPU as CUDA_VISIBLE_DEVICES does, if that is set."""
     [name] = map(str, ray.get_gpu_ids())
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return int(name) if visible is None else visible.split(",").index(name)

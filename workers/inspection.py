@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 
 
 def import_transformers_without_torch() -> None:
-    """For a process that needs only configs, tokenizers and templates. It saves 2 s and 200 MB.
+    """Import transformers without torch, which saves 2 s and 200 MB where only configs and tokenizers are needed.
 
     transformers imports torch if it can find it, has no switch for that, and looks only once.
     """
     if "torch" in sys.modules:
         return
-    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # It would say that torch is missing.
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # transformers would warn that torch is missing.
     sys.modules["torch"] = None  # type: ignore[assignment]
     try:
         import transformers
@@ -37,18 +37,18 @@ def import_transformers_without_torch() -> None:
 
 
 def hub_commit(options: Options) -> str | None:
-    """Bring all but a model's weights to this machine, and say which commit they are of. None for a folder."""
+    """Download all of a model but its weights, and return the commit. Return None for a local model."""
     return commit_of(locate(options, weights=False), options)
 
 
 def remove_partial_downloads(options: Options) -> None:
-    """Those that killed ranks left on this machine."""
+    """Delete the partial downloads that killed ranks left on this machine."""
     for model in (options.model, options.draft_model or options.model):
         remove_abandoned(repository_of(model))
 
 
 def prepare(options: Options, weights: bool) -> ModelFacts:
-    """Bring all but a model's weights to this machine. With `weights`, check those of a folder too."""
+    """Download all of a model but its weights, and check it. With `weights`, check a local folder's weights too."""
     from latentserve.workers.checkpoint.describe import describe
     from latentserve.workers.checkpoint.draft_model import NO_MTP_LAYER, find_draft_model
     from latentserve.workers.checkpoint.load import read_model_spec
@@ -59,11 +59,11 @@ def prepare(options: Options, weights: bool) -> ModelFacts:
     path = locate(options, weights=False)
     facts = describe(path, options)  # This checks all the tensors of a GGUF model, whose headers list them.
     if options.quantization:
-        read_model_spec(path, options)  # It refuses a checkpoint that is quantized already.
+        read_model_spec(path, options)  # This refuses a checkpoint that is quantized already.
     if options.pipeline_parallel > 1 or options.data_parallel_attention:
         model = read_model_spec(path, options)
         check_layout(model, options, options.tensor_parallel)
-        split_model(model, options, options.tensor_parallel)  # It refuses more stages than layers.
+        split_model(model, options, options.tensor_parallel)  # This refuses more stages than layers.
     if weights and not facts.commit and path.is_dir():
         Manifest(path)
     if options.draft_model:
@@ -80,12 +80,12 @@ def quantization_of(options: Options) -> str | None:
 
 
 def bytes_downloaded(options: Options) -> int:
-    """Of the model's files in this machine's cache of the hub, whole or partial."""
+    """Return the bytes of the model's files, whole or partial, in this machine's hub cache."""
     return downloaded_bytes(options.model)
 
 
 def unpack(text_files: TextFiles) -> ModelFacts:
-    """With a private copy of the files, which stays as it is when the model's folder changes."""
+    """Return the model's facts with a private copy of its files, which later changes to its folder do not affect."""
     return text_files.unpack(cache_folder() / "tokenizers")
 
 
@@ -117,7 +117,7 @@ def planned_model(options: Options) -> "ModelSpec":
 
 
 def numa_ranks(options: Options, groups: int, cpus: float) -> int:
-    """The size of a group that gives each of this machine's NUMA nodes a rank, or 1 if there is none such.
+    """Return the group size that gives each of this machine's NUMA nodes a rank, or 1 if no size suits.
 
     `cpus` is what the server may use. A small container on a large machine would gain only processes.
     """

@@ -30,7 +30,7 @@ class Profiler:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()  # A folder that cannot be written fails now, before anything is recorded.
         path.unlink()
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would announce each start and stop on stderr.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Kineto would announce each start and stop on stderr.
         profiler = profile(experimental_config=_ExperimentalConfig(profile_all_threads=True), **options)
         profiler.start()
         self.running = profiler, path

@@ -78,15 +78,15 @@ class Rank:
         """`fetch` is called once the ranks have shown that they can reach each other."""
         set_status(stage="connecting")
         self.leads = context.rank == 0
-        self.inventories: list[Inventory] = []  # Of the model and any draft model, if `load` found them.
-        self.text_files: TextFiles | None = None  # On rank 0.
+        self.inventories: list[Inventory] = []  # The files of the model and any draft model, if `load` found them.
+        self.text_files: TextFiles | None = None  # Only rank 0 has these.
         stage = context.in_stage(options.pipeline_parallel)
         check_layout(model, options, stage.size)
         features = group_features(model, options, stage.size)
         options = settle_cpu_experts(model, options)
         stages = split_model(model, options, stage.size)
         model = stages[-1 - context.rank // stage.size]
-        self.share = share_host(context, options)  # Before any thread starts, and before any weight is touched.
+        self.share = share_host(context, options)  # This must precede any thread's start and any weight's load.
         kernels, cpu_experts = build_kernels(context, options, model, self.share.threads, set_status)
 
         set_status(stage="connecting")
@@ -144,7 +144,7 @@ class Rank:
     def serve(self, send: Callable[[Report], None]) -> NoReturn:
         """Lead or follow until something fails, and then tell the other ranks why."""
         gc.collect()
-        gc.freeze()  # Or each full collection would go through all of torch's objects, and stall a step for 0.1 s.
+        gc.freeze()  # Otherwise each full collection would scan all of torch's objects, and stall a step for 0.1 s.
         try:
             if self.leads:
                 self.engine.serve(send)
@@ -205,8 +205,8 @@ def build_kernels(
 def load_weights(
     decoder: Decoder, source: Source, draft: DraftModel | None, options: Options, set_status: SetStatus
 ) -> tuple[Decoder | None, str]:
-    """Load the decoder and any drafter. Returns that drafter, and the fingerprint of the weights."""
-    hashing = ThreadPoolExecutor(1)  # Beside the load, so that the two share their reads of the disk.
+    """Load the decoder and any drafter. Return that drafter, and the fingerprint of the weights."""
+    hashing = ThreadPoolExecutor(1)  # Hashing runs during the load, so that the two share their disk reads.
     fingerprint = hashing.submit(source.fingerprint, True, lambda count: set_status(hashed=count))
     hashing.shutdown(wait=False)
     remedy = "raise --tensor-parallel or --cpu-experts" if decoder.model.experts else "raise --tensor-parallel"
@@ -220,7 +220,7 @@ def load_weights(
 
 
 def settle_features(features: set[str], leads: bool) -> tuple[set[str], list[KernelChoice]]:
-    """Return the features that stay on, and a report of each that gives way. A flag that does so is a warning."""
+    """Return the features that stay on, and a report of those turned off. Turning off a flag logs a warning."""
     turned_off = resolve(features)
     for feature, reason in turned_off.items() if leads else ():
         log.log(logging.WARNING if feature.startswith("--") else logging.INFO, "Turning off %s %s.", feature, reason)
@@ -229,7 +229,7 @@ def settle_features(features: set[str], leads: bool) -> tuple[set[str], list[Ker
 
 
 def fetch_weights(inventory: Inventory) -> Source:
-    """Those of the commit whose config was read, though its branch may have moved since."""
+    """Open the weights of the commit whose config was read, even if its branch has moved since."""
     options = inventory.options
     pinned = dataclasses.replace(options, revision=inventory.commit)
     return open_weights(locate(pinned) if inventory.commit else inventory.path, options)
@@ -238,7 +238,7 @@ def fetch_weights(inventory: Inventory) -> Source:
 def check_same_files(
     context: RankContext, weights: str, inventories: list[Inventory], progress: Callable[[int], object]
 ) -> None:
-    """Every rank raises, unless all of them have read one version of the model from start to end."""
+    """Raise on every rank, unless all of them have read one version of the model from start to end."""
     is_whole = all(inventory.complete(progress) for inventory in inventories)
     own = " ".join([weights, *(draft.content for draft in inventories[1:])]) if is_whole else "changed"
     versions = context.rendezvous.all_gather("version", own)

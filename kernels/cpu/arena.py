@@ -22,12 +22,12 @@ class Arena:
         free = self.free[size]
         block = free.pop() if free else torch.empty(size, dtype=torch.uint8)
         self.blocks[block.data_ptr()] = block
-        loan = block.numpy()  # The lent tensor and all its views hold this, so its end is theirs.
+        loan = block.numpy()  # The lent tensor and all its views refer to this array, so it dies when they do.
         weakref.finalize(loan, free.append, block).atexit = False
         return laid_out(torch.from_numpy(loan), like)
 
     def alias(self, tensor: Tensor) -> Tensor:
-        """The same memory, in a tensor that does not prolong the loan."""
+        """Return a tensor on the same memory that does not keep the block from being freed."""
         block = self.blocks.get(tensor.untyped_storage().data_ptr())
         return tensor if block is None else laid_out(block, tensor)
 

@@ -1,6 +1,6 @@
 """The kernel interface over the C kernels, with float32 activations and sums.
 
-A product with quantized weights rounds its activations to 8 bits, unless the weights are FP8 or the dtype is float32.
+A matmul on quantized weights quantizes its activations to 8 bits, except with FP8 weights or in float32.
 """
 
 import dataclasses
@@ -66,7 +66,7 @@ class CpuKernels(Kernels):
         return Matrices(data, count, outputs, inputs, format)
 
     def _stored(self, weights: Matrices) -> tuple[int, int, int | None]:
-        """A stack's address, its layout as vector.h numbers them, and its codec."""
+        """Return a stack's address, its layout as vector.h numbers it, and its codec."""
         if weights.format in self.codecs:
             layout = codecs.ROUNDED if self.bf16 else codecs.WIDENED
             return weights.data.data_ptr(), layout, self.codecs[weights.format]

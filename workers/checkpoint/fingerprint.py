@@ -69,7 +69,7 @@ def digest_from_hub(path: Path) -> str | None:
 
 
 def remembered_digest(path: Path, tick: Callable[[], object]) -> str:
-    """One process on a machine reads the file, and the others use its note for as long as the file is untouched."""
+    """Return the file's SHA-256. One process on a machine computes it, and others reuse it until the file changes."""
     note = cache_folder() / "digests" / hashlib.sha256(os.fsencode(stamp(path))).hexdigest()
     is_settled = abs(time.time() - path.stat().st_ctime) > SETTLED_SECONDS
     while is_settled:

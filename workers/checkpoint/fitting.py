@@ -16,7 +16,7 @@ OLDER_FILES = ("vocab.json", "tokenizer.model", "tekken.json")  # transformers m
 
 
 def load_tokenizer(folder: Path) -> Any:
-    """transformers' own, or None if the folder has none. The engine alone needs none."""
+    """Load the folder's tokenizer with transformers, or return None if it has none. The engine can run without one."""
     import transformers
 
     try:

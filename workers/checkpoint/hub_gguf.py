@@ -39,7 +39,7 @@ class Remote:
         self.hub_folder = hub.cached_folder(repository)
 
     def headers(self) -> Path:
-        """The first part's. A pinned commit cannot change, so what is kept of one needs no hub."""
+        """Return the first part's header. A pinned commit cannot change, so its cached headers need no hub."""
         if COMMIT.fullmatch(self.revision) and (kept := self._kept_headers(self.revision)):
             return kept
         if (cached := self._without_hub()) and is_down(self.repository, self.token):
@@ -105,7 +105,7 @@ class Remote:
         return min(self._header_folder(commit).glob(f"*{EXCERPT}"), default=None)
 
     def _without_hub(self) -> Path | None:
-        """Where the revision last stood, for us or for the hub's own tools, which may have downloaded the files."""
+        """Find the revision's last known commit in a cache: our headers, or files that the hub's tools fetched."""
         notes = [self.kept / f"{escaped(self.revision)}.commit", self.hub_folder / "refs" / self.revision]
         commits = [self.revision, *(note.read_text() for note in notes if note.is_file())]
         for commit in filter(COMMIT.fullmatch, commits):

@@ -39,7 +39,7 @@ class Inventory:
             return False
 
     def is_outdated(self) -> bool:
-        """Only a file that has been touched is read, and it is read whole only if its samples are unchanged."""
+        """Whether the content has changed. Only touched files are read, and in full only if their samples match."""
         if self.commit and self.commit == self.options.revision:
             return False
         try:

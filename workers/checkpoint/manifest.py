@@ -154,7 +154,7 @@ def planned_model(config_path: Path) -> ModelSpec:
 
 
 def encoded(model: ModelSpec, scheme: Scheme, encodings: dict[str, Encoding]) -> ModelSpec:
-    """A checkpoint that was dequantized often keeps the config of its original."""
+    """Set the quantization from the encodings found, since a dequantized checkpoint often keeps its old config."""
     quantization = scheme.quantization(encodings.get) if encodings else None
     return dataclasses.replace(model, quantization=quantization)
 

@@ -44,7 +44,7 @@ class Intake:
         return [self.pending.pop(key) for key in keys]
 
     def _shared_terms(self, submit: Submit) -> SharedTerms:
-        """Choices that came together have the very same objects, which the terms keep alive."""
+        """Return the terms that a request's choices share. IDs are safe keys, as the terms keep the objects alive."""
         budget = self.budgets.setdefault(batch_of(submit.key.request), GrammarBudget())
         return self.shared.setdefault((id(submit.prompt), id(submit.sampling)), SharedTerms(submit, budget))
 

@@ -258,7 +258,7 @@ class Scheduler:
             sequence.rank = choose_rank(sequence, self.managers)
             manager = self.managers[sequence.rank]
             if self.tier:
-                # What came in with the request may have been evicted as it waited. A copy's source must not be.
+                # The request's pages may have been evicted as it waited. Reloading must not evict a copy's source.
                 if plan.copies or not self._fits(sequence):
                     return
                 if not self.tier.fetch(sequence):

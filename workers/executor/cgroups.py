@@ -14,7 +14,7 @@ RAY_KILL_THRESHOLD = 0.95
 
 
 def free_host_memory() -> int:
-    """In bytes. Cached files would give way, so they count as free."""
+    """Return the free bytes. The page cache can be reclaimed, so it counts as free."""
     host = psutil.virtual_memory()
     pools = [(host.total, host.available)]
     for folder in cgroup_folders("memory"):
@@ -24,16 +24,16 @@ def free_host_memory() -> int:
 
 
 def share_kept_by_ray() -> float:
-    """Ray's memory monitor kills an actor that takes this last part. Actors inherit its settings from their node."""
+    """Return the share of memory whose use makes Ray kill an actor. Actors inherit this setting from their node."""
     if os.environ.get("RAY_memory_monitor_refresh_ms") == "0":  # noqa: SIM112
         return 0
     return 1 - float(os.environ.get("RAY_memory_usage_threshold") or RAY_KILL_THRESHOLD)  # noqa: SIM112
 
 
 def memory_limit(folder: Path) -> int | None:
-    """Above memory.high the kernel throttles a process until it is of no use."""
+    """Return the cgroup's lowest limit. memory.high counts, since above it the kernel throttles a process badly."""
     limits = [read(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes")]
-    limits.append(memory_statistics(folder).get("hierarchical_memory_limit", ""))  # Includes parents out of sight.
+    limits.append(memory_statistics(folder).get("hierarchical_memory_limit", ""))  # It covers hidden parents.
     return min((int(limit) for limit in limits if limit.isdecimal()), default=None)
 
 
@@ -50,7 +50,7 @@ def memory_statistics(folder: Path) -> dict[str, str]:
 
 
 def usable_cores() -> int:
-    """A cpuset shows in the affinity. A quota is rounded down, since a throttled thread stalls all the others."""
+    """Count the cores by affinity and quota. A quota is rounded down, since a throttled thread stalls the others."""
     cores = len(os.sched_getaffinity(0))
     for folder in cgroup_folders("cpu"):
         version_1 = [read(folder / "cpu.cfs_quota_us"), read(folder / "cpu.cfs_period_us")]
@@ -75,7 +75,7 @@ def cgroup_folders(controller: str) -> list[Path]:
 
 
 def mounts(controller: str | None) -> list[tuple[Path, Path]]:
-    """Which cgroup is mounted where. Version 2 has one hierarchy for all controllers, which None asks for."""
+    """List the cgroup mounts as (root, mount point). None selects version 2, which has a single hierarchy."""
     found = []
     pattern = r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$"
     for root, mount_point, kind, options in re.findall(pattern, read(PROC / "mountinfo"), re.MULTILINE):
@@ -89,7 +89,7 @@ def unescaped(path: str) -> Path:
 
 
 def read(path: Path) -> str:
-    """Empty if the file is missing or forbidden."""
+    """Return the file's text, or an empty string if it is missing or unreadable."""
     try:
         return os.fsdecode(path.read_bytes()).strip()
     except OSError:

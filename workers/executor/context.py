@@ -36,10 +36,10 @@ class RankContext:
     size: int = 1
     host: str = "127.0.0.1"
     device: str = "cpu"
-    cores: int = 1  # Of the whole host; its ranks share them.
-    deadline: float = 120.0  # For any one collective or handshake.
-    groups: int = 1  # That share the host.
-    first: int = 0  # If these ranks are one stage: the number that the first of them has in the whole group.
+    cores: int = 1  # The cores of the whole host, which its ranks share.
+    deadline: float = 120.0  # The timeout of any one collective or handshake, in seconds.
+    groups: int = 1  # The count of groups that share the host.
+    first: int = 0  # If these ranks are one stage: the number of its first rank in the whole group.
 
     @property
     def rendezvous(self) -> Rendezvous:
@@ -57,7 +57,7 @@ class RankContext:
 def check_memory(
     context: RankContext, options: Options, model: ModelSpec, device: torch.device, share: CoreShare
 ) -> tuple[MemoryShare, Room]:
-    """Refuse a model that cannot fit, before any rank loads. Returns who shares its memory, and its part."""
+    """Refuse a model that cannot fit, before any rank loads. Return how the memory is shared, and this rank's room."""
     on_host = context.rendezvous.count_same("host memory", context.host)
     host_memory = free_host_memory() / on_host
     stage = context.in_stage(options.pipeline_parallel)
@@ -66,7 +66,7 @@ def check_memory(
         free, total = torch.cuda.mem_get_info(device)
         share_of_gpu = options.gpu_memory_utilization or 1
         others = total - free
-        free = int(min(free, share_of_gpu * total / USABLE))  # Its part has a margin of its own.
+        free = int(min(free, share_of_gpu * total / USABLE))  # The flag's share leaves a margin already.
         sharing = context.rendezvous.count_same("memory", str(torch.cuda.get_device_properties(device).uuid))
         check_fit(model, options, stage.rank, stage.size, free / sharing, host_memory)
         warn_unless_local(own.host_bytes, share)
@@ -77,7 +77,7 @@ def check_memory(
 
 
 def warn_unless_local(weight_bytes: float, share: CoreShare) -> None:
-    """Linux takes the rest from another node, which works."""
+    """Warn if the weights exceed the NUMA node's free memory. Linux then takes the rest from another node."""
     if share.nodes and weight_bytes > share.free_bytes:
         log.warning(
             "A rank has %.1f GiB of weights, but %.1f GiB free on NUMA node %d; the rest will be slower to read.",
@@ -86,14 +86,14 @@ def warn_unless_local(weight_bytes: float, share: CoreShare) -> None:
 
 
 def settle_cpu_experts(model: ModelSpec, options: Options) -> Options:
-    """From here on it is the number of layers that do move, or None."""
+    """Resolve `cpu_experts` to the number of layers whose experts do move to the CPU, or None."""
     return dataclasses.replace(options, cpu_experts=len(host_layers(model, options)) or None)
 
 
 def share_host(context: RankContext, options: Options) -> CoreShare:
     hosts = context.rendezvous.all_gather("host", context.host)
     ranks = hosts.count(context.host)
-    if context.device != "cpu" and not options.cpu_experts:  # Its weights are not in this memory.
+    if context.device != "cpu" and not options.cpu_experts:  # The rank's weights are not in host memory.
         return CoreShare(max(1, context.cores // (ranks * context.groups)))
     return take_share(context.cores, hosts[: context.rank].count(context.host), ranks, context.groups)
 
@@ -110,7 +110,7 @@ def open_cpu_experts(model: ModelSpec, options: Options, kernels: Kernels, threa
 
 @contextlib.contextmanager
 def building_codecs() -> Iterator[None]:
-    """The CPU kernels compile each quantized layout when they first meet it, and ask more of the compiler for that."""
+    """Explain a failed codec build. Each quantized format is compiled on first use, which needs a newer compiler."""
     try:
         yield
     except KernelsUnavailable as error:

@@ -11,11 +11,11 @@ from latentserve.workers.executor.metadata import BatchMetadata, Span, pack, sta
 from latentserve.workers.kv_cache.cache import KvCache, own_slots
 from latentserve.workers.models.decoder import Decoder
 
-IDLE = Span([0], 0, 1, edited=1)  # For a rank with no sequences. It writes nowhere, and nobody reads its result.
+IDLE = Span([0], 0, 1, edited=1)  # A dummy span for an idle rank. It writes nothing, and its result is unused.
 
 
 class DataParallelGraphs(Graphs):
-    """A recording's size counts the tokens of the busiest rank."""
+    """Decode graphs whose size counts the tokens of the busiest rank."""
 
     def __init__(self, decoder: Decoder, cache: KvCache, max_sequences: int) -> None:
         self.ranks = decoder.ranks
@@ -42,7 +42,7 @@ class DataParallelGraphs(Graphs):
 def split_step(
     metadata: BatchMetadata, ranks: Collectives, device: torch.device
 ) -> tuple[BatchMetadata, GatherScatter]:
-    """For a step that is not recorded."""
+    """Return this rank's part of a step that runs eagerly, and its gather and scatter."""
     own = own_metadata(metadata, ranks)
     if not own.tokens:
         own = BatchMetadata.of([IDLE])
@@ -53,7 +53,7 @@ def split_step(
 
 
 def own_metadata(metadata: BatchMetadata, ranks: Collectives) -> BatchMetadata:
-    """This rank's sequences, with its own numbers for their pages."""
+    """Return the metadata of this rank's sequences, with local page numbers."""
     table = metadata.table
     is_own = sequence_owners(metadata, ranks) == ranks.rank
     queries = np.diff(table.query_starts.numpy())

@@ -1,4 +1,4 @@
-"""A drafter's passes on one rank: the same on all of them."""
+"""Runs a drafter's passes on one rank. Every rank runs the same code."""
 
 import torch
 from torch import Tensor
@@ -10,11 +10,11 @@ from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.models.mtp import MtpDecoder
 from latentserve.workers.protocol.startup import Options
 
-DEFERRED_ROWS = 256  # States that may gather before an MTP layer must read them.
+DEFERRED_ROWS = 256  # The hidden states that may pile up before an MTP layer must read them.
 
 
 class DraftRunner(Runner):
-    """It runs a draft model, whose rows depend on tokens alone."""
+    """Runs a draft model, whose cache rows depend only on tokens."""
 
     latest = 0  # See `MtpRunner`.
 
@@ -23,11 +23,11 @@ class DraftRunner(Runner):
         return [0] * tokens
 
     def keep(self, states: Tensor) -> None:
-        """Take the served model's last states from a step."""
+        """Save the served model's final hidden states from a step."""
 
 
 class MtpRunner(DraftRunner):
-    """It also keeps the latest last states in a ring. A state's number counts all the states before it."""
+    """Runs an MTP layer, and keeps recent hidden states in a ring. States are numbered in the order of writing."""
 
     def __init__(self, decoder: MtpDecoder, pages: int, sharded: bool, max_tokens: int) -> None:
         super().__init__(decoder, pages, sharded)
@@ -50,7 +50,7 @@ class MtpRunner(DraftRunner):
     @torch.inference_mode()
     def run(self, metadata: BatchMetadata, ids: Tensor | None = None) -> Tensor | None:
         assert self.decoder.states is not None
-        if len(metadata.draft_states):  # A warm-up has none.
+        if len(metadata.draft_states):  # A warm-up pass has no states.
             self.given[: metadata.tokens] = self.ring[upload(metadata.draft_states, self.ring.device)]
         logits = super().run(metadata, ids)
         if len(metadata.logit_rows) == metadata.tokens:
@@ -84,12 +84,12 @@ class SpeculativeRunner(Runner):
 
 
 def open_runner(decoder: Decoder, drafter: Decoder | None, pages: int, options: Options) -> Runner:
-    """`pages` counts this rank's."""
+    """Create the runner. `pages` is the count of this rank's own pages."""
     if drafter:
         return SpeculativeRunner(decoder, drafter, pages, options)
     return Runner(decoder, pages, options.shard_cache)
 
 
 def deals_pages(drafter: Decoder, options: Options) -> bool:
-    """Whether each of its pages is on one rank alone. A draft model may be of a kind that cannot be sharded."""
+    """Whether each of the drafter's pages is on only one rank. A draft model may be of a kind that is not sharded."""
     return drafter.model.data_parallel or (options.shard_cache and isinstance(drafter, MtpDecoder))

@@ -1,4 +1,4 @@
-"""How rank 0 has its group run a step, or move pages."""
+"""The interface through which rank 0 makes its group run a step or move pages."""
 
 from collections import deque
 from typing import Protocol
@@ -20,8 +20,8 @@ class Transferred(Protocol):
 class Executor(Protocol):
     """Every rank takes steps and transfers in the order in which they were submitted."""
 
-    runner: Runner  # Rank 0's own.
-    ids_device: torch.device  # Where `submit` wants its IDs.
+    runner: Runner  # Rank 0's runner.
+    ids_device: torch.device  # The device on which `submit` expects the token IDs.
 
     @property
     def busy(self) -> bool:
@@ -30,13 +30,13 @@ class Executor(Protocol):
     def submit(self, metadata: BatchMetadata, ids: Tensor) -> None: ...
 
     def finish_step(self) -> Tensor | None:
-        """Do rank 0's part of the oldest step, and return the logits that it asks for. A GPU may still be at work."""
+        """Do rank 0's part of the oldest step, and return the logits that it asks for. The GPU may still be busy."""
 
     def transfer(self, metadata: BatchMetadata, given: Tensor | None) -> Transferred:
         """Submit a step that only exports pages, or only imports the `given` ones."""
 
     def finish_transfers(self) -> None:
-        """Do rank 0's part of the transfers that no step precedes."""
+        """Do rank 0's part of the transfers that are not queued behind a step."""
 
     def close(self, reason: str) -> None:
         """Tell the other ranks why this one is stopping."""
@@ -67,7 +67,7 @@ class LocalExecutor:
         return self.runner.run(metadata, ids)
 
     def transfer(self, metadata: BatchMetadata, given: Tensor | None) -> Transferred:
-        """One that fails is its caller's loss alone, unless it leaves the other ranks waiting in a collective."""
+        """Move pages. A failure affects only the caller, unless it leaves other ranks waiting in a collective."""
         cache = self.runner.cache
         self.broadcast.send(metadata.words)
         try:
@@ -79,7 +79,7 @@ class LocalExecutor:
         return Download(torch.empty(0) if exported is None else exported)
 
     def finish_transfers(self) -> None:
-        """Each was finished as it was submitted."""
+        """Do nothing, since each transfer was finished as it was submitted."""
 
     def close(self, reason: str) -> None:
         self.broadcast.close(reason)

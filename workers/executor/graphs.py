@@ -1,4 +1,4 @@
-"""Decode steps at a few padded sizes, in buffers that never move, so that they can be recorded and replayed."""
+"""Decode steps at a few padded sizes, in buffers that never move, so that they can be captured and replayed."""
 
 import bisect
 from collections.abc import Callable
@@ -33,16 +33,16 @@ class Graphs:
         self.logits = torch.empty(rows, decoder.model.vocabulary.size, device=self.device)
         self.batches = {size: self._batch(size) for size in self.sizes}
         self.pool = torch.cuda.graph_pool_handle() if decoder.cpu_experts and self.device.type == "cuda" else None
-        # Largest first: the smaller ones then fit in the memory that it leaves in a GPU's pool.
+        # The largest is captured first, so that the smaller graphs fit in the memory that it leaves in the pool.
         self.replays = {size: self._capture(size) for size in reversed(self.sizes)}
 
     def can_run(self, metadata: BatchMetadata) -> bool:
-        """The recordings have a row of logits for every token, as decodes and their drafts do."""
+        """Whether a graph fits the step. Graphs give logits for every token, as decodes and their drafts need."""
         fits = len(metadata.logit_rows) == metadata.tokens <= len(self.ids)
         return fits and self._size_needed(metadata) <= self.sizes[-1]
 
     def run(self, metadata: BatchMetadata, ids: Tensor | None) -> Tensor | None:
-        """The logits last until the next call."""
+        """Replay a graph. The returned logits are valid until the next call."""
         size = self.sizes[bisect.bisect_left(self.sizes, self._size_needed(metadata))]
         if ids is not None:
             self.ids[: metadata.tokens] = ids
@@ -52,14 +52,14 @@ class Graphs:
         return self.logits[: metadata.tokens] if len(self.logits) else None
 
     def close(self) -> None:
-        """Free the recordings now, whoever else still refers to this object."""
+        """Free the graphs now, even if something still refers to this object."""
         self.replays.clear()
 
     def _size_needed(self, metadata: BatchMetadata) -> int:
         return metadata.tokens
 
     def _tokens(self, size: int) -> int:
-        """Of the whole step, in a recording of this size."""
+        """Return the whole step's token count in a graph of this size."""
         return size
 
     def _gather_scatter(self, size: int) -> GatherScatter | None:
@@ -73,7 +73,7 @@ class Graphs:
         )
 
     def _load(self, metadata: BatchMetadata, size: int) -> None:
-        """Padding writes nowhere. It reads the first row of page 0, and nobody reads what comes of that."""
+        """Fill the graph's inputs. Padding tokens write nothing and read row 0 of page 0; their results are unused."""
         places = np.array([[0], [NO_SLOT]], np.int32).repeat(self.places.shape[1], axis=1)
         places[0, : metadata.tokens] = metadata.positions.numpy()
         places[1, : metadata.tokens] = self.cache.local_slots(metadata.slots).numpy()

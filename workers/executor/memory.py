@@ -15,19 +15,19 @@ from latentserve.workers.planning.footprint import tape_bytes
 from latentserve.workers.protocol.startup import Options, StartupError
 
 LESS_PER_STEP = "lower --max-num-batched-tokens or --max-num-seqs, or raise --tensor-parallel"
-HOST_SHARE = 0.5  # Of a host's free memory; the rest is for activations, Ray and other programs.
-# Of a GPU's memory.
-GRAPH_SHARE = 0.03  # For the graphs, which are recorded once the cache is there, and for what the allocator wastes.
-SPARE_SHARE = 0.02  # It stays free, unless --gpu-memory-utilization asks for it.
+HOST_SHARE = 0.5  # The cache's share of free host memory. The rest is for activations, Ray and other programs.
+# These two are shares of a GPU's memory.
+GRAPH_SHARE = 0.03  # For the graphs, which are captured after the cache is allocated, and for fragmentation.
+SPARE_SHARE = 0.02  # This share stays free, unless --gpu-memory-utilization asks for it.
 
 
 class MemoryShare(NamedTuple):
-    ranks: int  # That share this rank's memory, itself included.
+    ranks: int  # The ranks that share this rank's memory, itself included.
     others: int = 0  # Bytes of its GPU that were taken before it loaded anything.
 
 
 def cache_pages(decoder: Decoder, drafter: Decoder | None, options: Options, share: MemoryShare) -> int:
-    """On this rank."""
+    """Return how many pages of cache this rank should allocate."""
     on_gpu = decoder.kernels.device.type == "cuda"
     free = free_gpu_memory(decoder, drafter, options, share.others) if on_gpu else free_host_memory()
     tapes = tape_bytes(decoder.model, options, decoder.ranks.rank, decoder.ranks.size)
@@ -54,7 +54,7 @@ def cache_pages(decoder: Decoder, drafter: Decoder | None, options: Options, sha
 
 
 def free_gpu_memory(decoder: Decoder, drafter: Decoder | None, options: Options, others: int) -> int:
-    """What is left at the peak of the largest steps."""
+    """Return the GPU memory that is left for the cache at the peak of the largest steps."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     with memory_for("a step", LESS_PER_STEP):
@@ -70,7 +70,7 @@ def free_gpu_memory(decoder: Decoder, drafter: Decoder | None, options: Options,
 
 
 def left_free(total: int, others: int, utilization: float | None) -> int:
-    """As in vLLM, `utilization` is this server's share of the whole GPU, whatever others have of the rest."""
+    """Return the bytes to leave free. As in vLLM, `utilization` is our share of the whole GPU, whatever others use."""
     spare = SPARE_SHARE * total
     if not utilization:
         return int(spare)

@@ -1,4 +1,4 @@
-"""A step as every rank needs it, less the token IDs: one array of int32 on the host."""
+"""The batch metadata that every rank needs for a step, without the token IDs: one int32 array on the host."""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -25,8 +25,8 @@ class Span(NamedTuple):
     start: int
     length: int
     logit_rows: int = 1
-    skipped_pages: int = 0  # Its first ones, which lie behind a sliding window.
-    edited: int = 0  # Its first tokens, whose rows must not be written.
+    skipped_pages: int = 0  # The count of leading pages that lie behind a sliding window.
+    edited: int = 0  # The count of leading tokens whose rows were edited, and must not be written.
 
 
 SpanFields = tuple[Sequence[int], int, int, int, int, int]  # A plain tuple takes a tenth of the time to make.
@@ -43,7 +43,7 @@ class BatchMetadata:
             start += size + -size % ALIGNMENT
         self.table = PageTable(*parts[:4])
         self.positions, self.slots, self.logit_rows, self.operations = parts[4:8]
-        self.draft_states = parts[8]  # Only a drafter's pass has them: where each token's state is, if it reads one.
+        self.draft_states = parts[8]  # Only in a drafter's pass: the index of each token's hidden state, if any.
         self.tokens = len(self.positions)
 
     @property
@@ -66,7 +66,7 @@ class BatchMetadata:
         query_starts = starts_of(lengths)
         page_starts = starts_of(page_ends - skipped)
 
-        # From here on, an entry for each token.
+        # The arrays below have an entry for each token.
         places = np.arange(query_starts[-1])
         span = np.arange(len(spans)).repeat(lengths)
         positions = places + (starts - query_starts[:-1])[span]

@@ -14,7 +14,7 @@ from latentserve.workers.planning.splits import Hardware
 from latentserve.workers.protocol.startup import Options
 
 SMALL_BYTES = 4096
-COPIED_BYTES = 128 << 20  # More than a cache holds.
+COPIED_BYTES = 128 << 20  # This is more than a processor's cache holds.
 UNEVEN = (
     "This group lies unevenly on {nodes} nodes, so all-reduces cross the network. "
     "`latentserve plan --nodes {nodes}` compares the splits that use whole nodes."
@@ -26,7 +26,7 @@ def check_network(
     context: RankContext, options: Options, model: ModelSpec, ranks: Collectives, device: torch.device, room: Room,
     all_reduce_ms: float,
 ) -> str | None:  # fmt: skip
-    """Every rank calls this. If a stage spans nodes and another split would be far quicker, rank 0 gets that."""
+    """Every rank calls this. If a stage spans nodes and another split would be far faster, rank 0 returns advice."""
     hosts = context.rendezvous.all_gather("network", context.host)
     nodes = len(set(hosts))
     spans_nodes = [len(set(hosts[first : first + ranks.size])) > 1 for first in range(0, context.size, ranks.size)]
@@ -50,7 +50,7 @@ def told(advice: str | None) -> str | None:
 
 
 def copy_bandwidth(device: torch.device) -> float:
-    """Bytes read and written in a second."""
+    """Measure the device's memory bandwidth, as bytes read and written per second."""
     source, target = torch.ones(2, COPIED_BYTES // 4, device=device)
     times = []
     for _ in range(3):

@@ -1,4 +1,4 @@
-"""Which cores of its host a rank takes. Linux gives a thread memory from its own NUMA node, so that follows."""
+"""Pins a rank to some of its host's cores. Linux allocates from a thread's own NUMA node, so memory follows."""
 
 import errno
 import os
@@ -9,13 +9,13 @@ from pathlib import Path
 
 NODES = Path("/sys/devices/system/node")
 EVEN = 0.75  # Ranks have equal work, so the smallest node must have this share of the largest one's cores.
-AVAILABLE = ("MemFree", "Active(file)", "Inactive(file)")  # Cached files would give way.
+AVAILABLE = ("MemFree", "Active(file)", "Inactive(file)")  # The page cache can be reclaimed.
 
 
 @dataclass(frozen=True, slots=True)
 class Node:
     number: int
-    cores: frozenset[int]  # That this thread may use.
+    cores: frozenset[int]  # The node's cores that this thread may use.
     free_bytes: int
 
 
@@ -24,13 +24,13 @@ class CoreShare:
     """One rank's part of its host."""
 
     threads: int
-    nodes: tuple[Node, ...] = ()  # That it is pinned to, if any.
-    free_bytes: float = 0  # Its part of those nodes' memory.
-    claim: socket.socket | None = None  # Keeps other groups off its place for as long as it is open.
+    nodes: tuple[Node, ...] = ()  # The NUMA nodes that the rank is pinned to, if any.
+    free_bytes: float = 0  # The rank's part of those nodes' free memory.
+    claim: socket.socket | None = None  # While this socket is open, no other group takes the rank's cores.
 
 
 def usable_nodes() -> list[Node]:
-    """Those with cores that this thread may use. None where the system does not say, or they are too uneven."""
+    """Return the NUMA nodes that this thread may use, or none if they are unknown or too uneven in size."""
     allowed = os.sched_getaffinity(0)
     try:
         nodes = [read_node(folder, allowed) for folder in NODES.glob("node[0-9]*")]
@@ -51,7 +51,7 @@ def read_node(folder: Path, allowed: set[int]) -> Node:
 
 
 def take_share(cores: int, rank: int, ranks: int, groups: int) -> CoreShare:
-    """Pin this thread, and so all that it starts later. `rank` counts among its group's `ranks` on this host."""
+    """Pin this thread, and so every thread that it starts later. `rank` is its index among `ranks` on this host."""
     places = ranks * groups
     unpinned = CoreShare(max(1, cores // places))
     nodes = usable_nodes()
@@ -63,7 +63,7 @@ def take_share(cores: int, rank: int, ranks: int, groups: int) -> CoreShare:
     own = nodes_of(group * ranks + rank, places, nodes)
     try:
         os.sched_setaffinity(0, {core for node in own for core in node.cores})
-    except OSError:  # A sandbox may forbid it, and it is only for speed.
+    except OSError:  # A sandbox may forbid pinning, which is only for speed.
         return unpinned
     nodes_each = len(nodes) / places
     threads = min(unpinned.threads, min(len(node.cores) for node in nodes) * len(nodes) // places)
@@ -71,14 +71,14 @@ def take_share(cores: int, rank: int, ranks: int, groups: int) -> CoreShare:
 
 
 def nodes_of(place: int, places: int, nodes: list[Node]) -> list[Node]:
-    """The row of nodes is cut into equal lengths. Of three places on two nodes, the middle one has a part of each."""
+    """Divide the NUMA nodes evenly among ranks. Of three ranks on two nodes, the middle one has a part of each."""
     first = place * len(nodes) // places
     end = -(-(place + 1) * len(nodes) // places)
     return nodes[first:end]
 
 
 def claim_group(rank: int, ranks: int, groups: int) -> tuple[int | None, socket.socket | None]:
-    """The first number that no other group's rank holds here. Only Ray knows which groups it put on this host.
+    """Claim the first group index that is free on this host. Only Ray knows which groups it has placed here.
 
     The claim is the name of an abstract socket, which never listens, and ends with its process.
     """

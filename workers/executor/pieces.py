@@ -1,4 +1,4 @@
-"""A step as several CUDA graphs, cut wherever there is work that no graph can hold."""
+"""Piecewise CUDA graphs: a step as several graphs, cut wherever there is work that cannot be captured."""
 
 import contextlib
 from collections.abc import Callable
@@ -10,11 +10,11 @@ from latentserve.workers.layers.cpu_experts import HostCall, call_now
 
 
 class Cutter(Protocol):
-    call: Callable[[HostCall], None]  # What a graph cannot hold goes through this.
+    call: Callable[[HostCall], None]  # Work that cannot be captured goes through this.
 
 
 def record_in_pieces(forward: Callable[[], None], cutter: Cutter, pool: Any) -> Callable[[], None]:
-    """Like `Kernels.record`. The graphs share `pool` and replay in order, so a tensor lasts from one to the next."""
+    """Capture as `Kernels.record` does. The graphs share `pool` and replay in order, so tensors last between them."""
     forward()  # Compiling kernels, pinning memory and opening NCCL's connections cannot be captured.
     pieces: list[Callable[[], None]] = []
     capture = contextlib.ExitStack()

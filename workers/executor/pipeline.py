@@ -1,4 +1,4 @@
-"""Pipeline stages. Each stage's first rank takes what the stage before has sent, and leads its own stage's ranks."""
+"""Pipeline stages. Each stage's first rank takes what the previous stage has sent, and leads its own stage's ranks."""
 
 from collections import deque
 from concurrent.futures import Future
@@ -29,9 +29,9 @@ class PipelineExecutor:
         self.stage = stage
         self.runner = stage.runner
         self.ids_device = torch.device("cpu")
-        self.sent: deque[PagesInFlight | None] = deque()  # None stands for a step. They come back in this order.
+        self.sent: deque[PagesInFlight | None] = deque()  # None stands for a step. Entries return in this order.
         kernels = self.runner.kernels
-        # Two CPU hosts may have settled on different kernels.
+        # Two CPU hosts may have chosen different kernels.
         self.row_dtype = torch.float32 if kernels.device.type == "cpu" else kernels.activations
 
     @property
@@ -59,7 +59,7 @@ class PipelineExecutor:
             self.sent.popleft()
 
     def close(self, reason: str) -> None:
-        """It also lets go of the threads that wait for pages."""
+        """Stop the pipeline, and wake the threads that wait for pages."""
         self.stage.close(reason)
         self.ring.close(reason)
         while self.sent:
@@ -68,7 +68,7 @@ class PipelineExecutor:
 
     @torch.inference_mode()
     def pass_on(self) -> NoReturn:
-        """The loop of every stage but the last."""
+        """Compute each message and pass it on. This is the loop of every stage but the last."""
         states = self.runner.decoder.states
         assert states is not None
         while True:

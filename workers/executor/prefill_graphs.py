@@ -1,4 +1,4 @@
-"""Steps with prefill at a few padded sizes. All but attention is recorded, which differs from step to step."""
+"""Piecewise graphs for prefill at a few padded sizes. Attention differs in each step, so it is not captured."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from latentserve.workers.models.decoder import Decoder
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class PaddedBatch(Batch):
-    """It has only its tokens' places. Its attention is done between two graphs, for the step that is being run."""
+    """A batch with only positions and slots. Its attention runs between two graphs, for the current real step."""
 
     graphs: "PrefillGraphs"
 
@@ -38,18 +38,18 @@ class PrefillGraphs:
         self.states = decoder.new_rows(largest, decoder.model.output_width)
         # Attention's inputs and output. All layers share them, or the graphs would hold every layer's for ever.
         self.buffers: dict[tuple[int, tuple[int, ...]], Tensor] = {}
-        self.step: Batch | None = None  # None as the graphs are recorded.
+        self.step: Batch | None = None  # This is None while the graphs are captured.
         self.call: Callable[[HostCall], None] = call_now
         self.pool = torch.cuda.graph_pool_handle() if cache.device.type == "cuda" else None
         self.replays: dict[int, Callable[[], None]] = {}
 
     def capture(self) -> None:
-        for size in reversed(self.sizes):  # The smaller ones then fit in the memory that the largest leaves.
+        for size in reversed(self.sizes):  # The smaller graphs then fit in the memory that the largest leaves.
             forward = functools.partial(self._forward, size)
             self.replays[size] = record_in_pieces(forward, self, self.pool) if self.pool else forward
 
     def run(self, ids: Tensor, batch: Batch) -> Tensor | None:
-        """Padding keeps the IDs and positions of earlier steps, writes nowhere, and is read by nobody."""
+        """Replay a graph. Padding keeps earlier steps' IDs and positions and writes nothing; its results are unused."""
         tokens = len(ids)
         size = next(size for size in self.sizes if size >= tokens)
         self.ids[:tokens] = ids
@@ -77,7 +77,7 @@ class PrefillGraphs:
         return out
 
     def _buffer(self, place: int, shape: tuple[int, ...]) -> Tensor:
-        """The first run of a recording makes it, before anything is captured."""
+        """Return a shared buffer. The eager run that precedes each capture allocates it."""
         if (place, shape) not in self.buffers:
             self.buffers[place, shape] = self.states.new_zeros(len(self.states), *shape)
         return self.buffers[place, shape]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import psutil
 
-INTERVAL = 1.0  # Seconds between two looks.
+INTERVAL = 1.0  # The seconds between two reports.
 
 
 @contextlib.contextmanager
@@ -28,15 +28,15 @@ def watching_compilers(report: Callable[[float], object]) -> Iterator[None]:
 
 
 def compiler_seconds() -> float:
-    """The processor time of all that this process has started: cc, Triton's ptxas, and FlashInfer's ninja and nvcc.
+    """Return the CPU time of this process's children: cc, Triton's ptxas, and FlashInfer's ninja and nvcc.
 
-    Its own time would not do, because a rank that waits in a collective spins.
+    The process's own time would not do, because a rank that waits in a collective spins.
     """
     own = psutil.Process()
     times = own.cpu_times()
     seconds = times.children_user + times.children_system
     for child in own.children(recursive=True):
-        with contextlib.suppress(psutil.Error):  # It may have ended since.
+        with contextlib.suppress(psutil.Error):  # The child may have ended meanwhile.
             times = child.cpu_times()
             seconds += times.user + times.system + times.children_user + times.children_system
     return round(seconds, 1)

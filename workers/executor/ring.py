@@ -18,7 +18,7 @@ from latentserve.workers.distributed.broadcast import GroupError, StepBroadcast
 from latentserve.workers.executor.context import RankContext
 from latentserve.workers.executor.metadata import BatchMetadata
 
-PREFIX_BYTES = 16  # They give the metadata's length, and keep what follows aligned.
+PREFIX_BYTES = 16  # The prefix gives the metadata's length, and keeps what follows aligned.
 FAREWELL_SECONDS = 1.0
 
 
@@ -39,20 +39,20 @@ class Ring:
 
         before = (context.rank + stage_size) % context.size
         after = (context.rank - stage_size) % context.size
-        if context.rank == 0:  # A sender waits to be dialled, so someone must begin with that.
+        if context.rank == 0:  # A sender blocks until it is dialled, so one rank must start as a sender.
             self.outbound = connect(context.rank, after)
             self.inbound = connect(before, context.rank)
         else:
             self.inbound = connect(before, context.rank)
             self.outbound = connect(context.rank, after)
-        self.unsent: SimpleQueue[tuple[BatchMetadata, Download] | str] = SimpleQueue()  # A text is the reason to stop.
+        self.unsent: SimpleQueue[tuple[BatchMetadata, Download] | str] = SimpleQueue()  # A string is a reason to stop.
         self.arrived: SimpleQueue[bytearray | Exception] = SimpleQueue()
         self.sender = threading.Thread(target=self._keep_sending, name="ring sender", daemon=True)
         self.sender.start()
         threading.Thread(target=self._keep_receiving, name="ring receiver", daemon=True).start()
 
     def send(self, metadata: BatchMetadata, payload: Tensor) -> None:
-        """It does not wait, even for the device. Nothing may write to the payload again."""
+        """Queue a message without waiting, even for the device. The payload must not be written to afterwards."""
         self.unsent.put((metadata, Download(payload.contiguous())))
 
     def receive(self, timeout: float | None = None) -> Message:
@@ -67,7 +67,7 @@ class Ring:
         return Message(BatchMetadata(whole[PREFIX_BYTES:end].view(torch.int32)), whole[end:])
 
     def close(self, reason: str) -> None:
-        """The next stage hears the reason, and passes it on."""
+        """Send the reason for stopping to the next stage, which passes it on."""
         self.unsent.put(reason)
         self.sender.join(FAREWELL_SECONDS)
         self.inbound.close(reason)

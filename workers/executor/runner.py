@@ -1,4 +1,4 @@
-"""One step on one rank: the same on all of them."""
+"""Runs one step on one rank. Every rank runs the same code."""
 
 from dataclasses import replace
 
@@ -17,13 +17,13 @@ from latentserve.workers.models.decoder import Decoder
 
 class Runner:
     def __init__(self, decoder: Decoder, pages: int, sharded: bool = False) -> None:
-        """`pages` counts this rank's. `sharded` is --shard-cache."""
+        """`pages` is the count of this rank's own pages. `sharded` is --shard-cache."""
         self.decoder = decoder
         self.kernels = decoder.kernels
         ranks = decoder.ranks
         spec = decoder.cache_spec()
         by_rank = [decoder.cache_spec(replace(decoder.shard, rank=rank)) for rank in range(ranks.size)]
-        self.whole_cache_spec = decoder.model.whole.cache_spec(spec.dtype, decoder.fp8_cache)  # Of all stages.
+        self.whole_cache_spec = decoder.model.whole.cache_spec(spec.dtype, decoder.fp8_cache)  # It covers all stages.
         self.cache = KvCache(spec, by_rank, ranks, self.kernels.device, pages, sharded, decoder.model.data_parallel)
         self.plans = decoder.open_plans(self.cache.is_sharded)
         self.graphs: Graphs | None = None
@@ -31,7 +31,7 @@ class Runner:
 
     @property
     def runners(self) -> list["Runner"]:
-        """This one, and any other that it drives."""
+        """This runner, and the drafter's if there is one."""
         return [self]
 
     @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""From a loaded decoder to a runner that is ready to serve."""
+"""Turns a loaded decoder into a runner that is ready to serve."""
 
 from collections.abc import Collection
 
@@ -17,7 +17,7 @@ from latentserve.workers.protocol.startup import Options
 
 
 def device_features(decoder: Decoder) -> set[str]:
-    """The optimizations that this rank's device has, and what may stand in their way."""
+    """Return the optimizations that this rank's device has, and the features that may exclude them."""
     on_gpu = decoder.kernels.device.type == "cuda"
     has = {
         OVERLAP: on_gpu,
@@ -32,7 +32,7 @@ def warm_runner(
     context: RankContext, options: Options, features: Collection[str], decoder: Decoder, drafter: Decoder | None,
     memory: MemoryShare,
 ) -> tuple[Runner, list[KernelChoice]]:  # fmt: skip
-    """Choose the kernels, size the cache and record the graphs. It returns once every rank has done so."""
+    """Choose the kernels, size the cache and capture the graphs. Return once every rank has done so."""
     device = decoder.kernels.device
     tuner = Autotuner(context.in_stage(options.pipeline_parallel).rendezvous, device, results_for(device))
     if device.type == "cuda":

@@ -16,7 +16,7 @@ CHUNK = 128  # Enough tokens for every mixer to take its path for prefill.
 
 @torch.inference_mode()
 def warm_up(runner: Runner, max_sequences: int, max_tokens: int) -> None:
-    """Every sequence lives on a rank's first page, so a cache of one page is enough."""
+    """Run the warm-up steps. Every sequence uses a rank's first page, so a cache of one page is enough."""
     decoder = runner.decoder
     own = [chunk for mixer in decoder.model.mixers for chunk in mixer.warm_up_chunks(max_tokens)]
     alone = [(SHORT_CONTEXT, 1), (SHORT_CONTEXT, CHUNK)]
@@ -38,11 +38,11 @@ def meet_every_operation(runner: Runner, max_tokens: int) -> None:
 def run_step(runner: Runner, end: int, length: int, sequences: int = 1) -> None:
     """Compute the `length` tokens before `end`, in each of these sequences."""
     decoder = runner.decoder
-    # Each data-parallel rank takes every sequence for its own, so that all reach their peak together.
+    # Each data-parallel rank treats every sequence as its own, so that all reach their peak together.
     page = decoder.ranks.rank if decoder.model.data_parallel else 0
     metadata = BatchMetadata.of([Span([page] * pages_for(end), end - length, length)] * sequences)
     ids = torch.arange(metadata.tokens, device=runner.kernels.device) % decoder.model.vocabulary.size
-    with decoder.real_tokens(0):  # The kernels of experts on the CPU are compiled already, and would take minutes.
+    with decoder.real_tokens(0):  # CPU experts are skipped: they are compiled already, and would take minutes.
         logits = runner.run(metadata, ids)
     if logits is not None:
         sample(runner.kernels, logits, [Draw(COSTLIEST, 0, 0)] * len(logits))

@@ -1,4 +1,4 @@
-"""One rank's part of one buffer of the cache, and the way of its pages in and out through rank 0."""
+"""One rank's part of one buffer of the cache, and the import and export of its pages through rank 0."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,8 +16,8 @@ from latentserve.workers.kv_cache.spec import BufferSpec
 class Held(NamedTuple):
     """What one rank holds of a list of pages."""
 
-    places: list[int]  # In that list.
-    local_pages: list[int]  # The rank's own numbers for them.
+    places: list[int]  # The indices in that list.
+    local_pages: list[int]  # The rank's local numbers for those pages.
     columns: slice
 
     @property
@@ -41,7 +41,7 @@ class Buffer:
         dtype = getattr(torch, spec.dtype)
         if self.device.type == "cpu":  # The host backs only the pages that get used.
             self.rows = huge_empty(shape, dtype)
-        else:  # A GPU's padding reads page 0.
+        else:  # On a GPU, padding tokens read page 0, so it must be initialized.
             self.rows = torch.zeros(shape, dtype=dtype, device=self.device)
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:

@@ -19,11 +19,11 @@ LayerState = dict[str, Tensor]  # One layer's pages, by the state's name. Each i
 
 
 class PageOp(IntEnum):
-    """These are done in order, before a step's tokens are computed."""
+    """Operations on whole pages, which are done in order before a step's tokens are computed."""
 
     COPY = 0
-    EXPORT = 1  # To rank 0; it has no target.
-    IMPORT = 2  # From rank 0; it has no source.
+    EXPORT = 1  # The page goes to rank 0, so there is no target.
+    IMPORT = 2  # The page comes from rank 0, so there is no source.
 
 
 class KvCache:
@@ -31,9 +31,9 @@ class KvCache:
         self, spec: CacheSpec, by_rank: list[CacheSpec], ranks: Collectives, device: torch.device, pages: int,
         sharded: bool = False, data_parallel: bool = False,
     ) -> None:  # fmt: skip
-        """`spec` has the stage's whole rows, and `by_rank` each rank's part of them. `pages` counts this rank's."""
+        """`spec` has the stage's whole rows, and `by_rank` each rank's part of them. `pages` is per rank."""
         self.is_sharded = sharded and ranks.size > 1  # Whether one sequence has pages on all ranks.
-        shard_count = ranks.size if sharded or data_parallel else 1  # Page p is on rank p % this.
+        shard_count = ranks.size if sharded or data_parallel else 1  # Page p is on rank p % shard_count.
         self.spec = spec
         self.ranks = ranks
         self.device = device

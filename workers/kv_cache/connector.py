@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class KvConnector(Protocol):
-    """A page goes by its hash, as bytes. Losing one is a miss, never an error."""
+    """Stores pages as bytes, keyed by their hashes. A lost page is a cache miss, never an error."""
 
     def lookup(self, page_hash: bytes) -> bool:
         """Whether the page is probably here. It must not block, since the engine's thread asks."""

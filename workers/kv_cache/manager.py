@@ -6,21 +6,21 @@ from typing import NamedTuple
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, HashChain, PagePool, pages_for
 from latentserve.workers.protocol.messages import Prefix
 
-RECOMPUTING_COST = 4  # Of a token that a rank must prefill, in tokens that it already attends to in every step.
+RECOMPUTING_COST = 4  # One token of prefill costs a rank as much as this many tokens of context that it attends to.
 
 
 class PagedSequence:
     """A sequence's tokens, and its table of pages."""
 
     def __init__(self, prefix: Prefix, max_length: int) -> None:
-        self.tokens = prefix.tokens  # Committed ones only.
+        self.tokens = prefix.tokens  # These are only the committed tokens.
         self.edited = prefix.scope.edited
         self.max_length = max_length
         self.chain = HashChain(prefix)
-        self.rank = 0  # With data-parallel attention, the one that holds its pages.
+        self.rank = 0  # With data-parallel attention, the rank that holds the sequence's pages.
         self.pages = array("i")
-        self.skipped_pages = 0  # Its first ones, which a sliding window has left behind. It no longer holds them.
-        self.published_pages = 0  # Its first ones, which it has offered for reuse.
+        self.skipped_pages = 0  # The count of leading pages that a sliding window has left behind and released.
+        self.published_pages = 0  # The count of leading pages that have been offered to the prefix cache.
         self.planned = 0  # Tokens whose rows are in the cache, or will be after the steps in flight.
 
     def has_room(self) -> bool:
@@ -29,19 +29,19 @@ class PagedSequence:
         return self.planned < slots and len(self.tokens) <= slots
 
     def scores_prompt(self) -> bool:
-        """Whether it is at work on a prompt that needs logits for every token, and so can reuse no prefix."""
+        """Whether the sequence is computing a prompt that needs logits for every token, and so reuses no prefix."""
         return False
 
 
 class PrefixHit(NamedTuple):
-    pages: list[int]  # Whole ones, which are shared.
+    pages: list[int]  # The full pages, which are shared.
     ragged: int | None  # The page in which edited rows end. It is copied, since the sequence writes the rest of it.
 
 
 class PagedManager:
     def __init__(self, pool: PagePool, context: int, max_tokens: int, window: int | None) -> None:
         self.pool = pool
-        self.running: set[PagedSequence] = set()  # On this pool. The scheduler keeps it.
+        self.running: set[PagedSequence] = set()  # The sequences that run on this pool. The scheduler updates it.
         self.max_tokens = max_tokens
         self.window = window
         # The most tokens that one sequence holds pages for.
@@ -50,7 +50,7 @@ class PagedManager:
         self.capacity = context if self.max_held <= pool_tokens else pool_tokens  # The longest sequence.
 
     def match_prefix(self, sequence: PagedSequence) -> PrefixHit | None:
-        """None if the edited rows that it needs are gone."""
+        """Find the sequence's cached prefix. Return None if the edited rows that it needs are gone."""
         pages = self.cached_pages(sequence)
         if len(pages) * PAGE_SIZE >= sequence.edited:
             return PrefixHit(pages, None)
@@ -62,11 +62,11 @@ class PagedManager:
     def cached_pages(self, sequence: PagedSequence) -> list[int]:
         if sequence.scores_prompt():
             return []
-        reusable = max(len(sequence.tokens) - 1, sequence.edited)  # The last token gives the logits.
+        reusable = max(len(sequence.tokens) - 1, sequence.edited)  # The last token must be computed, for its logits.
         return self.pool.find(sequence.chain.whole(0, reusable // PAGE_SIZE))
 
     def fits(self, sequence: PagedSequence, cached: list[int]) -> bool:
-        """With a spare page for everyone, so that admitting one does not preempt another a few tokens later."""
+        """Whether a sequence fits with a spare page for each running sequence, so that none is preempted soon after."""
         skipped = self._behind_window(first_to_compute(sequence, cached))
         end = min(len(sequence.tokens) + PAGE_SIZE, sequence.max_length, skipped * PAGE_SIZE + self.max_held)
         held_by_others = sum(self.pool.ref_counts[page] > 0 for page in cached[skipped:])
@@ -74,7 +74,7 @@ class PagedManager:
         return needed + len(self.running) <= self.pool.free
 
     def allocate(self, sequence: PagedSequence, hit: PrefixHit) -> None:
-        """Give a sequence that fits its first pages, and move it past its cached tokens."""
+        """Allocate the first pages of a sequence that fits, and advance it past its cached tokens."""
         start = first_to_compute(sequence, hit.pages)
         sequence.planned = start
         sequence.pages = array("i", hit.pages)
@@ -89,17 +89,17 @@ class PagedManager:
         self.pool.extend(sequence.pages, end)
 
     def extend(self, sequence: PagedSequence, length: int) -> bool:
-        """Add the pages that its next chunk needs, of that many tokens to come; or add none and return False."""
+        """Add pages for the sequence's next chunk of up to `length` tokens, or add none and return False."""
         return self.pool.extend(sequence.pages, sequence.planned + min(length, self.max_tokens))
 
     def slide_window(self, sequence: PagedSequence) -> None:
-        skipped = self._behind_window(min(sequence.planned, len(sequence.tokens)))  # Drafts in flight may not stand.
+        skipped = self._behind_window(min(sequence.planned, len(sequence.tokens)))  # Drafts may yet be rejected.
         self.pool.release(sequence.pages[sequence.skipped_pages : skipped])
         sequence.skipped_pages = skipped
         sequence.published_pages = max(skipped, sequence.published_pages)
 
     def commit(self, sequence: PagedSequence) -> None:
-        """Offer its full pages for reuse as soon as they are planned.
+        """Offer the sequence's full pages to the prefix cache as soon as they are planned.
 
         That is safe because a step writes each layer's rows before any sequence in it reads them.
         """
@@ -122,7 +122,7 @@ class PagedManager:
 
 
 def choose_rank(sequence: PagedSequence, managers: list[PagedManager]) -> int:
-    """Of the data-parallel ranks that can start it, the one with the best mix of its prefix and little to read."""
+    """Choose a data-parallel rank that can start the sequence, weighing its cached prefix against the rank's load."""
 
     def cost(rank: int) -> tuple[bool, bool, int]:
         manager = managers[rank]
@@ -134,7 +134,7 @@ def choose_rank(sequence: PagedSequence, managers: list[PagedManager]) -> int:
 
     if len(managers) == 1:
         return 0
-    # Among equals, the one that need evict the least. So an idle group fills all its ranks.
+    # Ties go to the rank that must evict the least, so an idle group fills all its ranks.
     return min(range(len(managers)), key=lambda rank: (*cost(rank), -len(managers[rank].pool.empty)))
 
 

@@ -1,4 +1,4 @@
-"""Outside the cache, a page is its bytes: those of each buffer in turn."""
+"""Outside the cache, a page is a flat array of bytes, with each buffer's part in turn."""
 
 from collections.abc import Iterable
 
@@ -10,12 +10,12 @@ from latentserve.workers.kv_cache.spec import CacheSpec
 
 
 def join_buffers(buffers: Iterable[Tensor]) -> Tensor:
-    """From each buffer's [..., *page_shape] to [..., page_bytes]."""
+    """Join each buffer's [..., *page_shape] into [..., page_bytes]."""
     return torch.cat([rows.contiguous().flatten(-3).view(torch.uint8) for rows in buffers], dim=-1)
 
 
 def split_buffers(spec: CacheSpec, pages: Tensor) -> dict[str, Tensor]:
-    """From [..., page_bytes] to views [..., *page_shape], by name."""
+    """Split [..., page_bytes] into views [..., *page_shape], by the buffer's name."""
     parts = pages.split([PAGE_SIZE * buffer.token_bytes for buffer in spec.buffers.values()], dim=-1)
     return {
         name: part.view(getattr(torch, buffer.dtype)).unflatten(-1, buffer.page_shape)
@@ -24,7 +24,7 @@ def split_buffers(spec: CacheSpec, pages: Tensor) -> dict[str, Tensor]:
 
 
 def stage_buffers(stage: CacheSpec, whole: CacheSpec, pages: Tensor) -> dict[str, Tensor]:
-    """From the whole model's [pages, page_bytes] to views of one stage's layers in each buffer."""
+    """Return views of one stage's layers in each buffer, given the whole model's [pages, page_bytes]."""
     buffers = split_buffers(whole, pages)
     return {
         name: buffers[name].narrow(1, whole.buffers[name].layers.index(own.layers[0]), len(own.layers))

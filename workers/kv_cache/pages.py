@@ -24,32 +24,32 @@ class HashChain:
         self.hashes = [hashlib.blake2b(prefix.scope.salt.encode(), digest_size=20, person=b"salt").digest()]
 
     def inherit(self, sibling: "HashChain", pages: int) -> None:
-        """Take the first pages' hashes from a chain with the same scope and tokens there."""
+        """Copy the first pages' hashes from a chain that has the same scope and the same tokens in those pages."""
         self.hashes[1:] = sibling.whole(0, pages)
 
     def whole(self, first: int, end: int) -> list[bytes]:
-        """Of the whole pages from `first` to `end`."""
+        """Return the hashes of the full pages from `first` to `end`."""
         while len(self.hashes) <= end:
             self.hashes.append(self._hash(len(self.hashes) - 1, len(self.hashes) * PAGE_SIZE))
         return self.hashes[first + 1 : end + 1]
 
     def covering(self, length: int) -> list[bytes]:
-        """Of every page of the first `length` tokens, the last being ragged if they end inside it."""
+        """Return the hashes of all pages of the first `length` tokens, including a partial last page."""
         hashes = self.whole(0, length // PAGE_SIZE)
         if length % PAGE_SIZE:
             hashes.append(self.ragged(length))
         return hashes
 
     def reusable(self, length: int) -> list[bytes]:
-        """Of the whole pages of the first `length` tokens, and of the ragged one in which an edit ends."""
+        """Return the hashes of the full pages of the first `length` tokens, and of a page in which an edit ends."""
         hashes = self.whole(0, length // PAGE_SIZE)
         if self.edited % PAGE_SIZE and self.edited <= length:
             hashes.insert(self.edited // PAGE_SIZE, self.ragged(self.edited))
         return hashes
 
     def ragged(self, length: int) -> bytes:
-        """Of the page in which the first `length` tokens end, short of its last row."""
-        self.whole(0, length // PAGE_SIZE)  # It builds on those before it.
+        """Return the hash of the partial page in which the first `length` tokens end."""
+        self.whole(0, length // PAGE_SIZE)  # The hash builds on those of the pages before it.
         return self._hash(length // PAGE_SIZE, length)
 
     def _hash(self, page: int, end: int) -> bytes:
@@ -58,13 +58,13 @@ class HashChain:
 
 
 class PagePool:
-    """A page with a hash is never written again. Once nobody holds it, it lasts until its room is needed."""
+    """A page with a hash is never written again. Once it is released, it stays cached until its room is needed."""
 
     def __init__(self, count: int, rank: int = 0, ranks: int = 1, prefix_caching: bool = True) -> None:
         """Data-parallel ranks have a pool each, and page p is in the pool of rank p % `ranks`."""
         self.count = count
         self.prefix_caching = prefix_caching
-        # Last freed, first taken: a lightly used cache touches little memory.
+        # This is a stack, so that a lightly used cache touches little memory.
         self.empty = array("i", reversed(range(rank, count * ranks, ranks)))
         self.ref_counts = array("i", [0]) * (count * ranks)
         self.index: dict[bytes, int] = {}
@@ -91,12 +91,12 @@ class PagePool:
             self.evictable.pop(page, None)
 
     def touch(self, page: int) -> None:
-        """Make it the last to be evicted."""
+        """Make the page the last to be evicted."""
         if page in self.evictable:
             self.evictable.move_to_end(page)
 
     def allocate(self) -> int:
-        """A page to write to. There must be a free one."""
+        """Take a page to write to, evicting one if need be. There must be a free page."""
         page = self.empty.pop() if self.empty else self.evictable.popitem(last=False)[0]
         if page_hash := self.hashes.pop(page, None):
             del self.index[page_hash]
@@ -120,12 +120,12 @@ class PagePool:
             self.unspilled[page] = None
 
     def spill_again(self, page_hash: bytes) -> None:
-        """If the page is still here."""
+        """Queue the page to be spilled again, if it is still in the pool."""
         if page_hash in self.index:
             self.unspilled[self.index[page_hash]] = None
 
     def release(self, pages: array | list[int]) -> None:
-        """From the last to the first, so that a prefix outlasts what follows it."""
+        """Release pages from the last to the first, so that a prefix is evicted after what follows it."""
         for page in reversed(pages):
             self.ref_counts[page] -= 1
             if self.ref_counts[page]:
@@ -137,7 +137,7 @@ class PagePool:
 
 
 def pool_for(pools: list[PagePool], hashes: list[bytes]) -> PagePool:
-    """The one that has the most of this prefix, or else the most room."""
+    """Return the pool that has the most of this prefix, or else the most room."""
     if len(pools) == 1:
         return pools[0]
     return max(pools, key=lambda pool: (len(pool.find(hashes)), pool.free, len(pool.empty)))

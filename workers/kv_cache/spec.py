@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from latentserve.kernels.types import fp8_group_bytes
 from latentserve.workers.kv_cache.pages import PAGE_SIZE
 
-FP8 = "uint8"  # Codes and their scales.
+FP8 = "uint8"  # An FP8 cache is stored as bytes: codes and their scales.
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, FP8: 1}
 
 
@@ -19,7 +19,7 @@ class PagedState:
     latent: int
     rope: int
     interleaved: bool  # Whether the checkpoint pairs neighbouring rotary columns, as the cache does.
-    window: int | None = None  # If a token reads only this many of the latest rows.
+    window: int | None = None  # Set if a token reads only this many of the latest rows.
     parts: int = 1  # Users see a group as one vector, or as two: its key and its value.
     rope_first: bool = False  # Whether the rotary part comes first in the checkpoint.
 
@@ -41,7 +41,7 @@ class BufferSpec:
 
     @property
     def group_width(self) -> int:
-        """In elements of the dtype."""
+        """The width of one group, in elements of the dtype."""
         values = self.state.latent + self.state.rope
         return fp8_group_bytes(values) if self.dtype == FP8 else values
 
@@ -65,14 +65,14 @@ class BufferSpec:
 
 @dataclass(frozen=True, slots=True)
 class CacheSpec:
-    """Some layers' buffers, by name. A page has its place in each of them."""
+    """The buffers of some layers, by name. Each page has a slot in every buffer."""
 
     buffers: dict[str, BufferSpec]
-    dtype: str  # The one that rows are computed in.
+    dtype: str  # The dtype in which rows are computed.
 
     @classmethod
     def of(cls, states: dict[int, list[PagedState]], dtype: str, fp8: bool) -> "CacheSpec":
-        """`states` are by layer."""
+        """Build the spec from `states`, which is keyed by layer."""
         layers: dict[PagedState, list[int]] = {}
         for layer, own in states.items():
             for state in own:

@@ -21,15 +21,15 @@ from latentserve.workers.kv_cache.spec import CacheSpec
 from latentserve.workers.protocol.startup import StartupError
 
 VERSION = 1
-OURS = re.compile(r"[0-9a-f]{40}\.page(\.[0-9a-f]{8})?")  # With the second suffix while it is being written.
-SLACK = 0.1  # Of the cap. This much is written between two looks at the whole folder.
+OURS = re.compile(r"[0-9a-f]{40}\.page(\.[0-9a-f]{8})?")  # A file has the second suffix while it is written.
+SLACK = 0.1  # This share of the cap is written between two scans of the whole folder.
 MAX_KNOWN = 1 << 18  # Pages that are remembered as being here.
 STORED_NAMES = {"kv": "rows"}  # In a file, any other buffer has its own name.
 log = logging.getLogger(__name__)
 
 
 class Spill:
-    """A `KvConnector`."""
+    """A `KvConnector` that keeps pages in a folder."""
 
     def __init__(self, folder: Path, cap: int, weights: str, spec: CacheSpec) -> None:
         self.folder = folder
@@ -39,13 +39,13 @@ class Spill:
         if spec.buffers["kv"].dtype != spec.dtype:
             layouts += f" from {spec.dtype}"
         self.identity = f"{VERSION} {weights} {layouts}".encode()
-        self.room = 0  # The bytes that may be written before the next look.
+        self.room = 0  # The bytes that may be written before the next scan.
         self.failing = False
         file_bytes = len(self._encode(b"", torch.zeros(spec.page_bytes, dtype=torch.uint8)))
-        self.headroom = max(file_bytes, int(cap * SLACK))  # What a look makes room for.
-        self.survivors = max(0, cap - self.headroom) // file_bytes  # The latest pages, which no look evicts.
+        self.headroom = max(file_bytes, int(cap * SLACK))  # The bytes that a scan frees.
+        self.survivors = max(0, cap - self.headroom) // file_bytes  # This many of the newest pages survive a scan.
         self.lost: dict[bytes, int] = {}  # When each page that `mark_used` did not find was used.
-        self.known: OrderedDict[bytes, None] = OrderedDict()  # Lately seen here. Asking this waits for no disk.
+        self.known: OrderedDict[bytes, None] = OrderedDict()  # Pages recently seen on disk. A lookup does no I/O.
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
         except OSError as error:
@@ -55,7 +55,7 @@ class Spill:
         return page_hash in self.known
 
     def load(self, page_hash: bytes) -> Tensor | None:
-        """A page's bytes. None for one that is absent, damaged or anything but this one."""
+        """Return a page's bytes, or None if its file is absent, damaged or holds another page."""
         rows = self._read(page_hash)
         if rows is None:
             self.known.pop(page_hash, None)
@@ -71,7 +71,7 @@ class Spill:
                 now = time.time_ns()
                 lost.pop(page_hash, None)
                 lost[page_hash] = None if self._touch(page_hash, now) else now
-        # More would only evict each other. On a disk that fails, one page shows whether it still does.
+        # Saving more would only evict these again. On a failing disk, one page is enough to test for recovery.
         latest = itertools.islice(reversed(lost.items()), self.survivors)
         self.lost = {page_hash: used for page_hash, used in latest if used}
         return list(self.lost)[:1] if self.failing else list(self.lost)
@@ -82,14 +82,14 @@ class Spill:
         data = self._encode(page_hash, rows)
         temporary = Path(f"{self._path(page_hash)}.{secrets.token_hex(4)}")
         try:
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)  # It may be deleted at any time.
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)  # The folder may be deleted at any time.
             if self.room < len(data) <= self.cap:
                 self._evict(self.headroom)
             if len(data) <= self.room:
                 with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                     file.write(data)
                 temporary.replace(self._path(page_hash))
-                used = self.lost.pop(page_hash, time.time_ns())  # A lost page takes its place in its prefix.
+                used = self.lost.pop(page_hash, time.time_ns())  # A lost page keeps its prefix's time of use.
                 self._touch(page_hash, used)
                 self._remember(page_hash)
                 self.room -= len(data)
@@ -113,7 +113,7 @@ class Spill:
         except (SafetensorError, KeyError, ValueError, IndexError, RuntimeError):
             pass
         with contextlib.suppress(OSError):
-            self._path(page_hash).unlink()  # So that a good one can take its place.
+            self._path(page_hash).unlink()  # This lets a good file take its place.
         return None
 
     def _remember(self, page_hash: bytes) -> None:
@@ -123,7 +123,7 @@ class Spill:
             self.known.popitem(last=False)
 
     def _touch(self, page_hash: bytes, used: int) -> bool:
-        """False if there is no such file. The system's own stamp is too coarse to order pages."""
+        """Set the file's time, as the system's own is too coarse to order pages. Return False if it is missing."""
         try:
             os.utime(self._path(page_hash), ns=(used, used))
         except OSError as error:
@@ -131,7 +131,7 @@ class Spill:
         return True
 
     def _evict(self, room: int) -> None:
-        """The least recently used first, until there is that much room under the cap."""
+        """Delete the least recently used files until there are `room` bytes under the cap."""
         files = []
         for entry in os.scandir(self.folder):
             with contextlib.suppress(FileNotFoundError):

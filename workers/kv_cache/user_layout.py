@@ -37,7 +37,7 @@ class UserLayout:
         return {"parts": self.parts, "layers": self.layers, "width": self.width, "dtype": self.spec.dtype} | others
 
     def from_pages(self, pages: Tensor) -> Tensor:
-        """pages: [pages, page_bytes]."""
+        """Convert pages [pages, page_bytes] to the users' layout."""
         kv = torch.zeros(self.parts, self.layers, len(pages) * PAGE_SIZE, self.width, dtype=self.dtype)
         views = self._by_buffer(kv)
         for name, stored in split_buffers(self.spec, pages).items():
@@ -46,7 +46,7 @@ class UserLayout:
         return kv
 
     def to_pages(self, kv: Tensor) -> Tensor:
-        """The last page is filled up with zeros."""
+        """Convert from the users' layout to pages. The last page is padded with zeros."""
         views = self._by_buffer(F.pad(kv, (0, 0, 0, -kv.shape[2] % PAGE_SIZE)))
         buffers = self.spec.buffers.items()
         return join_buffers(self._to_buffer(buffer, views[name][:, list(buffer.layers)]) for name, buffer in buffers)
@@ -55,7 +55,7 @@ class UserLayout:
         return dict(zip(self.widths, kv.split(list(self.widths.values()), dim=3), strict=True))
 
     def _from_buffer(self, buffer: BufferSpec, stored: Tensor) -> Tensor:
-        """From [pages, *page_shape] to [parts, layers, tokens, width]."""
+        """Convert [pages, *page_shape] to [parts, layers, tokens, width]."""
         state = buffer.state
         rows = from_stored(stored.transpose(0, 1).flatten(1, 2), state.latent, state.rope, self.dtype)
         groups = rows.unflatten(2, (state.groups, -1))[..., torch.tensor(state.checkpoint_columns).argsort()]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from latentserve.workers.distributed.gather_scatter import GatherScatter
 
-Attend = Callable[..., Tensor]  # From a `Batch` and tensors [tokens, ...] to [tokens, width].
+Attend = Callable[..., Tensor]  # Maps a `Batch` and tensors [tokens, ...] to [tokens, width].
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,5 +21,5 @@ class Batch:
     data_parallel: GatherScatter | None = field(default=None, kw_only=True)
 
     def attend(self, work: Attend, width: int, *inputs: Tensor) -> Tensor:
-        """All that depends on which tokens are whose goes through here. A recorded prefill leaves just this out."""
+        """Run all work that depends on sequence boundaries. Prefill graphs capture everything except this."""
         return work(self, *inputs)

@@ -30,11 +30,11 @@ class LayerContext:
     ranks: Collectives
     shard: Shard
     fp8_cache: bool = False
-    cpu_experts: CpuExperts | None = None  # If this layer's routed experts stay in host memory.
+    cpu_experts: CpuExperts | None = None  # Set if this layer's routed experts stay in host memory.
 
 
 class Plan:
-    """What the mixers of one kind work out once for each step, and then share. This one plans paged attention."""
+    """What the mixers of one kind work out once for each step, and then share. This base class plans attention."""
 
     def __init__(self, attention: Attention) -> None:
         self.attention = attention
@@ -44,16 +44,16 @@ class Plan:
 
 
 class Mixer(Generic[Spec]):
-    """It sums its heads' results over the ranks. This class alone serves a rank that has no heads."""
+    """The base of attention blocks, which all-reduces their output. It alone serves a rank that has no heads."""
 
     def __init__(self, spec: Spec, context: LayerContext, kind: int) -> None:
-        """`kind` is the place of its plan in a batch."""
+        """`kind` is the index of this mixer's plan in `Batch.plans`."""
         self.spec = spec
         self.context = context
         self.kind = kind
         self.kernels = context.kernels
         self.heads = len(spec.own_heads(context.shard))
-        self.ranks = Collectives() if context.shard.data_parallel else context.ranks  # Those that share its heads.
+        self.ranks = Collectives() if context.shard.data_parallel else context.ranks  # The ranks that split the heads.
         self.output_bias: Tensor | None = None
 
     def load(self, weights: Weights) -> None:
@@ -61,7 +61,7 @@ class Mixer(Generic[Spec]):
             self.output_bias = weights.exact("o_proj", "bias").to(self.kernels.activations)
 
     def open_plan(self, sharded_cache: bool, fixed: Capacity | None) -> Plan | None:
-        """With `fixed`, the plan is for decodes that are recorded, so its buffers must never move."""
+        """With `fixed`, the plan is for decode graphs, so its buffers must never move."""
         return None
 
     def __call__(self, x: Tensor, batch: Batch, cos_sin: Tensor, state: LayerState, wanted: Tensor | None) -> Tensor:
@@ -84,7 +84,7 @@ def build_mixer(spec: MixerSpec, context: LayerContext, kind: int) -> Mixer:
 
 
 class FeedForward(ABC):
-    """It sums its columns' results over the ranks."""
+    """The base of MLP blocks, which sums their output over the ranks."""
 
     def __init__(self, context: LayerContext) -> None:
         self.kernels = context.kernels

@@ -1,4 +1,4 @@
-"""Routed experts that stay in host memory, and the way of a step's tokens to them and back."""
+"""Routed experts that stay in host memory, and the transfers of a step's tokens to them and back."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
@@ -16,7 +16,7 @@ HostCall = Callable[[], None]
 
 @dataclass(frozen=True, slots=True)
 class Buffers:
-    """In pinned memory, which a GPU reads and writes without the host's help."""
+    """Buffers in pinned memory, which a GPU reads and writes without the host's help."""
 
     x: Tensor  # [tokens, hidden]
     experts: Tensor  # [tokens, chosen]
@@ -35,7 +35,7 @@ class Buffers:
 
 
 class CpuExperts:
-    """All layers share the buffers. A layer's one wait also proves that the device has fetched the last result."""
+    """All layers share the buffers. That is safe: a layer's wait also proves that the previous result was fetched."""
 
     def __init__(self, kernels: Kernels, device: torch.device, layers: Collection[int]) -> None:
         self.kernels = kernels
@@ -44,11 +44,11 @@ class CpuExperts:
         self.buffers: Buffers | None = None
         self.arrived: Fence | None = None
         self.wanted: int | None = None
-        self.call: Callable[[HostCall], None] = call_now  # What a graph cannot hold goes through this.
+        self.call: Callable[[HostCall], None] = call_now  # Work that cannot be captured goes through this.
 
     def send(self, x: Tensor, experts: Tensor, weights: Tensor) -> Buffers:
-        """Queue the copies to the host. What the device is given next runs while the host computes."""
-        if not self.buffers or len(self.buffers.x) < len(x):  # A graph keeps the smaller ones that it recorded.
+        """Queue the copies to the host. Work that is queued on the device next runs while the host computes."""
+        if not self.buffers or len(self.buffers.x) < len(x):  # A graph keeps the smaller buffers that it captured.
             self.buffers = Buffers.of(len(x), x.shape[1], experts.shape[1], pinned=self.device.type == "cuda")
         buffers = self.buffers.first(len(x))
         buffers.x.copy_(x.float(), non_blocking=True)
@@ -58,13 +58,13 @@ class CpuExperts:
         return buffers
 
     def moe(self, buffers: Buffers, gate_up: Matrices, down: Matrices) -> Tensor:
-        """`Kernels.moe` of what was sent: on the device, in float32."""
+        """Run `Kernels.moe` on what was sent, and return the result on the device, in float32."""
         self.call(lambda: self._compute(buffers, gate_up, down))
         return buffers.out.to(self.device, non_blocking=True)
 
     @contextlib.contextmanager
     def only_first(self, tokens: int) -> Iterator[None]:
-        """The other tokens get zeros. Padding is nearly free on a GPU, but here each token reads experts of its own."""
+        """Compute only these tokens, and zero the rest. Padding is costly here, as each token reads its own experts."""
         before = self.wanted
         self.wanted = tokens
         try:

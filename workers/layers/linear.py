@@ -20,7 +20,7 @@ class Linear:
         self.names = names
         self.arrange = arrange
         self.matrices: list[Matrices] = []
-        self.order: Tensor | None = None  # Of the outputs, if the matrices are not fused.
+        self.order: Tensor | None = None  # The permutation of the outputs, if the matrices are not fused.
 
     def load(self, weights: Weights) -> None:
         matrices = [weights.read(name) for name in self.names]

@@ -1,4 +1,4 @@
-"""The way of a rank's tensors from a checkpoint into the kernels."""
+"""Loads a rank's tensors from a checkpoint into the kernels."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from latentserve.workers.layers.weight_spec import WeightSpec
 
 class TensorSource(Protocol):
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weight:
-        """These rows and columns of a tensor; None stands for all."""
+        """Read these rows and columns of a tensor. None stands for all of them."""
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
         """Begin to bring these rows from the disk, without waiting for them."""

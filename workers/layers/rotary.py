@@ -23,15 +23,15 @@ class QueryScaling:
     period: int
 
     def factors(self, positions: Tensor) -> Tensor:
-        """[tokens] in float32."""
+        """Return the queries' factors [tokens], in float32."""
         return (positions // self.period).float().log1p_().mul_(self.beta).add_(1)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Rotary:
-    """Layers that rotate alike share one of these."""
+    """A rotary embedding. Layers that rotate alike share one instance."""
 
-    config: Any  # transformers' own.
+    config: Any  # The config object of transformers.
     width: int
     softmax_factor: float
     interleaved: bool  # Whether the checkpoint pairs neighbours, as the kernels do, or the two halves.
@@ -50,14 +50,14 @@ class Rotary:
             raise StartupError(f"The rotary parameters of config.json are not valid: {error!r}.") from error
 
     def _config_of_width(self) -> Any:
-        """transformers sizes its tables by head_dim, which in GLM-5.2's config is not the rotary key's."""
+        """Copy the config with head_dim set to the rotary width: transformers uses it, and GLM-5.2's differs."""
         config = copy.deepcopy(self.config)
         config.head_dim = self.width
         config.partial_rotary_factor = config.rope_parameters["partial_rotary_factor"] = 1.0
         return config
 
     def table(self, context: int) -> Tensor:
-        """[context, rope / 2, (cos, sin)] in float32."""
+        """Return the table [context, rope / 2, (cos, sin)], in float32."""
         import torch
 
         frequencies, amplitude = self.waves()

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-ALIGNMENT = 16  # Columns are dealt out in multiples of this, which keeps every rank's rows aligned for vector loads.
+ALIGNMENT = 16  # Columns are split in multiples of this, which keeps every rank's rows aligned for vector loads.
 
 
 @dataclass(frozen=True, slots=True)

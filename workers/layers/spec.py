@@ -36,7 +36,7 @@ class BlockSpec(ABC):
         """An upper bound on the values that the block holds for one token of a decode."""
 
     def routed_activations(self, shard: Shard) -> int:
-        """The part of `activations` that is its routed experts'."""
+        """The part of `activations` that belongs to the routed experts."""
         return 0
 
 
@@ -54,7 +54,7 @@ class MixerSpec(BlockSpec):
 
     @abstractmethod
     def state(self, shard: Shard) -> list[PagedState]:
-        """What it keeps for each sequence."""
+        """The state that the block keeps for each sequence."""
 
     @property
     def standalone(self) -> "MixerSpec":
@@ -65,5 +65,5 @@ class MixerSpec(BlockSpec):
         return self
 
     def warm_up_chunks(self, max_tokens: int) -> list[tuple[int, int]]:
-        """Chunks of prefill, as (context, length), at which it takes another path or reaches a peak of memory."""
+        """List the prefill chunks, as (context, length), at which the block takes another path or peaks in memory."""
         return []

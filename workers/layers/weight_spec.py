@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-BLOCK_INPUT = "<input>"  # As a weight's `reads`: the norm before the block, which the layer names.
+BLOCK_INPUT = "<input>"  # As a weight's `reads`, this means the norm before the block, which the layer names.
 
 
 class Role(enum.Enum):
     """How precisely a weight is held."""
 
-    FLOAT32 = enum.auto()  # Norms, biases and routers.
+    FLOAT32 = enum.auto()  # This is for norms, biases and routers.
     UNQUANTIZED = enum.auto()  # A small matrix that decides a choice. It stays in the model's dtype.
     MATRIX = enum.auto()
     SENSITIVE = enum.auto()  # A matrix that would cause much of the model's error in 4 bits.
@@ -40,12 +40,12 @@ class WeightSpec(NamedTuple):
 
     # For routed experts.
     stack: int = 0  # The number of experts in the layer.
-    experts: range = range(1)  # Those that this rank holds.
-    expert: int = 0  # The one that `by_name` lists this entry for.
+    experts: range = range(1)  # The experts that this rank holds.
+    expert: int = 0  # The expert for which `by_name` lists this entry.
 
     # For `plan`.
-    used: float = 1.0  # The share of it that one token is multiplied by, on average.
-    copied: float = 0.0  # The share of it that is also held dequantized.
+    used: float = 1.0  # The share of the weight that one token is multiplied by, on average.
+    copied: float = 0.0  # The share of the weight that is also held dequantized.
     decode_reads_copy: bool = False
     overlaps_experts: bool = False  # Whether the device computes it while the CPU computes the routed experts.
 
@@ -57,7 +57,7 @@ class WeightSpec(NamedTuple):
 
 
 def matrix(name: str, gguf: str, outputs: int, inputs: int, **fields: Any) -> WeightSpec:
-    """The matrix of the module with these two names."""
+    """Declare the matrix of a module, given the module's names in safetensors and in GGUF."""
     for reference in fields.keys() & {"reads", "fused_with"}:
         if fields[reference] != BLOCK_INPUT:
             fields[reference] += ".weight"
@@ -80,7 +80,7 @@ def under(prefix: str, weights: Iterable[WeightSpec], gguf: str = "", norm: str 
 
 
 def by_name(weights: Iterable[WeightSpec]) -> dict[str, WeightSpec]:
-    """Every tensor under its published name. A stack is listed expert by expert, and quantization samples the first."""
+    """Map each published name to its spec. A stack is listed expert by expert; quantization samples the first few."""
     return {
         weight.name.format(expert): weight._replace(expert=expert) if expert else weight
         for experts, run in itertools.groupby(weights, lambda weight: weight.experts)

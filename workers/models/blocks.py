@@ -19,7 +19,7 @@ from latentserve.workers.protocol.startup import StartupError
 
 
 def declared(config: Any, setting: str, default: Any = None) -> Any:
-    """A config keeps any key of config.json, but transformers' model reads only those of its own class."""
+    """Read a setting only if the config's class declares it, as transformers' model ignores any other key."""
     return getattr(config, setting) if hasattr(type(config), setting) else default
 
 
@@ -29,7 +29,7 @@ def converted(config: Any, change: str) -> bool:
 
 
 def decoder(config: Any, mixers: MixerSpec | Sequence[MixerSpec], mlps: Sequence[BlockSpec] = ()) -> ModelSpec:
-    """A single mixer serves every layer. With no `mlps`, every layer has a dense one."""
+    """Build the model's spec. A single mixer serves every layer. With no `mlps`, every layer has a dense MLP."""
     if declared(config, "mlp_bias"):
         raise StartupError("config.json sets mlp_bias to True; only False is supported.")
     count = config.num_hidden_layers
@@ -99,7 +99,7 @@ def sparse_mla(config: Any, index_interleaved: bool) -> list[SparseSpec]:
 
 
 def gqa(config: Any, window: int | None = None, qkv_bias: bool = False, head_norms: bool = False) -> GqaSpec:
-    """`window` holds unless the config's layer_types say that no layer has one."""
+    """Read a grouped-query spec. `window` applies unless the config's layer_types say that no layer has one."""
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     groups = config.num_key_value_heads
     kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])

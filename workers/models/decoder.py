@@ -1,4 +1,4 @@
-"""The decoder: one rank's share of its stage's layers. Each block does its own talking to the other ranks."""
+"""The decoder: one rank's share of its stage's layers. Each block runs its own collectives."""
 
 import pkgutil
 from collections.abc import Callable
@@ -55,7 +55,7 @@ class Decoder:
         self, model: ModelSpec, kernels: Kernels, ranks: Collectives, context: int,
         cpu_experts: CpuExperts | None = None, fp8_cache: bool = False,
     ) -> None:  # fmt: skip
-        """It has no weights until `load`."""
+        """Build the layers. They have no weights until `load` is called."""
         self.model = model
         self.kernels = kernels
         self.ranks = ranks
@@ -73,9 +73,9 @@ class Decoder:
             spec = model.layers[index]
             own = replace(where, cpu_experts=cpu_experts) if self.has_cpu_experts(index) else where
             self.layers[index] = Layer(spec, self.residual, own, kinds.index(spec.mixer.standalone))
-        self.received: Tensor | None = None  # Where a step finds the rows of the stage before.
-        self.states: Tensor | None = None  # Where it leaves its own, for the next stage or an MTP layer.
-        self.keeps_every_state = False  # Otherwise only those of the tokens that need logits.
+        self.received: Tensor | None = None  # The buffer for the hidden states from the previous stage.
+        self.states: Tensor | None = None  # The buffer for its final hidden states, for the next stage or an MTP layer.
+        self.keeps_every_state = False  # Otherwise only the states of tokens that need logits are kept.
 
     def has_cpu_experts(self, layer: int) -> bool:
         return bool(self.cpu_experts and layer in self.cpu_experts.layers)
@@ -103,7 +103,7 @@ class Decoder:
         return [mixer.open_plan(sharded_cache, fixed) for mixer in mixers.values()]
 
     def new_rows(self, tokens: int, width: int) -> Tensor:
-        """Allocate `received` or `states`. A recorded step needs them where they never move."""
+        """Allocate `received` or `states`. A captured graph needs them at fixed addresses."""
         return torch.zeros(tokens, width, dtype=self.kernels.activations, device=self.kernels.device)
 
     def join_pipeline(self, max_tokens: int) -> None:
@@ -121,7 +121,7 @@ class Decoder:
         return self.finish(self.last_states(ids, batch, cache, batch.logit_rows), None)
 
     def finish(self, x: Tensor, rows: Tensor | None) -> Tensor | None:
-        """From last states to the logits of those in `rows`, or of all."""
+        """Compute the logits of the final hidden states in `rows`, or of all of them."""
         wanted = x if rows is None else x[rows]
         if self.states is not None:
             kept = x if self.keeps_every_state else wanted
@@ -129,7 +129,7 @@ class Decoder:
         return self.head(wanted) if len(wanted) and self.model.is_last_stage else None
 
     def last_states(self, ids: Tensor, batch: Batch, cache: dict[int, LayerState], rows: Tensor | None) -> Tensor:
-        """Run the layers, and return what they leave for the tokens in `rows`, or for all."""
+        """Run the layers, and return the final hidden states of the tokens in `rows`, or of all tokens."""
         stream = self._first_stream(ids, batch.data_parallel)
         cos_sin = [table[batch.positions] for table in self.rotary_tables]
         *others, (last_index, last) = self.layers.items()
@@ -152,11 +152,11 @@ class Decoder:
         return self.embedding(ids)
 
     def real_tokens(self, count: int) -> AbstractContextManager[None]:
-        """Say that nobody reads the results of the tokens after these, so that experts on the CPU can skip them."""
+        """Mark the tokens after the first `count` as padding, so that experts on the CPU can skip them."""
         return self.cpu_experts.only_first(count) if self.cpu_experts else nullcontext()
 
     def agree_on(self, ids: Tensor) -> Tensor:
-        """Every rank adds a padded row of IDs, and all use rank 0's."""
+        """Return rank 0's token IDs on every rank, by an all-gather of padded rows."""
         return self.ranks.all_gather(F.pad(ids, (0, -len(ids) % ID_PADDING)))[0, : len(ids)]
 
     def _first_stream(self, ids: Tensor, data_parallel: GatherScatter | None) -> Stream:

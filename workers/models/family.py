@@ -11,6 +11,6 @@ from latentserve.workers.models.spec import ModelSpec
 @dataclass(frozen=True)
 class Family:
     model_types: tuple[str, ...]  # As config.json names them.
-    config_class: str  # transformers' class, which validates the config and fills in its defaults.
-    spec: Callable[[Any], ModelSpec]  # From an instance of that class.
+    config_class: str  # The name of transformers' class, which validates the config and fills in its defaults.
+    spec: Callable[[Any], ModelSpec]  # Builds the spec from an instance of that class.
     gguf: dict[str, GgufReader] = field(default_factory=dict)  # By the `general.architecture` of a GGUF file.

@@ -1,4 +1,4 @@
-"""A checkpoint's multi-token prediction layer: from the model's last state and the next token, to the token after."""
+"""A checkpoint's MTP layer, which predicts a token from the token before it and the model's final hidden state."""
 
 from collections.abc import Callable
 
@@ -13,10 +13,10 @@ from latentserve.workers.models.source import Source
 
 
 class MtpDecoder(Decoder):
-    """A decoder of one layer. A checkpoint repeats the model's embedding and head for it, so it uses the model's."""
+    """A decoder of one layer. It shares the model's embedding and head, which the checkpoint only repeats for it."""
 
     def __init__(self, main: Decoder, max_tokens: int) -> None:
-        # Its experts go where those of the model's last layer are.
+        # The layer's experts are placed like those of the model's last layer.
         cpu_experts = main.cpu_experts if main.has_cpu_experts(len(main.model.layers) - 1) else None
         super().__init__(main.model.mtp, main.kernels, main.ranks, main.context, cpu_experts, main.fp8_cache)
         self.main = main
@@ -45,7 +45,7 @@ class MtpDecoder(Decoder):
         self.norm = weights.exact("shared_head.norm")
 
     def embed(self, ids: Tensor) -> Tensor:
-        """Each token goes with its row of `given`."""
+        """Combine each token's embedding with its hidden state in `given`."""
         epsilon = self.model.residual.epsilon
         token = self.kernels.norm(self.embedding(ids), self.token_norm, epsilon)
         state = self.kernels.norm(self.given[: len(ids)], self.state_norm, epsilon)

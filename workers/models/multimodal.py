@@ -5,19 +5,19 @@ from typing import Any
 
 from latentserve.workers.protocol.startup import StartupError
 
-# By model_type, with that of a text_config which names none.
+# Maps each wrapper's model_type to the type that is assumed if its text_config names none.
 WRAPPERS = {"kimi_k25": "deepseek_v3", "mistral3": "mistral"}
-# What the outer config decides, as in transformers.
+# The outer config decides these keys, as in transformers.
 OUTER_KEYS = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
 VISION = re.compile(r"(model\.)?(vision_tower|mm_projector|multi_modal_projector)\.")
-# As published, and as transformers names its modules. A quantization's lists may hold either inside a regex.
+# These match published names and transformers' module names. A quantization's lists may hold either in a regex.
 START = r"^(re:\^?(?:\.\*)?)?"
 DECODER = re.compile(START + r"(language_model\\?\.model|model\\?\.language_model(\\?\.model)?)\b")
 HEAD = re.compile(START + r"language_model(\\?\.(?![*+])|(?=\.[*+]))")  # A regex's ".*" must stay whole.
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """As if the text model had been published alone. Any other config is returned as it is."""
+    """Return the config as if the text model had been published alone. Any other config is returned as it is."""
     kind = str(config.get("model_type"))
     if kind not in WRAPPERS:
         return config
@@ -36,7 +36,7 @@ def text_name(name: str) -> str:
     if "language_model" not in name:
         return name
     name = HEAD.sub(r"\1", DECODER.sub(r"\1model", name))
-    return name.replace("model.blocks.", "model.layers.")  # transformers saves Kimi's layers under its tower's word.
+    return name.replace("model.blocks.", "model.layers.")  # transformers saves Kimi's layers as "blocks".
 
 
 def is_vision(name: str) -> bool:
@@ -44,7 +44,7 @@ def is_vision(name: str) -> bool:
 
 
 def with_text_names(value: Any) -> Any:
-    """Each method lists modules under keys of its own, so every string is tried."""
+    """Rename modules in a quantization config. Each method has keys of its own, so every string is tried."""
     if isinstance(value, dict):
         return {key: with_text_names(each) for key, each in value.items()}
     if isinstance(value, list):

@@ -51,7 +51,7 @@ def refuse_dropped_indexer(config: dict[str, Any], model: ModelSpec) -> None:
 
 
 def refuse_architecture(metadata: Metadata, supported: Collection[str]) -> None:
-    """The same for a GGUF file."""
+    """Refuse a GGUF file that is an adapter, or whose architecture is not supported."""
     name = metadata.text("general.architecture")
     if metadata.text("general.type", "model") == "adapter":
         raise StartupError(f"{metadata.file} is a LoRA adapter, not a model; merge it into its base model.")

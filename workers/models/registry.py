@@ -26,7 +26,7 @@ NO_TOKENS = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
 
 
 def model_spec(published: dict[str, Any]) -> ModelSpec:
-    """From config.json as it was published. The checkpoint's reader adds the quantization."""
+    """Build the spec from a published config.json. The checkpoint's reader adds the quantization."""
     raw = text_config(published)
     refuse_unsupported(raw, BY_MODEL_TYPE)
     family = BY_MODEL_TYPE[raw["model_type"]]

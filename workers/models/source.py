@@ -8,9 +8,9 @@ from latentserve.workers.models.spec import ModelSpec
 
 
 class Source(TensorSource, Protocol):
-    model: ModelSpec  # As the weights show it, which a plan made before they were downloaded may not.
+    model: ModelSpec  # The spec as the weights show it, which may differ from one made before their download.
 
     def has_mtp_layer(self) -> bool:
-        """It raises `StartupError` for a layer that is there but faulty."""
+        """Whether the checkpoint has an MTP layer. Raise `StartupError` if it has a faulty one."""
 
     def fingerprint(self, thorough: bool, progress: Callable[[int], object]) -> str: ...

@@ -17,7 +17,7 @@ from latentserve.workers.protocol.startup import StartupError
 class Quantization:
     """How a checkpoint's matrices reach the kernels."""
 
-    name: str  # As users know it.
+    name: str  # The name that users know.
     block: int  # Ranks divide columns in multiples of this, so that few blocks are cut. At most 128.
     format_of: Callable[[WeightSpec], WeightFormat | None]  # None for plain floats.
 
@@ -53,7 +53,7 @@ class ModelSpec:
     quantization: Quantization | None = None
     has_mtp: bool = False  # Whether the config declares an MTP layer. Only the files say if it is there.
 
-    # How a group has split it.
+    # The fields below say how a group has split the model.
     stage: range | None = None  # The layers of one pipeline stage. None stands for all.
     data_parallel: bool = False
 
@@ -63,7 +63,7 @@ class ModelSpec:
 
     @property
     def output_width(self) -> int:
-        """The values for each token that its last layer leaves, for the head or for the next stage."""
+        """The width of the last layer's output for each token, which goes to the head or to the next stage."""
         return self.hidden if self.is_last_stage else self.residual.width
 
     @property
@@ -73,13 +73,13 @@ class ModelSpec:
 
     @property
     def window(self) -> int | None:
-        """If no layer reads more than this many of a sequence's latest rows."""
+        """The largest sliding window, or None if any layer attends to the whole context."""
         windows = [state.window for layer in self.layers for state in layer.mixer.state(WHOLE)]
         return None if None in windows else max(filter(None, windows))
 
     @property
     def mixers(self) -> list[MixerSpec]:
-        """One of each kind in its own layers."""
+        """One mixer of each kind that this stage's layers have."""
         return list(dict.fromkeys(self.layers[index].mixer.standalone for index in self.own_layers))
 
     @property

@@ -1,4 +1,4 @@
-"""What to tell users about the splits: `plan`'s table, and a word at the start if the network is too slow."""
+"""What to tell users about the splits: `plan`'s table, and a warning at the start if the network is too slow."""
 
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.planning.capacity import GIB
@@ -6,7 +6,7 @@ from latentserve.workers.planning.splits import Hardware, Limits, ParallelPlan, 
 from latentserve.workers.protocol.startup import Options
 
 HEADINGS = ("split", "GiB a rank", "tokens that fit", "kB a token", "round trips", "one stream", "full batch")
-WORTH_SAYING = 1.5  # Times the limit of one stream.
+WORTH_SAYING = 1.5  # Another split is suggested if it is this many times as fast for one stream.
 
 
 def comparison(model: ModelSpec, options: Options, hardware: Hardware) -> tuple[list[tuple[str, ...]], str | None]:
@@ -24,7 +24,7 @@ def cells(limits: Limits) -> tuple[str, ...]:
 
 
 def better_split(model: ModelSpec, options: Options, hardware: Hardware) -> str | None:
-    """For a group on these nodes, whose link has been measured."""
+    """Suggest a much faster split, if there is one, for a group whose network has been measured."""
     ranks = hardware.nodes * hardware.ranks_per_node // options.pipeline_parallel
     present = ParallelPlan(1, options.pipeline_parallel, ranks, options.data_parallel_attention)
     own = limits_of(model, options, present, hardware)

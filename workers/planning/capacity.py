@@ -15,13 +15,13 @@ from latentserve.workers.planning.stages import split_model
 from latentserve.workers.protocol.startup import Options, StartupError
 
 GIB = 1 << 30
-USABLE = 0.9  # Of a device's memory. The rest is for activations, graphs and the driver.
+USABLE = 0.9  # This share of a device's memory is usable. The rest is for activations, graphs and the driver.
 MOST_RANKS = 256
 
 
 @dataclass(frozen=True, slots=True)
 class Room:
-    """The bytes that each rank can have, and the tokens of cache that a suggested layout must leave room for."""
+    """The bytes that each rank can have, and the tokens of cache that a suggested split must leave room for."""
 
     device: float
     host: float
@@ -66,7 +66,7 @@ def check_fit(
 
 
 def mtp_fits(model: ModelSpec, options: Options, rank: int, size: int, room: Room) -> bool:
-    """It must not cost a --max-context that would fit without it."""
+    """Whether the MTP layer fits, without crowding out a --max-context that would fit otherwise."""
     layer = Footprint.of_mtp_layer(model, options, rank, size)
     room = dataclasses.replace(room, tokens=options.cache_tokens or options.max_context or room.tokens)
     return room.holds([Footprint.of(model, options, rank, size).with_drafter(layer)])
@@ -101,7 +101,7 @@ def fewer_bits(model: ModelSpec, options: Options, size: int, room: Room) -> str
 
 
 def experts_on_host(model: ModelSpec, options: Options, size: int, room: Room) -> str | None:
-    """The fewest layers that make room on the device. If the host cannot hold those, rounded ones may do."""
+    """Suggest the fewest layers to move to the host, quantized if the host cannot hold them otherwise."""
     if options.device == "cpu" or not model.experts:
         return None
     rounded = [(f"--quantization {name} ", smaller) for name, smaller in quantizations(model, options)]
@@ -115,7 +115,7 @@ def experts_on_host(model: ModelSpec, options: Options, size: int, room: Room) -
 
 
 def fewest_host_layers(model: ModelSpec, options: Options, size: int, room: Room) -> int:
-    """One more than the model has, if even all are too few."""
+    """Return the fewest layers whose experts must move, or one more than the model has if even all are too few."""
 
     def enough(count: int) -> bool:
         return room.device_holds(ends(model, dataclasses.replace(options, cpu_experts=count), size))
@@ -134,7 +134,7 @@ def quantizations(model: ModelSpec, options: Options) -> Iterator[tuple[str, Mod
 
 
 def ends(model: ModelSpec, options: Options, size: int) -> list[Footprint]:
-    """Rank 0 gathers the logits, and the last rank has the most of what does not divide evenly."""
+    """Return the fullest ranks: rank 0 gathers the logits, and the last gets the remainder of uneven splits."""
     stages = split_model(model, options, size)
     return [Footprint.of(stage, options, rank, size) for stage in stages for rank in {0, size - 1}]
 
@@ -186,7 +186,7 @@ def size_rows(model: ModelSpec, options: Options, ranks: list[Footprint]) -> dic
 
 
 def mtp_row(model: ModelSpec, options: Options, ranks: list[Footprint], count: int, room: Room) -> str:
-    """It goes to the last `count` of the ranks, which are the last stage's."""
+    """Describe the MTP layer's cost. It goes to the last `count` ranks, which form the last stage."""
     layers = [Footprint.of_mtp_layer(model, options, rank, count) for rank in range(count)]
     both = ranks[:-count] + [own.with_drafter(layer) for own, layer in zip(ranks[-count:], layers, strict=True)]
     size = f"{max(layer.weight_bytes + layer.host_bytes for layer in layers) / GIB:,.2f} GiB more per rank"

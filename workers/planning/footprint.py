@@ -12,25 +12,25 @@ from latentserve.workers.layers.weight_spec import Role, WeightSpec
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.protocol.startup import Options
 
-CALL_BYTES = 32 << 10  # Of Python objects, for one layer's calls on one tape.
+CALL_BYTES = 32 << 10  # The bytes of Python objects for one layer's calls on one tape.
 
 
 @dataclass(slots=True)
 class Footprint:
     """One rank's needs. What is `active` is what one token is multiplied by, on average."""
 
-    token_bytes: float  # Of cache.
+    token_bytes: float  # The bytes of cache for each token.
     tape_bytes: int = 0
     host_step_bytes: int = 0  # For the largest step of the experts on the host.
     parameters: int = 0
     active_parameters: float = 0
-    weight_bytes: float = 0  # On its device.
+    weight_bytes: float = 0  # The bytes of weights on the rank's device.
     active_bytes: float = 0
-    routed_bytes: float = 0  # Of `weight_bytes`, those of routed experts.
-    routed_share: float = 0  # Of the routed experts, those that one token uses.
-    host_bytes: float = 0  # Of the experts that --cpu-experts keeps on the host.
+    routed_bytes: float = 0  # The part of `weight_bytes` that is routed experts.
+    routed_share: float = 0  # The share of the routed experts that one token uses.
+    host_bytes: float = 0  # The bytes of the experts that --cpu-experts keeps on the host.
     host_active_bytes: float = 0
-    overlapped_bytes: float = 0  # Of `active_bytes`, those that the device reads while the host works.
+    overlapped_bytes: float = 0  # The part of `active_bytes` that the device reads while the host works.
 
     @classmethod
     def of(cls, model: ModelSpec, options: Options, rank: int, size: int) -> "Footprint":
@@ -55,7 +55,7 @@ class Footprint:
         return own
 
     def add(self, model: ModelSpec, options: Options, weights: Iterable[WeightSpec], on_host: bool = False) -> None:
-        """`on_host` says whether the routed experts among them stay in host memory."""
+        """Count these weights. `on_host` says whether the routed experts among them stay in host memory."""
         dtype_bytes = DTYPE_BYTES[dtype_name(model, options)]
         for weight in weights:
             copies = len(weight.experts)
@@ -89,7 +89,7 @@ class Footprint:
 
 
 def host_layers(model: ModelSpec, options: Options) -> list[int]:
-    """Those of its own layers that --cpu-experts moves. It counts from the model's first layer that has experts."""
+    """Return this stage's layers that --cpu-experts moves. The flag counts from the model's first MoE layer."""
     if not options.cpu_experts or options.on_cpu_kernels:
         return []
     with_experts = [index for index, layer in enumerate(model.layers) if layer.experts]
@@ -130,10 +130,10 @@ def tape_bytes(model: ModelSpec, options: Options, rank: int, size: int) -> int:
     mixers = sum(mixer.activations(shard, options.shard_cache) for mixer in model.mixers)
     mlps = sum(mlp.activations(shard, options.shard_cache) for mlp in {layer.mlp for layer in model.layers})
     logits = 2 * len(model.vocabulary.own_tokens(shard))
-    if rank == 0 and size > 1:  # It gathers the shares, and joins them.
+    if rank == 0 and size > 1:  # Rank 0 gathers the ranks' logits, and joins them.
         logits += 3 * model.vocabulary.size
     page_table = pages_for(options.max_context or model.context)
-    pooled = size if model.data_parallel else 1  # For each token of its own, a tape has this many of the step's.
+    pooled = size if model.data_parallel else 1  # A tape holds this many of the step's tokens for each local one.
     each_token = 4 * (mixers + page_table + pooled * (8 * model.residual.width + mlps + logits))
     batches = [batch for batch in TAPED_BATCHES if batch <= options.decode_rows]
     return sum(batch * each_token + (len(model.own_layers) + 1) * CALL_BYTES for batch in batches)

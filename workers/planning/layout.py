@@ -7,7 +7,7 @@ from latentserve.workers.protocol.startup import Options
 
 
 def splits_well(model: ModelSpec, size: int) -> bool:
-    """Any number of ranks works, but one with no head is idle through attention."""
+    """Whether every rank gets a head. Any number of ranks works, but one with no head is idle during attention."""
     return all(mixer.own_heads(model.shard(rank, size)) for mixer in model.mixers for rank in range(size))
 
 

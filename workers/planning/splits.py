@@ -13,12 +13,12 @@ from latentserve.workers.planning.layout import repeats_cache, splits_well
 from latentserve.workers.planning.stages import possible_starts, split_model
 from latentserve.workers.protocol.startup import Options
 
-TYPICAL_CONTEXT = 4096  # Of each sequence in a full batch.
+TYPICAL_CONTEXT = 4096  # The context that is assumed for each sequence in a full batch.
 
 
 @dataclass(frozen=True, slots=True)
 class Hardware:
-    """In bytes and seconds. Memory is each rank's, and the link each node's. Within a node, talk is free."""
+    """A cluster, in bytes and seconds. Memory is per rank, and the link per node. Traffic within a node is free."""
 
     nodes: int
     ranks_per_node: int
@@ -34,7 +34,7 @@ class Hardware:
 class ParallelPlan:
     groups: int
     stages: int
-    ranks: int  # In each stage.
+    ranks: int  # The ranks in each stage.
     data_parallel: bool
 
     @property
@@ -56,10 +56,10 @@ class ParallelPlan:
 
 @dataclass(frozen=True, slots=True)
 class Traffic:
-    """Between nodes, for one token."""
+    """The traffic between nodes for one token."""
 
     round_trips: int = 0
-    sent_bytes: float = 0  # By one node.
+    sent_bytes: float = 0  # The bytes that one node sends.
 
     def seconds(self, tokens: float, hardware: Hardware) -> float:
         return self.round_trips * hardware.round_trip + tokens * self.sent_bytes / hardware.link
@@ -68,12 +68,12 @@ class Traffic:
 @dataclass(frozen=True, slots=True)
 class Limits:
     split: ParallelPlan
-    weight_bytes: float  # Of the fullest rank.
-    tokens: int  # That fit, in all groups.
+    weight_bytes: float  # The weights on the fullest rank.
+    tokens: int  # The tokens of cache that fit, in all groups together.
     fits: bool
     traffic: Traffic
-    single: float  # Tokens a second.
-    batch: float  # The same, of all groups.
+    single: float  # Tokens per second for one stream.
+    batch: float  # Tokens per second at a full batch, in all groups together.
 
     @property
     def merit(self) -> float:
@@ -90,7 +90,7 @@ def best_of(limits: list[Limits]) -> Limits | None:
 
 
 def possible_splits(model: ModelSpec, options: Options, hardware: Hardware) -> Iterator[ParallelPlan]:
-    """Those that use every rank, and whole nodes for each stage."""
+    """Yield the splits that use every rank, and whole nodes for each stage."""
     for groups in divisors(hardware.nodes):
         for stages in divisors(hardware.nodes // groups):
             ranks = hardware.nodes // groups // stages * hardware.ranks_per_node
@@ -106,13 +106,13 @@ def limits_of(model: ModelSpec, options: Options, split: ParallelPlan, hardware:
     stages = split_model(model, options, split.ranks)
     ends = [[Footprint.of(stage, options, rank, split.ranks) for rank in {0, split.ranks - 1}] for stage in stages]
     ranks = [rank for stage in ends for rank in stage]
-    nodes = -(-split.ranks // hardware.ranks_per_node)  # Of a stage.
+    nodes = -(-split.ranks // hardware.ranks_per_node)  # The nodes of one stage.
     collectives = [collective_traffic(stage, options, nodes) for stage in stages]
     hops = Traffic(split.stages, (split.stages - 1) * row_bytes(model, options)) if split.stages > 1 else Traffic()
 
     def stage_seconds(sequences: float, context: int) -> list[float]:
         reads = (max(read_seconds(rank, sequences, context, hardware) for rank in stage) for stage in ends)
-        sent = max(2, sequences) if split.data_parallel else sequences  # One alone goes by all-reduces.
+        sent = max(2, sequences) if split.data_parallel else sequences  # A single sequence uses all-reduces.
         return [read + traffic.seconds(sent, hardware) for read, traffic in zip(reads, collectives, strict=True)]
 
     tokens = max(0, tokens_that_fit(ranks, hardware.memory))
@@ -140,7 +140,7 @@ def limits_of(model: ModelSpec, options: Options, split: ParallelPlan, hardware:
 
 
 def read_seconds(rank: Footprint, sequences: float, context: int, hardware: Hardware) -> float:
-    """For one step's weights and cache. Tokens choose their experts at random, and share those that they agree on."""
+    """Return the time to read a step's weights and cache, if tokens choose their experts at random."""
     chance = rank.routed_share
     further = 1 - (1 - chance) ** sequences - chance  # The share of the experts beyond the first token's.
     on_device = further * rank.routed_bytes + sequences * context * rank.token_bytes
@@ -149,7 +149,7 @@ def read_seconds(rank: Footprint, sequences: float, context: int, hardware: Hard
 
 
 def collective_traffic(stage: ModelSpec, options: Options, nodes: int) -> Traffic:
-    """Two for each layer: all-reduces, or an all-gather and a reduce-scatter, which each move half as much."""
+    """Count two collectives a layer: all-reduces, or an all-gather and a reduce-scatter, which move half as much."""
     if nodes == 1:
         return Traffic()
     count = 2 * len(stage.own_layers)

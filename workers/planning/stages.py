@@ -39,7 +39,7 @@ def even_cuts(sizes: list[float], count: int) -> tuple[int, ...]:
 
     @functools.cache
     def best(end: int, runs: int) -> tuple[float, float, tuple[int, ...]]:
-        """For the sizes before `end`: the largest sum, the sum of the sums' squares, and the bounds."""
+        """Return the best cut of the sizes before `end`, as (largest sum, sum of the sums' squares, bounds)."""
         if runs == 1:
             return totals[end], totals[end] ** 2, (0, end)
         choices = []

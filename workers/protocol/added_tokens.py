@@ -16,7 +16,7 @@ UNUSED_BYTES = frozenset(map(chr, FORBIDDEN + CONTROLS))
 
 
 def misread_tokens(tokenizer_json: str) -> dict[int, str]:
-    """The text of each such token, by its ID. One that ordinary text is also split into must stay bytes."""
+    """Return each misread token's text, by ID. A token that ordinary text is also split into must stay bytes."""
     spec = json.loads(tokenizer_json)
     if '"ByteLevel"' not in json.dumps(spec.get("decoder")):
         return {}

@@ -40,7 +40,7 @@ class Channel(Generic[T]):
 
     @contextlib.asynccontextmanager
     async def switching_to(self, connection: Connection) -> AsyncIterator[None]:
-        """For the end that listens, which may not have noticed that its previous connection is broken."""
+        """Replace the listening end's connection. That end may not have noticed that the previous one is broken."""
         if self.connection:
             self.connection.close()
         self.connection = connection
@@ -48,7 +48,7 @@ class Channel(Generic[T]):
             yield
 
     async def run(self, connection: Connection, peer_received: int, silence_seconds: float | None) -> None:
-        """Raises OSError when the connection breaks or falls silent."""
+        """Exchange items over a connection. Raise OSError when it breaks or falls silent."""
 
         async def send() -> None:
             items = await self.outbox.take(HEARTBEAT)  # A firewall may forget an idle connection.

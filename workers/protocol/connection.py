@@ -19,7 +19,7 @@ import msgspec
 
 from latentserve.workers.protocol.messages import VERSION, Address
 
-MAX_MESSAGE_BYTES = 256 << 20  # The scores of a whole prompt travel as one output.
+MAX_MESSAGE_BYTES = 256 << 20  # The logprobs of a whole prompt travel as one output.
 GREETING_SECONDS = 30
 SECRET_BYTES = 32
 NUMBER = struct.Struct(">I")
@@ -35,7 +35,7 @@ class ProtocolError(ConnectionError):
 
 
 class Connection:
-    """Its methods raise OSError once it is broken."""
+    """A stream of messages. Its methods raise OSError once it is broken."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader = reader
@@ -55,7 +55,7 @@ class Connection:
         await self.send_batch(items[middle:], wrap)
 
     async def receive(self, kind: type[T], timeout: float | None = None) -> T:
-        """It does not yield while messages are waiting, so a reader that is behind takes them as one step."""
+        """Read a message. This does not yield while messages wait, so a lagging reader takes them all in one go."""
         async with asyncio.timeout(timeout):
             length = await self.read_number()
             check_size(length)
@@ -80,7 +80,7 @@ class Connection:
         self.writer.write(data)
 
     def close(self) -> None:
-        """Drop it at once, with whatever is unsent."""
+        """Drop the connection at once, with any unsent data."""
         self.writer.transport.abort()
 
     async def _send_encoded(self, data: bytes) -> None:
@@ -129,7 +129,7 @@ class Listener:
 
 
 async def connect(address: Address, timeout: float) -> Connection:
-    """It returns once the listener has answered the greeting, which shows that its process is alive."""
+    """Connect, and return once the listener has answered the greeting, which shows that its process is alive."""
     place = f"{address.host}:{address.port}"
     with contextlib.ExitStack() as on_failure:
         try:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
-MAX_OVERTAKES = 15  # In a row. Then the oldest of those that were overtaken is promoted, so that none starves.
+MAX_OVERTAKES = 15  # After this many overtakes in a row, the oldest overtaken waiter is promoted, so none starves.
 ARRIVAL = attrgetter("arrival")
 
 
@@ -25,7 +25,7 @@ class FairQueue(Generic[T]):
         self.levels: dict[int, OrderedDict[str, list[T]]] = {}
         self.members: set[T] = set()
         self.overtakes = 0
-        self.promoted: T | None = None  # It goes next, whatever comes meanwhile.
+        self.promoted: T | None = None  # This waiter goes next, whatever arrives meanwhile.
 
     def __len__(self) -> int:
         return len(self.members)

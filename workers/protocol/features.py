@@ -63,7 +63,7 @@ def features_of(options: Options) -> set[str]:
 
 
 def resolve(features: Collection[str]) -> dict[str, str]:
-    """Refuse features that exclude each other. Returns those that give way instead, each with the reason."""
+    """Refuse features that exclude each other. Return those that are turned off instead, each with the reason."""
     turned_off: dict[str, str] = {}
     for feature, other, reason, gives_way in EXCLUSIONS:
         if all(each in features and each not in turned_off for each in (feature, other)):

@@ -19,7 +19,7 @@ RAY_LOGGERS = ("ray", "ray.serve")  # They come with handlers of their own.
 
 
 def start_logging(source: str, level: str, style: str, quote_errors: bool = True) -> None:
-    """Send this process's records to stderr. Other libraries are heard from warnings up."""
+    """Send this process's records to stderr. Other libraries log only warnings and above."""
     threshold = logging.getLevelNamesMapping()[level.upper()]
     handler = logging.StreamHandler()
     handler.setLevel(threshold)
@@ -73,7 +73,7 @@ def as_text(line: dict[str, Any]) -> str:
 
 
 def frames_of(error: BaseException, depth: int = 4) -> str:
-    """Its type and where it was raised, after those of what led to it."""
+    """Format an error's type and traceback without its message, after those of the errors that caused it."""
     causes = error.exceptions[:1] if isinstance(error, BaseExceptionGroup) else [error.__cause__ or error.__context__]
     earlier = "".join(frames_of(cause, depth - 1) for cause in causes if cause and depth)
     frames = "".join(traceback.format_tb(error.__traceback__))

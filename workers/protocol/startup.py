@@ -6,7 +6,7 @@ from typing import Any
 STACK_BYTES = 512 << 20  # For threads that hold grammars. llguidance recurses along every chain of references.
 DRAFTERS = ("auto", "off", "ngram", "mtp")  # Any other --speculate names a model.
 MIN_MIXED_PREFILL = 160
-MAX_DRAFTS = 15  # For one sequence in one step.
+MAX_DRAFTS = 15  # The most drafts for one sequence in one step.
 
 
 class StartupError(Exception):
@@ -48,7 +48,7 @@ class Options:
 
     @property
     def ranks(self) -> int:
-        """In a group."""
+        """The count of ranks in a group."""
         return self.tensor_parallel * self.pipeline_parallel
 
     @property
@@ -81,7 +81,7 @@ class Options:
 
     @property
     def mixed_prefill(self) -> int:
-        """Tokens of prefill in a step that has decodes. A GPU reads every expert for far fewer, so more are cheap."""
+        """The prefill tokens in a step with decodes. Far fewer make a GPU read every expert, so more are cheap."""
         return max(MIN_MIXED_PREFILL, self.step_tokens // (4 if self.all_on_gpu else 8))
 
 
@@ -89,8 +89,8 @@ class Options:
 class ModelFacts:
     """What the ingress needs to know of a checkpoint."""
 
-    folder: str  # Of its tokenizer.
-    commit: str | None  # On the hub.
+    folder: str  # The folder of the model's tokenizer.
+    commit: str | None  # The model's commit on the hub.
     vocabulary: int
     context: int
     end_tokens: tuple[int, ...]

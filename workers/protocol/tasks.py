@@ -1,4 +1,4 @@
-"""What the tasks at either end of a connection are made of."""
+"""Asyncio helpers for the tasks at either end of a connection."""
 
 import asyncio
 import contextlib
@@ -16,12 +16,12 @@ class Mailbox(Generic[T]):
         self.woken = asyncio.Event()
 
     def put(self, items: Iterable[T] = ()) -> None:
-        """With no items, this only wakes the reader."""
+        """Add items and wake the reader. With no items, this only wakes it."""
         self.items += items
         self.woken.set()
 
     async def take(self, timeout: float | None = None) -> list[T]:
-        """Empty if nothing came within `timeout` seconds."""
+        """Take all items, or return an empty list if none came within `timeout` seconds."""
         if not self.woken.is_set():
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
@@ -45,7 +45,7 @@ async def forever(action: Callable[[], Awaitable[None]]) -> None:
 
 
 async def together(*jobs: Coroutine[Any, Any, None]) -> None:
-    """Run all until one raises, and raise what it did.
+    """Run all the jobs until one raises, and then raise its exception.
 
     A TaskGroup would leave its caller marked as cancelled. In Python 3.11.2, the caller's next timeout then ends it.
     """

@@ -28,12 +28,12 @@ class TextFiles:
 
     @property
     def digest(self) -> str:
-        """The same on every machine. Two machines may have downloaded more or fewer of one commit's files."""
+        """A digest that is the same on every machine, even if they downloaded different subsets of a commit."""
         content = self.facts.commit or self._files_digest()
         return hashlib.sha256(repr(dataclasses.replace(self.facts, folder=content)).encode()).hexdigest()[:32]
 
     def unpack(self, parent: Path) -> ModelFacts:
-        """The facts, with a folder under `parent` that nothing will change."""
+        """Write the files to a folder under `parent` that nothing will change, and return facts that name it."""
         folder = parent / self._files_digest()
         if not folder.exists():
             with creating_folder(folder) as written:

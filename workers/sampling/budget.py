@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 from latentserve.workers.protocol.grammar_limits import too_complex
 
-TOKEN_SECONDS = 0.02  # Common grammars take a hundredth of this.
+TOKEN_SECONDS = 0.02  # Common grammars take a hundredth of this for each token.
 RESERVE_SECONDS = 0.25
 TOO_SLOW = too_complex(f"following it takes longer than the limit of {TOKEN_SECONDS * 1000:g} ms for each token")
 
 
 class GrammarBudget:
-    """Shared by all of a request's prompts and choices. A busy machine does not add to its processor time."""
+    """One budget serves all of a request's prompts and choices. It counts CPU time, so load does not affect it."""
 
     def __init__(self) -> None:
         self.seconds = RESERVE_SECONDS

@@ -14,7 +14,7 @@ from latentserve.workers.protocol.grammar_limits import explain, new_matcher
 from latentserve.workers.protocol.startup import ModelFacts
 
 CACHED = 128
-CACHED_SECONDS = 4.0  # The time that a grammar took to compile is the one measure of its memory.
+CACHED_SECONDS = 4.0  # This caps the cached grammars' total compile time, the only measure of their memory.
 
 
 class GrammarError(ValueError):
@@ -43,7 +43,7 @@ class TokenTable:
 
 
 def read_tokens(model: ModelFacts) -> Any:
-    """llguidance's tokenizer. Its own reading is corrected where it misreads a token, or lacks an end token."""
+    """Build llguidance's tokenizer, and correct it where it misreads a token or lacks an end token."""
     from llguidance import LLTokenizer, TokenizerWrapper
 
     text = Path(model.folder, "tokenizer.json").read_text(encoding="utf-8")
@@ -63,17 +63,17 @@ def read_tokens(model: ModelFacts) -> Any:
 
 class Grammars:
     def __init__(self, model: ModelFacts) -> None:
-        """Reading the tokenizer holds the interpreter for up to a second, so it is done once, at start."""
-        self.compiled: OrderedDict[str, Compiled] = OrderedDict()  # The latest used comes last.
+        """Reading the tokenizer holds the GIL for up to a second, so it is done once, at start."""
+        self.compiled: OrderedDict[str, Compiled] = OrderedDict()  # The most recently used entry comes last.
         self.lock = threading.Lock()
         self.tokens: Any = None
         try:
             self.tokens = read_tokens(model)
-        except (ImportError, OSError, ValueError) as error:  # All else can be served without it.
+        except (ImportError, OSError, ValueError) as error:  # Requests without a grammar can still be served.
             self.why_unavailable = f"llguidance cannot read this model's tokenizer ({error})."
 
     def matcher(self, grammar: str) -> Any:
-        """A new matcher at the grammar's start. Compiling lets other threads run."""
+        """Return a new matcher at the grammar's start. Compiling releases the GIL."""
         if self.tokens is None:
             raise GrammarError(self.why_unavailable)
         compiled = self._entry(grammar)

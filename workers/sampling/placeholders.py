@@ -8,7 +8,7 @@ from latentserve.kernels.transfer import beside
 
 
 def placeholder(row: int) -> int:
-    """For the token that is sampled in this row."""
+    """Return the placeholder for the token that is sampled in this row."""
     return -1 - row
 
 

@@ -1,4 +1,4 @@
-"""What a request's own tokens do to its next logits: biases, penalties, a least length and a grammar.
+"""Logit processors for one request: biases, penalties, a minimum length and a grammar.
 
 All of it is rebuilt from the tokens when a request is submitted again.
 """
@@ -51,12 +51,12 @@ class LogitProcessor:
         self.repeated = self.shared.repeated
         self.budget = self.shared.budget
         self.generated = 0
-        self.tokens = array("q")  # The generated ones, each once, if they are penalised.
-        self.terms = array("f")  # Two for each of them.
+        self.tokens = array("q")  # The distinct generated tokens, if they are penalised.
+        self.terms = array("f")  # A divisor and a cost for each of those tokens.
         self.offsets: dict[int, int] = {}  # Where a token's terms start.
         self._count(submit.generated)
         if matcher:
-            matcher.consume_tokens(submit.generated)  # Not on the step loop, so not from the budget.
+            matcher.consume_tokens(submit.generated)  # This runs off the step loop, so the budget is not charged.
 
     @staticmethod
     def needed(sampling: Sampling) -> bool:
@@ -76,14 +76,14 @@ class LogitProcessor:
                 self.matcher.consume_tokens(tokens)
 
     def forced_tokens(self) -> list[int]:
-        """Of the text that the grammar leaves no choice about."""
+        """Return the next tokens that the grammar forces."""
         if not self.matcher or self.budget.exhausted:
             return []
         with self.budget.spending():
             return self.matcher.compute_ff_tokens()
 
     def allowed(self, vocabulary: int) -> np.ndarray | None:
-        """A bit for each token, lowest first; or None if all are allowed."""
+        """Return a bitmask of the allowed tokens, lowest bit first, or None if all are allowed."""
         too_short = self.generated < self.sampling.min_tokens
         if not self.matcher and not too_short:
             return None
@@ -99,7 +99,7 @@ class LogitProcessor:
         without_stops = bits.copy()
         for token in self.sampling.stop_tokens:
             without_stops[token // 8] &= 0xFF ^ (1 << token % 8)
-        return without_stops if without_stops.any() else bits  # A grammar that is complete must be let end.
+        return without_stops if without_stops.any() else bits  # A complete grammar must be allowed to end.
 
     def _count(self, tokens: list[int]) -> None:
         self.generated += len(tokens)
@@ -135,7 +135,7 @@ def process_logits(logits: Tensor, processors: dict[int, LogitProcessor]) -> Non
 
 
 def apply_biases(logits: Tensor, processors: dict[int, LogitProcessor]) -> None:
-    """Each bias is spread over one row of a table, however many choices have it."""
+    """Add the logit biases. Each set is scattered into one row of a table, however many choices share it."""
     vocabulary = logits.shape[1]
     active = {row: processor for row, processor in processors.items() if len(processor.biased)}
     if not active:
@@ -161,7 +161,7 @@ def apply_prompt_penalties(logits: Tensor, processors: dict[int, LogitProcessor]
 
 
 def apply_penalties(logits: Tensor, processors: dict[int, LogitProcessor]) -> None:
-    """For the generated tokens."""
+    """Apply the penalties for the generated tokens."""
     vocabulary = logits.shape[1]
     active = {row: processor for row, processor in processors.items() if processor.tokens}
     if not active:

@@ -1,4 +1,4 @@
-"""From logits to tokens, on the device. A draw is a function of (seed, choice, position) and the logits."""
+"""Samples tokens on the device. A draw is a function of (seed, choice, position) and the logits."""
 
 import hashlib
 import math
@@ -22,7 +22,7 @@ SETTINGS = attrgetter("temperature", *(keep.__name__ for keep in FILTERS))
 class Draw(NamedTuple):
     sampling: Sampling
     choice: int
-    position: int  # In the whole sequence, so that a reply which is sent back as a prompt goes on as it would have.
+    position: int  # It counts the prompt too, so a reply that is sent back as a prompt goes on as it would have.
 
 
 DrawFields = tuple[Sampling, int, int]  # A plain tuple takes a tenth of the time to make.
@@ -61,7 +61,7 @@ def apply_filters(kernels: Kernels, logits: Tensor, samplings: list[Sampling]) -
 
 
 def noise_keys(draws: Sequence[DrawFields]) -> np.ndarray:
-    """[draws, 2]: two 32-bit words each."""
+    """Return each draw's key for the noise, as [draws, 2] 32-bit words."""
     names = [b"%d %d %d" % (sampling.seed, choice, position) for sampling, choice, position in draws]
     digests = b"".join([hashlib.blake2b(name, digest_size=8).digest() for name in names])
     return np.frombuffer(digests, "<u4").reshape(-1, 2).astype(np.int64)

@@ -100,14 +100,14 @@ class Manifest:
         return tensor, 0, weight.shape[0]
 
     def _check_nothing_is_left(self) -> None:
-        """Activations are not quantized to 4 bits, so they need no scale."""
+        """Refuse tensors that the model does not use. Input scales are ignored, as activations are never 4-bit."""
         for name in unexpected_tensors(self.header.tensors, self.used, len(self.model.layers)):
             if not name.endswith(".input_scale"):
                 file = self.header.tensors[name].file
                 raise StartupError(f"{file} holds the tensor {shown(name)}, for which its model has no place.")
 
     def _format(self, weight: WeightSpec) -> WeightFormat | None:
-        """Two matrices that are fused are dequantized if their formats differ. The kernels look up no FP8 rows."""
+        """Return None to dequantize fused matrices of different formats, and FP8 embeddings, which lack a kernel."""
         names = weight.name, weight.fused_with or weight.name
         own, other = (self.places[name].entry.type.format if name in self.places else None for name in names)
         is_fp8_table = own == FP8 and weight.gguf == "token_embd.weight"

@@ -1,4 +1,4 @@
-"""Each fast path is checked and timed beside the plain kernel. The ranks try it together, and use it all or none."""
+"""Checks and times each fast path against the plain kernel. The ranks try it together, and all or none use it."""
 
 import dataclasses
 import itertools
@@ -29,7 +29,7 @@ class Autotuner:
         self.choices: list[KernelChoice] = []
 
     def choose(self, operations: list[Operation]) -> None:
-        """Adopt the quickest good path of each. Every rank calls this, though some may lack an operation or a path."""
+        """Adopt each operation's fastest correct path. Every rank calls this, even if it lacks some of them."""
         own = {(operation.name, path.kernel): path for operation in operations for path in operation.paths}
         lists = self._from_all([(each.name, each.plain, [path.kernel for path in each.paths]) for each in operations])
         plain = {name: kernel for rank in lists for name, kernel, _ in rank}
@@ -44,7 +44,7 @@ class Autotuner:
             self.choices.append(choice)
 
     def _evaluate(self, operation: str, path: FastPath | None) -> TrialResult:
-        """The worst of the ranks'. One that passed before is still run once, in case it no longer loads."""
+        """Return the worst of the ranks' results. A path that passed before is run once, in case it no longer loads."""
         subject = f"{operation} {path.kernel} {path.shapes} {path.tolerance} {self.rendezvous.rank}" if path else ""
         own = self.results.find(subject) if path else TrialResult()
         known = self._results_of_all(own)
@@ -63,7 +63,7 @@ class Autotuner:
                     path.prepare()
                 synchronize(self.device)
         except Exception as error:
-            if is_usable(self.device):  # A missing tool or too little memory may be mended, so this is not kept.
+            if is_usable(self.device):  # A missing tool or a lack of memory may get fixed, so this result is not saved.
                 return TrialResult(f"it failed ({summary(error) or type(error).__name__})")
             self.results.keep(subject, TrialResult(f"it faulted the GPU ({summary(error)})"))
             raise StartupError(
@@ -91,7 +91,7 @@ class Autotuner:
 
 
 def compare(path: FastPath, device: torch.device) -> TrialResult:
-    """Every case is run, whatever the first showed: another rank may be waiting in a collective."""
+    """Check and time a path. Every case runs even after a failure, since another rank may wait in a collective."""
     errors = []
     ratios = []
     for case in path.cases():
@@ -120,7 +120,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def is_usable(device: torch.device) -> bool:
-    """After an illegal access, every later call on a GPU fails too."""
+    """Whether the device still works. After an illegal access, every later call on a GPU fails too."""
     try:
         return bool(torch.ones(1, device=device).item())
     except RuntimeError:

@@ -1,4 +1,4 @@
-"""Recorded steps with prefill, as a fast path: the plain way is to launch every kernel."""
+"""Treats prefill graphs as a fast path, which is checked and timed against eager execution."""
 
 import functools
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from latentserve.workers.executor.prefill_graphs import PrefillGraphs
 from latentserve.workers.executor.runner import Runner
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, pages_for
 
-# Padding changes how sums are split, and in a deep model one flipped choice of experts grows. A fault gives about 1.
+# Padding changes the order of sums, and one flipped choice of experts grows with depth. A real fault gives about 1.
 TOLERANCE = 0.3
 
 

@@ -1,4 +1,4 @@
-"""What became of each fast path on this machine, kept so that a restart is quick and does not repeat a crash."""
+"""Saves each fast path's autotuning result, so that a restart is quick and does not repeat a crash."""
 
 import contextlib
 import dataclasses
@@ -17,14 +17,14 @@ import torch
 from latentserve.kernels import fast_paths
 from latentserve.kernels.folders import cache_folder
 
-MOST_DEATHS = 2  # One may be no more than a Ctrl-C during a long build.
+MOST_DEATHS = 2  # A single death may be just a Ctrl-C during a long build.
 LIBRARIES = ("torch", "triton", "flashinfer-python")
 
 
 @dataclass(frozen=True, slots=True)
 class TrialResult:
-    fault: str = ""  # Why it cannot be used, however quick.
-    time_ratio: float = 0.0  # To the plain kernel's.
+    fault: str = ""  # Why the path cannot be used, however fast it is.
+    time_ratio: float = 0.0  # The path's time divided by the plain kernel's.
     error: float = 0.0
 
     @property
@@ -33,10 +33,10 @@ class TrialResult:
 
 
 class TrialResults:
-    """A file for each. Any change to the GPU, the libraries or our kernels gives other names."""
+    """Keeps each result in a file. Any change to the GPU, the libraries or our kernels changes the files' names."""
 
     def __init__(self, folder: Path, machine: str, gpu: str = "0") -> None:
-        """Deaths are counted for each `gpu` apart, since one Ctrl-C ends the trials on all of a node's."""
+        """Deaths are counted for each `gpu` separately, since one Ctrl-C ends the trials on all of a node's GPUs."""
         self.folder = folder
         self.machine = machine
         self.gpu = gpu
@@ -59,7 +59,7 @@ class TrialResults:
 
     @contextlib.contextmanager
     def trying(self, subject: str) -> Iterator[None]:
-        """A process that dies in here leaves a file, and with it no lock."""
+        """Hold a locked marker file during a trial. A process that dies here leaves the marker behind, unlocked."""
         self.folder.mkdir(parents=True, exist_ok=True)
         name = self._path(subject).stem
         with (self.folder / f"{name}.{self.gpu}.{secrets.token_hex(4)}.trying").open("w") as marker:
@@ -74,7 +74,7 @@ class TrialResults:
 
 
 def is_abandoned(marker: Path) -> bool:
-    """Otherwise another group on this node is trying the same now."""
+    """Whether the marker's process has died. A locked marker means that another group is running the same trial."""
     try:
         with marker.open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

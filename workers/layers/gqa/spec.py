@@ -15,12 +15,12 @@ class GqaSpec(MixerSpec):
     module = "latentserve.workers.layers.gqa.module:GroupedAttention"
     features = frozenset([GROUPED_QUERY])
 
-    groups: int  # Key-value heads.
-    width: int  # Of a head.
+    groups: int  # The count of key-value heads.
+    width: int  # The width of a head.
     window: int | None = None
-    bias: bool = False  # Of queries, keys and values.
+    bias: bool = False  # Whether queries, keys and values have biases.
     output_bias: bool = False
-    head_norm_epsilon: float | None = None  # If each query and key is normed.
+    head_norm_epsilon: float | None = None  # Set if each query and key is normed.
 
     def own_heads(self, shard: Shard) -> range:
         return shard.heads(self.heads, self.groups, self.width)[0]

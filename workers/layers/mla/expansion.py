@@ -15,13 +15,13 @@ from latentserve.workers.kv_cache.pages import PAGE_SIZE
 from latentserve.workers.layers.block import LayerContext, Plan
 from latentserve.workers.layers.mla.spec import MAX_EXPANDED_KEYS, MlaSpec
 
-MAX_STEP_KEYS = 1 << 19  # That bounds the parts, for each of which FlashInfer holds a plan of 8 MiB.
+MAX_STEP_KEYS = 1 << 19  # This bounds the count of parts, for each of which FlashInfer holds a plan of 8 MiB.
 
 
 class Keys(NamedTuple):
-    """As many keys as are expanded at once."""
+    """One part of the keys, which is expanded at once."""
 
-    rows: Callable[[Tensor], Tensor]  # From a layer's cache to their rows.
+    rows: Callable[[Tensor], Tensor]  # Gathers these keys' rows from a layer's cache.
     attention: PrefillAttention  # Already planned.
 
 
@@ -63,7 +63,7 @@ class Expansion:
         self.used = 0
 
     def plan(self, table: PageTable) -> tuple[int, list[Expanded]]:
-        """The last sequences are expanded for as long as that is cheaper. Also returns how many come before them."""
+        """Expand the last sequences, as far as that is cheaper. Also return how many sequences come before them."""
         starts = table.query_starts.tolist()
         lengths = table.lengths.tolist()
         first = len(lengths)
@@ -80,7 +80,7 @@ class Expansion:
         tokens = slice(starts[sequences.start], starts[sequences.stop])
         queries = [starts[sequence + 1] - starts[sequence] for sequence in sequences]
         slots = torch.cat([table.slots(sequence, PAGE_SIZE) for sequence in sequences])
-        latest = max(MAX_EXPANDED_KEYS, sum(queries))  # Only these need a mask.
+        latest = max(MAX_EXPANDED_KEYS, sum(queries))  # Only the latest keys need a causal mask.
         if len(slots) <= latest:
             return Expanded(tokens, [self._keys(slots, queries, lengths[sequences.start : sequences.stop])])
         parts = [self._keys(slots[-latest:], queries, [latest], with_lse=True)]
@@ -106,7 +106,7 @@ class Expansion:
 
 
 def together(lengths: list[int], first: int) -> list[range]:
-    """Runs of sequences, from that one on, whose keys can all be expanded at once. A longer one is alone."""
+    """Group the sequences from `first` on into runs whose keys can be expanded at once. A longer one goes alone."""
     runs: list[range] = []
     for sequence in range(first, len(lengths)):
         if runs and sum(lengths[runs[-1].start : sequence + 1]) <= MAX_EXPANDED_KEYS:

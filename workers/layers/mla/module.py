@@ -96,7 +96,7 @@ class LatentAttention(Mixer[Spec]):
         return keys.attention.run(query, key, value)
 
     def _read_bias(self, weights: Weights) -> Tensor:
-        """The bias of `down`. A query that has no latent has no bias."""
+        """Read the bias of `down`. A query that has no latent has no bias."""
         spec = self.spec
         key_value = spec.rotary.interleave(weights.exact("kv_a_proj_with_mqa", "bias")[:, None]).flatten()
         none = key_value.new_zeros(self.heads * (spec.nope + spec.rope))

@@ -14,7 +14,7 @@ from latentserve.workers.layers.mla.spec import MlaSpec
 
 
 def own_keys(table: PageTable, rank: int, size: int) -> PageTable:
-    """A sequence for each query, of the keys here that it may see. So no mask is needed, though keys have gaps."""
+    """Make each query a sequence of the local keys that it may see, so that no mask is needed despite the gaps."""
     query_starts = table.query_starts.numpy()
     pages = table.pages.numpy()
     is_own = pages % size == rank
@@ -52,7 +52,7 @@ class ShardedAttention:
         own = F.pad(torch.cat([query, query_rope], dim=2), (0, 0, 0, self.padded_heads - self.shape.heads))
         every = self.ranks.all_gather(own).transpose(0, 1).flatten(1, 2)
         out, lse = self.inner.run(every[..., : self.shape.latent], every[..., self.shape.latent :], cache)
-        total = self.ranks.all_gather(lse).logsumexp(0)  # Finite: some rank holds the query's own key.
+        total = self.ranks.all_gather(lse).logsumexp(0)  # It is finite, as some rank holds the query's own key.
         out = self.ranks.all_reduce(out.mul_((lse - total).exp_()[..., None]))
         first = self.ranks.rank * self.padded_heads
         heads = slice(first, first + self.shape.heads)

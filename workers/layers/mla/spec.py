@@ -11,7 +11,7 @@ from latentserve.workers.layers.weight_spec import BLOCK_INPUT, Role, WeightSpec
 
 LATENT_EPSILON = 1e-6  # The two inner norms do not follow rms_norm_eps.
 MIN_EXPANDED_TOKENS = 64  # Expanding costs a few calls per sequence, which a short chunk does not repay.
-MAX_EXPANDED_KEYS = 16384  # At once, which bounds the memory that they and their values take.
+MAX_EXPANDED_KEYS = 16384  # The most keys expanded at once, which bounds the memory for keys and values.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,9 +23,9 @@ class MlaSpec(MixerSpec):
     nope: int  # The part of a key that carries no position.
     rope: int
     value: int
-    bias: bool = False  # Of the two latents and of the output.
+    bias: bool = False  # Whether the projections to the two latents, and the output, have biases.
     query_scaling: QueryScaling | None = None
-    key_up_transposed: bool = False  # The file has `k_b_proj`, as decode wants it, and `v_b_proj` for `kv_b_proj`.
+    key_up_transposed: bool = False  # If so, the file has `k_b_proj`, transposed, and `v_b_proj` for `kv_b_proj`.
 
     @property
     def scale(self) -> float:
@@ -65,7 +65,7 @@ class MlaSpec(MixerSpec):
         return tokens >= MIN_EXPANDED_TOKENS and saved > (keys - tokens) * projection
 
     def warm_up_chunks(self, max_tokens: int) -> list[tuple[int, int]]:
-        """The most tokens in the absorbed form, the most expanded keys, and keys that are expanded in parts."""
+        """Cover the most tokens in the absorbed form, the most expanded keys, and keys that are expanded in parts."""
         return [(512, MIN_EXPANDED_TOKENS - 1), (MAX_EXPANDED_KEYS, max_tokens), (2 * MAX_EXPANDED_KEYS, max_tokens)]
 
     def _output_weights(self, heads: range) -> Iterator[WeightSpec]:
@@ -97,7 +97,7 @@ class MlaSpec(MixerSpec):
         yield vector("kv_a_layernorm", "attn_kv_a_norm", self.latent)
 
     def _up_weight(self, heads: range) -> WeightSpec:
-        """Its key rows are also held transposed, for decode. A transpose crosses the blocks, so it is dequantized."""
+        """Declare `kv_b_proj`. Decode needs its key rows transposed, which crosses blocks and so dequantizes them."""
         width = self.nope + self.value
         return matrix(
             "kv_b_proj", "attn_kv_b", self.heads * width, self.latent, rows=rows_of(heads, width),
@@ -105,7 +105,7 @@ class MlaSpec(MixerSpec):
         )  # fmt: skip
 
     def _transposed_up_weights(self, heads: range) -> list[WeightSpec]:
-        """Here it is prefill that needs the dequantized transpose."""
+        """Declare `k_b_proj` and `v_b_proj`. With these, it is prefill that needs a dequantized transpose."""
         keys = matrix("k_b_proj", "attn_k_b", self.heads * self.latent, self.nope, role=Role.SENSITIVE, copied=1.0)
         values = matrix("v_b_proj", "attn_v_b", self.heads * self.value, self.latent, role=Role.SENSITIVE)
         return [keys._replace(rows=rows_of(heads, self.latent)), values._replace(rows=rows_of(heads, self.value))]

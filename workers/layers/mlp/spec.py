@@ -22,7 +22,7 @@ class MlpSpec(BlockSpec):
 
 
 def swiglu_weights(hidden: int, width: int, columns: range, suffix: str = "") -> Iterator[WeightSpec]:
-    """`suffix` ends their names in GGUF."""
+    """Declare a SwiGLU block's weights. `suffix` ends their names in GGUF."""
     if columns:
         for name, other in [("gate", "up"), ("up", "gate")]:
             names = f"{name}_proj", f"ffn_{name}{suffix}"

@@ -30,7 +30,7 @@ class Experts(FeedForward):
         self.shared.load(weights.under("shared_experts"))
 
     def forward(self, x: Tensor) -> Tensor:
-        """One sum over the ranks serves both the shared and the routed experts."""
+        """Return the shared and the routed experts' outputs added together, so that one all-reduce serves both."""
         if not self.matrices:
             return self.shared.forward(x)
         if not self.cpu:

@@ -9,7 +9,7 @@ from latentserve.workers.layers.shard import ALIGNMENT, Shard
 from latentserve.workers.layers.spec import BlockSpec
 from latentserve.workers.layers.weight_spec import BLOCK_INPUT, Role, WeightSpec, matrix, under
 
-# Data-parallel ranks serve large batches, which multiply narrower slices badly. Wider ones give all the same work.
+# Data-parallel ranks run large batches, where narrower slices make slow GEMMs. Slicing gives all ranks equal work.
 MIN_DATA_PARALLEL_COLUMNS = 512
 
 
@@ -18,8 +18,8 @@ class MoeSpec(BlockSpec):
     module = "latentserve.workers.layers.moe.module:Experts"
 
     experts: int
-    width: int  # Of one routed expert.
-    shared_width: int  # Of all the shared experts together.
+    width: int  # The width of one routed expert.
+    shared_width: int  # The width of all the shared experts together.
     routing: Routing
 
     @property
@@ -27,7 +27,7 @@ class MoeSpec(BlockSpec):
         return self.experts
 
     def own_experts(self, shard: Shard) -> tuple[range, range]:
-        """A rank's experts, and its columns of each. Experts that are too narrow to cut are dealt out whole."""
+        """Return a rank's experts, and its columns of each. Experts too narrow to slice are assigned whole."""
         narrowest = MIN_DATA_PARALLEL_COLUMNS if shard.data_parallel else shard.block or ALIGNMENT
         if self.width >= shard.size * narrowest:
             return range(self.experts), shard.columns(self.width)

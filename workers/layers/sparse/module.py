@@ -37,7 +37,7 @@ class SparseLatentAttention(LatentAttention[SparseSpec]):
         return SparseAttention(self.kernels, self.shape, index, fixed)
 
     def forward(self, x: Tensor, batch: Batch, cos_sin: Tensor, state: LayerState) -> Tensor:
-        if not self.indexer:  # The plan still holds an earlier layer's choice.
+        if not self.indexer:  # The plan still holds an earlier layer's top-k rows.
             return super().forward(x, batch, cos_sin, state)
         query, query_latent = self.project_and_store(x, batch, cos_sin, state)
         scoring = self.indexer(x, query_latent, cos_sin, batch.slots, state["index"])
@@ -54,7 +54,7 @@ class SparseLatentAttention(LatentAttention[SparseSpec]):
 
 
 class Indexer:
-    """Every rank computes all of it."""
+    """The indexer, which is replicated: every rank computes all of it."""
 
     def __init__(self, spec: SparseSpec, kernels: Kernels) -> None:
         self.spec = spec

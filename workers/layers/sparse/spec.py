@@ -19,7 +19,7 @@ class SparseSpec(MlaSpec):
     index_width: int  # Of the indexer's key. It begins with a rotary part, as wide as attention's.
     index_interleaved: bool  # As in `Rotary`.
     top_k: int  # The rows that a token attends to.
-    has_indexer: bool = True  # Otherwise it reuses the choice of the latest layer that has one.
+    has_indexer: bool = True  # Otherwise the layer reuses the choice of the latest layer that has an indexer.
 
     @property
     def standalone(self) -> "SparseSpec":
@@ -44,7 +44,7 @@ class SparseSpec(MlaSpec):
             yield from self._indexer_weights()
 
     def activations(self, shard: Shard, sharded_cache: bool) -> int:
-        """A choice lasts until the next is made."""
+        """Count two sets of top-k indices, since one lasts until the next is computed."""
         return super().activations(shard, sharded_cache) + (self.index_heads + 4) * self.index_width + 2 * self.top_k
 
     def is_cheaper_expanded(self, tokens: int, keys: int) -> bool:
@@ -55,7 +55,7 @@ class SparseSpec(MlaSpec):
         return [*super().warm_up_chunks(max_tokens), (self.top_k, max_tokens)]
 
     def _indexer_weights(self) -> Iterator[WeightSpec]:
-        """Every rank holds all of it, since ranks that shared its heads would have to add up a score for each key."""
+        """Every rank holds the whole indexer. Ranks that split its heads would have to all-reduce a score per key."""
         assert self.query_latent
         queries = matrix("wq_b", "attn_q_b", self.index_heads * self.index_width, self.query_latent, reads=BLOCK_INPUT)
         yield from under("indexer.", [queries._replace(role=Role.SENSITIVE)], "indexer.", norm="q_a_layernorm.weight")

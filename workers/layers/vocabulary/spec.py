@@ -18,7 +18,7 @@ class VocabularySpec:
         return shard.split(self.size, ALIGNMENT)
 
     def embedding_weight(self, shard: Shard) -> WeightSpec:
-        """A token looks up one row of it, and is multiplied by none."""
+        """Declare the embedding. A token only looks up one row, so it counts as no matmul."""
         return self._table("model.embed_tokens", "token_embd", shard)._replace(used=0.0)
 
     def head_weight(self, shard: Shard) -> WeightSpec:

@@ -10,7 +10,7 @@ from latentserve.workers.models.gguf.rotary import Config
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.protocol.startup import StartupError
 
-# The GGUF converter drops Mistral's window. v0.1 has one, and these layers, MLP width, context and rotary base.
+# The GGUF converter drops Mistral v0.1's window, so it is recognized by its layers, MLP width, context and rope base.
 MISTRAL_7B = (32, 14336, 32768, 10000)
 MISTRAL_7B_WINDOW = 4096
 

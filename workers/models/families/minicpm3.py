@@ -13,7 +13,7 @@ from latentserve.workers.models.spec import ModelSpec
 
 
 def spec(config: Any) -> ModelSpec:
-    """It scales what each block adds. Only norms read the sum, so the rest of the sum can be divided instead."""
+    """The model scales each block's output. Only norms read the residual, so the embedding is divided instead."""
     mixer = blocks.mla(config)
     model = blocks.decoder(config, replace(mixer, rotary=replace(mixer.rotary, interleaved=False)))
     added = config.scale_depth / math.sqrt(config.num_hidden_layers)

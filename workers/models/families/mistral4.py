@@ -16,7 +16,7 @@ QUERY_SCALING = 0.1  # The GGUF converter drops this setting.
 
 
 def spec(config: Any) -> ModelSpec:
-    # It was trained with a softmax that YaRN leaves as it is, though transformers sharpens it.
+    # The model was trained without YaRN's softmax scaling, though transformers applies it.
     mixer = blocks.mla(config, sharpens=False, rotary_share=config.qk_rope_head_dim / config.head_dim)
     if beta := config.rope_parameters.get("llama_4_scaling_beta"):
         period = config.rope_parameters.get("original_max_position_embeddings")

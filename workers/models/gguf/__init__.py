@@ -1,1 +1,1 @@
-"""From a GGUF file's metadata to the config.json that the model was converted from."""
+"""Rebuilds, from a GGUF file's metadata, the config.json that the model was converted from."""

@@ -6,13 +6,13 @@ from latentserve.workers.models.gguf.metadata import GgufHeader, Metadata
 from latentserve.workers.models.gguf.rotary import Config, rotary
 from latentserve.workers.protocol.startup import StartupError
 
-# It takes the header, the architecture's own keys and the common config, and returns the rest of the config.
+# A reader takes the header, the architecture's own keys and the common config, and returns the rest of the config.
 GgufReader = Callable[[GgufHeader, Metadata, Config], Config]
 
 CHANGES = "gguf_changes"  # A key of our own in the config. It lists how the converter has rearranged the tensors.
 SOFTMAX = 1
 SIGMOID = 2
-# Older files do not say how experts are grouped. By layers and experts: DeepSeek V2's groups, and V3's.
+# Older files do not say how experts are grouped. These are DeepSeek V2's and V3's groups, by (layers, experts).
 PUBLISHED_GROUPS = {(60, 160): (8, 3), (61, 256): (8, 4)}
 # Keys that change the arithmetic in ways the decoder does not implement, with the values that it does.
 FIXED = {"rope.scaling.yarn_ext_factor": 1, "attention.causal": 1}

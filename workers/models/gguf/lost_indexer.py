@@ -17,7 +17,7 @@ GLM_5_SHAPE = (78, 256)  # Layers and experts.
 
 
 def refuse_lost_indexer(metadata: Metadata, model: ModelSpec, max_context: int | None) -> None:
-    """An indexer chooses every token of a short context, so dense attention is exact up to its top-k."""
+    """Refuse a context past the lost indexer's top-k. Up to there every token is chosen, so dense is exact."""
     is_sparse = any(SPARSE in mixer.features for mixer in model.mixers)
     if is_sparse or metadata.text("general.architecture") != "deepseek2":
         return

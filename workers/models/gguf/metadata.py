@@ -13,7 +13,7 @@ REQUIRED: Any = object()
 
 
 def shown(value: object) -> str:
-    """Something from a file, as one short line of plain text."""
+    """Format a value from a file as one short line of plain text."""
     text = repr(value[:100] if isinstance(value, str | list | array.array) else value)
     return text if len(text) <= 100 else f"{text[:100]}..."
 
@@ -29,7 +29,7 @@ class Metadata:
         return replace(self, values=self.values | dict(overrides), unread_overrides=set(overrides))
 
     def refuse_unread_overrides(self, but: tuple[str, ...] = ()) -> None:
-        """Call it once every key under the prefix has been read, but for those under the prefixes in `but`."""
+        """Refuse overrides that nothing read. Call this after reading the prefix's keys, except those under `but`."""
         for key in sorted(self.unread_overrides):
             if key.startswith(self.prefix) and not key.startswith(but):
                 raise StartupError(
@@ -72,7 +72,7 @@ class Metadata:
         return list(values)
 
     def refuse_unless(self, key: str, supported: int) -> None:
-        """For a key that changes the answer in a way that is not implemented."""
+        """Refuse any other value of a key that changes the model's output in a way that is not implemented."""
         if self._get(key, supported, object, "") != supported:
             way_on = f"--override-kv {self.prefix}{key}=int:{supported}"
             raise self.invalid(key, f"{supported}, because no other is supported. To go on without it, add {way_on}")
@@ -102,7 +102,7 @@ class GgufHeader(Protocol):
 
     @property
     def tensors(self) -> Mapping[str, Any]:
-        """By name. Each has a `shape` and a `type`."""
+        """The tensors by name. Each has a `shape` and a `type`."""
 
     @property
     def rotary_factors(self) -> dict[str, list[float]]: ...

@@ -1,4 +1,4 @@
-"""From a GGUF file's metadata to the `rope_parameters` of a config."""
+"""Builds a config's `rope_parameters` from a GGUF file's metadata."""
 
 from typing import Any
 
@@ -43,7 +43,7 @@ def scaling(header: GgufHeader, model: Metadata, width: int) -> Config:
 def yarn(model: Metadata) -> Config:
     """`yarn_attn_factor` may stand for either of two settings. llama.cpp ignores it for these families, as we do."""
     keys = model.under("rope.scaling")
-    is_kimi_k2 = model.integer("expert_count", 0) == 384  # K2.5 has 32, but is younger than the key.
+    is_kimi_k2 = model.integer("expert_count", 0) == 384  # K2.5 uses 32, but its files are new enough to have the key.
     found = {
         "beta_fast": keys.number("yarn_beta_fast", 1 if is_kimi_k2 else 32),
         "beta_slow": keys.number("yarn_beta_slow", 1),
@@ -58,7 +58,7 @@ def yarn(model: Metadata) -> Config:
 
 
 def divided(header: GgufHeader, width: int, original_context: int, amplitude: float) -> Config:
-    """A divisor for each frequency, which is how Llama 3's scaling is stored. LongRoPE says the same."""
+    """Express a divisor for each frequency, which is how Llama 3's scaling is stored, as LongRoPE parameters."""
     factors = header.rotary_factors
     for name, values in factors.items():
         if len(values) != width // 2:

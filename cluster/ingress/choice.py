@@ -11,7 +11,7 @@ from latentserve.cluster.text.detokenizer import Detokenizer
 from latentserve.cluster.text.formats import Format
 from latentserve.cluster.text.reasoning import ReasoningParser, Thinking, ThinkTags
 from latentserve.cluster.text.tokenizer import Tokenizer
-from latentserve.workers.protocol.messages import Opening, Output, Score, Submit
+from latentserve.workers.protocol.messages import Logprob, Opening, Output, Submit
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +90,7 @@ class Choice:
         is_enforced = self.submit.sampling.grammar is not None
         return CallReader(options.tool_format, options.schemas, options.think_tags.close, exact=is_enforced)
 
-    def _add_token(self, token: int, scores: list[Score], is_stop_token: bool, delta: Delta) -> None:
+    def _add_token(self, token: int, scores: list[Logprob], is_stop_token: bool, delta: Delta) -> None:
         self.generated.append(token)
         if self.reasoning_parser.reasoning:
             self.reasoning_tokens += 1
@@ -111,7 +111,7 @@ class Choice:
         return closing if has_room else []
 
     def _close_reasoning(self, output: Output, kept: int, closing: list[int], delta: Delta) -> Output:
-        certain = [Score(0.0, [])] if output.scores else []
+        certain = [Logprob(0.0, [])] if output.scores else []
         for token in closing:
             self._add_token(token, certain, False, delta)
         scores = output.scores and output.scores[:kept] + certain * len(closing)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from latentserve.cluster.text.calls import Call, merge
-from latentserve.workers.protocol.messages import Score
+from latentserve.workers.protocol.messages import Logprob
 
 
 class FinishReason(Enum):
@@ -22,7 +22,7 @@ class Delta:
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)
+    scores: list[Logprob] = field(default_factory=list)
     finish: FinishReason | None = None
     stop_string: str | None = None  # The stop string that ended the choice, if any did.
 

@@ -15,7 +15,7 @@ GAUGES = {
     "restarts": "Times that the group has been rebuilt.",
     "preemptions": "Preemptions since the group was last built.",
     "drafted_tokens": "Drafts verified since the group was last built.",
-    "accepted_tokens": "Those of them that stood.",
+    "accepted_tokens": "Drafts accepted since the group was last built.",
 }
 
 

@@ -64,8 +64,8 @@ def check_room(wanted: list[tuple[Settings, int]]) -> None:
     for settings, groups in wanted:
         [resource] = bundle(settings)
         ranks = groups * settings.options.ranks
-        all_seats = sum(seats(settings))
-        room = int(all_seats * (1 - taken[resource]) + 1e-6)
+        capacity = sum(ranks_per_node(settings))
+        room = int(capacity * (1 - taken[resource]) + 1e-6)
         if ranks > room:
             beside = " beside the other models" if taken[resource] else ""
             remedy = "lower --tensor-parallel"
@@ -74,10 +74,10 @@ def check_room(wanted: list[tuple[Settings, int]]) -> None:
             raise StartupError(
                 f"{ranks} ranks were asked for, but the cluster's {resource}s hold {room}{beside}; {remedy}."
             )
-        taken[resource] += ranks / max(1, all_seats)
+        taken[resource] += ranks / max(1, capacity)
 
 
-def seats(settings: Settings) -> list[int]:
+def ranks_per_node(settings: Settings) -> list[int]:
     """How many ranks each node could hold."""
     [(resource, each)] = bundle(settings).items()
     return [int(node.get(resource, 0) / each + 1e-6) for node in node_resources()]
@@ -105,7 +105,7 @@ def in_pipeline_order(group: PlacementGroup) -> list[int]:
     return sorted(homes, key=lambda index: (nodes.get(homes[index], (False, "")), homes[index]))
 
 
-def has_free_seats(settings: Settings) -> bool:
+def has_free_capacity(settings: Settings) -> bool:
     """Whether the cluster has free resources for all of a group's ranks, on any nodes."""
     [(resource, each)] = bundle(settings).items()
     return ray.available_resources().get(resource, 0) / each + 1e-6 >= settings.options.ranks
@@ -113,7 +113,7 @@ def has_free_seats(settings: Settings) -> bool:
 
 def groups_per_node(settings: Settings, groups: int) -> int:
     """How many groups a node's cores and memory are shared out for."""
-    return max(1, min(groups, max(seats(settings)) // settings.options.ranks))
+    return max(1, min(groups, max(ranks_per_node(settings)) // settings.options.ranks))
 
 
 class Placement:
@@ -135,15 +135,17 @@ class Placement:
 
     async def create(self, restarts: int) -> list[Any]:
         placed = await self.reserve()
-        seated = enumerate(await asyncio.to_thread(self.bundles_by_rank, placed))
-        ranks = await asyncio.to_thread(lambda: [self._create(placed, index, rank, restarts) for rank, index in seated])
+        bundles = enumerate(await asyncio.to_thread(self.bundles_by_rank, placed))
+        ranks = await asyncio.to_thread(
+            lambda: [self._create(placed, index, rank, restarts) for rank, index in bundles]
+        )
         for rank in ranks:
             rank.start.remote(ranks[0], self.crowd)
         return ranks
 
     async def reserve(self) -> PlacementGroup:
         """Reserves one node if one has room, or else as few as possible. A stage is split only to avoid a wait."""
-        room = await asyncio.to_thread(seats, self.settings)
+        room = await asyncio.to_thread(ranks_per_node, self.settings)
         self.bundle_ranks = ranks_together(self.settings, room)
         if len(self.rank_names) <= max(room):
             with contextlib.suppress(TimeoutError):
@@ -151,7 +153,7 @@ class Placement:
         if self.bundle_ranks > 1:
             with contextlib.suppress(TimeoutError):
                 return await self._reserve("PACK", PACKING_SECONDS)
-            if await asyncio.to_thread(has_free_seats, self.settings):
+            if await asyncio.to_thread(has_free_capacity, self.settings):
                 self.bundle_ranks = 1
         return await self._reserve("PACK", None)
 

@@ -18,7 +18,7 @@ from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.ingress.metrics import ingress_metrics
 from latentserve.cluster.ingress.models import Models
 from latentserve.workers.protocol.grammar_limits import new_matcher
-from latentserve.workers.protocol.messages import Delivery, Opening, Output, Score
+from latentserve.workers.protocol.messages import Delivery, Logprob, Opening, Output
 
 PAGE = 16
 STEP = 3  # Tokens.
@@ -107,7 +107,7 @@ class ScriptedRouter:
 def scores(tokens, count):
     if count is None:
         return None
-    return [Score(-0.5, [(token + rank, -0.5 - rank) for rank in range(count)]) for token in tokens]
+    return [Logprob(-0.5, [(token + rank, -0.5 - rank) for rank in range(count)]) for token in tokens]
 
 
 class ScriptedServer:

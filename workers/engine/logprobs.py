@@ -7,7 +7,7 @@ from torch import Tensor
 
 from latentserve.kernels.transfer import Download, upload
 from latentserve.workers.engine.sequence import Chunk
-from latentserve.workers.protocol.messages import Score
+from latentserve.workers.protocol.messages import Logprob
 from latentserve.workers.sampling.placeholders import placeholder, resolve
 
 LOWEST = -9999.0  # JSON has no -inf, and this is what OpenAI sends for it.
@@ -45,14 +45,14 @@ class Logprobs:
         self.tokens = Download(torch.cat([rank, tokens], 1))
         del self.logprobs
 
-    def wait(self) -> list[tuple[Chunk, list[Score]]]:
+    def wait(self) -> list[tuple[Chunk, list[Logprob]]]:
         rows = zip(self.values.wait().tolist(), self.tokens.wait().tolist(), strict=True)
         found = []
         for chunk in self.chunks:
             scores = []
             for (own, *best), (rank, *tokens) in itertools.islice(rows, chunk.logit_rows):
                 likeliest = list(zip(tokens, best, strict=True))
-                scores.append(Score(own, likeliest[: chunk.sequence.sampling.logprobs], rank))
+                scores.append(Logprob(own, likeliest[: chunk.sequence.sampling.logprobs], rank))
             found.append((chunk, scores))
         return found
 

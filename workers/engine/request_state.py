@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from latentserve.workers.engine.sequence import Chunk
-from latentserve.workers.protocol.messages import Opening, Output, Score
+from latentserve.workers.protocol.messages import Logprob, Opening, Output
 from latentserve.workers.sampling.processors import LogitProcessor
 
 
@@ -12,9 +12,9 @@ from latentserve.workers.sampling.processors import LogitProcessor
 class RequestState:
     processor: LogitProcessor | None
     started: float | None = None  # When its first step was launched.
-    scores: list[Score] = field(default_factory=list)  # The logprobs that have not been reported yet.
+    scores: list[Logprob] = field(default_factory=list)  # The logprobs that have not been reported yet.
 
-    def add_scores(self, chunk: Chunk, scores: list[Score]) -> None:
+    def add_scores(self, chunk: Chunk, scores: list[Logprob]) -> None:
         in_prompt = chunk.start < chunk.sequence.prompt_length
         kept = chunk.start if in_prompt else 0  # A preempted prompt starts over.
         self.scores[kept:] = scores

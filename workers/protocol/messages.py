@@ -161,7 +161,7 @@ class Commands:
         return commands + [Abort(key) for key in self.aborts]
 
 
-class Score(NamedTuple):
+class Logprob(NamedTuple):
     """Log-probabilities as the model gave them, before any penalty, temperature or filter."""
 
     logprob: float
@@ -174,7 +174,7 @@ class Opening(NamedTuple):
 
     prefill: float  # Seconds from its first step to this token. Whatever came before was a wait.
     cached: int  # Tokens of the prompt that were not computed.
-    scores: list[Score]  # Of the prompt's tokens but the first, if they were asked for.
+    scores: list[Logprob]  # Of the prompt's tokens but the first, if they were asked for.
     weights: str
 
 
@@ -192,7 +192,7 @@ class Output(NamedTuple):
     tokens: list[int]
     finish: Finish | None = None
     error: str | None = None
-    scores: list[Score] | None = None
+    scores: list[Logprob] | None = None
     opening: Opening | None = None
     group: str = ""  # The router names it once, when a request has come to it.
     drafts: Drafts | None = None

@@ -6,7 +6,7 @@ from latentserve.cluster.ingress.choice import Choice
 from latentserve.cluster.parameters import MAX_LOGPROBS, Json
 from latentserve.cluster.text.detokenizer import Detokenizer
 from latentserve.cluster.text.tokenizer import Tokenizer
-from latentserve.workers.protocol.messages import Score
+from latentserve.workers.protocol.messages import Logprob
 
 
 def token_text(tokenizer: Tokenizer, token: int) -> str:
@@ -19,7 +19,7 @@ def token_text(tokenizer: Tokenizer, token: int) -> str:
 
 
 def chat_logprobs(
-    tokenizer: Tokenizer, tokens: list[int], scores: list[Score], count: int = MAX_LOGPROBS
+    tokenizer: Tokenizer, tokens: list[int], scores: list[Logprob], count: int = MAX_LOGPROBS
 ) -> Iterator[Json]:
     def entry(token: int, logprob: float) -> Json:
         return {"token": token_text(tokenizer, token), "logprob": logprob, "bytes": list(tokenizer.bytes_of(token))}
@@ -52,7 +52,7 @@ class TextLogprobs:
         self.offset = offset
         self.detokenizer = Detokenizer(tokenizer, context)
 
-    def write(self, tokens: list[int], scores: Sequence[Score | None]) -> Json:
+    def write(self, tokens: list[int], scores: Sequence[Logprob | None]) -> Json:
         offsets = []
         for token in tokens:
             offsets.append(max(0, self.offset))
@@ -64,7 +64,7 @@ class TextLogprobs:
             "text_offset": offsets,
         }
 
-    def _top(self, token: int, score: Score) -> dict[str, float]:
+    def _top(self, token: int, score: Logprob) -> dict[str, float]:
         top: dict[str, float] = {}
         for other, logprob in [*score.likeliest[: self.count], (token, score.logprob)]:
             top.setdefault(token_text(self.tokenizer, other), logprob)

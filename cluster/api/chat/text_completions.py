@@ -19,7 +19,7 @@ from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.ingress.outputs import Delta
 from latentserve.cluster.parameters import MAX_PROMPT_TOKENS, Json
 from latentserve.cluster.text.tokenizer import Tokenizer
-from latentserve.workers.protocol.messages import Score
+from latentserve.workers.protocol.messages import Logprob
 
 # ruff: noqa: RUF001 (DeepSeek's markers do have those bars.)
 # The tokens before the prompt, before the suffix and after it, in each vocabulary that can fill in a middle.
@@ -117,7 +117,7 @@ class TextWriter:
         self.begun = True
         text = delta.text
         tokens = delta.tokens
-        scores: Sequence[Score | None] = delta.scores
+        scores: Sequence[Logprob | None] = delta.scores
         if is_first and request.echo:
             text = self._echo() + text
             tokens = prompt + tokens

@@ -7,7 +7,7 @@ from latentserve.cluster.ingress.choice import Choice
 from latentserve.cluster.ingress.outputs import Delta, FinishReason
 from latentserve.cluster.parameters import MAX_LOGPROBS, Json
 from latentserve.cluster.text.tokenizer import Tokenizer
-from latentserve.workers.protocol.messages import Finish, Output, Score
+from latentserve.workers.protocol.messages import Finish, Logprob, Output
 
 
 class TextScores:
@@ -18,7 +18,7 @@ class TextScores:
         # The tokens that a reasoning budget forced are already among those that this parser gets.
         self.parser = Choice(choice.submit, tokenizer, dataclasses.replace(choice.options, reasoning_budget=None))
         self.tokens: list[int] = []  # The tokens for which the parser has produced nothing yet.
-        self.scores: list[Score] = []
+        self.scores: list[Logprob] = []
         self.in_text = False
 
     def take(self, delta: Delta) -> list[Json]:
@@ -28,7 +28,7 @@ class TextScores:
             entries += self._push(token, score, finish)
         return entries
 
-    def _push(self, token: int, score: Score, finish: Finish | None) -> list[Json]:
+    def _push(self, token: int, score: Logprob, finish: Finish | None) -> list[Json]:
         parsed = Delta(0)
         self.parser.read(Output(self.parser.submit.key, 0, [token], finish), parsed)
         if finish != "stop" or self.parser.options.keep_stop:

@@ -22,7 +22,7 @@ from latentserve.cluster.ingress.reply import Reply
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.tasks import LeasedTask
 from latentserve.cluster.text.tokenizer import Tokenizer
-from latentserve.workers.protocol.messages import OTHER_MODEL, Finish, Opening, Output, Score, Submit
+from latentserve.workers.protocol.messages import OTHER_MODEL, Finish, Logprob, Opening, Output, Submit
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +40,7 @@ class Step:
     finish: Finish | None
     cached: int
     weights: str
-    scores: list[Score] | None = None
+    scores: list[Logprob] | None = None
 
 
 class ResumableReply:

@@ -18,7 +18,7 @@ from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.settings import Settings
 from latentserve.cluster.text.prompts import jinja
-from latentserve.workers.protocol.messages import Opening, Output, Score
+from latentserve.workers.protocol.messages import Logprob, Opening, Output
 
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"
@@ -43,7 +43,7 @@ class InstantRouter:
 
     def submit(self, submit, sink):
         self.submits.append(submit)
-        score = Score(-1.0, [(70, -1.0), (71, -2.0)])
+        score = Logprob(-1.0, [(70, -1.0), (71, -2.0)])
         opening = Opening(0, 0, [score] * (len(submit.prompt) - 1) if submit.sampling.score_prompt else [], "")
         scores = None if submit.sampling.logprobs is None else [score] * 3
         sink.put([Output(submit.key, 0, [70, 71, 72], "length", None, scores, opening)])

@@ -10,7 +10,7 @@ from scripted import api_of
 
 from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.store.tables import leases
-from latentserve.workers.protocol.messages import SHUTTING_DOWN, Delivery, Opening, Output, Score
+from latentserve.workers.protocol.messages import SHUTTING_DOWN, Delivery, Logprob, Opening, Output
 
 
 class ScriptedRouter:
@@ -46,7 +46,7 @@ class ScriptedRouter:
             finish = "stop" if position + 1 == len(script) else None
             opening = None if position else Opening(0.0, 16, [], "weights")
             submit = self.submits[-1]
-            scores = None if submit.sampling.logprobs is None else [Score(-position / 4, [(script[position], -1.0)])]
+            scores = None if submit.sampling.logprobs is None else [Logprob(-position / 4, [(script[position], -1.0)])]
             self.sink.put([Output(submit.key, position, [script[position]], finish, scores=scores, opening=opening)])
             self.position += 1
 

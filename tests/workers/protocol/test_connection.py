@@ -16,12 +16,12 @@ from latentserve.workers.protocol.messages import (
     Commands,
     Key,
     Load,
+    Logprob,
     Opening,
     Output,
     Report,
     Sampling,
     Scope,
-    Score,
     Submit,
 )
 from latentserve.workers.protocol.tasks import together
@@ -34,7 +34,7 @@ DIGESTS = {
     4: "7ced7df980f6",
     5: "bf2fe0b7e90a",
     6: "03b940a3f49b",
-    7: "a6a94f280f73",
+    7: "a14da8fcb302",
 }
 
 
@@ -96,7 +96,7 @@ def test_a_batch_over_the_cap_arrives_in_parts_and_in_order(monkeypatch):
 
 
 def test_outputs_arrive_as_they_were_sent():
-    scores = [Score(-math.inf, [(3, -0.1)])]
+    scores = [Logprob(-math.inf, [(3, -0.1)])]
     report = Report([Output(Key("é", 1, 2**50), 0, [5], "stop", None, scores, Opening(0.5, 16, scores, "w"))], Load(1))
     assert received(lambda connection: connection.send(report), Report) == [report]
 

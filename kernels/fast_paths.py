@@ -1,4 +1,4 @@
-"""Quicker ways to do an operation. None is used until it has proved itself, at the start, beside the plain way."""
+"""Faster kernels for an operation. None is used until it is checked and timed against the plain one, at the start."""
 
 import statistics
 import time
@@ -9,15 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-ROUNDING = 0.02  # What two orders of summing may differ by in 16 bits.
-REPEATS = 7  # The same on every rank, since a run may hold a collective.
-L2_BYTES = 128 << 20  # More than any GPU's.
+ROUNDING = 0.02  # The error that another order of summation may cause in 16 bits.
+REPEATS = 7  # Every rank must repeat equally often, since a run may contain a collective.
+L2_BYTES = 128 << 20  # This is more than any GPU's L2 cache.
 
 Run = Callable[[], Tensor]
 
 
 class Case(NamedTuple):
-    """Both on the same inputs, which neither may change. Each returns [rows, ...]."""
+    """The two kernels, bound to the same inputs, which neither may change. Each returns [rows, ...]."""
 
     fast: Run
     plain: Run
@@ -26,12 +26,12 @@ class Case(NamedTuple):
 @dataclass(frozen=True)
 class FastPath:
     kernel: str
-    shapes: str  # All that its verdict depends on, beside the machine.
+    shapes: str  # All that the autotuning result depends on, besides the machine.
     cases: Callable[[], Iterable[Case]]
     adopt: Callable[[], None]
-    tolerance: float = ROUNDING  # Of `relative_error`.
+    tolerance: float = ROUNDING  # The largest `relative_error` that is allowed.
     recorded: bool = True  # Whether its cases are run as CUDA graphs, as a step would run it.
-    prepare: Callable[[], None] = lambda: None  # Once it has passed: compiles what its cases did not reach.
+    prepare: Callable[[], None] = lambda: None  # Called after it passes, to compile what its cases missed.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Operation:
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
-    """Of the worst row, by its length. A row of nearly nothing is held to half the mean length."""
+    """Return the worst row's error relative to its norm. A norm under half the mean counts as half the mean."""
     if found.shape != expected.shape or not found.isfinite().all():
         return float("inf")
     found, expected = found.flatten(1).float(), expected.flatten(1).float()
@@ -52,8 +52,8 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 
 
 def timed(run: Run, device: torch.device, recorded: bool) -> tuple[Tensor, float]:
-    """Its result, and its median seconds. The result of a recording is that of a replay."""
-    result = run()  # This compiles it.
+    """Return a run's result and its median seconds. If the run is captured, the result is that of a replay."""
+    result = run()  # The first run compiles the kernel.
     if device.type != "cuda":
         return result, statistics.median(host_seconds(run) for _ in range(REPEATS))
     repeat: Callable[[], object] = run
@@ -74,7 +74,7 @@ def host_seconds(run: Callable[[], object]) -> float:
 
 
 def device_seconds(run: Callable[[], object], filler: Tensor) -> float:
-    """In a step, no weight is still in the L2 cache when its turn comes again."""
+    """Time a run with a flushed L2 cache, because in a real step no weight is still cached when it is next read."""
     start = torch.cuda.Event(enable_timing=True)
     end = torch.cuda.Event(enable_timing=True)
     filler.zero_()

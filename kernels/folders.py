@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def cache_folder() -> Path:
-    """Where latentserve keeps what it can make again."""
+    """Return the folder for files that latentserve can make again."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "latentserve")
     folder.mkdir(parents=True, exist_ok=True)
     return folder
@@ -16,7 +16,7 @@ def cache_folder() -> Path:
 
 @contextlib.contextmanager
 def creating_folder(target: Path) -> Iterator[Path]:
-    """An empty folder to fill, which then becomes `target` in one step, unless another process has made that first."""
+    """Yield an empty folder to fill, and then rename it to `target`, unless another process has made that first."""
     target.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         unfinished = Path(scratch, target.name)

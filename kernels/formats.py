@@ -1,4 +1,4 @@
-"""The layouts that quantized weights are held in. Readers know the files' formats, and kernels know only these."""
+"""The formats in which quantized weights are held. Readers know the files' formats, and kernels know only these."""
 
 import math
 from dataclasses import dataclass, replace
@@ -17,18 +17,18 @@ class WeightFormat:
     A format that has no steps has 1 in their place, and one that has no zeros or offsets has 0.
     """
 
-    bits: int  # Of a code: 2, 3, 4, 5, 6 or 8.
+    bits: int  # The bits of a code: 2, 3, 4, 5, 6 or 8.
     zero: int = 0  # A level is the code less this...
     table: tuple[int, ...] = ()  # ...or the code's entry here: 16 numbers from -128 to 127.
     e4m3: bool = False  # For `FP8` alone, whose code is a float.
 
     block: int = CHUNK
-    scale_dtype: str = "float16"  # Of scales and offsets.
-    has_zeros: bool = False  # A byte each. Never together with steps or offsets.
+    scale_dtype: str = "float16"  # The dtype of scales and offsets.
+    has_zeros: bool = False  # A zero point is a byte. They never come with steps or offsets.
     has_offsets: bool = False
 
-    group: int = CHUNK  # Or half of that.
-    step_bits: int = 0  # Of a step's code: 4, 6 or 8. Offsets have steps if scales do.
+    group: int = CHUNK  # The weights in a group: CHUNK, or half of that.
+    step_bits: int = 0  # The bits of a step's code: 4, 6 or 8. Offsets have steps if scales do.
     step_zero: int = 0  # A scale's step is its code less this...
     e4m3_steps: bool = False  # ...or its code read as a float that is not negative.
 
@@ -43,12 +43,12 @@ class WeightFormat:
 
     @property
     def header_bits(self) -> int:
-        """Of all that one row keeps for a block, beside its codes."""
+        """The bits that one row keeps for each block, besides its codes."""
         per_scale = DTYPE_BITS[self.scale_dtype] + self.block // self.group * self.step_bits
         return per_scale * (1 + self.has_offsets) + 8 * self.has_zeros
 
     def row_bytes(self, inputs: int) -> int:
-        """The most that any backend holds. Codes fill whole chunks, and headers whole pairs of bytes."""
+        """Return the most bytes that a backend holds for a row. Codes fill whole chunks, and headers pairs of bytes."""
         codes = -(-inputs // CHUNK) * CHUNK * self.bits // 8
         return codes + self.blocks(inputs) * -(-self.header_bits // 16) * 2
 

@@ -17,7 +17,7 @@ class Backend(Protocol):
 
 
 class PlainPrefill:
-    """A call for each sequence. Only paged attention gives a log-sum-exp, so for that each row is a page."""
+    """Makes one call for each sequence. Only paged attention gives a log-sum-exp, so for that each row is a page."""
 
     def __init__(self, kernels: Backend, shape: PrefillShape) -> None:
         self.kernels = kernels
@@ -47,7 +47,7 @@ def starts_of(counts: list[int]) -> list[int]:
 
 
 def merge(one: tuple[Tensor, Tensor | None], other: tuple[Tensor, Tensor | None]) -> tuple[Tensor, Tensor | None]:
-    """Attention over the keys of both, in float32. Each is an output and its log-sum-exp."""
+    """Merge two (output, log-sum-exp) pairs into the attention over the keys of both, in float32."""
     assert one[1] is not None and other[1] is not None
     lse = torch.logaddexp(one[1], other[1])
     return one[0].float().lerp_(other[0].float(), (other[1] - lse).exp_()[..., None]), lse

@@ -23,9 +23,9 @@ class Quantized:
     codes: Tensor  # [outputs, inputs], in uint8
     scales: Tensor  # [outputs, blocks], in the format's `scale_dtype`
     zeros: Tensor | None = None  # [outputs, blocks], in uint8
-    offsets: Tensor | None = None  # As `scales`.
+    offsets: Tensor | None = None  # Shaped and typed like `scales`.
     steps: Tensor | None = None  # [outputs, groups], in uint8
-    offset_steps: Tensor | None = None  # As `steps`.
+    offset_steps: Tensor | None = None  # Shaped and typed like `steps`.
 
     @property
     def shape(self) -> torch.Size:
@@ -43,7 +43,7 @@ class Quantized:
         return Quantized(self.format, **{name: part[rows] for name, part in self.parts.items()})
 
     def columns(self, columns: range) -> "Weight":
-        """In the format that `WeightFormat.from_column` names."""
+        """Slice these columns, in the format that `WeightFormat.from_column` gives."""
         format = self.format.from_column(columns.start)
         if format is None:
             skipped = columns.start % self.format.block
@@ -57,7 +57,7 @@ class Quantized:
         return Quantized(format, **cut)
 
     def dequantize(self) -> Tensor:
-        """The values that it stands for, in float32."""
+        """Return the matrix's values in float32."""
         format = self.format
         inputs = self.shape[1]
 
@@ -84,7 +84,7 @@ Weight = Tensor | Quantized
 
 
 def levels(format: WeightFormat, codes: Tensor) -> Tensor:
-    """In a new float32 tensor."""
+    """Return each code's level, in a new float32 tensor."""
     if format.e4m3:
         return decode_e4m3(codes)
     if format.table:
@@ -105,7 +105,7 @@ def dequantize(weight: Weight) -> Tensor:
 
 
 def map_rows(move: Callable[..., Tensor], *weights: Weight) -> Weight:
-    """`move(*weights)`, for matrices of one format. It may cut, join, pad and reorder rows, but not look inside one."""
+    """Apply `move` to matrices of one format. It may cut, join, pad and reorder rows, but not look inside one."""
     quantized = [weight for weight in weights if isinstance(weight, Quantized)]
     if not quantized:
         return move(*weights)
@@ -119,5 +119,5 @@ def concatenate(*weights: Weight) -> Weight:
 
 
 def alternate(*weights: Weight) -> Weight:
-    """A row of each in turn."""
+    """Interleave the matrices' rows."""
     return map_rows(lambda *parts: torch.stack(parts, dim=1).flatten(0, 1), *weights)

@@ -43,20 +43,20 @@ OPERATIONS = (
 
 class Kernels:
     name = "reference"
-    graph_sizes: tuple[int, ...] = ()  # The decode batches that are worth a `record`. Others are padded to the next.
-    prefill_graph_sizes: tuple[int, ...] = ()  # The same, in tokens, for steps with prefill.
+    graph_sizes: tuple[int, ...] = ()  # The decode batch sizes that get a graph. Others are padded up to one.
+    prefill_graph_sizes: tuple[int, ...] = ()  # The token counts that get a prefill graph.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self.dtype = dtype  # Of the weights and the cache.
+        self.dtype = dtype  # The dtype of the weights and the cache.
         self.activations = dtype
 
     def record(self, forward: Callable[[], None]) -> Callable[[], None]:
-        """A quicker way to repeat `forward`, whose inputs and outputs never move."""
+        """Return a faster way to repeat `forward`, whose inputs and outputs must never move."""
         return forward
 
     def operations(self, most_tokens: int) -> list[Operation]:
-        """Those that it has met so far, and that it may have several kernels for."""
+        """Return the operations that have run so far and that may have several kernels."""
         return []
 
     def fallbacks(self) -> list[str]:
@@ -78,7 +78,7 @@ class Kernels:
         return Matrices(data, count, outputs, inputs)
 
     def lookup(self, rows: Tensor, table: Matrices) -> Tensor:
-        """Rows [tokens] of one matrix that is quantized, and not to FP8. A row that it does not have gives zeros."""
+        """Look up rows [tokens] of a matrix that is quantized, though not to FP8. A row out of range gives zeros."""
         if not table.outputs:
             return torch.zeros(len(rows), table.inputs, dtype=self.activations, device=self.device)
         inside = rows.clamp(0, table.outputs - 1)
@@ -86,11 +86,11 @@ class Kernels:
         return (found * (inside == rows)[:, None]).to(self.activations)
 
     def linear(self, x: Tensor, weight: Matrices) -> Tensor:
-        """[tokens, inputs] to [tokens, outputs]."""
+        """Map x [tokens, inputs] to [tokens, outputs]."""
         return matmul(x, weight, 0)
 
     def head_linear(self, x: Tensor, weights: Matrices) -> Tensor:
-        """[tokens, heads, inputs] to [tokens, heads, outputs], each head through its own matrix."""
+        """Map x [tokens, heads, inputs] to [tokens, heads, outputs], each head through its own matrix."""
         if weights.format:
             return torch.stack([matmul(x[:, head], weights, head) for head in range(weights.count)], dim=1)
         out = x.new_empty(len(x), weights.count, weights.outputs)
@@ -108,7 +108,7 @@ class Kernels:
     # MLPs and experts.
 
     def arrange_gated(self, gate_up: Matrices) -> Matrices:
-        """For `mlp` or `moe` alone. It may move the rows in place."""
+        """Prepare gate and up matrices for use by `mlp` or `moe` only. This may reorder the rows in place."""
         return gate_up
 
     def mlp(self, x: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
@@ -139,7 +139,7 @@ class Kernels:
         return experts.int(), weights * routing.scale
 
     def moe(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
-        """The weighted sum of each token's experts. A number outside the stack is another rank's, and adds nothing."""
+        """Return the weighted sum of each token's experts. An expert outside the stack is another rank's: it adds 0."""
         out = torch.zeros_like(x, dtype=torch.float32)
         for expert in experts.unique().tolist():
             if 0 <= expert < gate_up.count:
@@ -178,7 +178,7 @@ class Kernels:
         return self.plain_attention(shape, fixed)
 
     def plain_attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> PagedAttention:
-        """The backend's own, whatever fast path there may be."""
+        """Return the backend's own paged attention, even if there is a fast path."""
         return ReferenceAttention(shape)
 
     def prefill_attention(self, shape: PrefillShape) -> PrefillAttention:
@@ -186,7 +186,7 @@ class Kernels:
 
     def expanded_attention(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Ordinary causal attention of one sequence's last tokens. All three are [tokens, heads, width]."""
-        from torch.nn.attention.bias import causal_lower_right  # It takes a second, which most backends never need.
+        from torch.nn.attention.bias import causal_lower_right  # This import is slow, and most backends never need it.
 
         mask = causal_lower_right(len(query), len(key))
         query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
@@ -218,11 +218,11 @@ class Kernels:
     # Sampling.
 
     def top_k(self, logits: Tensor, count: Tensor) -> Tensor:
-        """Which tokens stay, with any that tie. logits: [rows, vocabulary]; count: [rows, 1]; both float32."""
+        """Return a mask of the top `count` tokens, with ties. logits: [rows, vocabulary]; count: [rows, 1]; float32."""
         return logits >= self.threshold(logits, torch.ones_like(logits), count)
 
     def top_p(self, logits: Tensor, mass: Tensor) -> Tensor:
-        """The same, for the likeliest that have that much of the probability."""
+        """Return a mask of the likeliest tokens that together have `mass` of the probability, with ties."""
         return logits >= self.threshold(logits, logits.softmax(-1), mass)
 
     def threshold(self, merit: Tensor, weights: Tensor, mass: Tensor) -> Tensor:
@@ -290,7 +290,7 @@ def swiglu(x: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
-    """Turn each pair of neighbours in the last dimension."""
+    """Rotate each pair of neighbours in the last dimension."""
     even, odd, cos, sin = x[..., 0::2], x[..., 1::2], cos_sin[..., 0], cos_sin[..., 1]
     return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2).to(x.dtype)
 

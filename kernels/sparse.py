@@ -46,7 +46,7 @@ class SparseAttention:
 
 
 def chosen_table(lengths: np.ndarray, chosen: int) -> PageTable:
-    """All but its pages, which only the device will know."""
+    """Build the page table of the chosen rows, without the pages, which only the device will know."""
     starts = np.arange(len(lengths) + 1)
     parts = starts, np.minimum(lengths, chosen), starts * chosen, starts[:0]
     return PageTable(*(torch.from_numpy(part.astype(np.int32)) for part in parts))

@@ -23,7 +23,7 @@ from latentserve.kernels.formats import CHUNK, WeightFormat
 from latentserve.kernels.quantized import BY_BLOCK, Quantized, Weight
 from latentserve.kernels.types import Matrices
 
-WEIGHTS_AT_ONCE = 1 << 24  # Bounds the copies that packing makes.
+WEIGHTS_AT_ONCE = 1 << 24  # This bounds the copies that packing makes.
 BY_ROW = ("codes", "high")
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By the bits of a code that they hold.
 
@@ -46,7 +46,7 @@ def pack(
 
 
 def dequantize(weights: Matrices, number: int, rows: slice | Tensor = slice(None)) -> Tensor:
-    """In float32. It neither waits for the device nor copies to it, so a CUDA graph can capture it."""
+    """Dequantize to float32. This neither waits for the device nor copies to it, so a CUDA graph can capture it."""
     matrix = unpack(weights, number, rows)
     if matrix.format.table:  # `Quantized` would copy the table to the device.
         format = replace(matrix.format, table=(), bits=8, zero=128)
@@ -55,7 +55,7 @@ def dequantize(weights: Matrices, number: int, rows: slice | Tensor = slice(None
 
 
 def look_up(codes: Tensor, table: tuple[int, ...]) -> Tensor:
-    """Each entry plus 128. Each half of the table is a number, which travels with the launch."""
+    """Return each code's table entry plus 128. Each half of the table is one scalar argument of the launch."""
     entries = bytes(entry + 128 for entry in table)
     low, high = (int.from_bytes(half, "little", signed=True) for half in (entries[:8], entries[8:]))
     return (torch.where(codes < 8, low, high) >> (codes & 7) * 8).to(torch.uint8)
@@ -76,7 +76,7 @@ def unpack(weights: Matrices, number: int, rows: slice | Tensor = slice(None)) -
 
 
 def compact(matrix: Quantized, device: torch.device) -> dict[str, Tensor]:
-    """Its parts as they are held, but with outputs first."""
+    """Return the matrix's parts as a stack holds them, but with the outputs first."""
     format = matrix.format
     parts = {name: part.to(device) for name, part in matrix.parts.items()}
     held = {name: parts[name] for name in BY_BLOCK if name in parts}
@@ -99,7 +99,7 @@ def low_bits(format: WeightFormat) -> int:
 
 
 def pack_codes(codes: Tensor, width: int) -> Tensor:
-    """[outputs, inputs] to [outputs, words]."""
+    """Pack codes [outputs, inputs] into [outputs, words]."""
     dealt = deal(F.pad(codes, (0, -codes.shape[1] % CHUNK)))
     # With no rows, `contiguous` would keep strides that the view refuses.
     return join(dealt, width).clone(memory_format=torch.contiguous_format).view(WORDS[width])
@@ -110,7 +110,7 @@ def unpack_codes(words: Tensor) -> Tensor:
 
 
 def deal(codes: Tensor) -> Tensor:
-    """From the order of the inputs to that of the words, or back."""
+    """Reorder codes from the order of the inputs to that of the words, or back."""
     return codes.unflatten(1, (-1, 4, 4, 2)).transpose(2, 3).flatten(1)
 
 

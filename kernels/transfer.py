@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def pinned(tensor: Tensor, device: torch.device) -> Tensor:
-    """From ordinary memory, a copy to a GPU may wait for the step that is still running."""
+    """Pin a tensor for a GPU, since a copy from pageable memory may wait for the step that is still running."""
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
@@ -15,7 +15,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def beside(tensor: Tensor, values: np.ndarray) -> Tensor:
-    """The values, on that tensor's device."""
+    """Upload the values to that tensor's device."""
     return upload(torch.from_numpy(values), tensor.device)
 
 

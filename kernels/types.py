@@ -15,7 +15,7 @@ NO_WINDOW = 1 << 30
 
 
 def fp8_group_bytes(values: int) -> int:
-    """In an FP8 cache, whose layout is in `cache_rows.py`."""
+    """Return the bytes of one group of a row in an FP8 cache, whose layout is in `cache_rows.py`."""
     return -(-(values + 2) // 16) * 16
 
 
@@ -33,8 +33,8 @@ class Matrices:
     inputs: int
     format: WeightFormat | None = None  # None for plain floats.
     parts: dict[str, Tensor] = field(default_factory=dict)  # Scales and the like, unless `data` holds them too.
-    halves: bool = False  # Of a gated block's first matrices: all up rows and then all gate rows, not in alternation.
-    block_scales: Tensor | None = None  # [count, outputs / 128, inputs / 128], if FP8's rows share theirs so.
+    halves: bool = False  # If so, a gate-up matrix has all up rows and then all gate rows, not interleaved.
+    block_scales: Tensor | None = None  # [count, outputs / 128, inputs / 128], if FP8 has square blocks.
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +66,7 @@ class AttentionShape:
     groups: int = 1
     latent_in_key: bool = True
     window: int = NO_WINDOW  # A query sees at most this many keys.
-    fp8: bool = False  # Whether the cache is.
+    fp8: bool = False  # Whether the cache is in FP8.
 
     @property
     def width(self) -> int:
@@ -75,7 +75,7 @@ class AttentionShape:
 
 @dataclass(frozen=True, slots=True)
 class PrefillShape:
-    """Of ordinary attention over expanded keys and values, which every head has of its own."""
+    """The shape of ordinary attention, in which every head has its own expanded keys and values."""
 
     heads: int
     key: int
@@ -101,12 +101,12 @@ class Candidates:
     lengths: Tensor  # [tokens]
     page_starts: Tensor  # [tokens], where its sequence begins in `pages`
     pages: Tensor
-    longest: int  # No length is more.
+    longest: int  # An upper bound on `lengths`.
 
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
-    """The size of a decode batch whose buffers never move, so that a recorded step can be replayed.
+    """The size of a decode batch whose buffers never move, so that a captured graph can be replayed.
 
     It always has this many sequences, and as many queries. So for each draft, there is a sequence with no query.
     """
@@ -144,17 +144,17 @@ class Attention(Protocol):
 
 
 class PagedAttention(Attention, Protocol):
-    """A backend's own."""
+    """A backend's own paged attention, whose pages can be replaced on the device."""
 
     def use_pages(self, pages: Tensor) -> None:
-        """In place of the planned table's, until the next plan. They are on the device, and may have gaps."""
+        """Replace the planned table's pages until the next plan. The new ones are on the device, and may have gaps."""
 
 
 class PrefillAttention(Protocol):
-    """Several sequences, end to end: planned once per step, run once per layer."""
+    """Attention for several sequences laid end to end: planned once per step, run once per layer."""
 
     def plan(self, queries: list[int], keys: list[int], causal: bool, with_lse: bool) -> None:
-        """How many of both each sequence has. If `causal`, its queries are those of its last keys."""
+        """Take each sequence's counts of queries and keys. If `causal`, the queries align with the last keys."""
 
     def run(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor | None]:
         """All three and the output are [rows, heads, width]. The log-sum-exp is as `Attention` gives it, if planned."""

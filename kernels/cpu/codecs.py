@@ -1,4 +1,4 @@
-"""A library for each quantized layout in use, in which every field of its format is a constant."""
+"""Builds a library for each quantized format in use, in which every field of the format is a constant."""
 
 import ctypes
 
@@ -9,17 +9,17 @@ from latentserve.kernels.cpu import build
 from latentserve.kernels.formats import DTYPE_BITS, WeightFormat
 from latentserve.kernels.quantized import Quantized
 
-WIDENED, ROUNDED = 4, 5  # As in vector.h.
+WIDENED, ROUNDED = 4, 5  # These numbers are vector.h's.
 
 
 def load(format: WeightFormat) -> int:
-    """The address of its `Codec`. Libraries are never unloaded."""
+    """Return the address of the format's `Codec`. Libraries are never unloaded."""
     library = build.open_library([build.FOLDER / "codec/codec.c"], flags(format))
     return ctypes.addressof(ctypes.c_char.in_dll(library, "codec"))
 
 
 def dense_parts(matrix: Quantized) -> list[Tensor | None]:
-    """As `Parts` lists them. The C code trusts their sizes, so they are checked here."""
+    """Return the parts in the order of `Parts` in codec.h. The C code trusts their sizes, so they are checked here."""
     format = matrix.format
     outputs, inputs = matrix.shape
     scales = getattr(torch, format.scale_dtype), format.blocks(inputs)

@@ -17,7 +17,7 @@ from latentserve.kernels.quantized import Quantized, Weight, map_rows
 NARROW = torch.int16  # The dtype that narrowed bf16 is held in.
 LAYOUTS = {torch.float32: 0, torch.bfloat16: 1, FP8: 2, NARROW: 3}  # As in vector.h.
 FP8_SCALE_FACTOR = 2.0**80  # `tile_fp8` says why.
-PANELS_AT_ONCE = 64  # Bounds the copies that packing makes.
+PANELS_AT_ONCE = 64  # This bounds the copies that packing makes.
 
 
 def pack(
@@ -31,7 +31,7 @@ def pack(
         for piece in pieces(data, matrices):
             fill_fp8(*piece)
         return data
-    # A stack arrives one matrix at a time, so it could not start again if one of them did not narrow.
+    # A stack arrives one matrix at a time, so packing could not start again if one of them failed to narrow.
     if kind == torch.bfloat16 and count == 1 and inputs and inputs % narrow.RUN == 0:
         matrices = list(matrices)
         data = huge_empty((1, panels, narrow.length(inputs), width), NARROW)
@@ -44,7 +44,7 @@ def pack(
 
 
 def pieces(data: Tensor, matrices: Iterable[Weight]) -> Iterator[tuple[Tensor, Any]]:
-    """A few panels at a time, with their rows."""
+    """Yield a few panels at a time, with the rows that go into them."""
     width = data.shape[-1]
 
     def pad(rows: Tensor) -> Tensor:

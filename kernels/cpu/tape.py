@@ -1,4 +1,4 @@
-"""What a CUDA graph is to a GPU. A step's calls are noted once, and then repeated without the Python between them."""
+"""The CPU's counterpart of a CUDA graph. A step's calls are recorded once, and replayed without the Python between."""
 
 import ctypes
 from collections.abc import Callable
@@ -53,7 +53,7 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, arguments: tuple = (), options: Any = None) -> Any:
         result = operation(*arguments, **(options or {}))
         is_view = storages(result) <= storages([arguments, options])
-        # From here on, nothing that the tape keeps holds a block of the arena against its next use.
+        # The tape keeps only aliases, so that it does not stop the arena from reusing a block.
         arguments, options = tree_map_only(Tensor, self._keep, (arguments, options or {}))
         if operation._schema.is_mutable:
             self.calls.append((lambda: operation(*arguments, **options), ()))
@@ -80,6 +80,6 @@ def repeat(operation: Any, arguments: tuple, options: dict[str, Any], result: An
 
 
 def copy(target: Any, source: Any) -> None:
-    """Each is a tensor, or several."""
+    """Copy a tensor, or each of several tensors."""
     for old, new in [(target, source)] if isinstance(target, Tensor) else zip(target, source, strict=True):
         old.copy_(new)

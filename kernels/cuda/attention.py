@@ -16,7 +16,7 @@ from latentserve.kernels.transfer import upload
 from latentserve.kernels.types import AttentionShape, Capacity, PageTable
 
 MAX_SPLITS = 64
-MIN_SHARE = 128  # Keys. A smaller share would write more than it reads.
+MIN_SHARE = 128  # The fewest keys in a split. A smaller split would write more than it reads.
 MERGE_COLUMNS = 128
 
 
@@ -67,7 +67,7 @@ class TritonAttention:
         return out, lse
 
     def _tiling(self, wide: bool) -> dict[str, int]:
-        """The first that fits in shared memory, which holds the queries and the keys in flight."""
+        """Return the first tiling that fits in shared memory, which holds the queries and the keys in flight."""
         choices = [(64, 32, 3), (32, 16, 3)] * bool(wide) + [(16, 32, 3), (16, 16, 3), (16, 16, 1)]
         fits = (c for c in choices if (c[0] + 2 * c[1]) * self.row_bytes + (12 << 10) <= self.chip.shared_memory)
         rows, keys, stages = next(fits, choices[-1])
@@ -106,7 +106,7 @@ def attend(
     seen = tl.max(visible)
     share = tl.maximum(tl.cdiv(tl.cdiv(seen, splits), KEYS) * KEYS, MIN_SHARE)
     last = tl.minimum(seen, (split + 1) * share)
-    peak = tl.full([ROWS], -1e30, tl.float32)  # Not -inf, so that differences stay numbers.
+    peak = tl.full([ROWS], -1e30, tl.float32)  # With -inf, a difference would be NaN.
     mass, mixed = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, LATENT_BLOCK], tl.float32)
     for first in range(split * share, last, KEYS):
         key = first + tl.arange(0, KEYS)

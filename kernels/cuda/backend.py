@@ -39,7 +39,7 @@ SPARSE_ATTENTION = "sparse attention"
 PREFILL_ATTENTION = "expanded prefill"
 TOP_K = "top-k"
 TOP_P = "top-p"
-# Rounding to FP8 changes an input by 2.7% on average. An expert rounds twice, and SwiGLU multiplies two results.
+# FP8 quantization changes an input by 2.7% on average. An expert quantizes twice, and SwiGLU multiplies two results.
 FP8_MATMUL_ERROR = 0.04
 FP8_EXPERTS_ERROR = 0.08
 
@@ -47,13 +47,13 @@ FP8_EXPERTS_ERROR = 0.08
 class TritonKernels(Kernels):
     name = "triton"
     graph_sizes = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512)
-    # Past the last, launching a step takes less time than running it.
+    # Above the largest size, launching a step takes less time than running it.
     prefill_graph_sizes = (32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 1792, 2048, 2304)
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None, fp8_activations: bool = True
     ) -> None:
-        """`fp8_activations` lets fast paths round the inputs of FP8 weights to FP8."""
+        """`fp8_activations` lets fast paths quantize activations to FP8 where the weights are FP8."""
         super().__init__(device, dtype)
         self.chip = chip or Chip.of(device)
         self.graph_pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
@@ -66,7 +66,7 @@ class TritonKernels(Kernels):
         return self.selection.operations(most_tokens)
 
     def prove(self) -> None:
-        """Triton builds its launcher at the first launch, which would otherwise come after the weights."""
+        """Launch one kernel, so that Triton builds its launcher now and not after the weights have loaded."""
         if self.device.type == "cuda":
             x = torch.ones(1, 16, dtype=self.dtype, device=self.device)
             self.norm(x, x[0].float(), 1e-6)
@@ -82,7 +82,7 @@ class TritonKernels(Kernels):
         return graph.replay
 
     def arrange_gated(self, gate_up: Matrices) -> Matrices:
-        """In halves, as FlashInfer reads them. Ours read them so too, so that either can serve any step."""
+        """Put up and gate rows in two halves, as FlashInfer needs. Our kernels read that too, so either can serve."""
         if matmul.is_packed(gate_up.format):
             return gate_up
         rows = torch.arange(gate_up.outputs, device=self.device).view(-1, 2).T.flip(0).flatten()
@@ -92,7 +92,7 @@ class TritonKernels(Kernels):
         return dataclasses.replace(gate_up, parts=parts, halves=True)
 
     def pack_gate(self, gate: Tensor) -> Tensor:
-        """In 16 bits if that loses nothing, as with nearly every checkpoint. The sums stay in float32."""
+        """Keep the router in 16 bits if that loses nothing, as in nearly every checkpoint. Sums stay in float32."""
         narrow = gate.to(self.dtype)
         return narrow if gate.is_meta or torch.equal(narrow.float(), gate) else gate
 
@@ -203,7 +203,7 @@ class TritonKernels(Kernels):
 
 
 def repays_rounding(weight: Matrices) -> bool:
-    """With one tile of outputs, rounding the inputs reads as much as the product. A row's error also varies most."""
+    """With one output tile, quantizing the inputs reads as much as the matmul, and a row's error varies most."""
     return weight.outputs > 128
 
 

@@ -1,4 +1,4 @@
-"""Triton's way to a group of a cache row, in floats or in FP8. `kernels/cache_rows.py` has the FP8 layout."""
+"""Triton helpers that load and store a cache row's groups, in floats or FP8. `kernels/cache_rows.py` has the layout."""
 
 import triton
 import triton.language as tl
@@ -22,11 +22,11 @@ def load_part(
     groups: tl.tensor, live: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr,
     SCALE_AT: tl.constexpr, DTYPE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[keys, BLOCK]: the latent or the rotary part of `groups` [keys, 1], and zeros beyond it."""
+    """Load the latent or the rotary part of `groups` [keys, 1] as [keys, BLOCK], padded with zeros."""
     column = tl.arange(0, BLOCK)[None, :]
     stored = tl.load(groups + FIRST + column, live & (column < COUNT), 0)
     if stored.dtype == tl.uint8:
-        # Chips before Ada cannot convert e4m3. The same bits in a float16's places are the number over 2^8.
+        # GPUs before Ada cannot convert e4m3. Moved to a float16's positions, the bits give the value divided by 2^8.
         codes = stored.to(tl.uint16)
         values = ((codes & 0x7F) << 7 | (codes & 0x80) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
         scale = (tl.load(groups + SCALE_AT, live, 0).to(tl.int32) + 8) << 23

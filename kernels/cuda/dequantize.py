@@ -1,4 +1,4 @@
-"""From the layout of `stacks.py` to a tile of weights, in registers. `WeightFormat` says what the parts mean."""
+"""Dequantizes a tile of weights in registers, from the layout of `stacks.py`. `WeightFormat` explains the parts."""
 
 from typing import Any, NamedTuple
 
@@ -32,7 +32,7 @@ def dequantize(
     stack: Stack, number: tl.tensor, column: tl.tensor, first: tl.tensor, outputs: int, inputs: int,
     FORMAT: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[columns, DEPTH] in float32, from the input `first` on. Beyond the matrix they are finite, and mean nothing."""
+    """Return float32 [columns, DEPTH] from the input `first` on. Values beyond the matrix are finite garbage."""
     if len(FORMAT.table) > 0:
         shifted = look_up(read_codes(stack, number, column, first, outputs, inputs, 0, DEPTH), FORMAT) << SHIFT
     else:
@@ -50,7 +50,7 @@ def read_codes(
     stack: Stack, number: tl.tensor, column: tl.tensor, first: tl.tensor, outputs: int, inputs: int,
     LEFT: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[columns, DEPTH] in int32, shifted left. On Hopper, the thread that cuts a word is the one that multiplies it."""
+    """Return int32 codes [columns, DEPTH], shifted left. On Hopper, the thread that unpacks a word multiplies it."""
     words = tl.cdiv(inputs, 32) * 4
     word = first // 32 * 4 + tl.arange(0, DEPTH // 8)
     at = (number * outputs + column.to(tl.int64))[:, None] * words + word[None, :]
@@ -77,7 +77,7 @@ def cut(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def look_up(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """Each entry plus 128. The table's 16 bytes are two constants, so there is no memory to read."""
+    """Return each code's table entry plus 128. The table's 16 bytes are two constants, so no memory is read."""
     low = tl.full([], table_half(FORMAT, 0), tl.uint64)
     high = tl.full([], table_half(FORMAT, 8), tl.uint64)
     return (tl.where(codes < 8, low, high) >> ((codes & 7) * 8).to(tl.uint64)).to(tl.int32) & 0xFF
@@ -93,7 +93,7 @@ def read_headers(
     stack: Stack, number: tl.tensor, column: tl.tensor, first: tl.tensor, outputs: int, inputs: int,
     FORMAT: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Scales, zeros and offsets, with their steps. Each spreads to [columns, groups]."""
+    """Read the scales, zeros and offsets, times their steps. Each broadcasts to [columns, groups]."""
     group = first // FORMAT.group + tl.arange(0, DEPTH // FORMAT.group)
     if FORMAT.block % DEPTH == 0:
         block = first // FORMAT.block + tl.arange(0, 1)
@@ -135,7 +135,7 @@ def read_steps(
 
 @triton.jit
 def decode_step(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    if FORMAT.e4m3_steps:  # The same bits in a float16's places are the number over 256.
+    if FORMAT.e4m3_steps:  # As a float16, the shifted bits give the value divided by 256.
         step = (codes << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
     else:
         step = (codes - FORMAT.step_zero).to(tl.float32)
@@ -146,7 +146,7 @@ def decode_step(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 def read_part(
     part: tl.tensor, number: tl.tensor, column: tl.tensor, index: tl.tensor, outputs: int, length: tl.tensor
 ) -> tl.tensor:
-    """[columns, indices] of a part that is [count, length, outputs], with zeros outside it."""
+    """Read [columns, indices] of a part that is [count, length, outputs], with zeros outside it."""
     matrix = part + number * length * outputs
     inside = (column < outputs)[:, None] & (index < length)[None, :]
     return tl.load(matrix + (column[:, None] + index[None, :] * outputs), inside, 0)

@@ -129,7 +129,7 @@ def grouped_matmul(
         pair = tl.load(order + first + tl.arange(0, ROWS), live, 0).to(tl.int64)
         number = expert.to(tl.int64)
         column = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
-        if HALVES:  # Read so that gate and up still come out in alternation.
+        if HALVES:  # The rows are read in an order that still makes gate and up alternate.
             column = tl.where(column < outputs, column // 2 + (1 - column % 2) * (outputs // 2), outputs)
         if x.scales is None:
             rows = x.data + pair // per_row * inputs

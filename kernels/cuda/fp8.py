@@ -1,4 +1,4 @@
-"""Products whose inputs are rounded to FP8 too, so that they run on the FP8 tensor cores."""
+"""Matmuls whose activations are quantized to FP8 too, so that they run on the FP8 tensor cores."""
 
 from typing import Any, NamedTuple
 
@@ -14,14 +14,14 @@ BLOCKS_AT_ONCE = 8
 
 
 class Rows(NamedTuple):
-    """A product's inputs, as one argument of a kernel."""
+    """A matmul's activations, as one argument of a kernel."""
 
-    data: Any  # Not `values`: compiled, that names the list inside the tuple.
+    data: Any  # The name `values` is taken: in compiled code it is the list inside the tuple.
     scales: Any = None  # [rows, blocks], if the data is FP8.
 
 
 def rounded(x: Tensor) -> Rows:
-    """x: [rows, inputs]."""
+    """Quantize x [rows, inputs] to FP8, with a scale for each block."""
     blocks = triton.cdiv(x.shape[1], BLOCK.value)
     rows = Rows(x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(len(x), blocks, dtype=torch.float32))
     quantize_rows[len(x), triton.cdiv(blocks, BLOCKS_AT_ONCE)](x, x.stride(0), rows, x.shape[1], BLOCKS_AT_ONCE)
@@ -29,7 +29,7 @@ def rounded(x: Tensor) -> Rows:
 
 
 def as_floats(stack: Stack) -> Stack:
-    """The tensor cores read them straight from shared memory, which a cast of the bytes would prevent."""
+    """View the weights as FP8. Tensor cores then read them straight from shared memory, which a cast would prevent."""
     return stack._replace(data=stack.data.view(torch.float8_e4m3fn))
 
 
@@ -40,7 +40,7 @@ def quantize_rows(x: tl.tensor, stride: int, rows: Rows, inputs: int, BLOCKS: tl
     k = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     values = tl.load(x + row * stride + k, k < inputs, 0.0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) / 448
-    # To the nearest of four significant bits first, and a tie to the even. The interpreter's cast rounds wrongly.
+    # Round to four significant bits first, with ties to even, because the interpreter's cast rounds wrongly.
     bits = (values / scale[:, None]).to(tl.int32, bitcast=True)
     near = ((bits + 0x7FFFF + (bits >> 20 & 1)) & -0x100000).to(tl.float32, bitcast=True)
     tl.store(rows.data + row * inputs + k, near.to(tl.float8e4nv), k < inputs)
@@ -53,7 +53,7 @@ def multiply_rounded(
     x: Rows, row: tl.tensor, live: tl.tensor, stack: Stack, number: tl.tensor, column: tl.tensor, start: int, stop: int,
     outputs: int, inputs: int,
 ) -> tl.tensor:  # fmt: skip
-    """[rows, columns] in float32. Each block's sum leaves the tensor cores, which keep only 14 bits of it."""
+    """Return float32 [rows, columns]. Blocks are summed outside the tensor cores, whose sums keep only 14 bits."""
     sums = tl.zeros([row.shape[0], column.shape[0]], tl.float32)
     blocks = tl.cdiv(inputs, BLOCK)
     inside = column < outputs

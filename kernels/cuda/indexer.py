@@ -12,9 +12,9 @@ from latentserve.kernels.cuda.cache_rows import group_at, load_part
 from latentserve.kernels.cuda.chip import Chip, block
 from latentserve.kernels.types import Candidates, IndexShape
 
-SLAB_BYTES = 256 << 20  # Of scores.
-KEYS = 64  # Scored at a time.
-SCORES = 2048  # Searched at a time.
+SLAB_BYTES = 256 << 20  # The most memory for one slab's scores.
+KEYS = 64  # This many keys are scored at a time.
+SCORES = 2048  # This many scores are searched at a time.
 TABLE = ["lengths", "page_starts", "pages"]
 
 
@@ -46,7 +46,7 @@ def score_keys(
     HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, LATENT: tl.constexpr, LATENT_BLOCK: tl.constexpr,
     ROPE: tl.constexpr, ROPE_BLOCK: tl.constexpr, CHOSEN: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A score is stored as 32 bits that, without a sign, have the same order."""
+    """Score the keys. Each score is stored as 32 bits that have the same order as unsigned integers."""
     row = tl.program_id(0).to(tl.int64)
     token = first_token + row
     length = tl.load(lengths + token)
@@ -71,7 +71,7 @@ def score_keys(
         products = tl.dot(plain, tl.trans(asked), input_precision="ieee")
         products = tl.dot(turned, tl.trans(asked_rope), products, input_precision="ieee")
         bits = tl.sum(tl.maximum(products, 0.0) * weight[None, :], 1).to(tl.int32, bitcast=True)
-        tl.store(scores + row * longest + key, tl.where(bits < 0, -bits, bits | -(2**31)), live)  # Both zeros alike.
+        tl.store(scores + row * longest + key, tl.where(bits < 0, -bits, bits | -(2**31)), live)  # -0 maps like +0.
 
 
 @triton.jit(do_not_specialize=["first_token"], do_not_specialize_on_alignment=TABLE)
@@ -104,7 +104,7 @@ def select_keys(
 def lowest_chosen(
     scores: tl.tensor, length: tl.tensor, CHOSEN: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The lowest score among the best, a byte at a time, and how many of the best have it."""
+    """Find the lowest of the top-k scores by a bytewise radix select, and how many of the top k have that score."""
     found = tl.full([], 0, tl.uint32)
     wanted = tl.full([], CHOSEN, tl.int32)
     digits = tl.arange(0, 256)

@@ -1,4 +1,4 @@
-"""Matrix products in Triton: the tile that experts and quantized layers share.
+"""Matmuls in Triton: the tile that experts and quantized layers share.
 
 Weights are dequantized as they are read, and activations are never quantized.
 """
@@ -17,13 +17,13 @@ from latentserve.kernels.formats import WeightFormat
 from latentserve.kernels.types import Matrices
 
 FEW_ROWS = 16
-PROGRAMS_PER_PROCESSOR = 4  # While one waits for memory, the others dequantize.
-LEAST_SPLIT = 256  # Inputs. Fewer would not repay writing their sums and reading them again.
+PROGRAMS_PER_PROCESSOR = 4  # While one program waits for memory, the others dequantize.
+LEAST_SPLIT = 256  # The fewest inputs in a split. Fewer would not repay writing and rereading their sums.
 SUMS_AT_ONCE = 512
 
 
 def head_linear(x: Tensor, weights: Matrices, chip: Chip, dtype: torch.dtype | None = None) -> Tensor:
-    """[tokens, heads, inputs] to [tokens, heads, outputs], by default of the same type. A linear layer is one head."""
+    """Multiply x [tokens, heads, inputs] by each head's matrix, by default into x's dtype. A linear is one head."""
     tokens, heads, _ = x.shape
     out = x.new_empty(tokens, heads, weights.outputs, dtype=dtype)
     strides = x.stride(0), x.stride(1) if heads > 1 else 0
@@ -32,7 +32,7 @@ def head_linear(x: Tensor, weights: Matrices, chip: Chip, dtype: torch.dtype | N
 
 
 def fp8_linear(x: Tensor, weight: Matrices, chip: Chip) -> Tensor:
-    """[tokens, inputs] to [tokens, outputs], with `x` rounded to FP8."""
+    """Multiply x [tokens, inputs] by an FP8 matrix, with `x` quantized to FP8 too."""
     out = x.new_empty(len(x), 1, weight.outputs)
     launch(rounded(x), (weight.inputs, 0), as_floats(Stack.of(weight)), weight, out, chip)
     return out[:, 0]
@@ -61,14 +61,14 @@ def is_packed(format: WeightFormat | None) -> bool:
 def tiling(rows: int, itemsize: int, format: WeightFormat | None, chip: Chip) -> dict[str, Any]:
     """With few rows for each matrix, the time goes to reading weights, and narrow tiles keep more reads in flight."""
     rows, outputs, depth = (FEW_ROWS, 64, 256 // itemsize) if rows <= FEW_ROWS else (64, 128, 128 // itemsize)
-    depth = min(depth, 128)  # FP8's scales hold for that many.
+    depth = min(depth, 128)  # An FP8 scale covers 128 inputs.
     stages = min(4, chip.shared_memory // ((rows + outputs) * depth * itemsize))
     shape = {"ROWS": rows, "OUTPUTS": outputs, "DEPTH": depth}
     return shape | {"FORMAT": format, "HAS_FP8": chip.capability >= 89, "num_stages": stages}
 
 
 def splits_for(programs: int, inputs: int, chip: Chip) -> int:
-    """Where a product has too few tiles to fill the chip, several programs share each tile's inputs."""
+    """Choose the split-K factor: if a matmul has too few tiles to fill the GPU, programs share each tile's inputs."""
     return max(1, min(PROGRAMS_PER_PROCESSOR * chip.processors // max(1, programs), inputs // LEAST_SPLIT))
 
 
@@ -78,7 +78,7 @@ def product(
     partial: tl.tensor, turns: int, outputs: int, inputs: int,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, FORMAT: tl.constexpr, HAS_FP8: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Whether the inputs are split is no constant, so that no number of tokens needs a kernel of its own."""
+    """Compute one tile. Split-K is decided at run time, so that no count of tokens needs a kernel of its own."""
     token = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     head = (tl.program_id(2) % heads).to(tl.int64)
     split = tl.program_id(2) // heads
@@ -99,7 +99,7 @@ def product(
 
 @triton.jit(do_not_specialize=["splits", "size"])
 def add_splits(partial: tl.tensor, out: tl.tensor, splits: int, size: int, BLOCK: tl.constexpr) -> None:
-    """In a fixed order, which atomic additions would not keep."""
+    """Sum the splits in a fixed order, which atomic additions would not keep."""
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     for split in tl.range(splits, loop_unroll_factor=4):
@@ -112,7 +112,7 @@ def multiply(
     rows: tl.tensor, live: tl.tensor, stack: Stack, number: tl.tensor, column: tl.tensor, start: int, stop: int,
     outputs: int, inputs: int, DEPTH: tl.constexpr, FORMAT: tl.constexpr, HAS_FP8: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[rows, columns] in float32: rows times the matrix of that number, over the inputs from `start` to `stop`."""
+    """Multiply rows by matrix `number` over the inputs from `start` to `stop`, into float32 [rows, columns]."""
     if FORMAT is None or FORMAT.e4m3:
         sums = tl.zeros([rows.shape[0], column.shape[0]], tl.float32)
         for first in range(start, stop, DEPTH):
@@ -140,7 +140,7 @@ def add_floats(
     sums: tl.tensor, values: tl.tensor, stack: Stack, number: tl.tensor, first: tl.tensor, column: tl.tensor,
     outputs: int, inputs: int, HAS_FP8: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """One turn over plain or FP8 weights. Its depth divides 128, so it has one scale per column."""
+    """Add one K tile of plain or FP8 weights. Its depth divides 128, so it has one scale per column."""
     k = first + tl.arange(0, values.shape[1])
     at = stack.data + number * outputs * inputs + column[None, :] * inputs + k[:, None]
     weights = tl.load(at, (column < outputs)[None, :] & (k < inputs)[:, None], 0)
@@ -151,7 +151,7 @@ def add_floats(
         scale = tl.load(stack.scales + block * outputs + column, column < outputs, 0.0)
         if HAS_FP8:
             wide = weights.to(tl.float8e4nv, bitcast=True).to(tl.float16)
-        else:  # The same bits in a float16's places are the number over 256.
+        else:  # Moved to a float16's positions, the bits give the value divided by 256.
             bits = weights.to(tl.uint16)
             wide, scale = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True), scale * 256
         sums += tl.dot(values, wide.to(values.dtype), input_precision="ieee") * scale[None, :]

@@ -31,7 +31,7 @@ def check_cuda() -> None:
 
 
 def why_no_cuda(built_for: str, error: Exception) -> str:
-    """A driver runs every minor version of the major versions that it knows."""
+    """Explain why CUDA did not start. A driver runs every minor version of the major versions that it knows."""
     needed = int(built_for.partition(".")[0])
     driver = f"driver {FIRST_DRIVERS[needed]} or later" if needed in FIRST_DRIVERS else f"a driver for CUDA {needed}"
     supported = driver_cuda_version()
@@ -59,7 +59,7 @@ def driver_cuda_version() -> tuple[int, int] | None:
 
 
 def check_triton_tools() -> None:
-    """Triton builds its launcher as a Python extension. This looks where `triton.runtime.build` does."""
+    """Check for the tools that build Triton's launcher, a Python extension, where `triton.runtime.build` looks."""
     named = os.environ.get("CC")
     if named is not None and not shutil.which(named):
         raise GpuNotReady(f"Triton needs a C compiler, and CC={named!r} is no program; correct it, {WITHOUT_TRITON}.")
@@ -89,7 +89,7 @@ def expose_ninja() -> None:
 
 
 def why_no_flashinfer(error: Exception) -> str:
-    """Asked only after a failure, because FlashInfer's prebuilt kernels need no tools."""
+    """Explain a failure to load. Nothing is checked before one, because FlashInfer's prebuilt kernels need no tools."""
     if not importlib.util.find_spec("flashinfer"):
         return "FlashInfer is not installed; install latentserve with its [cuda] extra."
     if not isinstance(error, ImportError):
@@ -101,7 +101,7 @@ def why_no_flashinfer(error: Exception) -> str:
 
 
 def find_nvcc() -> str | None:
-    """This looks where `flashinfer.jit.cpp_ext` does."""
+    """Look for nvcc where `flashinfer.jit.cpp_ext` does."""
     if named := os.environ.get("FLASHINFER_NVCC"):
         return shutil.which(named)
     if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):

@@ -91,7 +91,7 @@ def draw(logits: tl.tensor, keys: tl.tensor, drawn: tl.tensor, vocabulary: int, 
         token = first + tl.arange(0, BLOCK)
         bits = scramble(scramble(token.to(tl.uint32) ^ first_key) ^ second_key)
         u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-        # The winners have the smallest u, where 1 - u would round them all alike.
+        # The winners have the smallest u, for which 1 - u rounds to the same value, so those use a series.
         wait = tl.where(u < 0.03, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(1 - u))
         score = tl.load(logits + row * vocabulary + token, token < vocabulary, float("-inf")) - tl.log(wait)
         winners, best = tl.where(score > best, token, winners), tl.where(score > best, score, best)

@@ -1,4 +1,4 @@
-"""Random inputs at a model's own shapes, on which a fast path meets the plain kernel."""
+"""Random inputs at a model's own shapes, on which a fast path is compared with the plain kernel."""
 
 import functools
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ class Samples:
         yield lambda kernel: functools.partial(kernel, x, weight)
 
     def experts(self, tokens: int, chosen: int, gate_up: Matrices, down: Matrices) -> Iterator[Sample]:
-        """Some picks are other ranks' experts, but never all of a token's."""
+        """Sample routings in which some picks, but never all of a token's, are other ranks' experts."""
         x = self._normal(tokens, gate_up.inputs)
         merit = torch.rand(tokens, down.count + 2 * chosen, device=self.device)
         merit[:, chosen : chosen + down.count] += 0.02
@@ -42,7 +42,7 @@ class Samples:
         yield lambda kernel: functools.partial(kernel, x, experts, weights, gate_up, down)
 
     def attention(self, tokens: int, shape: AttentionShape) -> Iterator[Sample]:
-        """Decodes and drafts in a graph's buffers; chunks; and, as --shard-cache has them, sequences with no keys."""
+        """Sample decodes and drafts in graph buffers, prefill chunks, and the keyless sequences of --shard-cache."""
         cache = self._cache(shape)
         for counts in DECODES:
             yield functools.partial(self._attend, shape, cache, page_table(counts), True, True)
@@ -73,7 +73,7 @@ class Samples:
         return self._filter(tokens, vocabulary, [0.95, 0.0, 0.5, 0.999])
 
     def _filter(self, rows: int, vocabulary: int, values: list[float]) -> Iterator[Sample]:
-        """Rounding may decide a token at the edge, so each counts by its probability."""
+        """Rounding may decide whether a token at the threshold stays, so each token is weighted by its probability."""
         for count in (1, 64):
             logits = 3 * torch.randn(count, vocabulary, device=self.device)
             logits[:, ::7] = -torch.inf
@@ -123,7 +123,7 @@ class Samples:
 
 
 def with_lse(out: Tensor, lse: Tensor) -> Tensor:
-    """Each head's first value gives way to its log-sum-exp, so that one tensor shows a fault in either."""
+    """Replace each head's first value with its log-sum-exp, so that one tensor shows a fault in either."""
     out[:, :, 0] = lse.clamp(min=-1) / 16
     return out
 

@@ -1,4 +1,4 @@
-"""Which kernel serves each call. It notes the shapes that it meets, so that fast paths can be tried on those."""
+"""Selects the kernel for each call, and records the shapes that it sees so that fast paths are tuned on those."""
 
 import bisect
 import functools
@@ -13,26 +13,26 @@ from latentserve.kernels.fast_paths import ROUNDING, Case, FastPath, Operation, 
 
 class Size(NamedTuple):
     name: str
-    most: int  # Tokens.
-    tried: int  # The tokens that stand for it.
+    most: int  # The most tokens in this range of sizes.
+    tried: int  # The count of tokens at which the range is timed.
 
 
 ANY_SIZE = (Size("", 1 << 62, 0),)
-# Reading weights bounds the first, and arithmetic the last. No kernel is best at all three.
+# The first range is bound by memory, and the last by arithmetic. No kernel is best in all three.
 BY_TOKENS = (Size(", up to 16 tokens", 16, 1), Size(", up to 512 tokens", 512, 128), Size(", more", 1 << 62, 2048))
 
 Kernel = Callable[..., Any]
-Sample = Callable[[Kernel], Run]  # Inputs of one shape, for any kernel of its kind.
+Sample = Callable[[Kernel], Run]  # Binds inputs of one shape to any kernel of its kind.
 
 
 @dataclass(frozen=True)
 class Kind:
-    """Of operation. Its kernels all take the same arguments, which end with its `operands`: weights, or a shape."""
+    """A kind of operation. Its kernels take the same arguments, which end with its `operands`: weights, or a shape."""
 
     name: str
     plain_name: str
     plain: Kernel
-    samples: Callable[..., Iterator[Sample]]  # From a number of tokens and the operands.
+    samples: Callable[..., Iterator[Sample]]  # Takes a count of tokens and the operands.
     sizes: tuple[Size, ...] = ANY_SIZE
 
 
@@ -40,9 +40,9 @@ class Kind:
 class Candidate:
     name: str
     kernel: Kernel
-    takes: Callable[..., bool]  # Of the operands. It is asked at every call, so it must be quick.
+    takes: Callable[..., bool]  # Whether the kernel takes these operands. It runs at every call, so it must be fast.
     tolerance: float = ROUNDING
-    compiles_anew: Callable[[int], bool] | None = None  # Whether that many tokens may need another kernel than fewer.
+    compiles_anew: Callable[[int], bool] | None = None  # Whether this many tokens may need a new compilation.
 
 
 class Selection:
@@ -51,8 +51,8 @@ class Selection:
         self.candidates: defaultdict[str, list[Candidate]] = defaultdict(list)  # By the kind's name.
         # By the kind's name and its variant, such as the weights' format; and then by shape.
         self.met: defaultdict[tuple[str, str], dict[Hashable, tuple[Any, ...]]] = defaultdict(dict)
-        self.chosen: dict[tuple[str, str, int], Candidate] = {}  # The last is the place of a size.
-        self.trusted: str | None = None  # For checks: the candidates of this name serve with no trial.
+        self.chosen: dict[tuple[str, str, int], Candidate] = {}  # The key is (kind, variant, index of the size).
+        self.trusted: str | None = None  # For checks: candidates of this name are used without autotuning.
 
     def kernel(self, kind: str, variant: str, shape: Hashable, tokens: int, *operands: Any) -> Kernel:
         self.met[kind, variant].setdefault(shape, operands)

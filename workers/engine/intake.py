@@ -19,7 +19,7 @@ class Intake:
         self.grammars = grammars
         self.transfers = transfers
         self.threads = ThreadPoolExecutor(THREADS, "intake")
-        self.grammar_threads = ThreadPoolExecutor(THREADS, "grammar")  # Apart, so that no other request waits for them.
+        self.grammar_threads = ThreadPoolExecutor(THREADS, "grammar")  # A separate pool, so grammars block nobody.
         self.shared: WeakValueDictionary[tuple[int, int], SharedTerms] = WeakValueDictionary()
         self.budgets: WeakValueDictionary[str, GrammarBudget] = WeakValueDictionary()
         self.pending: dict[Key, tuple[Submit, Future[LogitProcessor | None]]] = {}

@@ -109,7 +109,7 @@ class Decoder:
     def join_pipeline(self, max_tokens: int) -> None:
         width = self.model.residual.width
         if not self.model.is_first_stage:
-            self.received = self.new_rows(max_tokens, width).normal_()  # Zeros would let any fast path pass its trial.
+            self.received = self.new_rows(max_tokens, width).normal_()  # Zeros would pass any fast path's check.
         if not self.model.is_last_stage:
             self.states = self.new_rows(max_tokens, width)
             self.keeps_every_state = True

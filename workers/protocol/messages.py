@@ -15,7 +15,7 @@ SHUTTING_DOWN = "The server is shutting down."
 OTHER_MODEL = "The server has been given another model."
 # The ends of the range of priorities. The lowest number goes first.
 URGENT = -(2**63)
-BACKGROUND = 2**63  # A batch's rows. They give up their places to any other request.
+BACKGROUND = 2**63  # The Batch API's priority. Any other request may preempt these.
 
 
 class Refusal(Exception):
@@ -31,22 +31,22 @@ class KernelChoice:
 
 @dataclass(frozen=True, slots=True)
 class EngineFacts:
-    """What a group settled on as it started."""
+    """What a group chose as it started."""
 
     kernels: str
     dtype: str
     cache_tokens: int
-    longest: int  # Tokens in one sequence. With a sliding window, more than the cache holds.
-    weights: str  # Their fingerprint.
-    speculate: str = "off"  # What --speculate came to.
-    operations: tuple[KernelChoice, ...] = ()  # Those that a GPU has several kernels for.
-    stages: tuple[tuple[int, int], ...] = ()  # The first and last layer of each.
+    longest: int  # The most tokens in one sequence. With a sliding window, this may exceed the cache.
+    weights: str  # The fingerprint of the weights.
+    speculate: str = "off"  # The method that --speculate resolved to.
+    operations: tuple[KernelChoice, ...] = ()  # The operations for which a GPU has several kernels.
+    stages: tuple[tuple[int, int], ...] = ()  # The first and last layer of each stage.
     advice: str | None = None  # A better split, if the network is too slow for this one.
     text: str = ""  # The digest of rank 0's `TextFiles`.
 
 
 class Address(NamedTuple):
-    """Of a listener."""
+    """The address of a listener."""
 
     host: str
     port: int
@@ -78,14 +78,14 @@ class Sampling:
     logit_bias: tuple[tuple[int, float], ...] = ()
     min_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
-    grammar: str | None = None  # For llguidance.
+    grammar: str | None = None  # A grammar in llguidance's format.
     logprobs: int | None = None  # How many of the likeliest tokens to report beside each drawn one.
-    score_prompt: bool = False  # Whether to report the same for the prompt's tokens.
+    score_prompt: bool = False  # Whether to report logprobs for the prompt's tokens too.
     prediction: tuple[int, ...] = ()  # What the client expects the reply to be. It is only a source of drafts.
 
 
 class Scope(NamedTuple):
-    """Beside its tokens, all that tells one cached prefix from another. Requests share pages only within a scope."""
+    """All that identifies a cached prefix besides its tokens. Requests share pages only within a scope."""
 
     salt: str = ""
     edited: int = 0  # How many of the first tokens have edited rows, which no step can compute.
@@ -108,10 +108,10 @@ class Submit:
     generated: list[int] = field(default_factory=list)
     arrived: float = 0.0
     scope: Scope = field(default_factory=Scope)
-    weights: str = ""  # The fingerprint of those that `generated` came from.
-    group: str = ""  # That ran it last, and so has its pages.
+    weights: str = ""  # The fingerprint of the weights that produced `generated`.
+    group: str = ""  # The group that ran the request last, and so has its pages.
     priority: int = 0
-    tenant: str = ""  # The name of its key. Among equal priorities, tenants take turns.
+    tenant: str = ""  # The name of the request's API key. Among equal priorities, tenants take turns.
 
     @property
     def prefix(self) -> Prefix:
@@ -166,24 +166,24 @@ class Logprob(NamedTuple):
 
     logprob: float
     likeliest: list[tuple[int, float]]
-    rank: int = 1  # The token's place among them all.
+    rank: int = 1  # The token's rank in the whole vocabulary.
 
 
 class Opening(NamedTuple):
     """What comes once, with a choice's first token."""
 
-    prefill: float  # Seconds from its first step to this token. Whatever came before was a wait.
+    prefill: float  # Seconds from the choice's first step to this token. Any time before that was spent queued.
     cached: int  # Tokens of the prompt that were not computed.
     scores: list[Logprob]  # Of the prompt's tokens but the first, if they were asked for.
     weights: str
 
 
 class Drafts(NamedTuple):
-    """Those that one step verified for a sequence."""
+    """The drafts that one step verified for a sequence."""
 
     drafted: int
     accepted: int
-    predicted: bool  # Whether they came from its prediction.
+    predicted: bool  # Whether the drafts came from the request's prediction.
 
 
 class Output(NamedTuple):
@@ -194,7 +194,7 @@ class Output(NamedTuple):
     error: str | None = None
     scores: list[Logprob] | None = None
     opening: Opening | None = None
-    group: str = ""  # The router names it once, when a request has come to it.
+    group: str = ""  # The router sets this once, when the request has reached a group.
     drafts: Drafts | None = None
 
 
@@ -220,7 +220,7 @@ class Report:
 class Resume:
     """The first message each way between the router and rank 0."""
 
-    received: int | None  # Of the other's outputs or commands, by earlier connections. None asks for a fresh start.
+    received: int | None  # The count of the peer's items received on earlier connections. None asks to start afresh.
 
 
 class Leader(NamedTuple):
@@ -251,7 +251,7 @@ class Delivery:
     outputs: list[Output]
     longest: int = 0  # The tokens in a sequence that every ready group can take; 0 if none is ready.
     slots: int = 0  # Sequences that the ready groups can run at once.
-    waiting: int = 0  # This and `others` leave out a batch's rows.
+    waiting: int = 0  # This count and `others` leave out the Batch API's requests.
     others: int = 0  # Sequences from other ingress replicas.
     draining: bool = False
     on_demand: bool = False  # No group is ready, and none has failed: a request waits for one to start.
@@ -262,13 +262,13 @@ class RankStatus:
     rank: int
     pid: int
     node: str
-    restarts: int  # Of its group. The ranks keep the count, because they outlive routers.
+    restarts: int  # The restarts of the rank's group. The ranks keep the count, because they outlive routers.
     stage: str = "starting"  # Then connecting, downloading, loading, warming and ready.
     collectives: str | None = None
-    all_reduce_ms: float | None = None  # For 1 MiB.
+    all_reduce_ms: float | None = None  # The time of an all-reduce of 1 MiB.
     downloaded_bytes: int = 0
     compiled: float = 0.0  # Seconds of processor time that the rank's compilers have taken.
-    hashed: int = 0  # It rises while files are read for the fingerprint.
+    hashed: int = 0  # This count rises while files are read for the fingerprint.
     loaded: float = 0.0  # The share of its weights that the rank has read.
     facts: EngineFacts | None = None  # Set once the rank can generate.
     error: str | None = None

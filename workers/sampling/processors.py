@@ -89,7 +89,7 @@ class LogitProcessor:
             return None
         size = -(-vocabulary // 8)
         bitmask = b"\xff" * size
-        if self.matcher and not self.budget.exhausted:  # Once it is, the request fails before this draw is sent.
+        if self.matcher and not self.budget.exhausted:  # If exhausted, the request fails before this token is sent.
             self.budget.earn(1)
             with self.budget.spending():
                 bitmask = self.matcher.compute_bitmask()

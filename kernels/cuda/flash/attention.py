@@ -12,7 +12,7 @@ from latentserve.kernels.cuda.selection import Candidate
 from latentserve.kernels.transfer import pinned, upload
 from latentserve.kernels.types import NO_WINDOW, Attention, AttentionShape, Capacity, PageTable
 
-MAX_TILES = 15000  # Of 64 query rows. FlashInfer's planner holds 16,384, less what splitting the keys adds.
+MAX_TILES = 15000  # In tiles of 64 query rows. FlashInfer's planner holds 16,384, less what split keys add.
 
 
 def offer(kernels: KernelsWithWorkspace) -> None:
@@ -24,7 +24,7 @@ def offer(kernels: KernelsWithWorkspace) -> None:
 
 
 def takes(shape: AttentionShape, dtype: torch.dtype) -> bool:
-    """Its causal mask is wrong where a tile of 64 or 128 rows ends inside a token's heads."""
+    """Whether FlashInfer takes the shape. Its causal mask is wrong if a 64- or 128-row tile splits a token's heads."""
     has_widths = (shape.latent, shape.rope, shape.latent_in_key, dtype.itemsize) == (512, 64, True, 2)
     fills_tiles = shape.heads > 0 and 128 % shape.heads == 0
     return has_widths and fills_tiles and shape.window == NO_WINDOW and not shape.fp8

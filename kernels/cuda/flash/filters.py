@@ -7,7 +7,7 @@ from torch import Tensor
 from latentserve.kernels.cuda.backend import TOP_K, TOP_P, TritonKernels
 from latentserve.kernels.cuda.selection import Candidate
 
-LEAST_VOCABULARY = 2048  # Under that a sort is quick, and FlashInfer's top-p is another search.
+LEAST_VOCABULARY = 2048  # Under this size a sort is fast, and FlashInfer's top-p uses another search.
 
 
 def offer(kernels: TritonKernels) -> None:
@@ -20,11 +20,11 @@ def takes(vocabulary: int) -> bool:
 
 
 def top_k(logits: Tensor, count: Tensor) -> Tensor:
-    """The largest count that a request may give rounds, as a float, to more than int32 holds."""
+    """Counts are clamped, because the largest that a request may give overflows int32 once it is a float."""
     counts = count.flatten().clamp(max=logits.shape[1])
     return top_k_mask_logits(logits.contiguous(), counts) > -torch.inf
 
 
 def top_p(logits: Tensor, mass: Tensor) -> Tensor:
-    """By default it sums floats in any order, and a seed would not always give the same token."""
+    """By default FlashInfer sums floats in any order, so a seed would not always give the same token."""
     return top_p_renorm_probs(logits.softmax(-1), mass.flatten().contiguous(), is_deterministic=True) > 0

@@ -1,4 +1,4 @@
-"""FlashInfer's FP8 products and experts on Hopper. Both round their inputs to FP8, and multiply with DeepGEMM."""
+"""FlashInfer's FP8 matmuls and experts on Hopper. Both quantize their inputs to FP8, and multiply with DeepGEMM."""
 
 import dataclasses
 import os
@@ -59,18 +59,18 @@ def takes_experts(chosen: int, gate_up: Matrices, down: Matrices) -> bool:
 
 
 def changes_tiles(tokens: int) -> bool:
-    """Whether DeepGEMM may tile that many tokens otherwise than one fewer. It compiles each tiling as it meets it."""
+    """Whether DeepGEMM may tile this many tokens differently from one fewer. It compiles each tiling on first use."""
     return tokens % (8 if tokens <= 65 else 128) == 1 or tokens in (32, 64, 1024)
 
 
 def linear(x: Tensor, weight: Matrices) -> Tensor:
     assert weight.block_scales is not None
-    # It ignores the strides of `x`.
+    # FlashInfer ignores the strides of `x`.
     return fp8_blockscale_gemm_sm90(x.contiguous(), floats_of(weight)[0], weight_scale=weight.block_scales[0])
 
 
 def moe(x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
-    """As the first of two ranks. It then skips any number outside the stack, and allows for a step with none inside."""
+    """Pose as expert-parallel rank 0 of 2, so that FlashInfer skips other ranks' experts, even all of a step's."""
     out = x.new_empty(x.shape)
     cutlass_fused_moe(
         x.contiguous(), experts.contiguous(), weights.contiguous(), floats_of(gate_up), floats_of(down), x.dtype,

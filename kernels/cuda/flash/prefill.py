@@ -11,7 +11,7 @@ from latentserve.kernels.prefill import starts_of
 from latentserve.kernels.transfer import pinned
 from latentserve.kernels.types import PrefillShape
 
-WIDTHS = {(128, 128), (192, 128), (256, 256)}  # Of a key and a value. Each pair is a module of its own.
+WIDTHS = {(128, 128), (192, 128), (256, 256)}  # The supported (key, value) widths. Each is its own module.
 
 
 def offer(kernels: KernelsWithWorkspace) -> None:
@@ -28,7 +28,7 @@ class FlashInferPrefill:
     def __init__(self, kernels: KernelsWithWorkspace, shape: PrefillShape) -> None:
         self.kernels = kernels
         self.shape = shape
-        # Left to choose, it would take cuDNN on Blackwell, which plans for each new length.
+        # By default FlashInfer would take cuDNN on Blackwell, which plans for each new length.
         self.wrapper = BatchPrefillWithRaggedKVCacheWrapper(kernels.workspace, "NHD", backend=kernels.generation)
 
     def plan(self, queries: list[int], keys: list[int], causal: bool, with_lse: bool) -> None:

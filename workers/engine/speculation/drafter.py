@@ -92,7 +92,7 @@ class Drafter:
 
     def draft(self, batch: list[Rows]) -> list[Drafted]:
         """Draft one token for each entry, with the sampling noise that the served model will use at that position."""
-        logits = self._run(batch, [self._span(rows, len(rows.ids)) for rows in batch])  # So that a graph can run it.
+        logits = self._run(batch, [self._span(rows, len(rows.ids)) for rows in batch])  # Graphs compute every row.
         assert logits is not None
         for rows in batch:
             progress = self.progress[rows.sequence]

@@ -1,9 +1,9 @@
 // Paged attention with a running softmax. Query rows (token, head) lie across the lanes of a vector, so the
-// softmax needs no sum across lanes, and both products are the same register tile as a linear layer's.
+// softmax needs no sum across lanes, and both matmuls use the same register tile as a linear layer.
 #include "attention.h"
 
 #define KEYS 48    // Keys per block; a multiple of TILE.
-#define PANELS 4   // Panels of query rows that share one widened block of keys.
+#define PANELS 4   // Panels of query rows that share one dequantized block of keys.
 #define DECODED 16 // The most tokens of one sequence that count as a decode with its drafts.
 
 static int is_decode(i64 tokens, i64 causal) { return tokens == 1 || (causal && tokens && tokens <= DECODED); }
@@ -19,7 +19,7 @@ static void widen(const Job *job, Rows rows, i64 first, i64 count, float *restri
 
 // Fold one block of keys into one panel of queries. A lane sees a window of the block's first `visible` keys.
 // When the rows fill only one of the panel's halves, the compiler drops the other's work.
-// Meanwhile it fetches the cache rows that come `next`.
+// Meanwhile it prefetches the cache rows that come `next`.
 INLINE void absorb(const int halves, const Job *job, const float *query, const float *keys, i64 count, const ivec visible[2],
                    vec peak[2], vec mass[2], vec (*values)[2], const Ahead next[KEYS]) {
     vec scores[KEYS][2], shrink[2];
@@ -126,7 +126,7 @@ void attend(Pool *pool, const float *first, i64 first_token, i64 first_head, i64
             const int32_t *pages, i64 causal, i64 window, double scale, float *out, float *lse) {
     i64 total = query_starts[sequences] * heads, per_group = heads / groups, count = 0, tasks = 0, splits = 1;
     int by_key = (first_width + second_width) % PANEL == 0 && value_width % PANEL == 0 && per_group < LANES / 2;
-    // With too few query rows to occupy the threads, share out the keys as well. Drafts do not count here.
+    // With too few query rows to occupy the threads, split the keys as well. Drafts do not count here.
     for (i64 s = 0; s < sequences; s++) {
         i64 tokens = query_starts[s + 1] - query_starts[s], decodes = is_decode(tokens, causal);
         tasks += decodes && by_key ? 1 : groups * CEIL((decodes ? 1 : tokens) * per_group, PANELS * PANEL);
@@ -136,7 +136,7 @@ void attend(Pool *pool, const float *first, i64 first_token, i64 first_head, i64
     for (i64 s = 0; s < sequences; s++) {
         i64 tokens = query_starts[s + 1] - query_starts[s], decodes = is_decode(tokens, causal);
         // A run of tokens reads the keys once. A draft's sums must be those of a plain decode at its position, so a
-        // run of drafts ends where such a decode would share out its keys differently.
+        // run of drafts ends where such a decode would split its keys differently.
         for (i64 start = 0, end; start < tokens; start = end) {
             end = decodes ? start + 1 : tokens;
             i64 seen = lengths[s] - tokens + end, own = splits_of(seen, decodes && by_key ? 16 : 2 * KEYS, most);

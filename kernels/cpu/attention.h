@@ -2,12 +2,12 @@
 #pragma once
 #include "cache.h"
 
-#define LOW -1e30f // Stands in for -inf as a running maximum, so that differences stay numbers.
+#define LOW -1e30f // Stands in for -inf as a running maximum, so that no difference is NaN.
 
 // A cache row is [groups][width]. A group's value starts its row, and its key ends it.
 // The query comes in two parts, which together are as wide as the key.
 typedef struct { const float *data; i64 token_stride, head_stride, width; } Part;
-// With no rows, it is the sequence's token `first`, for `attend_by_key`. Its keys go to the first `splits` splits.
+// Query rows whose keys use the first `splits` splits. With no rows, this is the token `first`, for `attend_by_key`.
 typedef struct { i64 sequence, splits, group, first, rows; } Rows;
 typedef struct {
     Part parts[2];

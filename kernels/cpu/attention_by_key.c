@@ -2,9 +2,9 @@
 // all groups go together, so that the cache is read in order.
 #include "attention.h"
 
-#define STEP 4  // Keys at a time.
+#define STEP 4  // The keys in each iteration.
 
-// Half of the PANEL elements from `at` on. In bf16 it is every other one, so queries and results have that order too.
+// Load half of the PANEL elements from `at` on. In bf16 a half is every other one; queries and results use that order.
 INLINE vec load(const int bf16, const char *row, i64 at, const int half) {
     if (!bf16) return ((const vec *)(row + 4 * at))[half];
     uvec pairs = *(const uvec *)(row + 2 * at);
@@ -13,7 +13,7 @@ INLINE vec load(const int bf16, const char *row, i64 at, const int half) {
 
 INLINE uint64_t place_of(const int bf16, uint64_t i) { return bf16 ? i / PANEL * PANEL + i % 2 * LANES + i % PANEL / 2 : i; }
 
-// One group of two rows.
+// Prefetch one group of two cache rows.
 INLINE void fetch(const char *const rows[2], i64 group, i64 bytes) {
     for (i64 at = group * bytes; at < (group + 1) * bytes; at += 64)
         __builtin_prefetch(rows[0] + at, 0, 2), __builtin_prefetch(rows[1] + at, 0, 2);
@@ -27,7 +27,7 @@ INLINE void attend_to(const int bf16, const Job *job, i64 sequence, i64 first, i
     _Alignas(64) float wide[STEP][job->type == FP8 ? job->groups * job->width : 1];
     memset(scores, 0, sizeof(scores));
     for (; first < end; first += STEP) {
-        const char *rows[2 * STEP];  // These keys', and the next ones'.
+        const char *rows[2 * STEP];  // The rows of these keys, and of the next STEP keys.
         for (int key = 0; key < 2 * STEP; key++) rows[key] = row_of(job, sequence, MIN(first + key, end - 1));
         for (int key = 0; job->type == FP8 && key < STEP; key++) {
             for (i64 group = 0; group < job->groups; group++)

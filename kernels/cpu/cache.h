@@ -1,4 +1,4 @@
-// A group of a cache row, in FLOAT32, BF16 or FP8. cache_rows.py has the FP8 layout.
+// Loads and stores a group of a cache row, in FLOAT32, BF16 or FP8. cache_rows.py has the FP8 layout.
 #pragma once
 #include "vector.h"
 
@@ -11,7 +11,7 @@ INLINE i64 group_bytes(i64 type, i64 width) {
     return type == FP8 ? CEIL(width + 2, 16) * 16 : width * (type == BF16 ? 2 : 4);
 }
 
-// A code with no exponent bits is a count of 2^-9. Multiplying a subnormal float instead would be slow.
+// A code with no exponent bits is a multiple of 2^-9. Multiplying a subnormal float instead would be slow.
 INLINE void widen_codes(const uint8_t *codes, i64 count, uint32_t exponent, float *restrict values) {
     float scale = as_float(exponent << 23);
     for (i64 i = 0; i < count; i++) {
@@ -33,7 +33,7 @@ INLINE void widen_group(i64 type, const char *group, i64 latent, i64 width, floa
     }
 }
 
-// Returns the scale's exponent. Ties go to even.
+// Quantize to e4m3, with ties to even. Returns the scale's exponent.
 INLINE uint8_t round_codes(const float *values, i64 count, uint8_t *restrict codes) {
     uint32_t largest = 0;
     for (i64 i = 0; i < count; i++) largest = MAX(largest, as_bits(values[i]) & 0x7fffffff);

@@ -1,4 +1,4 @@
-// What the kernels need of a quantized layout. The sources in codec/ are compiled once for each layout in use.
+// What the kernels need of a quantized format. The sources in codec/ are compiled once for each format in use.
 #pragma once
 #include "vector.h"
 
@@ -14,9 +14,9 @@ typedef struct {
     i64 (*panel_bytes)(i64 inputs);
     // Write the panel that starts at this output.
     void (*pack)(const Parts *matrix, i64 output, void *panel);
-    // To a float32 panel, with room for whole chunks.
+    // Dequantize to a float32 panel, which must have room for whole chunks.
     void (*widen)(const void *panel, i64 inputs, vec (*wide)[2]);
-    // Activations are rounded to 8 bits before `multiply`.
+    // Activations are quantized to 8 bits before `multiply`.
     i64 (*rounded_bytes)(i64 inputs);
     void (*round)(const float *x, i64 inputs, void *rounded);
     // sums[row] = rounded[row] times the panel.

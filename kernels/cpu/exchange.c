@@ -1,5 +1,5 @@
 // Collectives between the processes of one host. Each rank owns a counter and two slots in shared memory, and
-// uses the slots in turn: nobody can be two rounds ahead, so a slot is never overwritten while it is being read.
+// uses the slots in turn: no rank can be two rounds ahead, so a slot is never overwritten while it is being read.
 #include <sched.h>
 #include <stdatomic.h>
 
@@ -25,7 +25,7 @@ static int arrives(Desk *desk, i64 round, double timeout) {
     return 1;
 }
 
-// With `sum`, `out` becomes the sum of every rank's floats, added in rank order so that all get the same bits.
+// With `sum`, `out` becomes the sum of every rank's floats, added in rank order so that all ranks get the same bits.
 // Otherwise it becomes the ranks' bytes end to end, unless it is NULL. Returns a rank that was late, or -1.
 i64 exchange(Desk *desks, i64 rank, i64 ranks, const char *in, i64 bytes, i64 sum, char *out, double timeout) {
     for (i64 done = 0; done < bytes; done += SLOT_BYTES) {

@@ -2,7 +2,7 @@
 #include "cache.h"
 
 #define SLAB 32      // Tokens whose scores are held at once.
-#define SHARE 2048   // Keys in a task.
+#define SHARE 2048   // The keys in one task.
 #define DIGIT 11     // Bits of a score that one pass of the search settles.
 
 typedef struct {
@@ -12,7 +12,7 @@ typedef struct {
     i64 type, page_size;
     const int32_t *lengths, *page_starts, *pages;
     int32_t *slots;
-    i64 first, longest;  // The slab's first token, and the most keys of any.
+    i64 first, longest;  // The slab's first token, and the most keys of any token.
     uint32_t *scores;    // [SLAB][longest], as integers of the same order.
 } Choice;
 
@@ -23,7 +23,7 @@ INLINE i64 slot_of(const Choice *job, i64 token, uint32_t key) {
 
 INLINE uint32_t ordered(float score) {
     uint32_t bits = as_bits(score);
-    return bits >> 31 ? -bits : bits | 1u << 31;  // Both zeros are the same.
+    return bits >> 31 ? -bits : bits | 1u << 31;  // -0 and +0 map to the same integer.
 }
 
 static void score_task(const void *argument, i64 index) {
@@ -62,7 +62,7 @@ static void score_task(const void *argument, i64 index) {
     }
 }
 
-// The lowest score among the best `*wanted`, a digit at a time. `*wanted` becomes how many of those have that score.
+// Find the lowest of the top `*wanted` scores by a radix select. `*wanted` becomes how many of those have that score.
 static uint32_t lowest_chosen(const uint32_t *scores, i64 length, i64 *wanted) {
     uint32_t found = 0, settled = 0;
     for (int shift = 2 * DIGIT; shift >= 0; shift -= DIGIT) {

@@ -4,7 +4,7 @@
 #include "narrow.h"
 
 #define BLOCK_ROWS (8 * TILE)  // The input rows that stay in the L2 cache while panels stream past.
-#define ROUNDED_ROWS (24 * TILE)  // The same, at a byte for each input.
+#define ROUNDED_ROWS (24 * TILE)  // Likewise for quantized activations, which take a byte each.
 #define TASK_BYTES (128 << 10)
 
 typedef struct { const char *data; i64 format; const Codec *codec; i64 count, outputs, inputs; } Weights;
@@ -52,10 +52,10 @@ static void multiply_task(const void *argument, i64 index) {
         int format = job->weights.format;
         const void *panel = job->weights.data + (block.matrix * job->panels + p) * job->panel_bytes;
         if (format == WIDENED) job->weights.codec->widen(panel, job->weights.inputs, widened), format = FLOAT32, panel = widened;
-        // With several tiles, each fetches its share of the next panel, so that memory never waits for arithmetic.
+        // With several tiles, each prefetches its share of the next panel, so that memory never waits for arithmetic.
         i64 share = job->panel_bytes / CEIL(block.rows, TILE), lead = block.rows > TILE ? job->panel_bytes : 4096;
         Ahead ahead = {(const char *)panel + lead, CEIL(share, MAX(1, job->weights.inputs))};
-        // Even tiles: 7 rows as 4 and 3 keep the multipliers busier than 6 and 1.
+        // Tiles are balanced: 7 rows as 4 and 3 keep the multipliers busier than 6 and 1.
         for (i64 row = 0, tiles = CEIL(block.rows, TILE); tiles; tiles--) {
             i64 count = CEIL(block.rows - row, tiles);
             const Row *rows = job->rows + block.first + row;
@@ -83,7 +83,7 @@ static void multiply_rounded_task(const void *argument, i64 index) {
     }
 }
 
-// Activations [tokens][heads][inputs] as a product reads them. Strides are in bytes.
+// Activations [tokens][heads][inputs] as a matmul reads them. Strides are in bytes.
 typedef struct { const char *data; i64 token_stride, head_stride; void *owned; } Inputs;
 typedef struct { Weights weights; Inputs from, to; i64 tokens, heads; } Rounding;
 

@@ -1,14 +1,14 @@
 // A thread pool with no barrier. The caller works too, and waits only for tasks that another thread has begun,
-// so a thread that the system has put aside holds nothing up.
+// so a thread that the system has descheduled holds nothing up.
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 
 #include "vector.h"
 
-#define SPIN_SECONDS 500e-6  // Longer than the Python between two kernels, and far shorter than idleness.
+#define SPIN_SECONDS 500e-6  // Longer than the Python between two kernels, and far shorter than an idle period.
 #define WAIT_SECONDS 100e-6  // Longer than most tasks.
-#define MOST_AT_ONCE 16      // Tasks. No other thread can take over those of one that is put aside.
+#define MOST_AT_ONCE 16      // The most tasks in a claim. No thread can take over a descheduled one's claim.
 
 struct Pool {
     _Atomic i64 unclaimed, unfinished, sleepers, waiting, closing;
@@ -62,7 +62,7 @@ void pool_run(Pool *pool, Task task, const void *job, i64 count) {
     work(pool);
     for (double until = seconds() + WAIT_SECONDS; pool->unfinished && seconds() < until;) sched_yield();
     if (!pool->unfinished) return;
-    // The helper may have been put aside. An idle core is one that the system can move it to.
+    // The helper may have been descheduled. Sleeping frees this core, so that the system can move the helper here.
     pthread_mutex_lock(&pool->lock);
     pool->waiting = 1;
     while (pool->unfinished) pthread_cond_wait(&pool->done, &pool->lock);

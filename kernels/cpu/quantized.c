@@ -1,4 +1,4 @@
-// Work on whole quantized matrices, other than products: packing them, and reading rows of an embedding.
+// Work on whole quantized matrices, other than matmuls: packing them, and reading rows of an embedding.
 #include "codec.h"
 
 i64 packed_bytes(const Codec *codec, i64 inputs) { return codec->panel_bytes(inputs); }

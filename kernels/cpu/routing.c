@@ -19,7 +19,7 @@ static float dot(const float *a, const float *b, i64 width) {
     return sum;
 }
 
-// The place of the largest value that is not yet taken, which it takes.
+// Return the index of the largest value that is not yet taken, and mark it as taken.
 static i64 take_best(const float *values, char *taken, i64 count) {
     i64 best = -1;
     for (i64 i = 0; i < count; i++)

@@ -1,4 +1,4 @@
-// From a row of logits to a token, with no sort.
+// Samples a token from a row of logits, with no sort.
 #include "vector.h"
 
 typedef struct { const float *merit, *weights; float *found; i64 vocabulary; } Search;
@@ -10,7 +10,7 @@ INLINE uint32_t ordered(float x) {
     return bits ^ ((int32_t)bits >> 31 | 0x80000000u);
 }
 
-// Settle the threshold 11 bits at a time, by weighing the tokens that agree with it so far.
+// Find the threshold by a radix select, 11 bits at a time, summing the weights of the tokens that match so far.
 static void threshold_task(const void *argument, i64 row) {
     const Search *job = argument;
     const float *merit = job->merit + row * job->vocabulary, *weights = job->weights + row * job->vocabulary;

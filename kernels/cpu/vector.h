@@ -35,8 +35,8 @@ typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
 
-// How weights are stored; the first three serve the cache too. The last two have a codec: one widens the weights,
-// and the other rounds the activations.
+// How weights are stored; the first three serve the cache too. The last two have a codec: WIDENED dequantizes the
+// weights, and ROUNDED quantizes the activations.
 enum { FLOAT32, BF16, FP8, NARROW, WIDENED, ROUNDED };
 #define FP8_BLOCK 128
 
@@ -71,11 +71,11 @@ INLINE vec exponential(vec x) {
     return choose(x < -87.0f, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
 }
 
-// What to fetch from memory meanwhile: `pace` bytes for each input.
+// What to prefetch meanwhile: `pace` bytes for each input.
 typedef struct { const char *start; i64 pace; } Ahead;
 
 // sums[row] += x[row][k * step] * panel[k], over k. A bf16 panel holds its two vectors in the low and high halves
-// of the same words, so that widening them takes one shift and one mask.
+// of the same words, so that converting them to float32 takes one shift and one mask.
 INLINE void tile(const int rows, const int bf16, const float *const *x, i64 step, const void *panel, i64 depth,
                  vec sums[TILE][2], Ahead ahead) {
     const vec *weights = panel;
@@ -96,7 +96,7 @@ INLINE void tile(const int rows, const int bf16, const float *const *x, i64 step
 // The e4m3 number in each word's top byte, times 2^-120: its bits, moved to where a float keeps them.
 INLINE vec top_byte(uvec words) { return (vec)((uvec)((ivec)words >> 4) & 0x87f00000u); }
 
-// The same over an FP8 panel, into sums that start at zero. For each block of inputs the panel has two vectors of
+// Like `tile`, for an FP8 panel and sums that start at zero. For each block of inputs the panel has two vectors of
 // scales, and then a vector for every two inputs. `top_byte` leaves out a factor of 2^120, which would overflow a large
 // scale. So the scales hold 2^80 of it, and the sums get the rest.
 INLINE void tile_fp8(const int rows, const float *const *x, const void *panel, i64 depth, vec sums[TILE][2]) {

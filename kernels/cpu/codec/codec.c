@@ -1,15 +1,15 @@
-// Products with one quantized layout. Activations are rounded to 8 bits, and a group's products are summed as integers.
+// Matmuls for one quantized format. Activations are quantized to 8 bits, and each group's dot product is an integer.
 #include "dot.h"
 #include "pack.h"
 
-// Inputs that share an activation's scale. Fine weights deserve fine activations.
+// Inputs that share an activation's scale. 8-bit weights get shorter runs, to match their precision.
 #define RUN (BLOCK % 128 == 0 && BITS < 8 ? 128 : CHUNK)
-#define GROUPS (CHUNK / GROUP)    // In a chunk.
-#define ROWS (TILE == 8 ? 6 : 4)  // Of a tile. Each takes four registers.
-#define LEAD 4096                 // How far ahead one tile fetches weights, in bytes.
+#define GROUPS (CHUNK / GROUP)    // The groups in a chunk.
+#define ROWS (TILE == 8 ? 6 : 4)  // The rows of a tile. Each takes four registers.
+#define LEAD 4096                 // How far ahead one tile prefetches weights, in bytes.
 #define CHUNK_LINES CEIL(words_for(SLAB) * sizeof(uvec), SLAB / CHUNK * 64)
 
-// A chunk of activations. `starts` is BASE times each group's sum, which makes up for what the operands lack.
+// A chunk of activations. `starts` is BASE times each group's sum, which restores the BASE taken off the operands.
 typedef struct {
     int8_t values[CHUNK];
     int32_t starts[BASE ? GROUPS : 0];
@@ -20,7 +20,7 @@ static i64 panel_bytes(i64 inputs) { return words_for(inputs) * sizeof(uvec); }
 static i64 rounded_bytes(i64 inputs) { return CEIL(inputs, CHUNK) * sizeof(Rounded); }
 
 INLINE void round_run(const float *restrict x, i64 chunks, Rounded *restrict out) {
-    uint32_t top = 0;  // Sizes have the order of their bits, and a NaN comes last.
+    uint32_t top = 0;  // Magnitudes sort as their bits do, and a NaN is the largest.
     for (int i = 0; i < RUN; i++) top = MAX(top, (uint32_t)((const Quad *)x)[i] & 0x7fffffff);
     float largest;
     memcpy(&largest, &top, sizeof(top));
@@ -71,7 +71,7 @@ INLINE void multiply_group(const int rows, const int unpacked, const uvec *codes
         }
 }
 
-// One slab, whose first chunk is `first`. Meanwhile it fetches, `ahead.pace` bytes apart.
+// Multiply one slab, whose first chunk is `first`. Meanwhile, prefetch addresses `ahead.pace` bytes apart.
 INLINE void multiply_tile(const int rows, const int unpacked, const uvec *codes, const Factors *factors, i64 first,
                           i64 chunks, const void *const *rounded, vec (*restrict sums)[2], Ahead *ahead) {
     const Rounded *x[ROWS];
@@ -80,7 +80,7 @@ INLINE void multiply_tile(const int rows, const int unpacked, const uvec *codes,
         vec run[ROWS][2] = {0};
         for (i64 chunk = start, end = MIN(chunks, start + RUN / CHUNK); chunk < end; chunk++) {
             UNROLL for (int line = 0; line < CEIL(CHUNK_LINES, 1 + unpacked); line++, ahead->start += ahead->pace)
-                __builtin_prefetch(ahead->start, 0, 2);  // Into L2, which can have more lines on their way than L1.
+                __builtin_prefetch(ahead->start, 0, 2);  // L2 can have more lines in flight than L1.
             UNROLL for (int group = 0; group < GROUPS; group++) {
                 i64 place = chunk * GROUPS + group;
                 multiply_group(rows, unpacked, codes + chunk * 2 * (unpacked ? QUADS : BITS), group,

@@ -1,4 +1,4 @@
-// Sums of products of bytes, in each instruction set. An operand is a weight's level, less BASE.
+// Dot products of bytes, for each instruction set. An operand is a weight's level, less BASE.
 //
 // `dot` adds one quad's products to a partial sum. After QUADS_AT_ONCE of them, `settle` gives 32-bit sums.
 #pragma once

@@ -27,7 +27,7 @@ typedef struct { vec scales[SLAB / GROUP][2], offsets[SHIFTED ? SLAB / GROUP : 1
 
 INLINE i64 words_for(i64 inputs) { return CEIL(inputs, BLOCK) * HEADER_WORDS + CEIL(inputs, CHUNK) * 2 * BITS; }
 
-// Of one half of a chunk.
+// Read one quad's codes from one half of a chunk.
 INLINE uvec read_quad(const uvec *words, const int quad) {
     uvec codes = {0};
     int done = 0;
@@ -49,7 +49,7 @@ INLINE uvec read_field(const uvec *header, const int at, const int width) {
 
 INLINE vec to_float(uvec numbers) { return __builtin_convertvector((ivec)numbers, vec); }
 
-// A small float without its sign. Its subnormals never become float32's, on which some processors are very slow.
+// Decode an unsigned small float. Its subnormals never become float32 subnormals, which are very slow on some CPUs.
 INLINE vec small_float(uvec bits, const int mantissa, const int bias) {
     vec normal = (vec)((bits << (23 - mantissa)) + ((127 - bias) << 23));
     return choose((ivec)bits < 1 << mantissa, to_float(bits) * (1.0f / (1 << (bias + mantissa - 1))), normal);
@@ -67,7 +67,7 @@ INLINE vec read_step(const uvec *header, const int at, const int zero) {
     return E4M3_STEPS ? small_float(bits, 3, 7) : to_float(bits - zero);
 }
 
-// Returns where the slab's codes start.
+// Decode a slab's headers into `factors`. Returns where its codes start.
 INLINE const uvec *read_headers(const uvec *header, i64 inputs, Factors *factors) {
     for (i64 block = 0; block < CEIL(inputs, BLOCK); block++, header += HEADER_WORDS)
         UNROLL for (int half = 0; half < 2; half++) {

@@ -1,4 +1,4 @@
-// From a `Quantized` to a panel.
+// Packs a `Quantized` into a panel.
 #pragma once
 #include "layout.h"
 

@@ -1,7 +1,8 @@
 """Loads a rank's tensors from a checkpoint into the kernels."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -53,8 +54,11 @@ class Weights:
         return dequantize(self.read(name, kind)).to(self.kernels.device, torch.float32, copy=True)
 
     def pack(self, weight: Weight) -> Matrices:
-        return self.pack_stack([weight])
+        return self.pack_stack([weight], 1)
 
-    def pack_stack(self, stack: Sequence[Weight]) -> Matrices:
-        outputs, inputs = stack[0].shape
-        return self.kernels.pack(stack, len(stack), outputs, inputs, format_of(stack[0]))
+    def pack_stack(self, stack: Iterable[Weight], count: int) -> Matrices:
+        """Pack `count` matrices, taking them one at a time."""
+        rest = iter(stack)
+        first = next(rest)
+        outputs, inputs = first.shape
+        return self.kernels.pack(itertools.chain([first], rest), count, outputs, inputs, format_of(first))

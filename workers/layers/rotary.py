@@ -64,13 +64,11 @@ class Rotary:
         angles = torch.arange(context).float()[:, None] * frequencies
         return torch.stack([angles.cos(), angles.sin()], dim=-1) * amplitude
 
-    def interleave(self, weight: Tensor, undo: bool = False) -> Tensor:
+    def interleave(self, weight: Tensor) -> Tensor:
         """Reorder a projection [..., outputs, inputs], whose last outputs are rotary, so that pairs are neighbours."""
         import torch
 
         if self.interleaved:
             return weight
         rest, halves = weight.tensor_split([-self.width], dim=-2)
-        return torch.cat(
-            [rest, halves.unflatten(-2, (-1, 2) if undo else (2, -1)).transpose(-3, -2).flatten(-3, -2)], dim=-2
-        )
+        return torch.cat([rest, halves.unflatten(-2, (2, -1)).transpose(-3, -2).flatten(-3, -2)], dim=-2)

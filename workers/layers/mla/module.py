@@ -39,7 +39,7 @@ class LatentAttention(Mixer[Spec]):
             self.query_norm = weights.exact("q_a_layernorm")
             self.query_up.load(weights)
         self.latent_norm = weights.exact("kv_a_layernorm")
-        self.key_up, self.absorb, self.value_up = map(weights.pack_stack, self._read_up(weights))
+        self.key_up, self.absorb, self.value_up = (weights.pack_stack(up, self.heads) for up in self._read_up(weights))
         self.out.load(weights)
 
     def open_plan(self, sharded_cache: bool, fixed: Capacity | None) -> MlaPlan:

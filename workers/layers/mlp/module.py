@@ -1,13 +1,9 @@
 """A dense SwiGLU MLP, for one rank's columns."""
 
-import itertools
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
-from latentserve.kernels.quantized import Weight, alternate, format_of
-from latentserve.kernels.reference import Kernels
+from latentserve.kernels.quantized import alternate
 from latentserve.kernels.types import Matrices
 from latentserve.workers.layers.block import FeedForward, LayerContext
 from latentserve.workers.layers.loading import Weights
@@ -28,13 +24,7 @@ class Mlp(FeedForward):
 
 def load_swiglu(blocks: list[Weights]) -> tuple[Matrices, Matrices]:
     """Stack SwiGLU blocks as the kernels take them: gate and up rows in alternation, and down."""
-    kernels = blocks[0].kernels
+    first = blocks[0]
     pairs = (alternate(block.read("gate_proj"), block.read("up_proj")) for block in blocks)
     downs = (block.read("down_proj") for block in blocks)
-    return kernels.arrange_gated(pack_all(kernels, pairs, len(blocks))), pack_all(kernels, downs, len(blocks))
-
-
-def pack_all(kernels: Kernels, matrices: Iterator[Weight], count: int) -> Matrices:
-    first = next(matrices)
-    outputs, inputs = first.shape
-    return kernels.pack(itertools.chain([first], matrices), count, outputs, inputs, format_of(first))
+    return first.kernels.arrange_gated(first.pack_stack(pairs, len(blocks))), first.pack_stack(downs, len(blocks))

@@ -145,11 +145,12 @@ def same_as_transformers(rank: Rank, folder: Path) -> None:
 
 
 def same_as_eager(rank: Rank) -> None:
-    """Padded decode gives eager's logits and cache, and writes only its own rows."""
+    """Padded decode, with drafts and without, gives eager's logits and cache, and writes only its own rows."""
     runner, spans = rank.runner, [Span([0, 7], 20, 1), Span([3], 0, 1), Span([*range(8, 16), 1, 2], 150, 1)]
     replayed, before = runner.graphs, torch.randn_like(runner.cache.buffers["kv"].rows)
-    # The smaller batch comes second, when rows of the larger one linger in the buffers.
-    for layout in (BatchMetadata.of([*spans, Span([4], 9, 1), Span([5], 3, 1)]), BatchMetadata.of(spans)):
+    # The smaller batch comes last, when rows of the larger ones linger in the buffers.
+    batches = [[*spans, Span([4], 9, 1), Span([5], 3, 1)], [*spans, Span([4, 5], 14, 4, logit_rows=4)], spans]
+    for layout in map(BatchMetadata.of, batches):
         assert replayed.can_run(layout) and layout.tokens not in replayed.sizes
         ids, results = torch.arange(5, 5 + layout.tokens, device=before.device), []
         for runner.graphs in (None, replayed):  # The graphs go back last, for `Rank.close` to find.

@@ -54,7 +54,9 @@ class Tensors:
         old = torch.tensor(integers(positions, "positions"), dtype=torch.int64)
         if len(old) and not 0 <= old.min() <= old.max() < kv.shape[2]:
             raise ClientError(f"Positions must be from 0 to {kv.shape[2] - 1:,}.")
-        kept, rotary = kv.cpu()[:, :, old], self.layout["rotary"]
+        if not (rotary := self.layout["rotary"]):
+            raise ClientError("This model's layers have different rotary tables, so its keys cannot be moved.")
+        kept = kv.cpu()[:, :, old]
         frequencies = torch.tensor(rotary["frequencies"], dtype=torch.float64)
         angles, rope = (torch.arange(len(old)) - old)[:, None, None] * frequencies, 2 * len(frequencies)
         cos, sin = angles.cos().float(), angles.sin().float()

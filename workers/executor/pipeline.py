@@ -96,6 +96,8 @@ class PipelineExecutor:
         shape = len(metadata.operations) // 3, whole.page_bytes
         pages = payload.view(shape) if len(payload) else torch.zeros(shape, dtype=torch.uint8)
         own = stage_buffers(spec, whole, pages)
+        if not own:  # None of this stage's layers keeps pages.
+            return pages
         if metadata.first_operation == PageOp.IMPORT:
             self.stage.transfer(metadata, join_buffers(own.values()))
         else:

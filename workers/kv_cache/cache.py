@@ -1,6 +1,7 @@
 """One rank's part of the group's pages, and the operations that copy, export and import whole pages."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from enum import IntEnum
 
@@ -42,10 +43,10 @@ class KvCache:
             name: Buffer(whole, [own.buffers[name] for own in by_rank], ranks, device, pages, shard_count)
             for name, whole in spec.buffers.items()
         }
-        self.layers: dict[int, LayerState] = {}
+        self.layers: dict[int, LayerState] = defaultdict(dict)  # A layer may keep no pages.
         for name, buffer in self.buffers.items():
             for layer, rows in zip(buffer.spec.layers, buffer.rows, strict=True):
-                self.layers.setdefault(layer, {})[name] = rows
+                self.layers[layer][name] = rows
 
     def local_slots(self, slots: Tensor) -> Tensor:
         """Map the group's slots to this rank's, on the host."""

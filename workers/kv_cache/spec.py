@@ -1,6 +1,6 @@
 """What a model keeps for each token. Everything that sizes or shapes the cache reads it here; it needs no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from latentserve.kernels.types import fp8_group_bytes
 from latentserve.workers.kv_cache.pages import PAGE_SIZE
@@ -19,7 +19,8 @@ class PagedState:
     latent: int
     rope: int
     interleaved: bool  # Whether the checkpoint pairs neighbouring rotary columns, as the cache does.
-    window: int | None = None  # Set if a token reads only this many of the latest rows.
+    # If set, a token reads only this many of the latest rows. Layers with different windows can share a buffer.
+    window: int | None = field(default=None, compare=False)
     parts: int = 1  # Users see a group as one vector, or as two: its key and its value.
     rope_first: bool = False  # Whether the rotary part comes first in the checkpoint.
 

@@ -19,7 +19,7 @@ def to_stored(rows: Tensor, latent: int, rope: int, dtype: torch.dtype) -> Tenso
     if dtype != torch.uint8:
         return rows.to(dtype)
     groups = rows.float().unflatten(-1, (-1, latent + rope))
-    codes, exponents = zip(*map(round_part, groups.split([latent, rope], dim=-1)), strict=True)
+    codes, exponents = zip(*map(quantize_part, groups.split([latent, rope], dim=-1)), strict=True)
     stored = torch.cat([*codes, *exponents], dim=-1)
     return F.pad(stored, (0, fp8_group_bytes(latent + rope) - stored.shape[-1])).flatten(-2)
 
@@ -37,7 +37,7 @@ def from_stored(rows: Tensor, latent: int, rope: int, dtype: torch.dtype) -> Ten
     return values.flatten(-2).to(dtype)
 
 
-def round_part(values: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_part(values: Tensor) -> tuple[Tensor, Tensor]:
     """Quantize to e4m3. Return the codes, and the exponent that scales the largest value into (224, 448]."""
     largest = F.pad(values.abs(), (0, 1)).amax(-1, keepdim=True)  # A part may be empty.
     exponent = (((largest.view(torch.int32) + 0x1FFFFF) >> 23) - 8).clamp_(min=LEAST_EXPONENT)

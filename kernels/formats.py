@@ -53,7 +53,7 @@ class WeightFormat:
         return codes + self.blocks(inputs) * -(-self.header_bits // 16) * 2
 
     def from_column(self, start: int) -> "WeightFormat | None":
-        """The format of the columns from `start` on. A cut in a block needs smaller blocks; one in a chunk, floats."""
+        """Return the format from column `start` on. A cut in a block shrinks the blocks; one in a chunk gives None."""
         if start % self.block == 0:
             return self
         if start % CHUNK or self.e4m3:

@@ -126,11 +126,11 @@ class RankActor:
     async def is_outdated(self) -> bool:
         """Whether a new start would load other files than this rank has. False while it is still loading."""
         inventories = self.loaded.inventories if self.loaded else []
-        verdict = asyncio.ensure_future(asyncio.to_thread(any, (each.is_outdated() for each in inventories)))
-        while not verdict.done():  # Reading a large checkpoint may take longer than the lease.
+        outdated = asyncio.ensure_future(asyncio.to_thread(any, (each.is_outdated() for each in inventories)))
+        while not outdated.done():  # Reading a large checkpoint may take longer than the lease.
             self.silence = 0
-            await asyncio.wait([verdict], timeout=HEARTBEAT)
-        return verdict.result()
+            await asyncio.wait([outdated], timeout=HEARTBEAT)
+        return outdated.result()
 
     async def edit(self, method: str, *arguments: Any) -> Any:
         """Call a method of the `Editor`. A refusal is returned, since Ray would log one that was raised."""

@@ -35,14 +35,14 @@ T = TypeVar("T")
 
 def batch(
     source: Annotated[str, typer.Argument(help="A JSON Lines file of requests, or the ID of a batch to pick up.")],
-    url: Annotated[str, typer.Option(help="The server.")] = "http://127.0.0.1:8000",
+    url: Annotated[str, typer.Option(help="The URL of the server.")] = "http://127.0.0.1:8000",
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="A file, or - for stdout. [default: SOURCE.output.jsonl]")
+        Path | None, typer.Option("--output", "-o", help="Output file, or - for stdout. [default: SOURCE.output.jsonl]")
     ] = None,
-    errors: Annotated[Path | None, typer.Option(help="For rows that failed. [default: SOURCE.errors.jsonl]")] = None,
+    errors: Annotated[Path | None, typer.Option(help="File for failed rows. [default: SOURCE.errors.jsonl]")] = None,
     api_key: ApiKey = None,
-    model: Annotated[str | None, typer.Option(help="In place of the model that each row names.")] = None,
-    endpoint: Annotated[str | None, typer.Option(help="By default the url that most rows have.")] = None,
+    model: Annotated[str | None, typer.Option(help="The model to use instead of each row's own.")] = None,
+    endpoint: Annotated[str | None, typer.Option(help="The API path. By default, the url that most rows have.")] = None,
     cancel: Annotated[bool, typer.Option("--cancel", help="Cancel the batch, and write what it has.")] = False,
 ) -> None:
     """Run a file of requests at the lowest priority. After Ctrl-C the batch goes on, and its ID picks it up again."""

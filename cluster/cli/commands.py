@@ -31,7 +31,7 @@ cli = typer.Typer(
     cls=Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 LOCAL = "http://127.0.0.1:8000"
-Url = Annotated[str, typer.Argument(help="The server.")]
+Url = Annotated[str, typer.Argument(help="The URL of the server.")]
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -111,7 +111,7 @@ cli.command()(plan)
 
 
 @cli.command()
-def stop(address: Annotated[str, typer.Option(help="The Ray.")] = "auto") -> None:
+def stop(address: Annotated[str, typer.Option(help="The address of the Ray cluster.")] = "auto") -> None:
     """Drain and remove what `serve --detach` deployed."""
     from latentserve.cluster.cli import launch
 
@@ -129,7 +129,7 @@ def scale(
     groups: int,
     url: Url = LOCAL,
     api_key: ApiKey = None,
-    model: Annotated[str | None, typer.Option(help="Which, if the server has several.")] = None,
+    model: Annotated[str | None, typer.Option(help="The model, if the server has several.")] = None,
 ) -> None:
     """Change the number of groups while serving."""
     show_cluster(Client(url, api_key).json("/cluster", {"groups": groups, "model": model}, "PUT"))
@@ -140,7 +140,7 @@ def chat(
     url: Url = LOCAL,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     api_key: ApiKey = None,
-    model: Annotated[str | None, typer.Option(help="By default the server's first.")] = None,
+    model: Annotated[str | None, typer.Option(help="The model to use. By default, the server's first.")] = None,
 ) -> None:
     """Talk to a server. Ctrl-C cuts a reply short, and Ctrl-D leaves."""
     converse(Client(url, api_key), system, model)
@@ -153,20 +153,20 @@ cli.command()(batch)
 def bench(
     urls: Annotated[list[str], typer.Argument(help="OpenAI-compatible servers. Several are compared.")],
     concurrency: Annotated[
-        list[int] | None, typer.Option(min=1, max=10_000, help="Repeatable. [default: 1, 4, 16]")
+        list[int] | None, typer.Option(min=1, max=10_000, help="Concurrent requests. Repeatable. [default: 1, 4, 16]")
     ] = None,
     rate: Annotated[list[float] | None, typer.Option(min=0.001, help="Poisson arrivals a second. Repeatable.")] = None,
     requests: Annotated[
-        int | None, typer.Option(min=1, max=10**6, help="For each load. [default: 4 rounds, or 32 arrivals]")
+        int | None, typer.Option(min=1, max=10**6, help="Requests for each load. [default: 4 rounds, or 32 arrivals]")
     ] = None,
     tokens_in: Annotated[int, typer.Option(min=1, max=10**7)] = 128,
     tokens_out: Annotated[int, typer.Option(min=1)] = 64,
-    shared_prefix: Annotated[int, typer.Option(min=0, help="Of the tokens in, those that all prompts share.")] = 0,
+    shared_prefix: Annotated[int, typer.Option(min=0, help="Input tokens that all prompts share.")] = 0,
     vocabulary: Annotated[int, typer.Option(min=1, max=2**31, help="Prompts are random IDs under this.")] = 30000,
-    model: Annotated[str | None, typer.Option(help="By default each server's first.")] = None,
-    api_key: Annotated[str | None, typer.Option(help="Sent to every URL.")] = None,
+    model: Annotated[str | None, typer.Option(help="The model to use. By default, each server's first.")] = None,
+    api_key: Annotated[str | None, typer.Option(help="The API key, which is sent to every URL.")] = None,
     json: Path = Path("bench.json"),
-    plot: Annotated[Path, typer.Option(help="A PNG or an SVG.")] = Path("bench.png"),
+    plot: Annotated[Path, typer.Option(help="The file for the plot, a PNG or an SVG.")] = Path("bench.png"),
 ) -> None:
     """Measure throughput and latency."""
     from latentserve.cluster.bench.load import Target, Workload

@@ -32,7 +32,7 @@ def count(most: int, text: str, *flags: str) -> Any:
 
 def plan(
     model: Annotated[str, typer.Argument(help=f"{MODEL_FORMS}. A config.json is enough.")],
-    gpu_memory: Annotated[float, amount("GiB for each rank.")] = 80,
+    gpu_memory: Annotated[float, amount("GiB of GPU memory for each rank.")] = 80,
     bandwidth: Annotated[float, amount("GB/s of each rank's memory.")] = 3350,
     tensor_parallel: Annotated[
         int | None, count(256, "Ranks in each stage. [default: 1]", "--tensor-parallel", "-tp")
@@ -40,7 +40,7 @@ def plan(
     pipeline_parallel: Annotated[int | None, count(256, "Stages. [default: 1]", "--pipeline-parallel", "-pp")] = None,
     data_parallel_attention: Annotated[bool, typer.Option(help=described("data_parallel_attention"))] = False,
     nodes: Annotated[int | None, count(64, "Compare the splits over this many nodes.")] = None,
-    gpus_per_node: Annotated[int, count(72, "With --nodes.")] = 8,
+    gpus_per_node: Annotated[int, count(72, "With --nodes: GPUs in each node.")] = 8,
     link_gbps: Annotated[float, amount("With --nodes: Gbit/s between one node and the others.")] = 100,
     link_latency_us: Annotated[float, amount("With --nodes: microseconds for a small all-reduce between them.")] = 50,
     cpu_experts: Annotated[str | None, typer.Option(metavar="all|N", help=described("cpu_experts"))] = None,

@@ -19,12 +19,12 @@ class IngressMetrics:
 
     def __init__(self) -> None:
         registry = self.registry = CollectorRegistry()
-        self.first_token = Histogram(registry, "time_to_first_token_seconds", "From a request's arrival.", SECONDS)
-        self.between_tokens = Histogram(registry, "time_between_tokens_seconds", "Within a request.", SECONDS)
-        self.queue = Histogram(registry, "request_queue_seconds", "Waiting for a group to begin it.", SECONDS)
-        self.prefill = Histogram(registry, "request_prefill_seconds", "From the queue to a first token.", SECONDS)
-        self.decode = Histogram(registry, "request_decode_seconds", "From the first token to the last.", LONG_SECONDS)
-        self.whole = Histogram(registry, "request_duration_seconds", "From arrival to the last token.", LONG_SECONDS)
+        self.first_token = Histogram(registry, "time_to_first_token_seconds", "Time to first token.", SECONDS)
+        self.between_tokens = Histogram(registry, "time_between_tokens_seconds", "Inter-token latency.", SECONDS)
+        self.queue = Histogram(registry, "request_queue_seconds", "Time until a request's first step.", SECONDS)
+        self.prefill = Histogram(registry, "request_prefill_seconds", "Time that a request spent in prefill.", SECONDS)
+        self.decode = Histogram(registry, "request_decode_seconds", "Time from first to last token.", LONG_SECONDS)
+        self.whole = Histogram(registry, "request_duration_seconds", "End-to-end request latency.", LONG_SECONDS)
         self.prompt_size = Histogram(registry, "request_prompt_tokens", "Tokens in a request's prompts.", TOKENS)
         self.reply_size = Histogram(registry, "request_generated_tokens", "Tokens in a request's choices.", TOKENS)
         self.tokens = Counter(registry, "tokens", "Tokens of requests that have ended.", "kind")

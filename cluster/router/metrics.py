@@ -8,7 +8,7 @@ from latentserve.cluster.observability.instruments import Counter, Gauge
 
 GAUGES = {
     "running": "Sequences that are running.",
-    "waiting": "Sequences that wait in a group, or with the group `none` for one.",
+    "waiting": "Sequences that wait in a group. The group `none` counts those that wait for a group.",
     "cache_tokens_in_use": "Tokens of cache that live requests hold.",
     "cache_tokens_capacity": "Tokens that the cache holds.",
     "ready": "1 while the group can generate.",

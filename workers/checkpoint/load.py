@@ -31,8 +31,8 @@ def open_weights(path: Path, options: Options) -> "Source":
     from latentserve.workers.checkpoint.reader import Checkpoint
 
     source: Source = GgufCheckpoint(path, options.override_kv) if is_gguf_model(path) else Checkpoint(path)
-    rounded = quantized_model(source.model, options)
-    return source if rounded is source.model else QuantizingSource(BalancedSource(source), rounded)
+    quantized = quantized_model(source.model, options)
+    return source if quantized is source.model else QuantizingSource(BalancedSource(source), quantized)
 
 
 def is_gguf_model(path: Path) -> bool:

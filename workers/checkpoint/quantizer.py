@@ -38,7 +38,7 @@ class QuantizingSource:
         # Whole blocks are quantized and then sliced, so that no value depends on the count of ranks.
         skipped = columns.start % format.block
         blocks = range(columns.start - skipped, min(inputs, format.blocks(columns.stop) * format.block))
-        return self._round(name, format, rows, blocks).columns(range(skipped, skipped + len(columns)))
+        return self._quantize(name, format, rows, blocks).columns(range(skipped, skipped + len(columns)))
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
         self.source.prefetch(name, rows)
@@ -51,7 +51,7 @@ class QuantizingSource:
         identity = f"{self.source.fingerprint(thorough, progress)} {self.model.quantization.name} {VERSION}"
         return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
-    def _round(self, name: str, format: WeightFormat, rows: range, columns: range) -> Quantized:
+    def _quantize(self, name: str, format: WeightFormat, rows: range, columns: range) -> Quantized:
         blank = quantize_rows(torch.zeros(1, len(columns)), format)
         whole = {key: part.new_empty(len(rows), part.shape[1]) for key, part in blank.parts.items()}
         rows_read = max(1, READ_WEIGHTS // len(columns))
@@ -94,9 +94,9 @@ def quantize_with_offsets(blocks: Tensor, format: WeightFormat) -> Quantized:
     groups = blocks.unflatten(2, (-1, CHUNK))
     top = (1 << format.bits) - 1
     scale, offset = fit_groups(groups, top)
-    scales, steps = round_to_steps(scale, format)
+    scales, steps = quantize_to_steps(scale, format)
     scale = scales.float() * steps
-    offsets, offset_steps = round_to_steps(offset, format)
+    offsets, offset_steps = quantize_to_steps(offset, format)
     codes = nearest_codes(groups, scale, offsets.float() * offset_steps, top)
     return Quantized(
         format,
@@ -130,7 +130,7 @@ def nearest_codes(groups: Tensor, scale: Tensor, offset: Tensor, top: int) -> Te
     return (groups + offset).mul_(inverse(scale)).round_().clamp_(0, top)
 
 
-def round_to_steps(values: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
+def quantize_to_steps(values: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
     """values: [rows, blocks, groups, 1], none negative. Returns each block's unit, and each group's count of it."""
     most = (1 << format.step_bits) - 1
     unit = (values.amax(2, keepdim=True) / most).to(getattr(torch, format.scale_dtype))

@@ -71,7 +71,8 @@ def check_memory(
         check_fit(model, options, stage.rank, stage.size, free / sharing, host_memory)
         warn_unless_local(own.host_bytes, share)
         return MemoryShare(sharing, others), Room.of(model, options, free / sharing, host_memory)
-    check_fit(model, dataclasses.replace(options, cpu_experts=None), stage.rank, stage.size, host_memory)  # One pool.
+    # On a CPU, experts on the host share one memory with all the other weights.
+    check_fit(model, dataclasses.replace(options, cpu_experts=None), stage.rank, stage.size, host_memory)
     warn_unless_local(own.weight_bytes + own.host_bytes, share)
     return MemoryShare(on_host * context.groups), Room.of(model, options, host_memory / context.groups, host_memory)
 

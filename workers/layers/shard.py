@@ -24,7 +24,7 @@ class Shard:
     def heads(self, heads: int, groups: int, value: int) -> tuple[range, range]:
         """This rank's query heads, and the key-value groups that they read. `value` is the width of a head's output.
 
-        Ranks take whole groups where there are enough. Otherwise a group repeats on several, which share its heads.
+        Ranks take whole groups where there are enough. Otherwise several ranks hold a group, and split its heads.
         """
         if self.data_parallel:
             return range(heads), range(groups)

@@ -104,8 +104,8 @@ def experts_on_host(model: ModelSpec, options: Options, size: int, room: Room) -
     """Suggest the fewest layers to move to the host, quantized if the host cannot hold them otherwise."""
     if options.device == "cpu" or not model.experts:
         return None
-    rounded = [(f"--quantization {name} ", smaller) for name, smaller in quantizations(model, options)]
-    for flag, candidate in [("", model), *rounded]:
+    quantized = [(f"--quantization {name} ", smaller) for name, smaller in quantizations(model, options)]
+    for flag, candidate in [("", model), *quantized]:
         count = fewest_host_layers(candidate, options, size, room)
         ranks = ends(candidate, dataclasses.replace(options, cpu_experts=count), size)
         if count and room.holds(ranks):

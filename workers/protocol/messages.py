@@ -174,7 +174,7 @@ class Opening(NamedTuple):
 
     prefill: float  # Seconds from the choice's first step to this token. Any time before that was spent queued.
     cached: int  # Tokens of the prompt that were not computed.
-    scores: list[Logprob]  # Of the prompt's tokens but the first, if they were asked for.
+    scores: list[Logprob]  # One for each prompt token but the first, if they were asked for.
     weights: str
 
 

@@ -66,6 +66,6 @@ class FlashInferSparseAttention:
         """FlashInfer takes buffers of ours for one number of sequences only."""
         device = self.kernels.device
         self.dense = FlashInferAttention(self.kernels, self.shape, capacity, self.overflow)
-        self.sources = torch.zeros(capacity.pages, dtype=torch.int32, device=device)  # Of each page, with gaps.
+        self.sources = torch.zeros(capacity.pages, dtype=torch.int32, device=device)  # Indices into the gapped pages.
         if len(self.zeros) < capacity.pages:
             self.zeros = pinned(torch.zeros(capacity.pages, dtype=torch.int32), device)

@@ -14,9 +14,9 @@ class Chance:
     value: float
     seen: int = PRIOR_WEIGHT
 
-    def record(self, stood: bool) -> None:
+    def record(self, accepted: bool) -> None:
         self.seen = min(MEMORY, self.seen + 1)
-        self.value += (stood - self.value) / self.seen
+        self.value += (accepted - self.value) / self.seen
 
 
 class Odds:

@@ -175,7 +175,9 @@ def world(monkeypatch, checkpoint, tmp_path):
         made = World(shutil.copytree(checkpoint("v3"), tmp_path / "model"), **settings)
         monkeypatch.setattr(fleet, "Placement", functools.partial(Placement, made))
         await made.start_router()
-        await made.reach(*[("ready", "old")] * made.settings.first_groups)
+        ready = [("ready", "old")] * made.settings.first_groups
+        # A pool that may scale to zero can do so before its group is seen to be ready.
+        await made.until(lambda: made.groups() == ready or (settings.get("min_groups") == 0 and not made.groups()))
         yield made
         await made.router.let_go()
 

@@ -27,6 +27,9 @@ CAPABLE_MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 serve: .venv/serving
 	$(BIN)/latentserve serve $(strip $(RANKS_FLAG) $(DEVICE_FLAG)) $(ARGS)
 
+# The tests start many processes. Without cached bytecode, each would compile the source again.
+test slow-test: export PYTHONDONTWRITEBYTECODE :=
+
 test: .venv/installed
 	$(BIN)/pytest -q -n 3 --dist loadgroup --no-loadscope-reorder -m 'not slow' $(ARGS)
 

@@ -22,6 +22,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(20_000)  # Building an app or a model makes many objects and little garbage.
         gc.enable()
 
 

@@ -52,6 +52,7 @@ def test_installs_from_a_wheel_and_from_git_serve_side_by_side_and_leave_nothing
         assert second.complete("Hello", max_tokens=8, seed=1, ignore_eos=True) == replies[0]
 
 
+@pytest.mark.slow
 def test_transformers_imports_with_the_checkout_on_its_path():
     """It would take a regular package named `kernels` for the one on PyPI."""
     script = "from transformers import DeepseekV3ForCausalLM as m; print(m.__name__)"

@@ -13,6 +13,8 @@ from servers import wait_for
 
 from latentserve.workers.checkpoint.locate import DEMO_ORIGINAL
 
+pytestmark = pytest.mark.slow
+
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 COUNTING = "1, 2, 3,"
 

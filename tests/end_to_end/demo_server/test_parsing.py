@@ -4,6 +4,9 @@ from typing import Literal
 
 import openai
 import pydantic
+import pytest
+
+pytestmark = pytest.mark.slow
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 

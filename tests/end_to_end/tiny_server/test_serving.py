@@ -21,7 +21,7 @@ def test_32_streams_that_preempt_each_other_give_the_text_each_gives_alone(serve
     def stream(number):
         chunks = server.client.completions.create(
             model=server.model, prompt=random.Random(number).choices(range(tiny.VOCABULARY), k=3 + number),
-            temperature=number % 2, seed=number, max_tokens=70, stream=True, extra_body={"ignore_eos": True},
+            temperature=number % 2, seed=number, max_tokens=35, stream=True, extra_body={"ignore_eos": True},
         )  # fmt: skip
         return "".join(chunk.choices[0].text for chunk in chunks)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 
@@ -42,7 +43,12 @@ def test_every_kernel_compiles_within_shared_memory_and_none_after_the_warm_up(r
         assert found["late"] == [], model
 
 
-def test_padded_decode_in_fixed_buffers_equals_transformers_and_eager_and_the_gpu_check_names_its_skips(tmp_path):
+def test_padded_decode_in_fixed_buffers_equals_transformers_and_eager():
+    runpy.run_path(ROOT / "benchmarks" / "gpu_results.py")["graphs"]("cpu")
+
+
+@pytest.mark.slow
+def test_the_gpu_check_runs_its_parts_and_names_its_skips(tmp_path):
     script, parts = ROOT / "benchmarks" / "gpu_check.py", ["speed.attention", "results.graphs"]
     subprocess.run([sys.executable, script, "--device=cpu", f"--json={tmp_path}/check.json", *parts], check=True)
     skipped, passed = json.loads((tmp_path / "check.json").read_text()).values()

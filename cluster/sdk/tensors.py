@@ -55,7 +55,7 @@ class Tensors:
         if len(old) and not 0 <= old.min() <= old.max() < kv.shape[2]:
             raise ClientError(f"Positions must be from 0 to {kv.shape[2] - 1:,}.")
         if not (rotary := self.layout["rotary"]):
-            raise ClientError("This model's layers have different rotary tables, so its keys cannot be moved.")
+            raise ClientError("This model's layers have different rotary tables or keys, so those cannot be moved.")
         kept = kv.cpu()[:, :, old]
         frequencies = torch.tensor(rotary["frequencies"], dtype=torch.float64)
         angles, rope = (torch.arange(len(old)) - old)[:, None, None] * frequencies, 2 * len(frequencies)

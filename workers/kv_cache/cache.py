@@ -44,9 +44,9 @@ class KvCache:
             for name, whole in spec.buffers.items()
         }
         self.layers: dict[int, LayerState] = defaultdict(dict)  # A layer may keep no pages.
-        for name, buffer in self.buffers.items():
+        for buffer in self.buffers.values():
             for layer, rows in zip(buffer.spec.layers, buffer.rows, strict=True):
-                self.layers[layer][name] = rows
+                self.layers[layer][buffer.spec.state.name] = rows
 
     def local_slots(self, slots: Tensor) -> Tensor:
         """Map the group's slots to this rank's, on the host."""

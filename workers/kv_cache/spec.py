@@ -13,7 +13,7 @@ DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, FP8: 1}
 class PagedState:
     """A row for each token, as a layer declares it. A row holds groups side by side, each [latent | rotary part]."""
 
-    name: str  # Layers that use one name share a buffer, so they must declare the same rows.
+    name: str  # The layer finds its pages under this name. Layers that declare equal states share a buffer.
     groups: int
     held: range  # The groups on this rank.
     latent: int
@@ -70,17 +70,6 @@ class CacheSpec:
 
     buffers: dict[str, BufferSpec]
     dtype: str  # The dtype in which rows are computed.
-
-    @classmethod
-    def of(cls, states: dict[int, list[PagedState]], dtype: str, fp8: bool) -> "CacheSpec":
-        """Build the spec from `states`, which is keyed by layer."""
-        layers: dict[PagedState, list[int]] = {}
-        for layer, own in states.items():
-            for state in own:
-                layers.setdefault(state, []).append(layer)
-        buffers = {each.name: BufferSpec(each, tuple(own), FP8 if fp8 else dtype) for each, own in layers.items()}
-        assert len(buffers) == len(layers), "Two layers declare different rows under one name."
-        return cls(buffers, dtype)
 
     @property
     def token_bytes(self) -> int:

@@ -23,8 +23,8 @@ class UserLayout:
         self.layers = layers
         self.dtype = getattr(torch, spec.dtype)
         self.parts = spec.buffers["kv"].state.parts
-        states = [buffer.state for buffer in spec.buffers.values()]
-        self.widths = {each.name: each.groups * (each.latent + each.rope) // self.parts for each in reversed(states)}
+        states = {name: buffer.state for name, buffer in reversed(spec.buffers.items())}
+        self.widths = {name: each.groups * (each.latent + each.rope) // self.parts for name, each in states.items()}
         self.width = sum(self.widths.values())
         self.page_bytes = self.parts * layers * PAGE_SIZE * self.width * self.dtype.itemsize
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from latentserve.kernels.formats import WeightFormat
-from latentserve.workers.kv_cache.spec import CacheSpec
+from latentserve.workers.kv_cache.spec import FP8, BufferSpec, CacheSpec, PagedState
 from latentserve.workers.layers.residual.spec import ResidualSpec
 from latentserve.workers.layers.shard import WHOLE, Shard
 from latentserve.workers.layers.spec import BlockSpec, MixerSpec
@@ -149,7 +149,22 @@ class ModelSpec:
 
     def cache_spec(self, dtype: str, fp8: bool = False, shard: Shard = WHOLE) -> CacheSpec:
         """The state of its own layers that this shard holds."""
-        return CacheSpec.of({index: self.layers[index].mixer.state(shard) for index in self.own_layers}, dtype, fp8)
+        names = self._buffer_names()
+        held: dict[tuple[str, PagedState], list[int]] = {}
+        for index in self.own_layers:
+            mixer = self.layers[index].mixer
+            for whole, own in zip(mixer.state(WHOLE), mixer.state(shard), strict=True):
+                held.setdefault((names[whole], own), []).append(index)
+        stored = FP8 if fp8 else dtype
+        return CacheSpec({name: BufferSpec(own, tuple(layers), stored) for (name, own), layers in held.items()}, dtype)
+
+    def _buffer_names(self) -> dict[PagedState, str]:
+        """Name each state's buffer alike in all stages. Different states of one name are numbered from the second."""
+        names: dict[PagedState, str] = {}
+        for state in dict.fromkeys(state for layer in self.layers for state in layer.mixer.state(WHOLE)):
+            earlier = sum(other.name == state.name for other in names)
+            names[state] = f"{state.name}.{earlier}" if earlier else state.name
+        return names
 
     def format_of(self, weight: WeightSpec) -> WeightFormat | None:
         return self.quantization.format_of(weight) if self.quantization and weight.role.is_quantizable else None

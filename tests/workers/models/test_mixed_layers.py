@@ -1,5 +1,6 @@
 """A family whose layers differ from each other needs nothing but its spec."""
 
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import tiny
 import torch
 from engines import flush, open_rank, scored
 from groups import open_group
+from safetensors.torch import load_file, save_file
 from score_on_ranks import SEQUENCES, logits_of, score_all
 
 from latentserve.cluster.client import ClientError
@@ -72,6 +74,18 @@ def test_a_layer_or_a_whole_stage_may_keep_no_pages(declare, tmp_path, stages):
     model.save_pretrained(tmp_path)
     tiny.byte_tokenizer().save_pretrained(tmp_path)
     declare(lambda full: SilentSpec(**vars(full)))
+    check_logits_and_spill(tmp_path, stages)
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+def test_layers_may_keep_rows_of_different_widths(declare, tmp_path, stages):
+    """The second layer has each of its three key-value heads twice, which computes the same."""
+    shutil.copytree(tiny.write("qwen3", tmp_path / "plain"), tmp_path, dirs_exist_ok=True)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in (f"model.layers.1.self_attn.{each}_proj.weight" for each in "kv"):
+        tensors[name] = tensors[name].unflatten(0, (3, -1)).repeat_interleave(2, 0).flatten(0, 1)
+    save_file(tensors, tmp_path / "model.safetensors")
+    declare(lambda full: replace(full, groups=6))
     check_logits_and_spill(tmp_path, stages)
 
 

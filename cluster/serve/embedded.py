@@ -18,7 +18,7 @@ import psutil
 
 from latentserve.cluster.serve import ray_private
 from latentserve.cluster.serve.ray_private import object_store_in, waiting_for_node
-from latentserve.cluster.serve.stopping import ignore_signals, is_alive, shield_children
+from latentserve.cluster.serve.stopping import ignore_signals, is_alive, kill_at_exit, shield_children
 from latentserve.workers.protocol.startup import StartupError
 
 OBJECT_STORE_BYTES = 512 << 20  # Ray would take a third of the memory, and only messages pass through it.
@@ -60,6 +60,7 @@ def embedded_ray(metrics_port: int | None, variables: dict[str, str], patience: 
                     **({} if has_shared_memory() else object_store_in(str(folder))),
                 )
             os.environ.update(own_folders)
+            tie_agents_to_command()
             yield
         except SystemExit as error:  # While it starts, Ray answers SIGTERM with a handler of its own.
             raise KeyboardInterrupt(signal.SIGTERM) from error
@@ -81,6 +82,15 @@ def has_raylet() -> bool:
     with contextlib.suppress(psutil.NoSuchProcess):
         return any(child.name() == "raylet" and is_alive(child) for child in psutil.Process().children())
     return True  # Another child has just ended.
+
+
+def tie_agents_to_command() -> None:
+    """Ray's other processes die with the command. Its agents would spend a minute reporting the raylet's death."""
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if child.name() == "raylet":
+                for agent in child.children():
+                    kill_at_exit(agent.pid)
 
 
 def has_shared_memory() -> bool:

@@ -1,6 +1,7 @@
 """How `latentserve serve` ends. The first signal raises KeyboardInterrupt, and none cuts a clean-up short."""
 
 import contextlib
+import fcntl
 import os
 import signal
 import sys
@@ -35,6 +36,18 @@ def shield_children() -> None:
     blocked, since Ray's processes install handlers of their own over one that is ignored.
     """
     os.register_at_fork(after_in_child=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS))
+
+
+def kill_at_exit(pid: int) -> None:
+    """Has the kernel kill that process when this one ends, even if this one ends by SIGKILL.
+
+    When either end of a pipe closes, the kernel signals the owner of the other end. Both stay open until the exit.
+    """
+    with contextlib.suppress(OSError):  # The process has ended, or a sandbox does not support these signals.
+        for end in os.pipe():
+            fcntl.fcntl(end, fcntl.F_SETOWN, pid)
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
 
 @contextlib.contextmanager

@@ -135,6 +135,19 @@ def test_a_sigterm_while_ray_starts_leaves_nothing(checkpoint):
 
 @pytest.mark.slow
 @pytest.mark.starts_ray
+def test_no_process_of_ray_lingers_after_the_command_is_killed(checkpoint):
+    server = Server(checkpoint("v3"))
+    try:
+        wait_for(lambda: server.named("RankActor"), 180)
+        processes = server.processes
+    finally:
+        server.process.kill()
+        server.process.wait()
+    wait_for(lambda: not any(map(alive, processes)), 30)  # Left to themselves, Ray's agents stay for a minute.
+
+
+@pytest.mark.slow
+@pytest.mark.starts_ray
 def test_a_failure_inside_a_rank(checkpoint):
     assert "lower --cache-tokens" in last_words(checkpoint("v3"), "--cache-tokens", 10**12)
 

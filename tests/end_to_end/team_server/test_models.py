@@ -123,10 +123,11 @@ def test_other_weights_take_over_with_no_request_refused_and_a_stream_ends_on_th
 
 def test_weights_replaced_on_disk_reach_no_request_until_the_model_is_served_again(server, replacement):
     old = whole_stream(server)
-    [shard] = [path for path in replacement.glob("*.safetensors") if "model.norm.weight" in load_file(path)]
-    weights = load_file(shard)
-    save_file(weights | {"model.norm.weight": -weights["model.norm.weight"]}, replacement / "next", {"format": "pt"})
-    (replacement / "next").rename(shard)
+    for shard in list(replacement.rglob("*.safetensors")):  # The oracle reads a plain copy in a subfolder.
+        if "model.norm.weight" in (weights := load_file(shard)):
+            weights["model.norm.weight"] = -weights["model.norm.weight"]
+            save_file(weights, replacement / "next", {"format": "pt"})
+            (replacement / "next").rename(shard)
     with traffic(lambda: whole_stream(server), clients=8) as streams:
         assert server.request("/v1/cluster", {"groups": 2, "model": "first"}, "PUT")[0] == 200
         wait_for(lambda: [group["state"] for group in server.groups_of("first")] == ["ready", "held"], 240)

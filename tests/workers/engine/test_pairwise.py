@@ -248,6 +248,6 @@ def test_an_fp8_cache_gives_the_plain_fp8_paths_log_probabilities_beside_every_s
             rounding = (teacher_forced(exact, submit.prompt, tokens) - expected).abs().mean(1)
             errors = (logprobs_of(scores) - expected).abs().mean(1)
             # A value that rounds the other way may change one token's experts, so the largest error says little.
-            assert len(tokens) == 24 and errors.quantile(0.9) < rounding.median() / 3
+            assert len(tokens) == 24 and errors.quantile(0.9) < rounding.median() / 10
         greedy, scores = zip(*replies[0], strict=True)
         assert list(greedy) == logprobs_of(scores).argmax(1).tolist()

@@ -54,7 +54,7 @@ from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.models.source import Source
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.planning.footprint import dtype_name
-from latentserve.workers.planning.layout import check_layout, group_features
+from latentserve.workers.planning.layout import group_features
 from latentserve.workers.planning.stages import split_model
 from latentserve.workers.protocol.features import OVERLAP, resolve
 from latentserve.workers.protocol.messages import EngineFacts, KernelChoice, Report
@@ -81,8 +81,8 @@ class Rank:
         self.inventories: list[Inventory] = []  # The files of the model and any draft model, if `load` found them.
         self.text_files: TextFiles | None = None  # Only rank 0 has these.
         stage = context.in_stage(options.pipeline_parallel)
-        check_layout(model, options, stage.size)
         features = group_features(model, options, stage.size)
+        resolve(features)  # This refuses a pair that cannot work, before anything is built.
         options = settle_cpu_experts(model, options)
         stages = split_model(model, options, stage.size)
         model = stages[-1 - context.rank // stage.size]

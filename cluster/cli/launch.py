@@ -22,14 +22,16 @@ from latentserve.cluster.observability.forwarding import Forwarder, JsonNotices
 from latentserve.cluster.router.placement import Placement, check_room, groups_per_node, node_resources, settle
 from latentserve.cluster.serve.embedded import embedded_ray
 from latentserve.cluster.serve.pinning import pinned
-from latentserve.cluster.serve.progress import ACTIVITIES, POLL_SECONDS, StartProgress, polling
+from latentserve.cluster.serve.progress import ACTIVITIES, StartProgress
 from latentserve.cluster.serve.ray_private import forward_logs_to
 from latentserve.cluster.serve.stopping import ignore_signals, interrupt_on_signals, until_ctrl_c
 from latentserve.cluster.settings import APP_NAME, Settings
 from latentserve.workers.inspection import bytes_downloaded
 from latentserve.workers.protocol.logs import log_variables, start_logging
+from latentserve.workers.protocol.polling import polling
 from latentserve.workers.protocol.startup import StartupError
 
+POLL_SECONDS = 0.1
 log = logging.getLogger(__name__)
 
 
@@ -69,7 +71,7 @@ def run_server(settings: Settings, console: Console, detach: bool) -> None:
     with contextlib.ExitStack() as stack:
         wait_for_checks = stack.enter_context(preflight.slow_checks(settings))
         stack.enter_context(progress)
-        with polling(lambda: progress.show("Starting Ray and checking the model", only_if_slow=True)):
+        with polling(lambda: progress.show("Starting Ray and checking the model", only_if_slow=True), POLL_SECONDS):
             stack.enter_context(cluster)
             interrupt_on_signals()  # Ray has installed its own handler.
             quantizations = wait_for_checks()
@@ -154,7 +156,7 @@ def rank_watcher(ranks: list[Any], progress: StartProgress) -> Callable[[], None
 def serve(
     settings: Settings, progress: StartProgress, ranks: list[Any], quantizations: dict[str, str | None], detach: bool
 ) -> None:
-    with polling(rank_watcher(ranks, progress)):
+    with polling(rank_watcher(ranks, progress), POLL_SECONDS):
         from latentserve.cluster.cli import deploy
 
         start_logging("command", settings.log_level, settings.log_format)  # That import has given Serve a handler.

@@ -1,15 +1,12 @@
 """Tells the user what a start is doing: as a bar on a terminal, and as lines in a pipe."""
 
-import contextlib
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress
 
-POLL_SECONDS = 0.1
 REPEAT_SECONDS = 15  # In a pipe, an activity that lasts is told again this often.
 # A rank's stages, in their order. Ranks connect twice, before and after they compile.
 ACTIVITIES = {
@@ -82,21 +79,3 @@ class StartProgress:
             self.show(ACTIVITIES["downloading"], f"{count / 1e9:.2f} GB so far")
         else:
             self.show("Opening the checkpoint", only_if_slow=True)
-
-
-@contextlib.contextmanager
-def polling(look: Callable[[], None], interval: float = POLL_SECONDS) -> Iterator[None]:
-    """Call `look` again and again from another thread, while the block waits for Ray or Serve."""
-    done = threading.Event()
-
-    def poll() -> None:
-        while not done.wait(interval):
-            look()
-
-    thread = threading.Thread(target=poll, name="progress", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()

@@ -1,30 +1,18 @@
 """Signs of life from a rank that is compiling, so that a slow start is not taken for a stalled one."""
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import psutil
+
+from latentserve.workers.protocol.polling import polling
 
 INTERVAL = 1.0  # The seconds between two reports.
 
 
-@contextlib.contextmanager
-def watching_compilers(report: Callable[[float], object]) -> Iterator[None]:
-    """Report `compiler_seconds` from another thread, for as long as the block runs and no longer."""
-    done = threading.Event()
-
-    def watch() -> None:
-        while not done.wait(INTERVAL):
-            report(compiler_seconds())
-
-    thread = threading.Thread(target=watch, name="compilers", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+def watching_compilers(report: Callable[[float], object]) -> contextlib.AbstractContextManager[None]:
+    """Report `compiler_seconds` from another thread while the block runs."""
+    return polling(lambda: report(compiler_seconds()), INTERVAL)
 
 
 def compiler_seconds() -> float:

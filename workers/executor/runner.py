@@ -1,7 +1,5 @@
 """Runs one step on one rank. Every rank runs the same code."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -22,7 +20,7 @@ class Runner:
         self.kernels = decoder.kernels
         ranks = decoder.ranks
         spec = decoder.cache_spec()
-        by_rank = [decoder.cache_spec(replace(decoder.shard, rank=rank)) for rank in range(ranks.size)]
+        by_rank = [decoder.cache_spec(shard) for shard in decoder.shard.of_every_rank()]
         self.whole_cache_spec = decoder.model.whole.cache_spec(spec.dtype, decoder.fp8_cache)  # It covers all stages.
         self.cache = KvCache(spec, by_rank, ranks, self.kernels.device, pages, sharded, decoder.model.data_parallel)
         self.plans = decoder.open_plans(self.cache.is_sharded)

@@ -1,7 +1,7 @@
 """How the ranks of one stage divide a layer's heads and columns."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 ALIGNMENT = 16  # Columns are split in multiples of this, which keeps every rank's rows aligned for vector loads.
 
@@ -14,6 +14,10 @@ class Shard:
     size: int = 1
     data_parallel: bool = False  # Whether each rank has all the heads, and only some of the sequences.
     block: int | None = None  # The columns that share a scale, if the weights are quantized.
+
+    def of_every_rank(self) -> list["Shard"]:
+        """The shards of all the stage's ranks, in their order."""
+        return [replace(self, rank=rank) for rank in range(self.size)]
 
     def split(self, count: int, block: int = 1) -> range:
         return split(count, self.rank, self.size, block)

@@ -41,8 +41,7 @@ class ShardedAttention:
     def __init__(self, spec: MlaSpec, context: LayerContext, shape: AttentionShape, fixed: Capacity | None) -> None:
         self.ranks = ranks = context.ranks
         self.shape = shape
-        shards = (dataclasses.replace(context.shard, rank=rank) for rank in range(ranks.size))
-        self.padded_heads = max(len(spec.own_heads(shard)) for shard in shards)
+        self.padded_heads = max(len(spec.own_heads(shard)) for shard in context.shard.of_every_rank())
         self.inner = context.kernels.attention(dataclasses.replace(shape, heads=self.padded_heads * ranks.size), fixed)
 
     def plan(self, table: PageTable, causal: bool) -> None:

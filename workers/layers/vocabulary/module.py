@@ -1,7 +1,5 @@
 """One rank's rows of the embedding and of the head."""
 
-import dataclasses
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,8 +16,7 @@ class Head:
     def __init__(self, spec: VocabularySpec, context: LayerContext) -> None:
         self.ranks = context.ranks
         self.linear = Linear(context.kernels, spec.head_weight(context.shard).name.removesuffix(".weight"))
-        shards = (dataclasses.replace(context.shard, rank=rank) for rank in range(self.ranks.size))
-        self.widths = [len(spec.own_tokens(shard)) for shard in shards]
+        self.widths = [len(spec.own_tokens(shard)) for shard in context.shard.of_every_rank()]
 
     def __call__(self, x: Tensor) -> Tensor | None:
         """Rank 0 gets the logits [tokens, vocabulary], in float32."""

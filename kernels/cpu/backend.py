@@ -3,7 +3,6 @@
 A matmul on quantized weights quantizes its activations to 8 bits, except with FP8 weights or in float32.
 """
 
-import dataclasses
 import weakref
 from collections.abc import Callable, Iterable
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.cpu import TAPED_BATCHES, build, codecs, panels
+from latentserve.kernels.cpu.attention import CACHE_TYPES, CpuAttention
 from latentserve.kernels.cpu.panels import huge_empty
 from latentserve.kernels.cpu.tape import Tape
 from latentserve.kernels.formats import FP8, WeightFormat
@@ -26,8 +26,6 @@ from latentserve.kernels.types import (
     PageTable,
     Routing,
 )
-
-CACHE_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.uint8: 2}  # As vector.h numbers them.
 
 
 class CpuKernels(Kernels):
@@ -148,7 +146,7 @@ class CpuKernels(Kernels):
         )  # fmt: skip
 
     def plain_attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> PagedAttention:
-        return CpuAttention(self, shape, fixed)
+        return CpuAttention(self.native, self.pool, shape, fixed)
 
     def choose_rows(
         self, query: Tensor, weights: Tensor, keys: Tensor, candidates: Candidates, shape: IndexShape
@@ -182,36 +180,3 @@ class CpuKernels(Kernels):
         logits, keys, drawn = logits.contiguous(), keys.contiguous(), torch.empty(len(logits), dtype=torch.int64)
         self.native.draw(self.pool, logits.data_ptr(), *logits.shape, keys.data_ptr(), drawn.data_ptr())
         return drawn
-
-
-class CpuAttention:
-    def __init__(self, kernels: CpuKernels, shape: AttentionShape, fixed: Capacity | None) -> None:
-        self.kernels = kernels
-        self.shape = shape
-        self.buffers: list[Tensor] = []
-        if fixed:
-            sizes = fixed.sequences + 1, fixed.sequences, fixed.sequences + 1, fixed.pages
-            self.buffers = [torch.empty(size, dtype=torch.int32) for size in sizes]
-
-    def plan(self, table: PageTable, causal: bool) -> None:
-        parts = table.query_starts, table.lengths, table.page_starts, table.pages
-        for buffer, part in zip(self.buffers, parts, strict=False):
-            buffer[: len(part)] = part
-        self.table = PageTable(*self.buffers) if self.buffers else table
-        self.causal = causal
-
-    def use_pages(self, pages: Tensor) -> None:
-        self.table = dataclasses.replace(self.table, pages=pages)
-
-    def run(self, query: Tensor, query_rope: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
-        shape, table, tokens = self.shape, self.table, query.shape[0]
-        out, lse = torch.empty(tokens, shape.heads, shape.latent), torch.empty(tokens, shape.heads)
-        self.kernels.native.attend(
-            self.kernels.pool, query.data_ptr(), *query.stride()[:2], query.shape[2],
-            query_rope.data_ptr(), *query_rope.stride()[:2], shape.rope, shape.heads,
-            cache.data_ptr(), CACHE_TYPES[cache.dtype], shape.page_size, shape.groups, shape.latent + shape.rope,
-            shape.latent, table.lengths.shape[0], table.query_starts.data_ptr(), table.lengths.data_ptr(),
-            table.page_starts.data_ptr(), table.pages.data_ptr(), self.causal, shape.window, shape.scale,
-            out.data_ptr(), lse.data_ptr(),
-        )  # fmt: skip
-        return out, lse

@@ -1,7 +1,6 @@
 // Linear layers and experts. Weights are [matrix][panel][input][PANEL columns]; a panel's first vector holds
 // its even columns and the second its odd ones, which for a gated matrix are the gate and the up rows.
-#include "codec.h"
-#include "narrow.h"
+#include "floats.h"
 
 #define BLOCK_ROWS (8 * TILE)  // The input rows that stay in the L2 cache while panels stream past.
 #define ROUNDED_ROWS (24 * TILE)  // Likewise for quantized activations, which take a byte each.
@@ -29,46 +28,7 @@ INLINE void store(const Product *job, float *y, i64 column, const vec sums[2]) {
     else for (int half = 0; half < 2 - job->gated; half++) ((vec *)y)[half] = ((vec *)result)[half];
 }
 
-INLINE void multiply_tile(const int count, const Product *job, const Row *rows, int format, const void *panel,
-                          i64 column, svec *wide, int keep, Ahead ahead) {
-    const float *x[TILE];
-    vec sums[TILE][2];
-    for (int row = 0; row < count; row++) x[row] = rows[row].x, sums[row][0] = sums[row][1] = splat(0);
-    if (format == FP8) tile_fp8(count, x, panel, job->weights.inputs, sums);
-    else if (format == NARROW) tile_narrow(count, x, panel, job->weights.inputs, sums, wide, keep, ahead);
-    else if (format == BF16) tile(count, 1, x, 1, panel, job->weights.inputs, sums, ahead);
-    else tile(count, 0, x, 1, panel, job->weights.inputs, sums, ahead);
-#pragma GCC unroll 8
-    for (int row = 0; row < count; row++) store(job, rows[row].y, column, sums[row]);
-}
-
 static void multiply_task(const void *argument, i64 index) {
-    const Product *job = argument;
-    Block block = job->blocks[index / job->tasks_per_block];
-    i64 first = index % job->tasks_per_block * job->panels_per_task;
-    svec wide[job->weights.format == NARROW && block.rows > TILE ? job->weights.inputs : RUN] __attribute__((aligned(64)));
-    vec (*widened)[2] = job->weights.format == WIDENED ? malloc((job->weights.inputs + CHUNK) * sizeof(*widened)) : NULL;
-    for (i64 p = first; p < MIN(first + job->panels_per_task, job->panels); p++) {
-        int format = job->weights.format;
-        const void *panel = job->weights.data + (block.matrix * job->panels + p) * job->panel_bytes;
-        if (format == WIDENED) job->weights.codec->widen(panel, job->weights.inputs, widened), format = FLOAT32, panel = widened;
-        // With several tiles, each prefetches its share of the next panel, so that memory never waits for arithmetic.
-        i64 share = job->panel_bytes / CEIL(block.rows, TILE), lead = block.rows > TILE ? job->panel_bytes : 4096;
-        Ahead ahead = {(const char *)panel + lead, CEIL(share, MAX(1, job->weights.inputs))};
-        // Tiles are balanced: 7 rows as 4 and 3 keep the multipliers busier than 6 and 1.
-        for (i64 row = 0, tiles = CEIL(block.rows, TILE); tiles; tiles--) {
-            i64 count = CEIL(block.rows - row, tiles);
-            const Row *rows = job->rows + block.first + row;
-#define CASE(n) case n: multiply_tile(MIN(n, TILE), job, rows, format, panel, p * PANEL, wide, tiles > 1, ahead); break;
-            switch (count) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) }
-            row += count, ahead.start += share;
-            if (format == NARROW) format = BF16, panel = wide;
-        }
-    }
-    free(widened);
-}
-
-static void multiply_rounded_task(const void *argument, i64 index) {
     const Product *job = argument;
     Block block = job->blocks[index / job->tasks_per_block];
     const Row *rows = job->rows + block.first;
@@ -76,11 +36,15 @@ static void multiply_rounded_task(const void *argument, i64 index) {
     _Alignas(64) vec sums[ROUNDED_ROWS][2];
     for (i64 row = 0; row < block.rows; row++) x[row] = rows[row].x;
     i64 first = index % job->tasks_per_block * job->panels_per_task;
+    vec (*widened)[2] = job->weights.format == WIDENED ? malloc((job->weights.inputs + CHUNK) * sizeof(*widened)) : NULL;
     for (i64 p = first; p < MIN(first + job->panels_per_task, job->panels); p++) {
         const void *panel = job->weights.data + (block.matrix * job->panels + p) * job->panel_bytes;
-        job->weights.codec->multiply(panel, job->weights.inputs, x, block.rows, sums);
+        const Codec *codec = job->weights.codec;
+        if (widened) codec->widen(panel, job->weights.inputs, widened), codec = &float_codecs[FLOAT32], panel = widened;
+        codec->multiply(panel, job->weights.inputs, x, block.rows, sums);
         for (i64 row = 0; row < block.rows; row++) store(job, rows[row].y, p * PANEL, sums[row]);
     }
+    free(widened);
 }
 
 // Activations [tokens][heads][inputs] as a matmul reads them. Strides are in bytes.
@@ -100,22 +64,12 @@ static void round_task(const void *argument, i64 index) {
 // The caller frees `owned`. With a `head_stride` of 0, all matrices share a token's row.
 static Inputs prepare(Pool *pool, Weights weights, const float *x, i64 tokens, i64 token_stride, i64 head_stride) {
     Inputs plain = {(const char *)x, token_stride * sizeof(float), head_stride * sizeof(float)};
-    if (weights.format != ROUNDED) return plain;
+    if (weights.format == WIDENED || !weights.codec->round) return plain;
     i64 heads = head_stride ? weights.count : 1, bytes = weights.codec->rounded_bytes(weights.inputs);
     char *memory = malloc(tokens * heads * bytes + 1);
     Inputs rounded = {memory, heads * bytes, head_stride ? bytes : 0, memory};
     pool_run(pool, round_task, &(Rounding){weights, plain, rounded, tokens, heads}, CEIL(tokens, TILE));
     return rounded;
-}
-
-static i64 panel_bytes(Weights weights) {
-    switch (weights.format) {
-    case FLOAT32: return weights.inputs * PANEL * 4;
-    case BF16: return weights.inputs * PANEL * 2;
-    case FP8: return CEIL(weights.inputs, FP8_BLOCK) * (FP8_BLOCK + 4) * PANEL;
-    case NARROW: return narrow_bytes(weights.inputs);
-    default: return weights.codec->panel_bytes(weights.inputs);
-    }
 }
 
 // Rows starts[m] to starts[m + 1] go through matrix m.
@@ -125,17 +79,17 @@ static void multiply(Pool *pool, Weights weights, i64 gated, const Row *rows, co
     for (i64 m = 0; m < weights.count; m++)
         for (i64 row = starts[m]; row < starts[m + 1]; row += most)
             blocks[count++] = (Block){m, row, MIN(most, starts[m + 1] - row)};
-    Product job = {weights, rows, blocks, gated, CEIL(weights.outputs, PANEL), panel_bytes(weights)};
+    Product job = {weights, rows, blocks, gated, CEIL(weights.outputs, PANEL), weights.codec->panel_bytes(weights.inputs)};
     job.panels_per_task = MAX(1, TASK_BYTES / MAX(1, job.panel_bytes));
     job.tasks_per_block = CEIL(job.panels, job.panels_per_task);
-    pool_run(pool, weights.format == ROUNDED ? multiply_rounded_task : multiply_task, &job, count * job.tasks_per_block);
+    pool_run(pool, multiply_task, &job, count * job.tasks_per_block);
     free(blocks);
 }
 
 // y[token][m] = x[token][m] times matrix m; with `gated`, through SwiGLU and so half as wide.
 void linear(Pool *pool, const char *data, i64 format, const Codec *codec, i64 count, i64 outputs, i64 inputs, i64 gated,
             const float *x, i64 tokens, i64 token_stride, i64 matrix_stride, float *y) {
-    Weights weights = {data, format, codec, count, outputs, inputs};
+    Weights weights = {data, format, codec ?: &float_codecs[format], count, outputs, inputs};
     Inputs in = prepare(pool, weights, x, tokens, token_stride, matrix_stride);
     Row *rows = malloc((count * tokens + 1) * sizeof(Row));
     i64 starts[count + 1];
@@ -161,8 +115,8 @@ static void mix_task(const void *argument, i64 token) {
 void moe(Pool *pool, const char *gate_up_data, i64 format, const Codec *codec, const char *down_data, i64 down_format,
          const Codec *down_codec, i64 count, i64 hidden, i64 width, const float *x, i64 tokens, const int32_t *experts,
          const float *weights, i64 chosen, float *scratch, float *y) {
-    Weights gate_up = {gate_up_data, format, codec, count, 2 * width, hidden};
-    Weights down = {down_data, down_format, down_codec, count, hidden, width};
+    Weights gate_up = {gate_up_data, format, codec ?: &float_codecs[format], count, 2 * width, hidden};
+    Weights down = {down_data, down_format, down_codec ?: &float_codecs[down_format], count, hidden, width};
     i64 pairs = tokens * chosen, starts[count + 2];
     memset(starts, 0, sizeof(starts));
     for (i64 pair = 0; pair < pairs; pair++)

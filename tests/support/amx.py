@@ -1,0 +1,25 @@
+"""Builds the C kernels with their AMX code, for the emulator in amx_emulator.c."""
+
+import ctypes
+import os
+import zlib
+from pathlib import Path
+
+import pytest
+
+EMULATOR = Path(__file__).with_name("amx_emulator.c")
+
+
+def emulating_compiler(refused=False):
+    """Return a value for CC, or skip the test. With `refused`, Linux seems to deny the use of the tiles."""
+    flags = Path("/proc/cpuinfo").read_text().split()
+    if "avx512_bf16" not in flags or ("amx_tile" in flags and not refused):
+        pytest.skip("The emulator needs a processor with AVX-512 BF16 and without AMX.")
+    options = f"-mamx-tile -mamx-bf16 -mamx-int8 -Wl,--wrap=syscall {EMULATOR}"
+    version = f"-DEMULATOR={zlib.crc32(EMULATOR.read_bytes())}"  # The cached library's name depends on this.
+    return f"{os.environ.get('CC', 'cc')} {options} {version} {'-DREFUSED' * refused}"
+
+
+def emulated_products(kernels):
+    """Count the tile multiplications that the main library has run."""
+    return ctypes.c_long.in_dll(kernels.native, "emulated_products").value

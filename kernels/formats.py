@@ -1,11 +1,45 @@
 """The formats in which quantized weights are held. Readers know the files' formats, and kernels know only these."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 CHUNK = 32  # Inputs that the kernels unpack at a time. Blocks are made of whole chunks.
 LARGEST_BLOCK = 256
 DTYPE_BITS = {"float16": 16, "bfloat16": 16, "float32": 32}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Codebook:
+    """Stores the 4-bit codes of a run of weights as one key: the index of an entry and, in the bits above it, signs.
+
+    The entry gives the low bits of each code, and a sign is a code's top bit.
+    """
+
+    width: int  # The weights in a run: 4, or 8 if no entry has a code above 3.
+    signs: int  # The signs in a key: one for each weight, or one that they share.
+    entries: bytes = field(repr=False)  # `width` codes for each index.
+
+    def __post_init__(self) -> None:
+        assert len(self.entries) == self.width << self.index_bits and max(self.entries) < 32 // self.width
+        assert self.high_bits in (0, 1, 2, 4)
+
+    @property
+    def index_bits(self) -> int:
+        return (len(self.entries) // self.width).bit_length() - 1
+
+    @property
+    def key_bits(self) -> int:
+        return self.index_bits + self.signs
+
+    @property
+    def high_bits(self) -> int:
+        """The bits of a key that are neither its low byte nor a single weight's sign."""
+        return self.index_bits - 8 + (self.signs == 1)
+
+    def row_bytes(self, chunks: int) -> int:
+        """The high bits fill words of their own."""
+        keys = chunks * CHUNK // self.width
+        return keys * (self.key_bits - self.high_bits) // 8 + -(-keys * self.high_bits // 32) * 4
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -21,6 +55,7 @@ class WeightFormat:
     zero: int = 0  # A level is the code less this...
     table: tuple[int, ...] = ()  # ...or the code's entry here: 16 numbers from -128 to 127.
     e4m3: bool = False  # For `FP8` alone, whose code is a float.
+    codebook: Codebook | None = None  # If there is one, its keys are held in place of the codes.
 
     block: int = CHUNK
     scale_dtype: str = "float16"  # The dtype of scales and offsets.
@@ -30,10 +65,17 @@ class WeightFormat:
     group: int = CHUNK  # The weights in a group: CHUNK, or half of that.
     step_bits: int = 0  # The bits of a step's code: 4, 6 or 8. Offsets have steps if scales do.
     step_zero: int = 0  # A scale's step is its code less this...
-    e4m3_steps: bool = False  # ...or its code read as a float that is not negative.
+    e4m3_steps: bool = False  # ...or its code read as a float that is not negative...
+    step_divisor: int = 0  # ...or twice its code plus 1, over this power of two.
 
     def __post_init__(self) -> None:
         assert self.block % CHUNK == 0 and self.block <= LARGEST_BLOCK
+        assert not self.codebook or (self.bits == 4 and LARGEST_BLOCK % self.block == 0)
+
+    @property
+    def run(self) -> int:
+        """The weights that one code or key stands for."""
+        return self.codebook.width if self.codebook else 1
 
     def blocks(self, inputs: int) -> int:
         return -(-inputs // self.block)
@@ -49,7 +91,8 @@ class WeightFormat:
 
     def row_bytes(self, inputs: int) -> int:
         """Return the most bytes that a backend holds for a row. Codes fill whole chunks, and headers pairs of bytes."""
-        codes = -(-inputs // CHUNK) * CHUNK * self.bits // 8
+        chunks = -(-inputs // CHUNK)
+        codes = self.codebook.row_bytes(chunks) if self.codebook else chunks * CHUNK * self.bits // 8
         return codes + self.blocks(inputs) * -(-self.header_bits // 16) * 2
 
     def from_column(self, start: int) -> "WeightFormat | None":

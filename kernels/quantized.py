@@ -1,12 +1,12 @@
 """Quantized weights on their way from a checkpoint to a backend's `pack`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from latentserve.kernels.formats import WeightFormat
+from latentserve.kernels.formats import Codebook, WeightFormat
 
 BY_BLOCK = ("scales", "zeros", "offsets")
 BY_GROUP = ("steps", "offset_steps")
@@ -20,7 +20,7 @@ class Quantized:
     """
 
     format: WeightFormat
-    codes: Tensor  # [outputs, inputs], in uint8
+    codes: Tensor  # [outputs, inputs], in uint8; or a codebook's keys [outputs, runs], in int32
     scales: Tensor  # [outputs, blocks], in the format's `scale_dtype`
     zeros: Tensor | None = None  # [outputs, blocks], in uint8
     offsets: Tensor | None = None  # Shaped and typed like `scales`.
@@ -29,7 +29,7 @@ class Quantized:
 
     @property
     def shape(self) -> torch.Size:
-        return self.codes.shape
+        return torch.Size([len(self.codes), self.codes.shape[1] * self.format.run])
 
     @property
     def parts(self) -> dict[str, Tensor]:
@@ -45,6 +45,8 @@ class Quantized:
     def columns(self, columns: range) -> "Weight":
         """Slice these columns, in the format that `WeightFormat.from_column` gives."""
         format = self.format.from_column(columns.start)
+        if columns.stop % self.format.run:
+            return self.without_codebook().columns(columns)
         if format is None:
             skipped = columns.start % self.format.block
             return dequantize(self.columns(range(columns.start - skipped, columns.stop)))[:, skipped:]
@@ -52,9 +54,20 @@ class Quantized:
         for name, part in self.parts.items():
             if name in BY_BLOCK and format != self.format:
                 part = part.repeat_interleave(self.format.block // format.block, dim=1)
-            width = format.block if name in BY_BLOCK else format.group if name in BY_GROUP else 1
+            width = format.block if name in BY_BLOCK else format.group if name in BY_GROUP else format.run
             cut[name] = part[:, columns.start // width : -(-columns.stop // width)]
         return Quantized(format, **cut)
+
+    def without_codebook(self, entries: Tensor | None = None) -> "Quantized":
+        """Give each weight a code of its own. `entries` is `codebook_entries`, if that is already on the device."""
+        codebook = self.format.codebook
+        if not codebook:
+            return self
+        entries = codebook_entries(codebook, self.codes.device) if entries is None else entries
+        places = torch.arange(codebook.signs, dtype=torch.uint8, device=entries.device)
+        signs = (self.codes >> codebook.index_bits).to(torch.uint8)[..., None] >> places & 1
+        codes = entries[self.codes & len(entries) - 1] | signs << 3
+        return replace(self, format=replace(self.format, codebook=None), codes=codes.flatten(1))
 
     def dequantize(self) -> Tensor:
         """Return the matrix's values in float32."""
@@ -64,13 +77,12 @@ class Quantized:
         def spread(values: Tensor, width: int) -> Tensor:
             return values.float().repeat_interleave(width, dim=1)[:, :inputs]
 
-        values = levels(format, self.codes)
+        values = levels(format, self.without_codebook().codes)
         if self.zeros is not None:
             values -= spread(self.zeros, format.block)
         scales = spread(self.scales, format.block)
         if self.steps is not None:
-            steps = decode_e4m3(self.steps) if format.e4m3_steps else self.steps.float() - format.step_zero
-            scales *= spread(steps, format.group)
+            scales *= spread(decode_steps(format, self.steps), format.group)
         values *= scales
         if self.offsets is not None:
             offsets = spread(self.offsets, format.block)
@@ -90,6 +102,19 @@ def levels(format: WeightFormat, codes: Tensor) -> Tensor:
     if format.table:
         return torch.tensor(format.table, dtype=torch.float32, device=codes.device)[codes.int()]
     return codes.float().sub_(format.zero)
+
+
+def codebook_entries(codebook: Codebook, device: torch.device) -> Tensor:
+    """Return the codes [entries, width], in uint8."""
+    return torch.frombuffer(bytearray(codebook.entries), dtype=torch.uint8).view(-1, codebook.width).to(device)
+
+
+def decode_steps(format: WeightFormat, codes: Tensor) -> Tensor:
+    if format.e4m3_steps:
+        return decode_e4m3(codes)
+    if format.step_divisor:
+        return (2 * codes.float() + 1) / format.step_divisor
+    return codes.float() - format.step_zero
 
 
 def decode_e4m3(codes: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ four words, as a tensor core deals them out to four threads. Words and bytes fil
 
 A tile needs few scales of each row, so there the outputs come last, to be read together.
 
-FP8's `data` has a byte for each input, in their order.
+FP8's `data` has a byte for each input, in their order. With a codebook, a row of `data` is its keys end to end, in
+32-bit words, and the part `codebook` holds the entries, once for the whole stack.
 """
 
 from collections.abc import Iterable
@@ -20,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from latentserve.kernels.formats import CHUNK, WeightFormat
-from latentserve.kernels.quantized import BY_BLOCK, Quantized, Weight
+from latentserve.kernels.quantized import BY_BLOCK, Quantized, Weight, codebook_entries
 from latentserve.kernels.types import Matrices
 
 WEIGHTS_AT_ONCE = 1 << 24  # This bounds the copies that packing makes.
@@ -42,12 +43,14 @@ def pack(
                     shape = (outputs, part.shape[1]) if name in BY_ROW else (part.shape[1], outputs)
                     stacks[name] = part.new_empty(count, *shape)
                 outputs_first(name, stacks[name][number])[rows] = part
+    if format.codebook:
+        stacks["codebook"] = codebook_entries(format.codebook, device)
     return Matrices(stacks.pop("codes"), count, outputs, inputs, format, stacks)
 
 
 def dequantize(weights: Matrices, number: int, rows: slice | Tensor = slice(None)) -> Tensor:
     """Dequantize to float32. This neither waits for the device nor copies to it, so a CUDA graph can capture it."""
-    matrix = unpack(weights, number, rows)
+    matrix = unpack(weights, number, rows).without_codebook(weights.parts.get("codebook"))
     if matrix.format.table:  # `Quantized` would copy the table to the device.
         format = replace(matrix.format, table=(), bits=8, zero=128)
         matrix = replace(matrix, format=format, codes=look_up(matrix.codes, matrix.format.table))
@@ -64,11 +67,16 @@ def look_up(codes: Tensor, table: tuple[int, ...]) -> Tensor:
 def unpack(weights: Matrices, number: int, rows: slice | Tensor = slice(None)) -> Quantized:
     format = weights.format
     assert format
-    parts = {name: outputs_first(name, part[number])[rows] for name, part in weights.parts.items()}
+    parts = {
+        name: outputs_first(name, part[number])[rows] for name, part in weights.parts.items() if name != "codebook"
+    }
     if format.e4m3:
         return Quantized(format, weights.data[number, rows], **parts)
     if format.step_bits:
         parts |= unpack_steps(parts["steps"], format, format.groups(weights.inputs))
+    if format.codebook:
+        keys = unpack_keys(weights.data[number, rows], format.codebook.key_bits, weights.inputs // format.run)
+        return Quantized(format, keys, **parts)
     codes = unpack_codes(weights.data[number, rows])
     if "high" in parts:
         codes |= unpack_codes(parts.pop("high")) << low_bits(format)
@@ -81,7 +89,10 @@ def compact(matrix: Quantized, device: torch.device) -> dict[str, Tensor]:
     parts = {name: part.to(device) for name, part in matrix.parts.items()}
     held = {name: parts[name] for name in BY_BLOCK if name in parts}
     low = low_bits(format)
-    held["codes"] = parts["codes"] if format.e4m3 else pack_codes(parts["codes"] & (1 << low) - 1, low)
+    if format.codebook:
+        held["codes"] = pack_keys(parts["codes"], format.codebook.key_bits)
+    else:
+        held["codes"] = parts["codes"] if format.e4m3 else pack_codes(parts["codes"] & (1 << low) - 1, low)
     if format.bits > low:
         held["high"] = pack_codes(parts["codes"] >> low, format.bits - low)
     if format.step_bits:
@@ -107,6 +118,21 @@ def pack_codes(codes: Tensor, width: int) -> Tensor:
 
 def unpack_codes(words: Tensor) -> Tensor:
     return deal(split(words.view(torch.uint8), words.element_size()))
+
+
+def pack_keys(keys: Tensor, width: int) -> Tensor:
+    """Put keys of `width` bits end to end. Each is added to the word in which it starts, and its rest to the next."""
+    starts = torch.arange(keys.shape[1], dtype=torch.int32, device=keys.device) * width
+    words = keys.new_zeros(len(keys), -(-keys.shape[1] * width // 32) + 1)
+    words.index_add_(1, starts // 32, keys << starts % 32)
+    words.index_add_(1, starts // 32 + 1, keys >> 1 >> 31 - starts % 32)
+    return words[:, :-1]
+
+
+def unpack_keys(words: Tensor, width: int, count: int) -> Tensor:
+    starts = torch.arange(count, device=words.device) * width
+    pairs = torch.stack([words, words.roll(-1, 1)], dim=2).view(torch.int64)[..., 0]
+    return (pairs[:, starts // 32] >> starts % 32 & (1 << width) - 1).int()
 
 
 def deal(codes: Tensor) -> Tensor:

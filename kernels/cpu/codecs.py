@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.cpu import build
-from latentserve.kernels.formats import DTYPE_BITS, WeightFormat
+from latentserve.kernels.formats import DTYPE_BITS, Codebook, WeightFormat
 from latentserve.kernels.quantized import Quantized
 
 WIDENED, ROUNDED = 4, 5  # These numbers are vector.h's.
@@ -25,7 +25,7 @@ def dense_parts(matrix: Quantized) -> list[Tensor | None]:
     scales = getattr(torch, format.scale_dtype), format.blocks(inputs)
     steps = (torch.uint8, format.groups(inputs)) if format.step_bits else None
     expected = [
-        (matrix.codes, (torch.uint8, inputs)),
+        (matrix.codes, (torch.int32 if format.codebook else torch.uint8, inputs // format.run)),
         (matrix.scales, scales),
         (matrix.zeros, (torch.uint8, format.blocks(inputs)) if format.has_zeros else None),
         (matrix.offsets, scales if format.has_offsets else None),
@@ -53,6 +53,22 @@ def flags(format: WeightFormat) -> list[str]:
         "STEP_BITS": format.step_bits,
         "STEP_ZERO": format.step_zero,
         "E4M3_STEPS": format.e4m3_steps,
+        "STEP_DIVISOR": format.step_divisor,
     }
     table = [f"-DTABLE={','.join(str(level - least) for level in format.table)}"] if format.table else []
-    return [f"-D{name}=({number:d})" for name, number in numbers.items()] + table
+    codebook = codebook_flags(format.codebook) if format.codebook else []
+    return [f"-D{name}=({number:d})" for name, number in numbers.items()] + table + codebook
+
+
+def codebook_flags(codebook: Codebook) -> list[str]:
+    """Each entry is given as a word, whose byte b holds the codes of weights b and b + 4."""
+    width = codebook.width
+    entries = (codebook.entries[first : first + width] for first in range(0, len(codebook.entries), width))
+    words = (int.from_bytes(entry[:4], "little") | int.from_bytes(entry[4:], "little") << 4 for entry in entries)
+    calls = "".join(f"ENTRY({word})" for word in words)
+    return [
+        f"-DWIDTH={width}",
+        f"-DSIGNS={codebook.signs}",
+        f"-DINDEX_BITS={codebook.index_bits}",
+        f"-DCODEBOOK={calls}",
+    ]

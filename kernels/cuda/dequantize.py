@@ -21,6 +21,7 @@ class Stack(NamedTuple):
     zeros: Any = None
     offsets: Any = None
     steps: Any = None
+    codebook: Any = None
 
     @classmethod
     def of(cls, matrices: Matrices) -> "Stack":
@@ -33,7 +34,9 @@ def dequantize(
     FORMAT: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Return float32 [columns, DEPTH] from the input `first` on. Values beyond the matrix are finite garbage."""
-    if len(FORMAT.table) > 0:
+    if stack.codebook is not None:
+        shifted = look_up(read_runs(stack, number, column, first, outputs, inputs, FORMAT, DEPTH), FORMAT) << SHIFT
+    elif len(FORMAT.table) > 0:
         shifted = look_up(read_codes(stack, number, column, first, outputs, inputs, 0, DEPTH), FORMAT) << SHIFT
     else:
         shifted = read_codes(stack, number, column, first, outputs, inputs, SHIFT, DEPTH)
@@ -61,6 +64,27 @@ def read_codes(
         codes |= cut(tl.load(stack.high + at, inside, 0)) << LEFT + low.dtype.itemsize
     dealt = tl.reshape(codes, [column.shape[0], DEPTH // 32, 4, 4, 2])
     return tl.reshape(tl.permute(dealt, [0, 1, 3, 2, 4]), [column.shape[0], DEPTH])
+
+
+@triton.jit
+def read_runs(
+    stack: Stack, number: tl.tensor, column: tl.tensor, first: tl.tensor, outputs: int, inputs: int,
+    FORMAT: tl.constexpr, DEPTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return int32 codes [columns, DEPTH] from a codebook's keys. A key spans two words at most."""
+    WIDTH: tl.constexpr = FORMAT.codebook.width
+    SIGNS: tl.constexpr = FORMAT.codebook.signs
+    INDEX_BITS: tl.constexpr = FORMAT.codebook.index_bits
+    words = tl.cdiv(inputs // WIDTH * (INDEX_BITS + SIGNS), 32)
+    start = (first // WIDTH + tl.arange(0, DEPTH // WIDTH))[None, :] * (INDEX_BITS + SIGNS)
+    at = stack.data + (number * outputs + column.to(tl.int64))[:, None] * words + start // 32
+    low = tl.load(at, (column < outputs)[:, None] & (start // 32 < words), 0).to(tl.uint32)
+    high = tl.load(at + 1, (column < outputs)[:, None] & (start // 32 + 1 < words), 0).to(tl.uint64)
+    keys = ((high << 32 | low) >> (start % 32).to(tl.uint64)).to(tl.int32)[:, :, None]
+    place = tl.arange(0, WIDTH)[None, None, :]
+    entries = tl.load(stack.codebook + (keys & (1 << INDEX_BITS) - 1) * WIDTH + place).to(tl.int32)
+    signs = keys >> INDEX_BITS + place % SIGNS & 1
+    return tl.reshape(entries | signs << 3, [column.shape[0], DEPTH])
 
 
 @triton.jit
@@ -137,6 +161,8 @@ def read_steps(
 def decode_step(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     if FORMAT.e4m3_steps:  # As a float16, the shifted bits give the value divided by 256.
         step = (codes << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+    elif FORMAT.step_divisor > 0:
+        step = (2 * codes + 1).to(tl.float32) * (1 / FORMAT.step_divisor)
     else:
         step = (codes - FORMAT.step_zero).to(tl.float32)
     return step

@@ -135,15 +135,15 @@ def test_parts_of_the_wrong_size_never_reach_the_c_code(exact):
 
 def run_alone(compiler, emulator, format, folder):
     """One product, by a program that is built for the processor."""
-    matrix = with_extremes(format, 37, 300)
-    x = already_rounded(9, 300)
+    matrix = with_extremes(format, 37, 296)
+    x = already_rounded(9, 296)
     for name, part in (matrix.parts | {"x": x}).items():
         (folder / name).write_bytes(part.contiguous().view(torch.uint8).numpy().tobytes())
     source = Path(__file__).with_name("one_product.c")
     options = [*build.OPTIONS, *codecs.flags(format), f"-I{build.FOLDER}", "-static"]
     subprocess.run([*compiler, *options, source, "-lm", "-o", folder / "product"], check=True)
     for tokens in (1, 3, 9):
-        command = [*emulator, folder / "product", "37", "300", str(tokens)]
+        command = [*emulator, folder / "product", "37", "296", str(tokens)]
         output = subprocess.run(command, cwd=folder, capture_output=True, check=True, timeout=60).stdout
         assert_product(torch.frombuffer(bytearray(output), dtype=torch.float32).view(tokens, 37), x[:tokens], matrix)
 

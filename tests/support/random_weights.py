@@ -24,6 +24,10 @@ FORMATS = {
 }
 
 
+def code_bits(format):
+    return format.codebook.key_bits if format.codebook else format.bits
+
+
 def random_quantized(format, outputs, inputs):
     """Its products with values near 1 are near 1. Many float16 scales are subnormal, as in real files."""
 
@@ -32,7 +36,7 @@ def random_quantized(format, outputs, inputs):
 
     blocks, groups = format.blocks(inputs), format.groups(inputs)
     largest_level = max(map(abs, format.table)) if format.table else 2**format.bits
-    largest_step = 100 if format.e4m3_steps else 2**format.step_bits
+    largest_step = 100 if format.e4m3_steps else 2**format.step_bits / (format.step_divisor or 1)
     size = 3 * inputs**-0.5 / largest_step
     dtype = getattr(torch, format.scale_dtype)
     parts = {"scales": (torch.randn(outputs, blocks) * size / largest_level).to(dtype)}
@@ -44,4 +48,7 @@ def random_quantized(format, outputs, inputs):
         parts["steps"] = codes(127 if format.e4m3_steps else 2**format.step_bits, groups)
     if format.step_bits and format.has_offsets:
         parts["offset_steps"] = codes(2**format.step_bits, groups)
+    if format.codebook:
+        keys = torch.randint(2 ** code_bits(format), (outputs, inputs // format.run), dtype=torch.int32)
+        return Quantized(format, keys, **parts)
     return Quantized(format, codes(2**format.bits, inputs), **parts)

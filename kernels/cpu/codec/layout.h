@@ -11,6 +11,12 @@
 #define QUADS (CHUNK / 4)
 #define UNROLL _Pragma("GCC unroll 16")
 
+#ifdef CODEBOOK
+#include "codebook.h"
+#else
+INLINE i64 code_words(i64 chunks) { return chunks * 2 * BITS; }
+#endif
+
 // Where each field of a half's header starts.
 #define SCALE_AT 0
 #define OFFSET_AT SCALE_BITS
@@ -23,9 +29,14 @@
 #define SHIFTED (HAS_OFFSETS || HAS_ZEROS)
 
 // weight = scale * level - offset, for each group of a slab.
-typedef struct { vec scales[SLAB / GROUP][2], offsets[SHIFTED ? SLAB / GROUP : 1][2]; } Factors;
+typedef struct {
+    vec scales[SLAB / GROUP][2], offsets[SHIFTED ? SLAB / GROUP : 1][2];
+#ifdef CODEBOOK
+    uvec codes[SLAB / CHUNK][2][BITS];
+#endif
+} Factors;
 
-INLINE i64 words_for(i64 inputs) { return CEIL(inputs, BLOCK) * HEADER_WORDS + CEIL(inputs, CHUNK) * 2 * BITS; }
+INLINE i64 words_for(i64 inputs) { return CEIL(inputs, BLOCK) * HEADER_WORDS + code_words(CEIL(inputs, CHUNK)); }
 
 // Read one quad's codes from one half of a chunk.
 INLINE uvec read_quad(const uvec *words, const int quad) {
@@ -64,10 +75,11 @@ INLINE vec read_scale(const uvec *header, const int at) {
 INLINE vec read_step(const uvec *header, const int at, const int zero) {
     if (!STEP_BITS) return splat(1);
     uvec bits = read_field(header, at, STEP_BITS);
+    if (STEP_DIVISOR) return to_float(2 * bits + 1) / (float)STEP_DIVISOR;
     return E4M3_STEPS ? small_float(bits, 3, 7) : to_float(bits - zero);
 }
 
-// Decode a slab's headers into `factors`. Returns where its codes start.
+// Decode a slab's headers into `factors`. Returns where its codes start, which may be in `factors` too.
 INLINE const uvec *read_headers(const uvec *header, i64 inputs, Factors *factors) {
     for (i64 block = 0; block < CEIL(inputs, BLOCK); block++, header += HEADER_WORDS)
         UNROLL for (int half = 0; half < 2; half++) {
@@ -82,5 +94,10 @@ INLINE const uvec *read_headers(const uvec *header, i64 inputs, Factors *factors
                 if (SHIFTED) factors->offsets[place][half] = offset * read_step(header, step + OFFSET_STEPS_AT, 0);
             }
         }
+#ifdef CODEBOOK
+    decode_keys(header, CEIL(inputs, CHUNK), factors->codes);
+    return factors->codes[0][0];
+#else
     return header;
+#endif
 }

@@ -47,7 +47,11 @@ static void pack(const Parts *matrix, i64 output, void *panel) {
             for (i64 k = first; k < end; k += BLOCK, lane += HEADER_WORDS * LANES)
                 if (half) write_header(lane, HALF_BITS, matrix, row, k / BLOCK);
                 else write_header(lane, 0, matrix, row, k / BLOCK);
+#ifdef CODEBOOK
+            write_keys(lane + half * LANES, (const uint32_t *)matrix->codes + (row * matrix->inputs + first) / WIDTH, end - first);
+#else
             for (i64 k = first; k < end; k += CHUNK, lane += 2 * BITS * LANES)
                 write_chunk(lane + half * BITS * LANES, matrix->codes + row * matrix->inputs + k, end - k);
+#endif
         }
 }

@@ -3,7 +3,6 @@
 Each function takes blocks [count, bytes] and gives the parts in the order of the weights.
 """
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -14,10 +13,8 @@ from latentserve.workers.checkpoint.gguf.types import TensorType
 
 Parts = dict[str, np.ndarray]
 PIECE = 1 << 19  # Weights that are unpacked at once, so that the temporaries stay in the processor's cache.
-BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-SIGNS = (BITS << 3).view(np.uint64).ravel()  # Maps a byte of eight signs to the top bits of eight codes.
 # Seven signs, and an eighth that makes the count of negative weights even.
-EVEN_SIGNS = SIGNS[np.arange(128) + 128 * (BITS[:128].sum(axis=1, dtype=int) % 2)]
+EVEN_SIGNS = np.array([signs | signs.bit_count() % 2 << 7 for signs in range(128)], np.uint8)
 
 
 def unpack(kind: TensorType, data: np.ndarray) -> Quantized:
@@ -175,86 +172,71 @@ def tq2_0(blocks: np.ndarray) -> Parts:
     return {"codes": spread(codes, 2, 32), "scales": half(scale)}
 
 
-@functools.cache
-def lattice_points(name: str) -> np.ndarray:
-    """The codes of each point of a type's lattice, as one number."""
-    from gguf import quants
-
-    kind = getattr(quants, name)
-    kind.init_grid()
-    codes = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)).astype(np.uint8)
-    return codes.view(f"u{codes.shape[1]}").ravel()
-
-
-def from_lattice(
-    name: str, points: np.ndarray, signs: np.ndarray | int, scale: np.ndarray, steps: np.ndarray, divisor: int
-) -> Parts:
-    """These types store a lattice point for every four or eight weights, and odd steps."""
-    codes = lattice_points(name).take(points).reshape(len(points), -1).view(np.uint64)
-    codes |= signs
-    scales = half(scale).astype(np.float32) / divisor
-    return {"codes": codes.view(np.uint8), "scales": scales, "steps": steps.astype(np.uint8) * 2 + 1}
+def keys(low: np.ndarray, high: np.ndarray, low_bits: int) -> np.ndarray:
+    return join(low.astype(np.int32), high.astype(np.int32), low_bits)
 
 
 def word_fields(words: np.ndarray, bits: int) -> np.ndarray:
-    """Return the lowest four bit fields of each word."""
-    fields = [(words >> (place * bits)) & ((1 << bits) - 1) for place in range(4)]
-    return np.stack(fields, axis=-1).reshape(len(words), -1)
+    """Return the lowest four bit fields of each word, a byte each."""
+    fields = np.zeros(words.shape, np.uint32)
+    for place in range(4):
+        fields |= np.left_shift(words >> place * bits & (1 << bits) - 1, 8 * place, dtype=np.uint32)
+    return fields.view(np.uint8)
 
 
-def with_high_bits(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    return join(low.astype(np.uint16), high.astype(np.uint16), 8)
+def top_nibbles(words: np.ndarray) -> np.ndarray:
+    return (words >> 8 * words.itemsize - 4).astype(np.uint8)
 
 
 def iq1_s(blocks: np.ndarray) -> Parts:
-    """A group's levels are -1, 0 and 1, all moved up or down by an eighth. Its offset does that."""
+    """The four points of a group move by the same eighth."""
     scale, low, rest = cut(blocks, 2, 32, 16)
     words = rest.view(np.uint16)
-    parts = from_lattice("IQ1_S", with_high_bits(low, word_fields(words, 3)), 0, scale, (words >> 12) & 7, 1)
-    eighths = (7 + 2 * (words >> 15)).astype(np.uint8)
-    return parts | {"offsets": parts["scales"] / 8, "offset_steps": parts["steps"] * eighths}
+    moved_down = ((words >> 15).astype(np.uint32) * 0x08080808).view(np.uint8)
+    codes = keys(low, word_fields(words, 3) | moved_down, 8)
+    return {"codes": codes, "scales": half(scale), "steps": top_nibbles(words) & 7}
 
 
 def iq1_m(blocks: np.ndarray) -> Parts:
-    """Here each point moves by its own eighth, which is the top bit of its codes. The scale is in four pieces."""
+    """The scale is in four pieces."""
     low, high, rest = cut(blocks, 32, 16, 8)
-    nibbles = spread(high, 4, 1)
     words = rest.view(np.uint16)
-    scale = sum(words[:, [place]] >> 12 << (4 * place) for place in range(4))
-    moved_down = SIGNS.take((nibbles >> 3) * 255)
-    points = with_high_bits(low, nibbles & 7)
-    return from_lattice("IQ1_M", points, moved_down, np.asarray(scale), word_fields(words, 3), 8)
+    scale = np.asarray(sum(words[:, [place]] >> 12 << (4 * place) for place in range(4)))
+    return {"codes": keys(low, spread(high, 4, 1), 8), "scales": half(scale), "steps": word_fields(words, 3)}
 
 
 def iq2_xxs(blocks: np.ndarray) -> Parts:
     scale, groups = cut(blocks, 2, 64)
     points, rest = (field.reshape(len(blocks), -1) for field in cut(groups.reshape(-1, 8), 4, 4))
     words = rest.view(np.uint32)
-    return from_lattice("IQ2_XXS", points, EVEN_SIGNS.take(word_fields(words, 7)), scale, words >> 28, 8)
+    signs = EVEN_SIGNS.take(word_fields(words, 7))
+    return {"codes": keys(points, signs, 8), "scales": half(scale), "steps": top_nibbles(words)}
 
 
 def iq2_xs(blocks: np.ndarray) -> Parts:
     scale, rest, steps = cut(blocks, 2, 64, 8)
     words = rest.view(np.uint16)
-    return from_lattice("IQ2_XS", words & 511, EVEN_SIGNS.take(words >> 9), scale, spread(steps, 4, 1), 8)
+    codes = keys(words & 511, EVEN_SIGNS.take(words >> 9), 9)
+    return {"codes": codes, "scales": half(scale), "steps": spread(steps, 4, 1)}
 
 
 def iq2_s(blocks: np.ndarray) -> Parts:
     scale, low, signs, high, steps = cut(blocks, 2, 32, 32, 8, 8)
-    points = with_high_bits(low, spread(high, 2, 1))
-    return from_lattice("IQ2_S", points, SIGNS.take(signs), scale, spread(steps, 4, 1), 8)
+    codes = keys(keys(low, spread(high, 2, 1), 8), signs, 10)
+    return {"codes": codes, "scales": half(scale), "steps": spread(steps, 4, 1)}
 
 
 def iq3_xxs(blocks: np.ndarray) -> Parts:
     scale, points, rest = cut(blocks, 2, 64, 32)
     words = rest.view(np.uint32)
-    return from_lattice("IQ3_XXS", points, EVEN_SIGNS.take(word_fields(words, 7)), scale, words >> 28, 4)
+    signs = spread(EVEN_SIGNS.take(word_fields(words, 7)), 4, 1)
+    return {"codes": keys(points, signs, 8), "scales": half(scale), "steps": top_nibbles(words)}
 
 
 def iq3_s(blocks: np.ndarray) -> Parts:
     scale, low, high, signs, steps = cut(blocks, 2, 64, 8, 32, 4)
-    points = with_high_bits(low, np.unpackbits(high, axis=1, bitorder="little"))
-    return from_lattice("IQ3_S", points, SIGNS.take(signs), scale, spread(steps, 4, 1), 1)
+    above = join(np.unpackbits(high, axis=1, bitorder="little"), spread(signs, 4, 1), 1)
+    return {"codes": keys(low, above, 8), "scales": half(scale), "steps": spread(steps, 4, 1)}
 
 
 UNPACKERS: dict[str, Callable[[np.ndarray], Parts]] = {

@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 from typing import NamedTuple
 
-from latentserve.kernels.formats import FP8, WeightFormat
+from latentserve.kernels.formats import FP8, Codebook, WeightFormat
 from latentserve.workers.protocol.startup import StartupError
 
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -14,11 +14,6 @@ def signed(*magnitudes: int) -> tuple[int, ...]:
     """A table for codes whose top bit is the sign."""
     padded = magnitudes + (0,) * (8 - len(magnitudes))
     return padded + tuple(-magnitude for magnitude in padded)
-
-
-def lattice(table: tuple[int, ...], group: int) -> WeightFormat:
-    """Return a lattice type's format. Its scale is the file's over a power of two, which may not fit a float16."""
-    return WeightFormat(bits=4, table=table, block=256, scale_dtype="float32", group=group, step_bits=6)
 
 
 E2M1 = signed(0, 1, 2, 3, 4, 6, 8, 12)  # These are twice the values of the e2m1 floats.
@@ -44,14 +39,43 @@ FORMATS = {
     "Q2_0": WeightFormat(bits=2, zero=1, block=64),
     "TQ1_0": TERNARY,
     "TQ2_0": TERNARY,
-    "IQ1_S": WeightFormat(bits=2, block=256, scale_dtype="float32", has_offsets=True, step_bits=8),
-    "IQ1_M": lattice((-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0), group=16),
-    "IQ2_XXS": lattice(signed(8, 25, 43), group=32),
-    "IQ2_XS": lattice(signed(8, 25, 43), group=16),
-    "IQ2_S": lattice(signed(8, 25, 43), group=16),
-    "IQ3_XXS": lattice(signed(4, 12, 20, 28, 36, 44, 52, 62), group=32),
-    "IQ3_S": lattice(signed(1, 3, 5, 7, 9, 11, 13, 15), group=32),
 }
+
+
+class Lattice(NamedTuple):
+    """What an IQ1 to IQ3 type has besides its lattice's points, which the `gguf` package holds."""
+
+    group: int
+    step_divisor: int
+    shifted: bool = False  # If so, a point has no signs. Its levels all move up or down by an eighth.
+
+
+LATTICES = {
+    "IQ1_S": Lattice(32, 8, shifted=True),
+    "IQ1_M": Lattice(16, 8, shifted=True),
+    "IQ2_XXS": Lattice(32, 8),
+    "IQ2_XS": Lattice(16, 8),
+    "IQ2_S": Lattice(16, 8),
+    "IQ3_XXS": Lattice(32, 4),
+    "IQ3_S": Lattice(32, 1),
+}
+EIGHTHS = (-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0)  # -1, 0 and 1, moved up and then down.
+
+
+@functools.cache
+def lattice_format(name: str) -> WeightFormat:
+    from gguf import quants
+
+    group, step_divisor, shifted = LATTICES[name]
+    kind = getattr(quants, name)
+    kind.init_grid()
+    width = kind.grid_shape[1]
+    entries = bytes(map(kind.grid_map.index, kind.grid.ravel().tolist()))
+    codebook = Codebook(width=width, signs=1 if shifted else width, entries=entries)
+    table = EIGHTHS if shifted else signed(*kind.grid_map)
+    return WeightFormat(
+        bits=4, table=table, codebook=codebook, block=256, group=group, step_bits=4, step_divisor=step_divisor
+    )
 
 
 class TensorType(NamedTuple):
@@ -61,7 +85,7 @@ class TensorType(NamedTuple):
 
     @property
     def format(self) -> WeightFormat | None:
-        return FORMATS.get(self.name)
+        return lattice_format(self.name) if self.name in LATTICES else FORMATS.get(self.name)
 
 
 NEWER_THAN_THE_PACKAGE = {42: TensorType("Q2_0", 64, 18), 43: TensorType("F8_E4M3", 1, 1)}

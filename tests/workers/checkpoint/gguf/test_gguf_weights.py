@@ -11,6 +11,7 @@ import torch
 from engines import open_rank
 from gguf import GGMLQuantizationType as Type
 from groups import open_group
+from random_weights import code_bits
 from shapes import format_named, weights_of
 from tiny_gguf import Draft
 
@@ -21,7 +22,6 @@ from latentserve.workers.checkpoint.gguf.types import tensor_type
 
 QUANTIZED = [kind for kind in gguf.quants._type_traits if kind != Type.BF16]
 KERNELS = "reference"  # The others are compared with it layout by layout, and take seconds to compile for each.
-WIDER = ("IQ1", "IQ2", "IQ3", "TQ1")
 # By name: the model, how its file is laid out, and the tensors in each part.
 CASES = {
     "v3 with k_b, split": ("v3", {}, 9),
@@ -47,11 +47,10 @@ def test_every_type_keeps_its_values_and_nearly_its_size(kind, monkeypatch):
     finite = np.isfinite(expected)
     assert finite.mean() > 0.85
     assert np.array_equal(weight.dequantize().numpy()[finite], expected[finite])
-    assert int(weight.codes.max()) < 2**weight.format.bits
+    assert int(weight.codes.max()) < 2 ** code_bits(weight.format)
     for steps in (weight.steps, weight.offset_steps):
         assert steps is None or int(steps.max()) < 2**weight.format.step_bits
-    most_bytes = 2048 * 4.5 / 8 if kind.name.startswith(WIDER) else 1.1 * shape[1]
-    assert weight.format.row_bytes(2048) <= most_bytes
+    assert weight.format.row_bytes(2048) <= (1.23 if kind == Type.TQ1_0 else 1.1) * shape[1]
 
 
 @pytest.fixture(scope="module")

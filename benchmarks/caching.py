@@ -41,9 +41,9 @@ def shard() -> dict[str, float]:
     found, long = [], dataclasses.replace(WORKLOADS["long"], requests=15, concurrency=1)
     for flags in ([], ["--shard-cache"]):
         with Server(lite4(), "--tensor-parallel", 2, "--max-num-seqs", 4096, *flags) as server:
-            traces = asyncio.run(Target(server.url).run(long))
+            timings = asyncio.run(Target(server.url).run(long))
             speed = statistics.median(
-                rate(WORKLOADS["long"], each.sent, each.chunks[0], each.chunks[-1]) for each in traces
+                rate(WORKLOADS["long"], each.sent, each.chunks[0], each.chunks[-1]) for each in timings
             )
             found.append((speed, server.group()["cache_tokens_total"]))
     (plain, room), (sharded, sharded_room) = found

@@ -64,9 +64,9 @@ def context() -> dict[str, float]:
         asyncio.run(Target(server.url).run(Workload(1, 1024, 2)))  # So that a whole step's buffers exist.
         for length in (800, 8000):
             before = rank.memory_info().rss
-            [trace] = asyncio.run(Target(server.url).run(Workload(1, length, 32)))
-            figures = {"prefill, ms a token": 1e3 * (trace.chunks[0] - trace.sent) / length}
-            figures["decode, ms a token"] = 1e3 * (trace.chunks[-1] - trace.chunks[0]) / 31
+            [timing] = asyncio.run(Target(server.url).run(Workload(1, length, 32)))
+            figures = {"prefill, ms a token": 1e3 * (timing.chunks[0] - timing.sent) / length}
+            figures["decode, ms a token"] = 1e3 * (timing.chunks[-1] - timing.chunks[0]) / 31
             rows |= named(f"{length} tokens", figures | {"MB more": (rank.memory_info().rss - before) / 1e6})
     return rows
 
@@ -77,12 +77,12 @@ def path() -> dict[str, float]:
         target, greedy = Target(server.url), {"vocabulary": 300, "fields": {"temperature": 0}}
         firsts = asyncio.run(target.run(Workload(100, 4, 1, concurrency=1, **greedy)))
         start = time.perf_counter()
-        traces = asyncio.run(target.run(Workload(64, 4, 1000, **greedy)))
+        timings = asyncio.run(target.run(Workload(64, 4, 1000, **greedy)))
         seconds = time.perf_counter() - start
     return {
-        "tokens/s to 64 streams": sum(trace.tokens for trace in traces) / seconds,
-        "chunks/s": sum(len(trace.chunks) for trace in traces) / seconds,
-        "ms to a first token": 1e3 * statistics.median(trace.chunks[0] - trace.sent for trace in firsts),
+        "tokens/s to 64 streams": sum(timing.tokens for timing in timings) / seconds,
+        "chunks/s": sum(len(timing.chunks) for timing in timings) / seconds,
+        "ms to a first token": 1e3 * statistics.median(timing.chunks[0] - timing.sent for timing in firsts),
     }
 
 

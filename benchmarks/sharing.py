@@ -9,7 +9,7 @@ import time
 
 from servers import Server, wait_for
 
-from latentserve.cluster.bench.load import Target, Trace, Workload
+from latentserve.cluster.bench.load import Target, Timing, Workload
 
 ROWS = 2000
 PROMPT_TOKENS = (16, 128)
@@ -38,17 +38,17 @@ def beside_a_batch() -> dict[str, float]:
     return rows
 
 
-def send(server: Server, tokens_in: int, tokens_out: int) -> Trace:
-    [trace] = asyncio.run(Target(server.url).run(Workload(1, tokens_in, tokens_out)))
-    return trace
+def send(server: Server, tokens_in: int, tokens_out: int) -> Timing:
+    [timing] = asyncio.run(Target(server.url).run(Workload(1, tokens_in, tokens_out)))
+    return timing
 
 
 def first_tokens(server: Server, length: int) -> list[float]:
     seconds = []
     for _ in range(TRIES):
         time.sleep(random.uniform(0.5, 2))  # So that it comes at any point of a step.
-        trace = send(server, length, 1)
-        seconds.append(trace.chunks[0] - trace.sent)
+        timing = send(server, length, 1)
+        seconds.append(timing.chunks[0] - timing.sent)
     return seconds
 
 

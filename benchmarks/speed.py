@@ -22,7 +22,7 @@ import transformers
 from models import lite4, lite4_in_fp8
 from servers import Server, free_port, wait_for
 
-from latentserve.cluster.bench.load import Target, Trace, Workload
+from latentserve.cluster.bench.load import Target, Timing, Workload
 from latentserve.workers.checkpoint.locate import locate
 from latentserve.workers.protocol.startup import Options
 
@@ -47,9 +47,9 @@ def rate(workload: Workload, start: float, first: float, last: float) -> float:
 
 
 def measure(url: str, workload: Workload) -> float:
-    traces = asyncio.run(Target(url).run(workload))
-    assert all(trace.tokens == workload.tokens_out for trace in traces)
-    return rate(workload, traces[0].sent, traces[0].chunks[0], max(trace.chunks[-1] for trace in traces))
+    timings = asyncio.run(Target(url).run(workload))
+    assert all(timing.tokens == workload.tokens_out for timing in timings)
+    return rate(workload, timings[0].sent, timings[0].chunks[0], max(timing.chunks[-1] for timing in timings))
 
 
 def over_http(url: str, names: list[str]) -> dict[str, float]:
@@ -172,8 +172,8 @@ def fp8() -> dict[str, float]:
 def stall() -> dict[str, float]:
     """A prompt of 4,096 tokens arrives among 8 streams."""
 
-    async def together(url: str) -> list[list[Trace]]:
-        async def late() -> list[Trace]:
+    async def together(url: str) -> list[list[Timing]]:
+        async def late() -> list[Timing]:
             await asyncio.sleep(3)
             return await Target(url).run(Workload(1, 4096, 1))
 
@@ -182,7 +182,7 @@ def stall() -> dict[str, float]:
     with Server(lite4()) as server:
         alone = 4096 / measure(server.url, Workload(1, 4096, 1))
         streams, [prompt] = asyncio.run(together(server.url))
-    assert all(trace.chunks[0] < prompt.sent and prompt.chunks[0] < trace.chunks[-1] for trace in streams)
-    longest = max(later - earlier for trace in streams for earlier, later in itertools.pairwise(trace.chunks))
+    assert all(timing.chunks[0] < prompt.sent and prompt.chunks[0] < timing.chunks[-1] for timing in streams)
+    longest = max(later - earlier for timing in streams for earlier, later in itertools.pairwise(timing.chunks))
     rows = {"the prompt's seconds alone": alone, "among the streams": prompt.chunks[0] - prompt.sent}
     return rows | {"longest stall / the prompt's time alone": longest / alone}

@@ -1,4 +1,4 @@
-"""Summarizes a benchmark's traces as statistics, a table and a plot."""
+"""Summarizes a benchmark's timings as statistics, a table and a plot."""
 
 import itertools
 from dataclasses import dataclass
@@ -7,59 +7,95 @@ from pathlib import Path
 import numpy as np
 from rich.table import Table
 
-from latentserve.cluster.bench.load import Trace, Workload
+from latentserve.cluster.bench.load import Timing, Workload
+from latentserve.cluster.bench.replay import Replay
 from latentserve.cluster.terminal import printable
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """The results of one server under one load. The inter-token latencies are None if no reply had two tokens."""
+    """The results of one server under one load."""
 
     url: str
+    load: str
     concurrency: int | None
     rate: float | None
+    seconds: float
     requests_per_second: float
     tokens_per_second: float
     ttft_median_ms: float
+    ttft_p95_ms: float
     ttft_p99_ms: float
-    between_median_ms: float | None
+    between_median_ms: float | None  # These two are None if no reply had two tokens.
     between_p99_ms: float | None
     latency_median_ms: float
+    reusable: float | None  # These two are shares of a replay's prompt tokens.
+    reused: float | None  # It is None if the server does not say what it had cached.
 
     @classmethod
-    def of(cls, url: str, workload: Workload, traces: list[Trace]) -> "Result":
-        seconds = max(trace.chunks[-1] for trace in traces) - min(trace.sent for trace in traces)
-        firsts = percentiles([trace.chunks[0] - trace.sent for trace in traces])
-        gaps = [later - earlier for trace in traces for earlier, later in itertools.pairwise(trace.chunks)]
-        between = percentiles(gaps) if gaps else (None, None)
+    def of(cls, url: str, load: Workload | Replay, timings: list[Timing]) -> "Result":
+        seconds = max(timing.chunks[-1] for timing in timings) - min(timing.sent for timing in timings)
+        firsts = [timing.chunks[0] - timing.sent for timing in timings]
+        gaps = [later - earlier for timing in timings for earlier, later in itertools.pairwise(timing.chunks)]
+        cached = [timing.cached for timing in timings if timing.cached is not None]
         return cls(
-            url, workload.concurrency, workload.rate, len(traces) / seconds, sum(t.tokens for t in traces) / seconds,
-            *firsts, between[0], between[1], percentiles([trace.chunks[-1] - trace.sent for trace in traces])[0],
-        )  # fmt: skip
+            url=url,
+            load=label(load),
+            concurrency=load.concurrency,
+            rate=load.rate if isinstance(load, Workload) else None,
+            seconds=seconds,
+            requests_per_second=len(timings) / seconds,
+            tokens_per_second=sum(timing.tokens for timing in timings) / seconds,
+            ttft_median_ms=milliseconds(firsts, 50),
+            ttft_p95_ms=milliseconds(firsts, 95),
+            ttft_p99_ms=milliseconds(firsts, 99),
+            between_median_ms=milliseconds(gaps, 50) if gaps else None,
+            between_p99_ms=milliseconds(gaps, 99) if gaps else None,
+            latency_median_ms=milliseconds([timing.chunks[-1] - timing.sent for timing in timings], 50),
+            reusable=load.reusable if isinstance(load, Replay) else None,
+            reused=sum(cached) / load.tree.prompt_tokens if isinstance(load, Replay) and cached else None,
+        )
 
-    @property
-    def load(self) -> str:
-        return f"{self.rate:g}/s" if self.rate else f"{self.concurrency} at once"
+    def cells(self) -> dict[str, str]:
+        """The figures that the table shows, by their headings."""
+        if self.reusable is None:
+            between = self.between_median_ms, self.between_p99_ms
+            return {
+                "tokens/s": f"{self.tokens_per_second:,.1f}",
+                "first token\nmedian, p99 ms": f"{self.ttft_median_ms:,.0f}, {self.ttft_p99_ms:,.0f}",
+                "between tokens\nmedian, p99 ms": ", ".join(f"{each:,.1f}" for each in between if each is not None),
+            }
+        firsts = self.ttft_median_ms, self.ttft_p95_ms, self.ttft_p99_ms
+        return {
+            "seconds": f"{self.seconds:,.1f}",
+            "first token, s\nmedian, p95, p99": ", ".join(f"{each / 1e3:.2f}" for each in firsts),
+            "reused of\nreusable, %": f"{'?' if self.reused is None else round(100 * self.reused, 1)}"
+            f" of {100 * self.reusable:.1f}",
+        }
 
 
-def percentiles(seconds: list[float]) -> tuple[float, float]:
-    median, high = np.percentile(seconds, [50, 99]) * 1e3
-    return float(median), float(high)
+def label(load: Workload | Replay) -> str:
+    if isinstance(load, Workload) and load.rate:
+        return f"{load.rate:g}/s"
+    return f"{load.concurrency} at once" if load.concurrency else "as timed"
+
+
+def milliseconds(seconds: list[float], percentile: int) -> float:
+    return 1e3 * float(np.percentile(seconds, percentile))
 
 
 def table(results: list[Result]) -> Table:
     """Each server's throughput is also given as a multiple of the first's under the same load."""
     rows, first = Table(box=None, pad_edge=False), {result.load: result for result in reversed(results)}
     rows.add_column("server", overflow="fold")
-    for heading in ("load", "tokens/s", "ratio", "first token\nmedian, p99 ms", "between tokens\nmedian, p99 ms"):
+    speed, *latencies = results[0].cells()
+    for heading in ("load", speed, "ratio", *latencies):
         rows.add_column(heading, justify="right", no_wrap=True)
     for each in results:
-        rows.add_row(
-            printable(each.url.partition("://")[2] or each.url, keep=""), each.load, f"{each.tokens_per_second:,.1f}",
-            f"{each.tokens_per_second / first[each.load].tokens_per_second:.2f}",
-            f"{each.ttft_median_ms:,.0f}, {each.ttft_p99_ms:,.0f}",
-            "" if each.between_p99_ms is None else f"{each.between_median_ms:,.1f}, {each.between_p99_ms:,.1f}",
-        )  # fmt: skip
+        server = printable(each.url.partition("://")[2] or each.url, keep="")
+        ratio = each.tokens_per_second / first[each.load].tokens_per_second
+        speed, *latencies = each.cells().values()
+        rows.add_row(server, each.load, speed, f"{ratio:.2f}", *latencies)
     return rows
 
 

@@ -1,7 +1,6 @@
 """The `latentserve` command. Each subcommand imports what it needs, so that --help is quick."""
 
 import contextlib
-import functools
 import importlib.metadata
 import inspect
 import os
@@ -15,6 +14,7 @@ import psutil
 import typer
 
 from latentserve.cluster.cli.batch import batch
+from latentserve.cluster.cli.bench import bench
 from latentserve.cluster.cli.machine import prepare_machine, settle_user
 from latentserve.cluster.cli.parsing import ApiKey, Commands, ServeCommand
 from latentserve.cluster.cli.plan import plan
@@ -147,39 +147,7 @@ def chat(
 
 
 cli.command()(batch)
-
-
-@cli.command()
-def bench(
-    urls: Annotated[list[str], typer.Argument(help="OpenAI-compatible servers. Several are compared.")],
-    concurrency: Annotated[
-        list[int] | None, typer.Option(min=1, max=10_000, help="Concurrent requests. Repeatable. [default: 1, 4, 16]")
-    ] = None,
-    rate: Annotated[list[float] | None, typer.Option(min=0.001, help="Poisson arrivals a second. Repeatable.")] = None,
-    requests: Annotated[
-        int | None, typer.Option(min=1, max=10**6, help="Requests for each load. [default: 4 rounds, or 32 arrivals]")
-    ] = None,
-    tokens_in: Annotated[int, typer.Option(min=1, max=10**7)] = 128,
-    tokens_out: Annotated[int, typer.Option(min=1)] = 64,
-    shared_prefix: Annotated[int, typer.Option(min=0, help="Input tokens that all prompts share.")] = 0,
-    vocabulary: Annotated[int, typer.Option(min=1, max=2**31, help="Prompts are random IDs under this.")] = 30000,
-    model: Annotated[str | None, typer.Option(help="The model to use. By default, each server's first.")] = None,
-    api_key: Annotated[str | None, typer.Option(help="The API key, which is sent to every URL.")] = None,
-    json: Path = Path("bench.json"),
-    plot: Annotated[Path, typer.Option(help="The file for the plot, a PNG or an SVG.")] = Path("bench.png"),
-) -> None:
-    """Measure throughput and latency."""
-    from latentserve.cluster.bench.load import Target, Workload
-    from latentserve.cluster.bench.sweep import sweep
-
-    if shared_prefix > tokens_in:
-        raise ClientError("--shared-prefix is part of --tokens-in, and cannot be longer.")
-    shape = functools.partial(
-        Workload, tokens_in=tokens_in, tokens_out=tokens_out, shared_prefix=shared_prefix, vocabulary=vocabulary
-    )
-    loads = [shape(requests or 4 * count, concurrency=count) for count in concurrency or ([] if rate else [1, 4, 16])]
-    loads += [shape(requests or 32, rate=each) for each in rate or []]
-    sweep([Target(url, api_key, model) for url in urls], loads, json, plot)
+cli.command()(bench)
 
 
 def run(arguments: list[str]) -> None:

@@ -16,7 +16,7 @@ def lite4() -> Path:
     folder = cache_folder() / "lite4"
     if not (folder / "tokenizer.json").exists():
         tokenizer = transformers.AutoTokenizer.from_pretrained(DEMO_ORIGINAL)
-        sizes = {"num_hidden_layers": 4, "vocab_size": len(tokenizer), "max_position_embeddings": 8192}
+        sizes = {"num_hidden_layers": 4, "vocab_size": len(tokenizer), "max_position_embeddings": 32768}
         sizes |= {"model_type": "deepseek_v3", "bos_token_id": 1, "eos_token_id": 2, "num_mtp_layers": 0}
         config = transformers.DeepseekV3Config.from_dict(V2_LITE | sizes)
         torch.manual_seed(0)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import caching
 import divergence
+import features
 import floods
 import gguf_files
 import histories
@@ -48,6 +49,7 @@ SECTIONS = {
     "launches": launches.of_a_step,
     "detokenizer": overheads.detokenizer,
     "path": overheads.path,
+    "features": features.through_each_protocol,
     "store": overheads.store,
     "histories": histories.turns,
     "recovery": resilience.recovery,
@@ -64,5 +66,5 @@ if __name__ == "__main__":
     results = {}
     for name in sys.argv[1:] or SECTIONS:
         results[name] = SECTIONS[name]()
-        print("\n".join(f"{name:16}{row:60}{value:12,.5f}" for row, value in results[name].items()), flush=True)
+        print("\n".join(f"{name:16}{row:76}{value:12,.5f}" for row, value in results[name].items()), flush=True)
         Path("bench.json").write_text(json.dumps(results, indent=1))

@@ -34,7 +34,8 @@ class PlainPrefill:
             self.paged = self.kernels.plain_attention(grouped)
             self.paged.plan(PageTable(*(torch.tensor(part, dtype=torch.int32) for part in parts)), causal)
 
-    def run(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor | None]:
+    def run(self, query: Tensor, key: Tensor, key_rope: Tensor, value: Tensor) -> tuple[Tensor, Tensor | None]:
+        key = torch.cat([key, key_rope], dim=2)
         if self.paged:
             return self.paged.run(query[..., :0], query, torch.cat([value, key], dim=2).flatten(1)[:, None])
         sequences = zip(query.split(self.queries), key.split(self.keys), value.split(self.keys), strict=True)

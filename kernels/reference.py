@@ -37,7 +37,7 @@ SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 # The methods that compute. The others prepare weights, or combine these.
 OPERATIONS = (
     "lookup", "linear", "head_linear", "norm", "mlp", "route", "moe", "rotate_and_store", "plain_attention",
-    "expanded_attention", "choose_rows", "threshold", "draw",
+    "prefill_attention", "choose_rows", "threshold", "draw",
 )  # fmt: skip
 
 
@@ -45,6 +45,7 @@ class Kernels:
     name = "reference"
     graph_sizes: tuple[int, ...] = ()  # The decode batch sizes that get a graph. Others are padded up to one.
     prefill_graph_sizes: tuple[int, ...] = ()  # The token counts that get a prefill graph.
+    max_expanded_keys = 1 << 30  # Latent attention expands a longer context in parts.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

@@ -67,6 +67,7 @@ class AttentionShape:
     latent_in_key: bool = True
     window: int = NO_WINDOW  # A query sees at most this many keys.
     fp8: bool = False  # Whether the cache is in FP8.
+    rounded: bool = False  # Whether float32 queries and probabilities may be rounded to 16 bits.
 
     @property
     def width(self) -> int:
@@ -81,6 +82,7 @@ class PrefillShape:
     key: int
     value: int
     scale: float
+    rounded: bool = False  # Whether float32 inputs and probabilities may be rounded to 16 bits.
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,5 +158,8 @@ class PrefillAttention(Protocol):
     def plan(self, queries: list[int], keys: list[int], causal: bool, with_lse: bool) -> None:
         """Take each sequence's counts of queries and keys. If `causal`, the queries align with the last keys."""
 
-    def run(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor | None]:
-        """All three and the output are [rows, heads, width]. The log-sum-exp is as `Attention` gives it, if planned."""
+    def run(self, query: Tensor, key: Tensor, key_rope: Tensor, value: Tensor) -> tuple[Tensor, Tensor | None]:
+        """All four and the output are [rows, heads, width]. The log-sum-exp is as `Attention` gives it, if planned.
+
+        A key is `key` followed by `key_rope`.
+        """

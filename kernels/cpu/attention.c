@@ -1,21 +1,15 @@
-// Paged attention with a running softmax. Query rows (token, head) lie across the lanes of a vector, so the
-// softmax needs no sum across lanes, and both matmuls use the same register tile as a linear layer.
+// Attention with a running softmax: its tasks, and the float32 kernel. There, query rows (token, head) lie across the lanes
+// of a vector, so the softmax needs no sum across lanes, and both matmuls use the same register tile as a linear layer.
 #include "attention.h"
 
 #define KEYS 48    // Keys per block; a multiple of TILE.
 #define PANELS 4   // Panels of query rows that share one dequantized block of keys.
+#define BF16_ROWS 256  // The query rows in one task of the bf16 kernel.
 #define DECODED 16 // The most tokens of one sequence that count as a decode with its drafts.
 
 static int is_decode(i64 tokens, i64 causal) { return tokens == 1 || (causal && tokens && tokens <= DECODED); }
 static i64 splits_of(i64 keys, i64 least_share, i64 most) { return MAX(1, MIN(most, keys / least_share)); }
 static i64 share_of(i64 keys, i64 splits) { return CEIL(CEIL(keys, KEYS), splits) * KEYS; }
-
-static void widen(const Job *job, Rows rows, i64 first, i64 count, float *restrict keys) {
-    for (i64 key = first, width = job->width; key < first + count; key++, keys += width) {
-        const char *group = row_of(job, rows.sequence, key) + rows.group * job->group_bytes;
-        widen_group(job->type, group, job->value_width, width, keys);
-    }
-}
 
 // Fold one block of keys into one panel of queries. A lane sees a window of the block's first `visible` keys.
 // When the rows fill only one of the panel's halves, the compiler drops the other's work.
@@ -55,36 +49,29 @@ INLINE void absorb(const int halves, const Job *job, const float *query, const f
     }
 }
 
-static void attend_task(const void *argument, i64 index) {
-    const Job *job = argument;
-    Rows rows = job->work[index / job->splits];
-    if (!rows.rows) return attend_by_key(job, rows.sequence, rows.first, index % job->splits, rows.splits);
-    i64 split = index % job->splits, panels = CEIL(rows.rows, PANEL), per_group = job->heads / job->groups;
-    i64 depth = job->parts[0].width + job->parts[1].width, length = job->lengths[rows.sequence];
-    float query[panels][depth][PANEL] __attribute__((aligned(64))), keys[KEYS * job->width];
+static void attend_float32(const Job *job, Rows rows, i64 split, i64 first, i64 end) {
+    i64 panels = CEIL(rows.rows, PANEL), depth = job->parts[0].width + job->parts[1].width;
+    _Alignas(64) float query[panels][depth][PANEL], keys[KEYS * job->width];
     vec values[panels][job->value_width + TILE][2] __attribute__((aligned(64))), peak[panels][2], mass[panels][2];
     int32_t visible[PANELS * PANEL] = {0};
-    i64 targets[PANELS * PANEL];
     memset(query, 0, sizeof(query)), memset(values, 0, sizeof(values)), memset(mass, 0, sizeof(mass));
     for (i64 p = 0; p < panels; p++) peak[p][0] = peak[p][1] = splat(LOW);
 
     for (i64 row = 0; row < rows.rows; row++) {
-        i64 token = job->query_starts[rows.sequence] + (rows.first + row) / per_group, k = 0;
-        i64 head = rows.group * per_group + (rows.first + row) % per_group;
-        visible[row] = job->causal ? length - (job->query_starts[rows.sequence + 1] - 1 - token) : length;
-        targets[row] = split * job->total + token * job->heads + head;
-        for (const Part *part = job->parts; part < job->parts + 2; part++)
-            for (i64 i = 0; i < part->width; i++)
-                query[row / PANEL][k++][row % PANEL] = job->scale * part->data[token * part->token_stride + head * part->head_stride + i];
+        Query own = query_of(job, rows, row, split);
+        float elements[depth];
+        gather(job->parts, 2, own.token, own.head, job->scale, elements);
+        for (i64 i = 0; i < depth; i++) query[row / PANEL][i][row % PANEL] = elements[i];
+        visible[row] = own.visible;
     }
 
-    i64 seen = MAX(0, visible[rows.rows - 1]), share = share_of(seen, rows.splits);
-    for (i64 first = split * share; first < MIN(seen, (split + 1) * share); first += KEYS) {
-        i64 count = MIN(KEYS, seen - first);
-        widen(job, rows, first, count, keys);
+    first += MAX(0, visible[0] - job->window - first) / KEYS * KEYS;
+    for (; first < end; first += KEYS) {
+        i64 count = MIN(KEYS, end - first);
         Ahead next[KEYS];
+        for (i64 key = 0; key < count; key++) widen_row(job, rows, first + key, keys + key * job->width);
         for (i64 key = 0; key < KEYS; key++) {
-            const char *row = row_of(job, rows.sequence, MIN(first + KEYS + key, seen - 1));
+            const char *row = job->cache ? row_of(job, rows.sequence, MIN(first + KEYS + key, end - 1)) : (const char *)keys;
             next[key] = (Ahead){row + rows.group * job->group_bytes, job->group_bytes / KEYS};
         }
         for (i64 p = 0; p < panels; p++) {
@@ -96,12 +83,24 @@ static void attend_task(const void *argument, i64 index) {
     }
 
     for (i64 row = 0; row < rows.rows; row++) {
-        i64 p = row / PANEL, half = row % PANEL / LANES, lane = row % LANES;
+        i64 p = row / PANEL, half = row % PANEL / LANES, lane = row % LANES, target = query_of(job, rows, row, split).target;
         float sum = mass[p][half][lane], inverse = sum == 0 ? 0 : 1 / sum;
-        job->lse[targets[row]] = peak[p][half][lane] + logf(sum);
-        for (i64 i = 0; i < job->value_width; i++)
-            job->out[targets[row] * job->value_width + i] = values[p][i][half][lane] * inverse;
+        job->lse[target] = peak[p][half][lane] + logf(sum);
+        for (i64 i = 0; i < job->value_width; i++) job->out[target * job->value_width + i] = values[p][i][half][lane] * inverse;
     }
+}
+
+static void attend_task(const void *argument, i64 index) {
+    const Job *job = argument;
+    Rows rows = job->work[index / job->splits];
+    i64 split = index % job->splits;
+    if (!rows.rows) return attend_by_key(job, rows.sequence, rows.first, split, rows.splits);
+    i64 seen = MAX(0, query_of(job, rows, rows.rows - 1, split).visible), share = share_of(seen, rows.splits);
+    i64 first = split * share, end = MIN(seen, first + share);
+#if BF16_DOT
+    if (job->terms) return attend_bf16(job, rows, split, first, end);
+#endif
+    attend_float32(job, rows, split, first, end);
 }
 
 // Combine the splits' results by their log-sum-exps.
@@ -119,20 +118,18 @@ static void merge(const Job *job, float *out, float *lse) {
     }
 }
 
-void attend(Pool *pool, const float *first, i64 first_token, i64 first_head, i64 first_width,
-            const float *second, i64 second_token, i64 second_head, i64 second_width, i64 heads,
-            const char *cache, i64 type, i64 page_size, i64 groups, i64 width, i64 value_width,
-            i64 sequences, const int32_t *query_starts, const int32_t *lengths, const int32_t *page_starts,
-            const int32_t *pages, i64 causal, i64 window, double scale, float *out, float *lse) {
-    i64 total = query_starts[sequences] * heads, per_group = heads / groups, count = 0, tasks = 0, splits = 1;
-    int by_key = (first_width + second_width) % PANEL == 0 && value_width % PANEL == 0 && per_group < LANES / 2;
+static void run(Pool *pool, Job job, i64 sequences, float *out, float *lse) {
+    const int32_t *query_starts = job.query_starts, *lengths = job.lengths;
+    i64 total = query_starts[sequences] * job.heads, groups = job.groups, per_group = job.heads / groups, causal = job.causal;
+    i64 count = 0, tasks = 0, splits = 1, task_rows = BF16_DOT && job.terms ? BF16_ROWS : PANELS * PANEL;
+    int by_key = job.cache && (job.parts[0].width + job.parts[1].width) % PANEL == 0 && job.value_width % PANEL == 0 && per_group < LANES / 2;
     // With too few query rows to occupy the threads, split the keys as well. Drafts do not count here.
     for (i64 s = 0; s < sequences; s++) {
         i64 tokens = query_starts[s + 1] - query_starts[s], decodes = is_decode(tokens, causal);
-        tasks += decodes && by_key ? 1 : groups * CEIL((decodes ? 1 : tokens) * per_group, PANELS * PANEL);
+        tasks += decodes && by_key ? 1 : groups * CEIL((decodes ? 1 : tokens) * per_group, task_rows);
     }
     i64 most = 4 * (pool_threads(pool) - 1) / MAX(1, tasks);
-    Rows *work = malloc((query_starts[sequences] * groups + total / (PANELS * PANEL) + 1) * sizeof(Rows));
+    Rows *work = malloc((query_starts[sequences] * groups + total / task_rows + 1) * sizeof(Rows));
     for (i64 s = 0; s < sequences; s++) {
         i64 tokens = query_starts[s + 1] - query_starts[s], decodes = is_decode(tokens, causal);
         // A run of tokens reads the keys once. A draft's sums must be those of a plain decode at its position, so a
@@ -148,16 +145,40 @@ void attend(Pool *pool, const float *first, i64 first_token, i64 first_head, i64
             for (i64 next = seen + 1; end < tokens && splits_of(next, 2 * KEYS, most) == own; next++, end++)
                 if (own > 1 && share_of(next, own) != share_of(seen, own)) break;
             for (i64 group = 0; group < groups; group++)
-                for (i64 row = start * per_group; row < end * per_group; row += PANELS * PANEL)
-                    work[count++] = (Rows){s, own, group, row, MIN(PANELS * PANEL, end * per_group - row)};
+                for (i64 row = start * per_group; row < end * per_group; row += task_rows)
+                    work[count++] = (Rows){s, own, group, row, MIN(task_rows, end * per_group - row)};
         }
     }
-    float *partial = splits > 1 ? malloc(splits * total * (value_width + 1) * sizeof(float)) : NULL;
-    Job job = {{{first, first_token, first_head, first_width}, {second, second_token, second_head, second_width}},
-               cache, type, page_size, groups, group_bytes(type, width), width, value_width, heads, causal, window,
-               query_starts, lengths, page_starts, pages, scale, work, splits, total,
-               partial ? partial + splits * total : out, partial ? partial : lse};
+    float *partial = splits > 1 ? malloc(splits * total * (job.value_width + 1) * sizeof(float)) : NULL;
+    job.work = work, job.splits = splits, job.total = total;
+    job.out = partial ? partial + splits * total : out, job.lse = partial ? partial : lse;
     pool_run(pool, attend_task, &job, count * splits);
     if (partial) merge(&job, out, lse);
     free(partial), free(work);
+}
+
+void attend(Pool *pool, const float *first, i64 first_token, i64 first_head, i64 first_width,
+            const float *second, i64 second_token, i64 second_head, i64 second_width, i64 heads,
+            const char *cache, i64 type, i64 page_size, i64 groups, i64 width, i64 value_width,
+            i64 sequences, const int32_t *query_starts, const int32_t *lengths, const int32_t *page_starts,
+            const int32_t *pages, i64 causal, i64 window, i64 terms, double scale, float *out, float *lse) {
+    Job job = {{{first, first_token, first_head, first_width}, {second, second_token, second_head, second_width}}, {{0}},
+               cache, type, page_size, groups, group_bytes(type, width), width, value_width, heads, causal, window, terms,
+               query_starts, lengths, page_starts, pages, scale};
+    run(pool, job, sequences, out, lse);
+}
+
+// Attention to keys and values that each head has for itself. The query is as wide as the key's two parts together.
+void attend_expanded(Pool *pool, const float *query, i64 query_token, i64 query_head, i64 query_width,
+                     const float *key, i64 key_token, i64 key_head, i64 key_width,
+                     const float *rope, i64 rope_token, i64 rope_head, i64 rope_width,
+                     const float *value, i64 value_token, i64 value_head, i64 value_width, i64 heads,
+                     i64 sequences, const int32_t *query_starts, const int32_t *lengths, const int32_t *key_starts,
+                     i64 causal, i64 terms, double scale, float *out, float *lse) {
+    Job job = {{{query, query_token, query_head, query_width}},
+               {{value, value_token, value_head, value_width}, {key, key_token, key_head, key_width}, {rope, rope_token, rope_head, rope_width}},
+               .type = FLOAT32, .groups = heads, .width = value_width + query_width, .value_width = value_width, .heads = heads,
+               .causal = causal, .window = 1 << 30, .terms = terms, .query_starts = query_starts, .lengths = lengths,
+               .page_starts = key_starts, .scale = scale};
+    run(pool, job, sequences, out, lse);
 }

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.cpu import TAPED_BATCHES, build, codecs, panels
-from latentserve.kernels.cpu.attention import CACHE_TYPES, CpuAttention
+from latentserve.kernels.cpu.attention import CACHE_TYPES, CpuAttention, CpuPrefill
 from latentserve.kernels.cpu.panels import huge_empty
 from latentserve.kernels.cpu.tape import Tape
 from latentserve.kernels.formats import FP8, WeightFormat
@@ -23,7 +23,8 @@ from latentserve.kernels.types import (
     IndexShape,
     Matrices,
     PagedAttention,
-    PageTable,
+    PrefillAttention,
+    PrefillShape,
     Routing,
 )
 
@@ -31,6 +32,7 @@ from latentserve.kernels.types import (
 class CpuKernels(Kernels):
     name = "cpu"
     graph_sizes = TAPED_BATCHES
+    max_expanded_keys = 2048  # Larger parts would be fresh memory each time, and fault on every page.
 
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
         super().__init__(torch.device("cpu"), dtype)
@@ -146,7 +148,10 @@ class CpuKernels(Kernels):
         )  # fmt: skip
 
     def plain_attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> PagedAttention:
-        return CpuAttention(self.native, self.pool, shape, fixed)
+        return CpuAttention(self.native, self.pool, self.bf16, shape, fixed)
+
+    def prefill_attention(self, shape: PrefillShape) -> PrefillAttention:
+        return CpuPrefill(self.native, self.pool, self.bf16, shape)
 
     def choose_rows(
         self, query: Tensor, weights: Tensor, keys: Tensor, candidates: Candidates, shape: IndexShape
@@ -160,16 +165,6 @@ class CpuKernels(Kernels):
             slots.data_ptr(),
         )  # fmt: skip
         return slots
-
-    def expanded_attention(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        # The whole sequence is one page, whose rows are [value | key] for each head.
-        parts = [0, len(query)], [len(key)], [0, 1], [0]
-        table = PageTable(*(torch.tensor(part, dtype=torch.int32) for part in parts))
-        cache = torch.cat([value, key], dim=-1).flatten(1)[None]
-        heads = query.shape[1]
-        attention = self.attention(AttentionShape(heads, value.shape[2], key.shape[2], len(key), scale, heads, False))
-        attention.plan(table, causal=True)
-        return attention.run(query[..., :0], query, cache)[0]
 
     def threshold(self, merit: Tensor, weights: Tensor, mass: Tensor) -> Tensor:
         merit, weights, found = merit.contiguous(), weights.contiguous(), mass.clone()

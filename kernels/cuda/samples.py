@@ -108,7 +108,7 @@ class Samples:
         attention.plan(queries, keys, causal, wants_lse)
 
         def run() -> Tensor:
-            out, lse = attention.run(query, key, value)
+            out, lse = attention.run(query, key, key[..., :0], value)
             return with_lse(out, lse) if wants_lse else out
 
         return run

@@ -98,4 +98,4 @@ def test_drafts_keep_the_grid_and_the_addresses_of_a_recorded_decode(kernels):
 
 @pytest.mark.parametrize("kernels", ["cpu float32", "triton float32"], indirect=True)
 def test_a_backend_names_the_operations_that_it_leaves_to_the_reference(kernels):
-    assert kernels.fallbacks() == {"cpu": [], "triton": ["lookup", "expanded_attention", "threshold"]}[kernels.name]
+    assert kernels.fallbacks() == {"cpu": [], "triton": ["lookup", "threshold"]}[kernels.name]

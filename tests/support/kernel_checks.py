@@ -218,10 +218,10 @@ def prefill_attention(kernels, shape=ODD_PREFILL, queries=(3, 70), keys=(3, 150)
         scores = (torch.einsum("qhw,khw->hqk", query, key) * shape.scale).masked_fill(unseen, -math.inf)
         expected.append(torch.einsum("hqk,khw->qhw", scores.softmax(-1), value))
 
-    def attend(queries, keys, causal, with_lse, *inputs):
+    def attend(queries, keys, causal, with_lse, query, key, value):
         attention = kernels.prefill_attention(shape)
         attention.plan(list(queries), list(keys), causal, with_lse)
-        return attention.run(*inputs)
+        return attention.run(query, *key.tensor_split([-shape.key // 3], dim=2), value)
 
     close(kernels, attend(queries, keys, True, False, *own)[0], torch.cat(expected))
     query, key, value = own[0][-queries[-1] :], own[1][-keys[-1] :], own[2][-keys[-1] :]

@@ -32,6 +32,10 @@ class Linear:
             self.order = self.arrange(*row_numbers).flatten().to(self.kernels.device)
         self.matrices = [weights.pack(matrix) for matrix in matrices]
 
+    @property
+    def is_quantized(self) -> bool:
+        return any(matrix.format for matrix in self.matrices)
+
     def __call__(self, x: Tensor) -> Tensor:
         if self.order is None:
             return self.kernels.linear(x, self.matrices[0])

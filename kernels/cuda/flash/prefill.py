@@ -40,7 +40,8 @@ class FlashInferPrefill:
             q_data_type=self.kernels.dtype,
         )  # fmt: skip
 
-    def run(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor | None]:
+    def run(self, query: Tensor, key: Tensor, key_rope: Tensor, value: Tensor) -> tuple[Tensor, Tensor | None]:
+        key = torch.cat([key, key_rope], dim=2)
         if self.with_lse:
             return self.wrapper.run(query, key, value, return_lse=True, lse_base="ln")
         return self.wrapper.run(query, key, value), None

@@ -1,5 +1,6 @@
 """Grouped-query attention, for one rank's heads. A cache row is [value | key] for each of its groups."""
 
+import dataclasses
 import functools
 
 import torch
@@ -31,6 +32,7 @@ class GroupedAttention(Mixer[GqaSpec]):
         super().load(weights)
         self.projection.load(weights)
         self.out.load(weights)
+        self.shape = dataclasses.replace(self.shape, rounded=self.out.is_quantized)
         if self.spec.bias:
             bias = self._fused(*(weights.exact(name, "bias")[:, None] for name in self.projection.names))
             self.bias = bias.flatten().to(self.kernels.activations)

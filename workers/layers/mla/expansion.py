@@ -53,12 +53,14 @@ class MlaPlan(Plan):
 
 
 class Expansion:
-    def __init__(self, spec: MlaSpec, context: LayerContext, sharded_cache: bool) -> None:
+    def __init__(self, spec: MlaSpec, context: LayerContext, sharded_cache: bool, rounded: bool) -> None:
         self.spec = spec
         self.kernels = context.kernels
         self.ranks = context.ranks
         self.sharded_cache = sharded_cache
-        self.shape = PrefillShape(len(spec.own_heads(context.shard)), spec.nope + spec.rope, spec.value, spec.scale)
+        heads = len(spec.own_heads(context.shard))
+        self.shape = PrefillShape(heads, spec.nope + spec.rope, spec.value, spec.scale, rounded)
+        self.max_keys = min(MAX_EXPANDED_KEYS, self.kernels.max_expanded_keys)
         self.attentions: list[PrefillAttention] = []  # Each holds one plan.
         self.used = 0
 
@@ -74,17 +76,17 @@ class Expansion:
                 break
             first -= 1
         self.used = 0
-        return first, [self._expand(table, starts, lengths, each) for each in together(lengths, first)]
+        return first, [self._expand(table, starts, lengths, each) for each in together(lengths, first, self.max_keys)]
 
     def _expand(self, table: PageTable, starts: list[int], lengths: list[int], sequences: range) -> Expanded:
         tokens = slice(starts[sequences.start], starts[sequences.stop])
         queries = [starts[sequence + 1] - starts[sequence] for sequence in sequences]
         slots = torch.cat([table.slots(sequence, PAGE_SIZE) for sequence in sequences])
-        latest = max(MAX_EXPANDED_KEYS, sum(queries))  # Only the latest keys need a causal mask.
+        latest = max(self.max_keys, sum(queries))  # Only the latest keys need a causal mask.
         if len(slots) <= latest:
             return Expanded(tokens, [self._keys(slots, queries, lengths[sequences.start : sequences.stop])])
         parts = [self._keys(slots[-latest:], queries, [latest], with_lse=True)]
-        for earlier in slots[:-latest].split(MAX_EXPANDED_KEYS):
+        for earlier in slots[:-latest].split(self.max_keys):
             parts.append(self._keys(earlier, queries, [len(earlier)], causal=False, with_lse=True))
         return Expanded(tokens, parts)
 
@@ -105,11 +107,11 @@ class Expansion:
         return self.ranks.all_reduce(rows.masked_fill_(slots[:, None] < 0, 0)) if self.sharded_cache else rows
 
 
-def together(lengths: list[int], first: int) -> list[range]:
+def together(lengths: list[int], first: int, max_keys: int) -> list[range]:
     """Group the sequences from `first` on into runs whose keys can be expanded at once. A longer one goes alone."""
     runs: list[range] = []
     for sequence in range(first, len(lengths)):
-        if runs and sum(lengths[runs[-1].start : sequence + 1]) <= MAX_EXPANDED_KEYS:
+        if runs and sum(lengths[runs[-1].start : sequence + 1]) <= max_keys:
             runs[-1] = range(runs[-1].start, sequence + 1)
         else:
             runs.append(range(sequence, sequence + 1))

@@ -1,5 +1,6 @@
 """Multi-head latent attention, for one rank's heads."""
 
+import dataclasses
 import functools
 from typing import TypeVar
 
@@ -41,9 +42,11 @@ class LatentAttention(Mixer[Spec]):
         self.latent_norm = weights.exact("kv_a_layernorm")
         self.key_up, self.absorb, self.value_up = (weights.pack_stack(up, self.heads) for up in self._read_up(weights))
         self.out.load(weights)
+        # Quantized weights lose far more than attention in 16 bits does.
+        self.shape = dataclasses.replace(self.shape, rounded=self.out.is_quantized)
 
     def open_plan(self, sharded_cache: bool, fixed: Capacity | None) -> MlaPlan:
-        expansion = None if fixed else Expansion(self.spec, self.context, sharded_cache)
+        expansion = None if fixed else Expansion(self.spec, self.context, sharded_cache, self.shape.rounded)
         return MlaPlan(self.open_attention(sharded_cache, fixed), expansion)
 
     def open_attention(self, sharded_cache: bool, fixed: Capacity | None) -> Attention:
@@ -91,9 +94,9 @@ class LatentAttention(Mixer[Spec]):
 
     def expanded(self, query: Tensor, keys: Keys, cache: Tensor) -> tuple[Tensor, Tensor | None]:
         latent, rope = keys.rows(cache)[:, None].expand(-1, self.heads, -1).tensor_split([self.spec.latent], dim=2)
-        key = torch.cat([self.kernels.head_linear(latent, self.key_up), rope], dim=2)
+        key = self.kernels.head_linear(latent, self.key_up)
         value = self.kernels.head_linear(latent, self.value_up)
-        return keys.attention.run(query, key, value)
+        return keys.attention.run(query, key, rope, value)
 
     def _read_bias(self, weights: Weights) -> Tensor:
         """Read the bias of `down`. A query that has no latent has no bias."""

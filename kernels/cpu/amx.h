@@ -3,12 +3,12 @@
 #pragma once
 #include "bf16.h"
 
+#define AMX_ROWS 16
+
 #if BF16_DOT && defined(__AMX_BF16__) && defined(__AMX_INT8__) && defined(__linux__)
 #define AMX 1
 #include <sys/syscall.h>
 #include <unistd.h>
-
-#define AMX_ROWS 16
 
 // Linux ends a process that uses the tiles without asking, and it may refuse. The first answer stands.
 static inline int amx_permitted(void) {
@@ -45,4 +45,7 @@ INLINE void amx_release(void) { __asm__ volatile("tilerelease"); }
 #define AMX_DOT_BYTES(sums, a, b) __asm__ volatile("tdpbsud %%tmm" #b ", %%tmm" #a ", %%tmm" #sums ::)
 #else
 #define AMX 0
+INLINE int amx_permitted(void) { return 0; }
+INLINE void amx_configure(const int depth) {}
+INLINE void amx_release(void) {}
 #endif

@@ -1,6 +1,7 @@
 """The kernel interface over the C kernels, with float32 activations and sums.
 
-A matmul on quantized weights quantizes its activations to 8 bits, except with FP8 weights or in float32.
+Except in float32, a matmul rounds its activations: to 8 bits for quantized weights, and to bf16 for bf16 and FP8
+weights if the processor multiplies bf16.
 """
 
 import weakref
@@ -70,6 +71,8 @@ class CpuKernels(Kernels):
         if weights.format in self.codecs:
             layout = codecs.ROUNDED if self.bf16 else codecs.WIDENED
             return weights.data.data_ptr(), layout, self.codecs[weights.format]
+        if weights.format == FP8 and self.bf16:
+            return weights.data.data_ptr(), panels.FP8_AS_BF16, None
         return weights.data.data_ptr(), panels.LAYOUTS[weights.format or weights.data.dtype], None
 
     def lookup(self, rows: Tensor, table: Matrices) -> Tensor:

@@ -1,5 +1,5 @@
-// The codecs of FLOAT32, BF16, FP8 and NARROW weights. One without `round` reads float32 activations as they are.
+// The codecs of FLOAT32, BF16, NARROW and FP8 weights. One without `round` reads float32 activations as they are.
 #pragma once
 #include "codec.h"
 
-extern const Codec float_codecs[WIDENED];
+extern const Codec float_codecs[];

@@ -2,28 +2,19 @@
 #pragma once
 #include "vector.h"
 
-#define RUN 16  // The inputs that are unpacked at a time.
+INLINE i64 narrow_bytes(i64 inputs) { return (2 + inputs / 4 * 3 + inputs / 128 + 2) * sizeof(svec); }
 
-typedef int16_t svec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+INLINE const uint32_t *narrow_outliers(const svec *panel, i64 inputs) { return (const uint32_t *)(panel + 2 + inputs / 4 * 3); }
 
-INLINE i64 narrow_bytes(i64 depth) { return (1 + depth / 4 * 3 + depth / 128 + 2) * sizeof(svec); }
-
-// Run `tile` over a narrow panel, unpacking it to bf16 a run at a time. With `keep`, the whole panel stays in `wide`.
-INLINE void tile_narrow(const int rows, const float *const *x, const void *panel, i64 depth, vec sums[TILE][2],
-                        svec *wide, int keep, Ahead ahead) {
-    const svec base = *(const svec *)panel, *words = (const svec *)panel + 1;
-    const uint32_t *listed = (const uint32_t *)(words + depth / 4 * 3);
-    __builtin_prefetch((const char *)listed + narrow_bytes(depth));
-    for (i64 start = 0; start < depth; start += RUN, wide += keep * RUN) {
-        for (int k = 0; k < RUN; k += 4, words += 3) {
-            // Half of the run's share of prefetching is done here, and half while multiplying.
-            for (int i = 0; i < 2; i++) __builtin_prefetch(ahead.start + (start + k / 2 + i) * ahead.pace);
-            svec codes[4] = {words[0], words[1], words[2], words[0] << 12 | (words[1] & 15) << 8 | (words[2] & 15) << 4};
-            for (int i = 0; i < 4; i++) wide[k + i] = (codes[i] >> 4 & (int16_t)0x87ff) + base;
-        }
-        for (; listed[0] < (start + RUN) * PANEL; listed += 2) ((int16_t *)wide)[listed[0] - start * PANEL] = listed[1];
-        const float *run[TILE];
-        for (int row = 0; row < rows; row++) run[row] = x[row] + start;
-        tile(rows, 1, run, 1, wide, RUN, sums, (Ahead){ahead.start + (start + RUN / 2) * ahead.pace, ahead.pace / 2});
+// Restore `depth` inputs to bf16, starting at `first`. Returns the outliers that come after them.
+INLINE const uint32_t *unpack_narrow(const svec *panel, i64 first, i64 depth, const uint32_t *outliers,
+                                     svec *restrict wide, Ahead *ahead) {
+    const svec bases[2] = {panel[0], panel[1]}, *words = panel + 2 + first / 4 * 3;
+    for (i64 k = 0; k < depth; k += 4, words += 3) {
+        prefetch_next(ahead), prefetch_next(ahead);
+        svec codes[4] = {words[0], words[1], words[2], words[0] << 12 | (words[1] & 15) << 8 | (words[2] & 15) << 4};
+        for (int i = 0; i < 4; i++) wide[k + i] = (codes[i] >> 4 & (int16_t)0x87ff) + bases[i % 2];
     }
+    for (; outliers[0] < (first + depth) * PANEL; outliers += 2) ((int16_t *)wide)[outliers[0] - first * PANEL] = outliers[1];
+    return outliers;
 }

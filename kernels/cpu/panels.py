@@ -16,6 +16,8 @@ from latentserve.kernels.quantized import Quantized, Weight, map_rows
 
 NARROW = torch.int16  # The dtype that narrowed bf16 is held in.
 LAYOUTS = {torch.float32: 0, torch.bfloat16: 1, FP8: 2, NARROW: 3}  # As in vector.h.
+FP8_AS_BF16 = 6  # The layout of FP8 where activations may be rounded.
+CHUNK = 32  # The inputs of a bf16 panel are padded to a multiple of this, as in codec.h.
 FP8_SCALE_FACTOR = 2.0**80  # `tile_fp8` says why.
 PANELS_AT_ONCE = 64  # This bounds the copies that packing makes.
 
@@ -32,12 +34,13 @@ def pack(
             fill_fp8(*piece)
         return data
     # A stack arrives one matrix at a time, so packing could not start again if one of them failed to narrow.
-    if kind == torch.bfloat16 and count == 1 and inputs and inputs % narrow.RUN == 0:
+    if kind == torch.bfloat16 and count == 1 and inputs and inputs % CHUNK == 0:
         matrices = list(matrices)
         data = huge_empty((1, panels, narrow.length(inputs), width), NARROW)
         if all(fill_narrow(*piece) for piece in pieces(data, matrices)):
             return data
-    data = huge_empty((count, panels, inputs, width), kind)
+    padding = -inputs % CHUNK if kind == torch.bfloat16 else 0
+    data = huge_empty((count, panels, inputs + padding, width), kind)
     for piece in pieces(data, matrices):
         fill(*piece)
     return data
@@ -64,10 +67,14 @@ def fill_narrow(panels: Tensor, rows: Tensor) -> bool:
 
 
 def fill(panels: Tensor, rows: Tensor) -> None:
-    """panels: [panels, inputs, width]. In bf16 the even and odd columns alternate; in float32 the evens lead."""
-    pairs = rows.reshape(len(panels), panels.shape[2] // 2, 2, rows.shape[1])
-    ordered = pairs.permute(0, 3, 1, 2) if panels.dtype == torch.bfloat16 else pairs.permute(0, 3, 2, 1)
-    panels.view(ordered.shape).copy_(ordered)
+    """panels: [panels, inputs, width]. A vector of the even columns comes before one of the odd columns."""
+    count, inputs, width = panels.shape
+    if inputs > rows.shape[1]:
+        rows = F.pad(rows, (0, inputs - rows.shape[1]))
+    # A lane has 32 bits, so in bf16 it holds two neighbouring inputs.
+    lanes = rows.to(panels.dtype).flatten().contiguous().view(torch.int32)
+    ordered = lanes.view(count, width // 2, 2, inputs * panels.itemsize // 4).permute(0, 3, 2, 1)
+    panels.view(torch.int32).view(ordered.shape).copy_(ordered)
 
 
 def fill_fp8(panels: Tensor, rows: Quantized) -> None:

@@ -33,11 +33,12 @@ typedef int64_t i64;
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int16_t svec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
 
-// How weights are stored; the first three serve the cache too. The last two have a codec: WIDENED dequantizes the
-// weights, and ROUNDED quantizes the activations.
-enum { FLOAT32, BF16, FP8, NARROW, WIDENED, ROUNDED };
+// How weights are stored; the first three serve the cache too. WIDENED and ROUNDED are quantized: the first
+// dequantizes the weights, and the second quantizes the activations. FP8_AS_BF16 is FP8 that is multiplied as BF16 is.
+enum { FLOAT32, BF16, FP8, NARROW, WIDENED, ROUNDED, FP8_AS_BF16 };
 #define FP8_BLOCK 128
 
 typedef struct Pool Pool;
@@ -74,6 +75,8 @@ INLINE vec exponential(vec x) {
 // What to prefetch meanwhile: `pace` bytes for each input.
 typedef struct { const char *start; i64 pace; } Ahead;
 
+INLINE void prefetch_next(Ahead *ahead) { __builtin_prefetch(ahead->start), ahead->start += ahead->pace; }
+
 // sums[row] += x[row][k * step] * panel[k], over k. A bf16 panel holds its two vectors in the low and high halves
 // of the same words, so that converting them to float32 takes one shift and one mask.
 INLINE void tile(const int rows, const int bf16, const float *const *x, i64 step, const void *panel, i64 depth,
@@ -91,34 +94,4 @@ INLINE void tile(const int rows, const int bf16, const float *const *x, i64 step
             sums[row][1] += value * second;
         }
     }
-}
-
-// The e4m3 number in each word's top byte, times 2^-120: its bits, moved to where a float keeps them.
-INLINE vec top_byte(uvec words) { return (vec)((uvec)((ivec)words >> 4) & 0x87f00000u); }
-
-// Like `tile`, for an FP8 panel and sums that start at zero. For each block of inputs the panel has two vectors of
-// scales, and then a vector for every two inputs. `top_byte` leaves out a factor of 2^120, which would overflow a large
-// scale. So the scales hold 2^80 of it, and the sums get the rest.
-INLINE void tile_fp8(const int rows, const float *const *x, const void *panel, i64 depth, vec sums[TILE][2]) {
-    const vec *scales = panel;
-    for (i64 start = 0; start < depth; start += FP8_BLOCK, scales += 2 + FP8_BLOCK / 2) {
-        const uvec *words = (const uvec *)scales + 2;
-        for (i64 k = start, end = MIN(depth, start + FP8_BLOCK); k < end; k += 2, words++) {
-            __builtin_prefetch((const char *)words + 2048);
-#pragma GCC unroll 2
-            for (int odd = 0; odd < 2; odd++) {
-                if (k + odd == end) break;
-                vec first = top_byte(*words << (24 - 16 * odd)) * scales[0];
-                vec second = top_byte(*words << (16 - 16 * odd)) * scales[1];
-#pragma GCC unroll 8
-                for (int row = 0; row < rows; row++) {
-                    vec value = splat(x[row][k + odd]);
-                    sums[row][0] += value * first;
-                    sums[row][1] += value * second;
-                }
-            }
-        }
-    }
-#pragma GCC unroll 8
-    for (int row = 0; row < rows; row++) sums[row][0] *= 0x1p40f, sums[row][1] *= 0x1p40f;
 }

@@ -31,6 +31,12 @@ def values(kernels, *shape):
     return own, own.to("cpu", torch.float32, copy=True)
 
 
+def rounded_values(kernels, *shape):
+    """Values that lose nothing when a matmul rounds them to the backend's dtype."""
+    own = torch.randn(shape).to(kernels.dtype)
+    return own.to(kernels.device, kernels.activations), own.to(torch.float32, copy=True)
+
+
 def weights(kernels, *shape):
     stack = (torch.randn(shape) * shape[-1] ** -0.5).to(kernels.dtype)
     return kernels.pack(stack, *shape), REFERENCE.pack(stack, *shape)
@@ -73,8 +79,9 @@ def on(kernels, *tensors):
     return [tensor.to(kernels.device) for tensor in tensors]
 
 
-def close(kernels, found, expected):
-    tolerance = TOLERANCES[kernels.activations]
+def close(kernels, found, expected, two_matmuls=False):
+    """Between two matmuls, a CPU too may round to its dtype."""
+    tolerance = TOLERANCES[kernels.dtype if two_matmuls else kernels.activations]
     torch.testing.assert_close(found.cpu().float(), expected, atol=tolerance, rtol=tolerance / 2)
 
 
@@ -89,16 +96,17 @@ def page_table(counts):
 def linear_layers(kernels):
     for tokens in (1, 2, 7, 13, 130):
         for outputs, inputs in [(1, 1), (37, 51), (300, 1100)]:
-            (x, same), (own, plain) = values(kernels, tokens, inputs + 3), weights(kernels, 1, outputs, inputs)
+            (x, same), (own, plain) = rounded_values(kernels, tokens, inputs + 3), weights(kernels, 1, outputs, inputs)
             close(kernels, kernels.linear(x[:, 3:], own), REFERENCE.linear(same[:, 3:], plain))
-        (x, same), (own, plain) = values(kernels, tokens, 5, 40), weights(kernels, 5, 21, 33)
+        (x, same), (own, plain) = rounded_values(kernels, tokens, 5, 40), weights(kernels, 5, 21, 33)
         close(kernels, kernels.head_linear(x[..., :33], own), REFERENCE.head_linear(same[..., :33], plain))
 
 
 def gated_blocks(kernels):
     parts = values(kernels, 3, 50), weights(kernels, 1, 2 * 1100, 50), weights(kernels, 1, 50, 1100)
     own, plain = zip(*parts, strict=True)
-    close(kernels, kernels.mlp(own[0], kernels.arrange_gated(own[1]), own[2]), REFERENCE.mlp(*plain))
+    found = kernels.mlp(own[0], kernels.arrange_gated(own[1]), own[2])
+    close(kernels, found, REFERENCE.mlp(*plain), two_matmuls=True)
 
 
 def routing(kernels):
@@ -123,12 +131,12 @@ def experts(kernels, weights=weights):
         (x, same), shares = values(kernels, tokens, 150), torch.rand(tokens, 3)
         picks = torch.rand(tokens, 10).topk(3).indices.int() - 2
         found = kernels.moe(x, *on(kernels, picks, shares), gate_up[0], down[0])
-        close(kernels, found, REFERENCE.moe(same, picks, shares, gate_up[1], down[1]))
+        close(kernels, found, REFERENCE.moe(same, picks, shares, gate_up[1], down[1]), two_matmuls=True)
 
 
 def fp8_layers_and_experts(kernels):
     for tokens, outputs, inputs in [(1, 37, 51), (7, 300, 384), (130, 130, 1101)]:
-        (x, same), (own, plain) = values(kernels, tokens, inputs), fp8_weights(kernels, 1, outputs, inputs)
+        (x, same), (own, plain) = rounded_values(kernels, tokens, inputs), fp8_weights(kernels, 1, outputs, inputs)
         close(kernels, kernels.linear(x, own), REFERENCE.linear(same, plain))
     heads_of_views(kernels, *fp8_weights(kernels, 3, 21, 150))
     experts(kernels, fp8_weights)
@@ -137,9 +145,9 @@ def fp8_layers_and_experts(kernels):
 def heads_of_views(kernels, own, plain):
     """A few tokens cut from wider rows, and many that every head shares."""
     heads, inputs = own.count, own.inputs
-    x, same = values(kernels, 2, heads, inputs + 7)
+    x, same = rounded_values(kernels, 2, heads, inputs + 7)
     close(kernels, kernels.head_linear(x[..., 7:], own), REFERENCE.head_linear(same[..., 7:], plain))
-    x, same = (part.expand(-1, heads, -1) for part in values(kernels, 19, 1, inputs))
+    x, same = (part.expand(-1, heads, -1) for part in rounded_values(kernels, 19, 1, inputs))
     close(kernels, kernels.head_linear(x, own), REFERENCE.head_linear(same, plain))
 
 

@@ -64,7 +64,7 @@ def test_rows_of_any_magnitude_are_multiplied_by_inputs_of_any_magnitude(kernels
     assert_rows_close(matrix.dequantize(), values, ERRORS[format])
     packed = kernels.pack([matrix], 1, *matrix.shape, format)
     sizes = POWERS[::4, None]
-    x = torch.randn(len(sizes), 544)
+    x = torch.randn(len(sizes), 544).to(kernels.dtype).float()
     error = 0.02 if kernels.dtype == torch.bfloat16 and format != FP8 else 1e-5  # Activations are rounded to 8 bits.
     assert_rows_close((kernels.linear(x * sizes, packed) / sizes).T, matrix.dequantize() @ x.T, error)
     if format != FP8:

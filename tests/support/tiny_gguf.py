@@ -12,6 +12,7 @@ from gguf import GGMLQuantizationType as Type
 SCALES = {
     "Q2_K": (80, 82, 1.5), "Q3_K": (108,), "Q4_K": (0, 2, 7.5), "Q5_K": (0, 2, 15.5), "Q6_K": (208,),
     **dict.fromkeys(["IQ4_NL", "IQ4_XS", "IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"], (0,)),
+    "IQ1_M": (48,),
 }  # fmt: skip
 MIXTURE = ["Q4_K", "Q6_K", "Q8_0", "Q5_K", "Q5_0", "IQ4_XS", "Q3_K", "MXFP4", "Q2_K", "F16", "Q4_1", "IQ2_XS", "BF16"]
 MIXTURE += ["IQ1_S", "Q4_0", "IQ3_S", "IQ4_NL", "TQ2_0", "Q5_1"]
@@ -48,7 +49,12 @@ def random_blocks(kind, shape, deviation, seed=0):
     scale, *offset = SCALES[kind.name]
 
     def set_scales(values):
-        halves[:, scale // 2] = values
+        if kind == Type.IQ1_M:  # Its scale is the top nibbles of four words.
+            pieces = np.float16(values).view(np.uint16)[..., None] >> np.arange(0, 16, 4, dtype=np.uint16) << 12
+            words = halves.view(np.uint16)[:, scale // 2 :]
+            words[:] = words & 0x0FFF | pieces
+        else:
+            halves[:, scale // 2] = values
         if offset:
             halves[:, offset[0] // 2] = values * offset[1]
 

@@ -1,6 +1,6 @@
 """The IQ1 to IQ3 types: memory against the file, and decode speed against a peer, both without a server.
 
-LLAMA_BENCH is the peer's command, such as "ik_llama.cpp/build/bin/llama-bench -rtr 0,1". Its best result counts.
+LLAMA_BENCH has the peer's llama-bench command, or one on each line, such as with -rtr 0 and -rtr 1. The best counts.
 """
 
 import json
@@ -38,12 +38,17 @@ def against_a_peer() -> dict[str, float]:
 def one_file(path: Path, name: str) -> dict[str, float]:
     _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
     rows = {"memory / file": lattice_format(name).row_bytes(256) / block_bytes, "tokens/s": our_speed(path)}
-    if command := shlex.split(os.environ.get("LLAMA_BENCH", "")):
-        options = f"-p 0 -n {TOKENS} -r {REPEATS} -t {THREADS} -o json".split()
-        report = subprocess.run([*command, "-m", path, *options], capture_output=True, check=True).stdout
-        theirs = max(max(run["samples_ts"]) for run in json.loads(report))
+    if commands := os.environ.get("LLAMA_BENCH", "").strip().splitlines():
+        theirs = max(peer_speed(command, path) for command in commands)
         rows |= {"the peer's tokens/s": theirs, "ratio": rows["tokens/s"] / theirs}
     return rows
+
+
+def peer_speed(command: str, path: Path) -> float:
+    options = shlex.split(f"{command} -p 0 -n {TOKENS} -r {REPEATS} -t {THREADS} -o json")
+    report = subprocess.run([*options, "-m", path], capture_output=True, check=True, text=True).stdout
+    [run] = json.loads(report[report.index("[") :])
+    return max(run["samples_ts"])
 
 
 def our_speed(path: Path) -> float:
@@ -70,7 +75,8 @@ def write_model(path: Path, kind: gguf.GGMLQuantizationType) -> None:
     }
     writer = gguf.GGUFWriter(path, "llama")
     for key, value in keys.items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        usual = gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if isinstance(value, int) else usual)
     vocabulary = len(keys["tokenizer.ggml.tokens"])
     writer.add_tensor("token_embd.weight", np.random.default_rng(0).standard_normal((vocabulary, HIDDEN), np.float32))
     writer.add_tensor("output_norm.weight", np.ones(HIDDEN, np.float32))

@@ -56,6 +56,7 @@ class WeightFormat:
     table: tuple[int, ...] = ()  # ...or the code's entry here: 16 numbers from -128 to 127.
     e4m3: bool = False  # For `FP8` alone, whose code is a float.
     codebook: Codebook | None = None  # If there is one, its keys are held in place of the codes.
+    reordered: bool = False  # If so, columns are held in an order of their own, in which the activations are read.
 
     block: int = CHUNK
     scale_dtype: str = "float16"  # The dtype of scales and offsets.
@@ -94,6 +95,14 @@ class WeightFormat:
         chunks = -(-inputs // CHUNK)
         codes = self.codebook.row_bytes(chunks) if self.codebook else chunks * CHUNK * self.bits // 8
         return codes + self.blocks(inputs) * -(-self.header_bits // 16) * 2
+
+    def shard_row_bytes(self, columns: range, inputs: int) -> int:
+        """Return the bytes of a row's slice, which must stay quantized. With reordered columns, this is an estimate."""
+        if self.reordered and len(columns) < inputs:
+            # The slice has some columns of every block, and those are padded to whole chunks.
+            held = max(len(columns) + self.blocks(inputs) * CHUNK // 2, self.blocks(inputs) * CHUNK)
+            return replace(self, block=CHUNK).row_bytes(held)
+        return (self.from_column(columns.start) or self).row_bytes(len(columns))
 
     def from_column(self, start: int) -> "WeightFormat | None":
         """Return the format from column `start` on. A cut in a block shrinks the blocks; one in a chunk gives None."""

@@ -26,6 +26,7 @@ class Quantized:
     offsets: Tensor | None = None  # Shaped and typed like `scales`.
     steps: Tensor | None = None  # [outputs, groups], in uint8
     offset_steps: Tensor | None = None  # Shaped and typed like `steps`.
+    order: Tensor | None = None  # [inputs], in int32: the input that each column multiplies. Padding repeats some.
 
     @property
     def shape(self) -> torch.Size:
@@ -40,10 +41,11 @@ class Quantized:
         return len(self.codes)
 
     def __getitem__(self, rows: slice | Tensor) -> "Quantized":
-        return Quantized(self.format, **{name: part[rows] for name, part in self.parts.items()})
+        return replace(self, **{name: part[rows] for name, part in self.parts.items()})
 
     def columns(self, columns: range) -> "Weight":
         """Slice these columns, in the format that `WeightFormat.from_column` gives."""
+        assert self.order is None
         format = self.format.from_column(columns.start)
         if columns.stop % self.format.run:
             return self.without_codebook().columns(columns)
@@ -70,7 +72,7 @@ class Quantized:
         return replace(self, format=replace(self.format, codebook=None), codes=codes.flatten(1))
 
     def dequantize(self) -> Tensor:
-        """Return the matrix's values in float32."""
+        """Return the matrix's values in float32, with its columns in the order of the inputs."""
         format = self.format
         inputs = self.shape[1]
 
@@ -89,6 +91,8 @@ class Quantized:
             if self.offset_steps is not None:
                 offsets *= spread(self.offset_steps, format.group)
             values -= offsets
+        if self.order is not None:
+            return values.new_zeros(len(values), int(self.order.max()) + 1).index_add_(1, self.order, values)
         return values
 
 
@@ -129,14 +133,22 @@ def dequantize(weight: Weight) -> Tensor:
     return weight.dequantize() if isinstance(weight, Quantized) else weight
 
 
+def can_join(*weights: Weight) -> bool:
+    """Whether the matrices have one format and one order of columns, and so can be made into one."""
+    if len({format_of(weight) for weight in weights}) > 1:
+        return False
+    orders = [weight.order for weight in weights if isinstance(weight, Quantized) and weight.order is not None]
+    return all(torch.equal(order, orders[0]) for order in orders)
+
+
 def map_rows(move: Callable[..., Tensor], *weights: Weight) -> Weight:
     """Apply `move` to matrices of one format. It may cut, join, pad and reorder rows, but not look inside one."""
     quantized = [weight for weight in weights if isinstance(weight, Quantized)]
     if not quantized:
         return move(*weights)
-    assert all(format_of(weight) == quantized[0].format for weight in weights)
+    assert can_join(*weights)
     moved = {name: move(*(weight.parts[name] for weight in quantized)) for name in quantized[0].parts}
-    return Quantized(quantized[0].format, **moved)
+    return replace(quantized[0], **moved)
 
 
 def concatenate(*weights: Weight) -> Weight:

@@ -283,7 +283,7 @@ class ReferenceAttention:
 
 def matmul(x: Tensor, weights: Matrices, number: int) -> Tensor:
     matrix = stacks.dequantize(weights, number).to(x.dtype) if weights.format else weights.data[number]
-    return F.linear(x, matrix)
+    return F.linear(x[:, weights.parts["order"][number]] if "order" in weights.parts else x, matrix)
 
 
 def swiglu(x: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
     data, high              [count, outputs, words]. The low 8, 4 or 2 bits of the codes, and any other 2 or 1.
     scales, zeros, offsets  [count, blocks, outputs]
     steps                   [count, bytes, outputs]. Each group's step and then its offset's, end to end.
+    order                   [count, inputs], if the format is reordered.
 
 A word has eight codes, so it has a byte for each of their bits. A chunk's pairs of inputs are dealt out in turn to its
 four words, as a tensor core deals them out to four threads. Words and bytes fill from the lowest bit up.
@@ -26,16 +27,19 @@ from latentserve.kernels.types import Matrices
 
 WEIGHTS_AT_ONCE = 1 << 24  # This bounds the copies that packing makes.
 BY_ROW = ("codes", "high")
+BY_MATRIX = ("codebook", "order")  # These parts have no dimension of outputs.
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By the bits of a code that they hold.
 
 
 def pack(
     matrices: Iterable[Weight], count: int, outputs: int, inputs: int, format: WeightFormat, device: torch.device
 ) -> Matrices:
-    stacks: dict[str, Tensor] = {}
+    stacks = empty_order(format, count, inputs, device)
     rows_at_once = max(1, WEIGHTS_AT_ONCE // inputs)
     for number, matrix in enumerate(matrices):
         assert isinstance(matrix, Quantized) and matrix.format == format
+        if matrix.order is not None:
+            stacks["order"][number] = matrix.order
         for first in range(0, max(1, outputs), rows_at_once):  # A matrix with no rows still has its parts.
             rows = slice(first, first + rows_at_once)
             for name, part in compact(matrix[rows], device).items():
@@ -48,8 +52,15 @@ def pack(
     return Matrices(stacks.pop("codes"), count, outputs, inputs, format, stacks)
 
 
+def empty_order(format: WeightFormat, count: int, inputs: int, device: torch.device) -> dict[str, Tensor]:
+    return {"order": torch.empty(count, inputs, dtype=torch.int32, device=device)} if format.reordered else {}
+
+
 def dequantize(weights: Matrices, number: int, rows: slice | Tensor = slice(None)) -> Tensor:
-    """Dequantize to float32. This neither waits for the device nor copies to it, so a CUDA graph can capture it."""
+    """Dequantize to float32, with the columns as they are held.
+
+    This neither waits for the device nor copies to it, so a CUDA graph can capture it.
+    """
     matrix = unpack(weights, number, rows).without_codebook(weights.parts.get("codebook"))
     if matrix.format.table:  # `Quantized` would copy the table to the device.
         format = replace(matrix.format, table=(), bits=8, zero=128)
@@ -68,7 +79,7 @@ def unpack(weights: Matrices, number: int, rows: slice | Tensor = slice(None)) -
     format = weights.format
     assert format
     parts = {
-        name: outputs_first(name, part[number])[rows] for name, part in weights.parts.items() if name != "codebook"
+        name: outputs_first(name, part[number])[rows] for name, part in weights.parts.items() if name not in BY_MATRIX
     }
     if format.e4m3:
         return Quantized(format, weights.data[number, rows], **parts)

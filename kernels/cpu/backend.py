@@ -17,6 +17,7 @@ from latentserve.kernels.cpu.tape import Tape
 from latentserve.kernels.formats import FP8, WeightFormat
 from latentserve.kernels.quantized import Quantized, Weight
 from latentserve.kernels.reference import Kernels
+from latentserve.kernels.stacks import empty_order
 from latentserve.kernels.types import (
     AttentionShape,
     Candidates,
@@ -59,12 +60,15 @@ class CpuKernels(Kernels):
             self.codecs[format] = codecs.load(format)
         codec = self.codecs[format]
         data = huge_empty((count, -(-outputs // width), self.native.packed_bytes(codec, inputs)), torch.uint8)
-        for target, matrix in zip(data, matrices, strict=True):
+        order = empty_order(format, count, inputs, self.device)
+        for number, (target, matrix) in enumerate(zip(data, matrices, strict=True)):
             assert isinstance(matrix, Quantized) and matrix.format == format and matrix.shape == (outputs, inputs)
             parts = codecs.dense_parts(matrix)
             addresses = [None if part is None else part.data_ptr() for part in parts]
             self.native.pack(self.pool, codec, *addresses, outputs, inputs, target.data_ptr())
-        return Matrices(data, count, outputs, inputs, format)
+            if matrix.order is not None:
+                order["order"][number] = matrix.order
+        return Matrices(data, count, outputs, inputs, format, order)
 
     def _stored(self, weights: Matrices) -> tuple[int, int, int | None]:
         """Return a stack's address, its layout as vector.h numbers it, and its codec."""
@@ -94,9 +98,21 @@ class CpuKernels(Kernels):
         return self.linear(self._multiply(x, 0, gate_up, torch.empty(x.shape[0], down.inputs), gated=True), down)
 
     def _multiply(self, x: Tensor, head_stride: int, weights: Matrices, out: Tensor, gated: bool = False) -> Tensor:
+        if "order" in weights.parts:
+            x, head_stride = self._reorder(x, head_stride, weights), weights.inputs
         self.native.linear(
             self.pool, *self._stored(weights), weights.count, weights.outputs,
             weights.inputs, gated, x.data_ptr(), x.shape[0], x.stride(0), head_stride, out.data_ptr(),
+        )  # fmt: skip
+        return out
+
+    def _reorder(self, x: Tensor, head_stride: int, weights: Matrices, picks: Tensor | None = None) -> Tensor:
+        """Return [tokens, matrices, inputs]: a row for each of the matrices that a token picks, or for all of them."""
+        out = torch.empty(len(x), weights.count if picks is None else picks.shape[1], weights.inputs)
+        self.native.reorder(
+            self.pool, x.data_ptr(), len(x), x.stride(0), head_stride, out.shape[1],
+            None if picks is None else picks.data_ptr(), weights.parts["order"].data_ptr(), weights.count,
+            weights.inputs, out.data_ptr(),
         )  # fmt: skip
         return out
 
@@ -110,6 +126,14 @@ class CpuKernels(Kernels):
         return experts, weights
 
     def moe(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
+        if "order" not in gate_up.parts:
+            return self._moe(x, experts, weights, gate_up, down)
+        # Each expert has its own order of inputs, so each of a token's picks is run as a token.
+        rows = self._reorder(x, 0, gate_up, experts.contiguous()).flatten(0, 1)
+        results = self._moe(rows, experts.reshape(-1, 1), weights.reshape(-1, 1), gate_up, down)
+        return results.unflatten(0, experts.shape).sum(1)
+
+    def _moe(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
         x, experts, weights, out = x.contiguous(), experts.contiguous(), weights.contiguous(), torch.empty(x.shape)
         needed = experts.numel() * (down.outputs + down.inputs)
         if self.scratch.numel() < needed:

@@ -22,6 +22,7 @@ SIGNATURES = {
     "linear": "v p pip iiii piii p",
     "route": "v p pii ppii iiiiiid pp",
     "moe": "v p pip pip iii pi ppi pp",
+    "reorder": "v p piiii ppii p",
     "packed_bytes": "i pi",
     "pack": "v pp pppppp ii p",
     "lookup": "v pp pii pi p",

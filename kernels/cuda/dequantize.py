@@ -22,6 +22,7 @@ class Stack(NamedTuple):
     offsets: Any = None
     steps: Any = None
     codebook: Any = None
+    order: Any = None
 
     @classmethod
     def of(cls, matrices: Matrices) -> "Stack":

@@ -116,13 +116,13 @@ def multiply(
     if FORMAT is None or FORMAT.e4m3:
         sums = tl.zeros([rows.shape[0], column.shape[0]], tl.float32)
         for first in range(start, stop, DEPTH):
-            values = read_values(rows, live, first, inputs, DEPTH)
+            values = read_values(rows, live, stack, number, first, inputs, DEPTH)
             sums = add_floats(sums, values, stack, number, first, column, outputs, inputs, HAS_FP8)
     else:
         # Weights go on the left, the only side that Hopper's tensor cores take from registers.
         turned = tl.zeros([column.shape[0], rows.shape[0]], tl.float32)
         for first in range(start, stop, DEPTH):
-            values = read_values(rows, live, first, inputs, DEPTH)
+            values = read_values(rows, live, stack, number, first, inputs, DEPTH)
             weights = dequantize(stack, number, column, first, outputs, inputs, FORMAT, DEPTH).to(values.dtype)
             turned = tl.dot(weights, values.T, turned, input_precision="ieee")
         sums = turned.T
@@ -130,9 +130,20 @@ def multiply(
 
 
 @triton.jit
-def read_values(rows: tl.tensor, live: tl.tensor, first: tl.tensor, inputs: int, DEPTH: tl.constexpr) -> tl.tensor:
+def read_values(
+    rows: tl.tensor,
+    live: tl.tensor,
+    stack: Stack,
+    number: tl.tensor,
+    first: tl.tensor,
+    inputs: int,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
     k = first + tl.arange(0, DEPTH)
-    return tl.load(rows[:, None] + k[None, :], live[:, None] & (k < inputs)[None, :], 0.0)
+    inside = k < inputs
+    if stack.order is not None:
+        k = tl.load(stack.order + number * inputs + k, inside, 0)
+    return tl.load(rows[:, None] + k[None, :], live[:, None] & inside[None, :], 0.0)
 
 
 @triton.jit

@@ -4,6 +4,9 @@ Each function takes the matrices by module and a `quantization_config`. For each
 its name, its tensors by the last part of their names, and the float32 matrix that they stand for.
 """
 
+import re
+import zlib
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -126,7 +129,9 @@ def by_gptq(matrices, details):
     for name, weight in matrices.items():
         if "_proj" in name or (name == "lm_head" and details.get("lm_head")):
             outputs, inputs = weight.shape
-            places = torch.randperm(inputs) if details.get("desc_act") else torch.arange(inputs)
+            # Matrices that read one input have one order.
+            source = torch.Generator().manual_seed(zlib.crc32(re.sub(r"\b(gate|up|q|k|v)_proj", "", name).encode()))
+            places = torch.randperm(inputs, generator=source) if details.get("desc_act") else torch.arange(inputs)
             order = places // (inputs if details["group_size"] == -1 else details["group_size"])
             codes, scales, zeros, meant = round_by_groups(weight, bits, order)
             tensors = {

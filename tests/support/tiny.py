@@ -100,6 +100,7 @@ CONFIGS = {
     "v3-compressed": ("DeepseekV3Config", IN_GROUPS),
     "v3-nvfp4": ("DeepseekV3Config", IN_GROUPS),
     "v3-awq": ("DeepseekV3Config", IN_GROUPS | {"v_head_dim": 64, "moe_intermediate_size": 128}),
+    "v3-desc-act": ("DeepseekV3Config", IN_GROUPS | {"v_head_dim": 48, "moe_intermediate_size": 128}),
     "qwen2-gptq": ("Qwen2Config", IN_GROUPS | {"num_attention_heads": 4, "num_key_value_heads": 4}),
 }
 MIXED = compressed(
@@ -132,6 +133,7 @@ PUBLISHED = {
     "v3-nvfp4": {"quantization_config": NVFP4},
     "v3-awq": {"quantization_config": AWQ},
     "qwen2-gptq": {"quantization_config": GPTQ},
+    "v3-desc-act": {"quantization_config": GPTQ | {"desc_act": True}},
 }
 WRAPPERS = {"kimi-k25": "kimi_k25", "mistral4": "mistral3"}
 

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from latentserve.kernels.quantized import Weight, dequantize
+from latentserve.kernels.quantized import Quantized, Weight, dequantize
 from latentserve.workers.checkpoint.fingerprint import fingerprint
 from latentserve.workers.checkpoint.manifest import Manifest
 from latentserve.workers.checkpoint.mapped import READ_AHEAD_THREADS, SafetensorsFile
-from latentserve.workers.checkpoint.schemes.encodings import Encoding
 from latentserve.workers.checkpoint.schemes.readers import StoredMatrix, as_slice
+from latentserve.workers.layers.weight_spec import WeightSpec
 
 
 class Checkpoint:
@@ -22,18 +23,21 @@ class Checkpoint:
         paths = {header.path for header in self.manifest.found.values()}
         self.files = {path: SafetensorsFile(path) for path in paths}
         self.readers = ThreadPoolExecutor(READ_AHEAD_THREADS, "read-ahead")
+        self.usual: dict[str, bool] = {}  # The answers of `_has_usual_groups`, by declared name.
+        self.sorters = find_sorters(self.manifest)
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weight:
-        encoding = self.manifest.encoding(name)
-        if encoding is None:
-            values = self._tensor(name)[as_slice(rows)]
-            values = values if columns is None else values[:, as_slice(columns)]
-            return values.float() if values.dtype == torch.float64 else values
-        spec = self.manifest.weights[name]
-        outputs, inputs = spec.shape
-        matrix = self._matrix(name, encoding)
-        weight = matrix.read(range(outputs) if rows is None else rows, range(inputs) if columns is None else columns)
-        return weight if self.model.format_of(spec) else dequantize(weight)
+        """A sortable matrix whose columns were reordered is read sorted, and so are the rows that feed it."""
+        sorter = self.sorters.get(name)
+        if not (sorter and self._has_usual_groups(self.manifest.weights[sorter])):
+            return self._read(name, rows, columns)
+        if sorter != name:
+            order = self._matrix(sorter).column_groups.argsort(stable=True)
+            return self._read(name, None, columns)[order[as_slice(rows)]]
+        whole = self._read(name, rows, None)
+        assert isinstance(whole, Quantized)
+        in_place = replace(whole, format=replace(whole.format, reordered=False), order=None)
+        return in_place if columns is None else in_place.columns(columns)
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
         self.readers.submit(self._prefetch, name, rows)
@@ -44,6 +48,29 @@ class Checkpoint:
     def fingerprint(self, thorough: bool, progress: Callable[[int], object]) -> str:
         return fingerprint(self.manifest.config, self.manifest.files, thorough, progress)
 
+    def _read(self, name: str, rows: range | None, columns: range | None) -> Weight:
+        encoding = self.manifest.encoding(name)
+        if encoding is None:
+            values = self._tensor(name)[as_slice(rows)]
+            values = values if columns is None else values[:, as_slice(columns)]
+            return values.float() if values.dtype == torch.float64 else values
+        spec = self.manifest.weights[name]
+        outputs, inputs = spec.shape
+        matrix = self._matrix(name)
+        weight = matrix.read(range(outputs) if rows is None else rows, range(inputs) if columns is None else columns)
+        stays_quantized = self.model.format_of(spec) and (not encoding.reordered or self._has_usual_groups(spec))
+        return weight if stays_quantized else dequantize(weight)
+
+    def _has_usual_groups(self, spec: WeightSpec) -> bool:
+        """Whether a reordered stack is as quantizers leave it: with full groups, which fused matrices share."""
+        if spec.name not in self.usual:
+            names = spec.name, spec.fused_with or spec.name
+            pairs = ([self._matrix(name.format(expert)) for name in names] for expert in range(spec.stack or 1))
+            self.usual[spec.name] = all(
+                own.has_full_groups() and torch.equal(own.column_groups, other.column_groups) for own, other in pairs
+            )
+        return self.usual[spec.name]
+
     def _prefetch(self, name: str, rows: range | None) -> None:
         encoding = self.manifest.encoding(name)
         is_transposed = encoding is not None and encoding.transposed
@@ -53,8 +80,9 @@ class Checkpoint:
                 header = self.manifest.found[tensor]
                 self.files[header.path].prefetch(header.name, rows if has_the_rows else None, header.piece)
 
-    def _matrix(self, name: str, encoding: Encoding) -> StoredMatrix:
+    def _matrix(self, name: str) -> StoredMatrix:
         module = name.removesuffix(".weight")
+        encoding = self.manifest.encodings[module]
         optional = [tensor for tensor, stored in self.manifest.tensors(name).items() if stored.optional]
         extras = frozenset(tensor.rpartition(".")[2] for tensor in optional if tensor in self.manifest.found)
         return StoredMatrix(module, encoding, lambda suffix: self._tensor(f"{module}.{suffix}"), extras)
@@ -62,3 +90,15 @@ class Checkpoint:
     def _tensor(self, name: str) -> Tensor:
         header = self.manifest.found[name]
         return self.files[header.path].tensor(header.name, header.piece)
+
+
+def find_sorters(manifest: Manifest) -> dict[str, str]:
+    """Map each sortable matrix that was reordered, and the two that feed it, to that matrix."""
+    sorters = {}
+    for name, spec in manifest.weights.items():
+        encoding = manifest.encoding(name)
+        if spec.sortable and spec.reads and encoding and encoding.reordered and manifest.model.format_of(spec):
+            feeder = manifest.weights[spec.reads.format(spec.expert)]
+            feeders = (each.format(spec.expert) for each in (feeder.name, feeder.fused_with or feeder.name))
+            sorters |= dict.fromkeys([name, *feeders], name)
+    return sorters

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from latentserve.kernels.quantized import format_of, map_rows
+from latentserve.kernels.quantized import can_join, map_rows
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import Matrices
 from latentserve.workers.layers.loading import Weights
@@ -24,7 +24,7 @@ class Linear:
 
     def load(self, weights: Weights) -> None:
         matrices = [weights.read(name) for name in self.names]
-        if self.arrange and len({format_of(matrix) for matrix in matrices}) == 1:
+        if self.arrange and can_join(*matrices):
             matrices = [map_rows(self.arrange, *matrices)]
         elif self.arrange:
             counts = [len(matrix) for matrix in matrices]

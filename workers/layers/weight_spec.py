@@ -37,6 +37,7 @@ class WeightSpec(NamedTuple):
     reads: str | None = None  # The weight whose output is this matrix's input, with only linear maps between them.
     row_of_column: Callable[[Any], Any] | None = None  # Maps columns to that weight's rows, if they are not the same.
     fused_with: str | None = None  # A matrix that must have the same format.
+    sortable: bool = False  # Its columns may be permuted, if the rows of `reads` and of that one's `fused_with` are.
 
     # For routed experts.
     stack: int = 0  # The number of experts in the layer.

@@ -108,10 +108,11 @@ def tensor_bytes(model: ModelSpec, weight: WeightSpec, dtype_bytes: int) -> tupl
     if weight.role is Role.FLOAT32:
         return 4 * size, 4 * size
     format = model.format_of(weight)
-    if format and weight.columns:
-        format = format.from_column(weight.columns.start)
-    inputs = weight.shape[1] if weight.columns is None else len(weight.columns)
-    packed = size // inputs * format.row_bytes(inputs) if format else size * dtype_bytes
+    inputs = weight.shape[1]
+    columns = weight.columns or range(inputs)
+    packed = size * dtype_bytes
+    if format and (format.reordered or format.from_column(columns.start)):
+        packed = size // len(columns) * format.shard_row_bytes(columns, inputs)
     copy = weight.copied * size * dtype_bytes
     return packed + copy, copy + (1 - weight.copied) * packed if weight.decode_reads_copy else packed
 

@@ -1,6 +1,7 @@
 """One matrix in each encoding, against the package that defines it."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import shapes
@@ -52,7 +53,7 @@ CASES = {
     **{f"gptq int{bits}": (gptq(bits=bits), bits + 0.25) for bits in (2, 3, 4, 8)},
     "gptq v2": (gptq(checkpoint_format="gptq_v2"), 4.25),
     "gptq, whole rows": (gptq(group_size=-1, desc_act=True), 4.2),
-    "gptq, reordered": (gptq(desc_act=True), None),
+    "gptq, reordered": (gptq(desc_act=True), 4.3),
 }
 # What AutoGPTQ 0.7.1 packs `COUNTING` into, as one output's codes and as 32 outputs' zero points.
 COUNTING = torch.arange(32) * 5 + torch.arange(32) // 8
@@ -105,7 +106,8 @@ def test_any_slice_has_the_values_that_were_stored_in_the_format_that_is_planned
         rows = range(*sorted(draw.sample(range(OUTPUTS + 1), 2)))
         columns = range(start, draw.choice([INPUTS, draw.randrange(start + 1, INPUTS)]))
         found = stored.read(rows, columns)
-        assert format_of(found) == (format and format.from_column(start))
+        is_padded = format and format.reordered and len(columns) < INPUTS
+        assert format_of(found) == (replace(format, block=32) if is_padded else format and format.from_column(start))
         # Where the file's scale divides, a reciprocal stands for it.
         tolerance = 3e-7 if format and format.table else 0
         torch.testing.assert_close(dequantize(found), meant[rows][:, columns], rtol=tolerance, atol=0)

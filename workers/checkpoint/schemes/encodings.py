@@ -46,12 +46,13 @@ class Encoding:
     def format(self) -> WeightFormat | None:
         """The format that holds these values, or None if the weights of a block do not share a scale."""
         block = math.gcd(self.group or 0, LARGEST_BLOCK)
-        if self.reordered or block % CHUNK:
+        if block % CHUNK:
             return None
         zero = 1 << self.bits - 1 if self.symmetric else 0
         return WeightFormat(
-            bits=self.bits, zero=zero, block=block, scale_dtype=self.scale_dtype, has_zeros=not self.symmetric
-        )
+            bits=self.bits, zero=zero, block=block, scale_dtype=self.scale_dtype, has_zeros=not self.symmetric,
+            reordered=self.reordered,
+        )  # fmt: skip
 
     def tensors(self, outputs: int, inputs: int) -> dict[str, Stored]:
         raise NotImplementedError

@@ -1,14 +1,16 @@
 """Some rows and columns of a quantized matrix, from its tensors. No value changes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from latentserve.kernels.formats import CHUNK, WeightFormat
 from latentserve.kernels.quantized import Quantized, Weight, decode_e4m3
 from latentserve.workers.checkpoint.schemes.encodings import Awq, Bytes, Encoding, Float8, Gptq, Nvfp4, Packed
 from latentserve.workers.checkpoint.schemes.packing import unpack, unpack_awq
+from latentserve.workers.checkpoint.schemes.sorting import sort_columns
 from latentserve.workers.protocol.startup import StartupError
 
 E4M3_NAN = 0x7F  # The codes above it are negative.
@@ -26,20 +28,45 @@ class StoredMatrix:
         format = self.encoding.format
         if format is None:
             return self._dequantized(rows, columns)
+        if format.reordered:
+            return self._reordered(format, rows, columns)
         blocks = range(columns.start - columns.start % format.block, columns.stop)
         if isinstance(self.encoding, Nvfp4):
             parts = self._nvfp4_scales(self.encoding, rows, blocks)
         else:
-            groups = self._groups(blocks[:: format.block])
-            parts = {"scales": self._scales(rows, groups).to(getattr(torch, format.scale_dtype))}
-            if format.has_zeros:
-                parts["zeros"] = self._zeros(rows, groups)
+            parts = self._headers(format, rows, self._groups(blocks[:: format.block]))
         weight = Quantized(format, self._codes(rows, blocks), **parts)
         return weight.columns(range(columns.start - blocks.start, len(blocks)))
 
+    @property
+    def column_groups(self) -> Tensor:
+        return self.tensor(self.encoding.order).long()
+
+    def has_full_groups(self) -> bool:
+        """Whether the columns, once sorted, fall into the same groups as those of a matrix that is not reordered."""
+        self._check_extras()
+        groups = self.column_groups
+        return torch.equal(groups.bincount(), self._groups(range(len(groups))).bincount())
+
+    def _reordered(self, format: WeightFormat, rows: range, columns: range) -> Quantized:
+        """A slice has only some columns of each group, so it gets the smallest blocks, and padding."""
+        groups = self.column_groups[as_slice(columns)]
+        if len(columns) < len(self.column_groups) or not self.has_full_groups():
+            format = replace(format, block=CHUNK)
+        order, is_padding = sort_columns(groups, format.block)
+        parts = self._headers(format, rows, groups[order[:: format.block]])
+        codes = self._codes(rows, columns).gather(1, order.expand(len(rows), -1))
+        padding = is_padding.nonzero().flatten()
+        codes[:, padding] = parts["zeros"][:, padding // format.block] if format.has_zeros else format.zero
+        return Quantized(format, codes, **parts, order=order.int())
+
+    def _headers(self, format: WeightFormat, rows: range, groups: Tensor) -> dict[str, Tensor]:
+        scales = {"scales": self._scales(rows, groups).to(getattr(torch, format.scale_dtype))}
+        return scales | {"zeros": self._zeros(rows, groups)} if format.has_zeros else scales
+
     def _dequantized(self, rows: range, columns: range) -> Tensor:
         encoding = self.encoding
-        groups = self.tensor(encoding.order)[as_slice(columns)] if encoding.reordered else self._groups(columns)
+        groups = self.column_groups[as_slice(columns)] if encoding.reordered else self._groups(columns)
         codes = self._codes(rows, columns)
         if isinstance(encoding, Float8):
             return decode_e4m3(codes).mul_(self._scales(rows, groups).float())
@@ -108,7 +135,7 @@ class StoredMatrix:
             if self.tensor(name).any():
                 raise self._refusal(name, "is not zero, but config.json has no place for it")
         if encoding.reordered or encoding.order in self.extras:
-            order = self.tensor(encoding.order).long()
+            order = self.column_groups
             in_turn = self._groups(range(len(order)))
             if not encoding.reordered and not torch.equal(order, in_turn):
                 raise self._refusal(encoding.order, "reorders the columns; declare desc_act or actorder in config.json")

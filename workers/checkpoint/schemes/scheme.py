@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from latentserve.kernels.formats import CHUNK, WeightFormat
@@ -39,7 +39,15 @@ def held_formats(encoding_of: EncodingOf) -> Callable[[WeightSpec], WeightFormat
         formats = {encoding.format if encoding else None for encoding in set(map(encoding_of, modules))}
         return formats.pop() if len(formats) == 1 else None
 
-    return lambda weight: shared(frozenset([weight.name, weight.fused_with or weight.name]), weight.stack)
+    def format_of(weight: WeightSpec) -> WeightFormat | None:
+        format = shared(frozenset([weight.name, weight.fused_with or weight.name]), weight.stack)
+        if not (format and format.reordered):
+            return format
+        if weight.name == "model.embed_tokens.weight":  # Lookups do not put columns back in order.
+            return None
+        return replace(format, reordered=not weight.sortable)
+
+    return format_of
 
 
 def in_layer(module: str) -> bool:

@@ -27,4 +27,4 @@ def swiglu_weights(hidden: int, width: int, columns: range, suffix: str = "") ->
         for name, other in [("gate", "up"), ("up", "gate")]:
             names = f"{name}_proj", f"ffn_{name}{suffix}"
             yield matrix(*names, width, hidden, rows=columns, reads=BLOCK_INPUT, fused_with=f"{other}_proj")
-        yield matrix("down_proj", f"ffn_down{suffix}", hidden, width, columns=columns, reads="up_proj")
+        yield matrix("down_proj", f"ffn_down{suffix}", hidden, width, columns=columns, reads="up_proj", sortable=True)

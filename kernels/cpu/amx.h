@@ -32,6 +32,18 @@ INLINE void amx_configure(const int depth) {
 // A thread that holds tiles makes each of its context switches save 8 KB.
 INLINE void amx_release(void) { __asm__ volatile("tilerelease"); }
 
+typedef struct { const char *start; i64 stride; } Strided;
+
+// A tile is loaded from 16 rows at one stride. Find such rows for `bytes` of the first rows of `x`, from `offset` on.
+// Rows that are fewer or lie at uneven distances, as an expert's do, are copied to `spare`.
+INLINE Strided amx_rows(const void *const *x, i64 rows, i64 offset, i64 bytes, void *spare) {
+    i64 stride = rows < AMX_ROWS ? 0 : (const char *)x[1] - (const char *)x[0], even = stride != 0;
+    for (i64 row = 2; even && row < AMX_ROWS; row++) even = (const char *)x[row] - (const char *)x[row - 1] == stride;
+    if (even || rows == 1) return (Strided){(const char *)x[0] + offset, stride};
+    for (i64 row = 0; row < MIN(rows, AMX_ROWS); row++) memcpy((char *)spare + row * bytes, (const char *)x[row] + offset, bytes);
+    return (Strided){spare, bytes};
+}
+
 // Tiles are named by digits, and strides are in bytes.
 #define AMX_ZERO(tile) __asm__ volatile("tilezero %%tmm" #tile ::)
 #define AMX_LOAD(tile, from, stride) \

@@ -56,35 +56,24 @@ INLINE void tile_pairs(const int rows, Slab slab, const void *const *x, vec (*re
 }
 
 #if AMX
-typedef struct { const Activation *start; i64 stride; } Strided;
-
-// A tile is loaded from 16 rows at one stride. Any others, as an expert's or a decode's are, go through `spare`.
-INLINE Strided strided(Slab slab, const void *const *x, i64 rows, Activation (*spare)[SLAB + CHUNK]) {
-    i64 stride = rows < AMX_ROWS ? 0 : (const char *)x[1] - (const char *)x[0], even = stride != 0;
-    for (i64 row = 2; even && row < AMX_ROWS; row++) even = (const char *)x[row] - (const char *)x[row - 1] == stride;
-    if (even || rows == 1) return (Strided){(const Activation *)x[0] + slab.first, stride};
-    for (i64 row = 0; row < MIN(rows, AMX_ROWS); row++)
-        memcpy(spare[row], (const Activation *)x[row] + slab.first, slab.depth * sizeof(Activation));
-    return (Strided){spare[0], sizeof(spare[0])};
-}
-
 // Like `tile_pairs`, for up to two tiles of rows. Here the result does depend on where the slabs end.
 static void tile_pairs_amx(i64 rows, Slab slab, const void *const *x, vec (*restrict sums)[2], Ahead ahead) {
-    _Alignas(64) Activation spare[2][AMX_ROWS][SLAB + CHUNK];
+    _Alignas(64) Activation spare[2][AMX_ROWS][SLAB];
     _Alignas(64) vec dots[2 * AMX_ROWS][2];
     int both = rows > AMX_ROWS;
-    Strided upper = strided(slab, x, rows, spare[0]);
-    Strided lower = both ? strided(slab, x + AMX_ROWS, rows - AMX_ROWS, spare[1]) : upper;
+    i64 offset = slab.first * sizeof(Activation), bytes = slab.depth * sizeof(Activation);
+    Strided upper = amx_rows(x, rows, offset, bytes, spare[0]);
+    Strided lower = both ? amx_rows(x + AMX_ROWS, rows - AMX_ROWS, offset, bytes, spare[1]) : upper;
     AMX_ZERO(0); AMX_ZERO(1); AMX_ZERO(2); AMX_ZERO(3);
     for (i64 k = 0; k < slab.depth; k += CHUNK) {
         for (i64 done = 0; done < CHUNK * ahead.pace; done += 64) __builtin_prefetch(ahead.start + k * ahead.pace + done, 0, 2);
-        AMX_LOAD(4, upper.start + k, upper.stride);
+        AMX_LOAD(4, upper.start + k * sizeof(Activation), upper.stride);
         AMX_LOAD(6, slab.pairs + k, 2 * sizeof(uvec));
         AMX_DOT_PAIRS(0, 4, 6);
         AMX_LOAD(7, slab.pairs + k + 1, 2 * sizeof(uvec));
         AMX_DOT_PAIRS(1, 4, 7);
         if (!both) continue;
-        AMX_LOAD(5, lower.start + k, lower.stride);
+        AMX_LOAD(5, lower.start + k * sizeof(Activation), lower.stride);
         AMX_DOT_PAIRS(2, 5, 6);
         AMX_DOT_PAIRS(3, 5, 7);
     }

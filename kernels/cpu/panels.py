@@ -69,7 +69,7 @@ def fill_narrow(panels: Tensor, rows: Tensor) -> bool:
 def fill(panels: Tensor, rows: Tensor) -> None:
     """panels: [panels, inputs, width]. A vector of the even columns comes before one of the odd columns."""
     count, inputs, width = panels.shape
-    if inputs > rows.shape[1]:
+    if inputs > rows.shape[1] or rows.storage_offset() % 2:  # The copy starts at a whole lane.
         rows = F.pad(rows, (0, inputs - rows.shape[1]))
     # A lane has 32 bits, so in bf16 it holds two neighbouring inputs.
     lanes = rows.to(panels.dtype).flatten().contiguous().view(torch.int32)

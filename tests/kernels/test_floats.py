@@ -87,6 +87,12 @@ def test_experts_give_a_token_the_same_bits_alone_and_among_others(kernels):
         assert torch.equal(alone[0], together[token])
 
 
+def test_weights_may_be_a_view_that_starts_anywhere_or_is_transposed():
+    kernels, flat = CpuKernels(torch.bfloat16, 1), torch.randn(1 + 64 * 64).bfloat16()
+    for matrix in (flat[1:].view(64, 64), flat[1:].view(64, 64).T, flat[:-1].view(64, 64).T):
+        assert torch.equal(kernels.linear(torch.eye(64), kernels.pack([matrix], 1, 64, 64)), matrix.T.float())
+
+
 def test_float32_rounds_no_activation_for_fp8_weights():
     kernels, x = CpuKernels(torch.float32, 1), torch.randn(9, 301)
     packed, values = matrix_of(kernels, "fp8", 301)

@@ -14,6 +14,7 @@ from latentserve.kernels.cpu import TAPED_BATCHES, build, codecs, panels
 from latentserve.kernels.cpu.attention import CACHE_TYPES, CpuAttention, CpuPrefill
 from latentserve.kernels.cpu.panels import huge_empty
 from latentserve.kernels.cpu.tape import Tape
+from latentserve.kernels.cpu.tuning import Tuner
 from latentserve.kernels.formats import FP8, WeightFormat
 from latentserve.kernels.quantized import Quantized, Weight
 from latentserve.kernels.reference import Kernels
@@ -43,6 +44,7 @@ class CpuKernels(Kernels):
         self.native = build.load()
         self.pool = self.native.pool_open(threads)
         weakref.finalize(self, self.native.pool_close, self.pool).atexit = False
+        self.tuner = Tuner(self.native, self.pool, threads)
         self.scratch = torch.empty(0)
         self.codecs: dict[WeightFormat, int] = {}
 
@@ -68,6 +70,8 @@ class CpuKernels(Kernels):
             self.native.pack(self.pool, codec, *addresses, outputs, inputs, target.data_ptr())
             if matrix.order is not None:
                 order["order"][number] = matrix.order
+        if self.bf16:
+            self.tuner.note_weights(codec, data.nbytes)
         return Matrices(data, count, outputs, inputs, format, order)
 
     def _stored(self, weights: Matrices) -> tuple[int, int, int | None]:
@@ -95,7 +99,14 @@ class CpuKernels(Kernels):
         return self._multiply(x, x.stride(1), weights, torch.empty(x.shape[0], weights.count, weights.outputs))
 
     def mlp(self, x: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
-        return self.linear(self._multiply(x, 0, gate_up, torch.empty(x.shape[0], down.inputs), gated=True), down)
+        between = self._scratch(x.shape[0] * down.inputs).view(x.shape[0], down.inputs)
+        return self.linear(self._multiply(x, 0, gate_up, between, gated=True), down)
+
+    def _scratch(self, size: int) -> Tensor:
+        """Return memory that the next kernel uses again. A new tensor this large would fault on every page."""
+        if self.scratch.numel() < size:
+            self.scratch = huge_empty((size,), torch.float32)
+        return self.scratch[:size]  # A tape keeps this view alive, though a larger step replaces the whole.
 
     def _multiply(self, x: Tensor, head_stride: int, weights: Matrices, out: Tensor, gated: bool = False) -> Tensor:
         if "order" in weights.parts:
@@ -135,10 +146,7 @@ class CpuKernels(Kernels):
 
     def _moe(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
         x, experts, weights, out = x.contiguous(), experts.contiguous(), weights.contiguous(), torch.empty(x.shape)
-        needed = experts.numel() * (down.outputs + down.inputs)
-        if self.scratch.numel() < needed:
-            self.scratch = huge_empty((needed,), torch.float32)
-        scratch = self.scratch[:needed]  # A tape keeps this view alive, though a larger step replaces the whole.
+        scratch = self._scratch(experts.numel() * (down.outputs + down.inputs))
         self.native.moe(
             self.pool, *self._stored(gate_up), *self._stored(down),
             down.count, down.outputs, down.inputs, x.data_ptr(), x.shape[0],
@@ -150,7 +158,7 @@ class CpuKernels(Kernels):
         out = torch.empty(x.shape)
         add = None if add is None else add.contiguous()
         self.native.norm(
-            x.data_ptr(), x.shape[0], x.stride(0), x.shape[1], None if add is None else add.data_ptr(),
+            self.pool, x.data_ptr(), x.shape[0], x.stride(0), x.shape[1], None if add is None else add.data_ptr(),
             weight.data_ptr(), epsilon, out.data_ptr(),
         )  # fmt: skip
         return out

@@ -18,6 +18,7 @@ OPTIONS = ["-O3", "-std=gnu11", "-ffp-contract=fast"]
 SIGNATURES = {
     "pool_open": "p i",
     "pool_close": "v p",
+    "pool_tuning": "p p",
     "panel_width": "i",
     "linear": "v p pip iiii piii p",
     "route": "v p pii ppii iiiiiid pp",
@@ -28,7 +29,7 @@ SIGNATURES = {
     "lookup": "v pp pii pi p",
     "attend": "v p piii piii i p iiiii ipppp iiid pp",
     "attend_expanded": "v p piii piii piii piii i ippp iid pp",
-    "norm": "v piii pp d p",
+    "norm": "v p piii pp d p",
     "rotate_and_store": "v piiii piii pd ppp ii",
     "choose_rows": "v p piii pi iiii pii ppp p",
     "threshold": "v p pp ii p",

@@ -10,6 +10,17 @@ typedef struct {
     i64 outputs, inputs;
 } Parts;
 
+// Choices that change a matmul's speed and never its result. tuning.py measures them, and has the same fields.
+typedef struct {
+    i64 lead;         // How far ahead of its reads a thread prefetches weights, in bytes.
+    i64 locality;     // The cache that it prefetches them into, as __builtin_prefetch numbers them.
+    i64 task_bytes;   // The weights that a task reads.
+    i64 block_bytes;  // The activations that stay in the L2 cache while panels stream past.
+    i64 tile_rows;    // The most rows in a tile of a large batch: 3 or more.
+} Tuning;
+
+Tuning *pool_tuning(Pool *pool);
+
 typedef struct {
     i64 (*panel_bytes)(i64 inputs);
     // Write the panel that starts at this output.
@@ -20,5 +31,6 @@ typedef struct {
     i64 (*rounded_bytes)(i64 inputs);
     void (*round)(const float *x, i64 inputs, void *rounded);
     // sums[row] = rounded[row] times the panel.
-    void (*multiply)(const void *panel, i64 inputs, const void *const *rounded, i64 rows, vec (*sums)[2]);
+    void (*multiply)(const void *panel, i64 inputs, const void *const *rounded, i64 rows, vec (*sums)[2],
+                     const Tuning *tuning);
 } Codec;

@@ -27,7 +27,7 @@ INLINE void tile_exact(const int rows, const int format, const void *panel, i64 
 }
 
 // With several tiles, each prefetches its share of the next panel, so that memory never waits for arithmetic.
-static void multiply_float32(const void *panel, i64 inputs, const void *const *x, i64 rows, vec (*sums)[2]) {
+static void multiply_float32(const void *panel, i64 inputs, const void *const *x, i64 rows, vec (*sums)[2], const Tuning *tuning) {
     Ahead ahead = {(const char *)panel + (rows > TILE ? float32_bytes(inputs) : LEAD), CEIL(float32_bytes(1), CEIL(rows, TILE))};
     EACH_TILE(rows) {
         WITH_COUNT(size, tile_exact(count, FLOAT32, panel, inputs, x + row, sums + row, ahead));
@@ -35,7 +35,7 @@ static void multiply_float32(const void *panel, i64 inputs, const void *const *x
     }
 }
 
-static void multiply_fp8(const void *panel, i64 inputs, const void *const *x, i64 rows, vec (*sums)[2]) {
+static void multiply_fp8(const void *panel, i64 inputs, const void *const *x, i64 rows, vec (*sums)[2], const Tuning *tuning) {
     EACH_TILE(rows) WITH_COUNT(size, tile_exact(count, FP8, panel, inputs, x + row, sums + row, (Ahead){0}));
 }
 
@@ -102,7 +102,7 @@ INLINE void multiply_pairs(const int format, const void *panel, i64 inputs, cons
 }
 
 #define PAIRS_MULTIPLY(name, format) \
-    static void name(const void *panel, i64 inputs, const void *const *x, i64 rows, vec (*sums)[2]) { \
+    static void name(const void *panel, i64 inputs, const void *const *x, i64 rows, vec (*sums)[2], const Tuning *tuning) { \
         multiply_pairs(format, panel, inputs, x, rows, sums); \
     }
 #define PAIRS_CODEC(bytes, name) {.panel_bytes = bytes, .rounded_bytes = activation_bytes, .round = round_activations, .multiply = name}

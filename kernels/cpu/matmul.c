@@ -2,9 +2,8 @@
 // its even columns and the second its odd ones, which for a gated matrix are the gate and the up rows.
 #include "floats.h"
 
-#define BLOCK_ROWS (8 * TILE)  // The input rows that stay in the L2 cache while panels stream past.
-#define ROUNDED_ROWS (24 * TILE)  // Likewise for quantized activations, which take a byte each.
-#define TASK_BYTES (128 << 10)
+#define FEWEST_ROWS 48  // The bounds of a block's rows. With fewer, unpacking the weights would take too large a share.
+#define MOST_ROWS 384
 
 typedef struct { const char *data; i64 format; const Codec *codec; i64 count, outputs, inputs; } Weights;
 typedef struct { const void *x; float *y; } Row;
@@ -13,6 +12,7 @@ typedef struct {
     Weights weights;
     const Row *rows;
     const Block *blocks;
+    const Tuning *tuning;
     i64 gated, panels, panel_bytes, panels_per_task, tasks_per_block;
 } Product;
 
@@ -32,8 +32,8 @@ static void multiply_task(const void *argument, i64 index) {
     const Product *job = argument;
     Block block = job->blocks[index / job->tasks_per_block];
     const Row *rows = job->rows + block.first;
-    const void *x[ROUNDED_ROWS];
-    _Alignas(64) vec sums[ROUNDED_ROWS][2];
+    const void *x[MOST_ROWS];
+    _Alignas(64) vec sums[MOST_ROWS][2];
     for (i64 row = 0; row < block.rows; row++) x[row] = rows[row].x;
     i64 first = index % job->tasks_per_block * job->panels_per_task;
     vec (*widened)[2] = job->weights.format == WIDENED ? malloc((job->weights.inputs + CHUNK) * sizeof(*widened)) : NULL;
@@ -41,7 +41,9 @@ static void multiply_task(const void *argument, i64 index) {
         const void *panel = job->weights.data + (block.matrix * job->panels + p) * job->panel_bytes;
         const Codec *codec = job->weights.codec;
         if (widened) codec->widen(panel, job->weights.inputs, widened), codec = &float_codecs[FLOAT32], panel = widened;
-        codec->multiply(panel, job->weights.inputs, x, block.rows, sums);
+        for (i64 row = 0; row < block.rows; row++)  // The rows' results lie far apart, and their stores would each miss.
+            for (int i = 0; i < PANEL >> job->gated; i += 16) __builtin_prefetch(rows[row].y + (p * PANEL >> job->gated) + i, 1, 2);
+        codec->multiply(panel, job->weights.inputs, x, block.rows, sums, job->tuning);
         for (i64 row = 0; row < block.rows; row++) store(job, rows[row].y, p * PANEL, sums[row]);
     }
     free(widened);
@@ -61,12 +63,14 @@ static void round_task(const void *argument, i64 index) {
         }
 }
 
+static int rounds(Weights weights) { return weights.format != WIDENED && weights.codec->round; }
+
 // The caller frees `owned`. With a `head_stride` of 0, all matrices share a token's row.
 static Inputs prepare(Pool *pool, Weights weights, const float *x, i64 tokens, i64 token_stride, i64 head_stride) {
     Inputs plain = {(const char *)x, token_stride * sizeof(float), head_stride * sizeof(float)};
-    if (weights.format == WIDENED || !weights.codec->round) return plain;
+    if (!rounds(weights)) return plain;
     i64 heads = head_stride ? weights.count : 1, bytes = weights.codec->rounded_bytes(weights.inputs);
-    char *memory = malloc(tokens * heads * bytes + 1);
+    char *memory = aligned_alloc(64, (tokens * heads * bytes / 64 + 1) * 64);
     Inputs rounded = {memory, heads * bytes, head_stride ? bytes : 0, memory};
     pool_run(pool, round_task, &(Rounding){weights, plain, rounded, tokens, heads}, CEIL(tokens, TILE));
     return rounded;
@@ -74,13 +78,17 @@ static Inputs prepare(Pool *pool, Weights weights, const float *x, i64 tokens, i
 
 // Rows starts[m] to starts[m + 1] go through matrix m.
 static void multiply(Pool *pool, Weights weights, i64 gated, const Row *rows, const i64 *starts) {
-    Block *blocks = malloc((weights.count + starts[weights.count] / BLOCK_ROWS + 1) * sizeof(Block));
-    i64 count = 0, most = weights.format == ROUNDED ? ROUNDED_ROWS : BLOCK_ROWS;
+    const Tuning *tuning = pool_tuning(pool);
+    i64 row_bytes = rounds(weights) ? weights.codec->rounded_bytes(weights.inputs) : weights.inputs * (i64)sizeof(float);
+    i64 count = 0, most = MAX(FEWEST_ROWS, MIN(MOST_ROWS, tuning->block_bytes / MAX(1, row_bytes)));
+    Block *blocks = malloc((weights.count + starts[weights.count] / most + 1) * sizeof(Block));
     for (i64 m = 0; m < weights.count; m++)
-        for (i64 row = starts[m]; row < starts[m + 1]; row += most)
-            blocks[count++] = (Block){m, row, MIN(most, starts[m + 1] - row)};
-    Product job = {weights, rows, blocks, gated, CEIL(weights.outputs, PANEL), weights.codec->panel_bytes(weights.inputs)};
-    job.panels_per_task = MAX(1, TASK_BYTES / MAX(1, job.panel_bytes));
+        for (i64 row = starts[m], left = CEIL(starts[m + 1] - row, most); left; left--) {
+            blocks[count] = (Block){m, row, CEIL(starts[m + 1] - row, left)};
+            row += blocks[count++].rows;
+        }
+    Product job = {weights, rows, blocks, tuning, gated, CEIL(weights.outputs, PANEL), weights.codec->panel_bytes(weights.inputs)};
+    job.panels_per_task = MAX(1, tuning->task_bytes / MAX(1, job.panel_bytes));
     job.tasks_per_block = CEIL(job.panels, job.panels_per_task);
     pool_run(pool, multiply_task, &job, count * job.tasks_per_block);
     free(blocks);

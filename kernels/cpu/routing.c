@@ -1,10 +1,13 @@
 // Which experts each token goes to.
 #include "vector.h"
 
+#define TOKENS_AT_ONCE 16  // A task scores this many tokens against this many experts.
+#define EXPERTS_AT_ONCE 16
+
 typedef struct {
     const float *x, *gate, *bias;
-    i64 stride, hidden, count, chosen, groups, groups_chosen, best_per_group, sigmoid, normalize;
-    float scale, *weights;
+    i64 tokens, stride, hidden, count, chosen, groups, groups_chosen, best_per_group, sigmoid, normalize;
+    float scale, *scores, *weights;
     int32_t *experts;
 } Routing;
 
@@ -28,15 +31,21 @@ static i64 take_best(const float *values, char *taken, i64 count) {
     return best;
 }
 
+static void score_task(const void *argument, i64 index) {
+    const Routing *job = argument;
+    i64 across_experts = CEIL(job->count, EXPERTS_AT_ONCE);
+    i64 first_token = index / across_experts * TOKENS_AT_ONCE, first_expert = index % across_experts * EXPERTS_AT_ONCE;
+    for (i64 e = first_expert; e < MIN(job->count, first_expert + EXPERTS_AT_ONCE); e++)
+        for (i64 token = first_token; token < MIN(job->tokens, first_token + TOKENS_AT_ONCE); token++)
+            job->scores[token * job->count + e] = dot(job->x + token * job->stride, job->gate + e * job->hidden, job->hidden);
+}
+
 static void route_task(const void *argument, i64 token) {
     const Routing *job = argument;
     i64 count = job->count, size = count / job->groups;
-    float scores[count], merit[count], ranks[job->groups], top = -INFINITY, sum = 0;
+    float *scores = job->scores + token * count, merit[count], ranks[job->groups], top = -INFINITY, sum = 0;
     char taken[count], open[job->groups];
-    for (i64 e = 0; e < count; e++) {
-        scores[e] = dot(job->x + token * job->stride, job->gate + e * job->hidden, job->hidden);
-        top = MAX(top, scores[e]);
-    }
+    for (i64 e = 0; e < count; e++) top = MAX(top, scores[e]);
     for (i64 e = 0; e < count; e++) sum += scores[e] = job->sigmoid ? 1 / (1 + expf(-scores[e])) : expf(scores[e] - top);
     for (i64 e = 0; e < count; e++) merit[e] = (scores[e] /= job->sigmoid ? 1 : sum) + job->bias[e];
 
@@ -57,7 +66,9 @@ static void route_task(const void *argument, i64 token) {
 void route(Pool *pool, const float *x, i64 tokens, i64 stride, const float *gate, const float *bias, i64 count, i64 hidden,
            i64 chosen, i64 groups, i64 groups_chosen, i64 best_per_group, i64 sigmoid, i64 normalize, double scale,
            int32_t *experts, float *weights) {
-    Routing job = {x, gate, bias, stride, hidden, count, chosen, groups, groups_chosen, best_per_group, sigmoid, normalize,
-                   scale, weights, experts};
+    Routing job = {x, gate, bias, tokens, stride, hidden, count, chosen, groups, groups_chosen, best_per_group, sigmoid,
+                   normalize, scale, malloc(tokens * count * sizeof(float) + 1), weights, experts};
+    pool_run(pool, score_task, &job, CEIL(tokens, TOKENS_AT_ONCE) * CEIL(count, EXPERTS_AT_ONCE));
     pool_run(pool, route_task, &job, tokens);
+    free(job.scores);
 }

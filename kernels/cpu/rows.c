@@ -1,6 +1,8 @@
 // Work on one token at a time: norms, rotary embeddings and cache writes.
 #include "cache.h"
 
+#define TOKENS_AT_ONCE 16  // The tokens in a task.
+
 static void normalize(const float *x, i64 width, const float *weight, float epsilon, float *restrict y) {
     vec squares = {0};
     float sum = 0;
@@ -12,11 +14,19 @@ static void normalize(const float *x, i64 width, const float *weight, float epsi
     for (i = 0; i < width; i++) y[i] = x[i] * inverse * weight[i];
 }
 
-void norm(float *x, i64 tokens, i64 stride, i64 width, const float *add, const float *weight, double epsilon, float *y) {
-    for (i64 token = 0; token < tokens; token++, x += stride) {
-        if (add) for (i64 i = 0; i < width; i++) x[i] += add[token * width + i];
-        normalize(x, width, weight, epsilon, y + token * width);
+typedef struct { float *x, *y; const float *add, *weight; i64 tokens, stride, width; float epsilon; } Norm;
+
+static void norm_task(const void *argument, i64 index) {
+    const Norm job = *(const Norm *)argument;
+    for (i64 token = index * TOKENS_AT_ONCE; token < MIN(job.tokens, (index + 1) * TOKENS_AT_ONCE); token++) {
+        float *x = job.x + token * job.stride;
+        if (job.add) for (i64 i = 0; i < job.width; i++) x[i] += job.add[token * job.width + i];
+        normalize(x, job.width, job.weight, job.epsilon, job.y + token * job.width);
     }
+}
+
+void norm(Pool *pool, float *x, i64 tokens, i64 stride, i64 width, const float *add, const float *weight, double epsilon, float *y) {
+    pool_run(pool, norm_task, &(Norm){x, y, add, weight, tokens, stride, width, epsilon}, CEIL(tokens, TOKENS_AT_ONCE));
 }
 
 static void rotate(float *restrict x, const float *cos_sin, i64 width) {

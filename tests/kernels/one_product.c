@@ -24,7 +24,7 @@ int main(int count, char **arguments) {
     vec sums[tokens][2];
     for (i64 first = 0; first < outputs; first += PANEL) {
         codec.pack(&matrix, first, panel);
-        codec.multiply(panel, inputs, (const void *const *)rounded, tokens, sums);
+        codec.multiply(panel, inputs, (const void *const *)rounded, tokens, sums, &(Tuning){.tile_rows = 6});
         for (i64 token = 0; token < tokens; token++)
             for (i64 i = 0; i < MIN(PANEL, outputs - first); i++) y[token][first + i] = sums[token][i % 2][i / 2];
     }

@@ -6,8 +6,7 @@
 #define RUN (BLOCK % 128 == 0 && BITS < 8 ? 128 : CHUNK)
 #define GROUPS (CHUNK / GROUP)    // The groups in a chunk.
 #define ROWS (TILE == 8 ? 6 : 4)  // The rows of a tile. Each takes four registers.
-#define LEAD 4096                 // How far ahead one tile prefetches weights, in bytes.
-#define CHUNK_LINES CEIL(words_for(SLAB) * sizeof(uvec), SLAB / CHUNK * 64)
+#define CHUNK_LINES (int)CEIL(words_for(SLAB) * sizeof(uvec), SLAB / CHUNK * 64)  // With its share of the headers.
 
 // A chunk of activations. `starts` is BASE times each group's sum, which restores the BASE taken off the operands.
 typedef struct {
@@ -47,13 +46,31 @@ static void round_row(const float *x, i64 inputs, void *rounded) {
     round_run(memcpy(rest, x, inputs * sizeof(float)), CEIL(inputs, CHUNK), out);
 }
 
+// The weights to prefetch: addresses `pace` bytes apart.
+typedef struct { const char *next; i64 pace, locality; } Prefetch;
+
+// Prefetch a quad's share of a chunk. Tiles that share a slab share its lines too. Memory is a tenth faster when the
+// requests come in order and evenly, so the empty statement stops the compiler from gathering them.
+INLINE void prefetch(Prefetch *ahead, const int unpacked, const int quad) {
+    const int lines = CEIL(CHUNK_LINES, 1 + unpacked), count = (quad + 1) * lines / QUADS - quad * lines / QUADS;
+#define FETCH(locality) UNROLL for (int line = 0; line < count; line++, ahead->next += unpacked ? ahead->pace : 64) { \
+        __builtin_prefetch(ahead->next, 0, locality); \
+        __asm__ volatile("" : "+r"(ahead->next) : : "memory"); \
+    }
+    if (unpacked || ahead->locality == 2) FETCH(2)
+    else if (ahead->locality == 3) FETCH(3)
+    else FETCH(0)
+    if (!unpacked) __asm__ volatile("" : "+r"(ahead->locality));
+}
+
 // sums[row] += x[row] times one group. `codes` is a chunk of the panel or, if `unpacked`, its operands.
 INLINE void multiply_group(const int rows, const int unpacked, const uvec *codes, const int group, const vec scales[2],
-                           const vec offsets[2], const Rounded *const *x, i64 chunk, vec sums[ROWS][2]) {
+                           const vec offsets[2], const Rounded *const *x, i64 chunk, vec sums[ROWS][2], Prefetch *ahead) {
     const int end = (group + 1) * GROUP / 4;
     ivec dots[ROWS][2], partial[ROWS][2];
     UNROLL for (int row = 0; row < rows; row++) dots[row][0] = dots[row][1] = (BASE ? x[row][chunk].starts[group] : 0) - (ivec){0};
     UNROLL for (int quad = group * GROUP / 4; quad < end; quad++) {
+        prefetch(ahead, unpacked, quad);
         uvec weights[2];
         UNROLL for (int half = 0; half < 2; half++)
             weights[half] = unpacked ? codes[2 * quad + half] : operand(read_quad(codes + half * BITS, quad));
@@ -71,53 +88,71 @@ INLINE void multiply_group(const int rows, const int unpacked, const uvec *codes
         }
 }
 
-// Multiply one slab, whose first chunk is `first`. Meanwhile, prefetch addresses `ahead.pace` bytes apart.
-INLINE void multiply_tile(const int rows, const int unpacked, const uvec *codes, const Factors *factors, i64 first,
-                          i64 chunks, const void *const *rounded, vec (*restrict sums)[2], Ahead *ahead) {
+// One slab of a panel, whose first chunk is `first`.
+typedef struct {
+    const uvec *codes;
+    i64 first, chunks;
+    Prefetch ahead;
+    _Alignas(64) Factors factors;
+    _Alignas(64) uvec operands[SLAB / CHUNK][QUADS][2];
+} Slab;
+
+INLINE void multiply_tile(const int rows, const int unpacked, const Slab *slab, const void *const *rounded, vec (*sums)[2]) {
+    const uvec *codes = unpacked ? slab->operands[0][0] : slab->codes;
+    Prefetch ahead = slab->ahead;
     const Rounded *x[ROWS];
-    UNROLL for (int row = 0; row < rows; row++) x[row] = (const Rounded *)rounded[row] + first;
-    for (i64 start = 0; start < chunks; start += RUN / CHUNK) {
+    UNROLL for (int row = 0; row < rows; row++) x[row] = (const Rounded *)rounded[row] + slab->first;
+    for (i64 start = 0; start < slab->chunks; start += RUN / CHUNK) {
         vec run[ROWS][2] = {0};
-        for (i64 chunk = start, end = MIN(chunks, start + RUN / CHUNK); chunk < end; chunk++) {
-            UNROLL for (int line = 0; line < CEIL(CHUNK_LINES, 1 + unpacked); line++, ahead->start += ahead->pace)
-                __builtin_prefetch(ahead->start, 0, 2);  // L2 can have more lines in flight than L1.
+        i64 chunk = start, end = MIN(slab->chunks, start + RUN / CHUNK);
+        _Pragma("GCC unroll 1") do {
             UNROLL for (int group = 0; group < GROUPS; group++) {
                 i64 place = chunk * GROUPS + group;
                 multiply_group(rows, unpacked, codes + chunk * 2 * (unpacked ? QUADS : BITS), group,
-                               factors->scales[place], factors->offsets[SHIFTED * place], x, chunk, run);
+                               slab->factors.scales[place], slab->factors.offsets[SHIFTED * place], x, chunk, run, &ahead);
             }
-        }
+        } while (++chunk < end);
         UNROLL for (int row = 0; row < rows; row++)
             UNROLL for (int half = 0; half < 2; half++) sums[row][half] += run[row][half] * x[row][start].scale;
     }
 }
 
-#define FOR_ROWS(count, unpacked, ...) \
-    UNROLL for (int n = unpacked ? ROWS / 2 : 1; n <= ROWS; n++) if (count == n) multiply_tile(n, unpacked, __VA_ARGS__)
+// Each tile is a function of its own. In one large function, the compiler spills their sums to the stack.
+#define DEFINE_TILE(name, rows, unpacked) \
+    static __attribute__((noinline)) void name##rows(const Slab *slab, const void *const *x, vec (*sums)[2]) { \
+        multiply_tile(MIN(rows, ROWS), unpacked, slab, x, sums); \
+    }
+#define DEFINE_TILES(rows) DEFINE_TILE(packed, rows, 0) DEFINE_TILE(unpacked, rows, 1)
+DEFINE_TILE(packed, 1, 0) DEFINE_TILES(2) DEFINE_TILES(3) DEFINE_TILES(4) DEFINE_TILES(5) DEFINE_TILES(6)
+typedef void (*Tile)(const Slab *slab, const void *const *x, vec (*sums)[2]);
+static const Tile packed_tiles[] = {NULL, packed1, packed2, packed3, packed4, packed5, packed6};
+static const Tile unpacked_tiles[] = {NULL, NULL, unpacked2, unpacked3, unpacked4, unpacked5, unpacked6};
 
-static void multiply(const void *panel, i64 inputs, const void *const *x, i64 rows, vec (*sums)[2]) {
-    _Alignas(64) Factors factors;
-    _Alignas(64) uvec operands[SLAB / CHUNK][QUADS][2];
-    i64 tiles = CEIL(rows, ROWS), pace = tiles == 1 ? 64 : 128 / tiles + 1;
+// Several tiles share the work of unpacking, and of prefetching.
+static void multiply_shared(Slab *slab, const void *const *x, i64 rows, vec (*sums)[2], const Tuning *tuning) {
+    for (i64 chunk = 0; chunk < slab->chunks; chunk++)
+        UNROLL for (int quad = 0; quad < QUADS; quad++)
+            UNROLL for (int half = 0; half < 2; half++)
+                slab->operands[chunk][quad][half] = operand(read_quad(slab->codes + (2 * chunk + half) * BITS, quad));
+    int most = MIN(ROWS, tuning->tile_rows), tiles = CEIL((int)rows, most), least = (int)rows / tiles, longer = (int)rows % tiles;
+    slab->ahead.pace = CEIL(128, tiles);
+    for (int tile = 0, row = 0, count; tile < tiles; tile++, row += count) {
+        count = least + (tile < longer);
+        unpacked_tiles[count](slab, x + row, sums + row);
+        slab->ahead.next += CEIL((int)panel_bytes(SLAB), tiles);
+    }
+}
+
+static void multiply(const void *panel, i64 inputs, const void *const *x, i64 rows, vec (*sums)[2], const Tuning *tuning) {
+    Slab slab;
     memset(sums, 0, rows * sizeof(*sums));
     for (i64 first = 0; first < inputs; first += SLAB) {
-        const uvec *slab = (const uvec *)panel + words_for(first);
-        const uvec *codes = read_headers(slab, MIN(SLAB, inputs - first), &factors);
-        i64 chunks = CEIL(MIN(SLAB, inputs - first), CHUNK);
-        Ahead ahead = {(const char *)slab + (tiles == 1 ? LEAD : 2 * panel_bytes(SLAB)), pace};
-        if (tiles == 1) {
-            FOR_ROWS(rows, 0, codes, &factors, first / CHUNK, chunks, x, sums, &ahead);
-            continue;
-        }
-        // Several tiles share the work of unpacking.
-        for (i64 chunk = 0; chunk < chunks; chunk++)
-            UNROLL for (int quad = 0; quad < QUADS; quad++)
-                UNROLL for (int half = 0; half < 2; half++)
-                    operands[chunk][quad][half] = operand(read_quad(codes + (2 * chunk + half) * BITS, quad));
-        for (i64 row = 0, left = tiles, count; left; left--, row += count) {
-            count = CEIL(rows - row, left);
-            FOR_ROWS(count, 1, operands[0][0], &factors, first / CHUNK, chunks, x + row, sums + row, &ahead);
-        }
+        const uvec *start = (const uvec *)panel + words_for(first);
+        slab.codes = read_headers(start, MIN(SLAB, inputs - first), &slab.factors);
+        slab.first = first / CHUNK, slab.chunks = CEIL(MIN(SLAB, inputs - first), CHUNK);
+        slab.ahead = (Prefetch){(const char *)start + tuning->lead, .locality = tuning->locality};
+        if (rows <= ROWS) packed_tiles[rows](&slab, x, sums);
+        else multiply_shared(&slab, x, rows, sums, tuning);
     }
 }
 

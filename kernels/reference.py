@@ -185,6 +185,10 @@ class Kernels:
     def prefill_attention(self, shape: PrefillShape) -> PrefillAttention:
         return PlainPrefill(self, shape)
 
+    def expansion_cost(self, shape: PrefillShape) -> float:
+        """How long the arithmetic that expands keys takes, relative to as much arithmetic saved in attention."""
+        return 1.0
+
     def expanded_attention(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Ordinary causal attention of one sequence's last tokens. All three are [tokens, heads, width]."""
         from torch.nn.attention.bias import causal_lower_right  # This import is slow, and most backends never need it.

@@ -1,5 +1,6 @@
 // Attention with a running softmax: its tasks, and the float32 kernel. There, query rows (token, head) lie across the lanes
 // of a vector, so the softmax needs no sum across lanes, and both matmuls use the same register tile as a linear layer.
+#include "amx.h"
 #include "attention.h"
 
 #define KEYS 48    // Keys per block; a multiple of TILE.
@@ -103,35 +104,47 @@ static void attend_task(const void *argument, i64 index) {
     attend_float32(job, rows, split, first, end);
 }
 
-// Combine the splits' results by their log-sum-exps.
-static void merge(const Job *job, float *out, float *lse) {
-    for (i64 row = 0, width = job->value_width; row < job->total; row++) {
-        float top = LOW, sum = 0;
-        for (i64 at = row; at < job->splits * job->total; at += job->total) top = MAX(top, job->lse[at]);
-        for (i64 at = row; at < job->splits * job->total; at += job->total) sum += expf(job->lse[at] - top);
-        lse[row] = top + logf(sum);
-        float *restrict merged = memset(out + row * width, 0, width * sizeof(float));
-        for (i64 at = row; sum != 0 && at < job->splits * job->total; at += job->total) {
-            float weight = expf(job->lse[at] - top) / sum;
-            for (i64 i = 0; i < width; i++) merged[i] += weight * job->out[at * width + i];
-        }
+typedef struct { const Job *job; float *out, *lse; } Merge;
+
+// Combine the splits' results for one row by their log-sum-exps.
+static void merge_task(const void *argument, i64 row) {
+    const Merge *merge = argument;
+    const Job *job = merge->job;
+    i64 width = job->value_width, end = job->splits * job->total;
+    float top = LOW, sum = 0;
+    for (i64 at = row; at < end; at += job->total) top = MAX(top, job->lse[at]);
+    for (i64 at = row; at < end; at += job->total) sum += expf(job->lse[at] - top);
+    merge->lse[row] = top + logf(sum);
+    float *restrict merged = memset(merge->out + row * width, 0, width * sizeof(float));
+    for (i64 at = row; sum != 0 && at < end; at += job->total) {
+        float weight = expf(job->lse[at] - top) / sum;
+        for (i64 i = 0; i < width; i++) merged[i] += weight * job->out[at * width + i];
     }
+}
+
+// The query rows in each task of a sequence. A chunk of prefill is cut so that every thread gets the same share.
+static i64 rows_per_task(const Job *job, i64 tokens, i64 threads) {
+    i64 most = job->terms ? BF16_ROWS : PANELS * PANEL, rows = tokens * job->heads / job->groups;
+    if (!tokens || is_decode(tokens, job->causal)) return most;
+    i64 sharers = CEIL(threads, job->groups), tasks = CEIL(rows, most * sharers) * sharers;
+    return MAX(most / 4, CEIL(rows, tasks * PANEL) * PANEL);
 }
 
 static void run(Pool *pool, Job job, i64 sequences, float *out, float *lse) {
     const int32_t *query_starts = job.query_starts, *lengths = job.lengths;
     i64 total = query_starts[sequences] * job.heads, groups = job.groups, per_group = job.heads / groups, causal = job.causal;
-    i64 count = 0, tasks = 0, splits = 1, task_rows = BF16_DOT && job.terms ? BF16_ROWS : PANELS * PANEL;
+    i64 count = 0, tasks = 0, splits = 1, threads = pool_threads(pool);
     int by_key = job.cache && (job.parts[0].width + job.parts[1].width) % PANEL == 0 && job.value_width % PANEL == 0 && per_group < LANES / 2;
     // With too few query rows to occupy the threads, split the keys as well. Drafts do not count here.
     for (i64 s = 0; s < sequences; s++) {
         i64 tokens = query_starts[s + 1] - query_starts[s], decodes = is_decode(tokens, causal);
-        tasks += decodes && by_key ? 1 : groups * CEIL((decodes ? 1 : tokens) * per_group, task_rows);
+        tasks += decodes && by_key ? 1 : groups * CEIL((decodes ? 1 : tokens) * per_group, rows_per_task(&job, tokens, threads));
     }
-    i64 most = 4 * (pool_threads(pool) - 1) / MAX(1, tasks);
-    Rows *work = malloc((query_starts[sequences] * groups + total / task_rows + 1) * sizeof(Rows));
+    i64 most = 4 * (threads - 1) / MAX(1, tasks);
+    Rows *work = malloc((query_starts[sequences] * groups + total / PANEL + 1) * sizeof(Rows));
     for (i64 s = 0; s < sequences; s++) {
         i64 tokens = query_starts[s + 1] - query_starts[s], decodes = is_decode(tokens, causal);
+        i64 task_rows = rows_per_task(&job, tokens, threads);
         // A run of tokens reads the keys once. A draft's sums must be those of a plain decode at its position, so a
         // run of drafts ends where such a decode would split its keys differently.
         for (i64 start = 0, end; start < tokens; start = end) {
@@ -153,8 +166,19 @@ static void run(Pool *pool, Job job, i64 sequences, float *out, float *lse) {
     job.work = work, job.splits = splits, job.total = total;
     job.out = partial ? partial + splits * total : out, job.lse = partial ? partial : lse;
     pool_run(pool, attend_task, &job, count * splits);
-    if (partial) merge(&job, out, lse);
+    if (partial) pool_run(pool, merge_task, &(Merge){&job, out, lse}, total);
     free(partial), free(work);
+}
+
+// Whether attention may have `terms`. Without AMX, Intel's processors multiply bf16 no faster than float32.
+i64 attends_in_bf16(void) {
+#if AMX
+    return amx_permitted() || !__builtin_cpu_is("intel");
+#elif BF16_DOT
+    return !__builtin_cpu_is("intel");
+#else
+    return 0;
+#endif
 }
 
 void attend(Pool *pool, const float *first, i64 first_token, i64 first_head, i64 first_width,

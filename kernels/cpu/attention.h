@@ -1,6 +1,5 @@
 // What the kernels of attention share.
 #pragma once
-#include "bf16.h"
 #include "cache.h"
 
 #define LOW -1e30f // Stands in for -inf as a running maximum, so that no difference is NaN.

@@ -42,6 +42,7 @@ class CpuKernels(Kernels):
         self.activations = torch.float32
         self.bf16 = dtype == torch.bfloat16
         self.native = build.load()
+        self.bf16_attention = self.bf16 and bool(self.native.attends_in_bf16())
         self.pool = self.native.pool_open(threads)
         weakref.finalize(self, self.native.pool_close, self.pool).atexit = False
         self.tuner = Tuner(self.native, self.pool, threads)
@@ -183,10 +184,13 @@ class CpuKernels(Kernels):
         )  # fmt: skip
 
     def plain_attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> PagedAttention:
-        return CpuAttention(self.native, self.pool, self.bf16, shape, fixed)
+        return CpuAttention(self.native, self.pool, self.bf16_attention, shape, fixed)
 
     def prefill_attention(self, shape: PrefillShape) -> PrefillAttention:
-        return CpuPrefill(self.native, self.pool, self.bf16, shape)
+        return CpuPrefill(self.native, self.pool, self.bf16_attention, shape)
+
+    def expansion_cost(self, shape: PrefillShape) -> float:
+        return 1.75 if self.bf16_attention and shape.rounded else 1.0  # As timed on DeepSeek-V2-Lite's shape.
 
     def choose_rows(
         self, query: Tensor, weights: Tensor, keys: Tensor, candidates: Candidates, shape: IndexShape

@@ -28,6 +28,7 @@ SIGNATURES = {
     "pack": "v pp pppppp ii p",
     "lookup": "v pp pii pi p",
     "attend": "v p piii piii i p iiiii ipppp iiid pp",
+    "attends_in_bf16": "i",
     "attend_expanded": "v p piii piii piii piii i ippp iid pp",
     "norm": "v p piii pp d p",
     "rotate_and_store": "v piiii piii pd ppp ii",

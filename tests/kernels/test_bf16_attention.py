@@ -23,8 +23,9 @@ def kernels(request):
         if request.param == "amx":
             patch.setenv("CC", emulating_compiler())
         own = choose("cpu", CPU, torch.bfloat16, threads=3)
+    before = request.param == "amx" and emulated_products(own)
     yield own
-    assert request.param != "amx" or emulated_products(own)
+    assert request.param != "amx" or emulated_products(own) > before
 
 
 def error(found, expected):

@@ -49,6 +49,13 @@ def test_short_prompts_are_expanded_together_and_a_long_context_in_parts(checkpo
     torch.testing.assert_close(found, expected(checkpoint("v3"), 1, 64, 70, 90, 520), atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("model", ["v3", "qwen3"])
+def test_attention_is_rounded_only_where_the_weights_are_quantized(checkpoint, model):
+    for quantization in (None, "int8"):
+        [plan] = open_rank(checkpoint(model), dtype="bfloat16", quantization=quantization, cache_tokens=64).runner.plans
+        assert plan.attention.shape.rounded == bool(quantization)
+
+
 @pytest.mark.parametrize("model", ["v2-lite", "glm5", "qwen3"])
 def test_padded_graphs_give_transformers_logits_and_run_no_python_but_attentions(checkpoint, monkeypatch, model):
     runner = open_rank(checkpoint(model), kernels="triton", cache_tokens=256, max_num_seqs=1).runner

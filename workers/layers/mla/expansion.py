@@ -70,7 +70,8 @@ class Expansion:
         lengths = table.lengths.tolist()
         first = len(lengths)
         keys = 0
-        while first and self.spec.is_cheaper_expanded(starts[first] - starts[first - 1], lengths[first - 1]):
+        cost = self.kernels.expansion_cost(self.shape)
+        while first and self.spec.is_cheaper_expanded(starts[first] - starts[first - 1], lengths[first - 1], cost):
             keys += lengths[first - 1]
             if keys > MAX_STEP_KEYS:
                 break

@@ -57,12 +57,12 @@ class MlaSpec(MixerSpec):
         gathered = 4 * (self.heads + shard.size) * row if sharded_cache else 0  # Every query comes to every rank.
         return projections + heads * (self.nope + self.value + 3 * row) + gathered
 
-    def is_cheaper_expanded(self, tokens: int, keys: int) -> bool:
+    def is_cheaper_expanded(self, tokens: int, keys: int, expansion_cost: float) -> bool:
         """Expanding projects every key instead of every query, and in return narrows each pair's dot product."""
         pairs = tokens * (keys - tokens // 2)
         projection = self.latent * (self.nope + self.value)
         saved = pairs * (2 * self.latent - self.nope - self.value)
-        return tokens >= MIN_EXPANDED_TOKENS and saved > (keys - tokens) * projection
+        return tokens >= MIN_EXPANDED_TOKENS and saved > (keys - tokens) * projection * expansion_cost
 
     def warm_up_chunks(self, max_tokens: int) -> list[tuple[int, int]]:
         """Cover the most tokens in the absorbed form, the most expanded keys, and keys that are expanded in parts."""

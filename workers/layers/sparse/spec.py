@@ -47,9 +47,9 @@ class SparseSpec(MlaSpec):
         """Count two sets of top-k indices, since one lasts until the next is computed."""
         return super().activations(shard, sharded_cache) + (self.index_heads + 4) * self.index_width + 2 * self.top_k
 
-    def is_cheaper_expanded(self, tokens: int, keys: int) -> bool:
+    def is_cheaper_expanded(self, tokens: int, keys: int, expansion_cost: float) -> bool:
         """The expanded form is dense, so it serves only while every key is chosen."""
-        return keys <= self.top_k and super().is_cheaper_expanded(tokens, keys)
+        return keys <= self.top_k and super().is_cheaper_expanded(tokens, keys, expansion_cost)
 
     def warm_up_chunks(self, max_tokens: int) -> list[tuple[int, int]]:
         return [*super().warm_up_chunks(max_tokens), (self.top_k, max_tokens)]

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import caching
+import codebooks
 import divergence
 import features
 import floods
@@ -27,6 +28,7 @@ SECTIONS = {
     "machine": machine.limits,
     "lite4": speed.lite4_and_peer,
     "gguf": gguf_files.against_peers,
+    "codebooks": codebooks.against_a_peer,
     "kl": divergence.divergences,
     "fp8-cache": divergence.of_an_fp8_cache,
     "sparse": sparse.against_dense,

@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from latentserve.kernels import transfer
 from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.kernels.cuda.chip import Chip
+from latentserve.workers.checkpoint.gguf.types import lattice_format
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.executor.runner import Runner
 from latentserve.workers.executor.warmup import warm_up
@@ -23,8 +24,8 @@ META = torch.device("meta")
 CHIPS = {80: Chip(108, 163 << 10, 80), 90: Chip(132, 227 << 10, 90)}
 # A dense layer and a sparse one, and the ranks that would hold the model.
 TWO_LAYERS = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "max_position_embeddings": 20000}
-# Between them: steps, offsets, two planes of bits, and a table.
-MIXED = {"down_proj": FORMATS["NVFP4"]} | shapes.FOUR_BITS
+# Between them: steps, offsets, two planes of bits, a table and a codebook.
+MIXED = {"down_proj": FORMATS["NVFP4"], "o_proj": lattice_format("IQ2_XS")} | shapes.FOUR_BITS
 MODELS = {
     "v3": (shapes.V3 | TWO_LAYERS, 8),
     "v3-fp8": (shapes.V3 | shapes.FP8 | TWO_LAYERS, 16),

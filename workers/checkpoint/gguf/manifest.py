@@ -110,6 +110,8 @@ class Manifest:
         """Return None to dequantize fused matrices of different formats, and FP8 embeddings, which lack a kernel."""
         names = weight.name, weight.fused_with or weight.name
         own, other = (self.places[name].entry.type.format if name in self.places else None for name in names)
+        if own and other and own != other:  # They may differ only in their codebooks.
+            own, other = replace(own, codebook=None), replace(other, codebook=None)
         is_fp8_table = own == FP8 and weight.gguf == "token_embd.weight"
         return own if own == other and not is_fp8_table else None
 

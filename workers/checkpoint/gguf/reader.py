@@ -38,7 +38,10 @@ class GgufCheckpoint:
         if multipliers := self.manifest.multipliers(place):
             scaled = weight.scales if isinstance(weight, Quantized) else weight  # Some slices are dequantized.
             scaled.mul_(self._vector(multipliers)[place.expert])
-        return weight if self.model.format_of(self.manifest.weights[name]) else dequantize(weight)
+        format = self.model.format_of(self.manifest.weights[name])
+        if not format or not isinstance(weight, Quantized):
+            return dequantize(weight)
+        return weight if format.codebook else weight.without_codebook()
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
         place = self.manifest.place(name)

@@ -13,9 +13,9 @@ from gguf import GGMLQuantizationType as Type
 from groups import open_group
 from random_weights import code_bits
 from shapes import format_named, weights_of
-from tiny_gguf import Draft
+from tiny_gguf import Draft, random_blocks
 
-from latentserve.kernels.quantized import dequantize, format_of
+from latentserve.kernels.quantized import alternate, dequantize, format_of
 from latentserve.workers.checkpoint.gguf.blocks import unpack
 from latentserve.workers.checkpoint.gguf.reader import GgufCheckpoint
 from latentserve.workers.checkpoint.gguf.types import tensor_type
@@ -89,6 +89,16 @@ def test_each_rank_reads_its_slices_in_the_formats_that_the_plan_counts(files):
             for dimension, cut in enumerate([part.rows, part.columns]):
                 expected = expected if cut is None else expected.narrow(dimension, cut.start, len(cut))
             assert torch.equal(dequantize(weight), expected)
+
+
+def test_gate_and_up_that_differ_only_in_their_codebooks_stay_in_four_bits(tmp_path):
+    draft = Draft("qwen2", ["IQ2_XS"])
+    data = random_blocks(Type.IQ2_S, (768, 256), 0.1)
+    draft.tensors["blk.0.ffn_up.weight"] = data, Type.IQ2_S
+    source = GgufCheckpoint(draft.write(tmp_path / "model.gguf"))
+    pair = alternate(*(source.read(f"model.layers.0.mlp.{name}_proj.weight") for name in ("gate", "up")))
+    assert pair.format == format_named(source.model, "model.layers.0.mlp.up_proj.weight")
+    assert np.array_equal(pair.dequantize()[1::2], gguf.quants.dequantize(data, Type.IQ2_S))
 
 
 def test_nvfp4_is_multiplied_by_each_expert_s_scale(tmp_path):

@@ -1,6 +1,5 @@
 """Formats whose keys index a codebook, on every backend. test_gguf_weights.py checks `dequantize` against `gguf`."""
 
-import platform
 import shutil
 
 import pytest
@@ -41,7 +40,7 @@ def test_the_c_kernels_keep_every_value_in_the_bytes_that_plan_says(name):
             assert_product(rounding.linear(x, packed), x, matrix)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="This machine's compiler is not for x86-64.")
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="There is no AVX2 here.")
 @pytest.mark.parametrize("name", ["IQ1_M", "IQ3_S"])
 def test_products_are_exact_without_byte_permutes(name, tmp_path):
     run_alone(["cc", "-march=haswell"], [], lattice_format(name), tmp_path)

@@ -17,6 +17,7 @@ typedef struct {
     i64 task_bytes;   // The weights that a task reads.
     i64 block_bytes;  // The activations that stay in the L2 cache while panels stream past.
     i64 tile_rows;    // The most rows in a tile of a large batch: 3 or more.
+    i64 amx;          // Whether 16 quantized rows or more go through AMX, if the processor has it.
 } Tuning;
 
 Tuning *pool_tuning(Pool *pool);

@@ -26,11 +26,17 @@ CANDIDATES = {
     "task_bytes": (128 << 10, 32 << 10, 512 << 10),
     "block_bytes": (480 << 10, 160 << 10, 960 << 10),
     "tile_rows": (6, 4, 3),
+    "amx": (0, 1),
 }
 PREFERRED = {name: values[0] for name, values in CANDIDATES.items()}
 UNTUNED = PREFERRED | {"locality": 3}  # A small model's weights should stay in the caches.
 # Each trial times every combination of some fields, on a number of tokens and of outputs for each thread.
-TRIALS = ((("lead", "locality"), 1, 8192), (("task_bytes",), 1, 2048), (("block_bytes", "tile_rows"), 384, 512))
+TRIALS = (
+    (("lead", "locality"), 1, 8192),
+    (("task_bytes",), 1, 2048),
+    (("block_bytes", "tile_rows"), 384, 512),
+    (("amx",), 64, 1024),
+)
 TRIAL_SECONDS = 0.25
 MARGIN = 0.98  # Another choice wins only if it takes less than this share of the first one's time in most rounds.
 STREAMED_BYTES = 256 << 20  # More than the caches hold. A model with fewer quantized weights is not tuned.

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from amx import emulated_products, emulating_compiler
 from random_weights import FORMATS, random_quantized
 
 from latentserve.kernels.cpu import build, codecs
@@ -125,6 +126,26 @@ def test_experts_of_two_layouts_match_the_reference(exact, rounding, tokens):
     expected = result(Kernels(torch.device("cpu"), torch.float32))
     assert (result(exact) - expected).norm() < 1e-5 * expected.norm()
     assert (result(rounding) - expected).norm() < 0.02 * expected.norm()
+
+
+# Q4_K has offsets and long runs, Q6_K has short groups, and Q8_0 has short runs and operands that fill a byte.
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in ("Q4_K", "Q6_K", "Q8_0") else pytest.mark.slow) for name in FORMATS]
+)
+def test_amx_gives_the_bits_that_vectors_give_and_runs_only_when_it_is_chosen(name, monkeypatch):
+    monkeypatch.setenv("CC", emulating_compiler())
+    kernels = CpuKernels(torch.bfloat16, 2)
+    matrix = with_extremes(FORMATS[name], 37, 424)
+    packed = kernels.pack([matrix], 1, 37, 424, matrix.format)
+    x = torch.cat([already_rounded(17, 424), torch.randn(18, 424)])
+    results, counts = [], [emulated_products(kernels)]
+    for amx in (0, 1):
+        kernels.tuner.apply({"amx": amx})
+        results.append(kernels.linear(x, packed))
+        counts.append(emulated_products(kernels))
+    assert counts[0] == counts[1] < counts[2]
+    assert torch.equal(*results)
+    assert_product(results[1][:17], x[:17], matrix)
 
 
 def test_parts_of_the_wrong_size_never_reach_the_c_code(exact):

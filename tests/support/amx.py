@@ -2,10 +2,12 @@
 
 import ctypes
 import os
-import zlib
+import shlex
 from pathlib import Path
 
 import pytest
+
+from latentserve.kernels.cpu import build
 
 EMULATOR = Path(__file__).with_name("amx_emulator.c")
 
@@ -15,11 +17,11 @@ def emulating_compiler(refused=False):
     flags = Path("/proc/cpuinfo").read_text().split()
     if "avx512_bf16" not in flags or ("amx_tile" in flags and not refused):
         pytest.skip("The emulator needs a processor with AVX-512 BF16 and without AMX.")
-    options = f"-mamx-tile -mamx-bf16 -mamx-int8 -Wl,--wrap=syscall {EMULATOR}"
-    version = f"-DEMULATOR={zlib.crc32(EMULATOR.read_bytes())}"  # The cached library's name depends on this.
-    return f"{os.environ.get('CC', 'cc')} {options} {version} {'-DREFUSED' * refused}"
+    emulator = build.build([EMULATOR], ["-DREFUSED"] if refused else [])  # The kernels and every codec share it.
+    linking = f"-Wl,--wrap=syscall,--no-as-needed,{emulator}"
+    return f"{os.environ.get('CC', 'cc')} -mamx-tile -mamx-bf16 -mamx-int8 {shlex.quote(linking)}"
 
 
 def emulated_products(kernels):
-    """Count the tile multiplications that the main library has run."""
+    """Count the tile multiplications that the emulator has run."""
     return ctypes.c_long.in_dll(kernels.native, "emulated_products").value

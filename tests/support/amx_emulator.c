@@ -1,6 +1,6 @@
 // Runs AMX code on a processor that has only AVX-512. Each tile instruction raises SIGILL, and the handler decodes it
 // and does what Intel's manual says. What would fault on a real processor aborts here.
-// Link with --wrap=syscall. With -DREFUSED, the permission to use the tiles is refused.
+// Link the kernels to it with --wrap=syscall. With -DREFUSED, the permission to use the tiles is refused.
 #define _GNU_SOURCE
 #include <math.h>
 #include <signal.h>
@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/syscall.h>
 #include <ucontext.h>
+#include <unistd.h>
 
 typedef union { uint8_t bytes[64]; uint16_t halves[32]; int32_t integers[16]; float floats[16]; } Row;
 typedef struct { uint8_t palette, reserved[15]; uint16_t bytes[16]; uint8_t rows[16]; } Shapes;
@@ -85,11 +86,9 @@ static void emulate(int number, siginfo_t *details, void *context) {
     }
 }
 
-long __real_syscall(long number, ...);
-
 // The handler is installed only with the permission, so code that does not ask dies as it would on a real processor.
 long __wrap_syscall(long number, long a, long b, long c, long d, long e, long f) {
-    if (number != SYS_arch_prctl || a != 0x1023 || b != 18) return __real_syscall(number, a, b, c, d, e, f);
+    if (number != SYS_arch_prctl || a != 0x1023 || b != 18) return syscall(number, a, b, c, d, e, f);
 #ifdef REFUSED
     return -1;
 #else

@@ -128,12 +128,15 @@ typedef void (*Tile)(const Slab *slab, const void *const *x, vec (*sums)[2]);
 static const Tile packed_tiles[] = {NULL, packed1, packed2, packed3, packed4, packed5, packed6};
 static const Tile unpacked_tiles[] = {NULL, NULL, unpacked2, unpacked3, unpacked4, unpacked5, unpacked6};
 
+#include "amx_tile.h"
+
 // Several tiles share the work of unpacking, and of prefetching.
 static void multiply_shared(Slab *slab, const void *const *x, i64 rows, vec (*sums)[2], const Tuning *tuning) {
     for (i64 chunk = 0; chunk < slab->chunks; chunk++)
         UNROLL for (int quad = 0; quad < QUADS; quad++)
             UNROLL for (int half = 0; half < 2; half++)
                 slab->operands[chunk][quad][half] = operand(read_quad(slab->codes + (2 * chunk + half) * BITS, quad));
+    if (multiply_amx(slab, x, rows, sums, tuning)) return;
     int most = MIN(ROWS, tuning->tile_rows), tiles = CEIL((int)rows, most), least = (int)rows / tiles, longer = (int)rows % tiles;
     slab->ahead.pace = CEIL(128, tiles);
     for (int tile = 0, row = 0, count; tile < tiles; tile++, row += count) {

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from latentserve.cluster.errors import ContextOverflow
-from latentserve.cluster.ingress.threads import TENANT, working_for
+from latentserve.cluster.ingress.threads import TENANT, without_limit
 from latentserve.cluster.parameters import MAX_PROMPT_TOKENS, SamplingValues
 from latentserve.cluster.settings import Settings
 from latentserve.cluster.text.departure import check_client
@@ -57,21 +57,23 @@ class Language:
         if not has_grammar:
             return await asyncio.to_thread(work, *arguments)
         async with self.grammar_turns[TENANT.get()], self.grammar_threads:
-            with working_for(None):
+            with without_limit():
                 return await asyncio.to_thread(work, *arguments)
 
-    def encode(self, text: str, add_special: bool, param: str, whole: bool = False) -> list[int]:
+    def encode(self, text: str, add_special: bool, param: str, whole: bool = False, salt: str = "") -> list[int]:
         """Tokenizes a raw prompt, which with `whole` may be truncated later. This blocks, so call it in a thread."""
-        return self._encode(functools.partial(self.tokenizer.encode, text, add_special), param, whole)
+        return self._encode(functools.partial(self.tokenizer.encode, text, add_special), param, whole, salt)
 
-    def encode_chat(self, prompt: str, whole: bool) -> list[int]:
+    def encode_chat(self, prompt: str, whole: bool, salt: str = "") -> list[int]:
         """Tokenizes a prompt that the chat template has rendered, as `encode` does."""
-        return self._encode(functools.partial(self.template.encoder.encode, prompt), "messages", whole)
+        return self._encode(functools.partial(self.template.encoder.encode, prompt), "messages", whole, salt)
 
-    def _encode(self, encode: Callable[..., list[int]], param: str, whole: bool) -> list[int]:
+    def _encode(self, encode: Callable[..., list[int]], param: str, whole: bool, salt: str) -> list[int]:
         check_client()
         most = max(MAX_PROMPT_TOKENS if whole else 0, COUNTED_CONTEXTS * self.model.context)
-        tokens = encode(stop_after=most)
+        tenant = TENANT.get()
+        # Like pages, cached tokens serve one tenant and salt, or a hit's speed would give another's prompt away.
+        tokens = encode(stop_after=most, owner=None if tenant is None else (tenant, salt))
         if len(tokens) > most:
             raise ContextOverflow(most, self.model.context, param, exact=False)
         return tokens

@@ -6,22 +6,33 @@ import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
 THREADS = 32  # Serve's own pool has five, which as many slow grammars would fill.
 THREADS_PER_TENANT = 4  # More would mostly contend with the event loop for the GIL.
 TENANT: ContextVar[str | None] = ContextVar("tenant", default=None)
+LIMITED: ContextVar[bool] = ContextVar("limited", default=True)
+
+
+def working_for(tenant: str) -> AbstractContextManager[None]:
+    """What the block gives to `asyncio.to_thread` counts against that tenant."""
+    return setting(TENANT, tenant)
+
+
+def without_limit() -> AbstractContextManager[None]:
+    """What the block gives to `asyncio.to_thread` counts against nobody."""
+    return setting(LIMITED, False)
 
 
 @contextlib.contextmanager
-def working_for(tenant: str | None) -> Iterator[None]:
-    """What the block gives to `asyncio.to_thread` counts against that tenant. None stands for no tenant."""
-    previous = TENANT.set(tenant)
+def setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    previous = variable.set(value)
     try:
         yield
     finally:
-        TENANT.reset(previous)
+        variable.reset(previous)
 
 
 class FairThreads(ThreadPoolExecutor):
@@ -35,7 +46,7 @@ class FairThreads(ThreadPoolExecutor):
 
     def submit(self, work: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future:
         tenant = TENANT.get()
-        if tenant is None:
+        if tenant is None or not LIMITED.get():
             return super().submit(work, *arguments, **options)
         future: Future = Future()
         with self.lock:

@@ -1,9 +1,11 @@
 """A checkpoint's tokenizer."""
 
+import functools
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from array import array
+from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 
 from llguidance import LLTokenizer
@@ -13,7 +15,8 @@ from latentserve.cluster.text.departure import check_client
 from latentserve.workers.protocol.added_tokens import misread_tokens
 from latentserve.workers.protocol.startup import StartupError
 
-WINDOW = 1 << 16  # Characters that are encoded at once. Encoding takes some hundreds of bytes for each.
+WINDOW = 1 << 14  # Characters that are encoded at once. Encoding takes some hundreds of bytes for each.
+CACHED_WINDOWS = 512  # About two million tokens of English, in 16 MB.
 OVERLAP = 1024  # Characters at a window's end, whose tokens may depend on what follows.
 LONGEST_TOKEN = 256  # Characters.
 MANY_TOKENS = 4096
@@ -50,17 +53,23 @@ class Tokenizer:
             for number, token in self.backend.get_added_tokens_decoder().items()
             if self.guide and len(data := self.guide.decode_bytes([number])) == 1 and not data.isascii()
         }
+        # The tokenizer is part of the key, since a copy with another backend shares this cache.
+        self.cached_start = functools.lru_cache(CACHED_WINDOWS)(lambda owner, own, window: own._start_of(window))
 
-    def encode(self, text: str, add_special: bool = True, stop_after: float = math.inf) -> list[int]:
+    def encode(
+        self, text: str, add_special: bool = True, stop_after: float = math.inf, owner: Hashable = None
+    ) -> list[int]:
         """Tokenizes the text. With `add_special`, a model that wants a BOS token gets one, even if the text has its
         own.
 
-        If the text has more than `stop_after` tokens, the result may be truncated, but is still longer than that."""
+        If the text has more than `stop_after` tokens, the result may be truncated, but is still longer than that.
+        With an `owner`, a long text's windows are cached for that owner's later texts, such as a chat's next turn.
+        """
         if len(text) <= WINDOW:
             tokens = self._encode(text, add_special)
         else:
             tokens = []
-            for piece in self._pieces(text):
+            for piece in self._pieces(text, owner):
                 tokens += piece
                 if len(tokens) > stop_after:
                     break
@@ -113,31 +122,29 @@ class Tokenizer:
         tokens: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special)[0].ids
         return tokens
 
-    def _pieces(self, text: str) -> Iterator[list[int]]:
+    def _pieces(self, text: str, owner: Hashable) -> Iterator[Iterable[int]]:
         """Yields the text's tokens, a window at a time."""
         start = 0
         size = WINDOW
         while start + size < len(text):
             check_client()
             window = text[start : start + size]
-            tokens = self._encode(window)
-            if cut := self._cut(window, tokens):
-                characters, count = cut
-                yield tokens[:count]
-                start += characters
-                size = WINDOW
-            else:
-                size *= 2
+            is_cached = owner is not None and size == WINDOW
+            characters, tokens = self.cached_start(owner, self, window) if is_cached else self._start_of(window)
+            yield tokens
+            start += characters
+            size = WINDOW if characters else 2 * size
         yield self._encode(text[start:])
 
-    def _cut(self, window: str, tokens: list[int]) -> tuple[int, int] | None:
+    def _start_of(self, window: str) -> tuple[int, Iterable[int]]:
         """Finds a split near the window's end that changes no token. Returns the characters and tokens before it."""
+        tokens = self._encode(window)
         latest = len(window) - OVERLAP
         for place in range(latest, latest - LONGEST_TOKEN, -1):
             rest = self._encode(window[place:])
             if rest and tokens[-len(rest) :] == rest:
-                return place, len(tokens) - len(rest)
-        return None
+                return place, array("i", tokens[: -len(rest)])
+        return 0, ()
 
     def _with_special(self, tokens: list[int]) -> list[int]:
         """Adds the special tokens that the tokenizer puts around any text."""

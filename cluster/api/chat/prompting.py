@@ -25,7 +25,7 @@ def prepare_chat(language: Language, request: ChatRequest) -> Job:
     check_request(request)
     tools = callable_tools(request.tools, request.tool_choice)
     text, thinking = write_prompt(language, request)
-    whole = language.encode_chat(text, whole=request.truncates)
+    whole = language.encode_chat(text, request.truncates, request.cache_salt)
     prompt = request.truncated(whole, language.model.context)
     if thinking is Thinking.OPENED and request.truncation_side == "right" and len(prompt) < len(whole):
         thinking = Thinking.MAYBE  # Truncation removed the opening think tag.

@@ -87,7 +87,7 @@ def encode_prompt(language: Language, request: CompletionRequest, given: Any) ->
         given = around_a_gap(language.tokenizer, request, given)
     if not isinstance(given, str):
         return list(given)
-    return language.encode(given, request.add_special_tokens, "prompt", whole=request.truncates)
+    return language.encode(given, request.add_special_tokens, "prompt", request.truncates, request.cache_salt)
 
 
 def around_a_gap(tokenizer: Tokenizer, request: CompletionRequest, given: Any) -> str:

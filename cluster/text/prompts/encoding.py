@@ -6,6 +6,7 @@ import math
 import re
 import secrets
 import string
+from collections.abc import Hashable
 
 import tokenizers
 
@@ -40,26 +41,29 @@ class PromptEncoder:
         self.markers = re.compile(f"{any_of(controls)}(?<!{any_of(c for c in controls if len(c) == 1)}(?={seam}))")
         self.alias = f"\ue000{secrets.token_hex(8)}"
 
-    def encode(self, prompt: str, add_special: bool = False, stop_after: float = math.inf) -> list[int]:
+    def encode(
+        self, prompt: str, add_special: bool = False, stop_after: float = math.inf, owner: Hashable = None
+    ) -> list[int]:
         """Tokenizes the prompt, with quoted markers as plain text. The arguments are those of `Tokenizer.encode`."""
         text = prompt.replace(self.seam, "")
         own_markers = self._count_markers(prompt)
         if len(text) == len(prompt) or self._count_markers(text) == own_markers:
-            tokens = self.tokenizer.encode(text, False, stop_after)
+            tokens = self.tokenizer.encode(text, False, stop_after, owner)
             # A normalizer can make a marker out of other characters.
             if sum(map(self.control_ids.__contains__, tokens)) <= own_markers:
-                return self.tokenizer.encode(text, True, stop_after) if add_special else tokens
-        tokens = self._encode_with_aliases(prompt, stop_after)
+                return self.tokenizer.encode(text, True, stop_after, owner) if add_special else tokens
+        tokens = self._encode_with_aliases(prompt, stop_after, owner)
         return self._with_special(tokens) if add_special else tokens
 
     def _count_markers(self, text: str) -> int:
         return sum(1 for _ in find_all(self.markers, text))
 
-    def _encode_with_aliases(self, prompt: str, stop_after: float) -> list[int]:
+    def _encode_with_aliases(self, prompt: str, stop_after: float, owner: Hashable) -> list[int]:
         tokenizer, meanings = self._aliased
         starts = (match.start() for match in find_all(self.markers, prompt))
         text = self.alias.join(cut_at(prompt, starts)).replace(self.seam, "")
-        return [real for token in tokenizer.encode(text, False, stop_after) for real in meanings.get(token, [token])]
+        tokens = tokenizer.encode(text, False, stop_after, owner)
+        return [real for token in tokens for real in meanings.get(token, [token])]
 
     @functools.cached_property
     def _aliased(self) -> tuple[Tokenizer, dict[int, list[int]]]:

@@ -1,6 +1,7 @@
 """A long text is encoded a window at a time, to the tokens that one call would give."""
 
 import random
+from unittest import mock
 
 import pytest
 
@@ -43,6 +44,22 @@ def test_windows_change_no_token(tokenizer, monkeypatch, name, add_special):
     whole = tokenizer.encode(TEXTS[name], add_special)
     monkeypatch.setattr(module, "WINDOW", 3001)
     assert tokenizer.encode(TEXTS[name], add_special) == whole
+
+
+def test_a_text_that_grows_is_encoded_only_from_its_last_window_and_only_for_its_owner(tokenizer, monkeypatch):
+    text = TEXTS["mixed"]
+    whole = tokenizer.encode(text)
+    monkeypatch.setattr(module, "WINDOW", 3001)
+    tokenizer.encode(text[:-500], owner="ann")
+    encode = mock.Mock(wraps=tokenizer._encode)
+    monkeypatch.setattr(tokenizer, "_encode", encode)
+
+    def characters_encoded(owner):
+        encode.reset_mock()
+        assert tokenizer.encode(text, owner=owner) == whole
+        return sum(len(call.args[0]) for call in encode.call_args_list)
+
+    assert characters_encoded("ann") < len(text) / 2 and characters_encoded("bob") >= len(text)
 
 
 def test_encoding_stops_soon_after_the_limit(tokenizer):

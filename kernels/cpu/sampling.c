@@ -3,11 +3,17 @@
 
 typedef struct { const float *merit, *weights; float *found; i64 vocabulary; } Search;
 
+INLINE int any_lane(ivec mask) { return across(choose(mask, splat(1), splat(0))) > 0; }
+
 // A float's bits, changed so that they are in the floats' order.
-INLINE uint32_t ordered(float x) {
-    uint32_t bits;
-    memcpy(&bits, &x, sizeof(bits));
-    return bits ^ ((int32_t)bits >> 31 | 0x80000000u);
+INLINE uvec ordered(vec x) { return (uvec)x ^ ((uvec)((ivec)x >> 31) | 0x80000000u); }
+
+// The row's values from `first` on. Lanes past its end hold zeros.
+INLINE vec values_at(const float *row, i64 first, i64 length) {
+    if (first + LANES <= length) return *(const vec *)(row + first);
+    vec values = {0};
+    memcpy(&values, row + first, (length - first) * sizeof(float));
+    return values;
 }
 
 // Find the threshold by a radix select, 11 bits at a time, summing the weights of the tokens that match so far.
@@ -19,9 +25,13 @@ static void threshold_task(const void *argument, i64 row) {
     for (int shift = 22; shift >= 0; mask |= 2047u << shift, shift -= 11) {
         double bins[2048] = {0};
         char used[2048] = {0};
-        for (i64 token = 0; token < job->vocabulary; token++) {
-            uint32_t key = ordered(merit[token]), bin = key >> shift & 2047;
-            if ((key & mask) == settled) bins[bin] += weights[token], used[bin] = 1;
+        for (i64 first = 0; first < job->vocabulary; first += LANES) {
+            uvec keys = ordered(values_at(merit, first, job->vocabulary));
+            if (!any_lane((keys & mask) == settled)) continue;
+            for (int lane = 0; lane < MIN(LANES, job->vocabulary - first); lane++) {
+                uint32_t bin = keys[lane] >> shift & 2047;
+                if ((keys[lane] & mask) == settled) bins[bin] += weights[first + lane], used[bin] = 1;
+            }
         }
         int chosen = -1;
         for (int bin = 2047; bin >= 0 && (chosen < 0 || bins[chosen] < wanted); bin--)
@@ -39,7 +49,7 @@ void threshold(Pool *pool, const float *merit, const float *weights, i64 rows, i
 
 typedef struct { const float *logits; const i64 *keys; i64 *drawn, vocabulary; } Draw;
 
-INLINE uint32_t scramble(uint32_t bits) {
+INLINE uvec scramble(uvec bits) {
     bits = (bits ^ bits >> 16) * 0x21f0aaadu;
     bits = (bits ^ bits >> 15) * 0x735a2d97u;
     return bits ^ bits >> 15;
@@ -50,12 +60,20 @@ static void draw_task(const void *argument, i64 row) {
     const float *logits = job->logits + row * job->vocabulary;
     float best = -INFINITY;
     job->drawn[row] = 0;
-    for (i64 token = 0; token < job->vocabulary; token++) {
-        uint32_t bits = scramble(scramble(token ^ job->keys[2 * row]) ^ job->keys[2 * row + 1]);
+    uvec tokens;
+    for (int lane = 0; lane < LANES; lane++) tokens[lane] = lane;
+    for (i64 first = 0; first < job->vocabulary; first += LANES, tokens += LANES) {
+        uvec bits = scramble(scramble(tokens ^ (uint32_t)job->keys[2 * row]) ^ (uint32_t)job->keys[2 * row + 1]);
         // Each leading zero adds at most ln 2 to the noise, which rules out nearly every token without a logarithm.
-        if (logits[token] + 0.6932f * (__builtin_clz(bits | 1) + 2) < best) continue;
-        float score = logits[token] - logf(-log1pf(-MIN((bits + 0.5f) * 0x1p-32f, 1 - 0x1p-24f)));
-        if (score > best) best = score, job->drawn[row] = token;
+        ivec exponent = (ivec)__builtin_convertvector((ivec)(bits >> 8), vec) >> 23;
+        vec zeros = __builtin_convertvector(127 + 23 - exponent, vec);
+        ivec may_win = values_at(logits, first, job->vocabulary) + 0.6932f * (zeros + 2) > best;
+        if (!any_lane(may_win)) continue;
+        for (int lane = 0; lane < MIN(LANES, job->vocabulary - first); lane++) {
+            if (!may_win[lane]) continue;
+            float score = logits[first + lane] - logf(-log1pf(-MIN((bits[lane] + 0.5f) * 0x1p-32f, 1 - 0x1p-24f)));
+            if (score > best) best = score, job->drawn[row] = first + lane;
+        }
     }
 }
 

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from latentserve.workers.protocol.messages import VERSION, Address
+from latentserve.workers.protocol.tasks import Deadline
 
 MAX_MESSAGE_BYTES = 256 << 20  # The logprobs of a whole prompt travel as one output.
 GREETING_SECONDS = 30
@@ -40,6 +41,7 @@ class Connection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader = reader
         self.writer = writer
+        self.deadline = Deadline(lambda: reader.set_exception(TimeoutError()))
 
     async def send(self, message: Any) -> None:
         await self._send_encoded(msgspec.msgpack.encode(message))
@@ -56,10 +58,13 @@ class Connection:
 
     async def receive(self, kind: type[T], timeout: float | None = None) -> T:
         """Read a message. This does not yield while messages wait, so a lagging reader takes them all in one go."""
-        async with asyncio.timeout(timeout):
+        self.deadline.set(timeout)
+        try:
             length = await self.read_number()
             check_size(length)
             data = await self.read(length)
+        finally:
+            self.deadline.set(None)
         try:
             return decoder_for(kind).decode(data)  # type: ignore[arg-type]
         except msgspec.DecodeError as error:

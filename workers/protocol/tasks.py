@@ -1,11 +1,45 @@
 """Asyncio helpers for the tasks at either end of a connection."""
 
 import asyncio
-import contextlib
+import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from contextvars import Context
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+
+
+class Deadline:
+    """A timeout for a wait that recurs with every token. Moving it costs far less than a new timer would."""
+
+    def __init__(self, expire: Callable[[], None]) -> None:
+        self.expire = expire
+        self.when = math.inf
+        self.timer: asyncio.TimerHandle | None = None
+        self.timer_at = math.inf
+
+    def set(self, seconds: float | None) -> None:
+        """Calls `expire` after that long, unless this is called again first. None stands for never."""
+        if seconds is None:
+            self.when = math.inf
+            return
+        self.when = asyncio.get_running_loop().time() + seconds
+        if self.when < self.timer_at:
+            self._start_timer()
+
+    def _start_timer(self) -> None:
+        if self.timer:
+            self.timer.cancel()
+        self.timer_at = self.when
+        self.timer = asyncio.get_running_loop().call_at(self.when, self._check, context=Context())
+
+    def _check(self) -> None:
+        is_due = self.when <= self.timer_at
+        self.timer, self.timer_at = None, math.inf
+        if is_due:
+            self.expire()
+        elif self.when < math.inf:
+            self._start_timer()
 
 
 class Mailbox(Generic[T]):
@@ -14,6 +48,7 @@ class Mailbox(Generic[T]):
     def __init__(self) -> None:
         self.items: list[T] = []
         self.woken = asyncio.Event()
+        self.deadline = Deadline(self.woken.set)
 
     def put(self, items: Iterable[T] = ()) -> None:
         """Add items and wake the reader. With no items, this only wakes it."""
@@ -23,9 +58,11 @@ class Mailbox(Generic[T]):
     async def take(self, timeout: float | None = None) -> list[T]:
         """Take all items, or return an empty list if none came within `timeout` seconds."""
         if not self.woken.is_set():
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    await self.woken.wait()
+            self.deadline.set(timeout)
+            try:
+                await self.woken.wait()
+            finally:
+                self.deadline.set(None)
         items, self.items = self.items, []
         self.woken.clear()
         return items

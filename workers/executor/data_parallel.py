@@ -7,7 +7,7 @@ from latentserve.kernels.transfer import beside, upload
 from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.distributed.gather_scatter import GatherScatter, exchange_words
 from latentserve.workers.executor.graphs import Graphs
-from latentserve.workers.executor.metadata import BatchMetadata, Span, pack, starts_of
+from latentserve.workers.executor.metadata import BatchMetadata, Span, pack
 from latentserve.workers.kv_cache.cache import KvCache, own_slots
 from latentserve.workers.models.decoder import Decoder
 
@@ -63,7 +63,12 @@ def own_metadata(metadata: BatchMetadata, ranks: Collectives) -> BatchMetadata:
     slots = own_slots(metadata.slots, ranks.rank, ranks.size).numpy()[tokens]
     own_table = [starts_of(queries[is_own]), table.lengths.numpy()[is_own], starts_of(page_counts[is_own]), pages]
     nothing = pages[:0]
-    return BatchMetadata(pack([*own_table, metadata.positions.numpy()[tokens], slots, nothing, nothing, nothing]))
+    parts = [*own_table, metadata.positions.numpy()[tokens], slots, nothing, nothing, nothing]
+    return BatchMetadata(pack(np.asarray(part, np.int32).tobytes() for part in parts))
+
+
+def starts_of(counts: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], counts.cumsum()])
 
 
 def sequence_owners(metadata: BatchMetadata, ranks: Collectives) -> np.ndarray:

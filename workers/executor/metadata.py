@@ -3,19 +3,18 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from latentserve.kernels.types import NO_SLOT, PageTable
 from latentserve.workers.kv_cache.cache import PageOp
-from latentserve.workers.kv_cache.pages import PAGE_SIZE
+from latentserve.workers.kv_cache.pages import PAGE_SIZE, pages_for
 
 PARTS = 9
 ALIGNMENT = 4  # In words.
-PADDING = np.zeros(ALIGNMENT, np.int32)
+PADDING = array("i", [0] * ALIGNMENT)
 
 
 class Span(NamedTuple):
@@ -36,11 +35,8 @@ class BatchMetadata:
     def __init__(self, words: Tensor) -> None:
         """words: the sizes of the parts, then the parts, each starting on a multiple of 16 bytes."""
         self.words = words
-        parts = []
-        start = PARTS + -PARTS % ALIGNMENT
-        for size in words[:PARTS].tolist():
-            parts.append(words[start : start + size])
-            start += size + -size % ALIGNMENT
+        sizes = [PARTS, *words[:PARTS].tolist()]
+        parts = words.split_with_sizes([each for size in sizes for each in (size, -size % ALIGNMENT)])[2::2]
         self.table = PageTable(*parts[:4])
         self.positions, self.slots, self.logit_rows, self.operations = parts[4:8]
         self.draft_states = parts[8]  # Only in a drafter's pass: the index of each token's hidden state, if any.
@@ -56,34 +52,32 @@ class BatchMetadata:
         draft_states: Iterable[int] = (),
     ) -> "BatchMetadata":  # fmt: skip
         """A step may have operations and no spans. An operation is (kind, source page, target page)."""
-        own_pages, *numbers = zip(*spans, strict=True) if spans else [()] * len(Span._fields)
-        starts, lengths, logit_rows, skipped, edited = np.array(numbers, np.int32)
-        ends = starts + lengths
-        page_ends = -(-ends // PAGE_SIZE)
-        pages = array("i")
-        for own, first, end in zip(own_pages, skipped.tolist(), page_ends.tolist(), strict=True):
-            pages.extend(own[first:end])
-        query_starts = starts_of(lengths)
-        page_starts = starts_of(page_ends - skipped)
-
-        # The arrays below have an entry for each token.
-        places = np.arange(query_starts[-1])
-        span = np.arange(len(spans)).repeat(lengths)
-        positions = places + (starts - query_starts[:-1])[span]
-        page = np.asarray(pages)[(page_starts[:-1] - skipped)[span] + positions // PAGE_SIZE]
-        slots = np.where(positions < edited[span], NO_SLOT, page * PAGE_SIZE + positions % PAGE_SIZE)
-        wanted = places[positions >= (ends - logit_rows)[span]]
-
-        table = [query_starts, ends - skipped * PAGE_SIZE, page_starts, pages]
-        return cls(pack([*table, positions, slots, wanted, array("i", chain(*operations)), array("i", draft_states)]))
-
-
-def starts_of(counts: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], counts.cumsum()])
+        query_starts, lengths, page_starts, pages = [0], [], [0], array("i")
+        positions: list[int] = []
+        slots: list[int] = []
+        wanted: list[int] = []
+        # This is plain Python because a step of few tokens would spend far longer entering NumPy's functions.
+        for own, start, length, logit_rows, skipped, edited in spans:
+            end = start + length
+            pages.extend(own[skipped : pages_for(end)])
+            positions += range(start, end)
+            for position in range(start, end):
+                slots.append(
+                    NO_SLOT if position < edited else own[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+                )
+            wanted += range(len(positions) - min(logit_rows, length), len(positions))
+            query_starts.append(len(positions))
+            lengths.append(end - skipped * PAGE_SIZE)
+            page_starts.append(len(pages))
+        table: list[Sequence[int]] = [query_starts, lengths, page_starts, pages]
+        return cls(pack([*table, positions, slots, wanted, chain(*operations), draft_states]))
 
 
-def pack(parts: list[Any]) -> Tensor:
-    pieces = []
-    for part in [array("i", map(len, parts)), *parts]:
-        pieces += [part, PADDING[: -len(part) % ALIGNMENT]]
-    return torch.from_numpy(np.concatenate(pieces, dtype=np.int32))
+def pack(parts: Iterable[Iterable[int]]) -> Tensor:
+    """Each part is integers, or their bytes as int32."""
+    arrays = [array("i", part) for part in parts]
+    words = array("i")
+    for part in [array("i", map(len, arrays)), *arrays]:
+        words += part
+        words += PADDING[: -len(part) % ALIGNMENT]
+    return torch.frombuffer(words, dtype=torch.int32).clone()  # The copy is aligned.

@@ -43,20 +43,20 @@ def sample(kernels: Kernels, logits: Tensor, draws: Sequence[DrawFields]) -> Ten
 def apply_filters(kernels: Kernels, logits: Tensor, samplings: list[Sampling]) -> Tensor:
     """Apply each row's temperature and filters. A filter costs nothing to the rows that do not use it."""
     temperatures, *columns = zip(*map(SETTINGS, samplings), strict=True)
-    temperature = np.array(temperatures)
-    logits = logits / beside(logits, temperature.clip(GREEDY_BELOW).astype(np.float32)[:, None])
+    if temperatures.count(1) < len(temperatures):
+        logits = logits / beside(logits, np.array([[max(each, GREEDY_BELOW)] for each in temperatures], np.float32))
     for (keep, off), column in zip(FILTERS.items(), columns, strict=True):
         if column.count(off) == len(column):
             continue
         values = np.array(column)
-        [rows] = ((values != off) & (temperature >= GREEDY_BELOW)).nonzero()
+        [rows] = ((values != off) & (np.array(temperatures) >= GREEDY_BELOW)).nonzero()
         own = beside(logits, values[rows, None].astype(np.float32))
         if len(rows) == len(logits):
             logits = logits.where(keep(kernels, logits, own), -math.inf)
         elif len(rows):
             index = beside(logits, rows)
             part = logits[index]
-            logits[index] = part.where(keep(kernels, part, own), -math.inf)
+            logits = logits.index_copy(0, index, part.where(keep(kernels, part, own), -math.inf))
     return logits
 
 

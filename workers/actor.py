@@ -5,6 +5,7 @@ The router imports this file, so torch is imported only where it is used.
 
 import asyncio
 import dataclasses
+import functools
 import logging
 import os
 import threading
@@ -26,7 +27,6 @@ from latentserve.workers.protocol.messages import (
     Address,
     RankStatus,
     Refusal,
-    Report,
 )
 from latentserve.workers.protocol.session import RouterSession
 from latentserve.workers.protocol.startup import STACK_BYTES, Options, StartupError
@@ -160,10 +160,6 @@ class RankActor:
         finally:
             self._update(stage=PROFILING if self.profiler.running else "ready")
 
-    def _report(self, report: Report) -> None:
-        """Pass a report from the engine's thread to the event loop."""
-        self.loop.call_soon_threadsafe(self.session.report, report)
-
     def _admit(self, router: str) -> None:
         if router != self.router:
             raise Superseded
@@ -188,7 +184,7 @@ class RankActor:
             rank = Rank.load(context, options, self._update)
             self.loaded, self.engine, self.editor = rank, rank.engine, rank.editor
             self._update(stage="ready", facts=rank.facts)
-            rank.serve(self._report)
+            rank.serve(functools.partial(self.session.report, self.loop))
         except StartupError as error:
             self._update(error=str(error))
         except Exception as error:

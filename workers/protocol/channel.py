@@ -51,10 +51,10 @@ class Channel(Generic[T]):
         """Exchange items over a connection. Raise OSError when it breaks or falls silent."""
 
         async def send() -> None:
-            items = await self.outbox.take(HEARTBEAT)  # A firewall may forget an idle connection.
+            items = await self.next_items(connection)
             self.unconfirmed += items
             for start in range(0, len(items) or 1, ITEMS_PER_MESSAGE):
-                await connection.send_batch(items[start : start + ITEMS_PER_MESSAGE], self._message)
+                await connection.send_batch(items[start : start + ITEMS_PER_MESSAGE], self.message)
 
         async def receive() -> None:
             confirmed, count, values = await connection.receive(self.message_type, silence_seconds)
@@ -70,7 +70,10 @@ class Channel(Generic[T]):
         self.outbox.put()
         await together(forever(send), forever(receive))
 
-    def _message(self, items: list[T]) -> tuple[int, int, list]:
+    async def next_items(self, connection: Connection) -> list[T]:
+        return await self.outbox.take(HEARTBEAT)  # A firewall may forget an idle connection.
+
+    def message(self, items: list[T]) -> tuple[int, int, list]:
         return self.received, len(items), self.pack(items)
 
     def _confirm(self, received: int) -> None:

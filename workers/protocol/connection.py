@@ -10,6 +10,7 @@ length and its MessagePack.
 import asyncio
 import contextlib
 import functools
+import os
 import secrets
 import struct
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -25,6 +26,7 @@ GREETING_SECONDS = 30
 SECRET_BYTES = 32
 NUMBER = struct.Struct(">I")
 T = TypeVar("T")
+encode = msgspec.msgpack.encode
 
 
 class Unreachable(ConnectionError):
@@ -44,11 +46,11 @@ class Connection:
         self.deadline = Deadline(lambda: reader.set_exception(TimeoutError()))
 
     async def send(self, message: Any) -> None:
-        await self._send_encoded(msgspec.msgpack.encode(message))
+        await self._send_encoded(encode(message))
 
     async def send_batch(self, items: list[T], wrap: Callable[[list[T]], Any]) -> None:
         """Send `wrap(items)`, as several messages if one would be over the cap."""
-        data = msgspec.msgpack.encode(wrap(items))
+        data = encode(wrap(items))
         if len(data) <= MAX_MESSAGE_BYTES or len(items) < 2:
             await self._send_encoded(data)
             return
@@ -84,13 +86,20 @@ class Connection:
             raise ConnectionResetError("The connection is closed.")
         self.writer.write(data)
 
+    @property
+    def is_flushed(self) -> bool:
+        """Whether the connection is open, and all that was written has gone to its socket."""
+        return not (self.writer.is_closing() or self.writer.transport.get_write_buffer_size())
+
+    def duplicate_socket(self) -> int:
+        return os.dup(self.writer.get_extra_info("socket").fileno())
+
     def close(self) -> None:
         """Drop the connection at once, with any unsent data."""
         self.writer.transport.abort()
 
     async def _send_encoded(self, data: bytes) -> None:
-        check_size(len(data))
-        self.write(NUMBER.pack(len(data)) + data)
+        self.write(framed(data))
         await self.writer.drain()
 
 
@@ -160,6 +169,11 @@ async def dial(address: Address, timeout: float) -> AsyncIterator[Connection]:
 @functools.cache
 def decoder_for(kind: Any) -> msgspec.msgpack.Decoder:
     return msgspec.msgpack.Decoder(kind)
+
+
+def framed(data: bytes) -> bytes:
+    check_size(len(data))
+    return NUMBER.pack(len(data)) + data
 
 
 def check_size(length: int) -> None:

@@ -1,22 +1,26 @@
 """Rank 0's end of its channel to the router. Its sequences go on while the router dials again after a reset."""
 
+import asyncio
 from collections.abc import Callable
 
-from latentserve.workers.protocol.channel import Channel
 from latentserve.workers.protocol.connection import GREETING_SECONDS, Connection, ProtocolError
 from latentserve.workers.protocol.messages import Clear, Command, Commands, Load, Output, Report, Resume
+from latentserve.workers.protocol.thread_channel import ThreadChannel
 
 
 class RouterSession:
     def __init__(self, to_engine: Callable[[list[Command]], None]) -> None:
         self.to_engine = to_engine
-        self.channel: Channel[Output] = Channel(Commands, self._accept, lambda outputs: [Report(outputs, self.load)])
+        self.channel: ThreadChannel[Output] = ThreadChannel(
+            Commands, self._accept, lambda outputs: [Report(outputs, self.load)]
+        )
         self.load = Load()
         self.failed = False  # A message could not be sent or read, and resending it would fail too.
 
-    def report(self, report: Report) -> None:
+    def report(self, loop: asyncio.AbstractEventLoop, report: Report) -> None:
+        """The engine's thread calls this after each step."""
         self.load = report.load
-        self.channel.outbox.put(report.outputs)
+        self.channel.put_from_thread(loop, report.outputs)
 
     async def serve(self, connection: Connection) -> None:
         resume = await connection.receive(Resume, GREETING_SECONDS)

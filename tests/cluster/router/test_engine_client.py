@@ -41,7 +41,7 @@ async def generate(names, harm=lambda listener: None, fatal=None):
             tokens = [at] * 9999 if key.request == fatal else [at]
             outputs += [Output(key, at, tokens, "length" if at + 1 == LENGTH else None)] if at < LENGTH else []
             positions[key] += 1
-        session.report(Report(outputs, Load()))
+        session.report(asyncio.get_running_loop(), Report(outputs, Load()))
         harm(listener)
         await asyncio.sleep(0.001)
         assert not feeding.done()

@@ -24,6 +24,7 @@ from latentserve.cluster.text.departure import check_client, stopping_threads_on
 MAX_BODY_BYTES = 32 << 20
 SMALL_BODY_BYTES = 16 << 10  # A body this small is parsed on the event loop, since a thread would cost more.
 KEEP_ALIVE = ": keep-alive\n\n"
+COMPACT = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 async def read_bytes(request: Request) -> bytes:
@@ -103,7 +104,7 @@ def note_model(request: Request, body: Any) -> None:
 
 
 def event(data: Any) -> str:
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    return f"data: {COMPACT.encode(data)}\n\n"
 
 
 def chat_error_event(error: ApiError) -> str:

@@ -17,6 +17,7 @@ from latentserve.workers.protocol.messages import SHUTTING_DOWN, Drafts, Output
 from latentserve.workers.protocol.tasks import Mailbox
 
 KEEP_ALIVE_SECONDS = 5.0
+GAPS_AT_ONCE = 32  # Recording one gap costs far more after a step has emptied the caches than after another gap.
 # The status and code for each way in which the engine fails a request.
 FAILURES = {"error": (503, None), "failed": (500, None), "invalid": (400, None), "missing": (409, "cache_missing")}
 
@@ -36,6 +37,7 @@ class Reply:
         self.submitted_at = self.first_token_at = self.last_token_at = time.monotonic()
         self.drafts = Usage()  # Only the counts of draft tokens are used.
         self.has_tokens = False
+        self.gaps: list[float] = []  # The times between tokens that the metrics do not have yet.
         self.groups: dict[str, None] = {}  # The groups that have worked on the reply, in order.
         self.finishes: list[str] = []  # The reasons of the choices that have ended.
         self.failure: Failure | None = None
@@ -148,7 +150,9 @@ class Reply:
     def _time_tokens(self) -> None:
         now = time.monotonic()
         if self.has_tokens:
-            self.metrics.between_tokens.observe(now - self.last_token_at)
+            self.gaps.append(now - self.last_token_at)
+            if len(self.gaps) == GAPS_AT_ONCE:
+                self._record_gaps()
         else:
             self.first_token_at = now
             self.has_tokens = True
@@ -156,7 +160,13 @@ class Reply:
                 self.metrics.first_token.observe(now - self.context.arrived)
         self.last_token_at = now
 
+    def _record_gaps(self) -> None:
+        for gap in self.gaps:
+            self.metrics.between_tokens.observe(gap)
+        self.gaps.clear()
+
     def _record(self) -> None:
+        self._record_gaps()
         generation = self._summary()
         count(self.metrics, generation, self.context.in_batch)
         report_generation(generation, self.context.id, self.context.caller.name, self.context.record)

@@ -177,7 +177,7 @@ class CpuKernels(Kernels):
     ) -> None:
         tokens, heads, rope = query_rope.shape
         self.native.rotate_and_store(
-            query_rope.data_ptr(), tokens, heads, query_rope.stride(0), query_rope.stride(1),
+            self.pool, query_rope.data_ptr(), tokens, heads, query_rope.stride(0), query_rope.stride(1),
             rows.data_ptr(), rows.stride(0), rows.shape[1] // groups, rope,
             None if weight is None else weight.data_ptr(), epsilon,
             cos_sin.data_ptr(), slots.data_ptr(), cache.data_ptr(), CACHE_TYPES[cache.dtype], groups,

@@ -31,7 +31,7 @@ SIGNATURES = {
     "attends_in_bf16": "i",
     "attend_expanded": "v p piii piii piii piii i ippp iid pp",
     "norm": "v p piii pp d p",
-    "rotate_and_store": "v piiii piii pd ppp ii",
+    "rotate_and_store": "v p piiii piii pd ppp ii",
     "choose_rows": "v p piii pi iiii pii ppp p",
     "threshold": "v p pp ii p",
     "draw": "v p pii pp",

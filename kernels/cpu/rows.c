@@ -1,7 +1,7 @@
 // Work on one token at a time: norms, rotary embeddings and cache writes.
 #include "cache.h"
 
-#define TOKENS_AT_ONCE 16  // The tokens in a task.
+#define TOKENS_AT_ONCE 8  // The tokens in a task.
 
 static void normalize(const float *x, i64 width, const float *weight, float epsilon, float *restrict y) {
     vec squares = {0};
@@ -37,19 +37,37 @@ static void rotate(float *restrict x, const float *cos_sin, i64 width) {
     }
 }
 
-void rotate_and_store(float *query, i64 tokens, i64 heads, i64 token_stride, i64 head_stride, const float *rows,
-                      i64 row_stride, i64 width, i64 rope, const float *weight, double epsilon, const float *cos_sin,
-                      const int32_t *slots, char *cache, i64 type, i64 groups) {
-    i64 bytes = group_bytes(type, width);
-    float row[width];
-    for (i64 token = 0; token < tokens; token++, cos_sin += rope, rows += row_stride) {
-        for (i64 head = 0; head < heads; head++) rotate(query + token * token_stride + head * head_stride, cos_sin, rope);
-        if (slots[token] < 0) continue;
-        for (i64 group = 0; group < groups; group++) {
-            memcpy(row, rows + group * width, sizeof(row));
-            if (weight) normalize(rows, width - rope, weight, epsilon, row);
-            rotate(row + width - rope, cos_sin, rope);
-            store_group(type, row, width - rope, width, cache + (slots[token] * groups + group) * bytes);
+typedef struct {
+    float *query;
+    const float *rows, *weight, *cos_sin;
+    const int32_t *slots;
+    char *cache;
+    i64 tokens, heads, token_stride, head_stride, row_stride, width, rope, type, groups;
+    float epsilon;
+} Store;
+
+static void store_task(const void *argument, i64 index) {
+    const Store job = *(const Store *)argument;
+    i64 bytes = group_bytes(job.type, job.width), latent = job.width - job.rope;
+    float row[job.width];
+    for (i64 token = index * TOKENS_AT_ONCE; token < MIN(job.tokens, (index + 1) * TOKENS_AT_ONCE); token++) {
+        const float *rows = job.rows + token * job.row_stride, *cos_sin = job.cos_sin + token * job.rope;
+        for (i64 head = 0; head < job.heads; head++)
+            rotate(job.query + token * job.token_stride + head * job.head_stride, cos_sin, job.rope);
+        if (job.slots[token] < 0) continue;
+        for (i64 group = 0; group < job.groups; group++) {
+            memcpy(row, rows + group * job.width, sizeof(row));
+            if (job.weight) normalize(rows, latent, job.weight, job.epsilon, row);
+            rotate(row + latent, cos_sin, job.rope);
+            store_group(job.type, row, latent, job.width, job.cache + (job.slots[token] * job.groups + group) * bytes);
         }
     }
+}
+
+void rotate_and_store(Pool *pool, float *query, i64 tokens, i64 heads, i64 token_stride, i64 head_stride, const float *rows,
+                      i64 row_stride, i64 width, i64 rope, const float *weight, double epsilon, const float *cos_sin,
+                      const int32_t *slots, char *cache, i64 type, i64 groups) {
+    Store job = {query, rows, weight, cos_sin, slots, cache, tokens, heads, token_stride, head_stride, row_stride, width,
+                 rope, type, groups, epsilon};
+    pool_run(pool, store_task, &job, CEIL(tokens, TOKENS_AT_ONCE));
 }

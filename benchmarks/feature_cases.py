@@ -76,8 +76,8 @@ CASES: dict[str, Callable[[], Case]] = {
     "2 tools, one required": lambda: Case(tools=tools(2), must_call=True),
     "100 tools, next turn": lambda: Case(tools=tools(100), is_continued=True),
     "100 tools, one required, next turn": lambda: Case(tools=tools(100), must_call=True, is_continued=True),
-    "100,000 tokens": lambda: Case([text(250) for _ in range(375)]),
-    "100,000 tokens, next turn": lambda: Case([text(250) for _ in range(375)], is_continued=True),
+    "100,000 tokens": lambda: Case([text(250) for _ in range(393)]),
+    "100,000 tokens, next turn": lambda: Case([text(250) for _ in range(393)], is_continued=True),
 }
 
 

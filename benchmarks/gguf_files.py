@@ -71,20 +71,21 @@ TRIALS = [
 def against_peers() -> Figures:
     lines = os.environ.get("GGUF_PEERS", "").strip().splitlines()
     peers = dict(line.strip().split("=", 1) for line in lines)
-    rows: Figures = {"GB/s": machine.limits()["GB/s"]}
+    rows: Figures = {}
     for file in map(Path, shlex.split(os.environ.get("GGUF", ""))):
-        rows |= named(file.stem, compare(file.absolute(), peers, 1e9 * rows["GB/s"]))
+        rows |= named(file.stem, compare(file.absolute(), peers))
     return rows
 
 
-def compare(file: Path, peers: dict[str, str], bandwidth: float) -> Figures:
+def compare(file: Path, peers: dict[str, str]) -> Figures:
     found = alternate(file, peers)
     token_bytes = bytes_for_a_token(file)
-    rows = {"MB that a token reads": token_bytes / 1e6}
+    bandwidth = statistics.median(figures.pop("GB/s") for figures in found.values())
+    rows = {"MB that a token reads": token_bytes / 1e6, "GB/s": bandwidth}
     for server, figures in found.items():
         rows |= named(server, figures)
         if "single" in figures:
-            rows[f"{server}, share of the bandwidth limit"] = figures["single"] * token_bytes / bandwidth
+            rows[f"{server}, share of the bandwidth limit"] = figures["single"] * token_bytes / 1e9 / bandwidth
     for peer in peers:
         speeds = [name for name in found[peer] if name in found[OURS] and not name.startswith("replay,")]
         rows |= named(f"ratio to {peer}", {name: found[OURS][name] / found[peer][name] for name in speeds})
@@ -102,7 +103,7 @@ def alternate(file: Path, peers: dict[str, str]) -> dict[str, Figures]:
         else:
             command = peers[server].replace("{model}", shlex.quote(str(file)))
             turn = in_peer(command.replace("{context}", str(cache_tokens)), trials)
-        for figures in turn:
+        for figures in itertools.chain([{"GB/s": machine.bandwidth()}], turn):
             print(file.stem, server, {name: round(value, 3) for name, value in figures.items()}, file=sys.stderr)
             for name, value in figures.items():
                 samples[server][name].append(value)

@@ -1,14 +1,15 @@
 // What the cores can do at best: read memory, and multiply and add in float32.
 #include "../kernels/cpu/vector.h"
 
-float read_all(const vec *data, i64 bytes) {
-    vec sums[4] = {0};
-    for (i64 i = 0, quarter = bytes / sizeof(vec) / 4; i < quarter; i++)
-        for (int stream = 0; stream < 4; stream++) {
-            __builtin_prefetch((const char *)(data + stream * quarter + i) + 1024);
-            sums[stream] += data[stream * quarter + i];
+// Reads several equal parts side by side, and prefetches `ahead` bytes ahead in each.
+float read_all(const vec *data, i64 bytes, i64 streams, i64 ahead) {
+    vec sum = {0};
+    for (i64 i = 0, part = bytes / sizeof(vec) / streams; i < part; i += 4)
+        for (const vec *at = data + i; at < data + streams * part; at += part) {
+            for (int line = 0; line < 4 * sizeof(vec); line += 64) __builtin_prefetch((const char *)at + ahead + line);
+            sum += (at[0] + at[1]) + (at[2] + at[3]);
         }
-    return (sums[0] + sums[1] + sums[2] + sums[3])[0];
+    return sum[0];
 }
 
 // Returns the number of operations.

@@ -155,7 +155,7 @@ def demo() -> dict[str, float]:
             held_to = dataclasses.replace(workload, fields={"guided_json": RECORDS})
             ratios = [measure(server.url, held_to) / measure(server.url, workload) for _ in range(7)]
             rows[f"with a schema / without, {name}"] = statistics.median(ratios)
-    return rows | {"share of the bandwidth limit": rows["single"] * weights / 1e9 / machine.limits()["GB/s"]}
+    return rows | {"share of the bandwidth limit": rows["single"] * weights / 1e9 / machine.bandwidth()}
 
 
 def fp8() -> dict[str, float]:

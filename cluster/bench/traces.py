@@ -55,7 +55,7 @@ def flattened(entries: Any) -> Any:
     """Puts a sub-agent's requests in the place of its entry."""
     if not isinstance(entries, list):
         return entries
-    requests = []
+    requests: list[Any] = []
     for entry in entries:
         is_agent = isinstance(entry, dict) and isinstance(entry.get("requests"), list)
         requests += flattened(entry["requests"]) if is_agent else [entry]

@@ -25,17 +25,26 @@ static void threshold_task(const void *argument, i64 row) {
     for (int shift = 22; shift >= 0; mask |= 2047u << shift, shift -= 11) {
         double bins[2048] = {0};
         char used[2048] = {0};
+        ivec banned = {0};
         for (i64 first = 0; first < job->vocabulary; first += LANES) {
-            uvec keys = ordered(values_at(merit, first, job->vocabulary));
-            if (!any_lane((keys & mask) == settled)) continue;
+            vec values = values_at(merit, first, job->vocabulary);
+            uvec keys = ordered(values);
+            // A grammar or an earlier filter bans nearly every token, and those are not worth summing.
+            ivec matches = ((keys & mask) == settled) & (values != -INFINITY);
+            banned |= values == -INFINITY;
+            if (!any_lane(matches)) continue;
             for (int lane = 0; lane < MIN(LANES, job->vocabulary - first); lane++) {
                 uint32_t bin = keys[lane] >> shift & 2047;
-                if ((keys[lane] & mask) == settled) bins[bin] += weights[first + lane], used[bin] = 1;
+                if (matches[lane]) bins[bin] += weights[first + lane], used[bin] = 1;
             }
         }
         int chosen = -1;
         for (int bin = 2047; bin >= 0 && (chosen < 0 || bins[chosen] < wanted); bin--)
             if (used[bin]) wanted -= chosen < 0 ? 0 : bins[chosen], chosen = bin;
+        if (!mask && any_lane(banned) && (chosen < 0 || bins[chosen] < wanted)) {
+            job->found[row] = -INFINITY;
+            return;
+        }
         settled |= (uint32_t)chosen << shift;
     }
     settled ^= settled >> 31 ? 0x80000000u : 0xffffffffu;

@@ -29,6 +29,7 @@ from latentserve.cluster.serve.relay.frames import LISTED
 from latentserve.cluster.serve.relay.ingress import RelayServer
 from latentserve.cluster.settings import Settings
 from latentserve.cluster.settings.sources import gather
+from latentserve.workers.protocol.imports import importing
 from latentserve.workers.protocol.logs import log_variables, start_logging
 from latentserve.workers.protocol.messages import SHUTTING_DOWN, VERSION
 from latentserve.workers.protocol.startup import STACK_BYTES, StartupError
@@ -45,9 +46,9 @@ UNLIMITED = 1_000_000  # Serve would admit 5 requests to a replica. Queueing is 
 class Ingress:
     async def __init__(self, settings: Settings, router: Any, deployment: str) -> None:  # type: ignore[misc]
         """Starts the replica. `router` only makes the routers part of the app; the directory says which one leads."""
-        # The command imports this file too, and has no use for this or for its libraries.
-        from latentserve.cluster.ingress.catalogue import Catalogue
-        from latentserve.cluster.ingress.metrics import ingress_metrics
+        with importing():  # The command imports this file too, and has no use for these or for their libraries.
+            from latentserve.cluster.ingress.catalogue import Catalogue
+            from latentserve.cluster.ingress.metrics import ingress_metrics
 
         ray_private.listen_on_node_alone()
         # An exception's message may quote a request.
@@ -66,7 +67,8 @@ class Ingress:
         self.watching_node = asyncio.create_task(self._end_streams_before_node_stops())
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
-        from latentserve.cluster.api.routes import create_api
+        with importing():
+            from latentserve.cluster.api.routes import create_api
 
         api = create_api(self.models)
         api.add_middleware(QuietDisconnects)

@@ -20,6 +20,7 @@ import ray
 from latentserve.workers.executor.cgroups import usable_cores
 from latentserve.workers.profiler import Profiler
 from latentserve.workers.protocol.connection import Listener
+from latentserve.workers.protocol.imports import importing
 from latentserve.workers.protocol.logs import FORMAT_VARIABLE, LEVEL_VARIABLE, start_logging
 from latentserve.workers.protocol.messages import (
     HEARTBEAT,
@@ -168,7 +169,8 @@ class RankActor:
     def _run(self, leader: Any, groups: int) -> None:
         try:
             use_interface_of(self.status.node)
-            from latentserve.workers.rank import Rank, RankContext
+            with importing():
+                from latentserve.workers.rank import Rank, RankContext
 
             options, status = self.options, self.status
             context = RankContext(

@@ -25,6 +25,7 @@ from latentserve.cluster.serve.stopping import interrupt_on_signals, leave
 from latentserve.cluster.settings import Settings
 from latentserve.cluster.settings.sources import SettingsError, gather, note_line
 from latentserve.cluster.terminal import converse, plain_console, printable, show_cluster
+from latentserve.workers.protocol.imports import importing
 from latentserve.workers.protocol.startup import StartupError
 
 cli = typer.Typer(
@@ -88,7 +89,8 @@ def serve(
     try:
         with contextlib.suppress(KeyboardInterrupt):
             interrupt_on_signals()
-            from latentserve.cluster.cli.launch import launch
+            with importing():
+                from latentserve.cluster.cli.launch import launch
 
             launch(settings, plain_console(stderr=True), detach)
         status = 0

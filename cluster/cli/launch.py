@@ -1,7 +1,4 @@
-"""`latentserve serve` and `stop`: check, join or start a Ray, deploy, and stay until told to stop.
-
-Serve takes a second to import, so `deploy` is imported only once the ranks are on their way.
-"""
+"""`latentserve serve` and `stop`: check, join or start a Ray, deploy, and stay until told to stop."""
 
 import asyncio
 import concurrent.futures
@@ -16,11 +13,11 @@ from typing import Any
 import ray
 from rich.console import Console
 
-from latentserve.cluster.cli import preflight
+from latentserve.cluster.cli import deploy, preflight
 from latentserve.cluster.cli.summary import summary
 from latentserve.cluster.observability.forwarding import Forwarder, JsonNotices
 from latentserve.cluster.router.placement import Placement, check_room, groups_per_node, node_resources, settle
-from latentserve.cluster.serve.embedded import embedded_ray
+from latentserve.cluster.serve.embedded import EmbeddedRay
 from latentserve.cluster.serve.pinning import pinned
 from latentserve.cluster.serve.progress import ACTIVITIES, StartProgress
 from latentserve.cluster.serve.ray_private import forward_logs_to
@@ -63,16 +60,16 @@ def run_server(settings: Settings, console: Console, detach: bool) -> None:
     progress = StartProgress(console)
     with progress, polling(download_watcher(settings, progress), interval=1):  # Both end before the fork.
         settings = settings.with_each_model(pinned)
-    if settings.address:
-        cluster = joined(settings.address, logs=not detach)
-    else:
-        variables = log_variables(settings.log_level, settings.log_format)
-        cluster = embedded_ray(settings.metrics_port, variables, max(60, settings.stall_timeout))
     with contextlib.ExitStack() as stack:
         wait_for_checks = stack.enter_context(preflight.slow_checks(settings))
+        own_ray = None if settings.address else EmbeddedRay(stack)
         stack.enter_context(progress)
         with polling(lambda: progress.show("Starting Ray and checking the model", only_if_slow=True), POLL_SECONDS):
-            stack.enter_context(cluster)
+            if own_ray:
+                variables = log_variables(settings.log_level, settings.log_format)
+                own_ray.start(settings.metrics_port, variables, max(60, settings.stall_timeout))
+            else:
+                stack.enter_context(joined(settings.address, logs=not detach))
             interrupt_on_signals()  # Ray has installed its own handler.
             quantizations = wait_for_checks()
         wait_for_nodes(settings, console)
@@ -81,7 +78,7 @@ def run_server(settings: Settings, console: Console, detach: bool) -> None:
         if settings.ingress_replicas > 1 and len(node_resources()) > 1 and not settings.database_url:
             console.print("Every ingress replica stays on the head, with SQLite's file; --database-url spreads them.")
         ranks = [] if settings.address else start_ranks(settings)  # An existing Ray may have ranks running already.
-        serve(settings, progress, ranks, quantizations, detach)
+        serve(settings, progress, ranks, quantizations, detach, own_ray)
 
 
 def download_watcher(settings: Settings, progress: StartProgress) -> Callable[[], None]:
@@ -154,12 +151,10 @@ def rank_watcher(ranks: list[Any], progress: StartProgress) -> Callable[[], None
 
 
 def serve(
-    settings: Settings, progress: StartProgress, ranks: list[Any], quantizations: dict[str, str | None], detach: bool
-) -> None:
+    settings: Settings, progress: StartProgress, ranks: list[Any], quantizations: dict[str, str | None], detach: bool,
+    own_ray: EmbeddedRay | None,
+) -> None:  # fmt: skip
     with polling(rank_watcher(ranks, progress), POLL_SECONDS):
-        from latentserve.cluster.cli import deploy
-
-        start_logging("command", settings.log_level, settings.log_format)  # That import has given Serve a handler.
         try:
             cluster = deploy.deploy(settings, progress)
         except KeyboardInterrupt as interrupt:
@@ -167,6 +162,8 @@ def serve(
     try:
         progress.close()
         progress.console.print(summary(settings, cluster, quantizations))
+        if own_ray:
+            own_ray.start_dashboard()
         while not detach:
             time.sleep(1)  # A signal that another thread receives would not end a longer wait.
     except KeyboardInterrupt as interrupt:
@@ -175,8 +172,6 @@ def serve(
 
 
 def shut_down(settings: Settings, interrupt: KeyboardInterrupt) -> None:
-    from latentserve.cluster.cli import deploy
-
     has_drained = False
     with until_ctrl_c():
         if deploy.has_ingress():
@@ -191,8 +186,6 @@ def shut_down(settings: Settings, interrupt: KeyboardInterrupt) -> None:
 
 
 def stop(address: str, console: Console) -> None:
-    from latentserve.cluster.cli import deploy
-
     with joined(address, logs=False):
         console.print("Drained and removed." if deploy.retire() else "Nothing was being served.")
 

@@ -11,12 +11,13 @@ import socket
 import stat
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 
 from latentserve.cluster.serve import ray_private
+from latentserve.cluster.serve.fork_server import fork_server
 from latentserve.cluster.serve.ray_private import object_store_in, waiting_for_node
 from latentserve.cluster.serve.stopping import ignore_signals, is_alive, kill_at_exit, shield_children
 from latentserve.workers.protocol.startup import StartupError
@@ -29,43 +30,54 @@ SPARE_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 MAX_FOLDER_BYTES = 107 - len(LONGEST_SOCKET)  # AF_UNIX limits a socket's path to 107 bytes.
 
 
-@contextlib.contextmanager
-def embedded_ray(metrics_port: int | None, variables: dict[str, str], patience: float) -> Iterator[None]:
-    """Starts Ray within `patience` seconds. Its actors get `variables`, and it runs until `stopping.leave`."""
-    import ray
+class EmbeddedRay:
+    """Once started, it runs until `stopping.leave`."""
 
-    own_folders = {"HOME": str(Path.home()), "TMPDIR": tempfile.gettempdir()}
-    folder = private_folder()
-    deadline = time.monotonic() + patience
-    with tempfile.TemporaryDirectory(prefix="home-", dir=folder) as private, contextlib.ExitStack() as held:
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        """Create this before any thread starts. Ray's processes share what has been imported by then."""
+        self.stack = stack
+        self.start_dashboard: Callable[[], None] = lambda: None  # It takes seconds of a core, and no request needs it.
+        self.folder = private_folder()
+        self.home = stack.enter_context(tempfile.TemporaryDirectory(prefix="home-", dir=self.folder))
         # Without this file in its home, Ray's dashboard asks the cloud metadata addresses where it is.
-        Path(private, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        Path(self.home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
         if not os.environ.get("RAY_AUTH_TOKEN_PATH"):
-            os.environ["RAY_AUTH_TOKEN_PATH"] = str(token_path(folder))
-        os.environ["RAY_TMPDIR"] = str(folder)
-        os.environ.update(HOME=private, TMPDIR=private)  # The dashboard has a socket in TMPDIR, which may be long.
+            os.environ["RAY_AUTH_TOKEN_PATH"] = str(token_path(self.folder))
+        os.environ["RAY_TMPDIR"] = str(self.folder)
         shield_children()
+        self.launcher = stack.enter_context(fork_server(self.folder))
+        stack.callback(ignore_signals)
+
+    def start(self, metrics_port: int | None, variables: dict[str, str], patience: float) -> None:
+        """Starts all of Ray but its dashboard within `patience` seconds. Its actors get `variables`."""
+        import ray
+
+        own_folders = {"HOME": str(Path.home()), "TMPDIR": tempfile.gettempdir()}
+        deadline = time.monotonic() + patience
+        dashboard_port = free_port(DASHBOARD_PORT, self.stack)
+        os.environ.update(HOME=self.home, TMPDIR=self.home)  # The dashboard has a socket in TMPDIR, which may be long.
         try:
-            with failing_in_one_line(folder), waiting_for_node(lambda: time.monotonic() < deadline and has_raylet()):
+            with (
+                failing_in_one_line(self.folder),
+                waiting_for_node(lambda: time.monotonic() < deadline and has_raylet()),
+                ray_private.launching_with(self.launcher, dashboard_port) as self.start_dashboard,
+            ):
                 ray.init(
                     address="local",
                     namespace="latentserve",
                     dashboard_host="127.0.0.1",
-                    dashboard_port=free_port(DASHBOARD_PORT, held),
+                    dashboard_port=dashboard_port,
                     object_store_memory=OBJECT_STORE_BYTES,
                     runtime_env={"env_vars": own_folders | variables},
                     logging_level=logging.WARNING,
-                    **ray_private.metrics_on(metrics_port or free_port(METRICS_PORT, held)),
-                    **({} if has_shared_memory() else object_store_in(str(folder))),
+                    **ray_private.metrics_on(metrics_port or free_port(METRICS_PORT, self.stack)),
+                    **({} if has_shared_memory() else object_store_in(str(self.folder))),
                 )
-            os.environ.update(own_folders)
             tie_agents_to_command()
-            yield
         except SystemExit as error:  # While it starts, Ray answers SIGTERM with a handler of its own.
             raise KeyboardInterrupt(signal.SIGTERM) from error
         finally:
-            ignore_signals()
             os.environ.update(own_folders)
 
 

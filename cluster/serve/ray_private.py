@@ -6,8 +6,11 @@ Ray reads its variables as it is imported, so the functions here import it late.
 import contextlib
 import functools
 import math
+import os
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -17,6 +20,7 @@ from starlette.types import ASGIApp, Scope
 HEAD_RESOURCE = "node:__internal_head__"
 PROXYS_OWN_PATHS = ("/-/healthz", "/-/routes")
 REMEMBERED_PATHS = 256
+SERVES_OWN_WARNING = "This API is deprecated"  # Serve's own use of Ray sets this one off.
 
 # For a Ray of the server's own. deploy/node.sh has those for a cluster.
 EMBEDDED_ENVIRONMENT = {
@@ -26,6 +30,7 @@ EMBEDDED_ENVIRONMENT = {
     # Ray would start an idle Python for every core, and none could become one of ours.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # A forked agent is not the raylet's child.
     "RAY_worker_niceness": "0",  # Ray would put the ranks behind every other program.
     "RAY_memory_monitor_refresh_ms": "0",  # It would kill a rank whose weights fit, once 95% of the memory is used.
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",  # Busy cores miss the default, and each miss is a warning.
@@ -35,7 +40,7 @@ EMBEDDED_ENVIRONMENT = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
     "RAY_raylet_report_resources_period_milliseconds": "500",
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "latentserve.cluster.proxy.middleware",
-    "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve's own use of Ray sets this one off.
+    "PYTHONWARNINGS": f"ignore:{SERVES_OWN_WARNING}",
 }
 
 REPLICA_ENVIRONMENT = {
@@ -45,6 +50,10 @@ REPLICA_ENVIRONMENT = {
 }
 
 SHOW_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}  # For an actor.
+
+RAYLETS_COMMANDS = ("--python_worker_command", "--dashboard_agent_command", "--runtime_env_agent_command")
+ONCE_STDIN_CLOSES = ("sh", "-c", 'read line; exec "$@"', "sh")
+READ_AT_START = ("PYTHON", "LD_", "RAY_")  # The beginnings of the variables that a forked process gets too late.
 
 
 def metrics_on(port: int) -> dict[str, Any]:
@@ -79,6 +88,82 @@ def waiting_for_node(may_come: Callable[[], bool]) -> Iterator[None]:
 
     with mock.patch.object(services, "get_node", get_patiently):
         yield
+
+
+@contextlib.contextmanager
+def launching_with(prefix: list[str], dashboard_port: int) -> Iterator[Callable[[], None]]:
+    """Puts `prefix` before the command of each Python that `ray.init` starts, and of each that its raylet ever starts.
+
+    The dashboard, and the monitor whose reports it shows, are held back. Yields the function that lets them start.
+    """
+    from ray._private import ray_constants, services
+    from ray.experimental.internal_kv import _internal_kv_put
+
+    start = services.start_ray_process
+    held = contextlib.ExitStack()
+
+    def prefixed(word: str) -> str:
+        flag, _, command = word.partition("=")
+        return f"{flag}={subprocess.list2cmdline(prefix)} {command}" if flag in RAYLETS_COMMANDS else word
+
+    def start_prefixed(command: list[str], kind: str, **options: Any) -> Any:
+        command = [*prefix, *command] if command[0] == sys.executable else list(map(prefixed, command))
+        if kind not in (ray_constants.PROCESS_TYPE_DASHBOARD, ray_constants.PROCESS_TYPE_MONITOR):
+            return start(command, kind, **options)
+        address = f"127.0.0.1:{dashboard_port}"  # `ray.init` would wait for the dashboard to write this.
+        _internal_kv_put(ray_constants.DASHBOARD_ADDRESS, address, namespace=ray_constants.KV_NAMESPACE_DASHBOARD)
+        started = start([*ONCE_STDIN_CLOSES, *command], kind, pipe_stdin=True, **options)
+        held.enter_context(started.process.stdin)
+        return started
+
+    with mock.patch.object(services, "start_ray_process", start_prefixed):
+        yield held.close
+
+
+def prepare_fork(command: Sequence[str]) -> list[str]:
+    """Sets this process up for a command of Ray's. Returns its script and arguments, unless it needs a new Python."""
+    from ray import _raylet
+
+    arguments = [word for word in command[1:] if word != "-u"]
+    if arguments[0].endswith("/setup_worker.py"):
+        arguments = prepare_worker(arguments[1:])
+    elif arguments[0].endswith("/dashboard/agent.py"):
+        import psutil
+        from ray.dashboard.modules.reporter.reporter_agent import ReporterAgent
+
+        raylet = psutil.Process(int(os.environ["RAY_RAYLET_PID"]))  # The agent would look among its ancestors.
+        ReporterAgent._get_raylet_proc = lambda self: raylet  # type: ignore[method-assign]
+    if not (arguments and arguments[0].endswith(".py")):
+        return []
+    _raylet.setproctitle(f"ray::{os.path.basename(arguments[0])}")
+    return arguments
+
+
+def prepare_worker(arguments: list[str]) -> list[str]:
+    """Applies a worker's runtime environment, if that has only variables. Returns the remaining arguments, or none."""
+    from ray._private.runtime_env.context import RuntimeEnvContext
+    from ray._private.utils import update_envs
+    from ray._private.workers.setup_worker import parser
+    from ray.serve._private import constants_utils, replica
+
+    own, remaining = parser.parse_known_args(arguments)
+    context = RuntimeEnvContext.deserialize(own.serialized_runtime_env_context or "{}")
+    names = context.env_vars.keys() - REPLICA_ENVIRONMENT.keys() - SHOW_ALL_GPUS.keys()
+    if vars(context) != vars(RuntimeEnvContext(env_vars=context.env_vars)):
+        return []
+    if any(name.startswith(READ_AT_START) for name in names):
+        return []
+    update_envs(context.env_vars)
+    in_thread = constants_utils.get_env_bool("RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD", "1")
+    replica.RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD = in_thread
+    return remaining
+
+
+def set_titles_with(set_title: Callable[[str], None]) -> None:
+    """Replaces the function that names Ray's workers in `ps`. Ray's own does nothing once a title has been set."""
+    from ray import _raylet
+
+    _raylet.setproctitle = set_title
 
 
 def wait_for_proxy_up_to(seconds: float) -> None:

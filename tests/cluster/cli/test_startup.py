@@ -128,7 +128,7 @@ def test_no_sigterm_cuts_short_the_clean_up_after_a_failed_start(checkpoint, tmp
 @pytest.mark.starts_ray
 def test_a_sigterm_while_ray_starts_leaves_nothing(checkpoint):
     server = Server(checkpoint("v3"))
-    wait_for(lambda: any("dashboard.py" in " ".join(process.cmdline()) for process in filter(alive, server.processes)))
+    wait_for(lambda: server.named("gcs_server"), pause=0.02)
     server.stop()
     assert server.process.returncode == 0 and "Traceback" not in server.log
 

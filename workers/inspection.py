@@ -1,11 +1,10 @@
 """What the command and the ingress ask about a model without running it.
 
-transformers takes a second to import, so each function imports what it needs.
+Every process of the server imports this file, so each function imports what it needs.
 """
 
 import dataclasses
-import os
-import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,23 +16,6 @@ from latentserve.workers.protocol.text_files import TextFiles
 
 if TYPE_CHECKING:
     from latentserve.workers.models.spec import ModelSpec
-
-
-def import_transformers_without_torch() -> None:
-    """Import transformers without torch, which saves 2 s and 200 MB where only configs and tokenizers are needed.
-
-    transformers imports torch if it can find it, has no switch for that, and looks only once.
-    """
-    if "torch" in sys.modules:
-        return
-    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # transformers would warn that torch is missing.
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        import transformers
-
-        transformers.is_torch_available()
-    finally:
-        del sys.modules["torch"]
 
 
 def hub_commit(options: Options) -> str | None:
@@ -71,6 +53,13 @@ def prepare(options: Options, weights: bool) -> ModelFacts:
     if options.speculate == "mtp" and not read_model_spec(path, options).has_mtp:
         raise StartupError(NO_MTP_LAYER)
     return facts
+
+
+def check_once(check: Callable[[], None], facts: ModelFacts, settings: object) -> None:
+    """Run a check of a model's text files, unless the same files have passed it under the same settings."""
+    from latentserve.workers.checkpoint.remembered import remembered
+
+    remembered(check, lambda: ("check", settings, TextFiles.read(facts).digest))
 
 
 def quantization_of(options: Options) -> str | None:
@@ -127,7 +116,6 @@ def numa_ranks(options: Options, groups: int, cpus: float) -> int:
     ranks, left_over = divmod(len(nodes), groups)
     if ranks < 2 or left_over or cpus < len(nodes) or cpus <= len(nodes[0].cores):
         return 1
-    import_transformers_without_torch()
     from latentserve.workers.checkpoint.load import read_model_spec
     from latentserve.workers.planning.layout import repeats_cache, splits_well
 

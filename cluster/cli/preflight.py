@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import multiprocessing
 import signal
 import socket
@@ -13,7 +14,7 @@ from latentserve.cluster.errors import ApiError
 from latentserve.cluster.serve.stopping import STOP_SIGNALS
 from latentserve.cluster.settings import Settings
 from latentserve.cluster.settings.keys import read_keys
-from latentserve.workers.inspection import quantization_of
+from latentserve.workers.inspection import check_once, prepare, quantization_of
 from latentserve.workers.protocol.startup import StartupError
 
 
@@ -74,18 +75,27 @@ def slow_checks(settings: Settings) -> Iterator[Callable[[], dict[str, str | Non
 def send_verdict(settings: Settings, sender: Connection) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends this process.
-    from latentserve.cluster.ingress.language import Language
-
+    gc.disable()  # This process is short-lived, and spends most of its time importing.
     try:
         if settings.database_url or not settings.address:
             check_store(settings)
         for model in settings.served:
-            Language(model, weights=not settings.address)
+            check_model(model, weights=not settings.address)
         sender.send({model.name: quantization_of(model.options) for model in settings.served})
     except StartupError as error:
         sender.send(str(error))
     except OSError as error:
         sender.send(system_fault(error))
+
+
+def check_model(settings: Settings, weights: bool) -> None:
+    from latentserve.cluster.ingress.language import Language
+
+    def check_language() -> None:
+        Language(settings, facts)
+
+    facts = prepare(settings.options, weights)
+    check_once(check_language, facts, Language.depends_on(settings))
 
 
 def system_fault(error: OSError) -> str:

@@ -13,7 +13,7 @@ from latentserve.cluster.ingress.router_client import RouterClient
 from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.fleet_record import PoolRecord, pools_for
 from latentserve.cluster.settings import Settings
-from latentserve.workers.inspection import import_transformers_without_torch, prepare, unpack
+from latentserve.workers.inspection import prepare, unpack
 from latentserve.workers.protocol.text_files import TextFiles
 
 POLL_SECONDS = 0.5
@@ -92,7 +92,6 @@ class Catalogue:
         self.generators[pool.key].holders = old.holders
 
     def _text_files(self, pool: PoolRecord) -> TextFiles:
-        import_transformers_without_torch()
         of_the_groups = self.directory.text_files(pool.version.text) if pool.version else None
         return of_the_groups or TextFiles.read(prepare(pool.settings.options, weights=False))
 

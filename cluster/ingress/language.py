@@ -18,7 +18,8 @@ from latentserve.cluster.text.departure import check_client
 from latentserve.cluster.text.grammars.writer import GrammarWriter
 from latentserve.cluster.text.template import Template
 from latentserve.cluster.text.tokenizer import Tokenizer
-from latentserve.workers.inspection import import_transformers_without_torch, prepare
+from latentserve.workers.inspection import prepare
+from latentserve.workers.protocol.imports import import_transformers_without_torch
 from latentserve.workers.protocol.startup import ModelFacts, StartupError
 from latentserve.workers.protocol.turn_end import end_of_turn
 
@@ -28,9 +29,9 @@ T = TypeVar("T")
 
 
 class Language:
-    def __init__(self, settings: Settings, weights: bool = False, model: ModelFacts | None = None) -> None:
+    def __init__(self, settings: Settings, model: ModelFacts | None = None) -> None:
         import_transformers_without_torch()
-        self.model = model or prepare(settings.options, weights)
+        self.model = model or prepare(settings.options, weights=False)
         self.tokenizer = Tokenizer(Path(self.model.folder))
         self.template = Template(self.tokenizer, settings.chat_template, settings.force_think)
         if settings.chat_template and (end := end_of_turn(self.tokenizer.wrapped, settings.chat_template)) is not None:

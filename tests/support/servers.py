@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -113,6 +114,17 @@ class Server:
     def standby(self):
         """The process ID of the router's standby, once there is one."""
         return self.request("/v1/cluster")[1].get("router", {}).get("standby_pid")
+
+    def dashboard(self):
+        """The URL of Ray's dashboard, once that listens. It starts after the server."""
+
+        def listens():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0
+
+        port = int(re.search(r"Ray dashboard: http://127\.0\.0\.1:(\d+)", self.log)[1])
+        wait_for(listens, 120)
+        return f"http://127.0.0.1:{port}"
 
     def named(self, title):
         """Its processes with that in their titles."""

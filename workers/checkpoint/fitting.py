@@ -36,17 +36,20 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-def fitted_folder(tokenizer: Any, folder: Path, rows: int) -> Path:
-    """Return the tokenizer's folder, or a cached copy that is fitted to an embedding of `rows` rows."""
+def fitted_files(tokenizer: Any, folder: Path, rows: int) -> dict[str, str]:
+    """Return the files of the tokenizer as fitted to an embedding of `rows` rows, or none if it fits as it is."""
     if is_fitted(tokenizer, folder, rows):
-        return folder
+        return {}
     contents = {
         "tokenizer.json": within(json.loads(tokenizer.backend_tokenizer.to_str()), rows),
         "tokenizer_config.json": config_of(tokenizer, folder, rows),
     }
     if (folder / "config.json").exists():  # The choice of a prompt format reads it.
         contents["config.json"] = read_json(folder / "config.json")
-    files = {name: json.dumps(content) for name, content in contents.items()}
+    return {name: json.dumps(content) for name, content in contents.items()}
+
+
+def fitted_folder(files: dict[str, str]) -> Path:
     target = cache_folder() / f"tokenizer-{hashlib.sha256(''.join(files.values()).encode()).hexdigest()[:16]}"
     if not target.exists():
         with creating_folder(target) as written:

@@ -18,6 +18,7 @@ from latentserve.workers.checkpoint.files import (
 )
 from latentserve.workers.checkpoint.headers import Header, find_tensors, own_names
 from latentserve.workers.checkpoint.pickled import as_safetensors
+from latentserve.workers.checkpoint.remembered import remembered_spec
 from latentserve.workers.checkpoint.schemes.encodings import FLOATS, Encoding, Stored
 from latentserve.workers.checkpoint.schemes.methods import declared_scheme
 from latentserve.workers.checkpoint.schemes.scheme import Scheme
@@ -25,7 +26,6 @@ from latentserve.workers.checkpoint.tying import has_own_head, with_embedding
 from latentserve.workers.checkpoint.validation import check_tensors, unexpected_tensors
 from latentserve.workers.layers.weight_spec import WeightSpec, by_name
 from latentserve.workers.models.multimodal import text_config
-from latentserve.workers.models.registry import model_spec
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.protocol.startup import StartupError
 
@@ -120,7 +120,7 @@ class Manifest:
 
 def declared_model(config: dict[str, Any]) -> ModelSpec:
     """The model as config.json alone describes it."""
-    model = model_spec(config)
+    model = remembered_spec(config)
     scheme = declared_scheme(text_config(config))
     return dataclasses.replace(model, quantization=scheme.quantization()) if scheme else model
 

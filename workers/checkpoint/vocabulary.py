@@ -1,10 +1,12 @@
 """Kimi's and Moonlight's tokenizers are code around tiktoken. Run it once, and keep the result as a tokenizer.json."""
 
+import functools
 import hashlib
 from pathlib import Path
 
 from latentserve.kernels.folders import cache_folder, creating_folder
 from latentserve.workers.checkpoint.files import read_json
+from latentserve.workers.checkpoint.remembered import with_transformers
 from latentserve.workers.protocol.startup import StartupError
 
 SOURCES = ("tokenizer_config.json", "tiktoken.model", "chat_template.jinja", "tokenization*.py")
@@ -20,11 +22,15 @@ def tokenizer_folder(folder: Path, trusted: bool) -> Path:
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
     if not (target := cache_folder() / f"tokenizer-{digest}").exists():
         with creating_folder(target) as written:
-            try:
-                convert(folder, written)
-            except Exception as error:  # It is somebody else's code.
-                raise StartupError(f"The tokenizer code of {folder} failed: {' '.join(repr(error).split())}") from error
+            with_transformers(functools.partial(try_to_convert, folder, written))
     return target
+
+
+def try_to_convert(folder: Path, target: Path) -> None:
+    try:
+        convert(folder, target)
+    except Exception as error:  # It is somebody else's code.
+        raise StartupError(f"The tokenizer code of {folder} failed: {' '.join(repr(error).split())}") from error
 
 
 def convert(folder: Path, target: Path) -> None:

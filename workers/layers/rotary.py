@@ -1,11 +1,10 @@
-"""Rotary positions, from transformers' own frequency tables.
+"""Rotary positions.
 
 The ingress reads configs too, so torch is imported only where a tensor is made.
 """
 
 from __future__ import annotations
 
-import copy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -31,30 +30,19 @@ class QueryScaling:
 class Rotary:
     """A rotary embedding. Layers that rotate alike share one instance."""
 
-    config: Any  # The config object of transformers.
+    parameters: dict[str, Any]  # transformers' `rope_parameters`, with the config's `max_position_embeddings`.
     width: int
     softmax_factor: float
     interleaved: bool  # Whether the checkpoint pairs neighbours, as the kernels do, or the two halves.
 
     def waves(self) -> tuple[Tensor, float]:
         """The frequencies [rope / 2], and the amplitude."""
-        import torch
-        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+        from latentserve.workers.layers.rotary_scaling import scaled_waves
 
-        parameters = self.config.rope_parameters
         try:
-            if parameters["rope_type"] == "default":
-                return 1.0 / parameters["rope_theta"] ** (torch.arange(0, self.width, 2) / self.width), 1.0
-            return ROPE_INIT_FUNCTIONS[parameters["rope_type"]](self._config_of_width())
-        except Exception as error:  # transformers raises several unrelated types for a bad field.
+            return scaled_waves(self.parameters, self.width)
+        except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise StartupError(f"The rotary parameters of config.json are not valid: {error!r}.") from error
-
-    def _config_of_width(self) -> Any:
-        """Copy the config with head_dim set to the rotary width: transformers uses it, and GLM-5.2's differs."""
-        config = copy.deepcopy(self.config)
-        config.head_dim = self.width
-        config.partial_rotary_factor = config.rope_parameters["partial_rotary_factor"] = 1.0
-        return config
 
     def table(self, context: int) -> Tensor:
         """Return the table [context, rope / 2, (cos, sin)], in float32."""

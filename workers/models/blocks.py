@@ -47,13 +47,13 @@ def decoder(config: Any, mixers: MixerSpec | Sequence[MixerSpec], mlps: Sequence
 
 def rotary(config: Any, width: int, interleaved: bool, sharpens: bool = False, share: float = 1) -> Rotary:
     """`share` is the only partial_rotary_factor that the family may state."""
-    parameters = config.rope_parameters
+    parameters = config.rope_parameters | {"max_position_embeddings": config.max_position_embeddings}
     kind = parameters["rope_type"]
     for stated in (parameters.get("partial_rotary_factor"), getattr(config, "partial_rotary_factor", None)):
         if stated not in (None, share):
             raise StartupError(f"config.json sets partial_rotary_factor to {stated!r}; only {share} is supported.")
     if kind == "default":
-        return Rotary(config, width, 1.0, interleaved)
+        return Rotary(parameters, width, 1.0, interleaved)
     steady = kind == "longrope" and (
         parameters["short_factor"] == parameters["long_factor"]
         or parameters["original_max_position_embeddings"] >= config.max_position_embeddings
@@ -64,7 +64,7 @@ def rotary(config: Any, width: int, interleaved: bool, sharpens: bool = False, s
         raise StartupError(f"The rotary scaling {kind!r} is not supported; it must not depend on the length.")
     # DeepSeek's YaRN also sharpens the softmax, the part of the key without position included.
     growth = 1 + 0.1 * (parameters.get("mscale_all_dim") or 0) * math.log(max(1, parameters.get("factor") or 1))
-    return Rotary(config, width, growth**2 if sharpens else 1.0, interleaved)
+    return Rotary(parameters, width, growth**2 if sharpens else 1.0, interleaved)
 
 
 def mla(config: Any, sharpens: bool = True, rotary_share: float = 1) -> MlaSpec:

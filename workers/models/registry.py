@@ -5,8 +5,6 @@ import importlib
 import pkgutil
 from typing import Any
 
-import transformers
-
 from latentserve.workers.models import families
 from latentserve.workers.models.family import Family
 from latentserve.workers.models.gguf.config import read_config
@@ -27,6 +25,8 @@ NO_TOKENS = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
 
 def model_spec(published: dict[str, Any]) -> ModelSpec:
     """Build the spec from a published config.json. The checkpoint's reader adds the quantization."""
+    import transformers
+
     raw = text_config(published)
     refuse_unsupported(raw, BY_MODEL_TYPE)
     family = BY_MODEL_TYPE[raw["model_type"]]

@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import os
+import sys
 from collections.abc import Iterator
 
 
@@ -14,3 +16,21 @@ def importing() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def import_transformers_without_torch() -> None:
+    """Import transformers without torch, which saves 2 s and 200 MB where only configs and tokenizers are needed.
+
+    transformers imports torch if it can find it, has no switch for that, and looks only once.
+    """
+    if "torch" in sys.modules or "transformers" in sys.modules:
+        return
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # transformers would warn that torch is missing.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        with importing():
+            import transformers
+
+            transformers.is_torch_available()
+    finally:
+        del sys.modules["torch"]

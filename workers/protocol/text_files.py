@@ -22,19 +22,17 @@ class TextFiles:
 
     @classmethod
     def read(cls, facts: ModelFacts) -> "TextFiles":
-        folder = Path(facts.folder)
-        paths = sorted(path for pattern in TEXT_FILES for path in folder.glob(pattern) if path.is_file())
-        return cls(facts, {str(path.relative_to(folder)): path.read_bytes() for path in paths})
+        return cls(facts, read_text_files(Path(facts.folder)))
 
     @property
     def digest(self) -> str:
         """A digest that is the same on every machine, even if they downloaded different subsets of a commit."""
-        content = self.facts.commit or self._files_digest()
+        content = self.facts.commit or digest_of(self.files)
         return hashlib.sha256(repr(dataclasses.replace(self.facts, folder=content)).encode()).hexdigest()[:32]
 
     def unpack(self, parent: Path) -> ModelFacts:
         """Write the files to a folder under `parent` that nothing will change, and return facts that name it."""
-        folder = parent / self._files_digest()
+        folder = parent / digest_of(self.files)
         if not folder.exists():
             with creating_folder(folder) as written:
                 for name, data in self.files.items():
@@ -42,6 +40,12 @@ class TextFiles:
                     (written / name).write_bytes(data)
         return dataclasses.replace(self.facts, folder=str(folder))
 
-    def _files_digest(self) -> str:
-        digests = [(name, hashlib.sha256(data).hexdigest()) for name, data in self.files.items()]
-        return hashlib.sha256(repr(digests).encode()).hexdigest()[:32]
+
+def read_text_files(folder: Path) -> dict[str, bytes]:
+    paths = sorted(path for pattern in TEXT_FILES for path in folder.glob(pattern) if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def digest_of(files: dict[str, bytes]) -> str:
+    digests = [(name, hashlib.sha256(data).hexdigest()) for name, data in files.items()]
+    return hashlib.sha256(repr(digests).encode()).hexdigest()[:32]

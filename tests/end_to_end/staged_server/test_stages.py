@@ -84,7 +84,8 @@ def test_a_stream_gets_an_error_event_before_ray_stops_a_head_that_it_drains(ser
     """It is the call that `ray start --block` makes on SIGTERM, as in a deleted pod. This test must be the last."""
     [group] = wait_for(server.ready)
     rank = psutil.Process(group["ranks"][3]["pid"])
-    address = re.search(r"--gcs-address=(\S+)", " ".join(rank.parent().cmdline()))[1]
+    [raylet] = server.named("raylet/raylet")
+    address = re.search(r"--gcs-address=(\S+)", " ".join(raylet.cmdline()))[1]
     command = [sys.executable, "-c", DRAIN_NODE, address]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as drainer:
         drainer.stdout.readline()

@@ -130,6 +130,7 @@ def test_only_the_ranks_load_torch_and_they_started_before_the_router(server):
 
 
 def test_rays_private_names_gave_the_dashboard_the_metrics_port_and_one_leader(server):
+    server.dashboard()
     listening = {
         each.laddr.port for process in server.processes if alive(process) for each in process.net_connections()
     }

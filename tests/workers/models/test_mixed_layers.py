@@ -90,8 +90,8 @@ def test_layers_may_keep_rows_of_different_widths(declare, tmp_path, stages):
 
 
 def test_the_sdk_refuses_to_move_keys_that_have_different_rotary_tables(declare, checkpoint):
-    slower = SimpleNamespace(rope_parameters={"rope_type": "default", "rope_theta": 1e6})
-    declare(lambda full: replace(full, rotary=replace(full.rotary, config=slower)))
+    slower = {"rope_type": "default", "rope_theta": 1e6}
+    declare(lambda full: replace(full, rotary=replace(full.rotary, parameters=slower)))
     layout = open_rank(checkpoint("qwen3"), **LIMITS).editor.layout(None)
     with pytest.raises(ClientError, match="different rotary tables"):
         Tensors(SimpleNamespace(json=lambda path: layout)).keep(torch.zeros(2, 3, 4, 36), [1, 3])

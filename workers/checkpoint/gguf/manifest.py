@@ -11,13 +11,14 @@ from latentserve.kernels.formats import FP8, WeightFormat
 from latentserve.workers.checkpoint.gguf.contents import read_contents
 from latentserve.workers.checkpoint.gguf.header import Entry, Header
 from latentserve.workers.checkpoint.gguf.types import file_type_name
+from latentserve.workers.checkpoint.remembered import remembered_spec
 from latentserve.workers.checkpoint.schemes.encodings import Stored
 from latentserve.workers.checkpoint.schemes.scheme import WIDEST_CUT
 from latentserve.workers.checkpoint.validation import check_tensors, unexpected_tensors
 from latentserve.workers.layers.weight_spec import WeightSpec, by_name
 from latentserve.workers.models.gguf.lost_indexer import refuse_lost_indexer
 from latentserve.workers.models.gguf.metadata import shown
-from latentserve.workers.models.registry import gguf_config, model_spec
+from latentserve.workers.models.registry import gguf_config
 from latentserve.workers.models.spec import Quantization
 from latentserve.workers.protocol.startup import Options, StartupError
 
@@ -41,7 +42,7 @@ class Manifest:
         self.file = header.metadata.file
         self.config = gguf_config(header)
         try:
-            model = model_spec(self.config)
+            model = remembered_spec(self.config)
         except StartupError as error:
             raise StartupError(f"{self.file}: {str(error).replace('config.json', 'its metadata')}") from error
         self.model = model = replace(model, has_mtp=f"blk.{len(model.layers)}.nextn.eh_proj.weight" in header.tensors)

@@ -138,7 +138,7 @@ def test_the_heads_need_not_divide_the_hidden_size(tmp_path):
 
 def test_the_ingress_reads_a_file_without_torch(draft, tmp_path):
     script = (
-        "import sys; from latentserve.workers import inspection as i; i.import_transformers_without_torch();"
+        "import sys; from latentserve.workers import inspection as i;"
         "options = i.Options(sys.argv[1]); i.prepare(options, True); i.plan(options, *[1e9] * 4);"
         "assert 'torch' not in sys.modules"
     )

@@ -78,7 +78,7 @@ def run_server(settings: Settings, console: Console, detach: bool) -> None:
         if settings.ingress_replicas > 1 and len(node_resources()) > 1 and not settings.database_url:
             console.print("Every ingress replica stays on the head, with SQLite's file; --database-url spreads them.")
         ranks = [] if settings.address else start_ranks(settings)  # An existing Ray may have ranks running already.
-        serve(settings, progress, ranks, quantizations, detach, own_ray)
+        serve(settings, progress, ranks, quantizations, detach)
 
 
 def download_watcher(settings: Settings, progress: StartProgress) -> Callable[[], None]:
@@ -151,9 +151,8 @@ def rank_watcher(ranks: list[Any], progress: StartProgress) -> Callable[[], None
 
 
 def serve(
-    settings: Settings, progress: StartProgress, ranks: list[Any], quantizations: dict[str, str | None], detach: bool,
-    own_ray: EmbeddedRay | None,
-) -> None:  # fmt: skip
+    settings: Settings, progress: StartProgress, ranks: list[Any], quantizations: dict[str, str | None], detach: bool
+) -> None:
     with polling(rank_watcher(ranks, progress), POLL_SECONDS):
         try:
             cluster = deploy.deploy(settings, progress)
@@ -162,8 +161,6 @@ def serve(
     try:
         progress.close()
         progress.console.print(summary(settings, cluster, quantizations))
-        if own_ray:
-            own_ray.start_dashboard()
         while not detach:
             time.sleep(1)  # A signal that another thread receives would not end a longer wait.
     except KeyboardInterrupt as interrupt:

@@ -11,12 +11,13 @@ import socket
 import stat
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 from latentserve.cluster.serve import ray_private
+from latentserve.cluster.serve.dashboard_door import DashboardDoor
 from latentserve.cluster.serve.fork_server import fork_server
 from latentserve.cluster.serve.ray_private import object_store_in, waiting_for_node
 from latentserve.cluster.serve.stopping import ignore_signals, is_alive, kill_at_exit, shield_children
@@ -36,7 +37,6 @@ class EmbeddedRay:
     def __init__(self, stack: contextlib.ExitStack) -> None:
         """Create this before any thread starts. Ray's processes share what has been imported by then."""
         self.stack = stack
-        self.start_dashboard: Callable[[], None] = lambda: None  # It takes seconds of a core, and no request needs it.
         self.folder = private_folder()
         self.home = stack.enter_context(tempfile.TemporaryDirectory(prefix="home-", dir=self.folder))
         # Without this file in its home, Ray's dashboard asks the cloud metadata addresses where it is.
@@ -50,24 +50,24 @@ class EmbeddedRay:
         stack.callback(ignore_signals)
 
     def start(self, metrics_port: int | None, variables: dict[str, str], patience: float) -> None:
-        """Starts all of Ray but its dashboard within `patience` seconds. Its actors get `variables`."""
+        """Starts Ray within `patience` seconds. Its actors get `variables`."""
         import ray
 
         own_folders = {"HOME": str(Path.home()), "TMPDIR": tempfile.gettempdir()}
         deadline = time.monotonic() + patience
-        dashboard_port = free_port(DASHBOARD_PORT, self.stack)
+        door = DashboardDoor(DASHBOARD_PORT)
         os.environ.update(HOME=self.home, TMPDIR=self.home)  # The dashboard has a socket in TMPDIR, which may be long.
         try:
             with (
                 failing_in_one_line(self.folder),
                 waiting_for_node(lambda: time.monotonic() < deadline and has_raylet()),
-                ray_private.launching_with(self.launcher, dashboard_port) as self.start_dashboard,
+                ray_private.launching_with(self.launcher, door.port) as start_dashboard,
             ):
                 ray.init(
                     address="local",
                     namespace="latentserve",
                     dashboard_host="127.0.0.1",
-                    dashboard_port=dashboard_port,
+                    dashboard_port=0,
                     object_store_memory=OBJECT_STORE_BYTES,
                     runtime_env={"env_vars": own_folders | variables},
                     logging_level=logging.WARNING,
@@ -75,6 +75,7 @@ class EmbeddedRay:
                     **({} if has_shared_memory() else object_store_in(str(self.folder))),
                 )
             tie_agents_to_command()
+            door.open(start_dashboard, ray_private.listed_dashboard_port)
         except SystemExit as error:  # While it starts, Ray answers SIGTERM with a handler of its own.
             raise KeyboardInterrupt(signal.SIGTERM) from error
         finally:

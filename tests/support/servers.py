@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -18,6 +17,14 @@ import openai
 import psutil
 
 COMMAND = str(Path(sys.executable).with_name("latentserve"))
+ASK_ACTORS = """
+import json, os, sys, ray
+address, expression = sys.argv[1:]
+ray.init(address, log_to_driver=False)
+actors = [ray.get_actor(**named) for named in ray.util.list_named_actors(all_namespaces=True)]
+print(json.dumps(ray.get([actor.__ray_call__.remote(lambda _: (os.getpid(), eval(expression, {"os": os, "sys": sys})))
+                          for actor in actors])))
+"""
 
 
 def free_port():
@@ -115,17 +122,6 @@ class Server:
         """The process ID of the router's standby, once there is one."""
         return self.request("/v1/cluster")[1].get("router", {}).get("standby_pid")
 
-    def dashboard(self):
-        """The URL of Ray's dashboard, once that listens. It starts after the server."""
-
-        def listens():
-            with socket.socket() as probe:
-                return probe.connect_ex(("127.0.0.1", port)) == 0
-
-        port = int(re.search(r"Ray dashboard: http://127\.0\.0\.1:(\d+)", self.log)[1])
-        wait_for(listens, 120)
-        return f"http://127.0.0.1:{port}"
-
     def named(self, title):
         """Its processes with that in their titles."""
         found = []
@@ -133,6 +129,13 @@ class Server:
             with contextlib.suppress(psutil.NoSuchProcess):
                 found += [process] if title in " ".join(process.cmdline()) else []
         return found
+
+    def ask_actors(self, expression):
+        """The value of a Python expression in each of its actors, by process ID. It may use `os` and `sys`."""
+        [raylet] = self.named("raylet/raylet")
+        [address] = [word.partition("=")[2] for word in raylet.cmdline() if word.startswith("--gcs-address=")]
+        line = [sys.executable, "-P", "-c", ASK_ACTORS, address, expression]
+        return dict(json.loads(subprocess.check_output(line, env=raylet.environ(), timeout=120).splitlines()[-1]))
 
     def group(self, index=0):
         return self.request("/v1/cluster")[1]["groups"][index]

@@ -75,8 +75,7 @@ def test_the_start_says_what_it_does_and_its_ranks_outlast_a_lease_shorter_than_
 def test_the_summary_names_the_quantization_and_each_urls_token(server):
     assert "quantization: int8" in server.log
     token = Path(re.search(r"Ray's token is in (\S+)", server.log)[1]).read_text()
-    assert f"dashboard: {server.dashboard()} (needs Ray's token)" in server.log
-    dashboard = f"{server.dashboard()}/api/jobs/"
+    dashboard = re.search(r"dashboard: (\S+) \(needs Ray's token\)", server.log)[1] + "/api/jobs/"
     metrics = re.search(r"scrape (\S+) \(needs an API key\)", server.log)[1]
     for url, right, wrong in [(dashboard, token, server.key), (metrics, server.key, token)]:
         urllib.request.urlopen(urllib.request.Request(url, None, {"Authorization": f"Bearer {right}"})).close()

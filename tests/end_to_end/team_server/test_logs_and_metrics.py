@@ -60,8 +60,7 @@ def test_an_id_that_spells_rays_markers_is_logged_like_any_other(server):
 
 def test_the_ranks_are_told_the_logs_form(server):
     [rank] = server.groups_of("first")[0]["ranks"]
-    [process] = [process for process in server.processes if process.pid == rank["pid"]]
-    assert process.environ()["LATENTSERVE_LOG_FORMAT"] == "json"
+    assert server.ask_actors('os.environ["LATENTSERVE_LOG_FORMAT"]')[rank["pid"]] == "json"
 
 
 def test_any_key_scrapes_every_ingress_and_the_router_with_all_that_the_dashboard_asks_for(server):

@@ -146,7 +146,7 @@ def test_no_secret_is_in_a_command_line_the_dashboard_or_a_log(server):
             shown[f"process {process.pid}"] = " ".join(process.cmdline())
     [raylet] = [process for process in server.processes if process.name() == "raylet"]
     token = Path(raylet.environ()["RAY_AUTH_TOKEN_PATH"]).read_text().strip()
-    dashboard = server.dashboard()
+    dashboard = re.search(r"Ray dashboard: (http://127\.0\.0\.1:\d+)", server.log)[1]
     states = [f"api/v0/{kind}?detail=1&limit=1000" for kind in ("jobs", "actors", "tasks", "runtime_envs", "workers")]
     for page in ["api/jobs/", "api/serve/applications/", "logical/actors", "nodes?view=summary", *states]:
         request = urllib.request.Request(f"{dashboard}/{page}", headers={"Authorization": f"Bearer {token}"})

@@ -7,7 +7,9 @@ import json
 import random
 import re
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -129,8 +131,40 @@ def test_only_the_ranks_load_torch_and_they_started_before_the_router(server):
     assert all(rank.create_time() < psutil.Process(cluster["router"]["pid"]).create_time() for rank in ranks)
 
 
+def test_each_actor_is_forked_and_imports_only_the_large_libraries_that_it_needs(server):
+    large = {"torch", "transformers", "tokenizers", "llguidance", "sqlalchemy", "gguf", "triton", "pandas", "pyarrow"}
+    needs = {
+        "RankActor": {"torch", "tokenizers", "llguidance"},
+        ":Ingress": {"transformers", "tokenizers", "llguidance", "sqlalchemy"},
+        ":Router": set(),
+        "ProxyActor": set(),
+        "ServeController": set(),
+    }
+    wait_for(server.standby)
+    modules = server.ask_actors("list(sys.modules)")
+    [fork_server] = server.named("fork server")
+    for title, needed in needs.items():
+        assert {process.parent() for process in server.named(title)} == {fork_server}
+        assert {name for process in server.named(title) for name in modules[process.pid]} & large <= needed, title
+
+
+def test_the_dashboard_starts_at_its_first_visit_and_shows_what_came_before(server):
+    assert not server.named("ray-dashboard")
+    token = Path(re.search(r"Ray's token is in ([^\s;]+)", server.log)[1]).read_text()
+    url = re.search(r"Ray dashboard: (\S+)", server.log)[1]
+
+    def page(path):
+        request = urllib.request.Request(f"{url}/{path}", headers={"Authorization": f"Bearer {token}"})
+        with urllib.request.urlopen(request, timeout=120) as reply:
+            return json.load(reply)
+
+    assert page("api/serve/applications/")["applications"]["latentserve"]["status"] == "RUNNING"
+    ranks = {rank["pid"] for rank in server.group()["ranks"]}
+    wait_for(lambda: ranks <= {actor["pid"] for actor in page("logical/actors")["data"]["actors"].values()})
+    wait_for(lambda: "raylet" in str(page("nodes?view=summary")["data"]["summary"][0].get("cmdline")))
+
+
 def test_rays_private_names_gave_the_dashboard_the_metrics_port_and_one_leader(server):
-    server.dashboard()
     listening = {
         each.laddr.port for process in server.processes if alive(process) for each in process.net_connections()
     }

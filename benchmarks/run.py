@@ -23,6 +23,7 @@ import sparse
 import speculation
 import speed
 import splits
+import start
 
 SECTIONS = {
     "machine": machine.limits,
@@ -36,7 +37,7 @@ SECTIONS = {
     "edits": speculation.edits,
     "useless-drafts": speculation.useless_drafts,
     "transformers": speed.baseline,
-    "start": speed.start,
+    "start": start.first_token,
     "demo": speed.demo,
     "fp8": speed.fp8,
     "stall": speed.stall,

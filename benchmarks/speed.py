@@ -129,24 +129,6 @@ def baseline() -> dict[str, float]:
     return rows
 
 
-def start() -> dict[str, float]:
-    """The demo on two ranks, once it has been downloaded and its kernels built."""
-
-    def once() -> dict[str, float]:
-        began = time.perf_counter()
-        with Server("--tensor-parallel", 2) as server:
-            server.complete("Hello", max_tokens=1)
-            return {
-                "seconds to the first token": time.perf_counter() - began,
-                "MB in the command": server.processes[0].memory_info().rss / 1e6,
-                "MB in the ingress": server.named(":Ingress")[0].memory_info().rss / 1e6,
-            }
-
-    locate(Options())
-    runs = [once() for _ in range(REPEATS)]
-    return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
-
-
 def demo() -> dict[str, float]:
     weights = size_of(locate(Options()))  # A token reads all of them.
     with Server() as server:

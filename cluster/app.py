@@ -22,13 +22,14 @@ from latentserve.cluster.router.placement import settle
 from latentserve.cluster.serve import draining, ray_private
 from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.disconnects import QuietDisconnects
-from latentserve.cluster.serve.memory import TrimAfterBursts, collect_less_often, trim_memory
+from latentserve.cluster.serve.memory import TrimAfterBursts, collect_less_often
 from latentserve.cluster.serve.pinning import pinned
 from latentserve.cluster.serve.published import refuse_secrets
 from latentserve.cluster.serve.relay.frames import LISTED
 from latentserve.cluster.serve.relay.ingress import RelayServer
 from latentserve.cluster.settings import Settings
 from latentserve.cluster.settings.sources import gather
+from latentserve.workers.protocol.heap import trim_memory
 from latentserve.workers.protocol.imports import importing
 from latentserve.workers.protocol.logs import log_variables, start_logging
 from latentserve.workers.protocol.messages import SHUTTING_DOWN, VERSION

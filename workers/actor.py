@@ -20,6 +20,7 @@ import ray
 from latentserve.workers.executor.cgroups import usable_cores
 from latentserve.workers.profiler import Profiler
 from latentserve.workers.protocol.connection import Listener
+from latentserve.workers.protocol.heap import trim_memory
 from latentserve.workers.protocol.imports import importing
 from latentserve.workers.protocol.logs import FORMAT_VARIABLE, LEVEL_VARIABLE, start_logging
 from latentserve.workers.protocol.messages import (
@@ -169,6 +170,8 @@ class RankActor:
     def _run(self, leader: Any, groups: int) -> None:
         try:
             use_interface_of(self.status.node)
+            if self.options.on_cpu_kernels:  # torch's threads then only load, and would spin on cores that Serve needs.
+                os.environ.setdefault("OMP_WAIT_POLICY", "passive")
             with importing():
                 from latentserve.workers.rank import Rank, RankContext
 
@@ -185,6 +188,7 @@ class RankActor:
             )
             rank = Rank.load(context, options, self._update)
             self.loaded, self.engine, self.editor = rank, rank.engine, rank.editor
+            trim_memory()  # Frees what loading took.
             self._update(stage="ready", facts=rank.facts)
             rank.serve(functools.partial(self.session.report, self.loop))
         except StartupError as error:

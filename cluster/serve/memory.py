@@ -1,10 +1,11 @@
-"""Giving memory back to the system. Python and the C library would each keep what a burst of requests took."""
+"""Keeps a burst of requests from slowing a process, and from leaving it larger."""
 
 import asyncio
-import ctypes
 import gc
 
 from starlette.types import ASGIApp, Receive, Scope, Send
+
+from latentserve.workers.protocol.heap import trim_memory
 
 BURST_REQUESTS = 32
 SETTLE_SECONDS = 3
@@ -14,11 +15,6 @@ COLLECT_AFTER_OBJECTS = 20_000
 def collect_less_often() -> None:
     """Raises the GC threshold. At Python's 700, a burst causes many collections that each walk all live requests."""
     gc.set_threshold(COLLECT_AFTER_OBJECTS)
-
-
-def trim_memory() -> None:
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
 
 
 class TrimAfterBursts:

@@ -1,0 +1,9 @@
+"""Giving memory back to the system. Python and the C library would each keep what they have once used."""
+
+import ctypes
+import gc
+
+
+def trim_memory() -> None:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)

@@ -5,8 +5,6 @@
 #include "narrow.h"
 #include "pairs.h"
 
-#define LEAD 4096  // How far ahead one tile prefetches weights, in bytes.
-
 static i64 float32_bytes(i64 inputs) { return inputs * PANEL * 4; }
 static i64 bf16_bytes(i64 inputs) { return padded(inputs) * PANEL * 2; }
 
@@ -28,7 +26,8 @@ INLINE void tile_exact(const int rows, const int format, const void *panel, i64 
 
 // With several tiles, each prefetches its share of the next panel, so that memory never waits for arithmetic.
 static void multiply_float32(const void *panel, i64 inputs, const void *const *x, i64 rows, vec (*sums)[2], const Tuning *tuning) {
-    Ahead ahead = {(const char *)panel + (rows > TILE ? float32_bytes(inputs) : LEAD), CEIL(float32_bytes(1), CEIL(rows, TILE))};
+    i64 lead = rows > TILE ? float32_bytes(inputs) : tuning->lead;
+    Ahead ahead = {(const char *)panel + lead, CEIL(float32_bytes(1), CEIL(rows, TILE))};
     EACH_TILE(rows) {
         WITH_COUNT(size, tile_exact(count, FLOAT32, panel, inputs, x + row, sums + row, ahead));
         ahead.start += inputs * ahead.pace;
@@ -57,13 +56,13 @@ static void multiply_slab(const Slab *slab, const void *const *x, i64 rows, vec 
 }
 
 // A decode unpacks a chunk at a time, so that the processor can do that while it multiplies the last one.
-INLINE void tile_narrow(const int rows, const void *panel, i64 inputs, const void *const *x, vec (*out)[2]) {
+INLINE void tile_narrow(const int rows, const void *panel, i64 inputs, const void *const *x, vec (*out)[2], i64 lead) {
     _Alignas(64) svec unpacked[CHUNK];
     vec sums[TILE][2];
     EACH_SUM(rows) sums[row][half] = splat(0);
     const uint32_t *outliers = narrow_outliers(panel, inputs);
     for (i64 first = 0; first < inputs; first += CHUNK) {
-        Ahead ahead = {(const char *)panel + first * PANEL * 3 / 2 + LEAD, PANEL};
+        Ahead ahead = {(const char *)panel + first * PANEL * 3 / 2 + lead, PANEL};
         outliers = unpack_narrow(panel, first, CHUNK, outliers, unpacked, &ahead);
         tile_pairs(rows, (Slab){(const uvec *)unpacked, NULL, first, CHUNK}, x, sums, ahead);
     }
@@ -71,7 +70,8 @@ INLINE void tile_narrow(const int rows, const void *panel, i64 inputs, const voi
 }
 
 // Where there is AMX, even one row goes through it, because its sums differ from AVX-512's in their last bits.
-INLINE void multiply_pairs(const int format, const void *panel, i64 inputs, const void *const *x, i64 rows, vec (*sums)[2]) {
+INLINE void multiply_pairs(const int format, const void *panel, i64 inputs, const void *const *x, i64 rows, vec (*sums)[2],
+                           const Tuning *tuning) {
     _Alignas(64) svec unpacked[format == BF16 ? 1 : SLAB];
     _Alignas(64) vec scales[2];
     const uint32_t *outliers = format == NARROW ? narrow_outliers(panel, inputs) : NULL;
@@ -79,12 +79,12 @@ INLINE void multiply_pairs(const int format, const void *panel, i64 inputs, cons
     int amx = amx_permitted();
     i64 passes = CEIL(rows, amx ? 2 * AMX_ROWS : TILE);
     if (format == NARROW && passes == 1 && !amx) {
-        WITH_COUNT(rows, tile_narrow(count, panel, inputs, x, sums));
+        WITH_COUNT(rows, tile_narrow(count, panel, inputs, x, sums, tuning->lead));
         return;
     }
     i64 depth = format == FP8 ? FP8_BLOCK : SLAB;
     i64 input_bytes = format == FP8 ? fp8_bytes(FP8_BLOCK) / FP8_BLOCK : format == NARROW ? PANEL * 3 / 2 : PANEL * 2;
-    i64 lead = passes == 1 && !amx ? LEAD : SLAB * input_bytes;
+    i64 lead = passes == 1 && !amx ? tuning->lead : SLAB * input_bytes;
     i64 pace = CEIL(2 * input_bytes, 2 * passes + (format != BF16));  // Unpacking prefetches half as much as a pass.
     memset(sums, 0, rows * sizeof(*sums));
     if (amx) amx_configure(64);
@@ -103,7 +103,7 @@ INLINE void multiply_pairs(const int format, const void *panel, i64 inputs, cons
 
 #define PAIRS_MULTIPLY(name, format) \
     static void name(const void *panel, i64 inputs, const void *const *x, i64 rows, vec (*sums)[2], const Tuning *tuning) { \
-        multiply_pairs(format, panel, inputs, x, rows, sums); \
+        multiply_pairs(format, panel, inputs, x, rows, sums, tuning); \
     }
 #define PAIRS_CODEC(bytes, name) {.panel_bytes = bytes, .rounded_bytes = activation_bytes, .round = round_activations, .multiply = name}
 

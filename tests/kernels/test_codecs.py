@@ -15,6 +15,7 @@ from latentserve.kernels.cpu import build, codecs
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.quantized import Quantized
 from latentserve.kernels.reference import Kernels
+from latentserve.workers.checkpoint.gguf.types import lattice_format
 
 # Between them, these take every path of codec/dot.h: each length of partial sum, signed bytes, and a table.
 TELLING = ["Q4_K", "Q5_1", "Q6_K", "IQ4_XS", "Q8_0"]
@@ -129,13 +130,15 @@ def test_experts_of_two_layouts_match_the_reference(exact, rounding, tokens):
 
 
 # Q4_K has offsets and long runs, Q6_K has short groups, and Q8_0 has short runs and operands that fill a byte.
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name in ("Q4_K", "Q6_K", "Q8_0") else pytest.mark.slow) for name in FORMATS]
-)
+AMX_FORMATS = FORMATS | {name: lattice_format(name) for name in ("IQ1_M", "IQ3_S")}
+AMX_CASES = [pytest.param(n, marks=[] if n in ("Q4_K", "Q6_K", "Q8_0") else pytest.mark.slow) for n in AMX_FORMATS]
+
+
+@pytest.mark.parametrize("name", AMX_CASES)
 def test_amx_gives_the_bits_that_vectors_give_and_runs_only_when_it_is_chosen(name, monkeypatch):
     monkeypatch.setenv("CC", emulating_compiler())
     kernels = CpuKernels(torch.bfloat16, 2)
-    matrix = with_extremes(FORMATS[name], 37, 424)
+    matrix = with_extremes(AMX_FORMATS[name], 37, 424)
     packed = kernels.pack([matrix], 1, 37, 424, matrix.format)
     x = torch.cat([already_rounded(17, 424), torch.randn(18, 424)])
     results, counts = [], [emulated_products(kernels)]

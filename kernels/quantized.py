@@ -41,7 +41,7 @@ class Quantized:
         return len(self.codes)
 
     def __getitem__(self, rows: slice | Tensor) -> "Quantized":
-        return replace(self, **{name: part[rows] for name, part in self.parts.items()})
+        return Quantized(self.format, order=self.order, **{name: part[rows] for name, part in self.parts.items()})
 
     def columns(self, columns: range) -> "Weight":
         """Slice these columns, in the format that `WeightFormat.from_column` gives."""
@@ -148,7 +148,7 @@ def map_rows(move: Callable[..., Tensor], *weights: Weight) -> Weight:
         return move(*weights)
     assert can_join(*weights)
     moved = {name: move(*(weight.parts[name] for weight in quantized)) for name in quantized[0].parts}
-    return replace(quantized[0], **moved)
+    return Quantized(quantized[0].format, order=quantized[0].order, **moved)
 
 
 def concatenate(*weights: Weight) -> Weight:

@@ -94,7 +94,7 @@ class Checkpoint:
 
 def find_sorters(manifest: Manifest) -> dict[str, str]:
     """Map each sortable matrix that was reordered, and the two that feed it, to that matrix."""
-    sorters = {}
+    sorters: dict[str, str] = {}
     for name, spec in manifest.weights.items():
         encoding = manifest.encoding(name)
         if spec.sortable and spec.reads and encoding and encoding.reordered and manifest.model.format_of(spec):

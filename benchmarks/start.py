@@ -1,12 +1,14 @@
 """From the command to the first token, and the memory of all the server's processes then.
 
-GGUF names a file to serve beside the demo. OTHER_COMMAND names another `latentserve`, such as an earlier release's.
+GGUF names files to serve beside the demo. OTHER_COMMAND names another `latentserve`, such as an earlier release's.
 """
 
 import contextlib
 import os
+import shlex
 import statistics
 import time
+from pathlib import Path
 
 import psutil
 from servers import COMMAND, Server
@@ -17,8 +19,8 @@ SETTLE_SECONDS = 1
 
 def first_token() -> dict[str, float]:
     cases: dict[str, list[object]] = {"demo, 2 ranks": ["--tensor-parallel", 2]}
-    if file := os.environ.get("GGUF"):
-        cases["GGUF, 1 rank"] = [file, "--tensor-parallel", 1]
+    for file in shlex.split(os.environ.get("GGUF", "")):
+        cases[Path(file).stem] = [file, "--tensor-parallel", 1]
     commands = {"ours": COMMAND} | ({"other": other} if (other := os.environ.get("OTHER_COMMAND")) else {})
     return {f"{case}: {row}": value for case, flags in cases.items() for row, value in compare(commands, flags).items()}
 

@@ -24,6 +24,7 @@ from latentserve.cluster.serve.ray_private import forward_logs_to
 from latentserve.cluster.serve.stopping import ignore_signals, interrupt_on_signals, until_ctrl_c
 from latentserve.cluster.settings import APP_NAME, Settings
 from latentserve.workers.inspection import bytes_downloaded
+from latentserve.workers.protocol.heap import trim_memory
 from latentserve.workers.protocol.logs import log_variables, start_logging
 from latentserve.workers.protocol.polling import polling
 from latentserve.workers.protocol.startup import StartupError
@@ -160,6 +161,7 @@ def serve(
             return None if detach else shut_down(settings, interrupt)
     try:
         progress.close()
+        trim_memory()
         progress.console.print(summary(settings, cluster, quantizations))
         while not detach:
             time.sleep(1)  # A signal that another thread receives would not end a longer wait.

@@ -22,6 +22,7 @@ from pathlib import Path
 
 from latentserve.cluster.serve import fork_client, ray_private
 from latentserve.cluster.serve.stopping import STOP_SIGNALS, kill_at_exit
+from latentserve.workers.protocol.heap import trim_memory
 
 TITLE = "latentserve: fork server"
 
@@ -32,6 +33,7 @@ def fork_server(parent: Path) -> Iterator[list[str]]:
 
     Yields the words to put before a Python command. The socket is in a folder under `parent` that is this user's alone.
     """
+    trim_memory()
     gc.freeze()  # A collection writes to every object that it visits, so each process would copy all their pages.
     with tempfile.TemporaryDirectory(prefix="forks-", dir=parent) as folder:
         path = f"{folder}/socket"

@@ -69,7 +69,7 @@ def run_server(settings: Settings, console: Console, detach: bool) -> None:
             if own_ray:
                 variables = log_variables(settings.log_level, settings.log_format)
                 own_ray.start(settings.metrics_port, variables, max(60, settings.stall_timeout))
-            else:
+            if settings.address:
                 stack.enter_context(joined(settings.address, logs=not detach))
             interrupt_on_signals()  # Ray has installed its own handler.
             quantizations = wait_for_checks()

@@ -37,7 +37,7 @@ def fork_server(parent: Path) -> Iterator[list[str]]:
     gc.freeze()  # A collection writes to every object that it visits, so each process would copy all their pages.
     with tempfile.TemporaryDirectory(prefix="forks-", dir=parent) as folder:
         path = f"{folder}/socket"
-        with socket.create_server(path, family=socket.AF_UNIX) as listener:  # type: ignore[arg-type]
+        with socket.create_server(path, family=socket.AF_UNIX) as listener:
             if (server := os.fork()) == 0:
                 serve(listener)
         kill_at_exit(server)

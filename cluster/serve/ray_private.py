@@ -143,7 +143,7 @@ def prepare_fork(command: Sequence[str]) -> list[str]:
         ReporterAgent._get_raylet_proc = lambda self: raylet  # type: ignore[method-assign]
     if not (arguments and arguments[0].endswith(".py")):
         return []
-    _raylet.setproctitle(f"ray::{os.path.basename(arguments[0])}")
+    _raylet.setproctitle(f"ray::{os.path.basename(arguments[0])}")  # type: ignore[attr-defined]
     return arguments
 
 
@@ -171,7 +171,7 @@ def set_titles_with(set_title: Callable[[str], None]) -> None:
     """Replaces the function that names Ray's workers in `ps`. Ray's own does nothing once a title has been set."""
     from ray import _raylet
 
-    _raylet.setproctitle = set_title
+    _raylet.setproctitle = set_title  # type: ignore[attr-defined]
 
 
 def wait_for_proxy_up_to(seconds: float) -> None:

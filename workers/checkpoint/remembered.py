@@ -38,7 +38,7 @@ def remembered(work: Callable[[], T], question: Callable[[], object]) -> T:
     asked = repr(question())
     folder = cache_folder() / "descriptions" / hashlib.sha256(ascii((release(), asked)).encode()).hexdigest()[:32]
     with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
-        return pickle.loads((folder / "answer").read_bytes())  # type: ignore[no-any-return]
+        return pickle.loads((folder / "answer").read_bytes())
     answer = with_transformers(work)
     if repr(question()) == asked:  # Otherwise a file was replaced meanwhile.
         with contextlib.suppress(OSError), creating_folder(folder) as written:  # The cache's disk may be full.
@@ -56,7 +56,7 @@ def with_transformers(work: Callable[[], T]) -> T:
         raise StartupError(f"The process that reads the model's files ended with status {child.returncode}.")
     if isinstance(answer := pickle.loads(child.stdout), StartupError):
         raise answer
-    return answer  # type: ignore[no-any-return]
+    return answer
 
 
 @functools.cache

@@ -20,6 +20,7 @@ from latentserve.cluster.bench.load import Target, Workload
 from latentserve.cluster.bench.replay import Replay
 from latentserve.cluster.bench.report import Result
 from latentserve.cluster.bench.traces import read_trace
+from latentserve.cluster.client import ClientError
 from latentserve.workers.checkpoint.gguf.contents import read_header
 
 OURS = "latentserve"
@@ -56,6 +57,11 @@ def replay(url: str) -> Figures:
     details = {"seconds": result.seconds, "reused": result.reused or 0, "reusable": load.reusable}
     details |= {"first token, median ms": result.ttft_median_ms, "first token, p95 ms": result.ttft_p95_ms}
     return {"replay": result.tokens_per_second} | named("replay", details)
+
+
+def warm_up(url: str) -> Figures:
+    measure(url, Workload(1, 64, 8))
+    return {}
 
 
 TRIALS = [
@@ -103,7 +109,7 @@ def alternate(file: Path, peers: dict[str, str]) -> dict[str, Figures]:
         else:
             command = peers[server].replace("{model}", shlex.quote(str(file)))
             turn = in_peer(command.replace("{context}", str(cache_tokens)), trials)
-        for figures in itertools.chain([{"GB/s": machine.bandwidth()}], turn):
+        for figures in itertools.chain([{"GB/s": machine.bandwidth()}], filter(None, turn)):
             print(file.stem, server, {name: round(value, 3) for name, value in figures.items()}, file=sys.stderr)
             for name, value in figures.items():
                 samples[server][name].append(value)
@@ -132,9 +138,12 @@ def in_peer(command: str, trials: list[Trial]) -> Iterator[Figures]:
 
 
 def run_trials(url: str, trials: list[Trial]) -> Iterator[Figures]:
-    measure(url, Workload(1, 64, 8))
-    for trial in trials:
-        yield trial.run(url)
+    """A trial that the server fails has no figure, and does not cost the run its others."""
+    for trial in [Trial("warm-up", warm_up), *trials]:
+        try:
+            yield trial.run(url)
+        except ClientError as error:
+            print(f"{trial.name} failed: {error}", file=sys.stderr)
 
 
 def bytes_for_a_token(file: Path) -> float:

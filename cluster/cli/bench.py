@@ -48,7 +48,8 @@ def bench(
     if trace:
         refuse(context, RANDOM_FLAGS, "cannot be used with --trace")
         traced = read_trace(trace, block_size, conversations)
-        loads = [Replay(traced, count, shrink, speed, vocabulary) for count in concurrency or [None if speed else 4]]
+        replay = functools.partial(Replay, traced, shrink=shrink, speed=speed, vocabulary=vocabulary)
+        loads = list(map(replay, concurrency)) if concurrency else [replay(None if speed else 4)]
         settings = {"trace": str(trace), "conversations": len(traced), "shrink": shrink, "speed": speed}
     else:
         refuse(context, TRACE_FLAGS, "needs --trace")

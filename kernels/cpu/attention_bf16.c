@@ -18,7 +18,7 @@ typedef struct { const char *const *row, *const *end; i64 at, bytes, pace; } Pre
 
 INLINE void prefetch(Prefetch *next) {
     for (i64 line = 0; line < next->pace && next->row < next->end; line++) {
-        __builtin_prefetch(*next->row + next->at, 0, 2);
+        __builtin_prefetch(*next->row + next->at);
         if ((next->at += 64) >= next->bytes) next->at = 0, next->row++;
     }
 }

@@ -20,7 +20,7 @@ from latentserve.workers.checkpoint.locate import locate
 from latentserve.workers.distributed.broadcast import StepBroadcast
 from latentserve.workers.distributed.collectives import Collectives, time_all_reduce
 from latentserve.workers.distributed.connect import connect
-from latentserve.workers.engine.editing import Editor
+from latentserve.workers.engine.editing import open_editor
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.engine.scheduler import Scheduler
 from latentserve.workers.engine.speculation.loading import (
@@ -48,15 +48,16 @@ from latentserve.workers.executor.progress import watching_compilers
 from latentserve.workers.executor.ring import Ring
 from latentserve.workers.executor.startup import device_features, warm_runner
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool
-from latentserve.workers.kv_cache.spill import Spill
+from latentserve.workers.kv_cache.spec import Store
+from latentserve.workers.kv_cache.spill import Spill, open_spills
 from latentserve.workers.layers.cpu_experts import CpuExperts
 from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.models.source import Source
 from latentserve.workers.models.spec import ModelSpec
-from latentserve.workers.planning.footprint import dtype_name
+from latentserve.workers.planning.footprint import dtype_name, sequences_at_once
 from latentserve.workers.planning.layout import group_features
 from latentserve.workers.planning.stages import split_model
-from latentserve.workers.protocol.features import OVERLAP, resolve
+from latentserve.workers.protocol.features import OVERLAP, STATEFUL_DRAFTER, resolve
 from latentserve.workers.protocol.messages import EngineFacts, KernelChoice, Report
 from latentserve.workers.protocol.startup import Options, StartupError
 from latentserve.workers.protocol.text_files import TextFiles
@@ -82,6 +83,7 @@ class Rank:
         self.text_files: TextFiles | None = None  # Only rank 0 has these.
         stage = context.in_stage(options.pipeline_parallel)
         features = group_features(model, options, stage.size)
+        features |= {STATEFUL_DRAFTER} if draft and draft.model.has_fixed_state else set()
         resolve(features)  # This refuses a pair that cannot work, before anything is built.
         options = settle_cpu_experts(model, options)
         stages = split_model(model, options, stage.size)
@@ -119,6 +121,7 @@ class Rank:
             kernels.name, dtype_name(model, options), self.runner.cache.pages * PAGE_SIZE,
             self.engine.scheduler.capacity, weights, options.speculate, (*choices, *turned_off),
             tuple((each.own_layers[0], each.own_layers[-1]) for each in stages), advice,
+            sequences=self.engine.scheduler.max_sequences,
         )  # fmt: skip
 
     @classmethod
@@ -178,13 +181,15 @@ class Rank:
     ) -> None:
         local = LocalExecutor(self.runner, self.broadcast)
         self.executor: Executor = PipelineExecutor(self.ring, local) if self.ring else local
-        spill = open_spill(options, local, weights) if self.leads else None
+        spill = open_spill(options, local, weights) if self.leads else {}
         scheduler = open_scheduler(options, local)
+        if self.leads and scheduler.max_sequences < options.max_num_seqs:
+            log.warning("Lowering --max-num-seqs to %d, the sequences whose states fit.", scheduler.max_sequences)
         speculator = open_speculator(scheduler, local, options)
         self.engine = Engine(scheduler, self.executor, grammars, spill, weights, overlap, speculator)
         if self.leads:  # A stored background response may name its weights by their samples.
             self.engine.resumable.add(source.fingerprint(False, bool))
-        self.editor = Editor(self.runner.decoder.model.whole, self.engine.transfers, scheduler.capacity)
+        self.editor = open_editor(self.runner.decoder.model.whole, self.engine.transfers, scheduler.capacity)
 
     def _free_graphs(self) -> None:
         for runner in self.runner.runners:
@@ -251,14 +256,18 @@ def check_same_files(
 def open_scheduler(options: Options, stage: LocalExecutor) -> Scheduler:
     decoder = stage.runner.decoder
     count = decoder.ranks.size if decoder.model.data_parallel else 1
-    pages = stage.runner.cache.pages // count
-    pools = [PagePool(pages, rank, count, options.enable_prefix_caching) for rank in range(count)]
-    limits = options.max_num_seqs, options.step_tokens, decoder.model.window, options.mixed_prefill
-    return Scheduler(pools, decoder.context, *limits, stages=options.pipeline_parallel)
+    pools, state_pools = (
+        [PagePool(cache.pages // count, rank, count, options.enable_prefix_caching) for rank in range(count)]
+        for cache in stage.runner.stores.values()
+    )
+    sequences = sequences_at_once(options, stage.runner.stores[Store.STATES].pages)
+    limits = sequences, options.step_tokens, decoder.model.window, options.mixed_prefill
+    state_pools = state_pools if decoder.model.has_fixed_state else []
+    return Scheduler(pools, decoder.context, *limits, stages=options.pipeline_parallel, state_pools=state_pools)
 
 
-def open_spill(options: Options, stage: LocalExecutor, weights: str) -> Spill | None:
+def open_spill(options: Options, stage: LocalExecutor, weights: str) -> dict[Store, Spill]:
     if not options.spill_dir:
-        return None
+        return {}
     folder = Path(options.spill_dir).expanduser()
-    return Spill(folder, int(options.spill_gb * 1e9), weights, stage.runner.whole_cache_spec)
+    return open_spills(folder, int(options.spill_gb * 1e9), weights, stage.runner.whole_specs)

@@ -59,6 +59,11 @@ class Pool:
             if not self.accepts(text):
                 self.dispatcher.fail_all(OTHER_MODEL, only=inbox)
 
+    @property
+    def group_slots(self) -> int:
+        """The sequences that one group runs at once."""
+        return min((replica.slots for replica in self.dispatcher.replicas), default=self.settings.max_num_seqs)
+
     def wanted_size(self) -> int:
         """Returns the size that autoscaling wants, for a pool with --max-groups. Call it at short intervals."""
         dispatcher = self.dispatcher
@@ -67,6 +72,7 @@ class Pool:
             sequences=max(dispatcher.peak, len(dispatcher.requests)),
             waiting=dispatcher.unplaced + sum(replica.waiting for replica in dispatcher.replicas),
             caches_in_use=sum(group["cache_tokens_in_use"] / max(1, group["cache_tokens_total"]) for group in groups),
+            group_slots=self.group_slots,
             is_starting=len(dispatcher.replicas) < len(groups),
         )
         dispatcher.peak = 0
@@ -91,7 +97,7 @@ class Pool:
         return Delivery(
             outputs,
             longest=min((replica.longest for replica in dispatcher.replicas), default=0),
-            slots=max(len(dispatcher.replicas), on_demand) * self.settings.max_num_seqs,
+            slots=max(len(dispatcher.replicas), on_demand) * self.group_slots,
             waiting=dispatcher.waiting_in_foreground,
             others=others,
             draining=draining,

@@ -14,6 +14,7 @@ class Demand(NamedTuple):
     waiting: int
     caches_in_use: float  # The sum of the groups' cache utilizations.
     is_starting: bool  # Some group is not ready.
+    group_slots: int  # The sequences that one group runs at once.
 
 
 class Scaler:
@@ -24,7 +25,7 @@ class Scaler:
 
     def size(self, settings: Settings, size: int, demand: Demand, now: float) -> int:
         fewest, most = settings.group_range
-        full_groups = demand.sequences / settings.max_num_seqs
+        full_groups = demand.sequences / demand.group_slots
         has_lasting_queue = self._has_lasting_queue(demand, now)
         if demand.sequences and not size:
             wanted = 1  # A burst may be over as soon as one group is there.

@@ -149,6 +149,7 @@ class Supervisor:
             "speculate": facts and facts.speculate,
             "stages": facts.stages if facts else [],
             "advice": facts and facts.advice,
+            "max_num_seqs": facts and facts.sequences,
             "cache_tokens_total": facts.cache_tokens if facts else 0,
             "collectives": ranks[0].collectives if ranks else None,
             "all_reduce_ms": ranks[0].all_reduce_ms if ranks else None,
@@ -231,7 +232,7 @@ class Supervisor:
             await self._hold(version)
         self.start_failed = False
         prefixes = Prefixes(facts.cache_tokens)
-        replica = Replica(facts.longest, self.settings.max_num_seqs, prefixes, leader, self.placement.name)
+        replica = Replica(facts.longest, facts.sequences, prefixes, leader, self.placement.name)
         address = await call(0, leader.listen.remote(self.router))
         self.engine = EngineClient(self.dispatcher, replica, address, self.settings.heartbeat_timeout)
         self.error = None

@@ -56,9 +56,10 @@ def score(rank, schedule):
     """Data-parallel ranks get the sequences from the last rank down, so that on three, rank 0 has none."""
     done, logits, pools = [0, 0], [[], []], len(rank.engine.scheduler.pools)
     pages = [[page * pools + (-1 - index) % pools for page in own] for index, own in enumerate(PAGES)]
+    states = [(1 - index) * pools + (-1 - index) % pools for index in (0, 1)]
     for counts in schedule:
         order = sorted((index for index in (0, 1) if counts[index]), key=lambda index: counts[index])
-        layout = BatchMetadata.of([Span(pages[i], done[i], counts[i], logit_rows=counts[i]) for i in order])
+        layout = BatchMetadata.of([Span(pages[i], done[i], counts[i], counts[i], state=states[i]) for i in order])
         found = compute(rank, layout, [token for i in order for token in SEQUENCES[i][done[i] : done[i] + counts[i]]])
         for index, part in zip(order, found.to("cpu", copy=True).split([counts[i] for i in order]), strict=True):
             logits[index].append(part)

@@ -35,10 +35,10 @@ def compiling(function):
     return slowly
 
 
-def warming_as_a_gpu_does(cache_pages):
+def warming_as_a_gpu_does(cache_size):
     def warm(decoder, *rest):
         warm_up(Runner(decoder, 1), 2, 16)
-        return cache_pages(decoder, *rest)
+        return cache_size(decoder, *rest)
 
     return warm
 
@@ -61,9 +61,9 @@ if __name__ == "__main__":
     model, folder, number = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
     store, results = dist.FileStore(str(folder / "store"), 2), {}
     progress.INTERVAL = 0.1
-    cache_pages = startup.cache_pages
+    cache_size = startup.cache_size
     for kernels in ("cpu", "reference"):
-        startup.cache_pages = cache_pages if kernels == "cpu" else warming_as_a_gpu_does(cache_pages)
+        startup.cache_size = cache_size if kernels == "cpu" else warming_as_a_gpu_does(cache_size)
         if number and kernels == "cpu":
             seats.choose = compiling(seats.choose)
             CpuKernels.record = compiling(CpuKernels.record)

@@ -1,6 +1,6 @@
 """Reading and editing the cache, a piece at a time. These calls run outside the engine's thread."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from safetensors import SafetensorError
@@ -10,9 +10,28 @@ from torch import Tensor
 from latentserve.workers.engine.transfers import Transfers
 from latentserve.workers.executor.executor import Transferred
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, HashChain, PagePool, pool_for
+from latentserve.workers.kv_cache.spec import Store
 from latentserve.workers.kv_cache.user_layout import UserLayout
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.protocol.messages import Prefix, Refusal
+
+HAS_FIXED_STATE = (
+    "This model's cache cannot be read or edited: its layers keep a state for each sequence, "
+    "which the rows of its tokens do not describe."
+)
+
+
+class RefusingEditor:
+    """Stands in for the `Editor` of a model that has a fixed state."""
+
+    def layout(self, *_: object) -> NoReturn:
+        raise Refusal(HAS_FIXED_STATE, "invalid")
+
+    measure = retrieve = store = layout
+
+
+def open_editor(model: ModelSpec, transfers: Transfers, longest: int) -> "Editor | RefusingEditor":
+    return RefusingEditor() if model.has_fixed_state else Editor(model, transfers, longest)
 
 
 class Editor:
@@ -21,7 +40,7 @@ class Editor:
         self.transfers = transfers
         self.pools = transfers.pools
         self.longest = min(longest, self.pools[0].count * PAGE_SIZE)
-        spec = transfers.executor.runner.whole_cache_spec
+        spec = transfers.executor.runner.whole_specs[Store.PAGES]
         self.view = UserLayout(spec, len(model.layers))
         # Users get an FP8 cache dequantized, so their pieces are fewer pages than the spill's.
         self.piece_pages = max(1, transfers.piece_pages * spec.page_bytes // self.view.page_bytes)

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from operator import attrgetter
 from queue import SimpleQueue
@@ -22,12 +22,12 @@ from latentserve.workers.engine.scheduler import Plan, Scheduler
 from latentserve.workers.engine.sequence import Chunk, Sequence
 from latentserve.workers.engine.speculation.speculator import Speculator
 from latentserve.workers.engine.speculation.verify import verify
-from latentserve.workers.engine.step import SampledStep, draws_for, input_ids, last_rows, spans_of
+from latentserve.workers.engine.step import SampledStep, copies_of, draws_for, input_ids, last_rows, spans_of
 from latentserve.workers.engine.transfers import Transfers
 from latentserve.workers.executor.executor import Executor
 from latentserve.workers.executor.metadata import BatchMetadata
-from latentserve.workers.kv_cache.cache import PageOp
 from latentserve.workers.kv_cache.connector import KvConnector
+from latentserve.workers.kv_cache.spec import Store
 from latentserve.workers.protocol.messages import Abort, Command, Key, Load, Output, Report, Submit
 from latentserve.workers.sampling.grammars import GrammarError, Grammars
 from latentserve.workers.sampling.processors import LogitProcessor, process_logits
@@ -42,7 +42,7 @@ class Engine:
         scheduler: Scheduler,
         executor: Executor,
         grammars: Grammars | None,
-        connector: KvConnector | None,
+        connectors: Mapping[Store, KvConnector],
         weights: str,
         overlap: bool,
         speculator: Speculator | None = None,
@@ -56,8 +56,8 @@ class Engine:
         self.overlap = overlap
         self.speculator = speculator
         self.inbox: SimpleQueue[list[Command]] = SimpleQueue()
-        self.transfers = Transfers(scheduler.pools, executor, connector, wake=lambda: self.inbox.put([]))
-        scheduler.tier = self.transfers if connector else None
+        self.transfers = Transfers(scheduler, executor, connectors, wake=lambda: self.inbox.put([]))
+        scheduler.tier = self.transfers if connectors else None
         self.intake = Intake(grammars, self.transfers)
         self.states: WeakKeyDictionary[Sequence, RequestState] = WeakKeyDictionary()
         self.submitted: deque[tuple[list[Chunk], float]] = deque()  # Steps that await logits, with their launch times.
@@ -126,7 +126,7 @@ class Engine:
                 state = self.states[chunk.sequence]
                 state.started = state.started or time.monotonic()
         self.submitted.append((chunks, time.perf_counter()))
-        metadata = BatchMetadata.of(spans_of(chunks), [(PageOp.COPY, source, target) for source, target in plan.copies])
+        metadata = BatchMetadata.of(spans_of(chunks), copies_of(plan))
         self.executor.submit(metadata, input_ids(chunks, self.in_flight, self.executor.ids_device))
 
     def finish(self, chunks: list[Chunk], submitted: float) -> list[Output]:

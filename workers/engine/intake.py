@@ -26,7 +26,7 @@ class Intake:
 
     def add(self, submit: Submit) -> None:
         future: Future[LogitProcessor | None] = Future()
-        if self.transfers.connector or LogitProcessor.needed(submit.sampling):
+        if self.transfers.connectors or LogitProcessor.needed(submit.sampling):
             threads = self.grammar_threads if submit.sampling.grammar else self.threads
             future = threads.submit(self._prepare, submit, self._shared_terms(submit))
             future.add_done_callback(lambda _: self.transfers.wake())

@@ -11,6 +11,7 @@ from typing import Protocol
 from latentserve.workers.engine.sequence import Chunk, Sequence
 from latentserve.workers.kv_cache.manager import PagedManager, PrefixHit, choose_rank
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool
+from latentserve.workers.kv_cache.snapshots import SnapshotManager
 from latentserve.workers.protocol.fair_queue import MAX_OVERTAKES, FairQueue
 from latentserve.workers.protocol.messages import Finish, Key, Load, Output, Submit
 from latentserve.workers.protocol.startup import MIN_MIXED_PREFILL
@@ -24,6 +25,7 @@ MISSING = "The edited cache that cache_salt names is no longer held, or the prom
 class Plan:
     chunks: list[Chunk] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # Source and target pages, before the chunks run.
+    state_copies: list[tuple[int, int]] = field(default_factory=list)  # Likewise, to and from snapshots.
     refused: list[Output] = field(default_factory=list)
 
 
@@ -47,12 +49,17 @@ class Scheduler:
         window: int | None = None,
         max_mixed_prefill: int = MIN_MIXED_PREFILL,
         stages: int = 1,
+        state_pools: list[PagePool] | None = None,
     ) -> None:
-        """There is one pool, or one for each data-parallel rank."""
+        """There is one pool, or one for each data-parallel rank. A model with fixed state has as many of those."""
         self.stages = stages
         self.has_streams = False  # Whether any sequence was decoding at the latest plan. Only a pipeline sets it.
         self.pools = pools
+        self.state_pools = state_pools or []
         self.managers = [PagedManager(pool, context, max_tokens, window) for pool in pools]
+        if state_pools:
+            both = zip(pools, state_pools, strict=True)
+            self.managers = [SnapshotManager(pool, states, context, max_tokens, window) for pool, states in both]
         self.capacity = self.managers[0].capacity
         self.window = window
         self.max_sequences = max_sequences
@@ -104,6 +111,8 @@ class Scheduler:
         has_decodes = False
         candidates = self._candidates(plan)
         for sequence in self._one_microbatch(candidates) if self.stages > 1 else candidates:
+            if sequence.stops and sequence.stops[-1] == sequence.planned:  # The copy travels with the next chunk.
+                plan.state_copies += self.managers[sequence.rank].take_snapshot(sequence)
             if length := sequence.decode_length():
                 has_decodes = True
                 chunk = Chunk(sequence, sequence.planned, length, length)
@@ -236,7 +245,7 @@ class Scheduler:
             sequence = self.waiting.peek()
             sequence.rank = choose_rank(sequence, self.managers)
             has_slot = len(self.running) < self.max_sequences
-            if sequence.is_background or (has_slot and self._fits(sequence)):
+            if sequence.is_background or (has_slot and self.managers[sequence.rank].can_start(sequence)):
                 break
             if self.steps_in_flight:
                 return False
@@ -259,7 +268,7 @@ class Scheduler:
             manager = self.managers[sequence.rank]
             if self.tier:
                 # The request's pages may have been evicted as it waited. Reloading must not evict a copy's source.
-                if plan.copies or not self._fits(sequence):
+                if plan.copies or not manager.can_start(sequence):
                     return
                 if not self.tier.fetch(sequence):
                     return
@@ -267,16 +276,12 @@ class Scheduler:
             if hit is None:
                 plan.refused.append(Output(sequence.key, sequence.generated, [], "missing", MISSING))
                 self.abort(sequence.key)
-            elif manager.fits(sequence, hit.pages):
+            elif manager.fits(sequence, hit) and not manager.should_wait(sequence, hit):
                 self.waiting.pop()
                 self._start(sequence, hit, plan)
                 yield sequence
             else:
                 return
-
-    def _fits(self, sequence: Sequence) -> bool:
-        manager = self.managers[sequence.rank]
-        return manager.fits(sequence, manager.cached_pages(sequence))
 
     def _start(self, sequence: Sequence, hit: PrefixHit, plan: Plan) -> None:
         self.managers[sequence.rank].allocate(sequence, hit)
@@ -284,6 +289,8 @@ class Scheduler:
             sequence.cached = sequence.planned
         if hit.ragged is not None:
             plan.copies.append((hit.ragged, sequence.pages[len(hit.pages)]))
+        if hit.snapshot is not None:
+            plan.state_copies.append((hit.snapshot, sequence.state))
         self.running[sequence.key] = sequence
         self.managers[sequence.rank].running.add(sequence)
         if sequence.is_background:
@@ -303,7 +310,7 @@ class Scheduler:
 
 def prefill_chunk(sequence: Sequence, budget: int) -> Chunk:
     remaining = sequence.prefill_length()
-    length = min(remaining, budget)
+    length = min(remaining, budget, *(stop - sequence.planned for stop in sequence.stops))
     is_last = length == remaining
     rows = length if sequence.scores_prompt() else int(is_last)
     return Chunk(sequence, sequence.planned, length, logit_rows=rows, samples=is_last, is_decode=False)

@@ -9,15 +9,14 @@ from latentserve.workers.protocol.messages import BACKGROUND, Prefix, Submit
 class Sequence(PagedSequence):
     def __init__(self, submit: Submit, capacity: int, number: int) -> None:
         max_length = min(capacity, len(submit.prompt) + submit.sampling.max_tokens)
-        super().__init__(Prefix(submit.scope, submit.prompt + submit.generated), max_length)
+        prefix = Prefix(submit.scope, submit.prompt + submit.generated)
+        super().__init__(prefix, len(submit.prompt), max_length, submit.priority)
         self.key = submit.key
         self.sampling = submit.sampling
         self.prompt = submit.prompt
         self.scope = submit.scope
-        self.priority = submit.priority
         self.tenant = submit.tenant
         self.arrival = (submit.arrived, number)
-        self.prompt_length = len(submit.prompt)
         self.cached: int | None = None  # Tokens that it found in the cache when it first started.
         self.steps_in_flight = 0
         self.finished = False

@@ -8,8 +8,11 @@ from torch import Tensor
 
 from latentserve.kernels.transfer import Download, upload
 from latentserve.workers.engine.logprobs import Logprobs
+from latentserve.workers.engine.scheduler import Plan
 from latentserve.workers.engine.sequence import Chunk
 from latentserve.workers.executor.metadata import SpanFields
+from latentserve.workers.kv_cache.cache import Operation, PageOp
+from latentserve.workers.kv_cache.spec import Store
 from latentserve.workers.sampling.placeholders import placeholder, resolve
 from latentserve.workers.sampling.sampler import DrawFields
 
@@ -27,10 +30,15 @@ class SampledStep:
 
 def spans_of(chunks: list[Chunk]) -> list[SpanFields]:
     return [
-        (own.pages, chunk.start, chunk.length, chunk.logit_rows, own.skipped_pages, own.edited)
+        (own.pages, chunk.start, chunk.length, chunk.logit_rows, own.skipped_pages, own.edited, own.state)
         for chunk in chunks
         for own in [chunk.sequence]
     ]
+
+
+def copies_of(plan: Plan) -> list[Operation]:
+    by_store = {Store.PAGES: plan.copies, Store.STATES: plan.state_copies}
+    return [Operation(PageOp.COPY, *copy, store) for store, copies in by_store.items() for copy in copies]
 
 
 def input_ids(chunks: list[Chunk], in_flight: SampledStep | None, device: torch.device) -> Tensor:

@@ -61,7 +61,10 @@ def own_metadata(metadata: BatchMetadata, ranks: Collectives) -> BatchMetadata:
     pages = table.pages.numpy()[is_own.repeat(page_counts)] // ranks.size
     tokens = is_own.repeat(queries)
     slots = own_slots(metadata.slots, ranks.rank, ranks.size).numpy()[tokens]
-    own_table = [starts_of(queries[is_own]), table.lengths.numpy()[is_own], starts_of(page_counts[is_own]), pages]
+    assert table.states is not None
+    states = table.states.numpy()[is_own] // ranks.size  # NO_SLOT stays as it is.
+    lengths = table.lengths.numpy()[is_own]
+    own_table = [starts_of(queries[is_own]), lengths, starts_of(page_counts[is_own]), pages, states]
     nothing = pages[:0]
     parts = [*own_table, metadata.positions.numpy()[tokens], slots, nothing, nothing, nothing]
     return BatchMetadata(pack(np.asarray(part, np.int32).tobytes() for part in parts))

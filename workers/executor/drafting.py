@@ -6,6 +6,7 @@ from torch import Tensor
 from latentserve.kernels.transfer import upload
 from latentserve.workers.executor.metadata import BatchMetadata
 from latentserve.workers.executor.runner import Runner
+from latentserve.workers.kv_cache.cache import PageOp
 from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.models.mtp import MtpDecoder
 from latentserve.workers.protocol.startup import Options
@@ -29,8 +30,8 @@ class DraftRunner(Runner):
 class MtpRunner(DraftRunner):
     """Runs an MTP layer, and keeps recent hidden states in a ring. States are numbered in the order of writing."""
 
-    def __init__(self, decoder: MtpDecoder, pages: int, sharded: bool, max_tokens: int) -> None:
-        super().__init__(decoder, pages, sharded)
+    def __init__(self, decoder: MtpDecoder, pages: int, sharded: bool, states: int, max_tokens: int) -> None:
+        super().__init__(decoder, pages, sharded, states)
         self.given = decoder.given
         self.max_tokens = max_tokens
         self.written = 0
@@ -61,11 +62,11 @@ class MtpRunner(DraftRunner):
 class SpeculativeRunner(Runner):
     """The served model's runner, with a drafter beside it. The drafter's cache has the same page numbers."""
 
-    def __init__(self, decoder: Decoder, drafter: Decoder, pages: int, options: Options) -> None:
-        super().__init__(decoder, pages, options.shard_cache)
+    def __init__(self, decoder: Decoder, drafter: Decoder, pages: int, states: int, options: Options) -> None:
+        super().__init__(decoder, pages, options.shard_cache, states)
         self.drafter: DraftRunner
         if isinstance(drafter, MtpDecoder):
-            self.drafter = MtpRunner(drafter, pages, options.shard_cache, options.step_tokens)
+            self.drafter = MtpRunner(drafter, pages, options.shard_cache, states, options.step_tokens)
         else:
             self.drafter = DraftRunner(drafter, pages if deals_pages(drafter, options) else self.cache.pages)
 
@@ -77,17 +78,19 @@ class SpeculativeRunner(Runner):
     def run(self, metadata: BatchMetadata, ids: Tensor | None = None) -> Tensor | None:
         if len(metadata.draft_states):
             return self.drafter.run(metadata, ids)
+        if isinstance(self.drafter, MtpRunner):  # Unlike a draft model, it cannot compute a hit's rows again.
+            self.drafter.apply([each for each in metadata.operations if each.kind == PageOp.COPY])
         logits = super().run(metadata, ids)
         if metadata.tokens and self.decoder.states is not None:
             self.drafter.keep(self.decoder.states[: metadata.tokens])
         return logits
 
 
-def open_runner(decoder: Decoder, drafter: Decoder | None, pages: int, options: Options) -> Runner:
-    """Create the runner. `pages` is the count of this rank's own pages."""
+def open_runner(decoder: Decoder, drafter: Decoder | None, pages: int, options: Options, states: int = 1) -> Runner:
+    """Create the runner. `pages` and `states` count this rank's own."""
     if drafter:
-        return SpeculativeRunner(decoder, drafter, pages, options)
-    return Runner(decoder, pages, options.shard_cache)
+        return SpeculativeRunner(decoder, drafter, pages, states, options)
+    return Runner(decoder, pages, options.shard_cache, states)
 
 
 def deals_pages(drafter: Decoder, options: Options) -> bool:

@@ -68,12 +68,12 @@ class LocalExecutor:
 
     def transfer(self, metadata: BatchMetadata, given: Tensor | None) -> Transferred:
         """Move pages. A failure affects only the caller, unless it leaves other ranks waiting in a collective."""
-        cache = self.runner.cache
+        first = metadata.operations[0]
         self.broadcast.send(metadata.words)
         try:
-            exported = cache.apply(metadata.operations, given)
+            exported = self.runner.apply(metadata.operations, given)
         except Exception as error:
-            if cache.involves_other_ranks(metadata.first_operation):
+            if self.runner.stores[first.store].involves_other_ranks(first.kind):
                 raise GroupError(f"A transfer of pages between the ranks failed ({error}).") from error
             raise
         return Download(torch.empty(0) if exported is None else exported)

@@ -99,10 +99,12 @@ def padded(table: PageTable, size: int) -> PageTable:
     """Pad to `size` sequences and `size` queries, with sequences that have one key and at most one query."""
     if size == len(table.lengths):
         return table
+    assert table.states is not None
     ones = torch.ones(size - len(table.lengths), dtype=torch.int32)
     return PageTable(
         torch.cat([table.query_starts, (table.query_starts[-1] + ones.cumsum(0)).clamp_(max=size).int()]),
         torch.cat([table.lengths, ones]),
         torch.cat([table.page_starts, table.page_starts[-1] + ones.cumsum(0).int()]),
         torch.cat([table.pages, ones - 1]),
+        torch.cat([table.states, ones * NO_SLOT]),
     )

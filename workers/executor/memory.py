@@ -1,4 +1,4 @@
-"""How many pages of cache fit."""
+"""How many pages of cache and how many fixed states fit."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,8 +10,9 @@ from latentserve.workers.executor.cgroups import free_host_memory
 from latentserve.workers.executor.drafting import deals_pages, open_runner
 from latentserve.workers.executor.warmup import warm_up
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, pages_for
+from latentserve.workers.kv_cache.spec import Store
 from latentserve.workers.models.decoder import Decoder
-from latentserve.workers.planning.footprint import tape_bytes
+from latentserve.workers.planning.footprint import STATE_SHARE, states_that_fit, tape_bytes, wanted_states
 from latentserve.workers.protocol.startup import Options, StartupError
 
 LESS_PER_STEP = "lower --max-num-batched-tokens or --max-num-seqs, or raise --tensor-parallel"
@@ -26,31 +27,40 @@ class MemoryShare(NamedTuple):
     others: int = 0  # Bytes of its GPU that were taken before it loaded anything.
 
 
-def cache_pages(decoder: Decoder, drafter: Decoder | None, options: Options, share: MemoryShare) -> int:
-    """Return how many pages of cache this rank should allocate."""
+class CacheSize(NamedTuple):
+    """What one rank allocates."""
+
+    pages: int
+    states: int
+
+
+def cache_size(decoder: Decoder, drafter: Decoder | None, options: Options, share: MemoryShare) -> CacheSize:
     on_gpu = decoder.kernels.device.type == "cuda"
     free = free_gpu_memory(decoder, drafter, options, share.others) if on_gpu else free_host_memory()
     tapes = tape_bytes(decoder.model, options, decoder.ranks.rank, decoder.ranks.size)
     page_bytes = max(1, decoder.cache_spec(decoder.shard).page_bytes)  # A rank with no heads holds nothing.
+    state_bytes = sum(each.cache_spec(each.shard, Store.STATES).page_bytes for each in (decoder, drafter) if each)
     shard_count = decoder.ranks.size if options.shard_cache or decoder.model.data_parallel else 1
     if drafter:
         tapes += tape_bytes(drafter.model, options, decoder.ranks.rank, decoder.ranks.size)
         copies = 1 if deals_pages(drafter, options) else shard_count
         page_bytes += copies * drafter.cache_spec(drafter.shard).page_bytes
-    room = (free // share.ranks - tapes) // page_bytes
+    room_bytes = free // share.ranks - tapes
+    cache_share = 1 if on_gpu else HOST_SHARE
+    asked = -(-pages_for(options.cache_tokens or 0) // shard_count)
+    state_room = cache_share * (room_bytes - asked * page_bytes if asked else STATE_SHARE * room_bytes)
+    wanted = -(-wanted_states(options) // (decoder.ranks.size if decoder.model.data_parallel else 1))
+    states = max(1, states_that_fit(state_room, state_bytes, wanted))
+    room = (room_bytes - states * state_bytes) // page_bytes
     if room < 1:
         more = "raise --gpu-memory-utilization, " if on_gpu and options.gpu_memory_utilization else ""
         raise StartupError(f"The weights and one step leave no memory for a cache; {more}{LESS_PER_STEP}.")
-    if options.cache_tokens:
-        pages = -(-pages_for(options.cache_tokens) // shard_count)
-        if pages > room:
-            tokens = room * shard_count * PAGE_SIZE
-            raise StartupError(f"Free memory holds {tokens:,} tokens of cache; lower --cache-tokens.")
-        return pages
-    if on_gpu:
-        return room
-    most_useful = options.max_num_seqs * pages_for(decoder.context)
-    return max(1, min(int(room * HOST_SHARE), most_useful))
+    if asked > room:
+        tokens = room * shard_count * PAGE_SIZE
+        raise StartupError(f"Free memory holds {tokens:,} tokens of cache; lower --cache-tokens.")
+    most_useful = room if on_gpu else options.max_num_seqs * pages_for(decoder.context)
+    share_left = int(cache_share * room_bytes - states * state_bytes) // page_bytes
+    return CacheSize(asked or max(1, min(share_left, most_useful)), states)
 
 
 def free_gpu_memory(decoder: Decoder, drafter: Decoder | None, options: Options, others: int) -> int:

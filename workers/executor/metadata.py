@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.types import NO_SLOT, PageTable
-from latentserve.workers.kv_cache.cache import PageOp
+from latentserve.workers.kv_cache.cache import Operation, PageOp
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, pages_for
+from latentserve.workers.kv_cache.spec import Store
 
-PARTS = 9
+PARTS = 10
 ALIGNMENT = 4  # In words.
 PADDING = array("i", [0] * ALIGNMENT)
 
@@ -26,9 +27,10 @@ class Span(NamedTuple):
     logit_rows: int = 1
     skipped_pages: int = 0  # The count of leading pages that lie behind a sliding window.
     edited: int = 0  # The count of leading tokens whose rows were edited, and must not be written.
+    state: int = NO_SLOT  # The number of the sequence's fixed state. With none, it starts from zeros and keeps nothing.
 
 
-SpanFields = tuple[Sequence[int], int, int, int, int, int]  # A plain tuple takes a tenth of the time to make.
+SpanFields = tuple[Sequence[int], int, int, int, int, int, int]  # A plain tuple takes a tenth of the time to make.
 
 
 class BatchMetadata:
@@ -37,27 +39,28 @@ class BatchMetadata:
         self.words = words
         sizes = [PARTS, *words[:PARTS].tolist()]
         parts = words.split_with_sizes([each for size in sizes for each in (size, -size % ALIGNMENT)])[2::2]
-        self.table = PageTable(*parts[:4])
-        self.positions, self.slots, self.logit_rows, self.operations = parts[4:8]
-        self.draft_states = parts[8]  # Only in a drafter's pass: the index of each token's hidden state, if any.
+        self.table = PageTable(*parts[:5])
+        self.positions, self.slots, self.logit_rows, operations = parts[5:9]
+        self.operations = [
+            Operation(PageOp(kind), source, target, Store(store))
+            for kind, source, target, store in (operations.view(-1, 4).tolist() if len(operations) else [])
+        ]
+        self.draft_states = parts[9]  # Only in a drafter's pass: the index of each token's hidden state, if any.
         self.tokens = len(self.positions)
-
-    @property
-    def first_operation(self) -> PageOp:
-        return PageOp(int(self.operations[0]))
 
     @classmethod
     def of(
-        cls, spans: Sequence[SpanFields], operations: Iterable[tuple[PageOp, int, int]] = (),
+        cls, spans: Sequence[SpanFields], operations: Iterable[Operation] = (),
         draft_states: Iterable[int] = (),
     ) -> "BatchMetadata":  # fmt: skip
-        """A step may have operations and no spans. An operation is (kind, source page, target page)."""
+        """A step may have operations and no spans."""
         query_starts, lengths, page_starts, pages = [0], [], [0], array("i")
         positions: list[int] = []
         slots: list[int] = []
         wanted: list[int] = []
+        states: list[int] = []
         # This is plain Python because a step of few tokens would spend far longer entering NumPy's functions.
-        for own, start, length, logit_rows, skipped, edited in spans:
+        for own, start, length, logit_rows, skipped, edited, state in spans:
             end = start + length
             pages.extend(own[skipped : pages_for(end)])
             positions += range(start, end)
@@ -69,7 +72,8 @@ class BatchMetadata:
             query_starts.append(len(positions))
             lengths.append(end - skipped * PAGE_SIZE)
             page_starts.append(len(pages))
-        table: list[Sequence[int]] = [query_starts, lengths, page_starts, pages]
+            states.append(state)
+        table: list[Sequence[int]] = [query_starts, lengths, page_starts, pages, states]
         return cls(pack([*table, positions, slots, wanted, chain(*operations), draft_states]))
 
 

@@ -91,14 +91,15 @@ class PipelineExecutor:
     def _move_pages(self, message: Message) -> Tensor:
         """Whole pages go round the ring, and each stage reads or fills in its own layers."""
         metadata, payload = message
-        spec = self.runner.cache.spec
-        whole = self.runner.whole_cache_spec
-        shape = len(metadata.operations) // 3, whole.page_bytes
+        first = metadata.operations[0]
+        spec = self.runner.stores[first.store].spec
+        whole = self.runner.whole_specs[first.store]
+        shape = len(metadata.operations), whole.page_bytes
         pages = payload.view(shape) if len(payload) else torch.zeros(shape, dtype=torch.uint8)
         own = stage_buffers(spec, whole, pages)
         if not own:  # None of this stage's layers keeps pages.
             return pages
-        if metadata.first_operation == PageOp.IMPORT:
+        if first.kind == PageOp.IMPORT:
             self.stage.transfer(metadata, join_buffers(own.values()))
         else:
             for name, rows in split_buffers(spec, self.stage.transfer(metadata, None).wait()).items():

@@ -1,5 +1,8 @@
 """Runs one step on one rank. Every rank runs the same code."""
 
+import itertools
+from operator import attrgetter
+
 import torch
 from torch import Tensor
 
@@ -8,21 +11,25 @@ from latentserve.workers.executor.data_parallel import DataParallelGraphs, split
 from latentserve.workers.executor.graphs import Graphs
 from latentserve.workers.executor.metadata import BatchMetadata
 from latentserve.workers.executor.prefill_graphs import PrefillGraphs
-from latentserve.workers.kv_cache.cache import KvCache
+from latentserve.workers.kv_cache.cache import KvCache, Operation
+from latentserve.workers.kv_cache.spec import Store
 from latentserve.workers.layers.batch import Batch
 from latentserve.workers.models.decoder import Decoder
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, pages: int, sharded: bool = False) -> None:
-        """`pages` is the count of this rank's own pages. `sharded` is --shard-cache."""
+    def __init__(self, decoder: Decoder, pages: int, sharded: bool = False, states: int = 1) -> None:
+        """`pages` and `states` count this rank's own pages and fixed states. `sharded` is --shard-cache."""
         self.decoder = decoder
         self.kernels = decoder.kernels
-        ranks = decoder.ranks
-        spec = decoder.cache_spec()
-        by_rank = [decoder.cache_spec(shard) for shard in decoder.shard.of_every_rank()]
-        self.whole_cache_spec = decoder.model.whole.cache_spec(spec.dtype, decoder.fp8_cache)  # It covers all stages.
-        self.cache = KvCache(spec, by_rank, ranks, self.kernels.device, pages, sharded, decoder.model.data_parallel)
+        self.cache = open_cache(decoder, Store.PAGES, pages, sharded)
+        self.stores = {Store.PAGES: self.cache, Store.STATES: open_cache(decoder, Store.STATES, states)}
+        for layer, fixed in self.stores[Store.STATES].layers.items():
+            self.cache.layers[layer] |= fixed
+        whole = decoder.model.whole  # It covers all stages.
+        self.whole_specs = {
+            store: whole.cache_spec(self.cache.spec.dtype, decoder.fp8_cache, store=store) for store in Store
+        }
         self.plans = decoder.open_plans(self.cache.is_sharded)
         self.graphs: Graphs | None = None
         self.prefill_graphs: PrefillGraphs | None = None
@@ -47,8 +54,7 @@ class Runner:
     @torch.inference_mode()
     def run(self, metadata: BatchMetadata, ids: Tensor | None = None) -> Tensor | None:
         """Rank 0 gives the IDs [tokens], and gets the logits that the step asks for, if any."""
-        if len(metadata.operations):
-            self.cache.apply(metadata.operations)
+        self.apply(metadata.operations)
         if not metadata.tokens:
             return None
         if self.graphs and self.graphs.can_run(metadata):
@@ -58,6 +64,13 @@ class Runner:
         if self.prefill_graphs and metadata.tokens <= self.prefill_graphs.sizes[-1]:
             return self.prefill_graphs.run(ids, self.prepare_batch(metadata))
         return self.decoder(ids, self.prepare_batch(metadata), self.cache.layers)
+
+    def apply(self, operations: list[Operation], given: Tensor | None = None) -> Tensor | None:
+        """Do each store's operations. An export or an import is about one store alone."""
+        exported = None
+        for store, own in itertools.groupby(operations, attrgetter("store")):
+            exported = self.stores[store].apply(list(own), given)
+        return exported
 
     def prepare_batch(self, metadata: BatchMetadata) -> Batch:
         device = self.kernels.device
@@ -70,3 +83,9 @@ class Runner:
         slots = upload(self.cache.local_slots(own.slots), device)
         logit_rows = upload(metadata.logit_rows, device) if len(metadata.logit_rows) < metadata.tokens else None
         return Batch(positions, slots, logit_rows, self.plans, data_parallel=data_parallel)
+
+
+def open_cache(decoder: Decoder, store: Store, count: int, sharded: bool = False) -> KvCache:
+    by_rank = [decoder.cache_spec(shard, store) for shard in decoder.shard.of_every_rank()]
+    spec = decoder.cache_spec(store=store)
+    return KvCache(spec, by_rank, decoder.ranks, decoder.kernels.device, count, sharded, decoder.model.data_parallel)

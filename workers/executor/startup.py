@@ -7,7 +7,7 @@ from latentserve.workers.executor.autotuning.prefill_graphs import try_prefill_g
 from latentserve.workers.executor.autotuning.results import results_for
 from latentserve.workers.executor.context import RankContext
 from latentserve.workers.executor.drafting import open_runner
-from latentserve.workers.executor.memory import LESS_PER_STEP, MemoryShare, cache_pages, memory_for
+from latentserve.workers.executor.memory import LESS_PER_STEP, MemoryShare, cache_size, memory_for
 from latentserve.workers.executor.runner import Runner
 from latentserve.workers.executor.warmup import meet_every_operation
 from latentserve.workers.models.decoder import Decoder
@@ -37,10 +37,11 @@ def warm_runner(
     tuner = Autotuner(context.in_stage(options.pipeline_parallel).rendezvous, device, results_for(device))
     if device.type == "cuda":
         choose_kernels(tuner, options, decoder, drafter)
-    room = cache_pages(decoder, drafter, options, memory)
-    pages = min(map(int, context.rendezvous.all_gather("pages", room)))
+    own = cache_size(decoder, drafter, options, memory)
+    pages = min(map(int, context.rendezvous.all_gather("pages", own.pages)))
+    states = min(map(int, context.rendezvous.all_gather("states", own.states)))
     with memory_for("the cache and the decode graphs", "lower --cache-tokens or --max-num-seqs"):
-        runner = open_runner(decoder, drafter, pages, options)
+        runner = open_runner(decoder, drafter, pages, options, states)
         for each in runner.runners if DECODE_GRAPHS in features else []:
             each.capture(options.decode_rows)
     if PREFILL_GRAPHS in features:

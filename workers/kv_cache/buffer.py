@@ -9,7 +9,6 @@ from torch import Tensor
 from latentserve.kernels.cpu.panels import huge_empty
 from latentserve.kernels.transfer import upload
 from latentserve.workers.distributed.collectives import Collectives
-from latentserve.workers.kv_cache.pages import PAGE_SIZE
 from latentserve.workers.kv_cache.spec import BufferSpec
 
 
@@ -37,7 +36,7 @@ class Buffer:
         self.device = device
         self.shard_count = shard_count
         self.leader_has_all = shard_count == 1 and by_rank[0].width == spec.width
-        shape = (len(spec.layers), pages, PAGE_SIZE, by_rank[ranks.rank].width)
+        shape = (len(spec.layers), pages, spec.state.rows, by_rank[ranks.rank].width)
         dtype = getattr(torch, spec.dtype)
         if self.device.type == "cpu":  # The host backs only the pages that get used.
             self.rows = huge_empty(shape, dtype)
@@ -45,10 +44,12 @@ class Buffer:
             self.rows = torch.zeros(shape, dtype=dtype, device=self.device)
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        if self.shard_count > 1:
-            self.write(targets, self.read(sources))
-        else:
-            self.rows[:, self._index(targets)] = self.rows[:, self._index(sources)]
+        """Copy pages in order, so that one may be a target and then a source."""
+        for source, target in zip(sources, targets, strict=True):
+            if (source - target) % self.shard_count:
+                self.write([target], self.read([source]))
+            elif (source - self.ranks.rank) % self.shard_count == 0 and source != target:
+                self.rows[:, target // self.shard_count] = self.rows[:, source // self.shard_count]
 
     def read(self, pages: Sequence[int]) -> Tensor | None:
         """Every rank calls this, and rank 0 gets [pages, *page_shape]."""
@@ -59,7 +60,7 @@ class Buffer:
         most = max(len(share.places) for share in shares)
         widest = max(share.width for share in shares)
         own = shares[self.ranks.rank]
-        padded = self.rows.new_empty(most, len(self.spec.layers), PAGE_SIZE, widest)
+        padded = self.rows.new_empty(most, len(self.spec.layers), self.spec.state.rows, widest)
         padded[: len(own.places), ..., : own.width] = by_page[self._index(own.local_pages)]
         gathered = self.ranks.gather(padded)
         if gathered is None:

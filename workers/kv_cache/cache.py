@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +15,9 @@ from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.kv_cache.buffer import Buffer
 from latentserve.workers.kv_cache.page_bytes import join_buffers, split_buffers
 from latentserve.workers.kv_cache.pages import PAGE_SIZE
-from latentserve.workers.kv_cache.spec import CacheSpec
+from latentserve.workers.kv_cache.spec import CacheSpec, Store
 
-LayerState = dict[str, Tensor]  # One layer's pages, by the state's name. Each is [pages, page_size, width].
+LayerState = dict[str, Tensor]  # One layer's states, by name. Each is [pages or sequences' states, rows, width].
 
 
 class PageOp(IntEnum):
@@ -25,6 +26,13 @@ class PageOp(IntEnum):
     COPY = 0
     EXPORT = 1  # The page goes to rank 0, so there is no target.
     IMPORT = 2  # The page comes from rank 0, so there is no source.
+
+
+class Operation(NamedTuple):
+    kind: PageOp
+    source: int
+    target: int
+    store: Store = Store.PAGES
 
 
 class KvCache:
@@ -52,11 +60,11 @@ class KvCache:
         """Map the group's slots to this rank's, on the host."""
         return own_slots(slots, self.ranks.rank, self.ranks.size) if self.is_sharded else slots
 
-    def apply(self, operations: Tensor, given: Tensor | None = None) -> Tensor | None:
+    def apply(self, operations: list[Operation], given: Tensor | None = None) -> Tensor | None:
         """Every rank calls this. Rank 0 gives what is imported and gets what is exported: [pages, page_bytes]."""
         exported = None
-        for kind, run in itertools.groupby(operations.view(-1, 3).tolist(), lambda operation: operation[0]):
-            _, sources, targets = zip(*run, strict=True)
+        for kind, run in itertools.groupby(operations, lambda operation: operation.kind):
+            _, sources, targets, _ = zip(*run, strict=True)
             if kind == PageOp.EXPORT:
                 exported = self._export(sources)
             elif kind == PageOp.IMPORT:

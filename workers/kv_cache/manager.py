@@ -3,6 +3,7 @@
 from array import array
 from typing import NamedTuple
 
+from latentserve.kernels.types import NO_SLOT
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, HashChain, PagePool, pages_for
 from latentserve.workers.protocol.messages import Prefix
 
@@ -12,16 +13,20 @@ RECOMPUTING_COST = 4  # One token of prefill costs a rank as much as this many t
 class PagedSequence:
     """A sequence's tokens, and its table of pages."""
 
-    def __init__(self, prefix: Prefix, max_length: int) -> None:
+    def __init__(self, prefix: Prefix, prompt_length: int, max_length: int, priority: int) -> None:
         self.tokens = prefix.tokens  # These are only the committed tokens.
         self.edited = prefix.scope.edited
+        self.prompt_length = prompt_length
         self.max_length = max_length
+        self.priority = priority
         self.chain = HashChain(prefix)
         self.rank = 0  # With data-parallel attention, the rank that holds the sequence's pages.
         self.pages = array("i")
         self.skipped_pages = 0  # The count of leading pages that a sliding window has left behind and released.
         self.published_pages = 0  # The count of leading pages that have been offered to the prefix cache.
         self.planned = 0  # Tokens whose rows are in the cache, or will be after the steps in flight.
+        self.state = NO_SLOT  # The number of its fixed state, if the model has one.
+        self.stops: list[int] = []  # The positions at which it is yet to take snapshots of that state, last first.
 
     def has_room(self) -> bool:
         """Whether its pages hold all its known tokens, and the next one to be computed."""
@@ -35,7 +40,9 @@ class PagedSequence:
 
 class PrefixHit(NamedTuple):
     pages: list[int]  # The full pages, which are shared.
-    ragged: int | None  # The page in which edited rows end. It is copied, since the sequence writes the rest of it.
+    length: int  # The tokens that need not be computed.
+    ragged: int | None = None  # A page in which the hit ends. It is copied, since the sequence writes the rest of it.
+    snapshot: int | None = None  # The fixed state at the hit's end, which is copied too.
 
 
 class PagedManager:
@@ -49,15 +56,20 @@ class PagedManager:
         pool_tokens = pool.count * PAGE_SIZE
         self.capacity = context if self.max_held <= pool_tokens else pool_tokens  # The longest sequence.
 
+    def can_start(self, sequence: PagedSequence) -> bool:
+        """Whether the sequence fits, with as much of its prefix as is here now."""
+        return self.fits(sequence, self.match_prefix(sequence) or PrefixHit([], 0))
+
     def match_prefix(self, sequence: PagedSequence) -> PrefixHit | None:
         """Find the sequence's cached prefix. Return None if the edited rows that it needs are gone."""
         pages = self.cached_pages(sequence)
+        length = min(max(len(pages) * PAGE_SIZE, sequence.edited), len(sequence.tokens) - 1)
         if len(pages) * PAGE_SIZE >= sequence.edited:
-            return PrefixHit(pages, None)
+            return PrefixHit(pages, length)
         ragged = self.pool.index.get(sequence.chain.ragged(sequence.edited))
         if ragged is None or len(pages) < sequence.edited // PAGE_SIZE:
             return None
-        return PrefixHit(pages, ragged)
+        return PrefixHit(pages, length, ragged)
 
     def cached_pages(self, sequence: PagedSequence) -> list[int]:
         if sequence.scores_prompt():
@@ -65,17 +77,21 @@ class PagedManager:
         reusable = max(len(sequence.tokens) - 1, sequence.edited)  # The last token must be computed, for its logits.
         return self.pool.find(sequence.chain.whole(0, reusable // PAGE_SIZE))
 
-    def fits(self, sequence: PagedSequence, cached: list[int]) -> bool:
+    def fits(self, sequence: PagedSequence, hit: PrefixHit) -> bool:
         """Whether a sequence fits with a spare page for each running sequence, so that none is preempted soon after."""
-        skipped = self._behind_window(first_to_compute(sequence, cached))
+        skipped = self._behind_window(hit.length)
         end = min(len(sequence.tokens) + PAGE_SIZE, sequence.max_length, skipped * PAGE_SIZE + self.max_held)
-        held_by_others = sum(self.pool.ref_counts[page] > 0 for page in cached[skipped:])
+        held_by_others = sum(self.pool.ref_counts[page] > 0 for page in hit.pages[skipped:])
         needed = pages_for(end) - skipped - held_by_others
         return needed + len(self.running) <= self.pool.free
 
+    def should_wait(self, sequence: PagedSequence, hit: PrefixHit) -> bool:
+        """Whether a longer hit is on its way. Pages are offered as soon as they are planned, so none is."""
+        return False
+
     def allocate(self, sequence: PagedSequence, hit: PrefixHit) -> None:
         """Allocate the first pages of a sequence that fits, and advance it past its cached tokens."""
-        start = first_to_compute(sequence, hit.pages)
+        start = hit.length
         sequence.planned = start
         sequence.pages = array("i", hit.pages)
         sequence.skipped_pages = self._behind_window(start)
@@ -109,6 +125,10 @@ class PagedManager:
             self.pool.publish(page_hash, page)
         sequence.published_pages = max(first, end)
 
+    def take_snapshot(self, sequence: PagedSequence) -> list[tuple[int, int]]:
+        """Only a sequence with `stops` takes snapshots, and this manager gives none any."""
+        return []
+
     def free(self, sequence: PagedSequence) -> None:
         self.pool.release(sequence.pages[sequence.skipped_pages :])
         sequence.pages = array("i")
@@ -126,18 +146,13 @@ def choose_rank(sequence: PagedSequence, managers: list[PagedManager]) -> int:
 
     def cost(rank: int) -> tuple[bool, bool, int]:
         manager = managers[rank]
-        cached = manager.cached_pages(sequence)
-        uncached = len(sequence.tokens) - len(cached) * PAGE_SIZE
         load = sum(len(other.tokens) for other in manager.running)
-        lacks_edit = bool(sequence.edited) and manager.match_prefix(sequence) is None
-        return lacks_edit, not manager.fits(sequence, cached), load + RECOMPUTING_COST * uncached
+        hit = manager.match_prefix(sequence)
+        if hit is None:
+            return True, False, load
+        return False, not manager.fits(sequence, hit), load + RECOMPUTING_COST * (len(sequence.tokens) - hit.length)
 
     if len(managers) == 1:
         return 0
     # Ties go to the rank that must evict the least, so an idle group fills all its ranks.
     return min(range(len(managers)), key=lambda rank: (*cost(rank), -len(managers[rank].pool.empty)))
-
-
-def first_to_compute(sequence: PagedSequence, cached: list[int]) -> int:
-    known = max(len(cached) * PAGE_SIZE, sequence.edited)
-    return min(known, len(sequence.tokens) - 1)

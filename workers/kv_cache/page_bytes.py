@@ -5,7 +5,6 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from latentserve.workers.kv_cache.pages import PAGE_SIZE
 from latentserve.workers.kv_cache.spec import CacheSpec
 
 
@@ -16,7 +15,7 @@ def join_buffers(buffers: Iterable[Tensor]) -> Tensor:
 
 def split_buffers(spec: CacheSpec, pages: Tensor) -> dict[str, Tensor]:
     """Split [..., page_bytes] into views [..., *page_shape], by the buffer's name."""
-    parts = pages.split([PAGE_SIZE * buffer.token_bytes for buffer in spec.buffers.values()], dim=-1)
+    parts = pages.split([buffer.page_bytes for buffer in spec.buffers.values()], dim=-1)
     return {
         name: part.view(getattr(torch, buffer.dtype)).unflatten(-1, buffer.page_shape)
         for (name, buffer), part in zip(spec.buffers.items(), parts, strict=True)

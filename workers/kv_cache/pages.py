@@ -52,6 +52,11 @@ class HashChain:
         self.whole(0, length // PAGE_SIZE)  # The hash builds on those of the pages before it.
         return self._hash(length // PAGE_SIZE, length)
 
+    def ending_at(self, length: int) -> bytes:
+        """Return the hash of the page, full or partial, in which the first `length` tokens end."""
+        pages, rest = divmod(length, PAGE_SIZE)
+        return self.ragged(length) if rest else self.whole(pages - 1, pages)[0]
+
     def _hash(self, page: int, end: int) -> bytes:
         tokens = array("i", self.tokens[page * PAGE_SIZE : end]).tobytes()
         return hashlib.blake2b(self.hashes[page] + tokens, digest_size=20).digest()
@@ -113,11 +118,12 @@ class PagePool:
             pages.append(self.allocate())
         return True
 
-    def publish(self, page_hash: bytes, page: int) -> None:
+    def publish(self, page_hash: bytes, page: int, spills: bool = True) -> None:
         if self.prefix_caching and page_hash not in self.index and page not in self.hashes:
             self.index[page_hash] = page
             self.hashes[page] = page_hash
-            self.unspilled[page] = None
+            if spills:
+                self.unspilled[page] = None
 
     def spill_again(self, page_hash: bytes) -> None:
         """Queue the page to be spilled again, if it is still in the pool."""

@@ -1,12 +1,23 @@
-"""What a model keeps for each token. Everything that sizes or shapes the cache reads it here; it needs no torch."""
+"""What a model keeps for each token and for each sequence. All that shapes the cache reads it here, without torch."""
 
+import math
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 from latentserve.kernels.types import fp8_group_bytes
 from latentserve.workers.kv_cache.pages import PAGE_SIZE
 
 FP8 = "uint8"  # An FP8 cache is stored as bytes: codes and their scales.
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, FP8: 1}
+# A `FixedState` must be able to take back this many tokens, so a model that has one verifies no more drafts at once.
+STATE_DRAFTS = 5
+
+
+class Store(IntEnum):
+    """A runner has a `KvCache` of each kind. In that of the fixed states, a page is one sequence's state."""
+
+    PAGES = 0
+    STATES = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +34,15 @@ class PagedState:
     window: int | None = field(default=None, compare=False)
     parts: int = 1  # Users see a group as one vector, or as two: its key and its value.
     rope_first: bool = False  # Whether the rotary part comes first in the checkpoint.
+    tokens_per_row: int = 1  # A divisor of the page size. A row that pools several tokens is written with the last.
+
+    @property
+    def rows(self) -> int:
+        return PAGE_SIZE // self.tokens_per_row
+
+    @property
+    def values(self) -> int:
+        return self.latent + self.rope
 
     @property
     def checkpoint_columns(self) -> list[int]:
@@ -33,18 +53,36 @@ class PagedState:
 
 
 @dataclass(frozen=True, slots=True)
-class BufferSpec:
-    """The held rows of one state, in all the layers that have it."""
+class FixedState:
+    """Some rows for each sequence, however long it is: a recurrent matrix, or a ring of the latest tokens' rows.
 
-    state: PagedState
+    A step's tokens after its first may be drafts, and the next step then starts up to `STATE_DRAFTS` positions before
+    this one's end. A sequence at position 0 must not read its state, which is whatever an earlier sequence left.
+    """
+
+    name: str
+    groups: int
+    held: range
+    values: int  # In one group of a row.
+    rows: int = 1
+    float32: bool = True  # Otherwise it is stored as pages are.
+
+
+State = PagedState | FixedState
+
+
+@dataclass(frozen=True, slots=True)
+class BufferSpec:
+    """The held rows of one state, in all the layers that have it. One sequence's fixed state counts as a page."""
+
+    state: State
     layers: tuple[int, ...]
     dtype: str  # torch's name for it.
 
     @property
     def group_width(self) -> int:
         """The width of one group, in elements of the dtype."""
-        values = self.state.latent + self.state.rope
-        return fp8_group_bytes(values) if self.dtype == FP8 else values
+        return fp8_group_bytes(self.state.values) if self.dtype == FP8 else self.state.values
 
     @property
     def width(self) -> int:
@@ -57,11 +95,11 @@ class BufferSpec:
 
     @property
     def page_shape(self) -> tuple[int, int, int]:
-        return len(self.layers), PAGE_SIZE, self.width
+        return len(self.layers), self.state.rows, self.width
 
     @property
-    def token_bytes(self) -> int:
-        return len(self.layers) * self.width * DTYPE_BYTES[self.dtype]
+    def page_bytes(self) -> int:
+        return math.prod(self.page_shape) * DTYPE_BYTES[self.dtype]
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,8 +111,8 @@ class CacheSpec:
 
     @property
     def token_bytes(self) -> int:
-        return sum(buffer.token_bytes for buffer in self.buffers.values())
+        return self.page_bytes // PAGE_SIZE
 
     @property
     def page_bytes(self) -> int:
-        return PAGE_SIZE * self.token_bytes
+        return sum(buffer.page_bytes for buffer in self.buffers.values())

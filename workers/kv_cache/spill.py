@@ -17,7 +17,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from latentserve.workers.kv_cache.page_bytes import join_buffers, split_buffers
-from latentserve.workers.kv_cache.spec import CacheSpec
+from latentserve.workers.kv_cache.spec import CacheSpec, Store
 from latentserve.workers.protocol.startup import StartupError
 
 VERSION = 1
@@ -28,15 +28,22 @@ STORED_NAMES = {"kv": "rows"}  # In a file, any other buffer has its own name.
 log = logging.getLogger(__name__)
 
 
+def open_spills(folder: Path, cap: int, weights: str, specs: dict[Store, CacheSpec]) -> dict[Store, "Spill"]:
+    spills = {Store.PAGES: Spill(folder, cap, weights, specs[Store.PAGES])}
+    if specs[Store.STATES].buffers:  # A snapshot depends on how the pages before it were rounded.
+        spills[Store.STATES] = Spill(folder, cap, spills[Store.PAGES].identity.decode(), specs[Store.STATES])
+    return spills
+
+
 class Spill:
-    """A `KvConnector` that keeps pages in a folder."""
+    """A `KvConnector` that keeps pages in a folder. With a spec of fixed states, it keeps their snapshots."""
 
     def __init__(self, folder: Path, cap: int, weights: str, spec: CacheSpec) -> None:
         self.folder = folder
         self.cap = cap
         self.spec = spec
         layouts = " ".join(f"torch.{buffer.dtype} {buffer.page_shape}" for buffer in spec.buffers.values())
-        if spec.buffers["kv"].dtype != spec.dtype:
+        if any(buffer.dtype != spec.dtype for buffer in spec.buffers.values()):
             layouts += f" from {spec.dtype}"
         self.identity = f"{VERSION} {weights} {layouts}".encode()
         self.room = 0  # The bytes that may be written before the next scan.

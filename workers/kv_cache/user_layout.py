@@ -14,7 +14,7 @@ from torch import Tensor
 from latentserve.kernels.cache_rows import from_stored, to_stored
 from latentserve.workers.kv_cache.page_bytes import join_buffers, split_buffers
 from latentserve.workers.kv_cache.pages import PAGE_SIZE
-from latentserve.workers.kv_cache.spec import BufferSpec, CacheSpec
+from latentserve.workers.kv_cache.spec import BufferSpec, CacheSpec, PagedState
 
 
 class UserLayout:
@@ -22,15 +22,15 @@ class UserLayout:
         self.spec = spec
         self.layers = layers
         self.dtype = getattr(torch, spec.dtype)
-        self.parts = spec.buffers["kv"].state.parts
+        self.parts = paged(spec.buffers["kv"]).parts
         states = {name: buffer.state for name, buffer in reversed(spec.buffers.items())}
-        self.widths = {name: each.groups * (each.latent + each.rope) // self.parts for name, each in states.items()}
+        self.widths = {name: each.groups * each.values // self.parts for name, each in states.items()}
         self.width = sum(self.widths.values())
         self.page_bytes = self.parts * layers * PAGE_SIZE * self.width * self.dtype.itemsize
 
     def describe(self) -> dict[str, Any]:
         others = {
-            name: {"width": self.widths[name], "layers": buffer.layers, "interleaved": buffer.state.interleaved}
+            name: {"width": self.widths[name], "layers": buffer.layers, "interleaved": paged(buffer).interleaved}
             for name, buffer in self.spec.buffers.items()
             if name != "kv"
         }
@@ -56,13 +56,18 @@ class UserLayout:
 
     def _from_buffer(self, buffer: BufferSpec, stored: Tensor) -> Tensor:
         """Convert [pages, *page_shape] to [parts, layers, tokens, width]."""
-        state = buffer.state
+        state = paged(buffer)
         rows = from_stored(stored.transpose(0, 1).flatten(1, 2), state.latent, state.rope, self.dtype)
         groups = rows.unflatten(2, (state.groups, -1))[..., torch.tensor(state.checkpoint_columns).argsort()]
         return torch.stack(groups.chunk(self.parts, dim=3)[::-1]).flatten(3)
 
     def _to_buffer(self, buffer: BufferSpec, kv: Tensor) -> Tensor:
-        state = buffer.state
+        state = paged(buffer)
         groups = torch.cat(kv.unflatten(3, (state.groups, -1)).unbind()[::-1], dim=3)[..., state.checkpoint_columns]
         stored = to_stored(groups.flatten(2), state.latent, state.rope, getattr(torch, buffer.dtype))
         return stored.unflatten(1, (-1, PAGE_SIZE)).transpose(0, 1)
+
+
+def paged(buffer: BufferSpec) -> PagedState:
+    assert isinstance(buffer.state, PagedState)
+    return buffer.state

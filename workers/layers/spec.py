@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from latentserve.workers.kv_cache.spec import PagedState
+from latentserve.workers.kv_cache.spec import FixedState, PagedState
 from latentserve.workers.layers.rotary import Rotary
 from latentserve.workers.layers.shard import Shard
 from latentserve.workers.layers.weight_spec import WeightSpec
@@ -54,7 +54,11 @@ class MixerSpec(BlockSpec):
 
     @abstractmethod
     def state(self, shard: Shard) -> list[PagedState]:
-        """The state that the block keeps for each sequence."""
+        """The state that the block keeps for each token."""
+
+    def fixed_state(self, shard: Shard) -> list[FixedState]:
+        """The state that the block keeps for each sequence, however long that is."""
+        return []
 
     @property
     def standalone(self) -> "MixerSpec":

@@ -14,7 +14,7 @@ from latentserve.kernels.types import Capacity
 from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.distributed.gather_scatter import GatherScatter
 from latentserve.workers.kv_cache.cache import LayerState
-from latentserve.workers.kv_cache.spec import CacheSpec
+from latentserve.workers.kv_cache.spec import CacheSpec, Store
 from latentserve.workers.layers.batch import Batch
 from latentserve.workers.layers.block import FeedForward, LayerContext, Plan, build_mixer
 from latentserve.workers.layers.cpu_experts import CpuExperts
@@ -94,8 +94,8 @@ class Decoder:
             layer.load(weights.under(f"model.layers.{index}"))
             progress(count / len(self.layers))
 
-    def cache_spec(self, shard: Shard = WHOLE) -> CacheSpec:
-        return self.model.cache_spec(str(self.kernels.dtype).removeprefix("torch."), self.fp8_cache, shard)
+    def cache_spec(self, shard: Shard = WHOLE, store: Store = Store.PAGES) -> CacheSpec:
+        return self.model.cache_spec(str(self.kernels.dtype).removeprefix("torch."), self.fp8_cache, shard, store)
 
     def open_plans(self, sharded_cache: bool, fixed: Capacity | None = None) -> list[Plan | None]:
         """Make one plan for each kind of mixer, for `Batch.plans`."""

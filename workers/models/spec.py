@@ -1,10 +1,10 @@
 """A model as its layers declare it. The loader, the cache and `plan` all follow this; it needs no torch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from latentserve.kernels.formats import WeightFormat
-from latentserve.workers.kv_cache.spec import FP8, BufferSpec, CacheSpec, PagedState
+from latentserve.workers.kv_cache.spec import FP8, BufferSpec, CacheSpec, FixedState, State, Store
 from latentserve.workers.layers.residual.spec import ResidualSpec
 from latentserve.workers.layers.shard import WHOLE, Shard
 from latentserve.workers.layers.spec import BlockSpec, MixerSpec
@@ -75,7 +75,11 @@ class ModelSpec:
     def window(self) -> int | None:
         """The largest sliding window, or None if any layer attends to the whole context."""
         windows = [state.window for layer in self.layers for state in layer.mixer.state(WHOLE)]
-        return None if None in windows else max(filter(None, windows))
+        return None if None in windows else max(filter(None, windows), default=None)
+
+    @property
+    def has_fixed_state(self) -> bool:
+        return any(layer.mixer.fixed_state(WHOLE) for layer in self.layers)
 
     @property
     def mixers(self) -> list[MixerSpec]:
@@ -147,21 +151,24 @@ class ModelSpec:
         for index, layer in enumerate(self.layers):
             yield from in_layer(index, layer.unused_weights())
 
-    def cache_spec(self, dtype: str, fp8: bool = False, shard: Shard = WHOLE) -> CacheSpec:
+    def cache_spec(self, dtype: str, fp8: bool = False, shard: Shard = WHOLE, store: Store = Store.PAGES) -> CacheSpec:
         """The state of its own layers that this shard holds."""
-        names = self._buffer_names()
-        held: dict[tuple[str, PagedState], list[int]] = {}
+        names = self._buffer_names(store)
+        held: dict[tuple[str, State], list[int]] = {}
         for index in self.own_layers:
             mixer = self.layers[index].mixer
-            for whole, own in zip(mixer.state(WHOLE), mixer.state(shard), strict=True):
+            for whole, own in zip(states_of(mixer, store, WHOLE), states_of(mixer, store, shard), strict=True):
                 held.setdefault((names[whole], own), []).append(index)
-        stored = FP8 if fp8 else dtype
-        return CacheSpec({name: BufferSpec(own, tuple(layers), stored) for (name, own), layers in held.items()}, dtype)
+        buffers = {}
+        for (name, own), layers in held.items():
+            stored = "float32" if isinstance(own, FixedState) and own.float32 else FP8 if fp8 else dtype
+            buffers[name] = BufferSpec(own, tuple(layers), stored)
+        return CacheSpec(buffers, dtype)
 
-    def _buffer_names(self) -> dict[PagedState, str]:
+    def _buffer_names(self, store: Store) -> dict[State, str]:
         """Name each state's buffer alike in all stages. Different states of one name are numbered from the second."""
-        names: dict[PagedState, str] = {}
-        for state in dict.fromkeys(state for layer in self.layers for state in layer.mixer.state(WHOLE)):
+        names: dict[State, str] = {}
+        for state in dict.fromkeys(state for layer in self.layers for state in states_of(layer.mixer, store, WHOLE)):
             earlier = sum(other.name == state.name for other in names)
             names[state] = f"{state.name}.{earlier}" if earlier else state.name
         return names
@@ -173,6 +180,10 @@ class ModelSpec:
         if max_context and max_context > self.context:
             raise StartupError(f"--max-context is {max_context:,}, but the model's context is {self.context:,}.")
         return max_context or self.context
+
+
+def states_of(mixer: MixerSpec, store: Store, shard: Shard) -> Sequence[State]:
+    return mixer.state(shard) if store is Store.PAGES else mixer.fixed_state(shard)
 
 
 def in_layer(index: int, weights: Iterator[WeightSpec]) -> Iterator[WeightSpec]:

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 
 from latentserve.workers.checkpoint.quantization import quantized_model
 from latentserve.workers.models.spec import ModelSpec
-from latentserve.workers.planning.footprint import Footprint, dtype_name, host_layers
+from latentserve.workers.planning.footprint import Footprint, dtype_name, host_layers, sequences_at_once
 from latentserve.workers.planning.layout import check_layout
 from latentserve.workers.planning.stages import split_model
 from latentserve.workers.protocol.startup import Options, StartupError
 
 GIB = 1 << 30
+MIB = 1 << 20
 USABLE = 0.9  # This share of a device's memory is usable. The rest is for activations, graphs and the driver.
 MOST_RANKS = 256
 
@@ -39,8 +40,15 @@ class Room:
 
 
 def tokens_that_fit(ranks: list[Footprint], memory: float) -> int:
-    usable = memory * USABLE
-    return int(min((usable - rank.weight_bytes - rank.tape_bytes) / max(1, rank.token_bytes) for rank in ranks))
+    return int(min(rank.tokens_in(cache_room(rank, memory)) for rank in ranks))
+
+
+def sequences_that_fit(ranks: list[Footprint], options: Options, memory: float) -> int:
+    return sequences_at_once(options, min(rank.states_in(cache_room(rank, memory)) for rank in ranks))
+
+
+def cache_room(rank: Footprint, memory: float) -> float:
+    return memory * USABLE - rank.weight_bytes - rank.tape_bytes
 
 
 def host_need(ranks: list[Footprint]) -> float:
@@ -153,6 +161,11 @@ def report(
     rows = size_rows(model, options, ranks) | {"tokens that fit": f"{max(0, fit):,}"}
     if stages[0].data_parallel:
         rows["tokens that fit"] += f"; {max(0, fit) // size:,} in one sequence"
+    if model.has_fixed_state:
+        whole = Footprint.of(model, options, 0, 1).state_bytes / MIB
+        own = max(rank.state_bytes for rank in ranks) / MIB
+        rows["state per sequence"] = f"{whole:,.1f} MiB; {own:,.1f} MiB on each rank"
+        rows["sequences at once"] = f"{max(0, sequences_that_fit(ranks, options, memory)):,}"
     if len(stages) > 1:
         rows["layers of each stage"] = ", ".join(f"{each.own_layers[0]} to {each.own_layers[-1]}" for each in stages)
     if model.has_mtp and fit > 0:
@@ -180,7 +193,7 @@ def size_rows(model: ModelSpec, options: Options, ranks: list[Footprint]) -> dic
         "weights per rank": f"{span([rank.weight_bytes for rank in ranks])}, in {kind}",
     }
     if tapes := max(rank.tape_bytes for rank in ranks):
-        rows["decode tapes per rank"] = f"{tapes / (1 << 20):,.1f} MiB, on a CPU"
+        rows["decode tapes per rank"] = f"{tapes / MIB:,.1f} MiB, on a CPU"
     own_token_bytes = max(rank.token_bytes for rank in ranks)
     return rows | {"cache bytes per token": f"{whole.token_bytes:,.0f}; {own_token_bytes:,.0f} on each rank"}
 

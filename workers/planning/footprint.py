@@ -6,13 +6,15 @@ from dataclasses import dataclass
 
 from latentserve.kernels.cpu import TAPED_BATCHES
 from latentserve.workers.kv_cache.pages import pages_for
-from latentserve.workers.kv_cache.spec import DTYPE_BYTES
+from latentserve.workers.kv_cache.spec import DTYPE_BYTES, Store
 from latentserve.workers.layers.shard import Shard
 from latentserve.workers.layers.weight_spec import Role, WeightSpec
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.protocol.startup import Options
 
 CALL_BYTES = 32 << 10  # The bytes of Python objects for one layer's calls on one tape.
+SNAPSHOTS = 256  # A group keeps at least this many, if they fit.
+STATE_SHARE = 0.5  # Fixed states take at most this share of the cache's memory, unless --cache-tokens leaves more.
 
 
 @dataclass(slots=True)
@@ -21,6 +23,8 @@ class Footprint:
 
     token_bytes: float  # The bytes of cache for each token.
     tape_bytes: int = 0
+    state_bytes: float = 0  # The bytes of fixed state for each of the group's sequences.
+    wanted_states: int = 0
     host_step_bytes: int = 0  # For the largest step of the experts on the host.
     parameters: int = 0
     active_parameters: float = 0
@@ -37,6 +41,8 @@ class Footprint:
         shard = model.shard(rank, size)
         on_host = host_layers(model, options)
         own = cls(token_bytes(model, options, shard), tape_bytes(model, options, rank, size))
+        own.state_bytes = state_bytes(model, options, shard)
+        own.wanted_states = wanted_states(options)
         own.host_step_bytes = max((host_step_bytes(model, options, shard, layer) for layer in on_host), default=0)
         own.add(model, options, model.outer_weights(shard))
         for layer in model.own_layers:
@@ -47,7 +53,7 @@ class Footprint:
     def of_mtp_layer(cls, model: ModelSpec, options: Options, rank: int, size: int) -> "Footprint":
         """What --speculate mtp adds to the weights and the cache."""
         shard = model.shard(rank, size)
-        own = cls(token_bytes(model.mtp, options, shard))
+        own = cls(token_bytes(model.mtp, options, shard), state_bytes=state_bytes(model.mtp, options, shard))
         own.weight_bytes = 4 * options.step_tokens * model.hidden * 4  # Its input hidden states, and their ring.
         own.add(model, options, model.mtp_weights(shard), len(model.layers) - 1 in host_layers(model, options))
         if not model.is_first_stage:
@@ -77,10 +83,19 @@ class Footprint:
         return dataclasses.replace(
             self,
             token_bytes=self.token_bytes + drafter.token_bytes,
+            state_bytes=self.state_bytes + drafter.state_bytes,
             tape_bytes=self.tape_bytes + drafter.tape_bytes,
             weight_bytes=self.weight_bytes + drafter.weight_bytes,
             host_bytes=self.host_bytes + drafter.host_bytes,
         )
+
+    def states_in(self, room: float) -> int:
+        """Count the fixed states in a cache of `room` bytes."""
+        return states_that_fit(STATE_SHARE * room, self.state_bytes, self.wanted_states)
+
+    def tokens_in(self, room: float) -> float:
+        states = self.states_in(room)
+        return (room - states * self.state_bytes) / max(1, self.token_bytes) if states > 0 else 0
 
     def token_seconds(self, bandwidth: float, host_bandwidth: float) -> float:
         """The least time for one token of one stream. Device and host take turns, but for the shared experts."""
@@ -100,6 +115,26 @@ def host_layers(model: ModelSpec, options: Options) -> list[int]:
 def token_bytes(model: ModelSpec, options: Options, shard: Shard) -> float:
     held = model.cache_spec(dtype_name(model, options), options.fp8_cache, shard).token_bytes
     return held / shard.size if options.shard_cache or model.data_parallel else held
+
+
+def state_bytes(model: ModelSpec, options: Options, shard: Shard) -> float:
+    held = model.cache_spec(dtype_name(model, options), options.fp8_cache, shard, Store.STATES).page_bytes
+    return held / shard.size if model.data_parallel else held
+
+
+def wanted_states(options: Options) -> int:
+    """The fixed states that a group can use: one for each running sequence, and the rest for snapshots."""
+    return options.max_num_seqs + (max(options.max_num_seqs, SNAPSHOTS) if options.enable_prefix_caching else 0)
+
+
+def states_that_fit(room: float, state_bytes: float, wanted: int) -> int:
+    """`room` is the bytes that fixed states may take."""
+    return min(wanted, int(room // state_bytes)) if state_bytes else wanted
+
+
+def sequences_at_once(options: Options, states: int) -> int:
+    """Lower --max-num-seqs to what this many fixed states allow, leaving some for snapshots."""
+    return min(options.max_num_seqs, states - (states // 4 if options.enable_prefix_caching else 0))
 
 
 def tensor_bytes(model: ModelSpec, weight: WeightSpec, dtype_bytes: int) -> tuple[float, float]:

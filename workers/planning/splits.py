@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from latentserve.workers.kv_cache.spec import DTYPE_BYTES
 from latentserve.workers.models.spec import ModelSpec
-from latentserve.workers.planning.capacity import Room, host_need, tokens_that_fit
+from latentserve.workers.planning.capacity import Room, host_need, sequences_that_fit, tokens_that_fit
 from latentserve.workers.planning.footprint import Footprint, dtype_name
 from latentserve.workers.planning.layout import repeats_cache, splits_well
 from latentserve.workers.planning.stages import possible_starts, split_model
@@ -119,7 +119,7 @@ def limits_of(model: ModelSpec, options: Options, split: ParallelPlan, hardware:
     longest = tokens // split.ranks if split.data_parallel else tokens
     room = Room.of(model, options, hardware.memory, hardware.host_memory)
     context = min(TYPICAL_CONTEXT, model.context_under(options.max_context))
-    sequences = max(1, min(options.max_num_seqs, tokens // context))
+    sequences = max(1, min(sequences_that_fit(ranks, options, hardware.memory), tokens // context))
     in_a_step = max(1, sequences / split.stages)
     seconds = stage_seconds(in_a_step, context)
     # A sequence must get through all the stages, and a stage or a link through all the steps.
@@ -143,7 +143,7 @@ def read_seconds(rank: Footprint, sequences: float, context: int, hardware: Hard
     """Return the time to read a step's weights and cache, if tokens choose their experts at random."""
     chance = rank.routed_share
     further = 1 - (1 - chance) ** sequences - chance  # The share of the experts beyond the first token's.
-    on_device = further * rank.routed_bytes + sequences * context * rank.token_bytes
+    on_device = further * rank.routed_bytes + sequences * (context * rank.token_bytes + 2 * rank.state_bytes)
     more = on_device / hardware.bandwidth + further * rank.host_bytes / hardware.host_bandwidth
     return rank.token_seconds(hardware.bandwidth, hardware.host_bandwidth) + more
 

@@ -8,6 +8,7 @@ from latentserve.workers.protocol.startup import Options, StartupError
 # A flag is a feature under its own name. These come from the model or the machine.
 GROUPED_QUERY = "grouped-query attention"
 SPARSE = "sparse attention"
+STATEFUL_DRAFTER = "a draft model whose layers keep a state for each sequence"
 NO_EXPERTS = "a model without routed experts"
 IDLE_RANK = "more ranks than the model has heads for"
 CPU_KERNELS = "the CPU kernels"
@@ -33,6 +34,7 @@ EXCLUSIONS = [
     Exclusion("--shard-cache", IDLE_RANK, "every rank must have a head, so lower --tensor-parallel"),
     Exclusion("--no-enable-prefix-caching", "--spill-dir", "the spill keeps pages for reuse"),
     Exclusion("--no-enable-prefix-caching", "--cache-api", "that API keeps pages for reuse"),
+    Exclusion("--speculate", STATEFUL_DRAFTER, "it could not reuse a prefix, so use mtp or ngram"),
     Exclusion("--seed", SEVERAL_INGRESSES, "each replica would draw the same seeds, so send `seed` with each request"),
     Exclusion("--cpu-experts", NO_EXPERTS, "there are no experts to move", gives_way=True),
     Exclusion("--cpu-experts", CPU_KERNELS, "all the weights are in host memory already", gives_way=True),
@@ -56,6 +58,7 @@ def features_of(options: Options) -> set[str]:
         "--cpu-experts": options.cpu_experts,
         "--spill-dir": options.spill_dir,
         "--no-enable-prefix-caching": not options.enable_prefix_caching,
+        "--speculate": options.speculate != "off",
         "--enforce-eager": options.enforce_eager,
         CPU_KERNELS: options.on_cpu_kernels,
     }

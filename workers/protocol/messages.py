@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 # After "error" the server is at fault, after "invalid" the request, and after "missing" its edited cache is gone.
 # "failed" is the server's fault too, but one that another try may not mend.
 Finish = Literal["stop", "length", "error", "failed", "invalid", "missing"]
-VERSION = 7  # Raise it with any change to a message's fields or meaning.
+VERSION = 8  # Raise it with any change to a message's fields or meaning.
 HEARTBEAT = 1.0  # The longest that an actor stays silent, in seconds.
 SHUTTING_DOWN = "The server is shutting down."
 OTHER_MODEL = "The server has been given another model."
@@ -43,6 +43,7 @@ class EngineFacts:
     stages: tuple[tuple[int, int], ...] = ()  # The first and last layer of each stage.
     advice: str | None = None  # A better split, if the network is too slow for this one.
     text: str = ""  # The digest of rank 0's `TextFiles`.
+    sequences: int = 0  # The most that it runs at once. Fixed states may allow fewer than --max-num-seqs.
 
 
 class Address(NamedTuple):

@@ -43,7 +43,7 @@ class Rank:
         self.read_disk = lambda: (world.weights_on.get(number, world.weights), world.text_files)
         self.weights, self.text = self.read_disk()
         self.is_dead = False
-        facts = EngineFacts("cpu", "float32", 160, 100, self.weights, text=self.text.digest)
+        facts = EngineFacts("cpu", "float32", 160, 100, self.weights, text=self.text.digest, sequences=256)
         status = RankStatus(0, 1, "node", 0, "ready", facts=facts, error="It is damaged." * (self.weights == "bad"))
         answers = {
             "claim": lambda: signature(options),

@@ -16,7 +16,7 @@ def sizes(loads, fewest=0, caches=0.0):
     scaler, births, found = Scaler(), [-START_SECONDS] * fewest, []
     for now, load in enumerate(loads):
         ready = sum(now >= birth + START_SECONDS for birth in births)
-        demand = Demand(load, max(0, load - SLOTS * ready), caches, ready < len(births))
+        demand = Demand(load, max(0, load - SLOTS * ready), caches, ready < len(births), SLOTS)
         size = scaler.size(settings, len(births), demand, now)
         births = (births + [now] * size)[:size]
         found.append(size)

@@ -45,6 +45,7 @@ class Machine:
         self.cache, self.in_flight, self.last = {}, deque(), {}
         self.tokens, self.finish = {}, {}
         self.seen = Counter()
+        self.states = {}  # A fixed state is all the tokens that it has taken in.
 
     def step(self):
         if self.scheduler.tier:
@@ -53,6 +54,10 @@ class Machine:
         for source, target in plan.copies:
             self.write(target, self.read(source))
             self.seen["copies"] += 1
+        for source, target in plan.state_copies:
+            assert plan.chunks
+            self.states[target] = self.states[source]
+            self.seen["state copies"] += 1
         self.finish |= {output.key: output.finish for output in plan.refused}
         if chunks := plan.chunks:
             assert sum(chunk.length for chunk in chunks) <= self.scheduler.max_tokens
@@ -80,6 +85,11 @@ class Machine:
         for place, token in zip(range(chunk.start, end), ids, strict=True):
             if place >= sequence.edited:
                 self.cache[slots[place]] = token
+        if self.scheduler.state_pools:
+            state = self.states[sequence.state] if chunk.start else []
+            assert state == [self.cache[slot] for slot in slots[: chunk.start]]
+            assert sequence.state % len(self.scheduler.pools) == sequence.rank
+            self.states[sequence.state] = state + ids
         self.last[sequence] = next_token([self.cache[slot] for slot in slots[first_seen:]], self.window)
         return self.last[sequence] if chunk.samples else None
 
@@ -416,3 +426,64 @@ def test_a_step_of_a_batchs_rows_alone_is_as_short_as_one_beside_streams():
     scheduler = Scheduler([PagePool(200)], 2000, 4, 1024)
     scheduler.submit(dataclasses.replace(of_prompt("row", [7] * 1000), priority=BACKGROUND))
     assert [chunk.length for chunk in scheduler.plan().chunks] == [160]
+
+
+@pytest.mark.parametrize(("lookahead", "stages", "ranks"), [(0, 1, 1), (1, 1, 1), (1, 1, 2), (2, 3, 1)])
+def test_a_hit_starts_from_the_state_of_its_own_tokens_and_no_state_leaks(lookahead, stages, ranks):
+    hits = ragged = preemptions = 0
+    for seed in range(12):
+        rng = random.Random(seed)
+        limits = pools_of(rng.randint(14, 60), ranks), 220, rng.randint(1, 6), rng.randint(10, 200)
+        scheduler = Scheduler(*limits, stages=stages, state_pools=pools_of(rng.randint(1, 12), ranks))
+        machine, wanted, texts, sequences = Machine(scheduler, lookahead), {}, [[]], []
+        for number in range(25):
+            earlier = rng.choice(texts[-4:])
+            prompt = earlier[: rng.choice([len(earlier), rng.randint(0, 200)])]
+            prompt = prompt[:150] + rng.choices(range(1, 60), k=rng.choice([1, 3, 60]))
+            submit = request(number, prompt, rng.randint(1, 40), number)
+            submit = dataclasses.replace(submit, priority=rng.choice([-1, 0, 0, BACKGROUND]))
+            wanted[submit.key] = alone(submit, scheduler.capacity)
+            texts.append(prompt + wanted[submit.key][0])
+            scheduler.submit(submit)
+            sequences.append(scheduler.sequences[submit.key])
+            for _ in range(rng.choice([0, 3, 40])):
+                machine.step()
+            if rng.random() < 0.2:
+                scheduler.abort(key := rng.choice(list(wanted)))
+                del wanted[key]
+        for _ in range(6000):
+            if scheduler.sequences or machine.in_flight:
+                machine.step()
+        assert {key: (machine.tokens.get(key), machine.finish.get(key)) for key in wanted} == wanted
+        assert all(pool.free == pool.count for pool in scheduler.pools + scheduler.state_pools)
+        hits += sum(bool(sequence.cached) for sequence in sequences)
+        ragged += machine.seen["copies"]
+        preemptions += scheduler.preemptions
+    assert min(hits, 4 * ragged, 10 * preemptions) > 30
+
+
+def cached_with_snapshots(*rounds):
+    """Run each round's prompts together, and return how many tokens each one reused."""
+    machine = Machine(scheduler := Scheduler([PagePool(400)], 1000, 8, 2000, state_pools=[PagePool(32)]), 0)
+    sequences = []
+    for prompts in rounds:
+        for prompt in prompts:
+            scheduler.submit(submit := request(len(sequences), prompt, 1, len(sequences)))
+            sequences.append(scheduler.sequences[submit.key])
+        while scheduler.sequences:
+            machine.step()
+    return [sequence.cached for sequence in sequences]
+
+
+def test_the_next_turn_reuses_a_conversation_even_if_the_template_rewrites_its_end():
+    first = list(range(1, 301))
+    assert cached_with_snapshots([first], [[*first, 7, 7]], [[*first[:-3], 7, 7, 7, 7]]) == [0, 300, 288]
+
+
+def test_choices_that_arrive_together_wait_for_the_first_one_s_snapshot():
+    assert cached_with_snapshots([list(range(1, 301))] * 3) == [0, 288, 288]
+
+
+def test_prompts_that_part_get_a_snapshot_where_they_part():
+    prompts = [[*range(1, 201), *[end] * 100] for end in (1, 2, 3, 4)]
+    assert cached_with_snapshots(prompts) == [0, 0, 192, 192]

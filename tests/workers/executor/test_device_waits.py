@@ -15,7 +15,7 @@ from latentserve.workers.engine.scheduler import Scheduler
 from latentserve.workers.executor.executor import LocalExecutor
 from latentserve.workers.executor.metadata import BatchMetadata
 from latentserve.workers.executor.runner import Runner
-from latentserve.workers.kv_cache.cache import PageOp
+from latentserve.workers.kv_cache.cache import Operation, PageOp
 from latentserve.workers.kv_cache.pages import PagePool
 from latentserve.workers.layers.mla.spec import MlaSpec
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
@@ -62,7 +62,7 @@ def open_engine(config, size, sharded, fp8_cache=False):
         runner.capture(4)
     scheduler = Scheduler([PagePool(runner.cache.pages)], 512, 8, 128)
     executor = LocalExecutor(runner, StepBroadcast(dist.HashStore(), 0, 1, "127.0.0.1", 1))
-    return Engine(scheduler, executor, None, None, "", overlap=True)
+    return Engine(scheduler, executor, None, {}, "", overlap=True)
 
 
 @pytest.fixture(scope="module", params=GROUPS)
@@ -97,7 +97,7 @@ def test_page_transfers_neither_wait_nor_mix(engine):
     page = torch.zeros(cache.spec.page_bytes, dtype=torch.uint8)
     with watched(), torch.inference_mode():
         assert engine.transfers.import_pages(engine.scheduler.pools[0], names, dict.fromkeys(names, page))
-        engine.executor.runner.run(BatchMetadata.of([], [(PageOp.COPY, 1, 2)]))
+        engine.executor.runner.run(BatchMetadata.of([], [Operation(PageOp.COPY, 1, 2)]))
         assert engine.transfers.export_pages([1, 2]).wait().shape == (2, len(page))
 
 

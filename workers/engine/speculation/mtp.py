@@ -64,4 +64,4 @@ class MtpDrafter(Drafter):
         if absent := set(progress.absent):
             kept = [page for place, page in enumerate(pages) if place not in absent]
             pages = array("i", [0] * len(absent) + kept)
-        return Span(pages, rows.start, len(rows.ids), logit_rows, skipped_pages=len(absent))
+        return Span(pages, rows.start, len(rows.ids), logit_rows, skipped_pages=len(absent), state=rows.sequence.state)

@@ -9,6 +9,7 @@ from latentserve.workers.engine.speculation.draft_length import DraftLengthPolic
 from latentserve.workers.engine.speculation.drafter import Drafted, Drafter
 from latentserve.workers.engine.speculation.guessing import Guesser
 from latentserve.workers.engine.speculation.odds import Chance, Guess, Odds
+from latentserve.workers.kv_cache.spec import STATE_DRAFTS
 from latentserve.workers.protocol.messages import Drafts, Output
 from latentserve.workers.protocol.startup import MAX_DRAFTS
 from latentserve.workers.sampling.processors import LogitProcessor
@@ -24,6 +25,7 @@ class Speculator:
         self.scheduler = scheduler
         self.drafter = drafter
         self.max_rows = max_rows
+        self.max_drafts = STATE_DRAFTS if scheduler.state_pools else MAX_DRAFTS
         self.policy = DraftLengthPolicy()
         self.odds = {True: Odds(), False: Odds()}  # By whether the request is greedy.
         self.forced = Chance(0.9)  # The model may still tokenize forced text in another way.
@@ -108,7 +110,7 @@ class Speculator:
         searchable = sum(len(sequence.tokens) + len(sequence.sampling.prediction) for sequence in sequences)
         period = 1 + searchable // SEARCHED
         return [
-            self.guessers[sequence].guess(room_in(sequence), may_search=(self.steps + number) % period == 0)
+            self.guessers[sequence].guess(self._room_in(sequence), may_search=(self.steps + number) % period == 0)
             for number, sequence in enumerate(sequences)
         ]
 
@@ -131,7 +133,7 @@ class Speculator:
         ready = drafter.catch_up(list(places), budget, self.max_rows)
         batch = [drafter.first_rows(sequence) for sequence in ready]
         for rows in batch:
-            guesses[places[rows.sequence]] = Guess(room_in(rows.sequence))
+            guesses[places[rows.sequence]] = Guess(self._room_in(rows.sequence))
         spent = 0.0
         while batch:
             pass_began = time.perf_counter()
@@ -174,10 +176,9 @@ class Speculator:
         """Return the acceptance rate of a model's drafts, for use before a draft's confidence is known."""
         return self._odds(sequence).of("any", prior=0.7)
 
-
-def room_in(sequence: Sequence) -> int:
-    """Return how many drafts the sequence can take, leaving room for the model's own token after them."""
-    return min(MAX_DRAFTS, sequence.max_length - len(sequence.tokens) - 1)
+    def _room_in(self, sequence: Sequence) -> int:
+        """Return how many drafts the sequence can take, leaving room for the model's own token after them."""
+        return min(self.max_drafts, sequence.max_length - len(sequence.tokens) - 1)
 
 
 def before_any_stop(sequence: Sequence, tokens: list[int]) -> list[int]:

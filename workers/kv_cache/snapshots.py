@@ -1,0 +1,104 @@
+"""Prefix reuse for models that have a `FixedState`.
+
+A running sequence holds one state, which it overwrites as it goes. A snapshot is a state that has been put aside under
+the hash of the tokens that led to it. A prefix can be reused only up to a snapshot.
+"""
+
+from collections.abc import Iterator
+
+from latentserve.kernels.types import NO_SLOT
+from latentserve.workers.kv_cache.manager import PagedManager, PagedSequence, PrefixHit
+from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool
+
+INTERVAL = 8192  # A long prompt gets a snapshot every this many tokens.
+MIN_GAIN = 32  # A snapshot must save this many tokens more than the one before it.
+# A template often writes the tokens that open a reply differently once the reply is history. So a prompt's snapshot
+# leaves out at least this many.
+PROMPT_TAIL = 8
+RAGGED_PAGES = 4  # A snapshot inside a page is looked for in this many of a prefix's last pages.
+
+
+class SnapshotManager(PagedManager):
+    def __init__(self, pool: PagePool, states: PagePool, context: int, max_tokens: int, window: int | None) -> None:
+        super().__init__(pool, context, max_tokens, window)
+        self.states = states
+
+    def match_prefix(self, sequence: PagedSequence) -> PrefixHit | None:
+        """Find the last position that has both its pages and a snapshot. Edited rows have no snapshot."""
+        if sequence.edited:
+            return None
+        pages = self.cached_pages(sequence)
+        for length in snapshot_places(len(pages), 0 if sequence.scores_prompt() else len(sequence.tokens) - 1):
+            prefix = sequence.chain.ending_at(length)
+            snapshot = self.states.index.get(prefix)
+            ragged = self.pool.index.get(prefix) if length % PAGE_SIZE else None
+            if snapshot is not None and (ragged is not None or length % PAGE_SIZE == 0):
+                return PrefixHit(pages[: length // PAGE_SIZE], length, ragged, snapshot)
+        return PrefixHit([], 0)
+
+    def fits(self, sequence: PagedSequence, hit: PrefixHit) -> bool:
+        return self.states.free > 0 and super().fits(sequence, hit)
+
+    def should_wait(self, sequence: PagedSequence, hit: PrefixHit) -> bool:
+        """Whether a running sequence that is no less urgent is about to take a snapshot which this one could use."""
+        return not sequence.scores_prompt() and any(
+            other.chain.ending_at(stop) == sequence.chain.ending_at(stop)
+            for other in self.running
+            for stop in other.stops
+            if hit.length + MIN_GAIN <= stop < len(sequence.tokens) and other.priority <= sequence.priority
+        )
+
+    def allocate(self, sequence: PagedSequence, hit: PrefixHit) -> None:
+        cached = self.cached_pages(sequence)
+        for page in reversed(cached):  # It computes some of these again, but later prompts find its pages through them.
+            self.pool.touch(page)
+        super().allocate(sequence, hit)
+        if hit.snapshot is not None:
+            self.states.touch(hit.snapshot)
+        sequence.state = self.states.allocate()
+        if self.states.prefix_caching:
+            sequence.stops = stops_of(sequence, parting=len(cached) * PAGE_SIZE)
+
+    def take_snapshot(self, sequence: PagedSequence) -> list[tuple[int, int]]:
+        """Return the copy of the state that the sequence has at its next stop, if one is needed and there is room."""
+        prefix = sequence.chain.ending_at(sequence.stops.pop())
+        if prefix in self.states.index or not self.states.free:
+            return []
+        snapshot = self.states.allocate()
+        self.states.publish(prefix, snapshot)
+        self.states.release([snapshot])
+        return [(sequence.state, snapshot)]
+
+    def free(self, sequence: PagedSequence) -> None:
+        """Free the sequence's pages. Its state becomes a snapshot, for the next turn or for its own return."""
+        if sequence.state != NO_SLOT:
+            if MIN_GAIN <= sequence.planned <= len(sequence.tokens):
+                self._publish_state(sequence)
+            self.states.release([sequence.state])
+        sequence.state = NO_SLOT
+        sequence.stops = []
+        super().free(sequence)
+
+    def _publish_state(self, sequence: PagedSequence) -> None:
+        prefix = sequence.chain.ending_at(sequence.planned)
+        is_ragged = sequence.planned % PAGE_SIZE > 0
+        self.states.publish(prefix, sequence.state, spills=not is_ragged)  # The spill is searched by whole pages.
+        if is_ragged:
+            self.pool.publish(prefix, sequence.pages[sequence.planned // PAGE_SIZE], spills=False)
+
+
+def snapshot_places(pages: int, limit: int) -> Iterator[int]:
+    """Yield the positions up to `limit` at which a prefix of this many full pages may have a snapshot, last first."""
+    boundary = max(0, pages - RAGGED_PAGES) * PAGE_SIZE
+    yield from range(min(limit, (pages + 1) * PAGE_SIZE - 1), boundary, -1)
+    yield from range(boundary, 0, -PAGE_SIZE)
+
+
+def stops_of(sequence: PagedSequence, parting: int) -> list[int]:
+    """Choose where a starting sequence takes snapshots, last first. At `parting` it leaves an earlier prompt."""
+    prompt_end = (sequence.prompt_length - PROMPT_TAIL) // PAGE_SIZE * PAGE_SIZE
+    stops: list[int] = []
+    for stop in [prompt_end, *sorted([parting, *range(INTERVAL, prompt_end, INTERVAL)], reverse=True)]:
+        if sequence.planned + MIN_GAIN <= stop and (not stops or stop + MIN_GAIN <= stops[-1]):
+            stops.append(stop)
+    return stops

@@ -35,19 +35,19 @@ class Layer:
         self.mixer = build_mixer(spec.mixer, context, kind)
         self.mlp: FeedForward = pkgutil.resolve_name(spec.mlp.module)(spec.mlp, context)
 
-    def load(self, weights: Weights) -> None:
-        self.mixer_norm, self.mlp_norm = self.residual.load_layer(weights)
+    def load(self, weights: Weights, index: int) -> None:
+        self.before_mixer, self.before_mlp = self.residual.load_layer(weights, index)
         self.mixer.load(weights.under("self_attn"))
         self.mlp.load(weights.under("mlp"))
 
     def mix(
         self, stream: Stream, batch: Batch, cos_sin: list[Tensor], state: LayerState, wanted: Tensor | None = None
     ) -> None:
-        x = self.residual.read(stream, self.mixer_norm)
+        x = self.residual.read(stream, self.before_mixer)
         self.residual.write(stream, self.mixer(x, batch, cos_sin[self.mixer.kind], state, wanted))
 
     def feed_forward(self, stream: Stream, data_parallel: GatherScatter | None) -> None:
-        self.residual.write(stream, self.mlp(self.residual.read(stream, self.mlp_norm), data_parallel))
+        self.residual.write(stream, self.mlp(self.residual.read(stream, self.before_mlp), data_parallel))
 
 
 class Decoder:
@@ -86,12 +86,12 @@ class Decoder:
         weights = Weights(source, self.kernels, by_name(model.weights(self.shard)))
         if model.is_last_stage:
             self.head.linear.load(weights)
-            self.norm = weights.exact("model.norm") * model.vocabulary.logit_scale
+            self.norm = self.residual.load_final(weights, model.vocabulary.logit_scale)
         if model.is_first_stage:
             self.embedding.load(weights, self.head if model.is_last_stage else None)
         for count, (index, layer) in enumerate(self.layers.items(), 1):
             weights.under(f"model.layers.{index + 1}").prefetch()
-            layer.load(weights.under(f"model.layers.{index}"))
+            layer.load(weights.under(f"model.layers.{index}"), index)
             progress(count / len(self.layers))
 
     def cache_spec(self, shard: Shard = WHOLE, store: Store = Store.PAGES) -> CacheSpec:
@@ -142,7 +142,7 @@ class Decoder:
         if batch.data_parallel:
             stream = Stream(batch.data_parallel.all_gather(self.residual.settle(stream)))
         if rows is not None:
-            stream.rows = stream.rows[rows]
+            stream.keep(rows)
             if not len(rows):
                 return stream.rows
         last.feed_forward(stream, None)

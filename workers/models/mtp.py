@@ -33,7 +33,9 @@ class MtpDecoder(Decoder):
 
     def load(self, source: Source, progress: Callable[[float], object] = bool) -> None:
         model = self.main.model
-        self.rotary_tables = [self.main.rotary_tables[model.mixers.index(self.model.mixers[0])]]
+        rotary = self.model.mixers[0].rotary
+        shared = [table for kind, table in enumerate(self.main.rotary_tables) if model.mixers[kind].rotary == rotary]
+        self.rotary_tables = shared[:1] or [rotary.table(self.context).to(self.kernels.device)]
         specs = by_name([model.vocabulary.embedding_weight(self.shard), *model.mtp_weights(self.shard)])
         if not model.is_first_stage:
             self.embedding.load(Weights(source, self.kernels, specs), self.head)
@@ -41,7 +43,7 @@ class MtpDecoder(Decoder):
         self.token_norm = weights.exact("enorm")
         self.state_norm = weights.exact("hnorm")
         self.merge.load(weights)
-        self.layers[0].load(weights)
+        self.layers[0].load(weights, len(model.layers))
         self.norm = weights.exact("shared_head.norm")
 
     def embed(self, ids: Tensor) -> Tensor:

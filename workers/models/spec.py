@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from latentserve.kernels.formats import WeightFormat
 from latentserve.workers.kv_cache.spec import FP8, BufferSpec, CacheSpec, FixedState, State, Store
-from latentserve.workers.layers.residual.spec import ResidualSpec
+from latentserve.workers.layers.residual.spec import FINAL_NORM, MIXER_NORM, MLP_NORM, ResidualSpec
 from latentserve.workers.layers.shard import WHOLE, Shard
 from latentserve.workers.layers.spec import BlockSpec, MixerSpec
 from latentserve.workers.layers.vocabulary.spec import VocabularySpec
@@ -32,11 +33,9 @@ class LayerSpec:
         """The number of its routed experts."""
         return self.mlp.routed_experts
 
-    def weights(self, residual: ResidualSpec, shard: Shard) -> Iterator[WeightSpec]:
-        mixer_norm, mlp_norm = residual.layer_weights()
-        yield from (mixer_norm, mlp_norm)
-        yield from under("self_attn.", self.mixer.weights(shard), norm=mixer_norm.name)
-        yield from under("mlp.", self.mlp.weights(shard), norm=mlp_norm.name)
+    def weights(self, shard: Shard) -> Iterator[WeightSpec]:
+        yield from under("self_attn.", self.mixer.weights(shard), norm=f"{MIXER_NORM}.weight")
+        yield from under("mlp.", self.mlp.weights(shard), norm=f"{MLP_NORM}.weight")
 
     def unused_weights(self) -> Iterator[WeightSpec]:
         yield from under("self_attn.", self.mixer.unused_weights())
@@ -52,6 +51,8 @@ class ModelSpec:
     stored_dtype: str
     quantization: Quantization | None = None
     has_mtp: bool = False  # Whether the config declares an MTP layer. Only the files say if it is there.
+    mtp_layer: LayerSpec | None = None  # Set if that layer is not like the model's last.
+    mtp_residual: ResidualSpec | None = None  # Set if it has another kind of stream than the model.
 
     # The fields below say how a group has split the model.
     stage: range | None = None  # The layers of one pipeline stage. None stands for all.
@@ -106,9 +107,10 @@ class ModelSpec:
 
     @property
     def mtp(self) -> "ModelSpec":
-        """The MTP layer as a model of one layer, which is like this one's last."""
-        last = self.layers[-1]
-        return replace(self.whole, layers=(replace(last, mixer=last.mixer.standalone),))
+        """The MTP layer as a model of one layer."""
+        layer = self.mtp_layer or self.layers[-1]
+        layers = (replace(layer, mixer=layer.mixer.standalone),)
+        return replace(self.whole, layers=layers, residual=self.mtp_residual or self.residual)
 
     def with_tied_head(self, tied: bool) -> "ModelSpec":
         return replace(self, vocabulary=replace(self.vocabulary, tied=tied))
@@ -130,17 +132,18 @@ class ModelSpec:
         elif self.is_first_stage:
             yield vocabulary.embedding_weight(shard)
         if self.is_last_stage:
-            norm = self.residual.final_weight()
+            yield from self.residual.final_weights()
             is_sole_reader = not (vocabulary.tied or self.has_mtp)  # Otherwise the head's columns cannot be rescaled.
-            yield from (norm, head._replace(reads=norm.name if is_sole_reader else None))
+            yield head._replace(reads=f"{FINAL_NORM}.weight" if is_sole_reader else None)
 
     def layer_weights(self, index: int, shard: Shard) -> Iterator[WeightSpec]:
-        return in_layer(index, self.layers[index].weights(self.residual, shard))
+        return in_layer(index, chain(self.residual.layer_weights(index), self.layers[index].weights(shard)))
 
     def mtp_weights(self, shard: Shard = WHOLE) -> Iterator[WeightSpec]:
         """The MTP layer is stored as a layer after the last. It uses the model's embedding and head."""
         own = [
-            *self.mtp.layers[0].weights(self.residual, shard),
+            *self.mtp.residual.layer_weights(len(self.layers)),
+            *self.mtp.layers[0].weights(shard),
             matrix("eh_proj", "nextn.eh_proj", self.hidden, 2 * self.hidden),
             *(vector(name, f"nextn.{name}", self.hidden) for name in ("enorm", "hnorm")),
             vector("shared_head.norm", "nextn.shared_head_norm", self.hidden),

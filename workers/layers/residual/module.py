@@ -1,12 +1,13 @@
 """A single residual stream. Each block reads it through an RMS norm, and adds its result to it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
 from latentserve.kernels.reference import Kernels
 from latentserve.workers.layers.loading import Weights
-from latentserve.workers.layers.residual.spec import ResidualSpec
+from latentserve.workers.layers.residual.spec import FINAL_NORM, MIXER_NORM, MLP_NORM, ResidualSpec
 
 
 @dataclass(slots=True)
@@ -15,24 +16,37 @@ class Stream:
 
     rows: Tensor  # [tokens, width]
     update: Tensor | None = None
+    coefficients: Tensor | None = None  # [tokens, any]: how `update` is to be added, if that differs by token.
+
+    def keep(self, tokens: Tensor) -> None:
+        """Drop all other tokens. An `update` has already been computed for these alone."""
+        self.rows = self.rows[tokens]
+        if self.coefficients is not None:
+            self.coefficients = self.coefficients[tokens]
 
 
 class Residual:
+    """Also the base of other kinds of stream, which may load anything for their `read` and `collapse`."""
+
     def __init__(self, spec: ResidualSpec, kernels: Kernels) -> None:
         self.kernels = kernels
         self.epsilon = spec.epsilon
 
-    def load_layer(self, weights: Weights) -> tuple[Tensor, Tensor]:
-        """Load what `read` needs for a layer's mixer, and for its MLP."""
-        return weights.exact("input_layernorm"), weights.exact("post_attention_layernorm")
+    def load_layer(self, weights: Weights, index: int) -> tuple[Any, Any]:
+        """Load what `read` needs for the mixer of layer `index`, and for its MLP."""
+        return weights.exact(MIXER_NORM), weights.exact(MLP_NORM)
+
+    def load_final(self, weights: Weights, scale: float) -> Any:
+        """Load what `collapse` needs. Its result is to be multiplied by `scale`."""
+        return weights.exact(FINAL_NORM) * scale
 
     def expand(self, embedded: Tensor) -> Stream:
         return Stream(embedded)
 
-    def read(self, stream: Stream, norm: Tensor) -> Tensor:
+    def read(self, stream: Stream, loaded: Any) -> Tensor:
         """Return a block's input, [tokens, hidden]."""
         update, stream.update = stream.update, None
-        return self.kernels.norm(stream.rows, norm, self.epsilon, update)
+        return self.kernels.norm(stream.rows, loaded, self.epsilon, update)
 
     def write(self, stream: Stream, result: Tensor) -> None:
         stream.update = result
@@ -42,6 +56,6 @@ class Residual:
         assert stream.update is not None
         return stream.rows.add_(stream.update)
 
-    def collapse(self, stream: Stream, norm: Tensor) -> Tensor:
+    def collapse(self, stream: Stream, loaded: Any) -> Tensor:
         """Return the head's input, [tokens, hidden]."""
-        return self.read(stream, norm)
+        return self.read(stream, loaded)

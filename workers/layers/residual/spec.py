@@ -1,9 +1,15 @@
 """The sizes and weights of a single residual stream."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
 from latentserve.workers.layers.weight_spec import WeightSpec, vector
+
+# In every kind of stream, these norms come last before a block or the head. Quantization may rescale them.
+MIXER_NORM = "input_layernorm"
+MLP_NORM = "post_attention_layernorm"
+FINAL_NORM = "model.norm"
 
 
 @dataclass(frozen=True)
@@ -18,10 +24,11 @@ class ResidualSpec:
         """The values for each token that cross from one pipeline stage to the next."""
         return self.hidden
 
-    def layer_weights(self) -> tuple[WeightSpec, WeightSpec]:
-        """The norms through which a layer's mixer and its MLP read the stream."""
-        mixer = vector("input_layernorm", "attn_norm", self.hidden)
-        return mixer, vector("post_attention_layernorm", "ffn_norm", self.hidden)
+    def layer_weights(self, index: int) -> Iterator[WeightSpec]:
+        """The tensors through which the blocks of layer `index` read and write the stream, named within the layer."""
+        yield vector(MIXER_NORM, "attn_norm", self.hidden)
+        yield vector(MLP_NORM, "ffn_norm", self.hidden)
 
-    def final_weight(self) -> WeightSpec:
-        return vector("model.norm", "output_norm", self.hidden)
+    def final_weights(self) -> Iterator[WeightSpec]:
+        """The tensors through which the head reads the stream."""
+        yield vector(FINAL_NORM, "output_norm", self.hidden)

@@ -20,9 +20,11 @@ from latentserve.kernels.prefill import PlainPrefill
 from latentserve.kernels.quantized import Weight, dequantize
 from latentserve.kernels.types import (
     NO_SLOT,
+    Activation,
     AttentionShape,
     Candidates,
     Capacity,
+    Gating,
     IndexShape,
     Matrices,
     PagedAttention,
@@ -113,8 +115,8 @@ class Kernels:
         return gate_up
 
     def mlp(self, x: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
-        """A SwiGLU block. Gate and up rows alternate in `gate_up`."""
-        return self.linear(swiglu(self.linear(x, gate_up)), down)
+        """A gated MLP. Gate and up rows alternate in `gate_up`."""
+        return self.linear(activate(self.linear(x, gate_up), gate_up.activation), down)
 
     def pack_gate(self, gate: Tensor) -> Tensor:
         """A router's float32 matrix, as `route` takes it."""
@@ -145,7 +147,7 @@ class Kernels:
         for expert in experts.unique().tolist():
             if 0 <= expert < gate_up.count:
                 tokens, places = torch.where(experts == expert)
-                hidden = swiglu(matmul(x[tokens], gate_up, expert))
+                hidden = activate(matmul(x[tokens], gate_up, expert), gate_up.activation)
                 out.index_add_(0, tokens, matmul(hidden, down, expert) * weights[tokens, places, None])
         return out.to(x.dtype)
 
@@ -169,7 +171,7 @@ class Kernels:
         """
         query_rope.copy_(rotate(query_rope, cos_sin[:, None]))
         rope = query_rope.shape[2]
-        latent, key = rows.unflatten(1, (groups, -1)).tensor_split([-rope], dim=2)
+        latent, key = rows.unflatten(1, (groups, -1)).tensor_split([rows.shape[1] // groups - rope], dim=2)
         latent = latent if weight is None else self.norm(latent, weight, epsilon)
         rows = torch.cat([latent, rotate(key, cos_sin[:, None])], dim=2).flatten(1)
         live = slots != NO_SLOT
@@ -290,8 +292,20 @@ def matmul(x: Tensor, weights: Matrices, number: int) -> Tensor:
     return F.linear(x[:, weights.parts["order"][number]] if "order" in weights.parts else x, matrix)
 
 
-def swiglu(x: Tensor) -> Tensor:
-    return F.silu(x[:, 0::2]) * x[:, 1::2]
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    """Combine the gate and up columns, which alternate."""
+    gate, up = x[:, 0::2], x[:, 1::2]
+    gate_limit, up_limit = activation.gate_limit, activation.up_limit
+    match activation.gating:
+        case Gating.SWIGLU:
+            return F.silu(gate) * up
+        case Gating.CLAMPED_INPUTS:
+            return F.silu(gate.clamp(max=gate_limit)) * up.clamp(-up_limit, up_limit)
+        case Gating.CLAMPED_SILU:
+            return F.silu(gate).clamp(max=gate_limit) * up.clamp(-up_limit, up_limit)
+        case Gating.SITU:
+            gate, up = gate.float(), up.float()
+            return (gate.sigmoid() * gate_limit * (gate / gate_limit).tanh() * up_limit * (up / up_limit).tanh()).to(x)
 
 
 def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:

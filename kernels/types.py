@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from enum import IntEnum
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from latentserve.kernels.formats import WeightFormat
 
@@ -23,6 +24,25 @@ class KernelsUnavailable(RuntimeError):
     """A backend cannot run on this machine; the message says why."""
 
 
+class Gating(IntEnum):
+    """How an MLP combines its gate and up projections. The kernels know these by number, where 0 is no gate."""
+
+    SWIGLU = 1  # silu(gate) * up
+    CLAMPED_INPUTS = 2  # silu(min(gate, gate_limit)) * clamp(up, -up_limit, up_limit)
+    CLAMPED_SILU = 3  # min(silu(gate), gate_limit) * clamp(up, -up_limit, up_limit)
+    SITU = 4  # sigmoid(gate) * gate_limit * tanh(gate / gate_limit) * up_limit * tanh(up / up_limit)
+
+
+class Activation(NamedTuple):
+    gating: Gating
+    gate_limit: float = 0.0
+    up_limit: float = 0.0
+
+
+SWIGLU = Activation(Gating.SWIGLU)
+UNGATED = 0, 0.0, 0.0  # What a kernel gets in place of an `Activation`, for a matrix that has none.
+
+
 @dataclass(frozen=True, slots=True)
 class Matrices:
     """A stack of weight matrices, each [outputs, inputs], in the layout that its backend chose."""
@@ -34,6 +54,7 @@ class Matrices:
     format: WeightFormat | None = None  # None for plain floats.
     parts: dict[str, Tensor] = field(default_factory=dict)  # Scales and the like, unless `data` holds them too.
     halves: bool = False  # If so, a gate-up matrix has all up rows and then all gate rows, not interleaved.
+    activation: Activation = SWIGLU  # What follows a gate-up matrix.
     block_scales: Tensor | None = None  # [count, outputs / 128, inputs / 128], if FP8 has square blocks.
 
 

@@ -20,6 +20,7 @@ from latentserve.kernels.quantized import Quantized, Weight
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.stacks import empty_order
 from latentserve.kernels.types import (
+    UNGATED,
     AttentionShape,
     Candidates,
     Capacity,
@@ -113,8 +114,9 @@ class CpuKernels(Kernels):
         if "order" in weights.parts:
             x, head_stride = self._reorder(x, head_stride, weights), weights.inputs
         self.native.linear(
-            self.pool, *self._stored(weights), weights.count, weights.outputs,
-            weights.inputs, gated, x.data_ptr(), x.shape[0], x.stride(0), head_stride, out.data_ptr(),
+            self.pool, *self._stored(weights), weights.count, weights.outputs, weights.inputs,
+            *(weights.activation if gated else UNGATED),
+            x.data_ptr(), x.shape[0], x.stride(0), head_stride, out.data_ptr(),
         )  # fmt: skip
         return out
 
@@ -150,7 +152,7 @@ class CpuKernels(Kernels):
         scratch = self._scratch(experts.numel() * (down.outputs + down.inputs))
         self.native.moe(
             self.pool, *self._stored(gate_up), *self._stored(down),
-            down.count, down.outputs, down.inputs, x.data_ptr(), x.shape[0],
+            down.count, down.outputs, down.inputs, *gate_up.activation, x.data_ptr(), x.shape[0],
             experts.data_ptr(), weights.data_ptr(), experts.shape[1], scratch.data_ptr(), out.data_ptr(),
         )  # fmt: skip
         return out

@@ -6,6 +6,8 @@
 #define MOST_ROWS 384
 
 typedef struct { const char *data; i64 format; const Codec *codec; i64 count, outputs, inputs; } Weights;
+enum { UNGATED, SWIGLU, CLAMPED_INPUTS, CLAMPED_SILU, SITU };  // As `Gating` in types.py.
+typedef struct { i64 gating; float gate_limit, up_limit; } Activation;
 typedef struct { const void *x; float *y; } Row;
 typedef struct { i64 matrix, first, rows; } Block;
 typedef struct {
@@ -13,15 +15,35 @@ typedef struct {
     const Row *rows;
     const Block *blocks;
     const Tuning *tuning;
+    Activation activation;
     i64 gated, panels, panel_bytes, panels_per_task, tasks_per_block;
 } Product;
 
 i64 panel_width(void) { return PANEL; }
 
+INLINE vec times_sigmoid(vec value, vec x) { return value / (1 + exponential(-x)); }
+INLINE vec at_most(vec x, float limit) { return choose(x > limit, splat(limit), x); }
+INLINE vec clamped(vec x, float limit) { return -at_most(-at_most(x, limit), limit); }
+
+// limit * tanh(x / limit). Near zero the closed form cancels, so a series serves there.
+INLINE vec soft_clamped(vec x, float limit) {
+    vec y = x * (1 / limit), square = y * y;
+    vec series = x * (1 + square * (-1 / 3.f + square * (2 / 15.f - square * (17 / 315.f))));
+    return choose(square < 0.04f, series, limit - 2 * limit / (1 + exponential(2 * y)));
+}
+
+INLINE vec activate(Activation how, vec gate, vec up) {
+    if (how.gating == SWIGLU) return times_sigmoid(gate, gate) * up;
+    if (how.gating == SITU) return times_sigmoid(soft_clamped(gate, how.gate_limit), gate) * soft_clamped(up, how.up_limit);
+    if (how.gating == CLAMPED_INPUTS) gate = at_most(gate, how.gate_limit);
+    // SiLU never exceeds a positive input, so this second limit changes nothing after the first.
+    return at_most(times_sigmoid(gate, gate), how.gate_limit) * clamped(up, how.up_limit);
+}
+
 INLINE void store(const Product *job, float *y, i64 column, const vec sums[2]) {
     vec even = sums[0], odd = sums[1];
     float result[PANEL];
-    if (job->gated) *(vec *)result = even / (1 + exponential(-even)) * odd;
+    if (job->gated) *(vec *)result = activate(job->activation, even, odd);
     else for (int lane = 0; lane < LANES; lane++) result[2 * lane] = even[lane], result[2 * lane + 1] = odd[lane];
     y += column >> job->gated;
     if (column + PANEL > job->weights.outputs) memcpy(y, result, ((job->weights.outputs - column) >> job->gated) * sizeof(float));
@@ -77,7 +99,7 @@ static Inputs prepare(Pool *pool, Weights weights, const float *x, i64 tokens, i
 }
 
 // Rows starts[m] to starts[m + 1] go through matrix m.
-static void multiply(Pool *pool, Weights weights, i64 gated, const Row *rows, const i64 *starts) {
+static void multiply(Pool *pool, Weights weights, Activation activation, const Row *rows, const i64 *starts) {
     const Tuning *tuning = pool_tuning(pool);
     i64 row_bytes = rounds(weights) ? weights.codec->rounded_bytes(weights.inputs) : weights.inputs * (i64)sizeof(float);
     i64 count = 0, most = MAX(FEWEST_ROWS, MIN(MOST_ROWS, tuning->block_bytes / MAX(1, row_bytes)));
@@ -87,25 +109,26 @@ static void multiply(Pool *pool, Weights weights, i64 gated, const Row *rows, co
             blocks[count] = (Block){m, row, CEIL(starts[m + 1] - row, left)};
             row += blocks[count++].rows;
         }
-    Product job = {weights, rows, blocks, tuning, gated, CEIL(weights.outputs, PANEL), weights.codec->panel_bytes(weights.inputs)};
+    Product job = {weights, rows, blocks, tuning, activation, activation.gating != UNGATED, CEIL(weights.outputs, PANEL)};
+    job.panel_bytes = weights.codec->panel_bytes(weights.inputs);
     job.panels_per_task = MAX(1, tuning->task_bytes / MAX(1, job.panel_bytes));
     job.tasks_per_block = CEIL(job.panels, job.panels_per_task);
     pool_run(pool, multiply_task, &job, count * job.tasks_per_block);
     free(blocks);
 }
 
-// y[token][m] = x[token][m] times matrix m; with `gated`, through SwiGLU and so half as wide.
-void linear(Pool *pool, const char *data, i64 format, const Codec *codec, i64 count, i64 outputs, i64 inputs, i64 gated,
-            const float *x, i64 tokens, i64 token_stride, i64 matrix_stride, float *y) {
+// y[token][m] = x[token][m] times matrix m; if gated, through the activation and so half as wide.
+void linear(Pool *pool, const char *data, i64 format, const Codec *codec, i64 count, i64 outputs, i64 inputs, i64 gating,
+            double gate_limit, double up_limit, const float *x, i64 tokens, i64 token_stride, i64 matrix_stride, float *y) {
     Weights weights = {data, format, codec ?: &float_codecs[format], count, outputs, inputs};
     Inputs in = prepare(pool, weights, x, tokens, token_stride, matrix_stride);
     Row *rows = malloc((count * tokens + 1) * sizeof(Row));
-    i64 starts[count + 1];
+    i64 starts[count + 1], gated = gating != UNGATED;
     for (i64 m = 0; m <= count; m++) starts[m] = m * tokens;
     for (i64 m = 0; m < count; m++)
         for (i64 t = 0; t < tokens; t++)
             rows[m * tokens + t] = (Row){in.data + t * in.token_stride + m * in.head_stride, y + (t * count + m) * (outputs >> gated)};
-    multiply(pool, weights, gated, rows, starts);
+    multiply(pool, weights, (Activation){gating, gate_limit, up_limit}, rows, starts);
     free(rows), free(in.owned);
 }
 
@@ -121,8 +144,8 @@ static void mix_task(const void *argument, i64 token) {
 
 // Each expert's weights are read once, for all the tokens that chose it. scratch: tokens * chosen * (hidden + width).
 void moe(Pool *pool, const char *gate_up_data, i64 format, const Codec *codec, const char *down_data, i64 down_format,
-         const Codec *down_codec, i64 count, i64 hidden, i64 width, const float *x, i64 tokens, const int32_t *experts,
-         const float *weights, i64 chosen, float *scratch, float *y) {
+         const Codec *down_codec, i64 count, i64 hidden, i64 width, i64 gating, double gate_limit, double up_limit,
+         const float *x, i64 tokens, const int32_t *experts, const float *weights, i64 chosen, float *scratch, float *y) {
     Weights gate_up = {gate_up_data, format, codec ?: &float_codecs[format], count, 2 * width, hidden};
     Weights down = {down_data, down_format, down_codec ?: &float_codecs[down_format], count, hidden, width};
     i64 pairs = tokens * chosen, starts[count + 2];
@@ -139,10 +162,10 @@ void moe(Pool *pool, const char *gate_up_data, i64 format, const Codec *codec, c
         in[place] = (Row){first.data + pair / chosen * first.token_stride, between + place * width};
         out[place].y = scratch + pair * hidden;
     }
-    multiply(pool, gate_up, 1, in, starts);
+    multiply(pool, gate_up, (Activation){gating, gate_limit, up_limit}, in, starts);
     Inputs second = prepare(pool, down, between, starts[count], width, 0);
     for (i64 place = 0; place < starts[count]; place++) out[place].x = second.data + place * second.token_stride;
-    multiply(pool, down, 0, out, starts);
+    multiply(pool, down, (Activation){UNGATED}, out, starts);
     pool_run(pool, mix_task, &(Mix){experts, weights, scratch, y, count, chosen, hidden}, tokens);
     free(in), free(first.owned), free(second.owned);
 }

@@ -17,6 +17,7 @@ import torch
 from latentserve.kernels.cpu.codecs import ROUNDED
 from latentserve.kernels.cpu.panels import huge_empty
 from latentserve.kernels.folders import cache_folder
+from latentserve.kernels.types import UNGATED
 
 Choice = dict[str, int]
 # The fields of `Tuning` in codec.h, in its order. The first candidate wins a tie.
@@ -85,7 +86,7 @@ class Tuner:
         parts = itertools.cycle(weights.split(panels * panel_bytes)[:-1])
         x, y = torch.ones(tokens, INPUTS), torch.empty(tokens, panels * width)
         return lambda: self.native.linear(
-            self.pool, next(parts).data_ptr(), ROUNDED, codec, 1, y.shape[1], INPUTS, False,
+            self.pool, next(parts).data_ptr(), ROUNDED, codec, 1, y.shape[1], INPUTS, *UNGATED,
             x.data_ptr(), tokens, INPUTS, 0, y.data_ptr(),
         )  # fmt: skip
 

@@ -109,7 +109,8 @@ class TritonKernels(Kernels):
     def mlp(self, x: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
         hidden = x.new_empty(len(x), down.inputs)
         grid = len(x), triton.cdiv(down.inputs, 1024)
-        by_row.swiglu[grid](self.linear(x, gate_up), hidden, down.inputs, 1024, gate_up.halves)
+        gating, *limits = gate_up.activation
+        by_row.activate[grid](self.linear(x, gate_up), hidden, down.inputs, 1024, gate_up.halves, int(gating), *limits)
         return self.linear(hidden, down)
 
     def route(self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -121,7 +122,7 @@ class TritonKernels(Kernels):
     def moe(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
         operands = experts.shape[1], gate_up, down
         shape = experts.shape[1], down.count, down.outputs, down.inputs, gate_up.format, down.format
-        kernel = self.selection.kernel(EXPERTS, variant_of(gate_up), shape, len(x), *operands)
+        kernel = self.selection.kernel(EXPERTS, variant_of(gate_up), (*shape, gate_up.activation), len(x), *operands)
         return kernel(x, experts, weights, gate_up, down)
 
     def plain_moe(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:

@@ -9,7 +9,8 @@ from latentserve.kernels.cuda.chip import Chip, block
 from latentserve.kernels.cuda.dequantize import Stack
 from latentserve.kernels.cuda.fp8 import Rows, as_floats, multiply_rounded, rounded
 from latentserve.kernels.cuda.matmul import multiply, store, tiling
-from latentserve.kernels.types import Matrices, Routing
+from latentserve.kernels.cuda.rows import activated
+from latentserve.kernels.types import UNGATED, Matrices, Routing
 
 COLUMNS = 1024
 
@@ -45,10 +46,11 @@ def moe(
         rows = rounded(source) if fp8_activations else Rows(source)
         stack = as_floats(Stack.of(matrices)) if fp8_activations else Stack.of(matrices)
         tiles = tiling(pairs // count, rows.data.element_size(), matrices.format, chip)
+        gating, *limits = matrices.activation if matrices is gate_up else UNGATED
         most = min(pairs, count + pairs // tiles["ROWS"])
         grouped_matmul[triton.cdiv(matrices.outputs, tiles["OUTPUTS"]), most](
             rows, per_row, stack, target, order, ends, count, matrices.outputs, matrices.inputs,
-            matrices is gate_up, matrices.halves, block(count), **tiles,
+            int(gating), *limits, matrices.halves, block(count), **tiles,
         )  # fmt: skip
     out = torch.empty_like(x)
     mix[tokens, triton.cdiv(down.outputs, COLUMNS)](
@@ -114,7 +116,8 @@ def sort_pairs(experts: tl.tensor, pairs: int, order: tl.tensor, ends: tl.tensor
 @triton.jit(do_not_specialize=["per_row", "count"])
 def grouped_matmul(
     x: Rows, per_row: int, stack: Stack, out: tl.tensor, order: tl.tensor, ends: tl.tensor, count: int,
-    outputs: int, inputs: int, GATED: tl.constexpr, HALVES: tl.constexpr, COUNT_BLOCK: tl.constexpr,
+    outputs: int, inputs: int, GATING: tl.constexpr, gate_limit: float, up_limit: float,
+    HALVES: tl.constexpr, COUNT_BLOCK: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, FORMAT: tl.constexpr, HAS_FP8: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[pair] = x[pair // per_row] times its expert's matrix. The grid allows for the worst spread of pairs."""
@@ -136,9 +139,9 @@ def grouped_matmul(
             sums = multiply(rows, live, stack, number, column, 0, inputs, outputs, inputs, DEPTH, FORMAT, HAS_FP8)
         else:
             sums = multiply_rounded(x, pair // per_row, live, stack, number, column, 0, inputs, outputs, inputs)
-        if GATED:
+        if GATING:
             gate, up = tl.split(tl.reshape(sums, [ROWS, OUTPUTS // 2, 2]))
-            store(gate * tl.sigmoid(gate) * up, out, pair, live, outputs // 2)
+            store(activated(gate, up, GATING, gate_limit, up_limit), out, pair, live, outputs // 2)
         else:
             store(sums, out, pair, live, outputs)
 

@@ -1,9 +1,14 @@
-"""Triton kernels that work on one token at a time: norms, SwiGLU, rotary embeddings with cache writes, and draws."""
+"""Triton kernels that work on one token at a time: norms, activations, rotation and cache writes, and draws."""
 
 import triton
 import triton.language as tl
 
 from latentserve.kernels.cuda.cache_rows import group_at, store_part
+from latentserve.kernels.types import Gating
+
+CLAMPED_INPUTS = tl.constexpr(Gating.CLAMPED_INPUTS.value)
+CLAMPED_SILU = tl.constexpr(Gating.CLAMPED_SILU.value)
+SITU = tl.constexpr(Gating.SITU.value)
 
 
 @triton.jit
@@ -28,7 +33,33 @@ def norm(
 
 
 @triton.jit
-def swiglu(x: tl.tensor, out: tl.tensor, width: int, BLOCK: tl.constexpr, HALVES: tl.constexpr) -> None:
+def soft_clamped(x: tl.tensor, limit: float) -> tl.tensor:
+    """limit * tanh(x / limit). Near zero the closed form cancels, so a series serves there."""
+    y = x / limit
+    square = y * y
+    series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
+    return tl.where(square < 0.04, series, limit * (2 * tl.sigmoid(2 * y) - 1))
+
+
+@triton.jit
+def activated(gate: tl.tensor, up: tl.tensor, GATING: tl.constexpr, gate_limit: float, up_limit: float) -> tl.tensor:
+    if GATING == SITU:
+        result = soft_clamped(gate, gate_limit) * tl.sigmoid(gate) * soft_clamped(up, up_limit)
+    elif GATING == CLAMPED_INPUTS:
+        gate = tl.minimum(gate, gate_limit)
+        result = gate * tl.sigmoid(gate) * tl.clamp(up, -up_limit, up_limit)
+    elif GATING == CLAMPED_SILU:
+        result = tl.minimum(gate * tl.sigmoid(gate), gate_limit) * tl.clamp(up, -up_limit, up_limit)
+    else:
+        result = gate * tl.sigmoid(gate) * up
+    return result
+
+
+@triton.jit
+def activate(
+    x: tl.tensor, out: tl.tensor, width: int, BLOCK: tl.constexpr, HALVES: tl.constexpr, GATING: tl.constexpr,
+    gate_limit: float, up_limit: float,
+) -> None:  # fmt: skip
     token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
     column = first + tl.arange(0, BLOCK)
     if HALVES:
@@ -38,7 +69,7 @@ def swiglu(x: tl.tensor, out: tl.tensor, width: int, BLOCK: tl.constexpr, HALVES
         both = 2 * first + tl.arange(0, 2 * BLOCK)
         pairs = tl.load(x + 2 * token * width + both, both < 2 * width, 0.0).to(tl.float32)
         gate, up = tl.split(tl.reshape(pairs, [BLOCK, 2]))
-    tl.store(out + token * width + column, gate * tl.sigmoid(gate) * up, column < width)
+    tl.store(out + token * width + column, activated(gate, up, GATING, gate_limit, up_limit), column < width)
 
 
 @triton.jit

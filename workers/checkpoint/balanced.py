@@ -25,7 +25,11 @@ class BalancedSource:
         self.source = source
         self.model = model = source.model
         self.weights = by_name([*model.weights(), *model.mtp_weights()])
-        self.producers = {name: each.reads.format(each.expert) for name, each in self.weights.items() if each.reads}
+        self.producers = {
+            name: each.reads.format(each.expert)
+            for name, each in self.weights.items()
+            if each.reads and each.reads_linearly
+        }
         self.consumers: dict[str, list[str]] = {}
         for consumer, producer in self.producers.items():
             self.consumers.setdefault(producer, []).append(consumer)

@@ -5,6 +5,7 @@ The ingress reads configs too, so torch is imported only where a tensor is made.
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -60,3 +61,9 @@ class Rotary:
             return weight
         rest, halves = weight.tensor_split([-self.width], dim=-2)
         return torch.cat([rest, halves.unflatten(-2, (2, -1)).transpose(-3, -2).flatten(-3, -2)], dim=-2)
+
+
+@functools.cache
+def unrotated(width: int) -> Rotary:
+    """For a layer that carries no positions: the `width` columns that others rotate, if any, turn by an angle of 0."""
+    return Rotary({"rope_type": "none", "rope_theta": 1.0}, width, 1.0, interleaved=True)

@@ -13,6 +13,8 @@ def scaled_waves(parameters: dict[str, Any], width: int) -> tuple[Tensor, float]
     match parameters["rope_type"]:
         case "default" | "dynamic":  # Dynamic scaling begins where the context ends.
             return 1 / periods, 1.0
+        case "none":
+            return torch.zeros_like(periods), 1.0
         case "linear":
             return 1 / periods / parameters["factor"], 1.0
         case "llama3":

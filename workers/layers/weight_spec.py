@@ -34,7 +34,8 @@ class WeightSpec(NamedTuple):
     role: Role = Role.MATRIX
 
     # For quantization.
-    reads: str | None = None  # The weight whose output is this matrix's input, with only linear maps between them.
+    reads: str | None = None  # The weight whose output is this matrix's input, channel by channel.
+    reads_linearly: bool = True  # Whether scaling a row of `reads` scales that input alike. A clamp prevents it.
     row_of_column: Callable[[Any], Any] | None = None  # Maps columns to that weight's rows, if they are not the same.
     fused_with: str | None = None  # A matrix that must have the same format.
     sortable: bool = False  # Its columns may be permuted, if the rows of `reads` and of that one's `fused_with` are.

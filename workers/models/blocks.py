@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from latentserve.kernels.types import Routing
+from latentserve.kernels.types import SWIGLU, Activation, Routing
 from latentserve.workers.layers.gqa.spec import GqaSpec
 from latentserve.workers.layers.mla.spec import MlaSpec
 from latentserve.workers.layers.mlp.spec import MlpSpec
 from latentserve.workers.layers.moe.spec import MoeSpec
 from latentserve.workers.layers.residual.spec import ResidualSpec
-from latentserve.workers.layers.rotary import Rotary
+from latentserve.workers.layers.rotary import Rotary, unrotated
 from latentserve.workers.layers.sparse.spec import SparseSpec
 from latentserve.workers.layers.spec import BlockSpec, MixerSpec
 from latentserve.workers.layers.vocabulary.spec import VocabularySpec
@@ -34,7 +34,7 @@ def decoder(config: Any, mixers: MixerSpec | Sequence[MixerSpec], mlps: Sequence
         raise StartupError("config.json sets mlp_bias to True; only False is supported.")
     count = config.num_hidden_layers
     mixers = [mixers] * count if isinstance(mixers, MixerSpec) else mixers
-    rope = config.rope_parameters
+    rope = getattr(config, "rope_parameters", None) or {"rope_type": "none"}
     stretched = rope["rope_type"] == "yarn" and (rope.get("factor") or 1) * rope["original_max_position_embeddings"]
     return ModelSpec(
         vocabulary=VocabularySpec(config.vocab_size, config.hidden_size, config.tie_word_embeddings),
@@ -67,18 +67,19 @@ def rotary(config: Any, width: int, interleaved: bool, sharpens: bool = False, s
     return Rotary(parameters, width, growth**2 if sharpens else 1.0, interleaved)
 
 
-def mla(config: Any, sharpens: bool = True, rotary_share: float = 1) -> MlaSpec:
+def mla(config: Any, sharpens: bool = True, rotary_share: float = 1, rotates: bool = True) -> MlaSpec:
     """`sharpens` says whether the family's YaRN scales the softmax, unless the config says so itself."""
     interleaved = bool(declared(config, "rope_interleave", True))
     sharpens = bool(getattr(config, "apply_yarn_scaling", sharpens))
+    rope = config.qk_rope_head_dim
     return MlaSpec(
         hidden=config.hidden_size,
         heads=config.num_attention_heads,
-        rotary=rotary(config, config.qk_rope_head_dim, interleaved, sharpens, rotary_share),
+        rotary=rotary(config, rope, interleaved, sharpens, rotary_share) if rope and rotates else unrotated(rope),
         query_latent=config.q_lora_rank,
         latent=config.kv_lora_rank,
         nope=config.qk_nope_head_dim,
-        rope=config.qk_rope_head_dim,
+        rope=rope,
         value=config.v_head_dim,
         bias=bool(declared(config, "attention_bias")),
         key_up_transposed=converted(config, "key_up_transposed"),
@@ -121,11 +122,13 @@ def gqa(config: Any, window: int | None = None, qkv_bias: bool = False, head_nor
     )
 
 
-def dense(config: Any) -> MlpSpec:
-    return MlpSpec(hidden=config.hidden_size, width=config.intermediate_size)
+def dense(config: Any, activation: Activation = SWIGLU) -> MlpSpec:
+    return MlpSpec(hidden=config.hidden_size, width=config.intermediate_size, activation=activation)
 
 
-def mixture(config: Any, sigmoid: bool = True, grouped: bool = True, best_per_group: int = 2) -> list[BlockSpec]:
+def mixture(
+    config: Any, sigmoid: bool = True, grouped: bool = True, best_per_group: int = 2, activation: Activation = SWIGLU
+) -> list[BlockSpec]:
     """Each layer's MLP, in a model that has routed experts in most layers. The arguments are as in `Routing`."""
     scoring = "sigmoid" if sigmoid else "softmax"
     if (stated := getattr(config, "scoring_func", None)) not in (None, scoring):
@@ -134,7 +137,7 @@ def mixture(config: Any, sigmoid: bool = True, grouped: bool = True, best_per_gr
     kinds = declared(config, "mlp_layer_types")
     is_dense = [kinds[layer] == "dense" if kinds else layer < (config.first_k_dense_replace or 0) for layer in layers]
     if all(is_dense):
-        return []
+        return [dense(config, activation) for _ in layers]
     groups, groups_chosen = (config.n_group, config.topk_group) if config.n_group and grouped else (1, 1)
     chosen = config.num_experts_per_tok or 0
     experts = config.n_routed_experts
@@ -151,5 +154,13 @@ def mixture(config: Any, sigmoid: bool = True, grouped: bool = True, best_per_gr
     )
     width = config.moe_intermediate_size
     shared_width = width * (config.n_shared_experts or 0)
-    moe = MoeSpec(hidden=config.hidden_size, experts=experts, width=width, shared_width=shared_width, routing=routing)
-    return [dense(config) if each else moe for each in is_dense]
+    moe = MoeSpec(
+        hidden=config.hidden_size,
+        experts=experts,
+        width=width,
+        shared_width=shared_width,
+        routing=routing,
+        activation=activation,
+        shared_activation=activation,
+    )
+    return [dense(config, activation) if each else moe for each in is_dense]

@@ -19,7 +19,7 @@ from latentserve.kernels.cuda.backend import (
 )
 from latentserve.kernels.cuda.selection import Candidate
 from latentserve.kernels.formats import FP8
-from latentserve.kernels.types import Matrices
+from latentserve.kernels.types import SWIGLU, Matrices
 
 NAME = "flashinfer in FP8"
 BLOCK = FP8.block
@@ -55,7 +55,7 @@ def takes_matmul(weight: Matrices) -> bool:
 
 
 def takes_experts(chosen: int, gate_up: Matrices, down: Matrices) -> bool:
-    return is_in_blocks(gate_up) and is_in_blocks(down) and gate_up.halves
+    return is_in_blocks(gate_up) and is_in_blocks(down) and gate_up.halves and gate_up.activation == SWIGLU
 
 
 def changes_tiles(tokens: int) -> bool:

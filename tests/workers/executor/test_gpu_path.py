@@ -16,7 +16,7 @@ from latentserve.workers.executor.memory import memory_for
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 from latentserve.workers.protocol.startup import StartupError
 
-EVERYWHERE = {"attend", "merge", "norm", "swiglu", "rotate_and_store", "draw"}
+EVERYWHERE = {"attend", "merge", "norm", "activate", "rotate_and_store", "draw"}
 FOR_EXPERTS = {"pick", "sort_pairs", "grouped_matmul", "mix"}
 
 

@@ -18,7 +18,7 @@ from latentserve.workers.layers.linear import Linear
 from latentserve.workers.layers.loading import Weights
 from latentserve.workers.layers.mla.expansion import Expansion, Keys, MlaPlan
 from latentserve.workers.layers.mla.sharded import ShardedAttention
-from latentserve.workers.layers.mla.spec import LATENT_EPSILON, MlaSpec
+from latentserve.workers.layers.mla.spec import MlaSpec
 
 Spec = TypeVar("Spec", bound=MlaSpec)
 
@@ -30,6 +30,7 @@ class LatentAttention(Mixer[Spec]):
         query = "q_a_proj" if spec.query_latent else "q_proj"
         self.down = Linear(self.kernels, query, "kv_a_proj_with_mqa", arrange=self._arrange_down)
         self.query_up = Linear(self.kernels, "q_b_proj", arrange=self._interleave_heads) if spec.query_latent else None
+        self.gate = Linear(self.kernels, "g_proj") if spec.output_gates else None
         self.out = Linear(self.kernels, "o_proj")
 
     def load(self, weights: Weights) -> None:
@@ -41,6 +42,8 @@ class LatentAttention(Mixer[Spec]):
             self.query_up.load(weights)
         self.latent_norm = weights.exact("kv_a_layernorm")
         self.key_up, self.absorb, self.value_up = (weights.pack_stack(up, self.heads) for up in self._read_up(weights))
+        if self.gate:
+            self.gate.load(weights)
         self.out.load(weights)
         # Quantized weights lose far more than attention in 16 bits does.
         self.shape = dataclasses.replace(self.shape, rounded=self.out.is_quantized)
@@ -57,7 +60,15 @@ class LatentAttention(Mixer[Spec]):
 
     def forward(self, x: Tensor, batch: Batch, cos_sin: Tensor, state: LayerState) -> Tensor:
         query, _ = self.project_and_store(x, batch, cos_sin, state)
-        return self.out(batch.attend(functools.partial(self.attend, state), self.heads * self.spec.value, query))
+        mixed = batch.attend(functools.partial(self.attend, state), self.heads * self.spec.value, query)
+        return self.project_out(x, mixed)
+
+    def project_out(self, x: Tensor, mixed: Tensor) -> Tensor:
+        """Project the heads' outputs [tokens, heads * value], which the block's input `x` may first gate."""
+        if self.gate:
+            gates = self.gate(x).sigmoid_()
+            mixed = (mixed.unflatten(1, (gates.shape[1], -1)) * gates[..., None]).flatten(1)
+        return self.out(mixed)
 
     def project_and_store(self, x: Tensor, batch: Batch, cos_sin: Tensor, state: LayerState) -> tuple[Tensor, Tensor]:
         """Write each token's row to the cache. Returns the queries [tokens, heads, nope + rope], and their latent."""
@@ -68,13 +79,13 @@ class LatentAttention(Mixer[Spec]):
         query, rows = projected.tensor_split([-spec.latent - spec.rope], dim=1)
         query_latent = query
         if self.query_up:
-            query_latent = self.kernels.norm(query, self.query_norm, LATENT_EPSILON)
+            query_latent = self.kernels.norm(query, self.query_norm, spec.latent_epsilon)
             query = self.query_up(query_latent)
         if spec.query_scaling:
             query.mul_(spec.query_scaling.factors(batch.positions)[:, None])
         query = query.view(x.shape[0], self.heads, -1)
         self.kernels.rotate_and_store(
-            query[..., spec.nope :], rows, self.latent_norm, LATENT_EPSILON, cos_sin, batch.slots, state["kv"]
+            query[..., spec.nope :], rows, self.latent_norm, spec.latent_epsilon, cos_sin, batch.slots, state["kv"]
         )
         return query, query_latent
 

@@ -9,7 +9,7 @@ from latentserve.workers.layers.shard import Shard, rows_of
 from latentserve.workers.layers.spec import MixerSpec
 from latentserve.workers.layers.weight_spec import BLOCK_INPUT, Role, WeightSpec, matrix, vector
 
-LATENT_EPSILON = 1e-6  # The two inner norms do not follow rms_norm_eps.
+LATENT_EPSILON = 1e-6  # In most families, the two inner norms do not follow rms_norm_eps.
 MIN_EXPANDED_TOKENS = 64  # Expanding costs a few calls per sequence, which a short chunk does not repay.
 MAX_EXPANDED_KEYS = 16384  # The most keys expanded at once, which bounds the memory for keys and values.
 
@@ -21,9 +21,11 @@ class MlaSpec(MixerSpec):
     query_latent: int | None
     latent: int
     nope: int  # The part of a key that carries no position.
-    rope: int
+    rope: int  # The part of a key that all heads share. It may be 0 wide, or have an `unrotated` rotary.
     value: int
     bias: bool = False  # Whether the projections to the two latents, and the output, have biases.
+    latent_epsilon: float = LATENT_EPSILON
+    output_gates: int = 0  # The sigmoid gates on each head's output: none, one, or `value` of them.
     query_scaling: QueryScaling | None = None
     key_up_transposed: bool = False  # If so, the file has `k_b_proj`, transposed, and `v_b_proj` for `kv_b_proj`.
 
@@ -55,7 +57,7 @@ class MlaSpec(MixerSpec):
         row = self.latent + self.rope
         projections = 2 * (self.query_latent or 0) + 2 * row * bool(heads)
         gathered = 4 * (self.heads + shard.size) * row if sharded_cache else 0  # Every query comes to every rank.
-        return projections + heads * (self.nope + self.value + 3 * row) + gathered
+        return projections + heads * (self.nope + self.value + self.output_gates + 3 * row) + gathered
 
     def is_cheaper_expanded(self, tokens: int, keys: int, expansion_cost: float) -> bool:
         """Expanding projects every key instead of every query, and in return narrows each pair's dot product."""
@@ -74,6 +76,11 @@ class MlaSpec(MixerSpec):
             "o_proj", "attn_output", self.hidden, self.heads * self.value, columns=rows_of(heads, self.value),
             reads=producer, row_of_column=lambda column: column + (column // self.value + 1) * skipped,
         )  # fmt: skip
+        if gates := self.output_gates:
+            yield matrix(
+                "g_proj", "attn_gate", self.heads * gates, self.hidden, rows=rows_of(heads, gates),
+                role=Role.SENSITIVE if gates == 1 else Role.MATRIX, reads=BLOCK_INPUT,
+            )  # fmt: skip
         if self.bias and heads.start == 0:  # The ranks' results are summed, so one of them adds it.
             yield vector("o_proj", "attn_output", self.hidden, "bias")
 

@@ -1,1 +1,1 @@
-"""The dense SwiGLU MLP."""
+"""The dense gated MLP."""

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from latentserve.workers.layers.block import FeedForward, LayerContext
 from latentserve.workers.layers.loading import Weights
-from latentserve.workers.layers.mlp.module import Mlp, load_swiglu
-from latentserve.workers.layers.mlp.spec import MlpSpec
+from latentserve.workers.layers.mlp.module import Mlp, load_gated
 from latentserve.workers.layers.moe.spec import MoeSpec
 
 
@@ -18,7 +17,7 @@ class Experts(FeedForward):
         self.spec = spec
         self.cpu = context.cpu_experts
         self.own, _ = spec.own_experts(context.shard)
-        self.shared = Mlp(MlpSpec(hidden=spec.hidden, width=spec.shared_width), context)
+        self.shared = Mlp(spec.shared, context)
 
     def load(self, weights: Weights) -> None:
         self.gate = self.kernels.pack_gate(weights.exact("gate"))
@@ -26,7 +25,8 @@ class Experts(FeedForward):
         if self.spec.routing.sigmoid:
             self.bias = weights.exact("gate", "e_score_correction_bias")
         routed = dataclasses.replace(weights, kernels=self.cpu.kernels) if self.cpu else weights
-        self.matrices = load_swiglu([routed.under(f"experts.{each}") for each in self.own]) if self.own else None
+        experts = [routed.under(f"experts.{each}") for each in self.own]
+        self.matrices = load_gated(experts, self.spec.activation) if experts else None
         self.shared.load(weights.under("shared_experts"))
 
     def forward(self, x: Tensor) -> Tensor:

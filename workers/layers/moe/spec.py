@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from latentserve.kernels.types import Routing
-from latentserve.workers.layers.mlp.spec import swiglu_weights
+from latentserve.kernels.types import SWIGLU, Activation, Routing
+from latentserve.workers.layers.mlp.spec import MlpSpec, gated_weights
 from latentserve.workers.layers.shard import ALIGNMENT, Shard
 from latentserve.workers.layers.spec import BlockSpec
 from latentserve.workers.layers.weight_spec import BLOCK_INPUT, Role, WeightSpec, matrix, under
@@ -21,6 +21,12 @@ class MoeSpec(BlockSpec):
     width: int  # The width of one routed expert.
     shared_width: int  # The width of all the shared experts together.
     routing: Routing
+    activation: Activation = SWIGLU
+    shared_activation: Activation = SWIGLU
+
+    @property
+    def shared(self) -> MlpSpec:
+        return MlpSpec(hidden=self.hidden, width=self.shared_width, activation=self.shared_activation)
 
     @property
     def routed_experts(self) -> int:
@@ -38,9 +44,11 @@ class MoeSpec(BlockSpec):
         if self.routing.sigmoid:
             yield WeightSpec("gate.e_score_correction_bias", "exp_probs_b.bias", (self.experts,), role=Role.FLOAT32)
         experts, columns = self.own_experts(shard)
-        for weight in under("experts.{}.", swiglu_weights(self.hidden, self.width, columns, "_exps")):
+        for weight in under("experts.{}.", gated_weights(self.hidden, self.width, columns, self.activation, "_exps")):
             yield weight._replace(stack=self.experts, experts=experts, used=self.routing.chosen / self.experts)
-        shared = swiglu_weights(self.hidden, self.shared_width, shard.columns(self.shared_width), "_shexp")
+        shared = gated_weights(
+            self.hidden, self.shared_width, shard.columns(self.shared_width), self.shared_activation, "_shexp"
+        )
         yield from (weight._replace(overlaps_experts=True) for weight in under("shared_experts.", shared))
 
     def activations(self, shard: Shard, sharded_cache: bool) -> int:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from latentserve.workers.models.multimodal import is_vision, text_name
+from latentserve.workers.models.names import Renames, declared_names
 from latentserve.workers.protocol.startup import StartupError
 
 LFS = b"version https://git-lfs"
@@ -32,14 +33,20 @@ class Header(NamedTuple):
     name: str  # The name that the file uses.
     shape: tuple[int, ...]
     dtype: str
-    piece: Extent | None = None  # Set if the tensor is a part of a stack of experts.
+    piece: Extent | None = None  # Set if the tensor is a part of the stored one, or has another shape.
+
+    def viewed(self, shape: tuple[int, ...], first: int = 0) -> "Header":
+        """The tensor of this shape that begins at one of this tensor's elements."""
+        return self._replace(shape=shape, piece=Extent(first + (self.piece.first if self.piece else 0), shape))
 
 
-def find_tensors(files: list[Path], experts: int) -> dict[str, Header]:
+def find_tensors(files: list[Path], experts: int, renames: Renames) -> dict[str, Header]:
     found: dict[str, Header] = {}
     for header in (header for path in files for header in read_headers(path) if not is_vision(header.name)):
-        name = own_name(header.name)
-        if stack := STACK.fullmatch(name):
+        name, *others = declared_names(own_name(header.name), renames)
+        if others:
+            found.update(divide([name, *others], header))
+        elif stack := STACK.fullmatch(name):
             found.update(unstack(stack, header, experts))
         else:
             found[name] = header
@@ -50,15 +57,26 @@ def own_name(stored: str) -> str:
     return MISSING_PREFIX.sub("model.", EXTRA_PREFIX.sub("", text_name(stored)))
 
 
-def own_names(stored: str, experts: int) -> list[str]:
+def own_names(stored: str, experts: int, renames: Renames) -> list[str]:
     """Return the names that `find_tensors` gives to one stored tensor."""
-    name = own_name(stored)
-    stack = STACK.fullmatch(name)
-    return [each for expert in range(experts) for each in names_in(stack, expert)] if stack else [name]
+    names = declared_names(own_name(stored), renames)
+    stack = STACK.fullmatch(names[0])
+    return [each for expert in range(experts) for each in names_in(stack, expert)] if stack else names
 
 
 def names_in(stack: re.Match[str], expert: int) -> list[str]:
     return [f"{stack['block']}.{expert}.{matrix}.weight{stack['kind']}" for matrix in MATRICES[stack["matrix"]]]
+
+
+def divide(names: list[str], header: Header) -> Iterator[tuple[str, Header]]:
+    """Give each name an equal share of a tensor's rows."""
+    if not header.shape or header.shape[0] % len(names):
+        raise StartupError(
+            f"The tensor {header.name} has the shape {list(header.shape)}, which is not {len(names)} equal parts."
+        )
+    shape = (header.shape[0] // len(names), *header.shape[1:])
+    for number, name in enumerate(names):
+        yield name, header.viewed(shape, number * math.prod(shape))
 
 
 def unstack(stack: re.Match[str], header: Header, experts: int) -> Iterator[tuple[str, Header]]:
@@ -75,7 +93,7 @@ def unstack(stack: re.Match[str], header: Header, experts: int) -> Iterator[tupl
     for expert in range(experts):
         for number, name in enumerate(names_in(stack, expert)):
             first = expert * math.prod(whole) + number * step
-            yield name, header._replace(shape=shape, piece=Extent(first, shape))
+            yield name, header.viewed(shape, first)
 
 
 def read_headers(path: Path) -> list[Header]:

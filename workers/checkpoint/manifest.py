@@ -26,6 +26,8 @@ from latentserve.workers.checkpoint.tying import has_own_head, with_embedding
 from latentserve.workers.checkpoint.validation import check_tensors, unexpected_tensors
 from latentserve.workers.layers.weight_spec import WeightSpec, by_name
 from latentserve.workers.models.multimodal import text_config
+from latentserve.workers.models.names import Renames
+from latentserve.workers.models.registry import renames_of
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.protocol.startup import StartupError
 
@@ -43,10 +45,11 @@ class Manifest:
         config = read_config(folder / "config.json")
         self.folder = folder
         self.model = declared_model(config)
-        self.found = find_tensors([as_safetensors(path) for path in weight_files(folder)], self.model.experts)
+        renames = renames_of(config)
+        self.found = find_tensors([as_safetensors(path) for path in weight_files(folder)], self.model.experts, renames)
         mtp_prefix = f"model.layers.{len(self.model.layers)}."
         if f"{mtp_prefix}eh_proj.weight" not in self.found and entry_file(folder) == folder / SINGLE:
-            self.found |= tensors_beside(folder / SINGLE, mtp_prefix, self.model.experts)
+            self.found |= tensors_beside(folder / SINGLE, mtp_prefix, self.model.experts, renames)
         if self.model.vocabulary.tied:
             self.model = self.model.with_tied_head(not has_own_head(self.found))
             self.found = with_embedding(self.found)
@@ -54,6 +57,7 @@ class Manifest:
         # The MTP weights are checked only if they are wanted, so that a fault in them need not stop the model.
         self.mtp = by_name(self.model.mtp_weights()) if any(name.startswith(mtp_prefix) for name in self.found) else {}
         self.weights = required | self.mtp
+        self.found |= in_declared_shapes(self.found, self.weights)
         self.encodings: dict[str, Encoding] = {}  # By module.
         if scheme := declared_scheme(config):
             own = find_encodings(scheme, required, self.found)
@@ -125,12 +129,22 @@ def declared_model(config: dict[str, Any]) -> ModelSpec:
     return dataclasses.replace(model, quantization=scheme.quantization()) if scheme else model
 
 
-def tensors_beside(path: Path, prefix: str, experts: int) -> dict[str, Header]:
+def in_declared_shapes(found: dict[str, Header], weights: dict[str, WeightSpec]) -> dict[str, Header]:
+    """Return the tensors that hold a weight in another shape than its layer declares, viewed in that shape."""
+    pairs = ((name, found[name], weight) for name, weight in weights.items() if name in found)
+    return {
+        name: header.viewed(weight.shape)
+        for name, header, weight in pairs
+        if header.shape != weight.shape and weight.fits(header.shape)
+    }
+
+
+def tensors_beside(path: Path, prefix: str, experts: int, renames: Renames) -> dict[str, Header]:
     """Find an MTP layer in other files, where users add it since transformers saves none. Nothing else is read."""
     found: dict[str, Header] = {}
     for other in sorted(set(path.parent.glob("*.safetensors")) - {path}):
         with contextlib.suppress(StartupError):
-            found |= find_tensors([other], experts)
+            found |= find_tensors([other], experts, renames)
     return {name: header for name, header in found.items() if name.startswith(prefix)}
 
 
@@ -139,15 +153,16 @@ def planned_model(config_path: Path) -> ModelSpec:
     refuse_adapter(config_path.parent)
     config = read_config(config_path)
     model = declared_model(config)
+    renames = renames_of(config)
     if model.vocabulary.tied and config_path.name == "config.json":
         with contextlib.suppress(StartupError):  # Until the weights are here, the config is believed.
-            found = find_tensors(weight_files(config_path.parent), model.experts)
+            found = find_tensors(weight_files(config_path.parent), model.experts, renames)
             model = model.with_tied_head(not has_own_head(found))
     scheme = declared_scheme(config)
     entry = entry_file(config_path.parent)
     if not scheme or not entry or entry.suffix != ".json":
         return model
-    index = {name for stored in read_index(entry) for name in own_names(stored, model.experts)}
+    index = {name for stored in read_index(entry) for name in own_names(stored, model.experts, renames)}
     modules = (name.removesuffix(".weight") for name in by_name(model.weights()))
     candidates = ((module, scheme.encoding_of(module) or scheme.encodings[0]) for module in modules)
     return encoded(model, scheme, {module: each for module, each in candidates if f"{module}.{each.scales}" in index})

@@ -45,7 +45,8 @@ class Weights:
         return f"{self.prefix}{name}.{kind}" in self.specs
 
     def read(self, name: str, kind: str = "weight") -> Weight:
-        name = f"{self.prefix}{name}.{kind}"
+        """Pass an empty `kind` for a tensor that was declared by its whole name."""
+        name = f"{self.prefix}{name}.{kind}".removesuffix(".")
         spec = self.specs[name]
         return self.source.read(name, spec.rows, spec.columns)
 

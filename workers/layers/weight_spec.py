@@ -33,6 +33,10 @@ class WeightSpec(NamedTuple):
     columns: range | None = None
     role: Role = Role.MATRIX
 
+    # How files differ from the declaration. Any file may also add or leave out dimensions of size 1.
+    padded: bool = False  # The stored vector may be longer, and its end is then ignored.
+    gguf_exponentiated: bool = False  # GGUF holds exp(x) or -exp(x). The reader returns x.
+
     # For quantization.
     reads: str | None = None  # The weight whose output is this matrix's input, channel by channel.
     reads_linearly: bool = True  # Whether scaling a row of `reads` scales that input alike. A clamp prevents it.
@@ -57,6 +61,11 @@ class WeightSpec(NamedTuple):
         cuts = zip(self.shape, (self.rows, self.columns), strict=False)
         return math.prod(whole if cut is None else len(cut) for whole, cut in cuts)
 
+    def fits(self, stored: tuple[int, ...]) -> bool:
+        """Whether a stored tensor of this shape begins with the weight's values, in their order."""
+        own, other = ([length for length in shape if length != 1] for shape in (self.shape, stored))
+        return own == other or (self.padded and len(other) == 1 and other[0] > math.prod(own))
+
 
 def matrix(name: str, gguf: str, outputs: int, inputs: int, **fields: Any) -> WeightSpec:
     """Declare the matrix of a module, given the module's names in safetensors and in GGUF."""
@@ -68,6 +77,11 @@ def matrix(name: str, gguf: str, outputs: int, inputs: int, **fields: Any) -> We
 
 def vector(name: str, gguf: str, width: int, kind: str = "weight", rows: range | None = None) -> WeightSpec:
     return WeightSpec(f"{name}.{kind}", f"{gguf}.{kind}", (width,), rows, role=Role.FLOAT32)
+
+
+def parameter(name: str, gguf: str, *shape: int, **fields: Any) -> WeightSpec:
+    """Declare a float32 tensor by its whole names, for one that is not a module's weight or bias."""
+    return WeightSpec(name, gguf, shape, role=Role.FLOAT32, **fields)
 
 
 def under(prefix: str, weights: Iterable[WeightSpec], gguf: str = "", norm: str = BLOCK_INPUT) -> Iterator[WeightSpec]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from latentserve.workers.models.gguf.config import GgufReader
+from latentserve.workers.models.names import Renames
 from latentserve.workers.models.spec import ModelSpec
 
 
@@ -14,3 +15,4 @@ class Family:
     config_class: str  # The name of transformers' class, which validates the config and fills in its defaults.
     spec: Callable[[Any], ModelSpec]  # Builds the spec from an instance of that class.
     gguf: dict[str, GgufReader] = field(default_factory=dict)  # By the `general.architecture` of a GGUF file.
+    renames: Renames = ()  # These turn stored names, in safetensors and in GGUF, into those that the layers declare.

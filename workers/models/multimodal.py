@@ -6,10 +6,15 @@ from typing import Any
 from latentserve.workers.protocol.startup import StartupError
 
 # Maps each wrapper's model_type to the type that is assumed if its text_config names none.
-WRAPPERS = {"kimi_k25": "deepseek_v3", "mistral3": "mistral"}
+WRAPPERS = {
+    "bailing_moe_v3_vl": "bailing_hybrid",
+    "glm5_next": "glm5_next_text",
+    "kimi_k25": "deepseek_v3",
+    "mistral3": "mistral",
+}
 # The outer config decides these keys, as in transformers.
 OUTER_KEYS = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
-VISION = re.compile(r"(model\.)?(vision_tower|mm_projector|multi_modal_projector)\.")
+VISION = re.compile(r"(model\.)?(vision_tower|mm_projector|multi_modal_projector|visual|linear_proj)\.")
 # These match published names and transformers' module names. A quantization's lists may hold either in a regex.
 START = r"^(re:\^?(?:\.\*)?)?"
 DECODER = re.compile(START + r"(language_model\\?\.model|model\\?\.language_model(\\?\.model)?)\b")

@@ -11,6 +11,7 @@ from latentserve.workers.models.gguf.config import read_config
 from latentserve.workers.models.gguf.metadata import GgufHeader
 from latentserve.workers.models.gguf.rotary import Config
 from latentserve.workers.models.multimodal import text_config
+from latentserve.workers.models.names import Renames
 from latentserve.workers.models.refusals import refuse_architecture, refuse_dropped_indexer, refuse_unsupported
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.protocol.startup import StartupError
@@ -39,6 +40,11 @@ def model_spec(published: dict[str, Any]) -> ModelSpec:
         raise StartupError(f"config.json is not valid: {' '.join(str(error).split())}") from error
     refuse_dropped_indexer(raw, model)
     return dataclasses.replace(model, has_mtp=bool(raw.get("num_nextn_predict_layers") or raw.get("num_mtp_layers")))
+
+
+def renames_of(config: dict[str, Any]) -> Renames:
+    """The renames for a config that `model_spec` has accepted."""
+    return BY_MODEL_TYPE[text_config(config)["model_type"]].renames
 
 
 def gguf_config(header: GgufHeader) -> Config:

@@ -18,7 +18,8 @@ from latentserve.workers.checkpoint.validation import check_tensors, unexpected_
 from latentserve.workers.layers.weight_spec import WeightSpec, by_name
 from latentserve.workers.models.gguf.lost_indexer import refuse_lost_indexer
 from latentserve.workers.models.gguf.metadata import shown
-from latentserve.workers.models.registry import gguf_config
+from latentserve.workers.models.names import declared_names
+from latentserve.workers.models.registry import gguf_config, renames_of
 from latentserve.workers.models.spec import Quantization
 from latentserve.workers.protocol.startup import Options, StartupError
 
@@ -38,13 +39,15 @@ class Place(NamedTuple):
 
 class Manifest:
     def __init__(self, header: Header) -> None:
-        self.header = header
         self.file = header.metadata.file
         self.config = gguf_config(header)
         try:
             model = remembered_spec(self.config)
         except StartupError as error:
             raise StartupError(f"{self.file}: {str(error).replace('config.json', 'its metadata')}") from error
+        renames = renames_of(self.config)
+        tensors = {declared_names(name, renames)[0]: entry for name, entry in header.tensors.items()}
+        self.header = header = replace(header, tensors=tensors)
         self.model = model = replace(model, has_mtp=f"blk.{len(model.layers)}.nextn.eh_proj.weight" in header.tensors)
         self.weights: dict[str, WeightSpec] = {}
         self.places: dict[str, Place] = {}  # The key is a weight's declared name, which stacked experts share.
@@ -78,6 +81,8 @@ class Manifest:
         places = {}
         for weight in by_tensor.values():
             tensor, first, total = self._rows(weight, by_tensor)
+            if tensor in tensors and holds_reshaped(tensors[tensor], weight):
+                tensors[tensor] = tensors[tensor]._replace(shape=weight.shape)
             expected[tensor] = Stored(stored_shape(weight, total, tensors.get(tensor)), dtypes=())
             if entry := tensors.get(tensor):
                 places[weight.name] = place = Place(tensor, entry, range(first, first + weight.shape[0]))
@@ -123,6 +128,12 @@ class Manifest:
             if entry.type.format:
                 weights[entry.type.name] += math.prod(entry.shape)
         return file_type_name(self.header.metadata.integer("general.file_type", 0)) or weights.most_common(1)[0][0]
+
+
+def holds_reshaped(entry: Entry, weight: WeightSpec) -> bool:
+    """Whether the entry can be read in the weight's own shape. Blocks of a quantized type must keep their rows."""
+    keeps_blocks = not entry.type.format or entry.shape[-1] == weight.shape[-1]
+    return not weight.stack and keeps_blocks and weight.fits(entry.shape)
 
 
 def stored_shape(weight: WeightSpec, rows: int, entry: Entry | None) -> tuple[int, ...]:

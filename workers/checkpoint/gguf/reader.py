@@ -33,7 +33,8 @@ class GgufCheckpoint:
         place = self.manifest.place(name)
         rows = own_rows(place, rows)
         if len(place.entry.shape) == 1:
-            return self._vector(place.entry)[rows.start : rows.stop]
+            values = self._vector(place.entry)[rows.start : rows.stop]
+            return values.float().abs().log() if self.manifest.weights[name].gguf_exponentiated else values
         weight = self._matrix(place.entry, rows, columns)
         if multipliers := self.manifest.multipliers(place):
             scaled = weight.scales if isinstance(weight, Quantized) else weight  # Some slices are dequantized.

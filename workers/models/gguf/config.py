@@ -24,7 +24,7 @@ def read_config(header: GgufHeader, reader: GgufReader) -> Config:
         keys.refuse_unless(key, supported)
     config = common(header, keys)
     config |= reader(header, keys, config)
-    if "llama_4_scaling_beta" not in config["rope_parameters"]:
+    if "llama_4_scaling_beta" not in config.get("rope_parameters", {}):
         keys.refuse_unless("attention.temperature_scale", 0)
     return config
 
@@ -64,7 +64,8 @@ def grouped(header: GgufHeader, keys: Metadata, config: Config) -> Config:
 def latent(header: GgufHeader, keys: Metadata, config: Config) -> Config:
     """Files with `attn_k_b` give the cache's widths as the key's and value's, and a head's own under `_mla`."""
     heads = config["num_attention_heads"]
-    rope = keys.integer("rope.dimension_count")
+    rope = keys.integer("rope.dimension_count", least=0)
+    is_transposed = any(name.endswith(".attn_k_b.weight") for name in header.tensors)
     suffix = "_mla" if "attention.key_length_mla" in keys else ""
     return {
         "num_key_value_heads": heads,
@@ -74,8 +75,14 @@ def latent(header: GgufHeader, keys: Metadata, config: Config) -> Config:
         "qk_rope_head_dim": rope,
         "v_head_dim": keys.integer(f"attention.value_length{suffix}", config["hidden_size"] // heads),
         "rope_parameters": rotary(header, keys, rope),
-        CHANGES: ["key_up_transposed"] if "blk.0.attn_k_b.weight" in header.tensors else [],
+        CHANGES: ["key_up_transposed"] if is_transposed else [],
     }
+
+
+def recurrent_layers(keys: Metadata, config: Config) -> list[bool]:
+    """Whether each layer of a hybrid is recurrent, which a file marks by giving it no key heads."""
+    heads = keys.numbers("attention.head_count_kv", keys.integer("block_count"), 1)
+    return [count == 0 for count in heads[: config["num_hidden_layers"]]]
 
 
 def mixture(header: GgufHeader, keys: Metadata, config: Config) -> Config:

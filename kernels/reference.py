@@ -16,6 +16,7 @@ from latentserve.kernels import stacks
 from latentserve.kernels.cache_rows import from_stored, to_stored
 from latentserve.kernels.fast_paths import Operation
 from latentserve.kernels.formats import WeightFormat
+from latentserve.kernels.kda import Kda, KdaShape, ReferenceKda
 from latentserve.kernels.prefill import PlainPrefill
 from latentserve.kernels.quantized import Weight, dequantize
 from latentserve.kernels.types import (
@@ -221,6 +222,11 @@ class Kernels:
             best = scores.argsort(descending=True, stable=True)[: shape.chosen]
             slots[token, : len(best)] = own[best.sort().values]
         return slots
+
+    # Kimi Delta Attention.
+
+    def kda(self, shape: KdaShape, fixed: Capacity | None = None) -> Kda:
+        return ReferenceKda(shape)
 
     # Sampling.
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from latentserve.kernels.types import SWIGLU, Activation, Routing
 from latentserve.workers.layers.gqa.spec import GqaSpec
+from latentserve.workers.layers.kda.spec import KdaSpec
 from latentserve.workers.layers.mla.spec import MlaSpec
 from latentserve.workers.layers.mlp.spec import MlpSpec
 from latentserve.workers.layers.moe.spec import MoeSpec
@@ -120,6 +121,23 @@ def gqa(config: Any, window: int | None = None, qkv_bias: bool = False, head_nor
         output_bias=biased,
         head_norm_epsilon=config.rms_norm_eps if head_norms else None,
     )
+
+
+def kda(config: Any) -> KdaSpec:
+    """Kimi Linear's variant. Other families replace its `lower_bound`, `full_decay` or `full_gate`."""
+    sizes = config.linear_num_heads, config.linear_head_dim, config.linear_conv_kernel_dim
+    if min(sizes) < 1:
+        raise ValueError("the linear attention's heads, their width and its convolution must have positive sizes.")
+    heads, width, taps = sizes
+    return KdaSpec(hidden=config.hidden_size, heads=heads, width=width, taps=taps, epsilon=config.rms_norm_eps)
+
+
+def hybrid(config: Any, recurrent: MixerSpec, attention: MixerSpec) -> list[MixerSpec]:
+    """Each layer's mixer, by the config's `layer_types`."""
+    kinds = {"linear_attention": recurrent, "full_attention": attention}
+    if len(config.layer_types) != config.num_hidden_layers or not kinds.keys() >= set(config.layer_types):
+        raise ValueError("each layer must have either linear or full attention.")
+    return [kinds[kind] for kind in config.layer_types]
 
 
 def dense(config: Any, activation: Activation = SWIGLU) -> MlpSpec:

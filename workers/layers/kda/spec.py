@@ -51,7 +51,9 @@ class KdaSpec(MixerSpec):
         yield from self._gate_weights("f", "ssm_f_a", self.full_decay, rows)
         yield from self._gate_weights("g", self.gguf_gate, self.full_gate, rows)
         yield matrix("b_proj", "ssm_beta", self.heads, self.hidden, rows=heads, role=Role.SENSITIVE, reads=BLOCK_INPUT)
-        yield WeightSpec("A_log", "ssm_a", (self.heads,), heads, role=Role.FLOAT32, padded=True, gguf_exponentiated=True)
+        yield WeightSpec(
+            "A_log", "ssm_a", (self.heads,), heads, role=Role.FLOAT32, padded=True, gguf_exponentiated=True
+        )
         yield WeightSpec("dt_bias", "ssm_dt.bias", (inner,), rows, role=Role.FLOAT32)
         yield vector("o_norm", "ssm_norm", self.width)
         yield matrix("o_proj", "attn_output", self.hidden, inner, columns=rows)

@@ -11,6 +11,7 @@ from latentserve.kernels.cuda.flash.prefill import WIDTHS
 # Quickest first. Each with a function that the module must export.
 MODULES = {
     "attention": (checks.paged_attention, "run"),
+    "attention-512-0": (checks.paged_attention_with_no_rotary_part, "run"),
     "sparse": (checks.sparse_attention, "run"),
     "filters": (checks.filters, "top_p_renorm_probs"),
     "products": (checks.fp8_products, "init"),

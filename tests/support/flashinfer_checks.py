@@ -35,6 +35,11 @@ def paged_attention(kernels):
         kernel_checks.paged_attention(kernels, SHAPE)
 
 
+def paged_attention_with_no_rotary_part(kernels):
+    with serving(kernels):
+        kernel_checks.paged_attention(kernels, dataclasses.replace(SHAPE, rope=0), [[(1, 70), (3, 20)]])
+
+
 def paged_attention_in_fixed_buffers(kernels):
     with serving(kernels):
         fixed = kernels.attention(SHAPE, Capacity(4, 4 * 20))
@@ -119,6 +124,7 @@ def fp8_experts(kernels):
 
 CHECKS = [
     paged_attention,
+    paged_attention_with_no_rotary_part,
     paged_attention_in_fixed_buffers,
     sparse_attention,
     sparse_attention_in_fixed_buffers,

@@ -14,7 +14,16 @@ from latentserve.kernels.prefill import merge
 from latentserve.kernels.quantized import Quantized
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.sparse import SparseAttention
-from latentserve.kernels.types import NO_SLOT, AttentionShape, IndexShape, PageTable, PrefillShape, Routing
+from latentserve.kernels.types import (
+    NO_SLOT,
+    Activation,
+    AttentionShape,
+    Gating,
+    IndexShape,
+    PageTable,
+    PrefillShape,
+    Routing,
+)
 
 REFERENCE = Kernels(torch.device("cpu"), torch.float32)
 # By the activations' type: a few quantizations of values near 1.
@@ -107,6 +116,25 @@ def gated_blocks(kernels):
     own, plain = zip(*parts, strict=True)
     found = kernels.mlp(own[0], kernels.arrange_gated(own[1]), own[2])
     close(kernels, found, REFERENCE.mlp(*plain), two_matmuls=True)
+
+
+def activations(kernels):
+    """Against the publishers' formulas, from values too small to meet a limit to values that overflow a naive exp."""
+    formulas = {
+        Gating.CLAMPED_INPUTS: lambda gate, up: torch.nn.functional.silu(gate.clamp(max=0.75)) * up.clamp(-1.5, 1.5),
+        Gating.CLAMPED_SILU: lambda gate, up: torch.nn.functional.silu(gate).clamp(max=0.75) * up.clamp(-1.5, 1.5),
+        Gating.SITU: lambda gate, up: 0.75 * (gate / 0.75).tanh() * gate.sigmoid() * 1.5 * (up / 1.5).tanh(),
+    }
+    sizes = 2.0 ** torch.tensor([-10, -3, 0, 1, 8])[:, None]
+    x = rounded_values(kernels, 5, 2 * 37)[1] * sizes
+    own, picks, shares = x.to(kernels.activations), torch.zeros(5, 1, dtype=torch.int32), torch.ones(5, 1)
+    for gating, formula in formulas.items():
+        gate_up = replace(kernels.pack([torch.eye(74)], 1, 74, 74), activation=Activation(gating, 0.75, 1.5))
+        matrices = kernels.arrange_gated(gate_up), kernels.pack([torch.eye(74, 37)], 1, 74, 37)
+        expected = formula(x[:, 0::2], x[:, 1::2])
+        scale = sizes.clamp(max=1) ** 2 if kernels.dtype == torch.float32 else 1  # Small results are precise too.
+        close(kernels, kernels.mlp(*on(kernels, own), *matrices)[:, :37].cpu() / scale, expected / scale, True)
+        close(kernels, kernels.moe(*on(kernels, own, picks, shares), *matrices)[:, :37], expected, True)
 
 
 def routing(kernels):
@@ -216,7 +244,7 @@ def paged_attention(kernels, shape=ODD_SHAPE, batches=BATCHES):
             close(kernels, found, expected)
 
 
-def prefill_attention(kernels, shape=ODD_PREFILL, queries=(3, 70), keys=(3, 150)):
+def prefill_attention(kernels, shape=ODD_PREFILL, queries=(3, 70), keys=(3, 150), shared=8):
     """Against plain softmax; and the last sequence again, as two runs of keys whose results are merged."""
     sizes = [(sum(queries), shape.key), (sum(keys), shape.key), (sum(keys), shape.value)]
     own, same = zip(*(values(kernels, rows, shape.heads, width) for rows, width in sizes), strict=True)
@@ -229,7 +257,7 @@ def prefill_attention(kernels, shape=ODD_PREFILL, queries=(3, 70), keys=(3, 150)
     def attend(queries, keys, causal, with_lse, query, key, value):
         attention = kernels.prefill_attention(shape)
         attention.plan(list(queries), list(keys), causal, with_lse)
-        return attention.run(query, *key.tensor_split([-shape.key // 3], dim=2), value)
+        return attention.run(query, *key.tensor_split([shape.key - shared], dim=2), value)
 
     close(kernels, attend(queries, keys, True, False, *own)[0], torch.cat(expected))
     query, key, value = own[0][-queries[-1] :], own[1][-keys[-1] :], own[2][-keys[-1] :]
@@ -241,6 +269,20 @@ def prefill_attention(kernels, shape=ODD_PREFILL, queries=(3, 70), keys=(3, 150)
 
 def grouped_attention_in_a_window(kernels):
     paged_attention(kernels, AttentionShape(6, 20, 20, 16, 0.2, 3, False, 57), [[(1, 300)], [(1, 1), (70, 133)]])
+
+
+def attention_with_no_rotary_part(kernels):
+    """Rows are stored and then attended to, in floats and in FP8; and the expanded form has no shared key."""
+    for fp8 in (False, True):
+        shape = AttentionShape(5, 44, 0, 16, 0.2, fp8=fp8)
+        (rows, same), (query, _) = rounded_values(kernels, 3, 44), values(kernels, 3, 5, 24)
+        cache = stored(kernels, torch.zeros(1, 16, 44), shape, fp8).to(kernels.device)
+        places = on(kernels, torch.zeros(3, 0, 2), torch.arange(3, dtype=torch.int32))
+        kernels.rotate_and_store(query[..., 24:], rows, None, 0.0, *places, cache)
+        pair = cache[0, :3].cpu(), stored(kernels, same, shape, fp8)
+        assert torch.equal(*(from_stored(each, 44, 0, torch.float32) for each in pair))
+        paged_attention(kernels, shape, [[(1, 150)], [(1, 1), (20, 50)]])
+    prefill_attention(kernels, queries=(3, 20), keys=(3, 50), shared=0)
 
 
 def attention_to_an_fp8_cache(kernels):
@@ -318,12 +360,14 @@ def draws(kernels):
 CHECKS = [
     linear_layers,
     gated_blocks,
+    activations,
     routing,
     experts,
     norms,
     paged_attention,
     prefill_attention,
     grouped_attention_in_a_window,
+    attention_with_no_rotary_part,
     attention_to_an_fp8_cache,
     sparse_attention,
     sparse_attention_to_an_fp8_cache,

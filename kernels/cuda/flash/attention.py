@@ -25,7 +25,7 @@ def offer(kernels: KernelsWithWorkspace) -> None:
 
 def takes(shape: AttentionShape, dtype: torch.dtype) -> bool:
     """Whether FlashInfer takes the shape. Its causal mask is wrong if a 64- or 128-row tile splits a token's heads."""
-    has_widths = (shape.latent, shape.rope, shape.latent_in_key, dtype.itemsize) == (512, 64, True, 2)
+    has_widths = (shape.latent, shape.latent_in_key, dtype.itemsize) == (512, True, 2) and shape.rope in (0, 64)
     fills_tiles = shape.heads > 0 and 128 % shape.heads == 0
     return has_widths and fills_tiles and shape.window == NO_WINDOW and not shape.fp8
 

@@ -158,7 +158,7 @@ def mixture(
         return [dense(config, activation) for _ in layers]
     groups, groups_chosen = (config.n_group, config.topk_group) if config.n_group and grouped else (1, 1)
     chosen = config.num_experts_per_tok or 0
-    experts = config.n_routed_experts
+    experts = declared(config, "num_local_experts") or config.n_routed_experts
     if experts % groups or not 0 < chosen <= experts // groups * min(groups, groups_chosen):
         raise ValueError(f"{chosen} of {experts} experts cannot be chosen from {groups_chosen} of {groups} groups.")
     routing = Routing(

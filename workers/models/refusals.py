@@ -17,7 +17,6 @@ RELATIVES = {
     "deepseek_v4": ("DeepSeek V4", "it attends to a compressed context, and has several residual streams"),
     "kimi_k3": ("Kimi K3", RECURRENT),
     "kimi_linear": ("Kimi Linear", RECURRENT),
-    "bailing_hybrid": ("Ling's hybrid", RECURRENT),
     "glm5_next": ("GLM-5.3-Flash", RECURRENT),
     "qwen3_next": ("Qwen3-Next", RECURRENT),
     "qwen3_5": ("Qwen3.5", RECURRENT),

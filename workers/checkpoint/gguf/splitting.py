@@ -59,6 +59,7 @@ QWEN2 = Splitting((any_case_words(DIGIT),), composes=True)
 TEKKEN = Splitting((f"{cased_words()}|{AFTER_CASED_WORDS}",), whole_words=True, adds_start=True)
 
 SPLITTINGS = {
+    "bailingmoe2": QWEN2,
     "default": Splitting((r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}")),
     "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_CJK, DIGIT)),
     "deepseek-llm": Splitting((r"[\r\n]", rf"\s?[{CASED}]+", DEEPSEEK_PUNCTUATION, r"\s+$", DEEPSEEK_CJK, DIGIT)),

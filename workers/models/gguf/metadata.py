@@ -48,10 +48,10 @@ class Metadata:
             raise self.invalid(key, f"from {least:,} to {most:,}")
         return value
 
-    def number(self, key: str, default: float = REQUIRED) -> float:
+    def number(self, key: str, default: float = REQUIRED, least: float = 0) -> float:
         value = self._get(key, default, (int, float), "a number")
-        if not 0 <= value <= LARGEST_NUMBER:
-            raise self.invalid(key, f"from 0 to {LARGEST_NUMBER:g}")
+        if not least <= value <= LARGEST_NUMBER:
+            raise self.invalid(key, f"from {least:g} to {LARGEST_NUMBER:g}")
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:

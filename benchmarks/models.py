@@ -1,6 +1,7 @@
 """The checkpoints that the benchmarks run, made once and kept in the cache folder."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -13,12 +14,26 @@ from latentserve.workers.checkpoint.locate import DEMO_ORIGINAL
 
 def lite4() -> Path:
     """Four layers as wide as DeepSeek-V2-Lite's, with random weights and the demo's vocabulary: 4 GB."""
-    folder = cache_folder() / "lite4"
+    settings = V2_LITE | {"model_type": "deepseek_v3", "num_mtp_layers": 0}
+    return four_layers("lite4", transformers.DeepseekV3Config, settings)
+
+
+def linear4() -> Path:
+    """Kimi Linear's first four layers, three of KDA and one of latent attention, with 32 of its 256 experts: 2 GB."""
+    layers = {"kda_layers": [1, 2, 3], "full_attn_layers": [4]}
+    layers |= {"num_heads": 32, "head_dim": 128, "short_conv_kernel_size": 4}
+    # The other sizes are transformers' defaults. llama.cpp's converter reads these keys, which are Moonshot's.
+    settings = {"linear_attn_config": layers, "num_local_experts": 32, "pad_token_id": None}
+    settings |= {"first_k_dense_replace": 1, "moe_router_activation_func": "sigmoid"}
+    return four_layers("linear4", transformers.KimiLinearConfig, settings)
+
+
+def four_layers(name: str, kind: type[transformers.PreTrainedConfig], settings: dict[str, Any]) -> Path:
+    folder = cache_folder() / name
     if not (folder / "tokenizer.json").exists():
         tokenizer = transformers.AutoTokenizer.from_pretrained(DEMO_ORIGINAL)
         sizes = {"num_hidden_layers": 4, "vocab_size": len(tokenizer), "max_position_embeddings": 32768}
-        sizes |= {"model_type": "deepseek_v3", "bos_token_id": 1, "eos_token_id": 2, "num_mtp_layers": 0}
-        config = transformers.DeepseekV3Config.from_dict(V2_LITE | sizes)
+        config = kind.from_dict(settings | sizes | {"bos_token_id": 1, "eos_token_id": 2})
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         # With transformers' small embeddings, every token would go to the same few experts.

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from latentserve.kernels.cpu import TAPED_BATCHES, build, codecs, panels
 from latentserve.kernels.cpu.attention import CACHE_TYPES, CpuAttention, CpuPrefill
+from latentserve.kernels.cpu.kda import CpuKda
 from latentserve.kernels.cpu.panels import huge_empty
 from latentserve.kernels.cpu.tape import Tape
 from latentserve.kernels.cpu.tuning import Tuner
 from latentserve.kernels.formats import FP8, WeightFormat
+from latentserve.kernels.kda import Kda, KdaShape
 from latentserve.kernels.quantized import Quantized, Weight
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.stacks import empty_order
@@ -206,6 +208,9 @@ class CpuKernels(Kernels):
             slots.data_ptr(),
         )  # fmt: skip
         return slots
+
+    def kda(self, shape: KdaShape, fixed: Capacity | None = None) -> Kda:
+        return CpuKda(self.native, self.pool, shape, fixed)
 
     def threshold(self, merit: Tensor, weights: Tensor, mass: Tensor) -> Tensor:
         merit, weights, found = merit.contiguous(), weights.contiguous(), mass.clone()

@@ -33,6 +33,7 @@ SIGNATURES = {
     "norm": "v p piii pp d p",
     "rotate_and_store": "v p piiii piii pd ppp ii",
     "choose_rows": "v p piii pi iiii pii ppp p",
+    "kda": "v p pi pi pi pi pi pi pppp ppp ippp iiii idd p",
     "threshold": "v p pp ii p",
     "draw": "v p pii pp",
     "exchange_bytes": "i i",

@@ -73,6 +73,11 @@ CONFIGS = {
         "MiniCPM3Config",
         {"q_lora_rank": 36, "scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 20, "rope_parameters": LONGROPE},
     ),
+    "kimi-linear": (
+        "KimiLinearConfig",
+        {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 2 + ["full_attention", "linear_attention"]}
+        | {"linear_num_heads": 5, "linear_head_dim": 20, "num_local_experts": 8, "pad_token_id": None},
+    ),
     "sarvam": ("SarvamMLAConfig", {"rope_scaling": YARN | {"rope_type": "deepseek_yarn"}}),
     "youtu": ("YoutuConfig", {"q_lora_rank": 36}),
     # Two groups on three ranks repeat; three on two split unevenly.

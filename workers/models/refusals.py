@@ -16,7 +16,6 @@ RECURRENT = "some of its layers keep a recurrent state in place of attention's c
 RELATIVES = {
     "deepseek_v4": ("DeepSeek V4", "it attends to a compressed context, and has several residual streams"),
     "kimi_k3": ("Kimi K3", RECURRENT),
-    "kimi_linear": ("Kimi Linear", RECURRENT),
     "glm5_next": ("GLM-5.3-Flash", RECURRENT),
     "qwen3_next": ("Qwen3-Next", RECURRENT),
     "qwen3_5": ("Qwen3.5", RECURRENT),
@@ -28,7 +27,7 @@ RELATIVES = {
     "axk2": ("A.X K2", "its norms are gated"),
     "dots3_note": ("dots3-note", "it mixes sparse attention with sliding windows"),
 }
-GGUF_RELATIVES = {"deepseek4": "deepseek_v4", "kimi-linear": "kimi_linear"}
+GGUF_RELATIVES = {"deepseek4": "deepseek_v4"}
 
 
 def refuse_unsupported(config: dict[str, Any], families: Collection[str]) -> None:

@@ -5,6 +5,7 @@ source. So a replaced file or a new release is another question, and no answer g
 """
 
 import contextlib
+import copy
 import functools
 import hashlib
 import importlib.metadata
@@ -12,11 +13,12 @@ import os
 import pickle
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from latentserve.kernels.folders import cache_folder, creating_folder
+from latentserve.kernels.folders import cache_folder
 from latentserve.workers.models.registry import model_spec
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.protocol.imports import import_transformers_without_torch
@@ -28,7 +30,15 @@ T = TypeVar("T")
 
 
 def remembered_spec(config: dict[str, Any]) -> ModelSpec:
-    return remembered(functools.partial(model_spec, config), lambda: ("spec", config))
+    """Return the config's spec. The config gains transformers' rotary defaults, which the fingerprint covers."""
+    model, completed = remembered(functools.partial(spec_and_config, config), lambda: ("spec", config))
+    config.update(completed)
+    return model
+
+
+def spec_and_config(config: dict[str, Any]) -> tuple[ModelSpec, dict[str, Any]]:
+    completed = copy.deepcopy(config)  # transformers writes into its nested dicts.
+    return model_spec(completed), completed
 
 
 def remembered(work: Callable[[], T], question: Callable[[], object]) -> T:
@@ -36,14 +46,33 @@ def remembered(work: Callable[[], T], question: Callable[[], object]) -> T:
     if {"torch", "transformers"} <= sys.modules.keys():  # There is nothing left to save.
         return work()
     asked = repr(question())
-    folder = cache_folder() / "descriptions" / hashlib.sha256(ascii((release(), asked)).encode()).hexdigest()[:32]
-    with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
-        return pickle.loads((folder / "answer").read_bytes())
+    name = hashlib.sha256(ascii((release(), asked)).encode()).hexdigest()[:32]
+    with contextlib.suppress(OSError):
+        if stored := read_answer(name):
+            return pickle.loads(stored)
     answer = with_transformers(work)
     if repr(question()) == asked:  # Otherwise a file was replaced meanwhile.
-        with contextlib.suppress(OSError), creating_folder(folder) as written:  # The cache's disk may be full.
-            (written / "answer").write_bytes(pickle.dumps(answer))
+        with contextlib.suppress(OSError):  # The cache may be full or read-only.
+            write_answer(name, pickle.dumps(answer))
     return answer
+
+
+def read_answer(name: str) -> bytes | None:
+    """Return a stored pickle, unless it is damaged or another user wrote it. Loading a pickle can run code."""
+    with (cache_folder() / "answers" / name).open("rb") as file:
+        is_own = os.fstat(file.fileno()).st_uid == os.geteuid()
+        checksum, stored = file.read(hashlib.sha256().digest_size), file.read()
+    return stored if is_own and hashlib.sha256(stored).digest() == checksum else None
+
+
+def write_answer(name: str, stored: bytes) -> None:
+    folder = cache_folder() / "answers"
+    folder.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        unfinished = Path(scratch, name)
+        unfinished.touch(0o600)
+        unfinished.write_bytes(hashlib.sha256(stored).digest() + stored)
+        unfinished.replace(folder / name)
 
 
 def with_transformers(work: Callable[[], T]) -> T:

@@ -1,15 +1,19 @@
 """What a rank knows of its model without importing transformers. Each rank here is a new process."""
 
+import copy
 import json
 import os
 import pickle
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import tiny
 
+from latentserve.workers.checkpoint import remembered as module
 from latentserve.workers.checkpoint.describe import describe
 from latentserve.workers.checkpoint.files import read_config
 from latentserve.workers.models.registry import model_spec
@@ -62,6 +66,47 @@ def test_a_rank_asks_a_child_once_for_each_version_of_a_file(checkpoint, tmp_pat
         assert second["context"] == 9999 and second["ends"] != first["ends"]
         edit(folder / "config.json", hidden_size="wide")
         assert "config.json is not valid" in seen()["error"]
+
+
+@pytest.fixture
+def cache(monkeypatch, tmp_path):
+    """Makes this process use a cache, as one without torch does. Returns the folder of answers."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    without_torch = SimpleNamespace(modules={"transformers": None}, version=sys.version)
+    monkeypatch.setattr(module, "sys", without_torch)
+    return tmp_path / "latentserve" / "answers"
+
+
+def test_a_remembered_spec_leaves_the_config_as_transformers_does(checkpoint, cache, monkeypatch):
+    """The weights' fingerprint covers that config, and spills and stored responses know it."""
+    rope = {"type": "yarn", "factor": 4.0}
+    published = read_config(checkpoint("v3") / "config.json") | {"rope_parameters": None, "rope_scaling": rope}
+    expected, first, second = (copy.deepcopy(published) for _ in range(3))
+    model_spec(expected)
+    module.remembered_spec(first)
+    monkeypatch.setattr(module, "model_spec", None)
+    module.remembered_spec(second)
+    assert first == second == expected != published
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-3], lambda data: data.replace(b"ri", b"ti")])
+def test_a_damaged_answer_is_replaced(cache, damage):
+    work = mock.Mock(return_value="right")
+    module.remembered(work, str)
+    [path] = cache.iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert [module.remembered(work, str) for _ in range(2)] == ["right"] * 2 and work.call_count == 2
+
+
+def test_another_users_answer_is_not_loaded(cache, monkeypatch):
+    module.remembered(lambda: "theirs", str)
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert module.remembered(lambda: "ours", str) == "ours"
+
+
+def test_an_answer_needs_no_cache_folder(cache):
+    cache.parent.write_text("A file is in the folder's place.")
+    assert module.remembered(lambda: "right", str) == "right"
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)

@@ -45,7 +45,8 @@ class ThreadChannel(Channel[T]):
             self._take_back()
             os.close(descriptor)
             unwritten, self.unwritten = self.unwritten, b""
-        connection.write(unwritten)
+        with contextlib.suppress(OSError):  # The caller finds the connection closed once it has noted these items.
+            connection.write(unwritten)
         return items
 
     def _write(self, descriptor: int, items: list[T]) -> list[T] | None:

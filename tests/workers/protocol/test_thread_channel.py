@@ -1,13 +1,14 @@
 import asyncio
 import contextlib
 import random
+import socket
 import time
 
 import pytest
 import uvloop
 
 from latentserve.workers.protocol.channel import Channel
-from latentserve.workers.protocol.connection import Listener, dial
+from latentserve.workers.protocol.connection import Connection, Listener, dial
 from latentserve.workers.protocol.thread_channel import ThreadChannel
 
 
@@ -52,3 +53,22 @@ def test_a_threads_items_arrive_once_and_in_order_through_full_sockets_and_reset
 
     run(main())
     assert received == list(enumerate(sizes))
+
+
+def test_items_that_reach_the_outbox_as_the_connection_closes_are_kept_for_the_next():
+    async def main():
+        writer = ThreadChannel(int, print)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            connection = Connection(*await asyncio.open_connection(sock=ours))
+            running = asyncio.create_task(writer.run(connection, 0, None))
+            for _ in range(10):
+                await asyncio.sleep(0)
+            assert writer.lent is not None
+            writer.outbox.put([1, 2])
+            connection.close()
+            with pytest.raises(OSError):
+                await running
+        return [*writer.unconfirmed, *writer.outbox.items]
+
+    assert asyncio.run(main()) == [1, 2]

@@ -1,6 +1,5 @@
 """A checkpoint's tokenizer."""
 
-import functools
 import itertools
 import json
 import math
@@ -12,11 +11,11 @@ from llguidance import LLTokenizer
 from tokenizers.pre_tokenizers import ByteLevel
 
 from latentserve.cluster.text.departure import check_client
+from latentserve.cluster.text.window_cache import WindowCache, WindowStart
 from latentserve.workers.protocol.added_tokens import misread_tokens
 from latentserve.workers.protocol.startup import StartupError
 
 WINDOW = 1 << 14  # Characters that are encoded at once. Encoding takes some hundreds of bytes for each.
-CACHED_WINDOWS = 512  # About two million tokens of English, in 16 MB.
 OVERLAP = 1024  # Characters at a window's end, whose tokens may depend on what follows.
 LONGEST_TOKEN = 256  # Characters.
 MANY_TOKENS = 4096
@@ -53,8 +52,7 @@ class Tokenizer:
             for number, token in self.backend.get_added_tokens_decoder().items()
             if self.guide and len(data := self.guide.decode_bytes([number])) == 1 and not data.isascii()
         }
-        # The tokenizer is part of the key, since a copy with another backend shares this cache.
-        self.cached_start = functools.lru_cache(CACHED_WINDOWS)(lambda owner, own, window: own._start_of(window))
+        self.windows = WindowCache()
 
     def encode(
         self, text: str, add_special: bool = True, stop_after: float = math.inf, owner: Hashable = None
@@ -129,14 +127,16 @@ class Tokenizer:
         while start + size < len(text):
             check_client()
             window = text[start : start + size]
-            is_cached = owner is not None and size == WINDOW
-            characters, tokens = self.cached_start(owner, self, window) if is_cached else self._start_of(window)
+            if owner is None:
+                characters, tokens = self._start_of(window)
+            else:  # A copy of this tokenizer with another backend shares the cache.
+                characters, tokens = self.windows.get((owner, self), window, self._start_of)
             yield tokens
             start += characters
             size = WINDOW if characters else 2 * size
         yield self._encode(text[start:])
 
-    def _start_of(self, window: str) -> tuple[int, Iterable[int]]:
+    def _start_of(self, window: str) -> WindowStart:
         """Finds a split near the window's end that changes no token. Returns the characters and tokens before it."""
         tokens = self._encode(window)
         latest = len(window) - OVERLAP

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from latentserve.cluster.text import tokenizer as module
+from latentserve.cluster.text import window_cache
 from latentserve.cluster.text.tokenizer import Tokenizer
 
 PARTS = [
@@ -60,6 +61,15 @@ def test_a_text_that_grows_is_encoded_only_from_its_last_window_and_only_for_its
         return sum(len(call.args[0]) for call in encode.call_args_list)
 
     assert characters_encoded("ann") < len(text) / 2 and characters_encoded("bob") >= len(text)
+
+
+def test_the_cache_of_windows_keeps_its_latest_tokens_and_no_text(monkeypatch):
+    monkeypatch.setattr(window_cache, "CACHED_TOKENS", 10)
+    cache, encode = window_cache.WindowCache(), mock.Mock(side_effect=lambda text: (len(text), list(text.encode())))
+    for window in ("first", "next", "first", "last", "first", "next"):
+        assert cache.get("ann", window, encode) == (len(window), list(window.encode()))
+    assert [call.args[0] for call in encode.call_args_list] == ["first", "next", "last", "next"]
+    assert "first" not in repr(vars(cache))
 
 
 def test_encoding_stops_soon_after_the_limit(tokenizer):

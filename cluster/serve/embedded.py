@@ -39,8 +39,7 @@ class EmbeddedRay:
         self.stack = stack
         self.folder = private_folder()
         self.home = stack.enter_context(tempfile.TemporaryDirectory(prefix="home-", dir=self.folder))
-        # Without this file in its home, Ray's dashboard asks the cloud metadata addresses where it is.
-        Path(self.home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        furnish_home(self.home)
         os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
         if not os.environ.get("RAY_AUTH_TOKEN_PATH"):
             os.environ["RAY_AUTH_TOKEN_PATH"] = str(token_path(self.folder))
@@ -53,6 +52,10 @@ class EmbeddedRay:
         """Starts Ray within `patience` seconds. Its actors get `variables`."""
         import ray
 
+        def start_dashboard() -> None:
+            furnish_home(self.home)  # The first visit may come weeks later, when a cleaner of /tmp has been at work.
+            release_dashboard()
+
         own_folders = {"HOME": str(Path.home()), "TMPDIR": tempfile.gettempdir()}
         deadline = time.monotonic() + patience
         door = DashboardDoor(DASHBOARD_PORT)
@@ -61,7 +64,7 @@ class EmbeddedRay:
             with (
                 failing_in_one_line(self.folder),
                 waiting_for_node(lambda: time.monotonic() < deadline and has_raylet()),
-                ray_private.launching_with(self.launcher, door.port) as start_dashboard,
+                ray_private.launching_with(self.launcher, door.port) as release_dashboard,
             ):
                 ray.init(
                     address="local",
@@ -80,6 +83,13 @@ class EmbeddedRay:
             raise KeyboardInterrupt(signal.SIGTERM) from error
         finally:
             os.environ.update(own_folders)
+
+
+def furnish_home(home: str) -> None:
+    """Without this file in its home, Ray's dashboard asks the cloud metadata addresses where it is."""
+    if not (config := Path(home, "ray_bootstrap_config.yaml")).exists():
+        config.parent.mkdir(0o700, exist_ok=True)
+        config.write_text("provider: {type: local}\n")
 
 
 @contextlib.contextmanager

@@ -85,11 +85,18 @@ def run_for(client: socket.socket) -> None:
             for own, stream in enumerate(streams):
                 os.dup2(stream, own)
                 os.close(stream)
+            open_streams()
             client.sendall(b"\0")
             threading.Thread(target=end_with, args=(client,), daemon=True).start()
             sys.argv = arguments
             sys.path[0] = os.path.dirname(arguments[0])
             runpy.run_path(arguments[0], run_name="__main__")
+
+
+def open_streams() -> None:
+    """Replaces the command's streams, which may be missing, or may buffer what `os._exit` would then lose."""
+    sys.stdin = os.fdopen(0, closefd=False)
+    sys.stdout, sys.stderr = (os.fdopen(own, "w", 1, errors="backslashreplace", closefd=False) for own in (1, 2))
 
 
 def end_with(client: socket.socket) -> None:

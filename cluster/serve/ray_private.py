@@ -94,8 +94,7 @@ def waiting_for_node(may_come: Callable[[], bool]) -> Iterator[None]:
 def launching_with(prefix: list[str], dashboard_port: int) -> Iterator[Callable[[], None]]:
     """Puts `prefix` before the command of each Python that `ray.init` starts, and of each that its raylet ever starts.
 
-    The dashboard is listed at that port, but is held back, with the monitor whose reports it shows. Yields the function
-    that lets them start.
+    The dashboard is listed at that port, but is held back. Yields the function that lets it start.
     """
     from ray._private import ray_constants, services
     from ray.experimental.internal_kv import _internal_kv_put
@@ -109,7 +108,7 @@ def launching_with(prefix: list[str], dashboard_port: int) -> Iterator[Callable[
 
     def start_prefixed(command: list[str], kind: str, **options: Any) -> Any:
         command = [*prefix, *command] if command[0] == sys.executable else list(map(prefixed, command))
-        if kind not in (ray_constants.PROCESS_TYPE_DASHBOARD, ray_constants.PROCESS_TYPE_MONITOR):
+        if kind != ray_constants.PROCESS_TYPE_DASHBOARD:
             return start(command, kind, **options)
         address = f"127.0.0.1:{dashboard_port}"  # `ray.init` would wait for the dashboard to write this.
         _internal_kv_put(ray_constants.DASHBOARD_ADDRESS, address, namespace=ray_constants.KV_NAMESPACE_DASHBOARD)

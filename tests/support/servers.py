@@ -130,12 +130,18 @@ class Server:
                 found += [process] if title in " ".join(process.cmdline()) else []
         return found
 
-    def ask_actors(self, expression):
-        """The value of a Python expression in each of its actors, by process ID. It may use `os` and `sys`."""
+    @property
+    def ray(self):
+        """Its Ray's address, and an environment in which a command can reach that."""
         [raylet] = self.named("raylet/raylet")
         [address] = [word.partition("=")[2] for word in raylet.cmdline() if word.startswith("--gcs-address=")]
+        return address, raylet.environ()
+
+    def ask_actors(self, expression):
+        """The value of a Python expression in each of its actors, by process ID. It may use `os` and `sys`."""
+        address, environment = self.ray
         line = [sys.executable, "-P", "-c", ASK_ACTORS, address, expression]
-        return dict(json.loads(subprocess.check_output(line, env=raylet.environ(), timeout=120).splitlines()[-1]))
+        return dict(json.loads(subprocess.check_output(line, env=environment, timeout=120).splitlines()[-1]))
 
     def group(self, index=0):
         return self.request("/v1/cluster")[1]["groups"][index]

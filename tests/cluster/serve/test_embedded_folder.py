@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 import ray
+import yaml
 from ray._private.utils import validate_socket_filepath
 
-from latentserve.cluster.serve.embedded import private_folder
+from latentserve.cluster.serve.embedded import furnish_home, private_folder
 from latentserve.workers.protocol.startup import StartupError
 
 
@@ -24,6 +25,13 @@ def test_a_folder_that_was_open_to_others_is_closed(shared):
     private_folder().chmod(0o777)
     folder = private_folder()
     assert (folder.parent, folder.stat().st_mode & 0o777) == (shared, 0o700)
+
+
+def test_a_home_that_a_cleaner_removed_again_tells_ray_that_it_is_in_no_cloud(shared):
+    furnish_home(str(shared / "gone"))
+    assert yaml.safe_load((shared / "gone" / "ray_bootstrap_config.yaml").read_text()) == {
+        "provider": {"type": "local"}
+    }
 
 
 def test_a_link_in_its_place_is_refused(shared):

@@ -18,9 +18,10 @@ from latentserve.cluster.serve.fork_server import fork_server
 import ray.serve
 
 os.environ["ONLY_IN_COMMAND"] = "1"
+stdin, sys.stdin = sys.stdin, None  # As after `<&-`.
 with fork_server(Path(sys.argv[1])) as prefix:
     print(json.dumps(prefix), flush=True)
-    sys.stdin.read()
+    stdin.read()
 """
 SCRIPT = """
 import json, os, sys

@@ -6,6 +6,8 @@ import ipaddress
 import json
 import random
 import re
+import subprocess
+import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -146,6 +148,12 @@ def test_each_actor_is_forked_and_imports_only_the_large_libraries_that_it_needs
     for title, needed in needs.items():
         assert {process.parent() for process in server.named(title)} == {fork_server}
         assert {name for process in server.named(title) for name in modules[process.pid]} & large <= needed, title
+
+
+def test_ray_status_reports_without_the_dashboard(server):
+    address, environment = server.ray
+    line = [Path(sys.executable).with_name("ray"), "status", "--address", address]
+    assert "Resources" in subprocess.check_output(line, env=environment, text=True, timeout=120)
 
 
 def test_the_dashboard_starts_at_its_first_visit_and_shows_what_came_before(server):

@@ -1,0 +1,1 @@
+"""Several residual streams, joined by hyper-connections."""

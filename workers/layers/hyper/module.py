@@ -1,0 +1,46 @@
+"""Several residual streams. Each block reads a weighted sum of them, and its result is added as they are mixed."""
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels import hyper
+from latentserve.kernels.hyper import HyperConnection
+from latentserve.kernels.reference import Kernels
+from latentserve.workers.layers.hyper.spec import CONNECTIONS, HyperSpec
+from latentserve.workers.layers.loading import Weights
+from latentserve.workers.layers.residual.module import Residual, Stream
+
+
+class HyperResidual(Residual):
+    def __init__(self, spec: HyperSpec, kernels: Kernels) -> None:
+        super().__init__(spec, kernels)
+        self.spec = spec
+
+    def load_layer(self, weights: Weights, index: int) -> tuple[HyperConnection, HyperConnection]:
+        norms = super().load_layer(weights, index)
+        mixer, mlp = (self._connection(weights, name, norm) for name, norm in zip(CONNECTIONS, norms, strict=True))
+        return mixer, mlp
+
+    def expand(self, embedded: Tensor) -> Stream:
+        return Stream(embedded.repeat(1, self.spec.streams))
+
+    def read(self, stream: Stream, loaded: HyperConnection) -> Tensor:
+        update, stream.update = stream.update, None
+        x, stream.coefficients = self.kernels.read_streams(stream.rows, loaded, update, stream.coefficients)
+        return x
+
+    def settle(self, stream: Stream) -> Tensor:
+        assert stream.update is not None and stream.coefficients is not None
+        hyper.write(stream.rows, stream.update, stream.coefficients)
+        return stream.rows
+
+    def collapse(self, stream: Stream, loaded: Tensor) -> Tensor:
+        """The head reads the mean of the streams."""
+        mean = self.settle(stream).unflatten(1, (self.spec.streams, -1)).mean(1)
+        return self.kernels.norm(mean, loaded, self.epsilon)
+
+    def _connection(self, weights: Weights, name: str, norm: Tensor) -> HyperConnection:
+        spec = self.spec
+        projection, bias, scales = (weights.exact(f"{name}_{part}", "") for part in ("fn", "base", "scale"))
+        scaled = torch.cat([rows * scale for rows, scale in zip(projection.split(spec.logits), scales, strict=True)])
+        return HyperConnection(scaled, bias, norm, self.epsilon, spec.sinkhorn_rounds, spec.sinkhorn_epsilon)

@@ -10,7 +10,6 @@ from latentserve.kernels.reference import Kernels
 from latentserve.kernels.sparse import SparseAttention
 from latentserve.kernels.types import Attention, Capacity, IndexShape
 from latentserve.workers.kv_cache.cache import LayerState
-from latentserve.workers.kv_cache.pages import PAGE_SIZE
 from latentserve.workers.layers.batch import Batch
 from latentserve.workers.layers.block import LayerContext
 from latentserve.workers.layers.linear import Linear
@@ -33,7 +32,8 @@ class SparseLatentAttention(LatentAttention[SparseSpec]):
 
     def open_attention(self, sharded_cache: bool, fixed: Capacity | None) -> Attention:
         spec = self.spec
-        index = IndexShape(spec.index_heads, spec.index_width - spec.rope, spec.rope, PAGE_SIZE, spec.top_k)
+        keys = spec.index_state(range(1))
+        index = IndexShape(spec.index_heads, keys.latent, keys.rope, keys.rows, spec.top_k // keys.tokens_per_row)
         return SparseAttention(self.kernels, self.shape, index, fixed)
 
     def forward(self, x: Tensor, batch: Batch, cos_sin: Tensor, state: LayerState) -> Tensor:
@@ -75,12 +75,17 @@ class Indexer:
 
         The model also scales its scores, by constants that change no choice.
         """
+        query, key, head_weights = self.project(x, query_latent)
+        query_rope = query[..., self.spec.index_width - self.spec.rope :]
+        self.kernels.rotate_and_store(query_rope, key, None, 0.0, cos_sin, slots, keys)
+        return query, head_weights
+
+    def project(self, x: Tensor, query_latent: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the queries, the keys and the heads' weights, before any rotation."""
         heads = self.spec.index_heads
         key, head_weights = self.down(x).tensor_split([-heads], dim=1)
         key = F.layer_norm(key.float(), key.shape[1:], self.key_norm, self.key_bias, KEY_EPSILON).to(x.dtype)
-        query = self.query(query_latent).view(len(x), heads, -1)
-        self.kernels.rotate_and_store(query[..., -self.spec.rope :], key, None, 0.0, cos_sin, slots, keys)
-        return query, head_weights
+        return self.query(query_latent).view(len(x), heads, -1), key, head_weights
 
     def _arrange_down(self, key: Tensor, head_weights: Tensor) -> Tensor:
         return torch.cat([self._reordered(key), head_weights])

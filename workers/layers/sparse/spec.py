@@ -36,12 +36,12 @@ class SparseSpec(MlaSpec):
     def weights(self, shard: Shard) -> Iterator[WeightSpec]:
         yield from super().weights(shard)
         if self.has_indexer and self.own_heads(shard):
-            yield from self._indexer_weights()
+            yield from self.indexer_weights()
 
     def unused_weights(self) -> Iterator[WeightSpec]:
         yield from super().unused_weights()
         if not self.has_indexer:
-            yield from self._indexer_weights()
+            yield from self.indexer_weights()
 
     def activations(self, shard: Shard, sharded_cache: bool) -> int:
         """Count two sets of top-k indices, since one lasts until the next is computed."""
@@ -54,7 +54,7 @@ class SparseSpec(MlaSpec):
     def warm_up_chunks(self, max_tokens: int) -> list[tuple[int, int]]:
         return [*super().warm_up_chunks(max_tokens), (self.top_k, max_tokens)]
 
-    def _indexer_weights(self) -> Iterator[WeightSpec]:
+    def indexer_weights(self) -> Iterator[WeightSpec]:
         """Every rank holds the whole indexer. Ranks that split its heads would have to all-reduce a score per key."""
         assert self.query_latent
         queries = matrix("wq_b", "attn_q_b", self.index_heads * self.index_width, self.query_latent, reads=BLOCK_INPUT)

@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from latentserve.kernels import stacks
+from latentserve.kernels import hyper, pooling, stacks
 from latentserve.kernels.cache_rows import from_stored, to_stored
 from latentserve.kernels.fast_paths import Operation
 from latentserve.kernels.formats import WeightFormat
+from latentserve.kernels.hyper import HyperConnection
 from latentserve.kernels.kda import Kda, KdaShape, ReferenceKda
 from latentserve.kernels.prefill import PlainPrefill
 from latentserve.kernels.quantized import Weight, dequantize
@@ -40,7 +41,7 @@ SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 # The methods that compute. The others prepare weights, or combine these.
 OPERATIONS = (
     "lookup", "linear", "head_linear", "norm", "mlp", "route", "moe", "rotate_and_store", "plain_attention",
-    "prefill_attention", "choose_rows", "threshold", "draw",
+    "prefill_attention", "choose_rows", "pool_rows", "read_streams", "threshold", "draw",
 )  # fmt: skip
 
 
@@ -108,6 +109,14 @@ class Kernels:
         if add is not None:
             x += add
         return F.rms_norm(x.float(), weight.shape, weight, epsilon).to(x.dtype)
+
+    def read_streams(
+        self, rows: Tensor, connection: HyperConnection, update: Tensor | None, pending: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """See `hyper.read`. An `update` is first written to the dense `rows`, by its `pending` coefficients."""
+        if update is not None and pending is not None:
+            hyper.write(rows, update, pending)
+        return hyper.read(rows, connection)
 
     # MLPs and experts.
 
@@ -178,6 +187,10 @@ class Kernels:
         live = slots != NO_SLOT
         cache.flatten(0, 1)[slots[live]] = to_stored(rows[live], latent.shape[2], rope, cache.dtype)
 
+    def store(self, rows: Tensor, slots: Tensor, cache: Tensor) -> None:
+        """Write rows that have no rotary part to their slots."""
+        self.rotate_and_store(rows[:, None, :0], rows, None, 0.0, rows[:, :0, None].expand(-1, 0, 2), slots, cache)
+
     def attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> PagedAttention:
         return self.plain_attention(shape, fixed)
 
@@ -222,6 +235,16 @@ class Kernels:
             best = scores.argsort(descending=True, stable=True)[: shape.chosen]
             slots[token, : len(best)] = own[best.sort().values]
         return slots
+
+    def pool_rows(
+        self, rows: Tensor, slots: Tensor, rings: Tensor, members: Tensor, bias: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return each pool's row [pools, width], and its slot, which is that of its last token divided by its size.
+
+        rows: [tokens, 2 * width]; slots: [tokens]; rings: [states, ring, 2 * width] in float32; members: [pools, size],
+        as `pooling.FIRST_KEPT` says; bias: [size, width] in float32, which is added to the gates.
+        """
+        return pooling.pool_rows(rows, slots, rings, members, bias)
 
     # Kimi Delta Attention.
 

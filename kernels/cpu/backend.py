@@ -18,6 +18,7 @@ from latentserve.kernels.cpu.tape import Tape
 from latentserve.kernels.cpu.tuning import Tuner
 from latentserve.kernels.formats import FP8, WeightFormat
 from latentserve.kernels.kda import Kda, KdaShape
+from latentserve.kernels.hyper import HyperConnection
 from latentserve.kernels.quantized import Quantized, Weight
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.stacks import empty_order
@@ -168,6 +169,20 @@ class CpuKernels(Kernels):
         )  # fmt: skip
         return out
 
+    def read_streams(
+        self, rows: Tensor, connection: HyperConnection, update: Tensor | None, pending: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        streams, hidden = connection.streams, len(connection.norm)
+        x, coefficients = torch.empty(len(rows), hidden), torch.empty(len(rows), streams * (streams + 1))
+        update = None if update is None else update.contiguous()
+        inputs = update, pending, connection.projection, connection.bias, connection.norm
+        self.native.read_streams(
+            self.pool, rows.data_ptr(), len(rows), streams, hidden,
+            *(None if each is None else each.data_ptr() for each in inputs),
+            connection.norm_epsilon, connection.epsilon, connection.rounds, x.data_ptr(), coefficients.data_ptr(),
+        )  # fmt: skip
+        return x, coefficients
+
     def rotate_and_store(
         self,
         query_rope: Tensor,
@@ -211,6 +226,16 @@ class CpuKernels(Kernels):
 
     def kda(self, shape: KdaShape, fixed: Capacity | None = None) -> Kda:
         return CpuKda(self.native, self.pool, shape, fixed)
+
+    def pool_rows(
+        self, rows: Tensor, slots: Tensor, rings: Tensor, members: Tensor, bias: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        pooled, pooled_slots = torch.empty(len(members), bias.shape[1]), slots.new_empty(len(members))
+        self.native.pool_rows(
+            self.pool, rows.data_ptr(), rows.stride(0), bias.shape[1], slots.data_ptr(), rings.data_ptr(),
+            members.data_ptr(), *members.shape, bias.data_ptr(), pooled.data_ptr(), pooled_slots.data_ptr(),
+        )  # fmt: skip
+        return pooled, pooled_slots
 
     def threshold(self, merit: Tensor, weights: Tensor, mass: Tensor) -> Tensor:
         merit, weights, found = merit.contiguous(), weights.contiguous(), mass.clone()

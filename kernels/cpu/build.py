@@ -34,6 +34,8 @@ SIGNATURES = {
     "rotate_and_store": "v p piiii piii pd ppp ii",
     "choose_rows": "v p piii pi iiii pii ppp p",
     "kda": "v p pi pi pi pi pi pi pppp ppp ippp iiii idd p",
+    "pool_rows": "v p pii pp pii p pp",
+    "read_streams": "v p piii pp ppp ddi pp",
     "threshold": "v p pp ii p",
     "draw": "v p pii pp",
     "exchange_bytes": "i i",

@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from latentserve.kernels.cuda import experts as grouped
-from latentserve.kernels.cuda import indexer, matmul
+from latentserve.kernels.cuda import hyper, indexer, matmul, pooling
 from latentserve.kernels.cuda import rows as by_row
 from latentserve.kernels.cuda.attention import TritonAttention
 from latentserve.kernels.cuda.chip import Chip, block
@@ -18,6 +18,7 @@ from latentserve.kernels.cuda.samples import Samples
 from latentserve.kernels.cuda.selection import BY_TOKENS, Candidate, Kind, Selection
 from latentserve.kernels.fast_paths import Operation
 from latentserve.kernels.formats import FP8
+from latentserve.kernels.hyper import HyperConnection
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import (
     AttentionShape,
@@ -133,6 +134,11 @@ class TritonKernels(Kernels):
         by_row.norm[(len(x),)](x, x.stride(0), add, weight, out, width, epsilon, block(width), num_warps=8)
         return out
 
+    def read_streams(
+        self, rows: Tensor, connection: HyperConnection, update: Tensor | None, pending: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return hyper.read_streams(rows, connection, None if update is None else update.contiguous(), pending)
+
     def rotate_and_store(
         self,
         query_rope: Tensor,
@@ -171,6 +177,11 @@ class TritonKernels(Kernels):
         self, query: Tensor, weights: Tensor, keys: Tensor, candidates: Candidates, shape: IndexShape
     ) -> Tensor:
         return indexer.choose_rows(query, weights, keys, candidates, shape, self.chip)
+
+    def pool_rows(
+        self, rows: Tensor, slots: Tensor, rings: Tensor, members: Tensor, bias: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return pooling.pool_rows(rows, slots, rings, members, bias)
 
     def draw(self, logits: Tensor, keys: Tensor) -> Tensor:
         drawn = logits.new_empty(len(logits), dtype=torch.int64)

@@ -16,7 +16,6 @@ RECURRENT = "some of its layers keep a recurrent state in place of attention's c
 RELATIVES = {
     "deepseek_v4": ("DeepSeek V4", "it attends to a compressed context, and has several residual streams"),
     "kimi_k3": ("Kimi K3", RECURRENT),
-    "glm5_next": ("GLM-5.3-Flash", RECURRENT),
     "qwen3_next": ("Qwen3-Next", RECURRENT),
     "qwen3_5": ("Qwen3.5", RECURRENT),
     "qwen3_5_moe": ("Qwen3.5", RECURRENT),

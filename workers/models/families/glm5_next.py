@@ -1,6 +1,7 @@
 """GLM-5.3-Flash: Kimi Delta Attention, sparse attention by pools in every fourth layer, and hyper-connections."""
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from latentserve.kernels.types import Activation, Gating
@@ -31,7 +32,7 @@ def spec(config: Any) -> ModelSpec:
     ]
     kinds = config.layer_types
     mixers = [kda if kind == "linear_attention" else own for kind, own in zip(kinds, pooled, strict=True)]
-    if any(mixer != mixer.standalone and before is kda for before, mixer in zip(mixers, mixers[1:], strict=False)):
+    if any(mixer != mixer.standalone and before is kda for before, mixer in pairwise(mixers)):
         raise ValueError("a layer that shares an indexer's choice must follow another sparse layer.")
     limit = float(config.swiglu_limit)
     mlps = blocks.mixture(config, activation=Activation(Gating.CLAMPED_INPUTS, limit, limit))
@@ -60,11 +61,12 @@ def from_gguf(header: GgufHeader, keys: Metadata, config: Config) -> Config:
     limits = keys.numbers("swiglu_clamp_exp", count, 0.0)
     if len({*limits, *keys.numbers("swiglu_clamp_shexp", count, limits[0])}) > 1:
         raise keys.invalid("swiglu_clamp_exp", "the same for all layers and for the shared experts")
+    dense = found.get("first_k_dense_replace", count)
     has_bound = "kda.gate_lower_bound" in keys
     return found | {
         "model_type": "glm5_next_text",
         "layer_types": ["linear_attention" if each else "indexed_attention" for each in is_recurrent],
-        "mlp_layer_types": ["dense" if each < found.get("first_k_dense_replace", count) else "sparse" for each in layers],
+        "mlp_layer_types": ["dense" if each < dense else "sparse" for each in layers],
         "indexer_types": ["full" if each else "shared" for each in has_indexer],
         "index_kpool": keys.integer("attention.indexer.kpool"),
         "index_kpool_always_select_tail": keys.flag("attention.indexer.kpool_select_tail", True),

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from latentserve.kernels.types import NO_SLOT
 
-FIRST_KEPT = (
-    -2
-)  # A pool's member is a token of the step, `NO_SLOT` for zeros, or `FIRST_KEPT - r` for the rings' row r.
+# A pool's member is a token of the step, `NO_SLOT` for zeros, or `FIRST_KEPT - r` for row r of the sequences' rings.
+FIRST_KEPT = -2
 
 
 def pool_rows(rows: Tensor, slots: Tensor, rings: Tensor, members: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,8 +17,8 @@ from latentserve.kernels.cpu.panels import huge_empty
 from latentserve.kernels.cpu.tape import Tape
 from latentserve.kernels.cpu.tuning import Tuner
 from latentserve.kernels.formats import FP8, WeightFormat
-from latentserve.kernels.kda import Kda, KdaShape
 from latentserve.kernels.hyper import HyperConnection
+from latentserve.kernels.kda import Kda, KdaShape
 from latentserve.kernels.quantized import Quantized, Weight
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.stacks import empty_order

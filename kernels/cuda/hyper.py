@@ -85,9 +85,8 @@ def finish_token(
     token, slab, output = tl.program_id(0).to(tl.int64), tl.arange(0, SLAB_BLOCK)[:, None], tl.arange(0, SUMS)
     sums = tl.sum(tl.load(partial + (token * SLABS + slab) * SUMS + output[None, :], slab < SLABS, 0.0), 0)
     squares = tl.sum(tl.where(output == OUTPUTS, sums, 0.0))
-    logits = sums * tl.rsqrt(squares / (STREAMS * HIDDEN) + norm_epsilon) + tl.load(
-        bias + output, output < OUTPUTS, 0.0
-    )
+    logits = sums * tl.rsqrt(squares / (STREAMS * HIDDEN) + norm_epsilon)
+    logits += tl.load(bias + output, output < OUTPUTS, 0.0)
 
     own = coefficients + token * STREAMS * (STREAMS + 1)
     tl.store(own + output - STREAMS, 2 * tl.sigmoid(logits), (output >= STREAMS) & (output < 2 * STREAMS))

@@ -10,6 +10,8 @@ from random_weights import random_quantized
 
 from latentserve.kernels.cache_rows import from_stored, to_stored
 from latentserve.kernels.formats import FP8
+from latentserve.kernels.hyper import HyperConnection
+from latentserve.kernels.pools import Pools
 from latentserve.kernels.prefill import merge
 from latentserve.kernels.quantized import Quantized
 from latentserve.kernels.reference import Kernels
@@ -291,14 +293,14 @@ def attention_to_an_fp8_cache(kernels):
     paged_attention(kernels, AttentionShape(4, 32, 32, 16, 0.2, 2, False, fp8=True), batches)
 
 
-def sparse_attention(kernels, shape=ODD_SHAPE, chosen=37, counts=((1, 2500), (1, 37), (5, 40), (2, 9))):
+def sparse_attention(kernels, shape=ODD_SHAPE, chosen=37, counts=((1, 2500), (1, 37), (5, 40), (2, 9)), pool=1):
     """The indexer's numbers are small integers. So its scores are exact in any dtype, and many of them tie."""
-    table, index = page_table(counts), IndexShape(35, 12, shape.rope, 16, chosen)
+    table, index = page_table(counts), IndexShape(35, 12, shape.rope, 16 // pool, chosen)
     tokens, pages = int(table.query_starts[-1]), len(table.pages) + 3
     asked = torch.randint(-1, 2, (tokens, index.heads, index.latent + index.rope))
     head_weights = torch.randint(-2, 3, (tokens, index.heads + 1))
     head_weights[-3] = 0
-    keys = torch.randint(-1, 2, (pages, 16, index.latent + index.rope))
+    keys = torch.randint(-1, 2, (pages, index.page_size, index.latent + index.rope))
     queries = values(kernels, tokens, shape.heads, shape.latent + shape.rope)
     cache = stored(kernels, torch.randn(pages, 16, shape.width), shape, shape.fp8)
     choices, results = [], []
@@ -316,6 +318,42 @@ def sparse_attention(kernels, shape=ODD_SHAPE, chosen=37, counts=((1, 2500), (1,
 
 def sparse_attention_to_an_fp8_cache(kernels):
     sparse_attention(kernels, replace(ODD_SHAPE, fp8=True), counts=[(1, 200), (3, 39)])
+
+
+def pooled_sparse_attention(kernels):
+    """Among the lengths are those with no finished pool, with none unfinished, and with one more than is chosen."""
+    sparse_attention(kernels, replace(ODD_SHAPE, rope=0), 9, ((1, 1203), (3, 3), (7, 42)), pool=4)
+
+
+def gated_pools(kernels, size=4, width=70, ring=8):
+    """Two sequences come in uneven steps, and take back up to five tokens. The rings begin as garbage."""
+    (own, same), bias = values(kernels, 2, 32, 2 * width), torch.randn(size, width)
+    plain, gates = same.unflatten(1, (-1, size)).chunk(2, dim=3)
+    expected = ((gates + bias).softmax(2) * plain).sum(2).flatten(0, 1)
+    pools, rings = Pools(kernels, size, ring, None), torch.full((2, ring, 2 * width), math.nan, device=kernels.device)
+    found = torch.zeros_like(expected)
+    for spans in [((0, 1), (0, 19)), ((1, 7), (19, 22)), ((2, 3), (22, 28)), ((3, 32), (23, 32))]:
+        table = page_table([(end - start, end) for start, end in spans])
+        pools.plan(replace(table, states=torch.tensor([1, 0], dtype=torch.int32)))
+        slots = torch.cat([torch.arange(*span) + 32 * number for number, span in enumerate(spans)])
+        slots, own_bias = on(kernels, slots.int(), bias)
+        pooled, pooled_slots = pools.run(own.flatten(0, 1)[slots], slots, rings, own_bias)
+        found[pooled_slots.cpu()] = pooled.cpu().float()
+    close(kernels, found, expected)
+
+
+def hyper_connections(kernels):
+    for tokens, streams, hidden in [(1, 4, 300), (18, 3, 37)]:
+        outputs, width = streams * (streams + 2), streams * hidden
+        weights = torch.randn(outputs, width) * 2 * width**-0.5, torch.randn(outputs), torch.randn(hidden)
+        both = values(kernels, tokens, width), values(kernels, tokens, hidden)
+        results = []
+        for backend, rows, update in zip((kernels, REFERENCE), *both, strict=True):
+            connection = HyperConnection(*on(backend, *weights), norm_epsilon=1e-2, rounds=3, epsilon=1e-2)
+            x, pending = backend.read_streams(rows, connection, None, None)
+            results.append([x, pending, *backend.read_streams(rows, connection, update, pending), rows])
+        for found, expected in zip(*results, strict=True):
+            close(kernels, found, expected)
 
 
 def storing_in_fp8(kernels):
@@ -371,6 +409,9 @@ CHECKS = [
     attention_to_an_fp8_cache,
     sparse_attention,
     sparse_attention_to_an_fp8_cache,
+    pooled_sparse_attention,
+    gated_pools,
+    hyper_connections,
     storing_in_fp8,
     fp8_layers_and_experts,
     rotating_and_storing,

@@ -69,6 +69,14 @@ CONFIGS = {
         "GlmMoeDsaConfig",
         INDEXED | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]},
     ),
+    "glm5-next": (
+        "Glm5NextTextConfig",
+        INDEXED
+        | {"num_hidden_layers": 4, "qk_rope_head_dim": 0, "index_kpool": 4, "swiglu_limit": 0.75, "pad_token_id": None}
+        | {"layer_types": ["linear_attention", "indexed_attention", "indexed_attention", "linear_attention"]}
+        | {"indexer_types": ["full", "full", "shared", "full"], "mlp_layer_types": ["dense", *["sparse"] * 3]}
+        | {"linear_num_heads": 5, "linear_head_dim": 12, "rms_norm_eps": 1e-3, "hc_eps": 1e-2, "hc_sinkhorn_iters": 3},
+    ),
     "minicpm3": (
         "MiniCPM3Config",
         {"q_lora_rank": 36, "scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 20, "rope_parameters": LONGROPE},
@@ -141,6 +149,8 @@ PUBLISHED = {
     "v3-desc-act": {"quantization_config": GPTQ | {"desc_act": True}},
 }
 WRAPPERS = {"kimi-k25": "kimi_k25", "mistral4": "mistral3"}
+SMALL_TOWER = {"depth": 1, "num_heads": 1, "patch_size": 2}
+SMALL_TOWER |= dict.fromkeys(["hidden_size", "intermediate_size", "out_hidden_size", "projection_intermediate_size"], 8)
 
 
 def random_model(name, **changes):
@@ -149,6 +159,9 @@ def random_model(name, **changes):
     settings = copy.deepcopy(COMMON | own | changes)  # A config adds keys to its rope_parameters.
     config = getattr(transformers, kind)(**settings)
     own_class = getattr(transformers, kind.replace("Config", "ForCausalLM"), None)
+    if kind == "Glm5NextTextConfig":  # Only the model with a vision tower has a head.
+        config = transformers.Glm5NextConfig(text_config=config, vision_config=dict(SMALL_TOWER))
+        own_class = transformers.Glm5NextForConditionalGeneration
     model = own_class(config) if own_class else transformers.AutoModelForCausalLM.from_config(config)
     for key, tensor in model.state_dict().items():
         if tensor.ndim > 1:

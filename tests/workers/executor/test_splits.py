@@ -29,7 +29,7 @@ MIXED = {
     "2 data-parallel stages": (4, DATA | {"pipeline_parallel": 2, "cache_tokens": 512}),
 }
 FAMILIES = ["v2", "v2-lite", "v3", "v3-plain", "kimi", "glm", "v32", "glm5", "minicpm3", "youtu", "mistral4"]
-OTHERS = ["llama", "mistral", "v3-fp8", "v3-awq"]
+OTHERS = ["glm5-next", "llama", "mistral", "v3-fp8", "v3-awq"]
 # Deep enough for three stages.
 DEEPER = {"glm5": {"num_hidden_layers": 5, "indexer_types": ["full", "shared", "full", "full", "shared"]}}
 DEEPER |= {name: {"num_hidden_layers": 3} for name in ("mistral4", "v3-awq")}

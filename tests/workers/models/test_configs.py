@@ -113,7 +113,6 @@ REFUSED = {
     "DeepSeek V4 .* compressed context": V3_2 | {"model_type": "deepseek_v4"},
     "Kimi K3 .* recurrent state": {"model_type": "kimi_k3", "text_config": {"model_type": "kimi_linear"}},
     "LongCat-Flash .* two attention blocks": {"model_type": "longcat_flash"},
-    "index_kpool to 32; it must divide 16": {"model_type": "glm5_next_text", "index_kpool": 32, "qk_rope_head_dim": 0},
     "'ministral3' is not supported": MISTRAL_SMALL_4 | {"text_config": {"model_type": "ministral3"}},
     "has no text_config": {"model_type": "kimi_k25"},
     "sets index_topk, but the model type 'deepseek_v3'": shapes.V3 | INDEXER,

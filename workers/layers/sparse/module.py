@@ -42,7 +42,7 @@ class SparseLatentAttention(LatentAttention[SparseSpec]):
         query, query_latent = self.project_and_store(x, batch, cos_sin, state)
         scoring = self.indexer(x, query_latent, cos_sin, batch.slots, state["index"])
         work = functools.partial(self.choose_and_attend, state)
-        return self.out(batch.attend(work, self.heads * self.spec.value, query, *scoring))
+        return self.project_out(x, batch.attend(work, self.heads * self.spec.value, query, *scoring))
 
     def choose_and_attend(
         self, state: LayerState, batch: Batch, query: Tensor, index_query: Tensor, head_weights: Tensor

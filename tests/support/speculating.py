@@ -4,6 +4,7 @@ import json
 
 import tiny
 import torch
+from engines import generate
 from published import publish
 from safetensors.torch import load_file, save_file
 
@@ -52,6 +53,20 @@ def write_draft_model(served, folder):
     model.save_pretrained(folder)
     tiny.byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def drafts_of(engine, submit):
+    """The reply, and each guess with how many tokens were known then."""
+    guesses, submit_plan = [], engine.submit
+
+    def noting(plan):
+        submit_plan(plan)
+        guesses.extend((len(chunk.sequence.tokens), chunk.drafts) for chunk in plan.chunks if chunk.drafts)
+
+    engine.submit = noting
+    [reply] = generate(engine, [submit])
+    del engine.submit
+    return reply, guesses
 
 
 def prediction_oracle(folder):

@@ -87,6 +87,12 @@ CONFIGS = {
         | {"linear_num_heads": 5, "linear_head_dim": 20, "num_local_experts": 8, "pad_token_id": None},
     ),
     "sarvam": ("SarvamMLAConfig", {"rope_scaling": YARN | {"rope_type": "deepseek_yarn"}}),
+    "ling": (
+        "BailingHybridConfig",
+        {"q_lora_rank": 36, "num_local_experts": 8, "n_group": 4, "topk_group": 2, "layer_group_size": 2}
+        | {"head_dim": 12, "expert_swiglu_limit_list": [0, 0.5, 0], "share_expert_swiglu_limit_list": [0, 0, 0.75]}
+        | {"pad_token_id": None},
+    ),
     "youtu": ("YoutuConfig", {"q_lora_rank": 36}),
     # Two groups on three ranks repeat; three on two split unevenly.
     "llama": ("LlamaConfig", {"num_attention_heads": 4, "num_key_value_heads": 2, "rope_parameters": LLAMA3}),

@@ -93,11 +93,7 @@ class Draft:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         for name, (data, kind) in self.tensors.items():
             writer.add_tensor(name, data, raw_dtype=kind)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-        return writer.format_shard_names(path)[0]
+        return finish(writer, path)
 
     def _add(self, key, tensor):
         config = self.model.config
@@ -135,6 +131,15 @@ class Draft:
         data = random_blocks(kind, shape, float(view.std()), seed=len(self.tensors))
         view.copy_(torch.from_numpy(gguf.quants.dequantize(data, kind)).view(view.shape))
         self.tensors[name] = data, kind
+
+
+def finish(writer, path):
+    """Write the file, and return its first part."""
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(path)[0]
 
 
 def model_keys(config, architecture, has_mla_keys):

@@ -11,7 +11,7 @@ import tiny_gguf
 import torch
 from engines import flush, generate, open_rank, set_draft_lengths
 from safetensors.torch import load_file, save_file
-from speculating import as_mtp_layer, prediction_oracle
+from speculating import as_mtp_layer, drafts_of, prediction_oracle
 from transformers.cache_utils import MtpCache
 
 from latentserve.kernels.quantized import dequantize
@@ -24,20 +24,6 @@ from latentserve.workers.protocol.startup import Options, StartupError
 PROMPT = random.Random(0).choices(range(3, 300), k=50)
 GREEDY = Submit(Key("a", 0, 0), PROMPT, Sampling(0, 40, temperature=0))
 LIMITS = {"cache_tokens": 256, "max_num_seqs": 1, "max_num_batched_tokens": 32}
-
-
-def drafts_of(engine, submit=GREEDY):
-    """The reply, and each guess with how many tokens were known then."""
-    guesses, submit_plan = [], engine.submit
-
-    def noting(plan):
-        submit_plan(plan)
-        guesses.extend((len(chunk.sequence.tokens), chunk.drafts) for chunk in plan.chunks if chunk.drafts)
-
-    engine.submit = noting
-    [reply] = generate(engine, [submit])
-    del engine.submit
-    return reply, guesses
 
 
 @torch.inference_mode()
@@ -65,7 +51,7 @@ def check_against_the_oracle(folder, reply, guesses):
 def test_drafts_are_the_oracles(predicting, model):
     rank = open_rank(predicting(model), speculate="auto", **LIMITS)
     assert rank.facts.speculate == "mtp"
-    check_against_the_oracle(predicting(model), *drafts_of(set_draft_lengths(rank.engine, [0, 0, 1, 3])))
+    check_against_the_oracle(predicting(model), *drafts_of(set_draft_lengths(rank.engine, [0, 0, 1, 3]), GREEDY))
 
 
 def test_drafts_are_the_oracles_when_the_layer_is_rounded_as_it_loads(predicting, tmp_path):
@@ -76,7 +62,7 @@ def test_drafts_are_the_oracles_when_the_layer_is_rounded_as_it_loads(predicting
     shutil.copy(folder / "config.json", tmp_path)
     rank = open_rank(folder, speculate="mtp", quantization="int4", **LIMITS)
     assert rank.runner.drafter.decoder.merge.matrices[0].format.bits == 4
-    check_against_the_oracle(tmp_path, *drafts_of(set_draft_lengths(rank.engine, [2])))
+    check_against_the_oracle(tmp_path, *drafts_of(set_draft_lengths(rank.engine, [2]), GREEDY))
 
 
 def test_drafts_are_the_oracles_from_a_gguf_file(tmp_path, dequantize_once):
@@ -91,7 +77,7 @@ def test_drafts_are_the_oracles_from_a_gguf_file(tmp_path, dequantize_once):
     file.model.save_pretrained(tmp_path)
     as_mtp_layer(tmp_path, load_file(tmp_path / "model.safetensors"), added)
     rank = open_rank(file.write(tmp_path / "model.gguf"), speculate="auto", kernels="reference", **LIMITS)
-    check_against_the_oracle(tmp_path, *drafts_of(set_draft_lengths(rank.engine, [2])))
+    check_against_the_oracle(tmp_path, *drafts_of(set_draft_lengths(rank.engine, [2]), GREEDY))
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -99,7 +85,7 @@ def test_drafts_are_the_oracles_after_a_long_pause_and_on_a_reused_prefix(predic
     engine = open_rank(predicting("v3"), speculate="mtp", **LIMITS).engine
     engine.overlap = overlap
     generate(set_draft_lengths(engine, [0]), [GREEDY])
-    reply, guesses = drafts_of(set_draft_lengths(engine, [0, 2]))
+    reply, guesses = drafts_of(set_draft_lengths(engine, [0, 2]), GREEDY)
     check_against_the_oracle(predicting("v3"), reply, guesses)
 
 

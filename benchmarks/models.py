@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import transformers
-from published import publish
+from published import publish, publish_as_moonshot
 from shapes import FP8, V2_LITE
 
 from latentserve.kernels.folders import cache_folder
@@ -20,11 +20,8 @@ def lite4() -> Path:
 
 def linear4() -> Path:
     """Kimi Linear's first four layers, three of KDA and one of latent attention, with 32 of its 256 experts: 2 GB."""
-    layers = {"kda_layers": [1, 2, 3], "full_attn_layers": [4]}
-    layers |= {"num_heads": 32, "head_dim": 128, "short_conv_kernel_size": 4}
-    # The other sizes are transformers' defaults. llama.cpp's converter reads these keys, which are Moonshot's.
-    settings = {"linear_attn_config": layers, "num_local_experts": 32, "pad_token_id": None}
-    settings |= {"first_k_dense_replace": 1, "moe_router_activation_func": "sigmoid"}
+    settings = {"layer_types": ["linear_attention"] * 3 + ["full_attention"], "num_local_experts": 32}
+    settings |= {"pad_token_id": None}  # The other sizes are transformers' defaults.
     return four_layers("linear4", transformers.KimiLinearConfig, settings)
 
 
@@ -39,6 +36,8 @@ def four_layers(name: str, kind: type[transformers.PreTrainedConfig], settings: 
         # With transformers' small embeddings, every token would go to the same few experts.
         model.get_input_embeddings().weight.data.normal_()
         model.save_pretrained(folder)
+        if kind is transformers.KimiLinearConfig:
+            publish_as_moonshot(folder)  # llama.cpp's converter knows no other layout.
         tokenizer.save_pretrained(folder)
     return folder
 

@@ -1,6 +1,7 @@
 """Rewrites what transformers saved into the layouts that its makers publish."""
 
 import json
+import re
 
 import torch
 from quantizers import QUANTIZERS
@@ -41,6 +42,26 @@ def publish(source, target, changes, keep_source=True, wrapper=None):
         stored.setdefault(f"model.layers.{config['num_hidden_layers']}.enorm.weight", torch.zeros(4))
     (target / "config.json").write_text(json.dumps(wrapped(config | changes, wrapper) if wrapper else config | changes))
     save_in_files(stored, VISION.get(wrapper, []), target)
+
+
+def publish_as_moonshot(folder):
+    """Give a saved Kimi Linear its maker's lists of layers, which count from 1, and its dense MLPs' names."""
+    config = json.loads((folder / "config.json").read_text())
+    kinds = list(enumerate(config.pop("layer_types"), 1))
+    config["linear_attn_config"] = {
+        "kda_layers": [number for number, kind in kinds if kind == "linear_attention"],
+        "full_attn_layers": [number for number, kind in kinds if kind == "full_attention"],
+        "num_heads": config.pop("linear_num_heads"),
+        "head_dim": config.pop("linear_head_dim"),
+        "short_conv_kernel_size": config.pop("linear_conv_kernel_dim"),
+    }
+    config["first_k_dense_replace"] = config.pop("mlp_layer_types").count("dense")
+    config |= {"moe_router_activation_func": "sigmoid", "mla_use_nope": True, "rope_theta": 1e4, "rope_scaling": None}
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = load_file(folder / "model.safetensors")
+    renamed = {re.sub(r"block_sparse_moe(?=\.\w+_proj)", "mlp", name): each for name, each in tensors.items()}
+    save_file(renamed, folder / "renamed", metadata={"format": "pt"})
+    (folder / "renamed").replace(folder / "model.safetensors")
 
 
 def stored_name(weight, key):

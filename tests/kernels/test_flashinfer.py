@@ -13,7 +13,7 @@ from latentserve.kernels.cuda import needs
 from latentserve.kernels.cuda.attention import TritonAttention
 from latentserve.kernels.formats import FP8
 from latentserve.kernels.prefill import PlainPrefill
-from latentserve.kernels.types import PrefillShape
+from latentserve.kernels.types import SWIGLU, Activation, Gating, PrefillShape
 
 flash = pytest.importorskip("latentserve.kernels.cuda.flash.backend", reason="`make test` installs FlashInfer.")
 
@@ -80,6 +80,14 @@ def test_fp8_whose_rows_do_not_share_their_scales_by_blocks_stays_with_triton(ke
 def test_its_fp8_is_not_offered_with_the_flag_off_on_another_gpu_or_in_float16(reason):
     with kernels_on_a_cpu(**reason) as kernels:
         assert checks.FP8 not in offered_for(kernels, kernel_checks.fp8_weights(kernels, 1, 256, 256)[0])
+
+
+@pytest.mark.parametrize("activation", [SWIGLU, Activation(Gating.CLAMPED_INPUTS, 10.0, 10.0)], ids=str)
+def test_its_experts_are_offered_only_for_the_activation_that_they_compute(kernels, activation):
+    gate_up, down = (kernel_checks.fp8_weights(kernels, 2, outputs, 128)[0] for outputs in (256, 128))
+    gate_up = dataclasses.replace(gate_up, halves=True, activation=activation)
+    kernels.selection.kernel("experts", "FP8", activation, 1, 2, gate_up, down)
+    assert (checks.FP8 in [path.kernel for path in kernels.operations(16)[0].paths]) == (activation == SWIGLU)
 
 
 def test_deepgemm_is_told_where_nvcc_is_and_is_not_offered_without_one(kernels):

@@ -4,13 +4,14 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 
 from latentserve.cluster.ingress.outputs import Delta, FinishReason
-from latentserve.cluster.text.answer import AnswerParser
+from latentserve.cluster.text.answer import AnswerParser, Reader
 from latentserve.cluster.text.call_reader import CallReader
 from latentserve.cluster.text.calls import Call, merge
 from latentserve.cluster.text.detokenizer import Detokenizer
 from latentserve.cluster.text.formats import Format
-from latentserve.cluster.text.reasoning import ReasoningParser, Thinking, ThinkTags
+from latentserve.cluster.text.reasoning import K3_TAGS, ReasoningParser, Thinking, ThinkTags
 from latentserve.cluster.text.tokenizer import Tokenizer
+from latentserve.cluster.text.xtml.reply import ChannelParser, ResponseReader, stand_ins
 from latentserve.workers.protocol.messages import Logprob, Opening, Output, Submit
 
 
@@ -45,11 +46,9 @@ class Choice:
         self.reasoning_tokens = 0
         self.finished = False
         self.tokenizer = tokenizer
-        self.detokenizer = Detokenizer(tokenizer, submit.prompt, options.hidden)
-        thought_reader = None if options.thinking is Thinking.NEVER else self._call_reader()
-        self.reasoning_parser = ReasoningParser(options.thinking, options.think_tags, thought_reader, options.prefix)
+        self.detokenizer, self.reasoning_parser, reader = self._parsers()
         self.answer_parser = AnswerParser(
-            options.stops, options.keep_stop, self._call_reader(), options.single_call, options.custom_tools
+            options.stops, options.keep_stop, reader, options.single_call, options.custom_tools
         )
         if options.prefix and options.thinking is Thinking.NEVER:
             self.answer_parser.continue_from(options.prefix.rpartition(options.think_tags.close)[2])
@@ -82,6 +81,16 @@ class Choice:
             self._write(*self.reasoning_parser.flush(ended=stopped), delta)
             self._finish(FinishReason.STOP if stopped else FinishReason.LENGTH, delta)
         return output
+
+    def _parsers(self) -> tuple[Detokenizer, ReasoningParser | ChannelParser, Reader | None]:
+        options = self.options
+        if options.think_tags == K3_TAGS:
+            detokenizer = Detokenizer(self.tokenizer, self.submit.prompt, options.hidden, stand_ins(self.tokenizer))
+            channels = ChannelParser(options.thinking is Thinking.OPENED, is_continued=bool(options.prefix))
+            return detokenizer, channels, ResponseReader(options.schemas)
+        thought_reader = None if options.thinking is Thinking.NEVER else self._call_reader()
+        reasoning_parser = ReasoningParser(options.thinking, options.think_tags, thought_reader, options.prefix)
+        return Detokenizer(self.tokenizer, self.submit.prompt, options.hidden), reasoning_parser, self._call_reader()
 
     def _call_reader(self) -> CallReader | None:
         options = self.options

@@ -9,6 +9,9 @@ from latentserve.cluster.text.custom_input import InputReader
 from latentserve.cluster.text.examples import ExampleFilter
 from latentserve.cluster.text.markers import Scanner
 from latentserve.cluster.text.parts import WRITTEN, Kind, Part
+from latentserve.cluster.text.xtml.reply import ResponseReader
+
+Reader = CallReader | ResponseReader
 
 
 class AnswerParser:
@@ -18,7 +21,7 @@ class AnswerParser:
     """
 
     def __init__(
-        self, stops: Sequence[str], keep_stop: bool, reader: CallReader | None, single: bool, custom: Set[str]
+        self, stops: Sequence[str], keep_stop: bool, reader: Reader | None, single: bool, custom: Set[str]
     ) -> None:
         """Without `reader` there are no calls. `custom` names the tools that take free text."""
         self.stops = Scanner(stops)
@@ -59,7 +62,7 @@ class AnswerParser:
         """Returns the new content and the new tool call deltas."""
         self.may_stop = may_stop
         if self.reader:
-            self._read(self.examples.push(self._past_prefix(self.reader.push(text))))
+            self._read(self._without_examples(self.reader.push(text)))
         else:
             self._text(text)
         return self._take()
@@ -67,7 +70,7 @@ class AnswerParser:
     def flush(self, ended: bool) -> tuple[str, list[Call]]:
         """`ended` says that the model itself ended the reply."""
         if self.reader:
-            self._read(self.examples.push(self._past_prefix(self.reader.flush(ended))))
+            self._read(self._without_examples(self.reader.flush(ended)))
             self._read(self.examples.flush(ended))
         self._add_content(self.stops.flush())
         if not self.count:
@@ -79,6 +82,10 @@ class AnswerParser:
         self.content = []
         self.calls = []
         return taken
+
+    def _without_examples(self, parts: list[Part]) -> list[Part]:
+        assert self.reader
+        return self.examples.push(self._past_prefix(parts)) if self.reader.may_quote_calls else parts
 
     def _past_prefix(self, parts: list[Part]) -> list[Part]:
         if not (self.skip or self.early):

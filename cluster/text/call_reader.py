@@ -22,6 +22,8 @@ class CallReader:
     since nothing else was constrained by a schema.
     """
 
+    may_quote_calls = True
+
     def __init__(self, form: Format, schemas: heads.Schemas, think_end: str, exact: bool) -> None:
         self.form = form
         self.schemas = schemas

@@ -1,7 +1,7 @@
 """Incremental detokenization, at a cost per token that does not grow with the reply."""
 
 import codecs
-from collections.abc import Set
+from collections.abc import Mapping, Set
 
 from tokenizers.decoders import DecodeStream
 
@@ -12,8 +12,16 @@ MAX_HELD = 16  # Tokens without a whole character. The stream decodes all that i
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], hidden: Set[int] = frozenset()) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        hidden: Set[int] = frozenset(),
+        stand_ins: Mapping[int, str] | None = None,
+    ) -> None:
+        """`hidden` tokens have no text, unless they have another in `stand_ins`."""
         self.tokenizer = tokenizer
+        self.stand_ins = stand_ins or {}
         self.hidden = hidden
         tail = tokenizer.spelled([token for token in prompt[-CONTEXT:] if token not in hidden])
         while tail and tokenizer.continues_character(tail[0]):
@@ -31,6 +39,9 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """Returns the token's text, or "" while a character is incomplete."""
+        if token in self.stand_ins:
+            self.stream = DecodeStream([], False)
+            return self.flush() + self.stand_ins[token]
         if token in self.hidden or self.tokenizer.backend.id_to_token(token) is None:
             return ""
         if token in self.tokenizer.spellings:

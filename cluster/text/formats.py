@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from latentserve.cluster.text.bounded_json import parse_json
+from latentserve.cluster.text.xtml import markup
 
 # ruff: noqa: RUF001 (DeepSeek's markers do have those bars.)
 NAME = r"[^\s<>\"\\{}`]+"
@@ -18,7 +19,7 @@ class Pairs:
 
     open: str
     before_text: str
-    before_json: str
+    before_json: str  # This may have a field for the value's JSON type.
     close: str
     between: str = ""
 
@@ -26,6 +27,16 @@ class Pairs:
     def is_typed(self) -> bool:
         """Whether the text tells "7" from 7. Otherwise only the schema does."""
         return self.before_text != self.before_json
+
+    def before(self, kind: str) -> str:
+        """Returns the text between a key and a value of that JSON Schema type."""
+        if kind == "string":
+            return self.before_text
+        return self.before_json.format(type="number" if kind == "integer" else kind)
+
+    def escaped(self, name: str) -> str:
+        """Returns a key or a tool's name as the format writes it."""
+        return markup.escape(name) if self == K3_ARGUMENTS else name
 
     def write(self, arguments: str) -> str:
         written = []
@@ -59,6 +70,8 @@ class Format:
     @property
     def markers(self) -> list[str]:
         """The format's markers, any of which may be a special token."""
+        if self == K3:
+            return []  # Its control tokens frame every part of a message, and do not mark calls in particular.
         text = ""
         for form in self.readable:
             text += form.begin + form.open + form.head + form.close + form.end
@@ -76,8 +89,8 @@ class Format:
     def around_name(self) -> tuple[str, list[str]]:
         """What a head has before the name, and each text that can show where the name ends."""
         before, after = self.head.format(name="\0", number=0).split("\0")
-        if self.pairs and not after:
-            return before, [self.pairs.open, self.close]
+        if self.pairs and not after.strip():
+            return before, [*filter(None, [after]), self.pairs.open, self.close]
         return before, [after if after in self.markers else after[0]]
 
     def openings(self, name: str) -> list[str]:
@@ -153,10 +166,39 @@ GLM = Format(
     ),
     close=HERMES.close,
 )
+LING = Format(
+    open=GLM.open,
+    head="{name}\n",
+    pairs=Pairs(
+        open="<arg_key>",
+        before_text="</arg_key>\n<arg_value>",
+        before_json="</arg_key>\n<arg_value>",
+        close="</arg_value>",
+    ),
+    tail="\n",
+    close=GLM.close,
+    between="\n",
+)
+K3_ARGUMENTS = Pairs(
+    open='<|open|>argument key="',
+    before_text='" type="string"<|sep|>',
+    before_json='" type="{type}"<|sep|>',
+    close=markup.closing("argument"),
+)
+K3 = Format(
+    begin=markup.opening("tools"),
+    open='<|open|>call tool="',
+    head='{name}" index="{number}"<|sep|>',
+    pairs=K3_ARGUMENTS,
+    close=markup.closing("call"),
+    end=markup.closing("tools"),
+)
 MISTRAL = Format(open="[TOOL_CALLS]", head="{name}[ARGS]", close="")
 
 
 def detect(template: str) -> Format | None:
+    if markup.is_xtml(template):
+        return K3
     if DSML_TOKEN in template and "function_calls" in template:
         return DSML
     if "<｜tool▁sep｜>" in template:
@@ -167,7 +209,9 @@ def detect(template: str) -> Format | None:
         return MISTRAL
     if HERMES.open not in template or "<function=" in template:
         return None
-    return GLM if "<arg_key>" in template else HERMES
+    if "<arg_key>" not in template:
+        return HERMES
+    return LING if "<|role_end|>" in template else GLM
 
 
 def as_object(arguments: str) -> dict:

@@ -7,6 +7,7 @@ from enum import Enum, auto
 from latentserve.cluster.text.call_reader import CallReader
 from latentserve.cluster.text.markers import Scanner
 from latentserve.cluster.text.parts import WRITTEN, Kind, Part
+from latentserve.cluster.text.xtml import markup
 
 MAX_START = 256  # Characters of white space that are held in case a tag follows.
 
@@ -19,6 +20,7 @@ class ThinkTags:
 
 
 MISTRAL_TAGS = ThinkTags("[THINK]", "[/THINK]", padding="")
+K3_TAGS = ThinkTags(markup.opening("think"), markup.closing("think") + markup.opening("response"), padding="")
 
 
 class Thinking(Enum):

@@ -10,18 +10,22 @@ from latentserve.cluster.text import formats
 from latentserve.cluster.text.prompts import rounds, tool_lists, turns, typescript
 from latentserve.cluster.text.prompts.chat import Chat, Ending, Renderer, said
 from latentserve.cluster.text.prompts.client_text import ChatQuoter
-from latentserve.cluster.text.prompts.deepseek_v32 import V32Renderer, is_v32
+from latentserve.cluster.text.prompts.deepseek_v32 import V32Renderer
 from latentserve.cluster.text.prompts.encoding import PromptEncoder, control_tokens
 from latentserve.cluster.text.prompts.habits import MARK, Habits
 from latentserve.cluster.text.prompts.jinja import JinjaRenderer
+from latentserve.cluster.text.prompts.kimi_k3 import K3Renderer
 from latentserve.cluster.text.prompts.prefixes import ReasonedPrefix, reasoned_prefix
 from latentserve.cluster.text.prompts.quoting import new_seam
 from latentserve.cluster.text.reasoning import Thinking
 from latentserve.cluster.text.thinking import ThinkingSwitch
 from latentserve.cluster.text.tokenizer import Tokenizer
+from latentserve.cluster.text.xtml.markup import with_values_apart
 from latentserve.workers.protocol.startup import StartupError
 
 DECLARED_TOOLS = "tools_ts_str"  # The variable in which Kimi K2.5's template takes its tools.
+# The renderers for checkpoints that define their prompt in a script. The first that `serves` a tokenizer is used.
+BUILT_IN = (K3Renderer, V32Renderer)
 
 
 class Template:
@@ -37,7 +41,9 @@ class Template:
         controls = control_tokens(tokenizer, "\n".join([self.habits.structure, *reply_markers, rounds.RESULT_AS_TEXT]))
         seam = new_seam()
         self.quoter = ChatQuoter(self.habits, controls, reply_markers, seam)
-        self.encoder = PromptEncoder(tokenizer, controls, seam)
+        self.encoder = PromptEncoder(
+            tokenizer, controls, seam, with_values_apart if self.format is formats.K3 else None
+        )
 
     def render(self, chat: Chat) -> tuple[str, Thinking]:
         """Returns the prompt, which only `encoder` may tokenize, and whether it leaves a think block open."""
@@ -130,6 +136,8 @@ class Template:
 
 
 def choose_renderer(tokenizer: Tokenizer, source: str | None) -> Renderer:
-    if not source and not tokenizer.wrapped.chat_template and is_v32(tokenizer):
-        return V32Renderer()
+    if not source and not tokenizer.wrapped.chat_template:
+        for renderer in BUILT_IN:
+            if renderer.serves(tokenizer):
+                return renderer()
     return JinjaRenderer(tokenizer, source)

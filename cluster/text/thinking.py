@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from latentserve.cluster.parameters import Json
-from latentserve.cluster.text.reasoning import MISTRAL_TAGS, Thinking, ThinkTags
+from latentserve.cluster.text.reasoning import K3_TAGS, MISTRAL_TAGS, Thinking, ThinkTags
+from latentserve.cluster.text.xtml.markup import is_xtml
 
 EFFORTS = ["minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORT_BUDGETS = {"minimal": 256, "low": 2048, "medium": 8192}  # Tokens, if the template ignores the effort.
@@ -25,8 +26,9 @@ class ThinkingSwitch:
         self.tags = tags_in(source)
         self.may_think = by_default or self.tags.open in source or self.tags.close in source
         self.has_switch = sample(**switches(True)) != sample(**switches(False))
-        self.prompts = {effort: sample(**switches(True), reasoning_effort=effort) for effort in ["none", *EFFORTS]}
-        self.effort_is_switch = not self.has_switch and self.prompts["none"] != self.prompts["high"]
+        self.effort_name = "thinking_effort" if self.tags is K3_TAGS else "reasoning_effort"
+        self.prompts = {effort: sample(**switches(True), **{self.effort_name: effort}) for effort in ["none", *EFFORTS]}
+        self.effort_is_switch = not self.has_switch and self._supports("none")
 
     def options(self, wish: ReasoningWish) -> Json:
         """Returns the template variables that turn reasoning on or off and set its effort."""
@@ -37,7 +39,7 @@ class ThinkingSwitch:
         if enabled and self.effort_is_switch:
             effort = effort or "high"
         effort = self._accepted(effort)
-        return switches(enabled) | ({"reasoning_effort": effort} if effort else {})
+        return switches(enabled) | ({self.effort_name: effort} if effort else {})
 
     def budget(self, wish: ReasoningWish) -> int | None:
         if wish.enabled is False:
@@ -77,18 +79,28 @@ class ThinkingSwitch:
         return (self.by_default or None) if wish.enabled is None else wish.enabled
 
     def _accepted(self, effort: str | None) -> str | None:
-        """Returns an effort that the template supports. Some refuse unknown efforts, or treat them as the highest."""
+        """Returns the nearest effort that the template supports."""
         if effort is None or effort not in self.prompts:
             return effort
+        if effort in ("none", "minimal") and not self._supports(effort) and self._supports("low"):
+            return "low"
         if self.prompts[effort] and not self._misses_low_effort(effort):
             return effort
+        if effort == "xhigh" and self.prompts["max"]:
+            return "max"
         return "high" if effort != "none" and self.prompts["high"] else None
 
     def _misses_low_effort(self, effort: str) -> bool:
-        return effort in EFFORT_BUDGETS and self.prompts[effort] in ("", self.prompts["high"], self.prompts["max"])
+        return effort in EFFORT_BUDGETS and not self._supports(effort)
+
+    def _supports(self, low_effort: str) -> bool:
+        """Templates refuse an unknown effort, or treat it as a high one."""
+        return self.prompts[low_effort] not in ("", self.prompts["high"], self.prompts["max"])
 
 
 def tags_in(source: str) -> ThinkTags:
+    if is_xtml(source):
+        return K3_TAGS
     if MISTRAL_TAGS.open in source:
         return MISTRAL_TAGS
     return ThinkTags(padding="") if "<think></think>" in source else ThinkTags()  # Kimi's tags have no newline.

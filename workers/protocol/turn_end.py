@@ -15,6 +15,8 @@ def end_of_turn(tokenizer: Any, template: str) -> int | None:
     before_next_turn = markers_after_reply(tokenizer, template, [*messages, messages[0]])
     # Some templates close the whole conversation with a further token, which no turn ends with.
     markers = [token for token in at_end if token in before_next_turn] or at_end
+    # Kimi K3 closes several tags with the same tokens before it ends the turn.
+    markers = [token for token in markers if markers.count(token) == 1] or markers
     # A tag such as </answer> may come first. It is part of the reply, and so it is not marked special.
     added = tokenizer.added_tokens_decoder
     return next((token for token in markers if added[token].special), markers[-1] if markers else None)

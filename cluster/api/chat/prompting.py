@@ -67,15 +67,14 @@ def check_request(request: ChatRequest) -> None:
 
 def write_prompt(language: Language, request: ChatRequest) -> tuple[str, Thinking]:
     messages, ending = messages_and_ending(request)
-    tools = [] if request.tool_choice == "none" else [tool.definition.for_template() for tool in request.tools]
     chat = Chat(
         messages=messages,
-        tools=tools,
         notes=[VERBOSITY[request.verbosity]] if request.verbosity in VERBOSITY else [],
         options=request.template_options(),
         reasoning=request.reasoning_wish(),
         ending=ending,
     )
+    show_tools(language, request, chat)
     show_schema(language, request, chat)
     return language.template.render(chat)
 
@@ -92,10 +91,21 @@ def messages_and_ending(request: ChatRequest) -> tuple[list[Json], Ending]:
     return messages, Ending.NEW_REPLY if request.add_generation_prompt else Ending.NOTHING
 
 
+def show_tools(language: Language, request: ChatRequest, chat: Chat) -> None:
+    """Lists the tools. If calls are forbidden and the template cannot say so, the model is not shown any."""
+    takes_choice = language.template.habits.takes_tool_choice
+    if takes_choice or request.tool_choice != "none":
+        chat.tools = [tool.definition.for_template() for tool in request.tools]
+    if takes_choice and chat.tools and (request.tool_choice == "none" or forces_call(request.tool_choice)):
+        chat.options["tool_choice"] = "none" if request.tool_choice == "none" else "required"
+
+
 def show_schema(language: Language, request: ChatRequest, chat: Chat) -> None:
     """Adds the schema to the prompt. A grammar does not tell the model what the fields mean, or that JSON is wanted."""
     schema = request.answer_schema()
     if schema is None:
+        if request.response_format.type == "json_object" and language.template.habits.takes_any_json:
+            chat.options["response_format"] = {"type": "json_object"}
         return
     text = json.dumps(schema, ensure_ascii=False)
     room = language.model.context // SCHEMA_SHARE

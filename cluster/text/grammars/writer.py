@@ -9,9 +9,10 @@ from latentserve.cluster.text.grammars.calls.tools import Calls
 from latentserve.cluster.text.grammars.check import GrammarChecker
 from latentserve.cluster.text.grammars.lark import quoted
 from latentserve.cluster.text.grammars.reply import reply_grammar
-from latentserve.cluster.text.reasoning import Thinking, ThinkTags
+from latentserve.cluster.text.reasoning import K3_TAGS, Thinking, ThinkTags
 from latentserve.cluster.text.schemas.conversion import MAX_BYTES, TOO_LARGE, Part
 from latentserve.cluster.text.tokenizer import Tokenizer
+from latentserve.cluster.text.xtml.grammar import xtml_grammar
 
 
 def from_regex(pattern: str) -> Part:
@@ -40,12 +41,18 @@ class GrammarWriter:
         self.checker = GrammarChecker(tokenizer.file)
 
     def write(
-        self, param: str, answer: Part | None, thinking: Thinking = Thinking.NEVER, calls: Calls | None = None
+        self, param: str, answer: Part | None, thinking: Thinking | None = None, calls: Calls | None = None
     ) -> str:
-        """Returns a grammar for reasoning and then `answer` or `calls`. This compiles it, so call it in a thread."""
+        """Returns a grammar for reasoning and then `answer` or `calls`. This compiles it, so call it in a thread.
+
+        `thinking` is None if the prompt is not a chat.
+        """
         if not self.tokenizer.guide:
             raise ApiError("llguidance cannot read this model's tokenizer, so replies cannot be constrained.", param)
-        grammar = reply_grammar(self.tokenizer, self.tags, answer, thinking, calls)
+        if thinking and self.tags is K3_TAGS:
+            grammar = xtml_grammar(self.tokenizer, answer, thinking, calls)
+        else:
+            grammar = reply_grammar(self.tokenizer, self.tags, answer, thinking or Thinking.NEVER, calls)
         if len(grammar) > MAX_BYTES:
             raise ApiError(TOO_LARGE, param)
         if fault := self.checker.fault_of(grammar):

@@ -52,18 +52,18 @@ Here are the functions available in JSONSchema format:
 SCHEMA = "## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n{schema}"
 
 
-def is_v32(tokenizer: Tokenizer) -> bool:
-    """Whether the model is V3.2. A GGUF file's tokenizer has no config beside it, so the DSML token counts too."""
-    config = tokenizer.file.with_name("config.json")
-    if config.exists() and json.loads(config.read_bytes()).get("model_type") == "deepseek_v32":
-        return True
-    return tokenizer.backend.token_to_id(DSML_TOKEN) is not None
-
-
 class V32Renderer:
     def __init__(self) -> None:
         self.source = TOOLS
         self.reserved: set[str] = set()
+
+    @staticmethod
+    def serves(tokenizer: Tokenizer) -> bool:
+        """A GGUF file's tokenizer has no config beside it, so the DSML token counts too."""
+        config = tokenizer.file.with_name("config.json")
+        if config.exists() and json.loads(config.read_bytes()).get("model_type") == "deepseek_v32":
+            return True
+        return tokenizer.backend.token_to_id(DSML_TOKEN) is not None
 
     def render(self, messages: list[Json], tools: list[Json] | None, ending: Ending, options: Json) -> str:
         leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))

@@ -6,7 +6,7 @@ import math
 import re
 import secrets
 import string
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import tokenizers
 
@@ -32,22 +32,29 @@ def is_control(token: tokenizers.AddedToken, structure: str) -> bool:
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, controls: dict[str, int], seam: str) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, controls: dict[str, int], seam: str, divide: Callable[[str, str], str] | None = None
+    ) -> None:
+        """`divide` takes a prompt and a boundary, and puts the boundary wherever no token may span the text."""
         self.tokenizer = tokenizer
+        self.divide = divide
         self.controls = controls
         self.control_ids = frozenset(controls.values()) - {unknown_token(tokenizer)}
         self.seam = seam
         # A marker of one character has its seam after it.
         self.markers = re.compile(f"{any_of(controls)}(?<!{any_of(c for c in controls if len(c) == 1)}(?={seam}))")
         self.alias = f"\ue000{secrets.token_hex(8)}"
+        self.boundary = f"{self.alias}\ue001"
 
     def encode(
         self, prompt: str, add_special: bool = False, stop_after: float = math.inf, owner: Hashable = None
     ) -> list[int]:
         """Tokenizes the prompt, with quoted markers as plain text. The arguments are those of `Tokenizer.encode`."""
+        if self.divide:
+            prompt = self.divide(prompt, self.boundary)
         text = prompt.replace(self.seam, "")
         own_markers = self._count_markers(prompt)
-        if len(text) == len(prompt) or self._count_markers(text) == own_markers:
+        if not self.divide and (len(text) == len(prompt) or self._count_markers(text) == own_markers):
             tokens = self.tokenizer.encode(text, False, stop_after, owner)
             # A normalizer can make a marker out of other characters.
             if sum(map(self.control_ids.__contains__, tokens)) <= own_markers:
@@ -62,7 +69,7 @@ class PromptEncoder:
         tokenizer, meanings = self._aliased
         starts = (match.start() for match in find_all(self.markers, prompt))
         text = self.alias.join(cut_at(prompt, starts)).replace(self.seam, "")
-        tokens = tokenizer.encode(text, False, stop_after, owner)
+        tokens = tokenizer.encode(text, False, stop_after + text.count(self.boundary), owner)
         return [real for token in tokens for real in meanings.get(token, [token])]
 
     @functools.cached_property
@@ -76,12 +83,13 @@ class PromptEncoder:
         backend.normalizer = real.normalizer
         backend.pre_tokenizer = real.pre_tokenizer
         added = {number: self._renamed(token) for number, token in real.get_added_tokens_decoder().items()}
-        backend.add_tokens(list(added.values()))
+        backend.add_tokens([*added.values(), tokenizers.AddedToken(self.boundary, normalized=False)])
         # Some vocabularies reach a control token from plain text, by their merges.
         in_vocabulary = {number: real.model.id_to_token(number) for number in self.control_ids}
         meanings = {number: self._spelled(piece) for number, piece in in_vocabulary.items() if piece}
         aliases = {token.content: number for number, token in backend.get_added_tokens_decoder().items()}
         meanings |= {aliases[token.content]: [number] for number, token in added.items()}
+        meanings[aliases[self.boundary]] = []
         tokenizer = copy.copy(self.tokenizer)
         tokenizer.backend = backend
         return tokenizer, meanings

@@ -9,6 +9,7 @@ from latentserve.cluster.text.prompts.chat import Ending, Renderer, said
 
 MARK = "qzxjv"  # A sentinel that shows whether a text reaches the prompt.
 SAMPLE_ID = "call12345"
+SAMPLE_ARGUMENTS = f'{{"key": "{MARK}"}}'
 SAMPLE_TOOL = {"type": "function", "function": {"name": "f", "description": MARK, "parameters": {"type": "object"}}}
 SAMPLE_FORMAT = {"type": "json_schema", "json_schema": {"name": "reply", "schema": {"description": MARK}}}
 
@@ -42,6 +43,8 @@ class Habits:
         self.takes_late_system = MARK in late.partition("earlier")[2]
         self.takes_second_system = self.sample(system, system, user).count(MARK) == 2
         self.takes_schema = MARK in self.sample(user, response_format=SAMPLE_FORMAT)
+        self.takes_any_json = self._heeds(response_format={"type": "json_object"})
+        self.takes_tool_choice = self._heeds(tool_choice="none") and self._heeds(tool_choice="required")
         self.takes_repeats = self.sample(marked, marked).count(MARK) == 2
         self.takes_empty_reply = MARK in self.sample(user, said("assistant", ""), marked)
         self.takes_first_reply = MARK in self.sample(said("assistant"), marked)
@@ -77,6 +80,10 @@ class Habits:
         except Exception:
             return ""
 
+    def _heeds(self, **options: Any) -> bool:
+        user = said("user")
+        return self.sample(user, tools=[SAMPLE_TOOL], **options) not in ("", self.sample(user, tools=[SAMPLE_TOOL]))
+
     def _opens_reply(self, *messages: Json) -> bool:
         return self.sample(*messages) != self.sample(*messages, ending=Ending.NOTHING)
 
@@ -88,6 +95,8 @@ class Habits:
 
     def _takes_calls(self, style: CallStyle) -> bool:
         text = self.sample(said("user"), *sample_exchange(style))
+        if self.format.pairs and SAMPLE_ARGUMENTS in text:
+            return False  # The template showed the string as it is, and not as keys and values.
         return text.count(MARK) == 2 and f'{MARK}\\"' not in text and f"{MARK}'" not in text
 
     def _takes_thinking_part(self) -> bool:
@@ -98,6 +107,6 @@ class Habits:
 
 
 def sample_exchange(style: CallStyle) -> list[Json]:
-    call = {"id": SAMPLE_ID, "type": "function", "function": {"name": "f", "arguments": f'{{"key": "{MARK}"}}'}}
+    call = {"id": SAMPLE_ID, "type": "function", "function": {"name": "f", "arguments": SAMPLE_ARGUMENTS}}
     asked = said("assistant", "text" if style.with_content else None, tool_calls=[style.call(call)])
     return [asked, said("tool", MARK, tool_call_id=SAMPLE_ID)]

@@ -73,6 +73,16 @@ GLM_CALL = (
     "<tool_call>{{ f.name }}{% for key, value in f.arguments.items() %}<arg_key>{{ key }}</arg_key>"
     "<arg_value>{{ value if value is string else value | tojson }}</arg_value>{% endfor %}</tool_call>"
 )
+# As GLM-5.3's does, it always opens the think block, and takes any effort but `low` and `high` for `max`.
+GLM_5_3 = template(
+    "(effort {{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }})" + LISTS_TOOLS,
+    each_call(GLM_CALL),
+)
+LING_CALL = (
+    "{{ '\\n' if not loop.first }}<tool_call>{{ f.name + '\\n' }}{% for key, value in f.arguments.items() %}"
+    "<arg_key>{{ key }}</arg_key>\n<arg_value>{{ value if value is string else value | tojson }}</arg_value>"
+    "{% endfor %}{{ '\\n' }}</tool_call>"
+)
 # As Mistral's do, it knows two efforts, takes reasoning as a part, and is strict about the order of turns.
 MISTRAL = (
     "{% set effort = reasoning_effort | default('none') %}"
@@ -106,6 +116,7 @@ FAMILIES = {
     "v3.1": Family(template("", DEEPSEEK[0] + each_call(V3_1_CALL) + DEEPSEEK[4]), DEEPSEEK[0], DEEPSEEK),
     "v3.2": Family(None, "<｜DSML｜function_calls>", ["｜DSML｜"]),
     "glm": Family(template(LISTS_TOOLS, each_call(GLM_CALL)), GLM[0], GLM, object_arguments=True),
+    "ling": Family(template(LISTS_TOOLS + "<|role_end|>", each_call(LING_CALL)), GLM[0], GLM, object_arguments=True),
     "k2": Family(kimi_template(LISTS_TOOLS, "functions.{{ f.name }}:{{ loop.index0 }}"), KIMI[0], KIMI),
     "k2.5": Family(kimi_template("{{ tools_ts_str or tools | tojson if tools }}", "{{ c.id }}"), KIMI[0], KIMI),
     "mistral": Family(MISTRAL, "[TOOL_CALLS]", ["[TOOL_CALLS]", "[ARGS]"], think=["[THINK]", "[/THINK]"]),
@@ -153,9 +164,9 @@ def write_checkpoint(family, special, config, folder):
 
 
 class Speaker:
-    def __init__(self, family, folder):
+    def __init__(self, family, folder, **settings):
         self.family = family
-        settings = Settings(model=str(folder), max_context=1 << 16)
+        settings = Settings(model=str(folder), max_context=1 << 16, **settings)
         self.language = Language(settings)
         self.language.grammars.checker.fault_of = lambda _: ""  # `matcher` compiles it, and needs no process.
         self.tokenizer = self.language.tokenizer

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from families import FAMILIES, KIMI, calling, dsml, having, result, tool, written_calls
+from families import FAMILIES, GLM_5_3, KIMI, Speaker, calling, dsml, having, result, tool, written_calls
 
 from latentserve.cluster.text.prompts.chat import Chat, said
 from latentserve.cluster.text.reasoning import Thinking
@@ -200,3 +200,30 @@ def test_mistrals_reasoning_is_read_limited_and_taken_back_in_its_own_tags(speak
     assert "[THINK]Second.[/THINK]More.[TOOL_CALLS]g[ARGS]" in prompt and prompt.endswith("(tool)B(tool)C")
     begun = said("assistant", "", reasoning_content="Hm,", prefix=True)
     assert speaker("mistral").ask([HELLO, begun]).prompt == "(effort high)(user)Hello[THINK]Hm,"
+
+
+@pytest.mark.parametrize(
+    ("fields", "sent", "ending", "budget"),
+    [
+        ({}, "max", "<think>", None),
+        ({"thinking": True}, "max", "<think>", None),
+        ({"thinking": False}, "low", "<think></think>", None),
+        ({"reasoning_effort": "minimal"}, "low", "<think>", 256),
+        ({"reasoning_effort": "low"}, "low", "<think>", None),
+        ({"reasoning_effort": "medium"}, "high", "<think>", 8192),
+        ({"reasoning_effort": "xhigh"}, "max", "<think>", None),
+    ],
+)
+def test_glm_5_3_gets_the_nearest_effort_that_it_knows(speaker, fields, sent, ending, budget):
+    exchange = Speaker(None, speaker("glm").language.model.folder, chat_template=GLM_5_3).ask(**fields)
+    assert exchange.prompt == f"(effort {sent})(user)Hello(assistant){ending}"
+    assert exchange.job.parsing.reasoning_budget == budget
+
+
+def test_ling_may_put_each_argument_on_a_line_as_its_instructions_show(speaker):
+    exchange = speaker("ling").ask(tools=[tool("f", having(a={"type": "string"}, b={"type": "integer"}), strict=True)])
+    call = ("f", {"a": "x\n", "b": 1})
+    written = "</think>" + written_calls(FAMILIES["ling"], [call]).replace("</arg_value><", "</arg_value>\n<")
+    assert exchange.accepts(written)
+    assert exchange.calls(written) == [call]
+    assert not exchange.accepts(written.replace("f\n", "f").replace(">1<", ">one<"))

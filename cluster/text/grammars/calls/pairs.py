@@ -8,7 +8,7 @@ from latentserve.cluster.errors import ApiError
 from latentserve.cluster.text.formats import Format
 from latentserve.cluster.text.grammars.calls.shapes import Shape, shapes_of
 from latentserve.cluster.text.grammars.calls.strings import containing
-from latentserve.cluster.text.grammars.calls.tools import PARAM, Arguments, Input
+from latentserve.cluster.text.grammars.calls.tools import PARAM, Arguments, Input, head_of
 from latentserve.cluster.text.grammars.calls.values import ValueRules
 from latentserve.cluster.text.grammars.lark import ANY_TEXT, Lark, Text, one_of
 from latentserve.cluster.text.grammars.quoting import bare_grammar
@@ -28,21 +28,23 @@ class PairRules:
         self.lark = lark
         self.form = form
         self.pairs = form.pairs
-        self.next_key = lark.sequence(form.pairs.between + form.pairs.open)
+        self.optional_tail = one_of(["", form.tail]) if form.tail else ""
+        # Ling's instructions show a newline between arguments, and its template writes none.
+        self.next_key = lark.sequence(form.pairs.between or self.optional_tail, form.pairs.open)
         self.closing = lark.sequence(form.tail + form.close)
         self.written: dict[str, list[tuple[str | None, bool]]] = {}  # Agents' tools often share a schema.
 
     def calls(self, name: str, tool: Arguments | Input) -> Iterator[str]:
         """Yields the alternatives for a call to this tool, from just after the opening marker."""
         form = self.form
-        head = form.head.format(name=name)
+        head = head_of(form, self.pairs.escaped(name))
         if repr(tool) not in self.written:
             self.written[repr(tool)] = [(self._input(tool), False)] if isinstance(tool, Input) else self._shapes(tool)
         for pairs, may_be_empty in self.written[repr(tool)]:
             if pairs:
-                yield f"{self.lark.sequence(head + self.pairs.open)} {pairs}"
+                yield f"{self.lark.sequence(*head, self.pairs.open)} {pairs}"
             if may_be_empty:
-                yield self.lark.sequence(head, one_of(dict.fromkeys(["", form.tail])), form.close)
+                yield self.lark.sequence(*head, self.optional_tail, form.close)
 
     def _input(self, tool: Input) -> str:
         close = self.pairs.close
@@ -68,7 +70,7 @@ class PairRules:
             listed = {
                 key: pair
                 for key, node in shape.properties.items()
-                if (pair := self._pair(one_of([key]), node, types.of(key), values))
+                if (pair := self._pair(one_of([self.pairs.escaped(key)]), node, types.of(key), values))
             }
             if listed.keys() >= set(shape.required):
                 others = [self._pair(key, node, types.of(None), values) for key, node in other_keys(shape)]

@@ -5,12 +5,10 @@ from typing import Any
 from latentserve.cluster.text import custom_input
 from latentserve.cluster.text.formats import KIMI, Format
 from latentserve.cluster.text.grammars.calls.pairs import PairRules
-from latentserve.cluster.text.grammars.calls.tools import PARAM, Arguments, Calls, Input
-from latentserve.cluster.text.grammars.lark import Lark, Text
+from latentserve.cluster.text.grammars.calls.tools import PARAM, Arguments, Calls, Input, head_of
+from latentserve.cluster.text.grammars.lark import Lark
 from latentserve.cluster.text.grammars.quoting import quoted_grammar
 from latentserve.cluster.text.schemas.conversion import Part, from_schema
-
-CALL_NUMBER = Text("/[0-9]{1,4}/")
 
 
 def section_rule(lark: Lark, calls: Calls) -> str:
@@ -30,8 +28,7 @@ def section_rule(lark: Lark, calls: Calls) -> str:
 def json_call(lark: Lark, form: Format, name: str, tool: Arguments | Input) -> str:
     """Returns the expression for a call with JSON arguments, from just after its opening marker."""
     before, after = (custom_input.BEFORE, custom_input.AFTER) if isinstance(tool, Input) else ("", "")
-    start, number, end = (form.head.format(name=name, number="\0") + before).partition("\0")
-    head = lark.sequence(start, CALL_NUMBER, end) if number else lark.sequence(start)
+    head = lark.sequence(*head_of(form, name), before)
     if form is KIMI and isinstance(tool, Arguments):
         tool = tool._replace(schema=with_sorted_properties(tool.schema))
     return f"{head} {lark.part(json_part(tool))} {lark.sequence(after + form.tail + form.close)}"

@@ -4,8 +4,10 @@ from typing import Literal, NamedTuple
 
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.text.formats import Format
+from latentserve.cluster.text.grammars.lark import Text
 
 PARAM = "tools"
+CALL_NUMBER = Text("/[0-9]{1,4}/")
 
 
 class Arguments(NamedTuple):
@@ -27,3 +29,9 @@ class Calls(NamedTuple):
     tools: dict[str, Arguments | Input]  # By name.
     single: bool
     amid_text: bool  # Whether the reply is free text, with calls or without.
+
+
+def head_of(form: Format, name: str) -> list[Text | str]:
+    """Returns the pieces of a call's head, in which the call may have any number."""
+    start, number, end = form.head.format(name=name, number="\0").partition("\0")
+    return [start, CALL_NUMBER, end] if number else [start]

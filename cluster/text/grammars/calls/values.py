@@ -57,9 +57,10 @@ class ValueRules:
         choices = []
         if texts:
             choices.append((pairs.before_text, self.text(functools.reduce(operator.or_, texts))))
-        if kinds:
-            part = self.lark.part(as_part(self._standing_alone(node, kinds), self.strict))
-            choices.append((pairs.before_json, f"{part} {self.lark.sequence(pairs.close)}"))
+        for before in sorted(set(map(pairs.before, kinds))):
+            alike = {kind for kind in kinds if pairs.before(kind) == before}
+            part = self.lark.part(as_part(self._standing_alone(node, alike), self.strict))
+            choices.append((before, f"{part} {self.lark.sequence(pairs.close)}"))
         return choices
 
     def text(self, text: Text) -> str:

@@ -12,6 +12,7 @@ WRAPPERS = {
     "kimi_k25": "deepseek_v3",
     "mistral3": "mistral",
 }
+MAY_BE_FLAT = ("glm5_next",)  # With no text_config, transformers reads the text model's keys from the outer config.
 # The outer config decides these keys, as in transformers.
 OUTER_KEYS = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
 VISION = re.compile(r"(model\.)?(vision_tower|mm_projector|multi_modal_projector|visual|linear_proj)\.")
@@ -27,6 +28,8 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     if kind not in WRAPPERS:
         return config
     inner = config.get("text_config")
+    if inner is None and kind in MAY_BE_FLAT:
+        inner = config | {"model_type": WRAPPERS[kind]}
     if not isinstance(inner, dict):
         raise StartupError(f"config.json of the model type {kind!r} has no text_config; download it again.")
     outer = {key: config[key] for key in OUTER_KEYS if config.get(key) is not None}

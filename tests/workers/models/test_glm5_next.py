@@ -10,7 +10,7 @@ import tiny
 import tiny_gguf
 import torch
 import torch.nn.functional as F
-from engines import open_rank, scored, set_draft_lengths
+from engines import generate, open_rank, scored, set_draft_lengths
 from groups import open_group
 from published import save_in_files
 from quantizers import QUANTIZERS
@@ -190,6 +190,17 @@ def test_transformers_own_names_load_with_other_pools_and_streams(tmp_path, pool
     check_logits(model, tmp_path)
 
 
+@pytest.mark.slow
+def test_the_triton_kernels_serve_it_in_the_interpreter(tmp_path):
+    """The reply passes the index's size, and finishes a pool."""
+    layers = {key: each[:2] for key, each in TEXT.items() if key.endswith("_types")}
+    folder = tiny.write("glm5-next", tmp_path, **layers, num_hidden_layers=2, index_topk=4)
+    prompt = list(range(10))
+    engine = open_rank(folder, kernels="triton", max_num_seqs=1).engine
+    [found] = generate(engine, [Submit(Key("a", 0, 0), prompt, Sampling(0, 4, temperature=0))])
+    assert found == tiny.greedy(tiny.oracle(folder), prompt, 4)
+
+
 def test_an_fp8_cache_holds_pooled_keys(checkpoint):
     prompt = score_on_ranks.SEQUENCES[0]
     ranks = (open_rank(checkpoint("glm5-next"), kv_cache_dtype="fp8", kernels=each) for each in ("reference", "cpu"))
@@ -220,6 +231,10 @@ def test_glm_5_3_flash_has_its_published_size():
     assert sum(weight.size for weight in with_mtp) == pytest.approx(321e9, rel=0.002)
     assert model.cache_spec("bfloat16").token_bytes == 11_968
     assert not format_named(model, "model.layers.3.self_attn.indexer.index_kpool_compress_gate")
+
+
+def test_a_config_without_a_text_config_is_the_text_models():
+    assert declared_model(CONFIG | {"model_type": "glm5_next"}) == declared_model(CONFIG)
 
 
 @pytest.mark.parametrize(

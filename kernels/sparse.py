@@ -24,8 +24,8 @@ class SparseAttention:
         self.index = index
         self.fixed = fixed
         self.pool = shape.page_size // index.page_size
-        open_inner = kernels.attention if self.pool == 1 else kernels.plain_attention  # No fast path takes pools.
-        self.inner = open_inner(dataclasses.replace(shape, page_size=self.pool), fixed and Capacity(fixed.sequences, 0))
+        shape = dataclasses.replace(shape, page_size=self.pool, sparse=True)
+        self.inner = kernels.attention(shape, fixed and Capacity(fixed.sequences, 0))
         if fixed:
             self.words = torch.zeros(4 * fixed.sequences + fixed.pages, dtype=torch.int32, device=kernels.device)
 

@@ -87,6 +87,7 @@ class AttentionShape:
     groups: int = 1
     latent_in_key: bool = True
     window: int = NO_WINDOW  # A query sees at most this many keys.
+    sparse: bool = False  # Whether the pages are a choice of rows, or of pools of rows, that only the device knows.
     fp8: bool = False  # Whether the cache is in FP8.
     rounded: bool = False  # Whether float32 queries and probabilities may be rounded to 16 bits.
 

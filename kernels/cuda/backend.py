@@ -158,7 +158,7 @@ class TritonKernels(Kernels):
         )  # fmt: skip
 
     def attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> PagedAttention:
-        kind = SPARSE_ATTENTION if shape.page_size == 1 else ATTENTION
+        kind = SPARSE_ATTENTION if shape.sparse else ATTENTION
         return self.selection.kernel(kind, "", shape, 0, shape)(shape, fixed)
 
     def plain_attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> PagedAttention:

@@ -51,13 +51,15 @@ class Samples:
         yield functools.partial(self._attend, shape, cache, page_table([(1, 0), (1, 900)]), False, True)
 
     def sparse_attention(self, tokens: int, shape: AttentionShape) -> Iterator[Sample]:
-        """Each token is a sequence, whose pages are rows that only the device knows."""
+        """Each token is a sequence, whose pages only the device knows."""
         cache = self._cache(shape)
+        firsts = torch.arange(0, 2048, shape.page_size, device=self.device)
         for lengths, fixed in [([2048], True), ([5, *[2048] * 31], True), ([1, 700, *[2048] * 254], False)]:
             starts = np.arange(len(lengths) + 1)
-            table = PageTable(*map(as_int32, [starts, lengths, starts * 2048, []]))
-            rows = torch.randint(CACHE_PAGES * PAGE_ROWS, (len(lengths), 2048), device=self.device, dtype=torch.int32)
-            rows.masked_fill_(torch.arange(2048, device=self.device) >= table.lengths.to(self.device)[:, None], -1)
+            table = PageTable(*map(as_int32, [starts, lengths, starts * len(firsts), []]))
+            pages = CACHE_PAGES * PAGE_ROWS // shape.page_size
+            rows = torch.randint(pages, (len(lengths), len(firsts)), device=self.device, dtype=torch.int32)
+            rows.masked_fill_(firsts >= table.lengths.to(self.device)[:, None], -1)
             yield functools.partial(self._attend, shape, cache, table, False, fixed, rows=rows.flatten())
 
     def prefill_attention(self, tokens: int, shape: PrefillShape) -> Iterator[Sample]:

@@ -17,7 +17,7 @@ from latentserve.kernels.types import NO_SLOT, AttentionShape, Capacity, Prefill
 from latentserve.workers.executor.graphs import padded
 
 SHAPE = AttentionShape(16, 512, 64, 16, 0.05)
-ROWS = dataclasses.replace(SHAPE, page_size=1)
+ROWS = dataclasses.replace(SHAPE, page_size=1, sparse=True)
 FP8 = "flashinfer in FP8"
 
 
@@ -48,15 +48,22 @@ def paged_attention_in_fixed_buffers(kernels):
     one_plan_after_another(kernels, fixed, SHAPE, [(table, None) for table in tables])
 
 
-def sparse_attention(kernels, fixed=None, steps=([70, 1, 33], [5], [2, 900, 64, 63, 7])):
+def sparse_attention(kernels, fixed=None, steps=([70, 1, 33], [5], [2, 900, 64, 63, 7]), shape=ROWS):
     with serving(kernels):
-        attention = kernels.attention(ROWS, fixed)
+        attention = kernels.attention(shape, fixed)
     plans = []
     for lengths in map(torch.tensor, steps):
-        rows = torch.randint(50 * 16, (len(lengths), 64), dtype=torch.int32)
-        rows.masked_fill_(torch.arange(64) >= lengths[:, None], NO_SLOT)
-        plans.append((chosen_table(lengths.numpy(), 64), rows.flatten()))
-    one_plan_after_another(kernels, attention, ROWS, plans)
+        firsts = torch.arange(0, 64, shape.page_size)
+        rows = torch.randint(50 * 16 // shape.page_size, (len(lengths), len(firsts)), dtype=torch.int32)
+        rows.masked_fill_(firsts >= lengths[:, None], NO_SLOT)
+        plans.append((chosen_table(lengths.clamp(max=64).numpy(), len(firsts)), rows.flatten()))
+    one_plan_after_another(kernels, attention, shape, plans)
+
+
+def sparse_attention_to_pools(kernels):
+    """As in GLM-5.3-Flash: pools of four rows, which have no rotary part."""
+    shape = dataclasses.replace(ROWS, rope=0, page_size=4)
+    sparse_attention(kernels, Capacity(3, 0), ([1, 1, 1], [70, 1, 33], [2, 64, 9]), shape)
 
 
 def sparse_attention_in_fixed_buffers(kernels):
@@ -73,8 +80,8 @@ def one_plan_after_another(kernels, attention, shape, plans):
         if rows is not None:
             attention.use_pages(*on(kernels, rows))
             reference.use_pages(rows)
-        found = attention.run(*query.split(shape.latent, 2), cache)
-        expected = reference.run(*same.split(shape.latent, 2), same_cache)
+        found = attention.run(*query.tensor_split([shape.latent], 2), cache)
+        expected = reference.run(*same.tensor_split([shape.latent], 2), same_cache)
         for pair in zip(found, expected, strict=True):
             close(kernels, *pair)
 
@@ -128,6 +135,7 @@ CHECKS = [
     paged_attention_in_fixed_buffers,
     sparse_attention,
     sparse_attention_in_fixed_buffers,
+    sparse_attention_to_pools,
     prefill_attention,
     filters,
 ]

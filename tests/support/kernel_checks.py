@@ -101,7 +101,9 @@ def page_table(counts):
     used = [math.ceil(length / 16) for length in lengths]
     parts = [0, *queries], lengths, [0, *used], random.Random(0).sample(range(sum(used) + 3), sum(used))
     starts, lengths, page_starts, pages = (torch.tensor(part, dtype=torch.int32) for part in parts)
-    return PageTable(starts.cumsum(0).int(), lengths, page_starts.cumsum(0).int(), pages)
+    return PageTable(
+        starts.cumsum(0).int(), lengths, page_starts.cumsum(0).int(), pages, torch.arange(len(counts)).int()
+    )
 
 
 def linear_layers(kernels):

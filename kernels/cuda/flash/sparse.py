@@ -1,4 +1,4 @@
-"""Sparse attention on FlashInfer's paged latent attention, with each chosen row for a page."""
+"""Sparse attention on FlashInfer's paged latent attention, with each chosen row, or pool of rows, for a page."""
 
 import torch
 import torch.nn.functional as F
@@ -43,12 +43,13 @@ class FlashInferSparseAttention:
         if not (self.dense and self.fixed):
             self._reserve(Capacity(sequences, int(table.page_starts[-1])))
         assert self.dense
-        starts = F.pad(table.lengths.cumsum(0).int(), (1, 0))
-        rows = int(starts[-1])
+        counts = -(-table.lengths // self.shape.page_size)
+        starts = F.pad(counts.cumsum(0).int(), (1, 0))
+        pages = int(starts[-1])
         # A sequence's only query sees all its keys either way, and this way none is checked for having no keys.
-        self.dense.plan(PageTable(table.query_starts, table.lengths, starts, self.zeros[:rows]), causal=True)
-        gaps, lengths = upload(torch.stack([(table.page_starts - starts)[:-1], table.lengths]), self.kernels.device)
-        torch.arange(rows, out=self.sources[:rows]).add_(gaps.repeat_interleave(lengths, output_size=rows))
+        self.dense.plan(PageTable(table.query_starts, table.lengths, starts, self.zeros[:pages]), causal=True)
+        gaps, counts = upload(torch.stack([(table.page_starts - starts)[:-1], counts]), self.kernels.device)
+        torch.arange(pages, out=self.sources[:pages]).add_(gaps.repeat_interleave(counts, output_size=pages))
 
     def use_pages(self, pages: Tensor) -> None:
         if self.overflowing:
@@ -60,7 +61,7 @@ class FlashInferSparseAttention:
         if self.overflowing:
             return self.overflow.run(query, query_rope, cache)
         assert self.dense
-        return self.dense.run(query, query_rope, cache.view(-1, 1, cache.shape[2]))
+        return self.dense.run(query, query_rope, cache.view(-1, self.shape.page_size, cache.shape[2]))
 
     def _reserve(self, capacity: Capacity) -> None:
         """FlashInfer takes buffers of ours for one number of sequences only."""

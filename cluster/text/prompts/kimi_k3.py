@@ -30,7 +30,7 @@ RESPONSE_FORMAT = (
 )
 SCHEMA = "\nThe JSON data must match the following schema:\n```json\n{schema}\n```"
 MESSAGE_END = closing("message") + END_OF_MESSAGE
-BEFORE_ITEM = re.compile(r"\s*[{:,]\s*(?!\s*\})")  # What precedes a key or a value in a JSON object.
+BEFORE_ITEM = re.compile(r"\s*+[{:,]\s*+(?!\})")  # What precedes a key or a value in a JSON object.
 
 
 class K3Renderer:

@@ -22,7 +22,7 @@ from latentserve.workers.protocol.startup import Options
 from latentserve.workers.rank import Rank, RankContext
 
 # As wide as DeepSeek's attention, which FlashInfer takes.
-FAMILIES = ["v3", "v2-lite", "v3-fp8", "v32", "glm5", "qwen3", "mistral"]
+FAMILIES = ["v3", "v2-lite", "v3-fp8", "v32", "glm5", "kimi-linear", "qwen3", "mistral"]
 WIDE = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_attention_heads": 8, "num_key_value_heads": 8}
 SPLITS = {
     "tensor-parallel": {},
@@ -60,6 +60,8 @@ def triton_kernels(device: str) -> None:
     for fp8 in (False, True) if device == "cuda" else []:
         shape = AttentionShape(16, 512, 64, 16, 0.05, fp8=fp8)
         kernel_checks.sparse_attention(kernels, shape, 2048, [(1, 9000), (40, 2060), (3, 100)])
+    if device == "cuda":
+        kernel_checks.delta_attention(kernels, heads=8, width=128, long=700)
 
 
 def quantized_kernels(device: str) -> None:
@@ -88,7 +90,8 @@ def logits(device: str) -> dict[str, float]:
     require(device)
     errors = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for name in FAMILIES if device == "cuda" else ["v3-fp8", "mistral"]:
+        writable = [name for name in FAMILIES if name not in tiny.UNWRITABLE]
+        for name in writable if device == "cuda" else ["v3-fp8", "mistral"]:
             folder = tiny.write(name, Path(scratch, name))
             errors[f"{name}, float32"] = largest_error(open_rank(folder, device, kernels="triton"), folder)
             assert errors[f"{name}, float32"] < 1e-3, errors

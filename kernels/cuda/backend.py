@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 from collections.abc import Callable
 
 import torch
@@ -14,11 +15,14 @@ from latentserve.kernels.cuda import hyper, indexer, matmul, pooling
 from latentserve.kernels.cuda import rows as by_row
 from latentserve.kernels.cuda.attention import TritonAttention
 from latentserve.kernels.cuda.chip import Chip, block
+from latentserve.kernels.cuda.delta_rule import delta_rule, fla_delta_rule
+from latentserve.kernels.cuda.kda import TritonKda
 from latentserve.kernels.cuda.samples import Samples
 from latentserve.kernels.cuda.selection import BY_TOKENS, Candidate, Kind, Selection
 from latentserve.kernels.fast_paths import Operation
 from latentserve.kernels.formats import FP8
 from latentserve.kernels.hyper import HyperConnection
+from latentserve.kernels.kda import Kda, KdaShape
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import (
     AttentionShape,
@@ -38,6 +42,7 @@ EXPERTS = "experts"
 ATTENTION = "paged attention"
 SPARSE_ATTENTION = "sparse attention"
 PREFILL_ATTENTION = "expanded prefill"
+DELTA_RULE = "chunked delta rule"
 TOP_K = "top-k"
 TOP_P = "top-p"
 # FP8 quantization changes an input by 2.7% on average. An expert quantizes twice, and SwiGLU multiplies two results.
@@ -62,6 +67,8 @@ class TritonKernels(Kernels):
         self.selection = Selection(self._kinds())
         if self.fp8_activations:
             self._offer_fp8_matmuls()
+        if importlib.util.find_spec("fla") and dtype.itemsize == 2:
+            self._offer_fla()
 
     def operations(self, most_tokens: int) -> list[Operation]:
         return self.selection.operations(most_tokens)
@@ -167,6 +174,9 @@ class TritonKernels(Kernels):
     def prefill_attention(self, shape: PrefillShape) -> PrefillAttention:
         return self.selection.kernel(PREFILL_ATTENTION, "", shape, 0, shape)(shape)
 
+    def kda(self, shape: KdaShape, fixed: Capacity | None = None) -> Kda:
+        return TritonKda(shape, self.device, fixed, lambda: self.selection.kernel(DELTA_RULE, "", shape, 0, shape))
+
     def top_k(self, logits: Tensor, count: Tensor) -> Tensor:
         return self.selection.kernel(TOP_K, "", logits.shape[1], 0, logits.shape[1])(logits, count)
 
@@ -196,9 +206,17 @@ class TritonKernels(Kernels):
             Kind(ATTENTION, "triton", self.plain_attention, samples.attention),
             Kind(SPARSE_ATTENTION, "triton", self.plain_attention, samples.sparse_attention),
             Kind(PREFILL_ATTENTION, "torch", super().prefill_attention, samples.prefill_attention),
+            Kind(DELTA_RULE, "triton", delta_rule, samples.delta_rule),
             Kind(TOP_K, "torch", super().top_k, samples.top_k),
             Kind(TOP_P, "torch", super().top_p, samples.top_p),
         ]
+
+    def _offer_fla(self) -> None:
+        def compiles_anew(tokens: int) -> bool:
+            return tokens.bit_count() == 1  # It fuses fewer of its kernels as the count of chunks doubles.
+
+        fla = Candidate("flash-linear-attention", fla_delta_rule, lambda _: True, compiles_anew=compiles_anew)
+        self.selection.candidates[DELTA_RULE].append(fla)
 
     def _offer_fp8_matmuls(self) -> None:
         def takes_matmul(weight: Matrices) -> bool:

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from latentserve.kernels.cache_rows import to_stored
+from latentserve.kernels.cuda.delta_rule import Packing, TokenRows
 from latentserve.kernels.cuda.selection import Kernel, Sample
 from latentserve.kernels.fast_paths import Run
+from latentserve.kernels.kda import KdaShape
 from latentserve.kernels.types import AttentionShape, Capacity, Matrices, PageTable, PrefillShape
 
 CACHE_PAGES = 8192
@@ -68,6 +71,10 @@ class Samples:
         for causal in (True, False):
             yield functools.partial(self._prefill, shape, [(700, 4096)], causal, True)
 
+    def delta_rule(self, tokens: int, shape: KdaShape) -> Iterator[Sample]:
+        for lengths in [[tokens]] if tokens else [[queries for queries, _ in counts] for counts in PROMPTS]:
+            yield functools.partial(self._delta_rule, shape, lengths)
+
     def top_k(self, tokens: int, vocabulary: int) -> Iterator[Sample]:
         return self._filter(tokens, vocabulary, [40, 1, 1000, vocabulary + 5])
 
@@ -112,6 +119,23 @@ class Samples:
         def run() -> Tensor:
             out, lse = attention.run(query, key, key[..., :0], value)
             return with_lse(out, lse) if wants_lse else out
+
+        return run
+
+    def _delta_rule(self, shape: KdaShape, lengths: list[int], kernel: Kernel) -> Run:
+        """Some channels forget at once, and others remember for thousands of tokens."""
+        query, key, value, decay = self._normal(4, sum(lengths), shape.heads, shape.width)
+        rates = torch.logspace(-3, 0.7, shape.width, device=self.device)
+        gates = decay.float().sigmoid()
+        rows = TokenRows(
+            F.normalize(query, dim=2), F.normalize(key, dim=2), value, -rates * gates, gates[..., 0].contiguous()
+        )
+        matrices = self._normal(len(lengths), shape.heads, shape.width, shape.width, seed=1).float() / 4
+        packing = Packing.of(lengths, self.device)
+
+        def run() -> Tensor:
+            reads, final = kernel(rows, matrices, packing)
+            return torch.cat([reads.flatten(1), final.transpose(1, 2).flatten(0, 1).flatten(1)])
 
         return run
 

@@ -34,6 +34,7 @@ MODELS = {
     "qwen3": (shapes.QWEN3 | {"num_hidden_layers": 2}, 2),
     "v2-lite": (shapes.V2_LITE | TWO_LAYERS, 1),
     "v2-lite-4-bit": (shapes.V2_LITE | TWO_LAYERS | {"n_routed_experts": 16}, 1, MIXED),
+    "hybrid": (shapes.KIMI_LINEAR | {"max_position_embeddings": 20000}, 2),
     "demo": (shapes.DEMO | {"num_hidden_layers": 2}, 1),
 }
 LATER_STEPS = [[(9, 1)] * 3, [(5000, 1)] * 17, [(700, 1), (40, 33)], [(3000, 1)] * 5 + [(6000, 777)], [(7, 7)]]

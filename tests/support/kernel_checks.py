@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import replace
+from unittest import mock
 
 import torch
 from quantizers import fp8_blocks
@@ -11,6 +12,7 @@ from random_weights import random_quantized
 from latentserve.kernels.cache_rows import from_stored, to_stored
 from latentserve.kernels.formats import FP8
 from latentserve.kernels.hyper import HyperConnection
+from latentserve.kernels.kda import KdaInputs, KdaShape, KdaState, KdaWeights
 from latentserve.kernels.pools import Pools
 from latentserve.kernels.prefill import merge
 from latentserve.kernels.quantized import Quantized
@@ -20,6 +22,7 @@ from latentserve.kernels.types import (
     NO_SLOT,
     Activation,
     AttentionShape,
+    Capacity,
     Gating,
     IndexShape,
     PageTable,
@@ -391,6 +394,38 @@ def thresholds(kernels):
     assert found.tolist() == REFERENCE.threshold(merit, weights, mass).tolist()
 
 
+@mock.patch("latentserve.kernels.cuda.kda.LONG", 8)  # Triton's interpreter is slow, so chunks are short.
+def delta_attention(kernels, heads=2, width=20, long=22):
+    """With softplus decays, and then with bounded ones in a graph's buffers. The states begin as NaN."""
+    # For each sequence: its state, its first position and its tokens. A step may start inside the last one's drafts.
+    eager = [
+        [(0, 0, 1), (1, 0, long), (NO_SLOT, 0, 8)],
+        [(0, 1, 6), (1, long, 3), (NO_SLOT, 7, 1)],
+        [(1, long + 1, 1), (0, 7, 8)],
+        [(0, 15, 1)],
+    ]
+    recorded = [[(2, 0, 3), (NO_SLOT, 0, 1)], [(2, 2, 8), (NO_SLOT, 1, 0)]]
+    for lower_bound, fixed, steps in [(None, None, eager), (-5.0, Capacity(2, 0), recorded)]:
+        shape = KdaShape(heads, width, 4, 5, lower_bound, 1e-3)
+        bias = torch.linspace(-6, 6, heads * width).view(heads, width).flip(0)
+        same_weights = KdaWeights(torch.randn(heads, 4, 3 * width), torch.rand(heads) * 8, bias, torch.rand(width))
+        sizes = [(1, heads * width**2), (8, heads * (4 * width + 1)), (1, heads)]
+        same_state = KdaState(*(torch.full((3, *size), torch.nan) for size in sizes))
+        own_weights = KdaWeights(*on(kernels, *same_weights))
+        own_state = KdaState(*(each.to(kernels.device, copy=True) for each in same_state))
+        kda, reference = kernels.kda(shape, fixed), REFERENCE.kda(shape)
+        for step in steps:
+            table = page_table([(count, start + count) for _, start, count in step])
+            table = replace(table, states=torch.tensor([number for number, _, _ in step], dtype=torch.int32))
+            kda.plan(table)
+            reference.plan(table)
+            fused = values(kernels, int(table.query_starts[-1]), heads * (5 * width + 1))
+            parts = [each.split(heads * width, 1) for each in fused]
+            own, same = (KdaInputs(*each[:4], beta=each[5], gate=each[4]) for each in parts)
+            close(kernels, kda.run(own, own_weights, own_state), reference.run(same, same_weights, same_state), True)
+        assert torch.equal(own_state.matrix.isnan().cpu(), same_state.matrix.isnan())
+
+
 def draws(kernels):
     logits, keys = torch.randn(60, 5000) * 3, torch.randint(2**32, (60, 2))
     logits[:, ::3] = -math.inf
@@ -414,6 +449,7 @@ CHECKS = [
     pooled_sparse_attention,
     gated_pools,
     hyper_connections,
+    delta_attention,
     storing_in_fp8,
     fp8_layers_and_experts,
     rotating_and_storing,

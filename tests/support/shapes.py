@@ -33,6 +33,11 @@ V3 = V2 | {
 }  # fmt: skip
 INDEXED = {"model_type": "deepseek_v32", "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
 V32 = V3 | INDEXED
+KIMI_LINEAR = MLA | {
+    "model_type": "kimi_linear", "vocab_size": 163840, "num_hidden_layers": 2, "hidden_size": 2304, "q_lora_rank": None,
+    "layer_types": ["linear_attention", "full_attention"], "first_k_dense_replace": 2, "intermediate_size": 9216,
+    "num_attention_heads": 32, "num_key_value_heads": 32, "linear_num_heads": 32, "linear_head_dim": 128,
+}  # fmt: skip
 FP8 = {
     "quantization_config": {
         "quant_method": "fp8",

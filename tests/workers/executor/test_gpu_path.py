@@ -18,6 +18,7 @@ from latentserve.workers.protocol.startup import StartupError
 
 EVERYWHERE = {"attend", "merge", "norm", "activate", "rotate_and_store", "draw"}
 FOR_EXPERTS = {"pick", "sort_pairs", "grouped_matmul", "mix"}
+FOR_KDA = {"recur", "activate_rows", "solve_chunks", "carry_matrix", "gate_rows"}
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +40,7 @@ def test_every_kernel_compiles_within_shared_memory_and_none_after_the_warm_up(r
         assert ({"product", "add_splits"} <= {name for name, _ in found["kernels"]}) == ("v" in model)
         assert ("quantize_rows" in {name for name, _ in found["kernels"]}) == (arch == "90" and "fp8" in model)
         assert ({"score_keys", "select_keys"} <= {name for name, _ in found["kernels"]}) == ("v32" in model)
+        assert ({name for name, _ in found["kernels"]} >= FOR_KDA) == (model == "hybrid")
         assert [kernel for kernel in found["kernels"] if kernel[1] > found["limit"]] == [], model
         assert found["late"] == [], model
 

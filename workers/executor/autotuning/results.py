@@ -18,7 +18,7 @@ from latentserve.kernels import fast_paths
 from latentserve.kernels.folders import cache_folder
 
 MOST_DEATHS = 2  # A single death may be just a Ctrl-C during a long build.
-LIBRARIES = ("torch", "triton", "flashinfer-python")
+LIBRARIES = ("torch", "triton", "flashinfer-python", "fla-core")
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,9 @@
 
 A running sequence holds one state, which it overwrites as it goes. A snapshot is a state that has been put aside under
 the hash of the tokens that led to it. A prefix can be reused only up to a snapshot.
+
+Each turn of a conversation leaves several snapshots, and only one of them matters much. The others are spare: a later
+one has superseded them, or they add only a short reply to it. Plain LRU would let them push out other conversations.
 """
 
 from collections.abc import Iterator
@@ -16,12 +19,14 @@ MIN_GAIN = 32  # A snapshot must save this many tokens more than the one before 
 # leaves out at least this many.
 PROMPT_TAIL = 8
 RAGGED_PAGES = 4  # A snapshot inside a page is looked for in this many of a prefix's last pages.
+SPARE_SHARE = 0.25  # Of the snapshots beyond two for each running sequence, spare ones may keep this share.
 
 
 class SnapshotManager(PagedManager):
     def __init__(self, pool: PagePool, states: PagePool, context: int, max_tokens: int, window: int | None) -> None:
         super().__init__(pool, context, max_tokens, window)
         self.states = states
+        self.is_spare: dict[bytes, bool] = {}  # It is False for good once a second prompt has gone on from there.
 
     def match_prefix(self, sequence: PagedSequence) -> PrefixHit | None:
         """Find the last position that has both its pages and a snapshot. Edited rows have no snapshot."""
@@ -50,12 +55,14 @@ class SnapshotManager(PagedManager):
 
     def allocate(self, sequence: PagedSequence, hit: PrefixHit) -> None:
         cached = self.cached_pages(sequence)
-        for page in reversed(cached):  # It computes some of these again, but later prompts find its pages through them.
-            self.pool.touch(page)
+        self._touch_pages(cached)
         super().allocate(sequence, hit)
         if hit.snapshot is not None:
             self.states.touch(hit.snapshot)
-        sequence.state = self.states.allocate()
+            prefix = self.states.hashes[hit.snapshot]
+            if hit.ragged is None and prefix in self.is_spare:
+                self.is_spare[prefix] = False
+        sequence.state = self._new_state()
         if self.states.prefix_caching:
             sequence.stops = stops_of(sequence, parting=len(cached) * PAGE_SIZE)
 
@@ -64,7 +71,9 @@ class SnapshotManager(PagedManager):
         prefix = sequence.chain.ending_at(sequence.stops.pop())
         if prefix in self.states.index or not self.states.free:
             return []
-        snapshot = self.states.allocate()
+        for earlier in self._snapshots_of(sequence).values():
+            self.is_spare.setdefault(earlier, True)
+        snapshot = self._new_state()
         self.states.publish(prefix, snapshot)
         self.states.release([snapshot])
         return [(sequence.state, snapshot)]
@@ -77,7 +86,11 @@ class SnapshotManager(PagedManager):
             self.states.release([sequence.state])
         sequence.state = NO_SLOT
         sequence.stops = []
+        hashes = sequence.chain.whole(0, sequence.published_pages)
+        sequence.published_pages = sequence.skipped_pages
+        self.commit(sequence)  # A page that it computed again takes the place of an original that has been evicted.
         super().free(sequence)
+        self._touch_pages(self.pool.find(hashes))
 
     def _publish_state(self, sequence: PagedSequence) -> None:
         prefix = sequence.chain.ending_at(sequence.planned)
@@ -85,6 +98,30 @@ class SnapshotManager(PagedManager):
         self.states.publish(prefix, sequence.state, spills=not is_ragged)  # The spill is searched by whole pages.
         if is_ragged:
             self.pool.publish(prefix, sequence.pages[sequence.planned // PAGE_SIZE], spills=False)
+        earlier = self._snapshots_of(sequence)
+        if last := max(earlier, default=0):  # The next turn needs this one, if its history drops the reasoning.
+            self.states.touch(self.states.index[earlier[last]])
+        if 2 * last > sequence.planned:
+            self.is_spare.setdefault(prefix, True)
+
+    def _snapshots_of(self, sequence: PagedSequence) -> dict[int, bytes]:
+        """Return the snapshots at the page boundaries that the sequence has passed, by position."""
+        hashes = sequence.chain.whole(0, (sequence.planned - 1) // PAGE_SIZE)
+        return {count * PAGE_SIZE: each for count, each in enumerate(hashes, 1) if each in self.states.index}
+
+    def _new_state(self) -> int:
+        states = self.states
+        self.is_spare = {prefix: is_spare for prefix, is_spare in self.is_spare.items() if prefix in states.index}
+        spares = [state for state in states.evictable if self.is_spare.get(states.hashes[state])]
+        surplus = max(0, len(states.evictable) - 2 * len(self.running))
+        if not states.empty and len(spares) > SPARE_SHARE * surplus:
+            states.evictable.move_to_end(spares[0], last=False)
+        return states.allocate()
+
+    def _touch_pages(self, pages: list[int]) -> None:
+        """A sequence has its own copies of the pages that it computes again, but prompts find the originals."""
+        for page in reversed(pages):
+            self.pool.touch(page)
 
 
 def snapshot_places(pages: int, limit: int) -> Iterator[int]:

@@ -462,9 +462,9 @@ def test_a_hit_starts_from_the_state_of_its_own_tokens_and_no_state_leaks(lookah
     assert min(hits, 4 * ragged, 10 * preemptions) > 30
 
 
-def cached_with_snapshots(*rounds):
+def cached_with_snapshots(*rounds, states=32):
     """Run each round's prompts together, and return how many tokens each one reused."""
-    machine = Machine(scheduler := Scheduler([PagePool(400)], 1000, 8, 2000, state_pools=[PagePool(32)]), 0)
+    machine = Machine(scheduler := Scheduler([PagePool(400)], 1000, 8, 2000, state_pools=[PagePool(states)]), 0)
     sequences = []
     for prompts in rounds:
         for prompt in prompts:
@@ -487,3 +487,9 @@ def test_choices_that_arrive_together_wait_for_the_first_one_s_snapshot():
 def test_prompts_that_part_get_a_snapshot_where_they_part():
     prompts = [[*range(1, 201), *[end] * 100] for end in (1, 2, 3, 4)]
     assert cached_with_snapshots(prompts) == [0, 0, 192, 192]
+
+
+def test_the_turns_of_a_busy_conversation_do_not_push_out_the_snapshot_of_a_quiet_one():
+    quiet, busy = [1] * 100, [[[2] * length] for length in range(100, 900, 50)]
+    cached = cached_with_snapshots([quiet], *busy, [[*quiet, 3]], states=6)
+    assert cached[2:-1] == list(range(100, 850, 50)) and cached[-1] == 80

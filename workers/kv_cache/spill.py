@@ -9,6 +9,7 @@ import re
 import secrets
 import time
 from collections import OrderedDict
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -28,17 +29,25 @@ STORED_NAMES = {"kv": "rows"}  # In a file, any other buffer has its own name.
 log = logging.getLogger(__name__)
 
 
+@dataclass(slots=True)
+class Room:
+    """The bytes that may be written to a folder before its next scan. Pages and snapshots draw on the same ones."""
+
+    left: int = 0
+
+
 def open_spills(folder: Path, cap: int, weights: str, specs: dict[Store, CacheSpec]) -> dict[Store, "Spill"]:
-    spills = {Store.PAGES: Spill(folder, cap, weights, specs[Store.PAGES])}
+    room = Room()
+    spills = {Store.PAGES: Spill(folder, cap, room, weights, specs[Store.PAGES])}
     if specs[Store.STATES].buffers:  # A snapshot depends on how the pages before it were rounded.
-        spills[Store.STATES] = Spill(folder, cap, spills[Store.PAGES].identity.decode(), specs[Store.STATES])
+        spills[Store.STATES] = Spill(folder, cap, room, spills[Store.PAGES].identity.decode(), specs[Store.STATES])
     return spills
 
 
 class Spill:
     """A `KvConnector` that keeps pages in a folder. With a spec of fixed states, it keeps their snapshots."""
 
-    def __init__(self, folder: Path, cap: int, weights: str, spec: CacheSpec) -> None:
+    def __init__(self, folder: Path, cap: int, room: Room, weights: str, spec: CacheSpec) -> None:
         self.folder = folder
         self.cap = cap
         self.spec = spec
@@ -46,7 +55,7 @@ class Spill:
         if any(buffer.dtype != spec.dtype for buffer in spec.buffers.values()):
             layouts += f" from {spec.dtype}"
         self.identity = f"{VERSION} {weights} {layouts}".encode()
-        self.room = 0  # The bytes that may be written before the next scan.
+        self.room = room
         self.failing = False
         file_bytes = len(self._encode(b"", torch.zeros(spec.page_bytes, dtype=torch.uint8)))
         self.headroom = max(file_bytes, int(cap * SLACK))  # The bytes that a scan frees.
@@ -90,16 +99,16 @@ class Spill:
         temporary = Path(f"{self._path(page_hash)}.{secrets.token_hex(4)}")
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)  # The folder may be deleted at any time.
-            if self.room < len(data) <= self.cap:
+            if self.room.left < len(data) <= self.cap:
                 self._evict(self.headroom)
-            if len(data) <= self.room:
+            if len(data) <= self.room.left:
                 with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                     file.write(data)
                 temporary.replace(self._path(page_hash))
                 used = self.lost.pop(page_hash, time.time_ns())  # A lost page keeps its prefix's time of use.
                 self._touch(page_hash, used)
                 self._remember(page_hash)
-                self.room -= len(data)
+                self.room.left -= len(data)
                 self.failing = False
         except OSError as error:
             if not self.failing:
@@ -150,7 +159,7 @@ class Spill:
                 break
             Path(path).unlink(missing_ok=True)
             excess -= size
-        self.room = room
+        self.room.left = room
 
     def _path(self, page_hash: bytes) -> Path:
         return self.folder / f"{hashlib.blake2b(self.identity + page_hash, digest_size=20).hexdigest()}.page"

@@ -4,7 +4,7 @@ Planning may run a step ahead of committing. A sequence's next input is then a t
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -74,6 +74,7 @@ class Scheduler:
         self.steps_in_flight = 0
         self.preemptions = 0
         self.tier: Tier | None = None
+        self.before_release: Callable[[Sequence], None] = lambda _: None  # The sequence still has its pages and state.
 
     @property
     def depth(self) -> int:
@@ -303,6 +304,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.managers[sequence.rank].commit(sequence)
+        self.before_release(sequence)
         if self.tier:
             self.tier.retire(sequence)
         self.managers[sequence.rank].free(sequence)

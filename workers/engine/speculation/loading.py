@@ -101,4 +101,6 @@ def open_speculator(scheduler: Scheduler, stage: LocalExecutor, options: Options
     if isinstance(stage.runner, SpeculativeRunner):
         kind = MtpDrafter if options.speculate == "mtp" else Drafter
         drafter = kind(stage.runner.drafter, stage, scheduler.pools)
+    if isinstance(drafter, MtpDrafter) and scheduler.state_pools:
+        scheduler.before_release = drafter.complete
     return Speculator(scheduler, drafter, min(options.decode_rows, options.step_tokens))

@@ -44,6 +44,11 @@ class MtpDrafter(Drafter):
             progress.states += range(state, state + chunk.length)
             state += count
 
+    def complete(self, sequence: Sequence) -> None:
+        """Compute the deferred rows of a sequence that is about to leave a snapshot, since a hit starts after them."""
+        while missing := self._missing(sequence):
+            self._store([self._take(sequence, min(missing, self.runner.max_tokens))])
+
     def _progress(self, sequence: Sequence) -> Progress | None:
         progress = self.progress.get(sequence)
         return progress if progress and progress.pages is sequence.pages else None

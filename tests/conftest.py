@@ -96,7 +96,10 @@ def predicting(tmp_path_factory):
 
     @functools.cache
     def write(name):
-        return speculating.write_predicting(name, tmp_path_factory.mktemp(f"{name}-mtp"), tiny.PUBLISHED.get(name))
+        folder = tmp_path_factory.mktemp(f"{name}-mtp")
+        if name == "glm5-next":
+            return speculating.write_predicting_hybrid(folder)
+        return speculating.write_predicting(name, folder, tiny.PUBLISHED.get(name))
 
     return write
 

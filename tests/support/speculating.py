@@ -18,16 +18,36 @@ def write_predicting(name, folder, changes=None, **sizes):
     if kinds := tiny.CONFIGS[name][1].get("indexer_types"):
         longer["indexer_types"] = [*kinds, "full"]
     tiny.random_model(name, **longer | sizes).save_pretrained(folder / "plain")
-    tensors = load_file(folder / "plain/model.safetensors")
-    tensors |= {key: each * QUIET for key, each in tensors.items() if "o_proj" in key or "down_proj" in key}
-    hidden = len(tensors["model.norm.weight"])
-    added = {norm: 1 + torch.randn(hidden) / 10 for norm in ("enorm", "hnorm")}
-    added["shared_head.norm"] = tensors["model.norm.weight"] + torch.randn(hidden) / 10
-    added["eh_proj"] = torch.eye(hidden, 2 * hidden) + torch.randn(hidden, 2 * hidden) * hidden**-0.5 / 8
-    as_mtp_layer(folder / "plain", tensors, added)
+    tensors = quietened(load_file(folder / "plain/model.safetensors"))
+    as_mtp_layer(folder / "plain", tensors, mtp_weights(tensors["model.norm.weight"]))
     publish(folder / "plain", folder, changes or {}, keep_source=False)
     tiny.byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def write_predicting_hybrid(folder):
+    """GLM-5.3-Flash, with a copy of its first sparse layer as the MTP layer. That has a fixed state of its own."""
+    tensors = quietened(load_file(tiny.write("glm5-next", folder) / "model.safetensors"))
+    sparse = {key: each for key, each in tensors.items() if ".layers.1." in key and "hc" not in key}
+    tensors |= {key.replace(".layers.1.", ".layers.4."): each.clone() for key, each in sparse.items()}
+    added = mtp_weights(tensors["model.language_model.norm.weight"])
+    tensors |= {f"model.language_model.layers.4.{name}.weight": each for name, each in added.items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    tiny.configure(folder, text_config=text | {"num_nextn_predict_layers": 1})
+    return folder
+
+
+def quietened(tensors):
+    return tensors | {key: each * QUIET for key, each in tensors.items() if "o_proj" in key or "down_proj" in key}
+
+
+def mtp_weights(final_norm):
+    hidden = len(final_norm)
+    added = {norm: 1 + torch.randn(hidden) / 10 for norm in ("enorm", "hnorm")}
+    added["shared_head.norm"] = final_norm + torch.randn(hidden) / 10
+    added["eh_proj"] = torch.eye(hidden, 2 * hidden) + torch.randn(hidden, 2 * hidden) * hidden**-0.5 / 8
+    return added
 
 
 def as_mtp_layer(folder, tensors, added):

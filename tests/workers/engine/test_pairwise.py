@@ -30,8 +30,8 @@ from latentserve.workers.protocol.startup import Options, StartupError
 
 pytestmark = pytest.mark.usefixtures("dequantize_once")
 
-# Latent attention with experts, the same made sparse, and grouped queries with a sliding window.
-MODELS = {"v3": set(), "glm5": {SPARSE}, "mistral": {GROUPED_QUERY, NO_EXPERTS}}
+# Latent attention with experts, the same made sparse, a hybrid, and grouped queries with a sliding window.
+MODELS = {"v3": set(), "glm5": {SPARSE}, "glm5-next": {SPARSE}, "mistral": {GROUPED_QUERY, NO_EXPERTS}}
 # The plain path has the first value of each. Those that are fields of `Options` are passed on.
 SETTINGS = {
     "model": list(MODELS),
@@ -167,7 +167,7 @@ def replies_of(engine, case, submits):
 def checkpoint(checkpoint, predicting, tmp_path_factory):
     """Here v3's heads fill whole blocks of int4, so that two ranks can share them out. glm5's stay on one."""
     v3 = write_predicting("v3", tmp_path_factory.mktemp("v3"), v_head_dim=32)
-    return {"v3": v3, "glm5": predicting("glm5"), "mistral": checkpoint("mistral")}.get
+    return lambda name: v3 if name == "v3" else checkpoint(name) if name == "mistral" else predicting(name)
 
 
 @pytest.fixture(scope="module")

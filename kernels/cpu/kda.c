@@ -126,7 +126,8 @@ INLINE void write_matrix(const float *from, float *to, const i64 width, const fl
 INLINE void write_output(const Head *head, i64 position, const i64 width, float *read, float overlap,
                          const float *correction) {
     const Job *job = head->job;
-    EACH_VECTOR(i, width) store(read + i, load(read + i, width - i) + overlap * load(correction + i, width - i), width - i);
+    EACH_VECTOR(i, width)
+        store(read + i, load(read + i, width - i) + overlap * load(correction + i, width - i), width - i);
     float scale = 1 / sqrtf(dot(read, read, width) / width + job->epsilon);
     const float *gate = input(head, GATE, position, width);
     float *out = job->out + ((head->first + position - head->start) * job->heads + head->head) * width;
@@ -187,7 +188,8 @@ INLINE void run_head(const Job *job, i64 sequence, i64 number, const i64 width) 
     }
     if (state < 0 || start == 0) {
         memset(matrix, 0, sizeof spare);
-        for (i64 row = 0; row < ring_rows; row++) memset(head.ring + row * head.ring_stride, 0, ring_width * sizeof(float));
+        for (i64 row = 0; row < ring_rows; row++)
+            memset(head.ring + row * head.ring_stride, 0, ring_width * sizeof(float));
         *folded = 0;
     }
 

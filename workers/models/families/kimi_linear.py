@@ -19,7 +19,6 @@ def spec(config: Any) -> ModelSpec:
     for name, supported in FIXED.items():
         if (stated := getattr(config, name, supported)) != supported:
             raise StartupError(f"config.json sets {name} to {stated!r}; only {supported!r} is supported.")
-    config.n_routed_experts = config.num_local_experts
     mixers = blocks.hybrid(config, blocks.kda(config), blocks.mla(config, rotates=False))
     return blocks.decoder(config, mixers, blocks.mixture(config))
 

@@ -8,6 +8,7 @@ import score_on_ranks
 import tiny
 import torch
 from engines import generate, open_rank
+from groups import open_group
 from published import publish_as_moonshot
 
 from latentserve.kernels.cpu.backend import CpuKernels
@@ -36,6 +37,24 @@ def test_each_layout_of_the_checkpoint_gives_transformers_logits(layout, tmp_pat
         publish_as_moonshot(tmp_path)
     found = score_on_ranks.score(open_rank(tmp_path, cache_tokens=256), score_on_ranks.SCHEDULES["decode"])
     torch.testing.assert_close(found, score_on_ranks.logits_of(model), atol=1e-3, rtol=0)
+
+
+def logits_on(ranks, folder, **options):
+    with open_group(folder, ranks, cache_tokens=256, max_num_seqs=2, max_num_batched_tokens=256, **options) as group:
+        return score_on_ranks.score(group[0], score_on_ranks.SCHEDULES["chunked"])
+
+
+def test_a_rank_may_have_heads_of_latent_attention_and_none_of_kda(tmp_path):
+    folder = tiny.write("kimi-linear", tmp_path, linear_num_heads=2, linear_conv_kernel_dim=3)
+    expected = score_on_ranks.logits_of(tiny.oracle(folder))
+    torch.testing.assert_close(logits_on(3, folder), expected, atol=1e-3, rtol=0)
+
+
+def test_quantized_as_it_loads_it_stays_near_transformers_and_is_the_same_on_two_ranks(tmp_path):
+    folder = tiny.write("kimi-linear", tmp_path, hidden_size=128, linear_head_dim=128, linear_num_heads=3)
+    alone, split = (logits_on(ranks, folder, quantization="int8", kernels="reference") for ranks in (1, 2))
+    torch.testing.assert_close(split, alone, atol=1e-3, rtol=0)
+    assert 1e-3 < (alone - score_on_ranks.logits_of(tiny.oracle(folder))).abs().median() < 0.05
 
 
 def test_a_file_from_llama_cpp_s_converter_gives_llama_cpp_s_greedy_tokens():

@@ -61,7 +61,7 @@ KIMI_PATTERN = rf"\p{{Han}}+|{KIMI_WORDS}|{DIGITS}|{SYMBOLS}[\r\n]*|{SPACES}"
 TEKKEN = Splitting((f"{cased_words()}|{AFTER_CASED_WORDS}",), whole_words=True, adds_start=True)
 
 SPLITTINGS = {
-    "bailingmoe2": QWEN2,
+    "bailingmoe2": Splitting(QWEN2.patterns),
     "default": Splitting((r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}")),
     "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_CJK, DIGIT)),
     "deepseek-llm": Splitting((r"[\r\n]", rf"\s?[{CASED}]+", DEEPSEEK_PUNCTUATION, r"\s+$", DEEPSEEK_CJK, DIGIT)),

@@ -41,7 +41,7 @@ def test_the_c_kernels_keep_every_value_in_the_bytes_that_plan_says(name):
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="There is no AVX2 here.")
-@pytest.mark.parametrize("name", ["IQ1_M", "IQ3_S"])
+@pytest.mark.parametrize("name", TELLING)
 def test_products_are_exact_without_byte_permutes(name, tmp_path):
     run_alone(["cc", "-march=haswell"], [], lattice_format(name), tmp_path)
 

@@ -26,6 +26,7 @@ INLINE i64 code_words(i64 chunks) { return signs_start(chunks) + 2 * !SHARED_SIG
 // `read_entries` sets entries[half][b] to the entries whose indices are in byte b of each lane. It may leave anything
 // outside ENTRY_BITS.
 #if LANES == 16 && defined(__AVX512VBMI__)
+#define PERMUTES
 #include <immintrin.h>
 
 // One permute looks up 64 keys among 128 bytes. So entries are folded to two bytes, and the tables are read in parts.
@@ -75,34 +76,57 @@ INLINE void read_entries(const uvec low[2], const uvec high[2], uvec entries[2][
 #define ENTRY(word) word,
 static const uint32_t entry_words[] = {CODEBOOK};
 
-// Scalar loads are faster than most processors' gathers. `volatile` keeps the compiler from making vectors of them.
-INLINE void read_entries(const uvec low[2], const uvec high[2], uvec entries[2][4]) {
-    volatile union { uvec whole; uint16_t each[LANES][2]; } indices[2][2];
-    volatile union { uvec whole; uint32_t each[LANES]; } found[2][4];
+// The indices in a word's even bytes and in its odd ones. Without `volatile`, the compiler would extract each from a
+// vector, which is far slower than loading it.
+typedef volatile union { uvec whole; uint16_t each[LANES][2]; } Indices[2][2];
+
+INLINE void join_indices(const uvec low[2], const uvec high[2], Indices indices) {
     UNROLL for (int half = 0; half < 2; half++) {
         uvec above = high[half] & ((1 << (INDEX_BITS - 8)) - 1) * EACH_BYTE;
         indices[half][0].whole = (low[half] & 0x00ff00ff) | (above << 8 & 0xff00ff00);
         indices[half][1].whole = (low[half] >> 8 & 0x00ff00ff) | (above & 0xff00ff00);
     }
+}
+
+// A load for each lane is faster than most processors' gathers. An index of 8 bits needs no joining.
+INLINE void read_entries(const uvec low[2], Indices indices, uvec entries[2][4]) {
     UNROLL for (int half = 0; half < 2; half++)
-        UNROLL for (int b = 0; b < 4; b++)
+        UNROLL for (int b = 0; b < 4; b++) {
+            const volatile uint8_t *bytes = (const uint8_t *)(low + half);
+            uvec found = {0};
             UNROLL for (int lane = 0; lane < LANES; lane++)
-                found[half][b].each[lane] = entry_words[indices[half][b % 2].each[lane][b / 2]];
-    UNROLL for (int half = 0; half < 2; half++)
-        UNROLL for (int b = 0; b < 4; b++) entries[half][b] = found[half][b].whole;
+                found[lane] = entry_words[INDEX_BITS == 8 ? bytes[4 * lane + b] : indices[half][b % 2].each[lane][b / 2]];
+            entries[half][b] = found;
+        }
 }
 #endif
 
+INLINE void read_high(const uvec *stored, uint64_t word, uvec high[2]) {
+    UNROLL for (int half = 0; half < 2; half++)
+        high[half] = HIGH_BITS ? stored[word * HIGH_BITS / 8 * 2 + half] >> word * HIGH_BITS % 8 : (uvec){0};
+}
+
 INLINE void decode_keys(const uvec *restrict stored, i64 chunks, uvec (*restrict codes)[2][4]) {
     const uvec *low = stored + high_words(chunks), *signs = stored + signs_start(chunks);
+    uvec high[2], entries[2][4];
+#ifndef PERMUTES
+    // A part of a vector is slow to load just after the vector was stored, so a whole slab's indices are joined first.
+    Indices indices[SLAB / CHUNK * KEY_WORDS];
+    for (uint64_t word = 0; INDEX_BITS > 8 && word < chunks * KEY_WORDS; word++) {
+        read_high(stored, word, high);
+        join_indices(low + 2 * word, high, indices[word]);
+    }
+#endif
     for (uint64_t word = 0; word < chunks * KEY_WORDS; word++) {
         // The multiplication's own prefetches pause while a slab is decoded.
         UNROLL for (int line = 0; line < WORD_LINES; line++)
             __builtin_prefetch((const char *)stored + DECODE_LEAD + (word * WORD_LINES + line) * 64, 0, 2);
-        uvec high[2] = {0}, entries[2][4];
-        UNROLL for (int half = 0; half < 2 && HIGH_BITS; half++)
-            high[half] = stored[word * HIGH_BITS / 8 * 2 + half] >> word * HIGH_BITS % 8;
+        read_high(stored, word, high);
+#ifdef PERMUTES
         read_entries(low + 2 * word, high, entries);
+#else
+        read_entries(low + 2 * word, indices[word], entries);
+#endif
         UNROLL for (int half = 0; half < 2; half++)
             UNROLL for (int i = 0; i < WIDTH / 2; i++) {
                 const uvec *own = entries[half] + i * KEY_WORDS;

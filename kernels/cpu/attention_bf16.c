@@ -103,8 +103,6 @@ INLINE vec power_of_two(vec x) {
     return _mm512_scalef_ps(1 + f * (0.69315136f + f * (0.24016415f + f * (0.05580045f + f * (0.00901669f + f * 0.00186718f)))), x);
 }
 
-INLINE vec rounded(vec x) { return (vec)(((uvec)x + 0x8000) & 0xffff0000u); }
-
 // Return the nearest bf16 numbers as pairs, and leave behind what they miss.
 INLINE vec take_pairs(vec *even, vec *odd) {
     vec low = rounded(*even), high = rounded(*odd);

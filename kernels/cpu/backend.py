@@ -1,7 +1,7 @@
 """The kernel interface over the C kernels, with float32 activations and sums.
 
-Except in float32, a matmul rounds its activations: to 8 bits for quantized weights, and to bf16 for bf16 and FP8
-weights if the processor multiplies bf16.
+Except in float32, a matmul rounds its activations: to 8 bits for quantized weights, and to bf16 for FP8 weights
+if the processor multiplies bf16.
 """
 
 import weakref

@@ -10,14 +10,11 @@
 // Each lane's sum gains the dot product of its two pairs.
 INLINE vec dot_pairs(vec sums, uvec a, uvec b) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
 
+// The nearest bf16 numbers, as float32.
+INLINE vec rounded(vec x) { return (vec)(((uvec)x + 0x8000) & 0xffff0000u); }
+
 // Round 32 numbers and keep their order, so that neighbours share a lane.
 INLINE uvec to_bf16(vec first, vec second) { return (uvec)_mm512_cvtne2ps_pbh(second, first); }
-
-// Round 32 numbers, so that lane i holds low[i] and high[i].
-INLINE uvec to_bf16_pairs(vec low, vec high) {
-    const uvec lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return (uvec)_mm512_permutexvar_epi16((__m512i)(lane | (lane + LANES) << 16), (__m512i)to_bf16(low, high));
-}
 #else
 #define BF16_DOT 0
 #endif

@@ -5,6 +5,8 @@
 #include "narrow.h"
 #include "pairs.h"
 
+#define RUN 16  // The inputs of a narrow panel that a decode unpacks at a time.
+
 static i64 float32_bytes(i64 inputs) { return inputs * PANEL * 4; }
 static i64 bf16_bytes(i64 inputs) { return padded(inputs) * PANEL * 2; }
 
@@ -40,6 +42,12 @@ static void multiply_fp8(const void *panel, i64 inputs, const void *const *x, i6
 
 // Inlined, this would leave too few registers for the rows' addresses.
 __attribute__((noinline)) static void multiply_tile(const Slab *slab, const void *const *x, i64 rows, vec (*sums)[2], Ahead ahead) {
+#if BF16_DOT
+    if (slab->scales) {
+        WITH_COUNT(rows, tile_scaled_pairs(count, *slab, x, sums, ahead));
+        return;
+    }
+#endif
     WITH_COUNT(rows, tile_pairs(count, *slab, x, sums, ahead));
 }
 
@@ -55,16 +63,16 @@ static void multiply_slab(const Slab *slab, const void *const *x, i64 rows, vec 
     EACH_TILE(rows) multiply_tile(slab, x + row, size, sums + row, ahead), ahead.start += slab->depth * ahead.pace;
 }
 
-// A decode unpacks a chunk at a time, so that the processor can do that while it multiplies the last one.
+// A decode unpacks a run at a time, so that the processor can do that while it multiplies the last one.
 INLINE void tile_narrow(const int rows, const void *panel, i64 inputs, const void *const *x, vec (*out)[2], i64 lead) {
-    _Alignas(64) svec unpacked[CHUNK];
+    _Alignas(64) svec unpacked[RUN];
     vec sums[TILE][2];
     EACH_SUM(rows) sums[row][half] = splat(0);
     const uint32_t *outliers = narrow_outliers(panel, inputs);
-    for (i64 first = 0; first < inputs; first += CHUNK) {
+    for (i64 first = 0; first < inputs; first += RUN) {
         Ahead ahead = {(const char *)panel + first * PANEL * 3 / 2 + lead, PANEL};
-        outliers = unpack_narrow(panel, first, CHUNK, outliers, unpacked, &ahead);
-        tile_pairs(rows, (Slab){(const uvec *)unpacked, NULL, first, CHUNK}, x, sums, ahead);
+        outliers = unpack_narrow(panel, first, RUN, outliers, unpacked, &ahead);
+        tile_pairs(rows, (Slab){(const uvec *)unpacked, NULL, first, RUN}, x, sums, ahead);
     }
     EACH_SUM(rows) out[row][half] = sums[row][half];
 }
@@ -101,25 +109,27 @@ INLINE void multiply_pairs(const int format, const void *panel, i64 inputs, cons
     if (amx) amx_release();
 }
 
-#define PAIRS_MULTIPLY(name, format) \
-    static void name(const void *panel, i64 inputs, const void *const *x, i64 rows, vec (*sums)[2], const Tuning *tuning) { \
+#define DEFINE_PAIRS(name, format) \
+    static i64 rounded_bytes_##name(i64 inputs) { return activation_bytes(terms_for(format), inputs); } \
+    static void round_##name(const float *x, i64 inputs, void *out) { round_activations(terms_for(format), x, inputs, out); } \
+    static void multiply_##name(const void *panel, i64 inputs, const void *const *x, i64 rows, vec (*sums)[2], const Tuning *tuning) { \
         multiply_pairs(format, panel, inputs, x, rows, sums, tuning); \
     }
-#define PAIRS_CODEC(bytes, name) {.panel_bytes = bytes, .rounded_bytes = activation_bytes, .round = round_activations, .multiply = name}
+#define PAIRS_CODEC(bytes, name) {.panel_bytes = bytes, .rounded_bytes = rounded_bytes_##name, .round = round_##name, .multiply = multiply_##name}
 
-PAIRS_MULTIPLY(multiply_bf16, BF16)
-PAIRS_MULTIPLY(multiply_narrow, NARROW)
+DEFINE_PAIRS(bf16, BF16)
+DEFINE_PAIRS(narrow, NARROW)
 #if BF16_DOT
-PAIRS_MULTIPLY(multiply_fp8_as_bf16, FP8)
+DEFINE_PAIRS(fp8_as_bf16, FP8)
 #endif
 
 const Codec float_codecs[] = {
     [FLOAT32] = {.panel_bytes = float32_bytes, .multiply = multiply_float32},
     [FP8] = {.panel_bytes = fp8_bytes, .multiply = multiply_fp8},
-    [BF16] = PAIRS_CODEC(bf16_bytes, multiply_bf16),
-    [NARROW] = PAIRS_CODEC(narrow_bytes, multiply_narrow),
+    [BF16] = PAIRS_CODEC(bf16_bytes, bf16),
+    [NARROW] = PAIRS_CODEC(narrow_bytes, narrow),
 #if BF16_DOT
-    [FP8_AS_BF16] = PAIRS_CODEC(fp8_bytes, multiply_fp8_as_bf16),
+    [FP8_AS_BF16] = PAIRS_CODEC(fp8_bytes, fp8_as_bf16),
 #else
     [FP8_AS_BF16] = {.panel_bytes = fp8_bytes, .multiply = multiply_fp8},
 #endif

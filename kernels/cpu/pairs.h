@@ -9,73 +9,86 @@
 #define EACH_SUM(rows) \
     _Pragma("GCC unroll 8") for (int row = 0; row < rows; row++) _Pragma("GCC unroll 2") for (int half = 0; half < 2; half++)
 
-// `scales`, unless it is NULL, has a factor for each column.
+// `scales` has a factor for each column of FP8 weights, and is NULL for bf16 weights.
 typedef struct { const uvec *pairs; const vec *scales; i64 first, depth; } Slab;
 
-// Activations are rounded to bf16 only where that makes the matmul faster.
+// Each activation is the sum of so many bf16 terms, which follow each other a chunk at a time. With none, it stays a
+// float32. One term loses far less than FP8 weights have. Unquantized weights need two, which only AMX gains from.
+INLINE int terms_for(const int format) { return format == FP8 ? 1 : 2 * amx_permitted(); }
+
+INLINE i64 padded(i64 inputs) { return CEIL(inputs, CHUNK) * CHUNK; }
+INLINE i64 bytes_of(const int terms, i64 inputs) { return inputs * (terms == 1 ? 2 : 4); }
+
+// An odd number of cache lines keeps the rows of a tile in different sets of the cache.
+INLINE i64 activation_bytes(const int terms, i64 inputs) { return bytes_of(terms, padded(inputs)) | 64; }
+
+INLINE void round_chunk(const int terms, const vec *x, uvec *out) {
+    if (!terms) memcpy(out, x, CHUNK * sizeof(float));
 #if BF16_DOT
-typedef uint16_t Activation;
-INLINE void round_chunk(const vec *x, Activation *rounded) { *(uvec *)rounded = to_bf16(x[0], x[1]); }
-INLINE vec add_pair(vec sums, uvec weights, const Activation *x) {
-    uint32_t pair;
-    memcpy(&pair, x, sizeof(pair));
-    return dot_pairs(sums, weights, pair - (uvec){0});
+    if (terms == 1) out[0] = to_bf16(x[0], x[1]);
+    if (terms == 2) {
+        vec first = rounded(x[0]), second = rounded(x[1]);
+        out[0] = to_bf16(first, second), out[1] = to_bf16(x[0] - first, x[1] - second);
+    }
+#endif
 }
-#else
-typedef float Activation;
-INLINE void round_chunk(const vec *x, Activation *rounded) { memcpy(rounded, x, CHUNK * sizeof(float)); }
-INLINE vec add_pair(vec sums, uvec weights, const Activation *x) {
-    sums += (vec)(weights << 16) * x[0];
-    return sums + (vec)(weights & 0xffff0000u) * x[1];
+
+INLINE void round_activations(const int terms, const float *x, i64 inputs, char *out) {
+    for (; inputs >= CHUNK; inputs -= CHUNK, x += CHUNK, out += bytes_of(terms, CHUNK)) round_chunk(terms, (const vec *)x, (uvec *)out);
+    float rest[CHUNK] = {0};
+    if (inputs) round_chunk(terms, memcpy(rest, x, inputs * sizeof(float)), (uvec *)out);
+}
+
+// sums[row] += x[row] times a slab of bf16 weights, in float32. Where the slabs end makes no difference to the result.
+INLINE void tile_pairs(const int rows, Slab slab, const void *const *x, vec (*restrict sums)[2], Ahead ahead) {
+    vec dots[TILE][2];
+    EACH_SUM(rows) dots[row][half] = sums[row][half];
+#pragma GCC unroll 1
+    for (i64 k = slab.first; k < slab.first + slab.depth; k += 2, slab.pairs += 2) {
+        prefetch_next(&ahead);
+        EACH_SUM(rows) dots[row][half] += (vec)(slab.pairs[half] << 16) * ((const float *)x[row])[k];
+        prefetch_next(&ahead);
+        EACH_SUM(rows) dots[row][half] += (vec)(slab.pairs[half] & 0xffff0000u) * ((const float *)x[row])[k + 1];
+    }
+    EACH_SUM(rows) sums[row][half] = dots[row][half];
+}
+
+#if BF16_DOT
+// The same for a block of FP8 weights, and activations of one term.
+INLINE void tile_scaled_pairs(const int rows, Slab slab, const void *const *x, vec (*restrict sums)[2], Ahead ahead) {
+    vec dots[TILE][2];
+    EACH_SUM(rows) dots[row][half] = splat(0);
+    for (i64 pair = slab.first / 2; pair < (slab.first + slab.depth) / 2; pair++, slab.pairs += 2) {
+        prefetch_next(&ahead), prefetch_next(&ahead);
+        EACH_SUM(rows) dots[row][half] = dot_pairs(dots[row][half], slab.pairs[half], ((const uint32_t *)x[row])[pair] - (uvec){0});
+    }
+    EACH_SUM(rows) sums[row][half] += dots[row][half] * slab.scales[half];
 }
 #endif
 
-INLINE i64 padded(i64 inputs) { return CEIL(inputs, CHUNK) * CHUNK; }
-
-// An odd number of cache lines keeps the rows of a tile in different sets of the cache.
-static i64 activation_bytes(i64 inputs) { return padded(inputs) * sizeof(Activation) | 64; }
-
-static void round_activations(const float *x, i64 inputs, void *rounded) {
-    Activation *out = rounded;
-    for (; inputs >= CHUNK; inputs -= CHUNK, x += CHUNK, out += CHUNK) round_chunk((const vec *)x, out);
-    float rest[CHUNK] = {0};
-    if (inputs) round_chunk(memcpy(rest, x, inputs * sizeof(float)), out);
-}
-
-// sums[row] += x[row] times the slab. Without scales, where the slabs end makes no difference to the result.
-INLINE void tile_pairs(const int rows, Slab slab, const void *const *x, vec (*restrict sums)[2], Ahead ahead) {
-    vec dots[TILE][2];
-    if (slab.scales) EACH_SUM(rows) dots[row][half] = splat(0);
-    else EACH_SUM(rows) dots[row][half] = sums[row][half];
-    for (i64 k = slab.first; k < slab.first + slab.depth; k += 2, slab.pairs += 2) {
-        prefetch_next(&ahead), prefetch_next(&ahead);
-        EACH_SUM(rows) dots[row][half] = add_pair(dots[row][half], slab.pairs[half], (const Activation *)x[row] + k);
-    }
-    if (slab.scales) EACH_SUM(rows) sums[row][half] += dots[row][half] * slab.scales[half];
-    else EACH_SUM(rows) sums[row][half] = dots[row][half];
-}
-
 #if AMX
-// Like `tile_pairs`, for up to two tiles of rows. Here the result does depend on where the slabs end.
+// Either of those, for up to two tiles of rows. Here the result does depend on where the slabs end.
 static void tile_pairs_amx(i64 rows, Slab slab, const void *const *x, vec (*restrict sums)[2], Ahead ahead) {
-    _Alignas(64) Activation spare[2][AMX_ROWS][SLAB];
+    _Alignas(64) float spare[2][AMX_ROWS][SLAB];
     _Alignas(64) vec dots[2 * AMX_ROWS][2];
-    int both = rows > AMX_ROWS;
-    i64 offset = slab.first * sizeof(Activation), bytes = slab.depth * sizeof(Activation);
+    int both = rows > AMX_ROWS, terms = terms_for(slab.scales ? FP8 : BF16);
+    i64 offset = bytes_of(terms, slab.first), bytes = bytes_of(terms, slab.depth);
     Strided upper = amx_rows(x, rows, offset, bytes, spare[0]);
     Strided lower = both ? amx_rows(x + AMX_ROWS, rows - AMX_ROWS, offset, bytes, spare[1]) : upper;
     AMX_ZERO(0); AMX_ZERO(1); AMX_ZERO(2); AMX_ZERO(3);
     for (i64 k = 0; k < slab.depth; k += CHUNK) {
         for (i64 done = 0; done < CHUNK * ahead.pace; done += 64) __builtin_prefetch(ahead.start + k * ahead.pace + done, 0, 2);
-        AMX_LOAD(4, upper.start + k * sizeof(Activation), upper.stride);
         AMX_LOAD(6, slab.pairs + k, 2 * sizeof(uvec));
-        AMX_DOT_PAIRS(0, 4, 6);
         AMX_LOAD(7, slab.pairs + k + 1, 2 * sizeof(uvec));
-        AMX_DOT_PAIRS(1, 4, 7);
-        if (!both) continue;
-        AMX_LOAD(5, lower.start + k * sizeof(Activation), lower.stride);
-        AMX_DOT_PAIRS(2, 5, 6);
-        AMX_DOT_PAIRS(3, 5, 7);
+        for (i64 term = bytes_of(terms, k); term < bytes_of(terms, k + CHUNK); term += sizeof(uvec)) {
+            AMX_LOAD(4, upper.start + term, upper.stride);
+            AMX_DOT_PAIRS(0, 4, 6);
+            AMX_DOT_PAIRS(1, 4, 7);
+            if (!both) continue;
+            AMX_LOAD(5, lower.start + term, lower.stride);
+            AMX_DOT_PAIRS(2, 5, 6);
+            AMX_DOT_PAIRS(3, 5, 7);
+        }
     }
     AMX_STORE(0, &dots[0][0], sizeof(dots[0]));
     AMX_STORE(1, &dots[0][1], sizeof(dots[0]));

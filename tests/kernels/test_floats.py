@@ -48,10 +48,15 @@ def matrix_of(kernels, kind, inputs):
     return kernels.pack(values, 1, OUTPUTS, inputs), values[0].double()
 
 
-def as_multiplied(kernels, x):
+def sixteen_bits(*shape):
+    """Random numbers that two bf16 terms hold exactly, and one does not."""
+    return (torch.randn(shape).view(torch.int32) & -256).view(torch.float32)
+
+
+def as_multiplied(kernels, kind, x):
     cpu = Path("/proc/cpuinfo")
     rounds = kernels.native.panel_width() == 32 and cpu.exists() and "avx512_bf16" in cpu.read_text().split()
-    return (x.bfloat16() if rounds else x).double()
+    return (x.bfloat16() if rounds and kind == "fp8" else x).double()
 
 
 def assert_exact(found, expected):
@@ -59,12 +64,12 @@ def assert_exact(found, expected):
 
 
 @pytest.mark.parametrize(("kind", "inputs"), WEIGHTS)
-def test_only_the_activations_are_rounded_and_a_row_has_the_same_bits_in_any_batch(kernels, kind, inputs):
+def test_only_fp8_rounds_the_activations_and_a_row_has_the_same_bits_in_any_batch(kernels, kind, inputs):
     packed, values = matrix_of(kernels, kind, inputs)
-    x = torch.randn(max(TOKENS) + 1, inputs)
+    x = sixteen_bits(max(TOKENS) + 1, inputs)
     x[-1] = torch.nan
     whole = kernels.linear(x, packed)
-    assert_exact(whole[:-1], as_multiplied(kernels, x[:-1]) @ values.T)
+    assert_exact(whole[:-1], as_multiplied(kernels, kind, x[:-1]) @ values.T)
     for tokens in TOKENS:
         assert torch.equal(kernels.linear(x[-1 - tokens : -1], packed), whole[-1 - tokens : -1])
 
@@ -101,8 +106,8 @@ def test_float32_rounds_no_activation_for_fp8_weights():
 
 @pytest.mark.parametrize("refused", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_amx_multiplies_even_one_row_unless_linux_refuses_it(refused):
-    kernels, x = built_by(emulating_compiler(refused)), torch.randn(1, 64)
+    kernels, x = built_by(emulating_compiler(refused)), sixteen_bits(1, 64)
     packed, values = matrix_of(kernels, "bf16", 64)
     before = emulated_products(kernels)
-    assert_exact(kernels.linear(x, packed), x.bfloat16().double() @ values.T)
+    assert_exact(kernels.linear(x, packed), x.double() @ values.T)
     assert (emulated_products(kernels) == before) == refused

@@ -46,7 +46,7 @@ def values(kernels, *shape):
 
 
 def rounded_values(kernels, *shape):
-    """Values that lose nothing when a matmul rounds them to the backend's dtype."""
+    """Values that lose nothing when an FP8 matmul rounds them to the backend's dtype."""
     own = torch.randn(shape).to(kernels.dtype)
     return own.to(kernels.device, kernels.activations), own.to(torch.float32, copy=True)
 
@@ -93,9 +93,9 @@ def on(kernels, *tensors):
     return [tensor.to(kernels.device) for tensor in tensors]
 
 
-def close(kernels, found, expected, two_matmuls=False):
-    """Between two matmuls, a CPU too may round to its dtype."""
-    tolerance = TOLERANCES[kernels.dtype if two_matmuls else kernels.activations]
+def close(kernels, found, expected, rounded=False):
+    """`rounded` is for two FP8 matmuls in a row, between which a CPU too may round to its dtype."""
+    tolerance = TOLERANCES[kernels.dtype if rounded else kernels.activations]
     torch.testing.assert_close(found.cpu().float(), expected, atol=tolerance, rtol=tolerance / 2)
 
 
@@ -112,17 +112,16 @@ def page_table(counts):
 def linear_layers(kernels):
     for tokens in (1, 2, 7, 13, 130):
         for outputs, inputs in [(1, 1), (37, 51), (300, 1100)]:
-            (x, same), (own, plain) = rounded_values(kernels, tokens, inputs + 3), weights(kernels, 1, outputs, inputs)
+            (x, same), (own, plain) = values(kernels, tokens, inputs + 3), weights(kernels, 1, outputs, inputs)
             close(kernels, kernels.linear(x[:, 3:], own), REFERENCE.linear(same[:, 3:], plain))
-        (x, same), (own, plain) = rounded_values(kernels, tokens, 5, 40), weights(kernels, 5, 21, 33)
+        (x, same), (own, plain) = values(kernels, tokens, 5, 40), weights(kernels, 5, 21, 33)
         close(kernels, kernels.head_linear(x[..., :33], own), REFERENCE.head_linear(same[..., :33], plain))
 
 
 def gated_blocks(kernels):
     parts = values(kernels, 3, 50), weights(kernels, 1, 2 * 1100, 50), weights(kernels, 1, 50, 1100)
     own, plain = zip(*parts, strict=True)
-    found = kernels.mlp(own[0], kernels.arrange_gated(own[1]), own[2])
-    close(kernels, found, REFERENCE.mlp(*plain), two_matmuls=True)
+    close(kernels, kernels.mlp(own[0], kernels.arrange_gated(own[1]), own[2]), REFERENCE.mlp(*plain))
 
 
 def activations(kernels):
@@ -166,7 +165,7 @@ def experts(kernels, weights=weights):
         (x, same), shares = values(kernels, tokens, 150), torch.rand(tokens, 3)
         picks = torch.rand(tokens, 10).topk(3).indices.int() - 2
         found = kernels.moe(x, *on(kernels, picks, shares), gate_up[0], down[0])
-        close(kernels, found, REFERENCE.moe(same, picks, shares, gate_up[1], down[1]), two_matmuls=True)
+        close(kernels, found, REFERENCE.moe(same, picks, shares, gate_up[1], down[1]), rounded=weights is fp8_weights)
 
 
 def fp8_layers_and_experts(kernels):

@@ -23,7 +23,9 @@ class Pools:
         self.kernels = kernels
         self.size = size
         self.ring = ring
-        self.words = fixed and torch.zeros(fixed.sequences * (1 + size), dtype=torch.int32, device=kernels.device)
+        self.words: Tensor | None = None  # A graph's plan, which never moves.
+        if fixed:
+            self.words = torch.zeros(fixed.sequences * (1 + size), dtype=torch.int32, device=kernels.device)
 
     def plan(self, table: PageTable) -> None:
         assert table.states is not None

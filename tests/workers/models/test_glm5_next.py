@@ -10,7 +10,7 @@ import tiny
 import tiny_gguf
 import torch
 import torch.nn.functional as F
-from engines import generate, open_rank, scored, set_draft_lengths
+from engines import flush, generate, open_rank, outputs_of, scored, set_draft_lengths
 from groups import open_group
 from published import save_in_files
 from quantizers import QUANTIZERS
@@ -180,6 +180,24 @@ def test_the_mtp_layer_drafts_with_pooled_attention_on_a_plain_stream(published,
     reply, guesses = drafts_of(engine, Submit(Key("a", 0, 0), prompt, Sampling(0, 10, temperature=0)))
     assert reply == tiny.greedy(oracle.model, prompt, 10) and len(guesses) > 3
     assert all(drafts == oracle.drafts((prompt + reply)[:known], len(drafts)) for known, drafts in guesses)
+
+
+def test_drafting_goes_on_after_a_hit_in_a_spill_that_lacks_the_mtp_layer(tmp_path):
+    """The layer's pooled keys and its ring begin as garbage, which may change its choices but not its sums."""
+    options = {"spill_dir": str(tmp_path / "spill"), "cache_tokens": 256, "max_num_seqs": 1}
+    (tmp_path / "model").mkdir()
+    folder = write_folder(Oracle(), tmp_path / "model")
+    submit = Submit(Key("a", 0, 0), score_on_ranks.SEQUENCES[0][:61], Sampling(0, 10, temperature=0))
+    expected = generate(plain := open_rank(folder, **options).engine, [submit])
+    flush(plain)
+    rank = open_rank(folder, speculate="mtp", **options)
+    drafter = rank.runner.drafter
+    for state in drafter.cache.layers[0].values():
+        state.fill_(torch.nan)
+    [outputs] = outputs_of(set_draft_lengths(rank.engine, [3]), [submit])
+    assert [[token for output in outputs for token in output.tokens]] == expected
+    assert outputs[0].opening.cached == 48 and rank.engine.load().drafted_tokens > 0
+    assert drafter.decoder.states.isfinite().all()
 
 
 @pytest.mark.parametrize(("pool", "streams"), [(1, 1), (2, 3), (16, 2)])

@@ -26,6 +26,7 @@ CHIPS = {80: Chip(108, 163 << 10, 80), 90: Chip(132, 227 << 10, 90)}
 TWO_LAYERS = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "max_position_embeddings": 20000}
 # Between them: steps, offsets, two planes of bits, a table and a codebook.
 MIXED = {"down_proj": FORMATS["NVFP4"], "o_proj": lattice_format("IQ2_XS")} | shapes.FOUR_BITS
+POOLED = TWO_LAYERS | {"model_type": "glm5_next_text", "index_kpool": 4, "layer_types": ["indexed_attention"] * 2}
 MODELS = {
     "v3": (shapes.V3 | TWO_LAYERS, 8),
     "v3-fp8": (shapes.V3 | shapes.FP8 | TWO_LAYERS, 16),
@@ -35,6 +36,7 @@ MODELS = {
     "v2-lite": (shapes.V2_LITE | TWO_LAYERS, 1),
     "v2-lite-4-bit": (shapes.V2_LITE | TWO_LAYERS | {"n_routed_experts": 16}, 1, MIXED),
     "hybrid": (shapes.KIMI_LINEAR | {"max_position_embeddings": 20000}, 2),
+    "pooled": (POOLED, 8),
     "demo": (shapes.DEMO | {"num_hidden_layers": 2}, 1),
 }
 LATER_STEPS = [[(9, 1)] * 3, [(5000, 1)] * 17, [(700, 1), (40, 33)], [(3000, 1)] * 5 + [(6000, 777)], [(7, 7)]]

@@ -18,6 +18,7 @@ from latentserve.workers.protocol.startup import StartupError
 
 EVERYWHERE = {"attend", "merge", "norm", "activate", "rotate_and_store", "draw"}
 FOR_EXPERTS = {"pick", "sort_pairs", "grouped_matmul", "mix"}
+FOR_GLM = {"write_and_project", "finish_token", "pool_columns"}
 FOR_KDA = {"recur", "activate_rows", "solve_chunks", "carry_matrix", "gate_rows"}
 
 
@@ -39,7 +40,9 @@ def test_every_kernel_compiles_within_shared_memory_and_none_after_the_warm_up(r
         assert {name for name, _ in found["kernels"]} >= EVERYWHERE | (FOR_EXPERTS if "v" in model else set())
         assert ({"product", "add_splits"} <= {name for name, _ in found["kernels"]}) == ("v" in model)
         assert ("quantize_rows" in {name for name, _ in found["kernels"]}) == (arch == "90" and "fp8" in model)
-        assert ({"score_keys", "select_keys"} <= {name for name, _ in found["kernels"]}) == ("v32" in model)
+        is_sparse = "v32" in model or model == "pooled"
+        assert ({"score_keys", "select_keys"} <= {name for name, _ in found["kernels"]}) == is_sparse
+        assert ({name for name, _ in found["kernels"]} >= FOR_GLM) == (model == "pooled")
         assert ({name for name, _ in found["kernels"]} >= FOR_KDA) == (model == "hybrid")
         assert [kernel for kernel in found["kernels"] if kernel[1] > found["limit"]] == [], model
         assert found["late"] == [], model

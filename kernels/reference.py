@@ -41,7 +41,7 @@ SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 # The methods that compute. The others prepare weights, or combine these.
 OPERATIONS = (
     "lookup", "linear", "head_linear", "norm", "mlp", "route", "moe", "rotate_and_store", "plain_attention",
-    "prefill_attention", "choose_rows", "pool_rows", "read_streams", "threshold", "draw",
+    "prefill_attention", "choose_rows", "pool_rows", "read_streams", "attend_over_depth", "threshold", "draw",
 )  # fmt: skip
 
 
@@ -117,6 +117,19 @@ class Kernels:
         if update is not None and pending is not None:
             hyper.write(rows, update, pending)
         return hyper.read(rows, connection)
+
+    def attend_over_depth(
+        self, sums: Tensor, query: Tensor, weight: Tensor, epsilon: float, add: Tensor | None = None
+    ) -> Tensor:
+        """Mix each token's sums by a softmax of query . rms_norm(sum), and return the mix's `norm` by `weight`.
+
+        sums: [tokens, count, width], dense within a token. `add` is first added to each token's first sum, in place.
+        """
+        if add is not None:
+            sums[:, 0] += add
+        wide = sums.float()
+        shares = (F.rms_norm(wide, query.shape, None, epsilon) @ query).softmax(-1)
+        return F.rms_norm((shares[..., None] * wide).sum(1), weight.shape, weight, epsilon).to(sums.dtype)
 
     # MLPs and experts.
 

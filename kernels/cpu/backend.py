@@ -183,6 +183,17 @@ class CpuKernels(Kernels):
         )  # fmt: skip
         return x, coefficients
 
+    def attend_over_depth(
+        self, sums: Tensor, query: Tensor, weight: Tensor, epsilon: float, add: Tensor | None = None
+    ) -> Tensor:
+        tokens, count, width = sums.shape
+        out, add = torch.empty(tokens, width), None if add is None else add.contiguous()
+        self.native.attend_over_depth(
+            self.pool, sums.data_ptr(), tokens, sums.stride(0), count, width, None if add is None else add.data_ptr(),
+            query.data_ptr(), weight.data_ptr(), epsilon, out.data_ptr(),
+        )  # fmt: skip
+        return out
+
     def rotate_and_store(
         self,
         query_rope: Tensor,

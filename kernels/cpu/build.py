@@ -31,6 +31,7 @@ SIGNATURES = {
     "attends_in_bf16": "i",
     "attend_expanded": "v p piii piii piii piii i ippp iid pp",
     "norm": "v p piii pp d p",
+    "attend_over_depth": "v p piiii ppp d p",
     "rotate_and_store": "v p piiii piii pd ppp ii",
     "choose_rows": "v p piii pi iiii pii ppp p",
     "kda": "v p pi pi pi pi pi pi pppp ppp ippp iiii idd p",

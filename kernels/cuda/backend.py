@@ -10,8 +10,8 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
+from latentserve.kernels.cuda import depth, hyper, indexer, matmul, pooling
 from latentserve.kernels.cuda import experts as grouped
-from latentserve.kernels.cuda import hyper, indexer, matmul, pooling
 from latentserve.kernels.cuda import rows as by_row
 from latentserve.kernels.cuda.attention import TritonAttention
 from latentserve.kernels.cuda.chip import Chip, block
@@ -145,6 +145,16 @@ class TritonKernels(Kernels):
         self, rows: Tensor, connection: HyperConnection, update: Tensor | None, pending: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         return hyper.read_streams(rows, connection, None if update is None else update.contiguous(), pending)
+
+    def attend_over_depth(
+        self, sums: Tensor, query: Tensor, weight: Tensor, epsilon: float, add: Tensor | None = None
+    ) -> Tensor:
+        tokens, count, width = sums.shape
+        out, add = sums.new_empty(tokens, width), None if add is None else add.contiguous()
+        depth.attend_over_depth[(tokens,)](
+            sums, sums.stride(0), count, add, query, weight, out, width, epsilon, block(width), num_warps=16
+        )
+        return out
 
     def rotate_and_store(
         self,

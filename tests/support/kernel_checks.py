@@ -231,6 +231,15 @@ def norms(kernels):
     close(kernels, x, same)
 
 
+def attention_over_depth(kernels):
+    for count, adds in [(1, False), (2, True), (5, True)]:
+        (sums, same), (query, weight) = values(kernels, 3, 6, 83), torch.randn(2, 83)
+        add, same_add = values(kernels, 3, 83) if adds else (None, None)
+        found = kernels.attend_over_depth(sums[:, :count], *on(kernels, query / 9, weight), 0.1, add)
+        close(kernels, found, REFERENCE.attend_over_depth(same[:, :count], query / 9, weight, 0.1, same_add))
+        close(kernels, sums, same)
+
+
 def stored(kernels, rows, shape, fp8):
     return to_stored(rows, shape.latent, shape.rope, torch.uint8 if fp8 else kernels.dtype)
 
@@ -438,6 +447,7 @@ CHECKS = [
     routing,
     experts,
     norms,
+    attention_over_depth,
     paged_attention,
     prefill_attention,
     grouped_attention_in_a_window,

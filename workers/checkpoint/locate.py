@@ -16,8 +16,8 @@ from latentserve.workers.protocol.startup import Options, StartupError
 
 DEMO_ORIGINAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_FOLDER = "demo-1"  # A change to the construction in models/demo.py needs a new name.
-SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-TOKENIZER_CODE = ["*.py", "tiktoken.model"]
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model"]
+TOKENIZER_CODE = ["*.py"]
 VOCABULARIES = ["tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json"]
 
 

@@ -27,7 +27,7 @@ from latentserve.workers.checkpoint.validation import check_tensors, unexpected_
 from latentserve.workers.layers.weight_spec import WeightSpec, by_name
 from latentserve.workers.models.multimodal import text_config
 from latentserve.workers.models.names import Renames
-from latentserve.workers.models.registry import renames_of
+from latentserve.workers.models.registry import family_of
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.protocol.startup import StartupError
 
@@ -45,7 +45,7 @@ class Manifest:
         config = read_config(folder / "config.json")
         self.folder = folder
         self.model = declared_model(config)
-        renames = renames_of(config)
+        renames = family_of(config).renames
         self.found = find_tensors([as_safetensors(path) for path in weight_files(folder)], self.model.experts, renames)
         mtp_prefix = f"model.layers.{len(self.model.layers)}."
         if f"{mtp_prefix}eh_proj.weight" not in self.found and entry_file(folder) == folder / SINGLE:
@@ -153,7 +153,7 @@ def planned_model(config_path: Path) -> ModelSpec:
     refuse_adapter(config_path.parent)
     config = read_config(config_path)
     model = declared_model(config)
-    renames = renames_of(config)
+    renames = family_of(config).renames
     if model.vocabulary.tied and config_path.name == "config.json":
         with contextlib.suppress(StartupError):  # Until the weights are here, the config is believed.
             found = find_tensors(weight_files(config_path.parent), model.experts, renames)

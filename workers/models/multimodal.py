@@ -10,6 +10,8 @@ WRAPPERS = {
     "bailing_moe_v3_vl": "bailing_hybrid",
     "glm5_next": "glm5_next_text",
     "kimi_k25": "deepseek_v3",
+    "kimi_k3": "kimi_linear",
+    "kimi_k31": "kimi_linear",
     "mistral3": "mistral",
 }
 MAY_BE_FLAT = ("glm5_next",)  # With no text_config, transformers reads the text model's keys from the outer config.

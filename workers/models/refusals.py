@@ -15,7 +15,6 @@ RECURRENT = "some of its layers keep a recurrent state in place of attention's c
 # Near relatives of the families, by model_type: the name that users know, and what the decoder lacks for it.
 RELATIVES = {
     "deepseek_v4": ("DeepSeek V4", "it attends to a compressed context, and has several residual streams"),
-    "kimi_k3": ("Kimi K3", RECURRENT),
     "qwen3_next": ("Qwen3-Next", RECURRENT),
     "qwen3_5": ("Qwen3.5", RECURRENT),
     "qwen3_5_moe": ("Qwen3.5", RECURRENT),
@@ -34,7 +33,10 @@ def refuse_unsupported(config: dict[str, Any], families: Collection[str]) -> Non
     if kind not in families:
         choices = ", ".join(sorted([*families, *WRAPPERS]))
         raise StartupError(f"{why_not(config.get('model_type'))}; the supported types are: {choices}.")
-    for name, supported in FIXED.items():
+
+
+def refuse_settings(config: dict[str, Any], family_fixed: dict[str, tuple[Any, ...]]) -> None:
+    for name, supported in (FIXED | family_fixed).items():
         if config.get(name) not in (None, *supported):
             raise StartupError(f"config.json sets {name} to {config[name]!r}; only {supported[0]!r} is supported.")
 

@@ -11,14 +11,18 @@ from latentserve.workers.models.gguf.config import read_config
 from latentserve.workers.models.gguf.metadata import GgufHeader
 from latentserve.workers.models.gguf.rotary import Config
 from latentserve.workers.models.multimodal import text_config
-from latentserve.workers.models.names import Renames
-from latentserve.workers.models.refusals import refuse_architecture, refuse_dropped_indexer, refuse_unsupported
+from latentserve.workers.models.refusals import (
+    refuse_architecture,
+    refuse_dropped_indexer,
+    refuse_settings,
+    refuse_unsupported,
+)
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.protocol.startup import StartupError
 
 FILES = [f"{families.__name__}.{each.name}" for each in pkgutil.iter_modules(families.__path__)]
 FAMILIES: list[Family] = [importlib.import_module(name).FAMILY for name in FILES]
-BY_MODEL_TYPE = {model_type: family for family in FAMILIES for model_type in family.model_types}
+MODEL_TYPES = {model_type for family in FAMILIES for model_type in family.model_types}
 GGUF_READERS = {name: reader for family in FAMILIES for name, reader in family.gguf.items()}
 # The decoder needs no token IDs, so a strange one need not fail transformers' validation.
 NO_TOKENS = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
@@ -29,11 +33,12 @@ def model_spec(published: dict[str, Any]) -> ModelSpec:
     import transformers
 
     raw = text_config(published)
-    refuse_unsupported(raw, BY_MODEL_TYPE)
-    family = BY_MODEL_TYPE[raw["model_type"]]
+    family = family_of(raw)
+    refuse_settings(raw, family.fixed)
     settings = {key: value for key, value in raw.items() if key != "model_type"} | NO_TOKENS
     try:
-        model = family.spec(getattr(transformers, family.config_class).from_dict(settings))
+        config = getattr(transformers, family.config_class).from_dict(settings) if family.config_class else settings
+        model = family.spec(config)
     except StartupError:
         raise
     except Exception as error:  # transformers raises several unrelated types for a bad field.
@@ -42,9 +47,11 @@ def model_spec(published: dict[str, Any]) -> ModelSpec:
     return dataclasses.replace(model, has_mtp=bool(raw.get("num_nextn_predict_layers") or raw.get("num_mtp_layers")))
 
 
-def renames_of(config: dict[str, Any]) -> Renames:
-    """The renames for a config that `model_spec` has accepted."""
-    return BY_MODEL_TYPE[text_config(config)["model_type"]].renames
+def family_of(config: dict[str, Any]) -> Family:
+    """Find the family of a text model's config."""
+    refuse_unsupported(config, MODEL_TYPES)
+    candidates = [family for family in FAMILIES if config["model_type"] in family.model_types]
+    return max(candidates, key=lambda family: (any(map(config.get, family.marks)), not family.marks))
 
 
 def gguf_config(header: GgufHeader) -> Config:

@@ -48,6 +48,7 @@ CASES = {
     "fp8, channels": (linear("float", type="float", strategy="channel"), 8.25),
     "fp8, tensor": (linear("float", type="float", strategy="tensor"), 8.25),
     "nvfp4": (linear("nvfp4-pack", **FP4, group_size=16), 4.9),
+    "mxfp4": (linear("mxfp4-pack", num_bits=4, type="float", group_size=32, scale_dtype="torch.uint8"), 4.5),
     "modelopt": ({"quant_method": "modelopt", "quant_algo": "NVFP4", "exclude_modules": []}, 4.9),
     "awq": ({"quant_method": "awq", "group_size": 128, "version": "GEMM"}, 4.25),
     **{f"gptq int{bits}": (gptq(bits=bits), bits + 0.25) for bits in (2, 3, 4, 8)},

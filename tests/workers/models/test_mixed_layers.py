@@ -16,6 +16,7 @@ from latentserve.cluster.client import ClientError
 from latentserve.cluster.sdk.tensors import Tensors
 from latentserve.workers.layers.gqa.spec import GqaSpec
 from latentserve.workers.models import blocks, registry
+from latentserve.workers.models.families import qwen3
 
 LIMITS = {"max_num_seqs": 2, "max_num_batched_tokens": 256, "cache_tokens": 256}
 WINDOW = 20
@@ -41,7 +42,7 @@ def declare(monkeypatch):
             full = blocks.gqa(config, head_norms=True)
             return blocks.decoder(config, [full, change(full), full])
 
-        monkeypatch.setitem(registry.BY_MODEL_TYPE, "qwen3", replace(registry.BY_MODEL_TYPE["qwen3"], spec=spec))
+        monkeypatch.setattr(registry, "FAMILIES", [replace(qwen3.FAMILY, spec=spec)])
 
     return declare
 

@@ -19,7 +19,7 @@ from latentserve.workers.layers.weight_spec import WeightSpec, by_name
 from latentserve.workers.models.gguf.lost_indexer import refuse_lost_indexer
 from latentserve.workers.models.gguf.metadata import shown
 from latentserve.workers.models.names import declared_names
-from latentserve.workers.models.registry import gguf_config, renames_of
+from latentserve.workers.models.registry import family_of, gguf_config
 from latentserve.workers.models.spec import Quantization
 from latentserve.workers.protocol.startup import Options, StartupError
 
@@ -45,7 +45,7 @@ class Manifest:
             model = remembered_spec(self.config)
         except StartupError as error:
             raise StartupError(f"{self.file}: {str(error).replace('config.json', 'its metadata')}") from error
-        renames = renames_of(self.config)
+        renames = family_of(self.config).renames
         tensors = {declared_names(name, renames)[0]: entry for name, entry in header.tensors.items()}
         self.header = header = replace(header, tensors=tensors)
         self.model = model = replace(model, has_mtp=f"blk.{len(model.layers)}.nextn.eh_proj.weight" in header.tensors)

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterable
 
-from latentserve.workers.checkpoint.schemes.encodings import FLOATS, Bytes, Encoding, Float8, Nvfp4, Packed
+from latentserve.workers.checkpoint.schemes.encodings import FLOATS, Bytes, Encoding, Float8, Mxfp4, Nvfp4, Packed
 from latentserve.workers.checkpoint.schemes.scheme import Details, Scheme, group_size, names, setting
 from latentserve.workers.protocol.startup import StartupError
 
 METHOD = "compressed-tensors"
 FORMATS = {
     "int": ("pack-quantized", "int-quantized", "naive-quantized"),
-    "float": ("float-quantized", "naive-quantized", "nvfp4-pack-quantized"),
+    "float": ("float-quantized", "naive-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized"),
 }
 
 
@@ -54,6 +54,9 @@ def group_encoding(weights: Details, format: str | None, dtype: str) -> Encoding
     if format == "nvfp4-pack-quantized":
         setting(weights, "NVFP4", "group_size", (16,))
         return Nvfp4(codes="weight_packed", overall="weight_global_scale", overall_divides=True)
+    if format == "mxfp4-pack-quantized":
+        setting(weights, "MXFP4", "group_size", (32,))
+        return Mxfp4()
     band, group = scale_extent(weights)
     if number == "float":
         setting(weights, f"{METHOD} of floats", "num_bits", (8,), 8)

@@ -173,6 +173,29 @@ class Gptq(Transposed):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Mxfp4(Encoding):
+    """Two e2m1 floats to a byte, and the exponent of a scale for each 32."""
+
+    bits: int = 4
+    group: int = 32
+    codes: str = "weight_packed"
+
+    @property
+    def kind(self) -> str:
+        return "MXFP4"
+
+    @property
+    def format(self) -> WeightFormat:
+        return WeightFormat(bits=4, table=DOUBLED_E2M1, scale_dtype="bfloat16")
+
+    def tensors(self, outputs: int, inputs: int) -> dict[str, Stored]:
+        return {
+            self.codes: Stored((outputs, -(-inputs // 2)), ("U8",)),
+            self.scales: Stored(self.grid(outputs, inputs), ("U8", "F8_E8M0")),
+        }
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Nvfp4(Encoding):
     """Two e2m1 floats to a byte, an e4m3 scale for each 16, and one more scale for the whole matrix."""
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from latentserve.kernels.formats import CHUNK, WeightFormat
 from latentserve.kernels.quantized import Quantized, Weight, decode_e4m3
-from latentserve.workers.checkpoint.schemes.encodings import Awq, Bytes, Encoding, Float8, Gptq, Nvfp4, Packed
+from latentserve.workers.checkpoint.schemes.encodings import Awq, Bytes, Encoding, Float8, Gptq, Mxfp4, Nvfp4, Packed
 from latentserve.workers.checkpoint.schemes.packing import unpack, unpack_awq
 from latentserve.workers.checkpoint.schemes.sorting import sort_columns
 from latentserve.workers.protocol.startup import StartupError
@@ -94,6 +94,8 @@ class StoredMatrix:
         stored = self.tensor(self.encoding.scales)
         if stored.dtype in (torch.uint8, torch.float8_e8m0fnu):
             stored = stored.view(torch.float8_e8m0fnu).float()
+        if isinstance(self.encoding, Mxfp4):
+            stored = stored / 2  # Its table is doubled.
         return self._by_row(stored.T if self.encoding.transposed else stored, rows, groups)
 
     def _zeros(self, rows: range, groups: Tensor) -> Tensor:

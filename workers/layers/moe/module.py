@@ -8,7 +8,7 @@ from torch import Tensor
 from latentserve.workers.layers.block import FeedForward, LayerContext
 from latentserve.workers.layers.loading import Weights
 from latentserve.workers.layers.mlp.module import Mlp, load_gated
-from latentserve.workers.layers.moe.spec import MoeSpec
+from latentserve.workers.layers.moe.spec import LATENT_DOWN, LATENT_NORM, LATENT_UP, LatentMoeSpec, MoeSpec
 
 
 class Experts(FeedForward):
@@ -31,15 +31,44 @@ class Experts(FeedForward):
 
     def forward(self, x: Tensor) -> Tensor:
         """Return the shared and the routed experts' outputs added together, so that one all-reduce serves both."""
+        shared, routed = self.shared_and_routed(x, x)
+        return shared if routed is None else shared.add_(routed)
+
+    def shared_and_routed(self, x: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The router and the shared experts read `x`. The routed experts, if the rank has any, read `inputs`."""
         if not self.matrices:
-            return self.shared.forward(x)
+            return self.shared.forward(x), None
         if not self.cpu:
-            return self.shared.forward(x).add_(self.kernels.moe(x, *self.route(x), *self.matrices))
-        sent = self.cpu.send(x, *self.route(x))
-        out = self.shared.forward(x)  # The device works on this while the CPU works on the rest.
-        return out.add_(self.cpu.moe(sent, *self.matrices))
+            return self.shared.forward(x), self.kernels.moe(inputs, *self.route(x), *self.matrices)
+        sent = self.cpu.send(inputs, *self.route(x))
+        shared = self.shared.forward(x)  # The device works on this while the CPU works on the rest.
+        return shared, self.cpu.moe(sent, *self.matrices)
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return each token's experts, counted from this rank's first, and their weights."""
         experts, weights = self.kernels.route(x, self.gate, self.bias, self.spec.routing)
         return experts - self.own.start if self.own.start else experts, weights
+
+
+class LatentExperts(Experts):
+    """The norm needs the sum of all the ranks' routed experts, so a layer has a second all-reduce."""
+
+    def __init__(self, spec: LatentMoeSpec, context: LayerContext) -> None:
+        super().__init__(spec, context)
+        self.epsilon = spec.epsilon
+        self.columns = context.shard.columns(spec.latent)
+
+    def load(self, weights: Weights) -> None:
+        super().load(weights)
+        self.down = weights.pack(weights.read(LATENT_DOWN))
+        self.norm = weights.exact(LATENT_NORM)
+        self.up = weights.pack(weights.read(LATENT_UP)) if self.columns else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        latent = self.kernels.linear(x, self.down)
+        shared, routed = self.shared_and_routed(x, latent)
+        routed = self.ranks.all_reduce(torch.zeros_like(latent) if routed is None else routed.to(x.dtype))
+        if not self.up:
+            return shared
+        normed = self.kernels.norm(routed, self.norm, self.epsilon)
+        return shared.add_(self.kernels.linear(normed[:, self.columns.start : self.columns.stop], self.up))

@@ -7,10 +7,13 @@ from latentserve.kernels.types import SWIGLU, Activation, Routing
 from latentserve.workers.layers.mlp.spec import MlpSpec, gated_weights
 from latentserve.workers.layers.shard import ALIGNMENT, Shard
 from latentserve.workers.layers.spec import BlockSpec
-from latentserve.workers.layers.weight_spec import BLOCK_INPUT, Role, WeightSpec, matrix, under
+from latentserve.workers.layers.weight_spec import BLOCK_INPUT, Role, WeightSpec, matrix, under, vector
 
 # Data-parallel ranks run large batches, where narrower slices make slow GEMMs. Slicing gives all ranks equal work.
 MIN_DATA_PARALLEL_COLUMNS = 512
+LATENT_DOWN = "routed_expert_down_proj"
+LATENT_NORM = "routed_expert_norm"
+LATENT_UP = "routed_expert_up_proj"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,13 +46,21 @@ class MoeSpec(BlockSpec):
         yield matrix("gate", "ffn_gate_inp", self.experts, self.hidden, role=Role.FLOAT32, reads=BLOCK_INPUT)
         if self.routing.sigmoid:
             yield WeightSpec("gate.e_score_correction_bias", "exp_probs_b.bias", (self.experts,), role=Role.FLOAT32)
-        experts, columns = self.own_experts(shard)
-        for weight in under("experts.{}.", gated_weights(self.hidden, self.width, columns, self.activation, "_exps")):
-            yield weight._replace(stack=self.experts, experts=experts, used=self.routing.chosen / self.experts)
+        yield from self.routed_weights(shard)
         shared = gated_weights(
             self.hidden, self.shared_width, shard.columns(self.shared_width), self.shared_activation, "_shexp"
         )
         yield from (weight._replace(overlaps_experts=True) for weight in under("shared_experts.", shared))
+
+    def routed_weights(self, shard: Shard) -> Iterator[WeightSpec]:
+        return self.expert_weights(shard, self.hidden, BLOCK_INPUT)
+
+    def expert_weights(self, shard: Shard, inputs: int, producer: str) -> Iterator[WeightSpec]:
+        """Declare experts that read `inputs` values, which the weight `producer` gives."""
+        experts, columns = self.own_experts(shard)
+        weights = gated_weights(inputs, self.width, columns, self.activation, "_exps")
+        for weight in under("experts.{}.", weights, norm=producer):
+            yield weight._replace(stack=self.experts, experts=experts, used=self.routing.chosen / self.experts)
 
     def activations(self, shard: Shard, sharded_cache: bool) -> int:
         return len(shard.columns(self.shared_width)) + self.routed_activations(shard)
@@ -57,3 +68,26 @@ class MoeSpec(BlockSpec):
     def routed_activations(self, shard: Shard) -> int:
         _, columns = self.own_experts(shard)
         return self.routing.chosen * (self.hidden + len(columns))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentMoeSpec(MoeSpec):
+    """The routed experts work on a projection of the input. Their sum is normed, and projected back."""
+
+    module = "latentserve.workers.layers.moe.module:LatentExperts"
+
+    latent: int
+    epsilon: float
+
+    def routed_weights(self, shard: Shard) -> Iterator[WeightSpec]:
+        """Every rank holds the whole down projection, which saves an all-gather in each layer."""
+        yield matrix(LATENT_DOWN, "ffn_routed_down", self.latent, self.hidden, role=Role.SENSITIVE, reads=BLOCK_INPUT)
+        yield from self.expert_weights(shard, self.latent, f"{LATENT_DOWN}.weight")
+        yield vector(LATENT_NORM, "ffn_routed_norm", self.latent)
+        if columns := shard.columns(self.latent):
+            names = LATENT_UP, "ffn_routed_up"
+            yield matrix(*names, self.hidden, self.latent, columns=columns, role=Role.SENSITIVE, reads=LATENT_NORM)
+
+    def routed_activations(self, shard: Shard) -> int:
+        _, columns = self.own_experts(shard)
+        return 3 * self.latent + self.routing.chosen * (self.latent + len(columns))

@@ -17,8 +17,6 @@ from latentserve.workers.layers.loading import Weights
 from latentserve.workers.layers.mla.module import LatentAttention
 from latentserve.workers.layers.sparse.spec import SparseSpec
 
-KEY_EPSILON = 1e-6
-
 
 class SparseLatentAttention(LatentAttention[SparseSpec]):
     def __init__(self, spec: SparseSpec, context: LayerContext, kind: int) -> None:
@@ -84,7 +82,8 @@ class Indexer:
         """Return the queries, the keys and the heads' weights, before any rotation."""
         heads = self.spec.index_heads
         key, head_weights = self.down(x).tensor_split([-heads], dim=1)
-        key = F.layer_norm(key.float(), key.shape[1:], self.key_norm, self.key_bias, KEY_EPSILON).to(x.dtype)
+        epsilon = self.spec.index_epsilon
+        key = F.layer_norm(key.float(), key.shape[1:], self.key_norm, self.key_bias, epsilon).to(x.dtype)
         return self.query(query_latent).view(len(x), heads, -1), key, head_weights
 
     def _arrange_down(self, key: Tensor, head_weights: Tensor) -> Tensor:

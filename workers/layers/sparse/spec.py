@@ -19,6 +19,7 @@ class SparseSpec(MlaSpec):
     index_width: int  # Of the indexer's key. It begins with a rotary part, as wide as attention's.
     index_interleaved: bool  # As in `Rotary`.
     top_k: int  # The rows that a token attends to.
+    index_epsilon: float = 1e-6  # Of the norm of the indexer's key.
     has_indexer: bool = True  # Otherwise the layer reuses the choice of the latest layer that has an indexer.
 
     @property

@@ -117,7 +117,7 @@ class ReferenceKda:
         recent = recent.unflatten(1, (shape.heads, -1))
         accepted = min(max(start - int(folded[0, 0]), 0), shape.drafts)
         earlier = torch.arange(start - accepted - (shape.taps - 1), start, device=rows.device)
-        history = recent[earlier % len(recent)] * (earlier >= 0)[:, None, None]
+        history = recent[earlier % len(recent)]  # The rows before position 0 are still zeros.
         tokens = activate(torch.cat([history, rows]), weights, shape)
 
         if len(rows) > 1 + shape.drafts:

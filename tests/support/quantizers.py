@@ -78,6 +78,8 @@ def widen_compressed(tensors, scheme):
         levels = unpack_fp4_from_uint8(tensors["weight_packed"], rows, 2 * pairs, dtype=torch.float32)
         return dequantize(levels, scale, args=scheme.weights, global_scale=tensors["weight_global_scale"])
     compressor = BaseCompressor.get_value_from_registry(scheme.format.value)
+    if tensors["weight_scale"].dtype == torch.uint8:  # MXFP4, all of whose values bf16 holds exactly.
+        return compressor.decompress(tensors, scheme)["weight"].float()
     return compressor.decompress(tensors | {"weight_scale": scale}, scheme)["weight"]
 
 

@@ -1,5 +1,6 @@
 """Where each of the text model's tensors lies in safetensors files, under the name that its layer declares."""
 
+import functools
 import math
 import re
 from collections.abc import Iterator
@@ -43,7 +44,7 @@ class Header(NamedTuple):
 def find_tensors(files: list[Path], experts: int, renames: Renames) -> dict[str, Header]:
     found: dict[str, Header] = {}
     for header in (header for path in files for header in read_headers(path) if not is_vision(header.name)):
-        name, *others = declared_names(own_name(header.name), renames)
+        name, *others = renamed(header.name, renames)
         if others:
             found.update(divide([name, *others], header))
         elif stack := STACK.fullmatch(name):
@@ -53,13 +54,24 @@ def find_tensors(files: list[Path], experts: int, renames: Renames) -> dict[str,
     return found
 
 
-def own_name(stored: str) -> str:
-    return MISSING_PREFIX.sub("model.", EXTRA_PREFIX.sub("", text_name(stored)))
+def renamed(stored: str, renames: Renames) -> list[str]:
+    """Nearly all of a large checkpoint's names differ only by an expert's number, so they share the work."""
+    block, _, rest = stored.partition(".experts.")
+    expert, _, matrix = rest.partition(".")
+    if not expert.isdigit():
+        return apply_renames(stored, renames)
+    first = apply_renames(f"{block}.experts.0.{matrix}", renames)
+    return [name.replace(".experts.0.", f".experts.{expert}.") for name in first]
+
+
+@functools.lru_cache(maxsize=1024)
+def apply_renames(stored: str, renames: Renames) -> list[str]:
+    return declared_names(MISSING_PREFIX.sub("model.", EXTRA_PREFIX.sub("", text_name(stored))), renames)
 
 
 def own_names(stored: str, experts: int, renames: Renames) -> list[str]:
     """Return the names that `find_tensors` gives to one stored tensor."""
-    names = declared_names(own_name(stored), renames)
+    names = renamed(stored, renames)
     stack = STACK.fullmatch(names[0])
     return [each for expert in range(experts) for each in names_in(stack, expert)] if stack else names
 

@@ -19,4 +19,4 @@ class Family:
     gguf: dict[str, GgufReader] = field(default_factory=dict)  # By the `general.architecture` of a GGUF file.
     renames: Renames = ()  # These turn stored names, in safetensors and in GGUF, into those that the layers declare.
     marks: tuple[str, ...] = ()  # If another family has its model type, a config is this one's if it sets any of these.
-    fixed: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # These extend or replace `refusals.FIXED`.
+    fixed: dict[str, Any] = field(default_factory=dict)  # Settings, with the one value of each that is implemented.

@@ -35,8 +35,9 @@ def refuse_unsupported(config: dict[str, Any], families: Collection[str]) -> Non
         raise StartupError(f"{why_not(config.get('model_type'))}; the supported types are: {choices}.")
 
 
-def refuse_settings(config: dict[str, Any], family_fixed: dict[str, tuple[Any, ...]]) -> None:
-    for name, supported in (FIXED | family_fixed).items():
+def refuse_settings(config: dict[str, Any], family_fixed: dict[str, Any]) -> None:
+    own = {name: (value,) for name, value in family_fixed.items()}
+    for name, supported in (FIXED | own).items():
         if config.get(name) not in (None, *supported):
             raise StartupError(f"config.json sets {name} to {config[name]!r}; only {supported[0]!r} is supported.")
 

@@ -50,9 +50,6 @@ def spec(config: Any) -> ModelSpec:
 def refuse_relatives(config: Any) -> None:
     if any("V2" in name for name in config.architectures or []):
         raise StartupError("Ling 2.5 and 2.6 are not supported: their linear attention is not Ling 3's.")
-    for name, supported in FIXED.items():
-        if (stated := getattr(config, name, supported)) != supported:
-            raise StartupError(f"config.json sets {name} to {stated!r}; only {supported!r} is supported.")
 
 
 def clamped(mlp: BlockSpec, routed_limit: float, shared_limit: float) -> BlockSpec:
@@ -89,4 +86,4 @@ def from_gguf(header: GgufHeader, keys: Metadata, config: Config) -> Config:
     }
 
 
-FAMILY = Family(("bailing_hybrid",), "BailingHybridConfig", spec, {"bailingmoe3": from_gguf}, RENAMES)
+FAMILY = Family(("bailing_hybrid",), "BailingHybridConfig", spec, {"bailingmoe3": from_gguf}, RENAMES, fixed=FIXED)

@@ -27,7 +27,7 @@ MARKS = (
     "activation_situ_beta",
     "dsa_config",
 )
-FIXED = {"hidden_act": ("situ",), "moe_router_activation_func": ("sigmoid",), "mla_use_nope": (True,)}
+FIXED = {"hidden_act": "situ", "moe_router_activation_func": "sigmoid", "mla_use_nope": True}
 FIXED_IN_INDEXER = {"index_rope_dim": 0, "index_k_norm_type": "layernorm", "index_topk_freq": 1}
 SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "q_lora_rank",

@@ -9,16 +9,13 @@ from latentserve.workers.models.gguf.metadata import GgufHeader, Metadata
 from latentserve.workers.models.gguf.rotary import Config
 from latentserve.workers.models.names import KDA_NAMES, MIXTRAL_NAMES
 from latentserve.workers.models.spec import ModelSpec
-from latentserve.workers.protocol.startup import StartupError
 
 # Settings that Moonshot's code reads and transformers ignores, with the one value that is implemented.
 FIXED = {"moe_router_activation_func": "sigmoid", "mla_use_nope": True}
+RENAMES = KDA_NAMES + MIXTRAL_NAMES
 
 
 def spec(config: Any) -> ModelSpec:
-    for name, supported in FIXED.items():
-        if (stated := getattr(config, name, supported)) != supported:
-            raise StartupError(f"config.json sets {name} to {stated!r}; only {supported!r} is supported.")
     mixers = blocks.hybrid(config, blocks.kda(config), blocks.mla(config, rotates=False))
     return blocks.decoder(config, mixers, blocks.mixture(config))
 
@@ -41,4 +38,4 @@ def from_gguf(header: GgufHeader, keys: Metadata, config: Config) -> Config:
     }
 
 
-FAMILY = Family(("kimi_linear",), "KimiLinearConfig", spec, {"kimi-linear": from_gguf}, KDA_NAMES + MIXTRAL_NAMES)
+FAMILY = Family(("kimi_linear",), "KimiLinearConfig", spec, {"kimi-linear": from_gguf}, RENAMES, fixed=FIXED)

@@ -13,7 +13,7 @@ from latentserve.kernels.types import AttentionShape, Candidates, Capacity, Inde
 
 
 class SparseAttention:
-    """An `Attention` that is always causal. `run` reads the rows of the latest `choose`.
+    """An `Attention` that is always causal. `run` reads the rows of the latest `choose` or `use`.
 
     If the index has fewer keys to a page than the cache has rows, each key stands for a pool of rows. A token then
     chooses among the finished pools, and attends to its own unfinished pool as well.
@@ -23,6 +23,7 @@ class SparseAttention:
         self.kernels = kernels
         self.index = index
         self.fixed = fixed
+        self.slots: Tensor | None = None
         self.pool = shape.page_size // index.page_size
         shape = dataclasses.replace(shape, page_size=self.pool, sparse=True)
         self.inner = kernels.attention(shape, fixed and Capacity(fixed.sequences, 0))
@@ -51,12 +52,18 @@ class SparseAttention:
         self.candidates = Candidates(counts, firsts, listed, longest)
         self.inner.plan(chosen_table(chosen * self.pool + unfinished, index.chosen + (self.pool > 1)), causal=False)
 
-    def choose(self, query: Tensor, weights: Tensor, keys: Tensor) -> None:
-        """See `Kernels.choose_rows`."""
+    def choose(self, query: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
+        """See `Kernels.choose_rows`. The result suits the `use` of any instance that planned the same table."""
         slots = self.kernels.choose_rows(query, weights, keys, self.candidates, self.index)
         if self.pool > 1:
             slots = F.pad(slots, (0, 1)).scatter_(1, self.chosen[:, None].long(), self.own_pools[:, None])
-        self.inner.use_pages(slots.flatten())
+        self.use(slots)
+        return slots
+
+    def use(self, slots: Tensor) -> None:
+        if slots is not self.slots:
+            self.slots = slots
+            self.inner.use_pages(slots.flatten())
 
     def run(self, query: Tensor, query_rope: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
         return self.inner.run(query, query_rope, cache)

@@ -116,6 +116,14 @@ CONFIGS = {
         {"q_lora_rank": 36, "first_k_dense_replace": 0, "num_hidden_layers": 2, "rope_parameters": MISTRAL_YARN}
         | {"moe_intermediate_size": 136},  # Two ranks cut the experts' columns, and three deal them out whole.
     ),
+    # Layers 2 and 5 are unrotated. Choices pass between the two kinds, and a layer that shares rows may choose.
+    "mistral-large4": (
+        "MistralLarge4TextConfig",
+        {key: each for key, each in INDEXED.items() if key != "q_lora_rank"}
+        | {"num_hidden_layers": 7, "no_rope_layers": [1, 1, 0, 1, 1, 0, 1], "kv_source_layers": [0, 1, 2, 3, 3, 2, 6]}
+        | {"indexer_types": ["full", "full", "full", "shared", "full", "shared", "full"], "rms_norm_eps": 1e-2}
+        | {"n_group": 4, "topk_group": 2, "final_logit_softcapping": 3.0, "rope_parameters": YARN},
+    ),
     "v3-compressed": ("DeepseekV3Config", IN_GROUPS),
     "v3-nvfp4": ("DeepseekV3Config", IN_GROUPS),
     "v3-awq": ("DeepseekV3Config", IN_GROUPS | {"v_head_dim": 64, "moe_intermediate_size": 128}),
@@ -157,6 +165,8 @@ PUBLISHED = {
 WRAPPERS = {"kimi-k25": "kimi_k25", "mistral4": "mistral3"}
 SMALL_TOWER = {"depth": 1, "num_heads": 1, "patch_size": 2}
 SMALL_TOWER |= dict.fromkeys(["hidden_size", "intermediate_size", "out_hidden_size", "projection_intermediate_size"], 8)
+SMALL_PIXTRAL = {"model_type": "pixtral", "hidden_size": 8, "intermediate_size": 8, "patch_size": 2, "image_size": 4}
+SMALL_PIXTRAL |= {"num_hidden_layers": 1, "num_attention_heads": 1}
 
 
 def random_model(name, **changes):
@@ -168,6 +178,9 @@ def random_model(name, **changes):
     if kind == "Glm5NextTextConfig":  # Only the model with a vision tower has a head.
         config = transformers.Glm5NextConfig(text_config=config, vision_config=dict(SMALL_TOWER))
         own_class = transformers.Glm5NextForConditionalGeneration
+    if kind == "MistralLarge4TextConfig":
+        config = transformers.MistralLarge4Config(text_config=config, vision_config=dict(SMALL_PIXTRAL))
+        own_class = transformers.MistralLarge4ForConditionalGeneration
     model = own_class(config) if own_class else transformers.AutoModelForCausalLM.from_config(config)
     for key, tensor in model.state_dict().items():
         if tensor.ndim > 1:

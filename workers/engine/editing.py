@@ -46,10 +46,11 @@ class Editor:
         self.piece_pages = max(1, transfers.piece_pages * spec.page_bytes // self.view.page_bytes)
 
     def layout(self, _: Prefix) -> dict[str, Any]:
-        """Describe the tensors for the SDK. `rotary` is None unless all layers have keys of one shape and rotation."""
+        """Describe the tensors for the SDK. `rotary` is None unless all layers have keys of one shape and fixed rotation."""
         rotaries = [mixer.rotary for mixer in self.model.mixers]
         kinds = [{"frequencies": each.waves()[0].tolist(), "interleaved": each.interleaved} for each in rotaries]
-        positions = kinds[0] if all(kind == kinds[0] for kind in kinds) and "kv.1" not in self.view.widths else None
+        is_known = all(kind == kinds[0] for kind in kinds) and not any(each.learned for each in rotaries)
+        positions = kinds[0] if is_known and "kv.1" not in self.view.widths else None
         return self.view.describe() | {"rotary": positions, "piece_tokens": self.piece_pages * PAGE_SIZE}
 
     def measure(self, prefix: Prefix) -> int:

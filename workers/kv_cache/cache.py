@@ -53,8 +53,11 @@ class KvCache:
         }
         self.layers: dict[int, LayerState] = defaultdict(dict)  # A layer may keep no pages.
         for buffer in self.buffers.values():
+            name = buffer.spec.state.name
             for layer, rows in zip(buffer.spec.layers, buffer.rows, strict=True):
-                self.layers[layer][buffer.spec.state.name] = rows
+                self.layers[layer][name] = rows
+            for reader, owner in buffer.spec.readers:
+                self.layers[reader][name] = self.layers[owner][name]
 
     def local_slots(self, slots: Tensor) -> Tensor:
         """Map the group's slots to this rank's, on the host."""

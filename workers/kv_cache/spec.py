@@ -35,6 +35,8 @@ class PagedState:
     parts: int = 1  # Users see a group as one vector, or as two: its key and its value.
     rope_first: bool = False  # Whether the rotary part comes first in the checkpoint.
     tokens_per_row: int = 1  # A divisor of the page size. A row that pools several tokens is written with the last.
+    # If set, the layer has no rows of its own. It reads those of this earlier layer, which declares an equal state.
+    owner: int | None = field(default=None, compare=False)
 
     @property
     def rows(self) -> int:
@@ -78,6 +80,7 @@ class BufferSpec:
     state: State
     layers: tuple[int, ...]
     dtype: str  # torch's name for it.
+    readers: tuple[tuple[int, int], ...] = ()  # Each layer that reads another's rows, with their owner.
 
     @property
     def group_width(self) -> int:

@@ -19,6 +19,8 @@ class Batch:
     plans: list[Any]  # One `Plan` for each kind of mixer, already planned for this step.
     # With data-parallel attention, `logit_rows` counts the whole step's tokens, and all else is about this rank's.
     data_parallel: GatherScatter | None = field(default=None, kw_only=True)
+    # What a layer hands to later layers of any kind, such as its indexer's choice. Use it only within `attend`.
+    shared: dict[str, Any] = field(default_factory=dict, kw_only=True)
 
     def attend(self, work: Attend, width: int, *inputs: Tensor) -> Tensor:
         """Run all work that depends on sequence boundaries. Prefill graphs capture everything except this."""

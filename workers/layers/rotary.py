@@ -9,6 +9,7 @@ import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from latentserve.workers.layers.weight_spec import WeightSpec
 from latentserve.workers.protocol.startup import StartupError
 
 if TYPE_CHECKING:
@@ -35,21 +36,26 @@ class Rotary:
     width: int
     softmax_factor: float
     interleaved: bool  # Whether the checkpoint pairs neighbours, as the kernels do, or the two halves.
+    learned: WeightSpec | None = None  # A tensor [width / 2] with the logarithm of a factor for each frequency.
+    divisors: tuple[float, ...] = (1.0,)  # A GGUF file's header has these in place of that tensor.
 
     def waves(self) -> tuple[Tensor, float]:
-        """The frequencies [rope / 2], and the amplitude."""
+        """The frequencies [rope / 2], and the amplitude. They leave out what is `learned`."""
         from latentserve.workers.layers.rotary_scaling import scaled_waves
 
         try:
-            return scaled_waves(self.parameters, self.width)
+            frequencies, amplitude = scaled_waves(self.parameters, self.width)
+            return frequencies / frequencies.new_tensor(self.divisors), amplitude
         except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise StartupError(f"The rotary parameters of config.json are not valid: {error!r}.") from error
 
-    def table(self, context: int) -> Tensor:
+    def table(self, context: int, learned: Tensor | None = None) -> Tensor:
         """Return the table [context, rope / 2, (cos, sin)], in float32."""
         import torch
 
         frequencies, amplitude = self.waves()
+        if learned is not None:
+            frequencies *= learned.cpu().exp()
         angles = torch.arange(context).float()[:, None] * frequencies
         return torch.stack([angles.cos(), angles.sin()], dim=-1) * amplitude
 

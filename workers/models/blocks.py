@@ -87,11 +87,11 @@ def mla(config: Any, sharpens: bool = True, rotary_share: float = 1, rotates: bo
     )
 
 
-def sparse_mla(config: Any, index_interleaved: bool) -> list[SparseSpec]:
+def sparse_mla(config: Any, index_interleaved: bool, needs_query_latent: bool = True) -> list[SparseSpec]:
     kinds = getattr(config, "indexer_types", None) or ["full"] * config.num_hidden_layers
     if kinds[0] == "shared":
         raise ValueError("indexer_types begins with a layer that shares an earlier layer's choice.")
-    if not config.q_lora_rank:
+    if needs_query_latent and not config.q_lora_rank:
         raise ValueError("an indexer reads the query latent, so it needs q_lora_rank.")
     if config.index_head_dim < config.qk_rope_head_dim or min(config.index_topk, config.index_n_heads) < 1:
         raise ValueError("index_topk and index_n_heads must be positive, and index_head_dim qk_rope_head_dim or more.")

@@ -20,6 +20,7 @@ from latentserve.workers.layers.block import FeedForward, LayerContext, Plan, bu
 from latentserve.workers.layers.cpu_experts import CpuExperts
 from latentserve.workers.layers.loading import Weights
 from latentserve.workers.layers.residual.module import Residual, Stream
+from latentserve.workers.layers.rotary import Rotary
 from latentserve.workers.layers.shard import WHOLE, Shard
 from latentserve.workers.layers.vocabulary.module import Embedding, Head
 from latentserve.workers.layers.weight_spec import by_name
@@ -82,8 +83,8 @@ class Decoder:
 
     def load(self, source: Source, progress: Callable[[float], object] = bool) -> None:
         model = self.model
-        self.rotary_tables = [mixer.rotary.table(self.context).to(self.kernels.device) for mixer in model.mixers]
         weights = Weights(source, self.kernels, by_name(model.weights(self.shard)))
+        self.rotary_tables = [self._rotary_table(mixer.rotary, weights) for mixer in model.mixers]
         if model.is_last_stage:
             self.head.linear.load(weights)
             self.norm = self.residual.load_final(weights, model.vocabulary.logit_scale)
@@ -158,6 +159,10 @@ class Decoder:
     def agree_on(self, ids: Tensor) -> Tensor:
         """Return rank 0's token IDs on every rank, by an all-gather of padded rows."""
         return self.ranks.all_gather(F.pad(ids, (0, -len(ids) % ID_PADDING)))[0, : len(ids)]
+
+    def _rotary_table(self, rotary: Rotary, weights: Weights) -> Tensor:
+        learned = weights.exact(rotary.learned.name, kind="") if rotary.learned else None
+        return rotary.table(self.context, learned).to(self.kernels.device)
 
     def _first_stream(self, ids: Tensor, data_parallel: GatherScatter | None) -> Stream:
         if self.received is None:

@@ -13,11 +13,15 @@ WRAPPERS = {
     "kimi_k3": "kimi_linear",
     "kimi_k31": "kimi_linear",
     "mistral3": "mistral",
+    "mistral_large4": "mistral_large4_text",
 }
 MAY_BE_FLAT = ("glm5_next",)  # With no text_config, transformers reads the text model's keys from the outer config.
 # The outer config decides these keys, as in transformers.
 OUTER_KEYS = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
-VISION = re.compile(r"(model\.)?(vision_tower|mm_projector|multi_modal_projector|visual|linear_proj)\.")
+VISION = re.compile(
+    r"(model\.)?(vision_tower|mm_projector|multi_modal_projector|visual|linear_proj"
+    r"|vision_encoder|vision_language_adapter|pre_mm_projector_norm|patch_merger)\."
+)
 # These match published names and transformers' module names. A quantization's lists may hold either in a regex.
 START = r"^(re:\^?(?:\.\*)?)?"
 DECODER = re.compile(START + r"(language_model\\?\.model|model\\?\.language_model(\\?\.model)?)\b")

@@ -127,6 +127,7 @@ class ModelSpec:
     def outer_weights(self, shard: Shard) -> Iterator[WeightSpec]:
         vocabulary = self.vocabulary
         head = vocabulary.head_weight(shard)
+        yield from filter(None, dict.fromkeys(mixer.rotary.learned for mixer in self.mixers))
         if self.is_first_stage and self.is_last_stage and vocabulary.tied:
             head = head._replace(copied=0.0 if self.format_of(head) else 1.0)  # See `Embedding.load`.
         elif self.is_first_stage:
@@ -157,15 +158,18 @@ class ModelSpec:
     def cache_spec(self, dtype: str, fp8: bool = False, shard: Shard = WHOLE, store: Store = Store.PAGES) -> CacheSpec:
         """The state of its own layers that this shard holds."""
         names = self._buffer_names(store)
-        held: dict[tuple[str, State], list[int]] = {}
+        held: dict[tuple[str, State], dict[int, int]] = {}  # For each buffer, whose rows each layer uses.
         for index in self.own_layers:
             mixer = self.layers[index].mixer
             for whole, own in zip(states_of(mixer, store, WHOLE), states_of(mixer, store, shard), strict=True):
-                held.setdefault((names[whole], own), []).append(index)
+                owner = index if isinstance(own, FixedState) or own.owner is None else own.owner
+                held.setdefault((names[whole], own), {})[index] = owner
         buffers = {}
-        for (name, own), layers in held.items():
+        for (name, own), owners in held.items():
             stored = "float32" if isinstance(own, FixedState) and own.float32 else FP8 if fp8 else dtype
-            buffers[name] = BufferSpec(own, tuple(layers), stored)
+            layers = tuple(layer for layer, owner in owners.items() if layer == owner)
+            readers = tuple((layer, owner) for layer, owner in owners.items() if layer != owner)
+            buffers[name] = BufferSpec(own, layers, stored, readers)
         return CacheSpec(buffers, dtype)
 
     def _buffer_names(self, store: Store) -> dict[State, str]:

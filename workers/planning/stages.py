@@ -17,8 +17,9 @@ def split_model(model: ModelSpec, options: Options, size: int) -> list[ModelSpec
         return [model]
     starts = possible_starts(model)
     if count > len(starts):
-        layers = "layers" if len(starts) == len(model.layers) else "layers that a stage can begin with"
-        raise StartupError(f"--pipeline-parallel is {count}, but the model has {len(starts)} {layers}.")
+        shared = " that a stage can begin with, since the others share an earlier layer's cache or top-k selection"
+        which = "" if len(starts) == len(model.layers) else shared
+        raise StartupError(f"--pipeline-parallel is {count}, but the model has {len(starts)} layers{which}.")
     bounds = [*starts, len(model.layers)]
     runs = [replace(model, stage=range(*pair)) for pair in itertools.pairwise(bounds)]
     sizes = [Footprint.of(run, options, size - 1, size).weight_bytes for run in runs]
@@ -29,8 +30,11 @@ def split_model(model: ModelSpec, options: Options, size: int) -> list[ModelSpec
 
 
 def possible_starts(model: ModelSpec) -> list[int]:
-    """A stage cannot begin with a layer that takes something from an earlier one, such as an indexer's choice."""
-    return [index for index, layer in enumerate(model.layers) if layer.mixer == layer.mixer.standalone]
+    """A stage cannot begin with a layer that takes an earlier one's choice, or between rows and a reader of them."""
+    buffers = model.cache_spec("float32").buffers.values()
+    tied = {index for buffer in buffers for reader, owner in buffer.readers for index in range(owner + 1, reader + 1)}
+    standalone = (index for index, layer in enumerate(model.layers) if layer.mixer == layer.mixer.standalone)
+    return [index for index in standalone if index not in tied]
 
 
 def even_cuts(sizes: list[float], count: int) -> tuple[int, ...]:

@@ -46,7 +46,11 @@ class Manifest:
         except StartupError as error:
             raise StartupError(f"{self.file}: {str(error).replace('config.json', 'its metadata')}") from error
         renames = family_of(self.config).renames
-        tensors = {declared_names(name, renames)[0]: entry for name, entry in header.tensors.items()}
+        declared_as_is = {weight.gguf for weight in model.weights()}  # A publisher may use such a name for safetensors.
+        tensors = {
+            name if name in declared_as_is else declared_names(name, renames)[0]: entry
+            for name, entry in header.tensors.items()
+        }
         self.header = header = replace(header, tensors=tensors)
         self.model = model = replace(model, has_mtp=f"blk.{len(model.layers)}.nextn.eh_proj.weight" in header.tensors)
         self.weights: dict[str, WeightSpec] = {}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from latentserve.kernels.prefill import merge
 from latentserve.kernels.quantized import Weight, dequantize
-from latentserve.kernels.types import Attention, AttentionShape, Capacity
+from latentserve.kernels.types import NO_SLOT, Attention, AttentionShape, Capacity
 from latentserve.workers.kv_cache.cache import LayerState
 from latentserve.workers.kv_cache.pages import PAGE_SIZE
 from latentserve.workers.layers.batch import Batch
@@ -28,7 +28,8 @@ class LatentAttention(Mixer[Spec]):
         super().__init__(spec, context, kind)
         self.shape = AttentionShape(self.heads, spec.latent, spec.rope, PAGE_SIZE, spec.scale, fp8=context.fp8_cache)
         query = "q_a_proj" if spec.query_latent else "q_proj"
-        self.down = Linear(self.kernels, query, "kv_a_proj_with_mqa", arrange=self._arrange_down)
+        rows = ["kv_a_proj_with_mqa"] if spec.owner is None else []
+        self.down = Linear(self.kernels, query, *rows, arrange=self._arrange_down)
         self.query_up = Linear(self.kernels, "q_b_proj", arrange=self._interleave_heads) if spec.query_latent else None
         self.gate = Linear(self.kernels, "g_proj") if spec.output_gates else None
         self.out = Linear(self.kernels, "o_proj")
@@ -40,7 +41,7 @@ class LatentAttention(Mixer[Spec]):
         if self.query_up:
             self.query_norm = weights.exact("q_a_layernorm")
             self.query_up.load(weights)
-        self.latent_norm = weights.exact("kv_a_layernorm")
+        self.latent_norm = weights.exact("kv_a_layernorm") if self.spec.owner is None else None
         self.key_up, self.absorb, self.value_up = (weights.pack_stack(up, self.heads) for up in self._read_up(weights))
         if self.gate:
             self.gate.load(weights)
@@ -76,7 +77,12 @@ class LatentAttention(Mixer[Spec]):
         projected = self.down(x)
         if self.down_bias is not None:
             projected += self.down_bias
-        query, rows = projected.tensor_split([-spec.latent - spec.rope], dim=1)
+        if spec.owner is None:
+            query, rows = projected.tensor_split([-spec.latent - spec.rope], dim=1)
+            slots = batch.slots
+        else:  # The kernel that rotates the queries is given nothing to store.
+            query, rows = projected, projected.new_zeros(len(x), spec.latent + spec.rope)
+            slots = torch.full_like(batch.slots, NO_SLOT)
         query_latent = query
         if self.query_up:
             query_latent = self.kernels.norm(query, self.query_norm, spec.latent_epsilon)
@@ -85,7 +91,7 @@ class LatentAttention(Mixer[Spec]):
             query.mul_(spec.query_scaling.factors(batch.positions)[:, None])
         query = query.view(x.shape[0], self.heads, -1)
         self.kernels.rotate_and_store(
-            query[..., spec.nope :], rows, self.latent_norm, spec.latent_epsilon, cos_sin, batch.slots, state["kv"]
+            query[..., spec.nope :], rows, self.latent_norm, spec.latent_epsilon, cos_sin, slots, state["kv"]
         )
         return query, query_latent
 
@@ -112,10 +118,11 @@ class LatentAttention(Mixer[Spec]):
     def _read_bias(self, weights: Weights) -> Tensor:
         """Read the bias of `down`. A query that has no latent has no bias."""
         spec = self.spec
-        key_value = spec.rotary.interleave(weights.exact("kv_a_proj_with_mqa", "bias")[:, None]).flatten()
-        none = key_value.new_zeros(self.heads * (spec.nope + spec.rope))
-        query = weights.exact("q_a_proj", "bias") if spec.query_latent else none
-        return torch.cat([query, key_value]).to(self.kernels.activations)
+        none = torch.zeros(self.heads * (spec.nope + spec.rope), device=self.kernels.device)
+        parts = [weights.exact("q_a_proj", "bias") if spec.query_latent else none]
+        if spec.owner is None:
+            parts.append(spec.rotary.interleave(weights.exact("kv_a_proj_with_mqa", "bias")[:, None]).flatten())
+        return torch.cat(parts).to(self.kernels.activations)
 
     def _read_up(self, weights: Weights) -> tuple[list[Weight], list[Weight], list[Weight]]:
         """Each head's `key_up`, its transpose, and `value_up`."""
@@ -130,9 +137,9 @@ class LatentAttention(Mixer[Spec]):
         rows = len(weight) // self.heads
         return [weight[first : first + rows] for first in range(0, len(weight), rows)]
 
-    def _arrange_down(self, query: Tensor, key_value: Tensor) -> Tensor:
+    def _arrange_down(self, query: Tensor, *key_value: Tensor) -> Tensor:
         query = query if self.spec.query_latent else self._interleave_heads(query)
-        return torch.cat([query, self.spec.rotary.interleave(key_value)])
+        return torch.cat([query, *map(self.spec.rotary.interleave, key_value)])
 
     def _interleave_heads(self, query: Tensor) -> Tensor:
         return self.spec.rotary.interleave(query.unflatten(0, (self.heads, -1))).flatten(0, 1)

@@ -1,7 +1,7 @@
 """The sizes, weights and state of latent attention."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from latentserve.workers.kv_cache.spec import PagedState
 from latentserve.workers.layers.rotary import QueryScaling
@@ -28,6 +28,11 @@ class MlaSpec(MixerSpec):
     output_gates: int = 0  # The sigmoid gates on each head's output: none, one, or `value` of them.
     query_scaling: QueryScaling | None = None
     key_up_transposed: bool = False  # If so, the file has `k_b_proj`, transposed, and `v_b_proj` for `kv_b_proj`.
+    owner: int | None = None  # The earlier layer whose rows this one attends to, if it has none of its own.
+
+    @property
+    def standalone(self) -> "MlaSpec":
+        return replace(self, owner=None)
 
     @property
     def scale(self) -> float:
@@ -39,13 +44,14 @@ class MlaSpec(MixerSpec):
     def state(self, shard: Shard) -> list[PagedState]:
         """A row is [latent | rotary key], and every rank with a head holds all of it."""
         _, held = shard.heads(self.heads, 1, self.value)
-        return [PagedState("kv", 1, held, self.latent, self.rope, self.rotary.interleaved)]
+        return [PagedState("kv", 1, held, self.latent, self.rope, self.rotary.interleaved, owner=self.owner)]
 
     def weights(self, shard: Shard) -> Iterator[WeightSpec]:
         if heads := self.own_heads(shard):
             yield from self._output_weights(heads)
             yield from self._query_weights(heads)
-            yield from self._latent_weights()
+            if self.owner is None:
+                yield from self._latent_weights()
             yield from self._transposed_up_weights(heads) if self.key_up_transposed else [self._up_weight(heads)]
 
     def unused_weights(self) -> Iterator[WeightSpec]:

@@ -35,19 +35,18 @@ class SparseLatentAttention(LatentAttention[SparseSpec]):
         return SparseAttention(self.kernels, self.shape, index, fixed)
 
     def forward(self, x: Tensor, batch: Batch, cos_sin: Tensor, state: LayerState) -> Tensor:
-        if not self.indexer:  # The plan still holds an earlier layer's top-k rows.
-            return super().forward(x, batch, cos_sin, state)
         query, query_latent = self.project_and_store(x, batch, cos_sin, state)
-        scoring = self.indexer(x, query_latent, cos_sin, batch.slots, state["index"])
+        scoring = self.indexer(x, query_latent, cos_sin, batch.slots, state["index"]) if self.indexer else ()
         work = functools.partial(self.choose_and_attend, state)
         return self.project_out(x, batch.attend(work, self.heads * self.spec.value, query, *scoring))
 
-    def choose_and_attend(
-        self, state: LayerState, batch: Batch, query: Tensor, index_query: Tensor, head_weights: Tensor
-    ) -> Tensor:
+    def choose_and_attend(self, state: LayerState, batch: Batch, query: Tensor, *scoring: Tensor) -> Tensor:
+        """`scoring` is the indexer's queries and heads' weights. Without them, the latest indexer's choice serves."""
         plan = batch.plans[self.kind]
-        if plan.absorbed:
-            plan.attention.choose(index_query[: plan.absorbed], head_weights[: plan.absorbed], state["index"])
+        if plan.absorbed and scoring:
+            batch.shared["rows"] = plan.attention.choose(*(each[: plan.absorbed] for each in scoring), state["index"])
+        elif plan.absorbed:
+            plan.attention.use(batch.shared["rows"])
         return self.attend(state, batch, query)
 
 

@@ -24,7 +24,7 @@ class SparseSpec(MlaSpec):
 
     @property
     def standalone(self) -> "SparseSpec":
-        return replace(self, has_indexer=True)
+        return replace(self, has_indexer=True, owner=None)
 
     def index_state(self, held: range) -> PagedState:
         latent = self.index_width - self.rope
@@ -57,9 +57,10 @@ class SparseSpec(MlaSpec):
 
     def indexer_weights(self) -> Iterator[WeightSpec]:
         """Every rank holds the whole indexer. Ranks that split its heads would have to all-reduce a score per key."""
-        assert self.query_latent
-        queries = matrix("wq_b", "attn_q_b", self.index_heads * self.index_width, self.query_latent, reads=BLOCK_INPUT)
-        yield from under("indexer.", [queries._replace(role=Role.SENSITIVE)], "indexer.", norm="q_a_layernorm.weight")
+        shape = self.index_heads * self.index_width, self.query_latent or self.hidden
+        queries = matrix("wq_b", "attn_q_b", *shape, role=Role.SENSITIVE, reads=BLOCK_INPUT)
+        producer = "q_a_layernorm.weight" if self.query_latent else BLOCK_INPUT
+        yield from under("indexer.", [queries], "indexer.", norm=producer)
         keys = [
             matrix("wk", "attn_k", self.index_width, self.hidden, role=Role.SENSITIVE, reads=BLOCK_INPUT),
             vector("k_norm", "k_norm", self.index_width),

@@ -15,6 +15,7 @@ from latentserve.workers.layers.vocabulary.spec import VocabularySpec
 class Head:
     def __init__(self, spec: VocabularySpec, context: LayerContext) -> None:
         self.ranks = context.ranks
+        self.cap = spec.logit_cap
         self.linear = Linear(context.kernels, spec.head_weight(context.shard).name.removesuffix(".weight"))
         self.widths = [len(spec.own_tokens(shard)) for shard in context.shard.of_every_rank()]
 
@@ -25,9 +26,9 @@ class Head:
         shares = self.ranks.gather(F.pad(own, (0, padding)) if padding else own)
         if shares is None:
             return None
-        if len(self.widths) == 1:
-            return own.float()
-        return torch.cat([share[:, :width] for share, width in zip(shares, self.widths, strict=True)], 1).float()
+        if len(self.widths) > 1:
+            own = torch.cat([share[:, :width] for share, width in zip(shares, self.widths, strict=True)], 1)
+        return own.float().div_(self.cap).tanh_().mul_(self.cap) if self.cap else own.float()
 
 
 class Embedding:

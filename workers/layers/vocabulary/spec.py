@@ -13,6 +13,7 @@ class VocabularySpec:
     tied: bool  # Whether the embedding is the head too.
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # If set, a logit becomes cap * tanh(logit / cap).
 
     def own_tokens(self, shard: Shard) -> range:
         return shard.split(self.size, ALIGNMENT)

@@ -1,0 +1,1 @@
+"""Sparse attention with scalable softmax (SSMax), as in Mistral Large 4."""

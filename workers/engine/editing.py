@@ -46,7 +46,7 @@ class Editor:
         self.piece_pages = max(1, transfers.piece_pages * spec.page_bytes // self.view.page_bytes)
 
     def layout(self, _: Prefix) -> dict[str, Any]:
-        """Describe the tensors for the SDK. `rotary` is None unless all layers have keys of one shape and fixed rotation."""
+        """Describe the tensors for the SDK. `rotary` is None unless all keys have one shape and one fixed rotation."""
         rotaries = [mixer.rotary for mixer in self.model.mixers]
         kinds = [{"frequencies": each.waves()[0].tolist(), "interleaved": each.interleaved} for each in rotaries]
         is_known = all(kind == kinds[0] for kind in kinds) and not any(each.learned for each in rotaries)

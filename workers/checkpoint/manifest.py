@@ -153,16 +153,16 @@ def planned_model(config_path: Path) -> ModelSpec:
     refuse_adapter(config_path.parent)
     config = read_config(config_path)
     model = declared_model(config)
-    renames = family_of(config).renames
+    experts, renames = model.experts, family_of(config).renames
     if model.vocabulary.tied and config_path.name == "config.json":
         with contextlib.suppress(StartupError):  # Until the weights are here, the config is believed.
-            found = find_tensors(weight_files(config_path.parent), model.experts, renames)
+            found = find_tensors(weight_files(config_path.parent), experts, renames)
             model = model.with_tied_head(not has_own_head(found))
     scheme = declared_scheme(config)
     entry = entry_file(config_path.parent)
     if not scheme or not entry or entry.suffix != ".json":
         return model
-    index = {name for stored in read_index(entry) for name in own_names(stored, model.experts, renames)}
+    index = {name for stored in read_index(entry) for name in own_names(stored, experts, renames)}
     modules = (name.removesuffix(".weight") for name in by_name(model.weights()))
     candidates = ((module, scheme.encoding_of(module) or scheme.encodings[0]) for module in modules)
     return encoded(model, scheme, {module: each for module, each in candidates if f"{module}.{each.scales}" in index})

@@ -12,12 +12,14 @@ from groups import open_group
 from safetensors.torch import save_file
 from score_on_ranks import score_all
 
+from latentserve.kernels.quantized import dequantize
 from latentserve.workers.checkpoint.balanced import BalancedSource
+from latentserve.workers.checkpoint.load import open_weights
 from latentserve.workers.checkpoint.manifest import declared_model
 from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.kv_cache.spec import Store
 from latentserve.workers.layers.weight_spec import by_name
-from latentserve.workers.protocol.startup import StartupError
+from latentserve.workers.protocol.startup import Options, StartupError
 
 LIMITS = {"max_num_seqs": 2, "max_num_batched_tokens": 256, "cache_tokens": 768}
 DATA = {"data_parallel_attention": True}
@@ -69,10 +71,14 @@ def published(tmp_path_factory):
     return functools.cache(lambda name: tiny_k3.write(name, tmp_path_factory.mktemp(name)))
 
 
-def largest_error(name, path, ranks=1, **options):
+def logits(path, ranks=1, **options):
+    """[schedules, tokens, vocabulary]"""
     with open_group(path, ranks, **LIMITS | options) as [leader, *_]:
-        found = score_all(leader).values()
-    return max(float((logits[:, tiny_k3.KEPT] - tiny_k3.expected(name)).abs().max()) for logits in found)
+        return torch.stack(list(score_all(leader).values()))
+
+
+def largest_error(name, path, ranks=1, **options):
+    return float((logits(path, ranks, **options)[..., tiny_k3.KEPT] - tiny_k3.expected(name)).abs().max())
 
 
 @pytest.mark.parametrize(("name", "ranks", "options"), CASES, ids=str)
@@ -137,6 +143,15 @@ def test_balancing_columns_for_quantization_changes_no_logit(tmp_path):
     assert balanced["model.layers.1.mlp.routed_expert_down_proj.weight"].abs().max() < 4
     save_file(balanced, folder / "model.safetensors")
     assert largest_error("k31", folder, kernels="reference") < 1e-3
+
+
+def test_a_model_quantized_as_it_loads_computes_with_its_rounded_weights(published, tmp_path):
+    source, exact = open_weights(published("k31"), Options(quantization="int8")), Checkpoint(published("k31"))
+    rounded = {name: dequantize(source.read(name)).clone() for name in by_name(source.model.weights())}
+    assert 0.002 < max((each - exact.read(name)).norm() / each.norm() for name, each in rounded.items()) < 0.02
+    save_file(rounded, tiny_k3.write("k31", tmp_path) / "model.safetensors")
+    found = logits(published("k31"), 2, kernels="reference", quantization="int8")
+    torch.testing.assert_close(found, logits(tmp_path, kernels="reference"), atol=1e-3, rtol=0)
 
 
 def test_the_published_shapes_have_their_published_sizes():

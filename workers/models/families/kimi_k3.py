@@ -87,7 +87,8 @@ def with_usual_names(stated: Config) -> SimpleNamespace:
 
 
 def positive(settings: Config, key: str, kind: type = int) -> Any:
-    if type(value := settings.get(key)) not in (int, kind) or not 0 < value < 1 << 31:
+    value: Any = settings.get(key)
+    if type(value) not in (int, kind) or not 0 < value < 1 << 31:
         raise ValueError(f"{key} is {value!r}; Kimi K3 needs a positive {'whole ' * (kind is int)}number.")
     return value
 
@@ -151,5 +152,5 @@ def from_indexed_gguf(header: GgufHeader, keys: Metadata, config: Config) -> Con
     return from_gguf(header, keys, config) | {"dsa_config": indexer}
 
 
-READERS = {"kimi-k3": from_gguf, "kimi-k31": from_indexed_gguf}
+READERS: dict[str, gguf.GgufReader] = {"kimi-k3": from_gguf, "kimi-k31": from_indexed_gguf}
 FAMILY = Family(("kimi_linear",), None, spec, READERS, MIXTRAL_NAMES, marks=MARKS, fixed=FIXED)

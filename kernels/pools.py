@@ -4,51 +4,57 @@ A pool may begin in an earlier step, so each sequence keeps its latest rows in a
 """
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from latentserve.kernels.pooling import FIRST_KEPT
 from latentserve.kernels.reference import Kernels
-from latentserve.kernels.transfer import upload
-from latentserve.kernels.types import NO_SLOT, Capacity, PageTable
+from latentserve.kernels.tokens import Indices, Tokens
+from latentserve.kernels.types import NO_SLOT, Capacity
 
 
 class Pools:
-    """The pools that a step finishes: planned once per step, run once per layer."""
+    """The pools that a step finishes: planned once per step, run once per layer.
+
+    If pools overlap, a token has two rows. The first goes into the next pool, and the second into the token's own.
+    """
 
     members: Tensor  # As `Kernels.pool_rows` takes them.
-    ring_slots: Tensor  # [tokens] in int32, the row of the rings that keeps each token.
+    ring_slots: Tensor  # In int32, the row of the rings that keeps each of the step's rows.
 
-    def __init__(self, kernels: Kernels, size: int, ring: int, fixed: Capacity | None) -> None:
+    def __init__(self, kernels: Kernels, size: int, ring: int, fixed: Capacity | None, overlaps: bool = False) -> None:
+        """`size` and `ring` count tokens."""
         self.kernels = kernels
         self.size = size
         self.ring = ring
-        self.words: Tensor | None = None  # A graph's plan, which never moves.
-        if fixed:
-            self.words = torch.zeros(fixed.sequences * (1 + size), dtype=torch.int32, device=kernels.device)
+        self.series = 2 if overlaps else 1
+        self.is_fixed = fixed is not None
+        self.indices = Indices(kernels.device, self.is_fixed)
 
-    def plan(self, table: PageTable) -> None:
-        assert table.states is not None
-        starts = table.query_starts.numpy()
-        tokens = np.arange(starts[-1])
-        by_sequence = starts[:-1], starts[1:], table.lengths.numpy(), table.states.numpy()
-        first, end, length, state = (np.repeat(each, np.diff(starts)) for each in by_sequence)
-        position = length - end + tokens
-        is_kept = (state != NO_SLOT) & (end - tokens <= self.ring)
-        ring_slots = np.where(is_kept, state * self.ring + position % self.ring, NO_SLOT)
+    def last_tokens(self, tokens: Tokens) -> np.ndarray:
+        """The token that finishes each pool."""
+        return np.flatnonzero((tokens.position + 1) % self.size == 0)
 
-        last = tokens[(position + 1) % self.size == 0, None]
-        back = np.arange(1 - self.size, 1)
-        kept = FIRST_KEPT - state[last] * self.ring - (position[last] + back) % self.ring
-        members = np.where(last + back >= first[last], last + back, np.where(state[last] == NO_SLOT, NO_SLOT, kept))
-        if self.words is not None:  # A graph has a pool for each token. Those that are not needed have no members.
-            members = np.pad(members, ((0, len(tokens) - len(members)), (0, 0)), constant_values=NO_SLOT)
+    def padded(self, by_pool: np.ndarray, tokens: Tokens) -> np.ndarray:
+        """A graph has a pool for each token. Those that are not needed get `NO_SLOT`."""
+        if not self.is_fixed:
+            return by_pool
+        whole = np.full((tokens.count, *by_pool.shape[1:]), NO_SLOT, by_pool.dtype)
+        whole[: len(by_pool)] = by_pool
+        return whole
 
-        joined = np.concatenate([ring_slots, members.ravel()], dtype=np.int32)
-        words = upload(torch.from_numpy(joined), self.kernels.device)
-        words = words if self.words is None else self.words.copy_(words)
-        self.ring_slots = words[: len(tokens)]
-        self.members = words[len(tokens) :].view(-1, self.size)
+    def plan(self, tokens: Tokens) -> None:
+        series = self.series
+        slots = tokens.ring_slots(self.ring)[:, None]
+        ring_slots = np.where(slots == NO_SLOT, NO_SLOT, slots * series + np.arange(series))
+
+        last = self.last_tokens(tokens)[:, None]
+        back = np.arange(1 - series * self.size, 1)
+        row = np.arange(len(back)) // self.size
+        position, state = tokens.position[last] + back, tokens.state[last]
+        kept = FIRST_KEPT - (state * self.ring + position % self.ring) * series - row
+        kept = np.where((state == NO_SLOT) | (position < 0), NO_SLOT, kept)
+        members = np.where(position >= tokens.first[last], (last + back) * series + row, kept)
+        self.ring_slots, self.members = self.indices.upload(ring_slots.ravel(), self.padded(members, tokens))
 
     def run(self, rows: Tensor, slots: Tensor, rings: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         """Return the finished pools as `Kernels.pool_rows` does, and keep the latest rows for the next step."""

@@ -43,6 +43,7 @@ OPERATIONS = (
     "lookup", "linear", "head_linear", "norm", "mlp", "route", "moe", "rotate_and_store", "plain_attention",
     "prefill_attention", "choose_rows", "pool_rows", "read_streams", "attend_over_depth", "kda", "threshold", "draw",
 )  # fmt: skip
+Partial = tuple[Tensor, Tensor]  # The output of an `Attention` and its log-sum-exp.
 
 
 class Kernels:
@@ -258,6 +259,32 @@ class Kernels:
         as `pooling.FIRST_KEPT` says; bias: [size, width] in float32, which is added to the gates.
         """
         return pooling.pool_rows(rows, slots, rings, members, bias)
+
+    # Compressed attention.
+
+    def norm_and_rotate(self, x: Tensor, weight: Tensor | None, epsilon: float, cos_sin: Tensor) -> None:
+        """In place, norm each head of x [tokens, heads, width] if there is a `weight`, and rotate its last columns."""
+        rope = 2 * cos_sin.shape[1]
+        normed = x if weight is None else F.rms_norm(x.float(), weight.shape, weight, epsilon)
+        x.copy_(torch.cat([normed[..., :-rope], rotate(normed[..., -rope:], cos_sin[:, None])], dim=2))
+
+    def copy_rows(self, source: Tensor, source_slots: Tensor, target: Tensor, target_slots: Tensor) -> None:
+        """Copy rows between two caches, as they are stored. A source of `NO_SLOT` gives zeros. Slots are in int32."""
+        live = target_slots != NO_SLOT
+        slots = source_slots[live]
+        target.flatten(0, 1)[target_slots[live]] = source.flatten(0, 1)[slots].where(slots[:, None] != NO_SLOT, 0)
+
+    def merge_heads(self, first: Partial, second: Partial | None, sinks: Tensor, cos_sin: Tensor) -> Tensor:
+        """Put one softmax over one or two attentions and each head's sink, and rotate the output's last columns back.
+
+        sinks: [heads] in float32, each the score of a key whose value is zero. The result may overwrite `first`.
+        """
+        parts = [first, second] if second else [first]
+        shares = torch.stack([*(lse for _, lse in parts), sinks.expand_as(first[1])]).softmax(0)
+        merged = torch.stack([out * share[..., None] for (out, _), share in zip(parts, shares, strict=False)]).sum(0)
+        backwards = torch.stack([cos_sin[..., 0], -cos_sin[..., 1]], dim=-1)
+        Kernels.norm_and_rotate(self, merged, None, 0.0, backwards)
+        return merged.to(first[0].dtype)
 
     # Kimi Delta Attention.
 

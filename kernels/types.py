@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 NO_SLOT = -1  # The write slot of a token that must leave the cache untouched, such as padding.
 NO_WINDOW = 1 << 30
+HELD_ROWS = 2  # Of `RowsInTurns`: the latest row, and the one before in case a rejected draft finished the latest.
 
 
 def fp8_group_bytes(values: int) -> int:
@@ -151,7 +152,7 @@ class PageTable:
 
     def slots(self, sequence: int, page_size: int) -> Tensor:
         """The cache rows of one sequence's keys, in order."""
-        pages = self.pages[self.page_starts[sequence] : self.page_starts[sequence + 1]].long()
+        pages = self.pages[self.page_starts[sequence] :][: -(-self.lengths[sequence] // page_size)].long()
         return (pages[:, None] * page_size + pages.new_tensor(range(page_size))).flatten()[: self.lengths[sequence]]
 
 

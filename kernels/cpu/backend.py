@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.cpu import TAPED_BATCHES, build, codecs, panels
-from latentserve.kernels.cpu.attention import CACHE_TYPES, CpuAttention, CpuPrefill
+from latentserve.kernels.cpu.attention import CACHE_TYPES, CpuAttention, CpuPrefill, part
 from latentserve.kernels.cpu.kda import CpuKda
 from latentserve.kernels.cpu.panels import huge_empty
 from latentserve.kernels.cpu.tape import Tape
@@ -20,7 +20,7 @@ from latentserve.kernels.formats import FP8, WeightFormat
 from latentserve.kernels.hyper import HyperConnection
 from latentserve.kernels.kda import Kda, KdaShape
 from latentserve.kernels.quantized import Quantized, Weight
-from latentserve.kernels.reference import Kernels
+from latentserve.kernels.reference import Kernels, Partial
 from latentserve.kernels.stacks import empty_order
 from latentserve.kernels.types import (
     UNGATED,
@@ -71,7 +71,7 @@ class CpuKernels(Kernels):
         for number, (target, matrix) in enumerate(zip(data, matrices, strict=True)):
             assert isinstance(matrix, Quantized) and matrix.format == format and matrix.shape == (outputs, inputs)
             parts = codecs.dense_parts(matrix)
-            addresses = [None if part is None else part.data_ptr() for part in parts]
+            addresses = [None if each is None else each.data_ptr() for each in parts]
             self.native.pack(self.pool, codec, *addresses, outputs, inputs, target.data_ptr())
             if matrix.order is not None:
                 order["order"][number] = matrix.order
@@ -247,6 +247,22 @@ class CpuKernels(Kernels):
             members.data_ptr(), *members.shape, bias.data_ptr(), pooled.data_ptr(), pooled_slots.data_ptr(),
         )  # fmt: skip
         return pooled, pooled_slots
+
+    def norm_and_rotate(self, x: Tensor, weight: Tensor | None, epsilon: float, cos_sin: Tensor) -> None:
+        self.native.norm_and_rotate(
+            self.pool, *part(x), *x.shape[:2], None if weight is None else weight.data_ptr(), epsilon,
+            cos_sin.data_ptr(), 2 * cos_sin.shape[1],
+        )  # fmt: skip
+
+    def copy_rows(self, source: Tensor, source_slots: Tensor, target: Tensor, target_slots: Tensor) -> None:
+        addresses = (each.data_ptr() for each in (source, source_slots, target, target_slots))
+        self.native.copy_rows(self.pool, *addresses, len(target_slots), target.shape[2] * target.itemsize)
+
+    def merge_heads(self, first: Partial, second: Partial | None, sinks: Tensor, cos_sin: Tensor) -> Tensor:
+        inputs = *first, *(second or (None, None)), sinks, cos_sin
+        addresses = (None if each is None else each.data_ptr() for each in inputs)
+        self.native.merge_heads(self.pool, *addresses, *first[0].shape, 2 * cos_sin.shape[1])
+        return first[0]
 
     def threshold(self, merit: Tensor, weights: Tensor, mass: Tensor) -> Tensor:
         merit, weights, found = merit.contiguous(), weights.contiguous(), mass.clone()

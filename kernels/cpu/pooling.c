@@ -34,18 +34,16 @@ static void pool_task(const void *argument, i64 index) {
         vec most = splat(-INFINITY), total = {0}, sum = {0};
         for (i64 place = 0; place < job->size; place++) {
             i64 member = members[place];
-            vec value = {0}, gate = some(job->bias + place * job->width + first, count);
-            if (member != NO_SLOT) {
-                const float *row = member >= 0 ? job->rows + member * job->stride : job->rings + (FIRST_KEPT - member) * 2 * job->width;
-                value = some(row + first, count);
-                gate += some(row + job->width + first, count);
-            }
+            if (member == NO_SLOT) continue;
+            const float *row = member >= 0 ? job->rows + member * job->stride : job->rings + (FIRST_KEPT - member) * 2 * job->width;
+            vec value = some(row + first, count);
+            vec gate = some(job->bias + place * job->width + first, count) + some(row + job->width + first, count);
             vec higher = larger(gate, most), decay = exponential(most - higher), weight = exponential(gate - higher);
             total = total * decay + weight;
             sum = sum * decay + weight * value;
             most = higher;
         }
-        sum /= total;
+        sum /= larger(total, splat(1));  // The total is under 1 only if there are no members.
         memcpy(job->pooled + index * job->width + first, &sum, count * sizeof(float));
     }
 }

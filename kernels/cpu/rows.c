@@ -3,7 +3,7 @@
 
 #define TOKENS_AT_ONCE 8  // The tokens in a task.
 
-static void normalize(const float *x, i64 width, const float *weight, float epsilon, float *restrict y) {
+static void normalize(const float *x, i64 width, const float *weight, float epsilon, float *y) {
     vec squares = {0};
     float sum = 0;
     i64 i = 0;
@@ -70,4 +70,20 @@ void rotate_and_store(Pool *pool, float *query, i64 tokens, i64 heads, i64 token
     Store job = {query, rows, weight, cos_sin, slots, cache, tokens, heads, token_stride, head_stride, row_stride, width,
                  rope, type, groups, epsilon};
     pool_run(pool, store_task, &job, CEIL(tokens, TOKENS_AT_ONCE));
+}
+
+typedef struct { float *x; const float *weight, *cos_sin; i64 heads, token_stride, head_stride, width, rope; float epsilon; } Turn;
+
+static void turn_task(const void *argument, i64 token) {
+    const Turn job = *(const Turn *)argument;
+    for (i64 head = 0; head < job.heads; head++) {
+        float *x = job.x + token * job.token_stride + head * job.head_stride;
+        if (job.weight) normalize(x, job.width, job.weight, job.epsilon, x);
+        rotate(x + job.width - job.rope, job.cos_sin + token * job.rope, job.rope);
+    }
+}
+
+void norm_and_rotate(Pool *pool, float *x, i64 token_stride, i64 head_stride, i64 width, i64 tokens, i64 heads,
+                     const float *weight, double epsilon, const float *cos_sin, i64 rope) {
+    pool_run(pool, turn_task, &(Turn){x, weight, cos_sin, heads, token_stride, head_stride, width, rope, epsilon}, tokens);
 }

@@ -7,6 +7,7 @@ from torch import Tensor
 from latentserve.kernels import pooling
 
 FIRST_KEPT = tl.constexpr(pooling.FIRST_KEPT)
+NO_GATE = tl.constexpr(pooling.NO_GATE)
 COLUMNS = 64
 
 
@@ -34,7 +35,7 @@ def pool_columns(
     values = tl.load(new, is_new, 0.0) + tl.load(kept, is_kept, 0.0)
     gates = tl.load(new + WIDTH, is_new, 0.0) + tl.load(kept + WIDTH, is_kept, 0.0)
     gates += tl.load(bias + place * WIDTH + column, (place < SIZE) & (column < WIDTH), 0.0)
-    gates = tl.where(place < SIZE, gates, float("-inf"))
+    gates = tl.where(member != -1, gates, NO_GATE)
     weights = tl.exp(gates - tl.max(gates, 0, keep_dims=True))
     result = tl.sum(weights * values, 0, keep_dims=True) / tl.sum(weights, 0, keep_dims=True)
     tl.store(pooled + pool * WIDTH + column, result, column < WIDTH)

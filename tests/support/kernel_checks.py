@@ -18,6 +18,7 @@ from latentserve.kernels.prefill import merge
 from latentserve.kernels.quantized import Quantized
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.sparse import SparseAttention
+from latentserve.kernels.tokens import Tokens
 from latentserve.kernels.types import (
     NO_SLOT,
     Activation,
@@ -347,7 +348,7 @@ def gated_pools(kernels, size=4, width=70, ring=8):
     found = torch.zeros_like(expected)
     for spans in [((0, 1), (0, 19)), ((1, 7), (19, 22)), ((2, 3), (22, 28)), ((3, 32), (23, 32))]:
         table = page_table([(end - start, end) for start, end in spans])
-        pools.plan(replace(table, states=torch.tensor([1, 0], dtype=torch.int32)))
+        pools.plan(Tokens(replace(table, states=torch.tensor([1, 0], dtype=torch.int32))))
         slots = torch.cat([torch.arange(*span) + 32 * number for number, span in enumerate(spans)])
         slots, own_bias = on(kernels, slots.int(), bias)
         pooled, pooled_slots = pools.run(own.flatten(0, 1)[slots], slots, rings, own_bias)

@@ -37,6 +37,7 @@ class PagedState:
     tokens_per_row: int = 1  # A divisor of the page size. A row that pools several tokens is written with the last.
     # If set, the layer has no rows of its own. It reads those of this earlier layer, which declares an equal state.
     owner: int | None = field(default=None, compare=False)
+    turns: int = 1  # So many successive layers of a stage share their rows, and take turns in the pages.
 
     @property
     def rows(self) -> int:
@@ -80,7 +81,7 @@ class BufferSpec:
     state: State
     layers: tuple[int, ...]
     dtype: str  # torch's name for it.
-    readers: tuple[tuple[int, int], ...] = ()  # Each layer that reads another's rows, with their owner.
+    readers: tuple[tuple[int, int], ...] = ()  # Each layer that uses another's rows, with their owner.
 
     @property
     def group_width(self) -> int:

@@ -54,6 +54,7 @@ class Spill:
         layouts = " ".join(f"torch.{buffer.dtype} {buffer.page_shape}" for buffer in spec.buffers.values())
         if any(buffer.dtype != spec.dtype for buffer in spec.buffers.values()):
             layouts += f" from {spec.dtype}"
+        layouts += "".join(f" {buffer.readers}" for buffer in spec.buffers.values() if buffer.readers)
         self.identity = f"{VERSION} {weights} {layouts}".encode()
         self.room = room
         self.failing = False

@@ -1,11 +1,12 @@
 """A model as its layers declare it. The loader, the cache and `plan` all follow this; it needs no torch."""
 
+from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, groupby
 
 from latentserve.kernels.formats import WeightFormat
-from latentserve.workers.kv_cache.spec import FP8, BufferSpec, CacheSpec, FixedState, State, Store
+from latentserve.workers.kv_cache.spec import FP8, BufferSpec, CacheSpec, FixedState, PagedState, State, Store
 from latentserve.workers.layers.residual.spec import FINAL_NORM, MIXER_NORM, MLP_NORM, ResidualSpec
 from latentserve.workers.layers.shard import WHOLE, Shard
 from latentserve.workers.layers.spec import BlockSpec, MixerSpec
@@ -56,6 +57,7 @@ class ModelSpec:
 
     # The fields below say how a group has split the model.
     stage: range | None = None  # The layers of one pipeline stage. None stands for all.
+    stage_starts: tuple[int, ...] = ()  # The first layer of every stage.
     data_parallel: bool = False
 
     @property
@@ -167,10 +169,16 @@ class ModelSpec:
         buffers = {}
         for (name, own), owners in held.items():
             stored = "float32" if isinstance(own, FixedState) and own.float32 else FP8 if fp8 else dtype
+            owners |= self._guests(list(owners), own.turns) if isinstance(own, PagedState) else {}
             layers = tuple(layer for layer, owner in owners.items() if layer == owner)
             readers = tuple((layer, owner) for layer, owner in owners.items() if layer != owner)
             buffers[name] = BufferSpec(own, layers, stored, readers)
         return CacheSpec(buffers, dtype)
+
+    def _guests(self, layers: list[int], turns: int) -> dict[int, int]:
+        """Map the layers that take turns in another's rows to that layer, which is in the same stage."""
+        stages = (list(own) for _, own in groupby(layers, lambda index: bisect(self.stage_starts, index)))
+        return {index: own[place - place % turns] for own in stages for place, index in enumerate(own) if place % turns}
 
     def _buffer_names(self, store: Store) -> dict[State, str]:
         """Name each state's buffer alike in all stages. Different states of one name are numbered from the second."""

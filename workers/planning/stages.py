@@ -26,6 +26,7 @@ def split_model(model: ModelSpec, options: Options, size: int) -> list[ModelSpec
     if model.has_mtp and options.speculate in ("auto", "mtp"):
         sizes[-1] += Footprint.of_mtp_layer(runs[-1], options, size - 1, size).weight_bytes
     cuts = even_cuts(sizes, count)
+    model = replace(model, stage_starts=tuple(bounds[first] for first in cuts[:-1]))
     return [replace(model, stage=range(bounds[first], bounds[end])) for first, end in itertools.pairwise(cuts)]
 
 

@@ -8,6 +8,7 @@ from latentserve.workers.protocol.startup import Options, StartupError
 # A flag is a feature under its own name. These come from the model or the machine.
 GROUPED_QUERY = "grouped-query attention"
 SPARSE = "sparse attention"
+COMPRESSED = "compressed attention"
 STATEFUL_DRAFTER = "a draft model whose layers keep a state for each sequence"
 NO_EXPERTS = "a model without routed experts"
 IDLE_RANK = "more ranks than the model has heads for"
@@ -31,6 +32,7 @@ EXCLUSIONS = [
     Exclusion("--shard-cache", "--data-parallel-attention", "each keeps one copy of the cache, so choose one"),
     Exclusion("--shard-cache", GROUPED_QUERY, "its cache is split over the ranks already"),
     Exclusion("--shard-cache", SPARSE, "its indexer chooses among all the pages"),
+    Exclusion("--shard-cache", COMPRESSED, "its rows pool the tokens of several pages"),
     Exclusion("--shard-cache", IDLE_RANK, "every rank must have a head, so lower --tensor-parallel"),
     Exclusion("--no-enable-prefix-caching", "--spill-dir", "the spill keeps pages for reuse"),
     Exclusion("--no-enable-prefix-caching", "--cache-api", "that API keeps pages for reuse"),

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.pools import Pools
+from latentserve.kernels.tokens import Tokens
 from latentserve.kernels.types import Capacity, PageTable
 from latentserve.workers.kv_cache.cache import LayerState
 from latentserve.workers.layers.batch import Batch
@@ -21,7 +22,7 @@ class PooledPlan(MlaPlan):
         self.pools = pools
 
     def plan(self, table: PageTable) -> None:
-        self.pools.plan(table)
+        self.pools.plan(Tokens(table))
         super().plan(table)
 
 

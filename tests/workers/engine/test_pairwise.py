@@ -216,6 +216,17 @@ def test_any_two_settings_give_the_plain_paths_replies(attempts, plain, case):
         assert replies == plain(case["model"], case["quantization"])
 
 
+CROWDED = {"model": "glm5-next", "kernels": "cpu", "speculate": "auto", "max_num_seqs": 5, "cache_tokens": 128}
+CROWDED |= {"spill_dir": "spill", "resumed": True, "beside_batch": True}
+SPLITS = [{"overlap": True}, {"pipeline_parallel": 2}, {"tensor_parallel": 2, "data_parallel_attention": True}]
+
+
+@cases(PLAIN | CROWDED | split for split in SPLITS)
+def test_a_hybrids_mtp_layer_changes_no_reply_as_snapshots_come_and_go(attempts, plain, case):
+    for replies in attempts(case):
+        assert replies == plain(case["model"], None)
+
+
 @cases(map(simplest_case, REFUSED))
 def test_two_settings_that_exclude_each_other_are_refused_by_name(attempts, case):
     [row] = refusals(case)

@@ -17,7 +17,6 @@ from latentserve.workers.executor.metadata import BatchMetadata
 from latentserve.workers.executor.runner import Runner
 from latentserve.workers.kv_cache.cache import Operation, PageOp
 from latentserve.workers.kv_cache.pages import PagePool
-from latentserve.workers.layers.mla.spec import MlaSpec
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 
 META = torch.device("meta")
@@ -28,6 +27,7 @@ GROUPS = {
     "latent": (LATENT, 1, False),
     "sharded fp8": (LATENT | shapes.FP8, 2, True),
     "sparse, with an FP8 cache": (LATENT | shapes.INDEXED, 2, False, True),
+    "hybrid": (shapes.KIMI_LINEAR | SMALL, 2, False),
     "grouped": (shapes.QWEN3 | SMALL, 2, False),
 }
 FILTERED = {"top_k": 5, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.9, "epsilon_cutoff": 0.01, "eta_cutoff": 0.01}
@@ -57,10 +57,11 @@ def open_engine(config, size, sharded, fp8_cache=False):
     source = shapes.RandomWeights(config, META)
     kernels = TritonKernels(META, torch.bfloat16)
     decoder = shapes.loaded_decoder(source, kernels, Mirrored(0, size), 512, fp8_cache=fp8_cache)
-    runner = Runner(decoder, 64, sharded)
+    runner = Runner(decoder, 64, sharded, states=16)
     with watched():
         runner.capture(4)
-    scheduler = Scheduler([PagePool(runner.cache.pages)], 512, 8, 128)
+    state_pools = [PagePool(16)] if source.model.has_fixed_state else None
+    scheduler = Scheduler([PagePool(runner.cache.pages)], 512, 8, 128, state_pools=state_pools)
     executor = LocalExecutor(runner, StepBroadcast(dist.HashStore(), 0, 1, "127.0.0.1", 1))
     return Engine(scheduler, executor, None, {}, "", overlap=True)
 
@@ -81,8 +82,9 @@ def test_prefill_decode_and_sampling_neither_wait_nor_mix(engine):
         outputs = outputs_of(engine, submits)
     assert [each[-1].finish for each in outputs] == ["length"] * 5
     assert ran >= {"attend", "rotate_and_store", "draw", "sort", "put_", "index_add_", "topk"}
-    [mixer] = engine.executor.runner.decoder.model.mixers
-    assert ({"grouped_matmul", "tril"} <= ran) == isinstance(mixer, MlaSpec)  # Experts, and a causal mask.
+    model = engine.executor.runner.decoder.model
+    assert ({"grouped_matmul", "tril"} <= ran) == bool(model.experts)  # Experts, and a causal mask.
+    assert ({"recur", "carry_matrix"} <= ran) == model.has_fixed_state
 
 
 def test_a_step_waits_once_and_graphs_leave_only_attention_to_be_launched_for_each_layer():

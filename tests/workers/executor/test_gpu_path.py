@@ -60,7 +60,10 @@ def test_the_gpu_check_runs_its_parts_and_names_its_skips(tmp_path):
     assert (skipped["state"], skipped["why"], passed["state"]) == ("skipped", "There is no GPU.", "passed")
 
 
-@pytest.mark.parametrize(("model", "prompt"), [("v3", [9, 8, 7] * 7), ("glm5", list(range(27)))])
+@pytest.mark.parametrize(
+    ("model", "prompt"),
+    [("v3", [9, 8, 7] * 7), ("glm5", list(range(27))), pytest.param("ling", [9, 8, 7], marks=pytest.mark.slow)],
+)
 def test_the_triton_kernels_serve_a_model_in_the_interpreter(checkpoint, model, prompt):
     rank = open_rank(checkpoint(model), kernels="triton", max_num_seqs=1)
     [found] = generate(rank.engine, [Submit(Key("a", 0, 0), prompt, Sampling(0, 4, temperature=0))])

@@ -181,15 +181,9 @@ def activate(
     """Return one token's query, key, value, log-decay and beta, for this program's head."""
     head = tl.program_id(1)
     column = tl.arange(0, BLOCK)
-    convolved = ()
-    for part in tl.static_range(3):
-        total = tl.zeros([BLOCK], tl.float32)
-        for tap in tl.static_range(TAPS):
-            weight = tl.load(weights[0] + ((head * TAPS + tap) * 3 + part) * WIDTH + column, column < WIDTH, 0.0)
-            earlier = index + (tap + 1 - TAPS)
-            total += weight * load_input(inputs, strides, first, earlier, ring, past, part, HEADS, WIDTH, BLOCK, RING)
-        convolved += (total * tl.sigmoid(total),)
-    query, key, value = convolved
+    query = convolve(inputs, strides, weights, first, index, ring, past, 0, HEADS, WIDTH, BLOCK, TAPS, RING)
+    key = convolve(inputs, strides, weights, first, index, ring, past, 1, HEADS, WIDTH, BLOCK, TAPS, RING)
+    value = convolve(inputs, strides, weights, first, index, ring, past, 2, HEADS, WIDTH, BLOCK, TAPS, RING)
     query *= tl.rsqrt(tl.sum(query * query) + L2_EPSILON) * WIDTH**-0.5
     key *= tl.rsqrt(tl.sum(key * key) + L2_EPSILON)
 
@@ -202,6 +196,22 @@ def activate(
         log_decay = LOWER_BOUND * tl.sigmoid(rate * decay)
     beta = load_input(inputs, strides, first, index, ring, past, 4, HEADS, WIDTH, 1, RING)
     return query, key, value, log_decay, tl.sum(tl.sigmoid(beta))
+
+
+@triton.jit
+def convolve(
+    inputs: tl.tuple, strides: tl.tuple, weights: tl.tuple, first: tl.tensor, index: tl.tensor, ring: tl.tensor,
+    past: tl.tensor, PART: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    TAPS: tl.constexpr, RING: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    column = tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for tap in tl.static_range(TAPS):
+        taps = weights[0] + ((tl.program_id(1) * TAPS + tap) * 3 + PART) * WIDTH
+        earlier = index + (tap + 1 - TAPS)
+        values = load_input(inputs, strides, first, earlier, ring, past, PART, HEADS, WIDTH, BLOCK, RING)
+        total += tl.load(taps + column, column < WIDTH, 0.0) * values
+    return total * tl.sigmoid(total)
 
 
 @triton.jit

@@ -22,6 +22,8 @@ from latentserve.kernels.transfer import upload
 from latentserve.kernels.types import NO_SLOT, Capacity, PageTable
 
 LONG = 64  # From this many tokens, the chunked form repays its launches.
+# With more threads than a head has channels, Triton repeats the convolution in each, and the registers spill.
+WARPS = 4
 # A sequence's row of the table has its first token, count of tokens, first position, state and place among long chunks.
 FIELDS = tl.constexpr(5)
 L2_EPSILON = tl.constexpr(kda.L2_EPSILON)
@@ -70,7 +72,7 @@ class TritonKda:
         handed = state.matrix.new_empty(len(long.packing.starts) - 1 if long else 1, shape.heads, *[shape.width] * 2)
         recur[len(self.table), shape.heads](
             *given, *state, self.table, handed, out,
-            *self.sizes, shape.taps, shape.lower_bound, shape.drafts, shape.epsilon, num_warps=8,
+            *self.sizes, shape.taps, shape.lower_bound, shape.drafts, shape.epsilon, num_warps=WARPS,
         )  # fmt: skip
         if long:
             grid = len(long.tokens), shape.heads

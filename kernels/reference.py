@@ -34,6 +34,7 @@ from latentserve.kernels.types import (
     PrefillAttention,
     PrefillShape,
     Routing,
+    Scoring,
 )
 
 # Not cuDNN's attention, which makes a plan for every new length of prompt.
@@ -146,20 +147,26 @@ class Kernels:
         """A router's float32 matrix, as `route` takes it."""
         return gate
 
-    def route(self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    def route(
+        self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing, given: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Return each token's experts (int32) and their weights (float32), both [tokens, chosen].
 
-        gate: [experts, hidden], from `pack_gate`; bias: [experts] in float32.
+        gate: [experts, hidden], from `pack_gate`; bias: [experts] in float32. If the experts are `given`, as the
+        result has them, they are only weighed.
         """
         logits = F.linear(x.float(), gate)
-        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
+        if routing.scoring == Scoring.SQRT_SOFTPLUS:
+            scores = F.softplus(logits).sqrt()
+        else:
+            scores = logits.sigmoid() if routing.scoring == Scoring.SIGMOID else logits.softmax(-1)
         merit = scores + bias  # The bias picks the experts; it must not weigh them.
         if routing.groups_chosen < routing.groups:
             grouped = merit.unflatten(1, (routing.groups, -1))
             ranks = grouped.topk(routing.best_per_group).values.sum(-1)
             shut = torch.ones_like(ranks, dtype=torch.bool).scatter_(1, ranks.topk(routing.groups_chosen)[1], False)
             merit = grouped.masked_fill(shut[..., None], -math.inf).flatten(1)
-        experts = merit.topk(routing.chosen).indices
+        experts = merit.topk(routing.chosen).indices if given is None else given.long()
         weights = scores.gather(1, experts)
         if routing.normalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)

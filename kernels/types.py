@@ -59,6 +59,14 @@ class Matrices:
     block_scales: Tensor | None = None  # [count, outputs / 128, inputs / 128], if FP8 has square blocks.
 
 
+class Scoring(IntEnum):
+    """How a router's logits become scores. The kernels know these by number."""
+
+    SOFTMAX = 0
+    SIGMOID = 1
+    SQRT_SOFTPLUS = 2
+
+
 @dataclass(frozen=True, slots=True)
 class Routing:
     """How a layer picks experts. With one group, the choice is a plain top-k."""
@@ -67,7 +75,7 @@ class Routing:
     groups: int
     groups_chosen: int
     best_per_group: int  # A group ranks by the sum of this many of its best experts: 1 or 2.
-    sigmoid: bool  # Otherwise softmax.
+    scoring: Scoring
     normalize: bool
     scale: float
 

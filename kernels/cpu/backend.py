@@ -133,12 +133,15 @@ class CpuKernels(Kernels):
         )  # fmt: skip
         return out
 
-    def route(self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    def route(
+        self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing, given: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         experts, weights = torch.empty(len(x), routing.chosen, dtype=torch.int32), torch.empty(len(x), routing.chosen)
         self.native.route(
             self.pool, x.data_ptr(), len(x), x.stride(0), gate.data_ptr(), bias.data_ptr(), *gate.shape,
-            routing.chosen, routing.groups, routing.groups_chosen, routing.best_per_group, routing.sigmoid,
-            routing.normalize, routing.scale, experts.data_ptr(), weights.data_ptr(),
+            routing.chosen, routing.groups, routing.groups_chosen, routing.best_per_group, routing.scoring,
+            routing.normalize, routing.scale, None if given is None else given.data_ptr(),
+            experts.data_ptr(), weights.data_ptr(),
         )  # fmt: skip
         return experts, weights
 

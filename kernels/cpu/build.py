@@ -21,7 +21,7 @@ SIGNATURES = {
     "pool_tuning": "p p",
     "panel_width": "i",
     "linear": "v p pip iii idd piii p",
-    "route": "v p pii ppii iiiiiid pp",
+    "route": "v p pii ppii iiiiiid ppp",
     "moe": "v p pip pip iii idd pi ppi pp",
     "reorder": "v p piiii ppii p",
     "packed_bytes": "i pi",

@@ -4,10 +4,13 @@
 #define TOKENS_AT_ONCE 16  // A task scores this many tokens against this many experts.
 #define EXPERTS_AT_ONCE 16
 
+enum { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };  // As `Scoring` in types.py.
+
 typedef struct {
     const float *x, *gate, *bias;
-    i64 tokens, stride, hidden, count, chosen, groups, groups_chosen, best_per_group, sigmoid, normalize;
+    i64 tokens, stride, hidden, count, chosen, groups, groups_chosen, best_per_group, scoring, normalize;
     float scale, *scores, *weights;
+    const int32_t *given;
     int32_t *experts;
 } Routing;
 
@@ -40,14 +43,20 @@ static void score_task(const void *argument, i64 index) {
             job->scores[token * job->count + e] = dot(job->x + token * job->stride, job->gate + e * job->hidden, job->hidden);
 }
 
+// The score of a logit. A softmax, whose largest logit is `top`, is still to be divided by the sum.
+static float score(float logit, float top, i64 scoring) {
+    if (scoring == SQRT_SOFTPLUS) return sqrtf(MAX(logit, 0) + log1pf(expf(-fabsf(logit))));
+    return scoring == SIGMOID ? 1 / (1 + expf(-logit)) : expf(logit - top);
+}
+
 static void route_task(const void *argument, i64 token) {
     const Routing *job = argument;
     i64 count = job->count, size = count / job->groups;
     float *scores = job->scores + token * count, merit[count], ranks[job->groups], top = -INFINITY, sum = 0;
     char taken[count], open[job->groups];
     for (i64 e = 0; e < count; e++) top = MAX(top, scores[e]);
-    for (i64 e = 0; e < count; e++) sum += scores[e] = job->sigmoid ? 1 / (1 + expf(-scores[e])) : expf(scores[e] - top);
-    for (i64 e = 0; e < count; e++) merit[e] = (scores[e] /= job->sigmoid ? 1 : sum) + job->bias[e];
+    for (i64 e = 0; e < count; e++) sum += scores[e] = score(scores[e], top, job->scoring);
+    for (i64 e = 0; e < count; e++) merit[e] = (scores[e] /= job->scoring == SOFTMAX ? sum : 1) + job->bias[e];
 
     memset(taken, 0, count), memset(open, 0, job->groups), memset(ranks, 0, sizeof(ranks));
     for (i64 g = 0; g < job->groups; g++)
@@ -58,16 +67,19 @@ static void route_task(const void *argument, i64 token) {
 
     int32_t *experts = job->experts + token * job->chosen;
     sum = 1e-20f;
-    for (i64 n = 0; n < job->chosen; n++) sum += scores[experts[n] = take_best(merit, taken, count)];
+    for (i64 n = 0; n < job->chosen; n++) {
+        experts[n] = job->given ? job->given[token * job->chosen + n] : take_best(merit, taken, count);
+        sum += scores[experts[n]];
+    }
     for (i64 n = 0; n < job->chosen; n++)
         job->weights[token * job->chosen + n] = scores[experts[n]] / (job->normalize ? sum : 1) * job->scale;
 }
 
 void route(Pool *pool, const float *x, i64 tokens, i64 stride, const float *gate, const float *bias, i64 count, i64 hidden,
-           i64 chosen, i64 groups, i64 groups_chosen, i64 best_per_group, i64 sigmoid, i64 normalize, double scale,
-           int32_t *experts, float *weights) {
-    Routing job = {x, gate, bias, tokens, stride, hidden, count, chosen, groups, groups_chosen, best_per_group, sigmoid,
-                   normalize, scale, malloc(tokens * count * sizeof(float) + 1), weights, experts};
+           i64 chosen, i64 groups, i64 groups_chosen, i64 best_per_group, i64 scoring, i64 normalize, double scale,
+           const int32_t *given, int32_t *experts, float *weights) {
+    Routing job = {x, gate, bias, tokens, stride, hidden, count, chosen, groups, groups_chosen, best_per_group, scoring,
+                   normalize, scale, malloc(tokens * count * sizeof(float) + 1), weights, given, experts};
     pool_run(pool, score_task, &job, CEIL(tokens, TOKENS_AT_ONCE) * CEIL(count, EXPERTS_AT_ONCE));
     pool_run(pool, route_task, &job, tokens);
     free(job.scores);

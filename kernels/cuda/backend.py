@@ -121,11 +121,13 @@ class TritonKernels(Kernels):
         by_row.activate[grid](self.linear(x, gate_up), hidden, down.inputs, 1024, gate_up.halves, int(gating), *limits)
         return self.linear(hidden, down)
 
-    def route(self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    def route(
+        self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing, given: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         if gate.dtype == torch.float32:
-            return grouped.route(F.linear(x.float(), gate), bias, routing)
+            return grouped.route(F.linear(x.float(), gate), bias, routing, given)
         logits = matmul.head_linear(x[:, None], Matrices(gate, 1, *gate.shape), self.chip, torch.float32)
-        return grouped.route(logits[:, 0], bias, routing)
+        return grouped.route(logits[:, 0], bias, routing, given)
 
     def moe(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
         operands = experts.shape[1], gate_up, down

@@ -10,19 +10,21 @@ from latentserve.kernels.cuda.dequantize import Stack
 from latentserve.kernels.cuda.fp8 import Rows, as_floats, multiply_rounded, rounded
 from latentserve.kernels.cuda.matmul import multiply, store, tiling
 from latentserve.kernels.cuda.rows import activated
-from latentserve.kernels.types import UNGATED, Matrices, Routing
+from latentserve.kernels.types import UNGATED, Matrices, Routing, Scoring
 
 COLUMNS = 1024
+SIGMOID = tl.constexpr(int(Scoring.SIGMOID))
+SQRT_SOFTPLUS = tl.constexpr(int(Scoring.SQRT_SOFTPLUS))
 
 
-def route(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, bias: Tensor, routing: Routing, given: Tensor | None) -> tuple[Tensor, Tensor]:
     tokens, size = len(logits), logits.shape[1] // routing.groups
     experts = logits.new_empty(tokens, routing.chosen, dtype=torch.int32)
     weights = logits.new_empty(tokens, routing.chosen)
     pick[(tokens,)](
-        logits, bias, experts, weights, routing.scale, routing.chosen, block(routing.chosen),
+        logits, bias, given, experts, weights, routing.scale, routing.chosen, block(routing.chosen),
         routing.groups, triton.next_power_of_2(routing.groups), size, block(size),
-        routing.groups_chosen, routing.best_per_group, routing.sigmoid, routing.normalize, num_warps=1,
+        routing.groups_chosen, routing.best_per_group, int(routing.scoring), routing.normalize, num_warps=1,
     )  # fmt: skip
     return experts, weights
 
@@ -61,16 +63,20 @@ def moe(
 
 @triton.jit
 def pick(
-    logits: tl.tensor, bias: tl.tensor, experts: tl.tensor, weights: tl.tensor, scale: float,
+    logits: tl.tensor, bias: tl.tensor, given: tl.tensor | None, experts: tl.tensor, weights: tl.tensor, scale: float,
     CHOSEN: tl.constexpr, CHOSEN_BLOCK: tl.constexpr, GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr,
     SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, GROUPS_CHOSEN: tl.constexpr, BEST: tl.constexpr,
-    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
+    SCORING: tl.constexpr, NORMALIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     token, group, member = tl.program_id(0), tl.arange(0, GROUP_BLOCK), tl.arange(0, SIZE_BLOCK)[None, :]
     real = (group < GROUPS)[:, None] & (member < SIZE)
     expert = tl.where(real, group[:, None] * SIZE + member, GROUPS * SIZE)
     scores = tl.load(logits + token * GROUPS * SIZE + expert, real, float("-inf"))
-    if SIGMOID:
+    if SCORING == SQRT_SOFTPLUS:
+        small = tl.exp(-tl.abs(scores))
+        log1p = tl.where(small < 0.03, small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4))), tl.log(1 + small))
+        scores = tl.sqrt(tl.maximum(scores, 0.0) + log1p)
+    elif SCORING == SIGMOID:
         scores = 1 / (1 + tl.exp(tl.minimum(-scores, 88.0)))
     else:
         scores = tl.exp(scores - tl.max(scores))
@@ -87,7 +93,10 @@ def pick(
     place = tl.arange(0, CHOSEN_BLOCK)
     picks, shares = tl.zeros([CHOSEN_BLOCK], tl.int32), tl.zeros([CHOSEN_BLOCK], tl.float32)
     for turn in range(CHOSEN):
-        best = tl.min(tl.where(merit == tl.max(merit), expert, GROUPS * SIZE))
+        if given is None:
+            best = tl.min(tl.where(merit == tl.max(merit), expert, GROUPS * SIZE))
+        else:
+            best = tl.load(given + token * CHOSEN + turn)
         picks = tl.where(place == turn, best, picks)
         shares = tl.where(place == turn, tl.sum(tl.where(expert == best, scores, 0.0)), shares)
         merit = tl.where(expert == best, float("-inf"), merit)

@@ -29,6 +29,7 @@ from latentserve.kernels.types import (
     PageTable,
     PrefillShape,
     Routing,
+    Scoring,
 )
 
 REFERENCE = Kernels(torch.device("cpu"), torch.float32)
@@ -145,15 +146,19 @@ def activations(kernels):
 
 
 def routing(kernels):
-    kinds = [Routing(3, 1, 1, 1, False, False, 1.0), Routing(3, 4, 2, 1, False, False, 16.0)]
-    for kind in [*kinds, Routing(5, 3, 2, 2, True, True, 2.5), Routing(2, 1, 1, 2, True, False, 1.0)]:
-        (x, same), gate, bias = values(kernels, 9, 40), torch.randn(24, 40) / 6, (torch.randn(24) - 2) * kind.sigmoid
+    kinds = [Routing(3, 1, 1, 1, Scoring.SOFTMAX, False, 1.0), Routing(3, 4, 2, 1, Scoring.SOFTMAX, False, 16.0)]
+    kinds += [Routing(5, 3, 2, 2, Scoring.SIGMOID, True, 2.5), Routing(2, 1, 1, 2, Scoring.SIGMOID, False, 1.0)]
+    roots = Routing(6, 1, 1, 1, Scoring.SQRT_SOFTPLUS, True, 1.5)
+    table = torch.randint(24, (9, 6), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+    for kind, given in [*((kind, []) for kind in [*kinds, roots]), (roots, [table])]:
+        (x, same), gate = values(kernels, 9, 40), torch.randn(24, 40) / (1 if kind is roots else 6)
+        bias = (torch.randn(24) - 2) * (kind.scoring != Scoring.SOFTMAX)
         if kind.groups > 1:  # As most checkpoints have it.
             gate = gate.to(kernels.dtype).float()
-        found = kernels.route(x, kernels.pack_gate(*on(kernels, gate)), *on(kernels, bias), kind)
-        expected = REFERENCE.route(same, gate, bias, kind)
+        found = kernels.route(x, kernels.pack_gate(*on(kernels, gate)), *on(kernels, bias), kind, *on(kernels, *given))
+        expected = REFERENCE.route(same, gate, bias, kind, *given)
         spread = [
-            torch.zeros(9, 24).scatter(1, picks.cpu().long(), shares.cpu()) for picks, shares in (found, expected)
+            torch.zeros(9, 24).scatter_add(1, picks.cpu().long(), shares.cpu()) for picks, shares in (found, expected)
         ]
         torch.testing.assert_close(*spread)
 

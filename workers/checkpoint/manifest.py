@@ -19,12 +19,12 @@ from latentserve.workers.checkpoint.files import (
 from latentserve.workers.checkpoint.headers import Header, find_tensors, own_names
 from latentserve.workers.checkpoint.pickled import as_safetensors
 from latentserve.workers.checkpoint.remembered import remembered_spec
-from latentserve.workers.checkpoint.schemes.encodings import FLOATS, Encoding, Stored
+from latentserve.workers.checkpoint.schemes.encodings import FLOATS, INTEGERS, Encoding, Stored
 from latentserve.workers.checkpoint.schemes.methods import declared_scheme
 from latentserve.workers.checkpoint.schemes.scheme import Scheme
 from latentserve.workers.checkpoint.tying import has_own_head, with_embedding
 from latentserve.workers.checkpoint.validation import check_tensors, unexpected_tensors
-from latentserve.workers.layers.weight_spec import WeightSpec, by_name
+from latentserve.workers.layers.weight_spec import Role, WeightSpec, by_name
 from latentserve.workers.models.multimodal import text_config
 from latentserve.workers.models.names import Renames
 from latentserve.workers.models.registry import family_of
@@ -77,7 +77,8 @@ class Manifest:
         """Return the stored tensors that hold one of the model's weights."""
         encoding = self.encoding(name)
         if encoding is None:
-            return {name: Stored(self.weights[name].shape)}
+            weight = self.weights[name]
+            return {name: Stored(weight.shape, INTEGERS) if weight.role is Role.INDICES else Stored(weight.shape)}
         prefix = name.removesuffix("weight")
         own = {prefix + suffix: stored for suffix, stored in encoding.tensors(*self.weights[name].shape).items()}
         if f"{prefix}bias" in self.weights:  # A real bias is a weight of its own.
@@ -178,11 +179,13 @@ def find_encodings(scheme: Scheme, weights: dict[str, WeightSpec], found: dict[s
     """Configs are often vague about which matrices are quantized, and about the scales' dtype. The files decide."""
     encodings = {}
     for name, weight in weights.items():
-        if len(weight.shape) != 2 or (name in found and found[name].dtype in FLOATS):
+        if len(weight.shape) != 2 or weight.role is Role.INDICES or (name in found and found[name].dtype in FLOATS):
             continue
         module = name.removesuffix(".weight")
         declared = scheme.encoding_of(module)
         encoding = declared or scheme.encodings[0]
+        if name in found and not encoding.holds(found[name].dtype):
+            encoding = next((each for each in scheme.alternatives if each.holds(found[name].dtype)), encoding)
         if declared or f"{module}.{encoding.codes}" in found:
             scales = found.get(f"{module}.{encoding.scales}")
             if scales and FLOATS.get(scales.dtype, encoding.scale_dtype) != encoding.scale_dtype:

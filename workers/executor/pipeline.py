@@ -75,18 +75,21 @@ class PipelineExecutor:
             message = self.ring.receive()
             if tokens := message.metadata.tokens:
                 self._compute(message)
-                self.ring.send(message.metadata, states[:tokens].to(self.row_dtype, copy=True))
+                rows = states[:tokens].to(self.row_dtype).view(torch.uint8).flatten()
+                ids = upload(message.payload[: tokens * torch.int64.itemsize], rows.device)
+                self.ring.send(message.metadata, torch.cat([ids, rows]))
             else:
                 self.ring.send(message.metadata, self._move_pages(message))
 
     def _compute(self, message: Message) -> Tensor | None:
+        """A step's payload is its token IDs, and then the previous stage's hidden states, if there is one."""
         metadata, payload = message
         device = self.runner.kernels.device
+        ids, rows = payload.tensor_split([metadata.tokens * torch.int64.itemsize])
         received = self.runner.decoder.received
-        if received is None:
-            return self.stage.run(metadata, upload(payload.view(torch.int64), device))
-        received[: metadata.tokens] = upload(payload.view(self.row_dtype).view(metadata.tokens, -1), device)
-        return self.stage.run(metadata, None)
+        if received is not None:
+            received[: metadata.tokens] = upload(rows.view(self.row_dtype).view(metadata.tokens, -1), device)
+        return self.stage.run(metadata, upload(ids.view(torch.int64), device))
 
     def _move_pages(self, message: Message) -> Tensor:
         """Whole pages go round the ring, and each stage reads or fills in its own layers."""

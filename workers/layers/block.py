@@ -90,14 +90,14 @@ class FeedForward(ABC):
         self.kernels = context.kernels
         self.ranks = context.ranks
 
-    def __call__(self, x: Tensor, data_parallel: GatherScatter | None = None) -> Tensor:
+    def __call__(self, x: Tensor, data_parallel: GatherScatter | None = None, ids: Tensor | None = None) -> Tensor:
         if data_parallel:
-            return data_parallel.reduce_scatter(self.forward(data_parallel.all_gather(x)))
-        return self.ranks.all_reduce(self.forward(x))
+            return data_parallel.reduce_scatter(self.forward(data_parallel.all_gather(x), ids))
+        return self.ranks.all_reduce(self.forward(x, ids))
 
     @abstractmethod
     def load(self, weights: Weights) -> None: ...
 
     @abstractmethod
-    def forward(self, x: Tensor) -> Tensor:
-        """Return what this rank adds to the sum."""
+    def forward(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
+        """Return what this rank adds to the sum. The tokens' IDs are given if its spec `reads_token_ids`."""

@@ -16,6 +16,7 @@ class BlockSpec(ABC):
     """One of a layer's two blocks."""
 
     module: ClassVar[str]  # The class that computes it, as "package.module:Class". Only a rank imports that.
+    reads_token_ids: ClassVar[bool] = False
 
     hidden: int
 

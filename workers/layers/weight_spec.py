@@ -13,6 +13,7 @@ class Role(enum.Enum):
     """How precisely a weight is held."""
 
     FLOAT32 = enum.auto()  # This is for norms, biases and routers.
+    INDICES = enum.auto()  # A table of integers, held in 32 bits.
     UNQUANTIZED = enum.auto()  # A small matrix that decides a choice. It stays in the model's dtype.
     MATRIX = enum.auto()
     SENSITIVE = enum.auto()  # A matrix that would cause much of the model's error in 4 bits.
@@ -20,7 +21,7 @@ class Role(enum.Enum):
 
     @property
     def is_quantizable(self) -> bool:
-        return self not in (Role.FLOAT32, Role.UNQUANTIZED)
+        return self not in (Role.FLOAT32, Role.INDICES, Role.UNQUANTIZED)
 
 
 class WeightSpec(NamedTuple):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from latentserve.kernels.types import SWIGLU, Activation, Routing
+from latentserve.kernels.types import SWIGLU, Activation, Routing, Scoring
 from latentserve.workers.layers.gqa.spec import GqaSpec
 from latentserve.workers.layers.kda.spec import KdaSpec
 from latentserve.workers.layers.mla.spec import MlaSpec
@@ -145,18 +145,22 @@ def dense(config: Any, activation: Activation = SWIGLU) -> MlpSpec:
 
 
 def mixture(
-    config: Any, sigmoid: bool = True, grouped: bool = True, best_per_group: int = 2, activation: Activation = SWIGLU
+    config: Any,
+    scoring: Scoring = Scoring.SIGMOID,
+    grouped: bool = True,
+    best_per_group: int = 2,
+    activation: Activation = SWIGLU,
 ) -> list[BlockSpec]:
     """Each layer's MLP, in a model that has routed experts in most layers. The arguments are as in `Routing`."""
-    scoring = "sigmoid" if sigmoid else "softmax"
-    if (stated := getattr(config, "scoring_func", None)) not in (None, scoring):
-        raise StartupError(f"config.json sets scoring_func to {stated!r}; only {scoring!r} is supported.")
+    name = scoring.name.lower().replace("_", "")
+    if (stated := getattr(config, "scoring_func", None)) not in (None, name):
+        raise StartupError(f"config.json sets scoring_func to {stated!r}; only {name!r} is supported.")
     layers = range(config.num_hidden_layers)
     kinds = declared(config, "mlp_layer_types")
     is_dense = [kinds[layer] == "dense" if kinds else layer < (config.first_k_dense_replace or 0) for layer in layers]
     if all(is_dense):
         return [dense(config, activation) for _ in layers]
-    groups, groups_chosen = (config.n_group, config.topk_group) if config.n_group and grouped else (1, 1)
+    groups, groups_chosen = (config.n_group, config.topk_group) if grouped and config.n_group else (1, 1)
     chosen = config.num_experts_per_tok or 0
     experts = declared(config, "num_local_experts") or config.n_routed_experts
     if experts % groups or not 0 < chosen <= experts // groups * min(groups, groups_chosen):
@@ -166,7 +170,7 @@ def mixture(
         groups=groups,
         groups_chosen=groups_chosen,
         best_per_group=min(best_per_group, experts // groups),
-        sigmoid=sigmoid,
+        scoring=scoring,
         normalize=bool(getattr(config, "norm_topk_prob", False)),
         scale=config.routed_scaling_factor,
     )

@@ -48,7 +48,8 @@ class Layer:
         self.residual.write(stream, self.mixer(x, batch, cos_sin[self.mixer.kind], state, wanted))
 
     def feed_forward(self, stream: Stream, data_parallel: GatherScatter | None) -> None:
-        self.residual.write(stream, self.mlp(self.residual.read(stream, self.before_mlp), data_parallel))
+        x = self.residual.read(stream, self.before_mlp)
+        self.residual.write(stream, self.mlp(x, data_parallel, stream.ids))
 
 
 class Decoder:
@@ -74,6 +75,7 @@ class Decoder:
             spec = model.layers[index]
             own = replace(where, cpu_experts=cpu_experts) if self.has_cpu_experts(index) else where
             self.layers[index] = Layer(spec, self.residual, own, kinds.index(spec.mixer.standalone))
+        self.reads_token_ids = model.reads_token_ids
         self.received: Tensor | None = None  # The buffer for the hidden states from the previous stage.
         self.states: Tensor | None = None  # The buffer for its final hidden states, for the next stage or an MTP layer.
         self.keeps_every_state = False  # Otherwise only the states of tokens that need logits are kept.
@@ -141,7 +143,7 @@ class Decoder:
         # Once the last mixer has stored its state, only the tokens in `rows` matter.
         last.mix(stream, batch, cos_sin, cache[last_index], None if batch.data_parallel else rows)
         if batch.data_parallel:
-            stream = Stream(batch.data_parallel.all_gather(self.residual.settle(stream)))
+            stream = Stream(batch.data_parallel.all_gather(self.residual.settle(stream)), ids=stream.ids)
         if rows is not None:
             stream.keep(rows)
             if not len(rows):
@@ -165,8 +167,13 @@ class Decoder:
         return rotary.table(self.context, learned).to(self.kernels.device)
 
     def _first_stream(self, ids: Tensor, data_parallel: GatherScatter | None) -> Stream:
+        if self.received is None or self.reads_token_ids:
+            ids = self.agree_on(ids)
         if self.received is None:
-            stream = self.residual.expand(self.embed(self.agree_on(ids)))
+            stream = self.residual.expand(self.embed(ids))
         else:
             stream = Stream(self.ranks.broadcast(self.received[: len(ids)].clone()))
-        return Stream(data_parallel.own_rows(stream.rows)) if data_parallel else stream
+        if data_parallel:
+            stream = Stream(data_parallel.own_rows(stream.rows))
+        stream.ids = ids if self.reads_token_ids else None
+        return stream

@@ -85,6 +85,11 @@ class ModelSpec:
         return any(layer.mixer.fixed_state(WHOLE) for layer in self.layers)
 
     @property
+    def reads_token_ids(self) -> bool:
+        """Whether this stage needs the token IDs for more than the embedding."""
+        return self.residual.reads_token_ids or any(self.layers[index].mlp.reads_token_ids for index in self.own_layers)
+
+    @property
     def mixers(self) -> list[MixerSpec]:
         """One mixer of each kind that this stage's layers have."""
         return list(dict.fromkeys(self.layers[index].mixer.standalone for index in self.own_layers))

@@ -140,7 +140,7 @@ def sequences_at_once(options: Options, states: int) -> int:
 def tensor_bytes(model: ModelSpec, weight: WeightSpec, dtype_bytes: int) -> tuple[float, float]:
     """What a rank holds for its slice of a tensor, and how much of that a decode reads."""
     size = weight.size
-    if weight.role is Role.FLOAT32:
+    if weight.role in (Role.FLOAT32, Role.INDICES):
         return 4 * size, 4 * size
     format = model.format_of(weight)
     inputs = weight.shape[1]

@@ -7,10 +7,10 @@ import tiny
 import torch
 
 from latentserve.kernels.choose import choose
-from latentserve.kernels.types import Routing
+from latentserve.kernels.types import Routing, Scoring
 from latentserve.workers.checkpoint.reader import Checkpoint
 
-V3 = Routing(chosen=2, groups=4, groups_chosen=2, best_per_group=2, sigmoid=True, normalize=True, scale=1.0)
+V3 = Routing(chosen=2, groups=4, groups_chosen=2, best_per_group=2, scoring=Scoring.SIGMOID, normalize=True, scale=1.0)
 
 
 @pytest.fixture(scope="module", params=["reference", "cpu", "triton"])

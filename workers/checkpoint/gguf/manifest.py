@@ -10,12 +10,12 @@ from typing import NamedTuple
 from latentserve.kernels.formats import FP8, WeightFormat
 from latentserve.workers.checkpoint.gguf.contents import read_contents
 from latentserve.workers.checkpoint.gguf.header import Entry, Header
-from latentserve.workers.checkpoint.gguf.types import file_type_name
+from latentserve.workers.checkpoint.gguf.types import INDICES, file_type_name, unsupported_type
 from latentserve.workers.checkpoint.remembered import remembered_spec
 from latentserve.workers.checkpoint.schemes.encodings import Stored
 from latentserve.workers.checkpoint.schemes.scheme import WIDEST_CUT
 from latentserve.workers.checkpoint.validation import check_tensors, unexpected_tensors
-from latentserve.workers.layers.weight_spec import WeightSpec, by_name
+from latentserve.workers.layers.weight_spec import Role, WeightSpec, by_name
 from latentserve.workers.models.gguf.lost_indexer import refuse_lost_indexer
 from latentserve.workers.models.gguf.metadata import shown
 from latentserve.workers.models.names import declared_names
@@ -89,6 +89,8 @@ class Manifest:
                 tensors[tensor] = tensors[tensor]._replace(shape=weight.shape)
             expected[tensor] = Stored(stored_shape(weight, total, tensors.get(tensor)), dtypes=())
             if entry := tensors.get(tensor):
+                if (entry.type.name == INDICES) != (weight.role is Role.INDICES):
+                    raise unsupported_type(f"the type {entry.type.name}", f"The tensor {tensor} of {entry.file}")
                 places[weight.name] = place = Place(tensor, entry, range(first, first + weight.shape[0]))
                 if self.multipliers(place):
                     expected[tensor.replace(".weight", ".scale")] = Stored((weight.stack or 1,), dtypes=())

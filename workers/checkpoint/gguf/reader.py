@@ -15,7 +15,7 @@ from latentserve.workers.checkpoint.gguf.files import part_names
 from latentserve.workers.checkpoint.gguf.header import Entry
 from latentserve.workers.checkpoint.gguf.manifest import Manifest, Place
 from latentserve.workers.checkpoint.gguf.overrides import parse_overrides
-from latentserve.workers.checkpoint.gguf.types import FLOATS
+from latentserve.workers.checkpoint.gguf.types import PLAIN
 from latentserve.workers.checkpoint.mapped import READ_AHEAD_THREADS, MappedFile
 from latentserve.workers.models.gguf.config import CHANGES
 
@@ -68,7 +68,7 @@ class GgufCheckpoint:
         columns = range(entry.shape[-1]) if columns is None else columns
         data = self.files[entry.file].view(span(entry, rows)).reshape(len(rows), entry.row_bytes)
         if not kind.format:
-            return torch.from_numpy(data).view(getattr(torch, FLOATS[kind.name]))[:, columns.start : columns.stop]
+            return torch.from_numpy(data).view(getattr(torch, PLAIN[kind.name]))[:, columns.start : columns.stop]
         first = columns.start - columns.start % kind.format.block
         blocks = range(first // kind.block, -(-columns.stop // kind.block))
         weight = unpack(kind, data[:, blocks.start * kind.block_bytes : blocks.stop * kind.block_bytes])

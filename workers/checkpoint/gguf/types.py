@@ -8,6 +8,8 @@ from latentserve.kernels.formats import FP8, Codebook, WeightFormat
 from latentserve.workers.protocol.startup import StartupError
 
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+INDICES = "I32"  # The type of a routing table.
+PLAIN = FLOATS | {INDICES: "int32"}
 
 
 def signed(*magnitudes: int) -> tuple[int, ...]:
@@ -101,10 +103,14 @@ def known_types() -> dict[int, TensorType]:
 
 def tensor_type(number: int, subject: str) -> TensorType:
     kind = known_types().get(number)
-    if kind is None or not (kind.format or kind.name in FLOATS):
+    if kind is None or not (kind.format or kind.name in PLAIN):
         name = f"the type {kind.name}" if kind else f"the unknown type {number}"
-        raise StartupError(f"{subject} has {name}, which is not supported; choose another quantization.")
+        raise unsupported_type(name, subject)
     return kind
+
+
+def unsupported_type(name: str, subject: str) -> StartupError:
+    return StartupError(f"{subject} has {name}, which is not supported; choose another quantization.")
 
 
 def file_type_name(number: int) -> str | None:

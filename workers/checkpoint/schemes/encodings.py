@@ -9,6 +9,7 @@ from latentserve.kernels.formats import CHUNK, FP8, LARGEST_BLOCK, WeightFormat
 FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # Whole numbers; the scales are halved.
 WORD = ("I32",)
+INTEGERS = ("I32", "I64")
 
 
 class Stored(NamedTuple):
@@ -56,6 +57,10 @@ class Encoding:
 
     def tensors(self, outputs: int, inputs: int) -> dict[str, Stored]:
         raise NotImplementedError
+
+    def holds(self, dtype: str) -> bool:
+        """Whether the codes may be stored in this dtype."""
+        return dtype in self.tensors(1, 1)[self.codes].dtypes
 
     def grid(self, outputs: int, inputs: int) -> tuple[int, int]:
         """The rows and columns of the scales."""
@@ -121,7 +126,7 @@ class Packed(Encoding):
             self.scales: Stored(scales),
             self.zeros: Stored((self.words(outputs), scales[1]), WORD) if self.packs_zeros else zeros,
             self.order: Stored((inputs,), WORD, optional=not self.reordered),
-            "weight_shape": Stored((2,), ("I32", "I64"), optional=True),
+            "weight_shape": Stored((2,), INTEGERS, optional=True),
         }
 
 
@@ -144,7 +149,7 @@ class Transposed(Encoding):
             self.codes: Stored(self.codes_shape(outputs, inputs), WORD),
             self.scales: Stored((groups, outputs)),
             self.zeros: Stored((groups, self.words(outputs)), WORD),
-            self.order: Stored((inputs,), ("I32", "I64"), optional=not self.reordered),
+            self.order: Stored((inputs,), INTEGERS, optional=not self.reordered),
             "bias": Stored((outputs,), optional=True),  # AutoGPTQ writes zeros where the model has none.
         }
 
@@ -190,8 +195,8 @@ class Mxfp4(Encoding):
 
     def tensors(self, outputs: int, inputs: int) -> dict[str, Stored]:
         return {
-            self.codes: Stored((outputs, -(-inputs // 2)), ("U8",)),
-            self.scales: Stored(self.grid(outputs, inputs), ("U8", "F8_E8M0")),
+            self.codes: Stored((outputs, -(-inputs // 2)), ("U8", "I8")),
+            self.scales: Stored(self.grid(outputs, inputs), ("U8", "F8_E8M0", *FLOATS)),
         }
 
 

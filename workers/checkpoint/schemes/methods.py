@@ -6,11 +6,13 @@ from collections.abc import Callable
 
 from latentserve.kernels.formats import FP8
 from latentserve.workers.checkpoint.schemes.compressed import compressed_tensors
-from latentserve.workers.checkpoint.schemes.encodings import Awq, Encoding, Float8, Gptq, Nvfp4
+from latentserve.workers.checkpoint.schemes.encodings import Awq, Encoding, Float8, Gptq, Mxfp4, Nvfp4
 from latentserve.workers.checkpoint.schemes.scheme import Details, Scheme, group_size, in_layer, names, setting
 from latentserve.workers.protocol.startup import StartupError
 
 CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
+ROUTED_EXPERT = re.compile(r"(?:model\.)?(?P<layer>.+)\.mlp\.experts\.")
+MODELOPT_NVFP4 = Nvfp4(overall="weight_scale_2", overall_divides=False)
 
 
 def declared_scheme(config: Details) -> Scheme | None:
@@ -25,30 +27,39 @@ def declared_scheme(config: Details) -> Scheme | None:
             f"The quantization {method or details!r:.200} is not supported; these are: {', '.join(METHODS)}, and GGUF."
         )
     try:
+        details = {"expert_dtype": config.get("expert_dtype")} | details  # DeepSeek V4 states it at the top level.
         return read(details, str(config.get("dtype") or config.get("torch_dtype")))
     except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
         raise StartupError(f"The quantization_config of {method!r} is not valid: {error!r}.") from error
 
 
 def fp8(details: Details, dtype: str) -> Scheme:
+    """DeepSeek's routed experts may be MXFP4, which NVIDIA's copies replace with NVFP4 in the layers that they list."""
     blocks = details.get("weight_block_size", "unstated")  # null stands for one scale for each matrix.
-    if blocks not in ([FP8.block] * 2, None) or details.get("fmt", "e4m3") != "e4m3":
+    if blocks not in ([FP8.block] * 2, [32, 32], None) or details.get("fmt", "e4m3") != "e4m3":
         raise StartupError(
-            "FP8 is supported as e4m3 in blocks of 128 by 128, or with a weight_block_size of null; "
-            f"config.json has {details!r:.200}."
+            "FP8 is supported as e4m3 in blocks of 128 by 128 or 32 by 32, or with a weight_block_size of null; "
+            f"config.json has the format {details.get('fmt', 'e4m3')!r:.50} and the blocks {blocks!r:.50}."
         )
-    extent = FP8.block if blocks else None
+    extent = blocks[0] if blocks else None
     powers_of_two = details.get("scale_fmt") == "ue8m0"
     encoding = Float8(band=extent, group=extent, scales="weight_scale_inv", powers_of_two=powers_of_two)
     left = {*names(details, "modules_to_not_convert"), *names(details, "ignored_layers")}
+    mxfp4 = Mxfp4(codes=encoding.codes, scales=encoding.scales)
+    experts = mxfp4 if setting(details, "FP8", "expert_dtype", ("fp4", "fp8"), "fp8") == "fp4" else encoding
+    listed = details.get("quantized_layers") or {}
+    replaced = {name: MODELOPT_NVFP4 for name in listed if setting(listed[name], "FP8", "quant_algo", ("NVFP4",))}
 
     def encoding_of(module: str) -> Encoding | None:
         """An entry names a module's parent, or the module by the last parts of its name."""
         path = module.split(".")
         ends = (".".join(part) for cut in range(len(path)) for part in (path[:cut], path[cut:]))
-        return encoding if in_layer(module) and (not left or left.isdisjoint(ends)) else None
+        if not in_layer(module) or (left and not left.isdisjoint(ends)):
+            return None
+        expert = ROUTED_EXPERT.match(module)
+        return replaced.get(f"{expert['layer']}.ffn.experts", experts) if expert else encoding
 
-    return Scheme("", (encoding,), encoding_of)
+    return Scheme("", (encoding, MODELOPT_NVFP4 if replaced else experts), encoding_of, (encoding, mxfp4))
 
 
 def awq(details: Details, dtype: str) -> Scheme:
@@ -108,7 +119,7 @@ def modelopt(details: Details, dtype: str) -> Scheme | None:
     encoding: Encoding = Float8(band=None, group=None)
     if setting(details, "ModelOpt", "quant_algo", ("NVFP4", "W4A16_NVFP4", "FP8")) != "FP8":
         setting(details, "NVFP4", "group_size", (16,), 16)
-        encoding = Nvfp4(overall="weight_scale_2", overall_divides=False)
+        encoding = MODELOPT_NVFP4
     globs = [*names(details, "exclude_modules"), *names(details, "ignore"), "model.embed_tokens"]
     skipped = re.compile("|".join(map(fnmatch.translate, globs)))
     return Scheme("", (encoding,), lambda module: None if skipped.match(module) else encoding)

@@ -21,6 +21,7 @@ class Scheme:
     method: str  # This is empty if the number format alone names the scheme.
     encodings: tuple[Encoding, ...]  # The first is assumed for a quantized matrix that the config does not mention.
     encoding_of: EncodingOf
+    alternatives: tuple[Encoding, ...] = ()  # For a matrix whose dtype shows that it is not encoded as declared.
 
     def quantization(self, encoding_of: EncodingOf | None = None) -> Quantization:
         """Pass `encoding_of` if the encodings in the files are known; it then overrides the config's."""

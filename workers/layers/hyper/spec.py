@@ -7,6 +7,7 @@ from latentserve.workers.layers.residual.spec import ResidualSpec
 from latentserve.workers.layers.weight_spec import Role, WeightSpec
 
 CONNECTIONS = ("hc_attn", "hc_ffn")  # The mixer's, and the MLP's.
+HEAD = "hc_head"
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class HyperSpec(ResidualSpec):
     streams: int
     sinkhorn_rounds: int
     sinkhorn_epsilon: float
+    learned_head: bool = False  # The head weighs the streams as a block does. Otherwise it reads their mean.
 
     @property
     def width(self) -> int:
@@ -28,7 +30,15 @@ class HyperSpec(ResidualSpec):
 
     def layer_weights(self, index: int) -> Iterator[WeightSpec]:
         yield from super().layer_weights(index)
-        shapes = {"fn": (sum(self.logits), self.width), "base": (sum(self.logits),), "scale": (len(self.logits),)}
         for connection in CONNECTIONS:
-            for part, shape in shapes.items():
-                yield WeightSpec(f"{connection}_{part}", f"{connection}_{part}.weight", shape, role=Role.FLOAT32)
+            yield from self.connection_weights(connection, connection, self.logits)
+
+    def final_weights(self) -> Iterator[WeightSpec]:
+        yield from super().final_weights()
+        if self.learned_head:
+            yield from self.connection_weights(HEAD, "output_hc", [self.streams])
+
+    def connection_weights(self, name: str, gguf: str, logits: list[int]) -> Iterator[WeightSpec]:
+        shapes = {"fn": (sum(logits), self.width), "base": (sum(logits),), "scale": (len(logits),)}
+        for part, shape in shapes.items():
+            yield WeightSpec(f"{name}_{part}", f"{gguf}_{part}.weight", shape, role=Role.FLOAT32)

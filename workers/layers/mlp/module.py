@@ -21,7 +21,7 @@ class Mlp(FeedForward):
     def load(self, weights: Weights) -> None:
         self.matrices = load_gated([weights], self.activation) if self.columns else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
         return self.kernels.mlp(x, *self.matrices) if self.matrices else torch.zeros_like(x)
 
 

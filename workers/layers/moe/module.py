@@ -9,6 +9,7 @@ from latentserve.workers.layers.block import FeedForward, LayerContext
 from latentserve.workers.layers.loading import Weights
 from latentserve.workers.layers.mlp.module import Mlp, load_gated
 from latentserve.workers.layers.moe.spec import LATENT_DOWN, LATENT_NORM, LATENT_UP, LatentMoeSpec, MoeSpec
+from latentserve.workers.protocol.startup import StartupError
 
 
 class Experts(FeedForward):
@@ -22,32 +23,40 @@ class Experts(FeedForward):
     def load(self, weights: Weights) -> None:
         self.gate = self.kernels.pack_gate(weights.exact("gate"))
         self.bias = torch.zeros(self.spec.experts, device=self.kernels.device)
-        if self.spec.routing.sigmoid:
+        if weights.has("gate", "e_score_correction_bias"):
             self.bias = weights.exact("gate", "e_score_correction_bias")
+        self.table = self._load_table(weights) if self.spec.reads_token_ids else None
         routed = dataclasses.replace(weights, kernels=self.cpu.kernels) if self.cpu else weights
         experts = [routed.under(f"experts.{each}") for each in self.own]
         self.matrices = load_gated(experts, self.spec.activation) if experts else None
         self.shared.load(weights.under("shared_experts"))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
         """Return the shared and the routed experts' outputs added together, so that one all-reduce serves both."""
-        shared, routed = self.shared_and_routed(x, x)
+        shared, routed = self.shared_and_routed(x, x, ids)
         return shared if routed is None else shared.add_(routed)
 
-    def shared_and_routed(self, x: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+    def shared_and_routed(self, x: Tensor, inputs: Tensor, ids: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The router and the shared experts read `x`. The routed experts, if the rank has any, read `inputs`."""
         if not self.matrices:
             return self.shared.forward(x), None
         if not self.cpu:
-            return self.shared.forward(x), self.kernels.moe(inputs, *self.route(x), *self.matrices)
-        sent = self.cpu.send(inputs, *self.route(x))
+            return self.shared.forward(x), self.kernels.moe(inputs, *self.route(x, ids), *self.matrices)
+        sent = self.cpu.send(inputs, *self.route(x, ids))
         shared = self.shared.forward(x)  # The device works on this while the CPU works on the rest.
         return shared, self.cpu.moe(sent, *self.matrices)
 
-    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def route(self, x: Tensor, ids: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return each token's experts, counted from this rank's first, and their weights."""
-        experts, weights = self.kernels.route(x, self.gate, self.bias, self.spec.routing)
+        given = None if self.table is None else self.table[ids]
+        experts, weights = self.kernels.route(x, self.gate, self.bias, self.spec.routing, given)
         return experts - self.own.start if self.own.start else experts, weights
+
+    def _load_table(self, weights: Weights) -> Tensor:
+        table = weights.exact("gate", "tid2eid")
+        if not torch.isin(table, torch.arange(self.spec.experts).to(table)).all():
+            raise StartupError(f"The tensor {weights.prefix}gate.tid2eid names an expert that the model does not have.")
+        return table.int().contiguous()
 
 
 class LatentExperts(Experts):
@@ -64,9 +73,9 @@ class LatentExperts(Experts):
         self.norm = weights.exact(LATENT_NORM)
         self.up = weights.pack(weights.read(LATENT_UP)) if self.columns else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
         latent = self.kernels.linear(x, self.down)
-        shared, routed = self.shared_and_routed(x, latent)
+        shared, routed = self.shared_and_routed(x, latent, ids)
         routed = self.ranks.all_reduce(torch.zeros_like(latent) if routed is None else routed.to(x.dtype))
         if not self.up:
             return shared

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from latentserve.kernels.types import SWIGLU, Activation, Routing
+from latentserve.kernels.types import SWIGLU, Activation, Routing, Scoring
 from latentserve.workers.layers.mlp.spec import MlpSpec, gated_weights
 from latentserve.workers.layers.shard import ALIGNMENT, Shard
 from latentserve.workers.layers.spec import BlockSpec
@@ -44,13 +44,17 @@ class MoeSpec(BlockSpec):
 
     def weights(self, shard: Shard) -> Iterator[WeightSpec]:
         yield matrix("gate", "ffn_gate_inp", self.experts, self.hidden, role=Role.FLOAT32, reads=BLOCK_INPUT)
-        if self.routing.sigmoid:
-            yield WeightSpec("gate.e_score_correction_bias", "exp_probs_b.bias", (self.experts,), role=Role.FLOAT32)
+        yield from self.choosing_weights()
         yield from self.routed_weights(shard)
         shared = gated_weights(
             self.hidden, self.shared_width, shard.columns(self.shared_width), self.shared_activation, "_shexp"
         )
         yield from (weight._replace(overlaps_experts=True) for weight in under("shared_experts.", shared))
+
+    def choosing_weights(self) -> Iterator[WeightSpec]:
+        """The tensors that decide the choice of experts, but not their weights."""
+        if self.routing.scoring != Scoring.SOFTMAX:
+            yield WeightSpec("gate.e_score_correction_bias", "exp_probs_b.bias", (self.experts,), role=Role.FLOAT32)
 
     def routed_weights(self, shard: Shard) -> Iterator[WeightSpec]:
         return self.expert_weights(shard, self.hidden, BLOCK_INPUT)
@@ -68,6 +72,19 @@ class MoeSpec(BlockSpec):
     def routed_activations(self, shard: Shard) -> int:
         _, columns = self.own_experts(shard)
         return self.routing.chosen * (self.hidden + len(columns))
+
+
+@dataclass(frozen=True, kw_only=True)
+class HashMoeSpec(MoeSpec):
+    """A table gives the experts of each token ID. The router only weighs them."""
+
+    reads_token_ids = True
+
+    vocabulary: int
+
+    def choosing_weights(self) -> Iterator[WeightSpec]:
+        shape = self.vocabulary, self.routing.chosen
+        yield WeightSpec("gate.tid2eid", "ffn_gate_tid2eid.weight", shape, role=Role.INDICES)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,12 +17,15 @@ class Stream:
     rows: Tensor  # [tokens, width]
     update: Tensor | None = None
     coefficients: Tensor | None = None  # [tokens, any]: how `update` is to be added, if that differs by token.
+    ids: Tensor | None = None  # Set if the stage reads token IDs. A data-parallel rank too has the whole step's.
 
     def keep(self, tokens: Tensor) -> None:
         """Drop all other tokens. An `update` has already been computed for these alone."""
         self.rows = self.rows[tokens]
         if self.coefficients is not None:
             self.coefficients = self.coefficients[tokens]
+        if self.ids is not None:
+            self.ids = self.ids[tokens]
 
 
 class Residual:

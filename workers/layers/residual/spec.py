@@ -15,6 +15,7 @@ FINAL_NORM = "model.norm"
 @dataclass(frozen=True)
 class ResidualSpec:
     module: ClassVar[str] = "latentserve.workers.layers.residual.module:Residual"
+    reads_token_ids: ClassVar[bool] = False
 
     hidden: int
     epsilon: float

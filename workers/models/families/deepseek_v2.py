@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from latentserve.kernels.types import Scoring
 from latentserve.workers.models import blocks
 from latentserve.workers.models.families import deepseek_v32, glm_moe_dsa, mistral4
 from latentserve.workers.models.family import Family
@@ -14,7 +15,7 @@ from latentserve.workers.protocol.startup import StartupError
 
 def spec(config: Any) -> ModelSpec:
     is_grouped = config.topk_method == "group_limited_greedy"
-    mlps = blocks.mixture(config, sigmoid=False, grouped=is_grouped, best_per_group=1)
+    mlps = blocks.mixture(config, Scoring.SOFTMAX, grouped=is_grouped, best_per_group=1)
     if mlps and config.topk_method not in ("greedy", "group_limited_greedy"):
         raise StartupError(f"config.json sets topk_method to {config.topk_method!r}, which DeepSeek-V2 does not have.")
     if mlps and getattr(config, "norm_topk_prob", False):

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from latentserve.kernels.types import Scoring
 from latentserve.workers.layers.rotary import QueryScaling
 from latentserve.workers.models import blocks
 from latentserve.workers.models.family import Family
@@ -23,7 +24,7 @@ def spec(config: Any) -> ModelSpec:
         if not isinstance(period, int) or period < 1:
             raise ValueError("llama_4_scaling_beta needs a positive original_max_position_embeddings beside it.")
         mixer = replace(mixer, query_scaling=QueryScaling(float(beta), period))
-    return blocks.decoder(config, mixer, blocks.mixture(config, sigmoid=False))
+    return blocks.decoder(config, mixer, blocks.mixture(config, Scoring.SOFTMAX))
 
 
 def from_gguf(header: GgufHeader, keys: Metadata, config: Config) -> Config:

@@ -33,7 +33,7 @@ def common(header: GgufHeader, keys: Metadata) -> Config:
     if "token_embd.weight" not in header.tensors:
         raise StartupError(f"{keys.file} lacks the tensor token_embd.weight.")
     blocks = keys.integer("block_count", most=len(header.tensors))
-    is_float32 = all(entry.type.name == "F32" for entry in header.tensors.values())
+    is_float32 = all(entry.type.name in ("F32", "I32") for entry in header.tensors.values())
     return {
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "max_position_embeddings": keys.integer("context_length"),

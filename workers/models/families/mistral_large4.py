@@ -4,6 +4,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
+from latentserve.kernels.types import Scoring
 from latentserve.workers.layers.rotary import unrotated
 from latentserve.workers.layers.ssmax.spec import SsmaxSpec
 from latentserve.workers.layers.weight_spec import parameter
@@ -42,7 +43,7 @@ RENAMES = (
 def spec(config: Any) -> ModelSpec:
     config.q_lora_rank = None
     config.norm_topk_prob = getattr(config, "gguf_norm_topk_prob", True)
-    model = blocks.decoder(config, mixers(config), blocks.mixture(config, sigmoid=False))
+    model = blocks.decoder(config, mixers(config), blocks.mixture(config, Scoring.SOFTMAX))
     return replace(model, vocabulary=replace(model.vocabulary, logit_cap=config.final_logit_softcapping))
 
 

@@ -125,6 +125,7 @@ class IndexShape:
     rope: int
     page_size: int
     chosen: int
+    rounded: bool = False  # Whether float32 queries may be rounded to 16 bits.
 
 
 @dataclass(frozen=True, slots=True)

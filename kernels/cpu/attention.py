@@ -10,6 +10,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from latentserve.kernels.cpu.panels import new_result
 from latentserve.kernels.prefill import starts_of
 from latentserve.kernels.types import AttentionShape, Capacity, PageTable, PrefillShape
 
@@ -41,7 +42,7 @@ class CpuAttention:
 
     def run(self, query: Tensor, query_rope: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
         shape, table, tokens = self.shape, self.table, query.shape[0]
-        out, lse = torch.empty(tokens, shape.heads, shape.latent), torch.empty(tokens, shape.heads)
+        out, lse = new_result(tokens, shape.heads, shape.latent), torch.empty(tokens, shape.heads)
         self.native.attend(
             self.pool, *part(query), *part(query_rope), shape.heads,
             cache.data_ptr(), CACHE_TYPES[cache.dtype], shape.page_size, shape.groups, shape.latent + shape.rope,

@@ -13,7 +13,7 @@ from torch import Tensor
 from latentserve.kernels.cpu import TAPED_BATCHES, build, codecs, panels
 from latentserve.kernels.cpu.attention import CACHE_TYPES, CpuAttention, CpuPrefill, part
 from latentserve.kernels.cpu.kda import CpuKda
-from latentserve.kernels.cpu.panels import huge_empty
+from latentserve.kernels.cpu.panels import huge_empty, new_result
 from latentserve.kernels.cpu.tape import Tape
 from latentserve.kernels.cpu.tuning import Tuner
 from latentserve.kernels.formats import FP8, WeightFormat
@@ -98,10 +98,10 @@ class CpuKernels(Kernels):
         return out
 
     def linear(self, x: Tensor, weight: Matrices) -> Tensor:
-        return self._multiply(x, 0, weight, torch.empty(x.shape[0], weight.outputs))
+        return self._multiply(x, 0, weight, new_result(x.shape[0], weight.outputs))
 
     def head_linear(self, x: Tensor, weights: Matrices) -> Tensor:
-        return self._multiply(x, x.stride(1), weights, torch.empty(x.shape[0], weights.count, weights.outputs))
+        return self._multiply(x, x.stride(1), weights, new_result(x.shape[0], weights.count, weights.outputs))
 
     def mlp(self, x: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
         between = self._scratch(x.shape[0] * down.inputs).view(x.shape[0], down.inputs)
@@ -234,7 +234,7 @@ class CpuKernels(Kernels):
             shape.heads, shape.latent, shape.latent + shape.rope, shape.chosen,
             keys.data_ptr(), CACHE_TYPES[keys.dtype], shape.page_size,
             candidates.lengths.data_ptr(), candidates.page_starts.data_ptr(), candidates.pages.data_ptr(),
-            slots.data_ptr(),
+            self.bf16_attention and shape.rounded, slots.data_ptr(),
         )  # fmt: skip
         return slots
 

@@ -33,7 +33,7 @@ SIGNATURES = {
     "norm": "v p piii pp d p",
     "attend_over_depth": "v p piiii ppp d p",
     "rotate_and_store": "v p piiii piii pd ppp ii",
-    "choose_rows": "v p piii pi iiii pii ppp p",
+    "choose_rows": "v p piii pi iiii pii ppp i p",
     "kda": "v p pi pi pi pi pi pi pppp ppp ippp iiii idd p",
     "pool_rows": "v p pii pp pii p pp",
     "norm_and_rotate": "v p piii ii pd pi",

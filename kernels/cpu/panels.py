@@ -20,6 +20,7 @@ FP8_AS_BF16 = 6  # The layout of FP8 where activations may be rounded.
 CHUNK = 32  # The inputs of a bf16 panel are padded to a multiple of this, as in codec.h.
 FP8_SCALE_FACTOR = 2.0**80  # `tile_fp8` says why.
 PANELS_AT_ONCE = 64  # This bounds the copies that packing makes.
+MAPPED_BYTES = 32 << 20  # glibc keeps no freed block of this size.
 
 
 def pack(
@@ -95,3 +96,8 @@ def huge_empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def new_result(*shape: int) -> Tensor:
+    """Allocate a kernel's float32 result. The C library maps a large one afresh, so it would fault on every page."""
+    return huge_empty(shape, torch.float32) if 4 * math.prod(shape) >= MAPPED_BYTES else torch.empty(shape)

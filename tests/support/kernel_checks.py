@@ -314,7 +314,7 @@ def attention_to_an_fp8_cache(kernels):
 
 def sparse_attention(kernels, shape=ODD_SHAPE, chosen=37, counts=((1, 2500), (1, 37), (5, 40), (2, 9)), pool=1):
     """The indexer's numbers are small integers. So its scores are exact in any dtype, and many of them tie."""
-    table, index = page_table(counts), IndexShape(35, 12, shape.rope, 16 // pool, chosen)
+    table, index = page_table(counts), IndexShape(35, 12, shape.rope, 16 // pool, chosen, rounded=pool > 1)
     tokens, pages = int(table.query_starts[-1]), len(table.pages) + 3
     asked = torch.randint(-1, 2, (tokens, index.heads, index.latent + index.rope))
     head_weights = torch.randint(-2, 3, (tokens, index.heads + 1))
@@ -359,6 +359,34 @@ def gated_pools(kernels, size=4, width=70, ring=8):
         pooled, pooled_slots = pools.run(own.flatten(0, 1)[slots], slots, rings, own_bias)
         found[pooled_slots.cpu()] = pooled.cpu().float()
     close(kernels, found, expected)
+
+
+def compressed_heads(kernels, tokens=5, heads=3, width=70):
+    """The second attention has a query that sees no key."""
+    angles, weight, sinks = torch.randn(tokens, 6), torch.randn(width), torch.randn(heads)
+    cos_sin, lse = torch.stack([angles.cos(), angles.sin()], dim=-1), torch.randn(2, tokens, heads)
+    lse[1, 0] = -math.inf
+    results = []
+    for backend, x in zip((kernels, REFERENCE), values(kernels, 5, tokens, heads, width), strict=True):
+        own_cos_sin, own_weight, own_sinks, own_lse = on(backend, cos_sin, weight, sinks, lse)
+        backend.norm_and_rotate(x[0], own_weight, 1e-2, own_cos_sin)
+        backend.norm_and_rotate(x[1, :, 1:, 20:], None, 0.0, own_cos_sin)
+        alone = backend.merge_heads((x[2], own_lse[0]), None, own_sinks, own_cos_sin)
+        both = backend.merge_heads((x[3], own_lse[0]), (x[4], own_lse[1]), own_sinks, own_cos_sin)
+        results.append([x[0], x[1], alone, both])
+    for found, expected in zip(*results, strict=True):
+        close(kernels, found, expected)
+
+
+def copied_rows(kernels):
+    slots = torch.tensor([[7, -1, 2, 0], [1, 3, -1, 4]], dtype=torch.int32)
+    for dtype in kernels.dtype, torch.uint8:
+        source, target = torch.randint(1, 99, (2, 4, 48)).to(dtype), torch.ones(5, 1, 48, dtype=dtype)
+        expected = target.clone()
+        expected[1], expected[3], expected[4] = source[1, 3], 0, source[0, 0]
+        source, target, (source_slots, target_slots) = on(kernels, source, target, slots)
+        kernels.copy_rows(source, source_slots, target, target_slots)
+        assert torch.equal(target.cpu(), expected)
 
 
 def hyper_connections(kernels):
@@ -463,6 +491,8 @@ CHECKS = [
     sparse_attention_to_an_fp8_cache,
     pooled_sparse_attention,
     gated_pools,
+    compressed_heads,
+    copied_rows,
     hyper_connections,
     delta_attention,
     storing_in_fp8,

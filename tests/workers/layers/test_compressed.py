@@ -28,6 +28,8 @@ from latentserve.workers.layers.weight_spec import by_name
 from latentserve.workers.models import compressed_blocks
 from latentserve.workers.models.names import declared_names
 from latentserve.workers.models.spec import LayerSpec, ModelSpec
+from latentserve.workers.planning.stages import split_model
+from latentserve.workers.protocol.startup import Options
 
 HIDDEN = 32
 GRAPH = 2 + STATE_DRAFTS
@@ -150,6 +152,17 @@ def test_chunks_and_decodes_with_rejected_drafts_match_one_pass(backend, ranks, 
     kernels = CpuKernels(torch.float32, 1) if backend == "cpu" else Kernels(torch.device("cpu"), torch.float32)
     layers = [Layers(model, tensors, kernels, Shard(rank, ranks)) for rank in range(ranks)]
     torch.testing.assert_close(results(layers, inputs, chunks), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 5])
+def test_each_stage_has_its_own_rows_in_which_no_two_layers_have_the_same_turn(count):
+    model = oracle(32, 139)[0]
+    stages = split_model(model, Options(model="tiny", pipeline_parallel=count), 1)
+    parts = [buffer for stage in stages if (buffer := stage.cache_spec("float32").buffers.get("kv"))]
+    whole = stages[-1].whole.cache_spec("float32").buffers["kv"]
+    assert whole.layers == tuple(layer for part in parts for layer in part.layers)
+    hosts = {layer: layer for layer in whole.layers} | dict(whole.readers)
+    assert len({(host, model.layers[layer].mixer.turn) for layer, host in hosts.items()}) == 3
 
 
 @pytest.mark.parametrize(("fp8", "bound"), [(False, 0.05), (True, 0.2)])

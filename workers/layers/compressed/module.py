@@ -120,8 +120,8 @@ class CompressedAttention(WindowAttention[CompressedSpec]):
         if spec.turns > 1:
             return CompressedPlan(window, pools, RowsInTurns(self.kernels, self.shape, pools, spec.turns, fixed))
         page_rows = spec.state(self.context.shard)[0].rows
-        index = IndexShape(indexer.heads, indexer.width, 0, page_rows, indexer.top_k) if indexer else None
         shape = dataclasses.replace(self.shape, page_size=page_rows)
+        index = indexer and IndexShape(indexer.heads, indexer.width, 0, page_rows, indexer.top_k, shape.rounded)
         return CompressedPlan(window, pools, CompressedRows(self.kernels, shape, pools, index, fixed))
 
     def project_more(self, x: Tensor, query_latent: Tensor, cos_sin: Tensor) -> list[Tensor]:

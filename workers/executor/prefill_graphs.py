@@ -37,7 +37,7 @@ class PrefillGraphs:
         self.slots = torch.full_like(self.positions, NO_SLOT)
         self.states = decoder.new_rows(largest, decoder.model.output_width)
         # Attention's inputs and output. All layers share them, or the graphs would hold every layer's for ever.
-        self.buffers: dict[tuple[int, tuple[int, ...]], Tensor] = {}
+        self.buffers: dict[tuple[int, tuple[int, ...], torch.dtype], Tensor] = {}
         self.step: Batch | None = None  # This is None while the graphs are captured.
         self.call: Callable[[HostCall], None] = call_now
         self.pool = torch.cuda.graph_pool_handle() if cache.device.type == "cuda" else None
@@ -65,8 +65,8 @@ class PrefillGraphs:
 
     def attend_outside(self, work: Attend, width: int, inputs: tuple[Tensor, ...]) -> Tensor:
         size = len(inputs[0])
-        held = [self._buffer(place, each.shape[1:])[:size].copy_(each) for place, each in enumerate(inputs)]
-        out = self._buffer(-1, (width,))[:size]
+        held = [self._buffer(place, each.shape[1:], each.dtype)[:size].copy_(each) for place, each in enumerate(inputs)]
+        out = self._buffer(-1, (width,), self.states.dtype)[:size]
 
         def attend() -> None:
             if self.step:
@@ -76,11 +76,11 @@ class PrefillGraphs:
         self.call(attend)
         return out
 
-    def _buffer(self, place: int, shape: tuple[int, ...]) -> Tensor:
+    def _buffer(self, place: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Return a shared buffer. The eager run that precedes each capture allocates it."""
-        if (place, shape) not in self.buffers:
-            self.buffers[place, shape] = self.states.new_zeros(len(self.states), *shape)
-        return self.buffers[place, shape]
+        if (place, shape, dtype) not in self.buffers:
+            self.buffers[place, shape, dtype] = self.states.new_zeros(len(self.states), *shape, dtype=dtype)
+        return self.buffers[place, shape, dtype]
 
     def _forward(self, size: int) -> None:
         batch = PaddedBatch(self.positions[:size], self.slots[:size], None, [], self)

@@ -42,7 +42,8 @@ SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 # The methods that compute. The others prepare weights, or combine these.
 OPERATIONS = (
     "lookup", "linear", "head_linear", "norm", "mlp", "route", "moe", "rotate_and_store", "plain_attention",
-    "prefill_attention", "choose_rows", "pool_rows", "read_streams", "attend_over_depth", "kda", "threshold", "draw",
+    "prefill_attention", "choose_rows", "pool_rows", "read_streams", "attend_over_depth", "norm_and_rotate",
+    "copy_rows", "merge_heads", "kda", "threshold", "draw",
 )  # fmt: skip
 Partial = tuple[Tensor, Tensor]  # The output of an `Attention` and its log-sum-exp.
 

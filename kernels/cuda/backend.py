@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from latentserve.kernels.cuda import depth, hyper, indexer, matmul, pooling
+from latentserve.kernels.cuda import compressed, depth, hyper, indexer, matmul, pooling
 from latentserve.kernels.cuda import experts as grouped
 from latentserve.kernels.cuda import rows as by_row
 from latentserve.kernels.cuda.attention import TritonAttention
@@ -23,7 +23,7 @@ from latentserve.kernels.fast_paths import Operation
 from latentserve.kernels.formats import FP8
 from latentserve.kernels.hyper import HyperConnection
 from latentserve.kernels.kda import Kda, KdaShape
-from latentserve.kernels.reference import Kernels
+from latentserve.kernels.reference import Kernels, Partial
 from latentserve.kernels.types import (
     AttentionShape,
     Candidates,
@@ -204,6 +204,15 @@ class TritonKernels(Kernels):
         self, rows: Tensor, slots: Tensor, rings: Tensor, members: Tensor, bias: Tensor
     ) -> tuple[Tensor, Tensor]:
         return pooling.pool_rows(rows, slots, rings, members, bias)
+
+    def norm_and_rotate(self, x: Tensor, weight: Tensor | None, epsilon: float, cos_sin: Tensor) -> None:
+        compressed.norm_and_rotate(x, weight, epsilon, cos_sin)
+
+    def copy_rows(self, source: Tensor, source_slots: Tensor, target: Tensor, target_slots: Tensor) -> None:
+        compressed.copy_rows(source, source_slots, target, target_slots)
+
+    def merge_heads(self, first: Partial, second: Partial | None, sinks: Tensor, cos_sin: Tensor) -> Tensor:
+        return compressed.merge_heads(first, second, sinks, cos_sin)
 
     def draw(self, logits: Tensor, keys: Tensor) -> Tensor:
         drawn = logits.new_empty(len(logits), dtype=torch.int64)

@@ -162,11 +162,11 @@ def fp8_whole(weight):
     return tensors, values.float() * scales.float()
 
 
-def fp8_blocks(weight, scale_format=None):
-    """e4m3 values, and a scale for each block of 128 by 128."""
+def fp8_blocks(weight, scale_format=None, block=128):
+    """e4m3 values, and a scale for each square block."""
     rows, columns = weight.shape
-    padded = F.pad(weight.float(), (0, -columns % 128, 0, -rows % 128))
-    blocks = padded.unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+    padded = F.pad(weight.float(), (0, -columns % block, 0, -rows % block))
+    blocks = padded.unflatten(1, (-1, block)).unflatten(0, (-1, block))
     scales = blocks.abs().amax((1, 3), keepdim=True) / 448
     if scale_format == "ue8m0":
         scales = scales.log2().ceil().exp2()

@@ -77,6 +77,15 @@ CONFIGS = {
         | {"indexer_types": ["full", "full", "shared", "full"], "mlp_layer_types": ["dense", *["sparse"] * 3]}
         | {"linear_num_heads": 5, "linear_head_dim": 12, "rms_norm_eps": 1e-3, "hc_eps": 1e-2, "hc_sinkhorn_iters": 3},
     ),
+    # Two ranks cut a group of heads. The second layer to route by token ID may be in a later stage.
+    "v4": (
+        "DeepseekV4Config",
+        INDEXED
+        | {"num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4], "index_topk": 6, "sliding_window": 12}
+        | {"num_attention_heads": 6, "num_key_value_heads": 1, "head_dim": 24, "o_groups": 3, "o_lora_rank": 20}
+        | {"mlp_layer_types": ["hash_moe", "moe", "moe", "hash_moe"], "intermediate_size": 56, "swiglu_limit": 0.75}
+        | {"rope_parameters": YARN, "rms_norm_eps": 1e-3, "hc_eps": 1e-2, "hc_sinkhorn_iters": 3},
+    ),
     "minicpm3": (
         "MiniCPM3Config",
         {"q_lora_rank": 36, "scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 20, "rope_parameters": LONGROPE},
@@ -183,7 +192,9 @@ def random_model(name, **changes):
         own_class = transformers.MistralLarge4ForConditionalGeneration
     model = own_class(config) if own_class else transformers.AutoModelForCausalLM.from_config(config)
     for key, tensor in model.state_dict().items():
-        if tensor.ndim > 1:
+        if key.endswith("tid2eid"):  # Some tokens get an expert twice.
+            tensor.random_(config.n_routed_experts)
+        elif tensor.ndim > 1:
             tensor.normal_(
                 std=1 if "embed" in key and not model.config.tie_word_embeddings else tensor.shape[-1] ** -0.5
             )

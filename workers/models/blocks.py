@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from latentserve.kernels.types import SWIGLU, Activation, Routing, Scoring
+from latentserve.kernels.types import SWIGLU, Activation, Gating, Routing, Scoring
 from latentserve.workers.layers.gqa.spec import GqaSpec
+from latentserve.workers.layers.hyper.spec import HyperSpec
 from latentserve.workers.layers.kda.spec import KdaSpec
 from latentserve.workers.layers.mla.spec import MlaSpec
 from latentserve.workers.layers.mlp.spec import MlpSpec
@@ -35,8 +36,8 @@ def decoder(config: Any, mixers: MixerSpec | Sequence[MixerSpec], mlps: Sequence
         raise StartupError("config.json sets mlp_bias to True; only False is supported.")
     count = config.num_hidden_layers
     mixers = [mixers] * count if isinstance(mixers, MixerSpec) else mixers
-    rope = getattr(config, "rope_parameters", None) or {"rope_type": "none"}
-    stretched = rope["rope_type"] == "yarn" and (rope.get("factor") or 1) * rope["original_max_position_embeddings"]
+    rope = getattr(config, "rope_parameters", None) or {}
+    stretched = rope.get("rope_type") == "yarn" and (rope.get("factor") or 1) * rope["original_max_position_embeddings"]
     return ModelSpec(
         vocabulary=VocabularySpec(config.vocab_size, config.hidden_size, config.tie_word_embeddings),
         layers=tuple(map(LayerSpec, mixers, mlps or [dense(config)] * count)),
@@ -138,6 +139,19 @@ def hybrid(config: Any, recurrent: MixerSpec, attention: MixerSpec) -> list[Mixe
     if len(config.layer_types) != config.num_hidden_layers or not kinds.keys() >= set(config.layer_types):
         raise ValueError("each layer must have either linear or full attention.")
     return [kinds[kind] for kind in config.layer_types]
+
+
+def hyper(config: Any) -> HyperSpec:
+    if min(config.hc_mult, config.hc_sinkhorn_iters) < 1 or not config.hc_eps > 0:
+        raise ValueError("hc_mult, hc_sinkhorn_iters and hc_eps must be positive.")
+    return HyperSpec(config.hidden_size, config.rms_norm_eps, config.hc_mult, config.hc_sinkhorn_iters, config.hc_eps)
+
+
+def clamped_inputs(config: Any) -> Activation:
+    limit = float(config.swiglu_limit)
+    if not limit > 0:
+        raise ValueError("swiglu_limit must be positive.")
+    return Activation(Gating.CLAMPED_INPUTS, limit, limit)
 
 
 def dense(config: Any, activation: Activation = SWIGLU) -> MlpSpec:

@@ -18,7 +18,9 @@ KDA_NAMES = (
     Rename(r"\.forget_gate\.", "."),
     Rename(r"\.conv1d\.", ".q_conv1d.", ".k_conv1d.", ".v_conv1d."),
 )
-# Moonshot's hybrids name their experts as Mixtral does.
+# transformers keeps each hyper-connection in a module of its own.
+HYPER_NAMES = (Rename(r"\.(attn|ffn)_hc\.", r".hc_\1_"),)
+# Moonshot's hybrids and DeepSeek V4 name their experts as Mixtral does.
 MIXTRAL_NAMES = (
     Rename(r"\.block_sparse_moe\.", ".mlp."),
     Rename(r"\.w1\.", ".gate_proj."),

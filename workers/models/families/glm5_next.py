@@ -4,9 +4,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from latentserve.kernels.types import Activation, Gating
 from latentserve.workers.kv_cache.pages import PAGE_SIZE
-from latentserve.workers.layers.hyper.spec import HyperSpec
 from latentserve.workers.layers.pooled.spec import PooledSpec
 from latentserve.workers.models import blocks
 from latentserve.workers.models.families import deepseek_v32
@@ -14,13 +12,12 @@ from latentserve.workers.models.family import Family
 from latentserve.workers.models.gguf import config as gguf
 from latentserve.workers.models.gguf.metadata import GgufHeader, Metadata
 from latentserve.workers.models.gguf.rotary import Config
-from latentserve.workers.models.names import KDA_NAMES, Rename
+from latentserve.workers.models.names import HYPER_NAMES, KDA_NAMES
 from latentserve.workers.models.spec import LayerSpec, ModelSpec
 from latentserve.workers.protocol.startup import StartupError
 
 SWITCHES = ("mhc", "index_kpool_compress", "index_kpool_always_select_tail")  # All are on in the published model.
-RENAMES = (*KDA_NAMES, Rename(r"\.(attn|ffn)_hc\.", r".hc_\1_"))
-NO_LIMIT = 3e38
+RENAMES = (*KDA_NAMES, *HYPER_NAMES)
 
 
 def spec(config: Any) -> ModelSpec:
@@ -34,10 +31,9 @@ def spec(config: Any) -> ModelSpec:
     mixers = [kda if kind == "linear_attention" else own for kind, own in zip(kinds, pooled, strict=True)]
     if any(mixer != mixer.standalone and before is kda for before, mixer in pairwise(mixers)):
         raise ValueError("a layer that shares an indexer's choice must follow another sparse layer.")
-    limit = float(config.swiglu_limit)
-    mlps = blocks.mixture(config, activation=Activation(Gating.CLAMPED_INPUTS, limit, limit))
+    mlps = blocks.mixture(config, activation=blocks.clamped_inputs(config))
     model = blocks.decoder(config, mixers, mlps)
-    residual = HyperSpec(model.hidden, config.rms_norm_eps, config.hc_mult, config.hc_sinkhorn_iters, config.hc_eps)
+    residual = blocks.hyper(config)
     return replace(model, residual=residual, mtp_layer=LayerSpec(pooled[-1], mlps[-1]), mtp_residual=model.residual)
 
 
@@ -47,8 +43,6 @@ def refuse_variants(config: Any) -> None:
             raise StartupError(f"config.json sets {name} to False; only True is supported.")
     if PAGE_SIZE % config.index_kpool:
         raise StartupError(f"config.json sets index_kpool to {config.index_kpool}; it must divide {PAGE_SIZE}.")
-    if min(config.hc_mult, config.hc_sinkhorn_iters) < 1 or not min(config.hc_eps, config.swiglu_limit) > 0:
-        raise ValueError("hc_mult, hc_sinkhorn_iters, hc_eps and swiglu_limit must be positive.")
 
 
 def from_gguf(header: GgufHeader, keys: Metadata, config: Config) -> Config:
@@ -58,9 +52,6 @@ def from_gguf(header: GgufHeader, keys: Metadata, config: Config) -> Config:
     is_recurrent = gguf.recurrent_layers(keys, config)
     has_indexer = keys.numbers("attention.indexer.types", len(layers), 1)
     count = keys.integer("block_count")
-    limits = keys.numbers("swiglu_clamp_exp", count, 0.0)
-    if len({*limits, *keys.numbers("swiglu_clamp_shexp", count, limits[0])}) > 1:
-        raise keys.invalid("swiglu_clamp_exp", "the same for all layers and for the shared experts")
     dense = found.get("first_k_dense_replace", count)
     has_bound = "kda.gate_lower_bound" in keys
     return found | {
@@ -74,10 +65,8 @@ def from_gguf(header: GgufHeader, keys: Metadata, config: Config) -> Config:
         "linear_head_dim": keys.integer("kda.head_dim"),
         "linear_conv_kernel_dim": keys.integer("ssm.conv_kernel"),
         "linear_lower_bound": keys.number("kda.gate_lower_bound", least=-1e3) if has_bound else None,
-        "hc_mult": keys.integer("hyper_connection.count"),
-        "hc_sinkhorn_iters": keys.integer("hyper_connection.sinkhorn_iterations"),
-        "hc_eps": keys.number("hyper_connection.epsilon"),
-        "swiglu_limit": float(limits[0]) or NO_LIMIT,
+        **gguf.hyper_connections(keys),
+        "swiglu_limit": gguf.swiglu_limit(keys),
     }
 
 

@@ -12,6 +12,8 @@ GgufReader = Callable[[GgufHeader, Metadata, Config], Config]
 CHANGES = "gguf_changes"  # A key of our own in the config. It lists how the converter has rearranged the tensors.
 SOFTMAX = 1
 SIGMOID = 2
+SQRT_SOFTPLUS = 4
+NO_LIMIT = 3e38
 # Older files do not say how experts are grouped. These are DeepSeek V2's and V3's groups, by (layers, experts).
 PUBLISHED_GROUPS = {(60, 160): (8, 3), (61, 256): (8, 4)}
 # Keys that change the arithmetic in ways the decoder does not implement, with the values that it does.
@@ -33,13 +35,14 @@ def common(header: GgufHeader, keys: Metadata) -> Config:
     if "token_embd.weight" not in header.tensors:
         raise StartupError(f"{keys.file} lacks the tensor token_embd.weight.")
     blocks = keys.integer("block_count", most=len(header.tensors))
+    has_dense_width = "feed_forward_length" in keys or "expert_feed_forward_length" not in keys
     is_float32 = all(entry.type.name in ("F32", "I32") for entry in header.tensors.values())
     return {
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "max_position_embeddings": keys.integer("context_length"),
         "num_hidden_layers": blocks - keys.integer("nextn_predict_layers", 0, most=blocks - 1),
         "hidden_size": keys.integer("embedding_length"),
-        "intermediate_size": keys.integer("feed_forward_length"),
+        "intermediate_size": keys.integer("feed_forward_length" if has_dense_width else "expert_feed_forward_length"),
         "num_attention_heads": keys.integer("attention.head_count"),
         "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
         "tie_word_embeddings": "output.weight" not in header.tensors,
@@ -83,6 +86,23 @@ def recurrent_layers(keys: Metadata, config: Config) -> list[bool]:
     """Whether each layer of a hybrid is recurrent, which a file marks by giving it no key heads."""
     heads = keys.numbers("attention.head_count_kv", keys.integer("block_count"), 1)
     return [count == 0 for count in heads[: config["num_hidden_layers"]]]
+
+
+def hyper_connections(keys: Metadata) -> Config:
+    return {
+        "hc_mult": keys.integer("hyper_connection.count"),
+        "hc_sinkhorn_iters": keys.integer("hyper_connection.sinkhorn_iterations"),
+        "hc_eps": keys.number("hyper_connection.epsilon"),
+    }
+
+
+def swiglu_limit(keys: Metadata) -> float:
+    """The limit of a family that has only one, which a file repeats for each layer."""
+    count = keys.integer("block_count")
+    limits = keys.numbers("swiglu_clamp_exp", count, 0.0)
+    if len({*limits, *keys.numbers("swiglu_clamp_shexp", count, limits[0])}) > 1:
+        raise keys.invalid("swiglu_clamp_exp", "the same for all layers and for the shared experts")
+    return float(limits[0]) or NO_LIMIT
 
 
 def mixture(header: GgufHeader, keys: Metadata, config: Config) -> Config:

@@ -63,13 +63,14 @@ class Metadata:
     def texts(self, key: str, default: list[str] = REQUIRED) -> list[str]:
         return list(self._get(key, default, list, "a list of strings"))
 
-    def numbers(self, key: str, count: int, default: float) -> list[float]:
+    def numbers(self, key: str, count: int, default: float, padded: bool = False) -> list[float]:
+        """A `padded` list may be longer, and its end is then ignored."""
         if key not in self:
             return [default] * count
         values = self._get(key, REQUIRED, array.array, "a list of numbers")
-        if len(values) != count:
+        if len(values) < count or (len(values) > count and not padded):
             raise self.invalid(key, f"a list of {count:,} numbers")
-        return list(values)
+        return list(values[:count])
 
     def refuse_unless(self, key: str, supported: int) -> None:
         """Refuse any other value of a key that changes the model's output in a way that is not implemented."""

@@ -6,7 +6,7 @@ from typing import Any
 from latentserve.workers.models.gguf.metadata import Metadata, shown
 from latentserve.workers.models.multimodal import WRAPPERS
 from latentserve.workers.models.spec import ModelSpec
-from latentserve.workers.protocol.features import SPARSE
+from latentserve.workers.protocol.features import COMPRESSED, SPARSE
 from latentserve.workers.protocol.startup import StartupError
 
 # Settings that change the arithmetic, with the values that are implemented.
@@ -14,7 +14,6 @@ FIXED = {"hidden_act": ("silu", "swish"), "moe_layer_freq": (1,), "is_causal": (
 RECURRENT = "some of its layers keep a recurrent state in place of attention's cache"
 # Near relatives of the families, by model_type: the name that users know, and what the decoder lacks for it.
 RELATIVES = {
-    "deepseek_v4": ("DeepSeek V4", "it attends to a compressed context, and has several residual streams"),
     "qwen3_next": ("Qwen3-Next", RECURRENT),
     "qwen3_5": ("Qwen3.5", RECURRENT),
     "qwen3_5_moe": ("Qwen3.5", RECURRENT),
@@ -25,7 +24,6 @@ RELATIVES = {
     "axk2": ("A.X K2", "its norms are gated"),
     "dots3_note": ("dots3-note", "it mixes sparse attention with sliding windows"),
 }
-GGUF_RELATIVES = {"deepseek4": "deepseek_v4"}
 
 
 def refuse_unsupported(config: dict[str, Any], families: Collection[str]) -> None:
@@ -43,7 +41,7 @@ def refuse_settings(config: dict[str, Any], family_fixed: dict[str, Any]) -> Non
 
 
 def refuse_dropped_indexer(config: dict[str, Any], model: ModelSpec) -> None:
-    if config.get("index_topk") and not any(SPARSE in mixer.features for mixer in model.mixers):
+    if config.get("index_topk") and not any({SPARSE, COMPRESSED} & mixer.features for mixer in model.mixers):
         raise StartupError(
             f"config.json sets index_topk, but the model type {config['model_type']!r} attends to its whole context; "
             "set model_type to deepseek_v32 or glm_moe_dsa if the weights have that family's indexer."
@@ -56,9 +54,8 @@ def refuse_architecture(metadata: Metadata, supported: Collection[str]) -> None:
     if metadata.text("general.type", "model") == "adapter":
         raise StartupError(f"{metadata.file} is a LoRA adapter, not a model; merge it into its base model.")
     if name not in supported:
-        reason = f" ({': '.join(RELATIVES[GGUF_RELATIVES[name]])})" if name in GGUF_RELATIVES else ""
         raise StartupError(
-            f"{metadata.file} has the architecture {shown(name)}, which is not supported{reason}; "
+            f"{metadata.file} has the architecture {shown(name)}, which is not supported; "
             f"these are: {', '.join(sorted(supported))}."
         )
 

@@ -41,7 +41,7 @@ DAMAGE = {
     "not valid JSON": lambda folder: (folder / "config.json").write_text("{"),
     "'gpt2' is not supported": configure(model_type="gpt2"),
     "'hqq' is not supported": configure(quantization_config={"quant_method": "hqq"}),
-    "DeepSeek V4 .* is not supported": configure(model_type="deepseek_v4"),
+    "Qwen3-Next .* is not supported": configure(model_type="qwen3_next"),
     "blocks of 128 by 128": configure(quantization_config={"quant_method": "fp8"}),
     "rotary scaling 'longrope'": configure(
         rope_parameters=tiny.LONGROPE | {"long_factor": [2.0] * 4, "original_max_position_embeddings": 64}

@@ -29,7 +29,7 @@ MIXED = {
     "2 data-parallel stages": (4, DATA | {"pipeline_parallel": 2, "cache_tokens": 512}),
 }
 FAMILIES = ["v2", "v2-lite", "v3", "v3-plain", "kimi", "glm", "v32", "glm5", "minicpm3", "youtu", "mistral4"]
-OTHERS = ["glm5-next", "llama", "mistral", "v3-fp8", "v3-awq"]
+OTHERS = ["glm5-next", "llama", "mistral", "v3-fp8", "v3-awq", "v4"]
 # Deep enough for three stages.
 DEEPER = {"glm5": {"num_hidden_layers": 5, "indexer_types": ["full", "shared", "full", "full", "shared"]}}
 DEEPER |= {name: {"num_hidden_layers": 3} for name in ("mistral4", "v3-awq")}
@@ -57,6 +57,7 @@ def covering():
     for model, splits in zip(FAMILIES + OTHERS, turns, strict=False):
         yield from ((model, split) for split in splits)
     yield from (("v3-plain", split) for split in ["3 data-parallel", *MIXED])  # It has fewer heads than ranks.
+    yield from (("v4", split) for split in ["2 stages of 2", "2 data-parallel stages"])  # It routes by token ID.
 
 
 @pytest.mark.parametrize(("model", "split"), list(covering()))

@@ -110,7 +110,6 @@ def test_an_indexer_is_quantized_but_for_the_weights_of_its_heads(tmp_path, conf
 
 
 REFUSED = {
-    "DeepSeek V4 .* compressed context": V3_2 | {"model_type": "deepseek_v4"},
     "LongCat-Flash .* two attention blocks": {"model_type": "longcat_flash"},
     "'ministral3' is not supported": MISTRAL_SMALL_4 | {"text_config": {"model_type": "ministral3"}},
     "has no text_config": {"model_type": "kimi_k25"},

@@ -56,6 +56,7 @@ YOUTU_SCRIPTS = (
 )
 LLAMA3 = Splitting((any_case_words(DIGITS),), whole_words=True, adds_start=True)
 QWEN2 = Splitting((any_case_words(DIGIT),), composes=True)
+DEEPSEEK_V3 = Splitting((DIGITS, HAN_AND_KANA, DEEPSEEK_V3_WORDS))
 GLM4 = Splitting(LLAMA3.patterns, whole_words=True)
 KIMI_PATTERN = rf"\p{{Han}}+|{KIMI_WORDS}|{DIGITS}|{SYMBOLS}[\r\n]*|{SPACES}"
 TEKKEN = Splitting((f"{cased_words()}|{AFTER_CASED_WORDS}",), whole_words=True, adds_start=True)
@@ -66,10 +67,11 @@ SPLITTINGS = {
     "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_CJK, DIGIT)),
     "deepseek-llm": Splitting((r"[\r\n]", rf"\s?[{CASED}]+", DEEPSEEK_PUNCTUATION, r"\s+$", DEEPSEEK_CJK, DIGIT)),
     "deepseek-r1-qwen": QWEN2,
-    "deepseek-v3": Splitting((DIGITS, HAN_AND_KANA, DEEPSEEK_V3_WORDS)),
+    "deepseek-v3": DEEPSEEK_V3,
     "glm4": GLM4,
     "glm5": GLM4,
     "gpt-2": Splitting((GPT2,)),
+    "joyai-llm": DEEPSEEK_V3,
     "kimi-k2": Splitting((KIMI_PATTERN,), whole_words=True, by_rank=True),
     "llama-bpe": LLAMA3,
     "llama-v3": LLAMA3,

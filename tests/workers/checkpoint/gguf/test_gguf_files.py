@@ -168,7 +168,6 @@ BAD_DRAFTS = {
     "'deepseek2.expert_count' to 'many'": lambda draft: draft.keys.update({"deepseek2.expert_count": "many"}),
     "architecture 'gemma3'": lambda draft: setattr(draft, "architecture", "gemma3"),
     "is a LoRA adapter": lambda draft: draft.keys.update({"general.type": "adapter"}),
-    "DeepSeek V4": lambda draft: setattr(draft, "architecture", "deepseek4"),
     "'tokenizer.ggml.pre' to 'viking'": lambda draft: draft.keys.update({"tokenizer.ggml.pre": "viking"}),
     "'tokenizer.ggml.model' to 'bert'": lambda draft: draft.keys.update({"tokenizer.ggml.model": "bert"}),
 }

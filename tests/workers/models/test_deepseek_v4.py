@@ -1,0 +1,78 @@
+"""DeepSeek V4 as its publisher, NVIDIA and llama.cpp store it. test_parity.py has its logits on several ranks."""
+
+import pytest
+import score_on_ranks
+import tiny
+import tiny_v4
+import torch
+from groups import open_group
+from shapes import format_named, weights_of
+
+from latentserve.kernels.formats import FP8
+from latentserve.workers.checkpoint.manifest import declared_model
+from latentserve.workers.protocol.startup import StartupError
+
+pytestmark = pytest.mark.skipif("v4" in tiny.UNWRITABLE, reason="This transformers lacks DeepSeek V4.")
+
+IN_BLOCKS = {"hidden_size": 160, "moe_intermediate_size": 64, "intermediate_size": 64, "n_routed_experts": 4}
+IN_BLOCKS |= {"num_hidden_layers": 2, "compress_ratios": [4, 128], "head_dim": 64, "o_groups": 1, "q_lora_rank": 136}
+LAYOUTS = {
+    "floats": {"block": None},
+    "MXFP4 experts": {},
+    "blocks of 32": {"block": 32},
+    "FP8 experts": {"experts": "fp8", "model_type": "deepseek_ref"},
+    "MXFP4 experts that the config does not declare": {"expert_dtype": None},
+    "NVFP4 experts in one layer": {"nvfp4_layers": [1]},
+}
+QUANTIZATION = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+FLASH = {"model_type": "deepseek_v4", "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0], "expert_dtype": "fp4"}
+FLASH |= {"quantization_config": QUANTIZATION}
+
+
+def check_logits(model, folder, ranks=1, **options):
+    tiny.byte_tokenizer().save_pretrained(folder)
+    with open_group(folder, ranks, cache_tokens=256, max_num_seqs=2, **options) as group:
+        found = score_on_ranks.score(group[0], score_on_ranks.SCHEDULES["chunked"])
+    torch.testing.assert_close(found, score_on_ranks.logits_of(model), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_published_weights_give_transformers_logits_on_two_ranks(layout, tmp_path, dequantize_once, caplog):
+    model = tiny.random_model("v4", **IN_BLOCKS)
+    check_logits(model, tiny_v4.publish(model, tmp_path, **LAYOUTS[layout]), 2, kernels="reference")
+    assert "Skipping" not in caplog.text
+
+
+@pytest.mark.parametrize("changes", [{"hc_mult": 1}, {"hc_mult": 3, "scoring_func": "sigmoid"}], ids=str)
+def test_transformers_own_names_load_with_other_streams_and_scores(changes, tmp_path):
+    model = tiny.random_model("v4", norm_topk_prob=False, tie_word_embeddings=True, **changes)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    check_logits(model, tmp_path)
+
+
+def test_a_routing_table_that_names_a_missing_expert_is_refused(tmp_path):
+    model = tiny.random_model("v4", **IN_BLOCKS)
+    model.model.layers[0].mlp.gate.tid2eid[7, 1] = 8
+    with pytest.raises(StartupError, match=r"layers\.0\.mlp\.gate\.tid2eid names an expert"):
+        check_logits(model, tiny_v4.publish(model, tmp_path, block=None))
+
+
+def test_v4_flash_has_its_published_size_and_formats():
+    model = declared_model(FLASH)
+    assert sum(weight.size for weight in weights_of(model).values()) == pytest.approx(284e9, rel=0.002)
+    assert model.cache_spec("bfloat16").token_bytes == pytest.approx(6880, rel=0.05)
+    assert format_named(model, "model.layers.5.mlp.experts.9.up_proj.weight").bits == 4
+    assert format_named(model, "model.layers.5.mlp.shared_experts.up_proj.weight") == FP8
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"scoring_func": "softmax"}, "scoring_func to 'softmax'"),
+        ({"expert_dtype": "int2"}, "expert_dtype 'int2'"),
+        ({"hc_sinkhorn_iters": 0}, "must be positive"),
+    ],
+)
+def test_a_variant_that_would_be_computed_wrongly_is_refused(change, reason):
+    with pytest.raises(StartupError, match=reason):
+        declared_model(FLASH | change)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import caching
 import codebooks
+import compressed
 import divergence
 import features
 import floods
@@ -33,6 +34,7 @@ SECTIONS = {
     "kl": divergence.divergences,
     "fp8-cache": divergence.of_an_fp8_cache,
     "sparse": sparse.against_dense,
+    "compressed": compressed.by_context,
     "draft-model": speculation.draft_model,
     "edits": speculation.edits,
     "useless-drafts": speculation.useless_drafts,

@@ -30,7 +30,7 @@ class CompressedRows:
         shape = dataclasses.replace(shape, page_size=1) if index else shape
         self.attention = kernels.plain_attention(shape, fixed and Capacity(fixed.sequences, 0))
         self.indices = Indices(kernels.device, fixed is not None)
-        self.pages = PageLists(kernels.device, 1, fixed and fixed.pages)
+        self.pages = PageLists(kernels.device, 1, fixed)
 
     def plan(self, tokens: Tokens, window: Window) -> None:
         window.plan(tokens)
@@ -76,7 +76,7 @@ class RowsInTurns:
         self.turns = turns
         self.attention = kernels.plain_attention(shape, fixed and Capacity(fixed.sequences, 0))
         self.indices = Indices(kernels.device, fixed is not None)
-        self.pages = PageLists(kernels.device, turns, fixed and fixed.pages // turns + 1)
+        self.pages = PageLists(kernels.device, turns, fixed)
 
     def plan(self, tokens: Tokens, window: Window) -> None:
         pools, table = self.pools, tokens.table
@@ -124,11 +124,11 @@ class RowsInTurns:
 
 
 class PageLists:
-    """Uploads lists of pages, all of one length. For a graph, each starts at the same address in every step."""
+    """Uploads a step's pages, dealt into lists of one length. For a graph, the lists never move."""
 
-    def __init__(self, device: torch.device, lists: int, longest: int | None) -> None:
+    def __init__(self, device: torch.device, lists: int, fixed: Capacity | None) -> None:
         self.device = device
-        self.buffer = torch.zeros(lists, longest, dtype=torch.int32, device=device) if longest else None
+        self.buffer = torch.zeros(lists, fixed.pages // lists + 1, dtype=torch.int32, device=device) if fixed else None
 
     def upload(self, pages: np.ndarray) -> Tensor:
         uploaded = upload(torch.from_numpy(pages), self.device)

@@ -33,8 +33,9 @@ def split_model(model: ModelSpec, options: Options, size: int) -> list[ModelSpec
 
 def possible_starts(model: ModelSpec) -> list[int]:
     """A stage cannot begin with a layer that takes an earlier one's choice, or between rows and a reader of them."""
-    buffers = model.cache_spec("float32").buffers.values()
-    buffers = [each for each in buffers if isinstance(each.state, PagedState) and each.state.turns == 1]
+    # Layers that only take turns in a buffer read nothing of each other's.
+    every = model.cache_spec("float32").buffers.values()
+    buffers = [each for each in every if isinstance(each.state, PagedState) and each.state.turns == 1]
     tied = {index for buffer in buffers for reader, owner in buffer.readers for index in range(owner + 1, reader + 1)}
     standalone = (index for index, layer in enumerate(model.layers) if layer.mixer == layer.mixer.standalone)
     return [index for index in standalone if index not in tied]

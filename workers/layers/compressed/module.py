@@ -121,7 +121,9 @@ class CompressedAttention(WindowAttention[CompressedSpec]):
             return CompressedPlan(window, pools, RowsInTurns(self.kernels, self.shape, pools, spec.turns, fixed))
         page_rows = spec.state(self.context.shard)[0].rows
         shape = dataclasses.replace(self.shape, page_size=page_rows)
-        index = indexer and IndexShape(indexer.heads, indexer.width, 0, page_rows, indexer.top_k, shape.rounded)
+        index = None
+        if indexer:
+            index = IndexShape(indexer.heads, indexer.width, 0, page_rows, indexer.top_k, shape.rounded)
         return CompressedPlan(window, pools, CompressedRows(self.kernels, shape, pools, index, fixed))
 
     def project_more(self, x: Tensor, query_latent: Tensor, cos_sin: Tensor) -> list[Tensor]:

@@ -40,8 +40,8 @@ def traces_endpoint(value: Any) -> Any:
 def drafter_for(method: str, model: Any) -> str | None:
     if method.startswith("ngram") or word(model) in ("ngram", "[ngram]"):
         return "ngram"
-    # SGLang's EAGLE with no model of its own is the checkpoint's MTP layer.
-    if method.endswith("mtp") or (method in ("nextn", "eagle") and not model):
+    # With no model of their own, DSpark and SGLang's EAGLE are the checkpoint's drafter.
+    if method.endswith("mtp") or (method in ("nextn", "eagle", "dspark") and not model):
         return "mtp"
     if method == "none":
         return "off"

@@ -47,15 +47,15 @@ class Manifest:
         self.model = declared_model(config)
         renames = family_of(config).renames
         self.found = find_tensors([as_safetensors(path) for path in weight_files(folder)], self.model.experts, renames)
-        mtp_prefix = f"model.layers.{len(self.model.layers)}."
-        if f"{mtp_prefix}eh_proj.weight" not in self.found and entry_file(folder) == folder / SINGLE:
-            self.found |= tensors_beside(folder / SINGLE, mtp_prefix, self.model.experts, renames)
+        in_mtp = self.model.mtp_prefixes
+        if f"{in_mtp[0]}eh_proj.weight" not in self.found and entry_file(folder) == folder / SINGLE:
+            self.found |= tensors_beside(folder / SINGLE, in_mtp, self.model.experts, renames)
         if self.model.vocabulary.tied:
             self.model = self.model.with_tied_head(not has_own_head(self.found))
             self.found = with_embedding(self.found)
         required = by_name(self.model.weights())
         # The MTP weights are checked only if they are wanted, so that a fault in them need not stop the model.
-        self.mtp = by_name(self.model.mtp_weights()) if any(name.startswith(mtp_prefix) for name in self.found) else {}
+        self.mtp = by_name(self.model.mtp_weights()) if any(name.startswith(in_mtp) for name in self.found) else {}
         self.weights = required | self.mtp
         self.found |= in_declared_shapes(self.found, self.weights)
         self.encodings: dict[str, Encoding] = {}  # By module.
@@ -140,13 +140,13 @@ def in_declared_shapes(found: dict[str, Header], weights: dict[str, WeightSpec])
     }
 
 
-def tensors_beside(path: Path, prefix: str, experts: int, renames: Renames) -> dict[str, Header]:
+def tensors_beside(path: Path, prefixes: tuple[str, ...], experts: int, renames: Renames) -> dict[str, Header]:
     """Find an MTP layer in other files, where users add it since transformers saves none. Nothing else is read."""
     found: dict[str, Header] = {}
     for other in sorted(set(path.parent.glob("*.safetensors")) - {path}):
         with contextlib.suppress(StartupError):
             found |= find_tensors([other], experts, renames)
-    return {name: header for name, header in found.items() if name.startswith(prefix)}
+    return {name: header for name, header in found.items() if name.startswith(prefixes)}
 
 
 def planned_model(config_path: Path) -> ModelSpec:

@@ -41,6 +41,6 @@ def mismatch(found: Found, expected: Stored, config: str) -> str | None:
 
 
 def unexpected_tensors(found: Iterable[str], expected: Container[str], layers: int) -> list[str]:
-    """Return the tensors that the model does not expect. Layers past its last are MTP layers, and are left out."""
-    others = (name for name in found if name not in expected)
+    """Return the tensors that the model does not expect. MTP layers, which may follow its last, are left out."""
+    others = (name for name in found if name not in expected and not name.startswith("mtp."))
     return [name for name in others if not ((layer := LAYER.match(name)) and int(layer[1]) >= layers)]

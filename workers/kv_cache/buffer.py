@@ -78,6 +78,9 @@ class Buffer:
         own = self._held(pages, self.ranks.rank)
         self.rows.transpose(0, 1)[self._index(own.local_pages)] = whole[self._index(own.places), ..., own.columns]
 
+    def clear(self, pages: Sequence[int]) -> None:
+        self.rows.index_fill_(1, self._index(self._held(pages, self.ranks.rank).local_pages), 0)
+
     def _held(self, pages: Sequence[int], rank: int) -> Held:
         places = [place for place, page in enumerate(pages) if page % self.shard_count == rank % self.shard_count]
         local_pages = [pages[place] // self.shard_count for place in places]

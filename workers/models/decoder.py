@@ -28,6 +28,8 @@ from latentserve.workers.models.source import Source
 from latentserve.workers.models.spec import LayerSpec, ModelSpec
 
 ID_PADDING = 8  # Input IDs are gathered in multiples of this.
+# Copies what a drafter needs of a stream's rows. A `GatherScatter` is given if they are only this rank's.
+Tap = Callable[[Tensor, GatherScatter | None], None]
 
 
 class Layer:
@@ -79,6 +81,7 @@ class Decoder:
         self.received: Tensor | None = None  # The buffer for the hidden states from the previous stage.
         self.states: Tensor | None = None  # The buffer for its final hidden states, for the next stage or an MTP layer.
         self.keeps_every_state = False  # Otherwise only the states of tokens that need logits are kept.
+        self.taps: dict[int, Tap] = {}  # As `MtpSpec.taps` numbers them.
 
     def has_cpu_experts(self, layer: int) -> bool:
         return bool(self.cpu_experts and layer in self.cpu_experts.layers)
@@ -138,10 +141,12 @@ class Decoder:
         *others, (last_index, last) = self.layers.items()
         for index, layer in others:
             layer.mix(stream, batch, cos_sin, cache[index])
+            self._tap(index, stream, batch.data_parallel)
             layer.feed_forward(stream, batch.data_parallel)
 
         # Once the last mixer has stored its state, only the tokens in `rows` matter.
         last.mix(stream, batch, cos_sin, cache[last_index], None if batch.data_parallel else rows)
+        self._tap(last_index, stream, batch.data_parallel)
         if batch.data_parallel:
             stream = Stream(batch.data_parallel.all_gather(self.residual.settle(stream)), ids=stream.ids)
         if rows is not None:
@@ -149,10 +154,14 @@ class Decoder:
             if not len(rows):
                 return stream.rows
         last.feed_forward(stream, None)
-        return self.residual.collapse(stream, self.norm) if self.model.is_last_stage else self.residual.settle(stream)
+        if not self.model.is_last_stage:
+            return self.residual.settle(stream)
+        x = self.residual.collapse(stream, self.norm)
+        self._tap(last_index + 1, stream, None)
+        return x
 
-    def embed(self, ids: Tensor) -> Tensor:
-        return self.embedding(ids)
+    def embed(self, ids: Tensor) -> Stream:
+        return self.residual.expand(self.embedding(ids))
 
     def real_tokens(self, count: int) -> AbstractContextManager[None]:
         """Mark the tokens after the first `count` as padding, so that experts on the CPU can skip them."""
@@ -162,6 +171,11 @@ class Decoder:
         """Return rank 0's token IDs on every rank, by an all-gather of padded rows."""
         return self.ranks.all_gather(F.pad(ids, (0, -len(ids) % ID_PADDING)))[0, : len(ids)]
 
+    def _tap(self, index: int, stream: Stream, data_parallel: GatherScatter | None) -> None:
+        """Call it once the layer has read the stream. Until the next read, the rows are that layer's whole input."""
+        if index in self.taps:
+            self.taps[index](stream.rows, data_parallel)
+
     def _rotary_table(self, rotary: Rotary, weights: Weights) -> Tensor:
         learned = weights.exact(rotary.learned.name, kind="") if rotary.learned else None
         return rotary.table(self.context, learned).to(self.kernels.device)
@@ -170,7 +184,7 @@ class Decoder:
         if self.received is None or self.reads_token_ids:
             ids = self.agree_on(ids)
         if self.received is None:
-            stream = self.residual.expand(self.embed(ids))
+            stream = self.embed(ids)
         else:
             stream = Stream(self.ranks.broadcast(self.received[: len(ids)].clone()))
         if data_parallel:

@@ -26,6 +26,7 @@ MODEL_TYPES = {model_type for family in FAMILIES for model_type in family.model_
 GGUF_READERS = {name: reader for family in FAMILIES for name, reader in family.gguf.items()}
 # The decoder needs no token IDs, so a strange one need not fail transformers' validation.
 NO_TOKENS = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+DECLARE_A_DRAFTER = ("num_nextn_predict_layers", "num_mtp_layers", "dspark_block_size")
 
 
 def model_spec(published: dict[str, Any]) -> ModelSpec:
@@ -37,6 +38,8 @@ def model_spec(published: dict[str, Any]) -> ModelSpec:
     refuse_settings(raw, family.fixed)
     settings = {key: value for key, value in raw.items() if key != "model_type"} | NO_TOKENS
     try:
+        if raw.get("dspark_block_size"):
+            settings["num_nextn_predict_layers"] = dspark_layers(raw)
         config = getattr(transformers, family.config_class).from_dict(settings) if family.config_class else settings
         model = family.spec(config)
     except StartupError:
@@ -44,7 +47,13 @@ def model_spec(published: dict[str, Any]) -> ModelSpec:
     except Exception as error:  # transformers raises several unrelated types for a bad field.
         raise StartupError(f"config.json is not valid: {' '.join(str(error).split())}") from error
     refuse_dropped_indexer(raw, model)
-    return dataclasses.replace(model, has_mtp=bool(raw.get("num_nextn_predict_layers") or raw.get("num_mtp_layers")))
+    return dataclasses.replace(model, has_mtp=any(map(raw.get, DECLARE_A_DRAFTER)))
+
+
+def dspark_layers(config: dict[str, Any]) -> int:
+    """DeepSeek-V4-Flash-0731 declares one and has three. Only its list of ratios, which transformers cuts, shows it."""
+    listed = len(config.get("compress_ratios") or ()) - config["num_hidden_layers"]
+    return max(1, listed, config.get("num_nextn_predict_layers") or 0)
 
 
 def family_of(config: dict[str, Any]) -> Family:

@@ -4,6 +4,7 @@ from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
+from typing import ClassVar
 
 from latentserve.kernels.formats import WeightFormat
 from latentserve.workers.kv_cache.spec import FP8, BufferSpec, CacheSpec, FixedState, PagedState, State, Store
@@ -43,6 +44,31 @@ class LayerSpec:
         yield from under("mlp.", self.mlp.unused_weights())
 
 
+@dataclass(frozen=True, kw_only=True)
+class MtpSpec:
+    """What feeds and reads the layers of a checkpoint's own drafter. This base class is DeepSeek V3's MTP layer."""
+
+    module: ClassVar[str] = "latentserve.workers.models.mtp:MtpDecoder"
+    title: ClassVar[str] = "MTP layer"
+
+    depth: int = 1  # The number of its layers.
+    taps: tuple[int, ...] = ()  # The model's layers whose inputs it reads. The head counts as a layer after the last.
+
+    def prefix(self, model: "ModelSpec", index: int) -> str:
+        """Where a checkpoint stores one of its layers."""
+        return f"model.layers.{len(model.layers) + index}"
+
+    def outer_weights(self, model: "ModelSpec", index: int, shard: Shard) -> Iterator[WeightSpec]:
+        """The tensors that are stored with a layer, apart from its blocks. The embedding and head are the model's."""
+        yield matrix("eh_proj", "nextn.eh_proj", model.hidden, 2 * model.hidden)
+        yield from (vector(name, f"nextn.{name}", model.hidden) for name in ("enorm", "hnorm"))
+        yield vector("shared_head.norm", "nextn.shared_head_norm", model.hidden)
+
+    def held_values(self, model: "ModelSpec") -> int:
+        """The values of hidden states that it holds for each token of the largest step."""
+        return 4 * model.mtp.residual.width
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelSpec:
     vocabulary: VocabularySpec  # The embedding and the head.
@@ -54,6 +80,7 @@ class ModelSpec:
     has_mtp: bool = False  # Whether the config declares an MTP layer. Only the files say if it is there.
     mtp_layer: LayerSpec | None = None  # Set if that layer is not like the model's last.
     mtp_residual: ResidualSpec | None = None  # Set if it has another kind of stream than the model.
+    mtp_kind: MtpSpec = MtpSpec()
 
     # The fields below say how a group has split the model.
     stage: range | None = None  # The layers of one pipeline stage. None stands for all.
@@ -114,10 +141,14 @@ class ModelSpec:
 
     @property
     def mtp(self) -> "ModelSpec":
-        """The MTP layer as a model of one layer."""
+        """The layers of the checkpoint's own drafter, as a model."""
         layer = self.mtp_layer or self.layers[-1]
-        layers = (replace(layer, mixer=layer.mixer.standalone),)
+        layers = (replace(layer, mixer=layer.mixer.standalone),) * self.mtp_kind.depth
         return replace(self.whole, layers=layers, residual=self.mtp_residual or self.residual)
+
+    @property
+    def mtp_prefixes(self) -> tuple[str, ...]:
+        return tuple(f"{self.mtp_kind.prefix(self, index)}." for index in range(self.mtp_kind.depth))
 
     def with_tied_head(self, tied: bool) -> "ModelSpec":
         return replace(self, vocabulary=replace(self.vocabulary, tied=tied))
@@ -148,15 +179,12 @@ class ModelSpec:
         return in_layer(index, chain(self.residual.layer_weights(index), self.layers[index].weights(shard)))
 
     def mtp_weights(self, shard: Shard = WHOLE) -> Iterator[WeightSpec]:
-        """The MTP layer is stored as a layer after the last. It uses the model's embedding and head."""
-        own = [
-            *self.mtp.residual.layer_weights(len(self.layers)),
-            *self.mtp.layers[0].weights(shard),
-            matrix("eh_proj", "nextn.eh_proj", self.hidden, 2 * self.hidden),
-            *(vector(name, f"nextn.{name}", self.hidden) for name in ("enorm", "hnorm")),
-            vector("shared_head.norm", "nextn.shared_head_norm", self.hidden),
-        ]
-        return in_layer(len(self.layers), iter(own))
+        mtp = self.mtp
+        for index, (prefix, layer) in enumerate(zip(self.mtp_prefixes, mtp.layers, strict=True)):
+            number = len(self.layers) + index
+            outer = self.mtp_kind.outer_weights(self, index, shard)
+            own = chain(mtp.residual.layer_weights(number), layer.weights(shard), outer)
+            yield from under(prefix, own, f"blk.{number}.")
 
     def unused_weights(self) -> Iterator[WeightSpec]:
         for index, layer in enumerate(self.layers):

@@ -170,7 +170,7 @@ def report(
         rows["layers of each stage"] = ", ".join(f"{each.own_layers[0]} to {each.own_layers[-1]}" for each in stages)
     if model.has_mtp and fit > 0:
         room = Room.of(model, options, memory, host_memory)
-        rows["MTP layer"] = mtp_row(stages[-1], options, ranks, size, room)
+        rows[model.mtp_kind.title] = mtp_row(stages[-1], options, ranks, size, room)
     if layers := host_layers(model, options):
         rows |= host_rows(layers, by_stage, bandwidth, host_bandwidth)
     rows["decode limit"] = speed(in_turn(by_stage, lambda rank: rank.token_seconds(bandwidth, host_bandwidth)))

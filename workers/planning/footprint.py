@@ -54,7 +54,7 @@ class Footprint:
         """What --speculate mtp adds to the weights and the cache."""
         shard = model.shard(rank, size)
         own = cls(token_bytes(model.mtp, options, shard), state_bytes=state_bytes(model.mtp, options, shard))
-        own.weight_bytes = 4 * options.step_tokens * model.hidden * 4  # Its input hidden states, and their ring.
+        own.weight_bytes = 4 * options.step_tokens * model.mtp_kind.held_values(model)
         own.add(model, options, model.mtp_weights(shard), len(model.layers) - 1 in host_layers(model, options))
         if not model.is_first_stage:
             own.add(model, options, [model.vocabulary.embedding_weight(shard)])

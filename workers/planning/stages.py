@@ -21,10 +21,15 @@ def split_model(model: ModelSpec, options: Options, size: int) -> list[ModelSpec
         shared = " that a stage can begin with, since the others share an earlier layer's cache or top-k selection"
         which = "" if len(starts) == len(model.layers) else shared
         raise StartupError(f"--pipeline-parallel is {count}, but the model has {len(starts)} layers{which}.")
+    has_drafter = model.has_mtp and options.speculate in ("auto", "mtp")
+    # The drafter is on the last stage, which should have every layer that it reads.
+    early = [start for start in starts if all(start <= tap for tap in model.mtp_kind.taps)]
+    if has_drafter and count <= len(early):
+        starts = early
     bounds = [*starts, len(model.layers)]
     runs = [replace(model, stage=range(*pair)) for pair in itertools.pairwise(bounds)]
     sizes = [Footprint.of(run, options, size - 1, size).weight_bytes for run in runs]
-    if model.has_mtp and options.speculate in ("auto", "mtp"):
+    if has_drafter:
         sizes[-1] += Footprint.of_mtp_layer(runs[-1], options, size - 1, size).weight_bytes
     cuts = even_cuts(sizes, count)
     model = replace(model, stage_starts=tuple(bounds[first] for first in cuts[:-1]))

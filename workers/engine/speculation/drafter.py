@@ -41,9 +41,9 @@ class Rows(NamedTuple):
 
 
 class Drafted(NamedTuple):
-    token: int
-    confidence: float  # The probability that the drafter gives the token.
-    following: Rows  # The rows that draft the next token.
+    tokens: list[int]
+    confidences: list[float]  # The probability that the drafter gives each token.
+    following: Rows | None  # The rows that draft the next token, if the drafter can go on.
 
 
 class Drafter:
@@ -58,6 +58,11 @@ class Drafter:
         self.vocabulary = stage.runner.decoder.model.vocabulary.size
         self.progress: WeakKeyDictionary[Sequence, Progress] = WeakKeyDictionary()
         self.held: dict[int, bytes] = {}  # The hash that each page had when the drafter filled it.
+
+    @property
+    def block(self) -> int:
+        """The tokens that one pass drafts for a sequence."""
+        return 1
 
     def before_step(self, running: list[Sequence]) -> None:
         pass
@@ -91,7 +96,7 @@ class Drafter:
         return self._take(sequence, self._missing(sequence))
 
     def draft(self, batch: list[Rows]) -> list[Drafted]:
-        """Draft one token for each entry, with the sampling noise that the served model will use at that position."""
+        """Run one pass, and return each entry's next drafts."""
         logits = self._run(batch, [self._span(rows, len(rows.ids)) for rows in batch])  # Graphs compute every row.
         assert logits is not None
         for rows in batch:
@@ -101,19 +106,21 @@ class Drafter:
         ends = torch.tensor([len(rows.ids) for rows in batch]).cumsum(0) - 1
         if len(logits) > len(batch):
             logits = logits[upload(ends, logits.device)]
-        logits = logits[:, : self.vocabulary]  # The drafter's vocabulary may have more padding.
-        draws = [
-            Draw(rows.sequence.sampling, rows.sequence.key.choice, rows.start + len(rows.ids) + self.shift)
-            for rows in batch
-        ]
-        tokens = sample(self.runner.kernels, logits, draws)
-        confidences = Download(logits.softmax(-1).gather(1, tokens[:, None])[:, 0])
+        tokens, confidences = self._sample(batch, logits, [rows.start + len(rows.ids) + self.shift for rows in batch])
         states = (ends + self.runner.latest).tolist()
-        found = zip(batch, Download(tokens).wait().tolist(), confidences.wait().tolist(), states, strict=True)
+        found = zip(batch, *to_host(tokens, confidences), states, strict=True)
         return [
-            Drafted(token, confidence, Rows(rows.sequence, rows.start + len(rows.ids), [token], [state]))
+            Drafted([token], [confidence], Rows(rows.sequence, rows.start + len(rows.ids), [token], [state]))
             for rows, token, confidence, state in found
         ]
+
+    def _sample(self, batch: list[Rows], logits: Tensor, positions: list[int]) -> tuple[Tensor, Tensor]:
+        """Draw tokens with the noise that the served model will use at these positions, and give their confidences."""
+        logits = logits[:, : self.vocabulary]  # The drafter's vocabulary may have more padding.
+        pairs = zip(batch, positions, strict=True)
+        draws = [Draw(rows.sequence.sampling, rows.sequence.key.choice, position) for rows, position in pairs]
+        tokens = sample(self.runner.kernels, logits, draws)
+        return tokens, logits.softmax(-1).gather(1, tokens[:, None])[:, 0]
 
     def _missing(self, sequence: Sequence) -> int:
         progress = self.progress.get(sequence)
@@ -166,3 +173,8 @@ class Drafter:
         states = [state for rows in batch for state in rows.states]
         metadata = BatchMetadata.of(spans, draft_states=self.runner.places(states, len(ids)))
         return self.stage.run(metadata, upload(torch.tensor(ids), self.runner.kernels.device))
+
+
+def to_host(*tensors: Tensor) -> list[list]:
+    downloads = [Download(tensor) for tensor in tensors]
+    return [download.wait().tolist() for download in downloads]

@@ -1,6 +1,7 @@
 """Resolves --speculate to a method, and loads its drafter on one rank."""
 
 import logging
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -8,12 +9,12 @@ from latentserve.workers.checkpoint.draft_model import NO_MTP_LAYER, drafter_opt
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.engine.scheduler import Scheduler
 from latentserve.workers.engine.speculation.drafter import Drafter
+from latentserve.workers.engine.speculation.dspark import DSparkDrafter
 from latentserve.workers.engine.speculation.mtp import MtpDrafter
 from latentserve.workers.engine.speculation.speculator import Speculator
-from latentserve.workers.executor.drafting import SpeculativeRunner
+from latentserve.workers.executor.drafting import DraftRunner, DSparkRunner, MtpRunner, SpeculativeRunner
 from latentserve.workers.executor.executor import LocalExecutor
 from latentserve.workers.models.decoder import Decoder
-from latentserve.workers.models.mtp import MtpDecoder
 from latentserve.workers.models.source import Source
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.planning.capacity import GIB, Room, mtp_fits, tokens_that_fit
@@ -21,6 +22,8 @@ from latentserve.workers.planning.footprint import Footprint
 from latentserve.workers.protocol.startup import Options, StartupError
 
 log = logging.getLogger(__name__)
+
+DRAFTERS = {DraftRunner: Drafter, MtpRunner: MtpDrafter, DSparkRunner: DSparkDrafter}
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,10 +57,13 @@ def settle(model: ModelSpec, source: Source, options: Options, ranks: Rendezvous
     """Resolve `auto` to a method, the same on every rank, and check that a requested MTP layer exists."""
     if options.speculate not in ("auto", "mtp"):
         return options.speculate
+    title = model.mtp_kind.title
     try:
         found = source.has_mtp_layer()
+        if found and any(tap < model.own_layers.start for tap in model.mtp_kind.taps):
+            raise StartupError("It reads layers that the last stage lacks, because --pipeline-parallel is too high.")
     except StartupError as error:
-        problem = f"The checkpoint's MTP layer cannot be used. {error}"
+        problem = f"The checkpoint's {title} cannot be used. {error}"
         if options.speculate == "mtp":
             raise StartupError(f"{problem} Use --speculate ngram.") from error
         return without_mtp(problem, ranks)
@@ -69,7 +75,7 @@ def settle(model: ModelSpec, source: Source, options: Options, ranks: Rendezvous
         return "ngram"
     fits = mtp_fits(model, options, ranks.rank, ranks.size, room)
     if str(False) in ranks.all_gather("prediction fits", fits):
-        return without_mtp("The checkpoint's MTP layer would leave too little room for a cache.", ranks)
+        return without_mtp(f"The checkpoint's {title} would leave too little room for a cache.", ranks)
     return "mtp"
 
 
@@ -83,7 +89,7 @@ def load_drafter(main: Decoder, source: Source, draft: DraftModel | None, option
     """Load the MTP layer or the draft model, if there is one. `options.speculate` must not be `auto` any more."""
     drafter: Decoder
     if options.speculate == "mtp":
-        drafter = MtpDecoder(main, max(options.step_tokens, options.decode_rows))
+        drafter = pkgutil.resolve_name(main.model.mtp_kind.module)(main, max(options.step_tokens, options.decode_rows))
     elif draft:
         source = draft.fetch()
         model = draft.model.with_tied_head(source.model.vocabulary.tied)
@@ -99,8 +105,8 @@ def open_speculator(scheduler: Scheduler, stage: LocalExecutor, options: Options
         return None
     drafter = None
     if isinstance(stage.runner, SpeculativeRunner):
-        kind = MtpDrafter if options.speculate == "mtp" else Drafter
-        drafter = kind(stage.runner.drafter, stage, scheduler.pools)
+        runner = stage.runner.drafter
+        drafter = DRAFTERS[type(runner)](runner, stage, scheduler.pools)
     if isinstance(drafter, MtpDrafter) and scheduler.state_pools:
         scheduler.before_release = drafter.complete
     return Speculator(scheduler, drafter, min(options.decode_rows, options.step_tokens))

@@ -7,6 +7,7 @@ from latentserve.workers.engine.speculation.drafter import Drafter, Progress, Ro
 from latentserve.workers.executor.drafting import DEFERRED_ROWS, MtpRunner
 from latentserve.workers.executor.metadata import Span
 from latentserve.workers.kv_cache.pages import PAGE_SIZE
+from latentserve.workers.kv_cache.spec import Store
 
 
 class MtpDrafter(Drafter):
@@ -15,11 +16,16 @@ class MtpDrafter(Drafter):
     runner: MtpRunner
     shift = 1
 
+    @property
+    def has_fixed_state(self) -> bool:
+        return bool(self.runner.stores[Store.STATES].buffers)
+
     def before_step(self, running: list[Sequence]) -> None:
         """Compute deferred rows once they are due. While nothing is drafted, several steps' rows share one pass."""
         waiting = {sequence: progress.states for sequence in running if (progress := self._progress(sequence))}
         oldest = min((states[0] for states in waiting.values() if states), default=self.runner.written)
-        if self.runner.written - oldest < min(DEFERRED_ROWS, PAGE_SIZE * len(running)):
+        is_due = self.runner.written - oldest >= min(DEFERRED_ROWS, PAGE_SIZE * len(running))
+        if not (is_due or any(map(self._may_take_snapshot, waiting))):
             return
         batch: list[Rows] = []
         room = self.runner.max_tokens
@@ -39,7 +45,7 @@ class MtpDrafter(Drafter):
             sequence = chunk.sequence
             progress = self._progress(sequence)
             if not progress:
-                absent = list(range(chunk.start // PAGE_SIZE))
+                absent = list(range(chunk.start // PAGE_SIZE)) if self.runner.cache.buffers else []
                 progress = self.progress[sequence] = Progress(sequence.pages, chunk.start, absent=absent)
             progress.states += range(state, state + chunk.length)
             state += count
@@ -48,6 +54,11 @@ class MtpDrafter(Drafter):
         """Compute the deferred rows of a sequence that is about to leave a snapshot, since a hit starts after them."""
         while missing := self._missing(sequence):
             self._store([self._take(sequence, min(missing, self.runner.max_tokens))])
+
+    def _may_take_snapshot(self, sequence: Sequence) -> bool:
+        """Whether the step may copy the layer's fixed state, which it does only between the chunks of a prompt."""
+        progress = self.progress[sequence]
+        return self.has_fixed_state and progress.done + len(progress.states) < sequence.prompt_length
 
     def _progress(self, sequence: Sequence) -> Progress | None:
         progress = self.progress.get(sequence)

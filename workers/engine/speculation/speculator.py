@@ -52,7 +52,7 @@ class Speculator:
         choice = self.policy.choose(guesses, self.max_rows - len(sequences))
         if any(count > 1 for count in choice.counts):
             return True
-        hopes = [hope for sequence in sequences if (hope := self._usual(sequence).value) > choice.least]
+        hopes = [hope for sequence in sequences if (hope := self._hope(sequence, choice.least)) > choice.least]
         return bool(self.drafter) and (self.policy.worth_a_pass(choice, hopes) or self.policy.credit > 0)
 
     def add_drafts(self, chunks: list[Chunk]) -> None:
@@ -122,7 +122,7 @@ class Speculator:
             for place, sequence in enumerate(sequences)
             if guesses[place].room and not choice.counts[place]
         }
-        hopes = [self._usual(sequence).value for sequence in places]
+        hopes = [self._hope(sequence, choice.least) for sequence in places]
         pays = self.policy.worth_a_pass(choice, hopes)
         if not places or not (pays or self.policy.credit > 0):
             return 0.0
@@ -142,26 +142,32 @@ class Speculator:
             self.policy.record_pass(len(batch), seconds)
             spent += seconds
             own = [guesses[places[rows.sequence]] for rows in batch]
-            for guess, each in zip(own, drafted, strict=True):
-                self._add_drafted(guess, each)
+            for guess, rows, each in zip(own, batch, drafted, strict=True):
+                self._add_drafted(guess, rows.sequence, each)
             choice = self.policy.choose(guesses, most, spent)
             hopeful = {
                 each.following.sequence: guess.hope * self._usual(each.following.sequence).value
                 for guess, each in zip(own, drafted, strict=True)
-                if self._can_go_on(guess, each.following.sequence, choice.least)
+                if each.following and self._can_go_on(guess, each.following.sequence, choice.least)
             }
             if sum(choice.counts) == most or not self.policy.worth_a_pass(choice, list(hopeful.values())):
                 break
-            batch = [each.following for each in drafted if each.following.sequence in hopeful]
+            batch = [each.following for each in drafted if each.following and each.following.sequence in hopeful]
         if not pays:
             self.policy.credit -= time.perf_counter() - began
         return spent
 
-    def _add_drafted(self, guess: Guess, drafted: Drafted) -> None:
-        sequence = drafted.following.sequence
-        level = int(drafted.confidence * CONFIDENCE_BINS) if drafted.confidence < 1 else CONFIDENCE_BINS - 1
-        chance = self._odds(sequence).of(level, prior=(level + 2) / (CONFIDENCE_BINS + 2))
-        guess.add(drafted.token, chance, self._usual(sequence))
+    def _add_drafted(self, guess: Guess, sequence: Sequence, drafted: Drafted) -> None:
+        for token, confidence in zip(drafted.tokens[: guess.room], drafted.confidences, strict=False):
+            level = int(confidence * CONFIDENCE_BINS) if confidence < 1 else CONFIDENCE_BINS - 1
+            chance = self._odds(sequence).of(level, prior=(level + 2) / (CONFIDENCE_BINS + 2))
+            guess.add(token, chance, self._usual(sequence))
+
+    def _hope(self, sequence: Sequence, least: float) -> float:
+        """The chance of a first pass's first draft, plus what its further drafts would gain over the `least`."""
+        usual = self._usual(sequence).value
+        block = self.drafter.block if self.drafter else 1
+        return usual + sum(max(0.0, usual**count - least) for count in range(2, block + 1))
 
     def _can_go_on(self, guess: Guess, sequence: Sequence, least: float) -> bool:
         count = len(guess.tokens)

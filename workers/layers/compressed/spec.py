@@ -78,6 +78,27 @@ class WindowSpec(MixerSpec):
         yield matrix("wo_b", "attn_output_b", self.hidden, latent, columns=own)
 
 
+@dataclass(frozen=True, kw_only=True)
+class DraftBlockSpec(WindowSpec):
+    """DSpark's attention, whose window is filled from the served model's hidden states."""
+
+    module = "latentserve.workers.layers.compressed.draft_block:DraftBlockAttention"
+
+    block: int  # The tokens of a sequence in one pass.
+
+    @property
+    def ring(self) -> int:
+        """A block sees a whole window besides itself."""
+        return self.window + STATE_DRAFTS
+
+    def fixed_state(self, shard: Shard) -> list[FixedState]:
+        return [FixedState("window", 1, self.held(shard), self.width, self.ring)]
+
+    def weights(self, shard: Shard) -> Iterator[WeightSpec]:
+        """The window's rows do not pass through the norm before the block, so quantization must not rescale it."""
+        return (each._replace(reads=None) if each.reads == BLOCK_INPUT else each for each in super().weights(shard))
+
+
 @dataclass(frozen=True, slots=True)
 class IndexerSpec:
     heads: int

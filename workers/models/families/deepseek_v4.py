@@ -5,13 +5,13 @@ from typing import Any
 
 from latentserve.kernels.types import Scoring
 from latentserve.workers.layers.moe.spec import HashMoeSpec, MoeSpec
-from latentserve.workers.models import blocks, compressed_blocks
+from latentserve.workers.models import blocks, compressed_blocks, v4_drafters
 from latentserve.workers.models.family import Family
 from latentserve.workers.models.gguf import config as gguf
 from latentserve.workers.models.gguf.metadata import GgufHeader, Metadata
 from latentserve.workers.models.gguf.rotary import Config, rotary
 from latentserve.workers.models.names import HYPER_NAMES, MIXTRAL_NAMES, Rename
-from latentserve.workers.models.spec import ModelSpec
+from latentserve.workers.models.spec import LayerSpec, ModelSpec
 
 NOT_GGUF = r"^(?!blk\.|output\.|token_embd\.)(.+)"  # GGUF has some of DeepSeek's names, and they must stay.
 RENAMES = (
@@ -27,6 +27,7 @@ RENAMES = (
     Rename(r"\.gate\.bias$", ".gate.e_score_correction_bias"),
     *MIXTRAL_NAMES,
     *compressed_blocks.RENAMES,
+    *v4_drafters.RENAMES,
 )
 
 
@@ -35,7 +36,11 @@ def spec(config: Any) -> ModelSpec:
     by_token = HashMoeSpec(**vars(moe), vocabulary=config.vocab_size)
     mlps = [by_token if kind == "hash_moe" else moe for kind in config.mlp_layer_types]
     model = blocks.decoder(config, compressed_blocks.mixers(config), mlps)
-    return replace(model, residual=replace(blocks.hyper(config), learned_head=True))
+    model = replace(model, residual=replace(blocks.hyper(config), learned_head=True))
+    window = compressed_blocks.window(config)
+    if getattr(config, "dspark_block_size", 0):
+        return v4_drafters.with_dspark(model, config, window, moe, reads_outputs=True)
+    return v4_drafters.with_mtp_layer(model, LayerSpec(window, moe))
 
 
 def mixture(config: Any) -> MoeSpec:

@@ -1,0 +1,140 @@
+"""DeepSeek V4's MTP layer and DSpark, against DeepSeek's code."""
+
+import dataclasses
+import functools
+
+import pytest
+import tiny_drafters
+import torch
+from engines import flush, generate, open_rank, outputs_of, set_draft_lengths
+from groups import open_group
+from tiny_drafters import PROMPT, REPLY_TOKENS
+
+from latentserve.workers.kv_cache.spec import Store
+from latentserve.workers.protocol.messages import Key, Sampling, Submit
+
+GREEDY = Submit(Key("a", 0, 0), PROMPT, Sampling(0, REPLY_TOKENS, temperature=0))
+LIMITS = {"speculate": "auto", "cache_tokens": 256, "max_num_seqs": 4, "max_num_batched_tokens": 32}
+BOTH = pytest.mark.parametrize("name", ["v4-mtp", "v4-dspark"])
+SPLITS = {
+    "3 ranks": (3, {}),
+    "2 stages": (2, {"pipeline_parallel": 2}),
+    "2 data-parallel": (2, {"data_parallel_attention": True}),
+}
+
+
+@pytest.fixture(scope="module")
+def drafting(tmp_path_factory):
+    return functools.cache(lambda name: tiny_drafters.write(name, tmp_path_factory.mktemp(name)))
+
+
+def poison(runner):
+    for buffer in runner.drafter.stores[Store.STATES].buffers.values():
+        buffer.rows.fill_(torch.nan)
+
+
+def watch_drafts(engine, lengths=(0, 0, 1, 3, 5, 5)):
+    """Return a list that will get every draft of the greedy request, verified or not, and its place in the oracle's."""
+    speculator, seen = set_draft_lengths(engine, lengths).speculator, []
+    add = functools.partial(type(speculator)._add_drafted, speculator)
+
+    def noting(guess, sequence, drafted):
+        if sequence.key == GREEDY.key:
+            first = len(guess.tokens)
+            seen.append((len(sequence.tokens) - len(PROMPT) - 1, slice(first, first + len(drafted.tokens)), drafted))
+        add(guess, sequence, drafted)
+
+    speculator._add_drafted = noting
+    return seen
+
+
+def check_drafts(engine, name, submits=(GREEDY,)):
+    """Return each request's outputs."""
+    reply, drafts, confidences = tiny_drafters.expected(name)
+    speculator, seen = engine.speculator, watch_drafts(engine)
+    outputs = outputs_of(engine, list(submits))
+    assert [token for output in outputs[submits.index(GREEDY)] for token in output.tokens] == reply
+    assert len(seen) > 5 and 0 < speculator.accepted < speculator.drafted
+    for row, places, drafted in seen:
+        assert drafted.tokens == drafts[row, places].tolist()
+        torch.testing.assert_close(torch.tensor(drafted.confidences), confidences[row, places], rtol=1e-4, atol=0)
+    return outputs
+
+
+@BOTH
+@pytest.mark.parametrize("kernels", [pytest.param("reference", marks=pytest.mark.slow), "cpu"])
+def test_drafts_are_deepseeks_in_a_cold_run_and_after_a_hit(drafting, name, kernels, caplog):
+    rank = open_rank(drafting(name), kernels=kernels, **LIMITS)
+    assert rank.facts.speculate == "mtp" and not caplog.text
+    rank.engine.overlap = kernels == "cpu"
+    poison(rank.runner)
+    cached = [check_drafts(rank.engine, name)[0][0].opening.cached for _ in range(2)]
+    assert cached == [0, 48]
+
+
+@pytest.mark.parametrize("name", [pytest.param("v4-mtp", marks=pytest.mark.slow), "v4-dspark"])
+@pytest.mark.parametrize("split", SPLITS)
+def test_drafts_are_deepseeks_on_several_ranks(drafting, name, split):
+    size, options = SPLITS[split]
+    other = Submit(Key("b", 0, 0), PROMPT[50:], Sampling(1, 20))
+    with open_group(drafting(name), size, kernels="reference", **LIMITS | options) as [leader, *_]:
+        check_drafts(leader.engine, name, [other, GREEDY])
+
+
+@BOTH
+def test_preemption_changes_no_draft_and_drafts_change_no_seeded_reply(drafting, name):
+    sampled = [Submit(Key(str(n), 0, 0), PROMPT[n:], Sampling(n, 60, temperature=0.3)) for n in (40, 41)]
+    engine = open_rank(drafting(name), **LIMITS | {"cache_tokens": 192}).engine
+    *found, _ = check_drafts(engine, name, [*sampled, GREEDY])
+    assert engine.scheduler.preemptions > 0
+    plain = open_rank(drafting(name), **LIMITS | {"speculate": "off"}).engine
+    assert [[token for output in each for token in output.tokens] for each in found] == generate(plain, sampled)
+
+
+@BOTH
+def test_after_a_hit_on_the_disk_the_drafter_reads_nothing_stale(drafting, name, tmp_path):
+    plain = open_rank(drafting(name), spill_dir=str(tmp_path), **LIMITS | {"speculate": "off"}).engine
+    generate(plain, [GREEDY])
+    flush(plain)
+    rank = open_rank(drafting(name), spill_dir=str(tmp_path), **LIMITS)
+    poison(rank.runner)
+    # The rest of the prompt is longer than the window, so the drafts are exact again.
+    assert check_drafts(rank.engine, name)[0][0].opening.cached == 48
+    short = dataclasses.replace(GREEDY, prompt=PROMPT[:50])
+    rank = open_rank(drafting(name), spill_dir=str(tmp_path), **LIMITS)
+    poison(rank.runner)
+    seen = watch_drafts(rank.engine)
+    assert outputs_of(rank.engine, [short])[0][0].opening.cached == 48
+    assert seen and all(0 < confidence <= 1 for *_, drafted in seen for confidence in drafted.confidences)
+
+
+@BOTH
+@pytest.mark.parametrize("nvfp4_layers", [(), (0, 1, 2, 3)], ids=["mxfp4", "nvfp4"])
+def test_a_drafter_in_fp8_and_mxfp4_drafts_as_its_dequantized_weights_do(name, nvfp4_layers, tmp_path):
+    found = []
+    for folder in tiny_drafters.write_quantized(name, tmp_path, nvfp4_layers):
+        rank = open_rank(folder, kernels="reference", **LIMITS | {"speculate": "mtp"})
+        seen = watch_drafts(rank.engine, [2])
+        generate(rank.engine, [Submit(GREEDY.key, PROMPT[:20], Sampling(0, 4, temperature=0))])
+        found.append([(drafted.tokens, drafted.confidences) for *_, drafted in seen])
+    assert found[0]
+    torch.testing.assert_close(*found, rtol=1e-3, atol=0)
+
+
+def test_dspark_drafts_up_to_the_end_of_the_context(drafting):
+    engine = open_rank(drafting("v4-dspark"), max_context=len(PROMPT) + REPLY_TOKENS, **LIMITS).engine
+    check_drafts(engine, "v4-dspark")
+
+
+@BOTH
+def test_a_drafter_that_is_quantized_as_it_loads_still_drafts_well(drafting, name):
+    engine = open_rank(drafting(name), dtype="bfloat16", quantization="int4", kv_cache_dtype="fp8", **LIMITS).engine
+    generate(set_draft_lengths(engine, [1]), [GREEDY])
+    assert engine.speculator.accepted > engine.speculator.drafted / 3
+
+
+def test_dspark_gives_way_if_the_last_stage_cannot_have_its_layers(drafting, caplog):
+    options = LIMITS | {"kernels": "reference", "pipeline_parallel": 4}
+    with open_group(drafting("v4-dspark"), 4, **options) as [leader, *_]:
+        assert leader.facts.speculate == "ngram"
+    assert "DSpark drafter cannot be used" in caplog.text and "--pipeline-parallel" in caplog.text

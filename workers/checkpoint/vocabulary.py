@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ def tokenizer_folder(folder: Path, trusted: bool) -> Path:
 
 
 def convert(load: Callable[[Path], Any], folder: Path, target: Path) -> None:
+    os.environ["TIKTOKEN_CACHE_DIR"] = ""  # Otherwise tiktoken goes on reading the first file that had this path.
     try:
         load(folder).save_pretrained(target)
     except Exception as error:  # It may be somebody else's code.

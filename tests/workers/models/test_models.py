@@ -20,6 +20,7 @@ from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.workers.checkpoint.locate import DEMO_ORIGINAL
 from latentserve.workers.checkpoint.manifest import declared_model
 from latentserve.workers.checkpoint.reader import Checkpoint
+from latentserve.workers.checkpoint.vocabulary import tokenizer_folder
 from latentserve.workers.inspection import prepare
 from latentserve.workers.layers.weight_spec import by_name
 from latentserve.workers.planning.capacity import GIB, check_fit, report
@@ -128,14 +129,18 @@ def as_in_the_hubs_cache(folder):
         path.symlink_to(path.rename(folder / "blobs" / str(number)))
 
 
+def write_tiktoken_model(folder, *merged):
+    pieces = [*(bytes([byte]) for byte in range(256)), *merged]
+    lines = [f"{base64.b64encode(piece).decode()} {number}\n" for number, piece in enumerate(pieces)]
+    (folder / "tiktoken.model").write_text("".join(lines))
+
+
 @pytest.mark.parametrize("is_wrapped", [False, True], ids=["K2", "K2.5"])
 def test_a_tokenizer_that_is_code_runs_only_when_trusted(checkpoint, tmp_path, is_wrapped):
     model = json.loads((checkpoint("kimi") / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(wrapped(model, "kimi_k25") if is_wrapped else model))
     (tmp_path / "tool_declaration.py").write_text("declare = repr")
-    pieces = [bytes([byte]) for byte in range(256)] + [b"ab", b" ab"]
-    lines = [f"{base64.b64encode(piece).decode()} {number}\n" for number, piece in enumerate(pieces)]
-    (tmp_path / "tiktoken.model").write_text("".join(lines))
+    write_tiktoken_model(tmp_path, b"ab", b" ab")
     (tmp_path / "tokenization_own.py").write_text(TOKENIZER_CODE)
     config = {"auto_map": {"AutoTokenizer": ["tokenization_own.Own", None]}, "bos_token": "[BOS]", "eos_token": "[EOS]"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
@@ -144,3 +149,13 @@ def test_a_tokenizer_that_is_code_runs_only_when_trusted(checkpoint, tmp_path, i
         prepare(Options(str(tmp_path)), weights=False)
     facts = prepare(Options(str(tmp_path), trust_remote_code=True), weights=False)
     assert Tokenizer(tmp_path / facts.folder).encode("ab abc[EOS]") == [256, 257, 99, 259]
+
+
+def test_a_tiktoken_model_that_is_replaced_in_its_folder_is_read_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(tmp_path))
+    config = {"auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    for merged in (b"ab", b"cd"):
+        write_tiktoken_model(tmp_path, merged)
+        assert Tokenizer(tokenizer_folder(tmp_path, trusted=False)).encode(merged.decode()) == [256]

@@ -170,6 +170,9 @@ def test_the_published_shapes_have_their_published_sizes():
         ({"latent_moe_use_norm": False}, "needs .* latent_moe_use_norm"),
         ({"attn_res_block_size": None}, "attn_res_block_size is None"),
         ({"hidden_size": "72"}, "hidden_size is '72'"),
+        ({"rms_norm_eps": None}, "rms_norm_eps is None"),
+        ({"routed_scaling_factor": None}, "routed_scaling_factor is None"),
+        ({"linear_attn_config": {"kda_layers": None}}, "needs .* kda_layers"),
         ({"dsa_config": tiny_k3.INDEXER | {"index_rope_dim": 8}}, "index_rope_dim is 8; only 0"),
         ({"dsa_config": tiny_k3.INDEXER | {"dsa_layers": [3]}}, "dsa_layers must be all"),
     ],
@@ -177,3 +180,8 @@ def test_the_published_shapes_have_their_published_sizes():
 def test_a_config_that_would_be_computed_wrongly_is_refused(changes, message):
     with pytest.raises(StartupError, match=message):
         declared_model(tiny_k3.K3 | changes)
+
+
+def test_groups_of_experts_may_be_null():
+    found = declared_model(tiny_k3.K3 | {"num_expert_group": None, "topk_group": None})
+    assert found.layers[-1].mlp == declared_model(tiny_k3.K3).layers[-1].mlp

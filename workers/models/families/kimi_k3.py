@@ -62,7 +62,7 @@ def with_usual_names(stated: Config) -> SimpleNamespace:
     """Check the config, and give its settings the names that `blocks` reads. The defaults are Moonshot's."""
     sizes = {key: positive(stated, key) for key in SIZES}
     linear = stated.get("linear_attn_config") or {}
-    if stated.get("hidden_act") != "situ" or not stated.get("latent_moe_use_norm") or "kda_layers" not in linear:
+    if stated.get("hidden_act") != "situ" or not stated.get("latent_moe_use_norm") or not linear.get("kda_layers"):
         raise ValueError("Kimi K3 needs hidden_act 'situ', latent_moe_use_norm, and kda_layers in linear_attn_config.")
     numbers = range(1, sizes["num_hidden_layers"] + 1)  # Its lists of layers count from 1.
     return SimpleNamespace(
@@ -75,11 +75,11 @@ def with_usual_names(stated: Config) -> SimpleNamespace:
         n_routed_experts=sizes["num_experts"],
         num_experts_per_tok=sizes["num_experts_per_token"],
         n_shared_experts=int(stated.get("num_shared_experts") or 0),
-        n_group=int(stated.get("num_expert_group", 1)),
-        topk_group=int(stated.get("topk_group", 1)),
+        n_group=int(stated.get("num_expert_group") or 1),
+        topk_group=int(stated.get("topk_group") or 1),
         norm_topk_prob=stated.get("moe_renormalize", True) and sizes["num_experts_per_token"] > 1,
-        routed_scaling_factor=float(stated.get("routed_scaling_factor", 1)),
-        rms_norm_eps=float(stated.get("rms_norm_eps", 1e-6)),
+        routed_scaling_factor=float(positive({"routed_scaling_factor": 1} | stated, "routed_scaling_factor", float)),
+        rms_norm_eps=float(positive({"rms_norm_eps": 1e-6} | stated, "rms_norm_eps", float)),
         tie_word_embeddings=bool(stated.get("tie_word_embeddings")),
         dtype=stated.get("dtype") or stated.get("torch_dtype"),
         gguf_changes=stated.get(gguf.CHANGES, ()),

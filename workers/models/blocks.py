@@ -35,6 +35,8 @@ def decoder(config: Any, mixers: MixerSpec | Sequence[MixerSpec], mlps: Sequence
         raise StartupError("config.json sets mlp_bias to True; only False is supported.")
     count = config.num_hidden_layers
     mixers = [mixers] * count if isinstance(mixers, MixerSpec) else mixers
+    if all(isinstance(mixer, KdaSpec) for mixer in mixers):
+        raise StartupError("A model with only linear attention is not supported; a layer must have full attention.")
     rope = getattr(config, "rope_parameters", None) or {"rope_type": "none"}
     stretched = rope["rope_type"] == "yarn" and (rope.get("factor") or 1) * rope["original_max_position_embeddings"]
     return ModelSpec(

@@ -11,7 +11,7 @@ from latentserve.workers.protocol.startup import StartupError
 
 # Settings that change the arithmetic, with the values that are implemented.
 FIXED = {"hidden_act": ("silu", "swish"), "moe_layer_freq": (1,), "is_causal": (True,)}
-RECURRENT = "some of its layers keep a recurrent state in place of attention's cache"
+RECURRENT = "its layers that keep a recurrent state are not Kimi Delta Attention"
 # Near relatives of the families, by model_type: the name that users know, and what the decoder lacks for it.
 RELATIVES = {
     "deepseek_v4": ("DeepSeek V4", "it attends to a compressed context, and has several residual streams"),

@@ -208,6 +208,11 @@ def test_transformers_own_names_load_with_other_pools_and_streams(tmp_path, pool
     check_logits(model, tmp_path)
 
 
+def test_what_indexer_types_says_of_a_layer_of_kda_has_no_effect(tmp_path):
+    folder = tiny.write("glm5-next", tmp_path, indexer_types=["shared", "full", "shared", "shared"])
+    check_logits(tiny.oracle(folder), folder)
+
+
 @pytest.mark.slow
 def test_the_triton_kernels_serve_it_in_the_interpreter(tmp_path):
     """The reply passes the index's size, and finishes a pool."""
@@ -261,6 +266,7 @@ def test_a_config_without_a_text_config_is_the_text_models():
         ({"index_kpool": 3}, "index_kpool to 3; it must divide 16"),
         ({"index_kpool_always_select_tail": False}, "always_select_tail to False"),
         ({"indexer_types": ["full", "shared", "full"]}, "must follow another sparse layer"),
+        ({"layer_types": ["linear_attention"] * 3}, "only linear attention"),
     ],
 )
 def test_a_variant_that_would_be_computed_wrongly_is_refused(change, reason):

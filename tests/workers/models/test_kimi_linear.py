@@ -69,6 +69,7 @@ def test_a_file_from_llama_cpp_s_converter_gives_llama_cpp_s_greedy_tokens():
         ({"moe_router_activation_func": "softmax"}, "moe_router_activation_func"),
         ({"linear_conv_kernel_dim": 0}, "positive sizes"),
         ({"layer_types": ["sliding_attention"] * 4}, "either linear or full"),
+        ({"layer_types": ["linear_attention"] * 4}, "only linear attention"),
     ],
 )
 def test_a_config_with_other_arithmetic_is_refused(checkpoint, changes, message):

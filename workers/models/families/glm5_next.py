@@ -26,12 +26,14 @@ NO_LIMIT = 3e38
 def spec(config: Any) -> ModelSpec:
     refuse_variants(config)
     kda = replace(blocks.kda(config), lower_bound=config.linear_lower_bound)
+    is_linear = [kind == "linear_attention" for kind in config.layer_types]
+    # The list also has entries for the layers of KDA, which mean nothing.
+    config.indexer_types = ["full" if each else config.indexer_types[layer] for layer, each in enumerate(is_linear)]
     pooled = [
         PooledSpec(**vars(each) | {"latent_epsilon": config.rms_norm_eps}, pool=config.index_kpool)
         for each in blocks.sparse_mla(config, index_interleaved=True)
     ]
-    kinds = config.layer_types
-    mixers = [kda if kind == "linear_attention" else own for kind, own in zip(kinds, pooled, strict=True)]
+    mixers = [kda if each else own for each, own in zip(is_linear, pooled, strict=True)]
     if any(mixer != mixer.standalone and before is kda for before, mixer in pairwise(mixers)):
         raise ValueError("a layer that shares an indexer's choice must follow another sparse layer.")
     limit = float(config.swiglu_limit)

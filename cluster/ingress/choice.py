@@ -11,7 +11,7 @@ from latentserve.cluster.text.detokenizer import Detokenizer
 from latentserve.cluster.text.formats import Format
 from latentserve.cluster.text.reasoning import K3_TAGS, ReasoningParser, Thinking, ThinkTags
 from latentserve.cluster.text.tokenizer import Tokenizer
-from latentserve.cluster.text.xtml.reply import ChannelParser, ResponseReader, stand_ins
+from latentserve.cluster.text.xtml_reply import ChannelParser, ResponseReader, stand_ins
 from latentserve.workers.protocol.messages import Logprob, Opening, Output, Submit
 
 

@@ -9,7 +9,7 @@ from latentserve.cluster.text.custom_input import InputReader
 from latentserve.cluster.text.examples import ExampleFilter
 from latentserve.cluster.text.markers import Scanner
 from latentserve.cluster.text.parts import WRITTEN, Kind, Part
-from latentserve.cluster.text.xtml.reply import ResponseReader
+from latentserve.cluster.text.xtml_reply import ResponseReader
 
 Reader = CallReader | ResponseReader
 

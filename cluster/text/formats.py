@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from latentserve.cluster.text import xtml_markup as markup
 from latentserve.cluster.text.bounded_json import parse_json
-from latentserve.cluster.text.xtml import markup
 
 # ruff: noqa: RUF001 (DeepSeek's markers do have those bars.)
 NAME = r"[^\s<>\"\\{}`]+"

@@ -4,10 +4,10 @@ import itertools
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from latentserve.cluster.text import xtml_markup as markup
 from latentserve.cluster.text.call_reader import CallReader
 from latentserve.cluster.text.markers import Scanner
 from latentserve.cluster.text.parts import WRITTEN, Kind, Part
-from latentserve.cluster.text.xtml import markup
 
 MAX_START = 256  # Characters of white space that are held in case a tag follows.
 

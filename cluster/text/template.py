@@ -20,7 +20,7 @@ from latentserve.cluster.text.prompts.quoting import new_seam
 from latentserve.cluster.text.reasoning import Thinking
 from latentserve.cluster.text.thinking import ThinkingSwitch
 from latentserve.cluster.text.tokenizer import Tokenizer
-from latentserve.cluster.text.xtml.markup import with_values_apart
+from latentserve.cluster.text.xtml_markup import with_values_apart
 from latentserve.workers.protocol.startup import StartupError
 
 DECLARED_TOOLS = "tools_ts_str"  # The variable in which Kimi K2.5's template takes its tools.

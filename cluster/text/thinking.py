@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.text.reasoning import K3_TAGS, MISTRAL_TAGS, Thinking, ThinkTags
-from latentserve.cluster.text.xtml.markup import is_xtml
+from latentserve.cluster.text.xtml_markup import is_xtml
 
 EFFORTS = ["minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORT_BUDGETS = {"minimal": 256, "low": 2048, "medium": 8192}  # Tokens, if the template ignores the effort.

@@ -9,10 +9,10 @@ from latentserve.cluster.text.grammars.calls.tools import Calls
 from latentserve.cluster.text.grammars.check import GrammarChecker
 from latentserve.cluster.text.grammars.lark import quoted
 from latentserve.cluster.text.grammars.reply import reply_grammar
+from latentserve.cluster.text.grammars.xtml import xtml_grammar
 from latentserve.cluster.text.reasoning import K3_TAGS, Thinking, ThinkTags
 from latentserve.cluster.text.schemas.conversion import MAX_BYTES, TOO_LARGE, Part
 from latentserve.cluster.text.tokenizer import Tokenizer
-from latentserve.cluster.text.xtml.grammar import xtml_grammar
 
 
 def from_regex(pattern: str) -> Part:

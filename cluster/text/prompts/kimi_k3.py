@@ -10,7 +10,7 @@ from latentserve.cluster.text.bounded_json import parse_json
 from latentserve.cluster.text.prompts.chat import Ending
 from latentserve.cluster.text.schemas.argument_types import kind_of
 from latentserve.cluster.text.tokenizer import Tokenizer
-from latentserve.cluster.text.xtml.markup import BRACKETS, END_OF_MESSAGE, closing, element, opening
+from latentserve.cluster.text.xtml_markup import BRACKETS, END_OF_MESSAGE, closing, element, opening
 
 # The model was trained on these very lines.
 TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{tools}\n```"

@@ -7,6 +7,7 @@ surrogates, which no other token decodes to.
 import json
 import re
 
+from latentserve.cluster.text import xtml_markup as markup
 from latentserve.cluster.text.arguments.bare import BareValue
 from latentserve.cluster.text.arguments.pairs import NOT_STRING, STRING
 from latentserve.cluster.text.formats import K3
@@ -14,7 +15,6 @@ from latentserve.cluster.text.heads import Schemas
 from latentserve.cluster.text.parts import Kind, Part
 from latentserve.cluster.text.schemas.argument_types import ArgumentTypes
 from latentserve.cluster.text.tokenizer import Tokenizer
-from latentserve.cluster.text.xtml import markup
 
 OPEN, CLOSE, SEPARATOR = "\ud800", "\ud801", "\ud802"
 SPELLINGS = dict(zip((OPEN, CLOSE, SEPARATOR), markup.BRACKETS, strict=True))

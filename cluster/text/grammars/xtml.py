@@ -7,7 +7,7 @@ from latentserve.cluster.text.grammars.lark import ANY_TEXT, Lark
 from latentserve.cluster.text.reasoning import K3_TAGS, Thinking
 from latentserve.cluster.text.schemas.conversion import Part
 from latentserve.cluster.text.tokenizer import Tokenizer
-from latentserve.cluster.text.xtml.markup import BRACKETS, closing
+from latentserve.cluster.text.xtml_markup import BRACKETS, closing
 
 
 def xtml_grammar(tokenizer: Tokenizer, answer: Part | None, thinking: Thinking, calls: Calls | None) -> str:

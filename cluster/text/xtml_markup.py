@@ -1,4 +1,4 @@
-"""How XTML's tags are spelled."""
+"""How the tags of XTML are spelled. It is the markup of Kimi K3: XML whose brackets are control tokens."""
 
 import re
 

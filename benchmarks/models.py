@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import flash_gguf
 import torch
 import transformers
 from published import publish, publish_as_moonshot
@@ -23,6 +24,17 @@ def linear4() -> Path:
     settings = {"layer_types": ["linear_attention"] * 3 + ["full_attention"], "num_local_experts": 32}
     settings |= {"pad_token_id": None}  # The other sizes are transformers' defaults.
     return four_layers("linear4", transformers.KimiLinearConfig, settings)
+
+
+def flash4() -> Path:
+    """Four layers of DeepSeek V4-Flash, of all three kinds, with 16 of its 256 experts, as a GGUF file: 2 GB."""
+    path = cache_folder() / "flash4.gguf"
+    if not path.exists():
+        tokenizer = transformers.AutoTokenizer.from_pretrained(DEMO_ORIGINAL)
+        settings = {"num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4], "num_hash_layers": 1}
+        settings |= {"n_routed_experts": 16, "vocab_size": len(tokenizer), "max_position_embeddings": 1 << 18}
+        flash_gguf.write(path, settings, tokenizer)  # The other sizes are transformers' defaults.
+    return path
 
 
 def four_layers(name: str, kind: type[transformers.PreTrainedConfig], settings: dict[str, Any]) -> Path:

@@ -1,15 +1,19 @@
 """DeepSeek V4 as its publisher, NVIDIA and llama.cpp store it. test_parity.py has its logits on several ranks."""
 
+from pathlib import Path
+
 import pytest
 import score_on_ranks
 import tiny
 import tiny_v4
 import torch
+from engines import generate, open_rank
 from groups import open_group
 from shapes import format_named, weights_of
 
 from latentserve.kernels.formats import FP8
 from latentserve.workers.checkpoint.manifest import declared_model
+from latentserve.workers.protocol.messages import Key, Sampling, Submit
 from latentserve.workers.protocol.startup import StartupError
 
 pytestmark = pytest.mark.skipif("v4" in tiny.UNWRITABLE, reason="This transformers lacks DeepSeek V4.")
@@ -27,12 +31,21 @@ LAYOUTS = {
 QUANTIZATION = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
 FLASH = {"model_type": "deepseek_v4", "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0], "expert_dtype": "fp4"}
 FLASH |= {"quantization_config": QUANTIZATION}
+# llama.cpp's converter wrote this file, from `tiny_v4.publish` of a seeded model of smaller sizes.
+CONVERTED = Path(__file__).parents[2] / "dumps" / "deepseek-v4.gguf"
+PROMPT = [3 + number * 37 % 250 for number in range(270)]
+# From llama-server, with a temperature of 0.
+LLAMA_CPP_REPLY = [214, 135, 18, 177, 19, 165, 114, 230, 114, 48, 122, 141, 121, 253, 99, 89, 148, 186]
+
+
+def logits_on(ranks, folder, **options):
+    tiny.byte_tokenizer().save_pretrained(folder)
+    with open_group(folder, ranks, cache_tokens=256, max_num_seqs=2, **options) as group:
+        return score_on_ranks.score(group[0], score_on_ranks.SCHEDULES["chunked"])
 
 
 def check_logits(model, folder, ranks=1, **options):
-    tiny.byte_tokenizer().save_pretrained(folder)
-    with open_group(folder, ranks, cache_tokens=256, max_num_seqs=2, **options) as group:
-        found = score_on_ranks.score(group[0], score_on_ranks.SCHEDULES["chunked"])
+    found = logits_on(ranks, folder, **options)
     torch.testing.assert_close(found, score_on_ranks.logits_of(model), atol=1e-3, rtol=0)
 
 
@@ -48,6 +61,24 @@ def test_transformers_own_names_load_with_other_streams_and_scores(changes, tmp_
     model = tiny.random_model("v4", norm_topk_prob=False, tie_word_embeddings=True, **changes)
     model.save_pretrained(tmp_path, save_original_format=False)
     check_logits(model, tmp_path)
+
+
+def test_a_file_from_llama_cpp_s_converter_gives_llama_cpp_s_greedy_tokens():
+    submit = Submit(Key("greedy", 0, 0), PROMPT, Sampling(0, len(LLAMA_CPP_REPLY), temperature=0))
+    assert generate(open_rank(CONVERTED, cache_tokens=512).engine, [submit]) == [LLAMA_CPP_REPLY]
+
+
+def test_quantized_as_it_loads_it_stays_near_transformers_and_is_the_same_on_two_ranks(tmp_path):
+    model = tiny.random_model("v4", **IN_BLOCKS)
+    folder = tiny_v4.publish(model, tmp_path, block=None)
+    alone, split = (logits_on(ranks, folder, quantization="int8", kernels="reference") for ranks in (1, 2))
+    torch.testing.assert_close(split, alone, atol=1e-3, rtol=0)
+    assert 1e-3 < (alone - score_on_ranks.logits_of(model)).abs().median() < 0.05
+
+
+def test_experts_on_the_cpu_follow_the_routing_table(tmp_path):
+    model = tiny.random_model("v4", **IN_BLOCKS)
+    check_logits(model, tiny_v4.publish(model, tmp_path, block=None), kernels="reference", cpu_experts="all")
 
 
 def test_a_routing_table_that_names_a_missing_expert_is_refused(tmp_path):

@@ -27,8 +27,11 @@ class HyperConnection:
         return self.projection.shape[1] // len(self.norm)
 
 
-def read(rows: Tensor, connection: HyperConnection) -> tuple[Tensor, Tensor]:
-    """Return a block's input [tokens, hidden], and the coefficients for its result."""
+def read(rows: Tensor, connection: HyperConnection, lagging: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Return a block's input [tokens, hidden], and the coefficients for its result.
+
+    Given `lagging` [tokens, streams] in float32, the block reads by those weights, and leaves its own there instead.
+    """
     count = connection.streams
     epsilon = connection.epsilon
     normed = F.rms_norm(rows.float(), rows.shape[1:], eps=connection.norm_epsilon)
@@ -41,7 +44,10 @@ def read(rows: Tensor, connection: HyperConnection) -> tuple[Tensor, Tensor]:
             mix = mix / (mix.sum(2, keepdim=True) + epsilon)
         mix = mix / (mix.sum(1, keepdim=True) + epsilon)
 
-    x = ((reading.sigmoid() + epsilon)[..., None] * rows.unflatten(1, (count, -1))).sum(1)
+    reading = reading.sigmoid() + epsilon
+    x = ((reading if lagging is None else lagging)[..., None] * rows.unflatten(1, (count, -1))).sum(1)
+    if lagging is not None:
+        lagging.copy_(reading)
     x = F.rms_norm(x, x.shape[1:], connection.norm, connection.norm_epsilon)
     return x.to(rows.dtype), torch.cat([2 * writing.sigmoid(), mix.flatten(1)], dim=1)
 

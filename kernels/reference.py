@@ -114,12 +114,13 @@ class Kernels:
         return F.rms_norm(x.float(), weight.shape, weight, epsilon).to(x.dtype)
 
     def read_streams(
-        self, rows: Tensor, connection: HyperConnection, update: Tensor | None, pending: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+        self, rows: Tensor, connection: HyperConnection, update: Tensor | None, pending: Tensor | None,
+        lagging: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         """See `hyper.read`. An `update` is first written to the dense `rows`, by its `pending` coefficients."""
         if update is not None and pending is not None:
             hyper.write(rows, update, pending)
-        return hyper.read(rows, connection)
+        return hyper.read(rows, connection, lagging)
 
     def attend_over_depth(
         self, sums: Tensor, query: Tensor, weight: Tensor, epsilon: float, add: Tensor | None = None
@@ -245,6 +246,8 @@ class Kernels:
 
         A key's score is the sum over the heads of weight * relu(query . key). Of equal scores, the earlier key wins.
         query: [tokens, heads, latent + rope]; weights: [tokens, heads]; keys: [pages, page_size, width].
+        With a `shape.block`, the choice is of blocks of keys, each numbered by its slots // block. A block scores as
+        its best key, and the last is always chosen.
         """
         slots = torch.full((len(query), shape.chosen), NO_SLOT, dtype=torch.int32, device=query.device)
         starts = candidates.page_starts.tolist()
@@ -254,6 +257,10 @@ class Kernels:
             own += positions % shape.page_size
             rows = from_stored(keys.flatten(0, 1)[own], shape.latent, shape.rope, torch.float32)
             scores = (rows @ query[token].float().T).relu() @ weights[token].float()
+            if shape.block and length:
+                scores = F.pad(scores, (0, -length % shape.block), value=-math.inf).view(-1, shape.block).amax(1)
+                scores[-1] = math.inf
+                own = own[:: shape.block] // shape.block
             best = scores.argsort(descending=True, stable=True)[: shape.chosen]
             slots[token, : len(best)] = own[best.sort().values]
         return slots

@@ -126,6 +126,7 @@ class IndexShape:
     page_size: int
     chosen: int
     rounded: bool = False  # Whether float32 queries may be rounded to 16 bits.
+    block: int = 0  # If set, whole blocks of so many keys are chosen. It divides the page size.
 
 
 @dataclass(frozen=True, slots=True)

@@ -217,7 +217,9 @@ def load_weights(
     remedy = "raise --tensor-parallel or --cpu-experts" if decoder.model.experts else "raise --tensor-parallel"
     with memory_for("the weights", remedy), building_codecs():
         decoder.load(source, lambda share: set_status(loaded=share))
-        decoder.join_pipeline(max(options.step_tokens, options.decode_rows))
+        max_tokens = max(options.step_tokens, options.decode_rows)
+        decoder.join_pipeline(max_tokens)
+        decoder.reserve_lookups(max_tokens)
         drafter = load_drafter(decoder, source, draft, options) if decoder.model.is_last_stage else None
     if decoder.cpu_experts or isinstance(decoder.kernels, CpuKernels):
         torch.set_num_threads(1)  # From here torch's threads would only compete with the kernels' own.

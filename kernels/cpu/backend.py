@@ -173,12 +173,13 @@ class CpuKernels(Kernels):
         return out
 
     def read_streams(
-        self, rows: Tensor, connection: HyperConnection, update: Tensor | None, pending: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+        self, rows: Tensor, connection: HyperConnection, update: Tensor | None, pending: Tensor | None,
+        lagging: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         streams, hidden = connection.streams, len(connection.norm)
         x, coefficients = torch.empty(len(rows), hidden), torch.empty(len(rows), streams * (streams + 1))
         update = None if update is None else update.contiguous()
-        inputs = update, pending, connection.projection, connection.bias, connection.norm
+        inputs = update, pending, lagging, connection.projection, connection.bias, connection.norm
         self.native.read_streams(
             self.pool, rows.data_ptr(), len(rows), streams, hidden,
             *(None if each is None else each.data_ptr() for each in inputs),
@@ -231,7 +232,7 @@ class CpuKernels(Kernels):
         slots = torch.empty(len(query), shape.chosen, dtype=torch.int32)
         self.native.choose_rows(
             self.pool, query.data_ptr(), len(query), *query.stride()[:2], weights.data_ptr(), weights.stride(0),
-            shape.heads, shape.latent, shape.latent + shape.rope, shape.chosen,
+            shape.heads, shape.latent, shape.latent + shape.rope, shape.chosen, shape.block,
             keys.data_ptr(), CACHE_TYPES[keys.dtype], shape.page_size,
             candidates.lengths.data_ptr(), candidates.page_starts.data_ptr(), candidates.pages.data_ptr(),
             self.bf16_attention and shape.rounded, slots.data_ptr(),

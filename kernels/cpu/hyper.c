@@ -11,6 +11,7 @@ typedef struct {
     float *rows;
     i64 tokens, streams, hidden;
     const float *update, *pending;  // The last block's result and its coefficients, or NULL.
+    float *lagging;                 // The weights to read by, which the block's own then replace, or NULL.
     const float *projection, *bias, *norm;
     float norm_epsilon, epsilon;
     i64 rounds;
@@ -121,6 +122,11 @@ static void token_task(const void *argument, i64 token) {
     for (i64 stream = 0; stream < streams; stream++) {
         coefficients[stream] = 2 / (1 + expf(-logits[streams + stream]));
         float weight = 1 / (1 + expf(-logits[stream])) + job->epsilon;
+        if (job->lagging) {
+            float own = weight;
+            weight = job->lagging[token * streams + stream];
+            job->lagging[token * streams + stream] = own;
+        }
         const float *row = job->rows + (token * streams + stream) * hidden;
         for (i64 i = 0; i < hidden; i++) x[i] += weight * row[i];
     }
@@ -129,10 +135,10 @@ static void token_task(const void *argument, i64 token) {
 }
 
 void read_streams(Pool *pool, float *rows, i64 tokens, i64 streams, i64 hidden, const float *update, const float *pending,
-                  const float *projection, const float *bias, const float *norm, double norm_epsilon, double epsilon,
-                  i64 rounds, float *x, float *coefficients) {
-    Hyper job = {rows, tokens, streams, hidden, update, pending, projection, bias, norm, norm_epsilon, epsilon, rounds,
-                 x, coefficients, streams * (streams + 2), CEIL(hidden, SLAB)};
+                  float *lagging, const float *projection, const float *bias, const float *norm, double norm_epsilon,
+                  double epsilon, i64 rounds, float *x, float *coefficients) {
+    Hyper job = {rows, tokens, streams, hidden, update, pending, lagging, projection, bias, norm, norm_epsilon, epsilon,
+                 rounds, x, coefficients, streams * (streams + 2), CEIL(hidden, SLAB)};
     job.partial = malloc(tokens * job.slabs * (job.outputs + 1) * sizeof(float));
     pool_run(pool, slab_task, &job, CEIL(tokens, RUN) * job.slabs);
     pool_run(pool, token_task, &job, tokens);

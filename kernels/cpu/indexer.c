@@ -8,7 +8,7 @@
 
 typedef struct {
     const float *query, *weights;
-    i64 token_stride, head_stride, weight_stride, heads, latent, width, chosen;
+    i64 token_stride, head_stride, weight_stride, heads, latent, width, chosen, block;
     const char *cache;
     i64 type, page_size;
     const int32_t *lengths, *page_starts, *pages;
@@ -52,7 +52,7 @@ static void score_task(const void *argument, i64 index) {
     const Choice *job = argument;
     i64 shares = CEIL(job->longest, SHARE), token = job->first + index / shares, length = job->lengths[token];
     i64 first = index % shares * SHARE, end = MIN(length, first + SHARE);
-    if (length <= job->chosen || first >= end) return;
+    if (length <= job->chosen * MAX(job->block, 1) || first >= end) return;
 
     i64 panels = CEIL(job->heads, PANEL), width = job->width, bytes = group_bytes(job->type, width);
     _Alignas(64) float query[panels][width][PANEL], weights[panels * PANEL], keys[TILE][width];
@@ -102,25 +102,38 @@ static uint32_t lowest_chosen(const uint32_t *scores, i64 length, i64 *wanted) {
     return found;
 }
 
+// Leave each block's best score in place of the keys'. The last block is always chosen.
+static void score_blocks(uint32_t *scores, i64 blocks, i64 size) {
+    for (i64 block = 0; block < blocks - 1; block++) {
+        uint32_t best = 0;
+        for (i64 key = block * size; key < (block + 1) * size; key++) best = MAX(best, scores[key]);
+        scores[block] = best;
+    }
+    scores[blocks - 1] = UINT32_MAX;
+}
+
 static void select_task(const void *argument, i64 index) {
     const Choice *job = argument;
-    i64 token = job->first + index, length = job->lengths[token], ties = job->chosen, count = 0;
+    i64 token = job->first + index, size = MAX(job->block, 1), ties = job->chosen, count = 0;
+    i64 length = CEIL(job->lengths[token], size);
     int32_t *slots = job->slots + token * job->chosen;
     if (length <= job->chosen) {
-        for (i64 key = 0; key < job->chosen; key++) slots[key] = key < length ? slot_of(job, token, key) : -1;
+        for (i64 key = 0; key < job->chosen; key++) slots[key] = key < length ? slot_of(job, token, key * size) / size : -1;
         return;
     }
-    const uint32_t *scores = job->scores + index * job->longest;
+    uint32_t *scores = job->scores + index * job->longest;
+    if (job->block) score_blocks(scores, length, size);
     uint32_t lowest = lowest_chosen(scores, length, &ties);
     for (i64 key = 0; key < length; key++)
-        if (scores[key] > lowest || (scores[key] == lowest && ties-- > 0)) slots[count++] = slot_of(job, token, key);
+        if (scores[key] > lowest || (scores[key] == lowest && ties-- > 0))
+            slots[count++] = slot_of(job, token, key * size) / size;
 }
 
 void choose_rows(Pool *pool, const float *query, i64 tokens, i64 token_stride, i64 head_stride, const float *weights,
-                 i64 weight_stride, i64 heads, i64 latent, i64 width, i64 chosen, const char *cache, i64 type,
-                 i64 page_size, const int32_t *lengths, const int32_t *page_starts, const int32_t *pages, i64 may_round,
-                 int32_t *slots) {
-    Choice job = {query, weights, token_stride, head_stride, weight_stride, heads, latent, width, chosen,
+                 i64 weight_stride, i64 heads, i64 latent, i64 width, i64 chosen, i64 block, const char *cache,
+                 i64 type, i64 page_size, const int32_t *lengths, const int32_t *page_starts, const int32_t *pages,
+                 i64 may_round, int32_t *slots) {
+    Choice job = {query, weights, token_stride, head_stride, weight_stride, heads, latent, width, chosen, block,
                   cache, type, page_size, lengths, page_starts, pages, may_round && type == BF16 && width % 2 == 0, slots};
     for (i64 token = 0; token < tokens; token++) job.longest = MAX(job.longest, lengths[token]);
     job.scores = malloc(MIN(tokens, SLAB) * job.longest * sizeof(uint32_t));

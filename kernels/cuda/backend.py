@@ -144,9 +144,10 @@ class TritonKernels(Kernels):
         return out
 
     def read_streams(
-        self, rows: Tensor, connection: HyperConnection, update: Tensor | None, pending: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        return hyper.read_streams(rows, connection, None if update is None else update.contiguous(), pending)
+        self, rows: Tensor, connection: HyperConnection, update: Tensor | None, pending: Tensor | None,
+        lagging: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        return hyper.read_streams(rows, connection, None if update is None else update.contiguous(), pending, lagging)
 
     def attend_over_depth(
         self, sums: Tensor, query: Tensor, weight: Tensor, epsilon: float, add: Tensor | None = None

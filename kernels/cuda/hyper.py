@@ -18,7 +18,7 @@ COLUMNS = 32  # this many at a time.
 
 
 def read_streams(
-    rows: Tensor, connection: HyperConnection, update: Tensor | None, pending: Tensor | None
+    rows: Tensor, connection: HyperConnection, update: Tensor | None, pending: Tensor | None, lagging: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     tokens, streams, hidden = len(rows), connection.streams, len(connection.norm)
     slabs = triton.cdiv(hidden, SLAB)
@@ -32,7 +32,7 @@ def read_streams(
     )
     finish_token[(tokens,)](
         rows, partial, connection.bias, connection.norm, connection.norm_epsilon, connection.epsilon, x, coefficients,
-        *shape, connection.rounds, slabs, triton.next_power_of_2(slabs), block(hidden), num_warps=8,
+        lagging, *shape, connection.rounds, slabs, triton.next_power_of_2(slabs), block(hidden), num_warps=8,
     )  # fmt: skip
     return x, coefficients
 
@@ -78,8 +78,9 @@ def write_and_project(
 @triton.jit
 def finish_token(
     rows: tl.tensor, partial: tl.tensor, bias: tl.tensor, norm: tl.tensor, norm_epsilon: float, epsilon: float,
-    x: tl.tensor, coefficients: tl.tensor, HIDDEN: tl.constexpr, STREAMS: tl.constexpr, STREAM_BLOCK: tl.constexpr,
-    SUMS: tl.constexpr, ROUNDS: tl.constexpr, SLABS: tl.constexpr, SLAB_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+    x: tl.tensor, coefficients: tl.tensor, lagging: tl.tensor, HIDDEN: tl.constexpr, STREAMS: tl.constexpr,
+    STREAM_BLOCK: tl.constexpr, SUMS: tl.constexpr, ROUNDS: tl.constexpr, SLABS: tl.constexpr,
+    SLAB_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     OUTPUTS: tl.constexpr = STREAMS * (STREAMS + 2)
     token, slab, output = tl.program_id(0).to(tl.int64), tl.arange(0, SLAB_BLOCK)[:, None], tl.arange(0, SUMS)
@@ -106,7 +107,13 @@ def finish_token(
     column = tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     for stream in tl.static_range(STREAMS):
-        weight = tl.sigmoid(tl.sum(tl.where(output == stream, logits, 0.0))) + epsilon
+        if lagging is None:
+            weight = tl.sigmoid(tl.sum(tl.where(output == stream, logits, 0.0))) + epsilon
+        else:
+            weight = tl.load(lagging + token * STREAMS + stream)
         total += weight * tl.load(rows + (token * STREAMS + stream) * HIDDEN + column, column < HIDDEN, 0.0)
     result = normalized(total, tl.load(norm + column, column < HIDDEN, 0.0), HIDDEN, norm_epsilon)
     tl.store(x + token * HIDDEN + column, result, column < HIDDEN)
+    if lagging is not None:
+        tl.debug_barrier()  # Other threads read the weights that this one overwrites.
+        tl.store(lagging + token * STREAMS + output, tl.sigmoid(logits) + epsilon, output < STREAMS)

@@ -33,9 +33,10 @@ def choose_rows(
         score_keys[count, splits](
             query, *query.stride()[:2], weights, weights.stride(0), keys, *table, scores, longest, first,
             shape.heads, block(shape.heads), shape.latent, block(shape.latent), shape.rope, block(shape.rope),
-            shape.chosen, shape.page_size, KEYS,
+            shape.chosen, shape.page_size, KEYS, shape.block,
         )  # fmt: skip
-        select_keys[(count,)](scores, longest, first, *table, slots, shape.chosen, shape.page_size, SCORES, num_warps=8)
+        sizes = shape.chosen, shape.page_size, max(1, shape.block), SCORES
+        select_keys[(count,)](scores, longest, first, *table, slots, *sizes, num_warps=8)
     return slots
 
 
@@ -45,8 +46,9 @@ def score_keys(
     lengths: tl.tensor, page_starts: tl.tensor, pages: tl.tensor, scores: tl.tensor, longest: int, first_token: int,
     HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, LATENT: tl.constexpr, LATENT_BLOCK: tl.constexpr,
     ROPE: tl.constexpr, ROPE_BLOCK: tl.constexpr, CHOSEN: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Score the keys. Each score is stored as 32 bits that have the same order as unsigned integers."""
+    """Score the keys, or runs of them. A score is stored as 32 bits that have its order as unsigned integers."""
     row = tl.program_id(0).to(tl.int64)
     token = first_token + row
     length = tl.load(lengths + token)
@@ -60,7 +62,8 @@ def score_keys(
     weight = tl.load(weights + token * weight_stride + head, head < HEADS, 0.0).to(tl.float32)
 
     share = tl.cdiv(tl.cdiv(length, tl.num_programs(1)), KEYS) * KEYS
-    last = tl.where(length > CHOSEN, tl.minimum(length, (tl.program_id(1) + 1) * share), 0)
+    UNSCORED: tl.constexpr = CHOSEN * RUN if RUN else CHOSEN
+    last = tl.where(length > UNSCORED, tl.minimum(length, (tl.program_id(1) + 1) * share), 0)
     for first in range(tl.program_id(1) * share, last, KEYS):
         key = first + tl.arange(0, KEYS)
         live = key < last
@@ -70,18 +73,31 @@ def score_keys(
         turned = load_part(groups, live[:, None], LATENT, ROPE, ROPE_BLOCK, WIDTH + 1, DTYPE)
         products = tl.dot(plain, tl.trans(asked), input_precision="ieee")
         products = tl.dot(turned, tl.trans(asked_rope), products, input_precision="ieee")
-        bits = tl.sum(tl.maximum(products, 0.0) * weight[None, :], 1).to(tl.int32, bitcast=True)
-        tl.store(scores + row * longest + key, tl.where(bits < 0, -bits, bits | -(2**31)), live)  # -0 maps like +0.
+        score = tl.sum(tl.maximum(products, 0.0) * weight[None, :], 1)
+        if RUN:  # The last run is always chosen, so its keys past the end do not matter.
+            start = first + tl.arange(0, KEYS // RUN) * RUN
+            best = tl.where(start + RUN >= length, float("inf"), tl.max(tl.reshape(score, [KEYS // RUN, RUN]), 1))
+            tl.store(scores + row * longest + start // RUN, ordered(best), start < last)
+        else:
+            tl.store(scores + row * longest + key, ordered(score), live)
+
+
+@triton.jit
+def ordered(score: tl.tensor) -> tl.tensor:
+    bits = score.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -bits, bits | -(2**31))  # -0 maps like +0.
 
 
 @triton.jit(do_not_specialize=["first_token"], do_not_specialize_on_alignment=TABLE)
 def select_keys(
     scores: tl.tensor, longest: int, first_token: int, lengths: tl.tensor, page_starts: tl.tensor, pages: tl.tensor,
-    slots: tl.tensor, CHOSEN: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
+    slots: tl.tensor, CHOSEN: tl.constexpr, PAGE: tl.constexpr, RUN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Each run of keys counts as one key here."""
     row = tl.program_id(0).to(tl.int64)
     token = first_token + row
-    length = tl.load(lengths + token)
+    length = tl.cdiv(tl.load(lengths + token), RUN)
+    RUNS: tl.constexpr = PAGE // RUN
     own_pages = pages + tl.load(page_starts + token)
     own_scores = scores + row * longest
     scored = tl.where(length > CHOSEN, length, 0)  # Unscored keys all tie at zero, and all are wanted.
@@ -93,7 +109,7 @@ def select_keys(
         score = tl.load(own_scores + key, key < scored, 0).to(tl.uint32, bitcast=True)
         tied = ((score == lowest) & (key < length)).to(tl.int32)
         taken = (score > lowest) | ((tied > 0) & (tl.cumsum(tied) <= ties))
-        slot = tl.load(own_pages + key // PAGE, taken, 0) * PAGE + key % PAGE
+        slot = tl.load(own_pages + key // RUNS, taken, 0) * RUNS + key % RUNS
         tl.store(slots + token * CHOSEN + count + tl.cumsum(taken.to(tl.int32)) - 1, slot, taken)
         tl.store(slots + token * CHOSEN + key, -1, (key >= length) & (key < CHOSEN))
         count += tl.sum(taken.to(tl.int32))

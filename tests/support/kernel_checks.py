@@ -322,16 +322,18 @@ def sparse_attention(kernels, shape=ODD_SHAPE, chosen=37, counts=((1, 2500), (1,
     keys = torch.randint(-1, 2, (pages, index.page_size, index.latent + index.rope))
     queries = values(kernels, tokens, shape.heads, shape.latent + shape.rope)
     cache = stored(kernels, torch.randn(pages, 16, shape.width), shape, shape.fp8)
-    choices, results = [], []
+    choices, blocks, results = [], [], []
     for backend, query in zip((kernels, REFERENCE), queries, strict=True):
         attention = SparseAttention(backend, shape, index, None)
         attention.plan(table, causal=True)
         own_asked, own_weights = (part.to(backend.device, backend.activations) for part in (asked, head_weights))
         inputs = own_asked, own_weights[:, 1:], *on(backend, stored(kernels, keys, index, shape.fp8))
         choices.append(backend.choose_rows(*inputs, attention.candidates, index).tolist())
+        blocks.append(backend.choose_rows(*inputs, attention.candidates, replace(index, chosen=9, block=4)).tolist())
         attention.choose(*inputs)
         results.append(attention.run(*query.tensor_split([shape.latent], dim=2), *on(backend, cache))[0])
     assert choices[0] == choices[1]
+    assert blocks[0] == blocks[1]
     close(kernels, *results)
 
 
@@ -399,6 +401,8 @@ def hyper_connections(kernels):
             connection = HyperConnection(*on(backend, *weights), norm_epsilon=1e-2, rounds=3, epsilon=1e-2)
             x, pending = backend.read_streams(rows, connection, None, None)
             results.append([x, pending, *backend.read_streams(rows, connection, update, pending), rows])
+            [lagging] = on(backend, torch.linspace(0, 1, tokens * streams).view(tokens, streams))
+            results[-1] += [backend.read_streams(rows, connection, None, None, lagging)[0], lagging]
         for found, expected in zip(*results, strict=True):
             close(kernels, found, expected)
 

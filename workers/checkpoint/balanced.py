@@ -6,12 +6,14 @@ columns that read it, which leaves the matmul's result unchanged.
 """
 
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from latentserve.kernels.quantized import Weight, dequantize
 from latentserve.workers.checkpoint.schemes.readers import as_slice
+from latentserve.workers.layers.loading import Table
 from latentserve.workers.layers.weight_spec import by_name
 from latentserve.workers.models.source import Source
 
@@ -46,6 +48,12 @@ class BalancedSource:
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
         self.source.prefetch(name, rows)
+
+    def table(self, name: str) -> Table:
+        return self.source.table(name)
+
+    def tokenizer_file(self) -> Path:
+        return self.source.tokenizer_file()
 
     def has_mtp_layer(self) -> bool:
         return self.source.has_mtp_layer()

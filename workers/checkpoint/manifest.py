@@ -24,7 +24,7 @@ from latentserve.workers.checkpoint.schemes.methods import declared_scheme
 from latentserve.workers.checkpoint.schemes.scheme import Scheme
 from latentserve.workers.checkpoint.tying import has_own_head, with_embedding
 from latentserve.workers.checkpoint.validation import check_tensors, unexpected_tensors
-from latentserve.workers.layers.weight_spec import Role, WeightSpec, by_name
+from latentserve.workers.layers.weight_spec import TABLE_GROUP, Role, WeightSpec, by_name
 from latentserve.workers.models.multimodal import text_config
 from latentserve.workers.models.names import Renames
 from latentserve.workers.models.registry import family_of
@@ -78,6 +78,8 @@ class Manifest:
         encoding = self.encoding(name)
         if encoding is None:
             weight = self.weights[name]
+            if weight.role is Role.MAPPED and name in self.found and self.found[name].dtype == "F8_E4M3":
+                return fp8_table(weight)
             return {name: Stored(weight.shape, INTEGERS) if weight.role is Role.INDICES else Stored(weight.shape)}
         prefix = name.removesuffix("weight")
         own = {prefix + suffix: stored for suffix, stored in encoding.tensors(*self.weights[name].shape).items()}
@@ -130,6 +132,13 @@ def declared_model(config: dict[str, Any]) -> ModelSpec:
     return dataclasses.replace(model, quantization=scheme.quantization()) if scheme else model
 
 
+def fp8_table(weight: WeightSpec) -> dict[str, Stored]:
+    """The tensors of a mapped table in FP8. Each row has scales of its own, whatever the config says of matrices."""
+    rows, width = weight.shape
+    scales = Stored((rows, width // TABLE_GROUP), ("F8_E8M0", "U8", *FLOATS))
+    return {weight.name: Stored(weight.shape, ("F8_E4M3",)), f"{weight.name}_scale_inv": scales}
+
+
 def in_declared_shapes(found: dict[str, Header], weights: dict[str, WeightSpec]) -> dict[str, Header]:
     """Return the tensors that hold a weight in another shape than its layer declares, viewed in that shape."""
     pairs = ((name, found[name], weight) for name, weight in weights.items() if name in found)
@@ -179,7 +188,8 @@ def find_encodings(scheme: Scheme, weights: dict[str, WeightSpec], found: dict[s
     """Configs are often vague about which matrices are quantized, and about the scales' dtype. The files decide."""
     encodings = {}
     for name, weight in weights.items():
-        if len(weight.shape) != 2 or weight.role is Role.INDICES or (name in found and found[name].dtype in FLOATS):
+        is_matrix = len(weight.shape) == 2 and weight.role not in (Role.INDICES, Role.MAPPED)
+        if not is_matrix or (name in found and found[name].dtype in FLOATS):
             continue
         module = name.removesuffix(".weight")
         declared = scheme.encoding_of(module)

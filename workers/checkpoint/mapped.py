@@ -5,6 +5,7 @@ import math
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,13 @@ class MappedFile:
         memory = mmap.mmap(self.descriptor, skipped + len(span), access=mmap.ACCESS_COPY, offset=span.start - skipped)
         return np.frombuffer(memory, np.uint8, offset=skipped)
 
+    def scattered(self, span: range, rows: int) -> np.ndarray:
+        """Map these bytes as rows to be read at random. The mapping is read-only, so it may exceed the memory."""
+        skipped = span.start % mmap.ALLOCATIONGRANULARITY
+        memory = mmap.mmap(self.descriptor, skipped + len(span), access=mmap.ACCESS_READ, offset=span.start - skipped)
+        memory.madvise(mmap.MADV_RANDOM)
+        return np.frombuffer(memory, np.uint8, offset=skipped).reshape(rows, -1)
+
     def fetch(self, span: range) -> None:
         """Bring these bytes into the page cache. Advising the kernel would fetch only their first megabyte or so."""
         with open(os.devnull, "wb") as nowhere:
@@ -65,6 +73,12 @@ class SafetensorsFile(MappedFile):
         entry = self.entries[name]
         values = torch.frombuffer(self.view(self._span(name, piece)), dtype=DTYPES[entry["dtype"]])
         return values.view(piece.shape if piece else entry["shape"])
+
+    def table(self, name: str) -> Callable[[np.ndarray], Tensor]:
+        """Return a function that copies rows of a matrix, by their numbers."""
+        entry = self.entries[name]
+        stored = self.scattered(self._span(name, None), entry["shape"][0])
+        return lambda rows: torch.from_numpy(stored.take(rows, axis=0)).view(DTYPES[entry["dtype"]])
 
     def prefetch(self, name: str, rows: range | None, piece: Extent | None = None) -> None:
         self.fetch(self._span(name, piece, rows))

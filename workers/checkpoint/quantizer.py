@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import cast
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from latentserve.kernels.formats import CHUNK, WeightFormat
 from latentserve.kernels.quantized import Quantized, Weight, dequantize
+from latentserve.workers.layers.loading import Table
 from latentserve.workers.layers.weight_spec import by_name
 from latentserve.workers.models.source import Source
 from latentserve.workers.models.spec import ModelSpec
@@ -42,6 +44,12 @@ class QuantizingSource:
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
         self.source.prefetch(name, rows)
+
+    def table(self, name: str) -> Table:
+        return self.source.table(name)
+
+    def tokenizer_file(self) -> Path:
+        return self.source.tokenizer_file()
 
     def has_mtp_layer(self) -> bool:
         return self.source.has_mtp_layer()

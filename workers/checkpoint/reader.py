@@ -13,6 +13,7 @@ from latentserve.workers.checkpoint.fingerprint import fingerprint
 from latentserve.workers.checkpoint.manifest import Manifest
 from latentserve.workers.checkpoint.mapped import READ_AHEAD_THREADS, SafetensorsFile
 from latentserve.workers.checkpoint.schemes.readers import StoredMatrix, as_slice
+from latentserve.workers.layers.loading import Table
 from latentserve.workers.layers.weight_spec import WeightSpec
 
 
@@ -42,11 +43,21 @@ class Checkpoint:
     def prefetch(self, name: str, rows: range | None = None) -> None:
         self.readers.submit(self._prefetch, name, rows)
 
+    def table(self, name: str) -> Table:
+        headers = (self.manifest.found[tensor] for tensor in self.manifest.tensors(name))
+        values, *scales = (self.files[header.path].table(header.name) for header in headers)
+        return (lambda rows: scaled_rows(values(rows), scales[0](rows))) if scales else values
+
+    def tokenizer_file(self) -> Path:
+        return self.manifest.folder / "tokenizer.json"
+
     def has_mtp_layer(self) -> bool:
         return bool(self.manifest.check(self.manifest.mtp))
 
     def fingerprint(self, thorough: bool, progress: Callable[[int], object]) -> str:
-        return fingerprint(self.manifest.config, self.manifest.files, thorough, progress)
+        hashes_tokens = self.model.mapped_bytes and self.tokenizer_file().exists()
+        files = [*self.manifest.files, self.tokenizer_file()] if hashes_tokens else self.manifest.files
+        return fingerprint(self.manifest.config, files, thorough, progress)
 
     def _read(self, name: str, rows: range | None, columns: range | None) -> Weight:
         encoding = self.manifest.encoding(name)
@@ -90,6 +101,12 @@ class Checkpoint:
     def _tensor(self, name: str) -> Tensor:
         header = self.manifest.found[name]
         return self.files[header.path].tensor(header.name, header.piece)
+
+
+def scaled_rows(codes: Tensor, scales: Tensor) -> Tensor:
+    """Dequantize FP8 rows that have a scale for each group. A scale that is stored as a byte is an exponent."""
+    scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
+    return codes.float().unflatten(1, (scales.shape[1], -1)).mul_(scales.float()[..., None]).flatten(1)
 
 
 def find_sorters(manifest: Manifest) -> dict[str, str]:

@@ -6,8 +6,9 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
+from latentserve.kernels.tokens import Tokens
 from latentserve.kernels.transfer import upload
-from latentserve.workers.executor.data_parallel import DataParallelGraphs, split_step
+from latentserve.workers.executor.data_parallel import DataParallelGraphs, own_metadata, split_step, token_owners
 from latentserve.workers.executor.graphs import Graphs
 from latentserve.workers.executor.metadata import BatchMetadata
 from latentserve.workers.executor.prefill_graphs import PrefillGraphs
@@ -57,6 +58,8 @@ class Runner:
         self.apply(metadata.operations)
         if not metadata.tokens:
             return None
+        if self.decoder.engrams:
+            self._look_up(metadata, ids)
         if self.graphs and self.graphs.can_run(metadata):
             return self.graphs.run(metadata, ids)
         if ids is None:
@@ -83,6 +86,20 @@ class Runner:
         slots = upload(self.cache.local_slots(own.slots), device)
         logit_rows = upload(metadata.logit_rows, device) if len(metadata.logit_rows) < metadata.tokens else None
         return Batch(positions, slots, logit_rows, self.plans, data_parallel=data_parallel)
+
+    def _look_up(self, metadata: BatchMetadata, ids: Tensor | None) -> None:
+        """Bring Engram's rows from the host. This comes before the step, so that no graph is interrupted."""
+        decoder = self.decoder
+        if ids is None:
+            ids = torch.zeros(metadata.tokens, dtype=torch.int64, device=self.kernels.device)
+        own_ids = decoder.agree_on(ids).cpu().numpy()
+        if decoder.model.data_parallel:
+            own_ids = own_ids[token_owners(metadata, decoder.ranks) == decoder.ranks.rank]
+            metadata = own_metadata(metadata, decoder.ranks)
+        if len(own_ids):
+            tokens = Tokens(metadata.table)
+            for index, engram in decoder.engrams.items():
+                engram.look_up(own_ids, tokens, self.cache.layers[index]["ngram"])
 
 
 def open_cache(decoder: Decoder, store: Store, count: int, sharded: bool = False) -> KvCache:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +16,8 @@ from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import Matrices
 from latentserve.workers.layers.weight_spec import WeightSpec
 
+Table = Callable[[np.ndarray], Tensor]  # Looks up rows by their numbers, and returns them as floats on the host.
+
 
 class TensorSource(Protocol):
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weight:
@@ -21,6 +25,11 @@ class TensorSource(Protocol):
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
         """Begin to bring these rows from the disk, without waiting for them."""
+
+    def table(self, name: str) -> Table:
+        """Map a tensor whose role is `MAPPED`. All processes on a host share its memory."""
+
+    def tokenizer_file(self) -> Path: ...
 
 
 @dataclass(frozen=True, slots=True)

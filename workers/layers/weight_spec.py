@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 BLOCK_INPUT = "<input>"  # As a weight's `reads`, this means the norm before the block, which the layer names.
+TABLE_GROUP = 32  # In a mapped table in FP8, this many values of a row share a scale.
 
 
 class Role(enum.Enum):
@@ -14,6 +15,7 @@ class Role(enum.Enum):
 
     FLOAT32 = enum.auto()  # This is for norms, biases and routers.
     INDICES = enum.auto()  # A table of integers, held in 32 bits.
+    MAPPED = enum.auto()  # A table that stays in its file, from which the host looks up rows.
     UNQUANTIZED = enum.auto()  # A small matrix that decides a choice. It stays in the model's dtype.
     MATRIX = enum.auto()
     SENSITIVE = enum.auto()  # A matrix that would cause much of the model's error in 4 bits.
@@ -21,7 +23,7 @@ class Role(enum.Enum):
 
     @property
     def is_quantizable(self) -> bool:
-        return self not in (Role.FLOAT32, Role.INDICES, Role.UNQUANTIZED)
+        return self in (Role.MATRIX, Role.SENSITIVE, Role.VOCABULARY)
 
 
 class WeightSpec(NamedTuple):

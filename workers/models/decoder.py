@@ -18,6 +18,7 @@ from latentserve.workers.kv_cache.spec import CacheSpec, Store
 from latentserve.workers.layers.batch import Batch
 from latentserve.workers.layers.block import FeedForward, LayerContext, Plan, build_mixer
 from latentserve.workers.layers.cpu_experts import CpuExperts
+from latentserve.workers.layers.engram.module import Engram
 from latentserve.workers.layers.loading import Weights
 from latentserve.workers.layers.residual.module import Residual, Stream
 from latentserve.workers.layers.rotary import Rotary
@@ -37,15 +38,20 @@ class Layer:
         self.residual = residual
         self.mixer = build_mixer(spec.mixer, context, kind)
         self.mlp: FeedForward = pkgutil.resolve_name(spec.mlp.module)(spec.mlp, context)
+        self.engram = Engram(spec.engram, context) if spec.engram else None
 
     def load(self, weights: Weights, index: int) -> None:
         self.before_mixer, self.before_mlp = self.residual.load_layer(weights, index)
         self.mixer.load(weights.under("self_attn"))
         self.mlp.load(weights.under("mlp"))
+        if self.engram:
+            self.engram.load(weights.under("engram"))
 
     def mix(
         self, stream: Stream, batch: Batch, cos_sin: list[Tensor], state: LayerState, wanted: Tensor | None = None
     ) -> None:
+        if self.engram:
+            self.engram(self.residual.streams(stream))
         x = self.residual.read(stream, self.before_mixer)
         self.residual.write(stream, self.mixer(x, batch, cos_sin[self.mixer.kind], state, wanted))
 
@@ -78,6 +84,7 @@ class Decoder:
             own = replace(where, cpu_experts=cpu_experts) if self.has_cpu_experts(index) else where
             self.layers[index] = Layer(spec, self.residual, own, kinds.index(spec.mixer.standalone))
         self.reads_token_ids = model.reads_token_ids
+        self.engrams = {index: layer.engram for index, layer in self.layers.items() if layer.engram}
         self.received: Tensor | None = None  # The buffer for the hidden states from the previous stage.
         self.states: Tensor | None = None  # The buffer for its final hidden states, for the next stage or an MTP layer.
         self.keeps_every_state = False  # Otherwise only the states of tokens that need logits are kept.
@@ -89,7 +96,8 @@ class Decoder:
     def load(self, source: Source, progress: Callable[[float], object] = bool) -> None:
         model = self.model
         weights = Weights(source, self.kernels, by_name(model.weights(self.shard)))
-        self.rotary_tables = [self._rotary_table(mixer.rotary, weights) for mixer in model.mixers]
+        tables = {each: self._rotary_table(each, weights) for each in {mixer.rotary for mixer in model.mixers}}
+        self.rotary_tables = [tables[mixer.rotary] for mixer in model.mixers]
         if model.is_last_stage:
             self.head.linear.load(weights)
             self.norm = self.residual.load_final(weights, model.vocabulary.logit_scale)
@@ -119,6 +127,10 @@ class Decoder:
         if not self.model.is_last_stage:
             self.states = self.new_rows(max_tokens, width)
             self.keeps_every_state = True
+
+    def reserve_lookups(self, max_tokens: int) -> None:
+        for engram in self.engrams.values():
+            engram.reserve(max_tokens)
 
     def __call__(self, ids: Tensor, batch: Batch, cache: dict[int, LayerState]) -> Tensor | None:
         """ids: [tokens]. The last stage's rank 0 gets float32 logits, if any."""

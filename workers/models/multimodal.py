@@ -8,6 +8,7 @@ from latentserve.workers.protocol.startup import StartupError
 # Maps each wrapper's model_type to the type that is assumed if its text_config names none.
 WRAPPERS = {
     "bailing_moe_v3_vl": "bailing_hybrid",
+    "deepseek_v41": "deepseek_v41_text",
     "glm5_next": "glm5_next_text",
     "kimi_k25": "deepseek_v3",
     "kimi_k3": "kimi_linear",
@@ -15,12 +16,13 @@ WRAPPERS = {
     "mistral3": "mistral",
     "mistral_large4": "mistral_large4_text",
 }
-MAY_BE_FLAT = ("glm5_next",)  # With no text_config, transformers reads the text model's keys from the outer config.
+MAY_BE_FLAT = ("deepseek_v41", "glm5_next")  # With no text_config, the outer config has the text model's keys.
 # The outer config decides these keys, as in transformers.
 OUTER_KEYS = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
 VISION = re.compile(
     r"(model\.)?(vision_tower|mm_projector|multi_modal_projector|visual|linear_proj"
-    r"|vision_encoder|vision_language_adapter|pre_mm_projector_norm|patch_merger)\."
+    r"|vision_encoder|vision_language_adapter|pre_mm_projector_norm|patch_merger|vision|aligner)\."
+    r"|(model\.)?image_(start|end|newline|pad)$|.*\.gate\.bias_vl$"
 )
 # These match published names and transformers' module names. A quantization's lists may hold either in a regex.
 START = r"^(re:\^?(?:\.\*)?)?"

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from latentserve.kernels.formats import WeightFormat
 from latentserve.workers.kv_cache.spec import FP8, BufferSpec, CacheSpec, FixedState, PagedState, State, Store
+from latentserve.workers.layers.engram.spec import EngramSpec
 from latentserve.workers.layers.residual.spec import FINAL_NORM, MIXER_NORM, MLP_NORM, ResidualSpec
 from latentserve.workers.layers.shard import WHOLE, Shard
 from latentserve.workers.layers.spec import BlockSpec, MixerSpec
@@ -29,6 +30,7 @@ class Quantization:
 class LayerSpec:
     mixer: MixerSpec
     mlp: BlockSpec
+    engram: EngramSpec | None = None  # It changes the stream before the mixer reads it.
 
     @property
     def experts(self) -> int:
@@ -38,6 +40,12 @@ class LayerSpec:
     def weights(self, shard: Shard) -> Iterator[WeightSpec]:
         yield from under("self_attn.", self.mixer.weights(shard), norm=f"{MIXER_NORM}.weight")
         yield from under("mlp.", self.mlp.weights(shard), norm=f"{MLP_NORM}.weight")
+        yield from self.engram.weights(shard) if self.engram else ()
+
+    def states(self, store: Store, shard: Shard) -> Sequence[State]:
+        if store is Store.PAGES:
+            return self.mixer.state(shard)
+        return [*self.mixer.fixed_state(shard), *([self.engram.fixed_state()] if self.engram else [])]
 
     def unused_weights(self) -> Iterator[WeightSpec]:
         yield from under("self_attn.", self.mixer.unused_weights())
@@ -109,7 +117,12 @@ class ModelSpec:
 
     @property
     def has_fixed_state(self) -> bool:
-        return any(layer.mixer.fixed_state(WHOLE) for layer in self.layers)
+        return any(layer.states(Store.STATES, WHOLE) for layer in self.layers)
+
+    @property
+    def mapped_bytes(self) -> int:
+        """The size of this stage's Engram tables, which all the ranks on a host map from the same files."""
+        return sum(engram.mapped_bytes for index in self.own_layers if (engram := self.layers[index].engram))
 
     @property
     def reads_token_ids(self) -> bool:
@@ -176,7 +189,9 @@ class ModelSpec:
             yield head._replace(reads=f"{FINAL_NORM}.weight" if is_sole_reader else None)
 
     def layer_weights(self, index: int, shard: Shard) -> Iterator[WeightSpec]:
-        return in_layer(index, chain(self.residual.layer_weights(index), self.layers[index].weights(shard)))
+        layer = self.layers[index]
+        yield from in_layer(index, chain(self.residual.layer_weights(index), layer.weights(shard)))
+        yield from layer.engram.table(f"model.layers.{index}.", shard) if layer.engram else ()
 
     def mtp_weights(self, shard: Shard = WHOLE) -> Iterator[WeightSpec]:
         mtp = self.mtp
@@ -195,8 +210,8 @@ class ModelSpec:
         names = self._buffer_names(store)
         held: dict[tuple[str, State], dict[int, int]] = {}  # For each buffer, whose rows each layer uses.
         for index in self.own_layers:
-            mixer = self.layers[index].mixer
-            for whole, own in zip(states_of(mixer, store, WHOLE), states_of(mixer, store, shard), strict=True):
+            states = self.layers[index].states
+            for whole, own in zip(states(store, WHOLE), states(store, shard), strict=True):
                 owner = index if isinstance(own, FixedState) or own.owner is None else own.owner
                 held.setdefault((names[whole], own), {})[index] = owner
         buffers = {}
@@ -216,7 +231,7 @@ class ModelSpec:
     def _buffer_names(self, store: Store) -> dict[State, str]:
         """Name each state's buffer alike in all stages. Different states of one name are numbered from the second."""
         names: dict[State, str] = {}
-        for state in dict.fromkeys(state for layer in self.layers for state in states_of(layer.mixer, store, WHOLE)):
+        for state in dict.fromkeys(state for layer in self.layers for state in layer.states(store, WHOLE)):
             earlier = sum(other.name == state.name for other in names)
             names[state] = f"{state.name}.{earlier}" if earlier else state.name
         return names
@@ -228,10 +243,6 @@ class ModelSpec:
         if max_context and max_context > self.context:
             raise StartupError(f"--max-context is {max_context:,}, but the model's context is {self.context:,}.")
         return max_context or self.context
-
-
-def states_of(mixer: MixerSpec, store: Store, shard: Shard) -> Sequence[State]:
-    return mixer.state(shard) if store is Store.PAGES else mixer.fixed_state(shard)
 
 
 def in_layer(index: int, weights: Iterator[WeightSpec]) -> Iterator[WeightSpec]:

@@ -171,6 +171,8 @@ def report(
     if model.has_mtp and fit > 0:
         room = Room.of(model, options, memory, host_memory)
         rows[model.mtp_kind.title] = mtp_row(stages[-1], options, ranks, size, room)
+    if model.mapped_bytes:
+        rows["host memory for Engram"] = f"{model.mapped_bytes / GIB:,.1f} GiB, which a node's ranks map from the files"
     if layers := host_layers(model, options):
         rows |= host_rows(layers, by_stage, bandwidth, host_bandwidth)
     rows["decode limit"] = speed(in_turn(by_stage, lambda rank: rank.token_seconds(bandwidth, host_bandwidth)))

@@ -64,6 +64,8 @@ class Footprint:
         """Count these weights. `on_host` says whether the routed experts among them stay in host memory."""
         dtype_bytes = DTYPE_BYTES[dtype_name(model, options)]
         for weight in weights:
+            if weight.role is Role.MAPPED:  # It belongs to the host, not to a rank: see `ModelSpec.mapped_bytes`.
+                continue
             copies = len(weight.experts)
             held, read = tensor_bytes(model, weight, dtype_bytes)
             self.parameters += copies * weight.size

@@ -2,7 +2,7 @@
 
 from latentserve.workers.layers.shard import WHOLE
 from latentserve.workers.models.spec import ModelSpec
-from latentserve.workers.protocol.features import IDLE_RANK, NO_EXPERTS, features_of, resolve
+from latentserve.workers.protocol.features import ENGRAM, IDLE_RANK, NO_EXPERTS, features_of, resolve
 from latentserve.workers.protocol.startup import Options
 
 
@@ -20,6 +20,7 @@ def group_features(model: ModelSpec, options: Options, size: int) -> set[str]:
     """The features of these flags and of this model, on stages of `size` ranks."""
     features = features_of(options).union(*(mixer.features for mixer in model.whole.mixers))
     has = {NO_EXPERTS: not model.experts, IDLE_RANK: not splits_well(model.whole, size)}
+    has[ENGRAM] = model.whole.mapped_bytes > 0
     features |= {feature for feature, is_so in has.items() if is_so}
     return features if size > 1 else features - {"--data-parallel-attention"}  # One rank has nothing to divide.
 

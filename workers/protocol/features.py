@@ -9,6 +9,7 @@ from latentserve.workers.protocol.startup import Options, StartupError
 GROUPED_QUERY = "grouped-query attention"
 SPARSE = "sparse attention"
 COMPRESSED = "compressed attention"
+ENGRAM = "Engram"
 STATEFUL_DRAFTER = "a draft model whose layers keep a state for each sequence"
 NO_EXPERTS = "a model without routed experts"
 IDLE_RANK = "more ranks than the model has heads for"
@@ -42,6 +43,7 @@ EXCLUSIONS = [
     Exclusion("--cpu-experts", CPU_KERNELS, "all the weights are in host memory already", gives_way=True),
     Exclusion(OVERLAP, "--cpu-experts", "launching a step takes as long as running it", gives_way=True),
     Exclusion(OVERLAP, "--pipeline-parallel", "the stages keep several steps in flight instead", gives_way=True),
+    Exclusion(OVERLAP, ENGRAM, "the host needs a step's tokens to look up their rows", gives_way=True),
     Exclusion(DECODE_GRAPHS, "--enforce-eager", "that flag asks for none", gives_way=True),
     Exclusion(DECODE_GRAPHS, GLOO, "those cannot be recorded", gives_way=True),
     Exclusion(PREFILL_GRAPHS, "--enforce-eager", "that flag asks for none", gives_way=True),

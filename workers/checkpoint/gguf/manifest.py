@@ -80,10 +80,11 @@ class Manifest:
 
     def _find(self, weights: Iterable[WeightSpec]) -> None:
         tensors = self.header.tensors
+        weights = list(weights)  # Several layers' tables may be one tensor.
         by_tensor = {weight.gguf: weight for weight in weights}
         expected = {}
         places = {}
-        for weight in by_tensor.values():
+        for weight in weights:
             tensor, first, total = self._rows(weight, by_tensor)
             if tensor in tensors and holds_reshaped(tensors[tensor], weight):
                 tensors[tensor] = tensors[tensor]._replace(shape=weight.shape)
@@ -97,7 +98,7 @@ class Manifest:
         check_tensors(expected, tensors, self.file, "the metadata")
         self.used |= expected.keys()
         self.places |= places
-        self.weights |= by_name(by_tensor.values())
+        self.weights |= by_name(weights)
 
     def _rows(self, weight: WeightSpec, by_tensor: dict[str, WeightSpec]) -> tuple[str, int, int]:
         """The tensor that holds a weight, the weight's first row in it, and the count of all its rows."""
@@ -112,9 +113,9 @@ class Manifest:
         return tensor, 0, weight.shape[0]
 
     def _check_nothing_is_left(self) -> None:
-        """Refuse tensors that the model does not use. Input scales are ignored, as activations are never 4-bit."""
+        """Refuse tensors that the model does not use. Activations are never 4-bit, and no token is an image."""
         for name in unexpected_tensors(self.header.tensors, self.used, len(self.model.layers)):
-            if not name.endswith(".input_scale"):
+            if not name.endswith((".input_scale", ".exp_probs_b_vl.bias")):
                 file = self.header.tensors[name].file
                 raise StartupError(f"{file} holds the tensor {shown(name)}, for which its model has no place.")
 

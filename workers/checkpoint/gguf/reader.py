@@ -17,6 +17,7 @@ from latentserve.workers.checkpoint.gguf.manifest import Manifest, Place
 from latentserve.workers.checkpoint.gguf.overrides import parse_overrides
 from latentserve.workers.checkpoint.gguf.types import PLAIN
 from latentserve.workers.checkpoint.mapped import READ_AHEAD_THREADS, MappedFile
+from latentserve.workers.layers.loading import Table
 from latentserve.workers.models.gguf.config import CHANGES
 
 
@@ -48,6 +49,17 @@ class GgufCheckpoint:
         place = self.manifest.place(name)
         if len(place.entry.shape) > 1:
             self.readers.submit(self.files[place.entry.file].fetch, span(place.entry, own_rows(place, rows)))
+
+    def table(self, name: str) -> Table:
+        entry = self.manifest.place(name).entry
+        kind = entry.type
+        stored = self.files[entry.file].scattered(span(entry, range(entry.shape[0])), entry.shape[0])
+        if kind.format:
+            return lambda rows: dequantize(unpack(kind, stored.take(rows, axis=0)))
+        return lambda rows: torch.from_numpy(stored.take(rows, axis=0)).view(getattr(torch, PLAIN[kind.name]))
+
+    def tokenizer_file(self) -> Path:
+        return self.paths[0]
 
     def has_mtp_layer(self) -> bool:
         if self.manifest.mtp_fault:

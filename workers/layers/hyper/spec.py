@@ -39,6 +39,6 @@ class HyperSpec(ResidualSpec):
             yield from self.connection_weights(HEAD, "output_hc", [self.streams])
 
     def connection_weights(self, name: str, gguf: str, logits: list[int]) -> Iterator[WeightSpec]:
-        shapes = {"fn": (sum(logits), self.width), "base": (sum(logits),), "scale": (len(logits),)}
+        shapes = {"fn": (sum(logits), self.streams * self.hidden), "base": (sum(logits),), "scale": (len(logits),)}
         for part, shape in shapes.items():
             yield WeightSpec(f"{name}_{part}", f"{gguf}_{part}.weight", shape, role=Role.FLOAT32)

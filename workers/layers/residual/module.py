@@ -17,6 +17,7 @@ class Stream:
     rows: Tensor  # [tokens, width]
     update: Tensor | None = None
     coefficients: Tensor | None = None  # [tokens, any]: how `update` is to be added, if that differs by token.
+    lagging: Tensor | None = None  # [tokens, streams]: how the next block reads, if the block before it decides that.
     ids: Tensor | None = None  # Set if the stage reads token IDs. A data-parallel rank too has the whole step's.
 
     def keep(self, tokens: Tensor) -> None:
@@ -24,6 +25,8 @@ class Stream:
         self.rows = self.rows[tokens]
         if self.coefficients is not None:
             self.coefficients = self.coefficients[tokens]
+        if self.lagging is not None:
+            self.lagging = self.lagging[tokens]
         if self.ids is not None:
             self.ids = self.ids[tokens]
 
@@ -53,6 +56,10 @@ class Residual:
 
     def write(self, stream: Stream, result: Tensor) -> None:
         stream.update = result
+
+    def streams(self, stream: Stream) -> Tensor:
+        """Add the last result, and return [tokens, streams, hidden] for Engram to change in place."""
+        raise NotImplementedError
 
     def settle(self, stream: Stream) -> Tensor:
         """Return the rows with the last result added, as they cross to other ranks. `Stream(rows)` resumes them."""

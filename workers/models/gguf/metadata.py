@@ -72,6 +72,13 @@ class Metadata:
             raise self.invalid(key, f"a list of {count:,} numbers")
         return list(values[:count])
 
+    def integers(self, key: str) -> list[int]:
+        """Return a list of any length, which is empty if the key is absent. None of its numbers is negative."""
+        values = list(self._get(key, [], array.array, "a list of whole numbers"))
+        if not all(isinstance(each, int) and each >= 0 for each in values):
+            raise self.invalid(key, "a list of whole numbers")
+        return values
+
     def refuse_unless(self, key: str, supported: int) -> None:
         """Refuse any other value of a key that changes the model's output in a way that is not implemented."""
         if self._get(key, supported, object, "") != supported:

@@ -1,0 +1,1 @@
+"""Hyper-connections whose weights for reading lag one block, as in DeepSeek V4.1."""

@@ -38,7 +38,7 @@ TEXT = {
 FORMATS = {"quant_method": "fp8", "weight_block_size": [32, 32], "scale_fmt": "ue8m0", "expert_dtype": "fp4"}
 CONFIG = {"architectures": ["DeepseekV41ForCausalLM"], "model_type": "deepseek_v41", "dtype": "bfloat16"}
 CONFIG |= {"bos_token_id": 0, "eos_token_id": 1, "quantization_config": FORMATS, "text_config": TEXT}
-IN_FP8 = ("wq_a", "wq_b", "attn.wkv", "wo_a", "wo_b", "engram.wkv", "shared_experts.w1", "w2", "w3")
+IN_FP8 = ("wq_a", "wq_b", "attn.wkv", "wo_a", "wo_b", "engram.wkv", "main_proj", "shared_experts.w1", "w2", "w3")
 # These fill the vocabulary. They fold by case, by accent, by width and by white space.
 WORDS = ["The", " the", "THE ", "th\u0113", "\uff54he", " \t", "\n\n", " a", "x y", "x \n y", "\u0301"]
 WORDS += [f"{space}w{number}" for number in range(15) for space in ("", " ")]
@@ -59,7 +59,19 @@ def shapes(text):
         if layer in text["engram_layer_ids"]:
             own |= under("engram.", engram(text, layer))
         found |= under(f"layers.{layer}.", own)
-    return found
+    return found | dspark(text, found) if "dspark_block_size" in text else found
+
+
+def dspark(text, model):
+    """Its layers are like the model's first, which has only a window, but they have fewer experts."""
+    hidden, last = text["hidden_size"], text["num_nextn_predict_layers"] - 1
+    layer = {name[9:]: shape for name, shape in model.items() if name.startswith("layers.0.") and ".ffn." not in name}
+    layer |= under("ffn.", moe(text | {"n_routed_experts": text["dspark_n_routed_experts"]}))
+    found = {f"mtp.{number}.{name}": shape for number in range(last + 1) for name, shape in layer.items()}
+    first = {"main_proj": (hidden, hidden * len(text["dspark_target_layer_ids"])), "main_norm": (hidden,)}
+    end = dict.fromkeys(["markov_head.embed", "markov_head.head"], (VOCABULARY, text["dspark_markov_rank"]))
+    end |= {"norm": (hidden,), "confidence_head.proj": (1, hidden + text["dspark_markov_rank"])}
+    return found | under("mtp.0.", first, ".weight") | under(f"mtp.{last}.", end, ".weight")
 
 
 def attention(text, layer):

@@ -9,7 +9,7 @@ import tiny
 import tiny_gguf
 import tiny_v41
 import torch
-from engines import flush, open_rank, outputs_of, set_draft_lengths
+from engines import flush, generate, open_rank, outputs_of, scored, set_draft_lengths
 from groups import open_group
 
 from latentserve.kernels.quantized import dequantize
@@ -150,6 +150,15 @@ def test_hits_and_rejected_drafts_equal_one_pass_when_free_memory_holds_nan(fold
     assert run(start(), prompt, 4)[1] == 32
 
 
+def test_dspark_drafts_on_the_lagging_stream_and_changes_no_reply(folder, tmp_path, caplog):
+    own = {"num_nextn_predict_layers": 2, "dspark_block_size": 5, "dspark_noise_token_id": 299, "dspark_markov_rank": 8}
+    own |= {"dspark_target_layer_ids": [4, 6], "dspark_n_routed_experts": 4, "dspark_num_experts_per_tok": 3}
+    submit = Submit(Key("a", 0, 0), score_on_ranks.SEQUENCES[1], Sampling(0, 12, temperature=0))
+    engine = set_draft_lengths(open_rank(tiny_v41.write(tmp_path, **own), speculate="auto", **LIMITS).engine, [5, 2])
+    assert generate(engine, [submit]) == generate(open_rank(folder, **LIMITS).engine, [submit])
+    assert engine.speculator.drafted > 20 and "Skipping" not in caplog.text
+
+
 def test_bf16_with_an_fp8_cache_stays_close(folder):
     with open_group(folder, 1, **LIMITS, kv_cache_dtype="fp8", dtype="bfloat16") as [rank]:
         found = score_on_ranks.score(rank, score_on_ranks.SCHEDULES["decode"])[tiny_v41.KEPT]
@@ -194,3 +203,16 @@ def test_stages_begin_only_where_no_cache_is_shared():
 def test_a_variant_that_would_be_computed_wrongly_is_refused(change, reason):
     with pytest.raises(StartupError, match=reason):
         declared(**change)
+
+
+@pytest.mark.slow
+def test_the_triton_kernels_serve_it_in_the_interpreter(tmp_path):
+    """The prompt has more blocks than are picked."""
+    sizes = {"num_hidden_layers": 2, "compress_ratios": [1, 1], "kv_source_layer_ids": [0], "index_topk": 3}
+    sizes |= {"index_source_layer_ids": [0, 1], "candidate_source_layer_id": 0, "candidate_topk_blocks": 2}
+    sizes |= {"engram_layer_ids": [1], "engram_num_embeddings": [660], "candidate_block_size": 2}
+    folder = tiny_v41.write(tmp_path, **sizes)
+    small = {"max_context": 16, "max_num_seqs": 1, "max_num_batched_tokens": 16}
+    engines = (open_rank(folder, kernels=name, **small).engine for name in ("triton", "reference"))
+    found, expected = (torch.tensor(scored(engine, list(range(9)))[1]) for engine in engines)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)

@@ -13,7 +13,7 @@ from latentserve.workers.layers.compressed.spec import IndexerSpec, WindowSpec
 from latentserve.workers.layers.lagged.spec import LaggedSpec
 from latentserve.workers.layers.shared_rows.spec import Blocks, SharedRowsSpec
 from latentserve.workers.layers.spec import BlockSpec
-from latentserve.workers.models import blocks, compressed_blocks, engram
+from latentserve.workers.models import blocks, compressed_blocks, engram, v4_drafters
 from latentserve.workers.models.families import deepseek_v4
 from latentserve.workers.models.family import Family
 from latentserve.workers.models.gguf.metadata import GgufHeader, Metadata
@@ -24,7 +24,8 @@ DEFAULTS = {
     "dtype": "bfloat16", "tie_word_embeddings": False, "rms_norm_eps": 1e-20, "rope_theta": 10000.0,
     "n_shared_experts": 1, "norm_topk_prob": True, "routed_scaling_factor": 1.0, "swiglu_limit": 0.0, "hc_mult": 4,
     "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "kv_source_layer_ids": [], "index_source_layer_ids": [],
-    "candidate_source_layer_id": -1, "engram_layer_ids": [], "engram_pad_token_id": 2,
+    "candidate_source_layer_id": -1, "engram_layer_ids": [], "engram_pad_token_id": 2, "dspark_block_size": 0,
+    "dspark_n_routed_experts": 0, "dspark_num_experts_per_tok": 0, "first_k_dense_replace": 0,
 }  # fmt: skip
 FIXED = {"gate_temp": 1, "attention_bias": False, "num_hash_layers": 0, "num_key_value_heads": 1}
 
@@ -36,7 +37,15 @@ def spec(settings: dict[str, Any]) -> ModelSpec:
     model = blocks.decoder(config, mixers(config), mixture(config))
     engrams = engram.engrams(config)
     layers = tuple(replace(layer, engram=engrams.get(index)) for index, layer in enumerate(model.layers))
-    return replace(model, layers=layers, residual=LaggedSpec(**vars(blocks.hyper(config))))
+    model = replace(model, layers=layers, residual=LaggedSpec(**vars(blocks.hyper(config))))
+    return with_dspark(model, config) if config.dspark_block_size else model
+
+
+def with_dspark(model: ModelSpec, config: Any) -> ModelSpec:
+    own = SimpleNamespace(**vars(config))
+    own.n_routed_experts = config.dspark_n_routed_experts or config.n_routed_experts
+    own.num_experts_per_tok = config.dspark_num_experts_per_tok or config.num_experts_per_tok
+    return v4_drafters.with_dspark(model, config, window(config, "main"), mixture(own)[0], reads_outputs=False)
 
 
 def rotaries(config: Any, scaling: dict[str, Any]) -> dict[str, Any]:
@@ -50,18 +59,19 @@ def rotaries(config: Any, scaling: dict[str, Any]) -> dict[str, Any]:
 
 def mixture(config: Any) -> list[BlockSpec]:
     """A lone expert's weight is not normalized."""
-    config.first_k_dense_replace = 0
-    config.norm_topk_prob = config.norm_topk_prob and config.num_experts_per_tok > 1
+    own = SimpleNamespace(**vars(config) | {"norm_topk_prob": config.norm_topk_prob and config.num_experts_per_tok > 1})
     scoring = Scoring.SIGMOID if getattr(config, "scoring_func", None) == "sigmoid" else Scoring.SQRT_SOFTPLUS
     activation = blocks.clamped_inputs(config) if config.swiglu_limit else SWIGLU
-    return blocks.mixture(config, scoring, grouped=False, activation=activation)
+    return blocks.mixture(own, scoring, grouped=False, activation=activation)
+
+
+def window(config: Any, rotary: str) -> WindowSpec:
+    return replace(compressed_blocks.window(config, rotary), normed_heads=False)
 
 
 def mixers(config: Any) -> list[WindowSpec]:
     """A compressed layer reads the rows and the choice of the latest layers that make them."""
-    plain, compressed = (
-        replace(compressed_blocks.window(config, key), normed_heads=False) for key in ("main", "compress")
-    )
+    plain, compressed = window(config, "main"), window(config, "compress")
     indexer = IndexerSpec(config.index_n_heads, config.index_head_dim, config.index_topk)
     if min(indexer.heads, indexer.top_k) < 1 or indexer.width < plain.rotary.width:
         raise ValueError("index_n_heads and index_topk must be positive, and index_head_dim must hold the rotary part.")

@@ -11,6 +11,7 @@ from latentserve.cluster.text.bounded_json import parse_json
 # ruff: noqa: RUF001 (DeepSeek's markers do have those bars.)
 NAME = r"[^\s<>\"\\{}`]+"
 DSML_TOKEN = "｜DSML｜"
+MALFORMED_KEY = "malformed_arguments"
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,7 @@ class Pairs:
     before_json: str  # This may have a field for the value's JSON type.
     close: str
     between: str = ""
+    malformed_key: str = MALFORMED_KEY  # The key under which a history shows arguments that are not a JSON object.
 
     @property
     def is_typed(self) -> bool:
@@ -40,7 +42,7 @@ class Pairs:
 
     def write(self, arguments: str) -> str:
         written = []
-        for key, value in as_object(arguments).items():
+        for key, value in as_object(arguments, self.malformed_key).items():
             if isinstance(value, str):
                 rest = self.before_text + value
             else:
@@ -77,7 +79,7 @@ class Format:
             text += form.begin + form.open + form.head + form.close + form.end
             if form.pairs:
                 text += form.pairs.open + form.pairs.before_text + form.pairs.close
-        found = re.findall(r"<[^<>\s]+>|\[[A-Z_]+\]", text) + re.findall(DSML_TOKEN, text)
+        found = re.findall(rf"<(?:/?{DSML_TOKEN} )?[^<>\s]+>|\[[A-Z_]+\]", text) + re.findall(DSML_TOKEN, text)
         return list(dict.fromkeys(found))
 
     @property
@@ -108,6 +110,29 @@ class Format:
         return self.begin + self.padding + self.between.join(written) + self.padding + self.end
 
 
+def dsml(section: str, call: str, argument: str, malformed_key: str) -> Format:
+    """DeepSeek's markup, whose versions differ in the names of their tags."""
+    pairs = Pairs(
+        open=f'<{DSML_TOKEN}{argument} name="',
+        before_text='" string="true">',
+        before_json='" string="false">',
+        close=f"</{DSML_TOKEN}{argument}>",
+        between="\n",
+        malformed_key=malformed_key,
+    )
+    return Format(
+        begin=f"<{DSML_TOKEN}{section}>",
+        padding="\n",
+        open=f"<{DSML_TOKEN}{call}",
+        head=' name="{name}">\n',
+        pairs=pairs,
+        tail="\n",
+        close=f"</{DSML_TOKEN}{call}>",
+        between="\n",
+        end=f"</{DSML_TOKEN}{section}>",
+    )
+
+
 V3 = Format(
     begin="<｜tool▁calls▁begin｜>",
     open="<｜tool▁call▁begin｜>",
@@ -124,23 +149,9 @@ V3_1 = Format(
     close=V3.close,
     end=V3.end,
 )
-DSML = Format(
-    begin="<｜DSML｜function_calls>",
-    padding="\n",
-    open="<｜DSML｜invoke",
-    head=' name="{name}">\n',
-    pairs=Pairs(
-        open='<｜DSML｜parameter name="',
-        before_text='" string="true">',
-        before_json='" string="false">',
-        close="</｜DSML｜parameter>",
-        between="\n",
-    ),
-    tail="\n",
-    close="</｜DSML｜invoke>",
-    between="\n",
-    end="</｜DSML｜function_calls>",
-)
+DSML = dsml("function_calls", "invoke", "parameter", MALFORMED_KEY)
+DSML_V4 = dsml("tool_calls", "invoke", "parameter", "arguments")
+DSML_V4_1 = dsml(" calls", " invoke", " parameter", "arguments")
 KIMI = Format(
     begin="<|tool_calls_section_begin|>",
     open="<|tool_call_begin|>",
@@ -199,8 +210,10 @@ MISTRAL = Format(open="[TOOL_CALLS]", head="{name}[ARGS]", close="")
 def detect(template: str) -> Format | None:
     if markup.is_xtml(template):
         return K3
-    if DSML_TOKEN in template and "function_calls" in template:
-        return DSML
+    if DSML_TOKEN in template:
+        if re.search(r"""[｜'"] calls[>'"]""", template):  # A template may put the tag together from pieces.
+            return DSML_V4_1
+        return DSML if "function_calls" in template else DSML_V4
     if "<｜tool▁sep｜>" in template:
         return V3 if "```json" in template else V3_1
     if KIMI.open in template:
@@ -214,10 +227,10 @@ def detect(template: str) -> Format | None:
     return LING if "<|role_end|>" in template else GLM
 
 
-def as_object(arguments: str) -> dict:
+def as_object(arguments: str, malformed_key: str = MALFORMED_KEY) -> dict:
     """Parses arguments and never fails: a truncated call, or one with runaway digits, recurs in every later request."""
     try:
         parsed = parse_json(arguments)
     except ValueError:
         parsed = None
-    return parsed if isinstance(parsed, dict) else {"malformed_arguments": arguments}
+    return parsed if isinstance(parsed, dict) else {malformed_key: arguments}

@@ -8,7 +8,7 @@ import re
 from enum import Enum, auto
 from typing import NamedTuple
 
-from latentserve.cluster.text.formats import DSML, DSML_TOKEN, KIMI, Format
+from latentserve.cluster.text.formats import DSML, DSML_TOKEN, DSML_V4, DSML_V4_1, KIMI, Format
 
 
 class Tag(Enum):
@@ -80,7 +80,7 @@ def vocabulary(form: Format, think_end: str, exact: bool) -> tuple[dict[str, Tag
 def spellings(form: Format) -> dict[str, Tag]:
     tags = {form.begin: Tag.BEGIN, form.end: Tag.END, form.open: Tag.OPEN, form.close: Tag.CLOSE}
     tags |= {marker: Tag.SEPARATOR for marker in form.markers if marker in form.head}
-    if form.open == DSML.open:
+    if DSML_TOKEN in form.open:
         tags['">'] = Tag.SEPARATOR
     for pairs in filter(None, (each.pairs for each in form.readable)):
         tags |= {pairs.open: Tag.KEY, pairs.close: Tag.VALUE_END}
@@ -99,9 +99,10 @@ def misspellings(form: Format, tags: dict[str, Tag]) -> dict[str, Tag]:
     found = {spelling[:-1] + ending: tag for spelling, tag in closable.items() for ending in ("/>", " />")}
     if form.open == KIMI.open:
         found |= {spelling.replace("calls", "call"): tag for spelling, tag in tags.items()}
-    if form.open == DSML.open:
-        for section in ("tool_calls", "toolcalls", "function_call"):
-            found |= {spelling.replace("function_calls", section): tag for spelling, tag in tags.items()}
+    if DSML_TOKEN in form.open:
+        found |= spellings(DSML) | spellings(DSML_V4) | spellings(DSML_V4_1)
+        for section in ("toolcalls", "function_call"):
+            found |= {spelling.replace("function_calls", section): tag for spelling, tag in spellings(DSML).items()}
         found |= {spelling.replace(DSML_TOKEN, "|DSML|"): tag for spelling, tag in tags.items()}
         found['<parameter name="'] = Tag.KEY
     return found

@@ -10,6 +10,7 @@ from latentserve.cluster.text import formats
 from latentserve.cluster.text.prompts import rounds, tool_lists, turns, typescript
 from latentserve.cluster.text.prompts.chat import Chat, Ending, Renderer, said
 from latentserve.cluster.text.prompts.client_text import ChatQuoter
+from latentserve.cluster.text.prompts.deepseek_v4 import V4JulyRenderer, V4Renderer, V41Renderer
 from latentserve.cluster.text.prompts.deepseek_v32 import V32Renderer
 from latentserve.cluster.text.prompts.encoding import PromptEncoder, control_tokens
 from latentserve.cluster.text.prompts.habits import MARK, Habits
@@ -25,7 +26,7 @@ from latentserve.workers.protocol.startup import StartupError
 
 DECLARED_TOOLS = "tools_ts_str"  # The variable in which Kimi K2.5's template takes its tools.
 # The renderers for checkpoints that define their prompt in a script. The first that `serves` a tokenizer is used.
-BUILT_IN = (K3Renderer, V32Renderer)
+BUILT_IN = (K3Renderer, V41Renderer, V4JulyRenderer, V4Renderer, V32Renderer)
 
 
 class Template:

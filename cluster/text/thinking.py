@@ -1,5 +1,6 @@
 """Makes a template, whatever switch it has, open a reply with as much reasoning as was requested."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from latentserve.cluster.text.xtml_markup import is_xtml
 
 EFFORTS = ["minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORT_BUDGETS = {"minimal": 256, "low": 2048, "medium": 8192}  # Tokens, if the template ignores the effort.
+NUMERIC_EFFORT = re.compile("[0-9]{1,3}")  # DeepSeek V4.1 also takes an effort from 1 to 100.
 
 
 class ReasoningWish(NamedTuple):
@@ -28,6 +30,9 @@ class ThinkingSwitch:
         self.has_switch = sample(**switches(True)) != sample(**switches(False))
         self.effort_name = "thinking_effort" if self.tags is K3_TAGS else "reasoning_effort"
         self.prompts = {effort: sample(**switches(True), **{self.effort_name: effort}) for effort in ["none", *EFFORTS]}
+        for effort in ("medium", "xhigh"):  # Some templates take an effort that they do not know for the lowest.
+            if self.prompts[effort] == self.prompts["low"] and self._supports("low"):
+                self.prompts[effort] = ""
         self.effort_is_switch = not self.has_switch and self._supports("none")
 
     def options(self, wish: ReasoningWish) -> Json:
@@ -39,7 +44,9 @@ class ThinkingSwitch:
         if enabled and self.effort_is_switch:
             effort = effort or "high"
         effort = self._accepted(effort)
-        return switches(enabled) | ({self.effort_name: effort} if effort else {})
+        if not effort:
+            return switches(enabled)
+        return switches(enabled) | {self.effort_name: int(effort) if NUMERIC_EFFORT.fullmatch(effort) else effort}
 
     def budget(self, wish: ReasoningWish) -> int | None:
         if wish.enabled is False:

@@ -6,6 +6,7 @@ import math
 from array import array
 from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from llguidance import LLTokenizer
 from tokenizers.pre_tokenizers import ByteLevel
@@ -53,6 +54,14 @@ class Tokenizer:
             if self.guide and len(data := self.guide.decode_bytes([number])) == 1 and not data.isascii()
         }
         self.windows = WindowCache()
+
+    def model_config(self) -> dict[str, Any]:
+        """Returns the config.json beside the tokenizer. A GGUF file's tokenizer has none, and gives an empty one."""
+        config = self.file.with_name("config.json")
+        return json.loads(config.read_bytes()) if config.exists() else {}
+
+    def has_token(self, text: str) -> bool:
+        return self.backend.token_to_id(text) is not None
 
     def encode(
         self, text: str, add_special: bool = True, stop_after: float = math.inf, owner: Hashable = None

@@ -9,7 +9,8 @@ from latentserve.cluster.spellings import one_of, refused, renamed
 from latentserve.cluster.text.thinking import ReasoningWish
 
 NO_EFFORT = ("none", "off", "disabled")
-Effort = Annotated[str | None, ANY_CASE]
+NUMBER_AS_WORD = BeforeValidator(lambda value: str(value) if type(value) is int else value, str | int | None)
+Effort = Annotated[str | None, ANY_CASE, NUMBER_AS_WORD]
 Budget = Annotated[int | None, Field(ge=-1, lt=2**31)]  # -1 is vLLM's word for no limit.
 
 
@@ -97,7 +98,7 @@ class ReasoningFields(Lenient):
         options = {}
         if self.thinking.keep or self.thinking.clear_thinking is not None:
             keep = bool(self.thinking.keep) or not self.thinking.clear_thinking
-            options = {"preserve_thinking": keep, "clear_thinking": not keep}
+            options = {"preserve_thinking": keep, "clear_thinking": not keep, "drop_thinking": not keep}
         options |= self.chat_template_kwargs
         for name, read in {"thinking": switch, "enable_thinking": switch, "reasoning_effort": word}.items():
             if name in options and (options[name] is None or read(options[name]) is not None):

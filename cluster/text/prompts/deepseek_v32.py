@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from latentserve.cluster.parameters import Json
-from latentserve.cluster.text.formats import DSML, DSML_TOKEN
+from latentserve.cluster.text.formats import DSML, DSML_TOKEN, Format
 from latentserve.cluster.text.prompts.chat import Ending
 from latentserve.cluster.text.reasoning import ThinkTags
 from latentserve.cluster.text.tokenizer import Tokenizer
@@ -59,11 +59,7 @@ class V32Renderer:
 
     @staticmethod
     def serves(tokenizer: Tokenizer) -> bool:
-        """A GGUF file's tokenizer has no config beside it, so the DSML token counts too."""
-        config = tokenizer.file.with_name("config.json")
-        if config.exists() and json.loads(config.read_bytes()).get("model_type") == "deepseek_v32":
-            return True
-        return tokenizer.backend.token_to_id(DSML_TOKEN) is not None
+        return tokenizer.model_config().get("model_type") == "deepseek_v32" or tokenizer.has_token(DSML_TOKEN)
 
     def render(self, messages: list[Json], tools: list[Json] | None, ending: Ending, options: Json) -> str:
         leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
@@ -78,7 +74,7 @@ class V32Renderer:
             is_reasoned = thinks and place >= last_user
             if turn["role"] == "assistant":
                 opening = "" if before in ("user", "tool") else ASSISTANT + think_tag(is_reasoned)
-                parts += [opening, assistant_text(turn, is_reasoned), END]
+                parts += [opening, assistant_text(turn, is_reasoned, DSML), END]
                 continue
             text, lead_in = input_text(turn, before, after)
             parts.append(text)
@@ -112,12 +108,12 @@ def input_text(turn: Json, before: str | None, after: str | None) -> tuple[str, 
     return (result, "") if after == "tool" else (f"{result}\n</function_results>", "\n\n")
 
 
-def assistant_text(turn: Json, is_reasoned: bool) -> str:
+def assistant_text(turn: Json, is_reasoned: bool, form: Format) -> str:
     text = turn["content"] or ""
     if is_reasoned:
         text = turn.get("reasoning_content", "") + THINK.close + text
     if calls := [call["function"] for call in turn.get("tool_calls", [])]:
-        text += "\n\n" + DSML.write((call["name"], call["arguments"]) for call in calls)
+        text += "\n\n" + form.write((call["name"], call["arguments"]) for call in calls)
     return text
 
 

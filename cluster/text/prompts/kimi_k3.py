@@ -40,7 +40,7 @@ class K3Renderer:
 
     @staticmethod
     def serves(tokenizer: Tokenizer) -> bool:
-        return all(tokenizer.backend.token_to_id(marker) is not None for marker in (*BRACKETS, END_OF_MESSAGE))
+        return all(map(tokenizer.has_token, (*BRACKETS, END_OF_MESSAGE)))
 
     def render(self, messages: list[Json], tools: list[Json] | None, ending: Ending, options: Json) -> str:
         thinks = bool(options.get("thinking", True))

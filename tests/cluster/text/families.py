@@ -109,12 +109,14 @@ class Family(NamedTuple):
     tokens: list[str]  # The markers that its tokenizer has as special tokens.
     object_arguments: bool = False
     think: list[str] = THINK
+    signs: tuple[str, ...] = ()  # The tokens by which the server knows a family that has no template.
 
 
 FAMILIES = {
     "r1": Family(R1, DEEPSEEK[0], DEEPSEEK),
     "v3.1": Family(template("", DEEPSEEK[0] + each_call(V3_1_CALL) + DEEPSEEK[4]), DEEPSEEK[0], DEEPSEEK),
     "v3.2": Family(None, "<｜DSML｜function_calls>", ["｜DSML｜"]),
+    "v4.1": Family(None, "<｜DSML｜ calls>", ["｜DSML｜"], signs=("<｜System｜>", "<｜latest_reminder｜>")),
     "glm": Family(template(LISTS_TOOLS, each_call(GLM_CALL)), GLM[0], GLM, object_arguments=True),
     "ling": Family(template(LISTS_TOOLS + "<|role_end|>", each_call(LING_CALL)), GLM[0], GLM, object_arguments=True),
     "k2": Family(kimi_template(LISTS_TOOLS, "functions.{{ f.name }}:{{ loop.index0 }}"), KIMI[0], KIMI),
@@ -127,7 +129,7 @@ FAMILIES = {
 def written_calls(family, calls):
     """As that family writes them, by its template alone. `calls` are names and arguments."""
     if family.source is None:
-        return dsml(calls)
+        return dsml(calls, family.first_marker)
     listed = []
     for number, (name, arguments) in enumerate(calls):
         given = arguments if family.object_arguments else json.dumps(arguments, ensure_ascii=False)
@@ -140,21 +142,23 @@ def written_calls(family, calls):
     return text if last == "[ARGS]" else text[: text.rindex(last) + len(last)]
 
 
-def dsml(calls):
-    lines = ["<｜DSML｜function_calls>"]
+def dsml(calls, begin="<｜DSML｜function_calls>"):
+    mark = "｜DSML｜ " if " " in begin else "｜DSML｜"
+    lines = [begin]
     for name, arguments in calls:
         parameters = [
-            f'<｜DSML｜parameter name="{key}" string="{json.dumps(isinstance(value, str))}">'
-            f"{value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}</｜DSML｜parameter>"
+            f'<{mark}parameter name="{key}" string="{json.dumps(isinstance(value, str))}">'
+            f"{value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}</{mark}parameter>"
             for key, value in arguments.items()
         ]
-        lines += [f'<｜DSML｜invoke name="{name}">', "\n".join(parameters), "</｜DSML｜invoke>"]
-    return "\n".join([*lines, "</｜DSML｜function_calls>"])
+        lines += [f'<{mark}invoke name="{name}">', "\n".join(parameters), f"</{mark}invoke>"]
+    return "\n".join([*lines, begin.replace("<", "</")])
 
 
 def write_checkpoint(family, special, config, folder):
     """All that an ingress reads. Without `special`, the markers are plain text."""
     tokenizer = tiny.byte_tokenizer(family.source)
+    tokenizer.add_tokens(list(family.signs), special_tokens=True)
     if special:
         tokenizer.add_tokens(family.tokens + family.think, special_tokens=True)
     tokenizer.save_pretrained(folder)

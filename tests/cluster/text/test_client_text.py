@@ -34,6 +34,7 @@ TURN_MARKERS = {
         "<｜tool▁output▁end｜>",
     ],
     "v3.2": ["<｜User｜>", "<｜Assistant｜>", "<｜end▁of▁sentence｜>", "<result>", "</result>"],
+    "v4.1": ["<｜User｜>", "<｜Assistant｜>", "<｜end▁of▁sentence｜>", "<｜System｜>", "<｜latest_reminder｜>"],
 }
 ROLE_MARKERS = ["(system)", "(user)", "(assistant)", "(tool)"]
 TURNS = "{% for m in messages %}<turn>{{ m.content }}</s>{% endfor %}"

@@ -1,5 +1,6 @@
 """Random tools and calls, through each family's prompt, grammar, parser and history."""
 
+import itertools
 import json
 import random
 
@@ -88,4 +89,6 @@ def test_random_calls_pass_the_grammar_and_come_back_the_same(speaker, name, spe
 
 @pytest.mark.parametrize(("name", "special"), EVERY_WAY)
 def test_whatever_the_grammar_lets_through_is_read_as_valid_arguments(speaker, name, special):
-    assert sum(check_grammar(speaker(name, special), f"{name} {special} {seed}") for seed in range(3)) >= 3
+    counts = (check_grammar(speaker(name, special), f"{name} {special} {seed}") for seed in range(12))
+    totals = itertools.islice(itertools.accumulate(counts), 2, None)  # Three seeds, and more if they make few calls.
+    assert any(total >= 3 for total in totals)

@@ -10,7 +10,7 @@ from latentserve.cluster.text import formats
 from latentserve.cluster.text.prompts import rounds, tool_lists, turns, typescript
 from latentserve.cluster.text.prompts.chat import Chat, Ending, Renderer, said
 from latentserve.cluster.text.prompts.client_text import ChatQuoter
-from latentserve.cluster.text.prompts.deepseek_v4 import V4JulyRenderer, V4Renderer, V41Renderer
+from latentserve.cluster.text.prompts.deepseek_v4 import V4JulyRenderer, V4Renderer, V4Template, V41Renderer
 from latentserve.cluster.text.prompts.deepseek_v32 import V32Renderer
 from latentserve.cluster.text.prompts.encoding import PromptEncoder, control_tokens
 from latentserve.cluster.text.prompts.habits import MARK, Habits
@@ -141,4 +141,6 @@ def choose_renderer(tokenizer: Tokenizer, source: str | None) -> Renderer:
         for renderer in BUILT_IN:
             if renderer.serves(tokenizer):
                 return renderer()
-    return JinjaRenderer(tokenizer, source)
+    template = JinjaRenderer(tokenizer, source)
+    is_v4 = formats.detect(template.source) in (formats.DSML_V4, formats.DSML_V4_1)
+    return V4Template(tokenizer, source) if is_v4 else template

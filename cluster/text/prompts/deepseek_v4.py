@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from latentserve.cluster.parameters import Json
-from latentserve.cluster.text.formats import DSML_V4, DSML_V4_1
-from latentserve.cluster.text.prompts.chat import Ending
+from latentserve.cluster.text.formats import DSML_V4, DSML_V4_1, detect
+from latentserve.cluster.text.prompts.chat import Ending, said
+from latentserve.cluster.text.prompts.jinja import JinjaRenderer
 from latentserve.cluster.text.prompts.deepseek_v32 import (
     ASSISTANT,
     END,
@@ -105,8 +106,7 @@ class V4Renderer:
             functions = "\n".join(as_json(tool["function"]) for tool in tools)
             sections.append(TOOLS.format(form=self.form, functions=functions))
         if response_format:
-            schema = response_format["json_schema"]["schema"] if "json_schema" in response_format else response_format
-            sections.append(SCHEMA.format(schema=as_json(schema)))
+            sections.append(SCHEMA.format(schema=as_json(schema_of(response_format))))
         return "\n\n".join(sections)
 
     def _turns(self, turns: list[Json], thinks: bool, keeps_reasoning: bool) -> Iterator[str]:
@@ -156,3 +156,22 @@ class V41Renderer(V4Renderer):
         if type(number) is not int or not 1 <= number <= 100:
             raise ValueError("the reasoning effort must be low, high, max or a whole number from 1 to 100")
         return NUMERIC_EFFORT.format(number=number)
+
+
+class V4Template(JinjaRenderer):
+    """A template for V4 or V4.1. These take a bare schema as `response_format`, and V4.1's on the system message."""
+
+    def render(self, messages: list[Json], tools: list[Json] | None, ending: Ending, options: Json) -> str:
+        options = dict(options)
+        if response_format := options.pop("response_format", None):
+            shown = {"response_format": schema_of(response_format)}
+            if detect(self.source) is DSML_V4:
+                options |= shown
+            else:
+                system, *turns = messages if messages[0]["role"] == "system" else [said("system", ""), *messages]
+                messages = [system | shown, *turns]
+        return super().render(messages, tools, ending, options)
+
+
+def schema_of(response_format: Json) -> Any:
+    return response_format["json_schema"]["schema"] if "json_schema" in response_format else response_format

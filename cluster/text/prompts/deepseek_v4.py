@@ -7,7 +7,6 @@ from typing import Any
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.text.formats import DSML_V4, DSML_V4_1, detect
 from latentserve.cluster.text.prompts.chat import Ending, said
-from latentserve.cluster.text.prompts.jinja import JinjaRenderer
 from latentserve.cluster.text.prompts.deepseek_v32 import (
     ASSISTANT,
     END,
@@ -18,6 +17,7 @@ from latentserve.cluster.text.prompts.deepseek_v32 import (
     assistant_text,
     think_tag,
 )
+from latentserve.cluster.text.prompts.jinja import JinjaRenderer
 from latentserve.cluster.text.tokenizer import Tokenizer
 
 # ruff: noqa: RUF001, E501 (The models were trained on these very lines.)

@@ -78,10 +78,10 @@ def test_an_effort_is_a_budget_unless_the_template_tells_it_from_high(checkpoint
     assert [switch("").budget(low._replace(budget=budget)) for budget in (7, -1)] == [7, None]
 
 
-def test_what_keeps_earlier_reasoning_reaches_the_template_in_both_spellings():
+def test_what_keeps_earlier_reasoning_reaches_the_template_in_every_spelling():
     for thinking in ({"keep": "all"}, {"clear_thinking": False}):
         options = ChatRequest(messages=HELLO, thinking=thinking).template_options()
-        assert options == {"preserve_thinking": True, "clear_thinking": False}
+        assert options == {"preserve_thinking": True, "clear_thinking": False, "drop_thinking": False}
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from speculating import write_draft_model, write_predicting
 from latentserve.workers import rank as ranks
 from latentserve.workers.executor.startup import device_features
 from latentserve.workers.protocol.features import (
+    COMPRESSED,
     EXCLUSIONS,
     GROUPED_QUERY,
     NO_EXPERTS,
@@ -30,8 +31,12 @@ from latentserve.workers.protocol.startup import Options, StartupError
 
 pytestmark = pytest.mark.usefixtures("dequantize_once")
 
-# Latent attention with experts, the same made sparse, a hybrid, and grouped queries with a sliding window.
-MODELS = {"v3": set(), "glm5": {SPARSE}, "glm5-next": {SPARSE}, "mistral": {GROUPED_QUERY, NO_EXPERTS}}
+# Latent attention with experts, the same made sparse, a hybrid, compressed attention, and grouped queries with a window.
+MODELS = {"v3": set(), "glm5": {SPARSE}, "glm5-next": {SPARSE}, "v4": {COMPRESSED}}
+MODELS |= {"mistral": {GROUPED_QUERY, NO_EXPERTS}}
+# V4's wide pools have 32 tokens here, so that the replies cross their edges.
+SHORT_POOLS = {"compress_ratios": [128, 4, 0, 128]}
+SHORT_POOLS |= {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 32}}
 # The plain path has the first value of each. Those that are fields of `Options` are passed on.
 SETTINGS = {
     "model": list(MODELS),
@@ -167,7 +172,9 @@ def replies_of(engine, case, submits):
 def checkpoint(checkpoint, predicting, tmp_path_factory):
     """Here v3's heads fill whole blocks of int4, so that two ranks can share them out. glm5's stay on one."""
     v3 = write_predicting("v3", tmp_path_factory.mktemp("v3"), v_head_dim=32)
-    return lambda name: v3 if name == "v3" else checkpoint(name) if name == "mistral" else predicting(name)
+    v4 = tiny.write("v4", tmp_path_factory.mktemp("v4"), **SHORT_POOLS)
+    own = {"v3": v3, "v4": v4, "mistral": checkpoint("mistral")}
+    return lambda name: own.get(name) or predicting(name)
 
 
 @pytest.fixture(scope="module")

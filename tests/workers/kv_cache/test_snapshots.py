@@ -1,4 +1,4 @@
-"""Prefix reuse on hybrid models, where other servers have corrupted replies. Memory that is not in use holds NaN."""
+"""Prefix reuse on models with a fixed state, where other servers have corrupted replies. Unused memory holds NaN."""
 
 import functools
 import itertools
@@ -15,7 +15,11 @@ from latentserve.workers.kv_cache.spec import Store
 from latentserve.workers.protocol.messages import Key, Prefix, Refusal, Sampling, Scope, Submit
 from latentserve.workers.protocol.startup import StartupError
 
-HYBRIDS = ["kimi-linear", "glm5-next"]  # The second also pools its indexer's keys.
+MODELS = ["kimi-linear", "glm5-next", "v4"]  # The second also pools its indexer's keys, and the third its rows.
+# Eight layers at ratio 128 share a buffer of pages, and the ninth begins another.
+WIDE_POOLS = {"num_hidden_layers": 10, "compress_ratios": [128, 4, *[128] * 8], "mlp_layer_types": ["moe"] * 10}
+WIDE_POOLS |= {"n_routed_experts": 3}
+wide_pools = pytest.mark.parametrize("model", ["wide pools"])
 LIMITS = {"cache_tokens": 1024, "max_num_seqs": 4, "max_num_batched_tokens": 90}
 NUMBERS = itertools.count()
 
@@ -67,11 +71,17 @@ def logprobs_of(oracle, tokens):
 
 
 @pytest.fixture(scope="module")
+def checkpoint(checkpoint, tmp_path_factory):
+    wide = tiny.write("v4", tmp_path_factory.mktemp("wide"), **WIDE_POOLS)
+    return lambda model: wide if model == "wide pools" else checkpoint(model)
+
+
+@pytest.fixture(scope="module")
 def oracle(checkpoint):
     return functools.cache(lambda model: tiny.oracle(checkpoint(model)))
 
 
-@pytest.fixture(params=HYBRIDS)
+@pytest.fixture(params=MODELS)
 def model(request):
     return request.param
 
@@ -181,6 +191,44 @@ def test_a_snapshot_that_one_split_spilled_serves_any_other(checkpoint, oracle, 
             flush(leader.engine)
 
 
+@wide_pools
+def test_prompts_that_part_inside_a_pool_of_128_share_none_of_it(serve):
+    """A pool's row reaches the pages while the next pool fills, so the prompts part there too."""
+    served, prompt = serve(max_num_batched_tokens=300), text("a", 200)
+    served.reused(prompt)
+    assert served.reused(prompt[:195] + text("b", 200), prompt[:195] + text("c", 70)) == [192, 192]
+    assert served.reused(prompt[:130] + text("d", 135), prompt[:130] + text("e", 135)) == [0, 128]
+
+
+@wide_pools
+@pytest.mark.parametrize("edge", [128, 256])
+def test_rejected_drafts_cross_the_edge_of_a_pool_of_128_and_hits_resume_around_it(serve, edge):
+    served, prompt = serve(speculate="ngram"), text("a", edge - 4)
+    served.reused(prompt, count=24)
+    [reply] = served.replies
+    for count, wrong in (4, 1), (5, 3), (6, 4), (24, 18):
+        prediction = tuple(token + (place == wrong) for place, token in enumerate(reply))
+        served.reused(prompt, count=count, prediction=prediction)
+        assert served.reused([*prompt, *reply[:count], 5]) == [len(prompt) + count - 1]
+    assert served.engine.speculator.drafted > served.engine.speculator.accepted > 10
+
+
+@wide_pools
+def test_preempted_sequences_find_their_pools_of_128_again(serve):
+    served = serve(states=4, cache_tokens=512)
+    served.reused(text("a", 250), text("b", 245), count=40)
+    assert served.engine.scheduler.preemptions
+
+
+@wide_pools
+def test_pools_of_128_that_one_split_spilled_serve_any_other(checkpoint, oracle, model, tmp_path):
+    splits = [{"pipeline_parallel": 2}, {"tensor_parallel": 2, "data_parallel_attention": True}, {"tensor_parallel": 2}]
+    for split, (length, reused) in zip(splits, [(140, 0), (310, 128), (400, 288)], strict=True):
+        with open_group(checkpoint(model), 2, spill_dir=str(tmp_path), **LIMITS | split) as [leader, _]:
+            assert Served(leader.engine, oracle(model)).reused(text("a", length)) == [reused]
+            flush(leader.engine)
+
+
 def test_pages_and_snapshots_together_stay_under_the_spills_cap(checkpoint, tmp_path):
     engine = open_rank(checkpoint("kimi-linear"), spill_dir=str(tmp_path), spill_gb=8e-4, **LIMITS).engine
     sizes = []
@@ -207,6 +255,19 @@ def test_4096_decodes_do_not_drift_from_one_pass(tmp_path, dtype):
     tensors = load_file(folder / "model.safetensors")
     tensors |= {name: each - 7 for name, each in tensors.items() if "dt_bias" in name}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    assert_no_drift(folder, dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_4096_decodes_of_compressed_attention_do_not_drift_from_one_pass(tmp_path, dtype):
+    """The indexer chooses every row, since among millions of scores a few tie."""
+    layers = {"num_hidden_layers": 2, "compress_ratios": [128, 4], "mlp_layer_types": ["hash_moe"] * 2}
+    indexer = {"index_topk": 1024, "index_n_heads": 1}
+    assert_no_drift(tiny.write("v4", tmp_path, max_position_embeddings=4200, **layers, **indexer), dtype)
+
+
+def assert_no_drift(folder, dtype):
     submit = Submit(Key("long", 0, 0), [0], Sampling(0, 4096, logprobs=0))
     [outputs] = outputs_of(open_rank(folder, dtype=dtype, max_num_seqs=1).engine, [submit])
     reply = [output.tokens[0] for output in outputs]

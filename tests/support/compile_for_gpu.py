@@ -1,12 +1,14 @@
 """Run by test_gpu_path.py: compile every kernel that a rank would launch on a GPU, and print what each needs.
 
-The real decoder runs on tensors that hold no data, and a launch only compiles.
+The real decoder runs on tensors that hold no data, and a launch only compiles. Arguments name the models, if not all.
 """
 
 import json
+import sys
 import types
 
 import shapes
+import tiny_k3
 import torch
 import triton
 from random_weights import FORMATS
@@ -21,12 +23,21 @@ from latentserve.workers.executor.runner import Runner
 from latentserve.workers.executor.warmup import warm_up
 
 META = torch.device("meta")
-CHIPS = {80: Chip(108, 163 << 10, 80), 90: Chip(132, 227 << 10, 90)}
+# A100, RTX 4090, H100 and RTX 5090.
+CHIPS = {80: Chip(108, 163 << 10, 80), 89: Chip(128, 99 << 10, 89)}
+CHIPS |= {90: Chip(132, 227 << 10, 90), 120: Chip(170, 99 << 10, 120)}
+ON_EVERY_CHIP = {"v4", "v4-rounded-cache"}  # The others are compiled for sm_80 and sm_90.
 # A dense layer and a sparse one, and the ranks that would hold the model.
 TWO_LAYERS = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "max_position_embeddings": 20000}
 # Between them: steps, offsets, two planes of bits, a table and a codebook.
 MIXED = {"down_proj": FORMATS["NVFP4"], "o_proj": lattice_format("IQ2_XS")} | shapes.FOUR_BITS
 POOLED = TWO_LAYERS | {"model_type": "glm5_next_text", "index_kpool": 4, "layer_types": ["indexed_attention"] * 2}
+# K3's residual stream at its real width, around small layers.
+DEPTH = tiny_k3.K3 | {"hidden_size": 7168, "max_position_embeddings": 20000, "num_hidden_layers": 3}
+DEPTH |= {"linear_attn_config": DEPTH["linear_attn_config"] | {"kda_layers": [], "full_attn_layers": [1, 2, 3]}}
+# A layer of each kind. Only the first routes by token ID.
+COMPRESSED = shapes.V4 | {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1}
+COMPRESSED |= {"max_position_embeddings": 20000}
 MODELS = {
     "v3": (shapes.V3 | TWO_LAYERS, 8),
     "v3-fp8": (shapes.V3 | shapes.FP8 | TWO_LAYERS, 16),
@@ -37,6 +48,9 @@ MODELS = {
     "v2-lite-4-bit": (shapes.V2_LITE | TWO_LAYERS | {"n_routed_experts": 16}, 1, MIXED),
     "hybrid": (shapes.KIMI_LINEAR | {"max_position_embeddings": 20000}, 2),
     "pooled": (POOLED, 8),
+    "depth": (DEPTH, 1),
+    "v4": (COMPRESSED, 1),
+    "v4-rounded-cache": (COMPRESSED, 4, None, True),
     "demo": (shapes.DEMO | {"num_hidden_layers": 2}, 1),
 }
 LATER_STEPS = [[(9, 1)] * 3, [(5000, 1)] * 17, [(700, 1), (40, 33)], [(3000, 1)] * 5 + [(6000, 777)], [(7, 7)]]
@@ -68,7 +82,7 @@ def load(config, size, formats=None, fp8_cache=False):
 def needs_on(chip, decoder, compiled):
     aim_at(chip.capability)
     decoder.kernels.chip = chip
-    decoder.kernels.selection.trusted = "triton in FP8" if chip.capability == 90 else None
+    decoder.kernels.selection.trusted = "triton in FP8" if chip.capability >= 89 else None
     compiled.clear()
     warm_up(runner := Runner(decoder, pages=1), 256, 8192)
     runner.capture(24)
@@ -84,9 +98,9 @@ def needs_on(chip, decoder, compiled):
 if __name__ == "__main__":
     compiled = {}
     compile_only(compiled)
-    decoders = {name: load(*model) for name, model in MODELS.items()}
-    report = {
-        arch: {name: needs_on(chip, decoder, compiled) for name, decoder in decoders.items()}
-        for arch, chip in CHIPS.items()
-    }
+    decoders = {name: load(*MODELS[name]) for name in sys.argv[1:] or MODELS}
+    report = {arch: {} for arch in CHIPS}
+    for name, decoder in decoders.items():
+        for arch in CHIPS if name in ON_EVERY_CHIP else (80, 90):
+            report[arch][name] = needs_on(CHIPS[arch], decoder, compiled)
     print(json.dumps(report))

@@ -34,10 +34,8 @@ MIXED = {"down_proj": FORMATS["NVFP4"], "o_proj": lattice_format("IQ2_XS")} | sh
 POOLED = TWO_LAYERS | {"model_type": "glm5_next_text", "index_kpool": 4, "layer_types": ["indexed_attention"] * 2}
 # K3's residual stream at its real width, around small layers.
 DEPTH = tiny_k3.K3 | {"hidden_size": 7168, "max_position_embeddings": 20000, "num_hidden_layers": 3}
+DEPTH |= {"first_k_dense_replace": 3}
 DEPTH |= {"linear_attn_config": DEPTH["linear_attn_config"] | {"kda_layers": [], "full_attn_layers": [1, 2, 3]}}
-# A layer of each kind. Only the first routes by token ID.
-COMPRESSED = shapes.V4 | {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1}
-COMPRESSED |= {"max_position_embeddings": 20000}
 MODELS = {
     "v3": (shapes.V3 | TWO_LAYERS, 8),
     "v3-fp8": (shapes.V3 | shapes.FP8 | TWO_LAYERS, 16),
@@ -49,8 +47,8 @@ MODELS = {
     "hybrid": (shapes.KIMI_LINEAR | {"max_position_embeddings": 20000}, 2),
     "pooled": (POOLED, 8),
     "depth": (DEPTH, 1),
-    "v4": (COMPRESSED, 1),
-    "v4-rounded-cache": (COMPRESSED, 4, None, True),
+    "v4": (shapes.V4, 1),
+    "v4-rounded-cache": (shapes.V4 | {"n_routed_experts": 16}, 4, None, True),
     "demo": (shapes.DEMO | {"num_hidden_layers": 2}, 1),
 }
 LATER_STEPS = [[(9, 1)] * 3, [(5000, 1)] * 17, [(700, 1), (40, 33)], [(3000, 1)] * 5 + [(6000, 777)], [(7, 7)]]

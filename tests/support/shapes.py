@@ -8,7 +8,7 @@ from random_weights import FORMATS, random_quantized
 from latentserve.kernels.quantized import Quantized
 from latentserve.workers.checkpoint.manifest import declared_model
 from latentserve.workers.distributed.collectives import Collectives
-from latentserve.workers.layers.weight_spec import by_name
+from latentserve.workers.layers.weight_spec import Role, by_name
 from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.models.spec import Quantization
 
@@ -46,6 +46,11 @@ FP8 = {
         "activation_scheme": "dynamic",
     }
 }
+# transformers' defaults are V4-Flash's sizes. This has a layer of each kind.
+V4 = FP8 | {
+    "model_type": "deepseek_v4", "num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1,
+    "expert_dtype": "fp4", "num_nextn_predict_layers": 0, "max_position_embeddings": 20000, "dtype": "bfloat16",
+}  # fmt: skip
 QWEN3 = {
     "model_type": "qwen3", "vocab_size": 151936, "num_hidden_layers": 36, "hidden_size": 4096, "head_dim": 128,
     "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 40960,
@@ -101,6 +106,8 @@ class RandomWeights:
         shape = [size if part is None else len(part) for size, part in zip(whole, (rows, columns), strict=False)]
         if len(shape) == 1:
             return torch.full(shape, float("norm" in name), device=self.device)
+        if self.weights[name].role is Role.INDICES:
+            return torch.randint(self.model.experts, shape, device=self.device)
         format = self.model.format_of(self.weights[name])
         if format and columns:
             format = format.from_column(columns.start)

@@ -17,6 +17,7 @@ from latentserve.workers.executor.metadata import BatchMetadata
 from latentserve.workers.executor.runner import Runner
 from latentserve.workers.kv_cache.cache import Operation, PageOp
 from latentserve.workers.kv_cache.pages import PagePool
+from latentserve.workers.protocol.features import COMPRESSED
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 
 META = torch.device("meta")
@@ -28,6 +29,7 @@ GROUPS = {
     "sharded fp8": (LATENT | shapes.FP8, 2, True),
     "sparse, with an FP8 cache": (LATENT | shapes.INDEXED, 2, False, True),
     "hybrid": (shapes.KIMI_LINEAR | SMALL, 2, False),
+    "compressed": (shapes.V4 | {"vocab_size": 512, "n_routed_experts": 8}, 2, False),
     "grouped": (shapes.QWEN3 | SMALL, 2, False),
 }
 FILTERED = {"top_k": 5, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.9, "epsilon_cutoff": 0.01, "eta_cutoff": 0.01}
@@ -83,8 +85,11 @@ def test_prefill_decode_and_sampling_neither_wait_nor_mix(engine):
     assert [each[-1].finish for each in outputs] == ["length"] * 5
     assert ran >= {"attend", "rotate_and_store", "draw", "sort", "put_", "index_add_", "topk"}
     model = engine.executor.runner.decoder.model
-    assert ({"grouped_matmul", "tril"} <= ran) == bool(model.experts)  # Experts, and a causal mask.
-    assert ({"recur", "carry_matrix"} <= ran) == model.has_fixed_state
+    is_compressed = COMPRESSED in model.mixers[0].features
+    assert ({"copy_slots", "merge_with_sinks", "pool_columns", "grouped_matmul"} <= ran) == is_compressed
+    if not is_compressed:
+        assert ({"grouped_matmul", "tril"} <= ran) == bool(model.experts)  # Experts, and a causal mask.
+        assert ({"recur", "carry_matrix"} <= ran) == model.has_fixed_state
 
 
 def test_a_step_waits_once_and_graphs_leave_only_attention_to_be_launched_for_each_layer():

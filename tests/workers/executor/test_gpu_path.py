@@ -20,30 +20,33 @@ EVERYWHERE = {"attend", "merge", "norm", "activate", "rotate_and_store", "draw"}
 FOR_EXPERTS = {"pick", "sort_pairs", "grouped_matmul", "mix"}
 FOR_GLM = {"write_and_project", "finish_token", "pool_columns"}
 FOR_KDA = {"recur", "activate_rows", "solve_chunks", "carry_matrix", "gate_rows"}
+FOR_V4 = {"norm_and_rotate_heads", "copy_slots", "merge_with_sinks"}
 
 
 @pytest.fixture(scope="module")
 def reports():
-    """One process for both chips, since imports and models cost as much as compiling. Triton keeps what it built."""
+    """One process for all chips, since imports and models cost as much as compiling. Triton keeps what it built."""
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, SUPPORT / "compile_for_gpu.py"]
     env["TRITON_DISABLE_LINE_INFO"] = "1"  # It only costs time.
-    return json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True, timeout=900).stdout)
+    return json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True, timeout=1800).stdout)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", ["80", "90"])
+@pytest.mark.parametrize("arch", ["80", "89", "90", "120"])
 def test_every_kernel_compiles_within_shared_memory_and_none_after_the_warm_up(reports, arch):
     report = reports[arch]
-    assert set(report) >= {"v3", "v2-lite", "v2-lite-4-bit", "demo"}
+    assert set(report) >= {"v4"} | ({"v3", "v2-lite", "v2-lite-4-bit", "demo"} if arch in ("80", "90") else set())
     for model, found in report.items():
-        assert {name for name, _ in found["kernels"]} >= EVERYWHERE | (FOR_EXPERTS if "v" in model else set())
-        assert ({"product", "add_splits"} <= {name for name, _ in found["kernels"]}) == ("v" in model)
-        assert ("quantize_rows" in {name for name, _ in found["kernels"]}) == (arch == "90" and "fp8" in model)
-        is_sparse = "v32" in model or model == "pooled"
-        assert ({"score_keys", "select_keys"} <= {name for name, _ in found["kernels"]}) == is_sparse
-        assert ({name for name, _ in found["kernels"]} >= FOR_GLM) == (model == "pooled")
-        assert ({name for name, _ in found["kernels"]} >= FOR_KDA) == (model == "hybrid")
+        names, is_v4 = {name for name, _ in found["kernels"]}, model.startswith("v4")
+        assert names >= EVERYWHERE | (FOR_EXPERTS if "v" in model else set())
+        assert ({"product", "add_splits"} <= names) == ("v" in model)
+        assert ("quantize_rows" in names) == (arch != "80" and ("fp8" in model or is_v4))
+        assert ({"score_keys", "select_keys"} <= names) == ("v32" in model or model == "pooled" or is_v4)
+        assert (names >= FOR_GLM) == (model == "pooled" or is_v4)
+        assert (names >= FOR_KDA) == (model == "hybrid")
+        assert (names >= FOR_V4) == is_v4
+        assert ("attend_over_depth" in names) == (model == "depth")
         assert [kernel for kernel in found["kernels"] if kernel[1] > found["limit"]] == [], model
         assert found["late"] == [], model
 

@@ -216,14 +216,16 @@ def test_rejected_drafts_cross_the_edge_of_a_pool_of_128_and_hits_resume_around_
 @wide_pools
 def test_preempted_sequences_find_their_pools_of_128_again(serve):
     served = serve(states=4, cache_tokens=512)
-    served.reused(text("a", 250), text("b", 245), count=40)
+    served.reused(text("a", 235), text("b", 230), count=40)
     assert served.engine.scheduler.preemptions
 
 
 @wide_pools
-def test_pools_of_128_that_one_split_spilled_serve_any_other(checkpoint, oracle, model, tmp_path):
-    splits = [{"pipeline_parallel": 2}, {"tensor_parallel": 2, "data_parallel_attention": True}, {"tensor_parallel": 2}]
-    for split, (length, reused) in zip(splits, [(140, 0), (310, 128), (400, 288)], strict=True):
+def test_spilled_pools_of_128_serve_any_split_with_the_same_stages(checkpoint, oracle, model, tmp_path):
+    """Each stage has its own buffers, so other stages would find other layers' rows in a page."""
+    stages, tensors = {"pipeline_parallel": 2}, {"tensor_parallel": 2}
+    starts = [(stages, 220, 0), (stages, 270, 208), (tensors | {"data_parallel_attention": True}, 300, 0)]
+    for split, length, reused in [*starts, (tensors, 390, 288)]:
         with open_group(checkpoint(model), 2, spill_dir=str(tmp_path), **LIMITS | split) as [leader, _]:
             assert Served(leader.engine, oracle(model)).reused(text("a", length)) == [reused]
             flush(leader.engine)

@@ -31,7 +31,7 @@ from latentserve.workers.protocol.startup import Options, StartupError
 
 pytestmark = pytest.mark.usefixtures("dequantize_once")
 
-# Latent attention with experts, the same made sparse, a hybrid, compressed attention, and grouped queries with a window.
+# Latent attention with experts, the same made sparse, a hybrid, compressed attention, and windowed grouped queries.
 MODELS = {"v3": set(), "glm5": {SPARSE}, "glm5-next": {SPARSE}, "v4": {COMPRESSED}}
 MODELS |= {"mistral": {GROUPED_QUERY, NO_EXPERTS}}
 # V4's wide pools have 32 tokens here, so that the replies cross their edges.

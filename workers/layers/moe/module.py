@@ -54,7 +54,7 @@ class Experts(FeedForward):
 
     def _load_table(self, weights: Weights) -> Tensor:
         table = weights.exact("gate", "tid2eid")
-        if not torch.isin(table, torch.arange(self.spec.experts).to(table)).all():
+        if not table.is_meta and not torch.isin(table, torch.arange(self.spec.experts).to(table)).all():
             raise StartupError(f"The tensor {weights.prefix}gate.tid2eid names an expert that the model does not have.")
         return table.int().contiguous()
 

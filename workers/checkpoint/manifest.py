@@ -173,7 +173,7 @@ def planned_model(config_path: Path) -> ModelSpec:
     if not scheme or not entry or entry.suffix != ".json":
         return model
     index = {name for stored in read_index(entry) for name in own_names(stored, experts, renames)}
-    modules = (name.removesuffix(".weight") for name in by_name(model.weights()))
+    modules = (name.removesuffix(".weight") for name in by_name([*model.weights(), *model.mtp_weights()]))
     candidates = ((module, scheme.encoding_of(module) or scheme.encodings[0]) for module in modules)
     return encoded(model, scheme, {module: each for module, each in candidates if f"{module}.{each.scales}" in index})
 

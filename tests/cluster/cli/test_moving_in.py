@@ -140,6 +140,7 @@ def test_an_sglang_line_runs_with_or_without_the_command(command):
         ("-cc.custom_ops+ a -cc.custom_ops+ b --kt-cpuinfer 0", {}),
         ("--allowed-origins http://a.test http://b.test", {"allowed_origins": ("http://a.test", "http://b.test")}),
         ("""--speculative-config '{"method": "deepseek_mtp", "num_speculative_tokens": 1}'""", {"speculate": "mtp"}),
+        ("--speculative-algorithm DSPARK", {"speculate": "mtp"}),
         ("""--speculative-config '{"model": "org/Small"}'""", {"speculate": "org/Small"}),
         ("""--speculative-config '{"model": "org/head", "method": "eagle3"}'""", {}),
         ("--speculative-config.method ngram --speculative_config.num_speculative_tokens=4", {"speculate": "ngram"}),

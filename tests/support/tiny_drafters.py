@@ -1,4 +1,4 @@
-"""Small seeded checkpoints of DeepSeek V4 with its MTP layer and with DSpark, under DeepSeek's names.
+"""Small seeded checkpoints of DeepSeek V4 with its MTP layer, and of V4 and V4.1 with DSpark, under DeepSeek's names.
 
 `tiny_drafters.safetensors` holds, for each, the greedy reply to `PROMPT`. For each count of known tokens it also holds
 five greedy drafts and their probabilities. They must be made again if anything here changes a weight.
@@ -6,6 +6,7 @@ five greedy drafts and their probabilities. They must be made again if anything 
 They come from `inference/model.py` of V4-Flash and of V4-Flash-0731, in float32. Attention and the Sinkhorn rounds had
 plain torch in place of their kernels, and activations were neither rounded nor rotated. DeepSeek's code drafts only one
 token with the MTP layer, so each further draft went through it again, with the layer's own last streams.
+V4.1's code was not run: 0731's was, with the lines that differ in V4.1's `model.py` carried over by hand.
 """
 
 import json
@@ -37,10 +38,14 @@ V4 = {
     },
 }  # fmt: skip
 DSPARK = {"dspark_block_size": 5, "dspark_noise_token_id": 2, "dspark_target_layer_ids": [1, 2, 3]}
+DSPARK |= {"dspark_markov_rank": 48}
+V41 = {"model_type": "deepseek_v41_text", "dspark_n_routed_experts": 5, "dspark_num_experts_per_tok": 3}
 CONFIGS = {
     "v4-mtp": V4 | {"compress_ratios": [0, 4, 0, 4, 0]},
-    "v4-dspark": V4 | DSPARK | {"compress_ratios": [0, 4, 0, 4, 0, 0, 0], "dspark_markov_rank": 48},
+    "v4-dspark": V4 | DSPARK | {"compress_ratios": [0, 4, 0, 4, 0, 0, 0]},
+    "v41-dspark": V4 | DSPARK | V41 | {"compress_ratios": [0] * 7, "num_nextn_predict_layers": 3},
 }
+MARKOV_NAMES = {"deepseek_v4": ("markov_w1", "markov_w2"), "deepseek_v41_text": ("embed", "head")}
 
 
 def expected(name):
@@ -51,14 +56,17 @@ def expected(name):
 
 def shapes(config):
     hidden, layers = config["hidden_size"], config["num_hidden_layers"]
-    final = {"norm.weight": (hidden,), **connection("hc_head", config, config["hc_mult"], 1)}
+    final = {"norm.weight": (hidden,)}
+    if config["model_type"] == "deepseek_v4":
+        final |= connection("hc_head", config, config["hc_mult"], 1)
     found = dict.fromkeys(["embed.weight", "head.weight"], (VOCABULARY, hidden)) | final
     for index, ratio in enumerate(config["compress_ratios"]):
         prefix = f"layers.{index}." if index < layers else f"mtp.{index - layers}."
-        found |= under(prefix, layer(config, ratio))
+        experts = (index >= layers and config.get("dspark_n_routed_experts")) or config["n_routed_experts"]
+        found |= under(prefix, layer(config, ratio, experts))
     if rank := config.get("dspark_markov_rank"):
         first = {"main_proj": (hidden, 3 * hidden), "main_norm": (hidden,)}
-        heads = dict.fromkeys(["markov_head.markov_w1", "markov_head.markov_w2"], (VOCABULARY, rank))
+        heads = under("markov_head.", dict.fromkeys(MARKOV_NAMES[config["model_type"]], (VOCABULARY, rank)))
         final |= under("", heads | {"confidence_head.proj": (1, hidden + rank)}, ".weight")
     else:
         first = {"e_proj": (hidden, hidden), "h_proj": (hidden, hidden), "enorm": (hidden,), "hnorm": (hidden,)}
@@ -71,8 +79,8 @@ def connection(name, config, logits, scales):
     )
 
 
-def layer(config, ratio):
-    hidden, experts, streams = config["hidden_size"], config["n_routed_experts"], config["hc_mult"]
+def layer(config, ratio, experts):
+    hidden, streams = config["hidden_size"], config["hc_mult"]
     own = {"attn_norm.weight": (hidden,), "ffn_norm.weight": (hidden,)} | under("attn.", attention(config, ratio))
     for name in "hc_attn", "hc_ffn":
         own |= connection(name, config, (2 + streams) * streams, 3)
@@ -102,12 +110,13 @@ def random_tensors(config):
     """The next token depends mostly on the last, and the drafters know how. So many drafts are accepted."""
     generator, tensors = np.random.RandomState(0), {}  # NumPy never changes this generator's stream.
     for name, shape in shapes(config).items():
-        spread = 1 if "embed" in name else shape[-1] ** -0.5 if shape[1:] else 0.2
+        spread = 1 if name == "embed.weight" else shape[-1] ** -0.5 if shape[1:] else 0.2
         spread /= 5 if name.endswith(("wo_b.weight", ".w2.weight", "e_proj.weight", "h_proj.weight")) else 1
         tensors[name] = generator.normal(name.endswith("norm.weight"), spread, shape).astype(np.float32)
     if rank := config.get("dspark_markov_rank"):
-        tensors["mtp.2.markov_head.markov_w1.weight"] += 4 * tensors["embed.weight"][:, :rank]
-        tensors["mtp.2.markov_head.markov_w2.weight"] = (tensors["head.weight"] * tensors["norm.weight"])[:, :rank]
+        table, head = (f"mtp.2.markov_head.{name}.weight" for name in MARKOV_NAMES[config["model_type"]])
+        tensors[table] += 4 * tensors["embed.weight"][:, :rank]
+        tensors[head] = (tensors["head.weight"] * tensors["norm.weight"])[:, :rank]
     else:
         tensors["mtp.0.e_proj.weight"] += np.eye(config["hidden_size"], dtype=np.float32)
     return {name: torch.from_numpy(values).contiguous() for name, values in tensors.items()}

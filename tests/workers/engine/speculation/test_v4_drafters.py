@@ -15,6 +15,7 @@ from latentserve.workers.protocol.messages import Key, Sampling, Submit
 
 GREEDY = Submit(Key("a", 0, 0), PROMPT, Sampling(0, REPLY_TOKENS, temperature=0))
 LIMITS = {"speculate": "auto", "cache_tokens": 256, "max_num_seqs": 4, "max_num_batched_tokens": 32}
+SLOW = pytest.mark.slow
 BOTH = pytest.mark.parametrize("name", ["v4-mtp", "v4-dspark"])
 SPLITS = {
     "3 ranks": (3, {}),
@@ -61,8 +62,8 @@ def check_drafts(engine, name, submits=(GREEDY,)):
     return outputs
 
 
-@BOTH
-@pytest.mark.parametrize("kernels", [pytest.param("reference", marks=pytest.mark.slow), "cpu"])
+@pytest.mark.parametrize("name", tiny_drafters.CONFIGS)
+@pytest.mark.parametrize("kernels", [pytest.param("reference", marks=SLOW), "cpu"])
 def test_drafts_are_deepseeks_in_a_cold_run_and_after_a_hit(drafting, name, kernels, caplog):
     rank = open_rank(drafting(name), kernels=kernels, **LIMITS)
     assert rank.facts.speculate == "mtp" and not caplog.text
@@ -72,7 +73,7 @@ def test_drafts_are_deepseeks_in_a_cold_run_and_after_a_hit(drafting, name, kern
     assert cached == [0, 48]
 
 
-@pytest.mark.parametrize("name", [pytest.param("v4-mtp", marks=pytest.mark.slow), "v4-dspark"])
+@pytest.mark.parametrize("name", ["v4-dspark", *(pytest.param(each, marks=SLOW) for each in ("v4-mtp", "v41-dspark"))])
 @pytest.mark.parametrize("split", SPLITS)
 def test_drafts_are_deepseeks_on_several_ranks(drafting, name, split):
     size, options = SPLITS[split]
@@ -109,7 +110,7 @@ def test_after_a_hit_on_the_disk_the_drafter_reads_nothing_stale(drafting, name,
 
 
 @BOTH
-@pytest.mark.parametrize("nvfp4_layers", [(), (0, 1, 2, 3)], ids=["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("nvfp4_layers", [(), pytest.param((0, 1, 2, 3), marks=SLOW)], ids=["mxfp4", "nvfp4"])
 def test_a_drafter_in_fp8_and_mxfp4_drafts_as_its_dequantized_weights_do(name, nvfp4_layers, tmp_path):
     found = []
     for folder in tiny_drafters.write_quantized(name, tmp_path, nvfp4_layers):

@@ -50,7 +50,7 @@ class Transfers:
         self.executor = executor
         self.connectors = connectors
         self.wake = wake
-        self.piece_pages = max(1, PIECE_BYTES // executor.runner.whole_specs[Store.PAGES].page_bytes)
+        self.piece_pages = max(1, PIECE_BYTES // max(1, executor.runner.whole_specs[Store.PAGES].page_bytes))
         self.importing: Transferred | None = None  # The latest import.
         self.calls: SimpleQueue[tuple[Callable[[], Any], Future]] = SimpleQueue()
         self.writer = ThreadPoolExecutor(1, "spill")

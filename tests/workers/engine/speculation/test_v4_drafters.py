@@ -2,14 +2,19 @@
 
 import dataclasses
 import functools
+import json
 
 import pytest
 import tiny_drafters
 import torch
 from engines import flush, generate, open_rank, outputs_of, set_draft_lengths
 from groups import open_group
+from safetensors.torch import load_file
+from stand_in_graphs import stand_in_for_graphs
 from tiny_drafters import PROMPT, REPLY_TOKENS
 
+from latentserve.workers.checkpoint.manifest import planned_model
+from latentserve.workers.executor.prefill_graphs import PrefillGraphs
 from latentserve.workers.kv_cache.spec import Store
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 
@@ -51,15 +56,20 @@ def watch_drafts(engine, lengths=(0, 0, 1, 3, 5, 5)):
 
 def check_drafts(engine, name, submits=(GREEDY,)):
     """Return each request's outputs."""
-    reply, drafts, confidences = tiny_drafters.expected(name)
+    reply, *_ = tiny_drafters.expected(name)
     speculator, seen = engine.speculator, watch_drafts(engine)
     outputs = outputs_of(engine, list(submits))
     assert [token for output in outputs[submits.index(GREEDY)] for token in output.tokens] == reply
     assert len(seen) > 5 and 0 < speculator.accepted < speculator.drafted
+    compare_drafts(name, seen)
+    return outputs
+
+
+def compare_drafts(name, seen):
+    _, drafts, confidences = tiny_drafters.expected(name)
     for row, places, drafted in seen:
         assert drafted.tokens == drafts[row, places].tolist()
         torch.testing.assert_close(torch.tensor(drafted.confidences), confidences[row, places], rtol=1e-4, atol=0)
-    return outputs
 
 
 @pytest.mark.parametrize("name", tiny_drafters.CONFIGS)
@@ -120,6 +130,33 @@ def test_a_drafter_in_fp8_and_mxfp4_drafts_as_its_dequantized_weights_do(name, n
         found.append([(drafted.tokens, drafted.confidences) for *_, drafted in seen])
     assert found[0]
     torch.testing.assert_close(*found, rtol=1e-3, atol=0)
+
+
+def test_a_drafter_is_planned_in_the_formats_that_the_index_shows(tmp_path):
+    folder, _ = tiny_drafters.write_quantized("v4-dspark", tmp_path, ())
+    shard = (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
+    index = {"weight_map": dict.fromkeys(load_file(shard), shard.name)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    model = planned_model(folder / "config.json")
+    assert {model.format_of(weight).bits for weight in model.mtp_weights() if weight.stack} == {4}
+
+
+@SLOW
+@BOTH
+@torch.inference_mode()
+def test_the_first_drafts_are_deepseeks_from_triton_kernels_in_graphs(drafting, name, monkeypatch):
+    rank = open_rank(drafting(name), kernels="triton", max_context=80, **LIMITS | {"max_num_batched_tokens": 24})
+    runner = rank.runner
+    stand_in_for_graphs(monkeypatch)
+    runner.kernels.graph_pool, runner.kernels.graph_sizes, runner.kernels.prefill_graph_sizes = "a pool", (8,), (24,)
+    runner.drafter.capture(8)
+    runner.prefill_graphs = PrefillGraphs(runner.decoder, runner.cache, 24)
+    runner.prefill_graphs.pool = "a pool"
+    runner.prefill_graphs.capture()
+    seen = watch_drafts(rank.engine, [2])
+    generate(rank.engine, [dataclasses.replace(GREEDY, sampling=Sampling(0, 5, temperature=0))])
+    assert seen
+    compare_drafts(name, seen)
 
 
 def test_dspark_drafts_up_to_the_end_of_the_context(drafting):

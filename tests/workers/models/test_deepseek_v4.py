@@ -76,6 +76,11 @@ def test_quantized_as_it_loads_it_stays_near_transformers_and_is_the_same_on_two
     assert 1e-3 < (alone - score_on_ranks.logits_of(model)).abs().median() < 0.05
 
 
+def test_three_ranks_may_cut_groups_of_heads_and_blocks_of_fp8(tmp_path, dequantize_once):
+    model = tiny.random_model("v4", **IN_BLOCKS | {"o_groups": 2, "o_lora_rank": 96, "head_dim": 128})
+    check_logits(model, tiny_v4.publish(model, tmp_path), 3, kernels="reference")
+
+
 def test_experts_on_the_cpu_follow_the_routing_table(tmp_path):
     model = tiny.random_model("v4", **IN_BLOCKS)
     check_logits(model, tiny_v4.publish(model, tmp_path, block=None), kernels="reference", cpu_experts="all")

@@ -98,6 +98,7 @@ class Decoder:
         weights = Weights(source, self.kernels, by_name(model.weights(self.shard)))
         tables = {each: self._rotary_table(each, weights) for each in {mixer.rotary for mixer in model.mixers}}
         self.rotary_tables = [tables[mixer.rotary] for mixer in model.mixers]
+        weights.under(f"model.layers.{model.own_layers.start}").prefetch()
         if model.is_last_stage:
             self.head.linear.load(weights)
             self.norm = self.residual.load_final(weights, model.vocabulary.logit_scale)

@@ -4,7 +4,6 @@ import functools
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Regex, Tokenizer, normalizers
 
 from latentserve.workers.layers.engram.spec import TokenClasses
 from latentserve.workers.protocol.startup import StartupError
@@ -26,6 +25,8 @@ def classes_by_token(spec: TokenClasses, tokenizer: Path) -> np.ndarray:
 @functools.lru_cache(1)
 def number_classes(path: Path, _version: int) -> tuple[int, ...]:
     """Number the classes in the order of their first tokens."""
+    from tokenizers import Regex, Tokenizer, normalizers
+
     try:
         tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises no narrower type.

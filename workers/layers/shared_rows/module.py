@@ -28,7 +28,7 @@ class TwoLevelPlan(CompressedPlan):
         assert self.rows.index
         self.kernels = self.rows.kernels
         self.blocks = blocks
-        self.first_level = dataclasses.replace(self.rows.index, chosen=blocks.count, block=blocks.size)
+        self.first_level = dataclasses.replace(self.rows.index, chosen=blocks.chosen, block=blocks.size)
         self.second_level = dataclasses.replace(self.rows.index, page_size=blocks.size)
         self.indices = Indices(self.kernels.device, fixed is not None)
 
@@ -42,7 +42,7 @@ class TwoLevelPlan(CompressedPlan):
 
     def pick_blocks(self, query: Tensor, weights: Tensor, keys: Tensor) -> None:
         picked = self.kernels.choose_rows(query, weights, keys, self.rows.candidates, self.first_level)
-        longest = min(self.rows.candidates.longest, self.blocks.size * self.blocks.count)
+        longest = min(self.rows.candidates.longest, self.blocks.size * self.blocks.chosen)
         self.candidates = Candidates(self.lengths, self.starts, picked.flatten(), longest)
 
     def choose_within_blocks(self, query: Tensor, weights: Tensor, keys: Tensor) -> None:

@@ -11,10 +11,10 @@ from latentserve.workers.layers.weight_spec import BLOCK_INPUT, Role, WeightSpec
 
 
 class Blocks(NamedTuple):
-    """The first level of a choice: the `count` best blocks of `size` rows."""
+    """The first level of a choice: the `chosen` best blocks of `size` rows."""
 
     size: int
-    count: int
+    chosen: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,11 +56,11 @@ class SharedRowsSpec(CompressedSpec):
             yield from self.scoring_weights(self.indexer)
 
     def activations(self, shard: Shard, sharded_cache: bool) -> int:
-        return super().activations(shard, sharded_cache) + (self.blocks.count if self.blocks else 0)
+        return super().activations(shard, sharded_cache) + (self.blocks.chosen if self.blocks else 0)
 
     def warm_up_chunks(self, max_tokens: int) -> list[tuple[int, int]]:
         past_blocks = (
-            [(self.ratio * self.blocks.size * self.blocks.count + max_tokens, max_tokens)] if self.blocks else []
+            [(self.ratio * self.blocks.size * self.blocks.chosen + max_tokens, max_tokens)] if self.blocks else []
         )
         return [*super().warm_up_chunks(max_tokens), *past_blocks]
 

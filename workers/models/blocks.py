@@ -51,24 +51,27 @@ def decoder(config: Any, mixers: MixerSpec | Sequence[MixerSpec], mlps: Sequence
 
 def rotary(config: Any, width: int, interleaved: bool, sharpens: bool = False, share: float = 1) -> Rotary:
     """`share` is the only partial_rotary_factor that the family may state."""
-    parameters = config.rope_parameters | {"max_position_embeddings": config.max_position_embeddings}
-    kind = parameters["rope_type"]
+    parameters = rotary_parameters(config.rope_parameters, config.max_position_embeddings)
     for stated in (parameters.get("partial_rotary_factor"), getattr(config, "partial_rotary_factor", None)):
         if stated not in (None, share):
             raise StartupError(f"config.json sets partial_rotary_factor to {stated!r}; only {share} is supported.")
-    if kind == "default":
+    if parameters["rope_type"] == "default":
         return Rotary(parameters, width, 1.0, interleaved)
-    steady = kind == "longrope" and (
-        parameters["short_factor"] == parameters["long_factor"]
-        or parameters["original_max_position_embeddings"] >= config.max_position_embeddings
-    )
-    # Dynamic scaling begins past max_position_embeddings, where the context ends.
-    if kind not in ("linear", "llama3", "yarn", "dynamic") and not steady:
-        # Frequencies that change with the length would outdate the keys already in the cache.
-        raise StartupError(f"The rotary scaling {kind!r} is not supported; it must not depend on the length.")
     # DeepSeek's YaRN also sharpens the softmax, the part of the key without position included.
     growth = 1 + 0.1 * (parameters.get("mscale_all_dim") or 0) * math.log(max(1, parameters.get("factor") or 1))
     return Rotary(parameters, width, growth**2 if sharpens else 1.0, interleaved)
+
+
+def rotary_parameters(stated: dict[str, Any], context: int) -> dict[str, Any]:
+    """Return `Rotary.parameters`. Frequencies that change with the length would outdate the keys in the cache."""
+    kind = stated["rope_type"]
+    steady = kind == "longrope" and (
+        stated["short_factor"] == stated["long_factor"] or stated["original_max_position_embeddings"] >= context
+    )
+    # Dynamic scaling begins past max_position_embeddings, where the context ends.
+    if kind not in ("default", "linear", "llama3", "yarn", "dynamic") and not steady:
+        raise StartupError(f"The rotary scaling {kind!r} is not supported; it must not depend on the length.")
+    return stated | {"max_position_embeddings": context}
 
 
 def mla(config: Any, sharpens: bool = True, rotary_share: float = 1, rotates: bool = True) -> MlaSpec:

@@ -4,6 +4,7 @@ from typing import Any
 
 from latentserve.workers.layers.compressed.spec import CompressedSpec, IndexerSpec, WindowSpec, in_turns
 from latentserve.workers.layers.rotary import Rotary
+from latentserve.workers.models import blocks
 from latentserve.workers.models.names import Rename
 
 RENAMES = (
@@ -25,7 +26,7 @@ def window(config: Any, rotary: str = "main") -> WindowSpec:
     sizes = config.sliding_window, config.o_groups, config.o_lora_rank, config.q_lora_rank, rope
     if min(sizes) < 1 or config.num_attention_heads % config.o_groups or rope % 2 or rope > config.head_dim:
         raise ValueError("its window, its groups of heads, its latents and its rotary width do not fit together.")
-    parameters = config.rope_parameters[rotary] | {"max_position_embeddings": config.max_position_embeddings}
+    parameters = blocks.rotary_parameters(config.rope_parameters[rotary], config.max_position_embeddings)
     return WindowSpec(
         hidden=config.hidden_size,
         heads=config.num_attention_heads,
@@ -39,17 +40,23 @@ def window(config: Any, rotary: str = "main") -> WindowSpec:
     )
 
 
-def mixers(config: Any) -> list[WindowSpec]:
-    plain, shared = window(config), vars(window(config, "compress"))
-    indexer = IndexerSpec(config.index_n_heads, config.index_head_dim, config.index_topk)
-    if min(indexer.heads, indexer.top_k) < 1 or indexer.width < plain.rotary.width:
+def indexer(config: Any) -> IndexerSpec:
+    if min(config.index_n_heads, config.index_topk) < 1 or config.index_head_dim < config.qk_rope_head_dim:
         raise ValueError("index_n_heads and index_topk must be positive, and index_head_dim must hold the rotary part.")
+    return IndexerSpec(config.index_n_heads, config.index_head_dim, config.index_topk)
+
+
+def mixers(config: Any) -> list[WindowSpec]:
+    for name, parameters in config.rope_parameters.items():
+        if int(config.head_dim * parameters.get("partial_rotary_factor", 1)) != config.qk_rope_head_dim:
+            raise ValueError(f"the partial_rotary_factor of rope_parameters.{name} must give qk_rope_head_dim.")
+    plain, shared = window(config), vars(window(config, "compress"))
 
     def of_type(kind: str) -> WindowSpec:
         if kind == "sliding_attention":
             return plain
         if kind == "compressed_sparse_attention":
-            return CompressedSpec(**shared, ratio=config.compress_rates[kind], overlaps=True, indexer=indexer)
+            return CompressedSpec(**shared, ratio=config.compress_rates[kind], overlaps=True, indexer=indexer(config))
         return CompressedSpec(**shared, ratio=config.compress_rates[kind])
 
     return in_turns(map(of_type, config.layer_types))

@@ -31,6 +31,7 @@ LAYOUTS = {
 QUANTIZATION = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
 FLASH = {"model_type": "deepseek_v4", "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0], "expert_dtype": "fp4"}
 FLASH |= {"quantization_config": QUANTIZATION}
+UNSCALED = {"rope_type": "default", "rope_theta": 10000.0}  # With no factor, transformers rotates the whole head.
 # llama.cpp's converter wrote this file, from `tiny_v4.publish` of a seeded model of smaller sizes.
 CONVERTED = Path(__file__).parents[2] / "dumps" / "deepseek-v4.gguf"
 PROMPT = [3 + number * 37 % 250 for number in range(270)]
@@ -107,6 +108,8 @@ def test_v4_flash_has_its_published_size_and_formats():
         ({"scoring_func": "softmax"}, "scoring_func to 'softmax'"),
         ({"expert_dtype": "int2"}, "expert_dtype 'int2'"),
         ({"hc_sinkhorn_iters": 0}, "must be positive"),
+        ({"rope_scaling": tiny.LONGROPE | {"short_factor": [1] * 32, "long_factor": [2] * 32}}, "scaling 'longrope'"),
+        ({"rope_parameters": {"main": UNSCALED, "compress": UNSCALED}}, "partial_rotary_factor of rope_parameters"),
     ],
 )
 def test_a_variant_that_would_be_computed_wrongly_is_refused(change, reason):

@@ -144,3 +144,8 @@ def test_the_default_config_has_a_trillion_parameters():
 def test_a_layer_cannot_read_rows_that_are_rotated_otherwise():
     with pytest.raises(StartupError, match="layer 5 cannot read the cache of layer 3"):
         declared_model(CONFIG | {"kv_source_layers": [0, 1, 2, 3, 3, 3, 6]})
+
+
+def test_a_layer_cannot_read_past_a_later_shared_cache_which_transformers_would_give_it():
+    with pytest.raises(StartupError, match="kv_source_layers has layer 6 read layer 0"):
+        declared_model(CONFIG | {"kv_source_layers": [0, 1, 2, 3, 3, 2, 0]})

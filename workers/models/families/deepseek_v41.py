@@ -9,7 +9,7 @@ from typing import Any
 
 from latentserve.kernels.types import SWIGLU, Scoring
 from latentserve.workers.kv_cache.pages import PAGE_SIZE
-from latentserve.workers.layers.compressed.spec import IndexerSpec, WindowSpec
+from latentserve.workers.layers.compressed.spec import WindowSpec
 from latentserve.workers.layers.lagged.spec import LaggedSpec
 from latentserve.workers.layers.shared_rows.spec import Blocks, SharedRowsSpec
 from latentserve.workers.layers.spec import BlockSpec
@@ -72,9 +72,7 @@ def window(config: Any, rotary: str) -> WindowSpec:
 def mixers(config: Any) -> list[WindowSpec]:
     """A compressed layer reads the rows and the choice of the latest layers that make them."""
     plain, compressed = window(config, "main"), window(config, "compress")
-    indexer = IndexerSpec(config.index_n_heads, config.index_head_dim, config.index_topk)
-    if min(indexer.heads, indexer.top_k) < 1 or indexer.width < plain.rotary.width:
-        raise ValueError("index_n_heads and index_topk must be positive, and index_head_dim must hold the rotary part.")
+    indexer = compressed_blocks.indexer(config)
     ratios = config.compress_ratios[: config.num_hidden_layers]
     owners, choosers = config.kv_source_layer_ids, config.index_source_layer_ids
     if len(ratios) < config.num_hidden_layers or not set(owners) <= set(choosers):

@@ -57,11 +57,15 @@ def mixers(config: Any) -> list[SsmaxSpec]:
     common = {"latent_epsilon": config.rms_norm_eps, "softmax_factor": rotary.softmax_factor}
     common["index_epsilon"] = getattr(config, "gguf_index_epsilon", sparse[0].index_epsilon)
     whole_key = config.qk_nope_head_dim + config.qk_rope_head_dim
+    shared = {source for layer, source in enumerate(config.kv_source_layers) if source != layer}
     found = []
     for layer, (mixer, source) in enumerate(zip(sparse, config.kv_source_layers, strict=True)):
         rotates = bool(config.no_rope_layers[layer])
         if source < 0 or rotates != bool(config.no_rope_layers[source]):
             raise ValueError(f"layer {layer} cannot read the cache of layer {source}, which must rotate alike.")
+        # transformers gives a layer the latest shared cache of its kind, whichever the config names.
+        if any(source < each < layer and bool(config.no_rope_layers[each]) == rotates for each in shared):
+            raise ValueError(f"kv_source_layers has layer {layer} read layer {source}, past a later shared cache.")
         positions = {"rotary": rotary} if rotates else {"rotary": unrotated(0), "nope": whole_key, "rope": 0}
         found.append(SsmaxSpec(**vars(mixer) | common | positions | {"owner": None if source == layer else source}))
     return found

@@ -9,6 +9,7 @@ import types
 
 import shapes
 import tiny_k3
+import tiny_v41
 import torch
 import triton
 from random_weights import FORMATS
@@ -26,7 +27,7 @@ META = torch.device("meta")
 # A100, RTX 4090, H100 and RTX 5090.
 CHIPS = {80: Chip(108, 163 << 10, 80), 89: Chip(128, 99 << 10, 89)}
 CHIPS |= {90: Chip(132, 227 << 10, 90), 120: Chip(170, 99 << 10, 120)}
-ON_EVERY_CHIP = {"v4", "v4-rounded-cache"}  # The others are compiled for sm_80 and sm_90.
+ON_EVERY_CHIP = {"v4", "v4-rounded-cache", "v41"}  # The others are compiled for sm_80 and sm_90.
 # A dense layer and a sparse one, and the ranks that would hold the model.
 TWO_LAYERS = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "max_position_embeddings": 20000}
 # Between them: steps, offsets, two planes of bits, a table and a codebook.
@@ -36,6 +37,15 @@ POOLED = TWO_LAYERS | {"model_type": "glm5_next_text", "index_kpool": 4, "layer_
 DEPTH = tiny_k3.K3 | {"hidden_size": 7168, "max_position_embeddings": 20000, "num_hidden_layers": 3}
 DEPTH |= {"first_k_dense_replace": 3}
 DEPTH |= {"linear_attn_config": DEPTH["linear_attn_config"] | {"kda_layers": [], "full_attn_layers": [1, 2, 3]}}
+# V4.1-Flash's sizes, with a layer that pools, one that picks blocks, and one that chooses within them.
+TWO_LEVELS = tiny_v41.TEXT | {
+    "hidden_size": 5120, "num_attention_heads": 64, "head_dim": 512, "qk_rope_head_dim": 64, "q_lora_rank": 1280,
+    "o_groups": 8, "o_lora_rank": 1024, "sliding_window": 128, "index_head_dim": 128, "index_topk": 512,
+    "candidate_topk_blocks": 2048, "candidate_block_size": 8, "moe_intermediate_size": 2304, "n_routed_experts": 16,
+    "num_experts_per_tok": 6, "hc_sinkhorn_iters": 20, "num_hidden_layers": 3, "compress_ratios": [2, 1, 1],
+    "kv_source_layer_ids": [0, 1], "index_source_layer_ids": [0, 1, 2], "candidate_source_layer_id": 1,
+    "engram_layer_ids": [], "vocab_size": 129280, "max_position_embeddings": 20000,
+}  # fmt: skip
 MODELS = {
     "v3": (shapes.V3 | TWO_LAYERS, 8),
     "v3-fp8": (shapes.V3 | shapes.FP8 | TWO_LAYERS, 16),
@@ -49,6 +59,7 @@ MODELS = {
     "depth": (DEPTH, 1),
     "v4": (shapes.V4, 1),
     "v4-rounded-cache": (shapes.V4 | {"n_routed_experts": 16}, 4, None, True),
+    "v41": (tiny_v41.CONFIG | {"text_config": TWO_LEVELS}, 4),
     "demo": (shapes.DEMO | {"num_hidden_layers": 2}, 1),
 }
 LATER_STEPS = [[(9, 1)] * 3, [(5000, 1)] * 17, [(700, 1), (40, 33)], [(3000, 1)] * 5 + [(6000, 777)], [(7, 7)]]

@@ -9,6 +9,8 @@ from unittest import mock
 
 import pytest
 import tiny
+import tiny_drafters
+import tiny_v41
 import torch
 from engines import flush, open_rank, outputs_of, set_draft_lengths
 from groups import open_group
@@ -18,6 +20,7 @@ from latentserve.workers import rank as ranks
 from latentserve.workers.executor.startup import device_features
 from latentserve.workers.protocol.features import (
     COMPRESSED,
+    ENGRAM,
     EXCLUSIONS,
     GROUPED_QUERY,
     NO_EXPERTS,
@@ -34,6 +37,8 @@ pytestmark = pytest.mark.usefixtures("dequantize_once")
 # Latent attention with experts, the same made sparse, a hybrid, compressed attention, and windowed grouped queries.
 MODELS = {"v3": set(), "glm5": {SPARSE}, "glm5-next": {SPARSE}, "v4": {COMPRESSED}}
 MODELS |= {"mistral": {GROUPED_QUERY, NO_EXPERTS}}
+# These relatives meet only the crowded cases.
+RELATIVES = {"v4-mtp": {COMPRESSED}, "v4-dspark": {COMPRESSED}, "v41": {COMPRESSED, ENGRAM}, "mistral-large4": {SPARSE}}
 # V4's wide pools have 32 tokens here, so that the replies cross their edges.
 SHORT_POOLS = {"compress_ratios": [128, 4, 0, 128]}
 SHORT_POOLS |= {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 32}}
@@ -77,7 +82,8 @@ def options_of(case):
 
 
 def features(case):
-    return features_of(Options(**options_of(case))) | MODELS[case["model"]] | ({OVERLAP} if case["overlap"] else set())
+    own = (MODELS | RELATIVES)[case["model"]]
+    return features_of(Options(**options_of(case))) | own | ({OVERLAP} if case["overlap"] else set())
 
 
 def refusals(case):
@@ -171,10 +177,20 @@ def replies_of(engine, case, submits):
 @pytest.fixture(scope="module")
 def checkpoint(checkpoint, predicting, tmp_path_factory):
     """Here v3's heads fill whole blocks of int4, so that two ranks can share them out. glm5's stay on one."""
-    v3 = write_predicting("v3", tmp_path_factory.mktemp("v3"), v_head_dim=32)
-    v4 = tiny.write("v4", tmp_path_factory.mktemp("v4"), **SHORT_POOLS)
-    own = {"v3": v3, "v4": v4, "mistral": checkpoint("mistral")}
-    return lambda name: own.get(name) or predicting(name)
+    writers = {
+        "v3": functools.partial(write_predicting, "v3", v_head_dim=32),
+        "v4": functools.partial(tiny.write, "v4", **SHORT_POOLS),
+        "v41": tiny_v41.write,
+    }
+    writers |= {name: functools.partial(tiny_drafters.write, name) for name in tiny_drafters.CONFIGS}
+
+    @functools.cache
+    def folder(name):
+        if name in writers:
+            return writers[name](tmp_path_factory.mktemp(name))
+        return checkpoint(name) if "mistral" in name else predicting(name)
+
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -230,6 +246,13 @@ SPLITS = [{"overlap": True}, {"pipeline_parallel": 2}, {"tensor_parallel": 2, "d
 
 @cases(PLAIN | CROWDED | split for split in SPLITS)
 def test_a_hybrids_mtp_layer_changes_no_reply_as_snapshots_come_and_go(attempts, plain, case):
+    for replies in attempts(case):
+        assert replies == plain(case["model"], None)
+
+
+@pytest.mark.slow
+@cases(PLAIN | CROWDED | {"model": model} | split for model in RELATIVES for split in SPLITS)
+def test_a_crowd_changes_no_reply_of_a_relative(attempts, plain, case):
     for replies in attempts(case):
         assert replies == plain(case["model"], None)
 

@@ -4,12 +4,15 @@ import random
 
 import pytest
 import tiny
+import tiny_drafters
 import torch
-from engines import open_rank
+from engines import open_rank, set_draft_lengths
+from speculating import drafts_of
 from stand_in_graphs import stand_in_for_graphs
 
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.executor.prefill_graphs import PrefillGraphs
+from latentserve.workers.protocol.messages import Key, Sampling, Submit
 
 TOKENS = random.Random(0).choices(range(tiny.VOCABULARY), k=80)
 SMALL = {"num_attention_heads": 2, "o_groups": 2, "n_routed_experts": 3, "num_experts_per_tok": 2, "index_topk": 2}
@@ -57,3 +60,14 @@ def test_prefill_and_decode_graphs_give_transformers_logits(tmp_path, monkeypatc
         found += [step(start + 1, TOKENS[start + 1 : end])] if end - start > 1 else []
     expected = tiny.oracle(folder)(torch.tensor([TOKENS[: ends[-1]]])).logits[0]
     torch.testing.assert_close(torch.cat(found), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", tiny_drafters.CONFIGS)
+def test_the_drafters_draft_as_on_the_reference_kernels(tmp_path, name):
+    folder, results = tiny_drafters.write(name, tmp_path), []
+    for kernels in ("triton", "reference"):
+        engine = open_rank(folder, kernels=kernels, speculate="mtp", max_context=16, max_num_seqs=1).engine
+        submit = Submit(Key("a", 0, 0), TOKENS[:3], Sampling(0, 5, temperature=0))
+        results.append(drafts_of(set_draft_lengths(engine, [2]), submit))
+    assert results[0] == results[1] and results[0][1]

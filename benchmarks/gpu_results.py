@@ -22,7 +22,7 @@ from latentserve.workers.protocol.startup import Options
 from latentserve.workers.rank import Rank, RankContext
 
 # As wide as DeepSeek's attention, which FlashInfer takes.
-FAMILIES = ["v3", "v2-lite", "v3-fp8", "v32", "glm5", "kimi-linear", "qwen3", "mistral"]
+FAMILIES = ["v3", "v2-lite", "v3-fp8", "v32", "glm5", "kimi-linear", "v4", "qwen3", "mistral"]
 WIDE = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_attention_heads": 8, "num_key_value_heads": 8}
 SPLITS = {
     "tensor-parallel": {},

@@ -33,10 +33,10 @@ TWO_LAYERS = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "max_position_
 # Between them: steps, offsets, two planes of bits, a table and a codebook.
 MIXED = {"down_proj": FORMATS["NVFP4"], "o_proj": lattice_format("IQ2_XS")} | shapes.FOUR_BITS
 POOLED = TWO_LAYERS | {"model_type": "glm5_next_text", "index_kpool": 4, "layer_types": ["indexed_attention"] * 2}
-# K3's residual stream at its real width, around small layers.
+# K3's residual stream and its KDA at their real widths, beside small layers.
 DEPTH = tiny_k3.K3 | {"hidden_size": 7168, "max_position_embeddings": 20000, "num_hidden_layers": 3}
-DEPTH |= {"first_k_dense_replace": 3}
-DEPTH |= {"linear_attn_config": DEPTH["linear_attn_config"] | {"kda_layers": [], "full_attn_layers": [1, 2, 3]}}
+DELTA = {"kda_layers": [1], "full_attn_layers": [2, 3], "num_heads": 16, "head_dim": 128}
+DEPTH |= {"first_k_dense_replace": 3, "linear_attn_config": DEPTH["linear_attn_config"] | DELTA}
 # V4.1-Flash's sizes, with a layer that pools, one that picks blocks, and one that chooses within them.
 TWO_LEVELS = tiny_v41.TEXT | {
     "hidden_size": 5120, "num_attention_heads": 64, "head_dim": 512, "qk_rope_head_dim": 64, "q_lora_rank": 1280,

@@ -38,7 +38,8 @@ pytestmark = pytest.mark.usefixtures("dequantize_once")
 MODELS = {"v3": set(), "glm5": {SPARSE}, "glm5-next": {SPARSE}, "v4": {COMPRESSED}}
 MODELS |= {"mistral": {GROUPED_QUERY, NO_EXPERTS}}
 # These relatives meet only the crowded cases.
-RELATIVES = {"v4-mtp": {COMPRESSED}, "v4-dspark": {COMPRESSED}, "v41": {COMPRESSED, ENGRAM}, "mistral-large4": {SPARSE}}
+RELATIVES = {"v4-mtp": {COMPRESSED}, "v4-dspark": {COMPRESSED}, "v41-dspark": {COMPRESSED}}
+RELATIVES |= {"v41": {COMPRESSED, ENGRAM}, "mistral-large4": {SPARSE}}
 # V4's wide pools have 32 tokens here, so that the replies cross their edges.
 SHORT_POOLS = {"compress_ratios": [128, 4, 0, 128]}
 SHORT_POOLS |= {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 32}}

@@ -46,7 +46,7 @@ def test_every_kernel_compiles_within_shared_memory_and_none_after_the_warm_up(r
         assert ("quantize_rows" in names) == (arch != "80" and ("fp8" in model or model in ("v4", "v4-rounded-cache")))
         assert ({"score_keys", "select_keys"} <= names) == ("v32" in model or model == "pooled" or is_v4)
         assert (names >= FOR_GLM) == (model == "pooled" or is_v4)
-        assert (names >= FOR_KDA) == (model == "hybrid")
+        assert (names >= FOR_KDA) == (model in ("hybrid", "depth"))
         assert (names >= FOR_V4) == is_v4
         assert ("attend_over_depth" in names) == (model == "depth")
         assert [kernel for kernel in found["kernels"] if kernel[1] > found["limit"]] == [], model

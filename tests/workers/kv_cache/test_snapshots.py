@@ -201,7 +201,7 @@ def test_prompts_that_part_inside_a_pool_of_128_share_none_of_it(serve):
 
 
 @wide_pools
-@pytest.mark.parametrize("edge", [128, 256])
+@pytest.mark.parametrize("edge", [pytest.param(128, marks=pytest.mark.slow), 256])
 def test_rejected_drafts_cross_the_edge_of_a_pool_of_128_and_hits_resume_around_it(serve, edge):
     served, prompt = serve(speculate="ngram"), text("a", edge - 4)
     served.reused(prompt, count=24)
@@ -220,6 +220,7 @@ def test_preempted_sequences_find_their_pools_of_128_again(serve):
     assert served.engine.scheduler.preemptions
 
 
+@pytest.mark.slow
 @wide_pools
 def test_spilled_pools_of_128_serve_any_split_with_the_same_stages(checkpoint, oracle, model, tmp_path):
     """Each stage has its own buffers, so other stages would find other layers' rows in a page."""

@@ -23,7 +23,7 @@ INLINE void absorb(const int halves, const Job *job, const float *query, const f
     for (i64 key = 0; key < count; key += TILE) {
         vec sums[TILE][2] = {0};
         for (int row = 0; row < TILE; row++) x[row] = keys + MIN(key + row + 1, count) * job->width - depth;
-        tile(TILE, 0, x, 1, query, depth, sums, (Ahead){(const char *)query + 2048, 128});
+        tile(TILE, x, 1, query, depth, sums, (Ahead){(const char *)query + 2048, 128});
         for (int row = 0; row < TILE; row++)
             for (int half = 0; half < halves; half++) {
                 uvec age = (uvec)(visible[half] - (int)(key + row + 1));  // A key from the future wraps round.
@@ -44,7 +44,7 @@ INLINE void absorb(const int halves, const Job *job, const float *query, const f
             x[row] = keys + MIN(column + row, job->value_width - 1);
             for (int half = 0; half < halves; half++) sums[row][half] = values[column + row][half] * shrink[half];
         }
-        tile(TILE, 0, x, job->width, scores, count, sums, next[column / TILE % KEYS]);
+        tile(TILE, x, job->width, scores, count, sums, next[column / TILE % KEYS]);
         for (int row = 0; row < TILE; row++)
             for (int half = 0; half < halves; half++) values[column + row][half] = sums[row][half];
     }

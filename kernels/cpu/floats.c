@@ -22,7 +22,7 @@ INLINE void tile_exact(const int rows, const int format, const void *panel, i64 
     vec sums[TILE][2];
     EACH_SUM(rows) sums[row][half] = splat(0);
     if (format == FP8) tile_fp8(rows, (const float *const *)x, panel, inputs, sums);
-    else tile(rows, 0, (const float *const *)x, 1, panel, inputs, sums, ahead);
+    else tile(rows, (const float *const *)x, 1, panel, inputs, sums, ahead);
     EACH_SUM(rows) out[row][half] = sums[row][half];
 }
 

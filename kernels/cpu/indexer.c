@@ -78,7 +78,7 @@ static void score_task(const void *argument, i64 index) {
             i64 rows = MIN(TILE, job->page_size), ahead = first + 2 * TILE + p * rows % TILE;  // Each panel fetches a page.
             Ahead next = {job->cache + slot_of(job, token, MIN(ahead, end - 1)) * bytes, rows * bytes / width};
             if (job->in_pairs) tile_of_pairs(x, (const uvec *)query[p], width / 2, sums, next);
-            else tile(TILE, 0, x, 1, query[p], width, sums, next);
+            else tile(TILE, x, 1, query[p], width, sums, next);
             for (int row = 0; row < TILE; row++)
                 for (int half = 0; half < 2; half++)
                     totals[row] += larger(sums[row][half], splat(0)) * ((vec *)weights)[2 * p + half];

@@ -77,16 +77,13 @@ typedef struct { const char *start; i64 pace; } Ahead;
 
 INLINE void prefetch_next(Ahead *ahead) { __builtin_prefetch(ahead->start), ahead->start += ahead->pace; }
 
-// sums[row] += x[row][k * step] * panel[k], over k. A bf16 panel holds its two vectors in the low and high halves
-// of the same words, so that converting them to float32 takes one shift and one mask.
-INLINE void tile(const int rows, const int bf16, const float *const *x, i64 step, const void *panel, i64 depth,
-                 vec sums[TILE][2], Ahead ahead) {
+// sums[row] += x[row][k * step] * panel[k], over k.
+INLINE void tile(const int rows, const float *const *x, i64 step, const void *panel, i64 depth, vec sums[TILE][2], Ahead ahead) {
     const vec *weights = panel;
 #pragma GCC unroll 2
-    for (i64 k = 0; k < depth; k++, weights += bf16 ? 1 : 2) {
+    for (i64 k = 0; k < depth; k++, weights += 2) {
         __builtin_prefetch(ahead.start + k * ahead.pace);
-        vec first = bf16 ? (vec)((uvec)weights[0] << 16) : weights[0];
-        vec second = bf16 ? (vec)((uvec)weights[0] & 0xffff0000u) : weights[1];
+        vec first = weights[0], second = weights[1];
 #pragma GCC unroll 8
         for (int row = 0; row < rows; row++) {
             vec value = splat(x[row][k * step]);

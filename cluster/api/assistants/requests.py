@@ -8,7 +8,7 @@ from pydantic.json_schema import SkipJsonSchema
 from latentserve.cluster.api.assistants.tools import Resources, Tool, ToolChoice
 from latentserve.cluster.api.chat.constraints import ResponseFormat
 from latentserve.cluster.api.chat.messages import texts
-from latentserve.cluster.api.chat.requests import MAX_TOOLS
+from latentserve.cluster.api.chat.tools import MAX_TOOLS
 from latentserve.cluster.api.foreign_fields import FOREIGN, FOREIGN_IN_MESSAGES
 from latentserve.cluster.api.stateful.requests import TurnRequest, WithMetadata
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient

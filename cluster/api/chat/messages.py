@@ -1,15 +1,18 @@
 """The messages of a chat, as clients send them."""
 
 import json
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import AliasChoices, Field, ValidationError, WrapValidator, field_validator, model_validator
 from pydantic_core import InitErrorDetails
 
+from latentserve.cluster.api.chat.tools import ChatTools
 from latentserve.cluster.api.foreign_fields import FOREIGN_IN_MESSAGES
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
 from latentserve.cluster.text.custom_input import as_arguments
 
+Role = Literal["system", "developer", "user", "assistant", "tool", "function", "latest_reminder"]
 ROLE_FOR_TEMPLATES = {"developer": "system", "function": "tool"}
 RESULT_ROLES = {"tool", "function"}
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -35,11 +38,20 @@ def type_of(part: Any) -> str:
     return str(part.get("type") or "text").lower() if isinstance(part, dict) else "text"
 
 
-def readable(content: Any) -> Any:
+class JoinedText(str):
+    """Text that came in parts. It remembers them, because models differ in what they put between parts."""
+
+    parts: list[str]
+
+
+def readable(content: Any, as_string: Callable[[Any], str]) -> str:
     """Joins content parts into text, noting each that is not text. A refusal would recur on every later turn."""
     if not isinstance(content, list):
-        return content
-    return "\n".join(text_of(part) if type_of(part) in TEXT_PARTS else left_out(type_of(part)) for part in content)
+        return as_string(content)
+    parts = [text_of(part) if type_of(part) in TEXT_PARTS else left_out(type_of(part)) for part in content]
+    text = JoinedText(as_string("\n".join(parts)))
+    text.parts = parts
+    return text
 
 
 def left_out(kind: str) -> str:
@@ -92,8 +104,10 @@ class ToolCall(Lenient):
 class Message(Lenient):
     foreign = FOREIGN_IN_MESSAGES
 
-    role: Annotated[Literal["system", "developer", "user", "assistant", "tool", "function"], ANY_CASE]
-    content: Annotated[str, BeforeValidator(readable, json_schema_input_type=str | list[Json])] = ""
+    role: Annotated[
+        Literal["system", "developer", "user", "assistant", "tool", "function", "latest_reminder"], ANY_CASE
+    ]
+    content: Annotated[str, WrapValidator(readable, json_schema_input_type=str | list[Json])] = ""
     refusal: str = ""
     name: str = ""
     reasoning_content: str = ""
@@ -101,6 +115,8 @@ class Message(Lenient):
     tool_call_id: str = ""
     function_call: Invocation | None = None  # The legacy form of a call. Its name serves as its ID.
     prefix: bool = Field(False, validation_alias=AliasChoices("prefix", "partial"))  # DeepSeek; Moonshot.
+    tools: ChatTools = []  # These two, and the role `latest_reminder`, are DeepSeek V4's.
+    task: Any = None
 
     @model_validator(mode="before")
     @classmethod
@@ -115,7 +131,12 @@ class Message(Lenient):
     def empty_is_absent(cls, value: Any) -> Any:
         return value or None
 
-    def for_template(self) -> Json:
+    @field_validator("tools", mode="before")
+    @classmethod
+    def empty_is_no_tools(cls, value: Any) -> Any:
+        return value or []
+
+    def for_template(self, between_parts: str = "\n") -> Json:
         """Returns the message for a template. Empty fields are left out, since templates test whether a key exists."""
         calls = self.tool_calls
         if self.function_call and not calls:
@@ -126,5 +147,7 @@ class Message(Lenient):
             "tool_calls": [{"id": call.id, "type": "function", "function": dict(call.function)} for call in calls],
             "tool_call_id": self.name if self.role == "function" else self.tool_call_id,
         }
-        message = {"role": ROLE_FOR_TEMPLATES.get(self.role, self.role), "content": self.content or self.refusal}
+        content = between_parts.join(self.content.parts) if isinstance(self.content, JoinedText) else self.content
+        role = self.role if self.tools else ROLE_FOR_TEMPLATES.get(self.role, self.role)
+        message = {"role": role, "content": content or self.refusal}
         return message | {name: value for name, value in optional.items() if value}

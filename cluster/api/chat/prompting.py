@@ -12,6 +12,7 @@ from latentserve.cluster.ingress.generation import Job
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.text.prompts.chat import Chat, Ending, said
+from latentserve.cluster.text.prompts.habits import Habits
 from latentserve.cluster.text.reasoning import Thinking
 
 VERBOSITY = {"low": "Keep your answers short.", "high": "Give long and thorough answers."}
@@ -23,7 +24,7 @@ SCHEMA_SHARE = 4  # A schema that is shown takes up to a quarter of the context.
 def prepare_chat(language: Language, request: ChatRequest) -> Job:
     """Renders and tokenizes the chat, and builds its grammar. This blocks, so call it in a thread."""
     check_request(request)
-    tools = callable_tools(request.tools, request.tool_choice)
+    tools = callable_tools(request.all_tools, request.tool_choice)
     text, thinking = write_prompt(language, request)
     whole = language.encode_chat(text, request.truncates, request.cache_salt)
     prompt = request.truncated(whole, language.model.context)
@@ -66,7 +67,7 @@ def check_request(request: ChatRequest) -> None:
 
 
 def write_prompt(language: Language, request: ChatRequest) -> tuple[str, Thinking]:
-    messages, ending = messages_and_ending(request)
+    messages, ending = messages_and_ending(language.template.habits, request)
     chat = Chat(
         messages=messages,
         notes=[VERBOSITY[request.verbosity]] if request.verbosity in VERBOSITY else [],
@@ -79,8 +80,23 @@ def write_prompt(language: Language, request: ChatRequest) -> tuple[str, Thinkin
     return language.template.render(chat)
 
 
-def messages_and_ending(request: ChatRequest) -> tuple[list[Json], Ending]:
-    messages = [message.for_template() for message in request.messages]
+def shown_message(habits: Habits, request: ChatRequest, index: int) -> Json:
+    """Returns a message for the template, with the fields that only DeepSeek V4's prompts have a place for."""
+    message = request.messages[index]
+    shown = message.for_template(habits.between_parts)
+    if message.role == "latest_reminder" and not habits.takes_reminders:
+        raise ApiError("This model has no latest_reminder role; use system.", f"messages.{index}.role")
+    if message.tools and not (habits.takes_message_tools and message.role in ("system", "developer")):
+        raise ApiError("tools is not supported on this message; use the request's tools.", f"messages.{index}.tools")
+    if message.tools and request.tool_choice != "none":
+        shown["tools"] = [tool.definition.for_template() for tool in message.tools]
+    if message.task and habits.takes_reminders:
+        shown["task"] = str(message.task)
+    return shown
+
+
+def messages_and_ending(habits: Habits, request: ChatRequest) -> tuple[list[Json], Ending]:
+    messages = [shown_message(habits, request, index) for index in range(len(request.messages))]
     *earlier, last = messages
     if request.has_prefix and "tool_calls" in last:
         raise ApiError("A message with tool calls cannot be a prefix: only text can be continued.", "messages")

@@ -38,7 +38,7 @@ def prefix_of(request: ChatRequest) -> str:
 def forbids_calls(request: ChatRequest) -> bool:
     """Whether `tool_choice` bans calls. Front ends also send "none" with no tools or calls, where it means nothing."""
     has_calls = any(message.tool_calls or message.function_call for message in request.messages)
-    return request.tool_choice == "none" and bool(request.tools or has_calls)
+    return request.tool_choice == "none" and bool(request.all_tools or has_calls)
 
 
 def marker_tokens(language: Language) -> frozenset[int]:
@@ -72,7 +72,7 @@ def restricts_calls(request: ChatRequest, tools: dict[str, Function | Custom]) -
     """Whether a reply that is free to call or not still needs a grammar."""
     has_custom = any(isinstance(tool, Custom) for tool in tools.values())
     has_strict = not all(map(is_loose, tools.values()))
-    shows_others = request.tool_choice != "none" and len(tools) < len(request.tools)
+    shows_others = request.tool_choice != "none" and len(tools) < len(request.all_tools)
     return shows_others or has_custom or has_strict
 
 

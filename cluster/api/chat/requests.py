@@ -16,7 +16,7 @@ from pydantic import (
 from latentserve.cluster.api.chat.constraints import Constraints
 from latentserve.cluster.api.chat.messages import Message, check_last_turn, texts
 from latentserve.cluster.api.chat.reasoning import ReasoningFields
-from latentserve.cluster.api.chat.tools import ChatTool, ChatToolChoice, Function, without_hosted
+from latentserve.cluster.api.chat.tools import ChatTool, ChatToolChoice, ChatTools, Function
 from latentserve.cluster.api.foreign_fields import FOREIGN
 from latentserve.cluster.parameters import (
     ANY_CASE,
@@ -29,7 +29,6 @@ from latentserve.cluster.parameters import (
 )
 from latentserve.cluster.spellings import Rule
 
-MAX_TOOLS = 512
 FALSE_IS_ABSENT = BeforeValidator(lambda value: None if value is False else value)
 LogprobCount = Annotated[Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None, FALSE_IS_ABSENT]
 
@@ -118,7 +117,7 @@ class ChatRequest(GenerationRequest, ReasoningFields):
     max_tokens: int | None = Field(None, ge=1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: Annotated[list[ChatTool], Field(max_length=MAX_TOOLS), BeforeValidator(without_hosted)] = []
+    tools: ChatTools = []
     tool_choice: ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
     functions: list[Function] = []  # The older form of tools, which also gets the older form of reply.
@@ -144,9 +143,13 @@ class ChatRequest(GenerationRequest, ReasoningFields):
         return self
 
     @property
+    def all_tools(self) -> list[ChatTool]:
+        return [*self.tools, *(tool for message in self.messages for tool in message.tools)]
+
+    @property
     def has_grammar(self) -> bool:
         """Whether the request may need a grammar."""
-        return self.is_constrained or bool(self.tools) or self.tool_choice == "none"
+        return self.is_constrained or bool(self.all_tools) or self.tool_choice == "none"
 
     @property
     def has_prefix(self) -> bool:

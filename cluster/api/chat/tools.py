@@ -12,6 +12,7 @@ from latentserve.cluster.text.formats import NAME
 from latentserve.cluster.text.grammars.calls.tools import Arguments, Input
 
 ToolName = Annotated[str, Field(pattern=f"^{NAME}$", max_length=128)]
+MAX_TOOLS = 512
 OWN_KINDS = ("function", "custom")  # A provider would run a tool of any other kind itself.
 
 
@@ -104,6 +105,7 @@ def as_its_kind(tool: Any) -> FunctionTool | CustomTool:
 
 
 ChatTool = Annotated[FunctionTool | CustomTool, BeforeValidator(as_its_kind)]
+ChatTools = Annotated[list[ChatTool], Field(max_length=MAX_TOOLS), BeforeValidator(without_hosted)]
 
 
 class Named(Lenient):
@@ -154,6 +156,8 @@ def forces_call(choice: ChatToolChoice) -> bool:
 def callable_tools(tools: list[ChatTool], choice: ChatToolChoice) -> dict[str, Function | Custom]:
     """Returns the tools that the reply may call, by name."""
     offered = {tool.definition.name: tool.definition for tool in tools}
+    if len(tools) > MAX_TOOLS:
+        raise ApiError(f"A request and its messages may have {MAX_TOOLS} tools in all.", "tools")
     if len(offered) < len(tools):
         raise ApiError("Two tools have the same name.", "tools")
     if isinstance(choice, str):

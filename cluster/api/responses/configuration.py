@@ -5,7 +5,7 @@ from typing import Annotated, Literal, get_args
 from pydantic import Field, model_validator
 
 from latentserve.cluster.api.chat.constraints import Schema
-from latentserve.cluster.api.chat.requests import MAX_TOOLS
+from latentserve.cluster.api.chat.tools import MAX_TOOLS
 from latentserve.cluster.api.responses.tools import Tool, ToolReference
 from latentserve.cluster.parameters import ANY_CASE, Echoed, Lenient
 from latentserve.cluster.spellings import UNWRAPPED, all_refused, renamed

@@ -4,8 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from latentserve.cluster.api.chat.requests import MAX_TOOLS
-from latentserve.cluster.api.chat.tools import Function, ToolName
+from latentserve.cluster.api.chat.tools import MAX_TOOLS, Function, ToolName
 from latentserve.cluster.api.responses.built_in import BUILT_IN
 from latentserve.cluster.parameters import ANY_CASE, Echoed, Json, Lenient
 from latentserve.cluster.spellings import UNWRAPPED

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from latentserve.cluster.api.chat.requests import MAX_TOOLS
+from latentserve.cluster.api.chat.tools import MAX_TOOLS
 from latentserve.cluster.api.responses.built_in import BUILT_IN
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import Json

@@ -23,6 +23,7 @@ from latentserve.cluster.text.tokenizer import Tokenizer
 # ruff: noqa: RUF001, E501 (The models were trained on these very lines.)
 SYSTEM = "<｜System｜>"  # V4.1 added this token.
 REMINDER = "<｜latest_reminder｜>"  # V4 added this token.
+TASKS = ("action", "query", "authority", "domain", "title", "read_url")  # Each has a token that asks for it.
 TOOLS = """## Tools
 
 You have access to a set of tools to help answer the user's question. You can invoke tools by writing a "{form.begin}" block like the following:
@@ -69,7 +70,7 @@ class V4Renderer:
     form = DSML_V4
     efforts: Mapping[str | None, str] = {None: "", "high": "", "max": ABSOLUTE_EFFORT}
     system_marker = ""
-    forgetting_roles = ("user", "tool")  # Without tools, the reasoning before such a message is dropped.
+    forgetting_roles = ("user", "developer", "tool")  # Without tools, the reasoning before such a message is dropped.
 
     def __init__(self) -> None:
         self.source = TOOLS.format(form=self.form, functions="")
@@ -86,13 +87,16 @@ class V4Renderer:
         if self.system_marker:
             leading = leading[:1]
         turns = messages[len(leading) :]
+        if not self.system_marker:
+            turns = with_closing_systems_as_users(turns)
         effort = self.effort_text(options.get("reasoning_effort")) if thinks else ""
         system = effort + self._system_text(leading, tools, options.get("response_format"))
-        keeps_reasoning = bool(tools) or not options.get("drop_thinking", True)
+        has_tools = bool(tools) or any("tools" in message for message in messages)
+        keeps_reasoning = has_tools or not options.get("drop_thinking", True)
         history = "".join(self._turns(turns, thinks, keeps_reasoning))
         if ending is Ending.CONTINUE:
             history = history.removesuffix(END)
-        reply = ASSISTANT + think_tag(thinks) if ending is Ending.NEW_REPLY else ""
+        reply = reply_opening(messages[-1].get("task"), thinks, thinks) if ending is Ending.NEW_REPLY else ""
         return "".join([START, self.system_marker if system or leading else "", system, history, reply])
 
     def effort_text(self, effort: Any) -> str:
@@ -101,28 +105,53 @@ class V4Renderer:
         return self.efforts[effort]
 
     def _system_text(self, messages: list[Json], tools: list[Json] | None, response_format: Json | None) -> str:
-        sections = [message["content"] for message in messages] or [""]
-        if tools:
-            functions = "\n".join(as_json(tool["function"]) for tool in tools)
-            sections.append(TOOLS.format(form=self.form, functions=functions))
+        sections = [self._with_tools(message["content"], message.get("tools")) for message in messages] or [""]
+        sections[-1] = self._with_tools(sections[-1], tools)
         if response_format:
             sections.append(SCHEMA.format(schema=as_json(schema_of(response_format))))
         return "\n\n".join(sections)
 
+    def _with_tools(self, text: str, tools: list[Json] | None) -> str:
+        if not tools:
+            return text
+        functions = "\n".join(as_json(tool["function"]) for tool in tools)
+        return f"{text}\n\n{TOOLS.format(form=self.form, functions=functions)}"
+
     def _turns(self, turns: list[Json], thinks: bool, keeps_reasoning: bool) -> Iterator[str]:
         roles = [turn["role"] for turn in turns]
         last_input = max((place for place, role in enumerate(roles) if role in self.forgetting_roles), default=-1)
+        markers = {"system": self.system_marker, "developer": USER, "latest_reminder": REMINDER}
         for place, turn in enumerate(turns):
+            task = turns[place - 1].get("task") if place else None
             if turn["role"] == "assistant":
-                is_reasoned = thinks and (keeps_reasoning or place > last_input)
-                yield ASSISTANT + think_tag(is_reasoned) + assistant_text(turn, is_reasoned, self.form) + END
-            elif turn["role"] == "system":
-                if not self.system_marker:
-                    raise ValueError("a system message must come before all others")
-                yield self.system_marker + turn["content"]
+                is_reasoned = thinks and not task and (keeps_reasoning or place > last_input)
+                yield reply_opening(task, thinks, is_reasoned) + assistant_text(turn, is_reasoned, self.form) + END
+            elif turn["role"] in markers:
+                yield markers[turn["role"]] + self._with_tools(turn["content"], turn.get("tools"))
             else:  # Users' messages and tools' results that follow each other are one turn.
-                yield "\n\n" if place and roles[place - 1] in ("user", "tool") else USER
-                yield f"<tool_result>{turn['content']}</tool_result>" if turn["role"] == "tool" else turn["content"]
+                yield "\n\n" if place and roles[place - 1] in ("user", "tool") and not task else USER
+                text = self._with_tools(turn["content"], turn.get("tools"))
+                yield f"<tool_result>{text}</tool_result>" if turn["role"] == "tool" else text
+
+
+def with_closing_systems_as_users(turns: list[Json]) -> list[Json]:
+    """V4 has no marker for a system message, and its script opens no reply after one. A user's turn does open one."""
+    result = []
+    is_closing = True
+    for turn in reversed(turns):
+        result.append(turn | {"role": "user"} if is_closing and turn["role"] == "system" else turn)
+        if turn["role"] not in ("system", "latest_reminder"):
+            is_closing = turn["role"] == "assistant"
+    return result[::-1]
+
+
+def reply_opening(task: str | None, thinks: bool, is_reasoned: bool) -> str:
+    """Returns what precedes an assistant's text. `task` is that of the message before."""
+    if not task:
+        return ASSISTANT + think_tag(is_reasoned)
+    if task not in TASKS:
+        raise ValueError(f"a message's task must be one of {', '.join(TASKS)}")
+    return (ASSISTANT + think_tag(thinks) if task == "action" else "") + f"<｜{task}｜>"
 
 
 class V4JulyRenderer(V4Renderer):
@@ -144,7 +173,7 @@ class V4JulyRenderer(V4Renderer):
 class V41Renderer(V4Renderer):
     form = DSML_V4_1
     system_marker = SYSTEM
-    forgetting_roles = ("user", "system")
+    forgetting_roles = ("user", "developer", "system")
 
     @staticmethod
     def serves(tokenizer: Tokenizer) -> bool:

@@ -6,6 +6,7 @@ from latentserve.cluster.errors import SERVER_FAULTS
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.text import formats
 from latentserve.cluster.text.prompts.chat import Ending, Renderer, said
+from latentserve.cluster.text.prompts.deepseek_v4 import REMINDER
 
 MARK = "qzxjv"  # A sentinel that shows whether a text reaches the prompt.
 SAMPLE_ID = "call12345"
@@ -42,6 +43,9 @@ class Habits:
         late = self.sample(said("system"), user, said("assistant", "earlier"), system, user)
         self.takes_late_system = MARK in late.partition("earlier")[2]
         self.takes_second_system = self.sample(system, system, user).count(MARK) == 2
+        self.takes_reminders = REMINDER in self.sample(said("latest_reminder"), user)
+        self.takes_message_tools = self.takes_reminders and MARK in self.sample(said("developer", tools=[SAMPLE_TOOL]))
+        self.between_parts = "\n\n" if native in (formats.DSML_V4, formats.DSML_V4_1) else "\n"
         self.takes_schema = MARK in self.sample(user, response_format=SAMPLE_FORMAT)
         self.takes_any_json = self._heeds(response_format={"type": "json_object"})
         self.takes_tool_choice = self._heeds(tool_choice="none") and self._heeds(tool_choice="required")

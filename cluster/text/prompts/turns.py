@@ -14,7 +14,8 @@ def with_notes(messages: list[Json], notes: list[str], after_all: bool = False) 
     leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
     leading = leading if after_all else leading[:1]
     texts = [message["content"] for message in leading[-1:]] + notes
-    return [*leading[:-1], said("system", "\n\n".join(texts)), *messages[len(leading) :]]
+    noted = (leading[-1] if leading else said("system")) | {"content": "\n\n".join(texts)}
+    return [*leading[:-1], noted, *messages[len(leading) :]]
 
 
 def with_last_note(messages: list[Json], note: str) -> list[Json]:

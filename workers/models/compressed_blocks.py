@@ -46,11 +46,12 @@ def indexer(config: Any) -> IndexerSpec:
     return IndexerSpec(config.index_n_heads, config.index_head_dim, config.index_topk)
 
 
-def mixers(config: Any) -> list[WindowSpec]:
+def mixers(config: Any, plain: WindowSpec) -> list[WindowSpec]:
+    """`plain` is for the layers that have only the window. A drafter that has it too shares its rotary table."""
     for name, parameters in config.rope_parameters.items():
         if int(config.head_dim * parameters.get("partial_rotary_factor", 1)) != config.qk_rope_head_dim:
             raise ValueError(f"the partial_rotary_factor of rope_parameters.{name} must give qk_rope_head_dim.")
-    plain, shared = window(config), vars(window(config, "compress"))
+    shared = vars(window(config, "compress"))
 
     def of_type(kind: str) -> WindowSpec:
         if kind == "sliding_attention":

@@ -38,6 +38,8 @@ def model_spec(published: dict[str, Any]) -> ModelSpec:
     refuse_settings(raw, family.fixed)
     settings = {key: value for key, value in raw.items() if key != "model_type"} | NO_TOKENS
     try:
+        if family.config_class == "DeepseekV4Config":
+            check_ratios(raw)
         if raw.get("dspark_block_size"):
             settings["num_nextn_predict_layers"] = dspark_layers(raw)
         config = getattr(transformers, family.config_class).from_dict(settings) if family.config_class else settings
@@ -48,6 +50,12 @@ def model_spec(published: dict[str, Any]) -> ModelSpec:
         raise StartupError(f"config.json is not valid: {' '.join(str(error).split())}") from error
     refuse_dropped_indexer(raw, model)
     return dataclasses.replace(model, has_mtp=any(map(raw.get, DECLARE_A_DRAFTER)))
+
+
+def check_ratios(config: dict[str, Any]) -> None:
+    """transformers turns V4's ratios into layer types, and its error for any other ratio names no field."""
+    if not config.get("layer_types") and not set(config.get("compress_ratios") or ()) <= {0, 4, 128}:
+        raise ValueError("compress_ratios may hold only 0, 4 and 128.")
 
 
 def dspark_layers(config: dict[str, Any]) -> int:

@@ -71,5 +71,7 @@ def with_dspark(model: ModelSpec, config: Any, window: WindowSpec, mlp: BlockSpe
     )
     if not kind.taps or not set(config.dspark_target_layer_ids) <= set(range(len(model.layers))) or kind.block < 1:
         raise ValueError("dspark_target_layer_ids must name some of the layers, and dspark_block_size be positive.")
+    if not 0 <= kind.noise_token < model.vocabulary.size or kind.markov_rank < 1:
+        raise ValueError("dspark_noise_token_id must be in the vocabulary, and dspark_markov_rank be positive.")
     mixer = DraftBlockSpec(**vars(window), block=kind.block)
     return replace(model, mtp_layer=LayerSpec(mixer, mlp), mtp_kind=kind)

@@ -56,7 +56,8 @@ def oracle(ratio, length):
         layer.self_attn.register_forward_hook(lambda _, __, outputs: seen[-1].append(outputs[0]))
     theirs(torch.randint(64, (2, length)), use_cache=False)
     tensors = {declared_names(name, compressed_blocks.RENAMES)[0]: each for name, each in theirs.state_dict().items()}
-    layers = tuple(LayerSpec(mixer, MlpSpec(hidden=HIDDEN, width=8)) for mixer in compressed_blocks.mixers(config))
+    mixers = compressed_blocks.mixers(config, compressed_blocks.window(config))
+    layers = tuple(LayerSpec(mixer, MlpSpec(hidden=HIDDEN, width=8)) for mixer in mixers)
     outer = {"vocabulary": VocabularySpec(64, HIDDEN, False), "residual": ResidualSpec(HIDDEN, 1e-6)}
     model = ModelSpec(layers=layers, context=512, stored_dtype="float32", **outer)
     return model, Tensors(tensors), *map(torch.stack, zip(*seen, strict=True))

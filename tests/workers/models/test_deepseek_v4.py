@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import score_on_ranks
 import tiny
+import tiny_drafters
 import tiny_v4
 import torch
 from engines import generate, open_rank
@@ -102,12 +103,20 @@ def test_v4_flash_has_its_published_size_and_formats():
     assert format_named(model, "model.layers.5.mlp.shared_experts.up_proj.weight") == FP8
 
 
+@pytest.mark.parametrize("name", tiny_drafters.CONFIGS)
+def test_a_drafter_shares_the_rotary_of_the_window_layers_whose_table_takes_256_mib(name):
+    model = declared_model(tiny_drafters.CONFIGS[name])
+    assert model.mtp.mixers[0].rotary is model.mixers[0].rotary
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
         ({"scoring_func": "softmax"}, "scoring_func to 'softmax'"),
         ({"expert_dtype": "int2"}, "expert_dtype 'int2'"),
         ({"hc_sinkhorn_iters": 0}, "must be positive"),
+        ({"compress_ratios": [2] * 43}, "compress_ratios may hold only"),
+        (tiny_drafters.CONFIGS["v4-dspark"] | {"dspark_noise_token_id": 300}, "dspark_noise_token_id must be in the"),
         ({"rope_scaling": tiny.LONGROPE | {"short_factor": [1] * 32, "long_factor": [2] * 32}}, "scaling 'longrope'"),
         ({"rope_parameters": {"main": UNSCALED, "compress": UNSCALED}}, "partial_rotary_factor of rope_parameters"),
     ],

@@ -35,9 +35,9 @@ def spec(config: Any) -> ModelSpec:
     moe = mixture(config)
     by_token = HashMoeSpec(**vars(moe), vocabulary=config.vocab_size)
     mlps = [by_token if kind == "hash_moe" else moe for kind in config.mlp_layer_types]
-    model = blocks.decoder(config, compressed_blocks.mixers(config), mlps)
-    model = replace(model, residual=replace(blocks.hyper(config), learned_head=True))
     window = compressed_blocks.window(config)
+    model = blocks.decoder(config, compressed_blocks.mixers(config, window), mlps)
+    model = replace(model, residual=replace(blocks.hyper(config), learned_head=True))
     if getattr(config, "dspark_block_size", 0):
         return v4_drafters.with_dspark(model, config, window, moe, reads_outputs=True)
     return v4_drafters.with_mtp_layer(model, LayerSpec(window, moe))

@@ -34,18 +34,19 @@ def spec(settings: dict[str, Any]) -> ModelSpec:
     stated = {key: value for key, value in settings.items() if value is not None}
     config = SimpleNamespace(**DEFAULTS | {"dtype": stated.get("torch_dtype", "bfloat16")} | stated)
     config.rope_parameters = rotaries(config, stated.get("rope_parameters") or stated.get("rope_scaling") or {})
-    model = blocks.decoder(config, mixers(config), mixture(config))
+    plain = window(config, "main")
+    model = blocks.decoder(config, mixers(config, plain), mixture(config))
     engrams = engram.engrams(config)
     layers = tuple(replace(layer, engram=engrams.get(index)) for index, layer in enumerate(model.layers))
     model = replace(model, layers=layers, residual=LaggedSpec(**vars(blocks.hyper(config))))
-    return with_dspark(model, config) if config.dspark_block_size else model
+    return with_dspark(model, config, plain) if config.dspark_block_size else model
 
 
-def with_dspark(model: ModelSpec, config: Any) -> ModelSpec:
+def with_dspark(model: ModelSpec, config: Any, plain: WindowSpec) -> ModelSpec:
     own = SimpleNamespace(**vars(config))
     own.n_routed_experts = config.dspark_n_routed_experts or config.n_routed_experts
     own.num_experts_per_tok = config.dspark_num_experts_per_tok or config.num_experts_per_tok
-    return v4_drafters.with_dspark(model, config, window(config, "main"), mixture(own)[0], reads_outputs=False)
+    return v4_drafters.with_dspark(model, config, plain, mixture(own)[0], reads_outputs=False)
 
 
 def rotaries(config: Any, scaling: dict[str, Any]) -> dict[str, Any]:
@@ -69,9 +70,9 @@ def window(config: Any, rotary: str) -> WindowSpec:
     return replace(compressed_blocks.window(config, rotary), normed_heads=False)
 
 
-def mixers(config: Any) -> list[WindowSpec]:
+def mixers(config: Any, plain: WindowSpec) -> list[WindowSpec]:
     """A compressed layer reads the rows and the choice of the latest layers that make them."""
-    plain, compressed = window(config, "main"), window(config, "compress")
+    compressed = window(config, "compress")
     indexer = compressed_blocks.indexer(config)
     ratios = config.compress_ratios[: config.num_hidden_layers]
     owners, choosers = config.kv_source_layer_ids, config.index_source_layer_ids

@@ -59,7 +59,8 @@ def fp8(details: Details, dtype: str) -> Scheme:
         expert = ROUTED_EXPERT.match(module)
         return replaced.get(f"{expert['layer']}.ffn.experts", experts) if expert else encoding
 
-    return Scheme("", (encoding, MODELOPT_NVFP4 if replaced else experts), encoding_of, (encoding, mxfp4))
+    declared = dict.fromkeys([encoding, MODELOPT_NVFP4 if replaced else experts])
+    return Scheme("", tuple(declared), encoding_of, (encoding, mxfp4))
 
 
 def awq(details: Details, dtype: str) -> Scheme:

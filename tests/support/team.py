@@ -66,13 +66,12 @@ class Team(Server):
 
     def apply(self, *models):
         """Starts the command that serves these models in place of the present ones."""
-        [raylet] = [process for process in self.processes if process.name() == "raylet"]
-        [address] = [word.partition("=")[2] for word in raylet.cmdline() if word.startswith("--gcs-address=")]
+        address, environment = self.ray
         config = self.config.with_name("applied.yaml")
         config.write_text(yaml.safe_dump(self.settings | {"models": list(models)}))
         line = [COMMAND, "serve", "--config", config, "--port", str(self.port), "--address", address, "--detach"]
         line += ["--hf-token", f"hf_{SECRET}", *(f"--api-key={key}" for key in PLAIN_KEYS)]
-        return subprocess.Popen(line, stderr=subprocess.PIPE, text=True, env=raylet.environ() | self.home)
+        return subprocess.Popen(line, stderr=subprocess.PIPE, text=True, env=environment | self.home)
 
     @property
     def home(self):

@@ -177,7 +177,7 @@ def test_the_key_guards_all_but_health_and_is_in_no_log(server):
             server.request(path, headers={})[0] == server.request(path, headers={"Authorization": "Bearer é"})[0] == 401
         )
     assert server.request("/health", headers={})[0] == 200
-    raylet = next(process for process in server.processes if process.name() == "raylet")
+    [raylet] = server.named("raylet/raylet")
     logs = Path(next(word for word in raylet.cmdline() if word.startswith("--log_dir=")).partition("=")[2])
     files = [server.log_path, *filter(Path.is_file, logs.rglob("*"))]
     assert len(files) > 20 and [path for path in files if server.key.encode() in path.read_bytes()] == []

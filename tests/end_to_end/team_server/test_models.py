@@ -144,7 +144,7 @@ def test_no_secret_is_in_a_command_line_the_dashboard_or_a_log(server):
     for process in server.processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             shown[f"process {process.pid}"] = " ".join(process.cmdline())
-    [raylet] = [process for process in server.processes if process.name() == "raylet"]
+    [raylet] = server.named("raylet/raylet")
     token = Path(raylet.environ()["RAY_AUTH_TOKEN_PATH"]).read_text().strip()
     dashboard = re.search(r"Ray dashboard: (http://127\.0\.0\.1:\d+)", server.log)[1]
     states = [f"api/v0/{kind}?detail=1&limit=1000" for kind in ("jobs", "actors", "tasks", "runtime_envs", "workers")]

@@ -215,15 +215,15 @@ def test_a_dead_ingress_has_its_requests_aborted_and_a_rank_that_hangs_while_idl
     wait_for(back)
     ranks = ranks_of(server.group())
     ranks[0].suspend()
-    wait_for(lambda: server.request("/health")[0] == 503)  # The new ranks may be up before the old ones have ended.
-    wait_for(lambda: not any(map(alive, ranks)))
+    wait_for(lambda: server.request("/health")[0] == 503)
     with open_stream(server, max_tokens=3) as stream:
-        loading = wait_for(lambda: ranks_of(server.group()))[0]
+        loading = wait_for(lambda: [rank for rank in ranks_of(server.group()) if rank not in ranks])[0]
         loading.suspend()  # A quick machine would rebuild the group before a keep-alive was due.
         body = stream.readline()
         loading.resume()
         body += stream.read()
     assert body.startswith(b": keep-alive") and body.endswith(b"[DONE]\n\n") and b"error" not in body
+    wait_for(lambda: not any(map(alive, ranks)))  # The new ranks may be up before the old ones have ended.
 
 
 def test_sigterm_turns_new_requests_away_lets_short_streams_end_and_ends_long_ones_with_an_error(server):

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import shapes
 import torch
-from random_weights import FORMATS
 from sparse import milliseconds
 
 from latentserve.kernels.cpu.backend import CpuKernels
+from latentserve.workers.check.random_weights import FORMATS
 from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.executor.runner import Runner

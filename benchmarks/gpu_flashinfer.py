@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-import flashinfer_checks as checks
-import kernel_checks
 import shapes
 import torch
 from flashinfer_stand_ins import kernels_on_a_cpu
@@ -18,6 +16,8 @@ from gpu_speed import proven_decoder
 from latentserve.kernels import fast_paths
 from latentserve.kernels.choose import choose
 from latentserve.kernels.types import AttentionShape, PrefillShape
+from latentserve.workers.check import flashinfer_checks as checks
+from latentserve.workers.check import kernel_checks
 from latentserve.workers.executor.autotuning.autotuner import compare
 
 

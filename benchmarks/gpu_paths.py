@@ -5,7 +5,6 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-import kernel_checks
 import score_on_ranks
 import shapes
 import speculating
@@ -20,6 +19,7 @@ from gpu_results import WIDE, Skipped, largest_error, open_rank, require
 from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.kernels.cuda.chip import Chip
 from latentserve.kernels.fast_paths import Case, FastPath, Operation
+from latentserve.workers.check import kernel_checks
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.executor.autotuning.autotuner import Autotuner, compare
 from latentserve.workers.executor.autotuning.results import TrialResults

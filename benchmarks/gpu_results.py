@@ -7,15 +7,15 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-import kernel_checks
 import score_on_ranks
 import tiny
 import torch
 import torch.distributed as dist
-from random_weights import FORMATS
 
 from latentserve.kernels.choose import choose
 from latentserve.kernels.types import AttentionShape
+from latentserve.workers.check import kernel_checks
+from latentserve.workers.check.random_weights import FORMATS
 from latentserve.workers.distributed.collectives import Distributed
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.protocol.startup import Options

@@ -6,16 +6,16 @@ import random
 import time
 from pathlib import Path
 
-import kernel_checks
 import shapes
 import torch
 import torch.distributed as dist
 import transformers
 from gpu_results import require
-from random_weights import FORMATS, random_quantized
 
 from latentserve.kernels.choose import choose
 from latentserve.kernels.types import AttentionShape
+from latentserve.workers.check import kernel_checks
+from latentserve.workers.check.random_weights import FORMATS, random_quantized
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.executor.autotuning.autotuner import Autotuner

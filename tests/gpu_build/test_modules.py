@@ -2,11 +2,11 @@
 
 import functools
 
-import flashinfer_checks as checks
 import pytest
 from flashinfer_stand_ins import kernels_on_a_cpu
 
 from latentserve.kernels.cuda.flash.prefill import WIDTHS
+from latentserve.workers.check import flashinfer_checks as checks
 
 # Quickest first. Each with a function that the module must export.
 MODULES = {

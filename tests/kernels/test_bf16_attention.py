@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 from amx import emulated_products, emulating_compiler
-from kernel_checks import REFERENCE, page_table, stored
 
 from latentserve.kernels.choose import choose
 from latentserve.kernels.types import AttentionShape, PrefillShape
+from latentserve.workers.check.kernel_checks import REFERENCE, page_table, stored
 
 CPU = torch.device("cpu")
 LATENT = AttentionShape(17, 44, 10, 16, 0.2)

@@ -5,13 +5,13 @@ import shutil
 import pytest
 import torch
 from device_watch import watched
-from random_weights import random_quantized
 from test_codecs import CROSS_COMPILER, already_rounded, assert_product, run_alone
 
 from latentserve.kernels import stacks
 from latentserve.kernels.choose import choose
 from latentserve.kernels.quantized import dequantize
 from latentserve.kernels.reference import Kernels
+from latentserve.workers.check.random_weights import random_quantized
 from latentserve.workers.checkpoint.gguf.types import LATTICES, lattice_format
 
 CPU = torch.device("cpu")

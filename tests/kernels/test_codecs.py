@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 from amx import emulated_products, emulating_compiler
-from random_weights import FORMATS, random_quantized
 
 from latentserve.kernels.cpu import build, codecs
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.quantized import Quantized
 from latentserve.kernels.reference import Kernels
+from latentserve.workers.check.random_weights import FORMATS, random_quantized
 from latentserve.workers.checkpoint.gguf.types import lattice_format
 
 # Between them, these take every path of codec/dot.h: each length of partial sum, signed bytes, and a table.

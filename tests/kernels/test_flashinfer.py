@@ -3,8 +3,6 @@
 import dataclasses
 import os
 
-import flashinfer_checks as checks
-import kernel_checks
 import pytest
 import torch
 from flashinfer_stand_ins import kernels_on_a_cpu
@@ -14,6 +12,8 @@ from latentserve.kernels.cuda.attention import TritonAttention
 from latentserve.kernels.formats import FP8
 from latentserve.kernels.prefill import PlainPrefill
 from latentserve.kernels.types import SWIGLU, Activation, Gating, PrefillShape
+from latentserve.workers.check import flashinfer_checks as checks
+from latentserve.workers.check import kernel_checks
 
 flash = pytest.importorskip("latentserve.kernels.cuda.flash.backend", reason="`make test` installs FlashInfer.")
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 from amx import emulated_products, emulating_compiler
-from kernel_checks import fp8_and_meant
 
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.formats import FP8
 from latentserve.kernels.quantized import Quantized
+from latentserve.workers.check.kernel_checks import fp8_and_meant
 
 COMPILERS = {
     "native": lambda: os.environ.get("CC", "cc"),

@@ -1,6 +1,5 @@
 """FP8 weights times inputs that are rounded to FP8, in Triton's interpreter."""
 
-import kernel_checks
 import pytest
 import torch
 
@@ -8,6 +7,7 @@ from latentserve.kernels.cuda import fp8
 from latentserve.kernels.cuda.backend import FP8_EXPERTS_ERROR, FP8_MATMUL_ERROR, TritonKernels
 from latentserve.kernels.cuda.chip import Chip
 from latentserve.kernels.fast_paths import relative_error
+from latentserve.workers.check import kernel_checks
 
 
 def open_kernels(capability=90, dtype=torch.float16, **options):

@@ -4,10 +4,10 @@ import os
 
 import pytest
 import torch
-from kernel_checks import CHECKS, page_table, paged_attention, values
 
 from latentserve.kernels.choose import choose
 from latentserve.kernels.types import AttentionShape, Capacity, KernelsUnavailable
+from latentserve.workers.check.kernel_checks import CHECKS, page_table, paged_attention, values
 from latentserve.workers.executor.graphs import padded
 
 CPU = torch.device("cpu")

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from quantizers import fp8_blocks
 
 from latentserve.kernels.formats import FP8
 from latentserve.kernels.quantized import Quantized, alternate, concatenate, dequantize
+from latentserve.workers.check.random_weights import fp8_blocks
 
 
 def matrix(seed):

@@ -6,14 +6,14 @@ from itertools import product
 import pytest
 import torch
 from device_watch import watched
-from kernel_checks import QUANTIZED_CHECKS, quantized_heads, quantized_layers
-from random_weights import FORMATS, random_quantized
 
 from latentserve.kernels import stacks
 from latentserve.kernels.choose import choose
 from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.kernels.cuda.chip import Chip
 from latentserve.kernels.reference import Kernels
+from latentserve.workers.check.kernel_checks import QUANTIZED_CHECKS, quantized_heads, quantized_layers
+from latentserve.workers.check.random_weights import FORMATS, random_quantized
 
 CPU = torch.device("cpu")
 META = torch.device("meta")

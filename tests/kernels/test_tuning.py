@@ -4,10 +4,10 @@ import time
 
 import pytest
 import torch
-from random_weights import FORMATS, random_quantized
 
 from latentserve.kernels.cpu import tuning
 from latentserve.kernels.cpu.backend import CpuKernels
+from latentserve.workers.check.random_weights import FORMATS, random_quantized
 
 
 @pytest.fixture

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from latentserve.workers.check.random_weights import fp8_blocks
+
 
 def group(targets, format, **weights):
     return {"targets": targets, "format": format, "weights": weights}
@@ -160,21 +162,6 @@ def fp8_whole(weight):
     values = (weight / scales.float()).clamp(-448, 448).to(torch.float8_e4m3fn)
     tensors = {"weight": values, "weight_scale_inv": scales, "activation_scale": torch.full(weight.shape[:-2], 0.5)}
     return tensors, values.float() * scales.float()
-
-
-def fp8_blocks(weight, scale_format=None, block=128):
-    """e4m3 values, and a scale for each square block."""
-    rows, columns = weight.shape
-    padded = F.pad(weight.float(), (0, -columns % block, 0, -rows % block))
-    blocks = padded.unflatten(1, (-1, block)).unflatten(0, (-1, block))
-    scales = blocks.abs().amax((1, 3), keepdim=True) / 448
-    if scale_format == "ue8m0":
-        scales = scales.log2().ceil().exp2()
-    values = (blocks / scales).to(torch.float8_e4m3fn)
-    values, meant = (
-        each.view(padded.shape)[:rows, :columns].contiguous() for each in (values, values.float() * scales)
-    )
-    return {"weight": values, "weight_scale_inv": scales[:, 0, :, 0].contiguous()}, meant
 
 
 QUANTIZERS = {

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 import torch
-from random_weights import FORMATS, random_quantized
 
 from latentserve.kernels.quantized import Quantized
+from latentserve.workers.check.random_weights import FORMATS, random_quantized
 from latentserve.workers.checkpoint.manifest import declared_model
 from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.layers.weight_spec import Role, by_name

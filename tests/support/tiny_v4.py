@@ -5,7 +5,9 @@ import re
 
 import torch
 from published import save_in_files
-from quantizers import by_modelopt, fp8_blocks
+from quantizers import by_modelopt
+
+from latentserve.workers.check.random_weights import fp8_blocks
 
 RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 # From transformers' names to DeepSeek's, in this order.

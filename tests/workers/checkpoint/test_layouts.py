@@ -8,11 +8,11 @@ import shapes
 import tiny
 import torch
 import transformers
-from quantizers import fp8_blocks
 from safetensors.torch import load_file, save_file
 from shapes import format_named, weights_of
 
 from latentserve.kernels.quantized import dequantize
+from latentserve.workers.check.random_weights import fp8_blocks
 from latentserve.workers.checkpoint.load import read_model_spec
 from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.inspection import prepare

@@ -9,13 +9,13 @@ from unittest import mock
 import pytest
 import shapes
 import torch
-from random_weights import FORMATS, random_quantized
 from shapes import format_named, weights_of
 from typer.testing import CliRunner
 
 from latentserve.cluster.cli.commands import cli
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.types import Matrices
+from latentserve.workers.check.random_weights import FORMATS, random_quantized
 from latentserve.workers.checkpoint.manifest import declared_model
 from latentserve.workers.executor import context as seats
 from latentserve.workers.executor import memory

@@ -11,11 +11,11 @@ import torch
 from engines import open_rank
 from gguf import GGMLQuantizationType as Type
 from groups import open_group
-from random_weights import code_bits
 from shapes import format_named, weights_of
 from tiny_gguf import Draft, random_blocks
 
 from latentserve.kernels.quantized import alternate, dequantize, format_of
+from latentserve.workers.check.random_weights import code_bits
 from latentserve.workers.checkpoint.gguf.blocks import unpack
 from latentserve.workers.checkpoint.gguf.reader import GgufCheckpoint
 from latentserve.workers.checkpoint.gguf.types import tensor_type

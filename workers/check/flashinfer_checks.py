@@ -5,15 +5,15 @@ import dataclasses
 import math
 from unittest import mock
 
-import kernel_checks
 import torch
-from kernel_checks import REFERENCE, close, fp8_weights, on, page_table, values
 
 from latentserve.kernels.cuda.backend import FP8_EXPERTS_ERROR, FP8_MATMUL_ERROR
 from latentserve.kernels.fast_paths import relative_error
 from latentserve.kernels.quantized import alternate
 from latentserve.kernels.sparse import chosen_table
 from latentserve.kernels.types import NO_SLOT, AttentionShape, Capacity, PrefillShape
+from latentserve.workers.check import kernel_checks
+from latentserve.workers.check.kernel_checks import REFERENCE, close, fp8_weights, on, page_table, values
 from latentserve.workers.executor.graphs import padded
 
 SHAPE = AttentionShape(16, 512, 64, 16, 0.05)

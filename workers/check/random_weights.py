@@ -1,6 +1,7 @@
 """Every kind of layout, and seeded matrices in any of them."""
 
 import torch
+import torch.nn.functional as F
 
 from latentserve.kernels.formats import WeightFormat
 from latentserve.kernels.quantized import Quantized
@@ -52,3 +53,18 @@ def random_quantized(format, outputs, inputs):
         keys = torch.randint(2 ** code_bits(format), (outputs, inputs // format.run), dtype=torch.int32)
         return Quantized(format, keys, **parts)
     return Quantized(format, codes(2**format.bits, inputs), **parts)
+
+
+def fp8_blocks(weight, scale_format=None, block=128):
+    """e4m3 values, and a scale for each square block."""
+    rows, columns = weight.shape
+    padded = F.pad(weight.float(), (0, -columns % block, 0, -rows % block))
+    blocks = padded.unflatten(1, (-1, block)).unflatten(0, (-1, block))
+    scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+    if scale_format == "ue8m0":
+        scales = scales.log2().ceil().exp2()
+    values = (blocks / scales).to(torch.float8_e4m3fn)
+    values, meant = (
+        each.view(padded.shape)[:rows, :columns].contiguous() for each in (values, values.float() * scales)
+    )
+    return {"weight": values, "weight_scale_inv": scales[:, 0, :, 0].contiguous()}, meant

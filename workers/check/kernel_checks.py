@@ -6,8 +6,6 @@ from dataclasses import replace
 from unittest import mock
 
 import torch
-from quantizers import fp8_blocks
-from random_weights import random_quantized
 
 from latentserve.kernels.cache_rows import from_stored, to_stored
 from latentserve.kernels.formats import FP8
@@ -31,6 +29,7 @@ from latentserve.kernels.types import (
     Routing,
     Scoring,
 )
+from latentserve.workers.check.random_weights import fp8_blocks, random_quantized
 
 REFERENCE = Kernels(torch.device("cpu"), torch.float32)
 # By the activations' type: a few quantizations of values near 1.

@@ -1,0 +1,1 @@
+"""`latentserve check`: kernels and small models against their references. The tests run the same checks."""

@@ -148,6 +148,7 @@ class Capacity:
 
     sequences: int
     pages: int
+    queries: int = 1  # The queries to a sequence that attention's tiles are sized for. Any other count is only slower.
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from latentserve.kernels.cuda import split_k
 from latentserve.kernels.cuda.chip import Chip
 from latentserve.kernels.cuda.dequantize import Stack, dequantize
 from latentserve.kernels.cuda.fp8 import Rows, as_floats, multiply_rounded, rounded
@@ -17,9 +18,6 @@ from latentserve.kernels.formats import WeightFormat
 from latentserve.kernels.types import Matrices
 
 FEW_ROWS = 16
-PROGRAMS_PER_PROCESSOR = 4  # While one program waits for memory, the others dequantize.
-LEAST_SPLIT = 256  # The fewest inputs in a split. Fewer would not repay writing and rereading their sums.
-SUMS_AT_ONCE = 512
 
 
 def head_linear(x: Tensor, weights: Matrices, chip: Chip, dtype: torch.dtype | None = None) -> Tensor:
@@ -42,16 +40,10 @@ def launch(x: Rows, strides: tuple[int, int], stack: Stack, weights: Matrices, o
     tokens, heads, outputs = out.shape
     inputs = weights.inputs
     tiles = tiling(tokens, x.data.element_size(), weights.format, chip)
-    across = triton.cdiv(outputs, tiles["OUTPUTS"])
+    across = triton.cdiv(outputs, tiles["OUTPUTS"]) * heads
     down = triton.cdiv(tokens, tiles["ROWS"])
-    turns = triton.cdiv(inputs, splits_for(across * down * heads, inputs, chip) * tiles["DEPTH"])
-    splits = triton.cdiv(inputs, turns * tiles["DEPTH"])
-    partial = out.new_empty(splits if splits > 1 else 0, *out.shape, dtype=torch.float32)
-    product[across, down, heads * splits](
-        x, *strides, tokens, heads, stack, out, partial, turns, outputs, inputs, **tiles
-    )
-    if splits > 1:
-        add_splits[(triton.cdiv(out.numel(), SUMS_AT_ONCE),)](partial, out, splits, out.numel(), SUMS_AT_ONCE)
+    splits, count = split_k.plan(out, across * down, inputs, tiles, chip)
+    product[across, down, count](x, *strides, tokens, heads, stack, out, splits, outputs, inputs, **tiles)
 
 
 def is_packed(format: WeightFormat | None) -> bool:
@@ -67,44 +59,27 @@ def tiling(rows: int, itemsize: int, format: WeightFormat | None, chip: Chip) ->
     return shape | {"FORMAT": format, "HAS_FP8": chip.capability >= 89, "num_stages": stages}
 
 
-def splits_for(programs: int, inputs: int, chip: Chip) -> int:
-    """Choose the split-K factor: if a matmul has too few tiles to fill the GPU, programs share each tile's inputs."""
-    return max(1, min(PROGRAMS_PER_PROCESSOR * chip.processors // max(1, programs), inputs // LEAST_SPLIT))
-
-
-@triton.jit(do_not_specialize=["tokens", "heads", "turns"])
+@triton.jit(do_not_specialize=["tokens", "heads"])
 def product(
     x: Rows, token_stride: int, head_stride: int, tokens: int, heads: int, stack: Stack, out: tl.tensor,
-    partial: tl.tensor, turns: int, outputs: int, inputs: int,
+    splits: split_k.Splits, outputs: int, inputs: int,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, FORMAT: tl.constexpr, HAS_FP8: tl.constexpr,
 ) -> None:  # fmt: skip
     """Compute one tile. Split-K is decided at run time, so that no count of tokens needs a kernel of its own."""
     token = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    head = (tl.program_id(2) % heads).to(tl.int64)
-    split = tl.program_id(2) // heads
-    column = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
+    head = (tl.program_id(0) % heads).to(tl.int64)
+    column = tl.program_id(0) // heads * OUTPUTS + tl.arange(0, OUTPUTS)
     live = token < tokens
-    start = split * turns * DEPTH
-    stop = tl.minimum(start + turns * DEPTH, inputs)
+    start, stop = split_k.own_inputs(inputs)
     if x.scales is None:
         rows = x.data + token * token_stride + head * head_stride
         sums = multiply(rows, live, stack, head, column, start, stop, outputs, inputs, DEPTH, FORMAT, HAS_FP8)
     else:
         sums = multiply_rounded(x, token, live, stack, head, column, start, stop, outputs, inputs)
-    if tl.num_programs(2) == heads:
-        store(sums, out, token * heads + head, live, outputs)
-    else:
-        store(sums, partial, (split * tokens + token) * heads + head, live, outputs)
-
-
-@triton.jit(do_not_specialize=["splits", "size"])
-def add_splits(partial: tl.tensor, out: tl.tensor, splits: int, size: int, BLOCK: tl.constexpr) -> None:
-    """Sum the splits in a fixed order, which atomic additions would not keep."""
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros([BLOCK], tl.float32)
-    for split in tl.range(splits, loop_unroll_factor=4):
-        total += tl.load(partial + split * size + at, at < size, 0.0)
-    tl.store(out + at, total, at < size)
+    sums, last = split_k.add_splits(sums, live, splits)
+    if last:
+        at = out + (token * heads + head)[:, None] * outputs + column[None, :]
+        tl.store(at, sums, live[:, None] & (column < outputs)[None, :])
 
 
 @triton.jit

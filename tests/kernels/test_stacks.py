@@ -6,9 +6,11 @@ from itertools import product
 import pytest
 import torch
 from device_watch import watched
+from triton.runtime import interpreter
 
 from latentserve.kernels import stacks
 from latentserve.kernels.choose import choose
+from latentserve.kernels.cuda import split_k
 from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.kernels.cuda.chip import Chip
 from latentserve.kernels.reference import Kernels
@@ -84,10 +86,20 @@ def test_a_lookup_neither_waits_for_the_device_nor_copies_to_it(name):
         assert kernels.lookup(torch.arange(3, device=META), table).shape == (3, 70)
 
 
-@pytest.mark.parametrize(("tokens", "split"), [(1, True), (64, True), (32768, False)])
-def test_a_product_shares_out_its_inputs_only_when_it_has_too_few_tiles_for_the_chip(tokens, split):
-    kernels = TritonKernels(META, torch.bfloat16, Chip(132, 227 << 10, 90))
-    weight = kernels.pack([random_quantized(FORMATS["Q4_0"], 256, 1024)], 1, 256, 1024, FORMATS["Q4_0"])
-    with watched() as ran:
-        kernels.linear(torch.empty(tokens, 1024, dtype=torch.bfloat16, device=META), weight)
-    assert ("add_splits" in ran) == split
+@pytest.mark.parametrize(("programs", "inputs", "count"), [(64, 7168, 8), (4, 1024, 4), (4, 300, 1), (300, 7168, 1)])
+def test_a_matmul_is_split_only_when_it_has_too_few_tiles_for_the_chip(programs, inputs, count):
+    tiles = {"ROWS": 16, "OUTPUTS": 64}
+    assert split_k.plan(torch.empty(0, device=META), programs, inputs, tiles, Chip(132, 227 << 10, 90))[1] == count
+
+
+def test_a_split_matmul_is_one_launch_whose_bits_do_not_depend_on_which_program_ends_last(monkeypatch):
+    kernels = TritonKernels(CPU, torch.float32, Chip(132, 227 << 10, 90))
+    matrix, x = random_quantized(FORMATS["Q4_0"], 70, 1100), torch.randn(3, 1100)
+    weight = kernels.pack([matrix], 1, 70, 1100, matrix.format)
+    in_order = kernels.linear(x, weight)
+    torch.testing.assert_close(in_order, x @ matrix.dequantize().T, atol=1e-5 * in_order.abs().max(), rtol=0)
+    builder = type(interpreter.interpreter_builder)
+    place = builder.set_grid_idx
+    for order in ([2, 1, 0], [0, 2, 1]):
+        monkeypatch.setattr(builder, "set_grid_idx", lambda self, x, y, z, order=order: place(self, x, y, order[z]))
+        assert torch.equal(kernels.linear(x, weight), in_order)

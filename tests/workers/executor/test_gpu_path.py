@@ -42,7 +42,7 @@ def test_every_kernel_compiles_within_shared_memory_and_none_after_the_warm_up(r
     for model, found in report.items():
         names, is_v4 = {name for name, _ in found["kernels"]}, model.startswith("v4")
         assert names >= EVERYWHERE | (FOR_EXPERTS if "v" in model else set())
-        assert ({"product", "add_splits"} <= names) == ("v" in model)
+        assert ("product" in names) == ("v" in model)
         assert ("quantize_rows" in names) == (arch != "80" and ("fp8" in model or model in ("v4", "v4-rounded-cache")))
         assert ({"score_keys", "select_keys"} <= names) == ("v32" in model or model == "pooled" or is_v4)
         assert (names >= FOR_GLM) == (model == "pooled" or is_v4)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 ROUNDING = 0.02  # The error that another order of summation may cause in 16 bits.
 REPEATS = 7  # Every rank must repeat equally often, since a run may contain a collective.
+COLLECTIVE_CALLS = 50  # Ranks launch a graph at different times. That skew is spread over this many calls in it.
 L2_BYTES = 128 << 20  # This is more than any GPU's L2 cache.
 
 Run = Callable[[], Tensor]
@@ -32,6 +33,7 @@ class FastPath:
     tolerance: float = ROUNDING  # The largest `relative_error` that is allowed.
     recorded: bool = True  # Whether its cases are run as CUDA graphs, as a step would run it.
     prepare: Callable[[], None] = lambda: None  # Called after it passes, to compile what its cases missed.
+    collective: bool = False  # Whether a rank that runs its cases waits for the other ranks.
 
 
 @dataclass(frozen=True)
@@ -51,20 +53,22 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
     return float(errors.max())
 
 
-def timed(run: Run, device: torch.device, recorded: bool) -> tuple[Tensor, float]:
+def timed(run: Run, device: torch.device, recorded: bool, collective: bool = False) -> tuple[Tensor, float]:
     """Return a run's result and its median seconds. If the run is captured, the result is that of a replay."""
     result = run()  # The first run compiles the kernel.
     if device.type != "cuda":
         return result, statistics.median(host_seconds(run) for _ in range(REPEATS))
     repeat: Callable[[], object] = run
+    calls = COLLECTIVE_CALLS if recorded and collective else 1  # A second matmul would find its weights in L2.
     if recorded:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            result = run()
+            for _ in range(calls):
+                result = run()
         repeat = graph.replay
     filler = torch.empty(L2_BYTES, dtype=torch.uint8, device=device)
     seconds = statistics.median(device_seconds(repeat, filler) for _ in range(REPEATS))
-    return result.clone(), seconds
+    return result.clone(), seconds / calls
 
 
 def host_seconds(run: Callable[[], object]) -> float:

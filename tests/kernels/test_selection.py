@@ -36,3 +36,16 @@ def test_a_path_is_prepared_at_each_number_of_tokens_that_it_would_compile_for()
     selection, _, calls = open_selection(compiles_anew=lambda tokens: tokens % 400 == 0)
     selection.operations(1300)[-1].paths[0].prepare()
     assert calls == [(tokens, width) for tokens in (513, 800, 1200) for width in (2, 4)]
+
+
+def test_each_shape_of_matrix_gets_its_own_kernel():
+    selection, fast, calls = open_selection()
+    for width in (6, 8):
+        selection.kernel("products", "FP8", (128, width, None, True), 1, width)
+    _, narrow, wide = selection.operations(16)
+    assert wide.name == "products (FP8, 128x8), up to 16 tokens"
+    for case in narrow.paths[0].cases():
+        case.fast()
+    narrow.paths[0].adopt()
+    kernels = [selection.kernel("products", "FP8", (128, width, None, True), 1, width) for width in (6, 8)]
+    assert calls == [(1, 6)] and kernels == [fast, torch.clone]

@@ -1,6 +1,7 @@
 """How ranks agree through their store as they start, when they may be minutes apart."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 
 from torch.distributed import Store
 
@@ -14,9 +15,11 @@ class Rendezvous:
     size: int
     first: int = 0  # The number that rank 0 of this rendezvous has in the whole group.
 
-    def all_gather(self, topic: str, value: object) -> list[str]:
-        """Every rank's value, once all have given one."""
+    def all_gather(self, topic: str, value: object, timeout: float | None = None) -> list[str]:
+        """Every rank's value, once all have given one. After `timeout` seconds, raise `DistStoreError`."""
         self.store.set(f"{topic}/{self.rank}", str(value))
+        if timeout:
+            self.store.wait([f"{topic}/{peer}" for peer in range(self.size)], timedelta(seconds=timeout))
         return [self.store.get(f"{topic}/{peer}").decode() for peer in range(self.size)]
 
     def barrier(self, topic: str) -> None:

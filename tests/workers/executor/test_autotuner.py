@@ -1,10 +1,13 @@
 """Fast paths that are good, wrong, slow, broken or fatal, before one rank or three."""
 
 import contextlib
+import dataclasses
 import logging
 import multiprocessing
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -126,6 +129,63 @@ def test_a_path_that_faults_the_device_ends_one_start_and_no_more(start, monkeyp
             start([Kernel("wild", result=lambda: fail("an illegal memory access"))])
     choice = start([kernel := Kernel("wild")])
     assert (choice.kernel, kernel.runs) == ("plain", 0) and "illegal memory access" in choice.why
+
+
+def test_a_path_that_invalidates_its_capture_ends_one_start_and_no_more(start, monkeypatch):
+    def invalidate():
+        """`torch.cuda.graph.__exit__` raises before it leaves the capture's stream."""
+        monkeypatch.setattr(torch.cpu, "_current_stream", torch.cpu.Stream())
+        fail("operation failed due to a previous error during capture")
+
+    with pytest.raises(StartupError, match="start again"):
+        start([Kernel("waits", result=invalidate)])
+    choice = start([kernel := Kernel("waits")])
+    assert (choice.kernel, kernel.runs) == ("plain", 0) and "during capture" in choice.why
+
+
+def test_a_rank_that_fails_while_its_peer_is_in_a_collective_ends_one_start_with_its_error(tmp_path, monkeypatch):
+    def choose(rank, store, groups, failing):
+        group = groups[rank] = dist.ProcessGroupGloo(store, rank, 2, gloo_on_loopback())
+
+        def add_up():
+            group.allreduce([total := RIGHT.clone()]).wait()
+            return total
+
+        case = Case(lambda: fail("no multicast") if rank in failing else add_up(), add_up)
+        path = dataclasses.replace(Kernel("shared").path(), cases=lambda: [case], collective=True)
+        tuner = autotuner.Autotuner(Rendezvous(store, rank, 2), CPU, TrialResults(tmp_path, "H100", str(rank)))
+        try:
+            tuner.choose([Operation("all-reduce", "gloo", [path])])
+        except StartupError as error:  # A server would now kill the peer, which here waits for gloo's timeout.
+            return str(error)
+        return tuner.choices[0].why
+
+    def start(*failing):
+        store, groups = dist.HashStore(), {}
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(lambda rank: choose(rank, store, groups, failing), range(2)))
+
+    assert start(0, 1) == ["shared: it failed (no multicast)"] * 2
+    monkeypatch.setattr(autotuner, "PEER_SECONDS", 0.1)
+    assert re.match(r"Rank 1 left the others waiting .* shared kernel .*no multicast.*start again", start(1)[1])
+    assert start() == ["shared: it failed (no multicast)"] * 2
+
+
+def gloo_on_loopback():
+    options = dist.ProcessGroupGloo._Options()
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    options._timeout = timedelta(seconds=2)
+    return options
+
+
+@pytest.mark.parametrize(("collective", "calls"), [(True, 50), (False, 1)])
+def test_a_collective_is_timed_as_many_calls_in_one_graph(monkeypatch, collective, calls):
+    """Each replay waits a second for the other ranks, and each call takes a millisecond."""
+    kernel, cuda = Kernel("any"), mock.MagicMock()
+    monkeypatch.setattr(fast_paths, "torch", cuda)
+    monkeypatch.setattr(fast_paths, "device_seconds", lambda replay, filler: 1 + (kernel.runs - 1) / 1000)
+    _, seconds = fast_paths.timed(kernel, torch.device("cuda"), True, collective)
+    assert seconds == pytest.approx(1 / calls + 0.001) and cuda.cuda.graph.call_count == 1
 
 
 def test_a_path_that_kills_its_process_does_so_twice_and_one_interruption_is_forgiven(start):

@@ -8,6 +8,7 @@ import statistics
 from typing import Any
 
 import torch
+from torch.distributed import DistStoreError
 
 from latentserve.kernels.cuda.needs import summary
 from latentserve.kernels.fast_paths import FastPath, Operation, relative_error, timed
@@ -17,6 +18,7 @@ from latentserve.workers.protocol.messages import KernelChoice
 from latentserve.workers.protocol.startup import StartupError
 
 UNCONTESTED = "no other kernel takes these shapes on this GPU"
+PEER_SECONDS = 30.0  # How long a rank that failed among collectives waits for the others to fail too.
 log = logging.getLogger(__name__)
 
 
@@ -53,9 +55,23 @@ class Autotuner:
         if path:
             with self.results.trying(subject):
                 own = self._try(operation, path, subject, None if None in known else own)
+        if path and path.collective and own and own.fault:
+            return self._fail_together(operation, path, subject, own)
         return worst([result for result in self._results_of_all(own) if result])
 
+    def _fail_together(self, operation: str, path: FastPath, subject: str, own: TrialResult) -> TrialResult:
+        """Go on if every rank leaves the trial. One that does not is in a collective that this rank will never join."""
+        try:
+            return worst([result for result in self._results_of_all(own, PEER_SECONDS) if result])
+        except DistStoreError:
+            self.results.keep(subject, own)
+            raise StartupError(
+                f"Rank {self.rendezvous.first + self.rendezvous.rank} left the others waiting in the trial of the "
+                f"{path.kernel} kernel for {operation}: {own.fault}. It is set aside from now on; start again."
+            ) from None
+
     def _try(self, operation: str, path: FastPath, subject: str, earlier: TrialResult | None) -> TrialResult:
+        stream = current_stream(self.device)
         try:
             with torch.inference_mode():
                 result = run_once(path, earlier) if earlier else compare(path, self.device)
@@ -63,7 +79,9 @@ class Autotuner:
                     path.prepare()
                 synchronize(self.device)
         except Exception as error:
-            if is_usable(self.device):  # A missing tool or a lack of memory may get fixed, so this result is not saved.
+            # After an invalidated capture, torch stays on the capture's stream and keeps allocating from its pool.
+            if is_usable(self.device) and current_stream(self.device) == stream:
+                # A missing tool or a lack of memory may get fixed, so this result is not saved.
                 return TrialResult(f"it failed ({summary(error) or type(error).__name__})")
             self.results.keep(subject, TrialResult(f"it faulted the GPU ({summary(error)})"))
             raise StartupError(
@@ -83,11 +101,12 @@ class Autotuner:
         best = min(passed, key=lambda kernel: results[kernel].time_ratio, default=plain)
         return KernelChoice(operation, best, "; ".join(reasons) or UNCONTESTED)
 
-    def _results_of_all(self, own: TrialResult | None) -> list[TrialResult | None]:
-        return [each and TrialResult(**each) for each in self._from_all(own and dataclasses.asdict(own))]
+    def _results_of_all(self, own: TrialResult | None, timeout: float | None = None) -> list[TrialResult | None]:
+        return [each and TrialResult(**each) for each in self._from_all(own and dataclasses.asdict(own), timeout)]
 
-    def _from_all(self, value: Any) -> list[Any]:
-        return list(map(json.loads, self.rendezvous.all_gather(f"autotuning {next(self.topics)}", json.dumps(value))))
+    def _from_all(self, value: Any, timeout: float | None = None) -> list[Any]:
+        topic = f"autotuning {next(self.topics)}"
+        return list(map(json.loads, self.rendezvous.all_gather(topic, json.dumps(value), timeout)))
 
 
 def compare(path: FastPath, device: torch.device) -> TrialResult:
@@ -95,8 +114,8 @@ def compare(path: FastPath, device: torch.device) -> TrialResult:
     errors = []
     ratios = []
     for case in path.cases():
-        expected, plain_seconds = timed(case.plain, device, path.recorded)
-        found, seconds = timed(case.fast, device, path.recorded)
+        expected, plain_seconds = timed(case.plain, device, path.recorded, path.collective)
+        found, seconds = timed(case.fast, device, path.recorded, path.collective)
         errors.append(relative_error(found, expected))
         ratios.append(seconds / plain_seconds)
     if max(errors) > path.tolerance:
@@ -112,6 +131,10 @@ def run_once(path: FastPath, earlier: TrialResult) -> TrialResult:
 
 def worst(results: list[TrialResult]) -> TrialResult:
     return max(results, key=lambda result: (bool(result.fault), result.time_ratio))
+
+
+def current_stream(device: torch.device) -> object:
+    return torch.get_device_module(device).current_stream(device)
 
 
 def synchronize(device: torch.device) -> None:

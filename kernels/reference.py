@@ -149,6 +149,10 @@ class Kernels:
         """A router's float32 matrix, as `route` takes it."""
         return gate
 
+    def joins_shared_expert(self, format: WeightFormat | None) -> bool:
+        """Whether a shared expert in this format is faster as one more routed expert. See `Routing.shared`."""
+        return False
+
     def route(
         self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing, given: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -172,6 +176,8 @@ class Kernels:
         weights = scores.gather(1, experts)
         if routing.normalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        if routing.shared:
+            return F.pad(experts.int(), (0, 1), value=len(gate)), F.pad(weights * routing.scale, (0, 1), value=1.0)
         return experts.int(), weights * routing.scale
 
     def moe(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:

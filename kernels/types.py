@@ -78,6 +78,7 @@ class Routing:
     scoring: Scoring
     normalize: bool
     scale: float
+    shared: bool = False  # Whether each token also gets the expert after the router's last, with a weight of 1.
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,7 +20,7 @@ from latentserve.kernels.cuda.kda import TritonKda
 from latentserve.kernels.cuda.samples import Samples
 from latentserve.kernels.cuda.selection import BY_TOKENS, Candidate, Kind, Selection
 from latentserve.kernels.fast_paths import Operation
-from latentserve.kernels.formats import FP8
+from latentserve.kernels.formats import FP8, WeightFormat
 from latentserve.kernels.hyper import HyperConnection
 from latentserve.kernels.kda import Kda, KdaShape
 from latentserve.kernels.reference import Kernels, Partial
@@ -120,6 +120,9 @@ class TritonKernels(Kernels):
         gating, *limits = gate_up.activation
         by_row.activate[grid](self.linear(x, gate_up), hidden, down.inputs, 1024, gate_up.halves, int(gating), *limits)
         return self.linear(hidden, down)
+
+    def joins_shared_expert(self, format: WeightFormat | None) -> bool:
+        return True
 
     def route(
         self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing, given: Tensor | None = None

@@ -5,24 +5,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from latentserve.kernels.cuda import split_k
 from latentserve.kernels.cuda.chip import Chip, block
 from latentserve.kernels.cuda.dequantize import Stack
 from latentserve.kernels.cuda.fp8 import Rows, as_floats, multiply_rounded, rounded
-from latentserve.kernels.cuda.matmul import multiply, store, tiling
+from latentserve.kernels.cuda.matmul import FEW_ROWS, multiply, store, tiling
 from latentserve.kernels.cuda.rows import activated
 from latentserve.kernels.types import UNGATED, Matrices, Routing, Scoring
 
 COLUMNS = 1024
+UNSORTED_ROWS = tl.constexpr(FEW_ROWS)  # Only tiles this small are ever given unsorted pairs.
 SIGMOID = tl.constexpr(int(Scoring.SIGMOID))
 SQRT_SOFTPLUS = tl.constexpr(int(Scoring.SQRT_SOFTPLUS))
 
 
 def route(logits: Tensor, bias: Tensor, routing: Routing, given: Tensor | None) -> tuple[Tensor, Tensor]:
     tokens, size = len(logits), logits.shape[1] // routing.groups
-    experts = logits.new_empty(tokens, routing.chosen, dtype=torch.int32)
-    weights = logits.new_empty(tokens, routing.chosen)
+    places = routing.chosen + routing.shared
+    experts, weights = logits.new_empty(tokens, places, dtype=torch.int32), logits.new_empty(tokens, places)
     pick[(tokens,)](
-        logits, bias, given, experts, weights, routing.scale, routing.chosen, block(routing.chosen),
+        logits, bias, given, experts, weights, routing.scale, routing.chosen, places, block(places),
         routing.groups, triton.next_power_of_2(routing.groups), size, block(size),
         routing.groups_chosen, routing.best_per_group, int(routing.scoring), routing.normalize, num_warps=1,
     )  # fmt: skip
@@ -42,16 +44,19 @@ def moe(
     x, experts, weights = x.contiguous(), experts.contiguous(), weights.contiguous()
     (tokens, chosen), pairs, count = experts.shape, experts.numel(), down.count
     order, ends = experts.new_empty(pairs), experts.new_empty(count)
-    sort_pairs[(count,)](experts, pairs, order, ends, COLUMNS)
+    if pairs > count:  # Fewer pairs have a program each, so they need no sorting.
+        sort_pairs[(count,)](experts, pairs, order, ends, COLUMNS)
     hidden, results = x.new_empty(pairs, down.inputs), x.new_empty(pairs, down.outputs)
     for source, per_row, matrices, target in [(x, chosen, gate_up, hidden), (hidden, 1, down, results)]:
         rows = rounded(source) if fp8_activations else Rows(source)
         stack = as_floats(Stack.of(matrices)) if fp8_activations else Stack.of(matrices)
         tiles = tiling(pairs // count, rows.data.element_size(), matrices.format, chip)
         gating, *limits = matrices.activation if matrices is gate_up else UNGATED
+        across = triton.cdiv(matrices.outputs, tiles["OUTPUTS"])
         most = min(pairs, count + pairs // tiles["ROWS"])
-        grouped_matmul[triton.cdiv(matrices.outputs, tiles["OUTPUTS"]), most](
-            rows, per_row, stack, target, order, ends, count, matrices.outputs, matrices.inputs,
+        splits, parts = split_k.plan(x, across * most, matrices.inputs, tiles, chip)
+        grouped_matmul[across, most, parts](
+            rows, per_row, stack, target, splits, experts, pairs, order, ends, count, matrices.outputs, matrices.inputs,
             int(gating), *limits, matrices.halves, block(count), **tiles,
         )  # fmt: skip
     out = torch.empty_like(x)
@@ -64,9 +69,9 @@ def moe(
 @triton.jit
 def pick(
     logits: tl.tensor, bias: tl.tensor, given: tl.tensor | None, experts: tl.tensor, weights: tl.tensor, scale: float,
-    CHOSEN: tl.constexpr, CHOSEN_BLOCK: tl.constexpr, GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr,
-    SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, GROUPS_CHOSEN: tl.constexpr, BEST: tl.constexpr,
-    SCORING: tl.constexpr, NORMALIZE: tl.constexpr,
+    CHOSEN: tl.constexpr, PLACES: tl.constexpr, PLACE_BLOCK: tl.constexpr,
+    GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
+    GROUPS_CHOSEN: tl.constexpr, BEST: tl.constexpr, SCORING: tl.constexpr, NORMALIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     token, group, member = tl.program_id(0), tl.arange(0, GROUP_BLOCK), tl.arange(0, SIZE_BLOCK)[None, :]
     real = (group < GROUPS)[:, None] & (member < SIZE)
@@ -90,8 +95,8 @@ def pick(
         for _ in tl.static_range(GROUPS_CHOSEN):
             shut &= group != tl.argmax(tl.where(shut, rank, float("-inf")), 0)
         merit = tl.where(shut[:, None], float("-inf"), merit)
-    place = tl.arange(0, CHOSEN_BLOCK)
-    picks, shares = tl.zeros([CHOSEN_BLOCK], tl.int32), tl.zeros([CHOSEN_BLOCK], tl.float32)
+    place = tl.arange(0, PLACE_BLOCK)  # A place after the chosen is the shared expert's.
+    picks, shares = tl.full([PLACE_BLOCK], GROUPS * SIZE, tl.int32), tl.zeros([PLACE_BLOCK], tl.float32)
     for turn in range(CHOSEN):
         if given is None:
             best = tl.min(tl.where(merit == tl.max(merit), expert, GROUPS * SIZE))
@@ -102,8 +107,8 @@ def pick(
         merit = tl.where(expert == best, float("-inf"), merit)
     if NORMALIZE:
         shares /= tl.sum(shares) + 1e-20
-    tl.store(experts + token * CHOSEN + place, picks, place < CHOSEN)
-    tl.store(weights + token * CHOSEN + place, shares * scale, place < CHOSEN)
+    tl.store(experts + token * PLACES + place, picks, place < PLACES)
+    tl.store(weights + token * PLACES + place, tl.where(place < CHOSEN, shares * scale, 1.0), place < PLACES)
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -122,37 +127,68 @@ def sort_pairs(experts: tl.tensor, pairs: int, order: tl.tensor, ends: tl.tensor
     tl.store(ends + own, end)
 
 
-@triton.jit(do_not_specialize=["per_row", "count"])
+@triton.jit(do_not_specialize=["per_row", "pairs", "count"])
 def grouped_matmul(
-    x: Rows, per_row: int, stack: Stack, out: tl.tensor, order: tl.tensor, ends: tl.tensor, count: int,
+    x: Rows, per_row: int, stack: Stack, out: tl.tensor, splits: split_k.Splits,
+    experts: tl.tensor, pairs: int, order: tl.tensor, ends: tl.tensor, count: int,
     outputs: int, inputs: int, GATING: tl.constexpr, gate_limit: float, up_limit: float,
     HALVES: tl.constexpr, COUNT_BLOCK: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, FORMAT: tl.constexpr, HAS_FP8: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[pair] = x[pair // per_row] times its expert's matrix. The grid allows for the worst spread of pairs."""
+    if ROWS <= UNSORTED_ROWS and pairs <= count:
+        expert, pair, live = unsorted_tile(experts, pairs, count, ROWS, COUNT_BLOCK)
+    else:
+        expert, pair, live = sorted_tile(order, ends, count, ROWS, COUNT_BLOCK)
+    if expert < count:
+        number, pair = expert.to(tl.int64), pair.to(tl.int64)
+        column = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
+        if HALVES:  # The rows are read in an order that still makes gate and up alternate.
+            column = tl.where(column < outputs, column // 2 + (1 - column % 2) * (outputs // 2), outputs)
+        start, stop = split_k.own_inputs(inputs)
+        if x.scales is None:
+            rows = x.data + pair // per_row * inputs
+            sums = multiply(rows, live, stack, number, column, start, stop, outputs, inputs, DEPTH, FORMAT, HAS_FP8)
+        else:
+            sums = multiply_rounded(x, pair // per_row, live, stack, number, column, start, stop, outputs, inputs)
+        sums, last = split_k.add_splits(sums, live, splits)
+        if last:
+            if GATING:
+                gate, up = tl.split(tl.reshape(sums, [ROWS, OUTPUTS // 2, 2]))
+                store(activated(gate, up, GATING, gate_limit, up_limit), out, pair, live, outputs // 2)
+            else:
+                store(sums, out, pair, live, outputs)
+
+
+@triton.jit
+def sorted_tile(
+    order: tl.tensor, ends: tl.tensor, count: int, ROWS: tl.constexpr, COUNT_BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return this program's expert, its pairs, and which of those are real. If idle, its expert is `count` or more."""
     tile, each = tl.program_id(1), tl.arange(0, COUNT_BLOCK)
     lasts, firsts = tl.load(ends + each, each < count, 0), tl.load(ends + each - 1, (each > 0) & (each < count), 0)
     tiles = tl.cdiv(lasts - firsts, ROWS)
     passed = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(passed.to(tl.int32))
-    if expert < count:
-        first = tl.sum(tl.where(each == expert, firsts, 0)) + (tile - tl.sum(tl.where(passed, tiles, 0))) * ROWS
-        live = first + tl.arange(0, ROWS) < tl.load(ends + expert)
-        pair = tl.load(order + first + tl.arange(0, ROWS), live, 0).to(tl.int64)
-        number = expert.to(tl.int64)
-        column = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
-        if HALVES:  # The rows are read in an order that still makes gate and up alternate.
-            column = tl.where(column < outputs, column // 2 + (1 - column % 2) * (outputs // 2), outputs)
-        if x.scales is None:
-            rows = x.data + pair // per_row * inputs
-            sums = multiply(rows, live, stack, number, column, 0, inputs, outputs, inputs, DEPTH, FORMAT, HAS_FP8)
-        else:
-            sums = multiply_rounded(x, pair // per_row, live, stack, number, column, 0, inputs, outputs, inputs)
-        if GATING:
-            gate, up = tl.split(tl.reshape(sums, [ROWS, OUTPUTS // 2, 2]))
-            store(activated(gate, up, GATING, gate_limit, up_limit), out, pair, live, outputs // 2)
-        else:
-            store(sums, out, pair, live, outputs)
+    place = tl.sum(tl.where(each == expert, firsts, 0) - tl.where(passed, tiles, 0) * ROWS) + tile * ROWS
+    place += tl.arange(0, ROWS)
+    live = place < tl.load(ends + expert, expert < count, 0)
+    return expert, tl.load(order + place, live, 0), live
+
+
+@triton.jit
+def unsorted_tile(
+    experts: tl.tensor, pairs: int, count: int, ROWS: tl.constexpr, PAIR_BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Work like `sorted_tile`, with a program for each pair. The first pair of each tile computes all of it."""
+    own, each = tl.program_id(1), tl.arange(0, PAIR_BLOCK)
+    expert = tl.load(experts + own)
+    alike = (tl.load(experts + each, each < pairs, -1) == expert).to(tl.int32)
+    before = tl.sum(tl.where(each < own, alike, 0))
+    # The expert's pair number n, from 0, comes after all the places at which at most n have been seen.
+    passed = tl.cumsum(alike, 0)[None, :] <= before + tl.arange(0, ROWS)[:, None]
+    pair = tl.sum(passed.to(tl.int32), 1)
+    return tl.where((expert >= 0) & (before % ROWS == 0), expert, count), pair, pair < pairs
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -147,6 +147,7 @@ def activations(kernels):
 def routing(kernels):
     kinds = [Routing(3, 1, 1, 1, Scoring.SOFTMAX, False, 1.0), Routing(3, 4, 2, 1, Scoring.SOFTMAX, False, 16.0)]
     kinds += [Routing(5, 3, 2, 2, Scoring.SIGMOID, True, 2.5), Routing(2, 1, 1, 2, Scoring.SIGMOID, False, 1.0)]
+    kinds += [Routing(5, 3, 2, 2, Scoring.SIGMOID, True, 2.5, shared=kernels.joins_shared_expert(None))]
     roots = Routing(6, 1, 1, 1, Scoring.SQRT_SOFTPLUS, True, 1.5)
     table = torch.randint(24, (9, 6), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
     for kind, given in [*((kind, []) for kind in [*kinds, roots]), (roots, [table])]:
@@ -157,7 +158,7 @@ def routing(kernels):
         found = kernels.route(x, kernels.pack_gate(*on(kernels, gate)), *on(kernels, bias), kind, *on(kernels, *given))
         expected = REFERENCE.route(same, gate, bias, kind, *given)
         spread = [
-            torch.zeros(9, 24).scatter_add(1, picks.cpu().long(), shares.cpu()) for picks, shares in (found, expected)
+            torch.zeros(9, 25).scatter_add(1, picks.cpu().long(), shares.cpu()) for picks, shares in (found, expected)
         ]
         torch.testing.assert_close(*spread)
 
@@ -171,6 +172,17 @@ def experts(kernels, weights=weights):
         picks = torch.rand(tokens, 10).topk(3).indices.int() - 2
         found = kernels.moe(x, *on(kernels, picks, shares), gate_up[0], down[0])
         close(kernels, found, REFERENCE.moe(same, picks, shares, gate_up[1], down[1]), rounded=weights is fp8_weights)
+
+
+def unsorted_experts(kernels):
+    """No more picks than experts, as at decode. One expert has more than a tile, and a token may pick it twice."""
+    gate_up, down = weights(kernels, 40, 2 * 16, 600), weights(kernels, 40, 600, 16)
+    gate_up = kernels.arrange_gated(gate_up[0]), gate_up[1]
+    crowded = torch.tensor([[7, 39], [-1, 39], [39, 39], [40, 7], [39, 39]] * 3)
+    for picks in (torch.tensor([[3, 39]]), crowded):
+        (x, same), shares = values(kernels, len(picks), 600), torch.rand(picks.shape)
+        found = kernels.moe(x, *on(kernels, picks.int(), shares), gate_up[0], down[0])
+        close(kernels, found, REFERENCE.moe(same, picks, shares, gate_up[1], down[1]))
 
 
 def fp8_layers_and_experts(kernels):
@@ -483,6 +495,7 @@ CHECKS = [
     activations,
     routing,
     experts,
+    unsorted_experts,
     norms,
     attention_over_depth,
     paged_attention,

@@ -5,11 +5,15 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from latentserve.kernels.formats import WeightFormat
+from latentserve.kernels.quantized import Weight, format_of
 from latentserve.workers.layers.block import FeedForward, LayerContext
 from latentserve.workers.layers.loading import Weights
 from latentserve.workers.layers.mlp.module import Mlp, load_gated
 from latentserve.workers.layers.moe.spec import LATENT_DOWN, LATENT_NORM, LATENT_UP, LatentMoeSpec, MoeSpec
 from latentserve.workers.protocol.startup import StartupError
+
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class Experts(FeedForward):
@@ -18,6 +22,7 @@ class Experts(FeedForward):
         self.spec = spec
         self.cpu = context.cpu_experts
         self.own, _ = spec.own_experts(context.shard)
+        self.routing = spec.routing
         self.shared = Mlp(spec.shared, context)
 
     def load(self, weights: Weights) -> None:
@@ -28,11 +33,27 @@ class Experts(FeedForward):
         self.table = self._load_table(weights) if self.spec.reads_token_ids else None
         routed = dataclasses.replace(weights, kernels=self.cpu.kernels) if self.cpu else weights
         experts = [routed.under(f"experts.{each}") for each in self.own]
-        self.matrices = load_gated(experts, self.spec.activation) if experts else None
-        self.shared.load(weights.under("shared_experts"))
+        shared = weights.under("shared_experts")
+        if self.can_join(experts, shared):
+            self.routing = dataclasses.replace(self.routing, shared=True)
+            self.matrices = load_gated([*experts, shared], self.spec.activation)
+        else:
+            self.matrices = load_gated(experts, self.spec.activation) if experts else None
+            self.shared.load(shared)
+
+    def can_join(self, experts: list[Weights], shared: Weights) -> bool:
+        """Whether to stack the shared expert after the routed ones, so that it needs no launches of its own."""
+        spec = self.spec
+        alike = (spec.shared_width, spec.shared_activation) == (spec.width, spec.activation)
+        if self.cpu or not alike or len(experts) < spec.experts or not self.kernels.joins_shared_expert(None):
+            return False
+        layouts = [[layout_of(block.read(name)) for name in PROJECTIONS] for block in (experts[0], shared)]
+        return layouts[0] == layouts[1] and all(self.kernels.joins_shared_expert(format) for format, _ in layouts[0])
 
     def forward(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
         """Return the shared and the routed experts' outputs added together, so that one all-reduce serves both."""
+        if self.matrices and self.routing.shared:
+            return self.kernels.moe(x, *self.route(x, ids), *self.matrices)
         shared, routed = self.shared_and_routed(x, x, ids)
         return shared if routed is None else shared.add_(routed)
 
@@ -49,7 +70,7 @@ class Experts(FeedForward):
     def route(self, x: Tensor, ids: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return each token's experts, counted from this rank's first, and their weights."""
         given = None if self.table is None else self.table[ids]
-        experts, weights = self.kernels.route(x, self.gate, self.bias, self.spec.routing, given)
+        experts, weights = self.kernels.route(x, self.gate, self.bias, self.routing, given)
         return experts - self.own.start if self.own.start else experts, weights
 
     def _load_table(self, weights: Weights) -> Tensor:
@@ -73,6 +94,9 @@ class LatentExperts(Experts):
         self.norm = weights.exact(LATENT_NORM)
         self.up = weights.pack(weights.read(LATENT_UP)) if self.columns else None
 
+    def can_join(self, experts: list[Weights], shared: Weights) -> bool:
+        return False
+
     def forward(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
         latent = self.kernels.linear(x, self.down)
         shared, routed = self.shared_and_routed(x, latent, ids)
@@ -81,3 +105,8 @@ class LatentExperts(Experts):
             return shared
         normed = self.kernels.norm(routed, self.norm, self.epsilon)
         return shared.add_(self.kernels.linear(normed[:, self.columns.start : self.columns.stop], self.up))
+
+
+def layout_of(weight: Weight) -> tuple[WeightFormat | None, tuple[int, ...]]:
+    """What all the matrices of a stack must have in common."""
+    return format_of(weight), tuple(weight.shape)

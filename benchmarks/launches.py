@@ -1,7 +1,7 @@
 """How often the host calls on a GPU in a step, and waits for it. It needs none."""
 
 import shapes
-from step_costs import step_costs
+from step_costs import launches_of_a_layer, step_costs
 
 
 def of_a_step() -> dict[str, float]:

@@ -1,6 +1,7 @@
 """What a step asks of the host on a GPU, counted on the `meta` device."""
 
 import contextlib
+import itertools
 from typing import NamedTuple
 from unittest import mock
 
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from device_watch import watched
 
 from latentserve.kernels.cuda.backend import TritonKernels
+from latentserve.kernels.cuda.chip import Chip
 from latentserve.kernels.transfer import Fence
 from latentserve.workers.distributed.broadcast import StepBroadcast
 from latentserve.workers.engine.engine import Engine
@@ -18,6 +20,7 @@ from latentserve.workers.executor.executor import LocalExecutor
 from latentserve.workers.executor.prefill_graphs import PrefillGraphs
 from latentserve.workers.executor.runner import Runner
 from latentserve.workers.kv_cache.pages import PagePool
+from latentserve.workers.models.decoder import Layer
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 
 META = torch.device("meta")
@@ -60,6 +63,33 @@ def step_costs(config):
         costs = {"decodes": cost([], 0, 0), "with prefill, eager": cost([100], PROMPT, 1)}
         runner.prefill_graphs = graphs
         return costs | {"with prefill, in graphs": cost([101], PROMPT, 1)}
+
+
+class CountedRanks(shapes.OneOfMany):
+    def all_reduce(self, x):
+        return x.neg_()  # One launch, as NCCL's is.
+
+
+def launches_of_a_layer(config, batches):
+    """Count the first layer's launches in a decode graph on one of 8 H200s, by batch size and FP8 activations."""
+    kernels = TritonKernels(META, torch.bfloat16, Chip(132, 227 << 10, 90))
+    source = shapes.RandomWeights(config | {"num_hidden_layers": 2}, META)
+    decoder = shapes.loaded_decoder(source, kernels, CountedRanks(0, 8), 1024)
+    mix, starts = Layer.mix, []
+
+    def noting(*arguments):
+        starts.append(ran.launches)
+        mix(*arguments)
+
+    def count(batch, fp8_activations):
+        kernels.selection.trusted = "triton in FP8" if fp8_activations else None
+        kernels.record = lambda forward: (forward(), forward())  # The first run also makes the workspaces.
+        kernels.graph_sizes = (batch,)
+        Runner(decoder, 256).capture(batch)
+        return starts[-1] - starts[-2]
+
+    with watched() as ran, mock.patch.object(Layer, "mix", noting), torch.inference_mode():
+        return {case: count(*case) for case in itertools.product(batches, (False, True))}
 
 
 @contextlib.contextmanager

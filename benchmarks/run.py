@@ -52,6 +52,7 @@ SECTIONS = {
     "scheduler": overheads.scheduler,
     "host": host_work.decode_step,
     "launches": launches.of_a_step,
+    "layer-launches": launches.of_an_moe_layer,
     "detokenizer": overheads.detokenizer,
     "path": overheads.path,
     "features": features.through_each_protocol,

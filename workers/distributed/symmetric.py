@@ -69,7 +69,7 @@ class SymmetricMemory:
             yield Case(lambda: kernel(x.clone()), lambda: plain(x.clone()))
 
         adopt = functools.partial(self.chosen.__setitem__, most, kernel)
-        return FastPath(name, f"{tokens} {self.hidden} {dist.get_world_size()}", cases, adopt)
+        return FastPath(name, f"{tokens} {self.hidden} {dist.get_world_size()}", cases, adopt, collective=True)
 
 
 def group_name() -> Any:

@@ -17,6 +17,7 @@ import host_work
 import launches
 import limits
 import machine
+import machine_code
 import overheads
 import resilience
 import sharing
@@ -53,6 +54,7 @@ SECTIONS = {
     "host": host_work.decode_step,
     "launches": launches.of_a_step,
     "layer-launches": launches.of_an_moe_layer,
+    "machine-code": machine_code.of_decode,
     "detokenizer": overheads.detokenizer,
     "path": overheads.path,
     "features": features.through_each_protocol,

@@ -52,10 +52,12 @@ def data_home(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def quick_interpreter():
+def quick_and_strict_interpreter():
+    import triton_bounds
     import triton_interpreter
 
     triton_interpreter.speed_up()
+    triton_bounds.check_every_access()
 
 
 @pytest.fixture

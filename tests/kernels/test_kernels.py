@@ -1,13 +1,18 @@
 """The C kernels at every vector width, and the Triton kernels in the interpreter, against the reference."""
 
+import functools
 import os
 
 import pytest
 import torch
+import triton_bounds
+from kernel_list import every_kernel
 
 from latentserve.kernels.choose import choose
+from latentserve.kernels.cuda.backend import TritonKernels
+from latentserve.kernels.cuda.chip import Chip
 from latentserve.kernels.types import AttentionShape, Capacity, KernelsUnavailable
-from latentserve.workers.check.kernel_checks import CHECKS, page_table, paged_attention, values
+from latentserve.workers.check.kernel_checks import CHECKS, fp8_weights, page_table, paged_attention, values
 from latentserve.workers.executor.graphs import padded
 
 CPU = torch.device("cpu")
@@ -26,8 +31,26 @@ def kernels(request):
 
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 def test_a_backend_matches_the_reference_in(kernels, check):
+    run_check(check, kernels)
+
+
+@functools.cache
+def run_check(check, kernels):
+    """Return the Triton kernels that it launched."""
     torch.manual_seed(0)
-    check(kernels)
+    with triton_bounds.watching() as launched:
+        check(kernels)
+    return launched
+
+
+@pytest.mark.parametrize("kernels", ["triton float16"], indirect=True)
+def test_every_triton_kernel_runs_within_bounds_and_on_poisoned_memory(kernels):
+    """A new kernel fails this until one of `CHECKS` launches it."""
+    quantizing = TritonKernels(CPU, torch.float16, Chip(2, 227 << 10, 90))
+    quantizing.selection.trusted = "triton in FP8"
+    with triton_bounds.watching() as launched:
+        assert quantizing.linear(values(kernels, 3, 300)[0], fp8_weights(kernels, 1, 200, 300)[0]).isfinite().all()
+    assert launched.union(*(run_check(check, kernels) for check in CHECKS)) == every_kernel()
 
 
 def test_without_a_compiler_auto_says_so_and_takes_the_reference(monkeypatch, caplog):

@@ -1,35 +1,33 @@
-"""Run by test_gpu_path.py: compile every kernel that a rank would launch on a GPU, and print what each needs.
+"""Run by test_compiled_kernels.py: compile the kernels that a rank would launch on a GPU, and print their faults.
 
-The real decoder runs on tensors that hold no data, and a launch only compiles. Arguments name the models, if not all.
+The real decoder runs on tensors that hold no data, and its launches are noted. Arguments name the models, if not all.
 """
 
 import json
 import sys
-import types
+from dataclasses import dataclass
 
 import shapes
 import tiny_k3
 import tiny_v41
 import torch
-import triton
-from random_weights import FORMATS
-from triton.backends.compiler import GPUTarget
+from compiled_code import CHIPS, code_faults, distinct, launches_of
+from kernel_list import name_of
+from launch_arguments import StubDriver, grid_faults, largest_integer
 
 from latentserve.kernels import transfer
 from latentserve.kernels.cuda.backend import TritonKernels
-from latentserve.kernels.cuda.chip import Chip
+from latentserve.workers.check.random_weights import FORMATS
 from latentserve.workers.checkpoint.gguf.types import lattice_format
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.executor.runner import Runner
 from latentserve.workers.executor.warmup import warm_up
 
 META = torch.device("meta")
-# A100, RTX 4090, H100 and RTX 5090.
-CHIPS = {80: Chip(108, 163 << 10, 80), 89: Chip(128, 99 << 10, 89)}
-CHIPS |= {90: Chip(132, 227 << 10, 90), 120: Chip(170, 99 << 10, 120)}
-ON_EVERY_CHIP = {"v4", "v4-rounded-cache", "v41"}  # The others are compiled for sm_80 and sm_90.
 # A dense layer and a sparse one, and the ranks that would hold the model.
 TWO_LAYERS = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "max_position_embeddings": 20000}
+# The last layer computes only the rows that are sampled, so it takes a third for the experts to see a prefill.
+THREE_LAYERS = TWO_LAYERS | {"num_hidden_layers": 3}
 # Between them: steps, offsets, two planes of bits, a table and a codebook.
 MIXED = {"down_proj": FORMATS["NVFP4"], "o_proj": lattice_format("IQ2_XS")} | shapes.FOUR_BITS
 POOLED = TWO_LAYERS | {"model_type": "glm5_next_text", "index_kpool": 4, "layer_types": ["indexed_attention"] * 2}
@@ -47,13 +45,13 @@ TWO_LEVELS = tiny_v41.TEXT | {
     "engram_layer_ids": [], "vocab_size": 129280, "max_position_embeddings": 20000,
 }  # fmt: skip
 MODELS = {
-    "v3": (shapes.V3 | TWO_LAYERS, 8),
-    "v3-fp8": (shapes.V3 | shapes.FP8 | TWO_LAYERS, 16),
+    "v3": (shapes.V3 | THREE_LAYERS, 8),
+    "v3-fp8": (shapes.V3 | shapes.FP8 | THREE_LAYERS, 16),
     "v32": (shapes.V32 | TWO_LAYERS, 8),
     "v32-rounded-cache": (shapes.V32 | TWO_LAYERS, 8, None, True),
     "qwen3": (shapes.QWEN3 | {"num_hidden_layers": 2}, 2),
     "v2-lite": (shapes.V2_LITE | TWO_LAYERS, 1),
-    "v2-lite-4-bit": (shapes.V2_LITE | TWO_LAYERS | {"n_routed_experts": 16}, 1, MIXED),
+    "v2-lite-4-bit": (shapes.V2_LITE | THREE_LAYERS | {"n_routed_experts": 16}, 1, MIXED),
     "hybrid": (shapes.KIMI_LINEAR | {"max_position_embeddings": 20000}, 2),
     "pooled": (POOLED, 8),
     "depth": (DEPTH, 1),
@@ -62,24 +60,9 @@ MODELS = {
     "v41": (tiny_v41.CONFIG | {"text_config": TWO_LEVELS}, 4),
     "demo": (shapes.DEMO | {"num_hidden_layers": 2}, 1),
 }
+ON_EVERY_CHIP = {"v3-fp8", "v4", "v4-rounded-cache", "v41"}
+DECODE_STEPS = [[(5000, 1)], [(5000, 1)] * 256, [(5000, 4)] * 8]  # The last verifies drafts.
 LATER_STEPS = [[(9, 1)] * 3, [(5000, 1)] * 17, [(700, 1), (40, 33)], [(3000, 1)] * 5 + [(6000, 777)], [(7, 7)]]
-
-
-def compile_only(compiled):
-    run = triton.JITFunction.run
-
-    def launch(self, *arguments, warmup, **options):
-        kernel = run(self, *arguments, warmup=True, **options)
-        compiled[kernel.hash] = [kernel.name, kernel.metadata.shared]
-
-    triton.JITFunction.run = launch
-
-
-def aim_at(capability):
-    """Triton keeps its kernels by device, so each chip gets a number of its own."""
-    target = GPUTarget("cuda", capability, 32)
-    driver = {"get_current_device": capability, "get_current_stream": 0, "get_current_target": target}
-    triton.runtime.driver.set_active(types.SimpleNamespace(**{k: lambda *_, v=v: v for k, v in driver.items()}))
 
 
 def load(config, size, formats=None, fp8_cache=False):
@@ -88,28 +71,71 @@ def load(config, size, formats=None, fp8_cache=False):
     return shapes.loaded_decoder(source, kernels, shapes.OneOfMany(0, size), source.model.context, fp8_cache=fp8_cache)
 
 
-def needs_on(chip, decoder, compiled):
-    aim_at(chip.capability)
-    decoder.kernels.chip = chip
-    decoder.kernels.selection.trusted = "triton in FP8" if chip.capability >= 89 else None
-    compiled.clear()
-    warm_up(runner := Runner(decoder, pages=1), 256, 8192)
-    runner.capture(24)
-    warmed = set(compiled)
-    for step in LATER_STEPS:
+def run_steps(runner, steps):
+    """A step has each sequence's length and its count of new tokens."""
+    for step in steps:
         layout = BatchMetadata.of([Span([0] * 400, end - length, length) for end, length in step])
         with torch.inference_mode():
             runner.run(layout, transfer.upload(torch.zeros(layout.tokens, dtype=torch.int64), META))
-    late = [kernel for key, (kernel, _) in compiled.items() if key not in warmed]
-    return {"kernels": list(compiled.values()), "late": late, "limit": chip.shared_memory}
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A rank's launches on one chip."""
+
+    start: list
+    decode: list
+    later: list
+
+    @classmethod
+    def of(cls, decoder, chip):
+        """A trial at the start may choose either FP8 or 16-bit activations, so both are traced."""
+        trace, decoder.kernels.chip = cls([], [], []), chip
+        for choice in [None, "triton in FP8"] if chip.capability >= 89 else [None]:
+            decoder.kernels.selection.trusted = choice
+            trace.add(Runner(decoder, pages=1), chip)
+        return trace
+
+    def add(self, runner, chip):
+        warming = launches_of(lambda: warm_up(runner, 256, 8192), chip)
+        self.decode.extend(launches_of(lambda: run_steps(runner, DECODE_STEPS), chip))
+        captured = launches_of(lambda: runner.capture(24), chip)
+        self.start.extend(warming + captured)
+        self.decode.extend(captured + [launch for launch in warming if launch.name == "draw"])
+        self.later.extend(launches_of(lambda: run_steps(runner, LATER_STEPS), chip))
+
+
+def covering(traces, chip):
+    """What to compile for a chip: all launches of some models, and a launch of each kernel that those leave out."""
+    models = traces if chip.capability in (80, 90) else ON_EVERY_CHIP & set(traces)
+    chosen = distinct(launch for model in models for launch in traces[model].start)
+    others = {launch.kernel: launch for trace in reversed(traces.values()) for launch in trace.start}
+    return chosen + [launch for kernel, launch in others.items() if all(own.kernel is not kernel for own in chosen)]
+
+
+def report_on(chip, decoders, driver):
+    traces = {name: Trace.of(decoder, chip) for name, decoder in decoders.items()}
+    decodes = {launch.variant for trace in traces.values() for launch in trace.decode}
+    launches = [launch for trace in traces.values() for launch in trace.start + trace.decode + trace.later]
+    compiled = covering(traces, chip)
+    variants = {launch.variant for launch in compiled}
+    # A variant's launches differ in their integers, so the one with the largest goes to the driver.
+    sent = distinct(sorted((launch for launch in launches if launch.variant in variants), key=largest_integer))
+    return {
+        "launched": {name: sorted({launch.name for launch in trace.start}) for name, trace in traces.items()},
+        "late": [f"{name}: {launch.name}" for name, trace in traces.items() for launch in late_in(trace)],
+        "compiled": sorted({name_of(launch.kernel.fn) for launch in compiled}),
+        "code": [fault for launch in compiled for fault in code_faults(launch, launch.variant in decodes)],
+        "arguments": [fault for launch in sent for fault in driver.faults_of(launch)],
+        "grids": [fault for launch in launches for fault in grid_faults(launch)],
+    }
+
+
+def late_in(trace):
+    warmed = {launch.variant for launch in trace.start}
+    return [launch for launch in distinct(trace.decode + trace.later) if launch.variant not in warmed]
 
 
 if __name__ == "__main__":
-    compiled = {}
-    compile_only(compiled)
-    decoders = {name: load(*MODELS[name]) for name in sys.argv[1:] or MODELS}
-    report = {arch: {} for arch in CHIPS}
-    for name, decoder in decoders.items():
-        for arch in CHIPS if name in ON_EVERY_CHIP else (80, 90):
-            report[arch][name] = needs_on(CHIPS[arch], decoder, compiled)
-    print(json.dumps(report))
+    decoders, driver = {name: load(*MODELS[name]) for name in sys.argv[1:] or MODELS}, StubDriver()
+    print(json.dumps({arch: report_on(chip, decoders, driver) for arch, chip in CHIPS.items()}))

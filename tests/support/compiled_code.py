@@ -5,8 +5,11 @@ for launch in launches_of(lambda: attention.run(query, rope, cache), CHIPS[90]):
 """
 
 import functools
+import json
+import os
 import re
 import subprocess
+import sys
 import tempfile
 import types
 from collections import Counter
@@ -67,6 +70,14 @@ class Launch:
     def named(self):
         return dict(zip(self.kernel.arg_names, self.arguments, strict=False)) | self.options
 
+    @functools.cached_property
+    def variant(self):
+        """Launches with the same variant share their machine code."""
+        aim_at(self.chip)
+        bind = self.kernel.device_caches[self.chip.capability][-1]
+        _, specialization, options = bind(*self.arguments, **self.options)
+        return self.kernel.fn, self.chip.capability, *specialization, *sorted(options.items())
+
     def compile(self):
         aim_at(self.chip)
         return self.kernel.run(*self.arguments, grid=self.grid, warmup=True, **self.options)
@@ -90,11 +101,31 @@ def launches_of(work, chip):
     return launches
 
 
-def aim_at(chip):
+def code_faults(launch, at_decode):
+    code, limit = launch.code(), launch.chip.shared_memory
+    too_large = [f"{code.name} needs {code.shared} bytes of shared memory, of {limit}"] * (code.shared > limit)
+    return too_large + [f"{code.name} spills {code.spilled} bytes"] * (at_decode and code.spilled > 0)
+
+
+def distinct(launches):
+    """One launch of each variant."""
+    return list({launch.variant: launch for launch in launches}.values())
+
+
+def printed_by(script):
+    """Run a script in a process where Triton compiles and does not interpret, and return the JSON that it prints."""
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env["TRITON_DISABLE_LINE_INFO"] = "1"  # It only costs time.
+    done = subprocess.run([sys.executable, script], env=env, stdout=subprocess.PIPE, check=True, timeout=3600)
+    return json.loads(done.stdout)
+
+
+def aim_at(chip, **launching):
     """Triton keeps its kernels by device, so each chip gets a number of its own."""
     target = GPUTarget("cuda", chip.capability, 32)
     driver = {"get_current_device": chip.capability, "get_current_stream": 0, "get_current_target": target}
-    triton.runtime.driver.set_active(types.SimpleNamespace(**{k: lambda *_, v=v: v for k, v in driver.items()}))
+    methods = {name: lambda *_, value=value: value for name, value in driver.items()}
+    triton.runtime.driver.set_active(types.SimpleNamespace(**methods, **launching))
 
 
 def read_with(tool, option, cubin):

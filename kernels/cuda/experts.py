@@ -140,8 +140,8 @@ def grouped_matmul(
         expert, pair, live = unsorted_tile(experts, pairs, count, ROWS, COUNT_BLOCK)
     else:
         expert, pair, live = sorted_tile(order, ends, count, ROWS, COUNT_BLOCK)
+    number, pair = expert.to(tl.int64), pair.to(tl.int64)
     if expert < count:
-        number, pair = expert.to(tl.int64), pair.to(tl.int64)
         column = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
         if HALVES:  # The rows are read in an order that still makes gate and up alternate.
             column = tl.where(column < outputs, column // 2 + (1 - column % 2) * (outputs // 2), outputs)

@@ -18,6 +18,7 @@ import psutil
 import ray
 
 from latentserve.workers.executor.cgroups import usable_cores
+from latentserve.workers.executor.tenancy import take_over
 from latentserve.workers.profiler import Profiler
 from latentserve.workers.protocol.connection import Listener
 from latentserve.workers.protocol.heap import trim_memory
@@ -186,6 +187,8 @@ class RankActor:
                 options.step_timeout,
                 groups,
             )
+            node = ray.get_runtime_context().get_node_id()
+            self.tenancy = take_over(f"{node} {ray.get_gpu_ids() or self.name}")
             rank = Rank.load(context, options, self._update)
             self.loaded, self.engine, self.editor = rank, rank.engine, rank.editor
             trim_memory()  # Frees what loading took.

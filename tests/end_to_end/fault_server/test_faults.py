@@ -223,7 +223,7 @@ def test_a_dead_ingress_has_its_requests_aborted_and_a_rank_that_hangs_while_idl
         loading.resume()
         body += stream.read()
     assert body.startswith(b": keep-alive") and body.endswith(b"[DONE]\n\n") and b"error" not in body
-    wait_for(lambda: not any(map(alive, ranks)))  # The new ranks may be up before the old ones have ended.
+    assert not any(map(alive, ranks))  # On a GPU, they would hold the memory that the new ranks need.
 
 
 def test_sigterm_turns_new_requests_away_lets_short_streams_end_and_ends_long_ones_with_an_error(server):

@@ -46,7 +46,7 @@ from latentserve.workers.executor.network import check_network
 from latentserve.workers.executor.pipeline import PipelineExecutor
 from latentserve.workers.executor.progress import watching_compilers
 from latentserve.workers.executor.ring import Ring
-from latentserve.workers.executor.startup import device_features, warm_runner
+from latentserve.workers.executor.startup import device_features, fit_steps_to_cpu, warm_runner
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool
 from latentserve.workers.kv_cache.spec import Store
 from latentserve.workers.kv_cache.spill import Spill, open_spills
@@ -116,6 +116,7 @@ class Rank:
         features, turned_off = settle_features(features | device_features(decoder), self.leads)
         with watching_compilers(lambda seconds: set_status(compiled=seconds)), ranks.without_deadline():
             self.runner, choices = warm_runner(context, options, features, decoder, drafter, memory)
+            options = fit_steps_to_cpu(context, options, self.runner)
         self._open_engine(options, grammars, source, weights, overlap=OVERLAP in features)
         self.facts = EngineFacts(
             kernels.name, dtype_name(model, options), self.runner.cache.pages * PAGE_SIZE,

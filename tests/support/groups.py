@@ -13,6 +13,7 @@ from latentserve.workers import rank as ranks
 from latentserve.workers.distributed.broadcast import GroupError
 from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.distributed.connect import connect
+from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.protocol.startup import Options
 
 DEADLINE = 60
@@ -49,7 +50,16 @@ def follow(rank):
 
 
 def load_ranks(folder, size, hosts=None, **options):
-    store, meetings = dist.HashStore(), {}
+    """If a rank fails, those that wait for it give up, and its error is raised."""
+    store, meetings, errors, failed = dist.HashStore(), {}, [], threading.Event()
+
+    def all_gather(rendezvous, topic, value, timeout=None, gather=Rendezvous.all_gather):
+        rendezvous.store.set(f"{topic}/{rendezvous.rank}", str(value))
+        keys = [f"{topic}/{peer}" for peer in range(rendezvous.size)]
+        while not rendezvous.store.check(keys):
+            if failed.wait(0.002) and not rendezvous.store.check(keys):
+                raise threading.BrokenBarrierError
+        return gather(rendezvous, topic, value)
 
     def connect_threads(members, kernels, deadline, host):
         if members.size == 1 or kernels.name == "cpu":
@@ -59,10 +69,23 @@ def load_ranks(folder, size, hosts=None, **options):
 
     def load(number):
         seat = ranks.RankContext(store, number, size, hosts[number] if hosts else "127.0.0.1", deadline=DEADLINE)
-        return ranks.Rank.load(seat, Options(model=str(folder), **PLAIN | options))
+        try:
+            return ranks.Rank.load(seat, Options(model=str(folder), **PLAIN | options))
+        except Exception as error:
+            errors.append(error)
+            failed.set()
+            for barrier, _ in list(meetings.values()):
+                barrier.abort()
 
-    with mock.patch.object(ranks, "connect", connect_threads), ThreadPoolExecutor(size) as threads:
-        return list(threads.map(load, range(size)))
+    with (
+        mock.patch.object(ranks, "connect", connect_threads),
+        mock.patch.object(Rendezvous, "all_gather", all_gather),
+        ThreadPoolExecutor(size) as threads,
+    ):
+        group = list(threads.map(load, range(size)))
+    if errors:
+        raise errors[0]
+    return group
 
 
 @contextlib.contextmanager

@@ -8,6 +8,8 @@ import torch
 
 from latentserve.workers.executor.cgroups import free_host_memory
 from latentserve.workers.executor.drafting import deals_pages, open_runner
+from latentserve.workers.executor.prefill_graphs import PrefillGraphs
+from latentserve.workers.executor.runner import Runner
 from latentserve.workers.executor.warmup import warm_up
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, pages_for
 from latentserve.workers.kv_cache.spec import Store
@@ -18,7 +20,7 @@ from latentserve.workers.protocol.startup import Options, StartupError
 LESS_PER_STEP = "lower --max-num-batched-tokens or --max-num-seqs, or raise --tensor-parallel"
 HOST_SHARE = 0.5  # The cache's share of free host memory. The rest is for activations, Ray and other programs.
 # These two are shares of a GPU's memory.
-GRAPH_SHARE = 0.03  # For the graphs, which are captured after the cache is allocated, and for fragmentation.
+GRAPH_SHARE = 0.03  # For the decode graphs, the driver's copy of every graph, and fragmentation.
 SPARE_SHARE = 0.02  # This share stays free, unless --gpu-memory-utilization asks for it.
 
 
@@ -34,7 +36,10 @@ class CacheSize(NamedTuple):
     states: int
 
 
-def cache_size(decoder: Decoder, drafter: Decoder | None, options: Options, share: MemoryShare) -> CacheSize:
+def cache_size(
+    decoder: Decoder, drafter: Decoder | None, options: Options, share: MemoryShare, set_aside: int = 0
+) -> CacheSize:
+    """`set_aside` is the bytes that this rank will allocate after the cache."""
     on_gpu = decoder.kernels.device.type == "cuda"
     free = free_gpu_memory(decoder, drafter, options, share.others) if on_gpu else free_host_memory()
     tapes = tape_bytes(decoder.model, options, decoder.ranks.rank, decoder.ranks.size)
@@ -45,7 +50,7 @@ def cache_size(decoder: Decoder, drafter: Decoder | None, options: Options, shar
         tapes += tape_bytes(drafter.model, options, decoder.ranks.rank, decoder.ranks.size)
         copies = 1 if deals_pages(drafter, options) else shard_count
         page_bytes += copies * drafter.cache_spec(drafter.shard).page_bytes
-    room_bytes = free // share.ranks - tapes
+    room_bytes = free // share.ranks - tapes - set_aside
     cache_share = 1 if on_gpu else HOST_SHARE
     asked = -(-pages_for(options.cache_tokens or 0) // shard_count)
     state_room = cache_share * (room_bytes - asked * page_bytes if asked else STATE_SHARE * room_bytes)
@@ -77,6 +82,22 @@ def free_gpu_memory(decoder: Decoder, drafter: Decoder | None, options: Options,
     del runners, runner
     torch.cuda.empty_cache()
     return free - left_free(total, others, options.gpu_memory_utilization) - int(GRAPH_SHARE * total)
+
+
+@torch.inference_mode()
+def prefill_graph_bytes(decoder: Decoder, max_tokens: int) -> int:
+    """Return the size of the prefill graphs' buffers and pool, which no eager step can use.
+
+    The pool is as large as the peak of the largest graph's work. Running that eagerly cannot spoil a capture.
+    """
+    cache = Runner(decoder, 1).cache
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    with memory_for("a step", LESS_PER_STEP):
+        graphs = PrefillGraphs(decoder, cache, max_tokens)
+        graphs.forward(graphs.sizes[-1])
+    return torch.cuda.max_memory_reserved() - before
 
 
 def left_free(total: int, others: int, utilization: float | None) -> int:

@@ -45,20 +45,23 @@ class PrefillGraphs:
 
     def capture(self) -> None:
         for size in reversed(self.sizes):  # The smaller graphs then fit in the memory that the largest leaves.
-            forward = functools.partial(self._forward, size)
+            forward = functools.partial(self.forward, size)
             self.replays[size] = record_in_pieces(forward, self, self.pool) if self.pool else forward
 
     def run(self, ids: Tensor, batch: Batch) -> Tensor | None:
-        """Replay a graph. Padding keeps earlier steps' IDs and positions and writes nothing; its results are unused."""
+        size = next(size for size in self.sizes if size >= len(ids))
+        self.load(ids, batch)
+        self.replays[size]()
+        return self.decoder.finish(self.states[: len(ids)], batch.logit_rows)
+
+    def load(self, ids: Tensor, batch: Batch) -> None:
+        """Fill the inputs. Padding keeps earlier steps' IDs and positions and writes nothing; its results go unused."""
         tokens = len(ids)
-        size = next(size for size in self.sizes if size >= tokens)
         self.ids[:tokens] = ids
         self.positions[:tokens] = batch.positions
         self.slots[:tokens] = batch.slots
-        self.slots[tokens:size].fill_(NO_SLOT)
+        self.slots[tokens:].fill_(NO_SLOT)
         self.step = batch
-        self.replays[size]()
-        return self.decoder.finish(self.states[:tokens], batch.logit_rows)
 
     def close(self) -> None:
         self.replays.clear()
@@ -82,6 +85,7 @@ class PrefillGraphs:
             self.buffers[place, shape, dtype] = self.states.new_zeros(len(self.states), *shape, dtype=dtype)
         return self.buffers[place, shape, dtype]
 
-    def _forward(self, size: int) -> None:
+    def forward(self, size: int) -> None:
+        """Run eagerly what the graphs of this size capture."""
         batch = PaddedBatch(self.positions[:size], self.slots[:size], None, [], self)
         self.states[:size] = self.decoder.last_states(self.ids[:size], batch, self.cache.layers, None)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from latentserve.kernels.fast_paths import host_seconds
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.transfer import Fence
 from latentserve.kernels.types import Matrices
@@ -44,6 +45,7 @@ class CpuExperts:
         self.buffers: Buffers | None = None
         self.arrived: Fence | None = None
         self.wanted: int | None = None
+        self.matrices: dict[int, tuple[Matrices, Matrices]] = {}  # Those of each layer that has run, by identity.
         self.call: Callable[[HostCall], None] = call_now  # Work that cannot be captured goes through this.
 
     def send(self, x: Tensor, experts: Tensor, weights: Tensor) -> Buffers:
@@ -59,8 +61,20 @@ class CpuExperts:
 
     def moe(self, buffers: Buffers, gate_up: Matrices, down: Matrices) -> Tensor:
         """Run `Kernels.moe` on what was sent, and return the result on the device, in float32."""
+        self.matrices[id(down)] = gate_up, down
         self.call(lambda: self._compute(buffers, gate_up, down))
         return buffers.out.to(self.device, non_blocking=True)
+
+    def step_seconds(self, tokens: int) -> float:
+        """Estimate a step's time in all layers, from one layer's time for random tokens that pick only its experts."""
+        if not self.buffers:
+            return 0.0
+        gate_up, down = next(iter(self.matrices.values()))
+        x, weights = torch.randn(tokens, gate_up.inputs), torch.ones(tokens, self.buffers.experts.shape[1])
+        experts = torch.rand(tokens, max(down.count, weights.shape[1])).topk(weights.shape[1]).indices.int()
+        # The first run may have to read the weights from disk.
+        seconds = min(host_seconds(lambda: self.kernels.moe(x, experts, weights, gate_up, down)) for _ in range(2))
+        return seconds * len(self.matrices)
 
     @contextlib.contextmanager
     def only_first(self, tokens: int) -> Iterator[None]:

@@ -1,5 +1,7 @@
 """Steps with prefill: their keys in parts, and all but their attention in graphs."""
 
+import functools
+import itertools
 import random
 from unittest import mock
 
@@ -10,14 +12,21 @@ import torch.distributed as dist
 from engines import open_rank
 from stand_in_graphs import stand_in_for_graphs
 
+from latentserve.kernels import fast_paths
+from latentserve.kernels.types import NO_SLOT
 from latentserve.workers.distributed.rendezvous import Rendezvous
+from latentserve.workers.executor import memory, startup
 from latentserve.workers.executor.autotuning.autotuner import Autotuner
 from latentserve.workers.executor.autotuning.prefill_graphs import try_prefill_graphs
 from latentserve.workers.executor.autotuning.results import TrialResults
+from latentserve.workers.executor.context import RankContext
+from latentserve.workers.executor.memory import MemoryShare
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.executor.prefill_graphs import PrefillGraphs
 from latentserve.workers.layers.mla import expansion
 from latentserve.workers.models.decoder import Decoder
+from latentserve.workers.protocol.features import PREFILL_GRAPHS
+from latentserve.workers.protocol.startup import Options
 
 TOKENS = random.Random(0).choices(range(tiny.VOCABULARY), k=520)
 
@@ -72,15 +81,65 @@ def test_padded_graphs_give_transformers_logits_and_run_no_python_but_attentions
     assert runner.cache.buffers["kv"].rows.any(0).any(-1).sum(-1).tolist()[:4] == [0, 12, 3, 0]
 
 
-def test_graphs_that_leave_out_attention_are_set_aside_and_freed(checkpoint, tmp_path, monkeypatch):
-    def verdict(machine):
-        tuner = Autotuner(Rendezvous(dist.HashStore(), 0, 1), torch.device("cpu"), TrialResults(tmp_path, machine))
-        try_prefill_graphs(tuner, runner, 32)
-        return tuner.choices[0].why
+def garbage_row(graphs, replay):
+    replay()
+    graphs.states[57] = graphs.states[57].flip(0)
+
+
+def zeroed_rows(graphs, replay):
+    replay()
+    graphs.states[8:16] = 0
+
+
+def no_attention(graphs, replay):
+    graphs.step = None
+    replay()
+
+
+def no_cache_writes(graphs, replay):
+    graphs.slots.fill_(NO_SLOT)
+    replay()
+
+
+def no_work(graphs, replay):
+    pass
+
+
+FAULTS = [(128, garbage_row), (128, zeroed_rows), (16, zeroed_rows), (16, no_attention), (16, no_cache_writes)]
+
+
+@pytest.mark.parametrize(("size", "fault"), [*FAULTS, (160, no_work), (0, None)])
+def test_graphs_that_are_wrong_in_any_row_at_any_size_are_set_aside(checkpoint, tmp_path, monkeypatch, size, fault):
+    def capture_badly(graphs, capture=PrefillGraphs.capture):
+        capture(graphs)
+        if fault:
+            graphs.replays[size] = functools.partial(fault, graphs, graphs.replays[size])
 
     runner = open_rank(checkpoint("v3"), kernels="reference", cache_tokens=256).runner
-    runner.kernels.prefill_graph_sizes = (8, 32)
-    with monkeypatch.context() as broken:
-        broken.setattr("latentserve.workers.executor.prefill_graphs.call_now", lambda call: None)
-        assert "its results differ" in verdict("one") and runner.prefill_graphs is None
-    assert "differs by 0.0%" in verdict("another")
+    runner.kernels.prefill_graph_sizes = (16, 128, 160)
+    monkeypatch.setattr(PrefillGraphs, "capture", capture_badly)
+    monkeypatch.setattr(fast_paths, "host_seconds", mock.Mock(side_effect=itertools.count(1000, -1)))
+    tuner = Autotuner(Rendezvous(dist.HashStore(), 0, 1), torch.device("cpu"), TrialResults(tmp_path, "H100"))
+    try_prefill_graphs(tuner, runner, 160)
+    assert ("its results differ" if fault else "differs by 0.0%") in tuner.choices[0].why
+    assert (runner.prefill_graphs is None) == bool(fault)
+
+
+def test_the_cache_leaves_room_for_the_prefill_graphs(checkpoint, monkeypatch):
+    """The GPU has a MiB free, and the graphs' work takes a quarter of it."""
+    decoder = open_rank(checkpoint("v3"), kernels="reference", cache_tokens=64).runner.decoder
+    decoder.kernels.prefill_graph_sizes = (16, 32)
+    monkeypatch.setattr(memory, "HOST_SHARE", 1)
+    monkeypatch.setattr(memory, "tape_bytes", lambda *_: 0)
+    monkeypatch.setattr(memory, "free_host_memory", lambda: 1 << 20)
+    monkeypatch.setattr(startup, "try_prefill_graphs", mock.Mock())
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", mock.Mock())
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 1 << 30)
+    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda: (1 << 30) + (1 << 18))
+
+    def cache_bytes(*features):
+        context = RankContext(dist.HashStore())
+        runner, _ = startup.warm_runner(context, Options(speculate="off"), features, decoder, None, MemoryShare(1))
+        return runner.cache.buffers["kv"].rows.nbytes
+
+    assert cache_bytes(PREFILL_GRAPHS) <= 3 << 18 < cache_bytes() <= 1 << 20

@@ -1,7 +1,7 @@
 """Treats prefill graphs as a fast path, which is checked and timed against eager execution."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -13,9 +13,6 @@ from latentserve.workers.executor.prefill_graphs import PrefillGraphs
 from latentserve.workers.executor.runner import Runner
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, pages_for
 
-# Padding changes the order of sums, and one flipped choice of experts grows with depth. A real fault gives about 1.
-TOLERANCE = 0.3
-
 
 def try_prefill_graphs(tuner: Autotuner, runner: Runner, max_tokens: int) -> None:
     graphs = PrefillGraphs(runner.decoder, runner.cache, max_tokens)
@@ -25,26 +22,31 @@ def try_prefill_graphs(tuner: Autotuner, runner: Runner, max_tokens: int) -> Non
 
 
 def as_fast_path(runner: Runner, graphs: PrefillGraphs) -> FastPath:
+    """Compare each size's replay, token by token, with an eager run at the same padded size, whose sums are alike."""
     decoder = runner.decoder
 
-    def step(metadata: BatchMetadata, chosen: PrefillGraphs | None) -> Tensor:
+    def step(metadata: BatchMetadata, forward: Callable[[], None]) -> Tensor:
+        # What the other run computed must not pass for this run's work.
+        pages = [buffer.rows[:, : len(metadata.table.pages)] for buffer in runner.cache.buffers.values()]
+        for leftover in (graphs.states, *graphs.buffers.values(), *pages):
+            leftover.zero_()
         ids = torch.arange(metadata.tokens, device=runner.kernels.device) % decoder.model.vocabulary.size
-        batch = runner.prepare_batch(metadata)
-        logits = chosen.run(ids, batch) if chosen else decoder(ids, batch, runner.cache.layers)
-        if decoder.states is not None and not decoder.model.is_last_stage:
-            return decoder.states[: metadata.tokens].flatten()[None].clone()
-        return ids.new_ones(1, 1) if logits is None else logits.flatten()[None]
+        graphs.load(ids, runner.prepare_batch(metadata))
+        forward()
+        return graphs.states[: metadata.tokens].clone()
 
     def cases() -> Iterator[Case]:
         graphs.capture()
-        length = min(graphs.sizes[-1] - 1, decoder.context, PAGE_SIZE * (runner.cache.pages - 1), 100)
-        spans = [Span([0], 0, 1), Span(range(1, 1 + pages_for(length)), 0, length, logit_rows=length)]
-        metadata = BatchMetadata.of(spans if length > 0 else spans[:1])
-        yield Case(functools.partial(step, metadata, graphs), functools.partial(step, metadata, None))
+        for size in graphs.sizes:
+            length = min(size - 1, decoder.context, PAGE_SIZE * (runner.cache.pages - 1))
+            spans = [Span([0], 0, 1), Span(range(1, 1 + pages_for(length)), 0, length)]
+            run = functools.partial(step, BatchMetadata.of(spans if length > 0 else spans[:1]))
+            eager = functools.partial(graphs.forward, size)
+            yield Case(functools.partial(run, graphs.replays[size]), functools.partial(run, eager))
 
     def adopt() -> None:
         runner.prefill_graphs = graphs
 
     heads = [mixer.heads for mixer in decoder.model.mixers]
     shapes = decoder.model.hidden, heads, runner.cache.spec, decoder.ranks.size, graphs.sizes
-    return FastPath("graphs", str(shapes), cases, adopt, TOLERANCE, recorded=False)
+    return FastPath("graphs", str(shapes), cases, adopt, recorded=False, collective=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 CHUNK = 32  # Inputs that the kernels unpack at a time. Blocks are made of whole chunks.
 LARGEST_BLOCK = 256
+DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # Whole numbers; the scales are halved.
 DTYPE_BITS = {"float16": 16, "bfloat16": 16, "float32": 32}
 
 

@@ -27,6 +27,7 @@ class Quantized:
     steps: Tensor | None = None  # [outputs, groups], in uint8
     offset_steps: Tensor | None = None  # Shaped and typed like `steps`.
     order: Tensor | None = None  # [inputs], in int32: the input that each column multiplies. Padding repeats some.
+    input_scale: float = 0.0  # The global scale of NVFP4 activations, if the checkpoint was calibrated for them.
 
     @property
     def shape(self) -> torch.Size:
@@ -41,7 +42,8 @@ class Quantized:
         return len(self.codes)
 
     def __getitem__(self, rows: slice | Tensor) -> "Quantized":
-        return Quantized(self.format, order=self.order, **{name: part[rows] for name, part in self.parts.items()})
+        parts = {name: part[rows] for name, part in self.parts.items()}
+        return Quantized(self.format, order=self.order, input_scale=self.input_scale, **parts)
 
     def columns(self, columns: range) -> "Weight":
         """Slice these columns, in the format that `WeightFormat.from_column` gives."""
@@ -58,7 +60,7 @@ class Quantized:
                 part = part.repeat_interleave(self.format.block // format.block, dim=1)
             width = format.block if name in BY_BLOCK else format.group if name in BY_GROUP else format.run
             cut[name] = part[:, columns.start // width : -(-columns.stop // width)]
-        return Quantized(format, **cut)
+        return Quantized(format, **cut, input_scale=self.input_scale)
 
     def without_codebook(self, entries: Tensor | None = None) -> "Quantized":
         """Give each weight a code of its own. `entries` is `codebook_entries`, if that is already on the device."""
@@ -148,7 +150,8 @@ def map_rows(move: Callable[..., Tensor], *weights: Weight) -> Weight:
         return move(*weights)
     assert can_join(*weights)
     moved = {name: move(*(weight.parts[name] for weight in quantized)) for name in quantized[0].parts}
-    return Quantized(quantized[0].format, order=quantized[0].order, **moved)
+    input_scale = max(weight.input_scale for weight in quantized)
+    return Quantized(quantized[0].format, order=quantized[0].order, input_scale=input_scale, **moved)
 
 
 def concatenate(*weights: Weight) -> Weight:

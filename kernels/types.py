@@ -57,6 +57,7 @@ class Matrices:
     halves: bool = False  # If so, a gate-up matrix has all up rows and then all gate rows, not interleaved.
     activation: Activation = SWIGLU  # What follows a gate-up matrix.
     block_scales: Tensor | None = None  # [count, outputs / 128, inputs / 128], if FP8 has square blocks.
+    input_scales: tuple[float, ...] = ()  # Each matrix's `Quantized.input_scale`, if the backend may use them.
 
 
 class Scoring(IntEnum):

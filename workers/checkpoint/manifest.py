@@ -33,7 +33,7 @@ from latentserve.workers.protocol.startup import StartupError
 
 log = logging.getLogger(__name__)
 
-# These are ignored: scales for activations and the cache, which are not quantized that way, and old rotary tables.
+# These are ignored unless an encoding names them: scales for activations and the cache, and old rotary tables.
 UNUSED = re.compile(
     r"(\.|_proj_)((input|output|activation|prob|q|k|v|kv)_(scale|global_scale|zero_point)|[kv]_bias)$"
     r"|rotary_emb\.inv_freq$"

@@ -1,14 +1,19 @@
 """The Triton backend, with FlashInfer's kernels on offer as fast paths."""
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Iterable, Iterator
 
 import torch
+from torch import Tensor
 
+from latentserve.kernels.cuda.backend import EXPERTS, MATMULS
 from latentserve.kernels.cuda.chip import Chip
-from latentserve.kernels.cuda.flash import attention, filters, fp8, prefill, sparse
+from latentserve.kernels.cuda.flash import attention, filters, fp4, fp8, prefill, sparse
+from latentserve.kernels.cuda.flash.layouts import Layouts
 from latentserve.kernels.cuda.flash.workspace import KernelsWithWorkspace
+from latentserve.kernels.fast_paths import Operation
 from latentserve.kernels.formats import WeightFormat
-from latentserve.kernels.quantized import Weight
+from latentserve.kernels.quantized import Quantized, Weight
 from latentserve.kernels.types import AttentionShape, Matrices, PageTable
 
 
@@ -21,6 +26,13 @@ class FlashInferKernels(KernelsWithWorkspace):
         super().__init__(device, dtype, chip, fp8_activations)
         for module in (attention, sparse, prefill, filters, fp8):
             module.offer(self)
+        self.matmul_layouts = Layouts(self.selection.kinds[MATMULS])
+        self.expert_layouts = Layouts(self.selection.kinds[EXPERTS])
+        fp4.offer(self, self.matmul_layouts, self.expert_layouts)
+
+    def operations(self, most_tokens: int) -> list[Operation]:
+        in_own_layouts = self.matmul_layouts.operations(most_tokens) + self.expert_layouts.operations(most_tokens)
+        return super().operations(most_tokens) + in_own_layouts
 
     def prove(self) -> None:
         """FlashInfer compiles on first use, which fails on a machine without the CUDA toolkit."""
@@ -33,7 +45,22 @@ class FlashInferKernels(KernelsWithWorkspace):
     def pack(
         self, matrices: Iterable[Weight], count: int, outputs: int, inputs: int, format: WeightFormat | None = None
     ) -> Matrices:
-        return fp8.with_block_scales(super().pack(matrices, count, outputs, inputs, format))
+        input_scales = []
+
+        def noted() -> Iterator[Weight]:
+            for matrix in matrices:
+                input_scales.append(matrix.input_scale if isinstance(matrix, Quantized) else 0.0)
+                yield matrix
+
+        packed = super().pack(noted(), count, outputs, inputs, format)
+        return fp8.with_block_scales(dataclasses.replace(packed, input_scales=tuple(input_scales)))
 
     def arrange_gated(self, gate_up: Matrices) -> Matrices:
         return fp8.with_block_scales(super().arrange_gated(gate_up))
+
+    def linear(self, x: Tensor, weight: Matrices) -> Tensor:
+        return (self.matmul_layouts.kernel(weight) or super().linear)(x, weight)
+
+    def moe(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
+        kernel = self.expert_layouts.kernel(experts.shape[1], gate_up, down) or super().moe
+        return kernel(x, experts, weights, gate_up, down)

@@ -53,7 +53,9 @@ def group_encoding(weights: Details, format: str | None, dtype: str) -> Encoding
         setting(weights, f"{METHOD} of floats", "symmetric", (True,), True)
     if format == "nvfp4-pack-quantized":
         setting(weights, "NVFP4", "group_size", (16,))
-        return Nvfp4(codes="weight_packed", overall="weight_global_scale", overall_divides=True)
+        return Nvfp4(
+            codes="weight_packed", overall="weight_global_scale", overall_divides=True, input_scale="input_global_scale"
+        )
     if format == "mxfp4-pack-quantized":
         setting(weights, "MXFP4", "group_size", (32,))
         return Mxfp4()

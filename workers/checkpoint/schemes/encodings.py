@@ -4,10 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from latentserve.kernels.formats import CHUNK, FP8, LARGEST_BLOCK, WeightFormat
+from latentserve.kernels.formats import CHUNK, DOUBLED_E2M1, FP8, LARGEST_BLOCK, WeightFormat
 
 FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # Whole numbers; the scales are halved.
 WORD = ("I32",)
 INTEGERS = ("I32", "I64")
 
@@ -208,6 +207,7 @@ class Nvfp4(Encoding):
     group: int = 16
     overall: str
     overall_divides: bool
+    input_scale: str | None = None  # The same for the activations, if they are meant to be quantized too.
 
     @property
     def kind(self) -> str:
@@ -225,4 +225,5 @@ class Nvfp4(Encoding):
             self.codes: Stored((outputs, -(-inputs // 2)), ("U8",)),
             self.scales: Stored(self.grid(outputs, inputs), ("F8_E4M3",)),
             self.overall: Stored(()),
+            **({self.input_scale: Stored((), optional=True)} if self.input_scale else {}),
         }

@@ -3,6 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 from latentserve.kernels.formats import FP8
 from latentserve.workers.checkpoint.schemes.compressed import compressed_tensors
@@ -12,7 +13,7 @@ from latentserve.workers.protocol.startup import StartupError
 
 CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
 ROUTED_EXPERT = re.compile(r"(?:model\.)?(?P<layer>.+)\.mlp\.experts\.")
-MODELOPT_NVFP4 = Nvfp4(overall="weight_scale_2", overall_divides=False)
+MODELOPT_NVFP4 = Nvfp4(overall="weight_scale_2", overall_divides=False, input_scale="input_scale")
 
 
 def declared_scheme(config: Details) -> Scheme | None:
@@ -118,9 +119,10 @@ def modelopt(details: Details, dtype: str) -> Scheme | None:
     if details["quant_algo"] is None:
         return None
     encoding: Encoding = Float8(band=None, group=None)
-    if setting(details, "ModelOpt", "quant_algo", ("NVFP4", "W4A16_NVFP4", "FP8")) != "FP8":
+    algorithm = setting(details, "ModelOpt", "quant_algo", ("NVFP4", "W4A16_NVFP4", "FP8"))
+    if algorithm != "FP8":
         setting(details, "NVFP4", "group_size", (16,), 16)
-        encoding = MODELOPT_NVFP4
+        encoding = MODELOPT_NVFP4 if algorithm == "NVFP4" else replace(MODELOPT_NVFP4, input_scale=None)
     globs = [*names(details, "exclude_modules"), *names(details, "ignore"), "model.embed_tokens"]
     skipped = re.compile("|".join(map(fnmatch.translate, globs)))
     return Scheme("", (encoding,), lambda module: None if skipped.match(module) else encoding)

@@ -1,5 +1,6 @@
 """Some rows and columns of a quantized matrix, from its tensors. No value changes."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -35,7 +36,7 @@ class StoredMatrix:
             parts = self._nvfp4_scales(self.encoding, rows, blocks)
         else:
             parts = self._headers(format, rows, self._groups(blocks[:: format.block]))
-        weight = Quantized(format, self._codes(rows, blocks), **parts)
+        weight = Quantized(format, self._codes(rows, blocks), **parts, input_scale=self._input_scale())
         return weight.columns(range(columns.start - blocks.start, len(blocks)))
 
     @property
@@ -129,6 +130,15 @@ class StoredMatrix:
         overall = self.tensor(encoding.overall).float().reshape(1, 1)
         halved = 0.5 / overall if encoding.overall_divides else 0.5 * overall
         return {"scales": halved.repeat(len(rows), encoding.format.blocks(len(columns))), "steps": steps}
+
+    def _input_scale(self) -> float:
+        """Return 0 unless calibration has left a usable scale. It leaves none for an expert that it never met."""
+        encoding = self.encoding
+        if not isinstance(encoding, Nvfp4) or encoding.input_scale is None or encoding.input_scale not in self.extras:
+            return 0.0
+        stored = self.tensor(encoding.input_scale).float()
+        scale = float(1 / stored if encoding.overall_divides else stored)
+        return scale if 0 < scale < math.inf else 0.0
 
     def _check_extras(self) -> None:
         """Check that the optional tensors which the config does not declare have no effect on the weights."""

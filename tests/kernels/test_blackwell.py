@@ -137,3 +137,10 @@ def test_the_flag_keeps_mxfp4_whose_activations_stay_in_bf16():
         kernels.linear(torch.ones(1, 128, dtype=torch.bfloat16), packed(kernels, [nvfp4(128, 128)]))
         run_experts(kernels, *expert_stacks(kernels, mxfp4))
         assert offers(kernels) == ["experts (MXFP4, 2x2x512x128)"]
+
+
+def test_a_head_that_is_the_embedding_too_keeps_its_layout():
+    with stand_ins.blackwell_on_a_cpu() as kernels:
+        table = packed(kernels, [nvfp4(128, 128)])
+        kernels.linear(kernels.lookup(torch.tensor([3]), table), table)
+        assert offers(kernels) == []

@@ -58,6 +58,10 @@ class FlashInferKernels(KernelsWithWorkspace):
     def arrange_gated(self, gate_up: Matrices) -> Matrices:
         return fp8.with_block_scales(super().arrange_gated(gate_up))
 
+    def lookup(self, rows: Tensor, table: Matrices) -> Tensor:
+        self.matmul_layouts.exclude(table)  # It may be a tied head too.
+        return super().lookup(rows, table)
+
     def linear(self, x: Tensor, weight: Matrices) -> Tensor:
         return (self.matmul_layouts.kernel(weight) or super().linear)(x, weight)
 

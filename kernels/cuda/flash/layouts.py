@@ -52,6 +52,10 @@ class Layouts:
             self.uses[key] = self._meet(operands)
         return self.uses[key].kernel
 
+    def exclude(self, weights: Matrices) -> None:
+        """Keep weights that another kind of operation reads in the baseline's layout. Call this before `kernel`."""
+        self.uses.setdefault(id(weights.data), Use((weights,), None))
+
     def operations(self, most_tokens: int) -> list[Operation]:
         """Weights have one layout for steps of all sizes, so all sizes share one verdict."""
         return [

@@ -8,7 +8,7 @@ from torch import Tensor
 from latentserve.kernels.cuda import split_k
 from latentserve.kernels.cuda.chip import Chip, block
 from latentserve.kernels.cuda.dequantize import Stack
-from latentserve.kernels.cuda.fp8 import Rows, as_floats, multiply_rounded, rounded
+from latentserve.kernels.cuda.fp8 import Rows, as_floats, fp8_rows, multiply_rounded
 from latentserve.kernels.cuda.matmul import FEW_ROWS, multiply, store, tiling
 from latentserve.kernels.cuda.rows import activated
 from latentserve.kernels.types import UNGATED, Matrices, Routing, Scoring
@@ -48,7 +48,7 @@ def moe(
         sort_pairs[(count,)](experts, pairs, order, ends, COLUMNS)
     hidden, results = x.new_empty(pairs, down.inputs), x.new_empty(pairs, down.outputs)
     for source, per_row, matrices, target in [(x, chosen, gate_up, hidden), (hidden, 1, down, results)]:
-        rows = rounded(source) if fp8_activations else Rows(source)
+        rows = fp8_rows(source, pairs // count) if fp8_activations else Rows(source)
         stack = as_floats(Stack.of(matrices)) if fp8_activations else Stack.of(matrices)
         tiles = tiling(pairs // count, rows.data.element_size(), matrices.format, chip)
         gating, *limits = matrices.activation if matrices is gate_up else UNGATED
@@ -146,11 +146,12 @@ def grouped_matmul(
         if HALVES:  # The rows are read in an order that still makes gate and up alternate.
             column = tl.where(column < outputs, column // 2 + (1 - column % 2) * (outputs // 2), outputs)
         start, stop = split_k.own_inputs(inputs)
-        if x.scales is None:
-            rows = x.data + pair // per_row * inputs
+        row = pair // per_row
+        if not stack.data.dtype.element_ty.is_fp8():
+            rows = x.data + row * inputs
             sums = multiply(rows, live, stack, number, column, start, stop, outputs, inputs, DEPTH, FORMAT, HAS_FP8)
         else:
-            sums = multiply_rounded(x, pair // per_row, live, stack, number, column, start, stop, outputs, inputs)
+            sums = multiply_rounded(x, inputs, row, live, stack, number, column, start, stop, outputs, inputs)
         sums, last = split_k.add_splits(sums, live, splits)
         if last:
             if GATING:

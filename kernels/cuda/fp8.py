@@ -11,6 +11,7 @@ from latentserve.kernels.cuda.dequantize import Stack
 
 BLOCK = tl.constexpr(128)  # Inputs that share a scale, as the weights' do.
 BLOCKS_AT_ONCE = 8
+QUANTIZED_IN_MATMUL = 16  # Each tile of outputs quantizes its inputs again, which costs little only for few rows.
 
 
 class Rows(NamedTuple):
@@ -18,6 +19,11 @@ class Rows(NamedTuple):
 
     data: Any  # The name `values` is taken: in compiled code it is the list inside the tuple.
     scales: Any = None  # [rows, blocks], if the data is FP8.
+
+
+def fp8_rows(x: Tensor, per_matrix: int) -> Rows:
+    """If each matrix multiplies only a few rows, leave them for the matmul to quantize, which saves a launch."""
+    return Rows(x) if per_matrix <= QUANTIZED_IN_MATMUL else rounded(x)
 
 
 def rounded(x: Tensor) -> Rows:
@@ -34,24 +40,31 @@ def as_floats(stack: Stack) -> Stack:
 
 
 @triton.jit
-def quantize_rows(x: tl.tensor, stride: int, rows: Rows, inputs: int, BLOCKS: tl.constexpr) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    block = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
-    k = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-    values = tl.load(x + row * stride + k, k < inputs, 0.0).to(tl.float32)
+def quantize_blocks(blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return blocks [count, BLOCK] in FP8, and their scales."""
+    values = blocks.to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) / 448
     # Round to four significant bits first, with ties to even, because the interpreter's cast rounds wrongly.
     bits = (values / scale[:, None]).to(tl.int32, bitcast=True)
     near = ((bits + 0x7FFFF + (bits >> 20 & 1)) & -0x100000).to(tl.float32, bitcast=True)
-    tl.store(rows.data + row * inputs + k, near.to(tl.float8e4nv), k < inputs)
+    return near.to(tl.float8e4nv), scale
+
+
+@triton.jit
+def quantize_rows(x: tl.tensor, stride: int, rows: Rows, inputs: int, BLOCKS: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    block = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
+    k = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    values, scale = quantize_blocks(tl.load(x + row * stride + k, k < inputs, 0.0))
+    tl.store(rows.data + row * inputs + k, values, k < inputs)
     blocks = tl.cdiv(inputs, BLOCK)
     tl.store(rows.scales + row * blocks + block, scale, block < blocks)
 
 
 @triton.jit
 def multiply_rounded(
-    x: Rows, row: tl.tensor, live: tl.tensor, stack: Stack, number: tl.tensor, column: tl.tensor, start: int, stop: int,
-    outputs: int, inputs: int,
+    x: Rows, stride: int, row: tl.tensor, live: tl.tensor, stack: Stack, number: tl.tensor, column: tl.tensor,
+    start: int, stop: int, outputs: int, inputs: int,
 ) -> tl.tensor:  # fmt: skip
     """Return float32 [rows, columns]. Blocks are summed outside the tensor cores, whose sums keep only 14 bits."""
     sums = tl.zeros([row.shape[0], column.shape[0]], tl.float32)
@@ -60,10 +73,13 @@ def multiply_rounded(
     for first in range(start, stop, BLOCK):
         k = first + tl.arange(0, BLOCK)
         block = first // BLOCK
-        values = tl.load(x.data + row[:, None] * inputs + k[None, :], live[:, None] & (k < inputs)[None, :], 0.0)
+        values = tl.load(x.data + row[:, None] * stride + k[None, :], live[:, None] & (k < inputs)[None, :], 0.0)
         at = stack.data + number * outputs * inputs + column[None, :] * inputs + k[:, None]
         weights = tl.load(at, inside[None, :] & (k < inputs)[:, None], 0.0)
-        row_scale = tl.load(x.scales + row * blocks + block, live, 0.0)
+        if x.scales is None:
+            values, row_scale = quantize_blocks(values)
+        else:
+            row_scale = tl.load(x.scales + row * blocks + block, live, 0.0)
         column_scale = tl.load(stack.scales + (number * blocks + block) * outputs + column, inside, 0.0)
         sums += tl.dot(values, weights) * row_scale[:, None] * column_scale[None, :]
     return sums

@@ -13,7 +13,7 @@ from torch import Tensor
 from latentserve.kernels.cuda import split_k
 from latentserve.kernels.cuda.chip import Chip
 from latentserve.kernels.cuda.dequantize import Stack, dequantize
-from latentserve.kernels.cuda.fp8 import Rows, as_floats, multiply_rounded, rounded
+from latentserve.kernels.cuda.fp8 import Rows, as_floats, fp8_rows, multiply_rounded
 from latentserve.kernels.formats import WeightFormat
 from latentserve.kernels.types import Matrices
 
@@ -32,7 +32,8 @@ def head_linear(x: Tensor, weights: Matrices, chip: Chip, dtype: torch.dtype | N
 def fp8_linear(x: Tensor, weight: Matrices, chip: Chip) -> Tensor:
     """Multiply x [tokens, inputs] by an FP8 matrix, with `x` quantized to FP8 too."""
     out = x.new_empty(len(x), 1, weight.outputs)
-    launch(rounded(x), (weight.inputs, 0), as_floats(Stack.of(weight)), weight, out, chip)
+    rows = fp8_rows(x, len(x))
+    launch(rows, (rows.data.stride(0), 0), as_floats(Stack.of(weight)), weight, out, chip)
     return out[:, 0]
 
 
@@ -71,11 +72,11 @@ def product(
     column = tl.program_id(0) // heads * OUTPUTS + tl.arange(0, OUTPUTS)
     live = token < tokens
     start, stop = split_k.own_inputs(inputs)
-    if x.scales is None:
+    if not stack.data.dtype.element_ty.is_fp8():
         rows = x.data + token * token_stride + head * head_stride
         sums = multiply(rows, live, stack, head, column, start, stop, outputs, inputs, DEPTH, FORMAT, HAS_FP8)
     else:
-        sums = multiply_rounded(x, token, live, stack, head, column, start, stop, outputs, inputs)
+        sums = multiply_rounded(x, token_stride, token, live, stack, head, column, start, stop, outputs, inputs)
     sums, last = split_k.add_splits(sums, live, splits)
     if last:
         at = out + (token * heads + head)[:, None] * outputs + column[None, :]

@@ -17,10 +17,10 @@ IDLE = Span([0], 0, 1, edited=1)  # A dummy span for an idle rank. It writes not
 class DataParallelGraphs(Graphs):
     """Decode graphs whose size counts the tokens of the busiest rank."""
 
-    def __init__(self, decoder: Decoder, cache: KvCache, max_sequences: int) -> None:
+    def __init__(self, decoder: Decoder, cache: KvCache, max_sequences: int, queries: int = 1) -> None:
         self.ranks = decoder.ranks
         self.words: dict[int, torch.Tensor] = {}
-        super().__init__(decoder, cache, max_sequences)
+        super().__init__(decoder, cache, max_sequences, queries)
 
     def _size_needed(self, metadata: BatchMetadata) -> int:
         return most_tokens(token_owners(metadata, self.ranks))

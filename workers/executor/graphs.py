@@ -19,8 +19,10 @@ from latentserve.workers.models.decoder import Decoder
 
 
 class Graphs:
-    def __init__(self, decoder: Decoder, cache: KvCache, max_sequences: int) -> None:
+    def __init__(self, decoder: Decoder, cache: KvCache, max_sequences: int, queries: int = 1) -> None:
+        """`queries` is the usual count of a sequence's tokens, drafts included. Attention sizes its tiles for it."""
         self.decoder = decoder
+        self.queries = queries
         self.cache = cache
         self.device = cache.device
         self.max_sequences = max_sequences
@@ -66,7 +68,7 @@ class Graphs:
         return None
 
     def _batch(self, size: int) -> Batch:
-        capacity = Capacity(size, size * pages_for(self.decoder.context))
+        capacity = Capacity(size, size * pages_for(self.decoder.context), min(size, self.queries))
         plans = self.decoder.open_plans(self.cache.is_sharded, capacity)
         return Batch(
             self.places[0, :size], self.places[1, :size], None, plans, data_parallel=self._gather_scatter(size)

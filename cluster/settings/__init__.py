@@ -116,7 +116,7 @@ class Settings(BaseSettings):
     kernels: Annotated[Literal["auto", "reference", "cpu", "triton", "flashinfer"], ANY_CASE] = Field(
         "auto", description="auto, reference, cpu, triton or flashinfer."
     )
-    fp8_activations: bool = Field(True, description="On a GPU, let FP8 weights multiply activations quantized to FP8.")
+    fp8_activations: bool = Field(True, description="On a GPU, let FP8 and NVFP4 weights take quantized activations.")
     enforce_eager: bool = Field(False, description="Run every step call by call, with no CUDA graphs or CPU replays.")
     gpu_memory_utilization: float | None = Field(
         None, gt=0, le=1, description="The share of each GPU's memory to use. By default nearly all that is free."

@@ -4,14 +4,17 @@ import dataclasses
 import itertools
 
 import pytest
+import tiny
 import torch
 import torch.distributed as dist
+from engines import open_rank, scored
 
 from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.kernels.fast_paths import relative_error
 from latentserve.kernels.quantized import alternate
-from latentserve.kernels.reference import Kernels
+from latentserve.kernels.reference import OPERATIONS, Kernels
 from latentserve.kernels.types import SWIGLU, Activation, Gating
+from latentserve.workers import rank
 from latentserve.workers.check import fp4_checks as checks
 from latentserve.workers.check.fp4_checks import mxfp4, nvfp4, packed
 from latentserve.workers.distributed.rendezvous import Rendezvous
@@ -82,6 +85,22 @@ def test_a_trial_on_one_layer_converts_every_layer(capability, matrix, tmp_path,
         for layer, expected in zip(layers, before, strict=True):
             assert 0 < relative_error(run_experts(kernels, *layer), expected) < (0.3 if matrix is nvfp4 else 0.02)
             assert not layer[0].parts and not layer[1].parts
+
+
+@pytest.mark.skipif("v3-nvfp4" in tiny.UNWRITABLE, reason="compressed-tensors writes the checkpoint.")
+def test_a_modelopt_checkpoint_is_served_in_the_winning_layouts(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 512, "moe_intermediate_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+    folder = tiny.write("v3-nvfp4", tmp_path / "model", **sizes)
+    for name in {*OPERATIONS, "pack_gate", "graph_sizes"} - {"linear", "moe"}:  # The interpreter cannot multiply bf16.
+        monkeypatch.setattr(TritonKernels, name, getattr(Kernels, name))
+    with stand_ins.blackwell_on_a_cpu() as kernels:
+        monkeypatch.setattr(rank, "open_kernels", lambda *_: kernels)
+        engine = open_rank(folder, dtype="bfloat16", enable_prefix_caching=False, max_num_batched_tokens=32).engine
+        before = torch.tensor(scored(engine, list(range(5, 25)))[1][0])
+        won = [choice.operation for choice in tune(kernels, tmp_path, monkeypatch) if choice.kernel == checks.NAME]
+        after = torch.tensor(scored(engine, list(range(5, 25)))[1][0])
+    assert {name.partition(",")[0] for name in won} == {"products (NVFP4", "experts (NVFP4"}
+    assert 0.9 < torch.corrcoef(torch.stack([before, after]))[0, 1] < 0.9999
 
 
 def test_the_trial_does_not_depend_on_the_range_that_the_checkpoint_was_calibrated_for(tmp_path, monkeypatch):

@@ -46,6 +46,7 @@ def add_experts(out, picks, shares, count, compute):
     total = torch.zeros(out.shape)
     for expert in range(count):
         tokens, places = torch.where(picks == expert)
+        assert len(tokens.unique()) == len(tokens), "The real kernels would drop one of the picks."
         total.index_add_(0, tokens, compute(expert, tokens) * shares[tokens, places, None])
     out.copy_(total)
 

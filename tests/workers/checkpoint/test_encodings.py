@@ -183,3 +183,20 @@ def test_a_value_that_would_be_misread_is_refused(case, name, value, message):
     tensors[name][0] = value
     with pytest.raises(StartupError, match=message):
         whole(details, tensors)
+
+
+@pytest.mark.parametrize(
+    "details, name, stored, meant",
+    [
+        ({"quant_algo": "NVFP4"}, "input_scale", 0.25, 0.25),
+        ({"quant_algo": "NVFP4"}, "input_scale", float("nan"), 0),
+        ({"quant_algo": "W4A16_NVFP4"}, "input_scale", 0.25, 0),
+        (CASES["nvfp4"][0], "input_global_scale", 4.0, 0.25),
+        (CASES["nvfp4"][0], "input_global_scale", 0.0, 0),
+    ],
+)
+def test_an_input_scale_is_kept_if_the_activations_were_calibrated(details, name, stored, meant):
+    tensors = dict.fromkeys(["weight", "weight_packed"], torch.zeros(2, 32, dtype=torch.uint8))
+    tensors |= dict.fromkeys(["weight_scale_2", "weight_global_scale"], torch.ones(1))
+    tensors |= {"weight_scale": torch.ones(2, 4).to(torch.float8_e4m3fn), name: torch.tensor([stored])}
+    assert matrix(details, tensors, 2, 64).read(range(2), range(32, 64))[:1].input_scale == meant

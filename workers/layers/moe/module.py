@@ -31,6 +31,7 @@ class Experts(FeedForward):
         if weights.has("gate", "e_score_correction_bias"):
             self.bias = weights.exact("gate", "e_score_correction_bias")
         self.table = self._load_table(weights) if self.spec.reads_token_ids else None
+        self.picks_repeat = self.table is not None and has_repeats(self.table)
         routed = dataclasses.replace(weights, kernels=self.cpu.kernels) if self.cpu else weights
         experts = [routed.under(f"experts.{each}") for each in self.own]
         shared = weights.under("shared_experts")
@@ -71,6 +72,8 @@ class Experts(FeedForward):
         """Return each token's experts, counted from this rank's first, and their weights."""
         given = None if self.table is None else self.table[ids]
         experts, weights = self.kernels.route(x, self.gate, self.bias, self.routing, given)
+        if self.picks_repeat:
+            experts, weights = merge_repeats(experts, weights)
         return experts - self.own.start if self.own.start else experts, weights
 
     def _load_table(self, weights: Weights) -> Tensor:
@@ -105,6 +108,16 @@ class LatentExperts(Experts):
             return shared
         normed = self.kernels.norm(routed, self.norm, self.epsilon)
         return shared.add_(self.kernels.linear(normed[:, self.columns.start : self.columns.stop], self.up))
+
+
+def has_repeats(table: Tensor) -> bool:
+    return not table.is_meta and bool((table.sort().values.diff() == 0).any())
+
+
+def merge_repeats(experts: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """FlashInfer's kernels run an expert once for a token, so its first pick takes the weight of all its picks."""
+    same = experts[:, :, None] == experts[:, None]
+    return experts.masked_fill(same.tril(-1).any(2), -1), (same * weights[:, None]).sum(2)
 
 
 def layout_of(weight: Weight) -> tuple[WeightFormat | None, tuple[int, ...]]:

@@ -1,6 +1,7 @@
 """The interface for collectives, and its implementation with torch.distributed."""
 
 import contextlib
+import functools
 import statistics
 import time
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from latentserve.kernels.fast_paths import Operation
+from latentserve.kernels.reference import Kernels
+from latentserve.workers.distributed import fused_norm
 from latentserve.workers.distributed.sockets import START_TIMEOUT
 from latentserve.workers.distributed.symmetric import GROUP_SIZES, SymmetricMemory
 
@@ -52,6 +55,10 @@ class Collectives:
         """Return the sum over the ranks. The result may reuse `x`."""
         return x
 
+    def reduce_and_norm(self, kernels: Kernels, rows: Tensor, weight: Tensor, epsilon: float, term: Tensor) -> Tensor:
+        """Add every rank's `term` to `rows` in place, and return their RMS norm."""
+        return kernels.norm(rows, weight, epsilon, self.all_reduce(term))
+
     def all_gather(self, x: Tensor) -> Tensor:
         """Stack every rank's `x` [...] into [ranks, ...]."""
         return x[None]
@@ -79,6 +86,8 @@ class Distributed(Collectives):
         self.scatters = True
         self.shares_memory = backend == "nccl" and one_node and size in GROUP_SIZES
         self.symmetric: SymmetricMemory | None = None
+        self.fused: fused_norm.FusedNorm | None = None
+        self.norming: Kernels | None = None  # Set once the model has followed an all-reduce with a norm.
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=deadline))
 
     def close(self) -> None:
@@ -93,7 +102,17 @@ class Distributed(Collectives):
         if not (self.shares_memory and dtype == torch.bfloat16):
             return [Operation("all-reduce", self.name, [])]
         self.symmetric = SymmetricMemory(hidden, device)
-        return self.symmetric.operations(self.plain_all_reduce)
+        found = self.symmetric.operations(self.plain_all_reduce)
+        if self.norming and fused_norm.is_offered(self.norming, hidden):
+            self.fused = fused_norm.FusedNorm(hidden, device)
+            found += self.fused.operations(functools.partial(super().reduce_and_norm, self.norming))
+        return found
+
+    def reduce_and_norm(self, kernels: Kernels, rows: Tensor, weight: Tensor, epsilon: float, term: Tensor) -> Tensor:
+        self.norming = kernels
+        if self.fused and self.fused.serves(term):
+            return self.fused(rows, weight, epsilon, term)
+        return super().reduce_and_norm(kernels, rows, weight, epsilon, term)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         kernel = self.symmetric and self.symmetric.kernel_for(x)

@@ -11,7 +11,6 @@ from torch import Tensor
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import Attention, Capacity, PageTable
 from latentserve.workers.distributed.collectives import Collectives
-from latentserve.workers.distributed.gather_scatter import GatherScatter
 from latentserve.workers.kv_cache.cache import LayerState
 from latentserve.workers.layers.batch import Batch
 from latentserve.workers.layers.cpu_experts import CpuExperts
@@ -44,7 +43,7 @@ class Plan:
 
 
 class Mixer(Generic[Spec]):
-    """The base of attention blocks, which all-reduces their output. It alone serves a rank that has no heads."""
+    """The base of attention blocks, whose outputs are summed over `ranks`. It alone serves a rank that has no heads."""
 
     def __init__(self, spec: Spec, context: LayerContext, kind: int) -> None:
         """`kind` is the index of this mixer's plan in `Batch.plans`."""
@@ -65,13 +64,11 @@ class Mixer(Generic[Spec]):
         return None
 
     def __call__(self, x: Tensor, batch: Batch, cos_sin: Tensor, state: LayerState, wanted: Tensor | None) -> Tensor:
-        """Store every token's state, and return the result for the `wanted` tokens, or for all. x: [tokens, hidden]."""
+        """Store every token's state, and return this rank's term for the `wanted` tokens, or for all of `x`."""
         out = self.forward(x, batch, cos_sin, state)
         if self.output_bias is not None:
             out += self.output_bias
-        if wanted is None:
-            return self.ranks.all_reduce(out)
-        return self.ranks.all_reduce(out[wanted]) if len(wanted) else out[:0]
+        return out if wanted is None else out[wanted]
 
     def forward(self, x: Tensor, batch: Batch, cos_sin: Tensor, state: LayerState) -> Tensor:
         """Return what this rank's heads add to the sum. cos_sin: [tokens, rope / 2, 2]."""
@@ -84,16 +81,11 @@ def build_mixer(spec: MixerSpec, context: LayerContext, kind: int) -> Mixer:
 
 
 class FeedForward(ABC):
-    """The base of MLP blocks, which sums their output over the ranks."""
+    """The base of MLP blocks, whose outputs are summed over `ranks`."""
 
     def __init__(self, context: LayerContext) -> None:
         self.kernels = context.kernels
         self.ranks = context.ranks
-
-    def __call__(self, x: Tensor, data_parallel: GatherScatter | None = None, ids: Tensor | None = None) -> Tensor:
-        if data_parallel:
-            return data_parallel.reduce_scatter(self.forward(data_parallel.all_gather(x), ids))
-        return self.ranks.all_reduce(self.forward(x, ids))
 
     @abstractmethod
     def load(self, weights: Weights) -> None: ...

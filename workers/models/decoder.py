@@ -1,4 +1,4 @@
-"""The decoder: one rank's share of its stage's layers. Each block runs its own collectives."""
+"""The decoder: one rank's share of its stage's layers."""
 
 import pkgutil
 from collections.abc import Callable
@@ -53,11 +53,15 @@ class Layer:
         if self.engram:
             self.engram(self.residual.streams(stream))
         x = self.residual.read(stream, self.before_mixer)
-        self.residual.write(stream, self.mixer(x, batch, cos_sin[self.mixer.kind], state, wanted))
+        self.residual.write(stream, self.mixer(x, batch, cos_sin[self.mixer.kind], state, wanted), self.mixer.ranks)
 
     def feed_forward(self, stream: Stream, data_parallel: GatherScatter | None) -> None:
         x = self.residual.read(stream, self.before_mlp)
-        self.residual.write(stream, self.mlp(x, data_parallel, stream.ids))
+        if data_parallel:
+            terms = self.mlp.forward(data_parallel.all_gather(x), stream.ids)
+            self.residual.write(stream, data_parallel.reduce_scatter(terms))
+        else:
+            self.residual.write(stream, self.mlp.forward(x, stream.ids), self.mlp.ranks)
 
 
 class Decoder:

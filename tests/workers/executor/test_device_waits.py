@@ -112,6 +112,6 @@ def test_page_transfers_neither_wait_nor_mix(engine):
 def test_the_watch_catches_a_fault_planted_in_a_layer(planted):
     kind, fault = PLANTED[planted]
     engine = open_engine(shapes.QWEN3 | SMALL | {"num_hidden_layers": 1}, 1, False)
-    engine.executor.runner.decoder.layers[0].mlp = lambda x, *_: fault(x)
+    engine.executor.runner.decoder.layers[0].mlp.forward = lambda x, *_: fault(x)
     with pytest.raises(Fault, match=f"^{kind}"), watched():
         outputs_of(engine, [Submit(Key("a", 0, 0), [1, 2], Sampling(0, 1))])

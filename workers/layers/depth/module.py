@@ -39,7 +39,7 @@ class DepthAttention(Residual):
         return Stream(F.pad(embedded, (0, self.spec.width - self.spec.hidden)))
 
     def read(self, stream: Stream, loaded: Reader) -> Tensor:
-        update, stream.update = stream.update, None
+        update = stream.take_update()
         sums = stream.rows.unflatten(1, (-1, self.spec.hidden))
         x = self.kernels.attend_over_depth(
             sums[:, : 1 + loaded.banked], loaded.query, loaded.norm, self.epsilon, update
@@ -50,8 +50,9 @@ class DepthAttention(Residual):
         return x
 
     def settle(self, stream: Stream) -> Tensor:
-        assert stream.update is not None
-        stream.rows[:, : self.spec.hidden].add_(stream.update)
+        update = stream.take_update()
+        assert update is not None
+        stream.rows[:, : self.spec.hidden].add_(update)
         return stream.rows
 
     def _query(self, weights: Weights, name: str) -> Tensor:

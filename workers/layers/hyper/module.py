@@ -30,13 +30,14 @@ class HyperResidual(Residual):
         return Stream(embedded.repeat(1, self.spec.streams))
 
     def read(self, stream: Stream, loaded: HyperConnection) -> Tensor:
-        update, stream.update = stream.update, None
+        update = stream.take_update()
         x, stream.coefficients = self.kernels.read_streams(stream.rows, loaded, update, stream.coefficients)
         return x
 
     def settle(self, stream: Stream) -> Tensor:
-        assert stream.update is not None and stream.coefficients is not None
-        hyper.write(stream.rows, stream.update, stream.coefficients)
+        update = stream.take_update()
+        assert update is not None and stream.coefficients is not None
+        hyper.write(stream.rows, update, stream.coefficients)
         return stream.rows
 
     def collapse(self, stream: Stream, loaded: Tensor | HyperConnection) -> Tensor:

@@ -18,15 +18,15 @@ class LaggedResidual(HyperResidual):
 
     def read(self, stream: Stream, loaded: HyperConnection) -> Tensor:
         lagging = self._unpack(stream)
-        update, stream.update = stream.update, None
+        update = stream.take_update()
         x, stream.coefficients = self.kernels.read_streams(stream.rows, loaded, update, stream.coefficients, lagging)
         return x
 
     def streams(self, stream: Stream) -> Tensor:
         self._unpack(stream)
-        if stream.update is not None and stream.coefficients is not None:
-            hyper.write(stream.rows, stream.update, stream.coefficients)
-            stream.update = None
+        update = stream.take_update()
+        if update is not None and stream.coefficients is not None:
+            hyper.write(stream.rows, update, stream.coefficients)
         return stream.rows.unflatten(1, (self.spec.streams, -1))
 
     def settle(self, stream: Stream) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from latentserve.kernels.reference import Kernels
+from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.layers.loading import Weights
 from latentserve.workers.layers.residual.spec import FINAL_NORM, MIXER_NORM, MLP_NORM, ResidualSpec
 
@@ -16,9 +17,15 @@ class Stream:
 
     rows: Tensor  # [tokens, width]
     update: Tensor | None = None
+    ranks: Collectives | None = None  # If set, `update` is one rank's term, and is yet to be summed over these.
     coefficients: Tensor | None = None  # [tokens, any]: how `update` is to be added, if that differs by token.
     lagging: Tensor | None = None  # [tokens, streams]: how the next block reads, if the block before it decides that.
     ids: Tensor | None = None  # Set if the stage reads token IDs. A data-parallel rank too has the whole step's.
+
+    def take_update(self) -> Tensor | None:
+        """Remove the update, and return its sum over the ranks."""
+        update, self.update = self.update, None
+        return self.ranks.all_reduce(update) if self.ranks and update is not None else update
 
     def keep(self, tokens: Tensor) -> None:
         """Drop all other tokens. An `update` has already been computed for these alone."""
@@ -52,10 +59,13 @@ class Residual:
     def read(self, stream: Stream, loaded: Any) -> Tensor:
         """Return a block's input, [tokens, hidden]."""
         update, stream.update = stream.update, None
+        if stream.ranks and update is not None:
+            return stream.ranks.reduce_and_norm(self.kernels, stream.rows, loaded, self.epsilon, update)
         return self.kernels.norm(stream.rows, loaded, self.epsilon, update)
 
-    def write(self, stream: Stream, result: Tensor) -> None:
-        stream.update = result
+    def write(self, stream: Stream, result: Tensor, ranks: Collectives | None = None) -> None:
+        """Keep a block's result for the next read, which first sums it over `ranks` if they are given."""
+        stream.update, stream.ranks = result, ranks
 
     def streams(self, stream: Stream) -> Tensor:
         """Add the last result, and return [tokens, streams, hidden] for Engram to change in place."""
@@ -63,8 +73,9 @@ class Residual:
 
     def settle(self, stream: Stream) -> Tensor:
         """Return the rows with the last result added, as they cross to other ranks. `Stream(rows)` resumes them."""
-        assert stream.update is not None
-        return stream.rows.add_(stream.update)
+        update = stream.take_update()
+        assert update is not None
+        return stream.rows.add_(update)
 
     def collapse(self, stream: Stream, loaded: Any) -> Tensor:
         """Return the head's input, [tokens, hidden]."""

@@ -71,6 +71,7 @@ def fused_all_reduces():
         if not importlib.util.find_spec("cuda"):  # The tests install FlashInfer without NVIDIA's bindings.
             for name in ("cuda", "cuda.bindings"):
                 patch.setitem(sys.modules, name, mock.MagicMock())
+            patch.setattr("flashinfer.utils.has_cuda_cudart", lambda: False)
         from flashinfer.comm import allreduce, trtllm_ar
 
     def map_memory(tp_size, max_token_num, hidden_dim, use_fp32_lamport, **options):

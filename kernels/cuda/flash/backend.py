@@ -9,12 +9,13 @@ from torch import Tensor
 from latentserve.kernels.cuda.backend import EXPERTS, MATMULS
 from latentserve.kernels.cuda.chip import Chip
 from latentserve.kernels.cuda.flash import attention, filters, fp4, fp8, prefill, sparse
+from latentserve.kernels.cuda.flash import routing as router
 from latentserve.kernels.cuda.flash.layouts import Layouts
 from latentserve.kernels.cuda.flash.workspace import KernelsWithWorkspace
 from latentserve.kernels.fast_paths import Operation
 from latentserve.kernels.formats import WeightFormat
 from latentserve.kernels.quantized import Quantized, Weight
-from latentserve.kernels.types import AttentionShape, Matrices, PageTable
+from latentserve.kernels.types import AttentionShape, Matrices, PageTable, Routing
 
 
 class FlashInferKernels(KernelsWithWorkspace):
@@ -24,7 +25,7 @@ class FlashInferKernels(KernelsWithWorkspace):
         self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None, fp8_activations: bool = True
     ) -> None:
         super().__init__(device, dtype, chip, fp8_activations)
-        for module in (attention, sparse, prefill, filters, fp8):
+        for module in (attention, sparse, prefill, filters, fp8, router):
             module.offer(self)
         self.matmul_layouts = Layouts(self.selection.kinds[MATMULS])
         self.expert_layouts = Layouts(self.selection.kinds[EXPERTS])
@@ -64,6 +65,14 @@ class FlashInferKernels(KernelsWithWorkspace):
 
     def linear(self, x: Tensor, weight: Matrices) -> Tensor:
         return (self.matmul_layouts.kernel(weight) or super().linear)(x, weight)
+
+    def route(
+        self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing, given: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        if given is not None or len(x) > router.MOST_TOKENS:
+            return super().route(x, gate, bias, routing, given)
+        operands = gate, bias, routing
+        return self.selection.kernel(router.ROUTER, "", (*gate.shape, routing), len(x), *operands)(x, *operands)
 
     def moe(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
         kernel = self.expert_layouts.kernel(experts.shape[1], gate_up, down) or super().moe

@@ -10,7 +10,6 @@ import shapes
 import torch
 from flashinfer_stand_ins import kernels_on_a_cpu
 from gpu_paths import NARROW_R1
-from gpu_results import Skipped, ragged_batches, require
 from gpu_speed import proven_decoder
 
 from latentserve.kernels import fast_paths
@@ -18,7 +17,11 @@ from latentserve.kernels.choose import choose
 from latentserve.kernels.types import AttentionShape, PrefillShape
 from latentserve.workers.check import flashinfer_checks as checks
 from latentserve.workers.check import kernel_checks
+from latentserve.workers.check.cases import Cases, Skipped, require
+from latentserve.workers.check.results import flashinfer_cases
 from latentserve.workers.executor.autotuning.autotuner import compare
+
+STAND_INS = contextlib.ExitStack()  # They stay in place while a part's cases run, which is until the process ends.
 
 
 def build(device: str) -> None:
@@ -29,13 +32,9 @@ def build(device: str) -> None:
         proven_decoder(shapes.RandomWeights(config, gpu), ranks)
 
 
-def kernels(device: str) -> None:
-    with open_kernels(device) as own:
-        for check in checks.CHECKS:
-            check(own)
-        for heads in (8, 16, 128) if device == "cuda" else [8]:
-            with checks.serving(own):
-                kernel_checks.paged_attention(own, AttentionShape(heads, 512, 64, 16, 0.05), ragged_batches())
+def kernels(device: str) -> Cases:
+    own = STAND_INS.enter_context(open_kernels(device))
+    yield from flashinfer_cases(own, (8, 16, 128) if device == "cuda" else (8,))
 
 
 def fp8(device: str) -> None:

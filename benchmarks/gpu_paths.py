@@ -14,12 +14,13 @@ import torch.distributed as dist
 import triton
 import triton.language as tl
 from engines import generate, set_draft_lengths
-from gpu_results import WIDE, Skipped, largest_error, open_rank, require
 
 from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.kernels.cuda.chip import Chip
 from latentserve.kernels.fast_paths import Case, FastPath, Operation
 from latentserve.workers.check import kernel_checks
+from latentserve.workers.check.cases import Figures, Skipped, require
+from latentserve.workers.check.results import WIDE, largest_error, open_rank, served_by
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.executor.autotuning.autotuner import Autotuner, compare
 from latentserve.workers.executor.autotuning.results import TrialResults
@@ -36,7 +37,7 @@ NARROW_R1 |= {"num_attention_heads": 16, "num_key_value_heads": 16, "n_routed_ex
 NARROW_R1 |= {"moe_intermediate_size": 256, "intermediate_size": 2304}
 
 
-def fp8_activations(device: str) -> dict[str, float]:
+def fp8_activations(device: str) -> Figures:
     """Triton's FP8 products and experts, through the trial that a start gives them."""
     gpu = require(device)
     chip = Chip.of(gpu) if device == "cuda" else Chip(2, 227 << 10, 90)
@@ -53,7 +54,7 @@ def fp8_activations(device: str) -> dict[str, float]:
     return {f"error, {name}": verdict.error for name, verdict in verdicts.items()}
 
 
-def trials(device: str) -> dict[str, float]:
+def trials(device: str) -> Figures:
     """A whole start at R1's widths, with sparse attention and without. A path may be slower, and nothing worse."""
     gpu = require(device, gpu=True)
     options = Options(device=device, cache_tokens=4096, max_context=4096, max_num_seqs=4, speculate="off")
@@ -64,12 +65,6 @@ def trials(device: str) -> dict[str, float]:
         figures |= served_by(rank.facts.operations)
         rank.close()
     return figures
-
-
-def served_by(choices: tuple[KernelChoice, ...]) -> dict[str, float]:
-    faults = [choice for choice in choices if any(word in choice.why for word in ("it failed", "results differ"))]
-    assert not faults, faults
-    return {f"{choice.operation}: {choice.kernel}": 1 for choice in choices}
 
 
 @triton.jit
@@ -96,7 +91,7 @@ def faulting_path(device: str) -> None:
     assert "faulted the GPU" in outcomes[0] and outcomes[1] == "plain", outcomes
 
 
-def prefill_graphs(device: str) -> dict[str, float]:
+def prefill_graphs(device: str) -> Figures:
     """Whatever their trial made of their speed."""
     require(device)
     errors = {}
@@ -108,12 +103,12 @@ def prefill_graphs(device: str) -> dict[str, float]:
             with torch.inference_mode():
                 rank.runner.prefill_graphs = PrefillGraphs(rank.runner.decoder, rank.runner.cache, 256)
                 rank.runner.prefill_graphs.capture()
-            errors[name] = largest_error(rank, folder)
+            errors[name] = largest_error(rank, tiny.oracle(folder))
             assert errors[name] < 1e-3, errors
     return errors
 
 
-def keys_in_parts(device: str) -> dict[str, float]:
+def keys_in_parts(device: str) -> Figures:
     """A chunk whose context is expanded a part at a time."""
     require(device)
     tokens = random.Random(0).choices(range(tiny.VOCABULARY), k=250)
@@ -130,7 +125,7 @@ def keys_in_parts(device: str) -> dict[str, float]:
     return {"largest error": error}
 
 
-def speculation(device: str) -> dict[str, float]:
+def speculation(device: str) -> Figures:
     """In float32, each drafter leaves the tokens as they are without it."""
     require(device)
     fields = [{"temperature": 0}, {"temperature": 0.7, "top_p": 0.9}, {"frequency_penalty": 0.1}]
@@ -151,7 +146,7 @@ def speculation(device: str) -> dict[str, float]:
     return accepted
 
 
-def memory_share(device: str) -> dict[str, float]:
+def memory_share(device: str) -> Figures:
     """With --gpu-memory-utilization 0.5, a rank takes nearly half of the GPU, and no more."""
     require(device, gpu=True)
     with tempfile.TemporaryDirectory() as scratch:
@@ -165,7 +160,7 @@ def memory_share(device: str) -> dict[str, float]:
     return {"share of the GPU's memory": share}
 
 
-def all_reduce(device: str) -> dict[str, float]:
+def all_reduce(device: str) -> Figures:
     """Two ranks in bf16, where symmetric memory is tried beside NCCL."""
     require(device, gpu=True)
     if torch.cuda.device_count() < 2:

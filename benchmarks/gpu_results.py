@@ -1,8 +1,6 @@
 """The parts of the GPU check that compare results. Each takes the device's name."""
 
-import gc
-import importlib.util
-import random
+import functools
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -12,18 +10,15 @@ import tiny
 import torch
 import torch.distributed as dist
 
-from latentserve.kernels.choose import choose
-from latentserve.kernels.types import AttentionShape
-from latentserve.workers.check import kernel_checks
-from latentserve.workers.check.random_weights import FORMATS
+from latentserve.workers.check import kernel_checks, results
+from latentserve.workers.check.cases import Cases, require
+from latentserve.workers.check.results import WIDE, open_rank
+from latentserve.workers.check.scoring import logits_of
 from latentserve.workers.distributed.collectives import Distributed
 from latentserve.workers.executor.metadata import BatchMetadata, Span
-from latentserve.workers.protocol.startup import Options
-from latentserve.workers.rank import Rank, RankContext
+from latentserve.workers.rank import Rank
 
-# As wide as DeepSeek's attention, which FlashInfer takes.
-FAMILIES = ["v3", "v2-lite", "v3-fp8", "v32", "glm5", "kimi-linear", "v4", "qwen3", "mistral"]
-WIDE = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_attention_heads": 8, "num_key_value_heads": 8}
+MORE_FAMILIES = ["v2-lite", "v3-fp8", "glm5", "glm5-next", "qwen3", "mistral"]
 SPLITS = {
     "tensor-parallel": {},
     "stages": {"pipeline_parallel": 2},
@@ -31,83 +26,14 @@ SPLITS = {
 }
 
 
-class Skipped(Exception):
-    """The message says what is missing."""
-
-
-def require(device: str, gpu: bool = False, flashinfer: bool = False) -> torch.device:
-    if (gpu or device == "cuda") and (device != "cuda" or not torch.cuda.is_available()):
-        raise Skipped("There is no GPU.")
-    if flashinfer and not importlib.util.find_spec("flashinfer"):
-        raise Skipped("FlashInfer is not installed.")
-    torch.manual_seed(0)
-    return torch.device(device)
-
-
-def ragged_batches() -> list[list[tuple[int, int]]]:
-    rng = random.Random(0)
-    sizes = [(1, 1), (37, 1), (9, 4), (5, 200)]
-    return [[(rng.randint(1, most), rng.randint(0, 3000)) for _ in range(count)] for count, most in sizes]
-
-
-def triton_kernels(device: str) -> None:
-    for dtype in (torch.float32, torch.bfloat16) if device == "cuda" else [torch.float32]:
-        kernels = choose("triton", require(device), dtype, 1)
-        for check in kernel_checks.CHECKS:
-            check(kernels)
-    for heads, latent, rope in [(16, 512, 64), (9, 192, 192)] if device == "cuda" else []:
-        kernel_checks.paged_attention(kernels, AttentionShape(heads, latent, rope, 16, 0.05), ragged_batches())
-    for fp8 in (False, True) if device == "cuda" else []:
-        shape = AttentionShape(16, 512, 64, 16, 0.05, fp8=fp8)
-        kernel_checks.sparse_attention(kernels, shape, 2048, [(1, 9000), (40, 2060), (3, 100)])
+def logits(device: str) -> Cases:
+    """The installed check's models, and more families and formats."""
+    yield from results.logits(device)
     if device == "cuda":
-        kernel_checks.delta_attention(kernels, heads=8, width=128, long=700)
-
-
-def quantized_kernels(device: str) -> None:
-    """Each check of each format compiles kernels of its own, so only two formats go through them all."""
-    exact = choose("triton", require(device), torch.float32, 1)
-    rounded = choose("triton", require(device), torch.bfloat16 if device == "cuda" else torch.float16, 1)
-    for format in FORMATS.values():
-        kernel_checks.quantized_layers(rounded, format)
-        kernel_checks.quantized_lookups(rounded, format)
-    for check in kernel_checks.QUANTIZED_CHECKS:
-        check(exact, FORMATS["Q4_K"])
-        check(rounded, FORMATS["Q4_K"])
-        check(rounded, FORMATS["MXFP4"])
-
-
-def open_rank(folder: Path, device: str, **options: str | int) -> Rank:
-    gc.collect()  # Left to itself, it might free the last rank's graphs in the middle of a capture, and spoil that.
-    limits = {"cache_tokens": 256, "max_context": 256, "max_num_seqs": 8, "max_num_batched_tokens": 256}
-    return Rank.load(
-        RankContext(dist.HashStore(), device=device), Options(str(folder), device=device, **limits, **options)
-    )
-
-
-def logits(device: str) -> dict[str, float]:
-    """Float32 must match closely. In bf16, the mean error may be twice that of transformers' own bf16."""
-    require(device)
-    errors = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        writable = [name for name in FAMILIES if name not in tiny.UNWRITABLE]
-        for name in writable if device == "cuda" else ["v3-fp8", "mistral"]:
-            folder = tiny.write(name, Path(scratch, name))
-            errors[f"{name}, float32"] = largest_error(open_rank(folder, device, kernels="triton"), folder)
-            assert errors[f"{name}, float32"] < 1e-3, errors
-        if device == "cuda":
-            folder = tiny.write("v3", Path(scratch, "wide"), **WIDE)
-            rank, expected = open_rank(folder, device, dtype="bfloat16"), score_on_ranks.logits_of(tiny.oracle(folder))
-            allowed = 2 * (score_on_ranks.logits_of(tiny.oracle(folder, torch.bfloat16)) - expected).abs().mean()
-            for schedule, found in score_on_ranks.score_all(rank).items():
-                error = errors[f"bf16 on {rank.facts.kernels}, {schedule}"] = float((found - expected).abs().mean())
-                assert error < allowed, (errors, allowed)
-    return errors
-
-
-def largest_error(rank: Rank, folder: Path) -> float:
-    expected = score_on_ranks.logits_of(tiny.oracle(folder))
-    return max(float((found - expected).abs().max()) for found in score_on_ranks.score_all(rank).values())
+        yield "v3, bfloat16, with fast paths", functools.partial(results.in_bfloat16, device, "auto")
+    for name in MORE_FAMILIES if device == "cuda" else ["v3-fp8", "mistral"]:
+        if name not in tiny.UNWRITABLE:
+            yield f"{name}, float32", functools.partial(results.in_float32, device, name, tiny.write, tiny.oracle)
 
 
 def graphs(device: str) -> None:
@@ -155,15 +81,15 @@ def same_as_eager(rank: Rank) -> None:
     batches = [[*spans, Span([4], 9, 1), Span([5], 3, 1)], [*spans, Span([4, 5], 14, 4, logit_rows=4)], spans]
     for layout in map(BatchMetadata.of, batches):
         assert replayed.can_run(layout) and layout.tokens not in replayed.sizes
-        ids, results = torch.arange(5, 5 + layout.tokens, device=before.device), []
+        ids, outcomes = torch.arange(5, 5 + layout.tokens, device=before.device), []
         for runner.graphs in (None, replayed):  # The graphs go back last, for `Rank.close` to find.
             runner.cache.buffers["kv"].rows.copy_(before)
-            results.append(
+            outcomes.append(
                 (runner.run(layout, ids).cpu().clone(), runner.cache.buffers["kv"].rows.cpu().float().clone())
             )
-        for expected, found in zip(*results, strict=True):
+        for expected, found in zip(*outcomes, strict=True):
             kernel_checks.close(runner.kernels, found, expected)
-        written = (results[1][1] != before.cpu()).any(0).any(-1).flatten().nonzero().flatten()
+        written = (outcomes[1][1] != before.cpu()).any(0).any(-1).flatten().nonzero().flatten()
         assert written.tolist() == sorted(layout.slots.tolist())
 
 
@@ -174,10 +100,10 @@ def two_ranks(device: str) -> dict[str, float]:
     errors = {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = tiny.write("v3", Path(scratch, "model"))
-        expected = score_on_ranks.logits_of(tiny.oracle(folder))
+        expected = logits_of(tiny.oracle(folder))
         case = {"model": str(folder), "device": device, "kernels": "triton" if device == "cuda" else "reference"}
-        results = score_on_ranks.run({name: case | split for name, split in SPLITS.items()}, 2, Path(scratch))
-    for name, found in results.items():
+        scores = score_on_ranks.run({name: case | split for name, split in SPLITS.items()}, 2, Path(scratch))
+    for name, found in scores.items():
         errors[f"largest error over {backend}, {name}"] = max(float((x - expected).abs().max()) for x in found.values())
     assert max(errors.values()) < 1e-3, errors
     return errors

@@ -1,7 +1,5 @@
-"""The parts of the GPU check that take times. Each takes the device's name."""
+"""The parts of the GPU check that time whole models. Each takes the device's name."""
 
-import functools
-import importlib.util
 import random
 import time
 from pathlib import Path
@@ -10,12 +8,9 @@ import shapes
 import torch
 import torch.distributed as dist
 import transformers
-from gpu_results import require
 
 from latentserve.kernels.choose import choose
-from latentserve.kernels.types import AttentionShape
-from latentserve.workers.check import kernel_checks
-from latentserve.workers.check.random_weights import FORMATS, random_quantized
+from latentserve.workers.check.cases import require
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.executor.autotuning.autotuner import Autotuner
@@ -32,50 +27,6 @@ from latentserve.workers.rank import Rank, RankContext
 PROMPT, STEPS, BATCHES = 128, 32, (1, 64)
 V2_LITE_BYTES = 4.9e9  # Of weights that one token reads.
 H100_FP8_TFLOPS = 1979  # NVIDIA's figure for the SXM part, without sparsity.
-
-
-def attention(device: str) -> dict[str, float]:
-    """Decode with 16 heads, 128 sequences and 4,096 keys each, beside a plain copy."""
-    gpu = require(device, gpu=True)
-    from triton.testing import do_bench
-
-    source = torch.empty(2 << 30, dtype=torch.uint8, device=gpu)
-    target = torch.empty_like(source)
-    figures = {"copy GB/s": 2 * source.nbytes / do_bench(lambda: target.copy_(source)) / 1e6}
-    table = kernel_checks.page_table([(1, 4096)] * 128)
-    cache = torch.randn(len(table.pages) + 3, 16, 576, dtype=torch.bfloat16, device=gpu)
-    query = [torch.randn(128, 16, width, dtype=torch.bfloat16, device=gpu) for width in (512, 64)]
-    for name in filter(importlib.util.find_spec, ["triton", "flashinfer"]):
-        kernels = choose(name, gpu, torch.bfloat16, 1)
-        kernels.selection.trusted = name
-        planned = kernels.attention(AttentionShape(16, 512, 64, 16, 0.05))
-        planned.plan(table, causal=True)
-        figures[f"{name} GB/s"] = cache.nbytes / do_bench(lambda planned=planned: planned.run(*query, cache)) / 1e6
-    return figures
-
-
-def products(device: str) -> dict[str, float]:
-    """One matrix of R1's dense layers: the bytes a second that one token reads, and the arithmetic of many."""
-    gpu = require(device, gpu=True)
-    from triton.testing import do_bench
-
-    kernels = choose("triton", gpu, torch.bfloat16, 1)
-    outputs, inputs = shapes.V3["intermediate_size"], shapes.V3["hidden_size"]
-    x = torch.randn(2048, inputs, dtype=torch.bfloat16, device=gpu)
-    with gpu:
-        weights = {"bf16": kernels.pack([torch.randn(outputs, inputs)], 1, outputs, inputs)}
-        for name in ("Q4_K", "AWQ", "MXFP4"):
-            matrix = random_quantized(FORMATS[name], outputs, inputs)
-            weights[name] = kernels.pack([matrix], 1, outputs, inputs, matrix.format)
-    # A graph leaves out the time that Python takes to launch. All stay alive, since they share a pool of memory.
-    graphs = {name: kernels.record(functools.partial(kernels.linear, x[:1], each)) for name, each in weights.items()}
-    figures = {}
-    for name, weight in weights.items():
-        size = sum(part.nbytes for part in (weight.data, *weight.parts.values()))
-        figures[f"{name} product GB/s"] = size / do_bench(graphs[name]) / 1e6
-        milliseconds = do_bench(functools.partial(kernels.linear, x, weight))
-        figures[f"{name} product TFLOP/s, {len(x)} tokens"] = 2 * len(x) * outputs * inputs / milliseconds / 1e9
-    return figures
 
 
 def v2_lite(device: str) -> dict[str, float]:

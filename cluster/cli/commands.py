@@ -15,6 +15,7 @@ import typer
 
 from latentserve.cluster.cli.batch import batch
 from latentserve.cluster.cli.bench import bench
+from latentserve.cluster.cli.check import check
 from latentserve.cluster.cli.machine import prepare_machine, settle_user
 from latentserve.cluster.cli.parsing import ApiKey, Commands, ServeCommand
 from latentserve.cluster.cli.plan import plan
@@ -150,6 +151,7 @@ def chat(
 
 cli.command()(batch)
 cli.command()(bench)
+cli.command()(check)
 
 
 def run(arguments: list[str]) -> None:

@@ -5,12 +5,13 @@ import shutil
 import pytest
 import torch
 from device_watch import watched
-from test_codecs import CROSS_COMPILER, already_rounded, assert_product, run_alone
+from test_codecs import CROSS_COMPILER, run_alone
 
 from latentserve.kernels import stacks
 from latentserve.kernels.choose import choose
 from latentserve.kernels.quantized import dequantize
 from latentserve.kernels.reference import Kernels
+from latentserve.workers.check.codec_checks import already_rounded, assert_product
 from latentserve.workers.check.random_weights import random_quantized
 from latentserve.workers.checkpoint.gguf.types import LATTICES, lattice_format
 

@@ -14,6 +14,7 @@ from latentserve.kernels.cpu import build, codecs
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.quantized import Quantized
 from latentserve.kernels.reference import Kernels
+from latentserve.workers.check.codec_checks import already_rounded, assert_product, integer_products, with_extremes
 from latentserve.workers.check.random_weights import FORMATS, random_quantized
 from latentserve.workers.checkpoint.gguf.types import lattice_format
 
@@ -45,27 +46,6 @@ def seed():
     torch.manual_seed(0)
 
 
-def already_rounded(*shape):
-    """Activations that 8 bits hold exactly, with a scale for each 128. The first row overflows narrow sums."""
-    whole = torch.randint(-127, 128, shape).float()
-    whole[0] = 127
-    whole[..., ::32] = 127
-    scales = 2.0 ** torch.randint(-8, -5, (*shape[:-1], -(-shape[-1] // 128)))
-    return whole * scales.repeat_interleave(128, -1)[..., : shape[-1]]
-
-
-def with_extremes(format, outputs, inputs):
-    matrix = random_quantized(format, outputs, inputs)
-    matrix.codes[0] = 2**format.bits - 1
-    matrix.codes[1] = 0
-    return matrix
-
-
-def assert_product(found, x, matrix):
-    expected = x.double() @ matrix.dequantize().double().T
-    torch.testing.assert_close(found.double(), expected, atol=5e-5, rtol=1e-5)
-
-
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_layout_loses_no_value_and_takes_the_bytes_that_plan_says(exact, name):
     format = FORMATS[name]
@@ -80,12 +60,7 @@ def test_a_layout_loses_no_value_and_takes_the_bytes_that_plan_says(exact, name)
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_integer_products_are_exact_for_any_count_of_tokens(rounding, name):
-    for outputs, inputs in [(37, 51), (70, 1100)]:
-        matrix = with_extremes(FORMATS[name], outputs, inputs)
-        packed = rounding.pack([matrix], 1, outputs, inputs, matrix.format)
-        for tokens in [*range(1, 15), 200]:
-            x = already_rounded(tokens, inputs)
-            assert_product(rounding.linear(x, packed), x, matrix)
+    integer_products(rounding, FORMATS[name])
 
 
 @pytest.mark.parametrize(("name", "run"), [("Q4_K", 128), ("Q8_0", 32)])

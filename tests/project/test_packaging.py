@@ -1,3 +1,5 @@
+import importlib.metadata
+import json
 import pkgutil
 import shutil
 import signal
@@ -27,19 +29,40 @@ def install(folder, source):
     return folder / "bin" / "latentserve"
 
 
-@pytest.mark.slow
-@pytest.mark.starts_ray
-def test_installs_from_a_wheel_and_from_git_serve_side_by_side_and_leave_nothing(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.delenv("PYTHONPATH", raising=False)
-    copy = tmp_path / "checkout"
+def build_wheel(folder):
+    """From a copy of the checkout, which is returned."""
+    copy = folder / "checkout"
     for name in ("cluster", "workers", "kernels"):
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, copy)
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, copy)
+    return copy
+
+
+@pytest.mark.slow
+def test_the_check_runs_from_a_wheel_on_a_cpu_without_triton(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    shutil.rmtree(build_wheel(tmp_path))
+    command = install(tmp_path / "wheel", next(tmp_path.glob("*.whl")))
+    [packages] = tmp_path.glob("wheel/lib/*/site-packages")
+    (packages / "absent.pth").write_text("import sys; sys.modules.update(triton=None, flashinfer=None)")
+    run(command, "check", "--device=cpu", "results.cpu_kernels", "results.logits", cwd=tmp_path)
+    report = json.loads((tmp_path / "latentserve-check.json").read_text())
+    assert report.pop("machine")["figures"]["torch"] == importlib.metadata.version("torch")
+    cases = {name: state for part in report.values() for name, state in part["cases"].items()}
+    assert {"delta_attention, bfloat16", "kimi-linear, float32", "v4, float32"} <= cases.keys()
+    assert set(cases.values()) == {"passed"}
+
+
+@pytest.mark.slow
+@pytest.mark.starts_ray
+def test_installs_from_a_wheel_and_from_git_serve_side_by_side_and_leave_nothing(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    copy = build_wheel(tmp_path)
     run("git", "init", "-q", copy)
-    run("git", "add", ".", cwd=copy)
+    run("git", "add", "cluster", "workers", "kernels", "pyproject.toml", "README.md", cwd=copy)
     run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-qm", "Copy", cwd=copy)
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, copy)
     from_wheel = install(tmp_path / "wheel", next(tmp_path.glob("*.whl")))
     from_git = install(tmp_path / "git", f"git+{copy.as_uri()}")
     shutil.rmtree(copy)

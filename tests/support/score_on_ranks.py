@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import secrets
 import socket
 import subprocess
@@ -15,25 +14,14 @@ from engines import call_from_thread, flush, generate, scored, set_draft_lengths
 from groups import follow
 from safetensors.torch import load, save
 
-from latentserve.workers.executor.metadata import BatchMetadata, Span
+from latentserve.workers.check.scoring import SCHEDULES, SEQUENCES, score
+from latentserve.workers.check.scoring import compute as compute
+from latentserve.workers.check.scoring import logits_of as logits_of
 from latentserve.workers.protocol.messages import Key, Prefix, Sampling, Scope, Submit
 from latentserve.workers.protocol.startup import Options
 from latentserve.workers.rank import Rank, RankContext
 
-SEQUENCES = [random.Random(length).choices(range(300), k=length) for length in (150, 37)]
-PAGES = [[13, 2, 9, 4, 11, 0, 7, 15, 5, 3], [8, 1, 14]]
 CROWD = [SEQUENCES[0][:70], SEQUENCES[1], [5], SEQUENCES[0][100:130]]  # With their replies, more than the cache holds.
-# Each step's token counts for the two sequences.
-SCHEDULES = {
-    "prefill": [(150, 37)],
-    "chunked": [(7, 0), (70, 16), (1, 17), (72, 4)],
-    "decode": [(145, 32), *[(1, 1)] * 5],
-}
-
-
-def logits_of(oracle):
-    with torch.inference_mode():
-        return torch.cat([oracle(torch.tensor([tokens])).logits[0] for tokens in SEQUENCES]).float()
 
 
 def run(cases, ranks, folder):
@@ -50,27 +38,6 @@ def score_all(rank):
     if not rank.leads:
         return follow(rank)
     return {name: score(rank, schedule) for name, schedule in SCHEDULES.items()}
-
-
-def score(rank, schedule):
-    """Data-parallel ranks get the sequences from the last rank down, so that on three, rank 0 has none."""
-    done, logits, pools = [0, 0], [[], []], len(rank.engine.scheduler.pools)
-    pages = [[page * pools + (-1 - index) % pools for page in own] for index, own in enumerate(PAGES)]
-    states = [(1 - index) * pools + (-1 - index) % pools for index in (0, 1)]
-    for counts in schedule:
-        order = sorted((index for index in (0, 1) if counts[index]), key=lambda index: counts[index])
-        layout = BatchMetadata.of([Span(pages[i], done[i], counts[i], counts[i], state=states[i]) for i in order])
-        found = compute(rank, layout, [token for i in order for token in SEQUENCES[i][done[i] : done[i] + counts[i]]])
-        for index, part in zip(order, found.to("cpu", copy=True).split([counts[i] for i in order]), strict=True):
-            logits[index].append(part)
-        done = [before + count for before, count in zip(done, counts, strict=True)]
-    return torch.cat(logits[0] + logits[1])
-
-
-@torch.inference_mode()
-def compute(rank, layout, ids):
-    rank.executor.submit(layout, torch.tensor(ids, device=rank.executor.ids_device))
-    return rank.executor.finish_step()
 
 
 def with_and_without_overlap(rank):

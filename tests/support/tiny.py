@@ -1,6 +1,5 @@
 """Small seeded checkpoints in the published layouts, written and scored by transformers."""
 
-import copy
 import importlib.util
 import json
 from pathlib import Path
@@ -12,39 +11,30 @@ from quantizers import compressed, group
 from shapes import FP8
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-VOCABULARY = 300  # 3 special tokens, 256 bytes, and some rows that the tokenizer does not have.
+from latentserve.workers.check import small_models
+from latentserve.workers.check.small_models import COMMON as COMMON
+from latentserve.workers.check.small_models import INDEXED, YARN, randomize
+from latentserve.workers.check.small_models import (
+    VOCABULARY as VOCABULARY,  # 3 special tokens, 256 bytes, and spare rows.
+)
+
 # It hides its marker, or a random model would be let begin thoughts that it never ends.
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<turn>{{ message.role }}: {{ message.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant: {{ '<' ~ 'think>' if thinking }}{% endif %}"
 )
-YARN = {
-    "rope_type": "yarn", "rope_theta": 10000.0, "factor": 40.0, "original_max_position_embeddings": 64,
-    "mscale": 1.0, "mscale_all_dim": 0.707, "beta_fast": 32.0, "beta_slow": 1.0,
-}  # fmt: skip
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 64}
 LONGROPE = dict.fromkeys(["short_factor", "long_factor"], [1.0, 1.5, 4.0, 9.0])  # noqa: RUF024
 LONGROPE |= {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 2560}
-COMMON = {
-    "vocab_size": VOCABULARY, "hidden_size": 80, "intermediate_size": 104, "num_hidden_layers": 3,
-    "num_attention_heads": 5, "num_key_value_heads": 5, "kv_lora_rank": 40, "qk_nope_head_dim": 24,
-    "qk_rope_head_dim": 8, "v_head_dim": 20, "first_k_dense_replace": 1, "n_routed_experts": 8,
-    "num_experts_per_tok": 3, "n_shared_experts": 2, "moe_intermediate_size": 56, "routed_scaling_factor": 2.5,
-    "max_position_embeddings": 2560, "bos_token_id": 0, "eos_token_id": 1,
-}  # fmt: skip
 # Quantizers want whole groups. On two ranks, the columns are cut inside a block of 256, and inside a group of 64.
 IN_GROUPS = {
     "hidden_size": 128, "intermediate_size": 320, "moe_intermediate_size": 64, "q_lora_rank": 64, "kv_lora_rank": 64,
     "v_head_dim": 32, "num_hidden_layers": 2, "n_routed_experts": 4, "n_group": 1, "topk_group": 1,
 }  # fmt: skip
-# With this many heads, no two keys tie at a score of zero, where transformers' choice is arbitrary.
-INDEXED = {"q_lora_rank": 36, "index_n_heads": 35, "index_head_dim": 22, "index_topk": 24}
 # Queries grow at positions 64 and 128.
 MISTRAL_YARN = YARN | {"mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
-# Widths are no multiple of a vector, and heads do not divide by 2 or 3.
-CONFIGS = {
-    "v3": ("DeepseekV3Config", {"q_lora_rank": 36, "n_group": 4, "topk_group": 2, "rope_parameters": YARN}),
+CONFIGS = small_models.CONFIGS | {
     "v3-plain": (
         "DeepseekV3Config",
         # With 3 ranks, one has no head, and experts are too narrow to split.
@@ -64,7 +54,6 @@ CONFIGS = {
     "v2-lite": ("DeepseekV2Config", {"q_lora_rank": None, "topk_method": "greedy", "rope_parameters": YARN}),
     "kimi": ("DeepseekV3Config", {"q_lora_rank": 36, "n_group": 1, "topk_group": 1, "rope_parameters": YARN}),
     "glm": ("Glm4MoeLiteConfig", {"q_lora_rank": 36, "n_group": 1, "topk_group": 1}),
-    "v32": ("DeepseekV32Config", INDEXED | {"n_group": 4, "topk_group": 2, "rope_parameters": YARN}),
     "glm5": (
         "GlmMoeDsaConfig",
         INDEXED | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]},
@@ -77,23 +66,9 @@ CONFIGS = {
         | {"indexer_types": ["full", "full", "shared", "full"], "mlp_layer_types": ["dense", *["sparse"] * 3]}
         | {"linear_num_heads": 5, "linear_head_dim": 12, "rms_norm_eps": 1e-3, "hc_eps": 1e-2, "hc_sinkhorn_iters": 3},
     ),
-    # Two ranks cut a group of heads. The second layer to route by token ID may be in a later stage.
-    "v4": (
-        "DeepseekV4Config",
-        INDEXED
-        | {"num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4], "index_topk": 6, "sliding_window": 12}
-        | {"num_attention_heads": 6, "num_key_value_heads": 1, "head_dim": 24, "o_groups": 3, "o_lora_rank": 20}
-        | {"mlp_layer_types": ["hash_moe", "moe", "moe", "hash_moe"], "intermediate_size": 56, "swiglu_limit": 0.75}
-        | {"rope_parameters": YARN, "rms_norm_eps": 1e-3, "hc_eps": 1e-2, "hc_sinkhorn_iters": 3},
-    ),
     "minicpm3": (
         "MiniCPM3Config",
         {"q_lora_rank": 36, "scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 20, "rope_parameters": LONGROPE},
-    ),
-    "kimi-linear": (
-        "KimiLinearConfig",
-        {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 2 + ["full_attention", "linear_attention"]}
-        | {"linear_num_heads": 5, "linear_head_dim": 20, "num_local_experts": 8, "pad_token_id": None},
     ),
     "sarvam": ("SarvamMLAConfig", {"rope_scaling": YARN | {"rope_type": "deepseek_yarn"}}),
     "ling": (
@@ -180,9 +155,8 @@ SMALL_PIXTRAL |= {"num_hidden_layers": 1, "num_attention_heads": 1}
 
 def random_model(name, **changes):
     kind, own = CONFIGS[name]
+    config = small_models.config_of(kind, own | changes)
     torch.manual_seed(0)
-    settings = copy.deepcopy(COMMON | own | changes)  # A config adds keys to its rope_parameters.
-    config = getattr(transformers, kind)(**settings)
     own_class = getattr(transformers, kind.replace("Config", "ForCausalLM"), None)
     if kind == "Glm5NextTextConfig":  # Only the model with a vision tower has a head.
         config = transformers.Glm5NextConfig(text_config=config, vision_config=dict(SMALL_TOWER))
@@ -190,17 +164,7 @@ def random_model(name, **changes):
     if kind == "MistralLarge4TextConfig":
         config = transformers.MistralLarge4Config(text_config=config, vision_config=dict(SMALL_PIXTRAL))
         own_class = transformers.MistralLarge4ForConditionalGeneration
-    model = own_class(config) if own_class else transformers.AutoModelForCausalLM.from_config(config)
-    for key, tensor in model.state_dict().items():
-        if key.endswith("tid2eid"):  # Some tokens get an expert twice.
-            tensor.random_(config.n_routed_experts)
-        elif tensor.ndim > 1:
-            tensor.normal_(
-                std=1 if "embed" in key and not model.config.tie_word_embeddings else tensor.shape[-1] ** -0.5
-            )
-        else:
-            tensor.normal_(mean=1 if "norm" in key else 0, std=0.2)
-    return model.eval()
+    return randomize(own_class(config) if own_class else transformers.AutoModelForCausalLM.from_config(config))
 
 
 def byte_tokenizer(template=TEMPLATE):
@@ -233,9 +197,8 @@ def plain(folder):
 
 
 def oracle(folder, dtype=torch.float32):
-    """By the class that the config names, since AutoModelForCausalLM does not know Mistral 4."""
-    config = transformers.AutoConfig.from_pretrained(plain(folder))
-    model = getattr(transformers, config.architectures[0]).from_pretrained(plain(folder), dtype=dtype).eval()
+    model = small_models.oracle(plain(folder), dtype)
+    config = model.config
     if config.model_type == "mistral4":  # Mistral's params.json leaves the softmax as it is; transformers sharpens it.
         for layer in model.model.layers:
             layer.self_attn.scaling = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5

@@ -3,15 +3,17 @@
 import contextlib
 import dataclasses
 import math
+from collections.abc import Iterator, Sequence
+from typing import Any
 from unittest import mock
 
 import torch
 
-from latentserve.kernels.cuda.backend import FP8_EXPERTS_ERROR, FP8_MATMUL_ERROR
+from latentserve.kernels.cuda.backend import FP8_EXPERTS_ERROR, FP8_MATMUL_ERROR, TritonKernels
 from latentserve.kernels.fast_paths import relative_error
 from latentserve.kernels.quantized import alternate
 from latentserve.kernels.sparse import chosen_table
-from latentserve.kernels.types import NO_SLOT, AttentionShape, Capacity, PrefillShape
+from latentserve.kernels.types import NO_SLOT, AttentionShape, Capacity, PageTable, PrefillShape
 from latentserve.workers.check import kernel_checks
 from latentserve.workers.check.kernel_checks import REFERENCE, close, fp8_weights, on, page_table, values
 from latentserve.workers.executor.graphs import padded
@@ -22,7 +24,7 @@ FP8 = "flashinfer in FP8"
 
 
 @contextlib.contextmanager
-def serving(kernels, name="flashinfer"):
+def serving(kernels: TritonKernels, name: str = "flashinfer") -> Iterator[None]:
     """With no trial, and with no plain kernel to fall back on unseen."""
     selection = kernels.selection
     kinds = {kind: dataclasses.replace(each, plain=None) for kind, each in selection.kinds.items()}
@@ -30,17 +32,17 @@ def serving(kernels, name="flashinfer"):
         yield
 
 
-def paged_attention(kernels):
+def paged_attention(kernels: TritonKernels) -> None:
     with serving(kernels):
         kernel_checks.paged_attention(kernels, SHAPE)
 
 
-def paged_attention_with_no_rotary_part(kernels):
+def paged_attention_with_no_rotary_part(kernels: TritonKernels) -> None:
     with serving(kernels):
         kernel_checks.paged_attention(kernels, dataclasses.replace(SHAPE, rope=0), [[(1, 70), (3, 20)]])
 
 
-def paged_attention_in_fixed_buffers(kernels):
+def paged_attention_in_fixed_buffers(kernels: TritonKernels) -> None:
     with serving(kernels):
         fixed = kernels.attention(SHAPE, Capacity(4, 4 * 20))
     tables = [padded(page_table([(1, length) for length in each]), 4) for each in ([300, 17, 1, 16], [5, 64])]
@@ -48,7 +50,12 @@ def paged_attention_in_fixed_buffers(kernels):
     one_plan_after_another(kernels, fixed, SHAPE, [(table, None) for table in tables])
 
 
-def sparse_attention(kernels, fixed=None, steps=([70, 1, 33], [5], [2, 900, 64, 63, 7]), shape=ROWS):
+def sparse_attention(
+    kernels: TritonKernels,
+    fixed: Capacity | None = None,
+    steps: Sequence[list[int]] = ([70, 1, 33], [5], [2, 900, 64, 63, 7]),
+    shape: AttentionShape = ROWS,
+) -> None:
     with serving(kernels):
         attention = kernels.attention(shape, fixed)
     plans = []
@@ -60,17 +67,22 @@ def sparse_attention(kernels, fixed=None, steps=([70, 1, 33], [5], [2, 900, 64, 
     one_plan_after_another(kernels, attention, shape, plans)
 
 
-def sparse_attention_to_pools(kernels):
+def sparse_attention_to_pools(kernels: TritonKernels) -> None:
     """As in GLM-5.3-Flash: pools of four rows, which have no rotary part."""
     shape = dataclasses.replace(ROWS, rope=0, page_size=4)
     sparse_attention(kernels, Capacity(3, 0), ([1, 1, 1], [70, 1, 33], [2, 64, 9]), shape)
 
 
-def sparse_attention_in_fixed_buffers(kernels):
+def sparse_attention_in_fixed_buffers(kernels: TritonKernels) -> None:
     sparse_attention(kernels, Capacity(3, 0), ([1, 1, 1], [70, 1, 33], [2, 64, 9]))
 
 
-def one_plan_after_another(kernels, attention, shape, plans):
+def one_plan_after_another(
+    kernels: TritonKernels,
+    attention: Any,
+    shape: AttentionShape,
+    plans: Sequence[tuple[PageTable, torch.Tensor | None]],
+) -> None:
     reference = REFERENCE.attention(shape)
     cache, same_cache = values(kernels, 50, 16, shape.width)
     for table, rows in plans:
@@ -86,12 +98,12 @@ def one_plan_after_another(kernels, attention, shape, plans):
             close(kernels, *pair)
 
 
-def prefill_attention(kernels, key=192, value=128):
+def prefill_attention(kernels: TritonKernels, key: int = 192, value: int = 128) -> None:
     with serving(kernels):
         kernel_checks.prefill_attention(kernels, PrefillShape(3, key, value, 0.1))
 
 
-def filters(kernels):
+def filters(kernels: TritonKernels) -> None:
     """Whole numbers, so that many logits tie, and no mass is near the edge between two of them."""
     logits = (3 * torch.randn(5, 3000)).round()
     logits[:, ::3] = -math.inf
@@ -103,7 +115,7 @@ def filters(kernels):
         assert torch.equal(found.cpu() & possible, getattr(REFERENCE, name)(logits, settings) & possible), name
 
 
-def fp8_products(kernels):
+def fp8_products(kernels: TritonKernels) -> None:
     """The inputs are cut from wider rows, and the last block of outputs is half of one."""
     own, plain = fp8_weights(kernels, 1, 320, 384)
     for tokens in (1, 70):
@@ -113,11 +125,11 @@ def fp8_products(kernels):
         assert relative_error(found.cpu(), REFERENCE.linear(same[:, 128:], plain)) < FP8_MATMUL_ERROR
 
 
-def fp8_experts(kernels):
+def fp8_experts(kernels: TritonKernels) -> None:
     """Some picks are other ranks' experts, and in the last step all are."""
     gate, up = (kernel_checks.fp8_rows(4, 256, 384) for _ in range(2))
     pairs = list(map(alternate, gate, up))
-    gate_up = kernels.arrange_gated(kernels.pack(pairs, 4, 512, 384, pairs[0].format))
+    gate_up = kernels.arrange_gated(kernels.pack(pairs, 4, 512, 384, gate[0].format))
     plain_gate_up = REFERENCE.pack(pairs, 4, 512, 384)
     down, plain_down = fp8_weights(kernels, 4, 384, 256)
     for picks in (torch.rand(40, 6).topk(3).indices.int() - 1, torch.tensor([[-1, 4, 9]], dtype=torch.int32)):

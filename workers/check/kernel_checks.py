@@ -1,14 +1,17 @@
-"""Each kernel against the float32 reference, on any backend and device. The tests and the GPU check share these."""
+"""Each kernel against the float32 reference, on any backend and device. The tests and `check` share these."""
 
+import contextlib
 import math
 import random
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 from unittest import mock
 
 import torch
 
 from latentserve.kernels.cache_rows import from_stored, to_stored
-from latentserve.kernels.formats import FP8
+from latentserve.kernels.formats import FP8, WeightFormat
 from latentserve.kernels.hyper import HyperConnection
 from latentserve.kernels.kda import KdaInputs, KdaShape, KdaState, KdaWeights
 from latentserve.kernels.pools import Pools
@@ -24,6 +27,7 @@ from latentserve.kernels.types import (
     Capacity,
     Gating,
     IndexShape,
+    Matrices,
     PageTable,
     PrefillShape,
     Routing,
@@ -31,43 +35,43 @@ from latentserve.kernels.types import (
 )
 from latentserve.workers.check.random_weights import fp8_blocks, random_quantized
 
+Counts = Sequence[tuple[int, int]]  # For each sequence, its queries and its keys.
 REFERENCE = Kernels(torch.device("cpu"), torch.float32)
 # By the activations' type: a few quantizations of values near 1.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 ODD_SHAPE = AttentionShape(5, 44, 10, 16, 0.2)
 ODD_PREFILL = PrefillShape(3, 24, 14, 0.2)
-# For each sequence, its queries and its keys.
 BATCHES = [[(1, 700)], [(1, 1), (40, 40), (3, 100), (1, 0), (70, 333)]]
 
 
-def values(kernels, *shape):
+def values(kernels: Kernels, *shape: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The same random values, for the backend and for the reference."""
     own = torch.randn(shape).to(kernels.device, kernels.activations)
     return own, own.to("cpu", torch.float32, copy=True)
 
 
-def rounded_values(kernels, *shape):
+def rounded_values(kernels: Kernels, *shape: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Values that lose nothing when an FP8 matmul rounds them to the backend's dtype."""
     own = torch.randn(shape).to(kernels.dtype)
     return own.to(kernels.device, kernels.activations), own.to(torch.float32, copy=True)
 
 
-def weights(kernels, *shape):
+def weights(kernels: Kernels, *shape: int) -> tuple[Matrices, Matrices]:
     stack = (torch.randn(shape) * shape[-1] ** -0.5).to(kernels.dtype)
     return kernels.pack(stack, *shape), REFERENCE.pack(stack, *shape)
 
 
-def fp8_weights(kernels, *shape):
+def fp8_weights(kernels: Kernels, *shape: int) -> tuple[Matrices, Matrices]:
     """The reference gets the dequantized ones. Some values are subnormal."""
     rows, meant = fp8_and_meant(*shape)
     return kernels.pack(rows, *shape, FP8), REFERENCE.pack(meant, *shape)
 
 
-def fp8_rows(*shape):
+def fp8_rows(*shape: int) -> list[Quantized]:
     return fp8_and_meant(*shape)[0]
 
 
-def fp8_and_meant(*shape):
+def fp8_and_meant(*shape: int) -> tuple[list[Quantized], list[torch.Tensor]]:
     rows, meant = [], []
     for matrix in torch.randn(shape) * shape[-1] ** -0.5 * torch.rand(shape) ** 6 * 3:
         stored, wide = fp8_blocks(matrix)
@@ -77,40 +81,40 @@ def fp8_and_meant(*shape):
     return rows, meant
 
 
-def quantized_weights(kernels, format, count, outputs, inputs):
+def quantized_weights(
+    kernels: Kernels, format: WeightFormat, count: int, outputs: int, inputs: int
+) -> tuple[Matrices, Matrices]:
     """The reference gets the values that they stand for."""
     stack = [near_one(random_quantized(format, outputs, inputs)) for _ in range(count)]
     wide = [matrix.dequantize() for matrix in stack]
     return kernels.pack(stack, count, outputs, inputs, format), REFERENCE.pack(wide, count, outputs, inputs)
 
 
-def near_one(matrix):
+def near_one(matrix: Quantized) -> Quantized:
     """Rows of length 1 on average, like `weights`: the tolerances are for that, and SwiGLU blocks cube any excess."""
     length = matrix.dequantize().square().sum(1).mean().sqrt().item()
     return replace(matrix, **{name: part / length for name, part in matrix.parts.items() if part.is_floating_point()})
 
 
-def on(kernels, *tensors):
+def on(kernels: Kernels, *tensors: torch.Tensor) -> list[torch.Tensor]:
     return [tensor.to(kernels.device) for tensor in tensors]
 
 
-def close(kernels, found, expected, rounded=False):
+def close(kernels: Kernels, found: torch.Tensor, expected: torch.Tensor, rounded: bool = False) -> None:
     """`rounded` is for two FP8 matmuls in a row, between which a CPU too may round to its dtype."""
     tolerance = TOLERANCES[kernels.dtype if rounded else kernels.activations]
     torch.testing.assert_close(found.cpu().float(), expected, atol=tolerance, rtol=tolerance / 2)
 
 
-def page_table(counts):
+def page_table(counts: Counts) -> PageTable:
     queries, lengths = zip(*counts, strict=True)
     used = [math.ceil(length / 16) for length in lengths]
     parts = [0, *queries], lengths, [0, *used], random.Random(0).sample(range(sum(used) + 3), sum(used))
-    starts, lengths, page_starts, pages = (torch.tensor(part, dtype=torch.int32) for part in parts)
-    return PageTable(
-        starts.cumsum(0).int(), lengths, page_starts.cumsum(0).int(), pages, torch.arange(len(counts)).int()
-    )
+    starts, keys, page_starts, pages = (torch.tensor(part, dtype=torch.int32) for part in parts)
+    return PageTable(starts.cumsum(0).int(), keys, page_starts.cumsum(0).int(), pages, torch.arange(len(counts)).int())
 
 
-def linear_layers(kernels):
+def linear_layers(kernels: Kernels) -> None:
     for tokens in (1, 2, 7, 13, 130):
         for outputs, inputs in [(1, 1), (37, 51), (300, 1100)]:
             (x, same), (own, plain) = values(kernels, tokens, inputs + 3), weights(kernels, 1, outputs, inputs)
@@ -119,13 +123,13 @@ def linear_layers(kernels):
         close(kernels, kernels.head_linear(x[..., :33], own), REFERENCE.head_linear(same[..., :33], plain))
 
 
-def gated_blocks(kernels):
+def gated_blocks(kernels: Kernels) -> None:
     parts = values(kernels, 3, 50), weights(kernels, 1, 2 * 1100, 50), weights(kernels, 1, 50, 1100)
     own, plain = zip(*parts, strict=True)
     close(kernels, kernels.mlp(own[0], kernels.arrange_gated(own[1]), own[2]), REFERENCE.mlp(*plain))
 
 
-def activations(kernels):
+def activations(kernels: Kernels) -> None:
     """Against the publishers' formulas, from values too small to meet a limit to values that overflow a naive exp."""
     formulas = {
         Gating.CLAMPED_INPUTS: lambda gate, up: torch.nn.functional.silu(gate.clamp(max=0.75)) * up.clamp(-1.5, 1.5),
@@ -144,7 +148,7 @@ def activations(kernels):
         close(kernels, kernels.moe(*on(kernels, own, picks, shares), *matrices)[:, :37], expected, True)
 
 
-def routing(kernels):
+def routing(kernels: Kernels) -> None:
     kinds = [Routing(3, 1, 1, 1, Scoring.SOFTMAX, False, 1.0), Routing(3, 4, 2, 1, Scoring.SOFTMAX, False, 16.0)]
     kinds += [Routing(5, 3, 2, 2, Scoring.SIGMOID, True, 2.5), Routing(2, 1, 1, 2, Scoring.SIGMOID, False, 1.0)]
     kinds += [Routing(5, 3, 2, 2, Scoring.SIGMOID, True, 2.5, shared=kernels.joins_shared_expert(None))]
@@ -163,7 +167,7 @@ def routing(kernels):
         torch.testing.assert_close(*spread)
 
 
-def experts(kernels, weights=weights):
+def experts(kernels: Kernels, weights: Callable[..., tuple[Matrices, Matrices]] = weights) -> None:
     """Some picks are other ranks' experts, which add nothing."""
     gate_up, down = weights(kernels, 6, 2 * 77, 150), weights(kernels, 6, 150, 77)
     gate_up = kernels.arrange_gated(gate_up[0]), gate_up[1]
@@ -174,7 +178,7 @@ def experts(kernels, weights=weights):
         close(kernels, found, REFERENCE.moe(same, picks, shares, gate_up[1], down[1]), rounded=weights is fp8_weights)
 
 
-def unsorted_experts(kernels):
+def unsorted_experts(kernels: Kernels) -> None:
     """No more picks than experts, as at decode. One expert has more than a tile, and a token may pick it twice."""
     gate_up, down = weights(kernels, 40, 2 * 16, 600), weights(kernels, 40, 600, 16)
     gate_up = kernels.arrange_gated(gate_up[0]), gate_up[1]
@@ -185,7 +189,7 @@ def unsorted_experts(kernels):
         close(kernels, found, REFERENCE.moe(same, picks, shares, gate_up[1], down[1]))
 
 
-def fp8_layers_and_experts(kernels):
+def fp8_layers_and_experts(kernels: Kernels) -> None:
     for tokens, outputs, inputs in [(1, 37, 51), (7, 300, 384), (130, 130, 1101)]:
         (x, same), (own, plain) = rounded_values(kernels, tokens, inputs), fp8_weights(kernels, 1, outputs, inputs)
         close(kernels, kernels.linear(x, own), REFERENCE.linear(same, plain))
@@ -193,7 +197,7 @@ def fp8_layers_and_experts(kernels):
     experts(kernels, fp8_weights)
 
 
-def heads_of_views(kernels, own, plain):
+def heads_of_views(kernels: Kernels, own: Matrices, plain: Matrices) -> None:
     """A few tokens cut from wider rows, and many that every head shares."""
     heads, inputs = own.count, own.inputs
     x, same = rounded_values(kernels, 2, heads, inputs + 7)
@@ -202,7 +206,7 @@ def heads_of_views(kernels, own, plain):
     close(kernels, kernels.head_linear(x, own), REFERENCE.head_linear(same, plain))
 
 
-def quantized_layers(kernels, format):
+def quantized_layers(kernels: Kernels, format: WeightFormat) -> None:
     """The first ends inside a chunk, and is long enough for a GPU's programs to share its inputs."""
     for tokens, outputs, inputs in [(3, 70, 531), (66, 16, 64)]:
         (x, same), (own, plain) = (
@@ -212,17 +216,17 @@ def quantized_layers(kernels, format):
         close(kernels, kernels.linear(x, own), REFERENCE.linear(same, plain))
 
 
-def quantized_heads(kernels, format):
+def quantized_heads(kernels: Kernels, format: WeightFormat) -> None:
     heads_of_views(kernels, *quantized_weights(kernels, format, 2, 21, 45))
 
 
-def quantized_gated_blocks(kernels, format):
+def quantized_gated_blocks(kernels: Kernels, format: WeightFormat) -> None:
     gate_up, down = quantized_weights(kernels, format, 1, 2 * 30, 50), quantized_weights(kernels, format, 1, 50, 30)
     own, plain = zip(values(kernels, 3, 50), gate_up, down, strict=True)
     close(kernels, kernels.mlp(*own), REFERENCE.mlp(*plain))
 
 
-def quantized_experts(kernels, format):
+def quantized_experts(kernels: Kernels, format: WeightFormat) -> None:
     """Some picks are other ranks' experts."""
     gate_up, down = quantized_weights(kernels, format, 2, 2 * 23, 64), quantized_weights(kernels, format, 2, 64, 23)
     for tokens in (2, 9):
@@ -232,7 +236,7 @@ def quantized_experts(kernels, format):
         close(kernels, found, REFERENCE.moe(same, picks, shares, gate_up[1], down[1]))
 
 
-def quantized_lookups(kernels, format):
+def quantized_lookups(kernels: Kernels, format: WeightFormat) -> None:
     """A row outside the table is another rank's."""
     own, plain = quantized_weights(kernels, format, 1, 37, 300)
     found = kernels.lookup(*on(kernels, torch.tensor([36, 0, 5, 5, -1, 37])), own)
@@ -240,7 +244,7 @@ def quantized_lookups(kernels, format):
     assert not found[4:].any()
 
 
-def norms(kernels):
+def norms(kernels: Kernels) -> None:
     (x, same), (add, same_add), weight = values(kernels, 3, 90), values(kernels, 3, 83), torch.randn(83)
     close(kernels, kernels.norm(x[:, 7:], *on(kernels, weight), 1e-6), REFERENCE.norm(same[:, 7:], weight, 1e-6))
     found = kernels.norm(x[:, 7:], *on(kernels, weight), 1e-6, add)
@@ -248,7 +252,7 @@ def norms(kernels):
     close(kernels, x, same)
 
 
-def attention_over_depth(kernels):
+def attention_over_depth(kernels: Kernels) -> None:
     for count, adds in [(1, False), (2, True), (5, True)]:
         (sums, same), (query, weight) = values(kernels, 3, 6, 83), torch.randn(2, 83)
         add, same_add = values(kernels, 3, 83) if adds else (None, None)
@@ -257,11 +261,11 @@ def attention_over_depth(kernels):
         close(kernels, sums, same)
 
 
-def stored(kernels, rows, shape, fp8):
+def stored(kernels: Kernels, rows: torch.Tensor, shape: AttentionShape | IndexShape, fp8: bool) -> torch.Tensor:
     return to_stored(rows, shape.latent, shape.rope, torch.uint8 if fp8 else kernels.dtype)
 
 
-def paged_attention(kernels, shape=ODD_SHAPE, batches=BATCHES):
+def paged_attention(kernels: Kernels, shape: AttentionShape = ODD_SHAPE, batches: Sequence[Counts] = BATCHES) -> None:
     for counts, causal in ((counts, causal) for counts in batches for causal in (True, False)):
         if causal and shape != ODD_SHAPE:
             counts = [(queries, max(queries, keys)) for queries, keys in counts]  # As in any real causal step.
@@ -276,7 +280,13 @@ def paged_attention(kernels, shape=ODD_SHAPE, batches=BATCHES):
             close(kernels, found, expected)
 
 
-def prefill_attention(kernels, shape=ODD_PREFILL, queries=(3, 70), keys=(3, 150), shared=8):
+def prefill_attention(
+    kernels: Kernels,
+    shape: PrefillShape = ODD_PREFILL,
+    queries: Sequence[int] = (3, 70),
+    keys: Sequence[int] = (3, 150),
+    shared: int = 8,
+) -> None:
     """Against plain softmax; and the last sequence again, as two runs of keys whose results are merged."""
     sizes = [(sum(queries), shape.key), (sum(keys), shape.key), (sum(keys), shape.value)]
     own, same = zip(*(values(kernels, rows, shape.heads, width) for rows, width in sizes), strict=True)
@@ -286,7 +296,8 @@ def prefill_attention(kernels, shape=ODD_PREFILL, queries=(3, 70), keys=(3, 150)
         scores = (torch.einsum("qhw,khw->hqk", query, key) * shape.scale).masked_fill(unseen, -math.inf)
         expected.append(torch.einsum("hqk,khw->qhw", scores.softmax(-1), value))
 
-    def attend(queries, keys, causal, with_lse, query, key, value):
+    def attend(queries: Sequence[int], keys: Sequence[int], causal: bool, with_lse: bool, *qkv: torch.Tensor) -> Any:
+        query, key, value = qkv
         attention = kernels.prefill_attention(shape)
         attention.plan(list(queries), list(keys), causal, with_lse)
         return attention.run(query, *key.tensor_split([shape.key - shared], dim=2), value)
@@ -299,11 +310,11 @@ def prefill_attention(kernels, shape=ODD_PREFILL, queries=(3, 70), keys=(3, 150)
     close(kernels, merge(latest, earlier)[0], expected[-1])
 
 
-def grouped_attention_in_a_window(kernels):
+def grouped_attention_in_a_window(kernels: Kernels) -> None:
     paged_attention(kernels, AttentionShape(6, 20, 20, 16, 0.2, 3, False, 57), [[(1, 300)], [(1, 1), (70, 133)]])
 
 
-def attention_with_no_rotary_part(kernels):
+def attention_with_no_rotary_part(kernels: Kernels) -> None:
     """Rows are stored and then attended to, in floats and in FP8; and the expanded form has no shared key."""
     for fp8 in (False, True):
         shape = AttentionShape(5, 44, 0, 16, 0.2, fp8=fp8)
@@ -317,13 +328,19 @@ def attention_with_no_rotary_part(kernels):
     prefill_attention(kernels, queries=(3, 20), keys=(3, 50), shared=0)
 
 
-def attention_to_an_fp8_cache(kernels):
+def attention_to_an_fp8_cache(kernels: Kernels) -> None:
     batches = [[(1, 150)], [(1, 1), (20, 50)]]
     paged_attention(kernels, replace(ODD_SHAPE, fp8=True), batches)
     paged_attention(kernels, AttentionShape(4, 32, 32, 16, 0.2, 2, False, fp8=True), batches)
 
 
-def sparse_attention(kernels, shape=ODD_SHAPE, chosen=37, counts=((1, 2500), (1, 37), (5, 40), (2, 9)), pool=1):
+def sparse_attention(
+    kernels: Kernels,
+    shape: AttentionShape = ODD_SHAPE,
+    chosen: int = 37,
+    counts: Counts = ((1, 2500), (1, 37), (5, 40), (2, 9)),
+    pool: int = 1,
+) -> None:
     """The indexer's numbers are small integers. So its scores are exact in any dtype, and many of them tie."""
     table, index = page_table(counts), IndexShape(35, 12, shape.rope, 16 // pool, chosen, rounded=pool > 1)
     tokens, pages = int(table.query_starts[-1]), len(table.pages) + 3
@@ -348,16 +365,16 @@ def sparse_attention(kernels, shape=ODD_SHAPE, chosen=37, counts=((1, 2500), (1,
     close(kernels, *results)
 
 
-def sparse_attention_to_an_fp8_cache(kernels):
+def sparse_attention_to_an_fp8_cache(kernels: Kernels) -> None:
     sparse_attention(kernels, replace(ODD_SHAPE, fp8=True), counts=[(1, 200), (3, 39)])
 
 
-def pooled_sparse_attention(kernels):
+def pooled_sparse_attention(kernels: Kernels) -> None:
     """Among the lengths are those with no finished pool, with none unfinished, and with one more than is chosen."""
     sparse_attention(kernels, replace(ODD_SHAPE, rope=0), 9, ((1, 1203), (3, 3), (7, 42)), pool=4)
 
 
-def gated_pools(kernels, size=4, width=70, ring=8):
+def gated_pools(kernels: Kernels, size: int = 4, width: int = 70, ring: int = 8) -> None:
     """Two sequences come in uneven steps, and take back up to five tokens. The rings begin as garbage."""
     (own, same), bias = values(kernels, 2, 32, 2 * width), torch.randn(size, width)
     plain, gates = same.unflatten(1, (-1, size)).chunk(2, dim=3)
@@ -374,7 +391,7 @@ def gated_pools(kernels, size=4, width=70, ring=8):
     close(kernels, found, expected)
 
 
-def compressed_heads(kernels, tokens=5, heads=3, width=70):
+def compressed_heads(kernels: Kernels, tokens: int = 5, heads: int = 3, width: int = 70) -> None:
     """The second attention has a query that sees no key."""
     angles, weight, sinks = torch.randn(tokens, 6), torch.randn(width), torch.randn(heads)
     cos_sin, lse = torch.stack([angles.cos(), angles.sin()], dim=-1), torch.randn(2, tokens, heads)
@@ -391,7 +408,7 @@ def compressed_heads(kernels, tokens=5, heads=3, width=70):
         close(kernels, found, expected)
 
 
-def copied_rows(kernels):
+def copied_rows(kernels: Kernels) -> None:
     slots = torch.tensor([[7, -1, 2, 0], [1, 3, -1, 4]], dtype=torch.int32)
     for dtype in kernels.dtype, torch.uint8:
         source, target = torch.randint(1, 99, (2, 4, 48)).to(dtype), torch.ones(5, 1, 48, dtype=dtype)
@@ -402,7 +419,7 @@ def copied_rows(kernels):
         assert torch.equal(target.cpu(), expected)
 
 
-def hyper_connections(kernels):
+def hyper_connections(kernels: Kernels) -> None:
     for tokens, streams, hidden in [(1, 4, 300), (18, 3, 37)]:
         outputs, width = streams * (streams + 2), streams * hidden
         weights = torch.randn(outputs, width) * 2 * width**-0.5, torch.randn(outputs), torch.randn(hidden)
@@ -418,7 +435,7 @@ def hyper_connections(kernels):
             close(kernels, found, expected)
 
 
-def storing_in_fp8(kernels):
+def storing_in_fp8(kernels: Kernels) -> None:
     """Unturned, so that the bytes must be the same: of zeros, ties, subnormal codes and parts of unlike size."""
     rows = torch.randn(6, 2, 50) * torch.rand(6, 2, 50) ** 5 * torch.tensor([1e-2, 1, 1, 1e3, 1, 1])[:, None, None]
     rows[1, 0, :42], rows[2, 1, 42:] = 0, torch.tensor([448, 17, 19, -21, 2**-10, 3 * 2**-10, 2**-6, 239])
@@ -431,7 +448,7 @@ def storing_in_fp8(kernels):
     assert torch.equal(*(from_stored(each, 42, 8, torch.float32) for each in (found, expected)))
 
 
-def rotating_and_storing(kernels):
+def rotating_and_storing(kernels: Kernels) -> None:
     """A token without a slot leaves the cache alone."""
     queries, rows, weight = values(kernels, 4, 19, 20), values(kernels, 4, 50), torch.randn(42)
     cos_sin, slots, results = torch.rand(4, 4, 2), torch.tensor([17, NO_SLOT, 0, 30], dtype=torch.int32), []
@@ -444,15 +461,21 @@ def rotating_and_storing(kernels):
     assert results[0].flatten(0, 1).any(1).nonzero().flatten().tolist() == [0, 17, 30]
 
 
-def thresholds(kernels):
+def thresholds(kernels: Kernels) -> None:
     merit, weights = torch.randn(6, 5000) * 3, torch.randint(0, 3, (6, 5000)).float()
     merit[:, ::3], mass = -math.inf, torch.tensor([0, 1, 2.5, 700, 4000, 1e9])[:, None]
     found = kernels.threshold(*on(kernels, merit, weights, mass))
     assert found.tolist() == REFERENCE.threshold(merit, weights, mass).tolist()
 
 
-@mock.patch("latentserve.kernels.cuda.kda.LONG", 8)  # Triton's interpreter is slow, so chunks are short.
-def delta_attention(kernels, heads=2, width=20, long=22):
+def short_chunks(kernels: Kernels) -> contextlib.AbstractContextManager:
+    """Triton's interpreter is slow, so chunks count as long early. A machine with no GPU may have no Triton."""
+    if kernels.name in ("cpu", "reference"):
+        return contextlib.nullcontext()
+    return mock.patch("latentserve.kernels.cuda.kda.LONG", 8)
+
+
+def delta_attention(kernels: Kernels, heads: int = 2, width: int = 20, long: int = 22) -> None:
     """With softplus decays, and then with bounded ones in a graph's buffers. The states begin as NaN."""
     # For each sequence: its state, its first position and its tokens. A step may start inside the last one's drafts.
     eager = [
@@ -474,7 +497,8 @@ def delta_attention(kernels, heads=2, width=20, long=22):
         for step in steps:
             table = page_table([(count, start + count) for _, start, count in step])
             table = replace(table, states=torch.tensor([number for number, _, _ in step], dtype=torch.int32))
-            kda.plan(table)
+            with short_chunks(kernels):
+                kda.plan(table)
             reference.plan(table)
             fused = values(kernels, int(table.query_starts[-1]), heads * (5 * width + 1))
             parts = [each.split(heads * width, 1) for each in fused]
@@ -483,7 +507,7 @@ def delta_attention(kernels, heads=2, width=20, long=22):
         assert torch.equal(own_state.matrix.isnan().cpu(), same_state.matrix.isnan())
 
 
-def draws(kernels):
+def draws(kernels: Kernels) -> None:
     logits, keys = torch.randn(60, 5000) * 3, torch.randint(2**32, (60, 2))
     logits[:, ::3] = -math.inf
     assert kernels.draw(*on(kernels, logits, keys)).tolist() == REFERENCE.draw(logits, keys).tolist()

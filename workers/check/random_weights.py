@@ -25,14 +25,14 @@ FORMATS = {
 }
 
 
-def code_bits(format):
+def code_bits(format: WeightFormat) -> int:
     return format.codebook.key_bits if format.codebook else format.bits
 
 
-def random_quantized(format, outputs, inputs):
+def random_quantized(format: WeightFormat, outputs: int, inputs: int) -> Quantized:
     """Its products with values near 1 are near 1. Many float16 scales are subnormal, as in real files."""
 
-    def codes(limit, width):
+    def codes(limit: int, width: int) -> torch.Tensor:
         return torch.randint(limit, (outputs, width), dtype=torch.uint8)
 
     blocks, groups = format.blocks(inputs), format.groups(inputs)
@@ -55,7 +55,9 @@ def random_quantized(format, outputs, inputs):
     return Quantized(format, codes(2**format.bits, inputs), **parts)
 
 
-def fp8_blocks(weight, scale_format=None, block=128):
+def fp8_blocks(
+    weight: torch.Tensor, scale_format: str | None = None, block: int = 128
+) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
     """e4m3 values, and a scale for each square block."""
     rows, columns = weight.shape
     padded = F.pad(weight.float(), (0, -columns % block, 0, -rows % block))

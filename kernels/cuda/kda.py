@@ -119,8 +119,9 @@ def recur(
         query, key, value, log_decay, beta = activate(
             inputs, strides, weights, first, index, ring, past, HEADS, WIDTH, BLOCK, TAPS, LOWER_BOUND, RING
         )
-        matrix *= tl.exp(log_decay)[:, None]
-        matrix += key[:, None] * (beta * (value - tl.sum(key[:, None] * matrix, 0)))[None, :]
+        decay = tl.exp(log_decay)
+        error = beta * (value - tl.sum((key * decay)[:, None] * matrix, 0))
+        matrix = matrix * decay[:, None] + key[:, None] * error[None, :]
         if index >= 0:
             read = tl.sum(query[:, None] * matrix, 0)
             store_gated(inputs, strides, weights, first + index, read, out, HEADS, WIDTH, BLOCK, EPSILON)
@@ -224,7 +225,8 @@ def load_input(
     """Load one of a token's `KdaInputs`: from the step, or from the ring, or as zeros before position 0."""
     SIZE: tl.constexpr = WIDTH if PART < 4 else 1
     column = tl.arange(0, BLOCK)
-    own_input = inputs[PART] + (first + index) * strides[PART] + tl.program_id(1) * SIZE
+    # The clamp changes no value. Without it, `recur` spills registers on sm_80.
+    own_input = inputs[PART] + (first + tl.maximum(index, 0)) * strides[PART] + tl.program_id(1) * SIZE
     values = tl.load(own_input + column, (column < SIZE) & (index >= 0), 0.0).to(tl.float32)
     if ring is not None:
         row = ring + (past + index) % RING * HEADS * (4 * WIDTH + 1)

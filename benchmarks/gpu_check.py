@@ -33,6 +33,7 @@ SIDE_BY_SIDE = [
     *parts("paths", "fp8_activations", "trials", "faulting_path", "prefill_graphs", "keys_in_parts", "speculation"),
     *parts("paths", "all_reduce"),
     *parts("flashinfer", "kernels", "fp8", "samples"),
+    command.FLASHINFER_FP4,
 ]
 # It comes before the clock starts: FlashInfer's modules take far longer to compile than all the rest, once.
 BUILD = Round(parts("flashinfer", "build"), 4 * 3600)

@@ -18,6 +18,7 @@ ATTENTION = Part("speed.attention", f"{HERE}.speeds:attention")
 PRODUCTS = Part("speed.products", f"{HERE}.speeds:products")
 FLASHINFER_KERNELS = Part("flashinfer.kernels", f"{HERE}.results:flashinfer_kernels", builds=True)
 FLASHINFER_ATTENTION = Part("flashinfer.speed", f"{HERE}.speeds:flashinfer_attention", builds=True)
+FLASHINFER_FP4 = Part("flashinfer.fp4", f"{HERE}.results:fp4_kernels", builds=True)
 # A part that is timed needs the device to itself. FlashInfer comes last, because its compiler takes every core.
 ROUNDS = {
     "cuda": [
@@ -26,6 +27,7 @@ ROUNDS = {
         Round([PRODUCTS], 40),
         Round([FLASHINFER_KERNELS], 0),
         Round([FLASHINFER_ATTENTION], 0),
+        Round([FLASHINFER_FP4], 0),
     ],
     "cpu": [Round([CPU_KERNELS, QUANTIZED_KERNELS, LOGITS], 210), Round([ATTENTION], 25), Round([PRODUCTS], 40)],
 }

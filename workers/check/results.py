@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import importlib.util
 import random
 import tempfile
 from collections.abc import Callable
@@ -17,7 +18,7 @@ import transformers
 from latentserve.kernels.choose import choose
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import AttentionShape, KernelsUnavailable
-from latentserve.workers.check import codec_checks, kernel_checks, small_models
+from latentserve.workers.check import codec_checks, fp4_checks, kernel_checks, small_models
 from latentserve.workers.check.cases import Cases, Figures, Skipped, backend_for, require
 from latentserve.workers.check.random_weights import FORMATS
 from latentserve.workers.check.scoring import SCHEDULES, SEQUENCES, logits_of, score
@@ -87,6 +88,15 @@ def quantized_kernels(device: str) -> Cases:
 
 def flashinfer_kernels(device: str) -> Cases:
     yield from flashinfer_cases(open_flashinfer(device), (8, 16, 128))
+
+
+def fp4_kernels(device: str) -> Cases:
+    own = open_flashinfer(device)
+    if own.chip.capability not in fp4_checks.CHECKS:
+        raise Skipped("FlashInfer multiplies FP4 only on Blackwell.")
+    if own.chip.capability // 10 == 10 and not importlib.util.find_spec("flashinfer_cubin"):
+        raise Skipped("FlashInfer would download this chip's kernels; install flashinfer-cubin to check them.")
+    yield from ((check.__name__, partial(check, own)) for check in fp4_checks.CHECKS[own.chip.capability])
 
 
 def open_flashinfer(device: str) -> Any:

@@ -44,7 +44,7 @@ def check(report: Report, device: str, names: Collection[str], seconds: int) -> 
     report.expect(rounds)
     elsewhere = sorted(set(names) - set(names_in(rounds)))
     report.add((name, {"state": "skipped", "why": f"It does not run on the device {device}."}) for name in elsewhere)
-    report.add(run_rounds(rounds, device, seconds - (time.monotonic() - start), {}))
+    report.add(run_rounds(rounds, device, seconds - (time.monotonic() - start), {"FLASHINFER_NO_DOWNLOAD": "1"}))
     return report.conclude()
 
 

@@ -8,6 +8,8 @@ from engines import generate
 from published import publish
 from safetensors.torch import load_file, save_file
 
+from latentserve.workers.sampling.placeholders import fill_in
+
 QUIET = 0.25  # Of what each block adds. The next token then depends mostly on the last, as far as a drafter can tell.
 
 
@@ -81,7 +83,9 @@ def drafts_of(engine, submit):
 
     def noting(plan):
         submit_plan(plan)
-        guesses.extend((len(chunk.sequence.tokens), chunk.drafts) for chunk in plan.chunks if chunk.drafts)
+        on_device = engine.speculator.unread.wait().tolist() if engine.speculator.unread else []
+        drafting = [chunk for chunk in plan.chunks if chunk.drafts]
+        guesses.extend((len(chunk.sequence.tokens), fill_in(chunk.drafts, on_device)) for chunk in drafting)
 
     engine.submit = noting
     [reply] = generate(engine, [submit])

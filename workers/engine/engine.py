@@ -1,6 +1,7 @@
 """Rank 0's loop: take commands, plan a step, launch it on every rank, and report what it sampled."""
 
 import dataclasses
+import itertools
 import logging
 import time
 from collections import deque
@@ -8,7 +9,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from operator import attrgetter
 from queue import SimpleQueue
-from typing import NoReturn
+from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,22 +17,20 @@ from torch import Tensor
 
 from latentserve.kernels.transfer import Download
 from latentserve.workers.engine.intake import Intake
-from latentserve.workers.engine.logprobs import Logprobs
+from latentserve.workers.engine.logprobs import Logprobs, wants_logprobs
 from latentserve.workers.engine.request_state import RequestState
 from latentserve.workers.engine.scheduler import Plan, Scheduler
 from latentserve.workers.engine.sequence import Chunk, Sequence
 from latentserve.workers.engine.speculation.speculator import Speculator
-from latentserve.workers.engine.speculation.verify import verify
-from latentserve.workers.engine.step import SampledStep, copies_of, draws_for, input_ids, last_rows, spans_of
+from latentserve.workers.engine.speculation.verify import verify_in_turn
+from latentserve.workers.engine.step import PersistentBatch, SampledStep, Step, copies_of, drawn_rows, input_ids
 from latentserve.workers.engine.transfers import Transfers
 from latentserve.workers.executor.executor import Executor
-from latentserve.workers.executor.metadata import BatchMetadata
 from latentserve.workers.kv_cache.connector import KvConnector
 from latentserve.workers.kv_cache.spec import Store
 from latentserve.workers.protocol.messages import Abort, Command, Key, Load, Output, Report, Submit
 from latentserve.workers.sampling.grammars import GrammarError, Grammars
 from latentserve.workers.sampling.processors import LogitProcessor, process_logits
-from latentserve.workers.sampling.sampler import sample
 
 OTHER_WEIGHTS = "The model's weights changed while this reply was being written."
 
@@ -60,10 +59,12 @@ class Engine:
         scheduler.tier = self.transfers if connectors else None
         self.intake = Intake(grammars, self.transfers)
         self.states: WeakKeyDictionary[Sequence, RequestState] = WeakKeyDictionary()
-        self.submitted: deque[tuple[list[Chunk], float]] = deque()  # Steps that await logits, with their launch times.
+        self.batch = PersistentBatch(self.kernels)
+        self.submitted: deque[tuple[Step, Any]] = deque()  # Steps that await logits, with the speculator's time marks.
         self.in_flight: SampledStep | None = None  # The step that awaits its tokens.
         self.turn_began: float | None = None  # This is None while the engine waits for commands.
         self.no_tokens = torch.empty(0, dtype=torch.int64, device=self.kernels.device)
+        self.no_ids = torch.empty(0, dtype=torch.int64, device=executor.ids_device)
 
     def serve(self, send: Callable[[Report], None]) -> NoReturn:
         while True:
@@ -84,7 +85,7 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[Output]:
         """Fill the executor with steps, and finish the oldest."""
-        outputs = self.collect() if self.in_flight and self.speculator and self.speculator.is_promising() else []
+        outputs = self.collect() if self._must_collect_first() else []
         while len(self.submitted) < self.scheduler.depth:
             plan = self.scheduler.plan()
             outputs += plan.refused
@@ -117,69 +118,84 @@ class Engine:
         return outputs
 
     def submit(self, plan: Plan) -> None:
-        chunks = plan.chunks
+        chunks, speculator = plan.chunks, self.speculator
+        drafts = None
+        if speculator and not self.in_flight:  # Drafts follow tokens that the host has seen.
+            drafts = speculator.add_drafts(chunks, self.overlap)
         chunks.sort(key=attrgetter("length"))  # The runner wants long chunks last.
-        if self.speculator and not self.in_flight:  # Drafts follow tokens that the host has seen.
-            self.speculator.add_drafts(chunks)
-        for chunk in chunks:
+        step = Step.of(chunks)
+        for chunk in [] if step.only_decodes else chunks:
             if not chunk.is_decode:
                 state = self.states[chunk.sequence]
                 state.started = state.started or time.monotonic()
-        self.submitted.append((chunks, time.perf_counter()))
-        metadata = BatchMetadata.of(spans_of(chunks), copies_of(plan))
-        self.executor.submit(metadata, input_ids(chunks, self.in_flight, self.executor.ids_device))
+        self.submitted.append((step, speculator and speculator.timer.mark()))
+        ids = input_ids(step, self.in_flight, self.no_ids if drafts is None else drafts)
+        self.executor.submit(self.batch.metadata(step, copies_of(plan)), ids)
 
-    def finish(self, chunks: list[Chunk], submitted: float) -> list[Output]:
-        """Get a step's logits, verify its drafts and sample. With overlap, the next call collects its tokens."""
+    def finish(self, step: Step, began: Any) -> list[Output]:
+        """Get a step's logits and sample them. With overlap, the next call collects its tokens."""
         speculator = self.speculator
-        overlapped = bool(self.in_flight)
         if speculator:
-            speculator.before_step(chunks, submitted)
+            speculator.before_step()
         logits = self.executor.finish_step()
-        outputs = self.collect()  # Penalties and grammars need the last step's tokens; the model did not.
-        has_drafts = any(chunk.drafts for chunk in chunks)
-        if has_drafts and logits is not None:
-            logits = verify(self.kernels, chunks, logits, self._processors(chunks))
-        self.in_flight = self.sample(chunks, logits)
         if speculator:
-            speculator.after_step(chunks)
-        if has_drafts or not self.overlap:
-            outputs += self.collect()
-        if speculator and (overlapped or not self.in_flight):  # Otherwise no step was waited for.
-            speculator.time_step(chunks)
+            speculator.after_step(step.chunks)
+        outputs = self.collect()  # Penalties and grammars need the last step's tokens; the model did not.
+        self.in_flight = sampled = self.sample(step, logits)
+        if speculator and step.only_decodes and logits is not None:
+            speculator.time_step(len(step.chunks), len(logits), began)
+        if not self.overlap:
+            return outputs + self.collect()
+        if speculator:
+            speculator.look_ahead(sampled.sampling, sampled.sampled)
         return outputs
 
-    def sample(self, chunks: list[Chunk], logits: Tensor | None) -> SampledStep:
+    def sample(self, step: Step, logits: Tensor | None) -> SampledStep:
+        chunks = step.chunks
         if logits is None:
-            return SampledStep(chunks, [], self.no_tokens, Download(self.no_tokens), None)
-        logprobs = Logprobs.if_wanted(chunks, logits)
+            return SampledStep(step, [], self.no_tokens, Download(self.no_tokens), None)
+        special = [chunk for chunk in chunks if not chunk.sequence.is_plain]
+        if self.speculator and any(chunk.drafts and self._processor(chunk) for chunk in special):
+            self.speculator.read_drafts(chunks)
+            processors = {n: own for n, chunk in enumerate(chunks) if chunk.drafts and (own := self._processor(chunk))}
+            logits = verify_in_turn(self.kernels, chunks, logits, processors)
+        logprobs = Logprobs(chunks, logits) if any(map(wants_logprobs, special)) else None
         sampled = self.no_tokens
-        if sampling := [chunk for chunk in chunks if chunk.samples]:
-            if len(sampling) < len(logits):
-                logits = last_rows(chunks, logits)
-            process_logits(logits, self._processors(sampling))
-            sampled = sample(self.kernels, logits, draws_for(sampling))
+        if sampling := chunks if step.only_decodes else [chunk for chunk in chunks if chunk.samples]:
+            logits = logits if step.is_uniform else drawn_rows(chunks, logits)
+            process_logits(logits, self._processors(sampling) if special else {})
+            sampled = self.batch.sample(step, sampling, logits)
         if logprobs:
             logprobs.start_download(sampled)
-        return SampledStep(chunks, sampling, sampled, Download(sampled), logprobs)
+        return SampledStep(step, sampling, sampled, Download(sampled), logprobs)
 
     def collect(self) -> list[Output]:
         """Wait for the step in flight, if there is one, and commit its tokens."""
-        step = self.in_flight
-        if not step:
+        sampled = self.in_flight
+        if not sampled:
             return []
         self.in_flight = None
-        if step.logprobs:
-            for chunk, scores in step.logprobs.wait():
+        if self.speculator:
+            self.speculator.read_drafts(sampled.sampling)
+        tokens = sampled.new_tokens()
+        if sampled.logprobs:
+            for chunk, scores in sampled.logprobs.wait():
                 self.states[chunk.sequence].add_scores(chunk, scores)
-        drawn = zip(step.sampling, step.download.wait().tolist(), strict=True)
-        live = [chunk.sequence for chunk in step.sampling if not chunk.sequence.finished]
-        outputs = self.scheduler.commit(step.chunks, [[*chunk.drafts, token] for chunk, token in drawn])
+        live = [chunk.sequence for chunk in sampled.sampling if not chunk.sequence.finished]
+        outputs = self.scheduler.commit(sampled.step.chunks, tokens)
+        if not self.scheduler.sequences:
+            self.batch = PersistentBatch(self.kernels)  # An idle engine keeps no request alive.
         has_guesses = bool(self.speculator and self.speculator.guesses)
         return [
             output if sequence.is_plain and output.position and not has_guesses else self._complete(output, sequence)
             for output, sequence in zip(outputs, live, strict=True)
         ]
+
+    def _must_collect_first(self) -> bool:
+        """Whether the next plan needs the tokens of the step in flight: for its positions, or to draft after them."""
+        if not (self.in_flight and self.speculator):
+            return False
+        return self.in_flight.step.has_drafts or self.speculator.is_promising()
 
     def _take_commands(self) -> list[Command]:
         """Take the queued commands. Block for more only if there is nothing to compute."""
@@ -210,14 +226,14 @@ class Engine:
         self.scheduler.abort(key)
         self.intake.abort(key)
 
-    def _processors(self, chunks: list[Chunk]) -> dict[int, LogitProcessor]:
-        """Return the logit processors, keyed by their row of the logits."""
-        processors = {}
-        for row, chunk in enumerate(chunks):
-            sequence = chunk.sequence
-            if not (sequence.is_plain or sequence.finished) and (processor := self.states[sequence].processor):
-                processors[row] = processor
-        return processors
+    def _processor(self, chunk: Chunk) -> LogitProcessor | None:
+        sequence = chunk.sequence
+        return None if sequence.is_plain or sequence.finished else self.states[sequence].processor
+
+    def _processors(self, sampling: list[Chunk]) -> dict[int, LogitProcessor]:
+        """Return the logit processors, keyed by their row among the step's draws."""
+        rows = itertools.accumulate(chunk.draws for chunk in sampling)
+        return {row - 1: own for row, chunk in zip(rows, sampling, strict=True) if (own := self._processor(chunk))}
 
     def _complete(self, output: Output, sequence: Sequence) -> Output:
         """Add to an output what the scheduler does not know: drafts, timings, logprobs and grammar errors."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from latentserve.kernels.transfer import Download, upload
 from latentserve.workers.engine.sequence import Chunk
 from latentserve.workers.protocol.messages import Logprob
-from latentserve.workers.sampling.placeholders import placeholder, resolve
+from latentserve.workers.sampling.placeholders import resolve
 
 LOWEST = -9999.0  # JSON has no -inf, and this is what OpenAI sends for it.
 
@@ -28,12 +28,9 @@ class Logprobs:
                 rows += range(first_row, first_row + chunk.logit_rows)
             first_row += chunk.logit_rows
             if chunk.samples:
-                sampled_row += 1
+                sampled_row += chunk.draws
+        self.rows = [chunk.logit_rows for chunk in self.chunks]  # A chunk shrinks once its drafts are verified.
         self.logprobs = logits[upload(torch.tensor(rows), logits.device)].log_softmax(-1)
-
-    @classmethod
-    def if_wanted(cls, chunks: list[Chunk], logits: Tensor) -> "Logprobs | None":
-        return cls(chunks, logits) if any(map(wants_logprobs, chunks)) else None
 
     def start_download(self, sampled: Tensor) -> None:
         targets = resolve(self.targets, sampled)
@@ -48,12 +45,12 @@ class Logprobs:
     def wait(self) -> list[tuple[Chunk, list[Logprob]]]:
         rows = zip(self.values.wait().tolist(), self.tokens.wait().tolist(), strict=True)
         found = []
-        for chunk in self.chunks:
+        for chunk, count in zip(self.chunks, self.rows, strict=True):
             scores = []
-            for (own, *best), (rank, *tokens) in itertools.islice(rows, chunk.logit_rows):
+            for (own, *best), (rank, *tokens) in itertools.islice(rows, count):
                 likeliest = list(zip(tokens, best, strict=True))
                 scores.append(Logprob(own, likeliest[: chunk.sequence.sampling.logprobs], rank))
-            found.append((chunk, scores))
+            found.append((chunk, scores[: chunk.logit_rows]))
         return found
 
 
@@ -64,8 +61,6 @@ def wants_logprobs(chunk: Chunk) -> bool:
 def following_tokens(chunk: Chunk, sampled_row: int) -> list[int]:
     """Return the token that follows each of the chunk's rows of logits."""
     first = chunk.end - chunk.logit_rows + 1
-    if chunk.is_decode:
-        return [*chunk.drafts, placeholder(sampled_row)]
     if chunk.samples:
-        return [*chunk.sequence.tokens[first : chunk.end], placeholder(sampled_row)]
+        return chunk.sequence.tokens[first : chunk.end] + chunk.following(sampled_row)
     return chunk.sequence.tokens[first : chunk.end + 1]

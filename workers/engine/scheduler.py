@@ -13,7 +13,7 @@ from latentserve.workers.kv_cache.manager import PagedManager, PrefixHit, choose
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool
 from latentserve.workers.kv_cache.snapshots import SnapshotManager
 from latentserve.workers.protocol.fair_queue import MAX_OVERTAKES, FairQueue
-from latentserve.workers.protocol.messages import Finish, Key, Load, Output, Submit
+from latentserve.workers.protocol.messages import BACKGROUND, Finish, Key, Load, Output, Submit
 from latentserve.workers.protocol.startup import MIN_MIXED_PREFILL
 
 CHUNKS_PER_STAGE = 4  # A long prompt gets this many, since stages idle while its first and last chunks pass.
@@ -33,7 +33,7 @@ class Tier(Protocol):
     """A slower level of storage for pages, beneath the pool."""
 
     def fetch(self, sequence: Sequence) -> bool:
-        """Start to load the sequence's pages into the pool, without waiting. Return True once no more can be loaded."""
+        """Start to load the sequence's pages into the pool. Return True, and load none, once no more can be loaded."""
 
     def retire(self, sequence: Sequence) -> None:
         """Note that the sequence has stopped using its pages."""
@@ -56,10 +56,11 @@ class Scheduler:
         self.has_streams = False  # Whether any sequence was decoding at the latest plan. Only a pipeline sets it.
         self.pools = pools
         self.state_pools = state_pools or []
-        self.managers = [PagedManager(pool, context, max_tokens, window) for pool in pools]
-        if state_pools:
-            both = zip(pools, state_pools, strict=True)
-            self.managers = [SnapshotManager(pool, states, context, max_tokens, window) for pool, states in both]
+        limits = context, max_tokens, window
+        self.managers = [
+            SnapshotManager(pool, state_pools[rank], *limits) if state_pools else PagedManager(pool, *limits)
+            for rank, pool in enumerate(pools)
+        ]
         self.capacity = self.managers[0].capacity
         self.window = window
         self.max_sequences = max_sequences
@@ -149,11 +150,6 @@ class Scheduler:
                 outputs.append(self._append(sequence, tokens))
         return outputs
 
-    def has_prefill(self) -> bool:
-        """Whether the next step is likely to include prefill."""
-        can_admit = len(self.running) < min(len(self.sequences), self.max_sequences)
-        return can_admit or any(sequence.planned + 1 < len(sequence.tokens) for sequence in self.running.values())
-
     def reserve(self, sequence: Sequence, drafts: int) -> int:
         """Reserve slots for drafts after the sequence's last token, without preempting. Return how many drafts fit."""
         known = len(sequence.tokens)
@@ -175,9 +171,9 @@ class Scheduler:
             )
         else:
             self.skipped_steps += bool(self.background)
-            yield from [sequence for key, sequence in self.running.items() if key not in self.background]
+            yield from [sequence for sequence in self.running.values() if sequence.priority != BACKGROUND]
             yield from self._admit(plan, background=False)
-            if not all(chunk.is_decode for chunk in plan.chunks):
+            if (self.background or self.waiting) and not all(chunk.is_decode for chunk in plan.chunks):
                 return
             self.skipped_steps = 0
             yield from list(self.background.values())
@@ -214,25 +210,23 @@ class Scheduler:
         return budget
 
     def _append(self, sequence: Sequence, tokens: list[int]) -> Output:
-        before = len(sequence.tokens)
+        known = sequence.tokens
+        before = len(known)
         position = before - sequence.prompt_length
         for token in tokens:
-            sequence.tokens.append(token)
+            known.append(token)
             stops = token in sequence.sampling.stop_tokens
-            if stops or len(sequence.tokens) == sequence.max_length:
+            if stops or len(known) == sequence.max_length:
                 self.abort(sequence.key)
                 finish: Finish = "stop" if stops else "length"
-                return Output(sequence.key, position, sequence.tokens[before:], finish)
+                return Output(sequence.key, position, known[before:], finish)
         return Output(sequence.key, position, tokens)
 
     def _make_room(self) -> bool:
         """Give each running sequence slots for its next tokens, preempting the least urgent sequence if need be."""
-        slides = bool(self.window)
-        for sequence in list(self.running.values()):
-            if slides and sequence.key in self.running:
-                self.managers[sequence.rank].slide_window(sequence)
-            if sequence.has_room():
-                continue
+        for sequence in self.running.values() if self.window else []:
+            self.managers[sequence.rank].slide_window(sequence)
+        for sequence in [sequence for sequence in self.running.values() if not sequence.has_room()]:
             length = sequence.decode_length() or sequence.prefill_length()
             while sequence.key in self.running and not self.managers[sequence.rank].extend(sequence, length):
                 if self.steps_in_flight:
@@ -267,17 +261,15 @@ class Scheduler:
                 return
             sequence.rank = choose_rank(sequence, self.managers)
             manager = self.managers[sequence.rank]
-            if self.tier:
-                # The request's pages may have been evicted as it waited. Reloading must not evict a copy's source.
-                if plan.copies or not manager.can_start(sequence):
-                    return
-                if not self.tier.fetch(sequence):
-                    return
             hit = manager.match_prefix(sequence)
+            fits = manager.fits(sequence, hit or PrefixHit([], 0))
+            # The request's pages may have been evicted as it waited. Reloading must not evict a copy's source.
+            if self.tier and (plan.copies or not fits or not self.tier.fetch(sequence)):
+                return
             if hit is None:
                 plan.refused.append(Output(sequence.key, sequence.generated, [], "missing", MISSING))
                 self.abort(sequence.key)
-            elif manager.fits(sequence, hit) and not manager.should_wait(sequence, hit):
+            elif fits and not manager.should_wait(sequence, hit):
                 self.waiting.pop()
                 self._start(sequence, hit, plan)
                 yield sequence

@@ -1,9 +1,11 @@
 """One choice of one request, as the scheduler sees it."""
 
-from dataclasses import dataclass, field
+from collections import abc
+from dataclasses import dataclass
 
 from latentserve.workers.kv_cache.manager import PagedSequence
 from latentserve.workers.protocol.messages import BACKGROUND, Prefix, Submit
+from latentserve.workers.sampling.placeholders import placeholder
 
 
 class Sequence(PagedSequence):
@@ -58,14 +60,21 @@ class Chunk:
     logit_rows: int  # How many of its last tokens need logits.
     samples: bool = True  # Whether it reaches the sequence's end, and so yields tokens.
     is_decode: bool = True  # Whether it starts with the last sampled token. Prefill may be one token long too.
-    drafts: list[int] = field(default_factory=list)  # The last tokens of a decode, which are not committed.
+    drafts: abc.Sequence[int] = ()  # A decode's last tokens, which are not committed. They may be placeholders.
+    draws: int = 1  # If it samples, at how many of its last tokens. All but one of these draws verify a draft.
 
     @property
     def end(self) -> int:
         return self.start + self.length
 
-    def set_drafts(self, drafts: list[int]) -> None:
+    def set_drafts(self, drafts: abc.Sequence[int], verified: bool) -> None:
         """Lengthen or shorten a decode. The cache rows of dropped drafts are overwritten later."""
         self.sequence.planned += len(drafts) - len(self.drafts)
         self.drafts = drafts
         self.length = self.logit_rows = 1 + len(drafts)
+        self.draws = 1 if verified else self.length
+
+    def following(self, first_draw: int) -> list[int]:
+        """Return the tokens that follow the committed ones, with a placeholder for each of the chunk's draws."""
+        verified = self.drafts[: len(self.drafts) + 1 - self.draws]
+        return [*verified, *map(placeholder, range(first_draw, first_draw + self.draws))]

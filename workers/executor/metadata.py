@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -75,6 +76,30 @@ class BatchMetadata:
             states.append(state)
         table: list[Sequence[int]] = [query_starts, lengths, page_starts, pages, states]
         return cls(pack([*table, positions, slots, wanted, chain(*operations), draft_states]))
+
+    def advanced(self, page_lists: Sequence[Sequence[int]]) -> "BatchMetadata":
+        """Given a step of decodes without drafts, return the next one. `page_lists` has each sequence's pages."""
+        table = self.table
+        assert table.states is not None
+        positions = self.positions.numpy() + 1
+        offsets = positions % PAGE_SIZE
+        is_new_page = offsets == 0
+        [rows] = is_new_page.nonzero()
+        old_starts, old_pages = table.page_starts.numpy(), table.pages.numpy().data
+        joined, copied = array("i"), 0
+        ends, places = old_starts[rows + 1].tolist(), (positions[rows] // PAGE_SIZE).tolist()
+        for row, end, place in zip(rows.tolist(), ends, places, strict=True):
+            joined.frombytes(old_pages[copied:end].tobytes())
+            joined.append(page_lists[row][place])
+            copied = end
+        joined.frombytes(old_pages[copied:].tobytes())
+        pages = np.frombuffer(joined, np.int32)
+        page_starts = old_starts.copy()
+        page_starts[1:] += is_new_page.cumsum(dtype=np.int32)
+        slots = pages[page_starts[1:] - 1] * PAGE_SIZE + offsets
+        parts = [table.query_starts.numpy(), table.lengths.numpy() + 1, page_starts, pages, table.states.numpy()]
+        parts += [positions, slots, self.logit_rows.numpy()]
+        return BatchMetadata(pack([*(part.tobytes() for part in parts), (), ()]))
 
 
 def pack(parts: Iterable[Iterable[int]]) -> Tensor:

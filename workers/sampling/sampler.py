@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.reference import Kernels
-from latentserve.kernels.transfer import beside
+from latentserve.kernels.transfer import upload
 from latentserve.workers.protocol.messages import Sampling
 from latentserve.workers.sampling.filters import FILTERS
 
@@ -25,43 +25,70 @@ class Draw(NamedTuple):
     position: int  # It counts the prompt too, so a reply that is sent back as a prompt goes on as it would have.
 
 
-DrawFields = tuple[Sampling, int, int]  # A plain tuple takes a tenth of the time to make.
+class Filter(NamedTuple):
+    keep: Callable[[Kernels, Tensor, Tensor], Tensor]
+    values: Tensor  # [rows, 1]
+    rows: Tensor | None  # The rows that use it, or None for all.
 
 
-def sample(kernels: Kernels, logits: Tensor, draws: Sequence[DrawFields]) -> Tensor:
-    """logits: [draws, vocabulary] in float32. Returns [draws]."""
-    samplings = [sampling for sampling, _, _ in draws]
-    greedy = [sampling.temperature < GREEDY_BELOW for sampling in samplings]
-    if all(greedy):
-        return logits.argmax(-1)
-    drawn = kernels.draw(apply_filters(kernels, logits, samplings), beside(logits, noise_keys(draws)))
-    if not any(greedy):
-        return drawn
-    return torch.where(beside(logits, np.array(greedy)), logits.argmax(-1), drawn)
+class Sampler:
+    """Holds the settings of some rows on the device, so that steps with the same rows can share them."""
+
+    def __init__(self, kernels: Kernels, samplings: Sequence[Sampling], choices: Sequence[int]) -> None:
+        self.kernels = kernels
+        greedy = [sampling.temperature < GREEDY_BELOW for sampling in samplings]
+        self.is_greedy = all(greedy)
+        if self.is_greedy:
+            return
+        self.greedy_rows = self._upload(np.array(greedy)) if any(greedy) else None
+        self.hashes = [
+            hashlib.blake2b(b"%d %d " % (sampling.seed, choice), digest_size=8)
+            for sampling, choice in zip(samplings, choices, strict=True)
+        ]
+        temperatures, *columns = zip(*map(SETTINGS, samplings), strict=True)
+        self.temperatures = None
+        if temperatures.count(1) < len(temperatures):
+            self.temperatures = self._upload(np.array([[max(each, GREEDY_BELOW)] for each in temperatures], np.float32))
+        self.filters = []
+        for (keep, off), column in zip(FILTERS.items(), columns, strict=True):
+            if column.count(off) == len(column):
+                continue
+            if rows := [row for row, value in enumerate(column) if value != off and not greedy[row]]:
+                values = self._upload(np.array([[column[row]] for row in rows], np.float32))
+                index = self._upload(np.array(rows)) if len(rows) < len(column) else None
+                self.filters.append(Filter(keep, values, index))
+
+    def __call__(self, logits: Tensor, positions: Sequence[int]) -> Tensor:
+        """logits: [rows, vocabulary] in float32. Returns [rows]."""
+        if self.is_greedy:
+            return logits.argmax(-1)
+        drawn = self.kernels.draw(self.apply_filters(logits), self._upload(self.noise_keys(positions)))
+        return drawn if self.greedy_rows is None else torch.where(self.greedy_rows, logits.argmax(-1), drawn)
+
+    def apply_filters(self, logits: Tensor) -> Tensor:
+        """Apply each row's temperature and filters. A filter costs nothing to the rows that do not use it."""
+        if self.temperatures is not None:
+            logits = logits / self.temperatures
+        for keep, values, rows in self.filters:
+            part = logits if rows is None else logits[rows]
+            part = part.where(keep(self.kernels, part, values), -math.inf)
+            logits = part if rows is None else logits.index_copy(0, rows, part)
+        return logits
+
+    def noise_keys(self, positions: Sequence[int]) -> np.ndarray:
+        """Return each row's key for the noise, as [rows, 2] 32-bit words."""
+        digests = []
+        for start, position in zip(self.hashes, positions, strict=True):
+            whole = start.copy()
+            whole.update(b"%d" % position)
+            digests.append(whole.digest())
+        return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2).astype(np.int64)
+
+    def _upload(self, values: np.ndarray) -> Tensor:
+        return upload(torch.from_numpy(values), self.kernels.device)
 
 
-def apply_filters(kernels: Kernels, logits: Tensor, samplings: list[Sampling]) -> Tensor:
-    """Apply each row's temperature and filters. A filter costs nothing to the rows that do not use it."""
-    temperatures, *columns = zip(*map(SETTINGS, samplings), strict=True)
-    if temperatures.count(1) < len(temperatures):
-        logits = logits / beside(logits, np.array([[max(each, GREEDY_BELOW)] for each in temperatures], np.float32))
-    for (keep, off), column in zip(FILTERS.items(), columns, strict=True):
-        if column.count(off) == len(column):
-            continue
-        values = np.array(column)
-        [rows] = ((values != off) & (np.array(temperatures) >= GREEDY_BELOW)).nonzero()
-        own = beside(logits, values[rows, None].astype(np.float32))
-        if len(rows) == len(logits):
-            logits = logits.where(keep(kernels, logits, own), -math.inf)
-        elif len(rows):
-            index = beside(logits, rows)
-            part = logits[index]
-            logits = logits.index_copy(0, index, part.where(keep(kernels, part, own), -math.inf))
-    return logits
-
-
-def noise_keys(draws: Sequence[DrawFields]) -> np.ndarray:
-    """Return each draw's key for the noise, as [draws, 2] 32-bit words."""
-    names = [b"%d %d %d" % (sampling.seed, choice, position) for sampling, choice, position in draws]
-    digests = b"".join([hashlib.blake2b(name, digest_size=8).digest() for name in names])
-    return np.frombuffer(digests, "<u4").reshape(-1, 2).astype(np.int64)
+def sample(kernels: Kernels, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """Sample rows that no other step will share."""
+    samplings, choices, positions = zip(*draws, strict=True)
+    return Sampler(kernels, samplings, choices)(logits, positions)

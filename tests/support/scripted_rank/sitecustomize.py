@@ -53,10 +53,10 @@ def follow_script(engine):
     script = Script(Path(os.environ["SCRIPTED_MODEL"]))
     finish = engine.finish
 
-    def finish_by_script(self, chunks, submitted):
+    def finish_by_script(self, step, began):
         finish_step = self.executor.finish_step
-        with mock.patch.object(self.executor, "finish_step", lambda: favoured(chunks, finish_step())):
-            return finish(self, chunks, submitted)
+        with mock.patch.object(self.executor, "finish_step", lambda: favoured(step.chunks, finish_step())):
+            return finish(self, step, began)
 
     def favoured(chunks, logits):
         end = 0

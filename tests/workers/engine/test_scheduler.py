@@ -93,6 +93,13 @@ class Machine:
         self.last[sequence] = next_token([self.cache[slot] for slot in slots[first_seen:]], self.window)
         return self.last[sequence] if chunk.samples else None
 
+    def drain(self):
+        for _ in range(6000):
+            if not (self.scheduler.sequences or self.in_flight):
+                return
+            self.step()
+        pytest.fail("Some sequences never end.")
+
     def read(self, page):
         return [self.cache.get((page, row)) for row in range(PAGE_SIZE)]
 
@@ -143,16 +150,16 @@ class Disk:
             self.pages[self.pool.hashes[page]] = self.machine.read(page)
 
     def fetch(self, sequence):
-        if self.reading is not sequence:  # It takes a step.
-            self.reading = sequence
-            return False
-        self.reading, found = None, {}
+        if self.reading is sequence:  # It takes a step.
+            self.reading = None
+            return True
+        self.reading, found = sequence, {}
         for page_hash in sequence.chain.reusable(len(sequence.tokens)):
             if page_hash not in self.pages and page_hash not in self.pool.index:
                 break
             found[page_hash] = self.pages.get(page_hash)
         self.machine.seen["fetched"] += self.machine.add_pages(found)
-        return True
+        return False
 
     def retire(self, sequence):
         assert not sequence.steps_in_flight
@@ -186,9 +193,7 @@ def test_every_request_gets_the_tokens_it_would_alone_and_no_page_leaks(lookahea
             if rng.random() < 0.2:
                 scheduler.abort(key := rng.choice(list(wanted)))
                 del wanted[key]
-        for _ in range(6000):
-            if scheduler.sequences or machine.in_flight:
-                machine.step()
+        machine.drain()
         assert {key: (machine.tokens.get(key), machine.finish.get(key)) for key in wanted} == wanted
         assert scheduler.load().cache_tokens_in_use == 0
         preemptions += scheduler.preemptions
@@ -232,8 +237,7 @@ def test_requests_that_share_fork_and_evict_prefixes_get_the_tokens_they_would_a
             sequences.append(scheduler.sequences[submit.key])
             for _ in range(rng.randint(0, 20)):
                 machine.step()
-        while scheduler.sequences or machine.in_flight:
-            machine.step()
+        machine.drain()
         assert {key: (machine.tokens[key], machine.finish[key]) for key in wanted} == wanted
         assert scheduler.load().cache_tokens_in_use == 0
         reused += sum(sequence.cached > 0 for sequence in sequences)
@@ -273,9 +277,7 @@ def test_windows_a_spill_and_edits_give_every_request_the_tokens_it_would_get_al
             if rng.random() < 0.1:
                 scheduler.abort(key := rng.choice(list(wanted)))
                 del wanted[key]
-        for _ in range(6000):
-            if scheduler.sequences or machine.in_flight:
-                machine.step()
+        machine.drain()
         for submit in (submit for submit in submits if submit.key in wanted):
             tokens, finish = machine.tokens.get(submit.key, []), machine.finish[submit.key]
             if finish == "missing":  # Its edit was evicted, perhaps after the reply had begun.
@@ -451,9 +453,7 @@ def test_a_hit_starts_from_the_state_of_its_own_tokens_and_no_state_leaks(lookah
             if rng.random() < 0.2:
                 scheduler.abort(key := rng.choice(list(wanted)))
                 del wanted[key]
-        for _ in range(6000):
-            if scheduler.sequences or machine.in_flight:
-                machine.step()
+        machine.drain()
         assert {key: (machine.tokens.get(key), machine.finish.get(key)) for key in wanted} == wanted
         assert all(pool.free == pool.count for pool in scheduler.pools + scheduler.state_pools)
         hits += sum(bool(sequence.cached) for sequence in sequences)

@@ -11,7 +11,7 @@ import transformers as hf
 from latentserve.kernels.choose import choose
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 from latentserve.workers.sampling.processors import LogitProcessor, process_logits
-from latentserve.workers.sampling.sampler import Draw, apply_filters, sample
+from latentserve.workers.sampling.sampler import Draw, Sampler, sample
 
 # In the order in which `generate` applies them.
 PROCESSORS = {
@@ -41,7 +41,7 @@ def test_each_row_of_a_batch_gets_what_transformers_gives_for_its_own_values(ker
     cases = [{name: value} for name, (_, values) in PROCESSORS.items() for value in values]
     cases += [{name: rng.choice(PROCESSORS[name][1]) for name in rng.sample(list(PROCESSORS), 3)} for _ in range(80)]
     logits = torch.randn(len(cases), 500, generator=torch.Generator().manual_seed(0)) * 2
-    found = apply_filters(kernels, logits, [Sampling(0, 1, **values) for values in cases])
+    found = Sampler(kernels, [Sampling(0, 1, **values) for values in cases], [0] * len(cases)).apply_filters(logits)
     torch.testing.assert_close(found, torch.stack(list(map(processed, logits, cases))))
 
 

@@ -68,6 +68,12 @@ class DraftLengthPolicy:
     def record_pass(self, sequences: int, seconds: float) -> None:
         self.passes[sequences.bit_length()].record(sequences, seconds)
 
+    def record_probe(self, seconds: float) -> None:
+        self.credit -= seconds
+
+    def pass_seconds(self, sequences: int) -> float:
+        return self.passes[sequences.bit_length()].at(sequences)
+
     def choose(self, guesses: list[Guess], most: int, spent: float = 0.0) -> Choice:
         """Choose up to `most` drafts, the likeliest first. Every sequence has a guess, which may be empty."""
         line = self.steps[len(guesses).bit_length()]
@@ -89,4 +95,4 @@ class DraftLengthPolicy:
     def worth_a_pass(self, choice: Choice, hopes: list[float]) -> bool:
         """Whether another pass of the drafter pays. `hopes` are the acceptance chances of the tokens it would draft."""
         gain = sum(hope - choice.least for hope in hopes)
-        return gain > self.passes[len(hopes).bit_length()].at(len(hopes)) * choice.rate
+        return gain > self.pass_seconds(len(hopes)) * choice.rate

@@ -1,6 +1,7 @@
 """Rank 0's side of a drafter that is a model: which rows of its cache are missing, and the passes that draft.
 
 Its cache has the same page numbers as the served model's, so it needs no allocator and shares in prefix reuse.
+With overlap, drafts stay on the device, and the host handles placeholders for them.
 """
 
 from array import array
@@ -17,6 +18,7 @@ from latentserve.workers.executor.drafting import DraftRunner
 from latentserve.workers.executor.executor import LocalExecutor
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool
+from latentserve.workers.sampling.placeholders import placeholder, resolve
 from latentserve.workers.sampling.sampler import Draw, sample
 
 TAIL = 4  # Up to this many missing rows of a sequence join its first draft pass. More get a pass of their own.
@@ -42,8 +44,17 @@ class Rows(NamedTuple):
 
 class Drafted(NamedTuple):
     tokens: list[int]
-    confidences: list[float]  # The probability that the drafter gives each token.
+    confidences: list[float]  # The probability that the drafter gives each token, unless those are placeholders.
     following: Rows | None  # The rows that draft the next token, if the drafter can go on.
+
+
+class Lookahead(NamedTuple):
+    """A sequence's part of a pass that was launched before its step's tokens were known."""
+
+    progress: Progress
+    known: int  # The count of the sequence's tokens at that time.
+    drafts: list[int]  # The draft that follows if the step yields one token, if it yields two, and so on.
+    states: range  # The hidden state that goes with each of those drafts.
 
 
 class Drafter:
@@ -58,6 +69,9 @@ class Drafter:
         self.vocabulary = stage.runner.decoder.model.vocabulary.size
         self.progress: WeakKeyDictionary[Sequence, Progress] = WeakKeyDictionary()
         self.held: dict[int, bytes] = {}  # The hash that each page had when the drafter filled it.
+        self.lookaheads: WeakKeyDictionary[Sequence, Lookahead] = WeakKeyDictionary()
+        self.no_tokens = torch.empty(0, dtype=torch.int64, device=runner.kernels.device)
+        self.on_device = self.no_tokens  # The tokens that the placeholders stand for.
 
     @property
     def block(self) -> int:
@@ -67,8 +81,8 @@ class Drafter:
     def before_step(self, running: list[Sequence]) -> None:
         pass
 
-    def after_step(self, chunks: list[Chunk], rows: list[int]) -> None:
-        """`rows` are the tokens that the step computed for each chunk, rejected drafts included."""
+    def after_step(self, chunks: list[Chunk]) -> None:
+        """The chunks still have all their drafts, including those that will be rejected."""
 
     def catch_up(self, sequences: list[Sequence], budget: int, max_rows: int) -> list[Sequence]:
         """Spend up to `budget` tokens on rows that are long missing, and return the sequences that can draft.
@@ -95,10 +109,9 @@ class Drafter:
         """Take the missing rows of a sequence that can draft. They must go into the next pass."""
         return self._take(sequence, self._missing(sequence))
 
-    def draft(self, batch: list[Rows]) -> list[Drafted]:
-        """Run one pass, and return each entry's next drafts."""
-        logits = self._run(batch, [self._span(rows, len(rows.ids)) for rows in batch])  # Graphs compute every row.
-        assert logits is not None
+    def draft(self, batch: list[Rows], overlap: bool) -> list[Drafted]:
+        """Run one pass, and return each entry's next drafts. With `overlap`, do not wait for them."""
+        logits = self._logits(batch)
         for rows in batch:
             progress = self.progress[rows.sequence]
             if rows.start >= progress.done:
@@ -106,21 +119,86 @@ class Drafter:
         ends = torch.tensor([len(rows.ids) for rows in batch]).cumsum(0) - 1
         if len(logits) > len(batch):
             logits = logits[upload(ends, logits.device)]
-        tokens, confidences = self._sample(batch, logits, [rows.start + len(rows.ids) + self.shift for rows in batch])
+        tokens = self._sample(logits, [self._draw(rows, len(rows.ids)) for rows in batch])
         states = (ends + self.runner.latest).tolist()
-        found = zip(batch, *to_host(tokens, confidences), states, strict=True)
         return [
-            Drafted([token], [confidence], Rows(rows.sequence, rows.start + len(rows.ids), [token], [state]))
-            for rows, token, confidence, state in found
+            Drafted(drafts, confidences, Rows(rows.sequence, rows.start + len(rows.ids), drafts, [state]))
+            for rows, (drafts, confidences), state in zip(
+                batch, self._results([tokens], [logits], overlap), states, strict=True
+            )
         ]
 
-    def _sample(self, batch: list[Rows], logits: Tensor, positions: list[int]) -> tuple[Tensor, Tensor]:
-        """Draw tokens with the noise that the served model will use at these positions, and give their confidences."""
-        logits = logits[:, : self.vocabulary]  # The drafter's vocabulary may have more padding.
-        pairs = zip(batch, positions, strict=True)
-        draws = [Draw(rows.sequence.sampling, rows.sequence.key.choice, position) for rows, position in pairs]
-        tokens = sample(self.runner.kernels, logits, draws)
-        return tokens, logits.softmax(-1).gather(1, tokens[:, None])[:, 0]
+    def look_ahead(self, following: dict[Sequence, list[int]], sampled: Tensor, max_rows: int) -> None:
+        """Launch the next step's first pass before the host has seen this step's tokens, so the device stays busy.
+
+        `following` has the tokens that each sequence gets if all its drafts are accepted, with placeholders for those
+        in `sampled`. The pass drafts after every one of them, and `resume` picks the draft that turns out to apply.
+        """
+        batch = []
+        for sequence, tokens in following.items():
+            missing = self._missing(sequence)
+            if missing <= TAIL and missing + len(tokens) <= max_rows:
+                max_rows -= missing + len(tokens)
+                known = self._take(sequence, missing)
+                states = known.states + self.progress[sequence].states[: len(tokens)]
+                batch.append(Rows(sequence, known.start, known.ids + tokens, states))
+        if not batch:
+            return
+        self.on_device = sampled
+        draws = [self._draw(rows, count) for rows in batch for count in range(1, len(rows.ids) + 1)]
+        drafts = self._keep(self._sample(self._logits(batch), draws))
+        end = 0
+        for sequence, _, ids, _ in batch:
+            end += len(ids)
+            first = end - len(following[sequence])
+            states = range(self.runner.latest + first, self.runner.latest + end)
+            self.lookaheads[sequence] = Lookahead(
+                self.progress[sequence], len(sequence.tokens), drafts[first:end], states
+            )
+
+    def resume(self, sequence: Sequence) -> Drafted | None:
+        """Return the sequence's draft from `look_ahead`, if it has one. Call it once the step is committed."""
+        ahead = self.lookaheads.pop(sequence, None)
+        if not ahead or ahead.progress.pages is not sequence.pages or len(sequence.tokens) == ahead.known:
+            return None
+        count = len(sequence.tokens) - ahead.known
+        self._advance(ahead.progress, count)
+        drafts = [ahead.drafts[count - 1]]
+        return Drafted(drafts, [], Rows(sequence, ahead.progress.done, drafts, [ahead.states[count - 1]]))
+
+    def hand_over(self) -> Tensor:
+        """Return the tokens that the placeholders stand for, and start anew."""
+        tokens, self.on_device = self.on_device, self.no_tokens
+        return tokens
+
+    def _logits(self, batch: list[Rows]) -> Tensor:
+        logits = self._run(batch, [self._span(rows, len(rows.ids)) for rows in batch])  # Graphs compute every row.
+        assert logits is not None
+        return logits
+
+    def _draw(self, rows: Rows, count: int) -> Draw:
+        """The draft after `count` of the rows is drawn with the noise that the served model will use there."""
+        return Draw(rows.sequence.sampling, rows.sequence.key.choice, rows.start + count + self.shift)
+
+    def _sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+        return sample(self.runner.kernels, logits[:, : self.vocabulary], draws)  # A drafter may have more padding.
+
+    def _results(
+        self, tokens: list[Tensor], logits: list[Tensor], overlap: bool
+    ) -> list[tuple[list[int], list[float]]]:
+        """Turn a tensor [batch] for each depth into each entry's drafts and confidences."""
+        if overlap:
+            return [(list(drafts), []) for drafts in zip(*map(self._keep, tokens), strict=True)]
+        pairs = zip(tokens, logits, strict=True)
+        chances = [own[:, : self.vocabulary].softmax(-1).gather(1, drawn[:, None]) for drawn, own in pairs]
+        drafts, confidences = Download(torch.stack(tokens, dim=1)), Download(torch.cat(chances, dim=1))
+        return list(zip(drafts.wait().tolist(), confidences.wait().tolist(), strict=True))
+
+    def _keep(self, tokens: Tensor) -> list[int]:
+        """Leave tokens on the device, and return their placeholders."""
+        first = len(self.on_device)
+        self.on_device = torch.cat([self.on_device, tokens])
+        return list(map(placeholder, range(first, len(self.on_device))))
 
     def _missing(self, sequence: Sequence) -> int:
         progress = self.progress.get(sequence)
@@ -172,9 +250,4 @@ class Drafter:
         ids = [token for rows in batch for token in rows.ids]
         states = [state for rows in batch for state in rows.states]
         metadata = BatchMetadata.of(spans, draft_states=self.runner.places(states, len(ids)))
-        return self.stage.run(metadata, upload(torch.tensor(ids), self.runner.kernels.device))
-
-
-def to_host(*tensors: Tensor) -> list[list]:
-    downloads = [Download(tensor) for tensor in tensors]
-    return [download.wait().tolist() for download in downloads]
+        return self.stage.run(metadata, resolve(ids, self.on_device))

@@ -1,10 +1,11 @@
 """Rank 0's side of DSpark. Every step fills its windows, so it never has rows to catch up on."""
 
 import torch
+from torch import Tensor
 
 from latentserve.kernels.transfer import upload
 from latentserve.workers.engine.sequence import Chunk, Sequence
-from latentserve.workers.engine.speculation.drafter import Drafted, Drafter, Progress, Rows, to_host
+from latentserve.workers.engine.speculation.drafter import Drafted, Drafter, Progress, Rows
 from latentserve.workers.executor.drafting import DSparkRunner
 from latentserve.workers.executor.metadata import Span
 
@@ -16,7 +17,7 @@ class DSparkDrafter(Drafter):
     def block(self) -> int:
         return self.runner.decoder.spec.block
 
-    def after_step(self, chunks: list[Chunk], rows: list[int]) -> None:
+    def after_step(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
             self.progress[chunk.sequence] = Progress(chunk.sequence.pages, chunk.start + chunk.length)
 
@@ -27,19 +28,18 @@ class DSparkDrafter(Drafter):
         noise = [self.runner.decoder.spec.noise_token] * (self.block - 1)
         return Rows(sequence, len(sequence.tokens) - 1, [sequence.tokens[-1], *noise], [])
 
-    def draft(self, batch: list[Rows]) -> list[Drafted]:
+    def draft(self, batch: list[Rows], overlap: bool) -> list[Drafted]:
         """One pass gives the whole block's logits. Each draft then adds a bias to the logits of the next."""
-        logits = self._run(batch, [self._span(rows, self.block) for rows in batch])
-        assert logits is not None
-        previous = upload(torch.tensor([rows.ids[0] for rows in batch]), logits.device)
-        tokens, confidences = [], []
-        for place, own in enumerate(logits.unflatten(0, (-1, self.block)).unbind(1), 1):
-            biased = own + self.runner.decoder.markov_bias(previous)
-            previous, confidence = self._sample(batch, biased, [rows.start + place for rows in batch])
-            tokens.append(previous)
-            confidences.append(confidence)
-        found = to_host(torch.stack(tokens, dim=1), torch.stack(confidences, dim=1))
-        return [Drafted(drafts, chances, None) for drafts, chances in zip(*found, strict=True)]
+        logits = self._logits(batch)
+        tokens = [upload(torch.tensor([rows.ids[0] for rows in batch]), logits.device)]
+        biased = []
+        for count, own in enumerate(logits.unflatten(0, (-1, self.block)).unbind(1), 1):
+            biased.append(own + self.runner.decoder.markov_bias(tokens[-1]))
+            tokens.append(self._sample(biased[-1], [self._draw(rows, count) for rows in batch]))
+        return [Drafted(*result, None) for result in self._results(tokens[1:], biased, overlap)]
+
+    def look_ahead(self, following: dict[Sequence, list[int]], sampled: Tensor, max_rows: int) -> None:
+        """Do nothing, since each count of accepted drafts would need a whole block of its own."""
 
     def _can_draft(self, sequence: Sequence) -> bool:
         """A snapshot is copied in a sequence's first step, and the block's positions must be within the context."""

@@ -109,4 +109,4 @@ def open_speculator(scheduler: Scheduler, stage: LocalExecutor, options: Options
         drafter = DRAFTERS[type(runner)](runner, stage, scheduler.pools)
     if isinstance(drafter, MtpDrafter) and scheduler.state_pools:
         scheduler.before_release = drafter.complete
-    return Speculator(scheduler, drafter, min(options.decode_rows, options.step_tokens))
+    return Speculator(scheduler, drafter, min(options.decode_rows, options.step_tokens), stage.runner.kernels.device)

@@ -39,19 +39,21 @@ class MtpDrafter(Drafter):
                     room = self.runner.max_tokens
         self._store(batch)
 
-    def after_step(self, chunks: list[Chunk], rows: list[int]) -> None:
+    def after_step(self, chunks: list[Chunk]) -> None:
         state = self.runner.latest
-        for chunk, count in zip(chunks, rows, strict=True):
+        for chunk in chunks:
             sequence = chunk.sequence
             progress = self._progress(sequence)
             if not progress:
                 absent = list(range(chunk.start // PAGE_SIZE)) if self.runner.cache.buffers else []
                 progress = self.progress[sequence] = Progress(sequence.pages, chunk.start, absent=absent)
-            progress.states += range(state, state + chunk.length)
-            state += count
+            # This also drops the states of the last step's rejected drafts.
+            progress.states[chunk.start - progress.done :] = range(state, state + chunk.length)
+            state += chunk.length
 
     def complete(self, sequence: Sequence) -> None:
         """Compute the deferred rows of a sequence that is about to leave a snapshot, since a hit starts after them."""
+        self.resume(sequence)
         while missing := self._missing(sequence):
             self._store([self._take(sequence, min(missing, self.runner.max_tokens))])
 

@@ -1,17 +1,25 @@
-"""Adds drafts to a planned step of decodes, and learns from which of them are accepted."""
+"""Adds drafts to a planned step's decodes, and learns from which of them are accepted."""
 
-import time
+import contextlib
+import functools
+from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
+from torch import Tensor
+
+from latentserve.kernels.transfer import Download
 from latentserve.workers.engine.scheduler import Scheduler
 from latentserve.workers.engine.sequence import Chunk, Sequence
-from latentserve.workers.engine.speculation.draft_length import DraftLengthPolicy
-from latentserve.workers.engine.speculation.drafter import Drafted, Drafter
+from latentserve.workers.engine.speculation.draft_length import Choice, DraftLengthPolicy
+from latentserve.workers.engine.speculation.drafter import Drafted, Drafter, Rows
 from latentserve.workers.engine.speculation.guessing import Guesser
 from latentserve.workers.engine.speculation.odds import Chance, Guess, Odds
+from latentserve.workers.engine.speculation.timer import DeviceTimer
 from latentserve.workers.kv_cache.spec import STATE_DRAFTS
 from latentserve.workers.protocol.messages import Drafts, Output
 from latentserve.workers.protocol.startup import MAX_DRAFTS
+from latentserve.workers.sampling.placeholders import fill_in
 from latentserve.workers.sampling.processors import LogitProcessor
 from latentserve.workers.sampling.sampler import GREEDY_BELOW
 
@@ -20,7 +28,7 @@ CONFIDENCE_BINS = 8
 
 
 class Speculator:
-    def __init__(self, scheduler: Scheduler, drafter: Drafter | None, max_rows: int) -> None:
+    def __init__(self, scheduler: Scheduler, drafter: Drafter | None, max_rows: int, device: torch.device) -> None:
         """With no `drafter`, n-grams draft. `max_rows` limits a step's decodes and drafts together."""
         self.scheduler = scheduler
         self.drafter = drafter
@@ -31,8 +39,9 @@ class Speculator:
         self.forced = Chance(0.9)  # The model may still tokenize forced text in another way.
         self.guessers: WeakKeyDictionary[Sequence, Guesser] = WeakKeyDictionary()
         self.guesses: WeakKeyDictionary[Sequence, tuple[Guess, int]] = WeakKeyDictionary()  # With the verified count.
-        self.lengths: list[int] = []  # The lengths of the latest step's chunks, as it was launched.
-        self.launched = 0.0
+        self.unread: Download | None = None  # The drafts that the latest step took as placeholders.
+        self.timer = DeviceTimer(device)
+        self.catch_up_seconds = 0.0  # What the drafter's own passes added to the latest step's time.
         self.steps = 0
         self.drafted = 0
         self.accepted = 0
@@ -42,9 +51,13 @@ class Speculator:
         self.guessers[sequence] = Guesser(sequence, processor, ngram, self.forced)
 
     def is_promising(self) -> bool:
-        """Whether to wait for the tokens of the step in flight, without which nothing can be drafted."""
-        sequences = list(self.scheduler.running.values())
-        if not 0 < len(sequences) < self.max_rows or self.scheduler.has_prefill():
+        """Whether to wait for the tokens of the step in flight, without which the next step can have no drafts."""
+        if self.drafter and self.drafter.lookaheads:
+            return True
+        if len(self.scheduler.running) >= self.max_rows:
+            return False
+        sequences = [sequence for sequence in self.scheduler.running.values() if sequence.decode_length()]
+        if not sequences:
             return False
         guesses = self._guess(sequences)  # Their first tokens are the ones in flight.
         for sequence, guess in zip(sequences, guesses, strict=True):
@@ -52,30 +65,67 @@ class Speculator:
         choice = self.policy.choose(guesses, self.max_rows - len(sequences))
         if any(count > 1 for count in choice.counts):
             return True
-        hopes = [hope for sequence in sequences if (hope := self._hope(sequence, choice.least)) > choice.least]
-        return bool(self.drafter) and (self.policy.worth_a_pass(choice, hopes) or self.policy.credit > 0)
+        return bool(self.drafter) and (self._pass_pays(sequences, choice) or self.policy.credit > 0)
 
-    def add_drafts(self, chunks: list[Chunk]) -> None:
-        """Add drafts to a step of decodes whose last tokens are known. A step with prefill has no time to spare."""
-        if all(chunk.is_decode for chunk in chunks):
-            self._draft(chunks)
+    def add_drafts(self, chunks: list[Chunk], overlap: bool) -> Tensor | None:
+        """Add drafts to decodes whose last tokens are known. Return the tokens that their placeholders stand for."""
+        drafter = self.drafter
+        resumed = {sequence: drafter.resume(sequence) for sequence in list(drafter.lookaheads)} if drafter else {}
+        spare_rows = self.max_rows - sum(chunk.logit_rows for chunk in chunks)
+        most = min(spare_rows, self.scheduler.max_tokens - sum(chunk.length for chunk in chunks))
+        if most > 0 and (decodes := [chunk for chunk in chunks if chunk.is_decode]):
+            self._draft(decodes, most, resumed, overlap)
+        if not drafter or not len(tokens := drafter.hand_over()):
+            return None
+        self.unread = Download(tokens)
+        return tokens
 
-    def before_step(self, chunks: list[Chunk], submitted: float) -> None:
-        """Call it just before this rank computes the step. The drafter's own passes do not count as the step's time."""
-        began = time.perf_counter()
+    def read_drafts(self, chunks: list[Chunk]) -> None:
+        """Replace the placeholders among the latest step's drafts. Their passes ran before that step did."""
+        if not self.unread:
+            return
+        tokens = self.unread.wait().tolist()
+        self.unread = None
+        for chunk in chunks:
+            if chunk.sequence in self.guesses:
+                guess, _ = self.guesses[chunk.sequence]
+                guess.tokens = fill_in(guess.tokens, tokens)
+                chunk.drafts = guess.tokens[: len(chunk.drafts)]
+
+    def before_step(self) -> None:
+        """Call it just before this rank computes a step."""
         if self.drafter:
-            self.drafter.before_step(list(self.scheduler.running.values()))
-        self.lengths = [chunk.length for chunk in chunks]
-        self.launched = submitted + time.perf_counter() - began
+            with self.timer.measuring(functools.partial(setattr, self, "catch_up_seconds")):
+                self.drafter.before_step(list(self.scheduler.running.values()))
 
     def after_step(self, chunks: list[Chunk]) -> None:
-        """Update the drafter. Call this once the step's drafts are verified."""
+        """Call it once this rank has launched a step, and before any of its drafts is verified."""
         if self.drafter:
-            self.drafter.after_step(chunks, self.lengths)
+            self.drafter.after_step(chunks)
 
-    def time_step(self, chunks: list[Chunk]) -> None:
-        if all(chunk.is_decode for chunk in chunks):
-            self.policy.record_step(len(chunks), sum(self.lengths), time.perf_counter() - self.launched)
+    def time_step(self, sequences: int, rows: int, began: Any) -> None:
+        """Record the time from one of the timer's marks until a step of decodes is sampled."""
+        self.timer.stop(began, lambda total: self.policy.record_step(sequences, rows, total - self.catch_up_seconds))
+
+    def look_ahead(self, chunks: list[Chunk], sampled: Tensor) -> None:
+        """Launch the drafter's first pass for the next step, if one is wanted, behind the step that drew `sampled`."""
+        if not self.drafter or len(chunks) >= self.max_rows:
+            return
+        following = {}
+        first_draw = 0
+        for chunk in chunks:
+            sequence, tokens = chunk.sequence, chunk.following(first_draw)
+            first_draw += chunk.draws
+            goes_on = chunk.is_decode and not sequence.finished and self._room_in(sequence) > 1
+            if goes_on and self.scheduler.reserve(sequence, len(tokens)) == len(tokens):
+                following[sequence] = tokens
+        pays = self._pass_pays(list(following), self.policy.choose([Guess(0)] * len(chunks), 0))
+        if following and (pays or self.policy.credit > 0):
+            with self._probing(not pays):
+                began = self.timer.mark()
+                self.drafter.look_ahead(following, sampled, self.max_rows)
+                if count := len(self.drafter.lookaheads):
+                    self.timer.stop(began, functools.partial(self.policy.record_pass, count))
 
     def complete(self, output: Output, sequence: Sequence) -> Output:
         """Learn from the sequence's new tokens, and add the counts of drafted and accepted tokens to the output."""
@@ -90,18 +140,14 @@ class Speculator:
         self.accepted += accepted
         return output._replace(drafts=Drafts(drafted, accepted, guess.predicted))
 
-    def _draft(self, chunks: list[Chunk]) -> None:
-        most = self.max_rows - len(chunks)
-        if most <= 0:
-            return
+    def _draft(self, chunks: list[Chunk], most: int, resumed: dict[Sequence, Drafted | None], overlap: bool) -> None:
         sequences = [chunk.sequence for chunk in chunks]
-        guesses = self._guess(sequences)
-        spent = self._draft_by_model(self.drafter, sequences, guesses, most) if self.drafter else 0.0
-        counts = self.policy.choose(guesses, most, spent).counts
-        for chunk, guess, count in zip(chunks, guesses, counts, strict=True):
+        guesses = dict(zip(sequences, self._guess(sequences), strict=True))
+        spent = self._draft_by_model(self.drafter, guesses, most, resumed, overlap) if self.drafter else 0.0
+        counts = self.policy.choose(list(guesses.values()), most, spent).counts
+        for chunk, guess, count in zip(chunks, guesses.values(), counts, strict=True):
             if count:
-                count = self.scheduler.reserve(chunk.sequence, count)
-                chunk.set_drafts(before_any_stop(chunk.sequence, guess.tokens[:count]))
+                chunk.set_drafts(guess.tokens[: self.scheduler.reserve(chunk.sequence, count)], verified=False)
             if guess.tokens:
                 self.guesses[chunk.sequence] = guess, len(chunk.drafts)
 
@@ -114,54 +160,68 @@ class Speculator:
             for number, sequence in enumerate(sequences)
         ]
 
-    def _draft_by_model(self, drafter: Drafter, sequences: list[Sequence], guesses: list[Guess], most: int) -> float:
-        """Draft with the model for sequences that have no useful guess yet. Return the seconds that its passes took."""
-        choice = self.policy.choose(guesses, most)
-        places = {
-            sequence: place
-            for place, sequence in enumerate(sequences)
-            if guesses[place].room and not choice.counts[place]
-        }
-        hopes = [self._hope(sequence, choice.least) for sequence in places]
-        pays = self.policy.worth_a_pass(choice, hopes)
-        if not places or not (pays or self.policy.credit > 0):
+    def _draft_by_model(
+        self, drafter: Drafter, guesses: dict[Sequence, Guess], most: int, resumed: dict[Sequence, Drafted | None],
+        overlap: bool,
+    ) -> float:  # fmt: skip
+        """Replace the guesses that are of no use with the model's. Return about how many seconds its passes take."""
+        choice = self.policy.choose(list(guesses.values()), most)
+        wanting = [each for each, count in zip(guesses, choice.counts, strict=True) if guesses[each].room and not count]
+        drafted = {sequence: first for sequence in wanting if (first := resumed.get(sequence))}
+        pays = self._pass_pays(wanting, choice)
+        others = [sequence for sequence in wanting if sequence not in drafted] if pays or self.policy.credit > 0 else []
+        if not (drafted or others):
             return 0.0
-        began = time.perf_counter()
         budget = self.scheduler.max_tokens
-        if len(sequences) > 1:  # Like prefill, a long catch-up would stall the other sequences.
+        if len(self.scheduler.running) > 1:  # Like prefill, a long catch-up would stall the other sequences.
             budget = min(budget, self.scheduler.max_mixed_prefill)
-        ready = drafter.catch_up(list(places), budget, self.max_rows)
-        batch = [drafter.first_rows(sequence) for sequence in ready]
-        for rows in batch:
-            guesses[places[rows.sequence]] = Guess(self._room_in(rows.sequence))
-        spent = 0.0
-        while batch:
-            pass_began = time.perf_counter()
-            drafted = drafter.draft(batch)
-            seconds = time.perf_counter() - pass_began
-            self.policy.record_pass(len(batch), seconds)
-            spent += seconds
-            own = [guesses[places[rows.sequence]] for rows in batch]
-            for guess, rows, each in zip(own, batch, drafted, strict=True):
-                self._add_drafted(guess, rows.sequence, each)
-            choice = self.policy.choose(guesses, most, spent)
-            hopeful = {
-                each.following.sequence: guess.hope * self._usual(each.following.sequence).value
-                for guess, each in zip(own, drafted, strict=True)
-                if each.following and self._can_go_on(guess, each.following.sequence, choice.least)
-            }
-            if sum(choice.counts) == most or not self.policy.worth_a_pass(choice, list(hopeful.values())):
-                break
-            batch = [each.following for each in drafted if each.following and each.following.sequence in hopeful]
-        if not pays:
-            self.policy.credit -= time.perf_counter() - began
+        spent = self.policy.pass_seconds(len(drafted)) if drafted else 0.0
+        with self._probing(not pays):
+            batch = list(map(drafter.first_rows, drafter.catch_up(others, budget, self.max_rows - len(drafted))))
+            for sequence in [*drafted, *(rows.sequence for rows in batch)]:
+                guesses[sequence] = Guess(self._room_in(sequence))
+            while batch := batch + self._further_rows(guesses, drafted, most, spent):
+                with self.timer.measuring(functools.partial(self.policy.record_pass, len(batch))):
+                    results = drafter.draft(batch, overlap)
+                drafted = {rows.sequence: each for rows, each in zip(batch, results, strict=True)}
+                spent += self.policy.pass_seconds(len(batch))
+                batch = []
         return spent
 
+    def _further_rows(
+        self, guesses: dict[Sequence, Guess], drafted: dict[Sequence, Drafted], most: int, spent: float
+    ) -> list[Rows]:
+        """Add a pass's drafts to the guesses, and return the rows of another pass if that pays."""
+        if not drafted:
+            return []
+        for sequence, each in drafted.items():
+            self._add_drafted(guesses[sequence], sequence, each)
+        choice = self.policy.choose(list(guesses.values()), most, spent)
+        batch = [
+            each.following
+            for sequence, each in drafted.items()
+            if each.following and self._can_go_on(guesses[sequence], sequence, choice.least)
+        ]
+        hopes = [guesses[rows.sequence].hope * self._usual(rows.sequence).value for rows in batch]
+        return batch if sum(choice.counts) < most and self.policy.worth_a_pass(choice, hopes) else []
+
     def _add_drafted(self, guess: Guess, sequence: Sequence, drafted: Drafted) -> None:
-        for token, confidence in zip(drafted.tokens[: guess.room], drafted.confidences, strict=False):
+        usual = self._usual(sequence)
+        for place, token in enumerate(drafted.tokens[: guess.room]):
+            if not drafted.confidences:
+                guess.add(token, usual)
+                continue
+            confidence = drafted.confidences[place]
             level = int(confidence * CONFIDENCE_BINS) if confidence < 1 else CONFIDENCE_BINS - 1
-            chance = self._odds(sequence).of(level, prior=(level + 2) / (CONFIDENCE_BINS + 2))
-            guess.add(token, chance, self._usual(sequence))
+            guess.add(token, self._odds(sequence).of(level, prior=(level + 2) / (CONFIDENCE_BINS + 2)), usual)
+
+    def _pass_pays(self, sequences: list[Sequence], choice: Choice) -> bool:
+        """Whether a first pass of the drafter over these sequences pays."""
+        return self.policy.worth_a_pass(choice, [self._hope(sequence, choice.least) for sequence in sequences])
+
+    def _probing(self, is_probe: bool) -> contextlib.AbstractContextManager[None]:
+        """Charge the time of passes that do not pay to the policy's credit."""
+        return self.timer.measuring(self.policy.record_probe) if is_probe else contextlib.nullcontext()
 
     def _hope(self, sequence: Sequence, least: float) -> float:
         """The chance of a first pass's first draft, plus what its further drafts would gain over the `least`."""
@@ -185,9 +245,3 @@ class Speculator:
     def _room_in(self, sequence: Sequence) -> int:
         """Return how many drafts the sequence can take, leaving room for the model's own token after them."""
         return min(self.max_drafts, sequence.max_length - len(sequence.tokens) - 1)
-
-
-def before_any_stop(sequence: Sequence, tokens: list[int]) -> list[int]:
-    """Cut drafts before a stop token, so that only a sampled token ends a sequence and all accepted drafts commit."""
-    stops = sequence.sampling.stop_tokens
-    return tokens[: next((place for place, token in enumerate(tokens) if token in stops), len(tokens))]

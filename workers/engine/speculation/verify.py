@@ -1,6 +1,10 @@
-"""Verifies drafts. The model samples each position as usual, and drafts are accepted while they equal its samples."""
+"""Verifies drafts. The model samples each position as usual, and drafts are accepted while they equal its samples.
 
-from dataclasses import dataclass
+All of a chunk's positions are sampled at once, so that nothing waits for the device. Only a request with a logit
+processor is verified ahead of that, a draft at a time, since its penalties or its grammar must see each token.
+"""
+
+import itertools
 
 import torch
 from torch import Tensor
@@ -12,61 +16,44 @@ from latentserve.workers.sampling.processors import LogitProcessor, process_logi
 from latentserve.workers.sampling.sampler import Draw, sample
 
 
-@dataclass(slots=True)
-class Trial:
-    chunk: Chunk
-    first_row: int
-    processor: LogitProcessor | None
-    accepted: int = 0
-
-    @property
-    def next_drafts(self) -> range:
-        """The drafts to verify next. They go one at a time if penalties or a grammar must see each before the next."""
-        return range(self.accepted, self.accepted + 1 if self.processor else len(self.chunk.drafts))
-
-    def compare(self, drawn: list[int]) -> bool:
-        """Compare the sampled tokens with `next_drafts`. Return True if all are accepted and more drafts follow."""
-        for token in drawn:
-            if token != self.chunk.drafts[self.accepted]:
-                return False
-            self.accepted += 1
-            if self.processor:
-                self.processor.advance([token])
-        return self.accepted < len(self.chunk.drafts)
+def accept(chunk: Chunk, drawn: list[int]) -> list[int]:
+    """Cut a chunk back to the drafts that its draws confirm, and return the sequence's new tokens."""
+    verified = len(chunk.drafts) + 1 - len(drawn)
+    count = 0
+    while count + 1 < len(drawn) and confirms(chunk, verified + count, drawn[count]):
+        count += 1
+    chunk.set_drafts(chunk.drafts[: verified + count], verified=True)
+    return [*chunk.drafts, drawn[count]]
 
 
-def verify(kernels: Kernels, chunks: list[Chunk], logits: Tensor, processors: dict[int, LogitProcessor]) -> Tensor:
-    """Cut each chunk back to its accepted drafts, and return the logits of the rows that are left.
+def confirms(chunk: Chunk, draft: int, token: int) -> bool:
+    """A stop token never counts as a draft, so that a sequence's cache ends before its last token."""
+    return token == chunk.drafts[draft] and token not in chunk.sequence.sampling.stop_tokens
+
+
+def verify_in_turn(
+    kernels: Kernels, chunks: list[Chunk], logits: Tensor, processors: dict[int, LogitProcessor]
+) -> Tensor:
+    """Verify the drafts of the chunks that have a processor, and return the logits without the rejected rows.
 
     `processors` are keyed by their chunk's index. They are advanced past the accepted drafts.
     """
-    trials = []
-    first_row = 0
-    for number, chunk in enumerate(chunks):
-        trials.append(Trial(chunk, first_row, processors.get(number)))
-        first_row += chunk.logit_rows
-    undecided = [trial for trial in trials if trial.chunk.drafts]
+    first_rows = [0, *itertools.accumulate(chunk.logit_rows for chunk in chunks)]
+    undecided = list(processors)
+    depth = 0
     while undecided:
-        drawn = iter(draw_next(kernels, undecided, logits))
-        undecided = [trial for trial in undecided if trial.compare([next(drawn) for _ in trial.next_drafts])]
-    kept: list[int] = []
-    for trial in trials:
-        trial.chunk.set_drafts(trial.chunk.drafts[: trial.accepted])
-        kept += range(trial.first_row, trial.first_row + trial.chunk.logit_rows)
+        own = [chunks[number] for number in undecided]
+        rows = logits[upload(torch.tensor([first_rows[number] + depth for number in undecided]), logits.device)]
+        process_logits(rows, {row: processors[number] for row, number in enumerate(undecided)})
+        draws = [Draw(chunk.sequence.sampling, chunk.sequence.key.choice, chunk.start + depth + 1) for chunk in own]
+        drawn = Download(sample(kernels, rows, draws)).wait().tolist()
+        for number, chunk, token in zip(undecided, own, drawn, strict=True):
+            if not confirms(chunk, depth, token):
+                chunk.set_drafts(chunk.drafts[:depth], verified=True)
+                continue
+            processors[number].advance([token])
+            chunk.draws -= 1
+        undecided = [number for number in undecided if chunks[number].draws > 1]
+        depth += 1
+    kept = [first + row for first, chunk in zip(first_rows, chunks, strict=False) for row in range(chunk.logit_rows)]
     return logits[upload(torch.tensor(kept), logits.device)]
-
-
-def draw_next(kernels: Kernels, trials: list[Trial], logits: Tensor) -> list[int]:
-    rows: list[int] = []
-    draws = []
-    processors = {}
-    for trial in trials:
-        sequence = trial.chunk.sequence
-        if trial.processor:
-            processors[len(rows)] = trial.processor
-        for draft in trial.next_drafts:
-            rows.append(trial.first_row + draft)
-            draws.append(Draw(sequence.sampling, sequence.key.choice, trial.chunk.start + draft + 1))
-    copied = logits[upload(torch.tensor(rows), logits.device)]
-    process_logits(copied, processors)
-    return Download(sample(kernels, copied, draws)).wait().tolist()

@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 from engines import generate, open_rank, outputs_of, set_draft_lengths
+from speculating import drafts_of
 
 from latentserve.workers.engine.speculation.lookup import Lookup
 from latentserve.workers.engine.speculation.odds import Odds
@@ -58,27 +59,25 @@ def test_a_right_prediction_is_accepted_and_a_wrong_one_rejected(predicting, spe
 
 
 @pytest.mark.parametrize("fields", [{"temperature": 0}, {"temperature": 1.2, "top_k": 30}], ids=["greedy", "sampled"])
-def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, fields):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, fields, overlap):
     """So it draws with the same noise, and its cache is whole: after a late start, and on a prefix that it has seen."""
     folder = checkpoint("qwen3")
     engine = set_draft_lengths(open_rank(folder, speculate=str(folder), **LIMITS).engine, [0, 0, 1, 4])
+    engine.overlap = overlap
     for request in "ab":
         generate(engine, [Submit(Key(request, choice, 0), PROMPT, Sampling(5, 50, **fields)) for choice in (0, 1)])
     assert engine.speculator.accepted == engine.speculator.drafted > 50
 
 
-def test_a_draft_models_guesses_are_its_greedy_tokens_in_transformers(predicting, draft_model):
-    engine = set_draft_lengths(open_rank(predicting("v3"), speculate=str(draft_model), **LIMITS).engine, [0, 3])
-    guesses, submit_plan = [], engine.submit
-
-    def noting(plan):
-        submit_plan(plan)
-        guesses.extend((chunk.sequence.tokens.copy(), chunk.drafts) for chunk in plan.chunks if chunk.drafts)
-
-    engine.submit = noting
-    generate(engine, [Submit(Key("a", 0, 0), PROMPT, Sampling(0, 40, temperature=0))])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_draft_models_guesses_are_its_greedy_tokens_in_transformers(predicting, draft_model, overlap):
+    engine = set_draft_lengths(open_rank(predicting("v3"), speculate=str(draft_model), **LIMITS).engine, [0, 3, 3])
+    engine.overlap = overlap
+    reply, guesses = drafts_of(engine, Submit(Key("a", 0, 0), PROMPT, Sampling(0, 40, temperature=0)))
     oracle = tiny.oracle(draft_model)
-    assert len(guesses) > 4 and all(drafts == tiny.greedy(oracle, tokens, len(drafts)) for tokens, drafts in guesses)
+    assert len(guesses) > 4
+    assert all(drafts == tiny.greedy(oracle, (PROMPT + reply)[:known], len(drafts)) for known, drafts in guesses)
 
 
 def test_another_vocabulary_is_refused(checkpoint, tmp_path):

@@ -17,6 +17,7 @@ from latentserve.workers.checkpoint.manifest import planned_model
 from latentserve.workers.executor.prefill_graphs import PrefillGraphs
 from latentserve.workers.kv_cache.spec import Store
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
+from latentserve.workers.sampling.placeholders import fill_in
 
 GREEDY = Submit(Key("a", 0, 0), PROMPT, Sampling(0, REPLY_TOKENS, temperature=0))
 LIMITS = {"speculate": "auto", "cache_tokens": 256, "max_num_seqs": 4, "max_num_batched_tokens": 32}
@@ -47,7 +48,8 @@ def watch_drafts(engine, lengths=(0, 0, 1, 3, 5, 5)):
     def noting(guess, sequence, drafted):
         if sequence.key == GREEDY.key:
             first = len(guess.tokens)
-            seen.append((len(sequence.tokens) - len(PROMPT) - 1, slice(first, first + len(drafted.tokens)), drafted))
+            read = drafted._replace(tokens=fill_in(drafted.tokens, speculator.drafter.on_device.tolist()))
+            seen.append((len(sequence.tokens) - len(PROMPT) - 1, slice(first, first + len(drafted.tokens)), read))
         add(guess, sequence, drafted)
 
     speculator._add_drafted = noting
@@ -69,15 +71,18 @@ def compare_drafts(name, seen):
     _, drafts, confidences = tiny_drafters.expected(name)
     for row, places, drafted in seen:
         assert drafted.tokens == drafts[row, places].tolist()
-        torch.testing.assert_close(torch.tensor(drafted.confidences), confidences[row, places], rtol=1e-4, atol=0)
+        if drafted.confidences:  # With overlap, the host gets none.
+            torch.testing.assert_close(torch.tensor(drafted.confidences), confidences[row, places], rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("name", tiny_drafters.CONFIGS)
-@pytest.mark.parametrize("kernels", [pytest.param("reference", marks=SLOW), "cpu"])
-def test_drafts_are_deepseeks_in_a_cold_run_and_after_a_hit(drafting, name, kernels, caplog):
+@pytest.mark.parametrize(
+    ("kernels", "overlap"), [pytest.param("reference", False, marks=SLOW), ("cpu", False), ("cpu", True)]
+)
+def test_drafts_are_deepseeks_in_a_cold_run_and_after_a_hit(drafting, name, kernels, overlap, caplog):
     rank = open_rank(drafting(name), kernels=kernels, **LIMITS)
     assert rank.facts.speculate == "mtp" and not caplog.text
-    rank.engine.overlap = kernels == "cpu"
+    rank.engine.overlap = overlap
     poison(rank.runner)
     cached = [check_drafts(rank.engine, name)[0][0].opening.cached for _ in range(2)]
     assert cached == [0, 48]

@@ -58,12 +58,12 @@ class Runner:
         self.apply(metadata.operations)
         if not metadata.tokens:
             return None
+        if ids is None:  # The decoder takes rank 0's IDs in place of these.
+            ids = torch.zeros(metadata.tokens, dtype=torch.int64, device=self.kernels.device)
         if self.decoder.engrams:
             self._look_up(metadata, ids)
         if self.graphs and self.graphs.can_run(metadata):
             return self.graphs.run(metadata, ids)
-        if ids is None:
-            ids = torch.zeros(metadata.tokens, dtype=torch.int64, device=self.kernels.device)
         if self.prefill_graphs and metadata.tokens <= self.prefill_graphs.sizes[-1]:
             return self.prefill_graphs.run(ids, self.prepare_batch(metadata))
         return self.decoder(ids, self.prepare_batch(metadata), self.cache.layers)
@@ -87,11 +87,9 @@ class Runner:
         logit_rows = upload(metadata.logit_rows, device) if len(metadata.logit_rows) < metadata.tokens else None
         return Batch(positions, slots, logit_rows, self.plans, data_parallel=data_parallel)
 
-    def _look_up(self, metadata: BatchMetadata, ids: Tensor | None) -> None:
+    def _look_up(self, metadata: BatchMetadata, ids: Tensor) -> None:
         """Bring Engram's rows from the host. This comes before the step, so that no graph is interrupted."""
         decoder = self.decoder
-        if ids is None:
-            ids = torch.zeros(metadata.tokens, dtype=torch.int64, device=self.kernels.device)
         own_ids = decoder.agree_on(ids).cpu().numpy()
         if decoder.model.data_parallel:
             own_ids = own_ids[token_owners(metadata, decoder.ranks) == decoder.ranks.rank]

@@ -1,0 +1,30 @@
+"""Metadata that is advanced from the last step's equals metadata that is built anew."""
+
+import random
+
+import pytest
+import torch
+from engines import generate, open_rank
+
+from latentserve.workers.engine.step import spans_of
+from latentserve.workers.executor.metadata import BatchMetadata
+from latentserve.workers.protocol.messages import Key, Sampling, Submit
+
+
+@pytest.mark.parametrize("model", ["v3", "mistral"])
+def test_advanced_metadata_is_right_as_sequences_cross_pages_end_and_are_preempted(checkpoint, model, monkeypatch):
+    rng = random.Random(0)
+    engine = open_rank(checkpoint(model), cache_tokens=1024, max_num_seqs=24).engine
+    engine.overlap = True
+    advanced, advance, submit = [], BatchMetadata.advanced, engine.executor.submit
+    monkeypatch.setattr(BatchMetadata, "advanced", lambda *given: advanced.append(1) or advance(*given))
+
+    def checking(metadata, ids):
+        step, _ = engine.submitted[-1]
+        assert torch.equal(metadata.words, BatchMetadata.of(spans_of(step.chunks), metadata.operations).words)
+        submit(metadata, ids)
+
+    engine.executor.submit = checking
+    prompts = [rng.choices(range(3, 300), k=rng.randint(1, 16)) for _ in range(30)]
+    generate(engine, [Submit(Key(str(n), 0, 0), prompts[n], Sampling(n, rng.randint(30, 70))) for n in range(30)])
+    assert len(advanced) > 10 and engine.scheduler.preemptions

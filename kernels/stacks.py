@@ -6,7 +6,8 @@
     order                   [count, inputs], if the format is reordered.
 
 A word has eight codes, so it has a byte for each of their bits. A chunk's pairs of inputs are dealt out in turn to its
-four words, as a tensor core deals them out to four threads. Words and bytes fill from the lowest bit up.
+four words, as a tensor core deals them out to four threads. A pair's first code is in the word's low half and its
+second in the high half, so that one mask takes out both. Words and bytes fill from the lowest bit up.
 
 A tile needs few scales of each row, so there the outputs come last, to be read together.
 
@@ -122,13 +123,15 @@ def low_bits(format: WeightFormat) -> int:
 
 def pack_codes(codes: Tensor, width: int) -> Tensor:
     """Pack codes [outputs, inputs] into [outputs, words]."""
-    dealt = deal(F.pad(codes, (0, -codes.shape[1] % CHUNK)))
+    chunks = F.pad(codes, (0, -codes.shape[1] % CHUNK)).unflatten(1, (-1, 4, 4, 2))
+    dealt = chunks.permute(0, 1, 3, 4, 2).flatten(1)
     # With no rows, `contiguous` would keep strides that the view refuses.
     return join(dealt, width).clone(memory_format=torch.contiguous_format).view(WORDS[width])
 
 
 def unpack_codes(words: Tensor) -> Tensor:
-    return deal(split(words.view(torch.uint8), words.element_size()))
+    dealt = split(words.view(torch.uint8), words.element_size())
+    return dealt.unflatten(1, (-1, 4, 2, 4)).permute(0, 1, 4, 2, 3).flatten(1)
 
 
 def pack_keys(keys: Tensor, width: int) -> Tensor:
@@ -144,11 +147,6 @@ def unpack_keys(words: Tensor, width: int, count: int) -> Tensor:
     starts = torch.arange(count, device=words.device) * width
     pairs = torch.stack([words, words.roll(-1, 1)], dim=2).view(torch.int64)[..., 0]
     return (pairs[:, starts // 32] >> starts % 32 & (1 << width) - 1).int()
-
-
-def deal(codes: Tensor) -> Tensor:
-    """Reorder codes from the order of the inputs to that of the words, or back."""
-    return codes.unflatten(1, (-1, 4, 4, 2)).transpose(2, 3).flatten(1)
 
 
 def step_names(format: WeightFormat) -> list[str]:

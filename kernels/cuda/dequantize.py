@@ -42,10 +42,10 @@ def dequantize(
     else:
         shifted = read_codes(stack, number, column, first, outputs, inputs, SHIFT, DEPTH)
     shifted = tl.reshape(shifted, [column.shape[0], DEPTH // FORMAT.group, FORMAT.group])
-    scale, zero, offset = read_headers(stack, number, column, first, outputs, inputs, FORMAT, DEPTH)
+    scale, step, zero, offset = read_headers(stack, number, column, first, outputs, inputs, FORMAT, DEPTH)
     # No float32 holds 2^134, so these are the levels over 2^7, exactly, and the scale makes up the rest.
     levels = shifted.to(tl.float32, bitcast=True) * 2.0**127 - (zero * 2.0**-7)[:, :, None]
-    weights = levels * (scale * 2.0**7)[:, :, None] - offset[:, :, None]
+    weights = levels * (scale * step * 2.0**7)[:, :, None] - offset[:, :, None]
     return tl.reshape(weights, [column.shape[0], DEPTH])
 
 
@@ -55,16 +55,29 @@ def read_codes(
     LEFT: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Return int32 codes [columns, DEPTH], shifted left. On Hopper, the thread that unpacks a word multiplies it."""
-    words = tl.cdiv(inputs, 32) * 4
-    word = first // 32 * 4 + tl.arange(0, DEPTH // 8)
-    at = (number * outputs + column.to(tl.int64))[:, None] * words + word[None, :]
-    inside = (column < outputs)[:, None] & (word < words)[None, :]
-    low = tl.load(stack.data + at, inside, 0)
+    low = read_words(stack.data, number, column, first, outputs, inputs, DEPTH)
     codes = cut(low) << LEFT
     if stack.high is not None:
-        codes |= cut(tl.load(stack.high + at, inside, 0)) << LEFT + low.dtype.itemsize
-    dealt = tl.reshape(codes, [column.shape[0], DEPTH // 32, 4, 4, 2])
-    return tl.reshape(tl.permute(dealt, [0, 1, 3, 2, 4]), [column.shape[0], DEPTH])
+        codes |= cut(read_words(stack.high, number, column, first, outputs, inputs, DEPTH)) << LEFT + low.dtype.itemsize
+    return in_order(codes)
+
+
+@triton.jit
+def read_words(
+    part: tl.tensor, number: tl.tensor, column: tl.tensor, first: tl.tensor, outputs: int, inputs: int,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    words = tl.cdiv(inputs, 32) * 4
+    word = first // 32 * 4 + tl.arange(0, DEPTH // 8)
+    rows = part + (number * outputs + tl.minimum(column, outputs - 1)) * words  # This is cheaper than a mask.
+    return tl.load(rows[:, None] + word[None, :], (word < words)[None, :], 0)
+
+
+@triton.jit
+def in_order(codes: tl.tensor) -> tl.tensor:
+    """Turn [columns, words, 2, 2, 2], which is each word's four pairs, into [columns, inputs]."""
+    dealt = tl.reshape(codes, [codes.shape[0], codes.shape[1] // 4, 4, 4, 2])
+    return tl.reshape(tl.permute(dealt, [0, 1, 3, 2, 4]), [codes.shape[0], codes.shape[1] * 8])
 
 
 @triton.jit
@@ -92,12 +105,9 @@ def read_runs(
 def cut(words: tl.tensor) -> tl.tensor:
     """Each word's eight codes, in three new dimensions of two. Joins, unlike a range of shifts, stay in registers."""
     WIDTH: tl.constexpr = words.dtype.itemsize
-    if WIDTH == 8:
-        halves = tl.join(words.to(tl.int32), (words >> 32).to(tl.int32))
-    else:
-        halves = tl.join(words.to(tl.int32), words.to(tl.int32) >> 4 * WIDTH)
+    halves = tl.join(words.to(tl.int32), (words >> 32).to(tl.int32) if WIDTH == 8 else words.to(tl.int32) >> 4 * WIDTH)
     pairs = tl.join(halves, halves >> 2 * WIDTH)
-    return tl.join(pairs, pairs >> WIDTH) & (1 << WIDTH) - 1
+    return tl.permute(tl.join(pairs, pairs >> WIDTH) & (1 << WIDTH) - 1, [0, 1, 3, 4, 2])
 
 
 @triton.jit
@@ -117,8 +127,8 @@ def table_half(format: WeightFormat, first: int) -> int:
 def read_headers(
     stack: Stack, number: tl.tensor, column: tl.tensor, first: tl.tensor, outputs: int, inputs: int,
     FORMAT: tl.constexpr, DEPTH: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Read the scales, zeros and offsets, times their steps. Each broadcasts to [columns, groups]."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Read the scales, steps, zeros, and offsets times their steps. Each broadcasts to [columns, groups]."""
     group = first // FORMAT.group + tl.arange(0, DEPTH // FORMAT.group)
     if FORMAT.block % DEPTH == 0:
         block = first // FORMAT.block + tl.arange(0, 1)
@@ -127,7 +137,7 @@ def read_headers(
     blocks = tl.cdiv(inputs, FORMAT.block)
     scale = read_part(stack.scales, number, column, block, outputs, blocks).to(tl.float32)
     zero = tl.full([1, 1], 128 if len(FORMAT.table) > 0 else FORMAT.zero, tl.float32)
-    offset = tl.zeros([1, 1], tl.float32)
+    step, offset = tl.full([1, 1], 1, tl.float32), tl.zeros([1, 1], tl.float32)
     if FORMAT.has_zeros:
         zero = zero + read_part(stack.zeros, number, column, block, outputs, blocks).to(tl.float32)
     if FORMAT.has_offsets:
@@ -135,10 +145,10 @@ def read_headers(
     if FORMAT.step_bits > 0:
         steps = read_steps(stack.steps, number, column, group, outputs, inputs, FORMAT)
         MASK: tl.constexpr = (1 << FORMAT.step_bits) - 1
-        scale = scale * decode_step(steps & MASK, FORMAT)
+        step = decode_step(steps & MASK, FORMAT)
         if FORMAT.has_offsets:
             offset = offset * (steps >> FORMAT.step_bits & MASK).to(tl.float32)
-    return scale, zero, offset
+    return scale, step, zero, offset
 
 
 @triton.jit

@@ -14,7 +14,6 @@ from latentserve.kernels.cuda.rows import activated
 from latentserve.kernels.types import UNGATED, Matrices, Routing, Scoring
 
 COLUMNS = 1024
-UNSORTED_ROWS = tl.constexpr(FEW_ROWS)  # Only tiles this small are ever given unsorted pairs.
 SIGMOID = tl.constexpr(int(Scoring.SIGMOID))
 SQRT_SOFTPLUS = tl.constexpr(int(Scoring.SQRT_SOFTPLUS))
 
@@ -136,7 +135,7 @@ def grouped_matmul(
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, FORMAT: tl.constexpr, HAS_FP8: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[pair] = x[pair // per_row] times its expert's matrix. The grid allows for the worst spread of pairs."""
-    if ROWS <= UNSORTED_ROWS and pairs <= count:
+    if ROWS <= FEW_ROWS and pairs <= count:
         expert, pair, live = unsorted_tile(experts, pairs, count, ROWS, COUNT_BLOCK)
     else:
         expert, pair, live = sorted_tile(order, ends, count, ROWS, COUNT_BLOCK)

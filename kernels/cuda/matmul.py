@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentserve.kernels.cuda import split_k
+from latentserve.kernels.cuda import four_bits, split_k
 from latentserve.kernels.cuda.chip import Chip
 from latentserve.kernels.cuda.dequantize import Stack, dequantize
 from latentserve.kernels.cuda.fp8 import Rows, as_floats, fp8_rows, multiply_rounded
 from latentserve.kernels.formats import WeightFormat
 from latentserve.kernels.types import Matrices
 
-FEW_ROWS = 16
+FEW_ROWS = tl.constexpr(16)
 
 
 def head_linear(x: Tensor, weights: Matrices, chip: Chip, dtype: torch.dtype | None = None) -> Tensor:
@@ -40,7 +40,7 @@ def fp8_linear(x: Tensor, weight: Matrices, chip: Chip) -> Tensor:
 def launch(x: Rows, strides: tuple[int, int], stack: Stack, weights: Matrices, out: Tensor, chip: Chip) -> None:
     tokens, heads, outputs = out.shape
     inputs = weights.inputs
-    tiles = tiling(tokens, x.data.element_size(), weights.format, chip)
+    tiles = tiling(tokens, x.data.element_size(), weights.format, chip, dense=True)
     across = triton.cdiv(outputs, tiles["OUTPUTS"]) * heads
     down = triton.cdiv(tokens, tiles["ROWS"])
     splits, count = split_k.plan(out, across * down, inputs, tiles, chip)
@@ -51,13 +51,23 @@ def is_packed(format: WeightFormat | None) -> bool:
     return format is not None and not format.e4m3
 
 
-def tiling(rows: int, itemsize: int, format: WeightFormat | None, chip: Chip) -> dict[str, Any]:
+def tiling(rows: int, itemsize: int, format: WeightFormat | None, chip: Chip, dense: bool = False) -> dict[str, Any]:
     """With few rows for each matrix, the time goes to reading weights, and narrow tiles keep more reads in flight."""
-    rows, outputs, depth = (FEW_ROWS, 64, 256 // itemsize) if rows <= FEW_ROWS else (64, 128, 128 // itemsize)
-    depth = min(depth, 128)  # An FP8 scale covers 128 inputs.
+    few = FEW_ROWS.value
+    if rows <= few and itemsize == 2 and four_bits.takes(format):
+        # Two warps get `mma.sync` on every chip, and each thread has enough weights to repay a turn of the loop.
+        rows, outputs, depth, warps = few, 128, 128, 2
+    elif rows <= few:
+        rows, outputs, depth, warps = few, 64, min(128, 256 // itemsize), 4  # An FP8 scale covers 128 inputs.
+    elif rows > 128 and itemsize == 1 and dense:  # Each expert would pad its last tile.
+        rows, outputs, depth, warps = 128, 128, 128, 8
+    else:
+        rows, outputs, depth, warps = 64, 128, 128 // itemsize, 4
     stages = min(4, chip.shared_memory // ((rows + outputs) * depth * itemsize))
+    if warps == 2:
+        stages = max(3, stages)  # Weights are a quarter of that size.
     shape = {"ROWS": rows, "OUTPUTS": outputs, "DEPTH": depth}
-    return shape | {"FORMAT": format, "HAS_FP8": chip.capability >= 89, "num_stages": stages}
+    return shape | {"FORMAT": format, "HAS_FP8": chip.capability >= 89, "num_stages": stages, "num_warps": warps}
 
 
 @triton.jit(do_not_specialize=["tokens", "heads"])
@@ -99,22 +109,32 @@ def multiply(
         turned = tl.zeros([column.shape[0], rows.shape[0]], tl.float32)
         for first in range(start, stop, DEPTH):
             values = read_values(rows, live, stack, number, first, inputs, DEPTH)
-            weights = dequantize(stack, number, column, first, outputs, inputs, FORMAT, DEPTH).to(values.dtype)
-            turned = tl.dot(weights, values.T, turned, input_precision="ieee")
+            if four_bits.takes(FORMAT) and values.dtype == tl.bfloat16:
+                turned = four_bits.add_tile(
+                    turned,
+                    values,
+                    stack,
+                    number,
+                    column,
+                    first,
+                    outputs,
+                    inputs,
+                    FORMAT,
+                    DEPTH,
+                    rows.shape[0] == FEW_ROWS,
+                )
+            else:
+                weights = dequantize(stack, number, column, first, outputs, inputs, FORMAT, DEPTH).to(values.dtype)
+                turned = tl.dot(weights, values.T, turned, input_precision="ieee")
         sums = turned.T
     return sums
 
 
 @triton.jit
 def read_values(
-    rows: tl.tensor,
-    live: tl.tensor,
-    stack: Stack,
-    number: tl.tensor,
-    first: tl.tensor,
-    inputs: int,
+    rows: tl.tensor, live: tl.tensor, stack: Stack, number: tl.tensor, first: tl.tensor, inputs: int,
     DEPTH: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tensor:  # fmt: skip
     k = first + tl.arange(0, DEPTH)
     inside = k < inputs
     if stack.order is not None:

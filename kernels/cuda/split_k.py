@@ -15,6 +15,7 @@ from latentserve.kernels.cuda.chip import Chip
 
 PROGRAMS_PER_PROCESSOR = 4  # While one program waits for memory, the others dequantize.
 LEAST_SPLIT = 256  # The fewest inputs in a split. Fewer would not repay writing and rereading their sums.
+MOST_ROWS = 512  # One program rereads the rows of all splits, while the others have ended.
 MOST_PROGRAMS = 2048
 UNIT = tl.constexpr(128)  # A split is made of these many inputs at a time, which every tile's depth divides.
 
@@ -29,8 +30,9 @@ class Splits(NamedTuple):
 def plan(x: Tensor, programs: int, inputs: int, tiles: dict[str, Any], chip: Chip) -> tuple[Splits, int]:
     """Return the workspace and the count of splits, which must be the grid's third dimension."""
     wanted = min(PROGRAMS_PER_PROCESSOR * chip.processors, MOST_PROGRAMS) // max(1, programs)
+    most = min(inputs // LEAST_SPLIT, MOST_ROWS // tiles["ROWS"])
     units = triton.cdiv(inputs, UNIT.value)
-    count = triton.cdiv(units, triton.cdiv(units, max(1, min(wanted, inputs // LEAST_SPLIT))))
+    count = triton.cdiv(units, triton.cdiv(units, max(1, min(wanted, most))))
     sums = x.new_empty(programs if count > 1 else 0, count, tiles["ROWS"], tiles["OUTPUTS"], dtype=torch.float32)
     return Splits(sums, arrivals_on(x.device)), count
 

@@ -6,6 +6,13 @@ import triton.language as tl
 from latentserve.kernels import cache_rows
 
 LEAST_EXPONENT = tl.constexpr(cache_rows.LEAST_EXPONENT)
+IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # The interpreter runs no assembly.
+# `moved_to_half` for four codes at once. Each `prmt` extends the signs of two.
+MOVE_FOUR = tl.constexpr("""{
+    .reg .b32 low, high;
+    prmt.b32 low, $2, 0, 0x9180; shl.b32 low, low, 7; and.b32 $0, low, 0xBF80BF80;
+    prmt.b32 high, $2, 0, 0xB3A2; shl.b32 high, high, 7; and.b32 $1, high, 0xBF80BF80;
+}""")
 
 
 @triton.jit
@@ -26,13 +33,53 @@ def load_part(
     column = tl.arange(0, BLOCK)[None, :]
     stored = tl.load(groups + FIRST + column, live & (column < COUNT), 0)
     if stored.dtype == tl.uint8:
-        # GPUs before Ada cannot convert e4m3. Moved to a float16's positions, the bits give the value divided by 2^8.
-        codes = stored.to(tl.uint16)
-        values = ((codes & 0x7F) << 7 | (codes & 0x80) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
-        scale = (tl.load(groups + SCALE_AT, live, 0).to(tl.int32) + 8) << 23
-        return (values.to(tl.float32) * scale.to(tl.float32, bitcast=True)).to(DTYPE)
+        scale = power_of_two(load_exponent(groups, live, SCALE_AT, False))
+        return (moved_to_half(stored).to(tl.float32) * scale).to(DTYPE)
     else:
         return stored
+
+
+@triton.jit
+def load_unscaled(
+    groups: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr, HAS_E4M3: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Like `load_part`, but FP8 codes are yet to be multiplied by 2 ** `load_exponent`.
+
+    The assembly is marked impure so that it stays here. Otherwise Triton converts the codes again for each matmul that
+    uses them, and transposes them a byte at a time. It cannot pipeline impure code into sm_100's matmuls of 64 rows.
+    """
+    column = tl.arange(0, BLOCK)[None, :]
+    stored = tl.load(groups + FIRST + column, column < COUNT, 0)
+    if stored.dtype != tl.uint8:
+        return stored
+    elif HAS_E4M3:
+        values = stored.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+        if IS_COMPILED:
+            values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], tl.float16, is_pure=False, pack=2)
+        return values.to(DTYPE)
+    elif IS_COMPILED:
+        return tl.inline_asm_elementwise(MOVE_FOUR, "=r,=r,r", [stored], tl.float16, is_pure=False, pack=4).to(DTYPE)
+    else:
+        return moved_to_half(stored).to(DTYPE)
+
+
+@triton.jit
+def moved_to_half(codes: tl.tensor) -> tl.tensor:
+    """GPUs before Ada cannot convert e4m3. Moved to a float16's positions, the bits give the value divided by 2^8."""
+    return (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7 & ~0x407F).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def load_exponent(groups: tl.tensor, live: tl.tensor, SCALE_AT: tl.constexpr, HAS_E4M3: tl.constexpr) -> tl.tensor:
+    """Read the whole word that holds the scale, since Triton does not prefetch single bytes."""
+    word = tl.load(groups.to(tl.pointer_type(tl.int32)) + SCALE_AT // 4, live, 0)
+    return tl.maximum(word >> (SCALE_AT % 4 * 8) & 0xFF, LEAST_EXPONENT) - (127 if HAS_E4M3 else 127 - 8)
+
+
+@triton.jit
+def power_of_two(exponent: tl.tensor) -> tl.tensor:
+    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -96,7 +96,8 @@ class Samples:
     ) -> Run:  # fmt: skip
         latent = shape.latent * shape.latent_in_key
         query = self._normal(int(table.query_starts[-1]), shape.heads, latent + shape.rope, seed=1)
-        attention = kernel(shape, Capacity(len(table.lengths), len(table.pages)) if fixed else None)
+        sequences, pages, queries = len(table.lengths), table.page_starts.diff().max(), table.query_starts.diff().max()
+        attention = kernel(shape, Capacity(sequences, sequences * int(pages), int(queries)) if fixed else None)
         attention.plan(table, causal)
 
         def run() -> Tensor:

@@ -1,5 +1,6 @@
 """FlashInfer's paged latent attention at the widths that it is tested at."""
 
+import functools
 import math
 
 import torch
@@ -7,6 +8,7 @@ from flashinfer.mla import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
 from torch import Tensor
 
 from latentserve.kernels.cuda.backend import ATTENTION
+from latentserve.kernels.cuda.flash.cute_decode import CuteDecode
 from latentserve.kernels.cuda.flash.workspace import KernelsWithWorkspace
 from latentserve.kernels.cuda.selection import Candidate
 from latentserve.kernels.transfer import pinned, upload
@@ -19,8 +21,18 @@ def offer(kernels: KernelsWithWorkspace) -> None:
     def open_attention(shape: AttentionShape, fixed: Capacity | None) -> Attention:
         return FlashInferAttention(kernels, shape, fixed, overflow=kernels.plain_attention(shape))
 
-    candidate = Candidate("flashinfer", open_attention, lambda shape: takes(shape, kernels.dtype))
-    kernels.selection.candidates[ATTENTION].append(candidate)
+    def open_with_cute(shape: AttentionShape, fixed: Capacity | None) -> Attention:
+        """Outside the graphs, the kernel would be compiled again for new sizes of batch."""
+        open_other = functools.partial(open_attention, shape, fixed)
+        return CuteDecode(kernels, shape, fixed, open_other) if fixed else open_other()
+
+    def cute_takes(shape: AttentionShape) -> bool:
+        return takes(shape, kernels.dtype) and shape.rope == 64
+
+    candidates = kernels.selection.candidates[ATTENTION]
+    candidates.append(Candidate("flashinfer", open_attention, lambda shape: takes(shape, kernels.dtype)))
+    if kernels.chip.capability // 10 == 10 and kernels.dtype == torch.bfloat16:
+        candidates.append(Candidate("flashinfer in CuTe DSL", open_with_cute, cute_takes))
 
 
 def takes(shape: AttentionShape, dtype: torch.dtype) -> bool:

@@ -84,12 +84,15 @@ class TritonAttention:
             widest = [] if shape.fp8 else [(64, 16 if shape.latent > 128 else 32)]
         else:  # The others keep the queries in registers, beside the sums.
             widest = [] if shape.latent > 128 else [(64, 32)]
-        for rows, keys in [*widest, (32, 32), (32, 16), (16, 32), (16, 16)]:
+        spills_at_32 = shape.fp8 and not shape.rope
+        for rows, keys in [*widest, *([] if spills_at_32 else [(32, 32), (32, 16)]), (16, 32), (16, 16)]:
             buffers = 3 if rows == 64 else 2
             if rows <= block(wanted_rows) and (rows + buffers * keys) * row_bytes + 4096 <= self.chip.shared_memory:
                 # The pages are loaded before the keys, so it takes five stages to give the keys a second buffer.
                 stages = 5 if self.itemsize == 2 else 3
-                return {"ROWS": rows, "KEYS": keys, "num_stages": stages, "num_warps": 8 if rows > 16 else 4}
+                warps = 8 if rows > 16 else 4
+                # Without `maxnreg`, ptxas may choose to spill in order to fit two blocks on a processor.
+                return {"ROWS": rows, "KEYS": keys, "num_stages": stages, "num_warps": warps, "maxnreg": 255}
         return {"ROWS": 16, "KEYS": 16, "num_stages": 1, "num_warps": 4}
 
 

@@ -120,8 +120,8 @@ def attend(
     latent, rope = tl.arange(0, LATENT_BLOCK)[None, :], tl.arange(0, ROPE_BLOCK)[None, :]
     FP8: tl.constexpr = cache.dtype.element_ty == tl.uint8
     # Codes become float16 most cheaply. But Triton keeps converted queries in registers, where 64 rows do not fit.
-    DTYPE: tl.constexpr = shares.dtype.element_ty
-    OPERAND: tl.constexpr = tl.float16 if FP8 and ROWS < 64 and DTYPE == tl.bfloat16 else DTYPE
+    dtype: tl.constexpr = shares.dtype.element_ty
+    OPERAND: tl.constexpr = tl.float16 if FP8 and ROWS < 64 and dtype == tl.bfloat16 else dtype
     if LATENT_IN_KEY:
         at = query + (token * query_token + head * query_head)[:, None] + latent
         asked, latent_scale = as_operand(tl.load(at, live[:, None] & (latent < LATENT), 0.0), scale * LOG2_E, OPERAND)

@@ -103,8 +103,9 @@ def launches_of(work, chip):
 
 def code_faults(launch, at_decode):
     code, limit = launch.code(), launch.chip.shared_memory
-    too_large = [f"{code.name} needs {code.shared} bytes of shared memory, of {limit}"] * (code.shared > limit)
-    return too_large + [f"{code.name} spills {code.spilled} bytes"] * (at_decode and code.spilled > 0)
+    faults = [f"needs {code.shared} bytes of shared memory, of {limit}"] * (code.shared > limit)
+    faults += [f"spills {code.spilled} bytes"] * (at_decode and code.spilled > 0)
+    return [f"{code.name} {fault}, with {launch.options}" for fault in faults]
 
 
 def distinct(launches):

@@ -167,7 +167,7 @@ class Engine:
             sampled = self.batch.sample(step, sampling, logits)
         if logprobs:
             logprobs.start_download(sampled)
-        return SampledStep(step, sampling, sampled, Download(sampled), logprobs)
+        return SampledStep(step, sampling, sampled, Download(sampled), logprobs, step.only_decodes and not special)
 
     def collect(self) -> list[Output]:
         """Wait for the step in flight, if there is one, and commit its tokens."""
@@ -181,15 +181,16 @@ class Engine:
         if sampled.logprobs:
             for chunk, scores in sampled.logprobs.wait():
                 self.states[chunk.sequence].add_scores(chunk, scores)
-        live = [chunk.sequence for chunk in sampled.sampling if not chunk.sequence.finished]
+        has_guesses = bool(self.speculator and self.speculator.guesses)
+        to_complete = sampled.sampling if has_guesses or not sampled.is_plain else []
+        live = [chunk.sequence for chunk in to_complete if not chunk.sequence.finished]
         outputs = self.scheduler.commit(sampled.step.chunks, tokens)
+        for number, sequence in enumerate(live):
+            if has_guesses or not (sequence.is_plain and outputs[number].position):
+                outputs[number] = self._complete(outputs[number], sequence)
         if not self.scheduler.sequences:
             self.batch = PersistentBatch(self.kernels)  # An idle engine keeps no request alive.
-        has_guesses = bool(self.speculator and self.speculator.guesses)
-        return [
-            output if sequence.is_plain and output.position and not has_guesses else self._complete(output, sequence)
-            for output, sequence in zip(outputs, live, strict=True)
-        ]
+        return outputs
 
     def _must_collect_first(self) -> bool:
         """Whether the next plan needs the tokens of the step in flight: for its positions, or to draft after them."""

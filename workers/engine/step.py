@@ -51,6 +51,7 @@ class SampledStep:
     sampled: Tensor  # Their draws, on the device.
     download: Download
     logprobs: Logprobs | None
+    is_plain: bool = False  # Whether it has only decodes, of sequences that are all plain.
 
     def new_tokens(self) -> list[list[int]]:
         """Wait for the draws, cut each chunk back to its accepted drafts, and return its new tokens."""

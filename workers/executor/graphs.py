@@ -43,11 +43,10 @@ class Graphs:
         fits = len(metadata.logit_rows) == metadata.tokens <= len(self.ids)
         return fits and self._size_needed(metadata) <= self.sizes[-1]
 
-    def run(self, metadata: BatchMetadata, ids: Tensor | None) -> Tensor | None:
+    def run(self, metadata: BatchMetadata, ids: Tensor) -> Tensor | None:
         """Replay a graph. The returned logits are valid until the next call."""
         size = self.sizes[bisect.bisect_left(self.sizes, self._size_needed(metadata))]
-        if ids is not None:
-            self.ids[: metadata.tokens] = ids
+        self.ids[: metadata.tokens] = ids
         self._load(metadata, size)
         with self.decoder.real_tokens(metadata.tokens):
             self.replays[size]()

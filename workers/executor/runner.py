@@ -6,7 +6,6 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from latentserve.kernels.tokens import Tokens
 from latentserve.kernels.transfer import upload
 from latentserve.workers.executor.data_parallel import DataParallelGraphs, own_metadata, split_step, token_owners
 from latentserve.workers.executor.graphs import Graphs
@@ -41,10 +40,11 @@ class Runner:
         return [self]
 
     @torch.inference_mode()
-    def capture(self, max_sequences: int) -> None:
+    def capture(self, max_sequences: int, queries: int = 1) -> None:
+        """`queries` is the count of a sequence's tokens that attention's tiles are sized for."""
         if self.kernels.graph_sizes:
             kind = DataParallelGraphs if self.decoder.model.data_parallel else Graphs
-            self.graphs = kind(self.decoder, self.cache, max_sequences)
+            self.graphs = kind(self.decoder, self.cache, max_sequences, queries)
 
     def free_graphs(self) -> None:
         for graphs in filter(None, [self.graphs, self.prefill_graphs]):
@@ -89,15 +89,11 @@ class Runner:
 
     def _look_up(self, metadata: BatchMetadata, ids: Tensor) -> None:
         """Bring Engram's rows from the host. This comes before the step, so that no graph is interrupted."""
-        decoder = self.decoder
-        own_ids = decoder.agree_on(ids).cpu().numpy()
-        if decoder.model.data_parallel:
-            own_ids = own_ids[token_owners(metadata, decoder.ranks) == decoder.ranks.rank]
-            metadata = own_metadata(metadata, decoder.ranks)
-        if len(own_ids):
-            tokens = Tokens(metadata.table)
-            for index, engram in decoder.engrams.items():
-                engram.look_up(own_ids, tokens, self.cache.layers[index]["ngram"])
+        ranks, is_own = self.decoder.ranks, None
+        if self.decoder.model.data_parallel:
+            is_own = token_owners(metadata, ranks) == ranks.rank
+            metadata = own_metadata(metadata, ranks)
+        self.decoder.look_up(ids, is_own, metadata.table, self.cache.layers)
 
 
 def open_cache(decoder: Decoder, store: Store, count: int, sharded: bool = False) -> KvCache:

@@ -23,6 +23,8 @@ STEP_SHARE = 0.25  # CPU experts may take this share of --step-timeout. The rest
 MIN_STEP_TOKENS = 16
 log = logging.getLogger(__name__)
 
+DRAFT_QUERIES = 4  # With 16 heads, a decode and three drafts fill attention's largest tile.
+
 
 def device_features(decoder: Decoder) -> set[str]:
     """Return the optimizations that this rank's device has, and the features that may exclude them."""
@@ -52,7 +54,7 @@ def warm_runner(
     with memory_for("the cache and the decode graphs", "lower --cache-tokens or --max-num-seqs"):
         runner = open_runner(decoder, drafter, pages, options, states)
         for each in runner.runners if DECODE_GRAPHS in features else []:
-            each.capture(options.decode_rows)
+            each.capture(options.decode_rows, 1 if options.speculate == "off" else DRAFT_QUERIES)
     if PREFILL_GRAPHS in features:
         try_prefill_graphs(tuner, runner, options.step_tokens)
     context.rendezvous.barrier("warm")

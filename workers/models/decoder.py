@@ -5,12 +5,14 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from latentserve.kernels.reference import Kernels
-from latentserve.kernels.types import Capacity
+from latentserve.kernels.tokens import Tokens
+from latentserve.kernels.types import Capacity, PageTable
 from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.distributed.gather_scatter import GatherScatter
 from latentserve.workers.kv_cache.cache import LayerState
@@ -136,6 +138,15 @@ class Decoder:
     def reserve_lookups(self, max_tokens: int) -> None:
         for engram in self.engrams.values():
             engram.reserve(max_tokens)
+
+    def look_up(self, ids: Tensor, is_own: np.ndarray | None, table: PageTable, cache: dict[int, LayerState]) -> None:
+        """Bring Engram's rows to the device. With data-parallel attention, `is_own` marks the tokens of `table`."""
+        all_ids = self.agree_on(ids).cpu().numpy()
+        own_ids = all_ids if is_own is None else all_ids[is_own]
+        if len(own_ids):
+            tokens = Tokens(table)
+            for index, engram in self.engrams.items():
+                engram.look_up(own_ids, tokens, cache[index]["ngram"])
 
     def __call__(self, ids: Tensor, batch: Batch, cache: dict[int, LayerState]) -> Tensor | None:
         """ids: [tokens]. The last stage's rank 0 gets float32 logits, if any."""

@@ -15,7 +15,7 @@ from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.protocol.messages import Key, Report, Sampling, Submit
 from latentserve.workers.protocol.startup import Options
-from latentserve.workers.rank import Rank, RankContext
+from latentserve.workers.rank import Rank, RankContext, tune_collector
 
 SEQUENCES = 256
 PROMPT = 500
@@ -28,9 +28,11 @@ SAMPLINGS = {"greedy": {"temperature": 0}, "with top-p": {"temperature": 0.7, "t
 def decode_step() -> dict[str, float]:
     """From planning a step of 256 decodes to its encoded report, with a graph whose replay does nothing."""
     engines = {name: busy_engine(fields) for name, fields in SAMPLINGS.items()}
-    gc.freeze()  # As a rank does when it begins to serve.
+    thresholds = gc.get_threshold()
+    tune_collector()  # As a rank does when it begins to serve.
     rounds = [{name: milliseconds(engine) for name, engine in engines.items()} for _ in range(30)]  # The host drifts.
     gc.unfreeze()
+    gc.set_threshold(*thresholds)
     return {f"ms, {name}": statistics.median(each[name] for each in rounds) for name in engines}
 
 

@@ -147,8 +147,7 @@ class Rank:
 
     def serve(self, send: Callable[[Report], None]) -> NoReturn:
         """Lead or follow until something fails, and then tell the other ranks why."""
-        gc.collect()
-        gc.freeze()  # Otherwise each full collection would scan all of torch's objects, and stall a step for 0.1 s.
+        tune_collector()
         try:
             if self.leads:
                 self.engine.serve(send)
@@ -274,3 +273,10 @@ def open_spill(options: Options, stage: LocalExecutor, weights: str) -> dict[Sto
         return {}
     folder = Path(options.spill_dir).expanduser()
     return open_spills(folder, int(options.spill_gb * 1e9), weights, stage.runner.whole_specs)
+
+
+def tune_collector() -> None:
+    """Keep Python's garbage collector out of the steps."""
+    gc.collect()
+    gc.freeze()  # Otherwise each full collection would scan all of torch's objects, and stall a step for 0.1 s.
+    gc.set_threshold(4000)  # A step of 256 decodes makes more short-lived objects than the default of 700.

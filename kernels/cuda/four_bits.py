@@ -55,8 +55,9 @@ def has_one_scale(format: WeightFormat) -> bool:
 
 @triton.jit
 def rough_reciprocal(x: tl.tensor) -> tl.tensor:
-    """One instruction, within about 5%, and finite at zero. A float's bits are close to its logarithm."""
-    return (0x7EF311C7 - x.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+    """Within 0.3%, and finite at zero. A float's bits are close to its logarithm, and Newton's step does the rest."""
+    guess = (0x7EF311C7 - x.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+    return guess * (2 - x * guess)
 
 
 @triton.jit

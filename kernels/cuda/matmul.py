@@ -61,8 +61,8 @@ def tiling(rows: int, itemsize: int, format: WeightFormat | None, chip: Chip, de
         rows, outputs, depth, warps = few, 64, min(128, 256 // itemsize), 4  # An FP8 scale covers 128 inputs.
     elif rows > 128 and itemsize == 1 and dense:  # Each expert would pad its last tile.
         rows, outputs, depth, warps = 128, 128, 128, 8
-    else:
-        rows, outputs, depth, warps = 64, 128, 128 // itemsize, 4
+    else:  # On Blackwell, four warps would spill FP8's two sets of sums.
+        rows, outputs, depth, warps = 64, 128, 128 // itemsize, 8 if itemsize == 1 and chip.capability >= 100 else 4
     stages = min(4, chip.shared_memory // ((rows + outputs) * depth * itemsize))
     if warps == 2:
         stages = max(3, stages)  # Weights are a quarter of that size.

@@ -17,6 +17,7 @@ from latentserve.kernels.cuda.attention import TritonAttention
 from latentserve.kernels.cuda.chip import Chip, block
 from latentserve.kernels.cuda.delta_rule import delta_rule, fla_delta_rule
 from latentserve.kernels.cuda.kda import TritonKda
+from latentserve.kernels.cuda.pdl import has_pdl
 from latentserve.kernels.cuda.samples import Samples
 from latentserve.kernels.cuda.selection import BY_TOKENS, Candidate, Kind, Selection
 from latentserve.kernels.fast_paths import Operation
@@ -143,7 +144,9 @@ class TritonKernels(Kernels):
 
     def norm(self, x: Tensor, weight: Tensor, epsilon: float, add: Tensor | None = None) -> Tensor:
         out, width, add = x.new_empty(x.shape), x.shape[1], None if add is None else add.contiguous()
-        by_row.norm[(len(x),)](x, x.stride(0), add, weight, out, width, epsilon, block(width), num_warps=8)
+        by_row.norm[(len(x),)](
+            x, x.stride(0), add, weight, out, width, epsilon, block(width), launch_pdl=has_pdl(self.chip), num_warps=8
+        )
         return out
 
     def read_streams(
@@ -177,7 +180,7 @@ class TritonKernels(Kernels):
         latent = rows.shape[1] // groups - rope
         by_row.rotate_and_store[(tokens,)](
             query_rope, *query_rope.stride()[:2], heads, rows, rows.stride(0), weight, epsilon, cos_sin, slots, cache,
-            latent, block(latent), rope, block(rope), groups,
+            latent, block(latent), rope, block(rope), groups, launch_pdl=has_pdl(self.chip),
         )  # fmt: skip
 
     def attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> PagedAttention:

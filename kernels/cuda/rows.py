@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from latentserve.kernels.cuda.cache_rows import group_at, store_part
+from latentserve.kernels.cuda.pdl import wait_for_inputs
 from latentserve.kernels.types import Gating
 
 CLAMPED_INPUTS = tl.constexpr(Gating.CLAMPED_INPUTS.value)
@@ -20,8 +21,9 @@ def normalized(x: tl.tensor, weight: tl.tensor, width: int, epsilon: float) -> t
 @triton.jit
 def norm(
     x: tl.tensor, stride: int, add: tl.tensor, weight: tl.tensor, out: tl.tensor, width: int, epsilon: float,
-    BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr, launch_pdl: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_inputs(launch_pdl)
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = column < width
     values = tl.load(x + token * stride + column, inside, 0.0)
@@ -85,8 +87,9 @@ def rotate_and_store(
     query: tl.tensor, token_stride: int, head_stride: int, heads: int, rows: tl.tensor, row_stride: int,
     weight: tl.tensor, epsilon: float, cos_sin: tl.tensor, slots: tl.tensor, cache: tl.tensor,
     LATENT: tl.constexpr, LATENT_BLOCK: tl.constexpr, ROPE: tl.constexpr, ROPE_BLOCK: tl.constexpr,
-    GROUPS: tl.constexpr,
+    GROUPS: tl.constexpr, launch_pdl: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_inputs(launch_pdl)
     token, latent, rope = tl.program_id(0).to(tl.int64), tl.arange(0, LATENT_BLOCK), tl.arange(0, ROPE_BLOCK)[None, :]
     turn = tl.load(cos_sin + token * ROPE + rope, rope < ROPE, 0.0)
     for first in range(0, heads, 16):

@@ -27,6 +27,7 @@ CHIPS = {80: Chip(108, 163 << 10, 80), 89: Chip(128, 99 << 10, 89), 90: Chip(132
 CHIPS |= {100: Chip(148, 227 << 10, 100), 120: Chip(170, 99 << 10, 120)}
 # A label, or an instruction's predicate, opcode and operands.
 SASS_LINE = re.compile(r"^(\.L_x_\d+):|^\s+/\*[0-9a-f]{4,}\*/\s+(@\S+ )?([A-Z0-9_]+)(.*);", re.MULTILINE)
+FIRST_ACCESS = re.compile(r"\b(ACQBULK|LDG|STG|ATOMG|REDG)")  # The first is the wait of a programmatic dependent.
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,8 @@ def code_faults(launch, at_decode):
     code, limit = launch.code(), launch.chip.shared_memory
     faults = [f"needs {code.shared} bytes of shared memory, of {limit}"] * (code.shared > limit)
     faults += [f"spills {code.spilled} bytes"] * (at_decode and code.spilled > 0)
+    if launch.named.get("launch_pdl") and FIRST_ACCESS.search(code.sass)[1] != "ACQBULK":
+        faults.append("touches memory before it waits for its inputs")
     return [f"{code.name} {fault}, with {launch.options}" for fault in faults]
 
 

@@ -55,7 +55,7 @@ def samples(device: str) -> dict[str, float]:
             for name in ("paged attention", "sparse attention"):
                 own.selection.kinds[name] = dataclasses.replace(own.selection.kinds[name], plain=own.plain_attention)
         for page_size in (16, 1):
-            own.attention(AttentionShape(heads, 512, 64, page_size, 0.05))
+            own.attention(AttentionShape(heads, 512, 64, page_size, 0.05, sparse=page_size == 1))
         own.prefill_attention(PrefillShape(heads, 192, 128, 0.05))
         logits, settings = torch.randn(1, shapes.V3["vocab_size"], device=device), torch.ones(1, 1, device=device)
         own.top_k(logits, settings)

@@ -60,8 +60,9 @@ def samples(device: str) -> dict[str, float]:
         logits, settings = torch.randn(1, shapes.V3["vocab_size"], device=device), torch.ones(1, 1, device=device)
         own.top_k(logits, settings)
         own.top_p(logits, settings)
-        verdicts = {each.name: compare(*each.paths, own.device) for each in own.operations(8192)}
-    assert len(verdicts) == 5 and not any(verdict.fault for verdict in verdicts.values()), verdicts
+        paths = {f"{each.name}, {path.kernel}": path for each in own.operations(8192) for path in each.paths}
+        verdicts = {name: compare(path, own.device) for name, path in paths.items()}
+    assert len(verdicts) >= 5 and not any(verdict.fault for verdict in verdicts.values()), verdicts
     return {f"error, {name}": verdict.error for name, verdict in verdicts.items()}
 
 

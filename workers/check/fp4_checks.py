@@ -38,9 +38,10 @@ def packed(kernels: Kernels, stack: list[Weight]) -> Matrices:
     """The reference gets dequantized weights."""
     first = stack[0]
     assert isinstance(first, Quantized)
+    outputs, inputs = first.shape
     if kernels is REFERENCE:
-        return kernels.pack(map(dequantize, stack), len(stack), *first.shape)
-    return kernels.pack(stack, len(stack), *first.shape, first.format)
+        return kernels.pack(map(dequantize, stack), len(stack), outputs, inputs)
+    return kernels.pack(stack, len(stack), outputs, inputs, first.format)
 
 
 def adopt_layouts(kernels: Kernels) -> float:
@@ -69,7 +70,7 @@ def nvfp4_matmuls(kernels: Kernels) -> None:
 
 def nvfp4_experts(kernels: Kernels) -> None:
     """Every matrix has its own global scale. The last expert's hidden values are far larger, as a shared one's are."""
-    gains = [(0.7, 1.3, 1.0), (1.5, 0.5, 1.2), (1.0, 3000.0, 1 / 3000)]
+    gains = [(0.7, 1.3, 1.0), (1.5, 0.5, 1.2), (1.0, 1e5, 1e-5)]
     gate_ups = [alternate(nvfp4(WIDTH, HIDDEN, gate), nvfp4(WIDTH, HIDDEN, up)) for gate, up, _ in gains]
     experts(kernels, gate_ups, [nvfp4(HIDDEN, WIDTH, down, 50 * up) for _, up, down in gains], SWIGLU)
 
@@ -95,8 +96,9 @@ def experts(kernels: Kernels, gate_ups: list[Weight], downs: list[Weight], activ
     shares = torch.rand(picks.shape) + 0.5
     x, same = values(kernels, len(picks), HIDDEN)
     own = stacks(kernels)
+    own_picks, own_shares = on(kernels, picks, shares)
     expected = REFERENCE.moe(same, picks, shares, *stacks(REFERENCE))
-    compare(kernels, lambda: kernels.moe(x, *on(kernels, picks, shares), *own), expected)
+    compare(kernels, lambda: kernels.moe(x, own_picks, own_shares, *own), expected)
 
 
 NVFP4_CHECKS = [nvfp4_matmuls, nvfp4_experts, clamped_nvfp4_experts]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import SupportsFloat
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ class Quantized:
     steps: Tensor | None = None  # [outputs, groups], in uint8
     offset_steps: Tensor | None = None  # Shaped and typed like `steps`.
     order: Tensor | None = None  # [inputs], in int32: the input that each column multiplies. Padding repeats some.
-    input_scale: float = 0.0  # The global scale of NVFP4 activations, if the checkpoint was calibrated for them.
+    input_scale: SupportsFloat = 0.0  # The global scale of NVFP4 activations, if the checkpoint was calibrated.
 
     @property
     def shape(self) -> torch.Size:
@@ -150,7 +151,7 @@ def map_rows(move: Callable[..., Tensor], *weights: Weight) -> Weight:
         return move(*weights)
     assert can_join(*weights)
     moved = {name: move(*(weight.parts[name] for weight in quantized)) for name in quantized[0].parts}
-    input_scale = max(weight.input_scale for weight in quantized)
+    input_scale = max(float(weight.input_scale) for weight in quantized)
     return Quantized(quantized[0].format, order=quantized[0].order, input_scale=input_scale, **moved)
 
 

@@ -50,7 +50,7 @@ class FlashInferKernels(KernelsWithWorkspace):
 
         def noted() -> Iterator[Weight]:
             for matrix in matrices:
-                input_scales.append(matrix.input_scale if isinstance(matrix, Quantized) else 0.0)
+                input_scales.append(float(matrix.input_scale) if isinstance(matrix, Quantized) else 0.0)
                 yield matrix
 
         packed = super().pack(noted(), count, outputs, inputs, format)

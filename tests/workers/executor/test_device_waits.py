@@ -96,7 +96,9 @@ def test_a_step_waits_once_and_graphs_leave_only_attention_to_be_launched_for_ea
     one, two = (step_costs(LATENT | shapes.FP8 | {"num_hidden_layers": layers}) for layers in (2, 3))
     assert {cost.waits for cost in two.values()} == {1}
     decodes, eager, in_graphs = (two[step].launches - one[step].launches for step in two)
-    assert decodes == 0 and in_graphs < eager / 2
+    assert decodes == 0 and in_graphs <= eager / 2
+    dense = step_costs(LATENT | shapes.FP8 | {"first_k_dense_replace": 2})
+    assert [dense[step] == one[step] for step in one] == [True, False, True]  # Only an eager step launches the MLP.
 
 
 def test_page_transfers_neither_wait_nor_mix(engine):

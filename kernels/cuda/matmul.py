@@ -59,10 +59,12 @@ def tiling(rows: int, itemsize: int, format: WeightFormat | None, chip: Chip, de
         rows, outputs, depth, warps = few, 128, 128, 2
     elif rows <= few:
         rows, outputs, depth, warps = few, 64, min(128, 256 // itemsize), 4  # An FP8 scale covers 128 inputs.
-    elif rows > 128 and itemsize == 1 and dense:  # Each expert would pad its last tile.
+    elif itemsize == 1 and chip.capability != 90:  # Only on Hopper can a thread hold twice these sums with no spill.
+        rows, outputs, depth, warps = 64, 128, 128, 8
+    elif itemsize == 1 and rows > 128 and dense:  # Each expert would pad its last tile.
         rows, outputs, depth, warps = 128, 128, 128, 8
-    else:  # On Blackwell, four warps would spill FP8's two sets of sums.
-        rows, outputs, depth, warps = 64, 128, 128 // itemsize, 8 if itemsize == 1 and chip.capability >= 100 else 4
+    else:
+        rows, outputs, depth, warps = 64, 128, 128 // itemsize, 4
     stages = min(4, chip.shared_memory // ((rows + outputs) * depth * itemsize))
     if warps == 2:
         stages = max(3, stages)  # Weights are a quarter of that size.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from latentserve.kernels.formats import WeightFormat
 from latentserve.kernels.quantized import Weight, format_of
+from latentserve.kernels.types import Matrices
 from latentserve.workers.layers.block import FeedForward, LayerContext
 from latentserve.workers.layers.loading import Weights
 from latentserve.workers.layers.mlp.module import Mlp, load_gated
@@ -23,6 +24,7 @@ class Experts(FeedForward):
         self.cpu = context.cpu_experts
         self.own, _ = spec.own_experts(context.shard)
         self.routing = spec.routing
+        self.matrices: tuple[Matrices, Matrices] | None = None
         self.shared = Mlp(spec.shared, context)
 
     def load(self, weights: Weights) -> None:

@@ -28,8 +28,8 @@ SPLITS = {
 
 def logits(device: str) -> Cases:
     """The installed check's models, and more families and formats."""
-    yield from results.logits(device)
-    if device == "cuda":
+    if device == "cuda":  # In Triton's interpreter a model takes minutes, so a rehearsal has only two.
+        yield from results.logits(device)
         yield "v3, bfloat16, with fast paths", functools.partial(results.in_bfloat16, device, "auto")
     for name in MORE_FAMILIES if device == "cuda" else ["v3-fp8", "mistral"]:
         if name not in tiny.UNWRITABLE:

@@ -151,10 +151,9 @@ class Drafter:
         for sequence, _, ids, _ in batch:
             end += len(ids)
             first = end - len(following[sequence])
-            states = range(self.runner.latest + first, self.runner.latest + end)
-            self.lookaheads[sequence] = Lookahead(
-                self.progress[sequence], len(sequence.tokens), drafts[first:end], states
-            )
+            written = range(self.runner.latest + first, self.runner.latest + end)
+            progress = self.progress[sequence]
+            self.lookaheads[sequence] = Lookahead(progress, len(sequence.tokens), drafts[first:end], written)
 
     def resume(self, sequence: Sequence) -> Drafted | None:
         """Return the sequence's draft from `look_ahead`, if it has one. Call it once the step is committed."""

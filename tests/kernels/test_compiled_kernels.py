@@ -51,6 +51,11 @@ def test_every_kernel_fits_in_shared_memory_and_none_spills_at_decode(report):
     assert report["code"] == []
 
 
+def test_the_hot_loops_of_decode_stay_short_on_an_h100(reports):
+    assert reports["loops"]["FP8 cache over bf16"] <= 1.3
+    assert max(reports["loops"]["for each weight"]) <= 4
+
+
 def test_the_driver_gets_each_argument_where_the_ptx_reads_it_and_a_grid_that_cuda_takes(report):
     assert report["arguments"] == report["grids"] == []
 

@@ -12,6 +12,7 @@ import tiny_k3
 import tiny_v41
 import torch
 from compiled_code import CHIPS, code_faults, distinct, launches_of
+from hot_loops import attention_instructions, matmul_instructions
 from kernel_list import name_of
 from launch_arguments import StubDriver, grid_faults, largest_integer
 
@@ -131,6 +132,13 @@ def report_on(chip, decoders, driver):
     }
 
 
+def loops_on(chip):
+    return {
+        "FP8 cache over bf16": attention_instructions(chip, True) / attention_instructions(chip, False),
+        "for each weight": [matmul_instructions(chip, name, experts=True) for name in ("NVFP4", "Q4_K")],
+    }
+
+
 def late_in(trace):
     warmed = {launch.variant for launch in trace.start}
     return [launch for launch in distinct(trace.decode + trace.later) if launch.variant not in warmed]
@@ -138,4 +146,5 @@ def late_in(trace):
 
 if __name__ == "__main__":
     decoders, driver = {name: load(*MODELS[name]) for name in sys.argv[1:] or MODELS}, StubDriver()
-    print(json.dumps({arch: report_on(chip, decoders, driver) for arch, chip in CHIPS.items()}))
+    reports = {arch: report_on(chip, decoders, driver) for arch, chip in CHIPS.items()}
+    print(json.dumps(reports | {"loops": loops_on(CHIPS[90])}))

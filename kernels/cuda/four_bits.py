@@ -29,16 +29,17 @@ def add_tile(
         if FORMAT.has_offsets:  # Whole levels move from the offset to the zero, so that little is left to round.
             whole = tl.floor(tl.clamp(offset * rough_reciprocal(scale * step) + 0.5, -64.0, 64.0))
             zero, offset = zero + whole, offset - whole * (scale * step)
-        levels, scale = levels_over_64(words, zero, FORMAT), scale * 64
+        levels = levels_over_64(words, zero, FORMAT)
+    UNIT: tl.constexpr = 1 if is_e2m1(FORMAT) else 64
     SCALE_SUMS: tl.constexpr = FEW_ROWS and has_one_scale(FORMAT)  # If so, no weight is rounded at all.
     if not SCALE_SUMS:
-        levels = scaled(levels, scale * step, offset, FORMAT)
+        levels = scaled(levels, scale * step * UNIT, offset, FORMAT)
     elif FORMAT.step_bits > 0:
         levels *= step.to(tl.bfloat16)[:, :, None]
     weights = tl.reshape(levels, [column.shape[0], DEPTH])
     if FEW_ROWS:
         weights, values = by_chunk(weights, FORMAT), by_chunk(values, FORMAT)
-    return sums + tl.dot(weights, values.T) * scale if SCALE_SUMS else tl.dot(weights, values.T, sums)
+    return sums + tl.dot(weights, values.T) * (scale * UNIT) if SCALE_SUMS else tl.dot(weights, values.T, sums)
 
 
 @triton.constexpr_function

@@ -69,6 +69,8 @@ def tiling(rows: int, itemsize: int, format: WeightFormat | None, chip: Chip, de
     if warps == 2:
         stages = max(3, stages)  # Weights are a quarter of that size.
     shape = {"ROWS": rows, "OUTPUTS": outputs, "DEPTH": depth}
+    if warps == 2:
+        shape["maxnreg"] = 255  # Otherwise ptxas may spill in order to fit more blocks on a processor.
     return shape | {"FORMAT": format, "HAS_FP8": chip.capability >= 89, "num_stages": stages, "num_warps": warps}
 
 

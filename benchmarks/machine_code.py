@@ -2,7 +2,7 @@
 
 import json
 
-from compile_for_gpu import MODELS, Trace, load
+from compile_for_gpu import MODELS, Trace
 from compiled_code import CHIPS, distinct, printed_by
 from hot_loops import FOUR_BITS, attention_instructions, matmul_instructions
 
@@ -12,9 +12,9 @@ def of_decode() -> dict[str, float]:
 
 
 def spills() -> dict[str, float]:
-    decoders, rows = [load(*model) for model in MODELS.values()], {}
+    rows = {}
     for arch, chip in CHIPS.items():
-        launches = distinct(launch for decoder in decoders for launch in Trace.of(decoder, chip).decode)
+        launches = distinct(launch for model in MODELS for launch in Trace.of(model, chip).decode)
         codes = [launch.code() for launch in launches]
         spilling = sorted((code for code in codes if code.spilled), key=lambda code: code.spilled)
         rows[f"sm_{arch}: decode kernels that spill, of {len(codes)} variants (target 0)"] = len(spilling)

@@ -66,8 +66,8 @@ DECODE_STEPS = [[(5000, 1)], [(5000, 1)] * 256, [(5000, 4)] * 8]  # The last ver
 LATER_STEPS = [[(9, 1)] * 3, [(5000, 1)] * 17, [(700, 1), (40, 33)], [(3000, 1)] * 5 + [(6000, 777)], [(7, 7)]]
 
 
-def load(config, size, formats=None, fp8_cache=False):
-    source, kernels = shapes.RandomWeights(config, META, formats), TritonKernels(META, torch.bfloat16, CHIPS[90])
+def load(chip, config, size, formats=None, fp8_cache=False):
+    source, kernels = shapes.RandomWeights(config, META, formats), TritonKernels(META, torch.bfloat16, chip)
     kernels.expanded_attention = lambda query, key, value, scale: value[: len(query)]  # torch's own, not Triton's.
     return shapes.loaded_decoder(source, kernels, shapes.OneOfMany(0, size), source.model.context, fp8_cache=fp8_cache)
 
@@ -89,9 +89,9 @@ class Trace:
     later: list
 
     @classmethod
-    def of(cls, decoder, chip):
+    def of(cls, model, chip):
         """A trial at the start may choose either FP8 or 16-bit activations, so both are traced."""
-        trace, decoder.kernels.chip = cls([], [], []), chip
+        trace, decoder = cls([], [], []), load(chip, *MODELS[model])
         for choice in [None, "triton in FP8"] if chip.capability >= 89 else [None]:
             decoder.kernels.selection.trusted = choice
             trace.add(Runner(decoder, pages=1), chip)
@@ -114,8 +114,8 @@ def covering(traces, chip):
     return chosen + [launch for kernel, launch in others.items() if all(own.kernel is not kernel for own in chosen)]
 
 
-def report_on(chip, decoders, driver):
-    traces = {name: Trace.of(decoder, chip) for name, decoder in decoders.items()}
+def report_on(chip, models, driver):
+    traces = {name: Trace.of(name, chip) for name in models}
     decodes = {launch.variant for trace in traces.values() for launch in trace.decode}
     launches = [launch for trace in traces.values() for launch in trace.start + trace.decode + trace.later]
     compiled = covering(traces, chip)
@@ -145,6 +145,6 @@ def late_in(trace):
 
 
 if __name__ == "__main__":
-    decoders, driver = {name: load(*MODELS[name]) for name in sys.argv[1:] or MODELS}, StubDriver()
-    reports = {arch: report_on(chip, decoders, driver) for arch, chip in CHIPS.items()}
+    models, driver = sys.argv[1:] or MODELS, StubDriver()
+    reports = {arch: report_on(chip, models, driver) for arch, chip in CHIPS.items()}
     print(json.dumps(reports | {"loops": loops_on(CHIPS[90])}))

@@ -95,8 +95,8 @@ def test_prefill_decode_and_sampling_neither_wait_nor_mix(engine):
 def test_a_step_waits_once_and_graphs_leave_only_attention_to_be_launched_for_each_layer():
     one, two = (step_costs(LATENT | shapes.FP8 | {"num_hidden_layers": layers}) for layers in (2, 3))
     assert {cost.waits for cost in two.values()} == {1}
-    decodes, eager, in_graphs = (two[step].launches - one[step].launches for step in two)
-    assert decodes == 0 and in_graphs <= eager / 2
+    for_a_layer = {step: two[step].launches - one[step].launches for step in two}
+    assert for_a_layer == {"decodes": 0, "with prefill, eager": 22, "with prefill, in graphs": 11}
     dense = step_costs(LATENT | shapes.FP8 | {"first_k_dense_replace": 2})
     assert [dense[step] == one[step] for step in one] == [True, False, True]  # Only an eager step launches the MLP.
 

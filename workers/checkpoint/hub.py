@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import huggingface_hub
-import psutil
 from filelock import FileLock
 from huggingface_hub import HfApi, RepoFile, constants
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
@@ -86,6 +85,8 @@ def fetch_all(repository: str, fetch: Callable[[str], object], names: list[str])
     try:
         list(threads.map(fetch, names))
     except KeyboardInterrupt:  # A thread cannot be stopped, and the process is about to exit under it.
+        import psutil
+
         threads.shutdown(wait=False, cancel_futures=True)
         held = {file.path for file in psutil.Process().open_files()}
         for path in partial_files(repository):

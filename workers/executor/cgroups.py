@@ -7,16 +7,15 @@ import os
 import re
 from pathlib import Path
 
-import psutil
-
 PROC = Path("/proc/self")
+MEMINFO = Path("/proc/meminfo")
 RAY_KILL_THRESHOLD = 0.95
 
 
 def free_host_memory() -> int:
     """Return the free bytes. The page cache can be reclaimed, so it counts as free."""
-    host = psutil.virtual_memory()
-    pools = [(host.total, host.available)]
+    host = {name: int(size) << 10 for name, size in re.findall(r"(\w+): +(\d+) kB", read(MEMINFO))}
+    pools = [(host["MemTotal"], host["MemAvailable"])]
     for folder in cgroup_folders("memory"):
         if limit := memory_limit(folder):
             pools.append((limit, limit - used_memory(folder)))

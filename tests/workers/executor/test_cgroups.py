@@ -1,9 +1,7 @@
 """Limits, from files laid out as the kernel's documentation of both versions of cgroups gives them."""
 
 import os
-from types import SimpleNamespace
 
-import psutil
 import pytest
 
 from latentserve.workers.executor import cgroups
@@ -41,7 +39,8 @@ MACHINES = {
 @pytest.fixture(autouse=True)
 def host(monkeypatch, tmp_path):
     monkeypatch.setattr(cgroups, "PROC", tmp_path)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=100 * GIB, available=60 * GIB))
+    monkeypatch.setattr(cgroups, "MEMINFO", tmp_path / "meminfo")
+    cgroups.MEMINFO.write_text(f"MemTotal:  {100 << 20} kB\nMemFree:  5 kB\nMemAvailable:  {60 << 20} kB\n")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
     monkeypatch.setenv("RAY_memory_monitor_refresh_ms", "0")
 

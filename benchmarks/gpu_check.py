@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -35,7 +36,7 @@ SIDE_BY_SIDE = [
     *parts("flashinfer", "kernels", "fp8", "samples"),
     command.FLASHINFER_FP4,
 ]
-# It comes before the clock starts: FlashInfer's modules take far longer to compile than all the rest, once.
+# The clock stops for it: FlashInfer's modules take far longer to compile than all the rest, once.
 BUILD = Round(parts("flashinfer", "build"), 4 * 3600)
 # The results' time goes to compilers, and their models are tiny. A part that takes times needs the GPU to itself.
 ROUNDS = [
@@ -60,13 +61,15 @@ def main() -> int:
     device, names, report = arguments.device, arguments.parts or PARTS, Report(arguments.json)
     path = [LINKS, ROOT / "tests" / "support", ROOT / "benchmarks", *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = {"PYTHONPATH": os.pathsep.join(map(str, path)), "TRITON_INTERPRET": str(int(device == "cpu"))}
+    deadline = time.monotonic() + arguments.seconds
     report.expect(command.narrowed([BUILD, *ROUNDS], names))
     if command.MACHINE.name in names:
         command.describe_machine(report, command.MACHINE_SECONDS, environment)
     if command.narrowed([BUILD], names):
         print("If FlashInfer is installed, its kernels are compiled first. The first time, that can take an hour.")
-        report.add(run_parts(BUILD.parts, device, BUILD.seconds, environment))
-    report.add(run_rounds(command.narrowed(ROUNDS, names), device, arguments.seconds, environment))
+        report.add(built := list(run_parts(BUILD.parts, device, BUILD.seconds, environment)))
+        deadline += sum(result["seconds"] for _, result in built if result["state"] != "skipped")
+    report.add(run_rounds(command.narrowed(ROUNDS, names), device, deadline - time.monotonic(), environment))
     if ratios := against_targets(report.results):
         report.add([("targets", {"state": "measured", "figures": ratios})])
     return report.conclude()

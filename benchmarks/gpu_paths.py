@@ -2,6 +2,7 @@
 
 import random
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -72,22 +73,26 @@ def write_astray(x: tl.tensor) -> None:
     tl.store(x + (1 << 44), 1.0)
 
 
-def faulting_path(device: str) -> None:
-    """A kernel that writes outside its memory ends one start. What is kept spares the next."""
-    gpu = require(device, gpu=True)
+def start_with_a_wild_path(device: str, folder: str) -> str:
+    gpu = torch.device(device)
     x = torch.ones(1, 1, device=gpu)
     path = FastPath("wild", "", lambda: [Case(lambda: write_astray[(1,)](x) and x, x.clone)], print, recorded=False)
+    tuner = Autotuner(Rendezvous(dist.HashStore(), 0, 1), gpu, TrialResults(Path(folder), ""))
+    try:
+        tuner.choose([Operation("nothing", "plain", [path])])
+    except StartupError as error:
+        return str(error)
+    return tuner.choices[0].kernel
 
-    def start(folder: str) -> str:
-        tuner = Autotuner(Rendezvous(dist.HashStore(), 0, 1), gpu, TrialResults(Path(folder), ""))
-        try:
-            tuner.choose([Operation("nothing", "plain", [path])])
-        except StartupError as error:
-            return str(error)
-        return tuner.choices[0].kernel
 
-    with tempfile.TemporaryDirectory() as scratch:
-        outcomes = start(scratch), start(scratch)
+def faulting_path(device: str) -> None:
+    """A kernel that writes outside its memory ends one start. What is kept spares the next.
+
+    Each start has its own process, since every call to the GPU fails after a fault, the one that ends a case too.
+    """
+    require(device, gpu=True)
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, max_tasks_per_child=1) as processes:
+        outcomes = [processes.submit(start_with_a_wild_path, device, scratch).result() for _ in range(2)]
     assert "faulted the GPU" in outcomes[0] and outcomes[1] == "plain", outcomes
 
 

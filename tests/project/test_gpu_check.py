@@ -11,12 +11,13 @@ import types
 
 import psutil
 import pytest
+import torch
 from paths import ROOT
 
 from latentserve.cluster.cli import commands
-from latentserve.workers.check import command, supervisor
+from latentserve.workers.check import command, kernel_checks, supervisor
 from latentserve.workers.check.privacy import anonymous
-from latentserve.workers.check.report import Report
+from latentserve.workers.check.report import Report, describe
 from latentserve.workers.check.supervisor import Part, Round
 
 PARTS = """
@@ -83,6 +84,30 @@ def test_a_part_that_is_cut_off_does_not_pass_and_keeps_what_it_found(outcome, b
     status, result = outcome("slow", 2, builds=builds)
     assert (status, result["state"]) == (1, state) and "cut off after" in result["why"]
     assert result["cases"] == {"right": "passed", "hang": "cut off", "late": "not run"}
+
+
+def test_a_long_traceback_is_shown_with_its_error():
+    shown = describe("part", {"state": "failed", "why": "Traceback\n" + "  File\n" * 99 + "ValueError"}).split("\n")
+    assert (shown[1].strip(), shown[-1].strip()) == ("Traceback", "ValueError") and len(shown) < 30
+
+
+@pytest.mark.parametrize("size", [0.1, 1, 5])
+def test_a_gated_block_may_be_off_by_rounding_and_no_more_at_any_size(size):
+    kernels = types.SimpleNamespace(activations=torch.bfloat16)
+    expected = torch.linspace(-1.7, 1.7, 64)[None] * size
+    kernel_checks.close_by_rows(kernels, expected + size / 100, expected)
+    for wrong in (expected * 1.04, expected + torch.eye(1, 64) * 0.06 * max(1, size)):
+        with pytest.raises(AssertionError):
+            kernel_checks.close_by_rows(kernels, wrong, expected)
+
+
+@pytest.mark.slow
+def test_the_parts_of_gpu_check_import_no_library_of_the_server():
+    absent = ["ray", "msgspec", "pydantic", "llguidance", "gguf", "flashinfer", "psutil", "pytest"]
+    modules = "gpu_flashinfer, gpu_paths, gpu_results, gpu_speed, latentserve.workers.check.speeds"
+    program = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {modules}"
+    path = os.pathsep.join([str(ROOT / "benchmarks"), str(ROOT / "tests" / "support")])
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": path}, check=True)
 
 
 def test_a_part_that_never_ran_fails(outcome):

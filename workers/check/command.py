@@ -10,9 +10,9 @@ HERE = "latentserve.workers.check"
 SECONDS = 285
 MACHINE = Part("machine", f"{HERE}.machine:describe")
 MACHINE_SECONDS = 120  # Importing torch from a network's disk can take a minute.
-TRITON_KERNELS = Part("results.triton_kernels", f"{HERE}.results:kernels", processes=3)
+TRITON_KERNELS = Part("results.triton_kernels", f"{HERE}.results:kernels", processes=4)
 CPU_KERNELS = Part("results.cpu_kernels", f"{HERE}.results:kernels")
-QUANTIZED_KERNELS = Part("results.quantized_kernels", f"{HERE}.results:quantized_kernels", processes=2)
+QUANTIZED_KERNELS = Part("results.quantized_kernels", f"{HERE}.results:quantized_kernels", processes=3)
 LOGITS = Part("results.logits", f"{HERE}.results:logits", processes=4)
 ATTENTION = Part("speed.attention", f"{HERE}.speeds:attention")
 PRODUCTS = Part("speed.products", f"{HERE}.speeds:products")

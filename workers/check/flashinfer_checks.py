@@ -26,8 +26,12 @@ FP8 = "flashinfer in FP8"
 @contextlib.contextmanager
 def serving(kernels: TritonKernels, name: str = "flashinfer") -> Iterator[None]:
     """With no trial, and with no plain kernel to fall back on unseen."""
+
+    def refuse(*_: Any) -> None:
+        raise AssertionError(f"No kernel of {name} takes these operands.")
+
     selection = kernels.selection
-    kinds = {kind: dataclasses.replace(each, plain=None) for kind, each in selection.kinds.items()}
+    kinds = {kind: dataclasses.replace(each, plain=refuse) for kind, each in selection.kinds.items()}
     with mock.patch.multiple(selection, trusted=name, kinds=kinds):
         yield
 
@@ -92,8 +96,8 @@ def one_plan_after_another(
         if rows is not None:
             attention.use_pages(*on(kernels, rows))
             reference.use_pages(rows)
-        found = attention.run(*query.tensor_split([shape.latent], 2), cache)
-        expected = reference.run(*same.tensor_split([shape.latent], 2), same_cache)
+        found = attention.run(query[..., : shape.latent], query[..., shape.latent :], cache)
+        expected = reference.run(same[..., : shape.latent], same[..., shape.latent :], same_cache)
         for pair in zip(found, expected, strict=True):
             close(kernels, *pair)
 

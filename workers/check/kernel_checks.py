@@ -5,12 +5,13 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVarTuple, cast
 from unittest import mock
 
 import torch
 
 from latentserve.kernels.cache_rows import from_stored, to_stored
+from latentserve.kernels.fast_paths import relative_error
 from latentserve.kernels.formats import FP8, WeightFormat
 from latentserve.kernels.hyper import HyperConnection
 from latentserve.kernels.kda import KdaInputs, KdaShape, KdaState, KdaWeights
@@ -36,6 +37,7 @@ from latentserve.kernels.types import (
 from latentserve.workers.check.random_weights import fp8_blocks, random_quantized
 
 Counts = Sequence[tuple[int, int]]  # For each sequence, its queries and its keys.
+Tensors = TypeVarTuple("Tensors")
 REFERENCE = Kernels(torch.device("cpu"), torch.float32)
 # By the activations' type: a few quantizations of values near 1.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -56,12 +58,12 @@ def rounded_values(kernels: Kernels, *shape: int) -> tuple[torch.Tensor, torch.T
     return own.to(kernels.device, kernels.activations), own.to(torch.float32, copy=True)
 
 
-def weights(kernels: Kernels, *shape: int) -> tuple[Matrices, Matrices]:
+def weights(kernels: Kernels, *shape: *tuple[int, int, int]) -> tuple[Matrices, Matrices]:
     stack = (torch.randn(shape) * shape[-1] ** -0.5).to(kernels.dtype)
     return kernels.pack(stack, *shape), REFERENCE.pack(stack, *shape)
 
 
-def fp8_weights(kernels: Kernels, *shape: int) -> tuple[Matrices, Matrices]:
+def fp8_weights(kernels: Kernels, *shape: *tuple[int, int, int]) -> tuple[Matrices, Matrices]:
     """The reference gets the dequantized ones. Some values are subnormal."""
     rows, meant = fp8_and_meant(*shape)
     return kernels.pack(rows, *shape, FP8), REFERENCE.pack(meant, *shape)
@@ -93,17 +95,26 @@ def quantized_weights(
 def near_one(matrix: Quantized) -> Quantized:
     """Rows of length 1 on average, like `weights`: the tolerances are for that, and SwiGLU blocks cube any excess."""
     length = matrix.dequantize().square().sum(1).mean().sqrt().item()
-    return replace(matrix, **{name: part / length for name, part in matrix.parts.items() if part.is_floating_point()})
+    offsets = None if matrix.offsets is None else matrix.offsets / length
+    return replace(matrix, scales=matrix.scales / length, offsets=offsets)
 
 
-def on(kernels: Kernels, *tensors: torch.Tensor) -> list[torch.Tensor]:
-    return [tensor.to(kernels.device) for tensor in tensors]
+def on(kernels: Kernels, *tensors: *Tensors) -> tuple[*Tensors]:
+    moved = tuple(cast(torch.Tensor, tensor).to(kernels.device) for tensor in tensors)
+    return cast(tuple[*Tensors], moved)
 
 
 def close(kernels: Kernels, found: torch.Tensor, expected: torch.Tensor, rounded: bool = False) -> None:
     """`rounded` is for two FP8 matmuls in a row, between which a CPU too may round to its dtype."""
     tolerance = TOLERANCES[kernels.dtype if rounded else kernels.activations]
     torch.testing.assert_close(found.cpu().float(), expected, atol=tolerance, rtol=tolerance / 2)
+
+
+def close_by_rows(kernels: Kernels, found: torch.Tensor, expected: torch.Tensor) -> None:
+    """For gated blocks, whose rows differ fiftyfold in size. Rounding errors grow and shrink with their row."""
+    assert (error := relative_error(found.cpu(), expected)) < TOLERANCES[kernels.activations], error
+    size = expected.square().mean(1, keepdim=True).sqrt().clamp(min=1)
+    close(kernels, found.cpu() / size, expected / size)
 
 
 def page_table(counts: Counts) -> PageTable:
@@ -223,7 +234,7 @@ def quantized_heads(kernels: Kernels, format: WeightFormat) -> None:
 def quantized_gated_blocks(kernels: Kernels, format: WeightFormat) -> None:
     gate_up, down = quantized_weights(kernels, format, 1, 2 * 30, 50), quantized_weights(kernels, format, 1, 50, 30)
     own, plain = zip(values(kernels, 3, 50), gate_up, down, strict=True)
-    close(kernels, kernels.mlp(*own), REFERENCE.mlp(*plain))
+    close_by_rows(kernels, kernels.mlp(*own), REFERENCE.mlp(*plain))
 
 
 def quantized_experts(kernels: Kernels, format: WeightFormat) -> None:
@@ -233,7 +244,7 @@ def quantized_experts(kernels: Kernels, format: WeightFormat) -> None:
         (x, same), shares = values(kernels, tokens, 64), torch.rand(tokens, 4)
         picks = torch.rand(tokens, 4).argsort().int() - 1
         found = kernels.moe(x, *on(kernels, picks, shares), gate_up[0], down[0])
-        close(kernels, found, REFERENCE.moe(same, picks, shares, gate_up[1], down[1]))
+        close_by_rows(kernels, found, REFERENCE.moe(same, picks, shares, gate_up[1], down[1]))
 
 
 def quantized_lookups(kernels: Kernels, format: WeightFormat) -> None:
@@ -275,7 +286,7 @@ def paged_attention(kernels: Kernels, shape: AttentionShape = ODD_SHAPE, batches
         for backend, query in zip((kernels, REFERENCE), queries, strict=True):
             attention = backend.attention(shape)
             attention.plan(table, causal)
-            results.append(attention.run(*query.tensor_split([latent], dim=2), *on(backend, cache)))
+            results.append(attention.run(query[..., :latent], query[..., latent:], *on(backend, cache)))
         for found, expected in zip(*results, strict=True):
             close(kernels, found, expected)
 
@@ -300,7 +311,7 @@ def prefill_attention(
         query, key, value = qkv
         attention = kernels.prefill_attention(shape)
         attention.plan(list(queries), list(keys), causal, with_lse)
-        return attention.run(query, *key.tensor_split([shape.key - shared], dim=2), value)
+        return attention.run(query, key[..., : shape.key - shared], key[..., shape.key - shared :], value)
 
     close(kernels, attend(queries, keys, True, False, *own)[0], torch.cat(expected))
     query, key, value = own[0][-queries[-1] :], own[1][-keys[-1] :], own[2][-keys[-1] :]
@@ -359,10 +370,11 @@ def sparse_attention(
         choices.append(backend.choose_rows(*inputs, attention.candidates, index).tolist())
         blocks.append(backend.choose_rows(*inputs, attention.candidates, replace(index, chosen=9, block=4)).tolist())
         attention.choose(*inputs)
-        results.append(attention.run(*query.tensor_split([shape.latent], dim=2), *on(backend, cache))[0])
+        latent, rope = query.tensor_split([shape.latent], dim=2)
+        results.append(attention.run(latent, rope, *on(backend, cache))[0])
     assert choices[0] == choices[1]
     assert blocks[0] == blocks[1]
-    close(kernels, *results)
+    close(kernels, results[0], results[1])
 
 
 def sparse_attention_to_an_fp8_cache(kernels: Kernels) -> None:
@@ -502,7 +514,7 @@ def delta_attention(kernels: Kernels, heads: int = 2, width: int = 20, long: int
             reference.plan(table)
             fused = values(kernels, int(table.query_starts[-1]), heads * (5 * width + 1))
             parts = [each.split(heads * width, 1) for each in fused]
-            own, same = (KdaInputs(*each[:4], beta=each[5], gate=each[4]) for each in parts)
+            own, same = (KdaInputs(q, k, v, decay, beta, gate) for q, k, v, decay, gate, beta in parts)
             close(kernels, kda.run(own, own_weights, own_state), reference.run(same, same_weights, same_state), True)
         assert torch.equal(own_state.matrix.isnan().cpu(), same_state.matrix.isnan())
 

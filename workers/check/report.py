@@ -9,6 +9,7 @@ from latentserve.workers.check.privacy import anonymous
 from latentserve.workers.check.supervisor import Result, Round
 
 MOST_LINES = 25  # Of a part's errors, on the terminal.
+FIRST_LINES = 10
 STOPPED = {"state": "failed", "why": "The check was stopped before this part ended."}
 
 
@@ -49,7 +50,8 @@ def describe(name: str, result: Result) -> str:
         lines.append(f"    {label:24} {value}" if isinstance(value, str) else f"    {label:56}{value:12.4g}")
     if "why" in result:
         why = result["why"].splitlines()
-        why[MOST_LINES:] = ["(The report has the rest.)"] if len(why) > MOST_LINES else []
+        if len(why) > MOST_LINES:  # A traceback's error is at its end.
+            why[FIRST_LINES : FIRST_LINES - MOST_LINES] = ["(The report has the lines between.)"]
         lines += [f"    {line}" for line in why]
     if failed := [case for case, state in result.get("cases", {}).items() if state == "failed"]:
         lines.append(f"    Failed: {'; '.join(failed)}")

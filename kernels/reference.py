@@ -53,6 +53,7 @@ class Kernels:
     graph_sizes: tuple[int, ...] = ()  # The decode batch sizes that get a graph. Others are padded up to one.
     prefill_graph_sizes: tuple[int, ...] = ()  # The token counts that get a prefill graph.
     max_expanded_keys = 1 << 30  # Latent attention expands a longer context in parts.
+    joins_shared_expert = False  # Whether a shared expert is faster as one more routed expert. See `Routing.shared`.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -148,10 +149,6 @@ class Kernels:
     def pack_gate(self, gate: Tensor) -> Tensor:
         """A router's float32 matrix, as `route` takes it."""
         return gate
-
-    def joins_shared_expert(self, format: WeightFormat | None) -> bool:
-        """Whether a shared expert in this format is faster as one more routed expert. See `Routing.shared`."""
-        return False
 
     def route(
         self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing, given: Tensor | None = None

@@ -21,7 +21,7 @@ from latentserve.kernels.cuda.pdl import has_pdl
 from latentserve.kernels.cuda.samples import Samples
 from latentserve.kernels.cuda.selection import BY_TOKENS, Candidate, Kind, Selection
 from latentserve.kernels.fast_paths import Operation
-from latentserve.kernels.formats import FP8, WeightFormat
+from latentserve.kernels.formats import FP8
 from latentserve.kernels.hyper import HyperConnection
 from latentserve.kernels.kda import Kda, KdaShape
 from latentserve.kernels.reference import Kernels, Partial
@@ -56,6 +56,7 @@ class TritonKernels(Kernels):
     graph_sizes = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512)
     # Above the largest size, launching a step takes less time than running it.
     prefill_graph_sizes = (32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 1792, 2048, 2304)
+    joins_shared_expert = True
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, chip: Chip | None = None, fp8_activations: bool = True
@@ -121,9 +122,6 @@ class TritonKernels(Kernels):
         gating, *limits = gate_up.activation
         by_row.activate[grid](self.linear(x, gate_up), hidden, down.inputs, 1024, gate_up.halves, int(gating), *limits)
         return self.linear(hidden, down)
-
-    def joins_shared_expert(self, format: WeightFormat | None) -> bool:
-        return True
 
     def route(
         self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing, given: Tensor | None = None

@@ -162,7 +162,7 @@ def activations(kernels: Kernels) -> None:
 def routing(kernels: Kernels) -> None:
     kinds = [Routing(3, 1, 1, 1, Scoring.SOFTMAX, False, 1.0), Routing(3, 4, 2, 1, Scoring.SOFTMAX, False, 16.0)]
     kinds += [Routing(5, 3, 2, 2, Scoring.SIGMOID, True, 2.5), Routing(2, 1, 1, 2, Scoring.SIGMOID, False, 1.0)]
-    kinds += [Routing(5, 3, 2, 2, Scoring.SIGMOID, True, 2.5, shared=kernels.joins_shared_expert(None))]
+    kinds += [Routing(5, 3, 2, 2, Scoring.SIGMOID, True, 2.5, shared=kernels.joins_shared_expert)]
     roots = Routing(6, 1, 1, 1, Scoring.SQRT_SOFTPLUS, True, 1.5)
     table = torch.randint(24, (9, 6), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
     for kind, given in [*((kind, []) for kind in [*kinds, roots]), (roots, [table])]:

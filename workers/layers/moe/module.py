@@ -48,10 +48,9 @@ class Experts(FeedForward):
         """Whether to stack the shared expert after the routed ones, so that it needs no launches of its own."""
         spec = self.spec
         alike = (spec.shared_width, spec.shared_activation) == (spec.width, spec.activation)
-        if self.cpu or not alike or len(experts) < spec.experts or not self.kernels.joins_shared_expert(None):
+        if self.cpu or not alike or len(experts) < spec.experts or not self.kernels.joins_shared_expert:
             return False
-        layouts = [[layout_of(block.read(name)) for name in PROJECTIONS] for block in (experts[0], shared)]
-        return layouts[0] == layouts[1] and all(self.kernels.joins_shared_expert(format) for format, _ in layouts[0])
+        return all(layout_of(experts[0].read(name)) == layout_of(shared.read(name)) for name in PROJECTIONS)
 
     def forward(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
         """Return the shared and the routed experts' outputs added together, so that one all-reduce serves both."""

@@ -71,4 +71,5 @@ def write(name: str, folder: Path, **changes: Any) -> Path:
 def oracle(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
     """By the class that the config names, since AutoModelForCausalLM does not know every family."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    return getattr(transformers, config.architectures[0]).from_pretrained(folder, dtype=dtype).eval()
+    family = getattr(transformers, config.architectures[0])
+    return family.from_pretrained(folder, dtype=dtype, use_kernels=False).eval()  # It would fetch some from the hub.

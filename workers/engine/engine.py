@@ -93,9 +93,13 @@ class Engine:
                 break
             self.submit(plan)
         if self.submitted:
-            return outputs + self.finish(*self.submitted.popleft())
-        self.executor.finish_transfers()
-        return outputs + self.collect()
+            outputs += self.finish(*self.submitted.popleft())
+        else:
+            self.executor.finish_transfers()
+            outputs += self.collect()
+        if not self.scheduler.sequences:
+            self.batch = PersistentBatch(self.kernels)  # An idle engine keeps no request alive.
+        return outputs
 
     @property
     def busy(self) -> bool:
@@ -188,8 +192,6 @@ class Engine:
         for number, sequence in enumerate(live):
             if has_guesses or not (sequence.is_plain and outputs[number].position):
                 outputs[number] = self._complete(outputs[number], sequence)
-        if not self.scheduler.sequences:
-            self.batch = PersistentBatch(self.kernels)  # An idle engine keeps no request alive.
         return outputs
 
     def _must_collect_first(self) -> bool:

@@ -1,6 +1,7 @@
 """With overlap, drafts stay on the device: in graphs, beside prefill, and with no wait for a drafter's pass."""
 
 import itertools
+import random
 
 import pytest
 import shapes
@@ -20,7 +21,7 @@ from latentserve.workers.engine.speculation.loading import DraftModel, load_draf
 from latentserve.workers.executor.drafting import open_runner
 from latentserve.workers.executor.executor import LocalExecutor
 from latentserve.workers.kv_cache.pages import PagePool
-from latentserve.workers.protocol.messages import Key, Sampling, Submit
+from latentserve.workers.protocol.messages import Abort, Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options
 
 META = torch.device("meta")
@@ -109,3 +110,28 @@ def test_drafts_in_the_triton_kernels_graphs_change_no_token(predicting, monkeyp
     reply, drafts = drafts_of(set_draft_lengths(rank.engine, [2]), submit)
     assert (reply, drafts) == drafts_of(set_draft_lengths(eager, [2]), submit) and eager.speculator.accepted > 0
     assert [reply] == generate(open_rank(predicting("v3")).engine, [submit])
+
+
+@pytest.mark.parametrize("speculate", ["mtp", "itself"])
+def test_aborts_and_preemptions_among_drafts_in_flight_change_no_other_reply_and_leak_no_page(predicting, speculate):
+    rng, folder = random.Random(1), predicting("v3")
+    kinds = [{"temperature": 0}, {"top_p": 0.8}, {"frequency_penalty": 0.5}, {"stop_tokens": frozenset(range(20))}]
+    submits = [
+        Submit(Key(str(n), 0, 0), rng.choices(range(3, 250), k=rng.randint(1, 20)), Sampling(n, 60, **kinds[n % 4]))
+        for n in range(16)
+    ]
+    expected = dict(zip((each.key for each in submits), generate(open_rank(folder).engine, submits), strict=True))
+    engine = open_rank(folder, speculate=str(folder) if speculate == "itself" else speculate, cache_tokens=256).engine
+    set_draft_lengths(engine).overlap = True
+    replies, aborted = {key: [] for key in expected}, set()
+    engine.handle(submits)
+    while engine.busy or engine.intake.pending:
+        if engine.in_flight and engine.in_flight.step.has_drafts and rng.random() < 0.1:
+            aborted.add(key := rng.choice(engine.in_flight.step.sequences).key)
+            engine.inbox.put([Abort(key)])
+        for output in engine.turn():
+            replies[output.key] += output.tokens
+    for key, reply in replies.items():
+        assert reply == (expected[key][: len(reply)] if key in aborted else expected[key])
+    assert aborted and engine.scheduler.preemptions and engine.speculator.accepted
+    assert engine.load().cache_tokens_in_use == 0

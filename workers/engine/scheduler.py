@@ -121,12 +121,14 @@ class Scheduler:
             else:
                 budget = self._prefill_budget(sequence, budget, has_decodes)
                 chunk = prefill_chunk(sequence, budget)
-            if chunk.length:
+                length = chunk.length
+            if length:
                 plan.chunks.append(chunk)
-                budget -= chunk.length
-                sequence.planned += chunk.length
+                budget -= length
+                sequence.planned += length
                 sequence.steps_in_flight += 1
-                if sequence.planned // PAGE_SIZE > sequence.published_pages:
+                page_end = (sequence.published_pages + 1) * PAGE_SIZE
+                if sequence.planned >= page_end and len(sequence.tokens) >= page_end:
                     self.managers[sequence.rank].commit(sequence)
             if not budget:
                 break

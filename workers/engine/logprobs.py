@@ -7,6 +7,7 @@ from torch import Tensor
 
 from latentserve.kernels.transfer import Download, upload
 from latentserve.workers.engine.sequence import Chunk
+from latentserve.workers.engine.speculation.verify import pending_tokens
 from latentserve.workers.protocol.messages import Logprob
 from latentserve.workers.sampling.placeholders import resolve
 
@@ -62,5 +63,5 @@ def following_tokens(chunk: Chunk, sampled_row: int) -> list[int]:
     """Return the token that follows each of the chunk's rows of logits."""
     first = chunk.end - chunk.logit_rows + 1
     if chunk.samples:
-        return chunk.sequence.tokens[first : chunk.end] + chunk.following(sampled_row)
+        return chunk.sequence.tokens[first : chunk.end] + pending_tokens(chunk, sampled_row)
     return chunk.sequence.tokens[first : chunk.end + 1]

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from latentserve.workers.kv_cache.manager import PagedSequence
 from latentserve.workers.protocol.messages import BACKGROUND, Prefix, Submit
-from latentserve.workers.sampling.placeholders import placeholder
 
 
 class Sequence(PagedSequence):
@@ -73,8 +72,3 @@ class Chunk:
         self.drafts = drafts
         self.length = self.logit_rows = 1 + len(drafts)
         self.draws = 1 if verified else self.length
-
-    def following(self, first_draw: int) -> list[int]:
-        """Return the tokens that follow the committed ones, with a placeholder for each of the chunk's draws."""
-        verified = self.drafts[: len(self.drafts) + 1 - self.draws]
-        return [*verified, *map(placeholder, range(first_draw, first_draw + self.draws))]

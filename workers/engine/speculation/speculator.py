@@ -16,6 +16,7 @@ from latentserve.workers.engine.speculation.drafter import Drafted, Drafter, Row
 from latentserve.workers.engine.speculation.guessing import Guesser
 from latentserve.workers.engine.speculation.odds import Chance, Guess, Odds
 from latentserve.workers.engine.speculation.timer import DeviceTimer
+from latentserve.workers.engine.speculation.verify import pending_tokens
 from latentserve.workers.kv_cache.spec import STATE_DRAFTS
 from latentserve.workers.protocol.messages import Drafts, Output
 from latentserve.workers.protocol.startup import MAX_DRAFTS
@@ -114,7 +115,7 @@ class Speculator:
         following = {}
         first_draw = 0
         for chunk in chunks:
-            sequence, tokens = chunk.sequence, chunk.following(first_draw)
+            sequence, tokens = chunk.sequence, pending_tokens(chunk, first_draw)
             first_draw += chunk.draws
             goes_on = chunk.is_decode and not sequence.finished and self._room_in(sequence) > 1
             if goes_on and self.scheduler.reserve(sequence, len(tokens)) == len(tokens):

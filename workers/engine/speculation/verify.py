@@ -12,6 +12,7 @@ from torch import Tensor
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.transfer import Download, upload
 from latentserve.workers.engine.sequence import Chunk
+from latentserve.workers.sampling.placeholders import placeholder
 from latentserve.workers.sampling.processors import LogitProcessor, process_logits
 from latentserve.workers.sampling.sampler import Draw, sample
 
@@ -24,6 +25,12 @@ def accept(chunk: Chunk, drawn: list[int]) -> list[int]:
         count += 1
     chunk.set_drafts(chunk.drafts[: verified + count], verified=True)
     return [*chunk.drafts, drawn[count]]
+
+
+def pending_tokens(chunk: Chunk, first_draw: int) -> list[int]:
+    """Return the tokens that follow the committed ones, with a placeholder for each of the chunk's draws."""
+    verified = chunk.drafts[: len(chunk.drafts) + 1 - chunk.draws]
+    return [*verified, *map(placeholder, range(first_draw, first_draw + chunk.draws))]
 
 
 def confirms(chunk: Chunk, draft: int, token: int) -> bool:

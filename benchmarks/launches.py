@@ -12,5 +12,5 @@ def of_a_step() -> dict[str, float]:
 
 def of_an_moe_layer() -> dict[str, float]:
     """What a decode graph holds for one layer of R1, with our own kernels. The target is 18 at most."""
-    counts = launches_of_a_layer(shapes.V3 | shapes.FP8 | {"first_k_dense_replace": 0}, (1, 16, 64))
+    counts = launches_of_a_layer(shapes.V3 | shapes.FP8 | {"first_k_dense_replace": 0}, (1, 16, 128, 256))
     return {f"batch {batch}{', FP8 activations' * fp8}: launches": count for (batch, fp8), count in counts.items()}

@@ -25,9 +25,10 @@ def spills() -> dict[str, float]:
 def loops() -> dict[str, float]:
     rows = {}
     for arch, chip in CHIPS.items():
-        plain, fp8 = (attention_instructions(chip, fp8_cache) for fp8_cache in (False, True))
-        rows[f"sm_{arch}: attention, a warp's instructions for each key in bf16"] = plain
-        rows[f"sm_{arch}: attention, an FP8 cache's instructions over bf16's (target 1.3)"] = fp8 / plain
+        for heads in (16, 128):  # With data-parallel attention, a rank has all heads.
+            plain, fp8 = (attention_instructions(chip, fp8_cache, heads) for fp8_cache in (False, True))
+            rows[f"sm_{arch}: {heads} heads, a warp's instructions for each key in bf16"] = plain
+            rows[f"sm_{arch}: {heads} heads, an FP8 cache's instructions over bf16's (target 1.3)"] = fp8 / plain
         for name in FOUR_BITS:
             for kind, experts in [("dense", False), ("experts", True)]:
                 found = matmul_instructions(chip, name, experts)

@@ -8,7 +8,7 @@ from torch import Tensor
 from latentserve.kernels.cuda import split_k
 from latentserve.kernels.cuda.chip import Chip, block
 from latentserve.kernels.cuda.dequantize import Stack
-from latentserve.kernels.cuda.fp8 import Rows, as_floats, fp8_rows, multiply_rounded
+from latentserve.kernels.cuda.fp8 import Rows, as_floats, multiply_rounded, rounded
 from latentserve.kernels.cuda.matmul import FEW_ROWS, multiply, store, tiling
 from latentserve.kernels.cuda.rows import activated
 from latentserve.kernels.types import UNGATED, Matrices, Routing, Scoring
@@ -47,7 +47,8 @@ def moe(
         sort_pairs[(count,)](experts, pairs, order, ends, COLUMNS)
     hidden, results = x.new_empty(pairs, down.inputs), x.new_empty(pairs, down.outputs)
     for source, per_row, matrices, target in [(x, chosen, gate_up, hidden), (hidden, 1, down, results)]:
-        rows = fp8_rows(source, pairs // count) if fp8_activations else Rows(source)
+        # The matmul itself quantizes an expert's few rows, which saves a launch.
+        rows = rounded(source) if fp8_activations and pairs // count > FEW_ROWS.value else Rows(source)
         stack = as_floats(Stack.of(matrices)) if fp8_activations else Stack.of(matrices)
         tiles = tiling(pairs // count, rows.data.element_size(), matrices.format, chip)
         gating, *limits = matrices.activation if matrices is gate_up else UNGATED

@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from latentserve.kernels.cuda.cache_rows import IS_COMPILED
 from latentserve.kernels.cuda.dequantize import Stack
 
 BLOCK = tl.constexpr(128)  # Inputs that share a scale, as the weights' do.
 BLOCKS_AT_ONCE = 8
-QUANTIZED_IN_MATMUL = 16  # Each tile of outputs quantizes its inputs again, which costs little only for few rows.
 
 
 class Rows(NamedTuple):
@@ -19,11 +19,6 @@ class Rows(NamedTuple):
 
     data: Any  # The name `values` is taken: in compiled code it is the list inside the tuple.
     scales: Any = None  # [rows, blocks], if the data is FP8.
-
-
-def fp8_rows(x: Tensor, per_matrix: int) -> Rows:
-    """If each matrix multiplies only a few rows, leave them for the matmul to quantize, which saves a launch."""
-    return Rows(x) if per_matrix <= QUANTIZED_IN_MATMUL else rounded(x)
 
 
 def rounded(x: Tensor) -> Rows:
@@ -44,10 +39,11 @@ def quantize_blocks(blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Return blocks [count, BLOCK] in FP8, and their scales."""
     values = blocks.to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) / 448
-    # Round to four significant bits first, with ties to even, because the interpreter's cast rounds wrongly.
-    bits = (values / scale[:, None]).to(tl.int32, bitcast=True)
-    near = ((bits + 0x7FFFF + (bits >> 20 & 1)) & -0x100000).to(tl.float32, bitcast=True)
-    return near.to(tl.float8e4nv), scale
+    values *= (1 / scale)[:, None]
+    if not IS_COMPILED:  # The interpreter's cast rounds wrongly, so round to four significant bits, with ties to even.
+        bits = values.to(tl.int32, bitcast=True)
+        values = ((bits + 0x7FFFF + (bits >> 20 & 1)) & -0x100000).to(tl.float32, bitcast=True)
+    return values.to(tl.float8e4nv), scale
 
 
 @triton.jit

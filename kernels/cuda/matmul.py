@@ -13,11 +13,13 @@ from torch import Tensor
 from latentserve.kernels.cuda import four_bits, split_k
 from latentserve.kernels.cuda.chip import Chip
 from latentserve.kernels.cuda.dequantize import Stack, dequantize
-from latentserve.kernels.cuda.fp8 import Rows, as_floats, fp8_rows, multiply_rounded
+from latentserve.kernels.cuda.fp8 import Rows, as_floats, multiply_rounded, rounded
 from latentserve.kernels.formats import WeightFormat
 from latentserve.kernels.types import Matrices
 
 FEW_ROWS = tl.constexpr(16)
+# Quantizing in the matmul saves a launch, but each tile of outputs does it again, which would slow down larger steps.
+QUANTIZED_IN_MATMUL = 128
 
 
 def head_linear(x: Tensor, weights: Matrices, chip: Chip, dtype: torch.dtype | None = None) -> Tensor:
@@ -32,7 +34,7 @@ def head_linear(x: Tensor, weights: Matrices, chip: Chip, dtype: torch.dtype | N
 def fp8_linear(x: Tensor, weight: Matrices, chip: Chip) -> Tensor:
     """Multiply x [tokens, inputs] by an FP8 matrix, with `x` quantized to FP8 too."""
     out = x.new_empty(len(x), 1, weight.outputs)
-    rows = fp8_rows(x, len(x))
+    rows = Rows(x) if len(x) <= QUANTIZED_IN_MATMUL else rounded(x)
     launch(rows, (rows.data.stride(0), 0), as_floats(Stack.of(weight)), weight, out, chip)
     return out[:, 0]
 
@@ -40,7 +42,11 @@ def fp8_linear(x: Tensor, weight: Matrices, chip: Chip) -> Tensor:
 def launch(x: Rows, strides: tuple[int, int], stack: Stack, weights: Matrices, out: Tensor, chip: Chip) -> None:
     tokens, heads, outputs = out.shape
     inputs = weights.inputs
-    tiles = tiling(tokens, x.data.element_size(), weights.format, chip, dense=True)
+    if stack.data.dtype == torch.float8_e4m3fn and x.scales is None and tokens > FEW_ROWS.value:
+        # It has FP8's tile, but 16-bit rows in shared memory, which leave room for one stage fewer.
+        tiles = tiling(tokens, 1, weights.format, chip, dense=True) | {"num_stages": 3}
+    else:
+        tiles = tiling(tokens, x.data.element_size(), weights.format, chip, dense=True)
     across = triton.cdiv(outputs, tiles["OUTPUTS"]) * heads
     down = triton.cdiv(tokens, tiles["ROWS"])
     splits, count = split_k.plan(out, across * down, inputs, tiles, chip)

@@ -27,7 +27,7 @@ def test_each_block_of_128_inputs_is_rounded_as_torch_rounds_it():
     torch.testing.assert_close(rows.data.float(), (x / scales).to(torch.float8_e4m3fn).float(), atol=2**-9, rtol=0)
 
 
-@pytest.mark.parametrize(("tokens", "outputs", "inputs"), [(1, 200, 1100), (70, 300, 384)])
+@pytest.mark.parametrize(("tokens", "outputs", "inputs"), [(1, 200, 1100), (70, 300, 384), (130, 140, 200)])
 def test_a_product_is_within_the_stated_error_of_the_widened_one_and_exact_for_its_rounded_inputs(
     tokens, outputs, inputs
 ):

@@ -10,18 +10,18 @@ from latentserve.workers.check.random_weights import FORMATS, random_quantized
 
 META = torch.device("meta")
 FOUR_BITS = [name for name, format in FORMATS.items() if format.bits == 4]
-HIDDEN, EXPERT_WIDTH, HEADS = shapes.V3["hidden_size"], shapes.V3["moe_intermediate_size"], 16
+HIDDEN, EXPERT_WIDTH = shapes.V3["hidden_size"], shapes.V3["moe_intermediate_size"]
 
 
-def attention_instructions(chip, fp8_cache):
+def attention_instructions(chip, fp8_cache, heads=16):
     """For each key, summed over a block's warps."""
     attention = TritonKernels(META, torch.bfloat16, chip).attention(
-        AttentionShape(HEADS, 512, 64, 16, 0.1, fp8=fp8_cache)
+        AttentionShape(heads, 512, 64, 16, 0.1, fp8=fp8_cache)
     )
     parts = [0, 1], [4096], [0, 256], range(256), [0]
     attention.plan(PageTable(*(torch.tensor(part, dtype=torch.int32) for part in parts)), causal=True)
     cache = empty(256, 16, fp8_group_bytes(576), dtype=torch.uint8) if fp8_cache else empty(256, 16, 576)
-    launch = launch_with("KEYS", lambda: attention.run(empty(1, HEADS, 512), empty(1, HEADS, 64), cache), chip)
+    launch = launch_with("KEYS", lambda: attention.run(empty(1, heads, 512), empty(1, heads, 64), cache), chip)
     code = launch.code()
     return code.loop.total() * code.threads / 32 / launch.named["KEYS"]
 

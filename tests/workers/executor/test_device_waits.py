@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from device_watch import Fault, watched
 from engines import outputs_of
-from step_costs import step_costs
+from step_costs import launches_of_a_layer, step_costs
 
 from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.workers.distributed.broadcast import StepBroadcast
@@ -117,3 +117,10 @@ def test_the_watch_catches_a_fault_planted_in_a_layer(planted):
     engine.executor.runner.decoder.layers[0].mlp.forward = lambda x, *_: fault(x)
     with pytest.raises(Fault, match=f"^{kind}"), watched():
         outputs_of(engine, [Submit(Key("a", 0, 0), [1, 2], Sampling(0, 1))])
+
+
+def test_fp8_activations_add_no_launch_to_a_layer_of_up_to_128_decodes():
+    config = shapes.V3 | shapes.FP8 | {"first_k_dense_replace": 0, "n_routed_experts": 128}
+    counts = launches_of_a_layer(config, (128, 160))
+    assert counts[128, True] == counts[128, False] <= 18
+    assert counts[160, True] > counts[160, False]  # So the FP8 kernels were chosen.

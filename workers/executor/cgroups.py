@@ -14,12 +14,21 @@ RAY_KILL_THRESHOLD = 0.95
 
 def free_host_memory() -> int:
     """Return the free bytes. The page cache can be reclaimed, so it counts as free."""
+    return max(0, min(free - int(total * share_kept_by_ray()) for total, free in memory_pools()))
+
+
+def total_host_memory() -> int:
+    return min(total for total, _ in memory_pools())
+
+
+def memory_pools() -> list[tuple[int, int]]:
+    """Return the total and the free bytes of the machine, and of each cgroup that limits this process."""
     host = {name: int(size) << 10 for name, size in re.findall(r"(\w+): +(\d+) kB", read(MEMINFO))}
     pools = [(host["MemTotal"], host["MemAvailable"])]
     for folder in cgroup_folders("memory"):
         if limit := memory_limit(folder):
             pools.append((limit, limit - used_memory(folder)))
-    return max(0, min(free - int(total * share_kept_by_ray()) for total, free in pools))
+    return pools
 
 
 def share_kept_by_ray() -> float:

@@ -6,4 +6,8 @@ import gc
 
 def trim_memory() -> None:
     gc.collect()
+    release_free_memory()
+
+
+def release_free_memory() -> None:
     ctypes.CDLL(None).malloc_trim(0)

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 # After "error" the server is at fault, after "invalid" the request, and after "missing" its edited cache is gone.
 # "failed" is the server's fault too, but one that another try may not mend.
 Finish = Literal["stop", "length", "error", "failed", "invalid", "missing"]
-VERSION = 8  # Raise it with any change to a message's fields or meaning.
+VERSION = 9  # Raise it with any change to a message's fields or meaning.
 HEARTBEAT = 1.0  # The longest that an actor stays silent, in seconds.
 SHUTTING_DOWN = "The server is shutting down."
 OTHER_MODEL = "The server has been given another model."
@@ -273,3 +273,4 @@ class RankStatus:
     loaded: float = 0.0  # The share of its weights that the rank has read.
     facts: EngineFacts | None = None  # Set once the rank can generate.
     error: str | None = None
+    node_id: str = ""  # Ray's ID of the node.

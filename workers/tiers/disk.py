@@ -60,10 +60,7 @@ class DiskTier:
         self.failing = False
         self.smallest = 0  # The size of the smallest record that was put.
         self.lost: OrderedDict[bytes, int] = OrderedDict()  # When each page that `mark_used` did not find was used.
-        try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise StartupError(f"--spill-dir {folder} cannot be made: {error.strerror}.") from error
+        make_folder(folder)
         with self._warning_of_failure(), self._writing() as index:
             self._list_loose_files(index)
 
@@ -239,6 +236,13 @@ class DiskTier:
 
     def _extent_path(self, number: int) -> str:
         return f"{self.folder}/{number:010}.extent"
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise StartupError(f"--spill-dir {folder} cannot be made: {error.strerror}.") from error
 
 
 def times_of_use(keys: list[bytes]) -> dict[bytes, int]:

@@ -70,7 +70,8 @@ def tiling(rows: int, itemsize: int, format: WeightFormat | None, chip: Chip, de
     elif itemsize == 1 and rows > 128 and dense:  # Each expert would pad its last tile.
         rows, outputs, depth, warps = 128, 128, 128, 8
     else:
-        rows, outputs, depth, warps = 64, 128, 128 // itemsize, 4
+        spills_with_4 = chip.capability >= 120 and format is not None and format.codebook is not None
+        rows, outputs, depth, warps = 64, 128, 128 // itemsize, 8 if spills_with_4 else 4
     stages = min(4, chip.shared_memory // ((rows + outputs) * depth * itemsize))
     if warps == 2:
         stages = max(3, stages)  # Weights are a quarter of that size.

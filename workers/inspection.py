@@ -55,6 +55,13 @@ def prepare(options: Options, weights: bool) -> ModelFacts:
     return facts
 
 
+def check_prefill_split(decode: Options, prefill: Options) -> None:
+    """See `stages.check_prefill_split`."""
+    from latentserve.workers.planning import stages
+
+    stages.check_prefill_split(planned_model(decode), decode, prefill)
+
+
 def check_once(check: Callable[[], None], facts: ModelFacts, settings: object) -> None:
     """Run a check of a model's text files, unless the same files have passed it under the same settings."""
     from latentserve.workers.checkpoint.remembered import remembered

@@ -39,6 +39,9 @@ def plan(
     ] = None,
     pipeline_parallel: Annotated[int | None, count(256, "Stages. [default: 1]", "--pipeline-parallel", "-pp")] = None,
     data_parallel_attention: Annotated[bool, typer.Option(help=described("data_parallel_attention"))] = False,
+    prefill_groups: Annotated[int | None, count(1024, "Plan for this many prefill groups too.")] = None,
+    prefill_tensor_parallel: Annotated[int | None, count(256, "Ranks in each stage of a prefill group.")] = None,
+    prefill_pipeline_parallel: Annotated[int | None, count(256, "Stages in a prefill group.")] = None,
     nodes: Annotated[int | None, count(64, "Compare the splits over this many nodes.")] = None,
     gpus_per_node: Annotated[int, count(72, "With --nodes: GPUs in each node.")] = 8,
     link_gbps: Annotated[float, amount("With --nodes: Gbit/s between one node and the others.")] = 100,
@@ -58,11 +61,14 @@ def plan(
     from latentserve.workers import inspection
 
     split = {"tensor_parallel": tensor_parallel, "pipeline_parallel": pipeline_parallel}
-    split |= {"data_parallel_attention": data_parallel_attention}
+    split |= {"data_parallel_attention": data_parallel_attention, "prefill_groups": prefill_groups}
+    split |= {"prefill_tensor_parallel": prefill_tensor_parallel}
+    split |= {"prefill_pipeline_parallel": prefill_pipeline_parallel}
     rest: dict[str, Any] = {"revision": revision, "dtype": dtype, "quantization": quantization}
     rest |= {"cpu_experts": cpu_experts, "kv_cache_dtype": kv_cache_dtype, "shard_cache": shard_cache}
     rest |= {"max_context": max_context, "max_num_seqs": max_num_seqs}
-    options = gather({"model": model} | split | rest).options
+    settings = gather({"model": model} | split | rest)
+    options = settings.options
     memories = {
         "memory": gpu_memory * 2**30,
         "bandwidth": bandwidth * 1e9,
@@ -71,6 +77,11 @@ def plan(
     }
     if not nodes:
         show_rows(*inspection.plan(options, **memories))
+        if prefill_groups:
+            prefill = settings.for_prefill.options
+            inspection.check_prefill_split(options, prefill)
+            plain_console().print(f"\nEach prefill group, of {prefill.ranks} ranks:")
+            show_rows(*inspection.plan(prefill, **memories))
         return
     if chosen := as_flags(split):
         raise StartupError(f"--nodes compares all the splits, and {chosen[0]} names one; leave out either.")

@@ -14,7 +14,7 @@ from latentserve.cluster.errors import ApiError
 from latentserve.cluster.serve.stopping import STOP_SIGNALS
 from latentserve.cluster.settings import Settings
 from latentserve.cluster.settings.keys import read_keys
-from latentserve.workers.inspection import check_once, prepare, quantization_of
+from latentserve.workers.inspection import check_once, check_prefill_split, prepare, quantization_of
 from latentserve.workers.protocol.startup import StartupError
 
 
@@ -95,6 +95,8 @@ def check_model(settings: Settings, weights: bool) -> None:
         Language(settings, facts)
 
     facts = prepare(settings.options, weights)
+    if settings.prefill_groups:
+        check_prefill_split(settings.options, settings.for_prefill.options)
     check_once(check_language, facts, Language.depends_on(settings))
 
 

@@ -26,12 +26,14 @@ def node_resources() -> list[dict[str, float]]:
 
 def settle(settings: Settings) -> Settings:
     """Fill in what depends on the cluster, once, so that a node's absence later changes nothing."""
-    groups = sum(model.group_range[1] for model in settings.served)
-    return settings.with_each_model(lambda model: settle_model(model, groups))
+    sized = [model for model in settings.served if model.prefill_tensor_parallel]
+    taken = sum(model.prefill_groups * model.for_prefill.options.ranks for model in sized)
+    groups = sum(model.group_range[1] + model.prefill_groups * (model not in sized) for model in settings.served)
+    return settings.with_each_model(lambda model: settle_model(model, groups, taken))
 
 
-def settle_model(settings: Settings, groups: int) -> Settings:
-    """Fills in one model's device and ranks. `groups` is the most groups that all models together may have."""
+def settle_model(settings: Settings, groups: int, taken: int) -> Settings:
+    """Fills in one model's device and ranks. Up to `groups` groups share the devices that are not `taken`."""
     nodes = node_resources()
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
     ranks = settings.tensor_parallel
@@ -42,9 +44,9 @@ def settle_model(settings: Settings, groups: int) -> Settings:
         device = "cuda" if gpus and settings.kernels != "cpu" else "cpu"
     if device == "cpu" and settings.nodes > 1 and not ranks:  # A node then counts as one device.
         cpus = cpus or min(node["CPU"] for node in nodes if "CPU" in node)
-    if device == "cpu" and len(nodes) == settings.nodes == 1 and not ranks:
+    if device == "cpu" and len(nodes) == settings.nodes == 1 and not (ranks or taken):
         ranks = ranks_on_one_host(settings, groups * stages, nodes[0].get("CPU", 0))
-    ranks = ranks or max(1, (gpus if device == "cuda" else settings.nodes) // (groups * stages))
+    ranks = ranks or max(1, ((gpus if device == "cuda" else settings.nodes) - taken) // (groups * stages))
     nccl = tuple(sorted(item for item in os.environ.items() if item[0].startswith("NCCL_")))
     return settings.model_copy(update={"device": device, "tensor_parallel": ranks, "rank_cpus": cpus, "nccl": nccl})
 
@@ -63,7 +65,7 @@ def check_room(wanted: list[tuple[Settings, int]]) -> None:
     taken: defaultdict[str, float] = defaultdict(float)  # The share of each resource that earlier models take.
     for settings, groups in wanted:
         [resource] = bundle(settings)
-        ranks = groups * settings.options.ranks
+        ranks = sum(group.options.ranks for group in settings.each_group(groups))
         capacity = sum(ranks_per_node(settings))
         room = int(capacity * (1 - taken[resource]) + 1e-6)
         if ranks > room:
@@ -71,6 +73,7 @@ def check_room(wanted: list[tuple[Settings, int]]) -> None:
             remedy = "lower --tensor-parallel"
             remedy += " or --pipeline-parallel" if settings.pipeline_parallel > 1 else ""
             remedy += " or --groups" if groups > 1 else ""
+            remedy += " or --prefill-groups" if settings.prefill_groups else ""
             raise StartupError(
                 f"{ranks} ranks were asked for, but the cluster's {resource}s hold {room}{beside}; {remedy}."
             )

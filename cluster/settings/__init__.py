@@ -39,6 +39,7 @@ Keys = Annotated[tuple[Annotated[SecretStr, Field(min_length=1)], ...], NoDecode
 PER_MODEL = {field.name for field in dataclasses.fields(Options)} | {
     "served_model_name", "groups", "min_groups", "max_groups", "scale_down_delay", "rank_cpus", "max_output_tokens",
     "max_waiting", "override_generation_config", "chat_template", "force_think", "seed",
+    "prefill_groups", "prefill_tensor_parallel", "prefill_pipeline_parallel", "prefill_threshold",
 }  # fmt: skip
 
 
@@ -90,6 +91,14 @@ class Settings(BaseSettings):
     min_groups: int | None = Field(None, ge=0, le=MAX_GROUPS, description="With --max-groups. By default 1.")
     max_groups: int | None = Field(None, ge=1, le=MAX_GROUPS, description="Let the number of groups follow the queue.")
     scale_down_delay: float = seconds(300, "Seconds that a group must be spare before it is removed.")
+    prefill_groups: int = Field(0, ge=0, le=MAX_GROUPS, description="Further copies, which compute the long prompts.")
+    prefill_tensor_parallel: int | None = count(
+        None, "--tensor-parallel of a prefill group. By default it has as many ranks in all as the other groups."
+    )
+    prefill_pipeline_parallel: int | None = count(None, "--pipeline-parallel of a prefill group. By default the same.")
+    prefill_threshold: Tokens = count(
+        None, "Uncached tokens that send a prompt to a prefill group. By default 2048 on GPUs, and 512 on CPUs."
+    )
     rank_cpus: float | None = Field(None, gt=0, le=1024, description="CPUs that a rank without a GPU reserves.")
     device: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = Field(
         "auto", description="Where ranks run: auto, cpu or cuda."
@@ -222,6 +231,22 @@ class Settings(BaseSettings):
     def first_groups(self) -> int:
         """The number of groups that the model starts with."""
         return self.groups if "groups" in self.model_fields_set else self.group_range[0]
+
+    @property
+    def for_prefill(self) -> "Settings":
+        """The settings that a prefill group is started with."""
+        stages = self.prefill_pipeline_parallel or self.pipeline_parallel
+        ranks = self.prefill_tensor_parallel or max(1, self.options.ranks // stages)
+        return self.model_copy(update={"tensor_parallel": ranks, "pipeline_parallel": stages})
+
+    @property
+    def long_prompt(self) -> int:
+        """The fewest uncached tokens that a prefill group is given."""
+        return self.prefill_threshold or (2048 if self.options.all_on_gpu else 512)
+
+    def each_group(self, decode_groups: int) -> list["Settings"]:
+        """The settings of each group, when the model has this many decode groups. With none, it has no others."""
+        return [self] * decode_groups + [self.for_prefill] * (self.prefill_groups if decode_groups else 0)
 
     @property
     def data_folder(self) -> Path:

@@ -131,6 +131,10 @@ TABLE: tuple[Row, ...] = (
         "The cache has pages of 16 tokens, and a preempted sequence is recomputed.",
     ),
     Ignored(
+        "--enable-hierarchical-cache --hicache-write-policy= --hicache-io-backend= --hicache-mem-layout=",
+        "Pages are written through to host memory by default; --host-cache-gb sets how much.",
+    ),
+    Ignored(
         "--enable-expert-parallel -ep --expert-parallel-size= --ep-size= --ep= --enable-ep-moe --enable-deepep-moe "
         "--enable-eplb --eplb-config= --all2all-backend= --moe-a2a-backend= --deepep-mode= --moe-dense-tp-size= "
         "--enable-ep-weight-filter --eplb-algorithm= --ep-dispatch-algorithm= --ep-num-redundant-experts= "
@@ -196,12 +200,32 @@ TABLE: tuple[Row, ...] = (
     ),
     Refused("--base-gpu-id= --device-ids=", "Choose the GPUs with CUDA_VISIBLE_DEVICES."),
     Refused(
-        "--kv-transfer-config= --disaggregation-*",
-        "Every group does both prefill and decode. Add --groups, or keep pages on disk with --spill-dir.",
+        "--kv-transfer-config=",
+        "Groups share one cache with no connector; size it with --host-cache-gb and --spill-dir. "
+        "To separate prefill from decode, run one command with --prefill-groups N.",
     ),
     Refused(
-        "--enable-hierarchical-cache --enable-lmcache --hicache-* --kv-offloading-*",
-        "Keep reusable pages on disk with --spill-dir and --spill-gb.",
+        "--disaggregation-mode=",
+        "One command runs both sides, with no proxy: give it --prefill-groups N.",
+        unless=("null",),
+    ),
+    Refused(
+        "--disaggregation-prefill-pp= --disaggregation-decode-tp= --disaggregation-decode-dp=",
+        "Split prefill groups with --prefill-tensor-parallel and --prefill-pipeline-parallel, "
+        "and the others with the usual flags.",
+    ),
+    Refused(
+        "--disaggregation-* --num-reserved-decode-tokens=",
+        "With --prefill-groups N, pages travel through the nodes' caches over TCP, with nothing to set up.",
+    ),
+    Refused(
+        "--hicache-size= --hicache-ratio= --kv-offloading-size=",
+        "Size the cache in host memory with --host-cache-gb, which counts for a whole node.",
+    ),
+    Refused(
+        "--enable-lmcache --hicache-* --kv-offloading-*",
+        "Groups fetch from every node's cache with no other server. Add a disk tier with --spill-dir and --spill-gb.",
+        unless=("native",),
     ),
     Refused("--kv-cache-memory-bytes= --num-gpu-blocks-override=", "Size the cache with --cache-tokens."),
     Refused("--cpu-offload-gb= --kt-*", "Keep experts in host memory with --cpu-experts.", unless=("0",)),

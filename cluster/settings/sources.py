@@ -91,8 +91,12 @@ def listing(problems: list[str]) -> str:
 
 def checked_together(settings: Settings) -> Settings:
     asked = {"--cache-api": settings.cache_api, "--seed": settings.seed is not None}
+    asked["--prefill-groups"] = settings.prefill_groups > 0
     asked[SEVERAL_INGRESSES] = settings.ingress_replicas > 1
     resolve(features_of(settings.options) | {feature for feature, is_asked in asked.items() if is_asked})
+    for name in ("prefill_tensor_parallel", "prefill_pipeline_parallel", "prefill_threshold"):
+        if getattr(settings, name) and "prefill_groups" not in settings.model_fields_set:
+            raise StartupError(f"{spelling_of(name)} needs --prefill-groups.")
     if settings.min_groups is not None and not settings.max_groups:
         raise StartupError("--min-groups needs --max-groups; for a fixed number, give --groups.")
     fewest, most = settings.group_range

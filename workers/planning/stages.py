@@ -2,11 +2,13 @@
 
 import functools
 import itertools
+import re
 from dataclasses import replace
 
 from latentserve.workers.kv_cache.spec import PagedState
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.planning.footprint import Footprint
+from latentserve.workers.planning.layout import check_layout
 from latentserve.workers.protocol.startup import Options, StartupError
 
 
@@ -34,6 +36,21 @@ def split_model(model: ModelSpec, options: Options, size: int) -> list[ModelSpec
     cuts = even_cuts(sizes, count)
     model = replace(model, stage_starts=tuple(bounds[first] for first in cuts[:-1]))
     return [replace(model, stage=range(bounds[first], bounds[end])) for first, end in itertools.pairwise(cuts)]
+
+
+def check_prefill_split(model: ModelSpec, decode: Options, prefill: Options) -> None:
+    """Refuse a split of the prefill groups that cannot run, or whose pages the decode groups could not read."""
+    try:
+        check_layout(model, prefill, prefill.tensor_parallel)
+        written = split_model(model, prefill, prefill.tensor_parallel)[0].whole
+    except StartupError as error:
+        raise StartupError(re.sub("--(tensor|pipeline)-", r"--prefill-\1-", str(error))) from error
+    read = split_model(model, decode, decode.tensor_parallel)[0].whole
+    if written.cache_spec("float32") != read.cache_spec("float32"):
+        raise StartupError(
+            "This model's layers share pages within a stage, so prefill groups must have the same stages as the "
+            "others; leave out --prefill-pipeline-parallel, and with several stages --prefill-tensor-parallel too."
+        )
 
 
 def possible_starts(model: ModelSpec) -> list[int]:

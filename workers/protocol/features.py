@@ -16,6 +16,7 @@ IDLE_RANK = "more ranks than the model has heads for"
 CPU_KERNELS = "the CPU kernels"
 GLOO = "collectives over gloo"
 SEVERAL_INGRESSES = "--ingress-replicas above 1"
+NO_HOST_CACHE = "--host-cache-gb 0"
 # These optimizations are on wherever the device has them.
 OVERLAP = "overlapped scheduling"
 DECODE_GRAPHS = "decode graphs"
@@ -37,6 +38,8 @@ EXCLUSIONS = [
     Exclusion("--shard-cache", IDLE_RANK, "every rank must have a head, so lower --tensor-parallel"),
     Exclusion("--no-enable-prefix-caching", "--spill-dir", "the spill keeps pages for reuse"),
     Exclusion("--no-enable-prefix-caching", "--cache-api", "that API keeps pages for reuse"),
+    Exclusion("--no-enable-prefix-caching", "--prefill-groups", "a prompt is handed over as a cached prefix"),
+    Exclusion("--prefill-groups", NO_HOST_CACHE, "a prompt is handed over through that cache"),
     Exclusion("--speculate", STATEFUL_DRAFTER, "it could not reuse a prefix, so use mtp or ngram"),
     Exclusion("--seed", SEVERAL_INGRESSES, "each replica would draw the same seeds, so send `seed` with each request"),
     Exclusion("--cpu-experts", NO_EXPERTS, "there are no experts to move", gives_way=True),

@@ -4,6 +4,7 @@ The router imports this file, so torch is imported only where it is used.
 """
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -11,12 +12,15 @@ import os
 import threading
 import time
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import psutil
 import ray
+from ray.exceptions import RayError
 
+from latentserve.workers.cache_actor import cache_on
 from latentserve.workers.executor.cgroups import usable_cores
 from latentserve.workers.executor.tenancy import take_over
 from latentserve.workers.profiler import Profiler
@@ -35,8 +39,11 @@ from latentserve.workers.protocol.session import RouterSession
 from latentserve.workers.protocol.startup import STACK_BYTES, Options, StartupError
 from latentserve.workers.protocol.tasks import Mailbox
 from latentserve.workers.protocol.text_files import TextFiles
+from latentserve.workers.tiers.client import ClusterCache
+from latentserve.workers.tiers.disk import make_folder
 
 PROFILING = "profiling"  # A stage. torch may hold the GIL for minutes while it collects a profile.
+CACHE_SECONDS = 2.0  # How long a start waits for each answer of the node's cache.
 log = logging.getLogger(__name__)
 
 
@@ -51,7 +58,9 @@ class RankActor:
         self.name = name
         self.options = options
         self.lease = lease
-        self.status = RankStatus(rank, os.getpid(), ray.util.get_node_ip_address(), restarts)
+        node_id = ray.get_runtime_context().get_node_id()
+        self.status = RankStatus(rank, os.getpid(), ray.util.get_node_ip_address(), restarts, node_id=node_id)
+        self.caches = ClusterCache(node_id)
         self.router: str | None = None
         self.silence = 0.0  # Seconds since the last call that renewed the lease.
         self.started = False
@@ -122,6 +131,10 @@ class RankActor:
         self.listener = Listener(self.session.serve)
         return await self.listener.open(self.status.node)
 
+    async def use_caches(self, addresses: dict[str, Address]) -> None:
+        """Tell rank 0 where each node's cache listens."""
+        self.caches.use(addresses)
+
     async def text_files(self) -> TextFiles:
         """Return the text files that rank 0 read while it loaded the model."""
         return self.loaded.text_files
@@ -173,10 +186,11 @@ class RankActor:
             use_interface_of(self.status.node)
             if self.options.on_cpu_kernels:  # torch's threads then only load, and would spin on cores that Serve needs.
                 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+            options, status = self.options, self.status
+            cache_status, cache_address = self._call_cache() if options.has_tiers else (None, None)
             with importing():
                 from latentserve.workers.rank import Rank, RankContext
 
-            options, status = self.options, self.status
             context = RankContext(
                 self._meet(leader),
                 status.rank,
@@ -186,11 +200,14 @@ class RankActor:
                 cores(),
                 options.step_timeout,
                 groups,
+                page_store=self.caches if options.has_tiers else None,
+                host_cache_held=cache.held_bytes if (cache := answer_of(cache_status)) else 0,
             )
-            node = ray.get_runtime_context().get_node_id()
-            self.tenancy = take_over(f"{node} {ray.get_gpu_ids() or self.name}")
+            self.tenancy = take_over(f"{status.node_id} {ray.get_gpu_ids() or self.name}")
             rank = Rank.load(context, options, self._update)
             self.loaded, self.engine, self.editor = rank, rank.engine, rank.editor
+            if address := answer_of(cache_address):
+                self.caches.start_with(address)
             trim_memory()  # Frees what loading took.
             self._update(stage="ready", facts=rank.facts)
             rank.serve(functools.partial(self.session.report, self.loop))
@@ -199,6 +216,14 @@ class RankActor:
         except Exception as error:
             log.exception("%s stopped.", self.name)
             self._update(error=f"{type(error).__name__}: {' '.join(str(error).split())}")
+
+    def _call_cache(self) -> tuple[Any, Any]:
+        """Start the node's cache, which then comes up while torch is imported. Ask for its status and its address."""
+        options = self.options
+        if options.spill_dir and not self.status.rank:
+            make_folder(Path(options.spill_dir).expanduser())
+        cache = cache_on(self.status.node_id, self.name.rsplit("/", 2)[0], options.host_cache_gb, self.lease)
+        return cache.report_status.remote(), cache.listen.remote(options.spill_dir, options.spill_gb)
 
     def _meet(self, leader: Any) -> Any:
         """Return the TCPStore of the group's rendezvous, which rank 0 opens."""
@@ -223,6 +248,12 @@ class RankActor:
             self.silence += HEARTBEAT / 2
         log.warning("No router has claimed %s for %g s; its group is leaving.", self.name, self.lease)
         ray.util.remove_placement_group(group)
+
+
+def answer_of(call: Any) -> Any:
+    """Return the cache's answer, or None. A rank starts without it, and the router replaces a cache that has failed."""
+    with contextlib.suppress(RayError):
+        return call and ray.get(call, timeout=CACHE_SECONDS)
 
 
 def signature(options: Options) -> bytes:

@@ -70,14 +70,18 @@ class Router:
         offering = asyncio.create_task(
             MetricsPeer(self.directory.store, "router", self.server.metrics.registry).offer()
         )
+        tending = asyncio.create_task(self.server.caches.tend())
         try:
-            await self._lead()
+            await self._lead(tending)
         finally:
             offering.cancel()
+            tending.cancel()
 
-    async def _lead(self) -> None:
+    async def _lead(self, tending: asyncio.Task[None]) -> None:
         await self.server.start()
         while await self._leads():
+            if tending.done():
+                raise RuntimeError("Nothing tends the caches any more.") from tending.exception()
             await self._drain_if_head_stops()
             await self.server.look_after_groups()
             await asyncio.sleep(TICK_SECONDS)

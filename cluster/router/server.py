@@ -13,6 +13,7 @@ import ray
 from ray.exceptions import RayActorError
 
 from latentserve.cluster.observability.events import log_event
+from latentserve.cluster.router.caches import Caches
 from latentserve.cluster.router.fleet import Fleet
 from latentserve.cluster.router.metrics import GroupMetrics
 from latentserve.cluster.router.placement import Placement
@@ -56,6 +57,7 @@ class RouterServer:
         self.name = secrets.token_hex(8)  # The ranks know their router by this name.
         self.fleet = Fleet(app, deployment, directory, self._supervise)
         self.rollout = Rollout(self.fleet)
+        self.caches = Caches(self.fleet, settings)
         self.checking: tuple[Change, asyncio.Task[set[str]]] | None = None  # The file check that precedes a change.
         self.listener = Listener(self._serve)
         self.metrics = GroupMetrics()
@@ -83,6 +85,7 @@ class RouterServer:
 
     async def remove_groups(self) -> None:
         await asyncio.gather(*(asyncio.to_thread(group.placement.remove) for group in self.fleet.groups))
+        await asyncio.to_thread(self.caches.remove)
 
     async def look_after_groups(self) -> None:
         """Advances rollouts and autoscaling, and publishes metrics. Call it at short intervals."""
@@ -109,6 +112,7 @@ class RouterServer:
             "models": [pool.describe() for pool in pools],
             "router": router,
             "groups": self.fleet.describe_groups(),
+            "caches": self.caches.describe(),
         }
 
     async def resize(self, count: int, model: str | None) -> str | None:
@@ -160,7 +164,8 @@ class RouterServer:
     def _supervise(self, placement: Placement, pool: Pool) -> Supervisor:
         gate = functools.partial(admit, self.fleet, pool)
         is_new_pool = pool.version is None
-        return Supervisor(placement, pool.settings, self.name, pool.dispatcher, self.still_leads, gate, is_new_pool)
+        settings = placement.settings
+        return Supervisor(placement, settings, self.name, pool.dispatcher, self.still_leads, gate, is_new_pool)
 
     async def _follow_change(self) -> None:
         change = await asyncio.to_thread(self.fleet.directory.change)

@@ -36,7 +36,7 @@ Tokens = Annotated[int | None, BeforeValidator(token_count)]
 Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], NoDecode, BeforeValidator(one_or_many)]
 Keys = Annotated[tuple[Annotated[SecretStr, Field(min_length=1)], ...], NoDecode, BeforeValidator(one_or_many)]
 # An entry of `models` may set these. A change to these alone is applied while serving.
-PER_MODEL = {field.name for field in dataclasses.fields(Options)} | {
+PER_MODEL = {field.name for field in dataclasses.fields(Options) if field.name != "host_cache_gb"} | {
     "served_model_name", "groups", "min_groups", "max_groups", "scale_down_delay", "rank_cpus", "max_output_tokens",
     "max_waiting", "override_generation_config", "chat_template", "force_think", "seed",
     "prefill_groups", "prefill_tensor_parallel", "prefill_pipeline_parallel", "prefill_threshold",
@@ -136,7 +136,10 @@ class Settings(BaseSettings):
     )
     enable_prefix_caching: bool = Field(True, description="Let a request reuse the cached prefixes of earlier ones.")
     shard_cache: bool = Field(False, description="Keep one copy of the cache in a group, not one on each rank.")
-    spill_dir: str | None = Field(None, min_length=1, description="A folder for reusable pages, on rank 0's node.")
+    host_cache_gb: float | None = Field(
+        None, ge=0, le=1e6, description="Host memory for each node's cache, in GB. By default up to a quarter of it."
+    )
+    spill_dir: str | None = Field(None, min_length=1, description="A folder for reusable pages, on each node.")
     spill_gb: float = Field(50, gt=0, le=1e9, description="The most that --spill-dir holds, in GB.")
     cache_api: bool = Field(False, description="Let clients read and edit the cache.")
     data_dir: str | None = Field(None, min_length=1, description="The folder for conversations, on the head.")

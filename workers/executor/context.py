@@ -22,7 +22,9 @@ from latentserve.workers.layers.cpu_experts import CpuExperts
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.planning.capacity import GIB, USABLE, Room, check_fit
 from latentserve.workers.planning.footprint import Footprint, dtype_name, host_layers
+from latentserve.workers.planning.host_cache import host_cache_size, host_cache_to_come
 from latentserve.workers.protocol.startup import Options, StartupError
+from latentserve.workers.tiers.store import PageStore
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,8 @@ class RankContext:
     deadline: float = 120.0  # The timeout of any one collective or handshake, in seconds.
     groups: int = 1  # The count of groups that share the host.
     first: int = 0  # If these ranks are one stage: the number of its first rank in the whole group.
+    page_store: PageStore | None = None  # The nodes' caches. Only rank 0 uses them.
+    host_cache_held: int = 0  # The bytes that this node's cache held as the rank started.
 
     @property
     def rendezvous(self) -> Rendezvous:
@@ -59,7 +63,11 @@ def check_memory(
 ) -> tuple[MemoryShare, Room]:
     """Refuse a model that cannot fit, before any rank loads. Return how the memory is shared, and this rank's room."""
     on_host = context.rendezvous.count_same("host memory", context.host)
-    host_memory = free_host_memory() / on_host
+    host_cache = host_cache_to_come(options, context.host_cache_held)
+    host_memory = (free_host_memory() - host_cache) / on_host
+    if options.host_cache_gb and host_memory <= 0:
+        most = host_cache_size(options.host_cache_gb, 0, free_host_memory() + context.host_cache_held)
+        raise StartupError(f"The free memory of {context.host} holds {most / 1e9:,.1f} GB; lower --host-cache-gb.")
     stage = context.in_stage(options.pipeline_parallel)
     own = Footprint.of(model, options, stage.rank, stage.size)
     if device.type == "cuda":
@@ -74,7 +82,8 @@ def check_memory(
     # On a CPU, experts on the host share one memory with all the other weights.
     check_fit(model, dataclasses.replace(options, cpu_experts=None), stage.rank, stage.size, host_memory)
     warn_unless_local(own.weight_bytes + own.host_bytes, share)
-    return MemoryShare(on_host * context.groups), Room.of(model, options, host_memory / context.groups, host_memory)
+    room = Room.of(model, options, host_memory / context.groups, host_memory)
+    return MemoryShare(on_host * context.groups, host_cache=host_cache), room
 
 
 def warn_unless_local(weight_bytes: float, share: CoreShare) -> None:

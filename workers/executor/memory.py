@@ -27,6 +27,7 @@ SPARE_SHARE = 0.02  # This share stays free, unless --gpu-memory-utilization ask
 class MemoryShare(NamedTuple):
     ranks: int  # The ranks that share this rank's memory, itself included.
     others: int = 0  # Bytes of its GPU that were taken before it loaded anything.
+    host_cache: int = 0  # Bytes that the node's cache has yet to take. Negative if it will give some back.
 
 
 class CacheSize(NamedTuple):
@@ -50,7 +51,7 @@ def cache_size(
         tapes += tape_bytes(drafter.model, options, decoder.ranks.rank, decoder.ranks.size)
         copies = 1 if deals_pages(drafter, options) else shard_count
         page_bytes += copies * drafter.cache_spec(drafter.shard).page_bytes
-    room_bytes = free // share.ranks - tapes - set_aside
+    room_bytes = (free - share.host_cache) // share.ranks - tapes - set_aside
     cache_share = 1 if on_gpu else HOST_SHARE
     asked = -(-pages_for(options.cache_tokens or 0) // shard_count)
     state_room = cache_share * (room_bytes - asked * page_bytes if asked else STATE_SHARE * room_bytes)

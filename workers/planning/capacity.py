@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from latentserve.workers.checkpoint.quantization import quantized_model
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.planning.footprint import Footprint, dtype_name, host_layers, sequences_at_once
+from latentserve.workers.planning.host_cache import host_cache_size, host_cache_to_come
 from latentserve.workers.planning.layout import check_layout
 from latentserve.workers.planning.stages import split_model
 from latentserve.workers.protocol.startup import Options, StartupError
@@ -91,6 +92,8 @@ def remedy(model: ModelSpec, options: Options, size: int, memory: float, host_me
     room = Room.of(model, options, memory, host_memory)
     ways = [more_ranks(model, options, size, room), fewer_bits(model, options, size, room)]
     ways.append(experts_on_host(model, options, size, room))
+    if host_cache_to_come(options) and (options.device == "cpu" or options.cpu_experts):
+        ways.append("A lower --host-cache-gb would leave it more.")
     return " ".join(filter(None, ways)) or f"No layout of up to {MOST_RANKS} ranks fits in that."
 
 
@@ -158,6 +161,8 @@ def report(
     by_stage = [[Footprint.of(stage, options, rank, size) for rank in range(size)] for stage in stages]
     ranks = list(itertools.chain(*by_stage))
     fit = tokens_that_fit(ranks, memory)
+    host_cache = host_cache_row(model, options, ranks, host_memory)
+    host_memory = max(0, host_memory - host_cache_to_come(options) / len(ranks))
     rows = size_rows(model, options, ranks) | {"tokens that fit": f"{max(0, fit):,}"}
     if stages[0].data_parallel:
         rows["tokens that fit"] += f"; {max(0, fit) // size:,} in one sequence"
@@ -166,6 +171,8 @@ def report(
         own = max(rank.state_bytes for rank in ranks) / MIB
         rows["state per sequence"] = f"{whole:,.1f} MiB; {own:,.1f} MiB on each rank"
         rows["sequences at once"] = f"{max(0, sequences_that_fit(ranks, options, memory)):,}"
+    if options.enable_prefix_caching:
+        rows["host cache"] = host_cache
     if len(stages) > 1:
         rows["layers of each stage"] = ", ".join(f"{each.own_layers[0]} to {each.own_layers[-1]}" for each in stages)
     if model.has_mtp and fit > 0:
@@ -198,6 +205,17 @@ def size_rows(model: ModelSpec, options: Options, ranks: list[Footprint]) -> dic
         rows["decode tapes per rank"] = f"{tapes / MIB:,.1f} MiB, on a CPU"
     own_token_bytes = max(rank.token_bytes for rank in ranks)
     return rows | {"cache bytes per token": f"{whole.token_bytes:,.0f}; {own_token_bytes:,.0f} on each rank"}
+
+
+def host_cache_row(model: ModelSpec, options: Options, ranks: list[Footprint], host_memory: float) -> str:
+    """Describe the cache of a node that has all these ranks."""
+    token_bytes = max(1, Footprint.of(model, options, 0, 1).token_bytes)
+    if options.host_cache_gb is None and host_memory == math.inf:
+        return f"a quarter of each node's memory; {1e9 / token_bytes:,.0f} tokens in a GB"
+    total = host_memory * len(ranks)
+    unused = total - sum(rank.host_bytes + rank.host_step_bytes for rank in ranks)
+    size = host_cache_size(options.host_cache_gb, total, max(0, unused))
+    return f"{size / 1e9:,.1f} GB on each node; {size / token_bytes:,.0f} tokens"
 
 
 def mtp_row(model: ModelSpec, options: Options, ranks: list[Footprint], count: int, room: Room) -> str:

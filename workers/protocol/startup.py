@@ -45,6 +45,7 @@ class Options:
     override_kv: tuple[str, ...] = ()  # Each is KEY=TYPE:VALUE, as for llama.cpp.
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
+    host_cache_gb: float | None = None
 
     @property
     def ranks(self) -> int:
@@ -54,6 +55,11 @@ class Options:
     @property
     def fp8_cache(self) -> bool:
         return self.kv_cache_dtype == "fp8"
+
+    @property
+    def has_tiers(self) -> bool:
+        """Whether pages are kept beneath the ranks' own memory."""
+        return self.enable_prefix_caching and bool(self.host_cache_gb != 0 or self.spill_dir)
 
     @property
     def draft_model(self) -> str | None:

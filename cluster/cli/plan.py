@@ -52,6 +52,7 @@ def plan(
     quantization: Annotated[str | None, typer.Option(help=described("quantization"))] = None,
     dtype: str = "auto",
     kv_cache_dtype: Annotated[str, typer.Option(help=described("kv_cache_dtype"))] = "auto",
+    host_cache_gb: Annotated[float | None, typer.Option(min=0, help=described("host_cache_gb"))] = None,
     max_context: Annotated[str | None, typer.Option(metavar="N", help=described("max_context"))] = None,
     max_num_seqs: Annotated[int | None, typer.Option(min=1, help=described("max_num_seqs"))] = None,
     shard_cache: bool = False,
@@ -66,7 +67,7 @@ def plan(
     split |= {"prefill_pipeline_parallel": prefill_pipeline_parallel}
     rest: dict[str, Any] = {"revision": revision, "dtype": dtype, "quantization": quantization}
     rest |= {"cpu_experts": cpu_experts, "kv_cache_dtype": kv_cache_dtype, "shard_cache": shard_cache}
-    rest |= {"max_context": max_context, "max_num_seqs": max_num_seqs}
+    rest |= {"max_context": max_context, "max_num_seqs": max_num_seqs, "host_cache_gb": host_cache_gb}
     settings = gather({"model": model} | split | rest)
     options = settings.options
     memories = {
@@ -116,6 +117,6 @@ def as_flags(values: dict[str, Any]) -> list[str]:
     """Returns the command-line flags for the values that are set."""
     words = []
     for name, value in values.items():
-        if value and value != "auto":
+        if value is not False and value not in (None, "auto"):
             words += [spelling_of(name)] if value is True else [spelling_of(name), str(value)]
     return words

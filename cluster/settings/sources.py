@@ -17,7 +17,7 @@ from latentserve.cluster.settings.profiler import config_in_variables
 from latentserve.cluster.settings.spellings import SECRETS, spelling_of
 from latentserve.cluster.settings.translation import Given, Translation
 from latentserve.cluster.settings.yaml_file import field_name, read_yaml
-from latentserve.workers.protocol.features import SEVERAL_INGRESSES, features_of, resolve
+from latentserve.workers.protocol.features import NO_HOST_CACHE, SEVERAL_INGRESSES, features_of, resolve
 from latentserve.workers.protocol.logs import LineFormatter
 from latentserve.workers.protocol.startup import StartupError
 
@@ -91,7 +91,7 @@ def listing(problems: list[str]) -> str:
 
 def checked_together(settings: Settings) -> Settings:
     asked = {"--cache-api": settings.cache_api, "--seed": settings.seed is not None}
-    asked["--prefill-groups"] = settings.prefill_groups > 0
+    asked |= {"--prefill-groups": settings.prefill_groups > 0, NO_HOST_CACHE: settings.host_cache_gb == 0}
     asked[SEVERAL_INGRESSES] = settings.ingress_replicas > 1
     resolve(features_of(settings.options) | {feature for feature, is_asked in asked.items() if is_asked})
     for name in ("prefill_tensor_parallel", "prefill_pipeline_parallel", "prefill_threshold"):

@@ -1,37 +1,22 @@
 """Where a real Ray puts stages, on nodes that are local processes and whose GPUs are only numbers."""
 
 import asyncio
-import contextlib
 from collections import Counter
 
 import pytest
 import ray
-from ray.cluster_utils import Cluster
 
 from latentserve.cluster.router.placement import Placement
-from latentserve.cluster.serve.ray_private import EMBEDDED_ENVIRONMENT, HEAD_RESOURCE
+from latentserve.cluster.serve.ray_private import HEAD_RESOURCE
 from latentserve.cluster.settings import Settings
 
-from .hosts import bring_loopback_up
-
-NODE = {"num_cpus": 0, "num_gpus": 8, "object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
+from .local_nodes import local_nodes
 
 
 @pytest.fixture(scope="module")
 def four_nodes(tmp_path_factory):
-    bring_loopback_up()
-    home = tmp_path_factory.mktemp("home")
-    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as ending:
-        for name, value in (EMBEDDED_ENVIRONMENT | {"HOME": str(home), "RAY_AUTH_MODE": "disabled"}).items():
-            patch.setenv(name, value)
-        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)  # Ray would count only those.
-        cluster = Cluster()
-        ending.callback(cluster.shutdown)
-        for _ in range(4):
-            cluster.add_node(**NODE, include_dashboard=False)
-        ray.init(cluster.address)
-        ending.callback(ray.shutdown)
+    nodes = [{"num_cpus": 0, "num_gpus": 8}] * 4
+    with local_nodes(tmp_path_factory.mktemp("home"), *nodes) as cluster, ray.init(cluster.address):
         yield
 
 

@@ -12,7 +12,7 @@ from latentserve.workers.protocol.connection import NUMBER
 from latentserve.workers.protocol.messages import VERSION, Address
 from latentserve.workers.tiers.node_cache import DISK_SECONDS
 from latentserve.workers.tiers.store import Bytes, Found, Sealed, Tier
-from latentserve.workers.tiers.wire import Kind, Mark, Message, Record, Wire
+from latentserve.workers.tiers.wire import Kind, Mark, Message, Record, Wire, together
 
 PATIENCE = 1.0  # The seconds that a node may stay silent, unless it may be moving data to or from its disk.
 REDIAL_SECONDS = 0.5
@@ -37,22 +37,28 @@ class Link:
         """Return None if the node does not answer."""
         if not self.is_up:
             return None
-        wire = None
         try:
-            wire = self._take_idle() or self._dial()
-            wire.send(request)
-            answer = wire.receive(DISK_SECONDS if request.kind in (Kind.GET, Kind.PUT) else 0)
+            if wire := self._take_idle():
+                with contextlib.suppress(ConnectionError):  # It may have been reset while it was idle.
+                    return self._exchange(wire, request)
+            return self._exchange(self._dial(), request)
         except OSError as error:
-            if wire:
-                wire.socket.close()
             self._fail(error)
             return None
-        self._keep(wire)
-        return answer.records
 
     def close(self) -> None:
         self.is_closed = True
         self._close_idle()
+
+    def _exchange(self, wire: Wire, request: Message) -> list[Record]:
+        try:
+            wire.send(request)
+            answer = wire.receive(DISK_SECONDS if request.kind in (Kind.GET, Kind.PUT) else 0, together)
+        except OSError:
+            wire.socket.close()
+            raise
+        self._keep(wire)
+        return answer.records
 
     def _dial(self) -> Wire:
         with contextlib.ExitStack() as on_failure:

@@ -9,7 +9,7 @@ import time
 from latentserve.workers.protocol.connection import GREETING_SECONDS, NUMBER, SECRET_BYTES
 from latentserve.workers.protocol.messages import VERSION, Address
 from latentserve.workers.tiers.node_cache import NodeCache
-from latentserve.workers.tiers.wire import Kind, Mark, Message, Record, Wire
+from latentserve.workers.tiers.wire import Kind, Mark, Message, Record, Wire, apart
 
 FOR_EVER = 1e9
 MAX_STRANGERS = 64  # Callers that have yet to greet. Each holds a thread, so the oldest makes room for the next.
@@ -46,7 +46,7 @@ class CacheServer:
             finally:
                 self.strangers.pop(connection, None)
             while True:
-                wire.send(self._answer(wire.receive(FOR_EVER)))
+                wire.send(self._answer(wire.receive(FOR_EVER, apart)))
 
     def _admits(self, wire: Wire) -> bool:
         if not secrets.compare_digest(wire.read(SECRET_BYTES), self.address.secret):

@@ -5,9 +5,11 @@ After the greeting of `protocol/connection.py`, a message is a `HEADER`, a `RECO
 """
 
 import enum
+import itertools
 import socket
 import struct
 import time
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -66,34 +68,36 @@ class Wire:
     def send(self, message: Message) -> None:
         table = [RECORD.pack(key, mark, len(sealed.value), sealed.checksum) for key, sealed, mark in message.records]
         head = b"".join([HEADER.pack(message.kind, message.returns, len(table)), *table])
-        self.write([head, *(record.sealed.value for record in message.records if record.sealed.value)])
+        self.write([head, *(record.sealed.value for record in message.records)])
 
-    def receive(self, wait: float) -> Message:
-        """`wait` is the time for the message to begin. Each value has its own memory, so it can be freed alone."""
+    def receive(self, wait: float, allocate: Callable[[list[int]], list[memoryview]]) -> Message:
+        """`wait` is the time for the message to begin. `allocate` returns memory for values of the given lengths."""
         kind, returns, count = HEADER.unpack(self.read(HEADER.size, wait))
         if kind > max(Kind) or count > MAX_RECORDS:
             raise ConnectionError("A message is malformed.")
         table = list(RECORD.iter_unpack(self.read(count * RECORD.size)))
-        if sum(length for _, _, length, _ in table) > MAX_BYTES:
+        lengths = [length for _, _, length, _ in table]
+        if sum(lengths) > MAX_BYTES:
             raise ConnectionError("A message is too large.")
+        values = allocate(lengths) if any(lengths) else [NO_VALUE.value] * count
+        self._move(values, socket.SO_RCVTIMEO, 0)
         records = [
-            Record(key, Sealed(np.empty(length, np.uint8).data, checksum) if length else NO_VALUE, mark)
-            for key, mark, length, checksum in table
+            Record(key, Sealed(value, checksum), mark)
+            for (key, mark, _, checksum), value in zip(table, values, strict=True)
         ]
-        self._move([record.sealed.value for record in records if record.sealed.value], socket.SO_RCVTIMEO, 0)
         return Message(kind, records, returns)
 
     def read(self, count: int, wait: float = 0) -> bytearray:
         data = bytearray(count)
-        self._move([data] if count else [], socket.SO_RCVTIMEO, wait)
+        self._move([data], socket.SO_RCVTIMEO, wait)
         return data
 
     def write(self, parts: list[Bytes]) -> None:
         self._move(parts, socket.SO_SNDTIMEO, 0)
 
-    def _move(self, parts: list[Bytes], direction: int, wait: float) -> None:
+    def _move(self, parts: Sequence[Bytes], direction: int, wait: float) -> None:
         """Send or fill all the parts. The timeouts are the kernel's, as Python's own would split the calls."""
-        views = [memoryview(part) for part in parts]
+        views = [memoryview(part) for part in parts if part]
         deadline = time.monotonic() + wait + self.patience + sum(map(len, views)) / LEAST_RATE
         done = 0
         while done < len(views):
@@ -113,3 +117,14 @@ class Wire:
                 done += 1
             if moved:
                 views[done] = views[done][moved:]
+
+
+def apart(lengths: list[int]) -> list[memoryview]:
+    """Allocate each value by itself, so that it can be freed by itself."""
+    return [np.empty(length, np.uint8).data for length in lengths]
+
+
+def together(lengths: list[int]) -> list[memoryview]:
+    """Allocate one block. NumPy asks for huge pages for a large one, which saves most of the page faults."""
+    block = np.empty(sum(lengths), np.uint8).data
+    return [block[start:end] for start, end in itertools.pairwise(itertools.accumulate(lengths, initial=0))]

@@ -184,3 +184,29 @@ def test_a_rank_keeps_within_its_share_of_a_gpu_and_within_what_others_leave(mon
     monkeypatch.setattr(memory, "warm_up", mock.Mock())
     found = memory.free_gpu_memory(None, None, Options(gpu_memory_utilization=utilization), others * GIB)
     assert found / GIB == pytest.approx(cache)
+
+
+def test_the_plan_counts_the_host_cache(tmp_path):
+    token_bytes = 61 * 576 * 2
+    rows, _ = plan(tmp_path, R1, "-tp", "16", "--host-cache-gb", "100")
+    assert rows["host cache"] == f"100.0 GB on each node; {100e9 / token_bytes:,.0f} tokens"
+    flags = ["--cpu-experts", "all", "--host-memory", "700"]
+    rows, problem = plan(tmp_path, R1, *flags)
+    left = (700 - figure(rows["host memory per rank"])) * GIB / 1e9
+    assert problem is None and figure(rows["host cache"]) == pytest.approx(left / 2, abs=0.1)
+    assert "--host-cache-gb" in str(plan(tmp_path, R1, *flags, "--host-cache-gb", "100")[1])
+
+
+def test_a_rank_leaves_a_chosen_host_cache_its_memory_and_counts_on_the_default_one_to_give_way(monkeypatch):
+    def room(free, held, gigabytes=None):
+        monkeypatch.setattr(seats, "free_host_memory", lambda: free * 10**9)
+        context = seats.RankContext(torch.distributed.HashStore(), host_cache_held=held * 10**9)
+        model, options = declared_model(shapes.V3), Options(host_cache_gb=gigabytes)
+        share, room = seats.check_memory(context, options, model, torch.device("cpu"), seats.CoreShare(1))
+        assert free * 10**9 - share.host_cache == room.host
+        return round(room.host / 1e9)
+
+    assert room(2000, held=0) == room(1500, held=500) == 2000
+    assert room(2000, held=0, gigabytes=90) == room(1910, held=90, gigabytes=90) == 1900
+    with pytest.raises(StartupError, match=r"holds 1,800\.0 GB; lower --host-cache-gb"):
+        room(2000, held=0, gigabytes=1900)

@@ -190,6 +190,13 @@ def test_a_failed_node_costs_one_wait_and_the_others_still_serve(rank_on, impati
         done.set()
 
 
+def test_a_connection_that_broke_while_it_was_idle_costs_no_hit(rank_on):
+    store, items = rank_on("a", a=node()), pages(0, 1)
+    store.put(items)
+    store.links["a"].idle[0].socket.shutdown(socket.SHUT_RDWR)
+    assert fetched(store, items) == ["host"]
+
+
 def test_a_node_that_was_only_slow_is_used_again(rank_on, impatient):
     own, items = node(), pages(0, 1)
     store = rank_on("a", a=own)

@@ -113,6 +113,11 @@ class Submit:
     group: str = ""  # The group that ran the request last, and so has its pages.
     priority: int = 0
     tenant: str = ""  # The name of the request's API key. Among equal priorities, tenants take turns.
+    recompute: bool = False  # Whether to skip the tiers, because computing is quicker than fetching.
+    returns: bool = False  # Whether the conversation is likely to go on, so that its pages should outlast others.
+    # If set, the request does not run. The group fetches its pages as another group writes them through. An output's
+    # position is then the count of tokens fetched, and "stop" means that no more will be.
+    prefetch: bool = False
 
     @property
     def prefix(self) -> Prefix:
@@ -207,6 +212,16 @@ class Load:
     cache_tokens_in_use: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    # The tokens that requests did not compute, by the tier in which they were found.
+    device_hit_tokens: int = 0
+    host_hit_tokens: int = 0
+    disk_hit_tokens: int = 0
+    remote_hit_tokens: int = 0
+    busy_seconds: float = 0.0  # The time that the engine did not spend waiting for commands.
+    prefill_tokens: int = 0
+    prefill_seconds: float = 0.0  # The time of the steps that had any prefill.
+    fetched_tokens: int = 0  # Loaded from any tier, for requests that waited for them.
+    fetch_seconds: float = 0.0  # The time during which any of those fetches was under way.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,39 +1,51 @@
-"""The router's guess at which prefixes a group has cached. A wrong guess costs time, never a result."""
+"""The router's guess at which prefixes a cache holds. A wrong guess costs time, never a result."""
 
+from bisect import bisect_left
 from collections import OrderedDict
-from itertools import takewhile
 
 from latentserve.workers.protocol.messages import Prefix
 
-STRIDE = 64  # Tokens from one mark to the next.
+# Tokens from one mark to the next. Marks are sparser far into a prompt, so that a long one is cheap to remember.
+STRIDE = 64
+LONG_STRIDE = 256
+LONG_FROM = 1024
 
 
-def marks(prefix: Prefix) -> list[int]:
-    """Returns a chained hash for every `STRIDE` tokens. An edited cache also has one for its handle alone."""
-    tokens = prefix.tokens
-    found = [hash(prefix.scope)]
-    for start in range(0, len(tokens) - STRIDE + 1, STRIDE):
-        found.append(hash((found[-1], *tokens[start : start + STRIDE])))
-    return found if prefix.scope.edited else found[1:]
+class Marks:
+    """Chained hashes of a prompt at some positions. The first stands for the scope alone, such as an edited cache."""
+
+    def __init__(self, prefix: Prefix) -> None:
+        tokens = prefix.tokens
+        end = len(tokens) + 1
+        self.positions = [*range(0, min(end, LONG_FROM), STRIDE), *range(LONG_FROM, end, LONG_STRIDE)]
+        self.hashes = [hash(prefix.scope)]
+        self.sizes = [STRIDE]  # The room that each takes in a cache.
+        for start, stop in zip(self.positions, self.positions[1:], strict=False):
+            self.hashes.append(hash((self.hashes[-1], tuple(tokens[start:stop]))))
+            self.sizes.append(stop - start)
 
 
 class Prefixes:
-    """The prefix hashes that a group probably has cached. They are evicted in LRU order, like the group's cache."""
+    """The marks that a cache probably holds. They are evicted in LRU order, and a prompt's end before its start."""
 
     def __init__(self, cache_tokens: int = 0) -> None:
-        self.room = 2 * cache_tokens // STRIDE + 16
-        self.known: OrderedDict[int, None] = OrderedDict()
+        self.cache_tokens = cache_tokens
+        self.room = 2 * cache_tokens + LONG_FROM  # To forget too early costs a hit, and too late next to nothing.
+        self.known: OrderedDict[int, int] = OrderedDict()  # Each mark's size.
 
-    def depth(self, marks: list[int]) -> int:
-        return sum(1 for _ in takewhile(self.known.__contains__, marks))
+    def depth(self, marks: Marks) -> int:
+        """The number of leading marks that are known."""
+        known = self.known
+        return bisect_left(marks.hashes, True, key=lambda mark: mark not in known)
 
-    def forget(self, marks: list[int]) -> None:
-        for mark in marks:
-            self.known.pop(mark, None)
+    def forget(self, marks: Marks) -> None:
+        for mark in marks.hashes:
+            self.room += self.known.pop(mark, 0)
 
-    def note(self, marks: list[int]) -> None:
-        for mark in reversed(marks):
-            self.known[mark] = None
-            self.known.move_to_end(mark)
-        while len(self.known) > self.room:
-            self.known.popitem(last=False)
+    def note(self, marks: Marks) -> None:
+        known = self.known
+        for mark, size in zip(reversed(marks.hashes), reversed(marks.sizes), strict=True):
+            self.room += known.pop(mark, 0) - size
+            known[mark] = size
+        while self.room < 0:
+            self.room += known.popitem(last=False)[1]

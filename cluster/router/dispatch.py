@@ -1,15 +1,19 @@
 """Which group gets a request, and who hears of its tokens. Plain Python: no Ray and no clock.
 
-A group is given no more than it can run. The rest wait here, where any group can take them.
+Requests that no group has room for wait here, where any group can take them. One waits in a full group only if that
+is quicker than to bring its prefix to a group with room.
 """
 
+import dataclasses
 import itertools
 
 from latentserve.cluster.router import suspects
-from latentserve.cluster.router.affinity import marks
-from latentserve.cluster.router.replicas import Inbox, Replica, Request, choose, movable
+from latentserve.cluster.router.affinity import Marks
+from latentserve.cluster.router.conversations import Conversations
+from latentserve.cluster.router.costs import Costs
+from latentserve.cluster.router.replicas import Inbox, Replica, Request, holder, movable
 from latentserve.workers.protocol.fair_queue import FairQueue
-from latentserve.workers.protocol.messages import BACKGROUND, Abort, Key, Output, Submit
+from latentserve.workers.protocol.messages import BACKGROUND, Abort, Key, Load, Output, Submit
 
 
 class Dispatcher:
@@ -21,6 +25,8 @@ class Dispatcher:
         self.inboxes: set[Inbox] = set()
         self.numbers = itertools.count()
         self.queue: FairQueue[Request] = FairQueue()
+        self.costs = Costs()
+        self.conversations = Conversations()
         # These two dicts use the ingress's keys.
         self.requests: dict[Key, Request] = {}
         self.suspects: dict[Key, Request] = {}  # The requests that wait for a trial (see suspects.py).
@@ -43,24 +49,28 @@ class Dispatcher:
 
     def handle(self, inbox: Inbox, commands: list[Submit | Abort]) -> None:
         """Applies the submits and aborts that an ingress has sent."""
+        prompts: dict[str, tuple[Marks, float | None]] = {}  # A prompt is read once for all its choices.
         for command in commands:
             if isinstance(command, Submit):
-                self.requests[command.key] = Request(command, inbox, next(self.numbers))
-                self.queue.add(self.requests[command.key])
+                if command.key.request not in prompts:
+                    marks = Marks(command.prefix)
+                    prompts[command.key.request] = marks, self.conversations.place(command, marks)
+                self._admit(command, inbox, *prompts[command.key.request])
             elif command.key in self.requests:
                 self._abort(self.requests[command.key])
         self.peak = max(self.peak, len(self.requests))
         self._place()
 
-    def deliver(self, replica: Replica, outputs: list[Output], waiting: int = 0) -> None:
+    def deliver(self, replica: Replica, outputs: list[Output], load: Load) -> None:
         """Forwards a group's outputs to their ingresses, and fills the slots that came free."""
-        replica.waiting = waiting
+        self.costs.read_report(replica, load)
         for output in outputs:
             request = replica.requests.get(output.key)
             if not request:
                 continue
             if output.finish == "missing" and self._try_another(request, replica):
                 continue
+            self.costs.read_output(request, replica, output)
             request.pass_on(output, replica.name)
             if output.finish:
                 self._detach(request)
@@ -70,7 +80,7 @@ class Dispatcher:
     def add(self, replica: Replica) -> None:
         self.replicas.append(replica)
         self._place()
-        self._even_out(replica, longest_running=self.step_tokens)
+        self._even_out(replica, longest_running=self.step_tokens / self.costs.moving_cost)
         self.announce()
 
     def remove(self, replica: Replica, crashed: bool) -> None:
@@ -98,6 +108,12 @@ class Dispatcher:
         for inbox in self.inboxes:
             inbox.put()
 
+    def _admit(self, submit: Submit, inbox: Inbox, marks: Marks, place: float | None) -> None:
+        if place is not None:
+            submit = dataclasses.replace(submit, arrived=place, returns=True)
+        self.requests[submit.key] = Request(submit, marks, inbox, next(self.numbers))
+        self.queue.add(self.requests[submit.key])
+
     def _place(self) -> None:
         self._place_queue()
         if self.suspects:
@@ -114,12 +130,20 @@ class Dispatcher:
                 return
             request = self.queue.pop()
             if last := [replica for replica in with_room if request.group and replica.name == request.group]:
-                chosen[request.name] = choose(last, request.submit.prefix)
+                chosen[request.name] = last[0]
             elif chosen.get(request.name) not in with_room:
-                candidates = self.replicas if request.submit.scope.edited else with_room
-                chosen[request.name] = choose(candidates, request.submit.prefix)
+                chosen[request.name] = self._choose(request, with_room)
             self._displace_background(chosen[request.name], request)
             self._assign(request, chosen[request.name])
+
+    def _choose(self, request: Request, with_room: list[Replica]) -> Replica:
+        if request.submit.scope.edited:
+            return holder(self.replicas, request.marks)
+        if len(with_room) < len(self.replicas) and not request.is_background:
+            best = holder(self.replicas, request.marks)
+            if request.held_by(best.prefixes) > request.held_by(holder(with_room, request.marks).prefixes):
+                return self.costs.cheapest([*with_room, best], request)
+        return self.costs.cheapest(with_room, request)
 
     def _with_room_for(self, request: Request) -> list[Replica]:
         with_room = [replica for replica in self.replicas if replica.has_room]
@@ -142,9 +166,10 @@ class Dispatcher:
                     del self.suspects[request.submit.key]
                     self._assign(request, replica)
 
-    def _even_out(self, target: Replica, longest_running: int) -> None:
+    def _even_out(self, target: Replica, longest_running: float) -> None:
         """Move requests to `target` from groups that hold more."""
-        sources = {replica: movable(replica, longest_running) for replica in self.replicas if replica is not target}
+        others = [each for each in self.replicas if each is not target and (longest_running or each.waiting)]
+        sources = {replica: movable(replica, longest_running) for replica in others}
         while target.has_room and any(sources.values()):
             busiest = max((replica for replica in sources if sources[replica]), key=lambda replica: replica.load)
             if busiest.load <= target.load + 1:
@@ -152,19 +177,17 @@ class Dispatcher:
             request = sources[busiest].pop(0)
             busiest.waiting = max(0, busiest.waiting - 1)
             self._withdraw(request)
-            target.prefixes.note(marks(request.submit.prefix))
             self._assign(request, target)
             self.resumed += 1
 
     def _try_another(self, request: Request, lacking: Replica) -> bool:
         """Tries an edited-cache request on another group, since a new router does not know which holds the edit."""
-        prefix = request.submit.prefix
-        lacking.prefixes.forget(marks(prefix))
+        lacking.prefixes.forget(request.marks)
         request.lacking.add(lacking)
         others = [replica for replica in self.replicas if replica not in request.lacking]
         if others:
             self._detach(request)
-            self._assign(request, choose(others, prefix))
+            self._assign(request, holder(others, request.marks))
         return bool(others)
 
     def _requeue(self, request: Request) -> None:
@@ -183,6 +206,7 @@ class Dispatcher:
         replica.requests[request.attempt] = request
         if request.is_background:
             replica.background[request.attempt] = request
+        self.costs.start(request, replica, self.costs.estimate(request, replica))
         replica.commands.put([request.resumed(first=suspects.is_suspect(request))])
 
     def _fail(self, request: Request, reason: str) -> None:
@@ -206,4 +230,5 @@ class Dispatcher:
         assert request.replica
         del request.replica.requests[request.attempt]
         request.replica.background.pop(request.attempt, None)
+        request.replica.backlog.end(request.attempt)
         request.replica = None

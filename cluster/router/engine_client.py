@@ -98,4 +98,4 @@ class EngineClient:
 
     def _accept(self, report: Report) -> None:
         self.load = report.load
-        self.dispatcher.deliver(self.replica, report.outputs, report.load.waiting)
+        self.dispatcher.deliver(self.replica, report.outputs, report.load)

@@ -1,15 +1,44 @@
-"""What the router knows of each ready group and each request, and which group suits a request."""
+"""What the router knows of each ready group and each request."""
 
 import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from latentserve.cluster.router.affinity import Prefixes, marks
-from latentserve.workers.protocol.messages import BACKGROUND, URGENT, Abort, Key, Output, Prefix, Submit
+from latentserve.cluster.router.affinity import Marks, Prefixes
+from latentserve.workers.protocol.messages import BACKGROUND, URGENT, Abort, Key, Load, Output, Prefix, Submit
 from latentserve.workers.protocol.tasks import Mailbox
 
 OVERLOAD = 4  # A group is skipped if it has 1.5 times the lightest load, plus this many sequences.
 Inbox = Mailbox[Output]  # The outputs for one ingress.
+
+
+class Backlog:
+    """The tokens that a group has yet to prefill, as far as the router can tell."""
+
+    def __init__(self) -> None:
+        self.prompts: dict[Key, float] = {}  # The tokens to compute for each attempt that has yet to yield one.
+        self.total = 0.0
+        self.done = 0.0  # The part of the total that the group has reported as computed.
+
+    @property
+    def tokens(self) -> float:
+        return self.total - self.done
+
+    def add(self, key: Key, tokens: float) -> None:
+        self.prompts[key] = tokens
+        self.total += tokens
+
+    def advance(self, tokens: int) -> None:
+        self.done = min(self.total, self.done + tokens)
+
+    def end(self, key: Key) -> bool:
+        """Takes the attempt out, and returns whether it was in."""
+        if key not in self.prompts:
+            return False
+        tokens = self.prompts.pop(key)
+        self.total = self.total - tokens if self.prompts else 0.0
+        self.done = min(self.total, max(0.0, self.done - tokens))
+        return True
 
 
 @dataclass(eq=False, slots=True)
@@ -25,6 +54,8 @@ class Replica:
     requests: dict[Key, "Request"] = field(default_factory=dict)  # By the keys that the group knows them by.
     background: dict[Key, "Request"] = field(default_factory=dict)  # The requests that are batch rows.
     waiting: int = 0  # How many of its requests the group last reported as not running.
+    report: Load = field(default_factory=Load)  # The latest.
+    backlog: Backlog = field(default_factory=Backlog)
 
     @property
     def load(self) -> int:
@@ -38,8 +69,9 @@ class Replica:
 class Request:
     """One choice of one request. Its tokens are kept here too, so that it can move without its ingress's help."""
 
-    def __init__(self, submit: Submit, inbox: Inbox, number: int) -> None:
+    def __init__(self, submit: Submit, marks: Marks, inbox: Inbox, number: int) -> None:
         self.submit = submit
+        self.marks = marks
         self.inbox = inbox
         self.priority = submit.priority
         self.tenant = submit.tenant
@@ -49,6 +81,8 @@ class Request:
         self.group = submit.group  # The name of the last group that gave it tokens.
         self.replica: Replica | None = None
         self.attempt = submit.key  # The key that its replica knows it by.
+        self.recompute = False  # Whether that replica is to skip the tiers.
+        self.expected = 0, 0  # The tokens that it should find in its own cache, and then in the tiers.
         self.lacking: set[Replica] = set()  # The replicas that do not hold its edited cache.
         self.crashes = 0  # The crashes that it was present at since it was last cleared.
         self.cleared_at = 0  # How many generated tokens will clear it.
@@ -67,6 +101,13 @@ class Request:
     def length(self) -> int:
         return len(self.submit.prompt) + len(self.generated)
 
+    def held_by(self, cache: Prefixes) -> int:
+        """How many of its tokens the cache probably holds. A reply that has begun is wherever its whole prompt is."""
+        depth = cache.depth(self.marks)
+        if self.generated and depth == len(self.marks.hashes):
+            return self.length
+        return self.marks.positions[depth - 1] if depth else 0
+
     def resumed(self, first: bool) -> Submit:
         """Returns a `Submit` that resumes the request. With `first`, it goes to the head of its group's queue."""
         return dataclasses.replace(
@@ -75,6 +116,7 @@ class Request:
             generated=self.generated.copy(),
             priority=URGENT if first else self.priority,
             weights=self.weights,
+            recompute=self.recompute,
         )
 
     def pass_on(self, output: Output, group: str) -> None:
@@ -89,18 +131,25 @@ class Request:
         self.inbox.put([output._replace(key=self.submit.key, group=news)])
 
 
+def not_overloaded(replicas: list[Replica]) -> list[Replica]:
+    least = min(replica.load for replica in replicas)
+    return [replica for replica in replicas if replica.load < 1.5 * least + OVERLOAD]
+
+
+def holder(replicas: list[Replica], marks: Marks) -> Replica:
+    """Returns the group with the longest cached prefix, or else the least loaded."""
+    return max(replicas, key=lambda replica: (replica.prefixes.depth(marks), -replica.load))
+
+
 def choose(replicas: list[Replica], prefix: Prefix) -> Replica:
-    """Picks the group with the longest cached prefix. An overloaded one is skipped, unless the prefix is edited."""
-    wanted = marks(prefix)
-    if not prefix.scope.edited:
-        least = min(replica.load for replica in replicas)
-        replicas = [replica for replica in replicas if replica.load < 1.5 * least + OVERLOAD]
-    best = max(replicas, key=lambda replica: (replica.prefixes.depth(wanted), -replica.load))
-    best.prefixes.note(wanted)
+    """Picks the group for a call on the cache's editor, and notes that it will have the prefix."""
+    marks = Marks(prefix)
+    best = holder(replicas, marks)
+    best.prefixes.note(marks)
     return best
 
 
-def movable(replica: Replica, longest_running: int) -> list[Request]:
+def movable(replica: Replica, longest_running: float) -> list[Request]:
     """Returns the requests that are cheap to move: all that wait, and running ones up to `longest_running` tokens."""
     last_first = sorted(replica.requests.values(), key=lambda request: (request.priority, request.arrival))[::-1]
     waiting = last_first[: replica.waiting]  # A guess, which is wrong only where tenants have taken turns.

@@ -8,7 +8,7 @@ import pytest
 
 from latentserve.cluster.router.dispatch import Dispatcher
 from latentserve.cluster.router.replicas import Replica
-from latentserve.workers.protocol.messages import BACKGROUND, Abort, Commands, Key, Output, Sampling, Submit
+from latentserve.workers.protocol.messages import BACKGROUND, Abort, Commands, Key, Load, Output, Sampling, Submit
 from latentserve.workers.protocol.tasks import Mailbox
 
 POISON = "poison"
@@ -60,7 +60,7 @@ class Group:
             outputs.append(Output(submit.key, position, submit.generated[-1:], finish))
             if finish:
                 del self.sequences[submit.key]
-        self.reports.append((outputs, waiting))
+        self.reports.append((outputs, Load(len(running), waiting)))
         return True
 
 

@@ -125,10 +125,18 @@ class Generator:
                 self._check_prompt(prompt, job.param)
             name = prompt_name(batch, index)
             sampling = self._sampling(job, parameters, len(prompt), logit_bias)
-            arrived = time.time()
+            first = Submit(
+                Key(name, 0, 0),
+                prompt,
+                sampling,
+                arrived=time.time(),
+                scope=scope,
+                priority=priority,
+                tenant=tenant,
+                returns=bool(options.tool_format) and not context.in_batch,
+            )
             for number in range(parameters.n):
-                key = Key(name, number, 0)
-                submit = Submit(key, prompt, sampling, arrived=arrived, scope=scope, priority=priority, tenant=tenant)
+                submit = dataclasses.replace(first, key=Key(name, number, 0), generated=[])
                 choices.append(Choice(submit, self.tokenizer, options))
         return choices
 

@@ -8,7 +8,7 @@ from latentserve.cluster.router.affinity import Marks, Prefixes
 from latentserve.workers.protocol.messages import BACKGROUND, URGENT, Abort, Key, Load, Output, Prefix, Submit
 from latentserve.workers.protocol.tasks import Mailbox
 
-OVERLOAD = 4  # A group is skipped if it has 1.5 times the lightest load, plus this many sequences.
+OVERLOAD = 4  # A group is skipped if it has 1.5 times the lower quartile's load, plus this many sequences.
 Inbox = Mailbox[Output]  # The outputs for one ingress.
 
 
@@ -132,8 +132,9 @@ class Request:
 
 
 def not_overloaded(replicas: list[Replica]) -> list[Replica]:
-    least = min(replica.load for replica in replicas)
-    return [replica for replica in replicas if replica.load < 1.5 * least + OVERLOAD]
+    # The very lightest of many groups is often so because it is busy with a long prompt.
+    light = sorted(replica.load for replica in replicas)[len(replicas) // 4]
+    return [replica for replica in replicas if replica.load < 1.5 * light + OVERLOAD]
 
 
 def holder(replicas: list[Replica], marks: Marks) -> Replica:

@@ -34,6 +34,9 @@ def show_cluster(cluster: dict[str, Any]) -> None:
         if len(stages := group["stages"]) > 1:
             layers = ", ".join(f"{first}-{last}" for first, last in stages)
             remarks.append(f"group {number}: its stages hold layers {layers}")
+        if group["role"] == "prefill":
+            counts = f"{group['hand_overs']:,} sequences, {group['failed_hand_overs']:,} of them without their pages"
+            remarks.append(f"group {number}: a prefill group, which has handed over {counts}")
         if group["error"]:
             remarks.append(f"group {number}: {printable(group['error'])}")
         if group["advice"]:

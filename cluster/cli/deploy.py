@@ -171,10 +171,11 @@ def wait_until_ready(progress: StartProgress, patient_until: float) -> dict[str,
 
 
 def has_enough_groups(cluster: dict[str, Any]) -> bool:
-    """Whether each model has its minimum of ready groups. Further groups may wait a long time for a node."""
+    """Whether each model has its prefill groups and its minimum of others. Further ones may wait long for a node."""
     ready = {group["number"] for group in cluster["groups"] if group["state"] == "ready"}
     return all(
         len(ready.intersection(model["groups"])) >= max(model["min_groups"], bool(model["groups"]))
+        and ready.issuperset(model["prefill_groups"])
         for model in cluster["models"]
     )
 

@@ -126,7 +126,7 @@ def check_fit(settings: Settings, console: Console) -> None:
 
 def start_ranks(settings: Settings) -> list[Any]:
     """Starts the ranks early, so that they load while Serve starts. The router adopts them."""
-    groups = [model for model in settings.served for _ in range(model.first_groups)]
+    groups = [group for model in settings.served for group in model.each_group(model.first_groups)]
     placements = [Placement(APP_NAME, n, model, groups_per_node(model, len(groups))) for n, model in enumerate(groups)]
     return [rank for placement in placements for rank in asyncio.run(placement.create(restarts=0))]
 

@@ -42,10 +42,11 @@ def token_place() -> str:
 
 
 def shape_of(model: Settings, cluster: dict[str, Any], quantization: str | None) -> str:
-    groups = [group for group in cluster["groups"] if group["model"] == model.name]
+    groups = [group for group in cluster["groups"] if (group["model"], group["role"]) == (model.name, "decode")]
     scaling = " (from {} to {})".format(*model.group_range) if model.max_groups else ""
-    shape = f"groups: {len(groups)}{scaling}, ranks: {model.options.ranks}"
-    shape += f" in {model.pipeline_parallel} stages" if model.pipeline_parallel > 1 else ""
+    shape = f"groups: {len(groups)}{scaling}, ranks: {ranks_of(model)}"
+    if model.prefill_groups:
+        shape += f", prefill groups: {model.prefill_groups}, ranks: {ranks_of(model.for_prefill)}"
     group = next((group for group in groups if group["state"] == "ready"), None)
     shape += f", kernels: {group['kernels']}, dtype: {group['dtype']}" if group else ""
     shape += f", quantization: {quantization or 'none'}"
@@ -53,3 +54,7 @@ def shape_of(model: Settings, cluster: dict[str, Any], quantization: str | None)
         shape += f", cache: {group['cache_tokens_total']:,} tokens" + " in fp8" * model.options.fp8_cache
         shape += f"\n  {group['advice']}" if group.get("advice") else ""
     return shape
+
+
+def ranks_of(group: Settings) -> str:
+    return str(group.options.ranks) + (f" in {group.pipeline_parallel} stages" if group.pipeline_parallel > 1 else "")

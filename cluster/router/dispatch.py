@@ -11,6 +11,7 @@ from latentserve.cluster.router import suspects
 from latentserve.cluster.router.affinity import Marks
 from latentserve.cluster.router.conversations import Conversations
 from latentserve.cluster.router.costs import Costs
+from latentserve.cluster.router.prefill import PrefillGroups
 from latentserve.cluster.router.replicas import Inbox, Replica, Request, holder, movable
 from latentserve.workers.protocol.fair_queue import FairQueue
 from latentserve.workers.protocol.messages import BACKGROUND, Abort, Key, Load, Output, Submit
@@ -21,12 +22,13 @@ class Dispatcher:
         """Attempts are numbered from `first_attempt`, so an output for an earlier router is not taken for a new one."""
         self.step_tokens = step_tokens
         self.attempts = itertools.count(first_attempt)
-        self.replicas: list[Replica] = []
+        self.replicas: list[Replica] = []  # The ready groups that decode.
         self.inboxes: set[Inbox] = set()
         self.numbers = itertools.count()
         self.queue: FairQueue[Request] = FairQueue()
         self.costs = Costs()
         self.conversations = Conversations()
+        self.prefill = PrefillGroups(self.costs, self.attempts)
         # These two dicts use the ingress's keys.
         self.requests: dict[Key, Request] = {}
         self.suspects: dict[Key, Request] = {}  # The requests that wait for a trial (see suspects.py).
@@ -67,7 +69,10 @@ class Dispatcher:
         for output in outputs:
             request = replica.requests.get(output.key)
             if not request:
+                self.prefill.read_progress(replica, output)
                 continue
+            if request.replica is not replica:
+                output = self.prefill.amend(request, replica, output)
             if output.finish == "missing" and self._try_another(request, replica):
                 continue
             self.costs.read_output(request, replica, output)
@@ -75,21 +80,27 @@ class Dispatcher:
             if output.finish:
                 self._detach(request)
                 del self.requests[request.submit.key]
+        self.prefill.advance(outputs)
         self._place()
 
     def add(self, replica: Replica) -> None:
-        self.replicas.append(replica)
+        (self.prefill.replicas if replica.name in self.prefill.tallies else self.replicas).append(replica)
+        self._choose_decoders()
         self._place()
-        self._even_out(replica, longest_running=self.step_tokens / self.costs.moving_cost)
+        if replica in self.replicas:
+            self._even_out(replica, longest_running=self.step_tokens / self.costs.moving_cost)
         self.announce()
 
     def remove(self, replica: Replica, crashed: bool) -> None:
-        self.replicas.remove(replica)
+        for ready in (self.replicas, self.prefill.replicas):
+            if replica in ready:
+                ready.remove(replica)
         if crashed:
             suspects.blame(replica)
         for request in list(replica.requests.values()):
             self._detach(request)
             self._requeue(request)
+        self._choose_decoders()
         self._place()
         self.announce()
 
@@ -113,6 +124,14 @@ class Dispatcher:
             submit = dataclasses.replace(submit, arrived=place, returns=True)
         self.requests[submit.key] = Request(submit, marks, inbox, next(self.numbers))
         self.queue.add(self.requests[submit.key])
+
+    def _choose_decoders(self) -> None:
+        """Lets prefill groups stand in for the decode groups, or takes their requests back when those return."""
+        before, self.replicas = self.replicas, self.prefill.decoders(self.replicas)
+        for stand_in in [replica for replica in before if replica not in self.replicas]:
+            for request in list(stand_in.requests.values()):
+                self._withdraw(request)
+                self._requeue(request)
 
     def _place(self) -> None:
         self._place_queue()
@@ -206,8 +225,9 @@ class Dispatcher:
         replica.requests[request.attempt] = request
         if request.is_background:
             replica.background[request.attempt] = request
-        self.costs.start(request, replica, self.costs.estimate(request, replica))
-        replica.commands.put([request.resumed(first=suspects.is_suspect(request))])
+        if not self.prefill.take(request, replica):
+            self.costs.start(request, replica, self.costs.estimate(request, replica))
+            replica.commands.put([request.resumed(first=suspects.is_suspect(request))])
 
     def _fail(self, request: Request, reason: str) -> None:
         self._abort(request)
@@ -228,6 +248,7 @@ class Dispatcher:
 
     def _detach(self, request: Request) -> None:
         assert request.replica
+        self.prefill.release(request)
         del request.replica.requests[request.attempt]
         request.replica.background.pop(request.attempt, None)
         request.replica.backlog.end(request.attempt)

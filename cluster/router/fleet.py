@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from latentserve.cluster.observability.events import log_event
@@ -44,11 +44,7 @@ class Fleet:
         return resumed
 
     def describe_groups(self) -> list[dict[str, Any]]:
-        return [
-            {"number": number, "model": pool.settings.name} | group.describe()
-            for pool in self.pools
-            for number, group in pool.groups.items()
-        ]
+        return [pool.describe_group(number) for pool in self.pools for number in pool.groups]
 
     def find(self, key: str, identity: str, text: str) -> Pool | None:
         """Returns an ingress's pool. An ingress of an earlier deployment may use any pool with its tokenizer."""
@@ -69,7 +65,7 @@ class Fleet:
             if record := next((each for each in earlier if settings_key(each.key) == settings_key(pool.key)), None):
                 earlier.remove(record)
                 for number in record.groups:
-                    await self._supervise(pool, number)
+                    await self._supervise(pool, number, prefills=number in record.prefill_groups)
         for record in earlier:
             await asyncio.to_thread(self._remove_unsupervised, record)
         for pool in self.pools:
@@ -97,25 +93,34 @@ class Fleet:
         await self.resize(pool, size, "an admin asked")
 
     async def resize(self, pool: Pool, size: int, reason: str = "") -> None:
-        if reason and size != len(pool.groups):
-            message = f"{pool.settings.name} goes from {len(pool.groups)} groups to {size}: {reason}."
-            log_event("scaling", message, model=pool.settings.name, before=len(pool.groups), after=size)
+        """Gives the pool `size` decode groups, and the prefill groups that its settings ask for."""
+        before = len(pool.decode_groups)
+        if reason and size != before:
+            message = f"{pool.settings.name} goes from {before} groups to {size}: {reason}."
+            log_event("scaling", message, model=pool.settings.name, before=before, after=size)
         pool.size = size
-        while len(pool.groups) < size:
+        pool.dispatcher.prefill.threshold = pool.settings.long_prompt
+        while pool.has_surplus:
+            is_prefill = len(pool.prefill_groups) > pool.prefill_size
+            await self.remove_group(pool, among=pool.prefill_groups if is_prefill else pool.decode_groups)
+        while pool.shortfall:
             await self.add_group(pool)
-        while len(pool.groups) > size:
-            await self.remove_group(pool)
 
     async def add_group(self, pool: Pool) -> None:
+        """Adds a decode group, or a prefill group if the pool has all of those."""
         taken = {number for each in self.pools for number in each.groups}
-        await self._supervise(pool, next(number for number in itertools.count() if number not in taken))
+        number = next(number for number in itertools.count() if number not in taken)
+        await self._supervise(pool, number, prefills=len(pool.decode_groups) >= pool.size)
         await self.save()
 
-    async def remove_group(self, pool: Pool) -> None:
-        """Removes a group that is not ready, or else the last one. Its requests go to the pool's other groups."""
-        number = max(reversed(pool.groups), key=lambda number: not pool.groups[number].is_ready)
+    async def remove_group(self, pool: Pool, among: Collection[int]) -> None:
+        """Removes a group that is not ready, or else a prefill group, or else the last. Others take its requests."""
+        last_first = [number for number in reversed(pool.groups) if number in among]
+        number = max(last_first, key=lambda number: (not pool.groups[number].is_ready, number in pool.prefill_groups))
         group = pool.groups.pop(number)
+        pool.prefill_groups.discard(number)
         await group.let_go()
+        pool.dispatcher.prefill.tallies.pop(group.placement.name, None)
         await asyncio.sleep(HEARTBEAT)  # Ray would log a rank's last heartbeat as a failure.
         await asyncio.to_thread(group.placement.remove)
         pool.dispatcher.announce()
@@ -134,11 +139,16 @@ class Fleet:
         record = FleetRecord(self.deployment, tuple(pool.record for pool in self.pools), self.change)
         await asyncio.to_thread(self.directory.set_fleet, record)
 
-    async def _supervise(self, pool: Pool, number: int) -> None:
-        count = sum(each.size for each in self.pools if each.is_wanted)
-        crowd = await asyncio.to_thread(groups_per_node, pool.settings, count)
-        pool.groups[number] = self.supervise(Placement(self.app, number, pool.settings, crowd), pool)
+    async def _supervise(self, pool: Pool, number: int, prefills: bool) -> None:
+        count = sum(each.size + each.prefill_size for each in self.pools if each.is_wanted)
+        settings = pool.settings.for_prefill if prefills else pool.settings
+        placement = Placement(self.app, number, settings, await asyncio.to_thread(groups_per_node, settings, count))
+        if prefills:
+            pool.prefill_groups.add(number)
+            pool.dispatcher.prefill.enlist(placement.name)
+        pool.groups[number] = self.supervise(placement, pool)
 
     def _remove_unsupervised(self, record: PoolRecord) -> None:
         for number in record.groups:
-            Placement(self.app, number, record.settings, crowd=1).remove()
+            settings = record.settings.for_prefill if number in record.prefill_groups else record.settings
+            Placement(self.app, number, settings, crowd=1).remove()

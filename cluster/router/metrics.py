@@ -12,6 +12,9 @@ GAUGES = {
     "cache_tokens_in_use": "Tokens of cache that live requests hold.",
     "cache_tokens_capacity": "Tokens that the cache holds.",
     "ready": "1 while the group can generate.",
+    "prefill_group": "1 if the group is a prefill group.",
+    "hand_overs": "Sequences that this prefill group has handed to decode groups, under this router.",
+    "failed_hand_overs": "Those of them whose pages had not all arrived.",
     "restarts": "Times that the group has been rebuilt.",
     "preemptions": "Preemptions since the group was last built.",
     "drafted_tokens": "Drafts verified since the group was last built.",
@@ -41,6 +44,7 @@ class GroupMetrics:
             group = present.get((model, number), {})  # Removed groups show zeros.
             values = group | {
                 "ready": group.get("state") == "ready",
+                "prefill_group": group.get("role") == "prefill",
                 "cache_tokens_capacity": group.get("cache_tokens_total"),
             }
             for name, gauge in self.gauges.items():

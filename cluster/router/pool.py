@@ -2,9 +2,11 @@
 
 import secrets
 import time
+from dataclasses import asdict
 from typing import Any
 
 from latentserve.cluster.router.dispatch import Dispatcher
+from latentserve.cluster.router.prefill import Tally
 from latentserve.cluster.router.replicas import Inbox
 from latentserve.cluster.router.scaling import Demand, Scaler
 from latentserve.cluster.router.supervisor import Supervisor
@@ -23,14 +25,36 @@ class Pool:
         self.version = record.version
         self.texts: dict[Inbox, str] = {}  # The digest of the `TextFiles` that each ingress uses.
         self.groups: dict[int, Supervisor] = {}  # By number.
+        self.prefill_groups: set[int] = set()  # The numbers of those that are prefill groups.
         self.dispatcher = Dispatcher(self.settings.options.step_tokens, first_attempt=secrets.randbits(48))
+        self.dispatcher.prefill.threshold = self.settings.long_prompt
         self.scaler = Scaler()
         self.unblocked_at = time.monotonic()  # The last time that no request waited for a first group.
 
     @property
     def record(self) -> PoolRecord:
-        groups = tuple(self.groups)
-        return PoolRecord(self.key, self.settings, self.is_default, self.state, self.size, groups, self.version)
+        return PoolRecord(
+            self.key, self.settings, self.is_default, self.state, self.size, tuple(self.groups), self.version,
+            tuple(sorted(self.prefill_groups)),
+        )  # fmt: skip
+
+    @property
+    def decode_groups(self) -> list[int]:
+        return [number for number in self.groups if number not in self.prefill_groups]
+
+    @property
+    def prefill_size(self) -> int:
+        """The number of prefill groups that the pool should have. They go with its last decode group."""
+        return self.settings.prefill_groups if self.size else 0
+
+    @property
+    def has_surplus(self) -> bool:
+        return len(self.decode_groups) > self.size or len(self.prefill_groups) > self.prefill_size
+
+    @property
+    def shortfall(self) -> int:
+        """How many more groups the pool should have, once it has no surplus."""
+        return self.size + self.prefill_size - len(self.groups)
 
     @property
     def is_wanted(self) -> bool:
@@ -67,13 +91,13 @@ class Pool:
     def wanted_size(self) -> int:
         """Returns the size that autoscaling wants, for a pool with --max-groups. Call it at short intervals."""
         dispatcher = self.dispatcher
-        groups = [group.describe() for group in self.groups.values()]
+        groups = [self.groups[number].describe() for number in self.decode_groups]
         demand = Demand(
             sequences=max(dispatcher.peak, len(dispatcher.requests)),
             waiting=dispatcher.unplaced + sum(replica.waiting for replica in dispatcher.replicas),
             caches_in_use=sum(group["cache_tokens_in_use"] / max(1, group["cache_tokens_total"]) for group in groups),
             group_slots=self.group_slots,
-            is_starting=len(dispatcher.replicas) < len(groups),
+            is_starting=any(group["state"] != "ready" for group in groups),
         )
         dispatcher.peak = 0
         return self.scaler.size(self.settings, self.size, demand, time.monotonic())
@@ -104,13 +128,20 @@ class Pool:
             on_demand=on_demand,
         )
 
+    def describe_group(self, number: int) -> dict[str, Any]:
+        group = self.groups[number]
+        role = "prefill" if number in self.prefill_groups else "decode"
+        counts = self.dispatcher.prefill.tallies.get(group.placement.name, Tally())
+        return {"number": number, "model": self.settings.name, "role": role} | asdict(counts) | group.describe()
+
     def describe(self) -> dict[str, Any]:
         fewest, most = self.settings.group_range
         return {
             "names": self.settings.names,
             "state": self.state,
             "fingerprint": self.version and self.version.weights,
-            "groups": list(self.groups),
+            "groups": self.decode_groups,
+            "prefill_groups": sorted(self.prefill_groups),
             "min_groups": fewest,
             "max_groups": most,
             "waiting": self.dispatcher.unplaced,

@@ -79,7 +79,7 @@ class Rollout:
             pool.state = "closed" if pool.state == "closed" else "leaving"
         fleet.pools = wanted + list(old.values())
         for pool in wanted:
-            if pool.state == "serving" or len(pool.groups) > pool.size:
+            if pool.state == "serving" or pool.has_surplus:
                 await fleet.resize(pool, pool.size, "its settings have changed")
         await self._moved()
 
@@ -110,8 +110,8 @@ class Rollout:
             await self._retire_group(max(self.leaving, key=lambda old: (self._can_spare(old), succeeds(pool, old))))
 
     async def _replace_next(self) -> None:
-        short = [pool for pool in self.incoming if len(pool.groups) < pool.size]
-        to_start = sum(pool.size - len(pool.groups) for pool in short)
+        short = [pool for pool in self.incoming if pool.shortfall]
+        to_start = sum(pool.shortfall for pool in short)
         is_over = not short or sum(len(pool.groups) for pool in self.leaving) > to_start
         if is_over and (spare := [pool for pool in self.leaving if not short or self._can_spare(pool)]):
             await self._retire_group(spare[0])
@@ -132,7 +132,7 @@ class Rollout:
         name = pool.settings.name
         if len(pool.groups) > 1 or is_starting(pool):
             log_event("rollout", f"Removing a replaced group of {name}.", model=name)
-            await self.fleet.remove_group(pool)
+            await self.fleet.remove_group(pool, among=pool.groups)
         else:
             log_event("drain", f"A replaced version of {name} takes no more requests.", model=name)
             pool.state = "closed"

@@ -27,9 +27,10 @@ class PoolRecord:
     settings: Settings
     is_default: bool  # It serves requests that name no model.
     state: PoolState = "serving"
-    size: int = 0  # The number of groups that the pool should have.
+    size: int = 0  # The number of decode groups that the pool should have.
     groups: tuple[int, ...] = ()  # The numbers of the pool's current groups.
     version: Version | None = None  # The first group that loads settles it.
+    prefill_groups: tuple[int, ...] = ()  # Those of `groups` that are prefill groups.
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ def pools_for(models: Iterable[Settings]) -> list[PoolRecord]:
     pools: list[PoolRecord] = []
     digests: list[str] = []
     for settings in models:
-        digest = hashlib.sha256(signature(settings.options) + str(settings.rank_cpus).encode()).hexdigest()[:16]
+        splits = b"".join(dict.fromkeys(signature(each.options) for each in (settings, settings.for_prefill)))
+        digest = hashlib.sha256(splits + str(settings.rank_cpus).encode()).hexdigest()[:16]
         key = f"{digest}.{digests.count(digest)}"
         pools.append(PoolRecord(key, settings, is_default=not pools, size=settings.first_groups))
         digests.append(digest)

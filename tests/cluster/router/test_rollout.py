@@ -26,7 +26,7 @@ def model(weights, groups=1, name="chat", **more):
 class Group:
     def __init__(self, cluster, placement, pool):
         self.cluster, self.placement, self.pool = cluster, placement, pool
-        self.replica = Replica(100, 4)
+        self.replica = Replica(100, 4, name=placement.name)
         self.has_served = self.is_ready = self.is_held = False
         self.error = None
         placement.remove = lambda: cluster.seats.pop(placement.name, None)
@@ -117,7 +117,9 @@ def run(monkeypatch):
             await cluster.finish()
 
         def placement(app, number, settings, crowd):
-            return types.SimpleNamespace(name=number, has_no_room=False, remove=lambda: cluster.seats.pop(number))
+            return types.SimpleNamespace(
+                name=number, settings=settings, has_no_room=False, remove=lambda: cluster.seats.pop(number)
+            )
 
         cluster = Cluster(room)
         monkeypatch.setattr(fleet_module, "Placement", placement)
@@ -225,3 +227,40 @@ def test_a_new_deployment_keeps_the_groups_that_it_can_use_and_removes_the_rest(
 
     cluster = run(scenario, 2, model("a"), model("b", name="other"))
     assert cluster.serving() == [("chat", "b"), ("other", "c")]
+
+
+def splits(cluster):
+    """Each group's role and stages."""
+    [pool] = cluster.pools.pools
+    groups = pool.groups.items()
+    return sorted((number in pool.prefill_groups, each.placement.settings.pipeline_parallel) for number, each in groups)
+
+
+@pytest.mark.parametrize(("weights", "room"), [("new", 3), ("new", 6), ("bad", 3), ("bad", 4)])
+def test_prefill_groups_are_rolled_out_and_back_with_the_others(run, weights, room):
+    wanted = model(weights, 2, prefill_groups=1, prefill_pipeline_parallel=2)
+    cluster = run(lambda cluster: cluster.begin(wanted), room, model("old", 2, prefill_groups=1))
+    assert cluster.serving() == [("chat", "new" if weights == "new" else "old")] * 2 and cluster.fewest() >= 1
+    assert splits(cluster) == [(False, 1), (False, 1), (True, 2 if weights == "new" else 1)]
+
+
+def test_a_new_count_of_prefill_groups_restarts_no_group_and_a_new_router_keeps_their_roles(run):
+    async def scenario(cluster):
+        [decode] = cluster.pools.groups
+        await cluster.begin(model("old", prefill_groups=2))
+        await cluster.finish()
+        assert decode in cluster.pools.groups
+        await cluster.pools.resize(cluster.pools.pools[0], 2)
+        await cluster.start_router(model("old"))
+        assert (cluster.pools.pools[0].decode_groups, cluster.pools.pools[0].prefill_groups) == ([0, 3], {1, 2})
+
+    assert run(scenario, 4, model("old")).serving() == [("chat", "old")] * 2
+
+
+def test_prefill_groups_scale_to_zero_and_back_with_their_model(run):
+    async def scenario(cluster):
+        for size, prefill in [(3, 1), (1, 1), (0, 0), (1, 1)]:
+            await cluster.pools.resize(cluster.pools.pools[0], size)
+            assert splits(cluster) == [(False, 1)] * size + [(True, 1)] * prefill
+
+    run(scenario, 4, model("old", min_groups=0, max_groups=3, prefill_groups=1))

@@ -21,6 +21,7 @@ import machine_code
 import overheads
 import resilience
 import sharing
+import simulation
 import sparse
 import speculation
 import speed
@@ -50,6 +51,7 @@ SECTIONS = {
     "shard": caching.shard,
     "stages": splits.across_hosts,
     "data-parallel": splits.data_parallel,
+    "simulation": simulation.of_a_trace,
     "scheduler": overheads.scheduler,
     "host": host_work.decode_step,
     "launches": launches.of_a_step,

@@ -113,7 +113,7 @@ class PrefillGroups:
             request.replica.prefixes.note(Marks(Prefix(request.submit.scope, tokens)))
 
     def _is_long(self, request: Request, target: Replica) -> bool:
-        if request.submit.scope.edited or suspects.is_suspect(request):
+        if request.submit.scope.edited or suspects.is_suspect(request) or not self.costs.fetching_pays:
             return False
         reuses_nothing = request.submit.sampling.score_prompt and not request.generated
         return (request.length if reuses_nothing else self.costs.estimate(request, target).computed) >= self.threshold

@@ -42,6 +42,12 @@ def test_a_hosted_tool_is_left_out_unless_it_is_forced(scripted, hosted):
         ask(scripted, tools=[hosted, WEATHER], tool_choice=hosted)
 
 
+def test_a_request_that_offers_tools_is_expected_to_return(scripted):
+    ask(scripted)
+    ask(scripted, tools=[WEATHER])
+    assert [submit.returns for submit in scripted.router.submits] == [False, True]
+
+
 def test_only_allowed_tools_are_called_and_the_prompt_stays_the_same(scripted):
     tools = [WEATHER, CLOCK]
     ask(scripted, tools=tools)

@@ -12,6 +12,7 @@ from latentserve.workers.protocol.messages import BACKGROUND, Abort, Commands, K
 from latentserve.workers.protocol.tasks import Mailbox
 
 POISON = "poison"
+PREFILL = "prefill"  # The name of every prefill group.
 
 
 def token(key, position):
@@ -30,24 +31,29 @@ def in_decodes_from(fatal):
 class Group:
     """Runs its oldest sequences, as many as its cache holds. Its reports take a while to arrive."""
 
-    def __init__(self, slots, cache):
-        self.replica = Replica(1000, slots)
+    def __init__(self, slots, cache, name):
+        self.replica = Replica(1000, slots, name=name)
         self.cache = cache
         self.sequences = {}
         self.started = set()
         self.reports = []
+        self.steps = 0
 
     def step(self, is_fatal):
         """False if it has crashed."""
         commands, self.replica.commands.items = self.replica.commands.items, []
+        self.steps += 1
+        outputs = []
         for command in Commands.pack(commands).unpack():
             if isinstance(command, Abort):
                 self.sequences.pop(command.key, None)
+            elif command.prefetch:
+                if self.steps % 3:  # Otherwise the transfer hangs.
+                    outputs.append(Output(command.key, len(command.prompt), [], "stop"))
             else:
                 assert command.key not in self.sequences
                 assert command.generated == [token(command.key, at) for at in range(len(command.generated))]
                 self.sequences[command.key] = command
-        outputs = []
         running = sorted(self.sequences.values(), key=lambda submit: (submit.priority, submit.arrived))[: self.cache]
         waiting = len(self.sequences) - len(running)
         for submit in running:
@@ -60,13 +66,15 @@ class Group:
             outputs.append(Output(submit.key, position, submit.generated[-1:], finish))
             if finish:
                 del self.sequences[submit.key]
-        self.reports.append((outputs, Load(len(running), waiting)))
+        self.reports.append((outputs, Load(len(running), waiting, busy_seconds=self.steps / 4)))
         return True
 
 
 class Cluster:
     def __init__(self, groups=0, slots=64, cache=64, is_fatal=None):
         self.dispatcher = Dispatcher(step_tokens=100)
+        self.dispatcher.prefill.threshold = 100
+        self.dispatcher.prefill.enlist(PREFILL)
         self.inbox = Mailbox()
         self.slots = slots
         self.is_fatal = is_fatal
@@ -78,8 +86,8 @@ class Cluster:
         for _ in range(groups):
             self.add(cache)
 
-    def add(self, cache=64):
-        self.groups.append(Group(self.slots, cache))
+    def add(self, cache=64, name=""):
+        self.groups.append(Group(self.slots, cache, name))
         self.dispatcher.add(self.groups[-1].replica)
 
     def remove(self, group, crashed):
@@ -141,7 +149,7 @@ class Cluster:
     def check_that_no_group_idles_while_a_request_waits(self):
         replicas = self.dispatcher.replicas
         assert not (self.dispatcher.queue and any(replica.has_room for replica in replicas))
-        if 0 in self.loads():
+        if any(not replica.load for replica in replicas):
             assert not self.dispatcher.unplaced
             for replica in replicas:
                 under_trial = sum(bool(request.crashes) for request in replica.requests.values())
@@ -164,7 +172,7 @@ def simulate(seed):
             standing = {"priority": rng.choice([0, 0, 1, BACKGROUND]), "tenant": rng.choice("ab")} if seed % 2 else {}
             cluster.submit(names.pop(0), *shape, **standing)
         elif len(cluster.groups) < wanted and chance < 0.1:
-            cluster.add(cache=rng.choice([3, 64]))
+            cluster.add(rng.choice([3, 64]), rng.choice(["", PREFILL]) if seed % 3 == 0 else "")
         elif len(cluster.groups) > wanted:
             cluster.remove(group, crashed=False)
         elif chance < 0.005:

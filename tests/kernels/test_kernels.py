@@ -11,6 +11,7 @@ from kernel_list import every_kernel
 from latentserve.kernels.choose import choose
 from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.kernels.cuda.chip import Chip
+from latentserve.kernels.cuda.matmul import QUANTIZED_IN_MATMUL
 from latentserve.kernels.types import AttentionShape, Capacity, KernelsUnavailable
 from latentserve.workers.check.kernel_checks import CHECKS, fp8_weights, page_table, paged_attention, values
 from latentserve.workers.executor.graphs import padded
@@ -48,8 +49,10 @@ def test_every_triton_kernel_runs_within_bounds_and_on_poisoned_memory(kernels):
     """A new kernel fails this until one of `CHECKS` launches it."""
     quantizing = TritonKernels(CPU, torch.float16, Chip(2, 227 << 10, 90))
     quantizing.selection.trusted = "triton in FP8"
+    weights = fp8_weights(kernels, 1, 200, 300)[0]
     with triton_bounds.watching() as launched:
-        assert quantizing.linear(values(kernels, 3, 300)[0], fp8_weights(kernels, 1, 200, 300)[0]).isfinite().all()
+        for tokens in (3, QUANTIZED_IN_MATMUL + 1):
+            assert quantizing.linear(values(kernels, tokens, 300)[0], weights).isfinite().all()
     assert launched.union(*(run_check(check, kernels) for check in CHECKS)) == every_kernel()
 
 

@@ -10,6 +10,7 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from latentserve.cluster.router.spares import Spares
 from latentserve.cluster.serve.ray_private import HEAD_RESOURCE, SHOW_ALL_GPUS
 from latentserve.cluster.settings import Settings
 from latentserve.workers.actor import RankActor
@@ -98,13 +99,18 @@ def ranks_together(settings: Settings, room: list[int]) -> int:
     return max(part for part in range(1, max(1, *room) + 1) if options.tensor_parallel % part == 0)
 
 
+def homes_of(group: PlacementGroup) -> dict[int, str]:
+    """Returns the ID of each bundle's node."""
+    return dict(ray.util.placement_group_table(group)["bundles_to_node_id"])
+
+
 def in_pipeline_order(group: PlacementGroup) -> list[int]:
     """Returns the group's bundle indices, node by node, with the head's last.
 
     Ranks count from the last stage, which also schedules and samples. The head has the router and the ingress to run.
     """
     nodes = {node["NodeID"]: (HEAD_RESOURCE in node["Resources"], node["NodeName"]) for node in ray.nodes()}
-    homes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    homes = homes_of(group)
     return sorted(homes, key=lambda index: (nodes.get(homes[index], (False, "")), homes[index]))
 
 
@@ -128,6 +134,7 @@ class Placement:
         self.has_no_room = False  # Set while the group waits for a node, which Ray's autoscaler then tries to add.
         self.bundle_ranks = 1
         self.rank_names = [f"{self.name}/rank{rank}" for rank in range(settings.options.ranks)]
+        self.spares = Spares(app, {"OMP_WAIT_POLICY": "passive"} if settings.options.on_cpu_kernels else {})
 
     def find(self) -> list[Any]:
         """Returns the group's existing rank actors, or none if any is missing."""
@@ -145,6 +152,14 @@ class Placement:
         for rank in ranks:
             rank.start.remote(ranks[0], self.crowd)
         return ranks
+
+    async def keep_spares(self) -> None:
+        """Keeps a spare on each node that the group has now. Call it once the group has loaded, not to slow that."""
+        homes = await asyncio.to_thread(lambda: homes_of(ray.util.get_placement_group(self.name)))
+        self.spares.keep_on(set(homes.values()))
+
+    def release_spares(self) -> None:
+        self.spares.keep_on(set())
 
     async def reserve(self) -> PlacementGroup:
         """Reserves one node if one has room, or else as few as possible. A stage is split only to avoid a wait."""
@@ -187,13 +202,14 @@ class Placement:
     def _create(self, group: PlacementGroup, bundle_index: int, rank: int, restarts: int) -> Any:
         resources = bundle(self.settings)
         name = self.rank_names[rank]
+        from_spare = self.spares.runtime_env(homes_of(group)[bundle_index])
         actor = ray.remote(RankActor).options(
             name=name,
             lifetime="detached",
             num_cpus=resources.get("CPU", 0),
             num_gpus=resources.get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle_index),
-            runtime_env={"env_vars": dict(self.settings.nccl) | self._gpu_variables()},
+            runtime_env={"env_vars": dict(self.settings.nccl) | self._gpu_variables(), **from_spare},
             max_task_retries=-1,  # Without it, a reset of Ray's own connection would pass for the rank's death.
             enable_task_events=False,  # There is a call for every heartbeat.
         )

@@ -72,6 +72,7 @@ class Supervisor:
         self.engine: EngineClient | None = None  # Set once every rank has loaded.
         self.progressed = time.monotonic()
         self.task = asyncio.create_task(self.keep_alive())
+        self.task.add_done_callback(lambda _: placement.release_spares())
 
     @property
     def is_ready(self) -> bool:
@@ -231,6 +232,7 @@ class Supervisor:
         if not await self.admit(self, version):
             await self._hold(version)
         self.start_failed = False
+        await self.placement.keep_spares()
         prefixes = Prefixes(facts.cache_tokens)
         replica = Replica(facts.longest, facts.sequences, prefixes, leader, self.placement.name)
         address = await call(0, leader.listen.remote(self.router))

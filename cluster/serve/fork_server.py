@@ -10,6 +10,7 @@ import logging
 import marshal
 import os
 import runpy
+import shlex
 import signal
 import socket
 import sys
@@ -39,28 +40,39 @@ def fork_server(parent: Path) -> Iterator[list[str]]:
         path = f"{folder}/socket"
         with socket.create_server(path, family=socket.AF_UNIX) as listener:
             if (server := os.fork()) == 0:
-                serve(listener)
+                serve(listener, TITLE, defaults={})
         kill_at_exit(server)
-        yield [sys.executable, "-I", "-S", fork_client.__file__, path]
+        yield client_command(path)
 
 
-def serve(listener: socket.socket) -> None:
+def client_command(address: str) -> list[str]:
+    return [sys.executable, "-I", "-S", fork_client.__file__, address]
+
+
+def python_through(address: str) -> str:
+    """Returns a shell command that takes Python's arguments, and runs them in a fork of the server at that address."""
+    return shlex.join([*client_command(address), sys.executable])
+
+
+def serve(listener: socket.socket, title: str, defaults: dict[str, str]) -> None:
+    """`defaults` are the variables that this process's imports have set. A fork has them unless its client does."""
     with ending_process():
-        forget_command()
+        forget_command(title)
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the children.
         while True:
             client, _ = listener.accept()
             with client, contextlib.suppress(OSError):
+                fork_client.check_peer(client)
                 if os.fork() == 0:
                     listener.close()
-                    run_for(client)
+                    run_for(client, defaults)
 
 
-def forget_command() -> None:
+def forget_command(title: str) -> None:
     """Puts this process in the state of a new Python that Ray has started."""
     import setproctitle  # Its import rewrites the command line, so the command must not do it.
 
-    setproctitle.setproctitle(TITLE)
+    setproctitle.setproctitle(title)
     ray_private.set_titles_with(setproctitle.setproctitle)
     warnings.filterwarnings("ignore", ray_private.SERVES_OWN_WARNING)
     for number in STOP_SIGNALS:
@@ -70,13 +82,14 @@ def forget_command() -> None:
     tempfile.tempdir = None
 
 
-def run_for(client: socket.socket) -> None:
+def run_for(client: socket.socket, defaults: dict[str, str]) -> None:
     """Takes on the client's streams, environment and process group, and runs its script."""
     with ending_process():
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         _, streams, _, _ = socket.recv_fds(client, 1, len(fork_client.STREAMS))
         with client.makefile("rb") as request:
             command, environment, group = marshal.load(request)
+        environment = defaults | environment
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]
         os.environ.update(environment)

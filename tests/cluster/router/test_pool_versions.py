@@ -76,6 +76,12 @@ class Placement:
         self.world.ranks[self.number] = Rank(self.world, self.number, self.settings.options)
         return self.find()
 
+    async def keep_spares(self):
+        pass
+
+    def release_spares(self):
+        pass
+
     def remove(self):
         self.world.ranks.pop(self.number, None)
 

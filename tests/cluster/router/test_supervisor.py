@@ -42,6 +42,9 @@ class Placement:
         self.outcomes.put_nowait("rebuilt")
         raise RuntimeError("no room")
 
+    def release_spares(self):
+        pass
+
     def remove(self):
         raise RuntimeError("the head is busy")
 

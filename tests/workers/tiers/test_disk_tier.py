@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from paths import DUMPS
+from safetensors import deserialize
 
 from latentserve.workers.protocol.startup import StartupError
 from latentserve.workers.tiers import disk_index
@@ -200,3 +201,10 @@ def test_a_folder_that_cannot_be_made_is_refused_by_name(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(StartupError, match=r"--spill-dir .*file/spill cannot be made: Not a directory"):
         DiskTier(tmp_path / "file/spill", CAP)
+
+
+def test_a_stored_folder_of_extents_still_gives_the_pages_of_the_first_formats_sample(tmp_path):
+    """`dumps/spill-2` is a tier that was given the rows of each file in `dumps/spill-1`."""
+    pages = {bytes.fromhex(path.stem): dict(deserialize(path.read_bytes())) for path in (DUMPS / "spill-1").iterdir()}
+    tier = DiskTier(shutil.copytree(DUMPS / "spill-2", tmp_path / "spill"), 10**9)
+    assert tier.get(list(pages)) == [tensors["rows"]["data"] for tensors in pages.values()]

@@ -122,14 +122,15 @@ def test_the_cluster_describes_its_real_processes(server):
     assert "kernels: cpu" in server.log
 
 
-def test_only_the_ranks_load_torch_and_they_started_before_the_router(server):
+def test_only_the_ranks_and_one_spare_load_torch_and_the_ranks_started_before_the_router(server):
     cluster = server.request("/v1/cluster")[1]
     ranks = [psutil.Process(rank["pid"]) for rank in cluster["groups"][0]["ranks"]]
+    [spare] = wait_for(lambda: server.named("latentserve: spare"), 300)
     with_torch = set()
     for process in server.processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             with_torch |= {process for mapped in process.memory_maps() if "libtorch" in mapped.path}
-    assert with_torch == set(ranks)
+    assert with_torch == {*ranks, spare}
     assert all(rank.create_time() < psutil.Process(cluster["router"]["pid"]).create_time() for rank in ranks)
 
 

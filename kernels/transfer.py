@@ -1,4 +1,6 @@
-"""Moving small tensors between the host and a GPU without making either wait."""
+"""Moving tensors between the host and a GPU without making either wait."""
+
+import contextlib
 
 import numpy as np
 import torch
@@ -8,6 +10,12 @@ from torch import Tensor
 def pinned(tensor: Tensor, device: torch.device) -> Tensor:
     """Pin a tensor for a GPU, since a copy from pageable memory may wait for the step that is still running."""
     return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def host_empty(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Allocate bytes that `upload` need not copy again. Any thread may call this."""
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        return torch.empty(shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -42,3 +50,18 @@ class Download:
     def wait(self) -> Tensor:
         self.copied.wait()
         return self.host
+
+
+class BulkDownload:
+    """A large tensor, which the thread that waits for it copies on another stream. No step queues behind that copy."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.written = Fence(tensor.device)
+
+    def wait(self) -> Tensor:
+        self.written.wait()
+        if not self.tensor.is_cuda:
+            return Download(self.tensor).wait()
+        with torch.cuda.stream(torch.cuda.Stream(self.tensor.device)):
+            return Download(self.tensor).wait()

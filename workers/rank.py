@@ -46,10 +46,12 @@ from latentserve.workers.executor.network import check_network
 from latentserve.workers.executor.pipeline import PipelineExecutor
 from latentserve.workers.executor.progress import watching_compilers
 from latentserve.workers.executor.ring import Ring
+from latentserve.workers.executor.runner import Runner
 from latentserve.workers.executor.startup import device_features, fit_steps_to_cpu, warm_runner
+from latentserve.workers.kv_cache.connector import KvConnector
+from latentserve.workers.kv_cache.page_keys import page_keys
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool
 from latentserve.workers.kv_cache.spec import Store
-from latentserve.workers.kv_cache.spill import Spill, open_spills
 from latentserve.workers.layers.cpu_experts import CpuExperts
 from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.models.source import Source
@@ -62,6 +64,10 @@ from latentserve.workers.protocol.messages import EngineFacts, KernelChoice, Rep
 from latentserve.workers.protocol.startup import Options, StartupError
 from latentserve.workers.protocol.text_files import TextFiles
 from latentserve.workers.sampling.grammars import Grammars
+from latentserve.workers.tiers.disk import DiskTier
+from latentserve.workers.tiers.host import HostTier
+from latentserve.workers.tiers.node_cache import NodeCache
+from latentserve.workers.tiers.store import PageStore
 
 log = logging.getLogger(__name__)
 SetStatus = Callable[..., None]  # Takes fields of `RankStatus`.
@@ -117,7 +123,7 @@ class Rank:
         with watching_compilers(lambda seconds: set_status(compiled=seconds)), ranks.without_deadline():
             self.runner, choices = warm_runner(context, options, features, decoder, drafter, memory)
             options = fit_steps_to_cpu(context, options, self.runner)
-        self._open_engine(options, grammars, source, weights, overlap=OVERLAP in features)
+        self._open_engine(options, context.page_store, grammars, source, weights, overlap=OVERLAP in features)
         self.facts = EngineFacts(
             kernels.name, dtype_name(model, options), self.runner.cache.pages * PAGE_SIZE,
             self.engine.scheduler.capacity, weights, options.speculate, (*choices, *turned_off),
@@ -177,19 +183,22 @@ class Rank:
         return connect(stage.rendezvous, kernels, context.deadline, context.host)
 
     def _open_engine(
-        self, options: Options, grammars: Grammars | None, source: Source, weights: str, overlap: bool
-    ) -> None:
+        self, options: Options, tiers: PageStore | None, grammars: Grammars | None, source: Source, weights: str,
+        overlap: bool,
+    ) -> None:  # fmt: skip
         local = LocalExecutor(self.runner, self.broadcast)
         self.executor: Executor = PipelineExecutor(self.ring, local) if self.ring else local
-        spill = open_spill(options, local, weights) if self.leads else {}
+        connector = open_connector(tiers, options, self.runner, weights) if self.leads else None
         scheduler = open_scheduler(options, local)
         if self.leads and scheduler.max_sequences < options.max_num_seqs:
             log.warning("Lowering --max-num-seqs to %d, the sequences whose states fit.", scheduler.max_sequences)
         speculator = open_speculator(scheduler, local, options)
-        self.engine = Engine(scheduler, self.executor, grammars, spill, weights, overlap, speculator)
+        self.engine = Engine(scheduler, self.executor, grammars, connector, weights, overlap, speculator)
         if self.leads:  # A stored background response may name its weights by their samples.
             self.engine.resumable.add(source.fingerprint(False, bool))
-        self.editor = open_editor(self.runner.decoder.model.whole, self.engine.transfers, scheduler.capacity)
+        self.editor = open_editor(
+            self.runner.decoder.model.whole, self.engine.transfers, self.engine.tiers, scheduler.capacity
+        )
 
     def _free_graphs(self) -> None:
         for runner in self.runner.runners:
@@ -268,11 +277,13 @@ def open_scheduler(options: Options, stage: LocalExecutor) -> Scheduler:
     return Scheduler(pools, decoder.context, *limits, stages=options.pipeline_parallel, state_pools=state_pools)
 
 
-def open_spill(options: Options, stage: LocalExecutor, weights: str) -> dict[Store, Spill]:
-    if not options.spill_dir:
-        return {}
-    folder = Path(options.spill_dir).expanduser()
-    return open_spills(folder, int(options.spill_gb * 1e9), weights, stage.runner.whole_specs)
+def open_connector(tiers: PageStore | None, options: Options, runner: Runner, weights: str) -> KvConnector | None:
+    """With no cache process, as under torchrun, rank 0 opens the disk tier itself."""
+    if options.spill_dir and not tiers:
+        tiers = NodeCache(HostTier(0), DiskTier(Path(options.spill_dir).expanduser(), int(options.spill_gb * 1e9)))
+    if not (tiers and options.enable_prefix_caching):
+        return None
+    return KvConnector(tiers, page_keys(weights, runner.whole_specs), runner.kernels.device)
 
 
 def tune_collector() -> None:

@@ -19,6 +19,10 @@ GAUGES = {
     "preemptions": "Preemptions since the group was last built.",
     "drafted_tokens": "Drafts verified since the group was last built.",
     "accepted_tokens": "Drafts accepted since the group was last built.",
+    "device_hit_tokens": "Tokens reused from the group's own cache since it was last built.",
+    "host_hit_tokens": "Tokens reused from its node's host memory since the group was last built.",
+    "disk_hit_tokens": "Tokens reused from its node's disk since the group was last built.",
+    "remote_hit_tokens": "Tokens reused from other nodes since the group was last built.",
 }
 
 

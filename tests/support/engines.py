@@ -13,9 +13,10 @@ from latentserve.workers.rank import Rank, RankContext
 PLAIN = {"dtype": "float32", "speculate": "off"}
 
 
-def open_rank(folder, cores=1, **options):
+def open_rank(folder, cores=1, page_store=None, **options):
     """On models this small, a second core only spins."""
-    return Rank.load(RankContext(dist.HashStore(), cores=cores), Options(model=str(folder), **PLAIN | options))
+    context = RankContext(dist.HashStore(), cores=cores, page_store=page_store)
+    return Rank.load(context, Options(model=str(folder), **PLAIN | options))
 
 
 def outputs_of(engine, submits):
@@ -46,20 +47,20 @@ def call_from_thread(engine, call, *arguments):
 
 
 def move_pages(engine):
-    engine.transfers.run_pending()
+    engine.move_pages()
     if engine.busy and not engine.scheduler.sequences:
         engine.step()
 
 
 def flush(engine):
-    """Let the spill catch up."""
-    while True:
+    """Let the tiers catch up."""
+    while engine.tiers:
         while engine.busy and not engine.scheduler.sequences:  # A pipeline has pages on their way.
             engine.step()
-        engine.transfers.writer.submit(bool).result()  # What it finds as it writes may leave more to do.
-        if not engine.transfers.has_backlog:
+        engine.tiers.writer.thread.submit(bool).result()  # What it finds as it writes may leave more to do.
+        if not engine.tiers.writer.has_backlog:
             return
-        engine.transfers.run_pending()
+        engine.tiers.between_steps(has_running=False)
 
 
 class SeededLengths(DraftLengthPolicy):

@@ -49,7 +49,7 @@ def follow(rank):
         rank.serve(print)
 
 
-def load_ranks(folder, size, hosts=None, **options):
+def load_ranks(folder, size, hosts=None, page_store=None, **options):
     """If a rank fails, those that wait for it give up, and its error is raised."""
     store, meetings, errors, failed = dist.HashStore(), {}, [], threading.Event()
 
@@ -68,7 +68,8 @@ def load_ranks(folder, size, hosts=None, **options):
         return AmongThreads(members.rank, members.size, *meeting)
 
     def load(number):
-        seat = ranks.RankContext(store, number, size, hosts[number] if hosts else "127.0.0.1", deadline=DEADLINE)
+        host = hosts[number] if hosts else "127.0.0.1"
+        seat = ranks.RankContext(store, number, size, host, deadline=DEADLINE, page_store=page_store)
         try:
             return ranks.Rank.load(seat, Options(model=str(folder), **PLAIN | options))
         except Exception as error:

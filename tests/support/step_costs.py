@@ -43,7 +43,7 @@ def step_costs(config):
     runner = Runner(shapes.loaded_decoder(source, kernels, shapes.OneOfMany(0, 8), 1024), 256)
     broadcast = StepBroadcast(dist.HashStore(), 0, 1, "127.0.0.1", 1)
     engine = Engine(
-        Scheduler([PagePool(256)], 1024, 16, 1024), LocalExecutor(runner, broadcast), None, {}, "", overlap=True
+        Scheduler([PagePool(256)], 1024, 16, 1024), LocalExecutor(runner, broadcast), None, None, "", overlap=True
     )
 
     def cost(prompts, length, tokens):

@@ -7,7 +7,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from latentserve.workers.engine.transfers import Transfers
+from latentserve.workers.engine.tiers import Tiers
+from latentserve.workers.engine.transfers import PIECE_BYTES, Transfers
 from latentserve.workers.executor.executor import Transferred
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, HashChain, PagePool, pool_for
 from latentserve.workers.kv_cache.spec import Store
@@ -30,20 +31,20 @@ class RefusingEditor:
     measure = retrieve = store = layout
 
 
-def open_editor(model: ModelSpec, transfers: Transfers, longest: int) -> "Editor | RefusingEditor":
-    return RefusingEditor() if model.has_fixed_state else Editor(model, transfers, longest)
+def open_editor(model: ModelSpec, transfers: Transfers, tiers: Tiers | None, longest: int) -> "Editor | RefusingEditor":
+    return RefusingEditor() if model.has_fixed_state else Editor(model, transfers, tiers, longest)
 
 
 class Editor:
-    def __init__(self, model: ModelSpec, transfers: Transfers, longest: int) -> None:
+    def __init__(self, model: ModelSpec, transfers: Transfers, tiers: Tiers | None, longest: int) -> None:
         self.model = model
         self.transfers = transfers
+        self.tiers = tiers
         self.pools = transfers.pools
         self.longest = min(longest, self.pools[0].count * PAGE_SIZE)
         spec = transfers.executor.runner.whole_specs[Store.PAGES]
         self.view = UserLayout(spec, len(model.layers))
-        # Users get an FP8 cache dequantized, so their pieces are fewer pages than the spill's.
-        self.piece_pages = max(1, transfers.piece_pages * spec.page_bytes // self.view.page_bytes)
+        self.piece_pages = max(1, PIECE_BYTES // self.view.page_bytes)  # Users get an FP8 cache dequantized.
 
     def layout(self, _: Prefix) -> dict[str, Any]:
         """Describe the tensors for the SDK. `rotary` is None unless all keys have one shape and one fixed rotation."""
@@ -55,16 +56,14 @@ class Editor:
 
     def measure(self, prefix: Prefix) -> int:
         """Return how many of the prefix's tokens are cached."""
-        chain = HashChain(prefix)
-        self.transfers.restore(chain)
+        chain = self._restored(prefix)
         _, length = self.transfers.call_between_steps(lambda: self._find(chain))
         return length
 
     def retrieve(self, prefix: Prefix, start: int) -> bytes:
         """Return safetensors with `kv` from the token `start` on, and the whole prefix's `length`."""
-        chain = HashChain(prefix)
+        chain = self._restored(prefix)
         first = start // PAGE_SIZE
-        self.transfers.restore(chain)
 
         def export() -> tuple[int, Transferred | None]:
             pages, length = self._find(chain)
@@ -84,18 +83,27 @@ class Editor:
         hashes = HashChain(Prefix(prefix.scope, tokens)).covering(prefix.scope.edited)
         first = start // PAGE_SIZE
         pages = self.view.to_pages(kv)
+        piece = hashes[first : first + len(pages)]
 
         def add_pages() -> str | None:
             pool = pool_for(self.pools, hashes)
             if len(pool.find(hashes[:first])) < first:
                 return "The pieces before this one are not held; start again."
-            if not self.transfers.import_pages(pool, hashes, dict(zip(hashes[first:], pages, strict=False))):
+            if not self.transfers.import_pages(pool, hashes, piece, pages):
                 return "Running requests leave no room in the cache; try again."
             return None
 
         if reason := self.transfers.call_between_steps(add_pages):
             raise Refusal(reason, "missing")
+        if self.tiers:  # No step can compute these rows again, so they are safe from a dead rank before this answers.
+            self.tiers.connector.save(Store.PAGES, piece, pages, replicate=True)
         return True
+
+    def _restored(self, prefix: Prefix) -> HashChain:
+        chain = HashChain(prefix)
+        if self.tiers:
+            self.tiers.restore(chain)
+        return chain
 
     def _find(self, chain: HashChain) -> tuple[list[int], int]:
         return max((find_in(pool, chain) for pool in self.pools), key=lambda found: found[1])

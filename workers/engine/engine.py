@@ -1,14 +1,14 @@
 """Rank 0's loop: take commands, plan a step, launch it on every rank, and report what it sampled."""
 
-import dataclasses
+import contextlib
 import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from operator import attrgetter
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
@@ -18,21 +18,23 @@ from torch import Tensor
 from latentserve.kernels.transfer import Download
 from latentserve.workers.engine.intake import Intake
 from latentserve.workers.engine.logprobs import Logprobs, wants_logprobs
+from latentserve.workers.engine.meter import Meter
 from latentserve.workers.engine.request_state import RequestState
 from latentserve.workers.engine.scheduler import Plan, Scheduler
 from latentserve.workers.engine.sequence import Chunk, Sequence
 from latentserve.workers.engine.speculation.speculator import Speculator
 from latentserve.workers.engine.speculation.verify import verify_in_turn
 from latentserve.workers.engine.step import PersistentBatch, SampledStep, Step, copies_of, drawn_rows, input_ids
+from latentserve.workers.engine.tiers import Tiers
 from latentserve.workers.engine.transfers import Transfers
 from latentserve.workers.executor.executor import Executor
 from latentserve.workers.kv_cache.connector import KvConnector
-from latentserve.workers.kv_cache.spec import Store
 from latentserve.workers.protocol.messages import Abort, Command, Key, Load, Output, Report, Submit
 from latentserve.workers.sampling.grammars import GrammarError, Grammars
 from latentserve.workers.sampling.processors import LogitProcessor, process_logits
 
 OTHER_WEIGHTS = "The model's weights changed while this reply was being written."
+FETCH_CHECK_SECONDS = 0.05  # While it has only fetches to wait for, the engine looks this often for an overdue one.
 
 
 class Engine:
@@ -41,7 +43,7 @@ class Engine:
         scheduler: Scheduler,
         executor: Executor,
         grammars: Grammars | None,
-        connectors: Mapping[Store, KvConnector],
+        connector: KvConnector | None,
         weights: str,
         overlap: bool,
         speculator: Speculator | None = None,
@@ -55,9 +57,11 @@ class Engine:
         self.overlap = overlap
         self.speculator = speculator
         self.inbox: SimpleQueue[list[Command]] = SimpleQueue()
-        self.transfers = Transfers(scheduler, executor, connectors, wake=lambda: self.inbox.put([]))
-        scheduler.tier = self.transfers if connectors else None
-        self.intake = Intake(grammars, self.transfers)
+        self.meter = Meter()
+        self.transfers = Transfers(scheduler, executor, wake=lambda: self.inbox.put([]))
+        self.tiers = scheduler.tier = Tiers(connector, self.transfers, self.meter) if connector else None
+        self.intake = Intake(grammars, self.transfers.wake)
+        self.only_fetches = False  # Whether the latest plan was empty, because every request waits for a fetch.
         self.states: WeakKeyDictionary[Sequence, RequestState] = WeakKeyDictionary()
         self.batch = PersistentBatch(self.kernels)
         self.submitted: deque[tuple[Step, Any]] = deque()  # Steps that await logits, with the speculator's time marks.
@@ -71,16 +75,23 @@ class Engine:
             send(Report(self.turn(), self.load()))
 
     def load(self) -> Load:
-        load = self.scheduler.load()
-        if not self.speculator:
-            return load
-        drafted, accepted = self.speculator.drafted, self.speculator.accepted
-        return dataclasses.replace(load, drafted_tokens=drafted, accepted_tokens=accepted)
+        drafted, accepted = (self.speculator.drafted, self.speculator.accepted) if self.speculator else (0, 0)
+        return self.scheduler.load(drafted_tokens=drafted, accepted_tokens=accepted, **vars(self.meter))
 
     def turn(self) -> list[Output]:
-        self.transfers.run_pending()  # This runs after the last report is sent, so that no token waits for the spill.
+        self.move_pages()  # This runs after the last report is sent, so that no token waits for it.
         commands = self._take_commands()
-        return self.handle(commands) + self.step()
+        self.turn_began = began = time.monotonic()
+        prefill_tokens = self.meter.prefill_tokens
+        outputs = self.handle(commands) + self.step()
+        self.meter.add_turn(time.monotonic() - began, self.meter.prefill_tokens > prefill_tokens)
+        return outputs
+
+    def move_pages(self) -> None:
+        """Write new pages through, before any import can evict them, and then run other threads' transfers."""
+        if self.tiers:
+            self.tiers.between_steps(bool(self.scheduler.running))
+        self.transfers.run_pending()
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
@@ -92,6 +103,7 @@ class Engine:
             if not plan.chunks:
                 break
             self.submit(plan)
+        self.only_fetches = bool(self.scheduler.fetching) and not (self.submitted or self.in_flight)
         if self.submitted:
             outputs += self.finish(*self.submitted.popleft())
         else:
@@ -107,25 +119,31 @@ class Engine:
 
     def handle(self, commands: list[Command]) -> list[Output]:
         """Apply the commands, and return the outputs of requests that end before they run."""
+        outputs = []
         for command in commands:
             if isinstance(command, Submit):
-                self.intake.add(command)
+                outputs += self._take_in(command)
             elif isinstance(command, Abort):
                 self._abort(command.key)
             else:
-                for key in [*self.scheduler.sequences, *self.intake.pending]:
+                for key in [
+                    *self.scheduler.sequences,
+                    *self.intake.pending,
+                    *(self.tiers.prefetches if self.tiers else ()),
+                ]:
                     self._abort(key)
-        outputs = []
         for submit, prepared in self.intake.ready():
             if output := self._add_request(submit, prepared):
                 outputs.append(output)
-        return outputs
+        return outputs + self.tiers.prefetched() if self.tiers else outputs
 
     def submit(self, plan: Plan) -> None:
         chunks, speculator = plan.chunks, self.speculator
         drafts = None
         if speculator and not self.in_flight:  # Drafts follow tokens that the host has seen.
             drafts = speculator.add_drafts(chunks, self.overlap)
+        if self.tiers:
+            self.tiers.before_step(chunks)
         chunks.sort(key=attrgetter("length"))  # The runner wants long chunks last.
         step = Step.of(chunks)
         for chunk in [] if step.only_decodes else chunks:
@@ -182,6 +200,8 @@ class Engine:
         if self.speculator:
             self.speculator.read_drafts(sampled.sampling)
         tokens = sampled.new_tokens()
+        if not sampled.step.only_decodes:
+            self.meter.prefill_tokens += sum(chunk.length for chunk in sampled.step.chunks if not chunk.is_decode)
         if sampled.logprobs:
             for chunk, scores in sampled.logprobs.wait():
                 self.states[chunk.sequence].add_scores(chunk, scores)
@@ -203,13 +223,24 @@ class Engine:
     def _take_commands(self) -> list[Command]:
         """Take the queued commands. Block for more only if there is nothing to compute."""
         self.turn_began = None
-        is_computing = self.scheduler.running or self.in_flight or self.executor.busy
-        waits_for_pages = self.transfers.is_fetching and not is_computing
-        commands = [] if self.busy and not waits_for_pages else self.inbox.get()
-        self.turn_began = time.monotonic()
+        commands: list[Command] = []
+        if not self.busy:
+            commands = self.inbox.get()
+        elif self.only_fetches and not self.executor.busy:
+            with contextlib.suppress(Empty):
+                commands = self.inbox.get(timeout=FETCH_CHECK_SECONDS)
         while not self.inbox.empty():
             commands += self.inbox.get()
         return commands
+
+    def _take_in(self, submit: Submit) -> list[Output]:
+        if not submit.prefetch:
+            self.intake.add(submit)
+        elif self.tiers:
+            self.tiers.prefetch(submit)
+        else:
+            return [Output(submit.key, 0, [], "stop")]
+        return []
 
     def _add_request(self, submit: Submit, prepared: Future[LogitProcessor | None]) -> Output | None:
         if error := prepared.exception():
@@ -228,6 +259,8 @@ class Engine:
     def _abort(self, key: Key) -> None:
         self.scheduler.abort(key)
         self.intake.abort(key)
+        if self.tiers:
+            self.tiers.cancel_prefetch(key)
 
     def _processor(self, chunk: Chunk) -> LogitProcessor | None:
         sequence = chunk.sequence

@@ -1,12 +1,11 @@
-"""Gets requests ready in other threads, so that one with a grammar to compile or pages to read stalls no stream."""
+"""Gets requests ready in other threads, so that one with a grammar to compile stalls no stream."""
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from weakref import WeakValueDictionary
 
-from latentserve.workers.engine.transfers import Transfers
-from latentserve.workers.kv_cache.pages import HashChain
 from latentserve.workers.protocol.grammar_limits import batch_of
-from latentserve.workers.protocol.messages import Key, Prefix, Submit
+from latentserve.workers.protocol.messages import Key, Submit
 from latentserve.workers.sampling.budget import GrammarBudget
 from latentserve.workers.sampling.grammars import Grammars
 from latentserve.workers.sampling.processors import LogitProcessor, SharedTerms
@@ -15,9 +14,9 @@ THREADS = 4
 
 
 class Intake:
-    def __init__(self, grammars: Grammars | None, transfers: Transfers) -> None:
+    def __init__(self, grammars: Grammars | None, wake: Callable[[], None]) -> None:
         self.grammars = grammars
-        self.transfers = transfers
+        self.wake = wake
         self.threads = ThreadPoolExecutor(THREADS, "intake")
         self.grammar_threads = ThreadPoolExecutor(THREADS, "grammar")  # A separate pool, so grammars block nobody.
         self.shared: WeakValueDictionary[tuple[int, int], SharedTerms] = WeakValueDictionary()
@@ -26,10 +25,10 @@ class Intake:
 
     def add(self, submit: Submit) -> None:
         future: Future[LogitProcessor | None] = Future()
-        if self.transfers.connectors or LogitProcessor.needed(submit.sampling):
+        if LogitProcessor.needed(submit.sampling):
             threads = self.grammar_threads if submit.sampling.grammar else self.threads
             future = threads.submit(self._prepare, submit, self._shared_terms(submit))
-            future.add_done_callback(lambda _: self.transfers.wake())
+            future.add_done_callback(lambda _: self.wake())
         else:
             future.set_result(None)
         self.pending[submit.key] = submit, future
@@ -49,10 +48,6 @@ class Intake:
         return self.shared.setdefault((id(submit.prompt), id(submit.sampling)), SharedTerms(submit, budget))
 
     def _prepare(self, submit: Submit, shared: SharedTerms) -> LogitProcessor | None:
-        tokens = submit.prompt + submit.generated
-        self.transfers.restore(HashChain(Prefix(submit.scope, tokens)))
-        if not LogitProcessor.needed(submit.sampling):
-            return None
         grammar = submit.sampling.grammar
         matcher = self.grammars.matcher(grammar) if grammar and self.grammars else None
         return LogitProcessor(submit, matcher, shared)

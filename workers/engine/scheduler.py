@@ -4,9 +4,10 @@ Planning may run a step ahead of committing. A sequence's next input is then a t
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from latentserve.workers.engine.sequence import Chunk, Sequence
 from latentserve.workers.kv_cache.manager import PagedManager, PrefixHit, choose_rank
@@ -32,11 +33,16 @@ class Plan:
 class Tier(Protocol):
     """A slower level of storage for pages, beneath the pool."""
 
-    def fetch(self, sequence: Sequence) -> bool:
-        """Start to load the sequence's pages into the pool. Return True, and load none, once no more can be loaded."""
+    def fetch(self, sequence: Sequence, cached: int) -> bool:
+        """Start to load the sequence's prefix into its pool, which has `cached` tokens of it. Or return False."""
 
-    def retire(self, sequence: Sequence) -> None:
-        """Note that the sequence has stopped using its pages."""
+    def is_fetching(self, sequence: Sequence) -> bool:
+        """Whether the sequence's fetch is under way, and still worth waiting for."""
+
+    def end_fetch(self, sequence: Sequence) -> None: ...
+
+    def note_use(self, sequence: Sequence) -> None:
+        """Note that the sequence has started or stopped using its pages."""
 
 
 class Scheduler:
@@ -71,6 +77,8 @@ class Scheduler:
         self.background: dict[Key, Sequence] = {}  # The running sequences that belong to the Batch API.
         self.skipped_steps = 0  # The consecutive steps that background sequences have sat out.
         self.waiting: FairQueue[Sequence] = FairQueue()
+        self.fetching: dict[Key, Sequence] = {}  # Set aside from the queue. Each keeps a slot and room for its pages.
+        self.hits: Counter[str] = Counter()  # The tokens that sequences started with, by tier.
         self.numbers = itertools.count()
         self.steps_in_flight = 0
         self.preemptions = 0
@@ -99,6 +107,7 @@ class Scheduler:
     def abort(self, key: Key) -> None:
         if sequence := self.sequences.pop(key, None):
             self.waiting.discard(sequence)
+            self._end_fetch(sequence)
             self._stop(sequence)
             sequence.finished = True
             if not sequence.steps_in_flight:
@@ -107,6 +116,8 @@ class Scheduler:
     def plan(self) -> Plan:
         """Schedule decodes, then prefill, within the budget. Every plan with chunks must be committed, in order."""
         plan = Plan()
+        if self.fetching:
+            self._requeue_fetched()
         if not (self._make_room() and self._displace_background()):
             return plan
         budget = self.max_tokens
@@ -160,9 +171,15 @@ class Scheduler:
             manager.pool.extend(sequence.pages, known + drafts)
         return min(drafts, len(sequence.pages) * PAGE_SIZE - known)
 
-    def load(self) -> Load:
+    def load(self, **counts: Any) -> Load:
+        """`counts` are the fields that others keep."""
         tokens_in_use = sum(pool.count - pool.free for pool in self.pools) * PAGE_SIZE
-        return Load(len(self.running), len(self.waiting), self.preemptions, tokens_in_use)
+        hits = {f"{tier}_hit_tokens": tokens for tier, tokens in self.hits.items()}
+        return Load(len(self.running), len(self.waiting), self.preemptions, tokens_in_use, **hits, **counts)
+
+    @property
+    def _has_slot(self) -> bool:
+        return len(self.running) + len(self.fetching) < self.max_sequences
 
     def _candidates(self, plan: Plan) -> Iterator[Sequence]:
         """Yield sequences in the order in which they get budget. Background ones sit out another request's prefill."""
@@ -241,8 +258,7 @@ class Scheduler:
         while self.background and self.waiting:
             sequence = self.waiting.peek()
             sequence.rank = choose_rank(sequence, self.managers)
-            has_slot = len(self.running) < self.max_sequences
-            if sequence.is_background or (has_slot and self.managers[sequence.rank].can_start(sequence)):
+            if sequence.is_background or (self._has_slot and self.managers[sequence.rank].can_start(sequence)):
                 break
             if self.steps_in_flight:
                 return False
@@ -252,12 +268,13 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self._stop(sequence)
         self._release(sequence)
+        sequence.fetchable = len(sequence.tokens)
         self.waiting.add(sequence)
         self.preemptions += 1
 
     def _admit(self, plan: Plan, background: bool) -> Iterator[Sequence]:
         """Admit waiting sequences as the plan asks for more. A small request does not jump the queue."""
-        while self.waiting and len(self.running) < self.max_sequences:
+        while self.waiting and self._has_slot:
             sequence = self.waiting.peek()
             if sequence.is_background and not background:
                 return
@@ -265,9 +282,10 @@ class Scheduler:
             manager = self.managers[sequence.rank]
             hit = manager.match_prefix(sequence)
             fits = manager.fits(sequence, hit or PrefixHit([], 0))
-            # The request's pages may have been evicted as it waited. Reloading must not evict a copy's source.
-            if self.tier and (plan.copies or not fits or not self.tier.fetch(sequence)):
+            if self.tier and not fits:
                 return
+            if self._begin_fetch(sequence, hit):
+                continue
             if hit is None:
                 plan.refused.append(Output(sequence.key, sequence.generated, [], "missing", MISSING))
                 self.abort(sequence.key)
@@ -278,10 +296,44 @@ class Scheduler:
             else:
                 return
 
+    def _begin_fetch(self, sequence: Sequence, hit: PrefixHit | None) -> bool:
+        """Set the next sequence aside if the tiers may lengthen its hit. Those behind it need not wait."""
+        cached = hit_length(hit)
+        longest = min(sequence.reusable_length // PAGE_SIZE * PAGE_SIZE, len(sequence.tokens) - 1, sequence.fetchable)
+        if not (self.tier and cached < longest and self.tier.fetch(sequence, cached)):
+            return False
+        self.fetching[sequence.key] = self.waiting.set_aside()
+        self.managers[sequence.rank].promise(sequence, hit or PrefixHit([], 0))
+        return True
+
+    def _requeue_fetched(self) -> None:
+        for sequence in reversed(list(self.fetching.values())):
+            if self.tier and not self.tier.is_fetching(sequence):
+                self._end_fetch(sequence)
+                hit = self.managers[sequence.rank].match_prefix(sequence)
+                sequence.fetchable = hit_length(hit)
+                self.waiting.put_back(sequence)
+
+    def _end_fetch(self, sequence: Sequence) -> None:
+        if self.tier and self.fetching.pop(sequence.key, None):
+            del self.managers[sequence.rank].promised[sequence]
+            self.tier.end_fetch(sequence)
+
+    def _count_hit(self, sequence: Sequence) -> None:
+        rest = sequence.planned
+        for tier, tokens in sequence.fetched.items():
+            self.hits[tier] += min(tokens, rest)
+            rest -= min(tokens, rest)
+        self.hits["device"] += rest
+
     def _start(self, sequence: Sequence, hit: PrefixHit, plan: Plan) -> None:
         self.managers[sequence.rank].allocate(sequence, hit)
+        sequence.started_at = sequence.planned
         if sequence.cached is None:
             sequence.cached = sequence.planned
+            self._count_hit(sequence)
+        if self.tier:
+            self.tier.note_use(sequence)
         if hit.ragged is not None:
             plan.copies.append((hit.ragged, sequence.pages[len(hit.pages)]))
         if hit.snapshot is not None:
@@ -300,8 +352,13 @@ class Scheduler:
         self.managers[sequence.rank].commit(sequence)
         self.before_release(sequence)
         if self.tier:
-            self.tier.retire(sequence)
+            self.tier.note_use(sequence)
         self.managers[sequence.rank].free(sequence)
+
+
+def hit_length(hit: PrefixHit | None) -> int:
+    """A sequence whose edited rows are gone is worse off than one with no hit."""
+    return hit.length if hit else -1
 
 
 def prefill_chunk(sequence: Sequence, budget: int) -> Chunk:

@@ -1,6 +1,6 @@
 """One choice of one request, as the scheduler sees it."""
 
-from collections import abc
+from collections import Counter, abc
 from dataclasses import dataclass
 
 from latentserve.workers.kv_cache.manager import PagedSequence
@@ -19,6 +19,11 @@ class Sequence(PagedSequence):
         self.tenant = submit.tenant
         self.arrival = (submit.arrived, number)
         self.cached: int | None = None  # Tokens that it found in the cache when it first started.
+        self.started_at = 0  # The position from which it last started or resumed.
+        self.returns = submit.returns
+        # The longest hit that a fetch might give it. That is the last fetch's result, if pages were evicted since.
+        self.fetchable = 0 if submit.recompute else len(self.tokens)
+        self.fetched: Counter[str] = Counter()  # The tokens that were fetched for it, by tier.
         self.steps_in_flight = 0
         self.finished = False
         self.is_plain = submit.sampling.logprobs is None  # If so, the engine adds nothing to outputs after the first.

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from latentserve.kernels.transfer import Download
+from latentserve.kernels.transfer import BulkDownload
 from latentserve.workers.distributed.broadcast import GroupError, StepBroadcast
 from latentserve.workers.executor.metadata import BatchMetadata
 from latentserve.workers.executor.runner import Runner
@@ -76,7 +76,7 @@ class LocalExecutor:
             if self.runner.stores[first.store].involves_other_ranks(first.kind):
                 raise GroupError(f"A transfer of pages between the ranks failed ({error}).") from error
             raise
-        return Download(torch.empty(0) if exported is None else exported)
+        return BulkDownload(torch.empty(0) if exported is None else exported)
 
     def finish_transfers(self) -> None:
         """Do nothing, since each transfer was finished as it was submitted."""

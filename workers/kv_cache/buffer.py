@@ -55,7 +55,7 @@ class Buffer:
         """Every rank calls this, and rank 0 gets [pages, *page_shape]."""
         by_page = self.rows.transpose(0, 1)
         if self.leader_has_all:
-            return None if self.ranks.rank else by_page[self._index(pages)].contiguous()
+            return None if self.ranks.rank else by_page.index_select(0, self._index(pages)).contiguous()
         shares = [self._held(pages, rank) for rank in range(self.ranks.size)]
         most = max(len(share.places) for share in shares)
         widest = max(share.width for share in shares)
@@ -76,7 +76,8 @@ class Buffer:
             given = self.rows.new_empty(len(pages), *self.spec.page_shape)
         whole = self.ranks.broadcast(given.contiguous())
         own = self._held(pages, self.ranks.rank)
-        self.rows.transpose(0, 1)[self._index(own.local_pages)] = whole[self._index(own.places), ..., own.columns]
+        places = slice(None) if len(own.places) == len(pages) else self._index(own.places)  # A slice copies nothing.
+        self.rows.transpose(0, 1)[self._index(own.local_pages)] = whole[places, ..., own.columns]
 
     def clear(self, pages: Sequence[int]) -> None:
         self.rows.index_fill_(1, self._index(self._held(pages, self.ranks.rank).local_pages), 0)

@@ -27,6 +27,12 @@ class PagedSequence:
         self.planned = 0  # Tokens whose rows are in the cache, or will be after the steps in flight.
         self.state = NO_SLOT  # The number of its fixed state, if the model has one.
         self.stops: list[int] = []  # The positions at which it is yet to take snapshots of that state, last first.
+        self.returns = False  # Whether its conversation is likely to go on.
+
+    @property
+    def reusable_length(self) -> int:
+        """The most tokens that it can take from a cache. The last token must be computed, for its logits."""
+        return 0 if self.scores_prompt() else max(len(self.tokens) - 1, self.edited)
 
     def has_room(self) -> bool:
         """Whether its pages hold all its known tokens, and the next one to be computed."""
@@ -49,6 +55,7 @@ class PagedManager:
     def __init__(self, pool: PagePool, context: int, max_tokens: int, window: int | None) -> None:
         self.pool = pool
         self.running: set[PagedSequence] = set()  # The sequences that run on this pool. The scheduler updates it.
+        self.promised: dict[PagedSequence, int] = {}  # The free pages that are kept for each sequence being fetched.
         self.max_tokens = max_tokens
         self.window = window
         # The most tokens that one sequence holds pages for.
@@ -72,18 +79,16 @@ class PagedManager:
         return PrefixHit(pages, length, ragged)
 
     def cached_pages(self, sequence: PagedSequence) -> list[int]:
-        if sequence.scores_prompt():
-            return []
-        reusable = max(len(sequence.tokens) - 1, sequence.edited)  # The last token must be computed, for its logits.
-        return self.pool.find(sequence.chain.whole(0, reusable // PAGE_SIZE))
+        return self.pool.find(sequence.chain.whole(0, sequence.reusable_length // PAGE_SIZE))
 
     def fits(self, sequence: PagedSequence, hit: PrefixHit) -> bool:
         """Whether a sequence fits with a spare page for each running sequence, so that none is preempted soon after."""
-        skipped = self._behind_window(hit.length)
-        end = min(len(sequence.tokens) + PAGE_SIZE, sequence.max_length, skipped * PAGE_SIZE + self.max_held)
-        held_by_others = sum(self.pool.ref_counts[page] > 0 for page in hit.pages[skipped:])
-        needed = pages_for(end) - skipped - held_by_others
-        return needed + len(self.running) <= self.pool.free
+        return self._pages_needed(sequence, hit) + len(self.running) + sum(self.promised.values()) <= self.pool.free
+
+    def promise(self, sequence: PagedSequence, hit: PrefixHit) -> None:
+        """Keep room for a sequence that fits while its prefix is fetched, and keep its start from eviction."""
+        self.promised[sequence] = self._pages_needed(sequence, hit) + 1
+        self._touch_pages(self.cached_pages(sequence))
 
     def should_wait(self, sequence: PagedSequence, hit: PrefixHit) -> bool:
         """Whether a longer hit is on its way. Pages are offered as soon as they are planned, so none is."""
@@ -130,11 +135,22 @@ class PagedManager:
         return []
 
     def free(self, sequence: PagedSequence) -> None:
+        self.pool.favour(sequence.pages[sequence.skipped_pages :] if sequence.returns else [])
         self.pool.release(sequence.pages[sequence.skipped_pages :])
         sequence.pages = array("i")
         sequence.planned = 0
         sequence.skipped_pages = 0
         sequence.published_pages = 0
+
+    def _pages_needed(self, sequence: PagedSequence, hit: PrefixHit) -> int:
+        skipped = self._behind_window(hit.length)
+        end = min(len(sequence.tokens) + PAGE_SIZE, sequence.max_length, skipped * PAGE_SIZE + self.max_held)
+        held_by_others = sum(self.pool.ref_counts[page] > 0 for page in hit.pages[skipped:])
+        return pages_for(end) - skipped - held_by_others
+
+    def _touch_pages(self, pages: list[int]) -> None:
+        for page in reversed(pages):
+            self.pool.touch(page)
 
     def _behind_window(self, position: int) -> int:
         """How many pages the token at this position can no longer see."""
@@ -146,7 +162,7 @@ def choose_rank(sequence: PagedSequence, managers: list[PagedManager]) -> int:
 
     def cost(rank: int) -> tuple[bool, bool, int]:
         manager = managers[rank]
-        load = sum(len(other.tokens) for other in manager.running)
+        load = sum(len(other.tokens) for other in [*manager.running, *manager.promised])
         hit = manager.match_prefix(sequence)
         if hit is None:
             return True, False, load

@@ -10,7 +10,8 @@ from latentserve.workers.kv_cache.spec import CacheSpec
 
 def join_buffers(buffers: Iterable[Tensor]) -> Tensor:
     """Join each buffer's [..., *page_shape] into [..., page_bytes]."""
-    return torch.cat([rows.contiguous().flatten(-3).view(torch.uint8) for rows in buffers], dim=-1)
+    parts = [rows.contiguous().flatten(-3).view(torch.uint8) for rows in buffers]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
 
 def split_buffers(spec: CacheSpec, pages: Tensor) -> dict[str, Tensor]:

@@ -75,7 +75,8 @@ class PagePool:
         self.index: dict[bytes, int] = {}
         self.hashes: dict[int, bytes] = {}
         self.evictable: OrderedDict[int, None] = OrderedDict()  # Hashed and not held, least recently used first.
-        self.unspilled: OrderedDict[int, None] = OrderedDict()  # Hashed, and not yet offered to the spill.
+        self.unwritten: OrderedDict[int, None] = OrderedDict()  # Hashed, and not yet written through to the tiers.
+        self.favoured: set[int] = set()  # Hashed pages that eviction passes over once.
 
     @property
     def free(self) -> int:
@@ -102,10 +103,10 @@ class PagePool:
 
     def allocate(self) -> int:
         """Take a page to write to, evicting one if need be. There must be a free page."""
-        page = self.empty.pop() if self.empty else self.evictable.popitem(last=False)[0]
+        page = self.empty.pop() if self.empty else self._evict()
         if page_hash := self.hashes.pop(page, None):
             del self.index[page_hash]
-            self.unspilled.pop(page, None)
+            self.unwritten.pop(page, None)
         self.ref_counts[page] = 1
         return page
 
@@ -118,17 +119,17 @@ class PagePool:
             pages.append(self.allocate())
         return True
 
-    def publish(self, page_hash: bytes, page: int, spills: bool = True) -> None:
+    def publish(self, page_hash: bytes, page: int, writes_through: bool = True) -> None:
         if self.prefix_caching and page_hash not in self.index and page not in self.hashes:
             self.index[page_hash] = page
             self.hashes[page] = page_hash
-            if spills:
-                self.unspilled[page] = None
+            if writes_through:
+                self.unwritten[page] = None
 
-    def spill_again(self, page_hash: bytes) -> None:
-        """Queue the page to be spilled again, if it is still in the pool."""
+    def write_again(self, page_hash: bytes) -> None:
+        """Queue the page to be written through again, if it is still in the pool."""
         if page_hash in self.index:
-            self.unspilled[self.index[page_hash]] = None
+            self.unwritten[self.index[page_hash]] = None
 
     def release(self, pages: array | list[int]) -> None:
         """Release pages from the last to the first, so that a prefix is evicted after what follows it."""
@@ -140,6 +141,16 @@ class PagePool:
                 self.evictable[page] = None
             else:
                 self.empty.append(page)
+
+    def favour(self, pages: Iterable[int]) -> None:
+        """Give these pages a second chance, so that they outlast newer ones, though not for ever."""
+        self.favoured.update(page for page in pages if page in self.hashes)
+
+    def _evict(self) -> int:
+        while (page := self.evictable.popitem(last=False)[0]) in self.favoured:
+            self.favoured.remove(page)
+            self.evictable[page] = None
+        return page
 
 
 def pool_for(pools: list[PagePool], hashes: list[bytes]) -> PagePool:

@@ -55,7 +55,7 @@ class SnapshotManager(PagedManager):
 
     def allocate(self, sequence: PagedSequence, hit: PrefixHit) -> None:
         cached = self.cached_pages(sequence)
-        self._touch_pages(cached)
+        self._touch_pages(cached)  # It has its own copies of pages that it computes again, but prompts find these.
         super().allocate(sequence, hit)
         if hit.snapshot is not None:
             self.states.touch(hit.snapshot)
@@ -90,17 +90,20 @@ class SnapshotManager(PagedManager):
         sequence.published_pages = sequence.skipped_pages
         self.commit(sequence)  # A page that it computed again takes the place of an original that has been evicted.
         super().free(sequence)
-        self._touch_pages(self.pool.find(hashes))
+        originals = self.pool.find(hashes)
+        self._touch_pages(originals)
+        self.pool.favour(originals if sequence.returns else [])
 
     def _publish_state(self, sequence: PagedSequence) -> None:
         prefix = sequence.chain.ending_at(sequence.planned)
         is_ragged = sequence.planned % PAGE_SIZE > 0
-        self.states.publish(prefix, sequence.state, spills=not is_ragged)  # The spill is searched by whole pages.
+        self.states.publish(prefix, sequence.state, writes_through=not is_ragged)  # Tiers are searched by page.
         if is_ragged:
-            self.pool.publish(prefix, sequence.pages[sequence.planned // PAGE_SIZE], spills=False)
+            self.pool.publish(prefix, sequence.pages[sequence.planned // PAGE_SIZE], writes_through=False)
         earlier = self._snapshots_of(sequence)
         if last := max(earlier, default=0):  # The next turn needs this one, if its history drops the reasoning.
             self.states.touch(self.states.index[earlier[last]])
+            self.states.favour([self.states.index[earlier[last]]] if sequence.returns else [])
         if 2 * last > sequence.planned:
             self.is_spare.setdefault(prefix, True)
 
@@ -116,12 +119,8 @@ class SnapshotManager(PagedManager):
         surplus = max(0, len(states.evictable) - 2 * len(self.running))
         if not states.empty and len(spares) > SPARE_SHARE * surplus:
             states.evictable.move_to_end(spares[0], last=False)
+            states.favoured.discard(spares[0])
         return states.allocate()
-
-    def _touch_pages(self, pages: list[int]) -> None:
-        """A sequence has its own copies of the pages that it computes again, but prompts find the originals."""
-        for page in reversed(pages):
-            self.pool.touch(page)
 
 
 def snapshot_places(pages: int, limit: int) -> Iterator[int]:
@@ -131,11 +130,16 @@ def snapshot_places(pages: int, limit: int) -> Iterator[int]:
     yield from range(boundary, 0, -PAGE_SIZE)
 
 
+def prompt_end(sequence: PagedSequence) -> int:
+    """Return the position of the prompt's own snapshot."""
+    return (sequence.prompt_length - PROMPT_TAIL) // PAGE_SIZE * PAGE_SIZE
+
+
 def stops_of(sequence: PagedSequence, parting: int) -> list[int]:
     """Choose where a starting sequence takes snapshots, last first. At `parting` it leaves an earlier prompt."""
-    prompt_end = (sequence.prompt_length - PROMPT_TAIL) // PAGE_SIZE * PAGE_SIZE
+    last = prompt_end(sequence)
     stops: list[int] = []
-    for stop in [prompt_end, *sorted([parting, *range(INTERVAL, prompt_end, INTERVAL)], reverse=True)]:
+    for stop in [last, *sorted([parting, *range(INTERVAL, last, INTERVAL)], reverse=True)]:
         if sequence.planned + MIN_GAIN <= stop and (not stops or stop + MIN_GAIN <= stops[-1]):
             stops.append(stop)
     return stops

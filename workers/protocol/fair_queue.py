@@ -51,6 +51,18 @@ class FairQueue(Generic[T]):
             self._promote(min(self._firsts_below(waiter.priority), key=ARRIVAL), waiter.priority)
         return waiter
 
+    def set_aside(self) -> T:
+        """Take out the next waiter, which must get ready before it can start. The next tenant has its turn."""
+        waiter = self.peek()
+        self.levels[waiter.priority].move_to_end(waiter.tenant)
+        self.discard(waiter)
+        return waiter
+
+    def put_back(self, waiter: T) -> None:
+        """Add a waiter that was set aside. It is its tenant's turn again."""
+        self.add(waiter)
+        self.levels[waiter.priority].move_to_end(waiter.tenant, last=False)
+
     def discard(self, waiter: T) -> None:
         if waiter not in self.members:
             return

@@ -5,6 +5,7 @@ import functools
 import itertools
 import random
 import tempfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -31,6 +32,9 @@ from latentserve.workers.protocol.features import (
 )
 from latentserve.workers.protocol.messages import BACKGROUND, Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options, StartupError
+from latentserve.workers.tiers.disk import DiskTier
+from latentserve.workers.tiers.host import HostTier
+from latentserve.workers.tiers.node_cache import NodeCache
 
 pytestmark = pytest.mark.usefixtures("dequantize_once")
 
@@ -57,6 +61,7 @@ SETTINGS = {
     "overlap": [False, True],
     "enable_prefix_caching": [True, False],
     "spill_dir": [None, "spill"],
+    "host_cache": [False, True],
     "resumed": [False, True],
     "beside_batch": [False, True],  # Two of the requests are a batch's rows, which the others interrupt.
     "speculate": ["off", "ngram", "auto", "model"],  # `auto` is the MTP layer, where there is one.
@@ -162,11 +167,10 @@ def draws_of(outputs):
 def replies_of(engine, case, submits):
     run = outputs_beside_batch if case["beside_batch"] else outputs_of
     first = list(map(draws_of, run(engine, submits)))
-    if case["spill_dir"]:
-        flush(engine)
+    flush(engine)
     if not case["resumed"]:
         return [first]
-    # As after a fault, onto whatever the cache and the spill still hold.
+    # As after a fault, onto whatever the cache and the tiers still hold.
     again = [
         dataclasses.replace(submit, generated=[token for token, _ in reply[:15]])
         for submit, reply in zip(submits, first, strict=True)
@@ -215,7 +219,10 @@ def attempts(checkpoint, draft_model):
             mock.patch.object(ranks, "device_features", lambda decoder: device_features(decoder) | as_on_a_gpu),
         ):
             options["spill_dir"] = case["spill_dir"] and scratch
-            with open_group(checkpoint(case["model"]), Options(**options).ranks, **options) as [leader, *_]:
+            disk = DiskTier(Path(scratch), 1 << 30) if case["spill_dir"] and case["host_cache"] else None
+            tiers = NodeCache(HostTier(1 << 20), disk) if case["host_cache"] else None
+            size = Options(**options).ranks
+            with open_group(checkpoint(case["model"]), size, page_store=tiers, **options) as [leader, *_]:
                 assert leader.engine.overlap == (case["overlap"] and "overlap" not in without_effect(case))
                 return replies_of(set_draft_lengths(leader.engine), case, list(requests(logprobs)))
 
@@ -241,7 +248,7 @@ def test_any_two_settings_give_the_plain_paths_replies(attempts, plain, case):
 
 
 CROWDED = {"model": "glm5-next", "kernels": "cpu", "speculate": "auto", "max_num_seqs": 5, "cache_tokens": 128}
-CROWDED |= {"spill_dir": "spill", "resumed": True, "beside_batch": True}
+CROWDED |= {"spill_dir": "spill", "host_cache": True, "resumed": True, "beside_batch": True}
 SPLITS = [{"overlap": True}, {"pipeline_parallel": 2}, {"tensor_parallel": 2, "data_parallel_attention": True}]
 
 

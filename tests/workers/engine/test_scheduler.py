@@ -142,18 +142,17 @@ class Disk:
 
     def __init__(self, machine):
         self.machine, self.pool, self.pages = machine, machine.scheduler.pools[0], {}
-        self.reading = None
 
     def flush(self):
-        while self.pool.unspilled:
-            page, _ = self.pool.unspilled.popitem()
+        while self.pool.unwritten:
+            page, _ = self.pool.unwritten.popitem()
             self.pages[self.pool.hashes[page]] = self.machine.read(page)
 
-    def fetch(self, sequence):
-        if self.reading is sequence:  # It takes a step.
-            self.reading = None
-            return True
-        self.reading, found = sequence, {}
+    def fetch(self, sequence, cached):
+        return True
+
+    def is_fetching(self, sequence):
+        found = {}
         for page_hash in sequence.chain.reusable(len(sequence.tokens)):
             if page_hash not in self.pages and page_hash not in self.pool.index:
                 break
@@ -161,7 +160,10 @@ class Disk:
         self.machine.seen["fetched"] += self.machine.add_pages(found)
         return False
 
-    def retire(self, sequence):
+    def end_fetch(self, sequence):
+        assert not sequence.pages
+
+    def note_use(self, sequence):
         assert not sequence.steps_in_flight
 
 

@@ -65,7 +65,7 @@ def open_engine(config, size, sharded, fp8_cache=False):
     state_pools = [PagePool(16)] if source.model.has_fixed_state else None
     scheduler = Scheduler([PagePool(runner.cache.pages)], 512, 8, 128, state_pools=state_pools)
     executor = LocalExecutor(runner, StepBroadcast(dist.HashStore(), 0, 1, "127.0.0.1", 1))
-    return Engine(scheduler, executor, None, {}, "", overlap=True)
+    return Engine(scheduler, executor, None, None, "", overlap=True)
 
 
 @pytest.fixture(scope="module", params=GROUPS)
@@ -105,7 +105,7 @@ def test_page_transfers_neither_wait_nor_mix(engine):
     cache, names = engine.executor.runner.cache, [b"first", b"second"]
     page = torch.zeros(cache.spec.page_bytes, dtype=torch.uint8)
     with watched(), torch.inference_mode():
-        assert engine.transfers.import_pages(engine.scheduler.pools[0], names, dict.fromkeys(names, page))
+        assert engine.transfers.import_pages(engine.scheduler.pools[0], names, names, page.repeat(2, 1))
         engine.executor.runner.run(BatchMetadata.of([], [Operation(PageOp.COPY, 1, 2)]))
         assert engine.transfers.export_pages([1, 2]).wait().shape == (2, len(page))
 

@@ -52,7 +52,7 @@ def meta_engine(config, speculate):
     state_pools = [PagePool(16)] if source.model.has_fixed_state else None
     scheduler = Scheduler([PagePool(runner.cache.pages)], 512, 4, 64, state_pools=state_pools)
     stage = LocalExecutor(runner, StepBroadcast(dist.HashStore(), 0, 1, "127.0.0.1", 1))
-    engine = Engine(scheduler, stage, None, {}, "", True, open_speculator(scheduler, stage, options))
+    engine = Engine(scheduler, stage, None, None, "", True, open_speculator(scheduler, stage, options))
     return set_draft_lengths(engine, [3])
 
 

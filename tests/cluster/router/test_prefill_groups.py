@@ -2,12 +2,15 @@
 
 import dataclasses
 import random
+import time
 
 import pytest
 import tiny
+import torch.distributed as dist
+from engines import PLAIN, open_rank, outputs_of
 
 from latentserve.cluster.cli.preflight import check_model
-from latentserve.cluster.router import placement
+from latentserve.cluster.router import placement, prefill
 from latentserve.cluster.router.affinity import Prefixes
 from latentserve.cluster.router.dispatch import Dispatcher
 from latentserve.cluster.router.replicas import Replica
@@ -15,6 +18,7 @@ from latentserve.cluster.settings.sources import gather
 from latentserve.workers.protocol.messages import (
     BACKGROUND,
     Abort,
+    Commands,
     Key,
     Load,
     Output,
@@ -22,8 +26,11 @@ from latentserve.workers.protocol.messages import (
     Scope,
     Submit,
 )
-from latentserve.workers.protocol.startup import StartupError
+from latentserve.workers.protocol.startup import Options, StartupError
 from latentserve.workers.protocol.tasks import Mailbox
+from latentserve.workers.rank import Rank, RankContext
+from latentserve.workers.tiers.host import HostTier
+from latentserve.workers.tiers.node_cache import NodeCache
 
 LONG = random.Random(0).choices(range(5, 250), k=400)
 
@@ -138,6 +145,69 @@ def test_a_prefill_group_that_is_large_enough_decodes_until_a_decode_group_is_ba
     router.dispatcher.add(router.decode)
     assert len(taken(router.prefill)) == stands_in and len(submits(router.decode)) == 1
     assert (router.dispatcher.replicas, router.prefill.load) == ([router.decode], 0)
+
+
+class Engines(Router):
+    def __init__(self, folder, shared=True):
+        super().__init__()
+        options = Options(model=str(folder), cache_tokens=4096, max_num_batched_tokens=128, max_num_seqs=8, **PLAIN)
+        stores = [NodeCache(HostTier(1 << 28)) for _ in range(2)]
+        self.engines = {
+            replica: Rank.load(RankContext(dist.HashStore(), cores=1, page_store=store), options).engine
+            for replica, store in [(self.prefill, stores[0]), (self.decode, stores[not shared])]
+        }
+
+    def run(self, until):
+        deadline = time.monotonic() + 60
+        while not until():
+            assert time.monotonic() < deadline
+            for replica, engine in self.engines.items():
+                engine.inbox.put(Commands.pack(taken(replica)).unpack())
+                self.dispatcher.deliver(replica, engine.turn(), engine.load())
+            time.sleep(0.004)  # A step of so small a model would otherwise outrun any transfer.
+
+    def kill(self, replica):
+        del self.engines[replica]
+        self.dispatcher.remove(replica, crashed=True)
+
+
+def requests():
+    plain = Sampling(1, 60, logprobs=2)
+    grammar = Sampling(2, 60, grammar="start: /([a-f]{3} ){30}/", stop_tokens=frozenset([1]))
+    return [
+        *(Submit(Key("two", choice, 0), LONG, plain) for choice in range(2)),
+        Submit(Key("grammar", 0, 0), LONG[::-1], grammar, priority=BACKGROUND),
+        Submit(Key("scored", 0, 0), LONG[7:], Sampling(3, 60, logprobs=0, score_prompt=True)),
+    ]
+
+
+def reply(outputs):
+    scores = outputs[0].opening.scores + [score for output in outputs for score in output.scores or []]
+    return [token for output in outputs for token in output.tokens], [score.logprob for score in scores]
+
+
+@pytest.mark.parametrize(
+    ("model", "fault"),
+    [("v3", None), ("glm5-next", None), ("v4", None), ("v3", "transfer"), ("glm5-next", "prefill"), ("v4", "decode")],
+)
+def test_replies_and_logprobs_are_those_of_one_group_whatever_fails(checkpoint, monkeypatch, model, fault):
+    expected = outputs_of(open_rank(checkpoint(model), cache_tokens=4096).engine, requests())
+    router = Engines(checkpoint(model), shared=fault != "transfer")
+    monkeypatch.setattr(prefill, "PATIENCE_SECONDS", 0 if fault == "transfer" else 60)
+    router.dispatcher.handle(router.inbox, requests())
+    if fault in ("prefill", "decode"):
+        router.run(until=lambda: router.inbox.items)
+        router.kill(getattr(router, fault))
+    router.run(until=lambda: not router.dispatcher.requests)
+    for submit, alone in zip(requests(), expected, strict=True):
+        outputs = [output for output in router.inbox.items if output.key == submit.key]
+        (tokens, scores), (wanted_tokens, wanted_scores) = reply(outputs), reply(alone)
+        assert tokens == wanted_tokens and scores == pytest.approx(wanted_scores, abs=1e-4)
+        assert outputs[0].opening.cached == 0 or submit.key.choice or fault in ("prefill", "decode")
+    if not fault:
+        assert router.tally == (4, 0) and router.decode.report.prefill_tokens < len(LONG)
+    if fault == "transfer":
+        assert router.tally == (4, 4)
 
 
 @pytest.mark.parametrize(

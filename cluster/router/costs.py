@@ -13,6 +13,7 @@ from latentserve.workers.protocol.messages import Load, Output
 
 TIER_TOKENS = 1 << 25  # About how many tokens the router remembers having been written to the tiers.
 REPLY_TOKENS = 256  # A typical reply. Sharing a group with a sequence costs about the prefill of that many tokens.
+TIMED_FETCH = 512  # Tokens. A shorter fetch takes a step or so, which says nothing of the tiers' speed.
 PROBE_EVERY = 8  # While fetching is the slower way, one request in this many still does, to see if that has changed.
 
 
@@ -92,8 +93,8 @@ class Costs:
         if prefilled := load.prefill_tokens - last.prefill_tokens:
             self.prefill.add(load.prefill_seconds - last.prefill_seconds, per=prefilled)
             replica.backlog.advance(prefilled)
-        if load.fetch_seconds != last.fetch_seconds or load.fetched_tokens != last.fetched_tokens:
-            self.fetch.add(load.fetch_seconds - last.fetch_seconds, per=load.fetched_tokens - last.fetched_tokens)
+        if (fetched := load.fetched_tokens - last.fetched_tokens) >= TIMED_FETCH:
+            self.fetch.add(load.fetch_seconds - last.fetch_seconds, per=fetched)
 
     def read_output(self, request: Request, replica: Replica, output: Output) -> None:
         if output.tokens and replica.backlog.end(output.key):

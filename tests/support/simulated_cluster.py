@@ -66,6 +66,7 @@ class Tiers:
     def __init__(self, nodes: int, tokens: int) -> None:
         self.nodes = [Cache(tokens) for _ in range(nodes)]
         self.fault: str | None = None  # "slow", "full", "dead" or "corrupt".
+        self.given_up: set[int] = set()  # The nodes whose groups leave the tiers out until they answer again.
         self.rng = random.Random(0)
 
     def write(self, node: int, blocks: list[int], start: int, end: int) -> None:
@@ -73,10 +74,13 @@ class Tiers:
             for each in {node, (node + 1) % len(self.nodes)}:
                 self.nodes[each].put(blocks, start, end)
 
-    def read(self, blocks: list[int], start: int, limit: int, token_seconds: float) -> tuple[int, float]:
+    def read(self, node: int, blocks: list[int], start: int, limit: int, token_seconds: float) -> tuple[int, float]:
         """Returns how far a fetch from `start` gets, and how long it takes."""
         if self.fault == "dead":
-            return start, PATIENCE
+            seconds = 0.0 if node in self.given_up else PATIENCE
+            self.given_up.add(node)
+            return start, seconds
+        self.given_up.discard(node)
         end = max(start, min(limit, prefix_in(self.nodes, blocks, start)))
         if self.fault == "corrupt":
             end = self.rng.randint(start, end)
@@ -178,12 +182,14 @@ class Group:
         limit = (sequence.length - 1) // PAGE * PAGE
         own = sequence.held = min(limit, prefix_in([self.cache], sequence.blocks))
         if own < limit and not sequence.submit.recompute:
-            sequence.held, seconds = self.tiers.read(sequence.blocks, own, limit, self.hardware.fetch_seconds)
+            sequence.held, seconds = self.tiers.read(
+                self.node, sequence.blocks, own, limit, self.hardware.fetch_seconds
+            )
             if sequence.held > own:
                 sequence.lands = self.link_free = max(now, self.link_free) + seconds
             else:
                 sequence.lands = now + seconds
-            if not sequence.submit.prefetch:
+            if sequence.held > own and not sequence.submit.prefetch:
                 self.counts.update(fetched_tokens=sequence.held - own, fetch_seconds=seconds)
         self.cache.put(sequence.blocks, 0, sequence.held)
 

@@ -79,12 +79,20 @@ def test_it_waits_fetches_or_recomputes_whichever_was_measured_to_be_quickest(st
 def test_a_tier_that_was_slow_is_tried_now_and_then_and_is_used_again_once_it_is_quick():
     dispatcher, group = Dispatcher(100), Replica(100_000, 64)
     dispatcher.add(group)
-    dispatcher.deliver(group, [], Load(prefill_tokens=20_000, prefill_seconds=20, fetch_seconds=30))
+    dispatcher.deliver(group, [], Load(prefill_tokens=20_000, prefill_seconds=20, fetched_tokens=600, fetch_seconds=30))
     skips = []
     for _ in range(24):
         skips.append(send(dispatcher, PROMPT).commands.items[-1].recompute)
         answer(dispatcher, group, fetched_tokens=0 if skips[-1] else 40_000)
     assert skips == [True] * 7 + [False] * 17
+
+
+def test_fetches_of_one_page_as_at_the_end_of_each_hand_over_do_not_make_the_tiers_seem_slow():
+    dispatcher, group = Dispatcher(100), Replica(100_000, 64)
+    dispatcher.add(group)
+    for number in range(100):
+        assert not send(dispatcher, [number]).commands.items[-1].recompute
+        answer(dispatcher, group, prefill_tokens=2000, prefill_seconds=0.2, fetched_tokens=16, fetch_seconds=0.2)
 
 
 def test_a_short_prompt_avoids_a_group_that_has_a_long_one_to_prefill_until_most_of_that_is_done():

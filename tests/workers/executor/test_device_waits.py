@@ -1,14 +1,18 @@
 """A step on a GPU mixes no devices, and waits for the device only through a `Download`."""
 
+import threading
+from unittest import mock
+
 import pytest
 import shapes
 import torch
 import torch.distributed as dist
 from device_watch import Fault, watched
-from engines import outputs_of
+from engines import flush, outputs_of
 from step_costs import launches_of_a_layer, step_costs
 
 from latentserve.kernels.cuda.backend import TritonKernels
+from latentserve.kernels.transfer import BulkDownload
 from latentserve.workers.distributed.broadcast import StepBroadcast
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.engine.scheduler import Scheduler
@@ -16,9 +20,13 @@ from latentserve.workers.executor.executor import LocalExecutor
 from latentserve.workers.executor.metadata import BatchMetadata
 from latentserve.workers.executor.runner import Runner
 from latentserve.workers.kv_cache.cache import Operation, PageOp
+from latentserve.workers.kv_cache.connector import KvConnector
+from latentserve.workers.kv_cache.page_keys import page_keys
 from latentserve.workers.kv_cache.pages import PagePool
 from latentserve.workers.protocol.features import COMPRESSED
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
+from latentserve.workers.tiers.host import HostTier
+from latentserve.workers.tiers.node_cache import NodeCache
 
 META = torch.device("meta")
 SMALL = {"num_hidden_layers": 2, "vocab_size": 512}
@@ -55,7 +63,7 @@ class Mirrored(shapes.OneOfMany):
         return self.gather(x)
 
 
-def open_engine(config, size, sharded, fp8_cache=False):
+def open_engine(config, size, sharded, fp8_cache=False, tiers=None):
     source = shapes.RandomWeights(config, META)
     kernels = TritonKernels(META, torch.bfloat16)
     decoder = shapes.loaded_decoder(source, kernels, Mirrored(0, size), 512, fp8_cache=fp8_cache)
@@ -65,7 +73,8 @@ def open_engine(config, size, sharded, fp8_cache=False):
     state_pools = [PagePool(16)] if source.model.has_fixed_state else None
     scheduler = Scheduler([PagePool(runner.cache.pages)], 512, 8, 128, state_pools=state_pools)
     executor = LocalExecutor(runner, StepBroadcast(dist.HashStore(), 0, 1, "127.0.0.1", 1))
-    return Engine(scheduler, executor, None, None, "", overlap=True)
+    connector = tiers and KvConnector(tiers, page_keys("", runner.whole_specs), META)
+    return Engine(scheduler, executor, None, connector, "", overlap=True)
 
 
 @pytest.fixture(scope="module", params=GROUPS)
@@ -108,6 +117,22 @@ def test_page_transfers_neither_wait_nor_mix(engine):
         assert engine.transfers.import_pages(engine.scheduler.pools[0], names, names, page.repeat(2, 1))
         engine.executor.runner.run(BatchMetadata.of([], [Operation(PageOp.COPY, 1, 2)]))
         assert engine.transfers.export_pages([1, 2]).wait().shape == (2, len(page))
+
+
+def test_writing_through_and_fetching_wait_only_in_their_own_threads():
+    tiers, waiters = NodeCache(HostTier(1 << 30)), set()
+
+    def wait(download):
+        waiters.add(threading.current_thread())
+        return torch.zeros(download.tensor.shape, dtype=torch.uint8)
+
+    for cached in (0, 32):
+        engine = open_engine(*GROUPS["hybrid"], tiers=tiers)
+        with mock.patch.object(BulkDownload, "wait", wait), watched():
+            [outputs] = outputs_of(engine, [Submit(Key("a", 0, 0), [9] * 45, Sampling(0, 2))])
+            flush(engine)
+        assert outputs[0].opening.cached == cached
+    assert waiters and threading.current_thread() not in waiters
 
 
 @pytest.mark.parametrize("planted", PLANTED)

@@ -16,11 +16,16 @@ from pathlib import Path
 import psutil
 import resets
 import tiny
+from hosts import ONE_RANK_ON_EACH, WORKER, Worker, on_two_hosts
 from servers import Server, wait_for
+from speed import named
 from streams import Streams
 
 from latentserve.cluster.bench.load import Target, Workload
+from latentserve.workers.checkpoint.locate import locate
+from latentserve.workers.protocol.startup import Options
 
+CONTEXTS = [500, 4000]
 SOAK_SECONDS = 600
 HARM_EVERY = 30
 CLIENTS = 12
@@ -31,11 +36,7 @@ def recovery() -> dict[str, float]:
 
     def pause(harm: Callable[[], object]) -> float:
         wait_for(lambda: server.ready(2) and server.standby(), 300, pause=0.5)
-        streams.wait_for_chunks(3)
-        start = time.perf_counter()
-        harm()
-        streams.wait_for_chunks(5)
-        return streams.longest_gap(since=start)
+        return streams.pause(harm)
 
     with Server("--groups", 2) as server, Streams(server, 24, 128, 30000) as streams:
         rows = {"longest gap with no fault, seconds": pause(lambda: None)}
@@ -44,13 +45,50 @@ def recovery() -> dict[str, float]:
         rows["after a reset of every connection"] = pause(lambda: resets.reset_all(server))
         rows["after the router's death"] = pause(lambda: kill_router(server))
         assert rank_pids(wait_for(lambda: server.ready(2))) == pids
-        kills = []
-        for number in range(1, 4):
-            wait_for(lambda: server.ready(2), 300, pause=0.5)
-            rows[f"tokens in a context at kill {number}"] = 128 + statistics.mean(map(len, streams.times))
-            kills.append(pause(functools.partial(kill_rank, server, number % 2)))
-    rows |= {f"after kill {number}": seconds for number, seconds in enumerate(kills, 1)}
-    return rows | {"the later kills / the first": max(kills[1:]) / kills[0]}
+    return rows
+
+
+def failover() -> dict[str, float]:
+    """8 streams of the demo lose a rank beside a second group, and then the rank of the only group."""
+    rows = {}
+    for context in CONTEXTS:
+        with Server("--groups", 2) as server:
+            wait_for(lambda: server.ready(2), 300)
+            with Streams(server, 8, context, 30000) as streams:
+                found = {"streams of the killed group": server.group(1)["running"]}
+                found["tokens in a context"] = context + statistics.mean(map(len, streams.times))
+                found["longest gap with no fault, seconds"] = streams.pause(lambda: None)
+                found["pause with a second group"] = streams.pause(functools.partial(kill_rank, server, 1))
+                assert server.request("/v1/cluster", {"groups": 1}, "PUT")[0] == 200
+                wait_for(server.ready, pause=0.5)
+                found["pause with the only group"] = streams.pause(functools.partial(kill_rank, server, 0))
+        rows |= named(f"{context} tokens", found)
+    return rows
+
+
+def lost_node() -> dict[str, float]:
+    locate(Options())
+    return on_two_hosts(lose_the_worker)
+
+
+def lose_the_worker(worker: Worker) -> dict[str, float]:
+    """8 streams of the demo, on a group on each host. The loss is noticed when a group is no longer shown as ready."""
+    worker.join()
+    with Server(*ONE_RANK_ON_EACH, "--groups", 2) as server:
+        wait_for(lambda: server.ready(2) and server.standby(), 300, pause=0.5)
+        with Streams(server, 8, CONTEXTS[0], 30000) as streams:
+            [doomed] = [group for group in server.ready(2) if group["ranks"][0]["node"] == WORKER]
+            start = time.perf_counter()
+            worker.lose()
+            wait_for(lambda: not server.ready(2))
+            noticed = time.perf_counter() - start
+            streams.wait_for_chunks(5)
+            pause = streams.longest_gap(since=start)
+    return {
+        "streams of the lost node": doomed["running"],
+        "seconds until the loss is noticed": noticed,
+        "pause after that": pause - noticed,
+    }
 
 
 def router_pid(server: Server) -> int:

@@ -1,45 +1,36 @@
-"""Pipeline stages between two hosts, and data-parallel attention."""
+"""Pipeline stages and a prefill group between two hosts, and data-parallel attention."""
 
-import json
-import os
+import asyncio
 import random
-import secrets
-import shlex
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+import numpy as np
+from hosts import ONE_RANK_ON_EACH, RAY_ADDRESS, WORKER, Worker, on_two_hosts
 from models import lite4
-from paths import ROOT
 from servers import Server, wait_for
 from speed import REPEATS, named, over_http
+from streams import Streams
 
-from latentserve.kernels.folders import cache_folder
+from latentserve.cluster.bench.load import Target, Workload
 
-HEAD, WORKER = "10.99.0.10", "10.99.0.11"
-LINK = "tbf rate 1gbit burst 128kb latency 50ms"
-NAMESPACES = ["--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]  # Their processes end with them.
-RAY = [str(Path(sys.executable).with_name("ray")), "start", "--num-cpus=1", "--object-store-memory=200000000"]
 WORKLOADS = ["single", "batch", "prefill"]
 STREAMS, CONTEXT, TOKENS_OUT = 16, 2048, 48
+LONG_PROMPT = Workload(1, 4096, 24)
+CALM_SECONDS = 8
 
 
 def across_hosts() -> dict[str, float]:
-    """Each host is a network namespace with one core. It needs iproute2."""
     lite4()
-    with tempfile.TemporaryDirectory() as home:
-        # Without this file in its home, Ray's dashboard asks the cloud metadata addresses where it is.
-        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-        env = os.environ | {"HOME": home, "RAY_TMPDIR": home, "XDG_CACHE_HOME": str(cache_folder().parent)}
-        env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
-        as_a_node = ["sh", "-c", f'. {shlex.quote(str(ROOT / "deploy" / "node.sh"))} && exec "$0" "$@"']
-        command = ["unshare", "--map-root-user", *NAMESPACES, *as_a_node, sys.executable, __file__]
-        subprocess.run(command, env=env, check=True, stdout=subprocess.DEVNULL)
-        found = json.loads(Path(home, "found.json").read_text())
+    return on_two_hosts(each_split)
+
+
+def each_split(worker: Worker) -> dict[str, float]:
+    found = {"one host": speeds_of("--tensor-parallel", 1)}
+    worker.join()
+    found["two stages"] = speeds_of("--nodes", 2, "--pipeline-parallel", 2)
+    found["tensor-parallel"] = speeds_of("--nodes", 2)
     rows: dict[str, float] = {}
     for split, speeds in found.items():
         rows |= named(split, speeds)
@@ -48,40 +39,44 @@ def across_hosts() -> dict[str, float]:
     return rows
 
 
-def on_the_head() -> dict[str, dict[str, float]]:
-    own_core, other_core, *_ = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, [own_core])
-    shell("mount -t tmpfs none /dev/shm && ip link add eth0 type veth peer name eth1")
-    shell(f"{plug_in('eth0', HEAD)} && ip route add default via {WORKER}")
-    join = shlex.join(["taskset", "-c", str(other_core), *RAY, f"--address={HEAD}:6379", "--block"])
-    boot = f"mount -t tmpfs none /dev/shm; echo; read _; {plug_in('eth1', WORKER)}; ip route add default via {HEAD}"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    worker = subprocess.Popen(["unshare", *NAMESPACES, "sh", "-ec", f"{boot}; read _; {join} >/dev/null"], **pipes)
-    worker.stdout.readline()
-    shell(f"ip link set eth1 netns {worker.pid}")
-    worker.stdin.write(b"\n")
-    subprocess.run([*RAY, "--head", f"--node-ip-address={HEAD}"], check=True)
-    found = {"one host": speeds_of("--tensor-parallel", 1)}
-    worker.stdin.write(b"\n")
-    found["two stages"] = speeds_of("--nodes", 2, "--pipeline-parallel", 2)
-    found["tensor-parallel"] = speeds_of("--nodes", 2)
-    return found
-
-
 def speeds_of(*flags: object) -> dict[str, float]:
-    with Server(lite4(), "--address", f"{HEAD}:6379", *flags) as server:
+    with Server(lite4(), "--address", RAY_ADDRESS, *flags) as server:
         nodes = {rank["node"] for rank in server.group()["ranks"]}
         assert len(nodes) == len(server.group()["ranks"]), nodes
         return over_http(server.url, WORKLOADS) | {"ms for an all-reduce of 1 MiB": server.group()["all_reduce_ms"]}
 
 
-def plug_in(device: str, address: str) -> str:
-    steps = ["ip link set lo up", f"ip address add {address}/24 dev {device}", f"ip link set {device} up"]
-    return " && ".join([*steps, f"tc qdisc add dev {device} root {LINK}"])
+def prefill_group() -> dict[str, float]:
+    lite4()
+    return on_two_hosts(beside_long_prompts)
 
 
-def shell(command: str) -> None:
-    subprocess.run(command, shell=True, check=True)
+def beside_long_prompts(worker: Worker) -> dict[str, float]:
+    worker.join()
+    with Server(lite4(), *ONE_RANK_ON_EACH, "--prefill-groups", 1) as server:
+        decode, prefill = (group["ranks"][0]["node"] for group in wait_for(lambda: server.ready(2), 300))
+        assert decode != prefill
+        alone = first_token(server)
+        with Streams(server, 8, 32, 30000) as streams:
+            start = time.perf_counter()
+            time.sleep(CALM_SECONDS)
+            calm, start = np.percentile(streams.gaps(since=start), 99), time.perf_counter()
+            beside = statistics.median(first_token(server) for _ in range(2))
+            busy = streams.gaps(since=start)
+        counts = {name: server.group(1)[name] for name in ("hand_overs", "failed_hand_overs")}
+    return counts | {
+        "p99 gap with no prompts, seconds": calm,
+        "p99 gap, with prompts / without": np.percentile(busy, 99) / calm,
+        "longest gap with prompts, seconds": max(busy),
+        "first token alone, seconds": alone,
+        "first token, beside the streams / alone": beside / alone,
+        "the prefill group is on the head": prefill != WORKER,
+    }
+
+
+def first_token(server: Server) -> float:
+    [timing] = asyncio.run(Target(server.url).run(LONG_PROMPT))
+    return timing.chunks[0] - timing.sent
 
 
 def data_parallel() -> dict[str, float]:
@@ -117,7 +112,3 @@ def seconds_for(server: Server, prompts: list[list[int]], tokens: int) -> float:
     with ThreadPoolExecutor(len(prompts)) as threads:
         list(threads.map(complete, prompts))
     return time.perf_counter() - start
-
-
-if __name__ == "__main__":
-    Path("~/found.json").expanduser().write_text(json.dumps(on_the_head()))

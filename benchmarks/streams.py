@@ -6,6 +6,7 @@ import json
 import random
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from servers import Server, wait_for
@@ -40,9 +41,20 @@ class Streams:
         wait_for(arrived, 300)
 
     def longest_gap(self, since: float) -> float:
-        """Of those that have ended after that reading of `time.perf_counter`."""
+        return max(self.gaps(since))
+
+    def pause(self, harm: Callable[[], object]) -> float:
+        """The longest gap from just before `harm` until every stream has gone on."""
+        self.wait_for_chunks(3)
+        start = time.perf_counter()
+        harm()
+        self.wait_for_chunks(5)
+        return self.longest_gap(since=start)
+
+    def gaps(self, since: float) -> list[float]:
+        """Those that have ended after that reading of `time.perf_counter`."""
         pairs = (pair for times in self.times for pair in itertools.pairwise(times.copy()))
-        return max(later - earlier for earlier, later in pairs if later > since)
+        return [later - earlier for earlier, later in pairs if later > since]
 
     def _read(self, prompt: list[int], times: list[float]) -> None:
         """A stream that reaches the end of the context starts again."""

@@ -45,8 +45,8 @@ class KvConnector:
         self, store: Store, hashes: list[bytes], rows: Tensor, replicate: bool = False, transient: bool = False
     ) -> None:
         """rows: [hashes, page_bytes], on the host. The options are those of `PageStore.put`."""
-        items = list(zip(self._keys(store, hashes), map(memoryview, rows.contiguous().numpy()), strict=True))
-        self.tiers.put(items, replicate=replicate, transient=transient)
+        pages = zip(self._keys(store, hashes), rows.contiguous().numpy(), strict=True)
+        self.tiers.put([(key, page.data) for key, page in pages], replicate=replicate, transient=transient)
 
     def discard(self, store: Store, hashes: list[bytes]) -> None:
         self.tiers.discard(self._keys(store, hashes))

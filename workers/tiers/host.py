@@ -42,6 +42,11 @@ class HostTier:
                     self._mark_used(key, keeps_chance)
             self._evict()
 
+    def mark_used(self, prefix: list[bytes], returns: bool) -> list[bytes]:
+        """Return the prefix's first keys, as many as can fit. Storing the rest again would only evict these."""
+        held = next(filter(None, self.get(prefix, returns)), None)
+        return prefix[: self.size // (cost(held) if held else ENTRY_BYTES)]
+
     def discard(self, keys: list[bytes]) -> None:
         with self.lock:
             for key in keys:

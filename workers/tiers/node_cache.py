@@ -105,11 +105,9 @@ class NodeCache:
             self.writer.run(lambda: disk.put(values), sum(len(value) for _, value in values), seconds)
 
     def mark_used(self, prefixes: list[list[bytes]], returns: bool = False) -> list[bytes]:
-        for prefix in prefixes:
-            self.host.get(prefix, returns)
-        gone = list(dict.fromkeys(key for prefix in prefixes for key in prefix))
+        gone = list(dict.fromkeys(key for prefix in prefixes for key in self.host.mark_used(prefix, returns)))
         if disk := self.disk:
-            size = len(gone) * ENTRY_BYTES
+            size = len({key for prefix in prefixes for key in prefix}) * ENTRY_BYTES
             gone = self.writer.run(lambda: self._mark_on_disk(disk, prefixes), size, LOOKUP_SECONDS) or []
         return [key for key, is_there in zip(gone, self.host.contains(gone), strict=True) if not is_there]
 

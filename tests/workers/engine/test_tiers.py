@@ -13,7 +13,7 @@ from safetensors.torch import save
 
 from latentserve.workers.engine import rolling_snapshots, tiers
 from latentserve.workers.protocol.messages import Abort, Key, Prefix, Sampling, Scope, Submit
-from latentserve.workers.tiers.host import HostTier
+from latentserve.workers.tiers.host import ENTRY_BYTES, HostTier
 from latentserve.workers.tiers.node_cache import NodeCache
 
 PROMPT = list(range(100))
@@ -142,3 +142,15 @@ def test_a_transfer_that_fails_costs_its_pages_and_not_the_group(start, monkeypa
         call_from_thread(rank.engine, rank.editor.retrieve, Prefix(Scope(), PROMPT), 0)
     assert (use(rank.engine), rank.engine.load().cache_tokens_in_use) == (96, 0)
     assert "could not be loaded" in caplog.text and "could not be written" in caplog.text
+
+
+@pytest.mark.parametrize("room", [0, 4])
+def test_a_prefix_larger_than_the_host_tier_keeps_its_start_there_and_is_not_written_at_every_use(
+    start, store, monkeypatch, room
+):
+    engine, put, written = start().engine, store.put, []
+    store.host.resize(room * (engine.transfers.page_bytes[0] + ENTRY_BYTES))
+    use(engine)
+    monkeypatch.setattr(store, "put", lambda items, **options: written.extend(items) or put(items, **options))
+    assert (use(engine), len(written)) == (96, 0)
+    assert use(start().engine) == 16 * room

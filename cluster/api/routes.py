@@ -18,6 +18,7 @@ from latentserve.cluster.api.lifetime import RequestLifetime
 from latentserve.cluster.api.middleware.stack import Api
 from latentserve.cluster.api.models import model_routes
 from latentserve.cluster.api.native.routes import native_routes
+from latentserve.cluster.api.native.training import training_routes
 from latentserve.cluster.api.refusals import REFUSED, refuse
 from latentserve.cluster.api.responses.routes import response_routes
 from latentserve.cluster.api.responses.starting import resume_response
@@ -63,4 +64,6 @@ def create_api(models: Models) -> FastAPI:
     api.include_router(response_routes(models, runner))
     api.include_router(file_routes())
     api.include_router(batch_routes(admission, runner))
+    if settings.training_api:
+        api.include_router(training_routes(models))
     return api

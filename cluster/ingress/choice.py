@@ -3,7 +3,7 @@
 from collections.abc import Set
 from dataclasses import dataclass, field
 
-from latentserve.cluster.ingress.outputs import Delta, FinishReason
+from latentserve.cluster.ingress.outputs import Delta, FinishReason, VersionSpan
 from latentserve.cluster.text.answer import AnswerParser, Reader
 from latentserve.cluster.text.call_reader import CallReader
 from latentserve.cluster.text.calls import Call, merge
@@ -13,6 +13,8 @@ from latentserve.cluster.text.reasoning import K3_TAGS, ReasoningParser, Thinkin
 from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.cluster.text.xtml_reply import ChannelParser, ResponseReader, stand_ins
 from latentserve.workers.protocol.messages import Logprob, Opening, Output, Submit
+
+ENDINGS = {"stop": FinishReason.STOP, "abort": FinishReason.ABORT}
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +74,8 @@ class Choice:
         for count, token in enumerate(output.tokens, 1):
             is_last = count == len(output.tokens)
             self._add_token(token, (output.scores or [])[count - 1 : count], stopped and is_last, delta)
+            if output.version:
+                delta.add_span(VersionSpan(output.version, self.generated_tokens - 1, self.generated_tokens))
             if self.finished:
                 return output
             if not (is_last and output.finish) and (closing := self._closing_if_due()):
@@ -79,7 +83,7 @@ class Choice:
         if output.finish:
             self._write(*self.reasoning_parser.push(self.detokenizer.flush()), delta)
             self._write(*self.reasoning_parser.flush(ended=stopped), delta)
-            self._finish(FinishReason.STOP if stopped else FinishReason.LENGTH, delta)
+            self._finish(ENDINGS.get(output.finish, FinishReason.LENGTH), delta)
         return output
 
     def _parsers(self) -> tuple[Detokenizer, ReasoningParser | ChannelParser, Reader | None]:

@@ -133,6 +133,7 @@ class Generator:
                 scope=scope,
                 priority=priority,
                 tenant=tenant,
+                request_id=context.id if self.settings.training_api else "",
                 returns=bool(options.tool_format) and not context.in_batch,
             )
             for number in range(parameters.n):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from latentserve.cluster.text.calls import Call, merge
 from latentserve.workers.protocol.messages import Logprob
@@ -11,6 +12,18 @@ class FinishReason(Enum):
     STOP = auto()  # An end token, a stop token or a stop string.
     TOOL_CALLS = auto()  # A stop after at least one tool call.
     LENGTH = auto()
+    ABORT = auto()  # An admin has ended the request.
+
+
+CUT_SHORT = (FinishReason.LENGTH, FinishReason.ABORT)
+
+
+class VersionSpan(NamedTuple):
+    """The weights with the label `version` drew a choice's tokens from `start` up to `end`."""
+
+    version: str
+    start: int
+    end: int
 
 
 @dataclass(slots=True)
@@ -25,6 +38,7 @@ class Delta:
     scores: list[Logprob] = field(default_factory=list)
     finish: FinishReason | None = None
     stop_string: str | None = None  # The stop string that ended the choice, if any did.
+    versions: list[VersionSpan] = field(default_factory=list)  # Only with --training-api.
 
     def add(self, other: "Delta") -> None:
         self.text += other.text
@@ -34,6 +48,13 @@ class Delta:
         self.scores += other.scores
         self.finish = other.finish
         self.stop_string = other.stop_string
+        for span in other.versions:
+            self.add_span(span)
+
+    def add_span(self, span: VersionSpan) -> None:
+        if self.versions and self.versions[-1].version == span.version:
+            span = span._replace(start=self.versions.pop().start)
+        self.versions.append(span)
 
 
 @dataclass(slots=True)

@@ -6,9 +6,10 @@ is quicker than to bring its prefix to a group with room.
 
 import dataclasses
 import itertools
+from collections.abc import Callable
 
 from latentserve.cluster.router import suspects
-from latentserve.cluster.router.affinity import Marks
+from latentserve.cluster.router.affinity import Marks, Prefixes
 from latentserve.cluster.router.conversations import Conversations
 from latentserve.cluster.router.costs import Costs
 from latentserve.cluster.router.prefill import PrefillGroups
@@ -34,6 +35,17 @@ class Dispatcher:
         self.suspects: dict[Key, Request] = {}  # The requests that wait for a trial (see suspects.py).
         self.resumed = 0  # Sequences resubmitted since the reader last reset this.
         self.peak = 0  # The most requests held at once since the reader last reset this.
+        # `steer` sets these, for trainers.
+        self.is_current: Callable[[Replica], bool] = lambda replica: True
+        self.stale: list[Replica] = []  # The ready groups that take no requests, as they lack the latest weights.
+        self.is_paused = False
+        self.version = ""
+        self.epoch = ""
+
+    @property
+    def connected(self) -> list[Replica]:
+        """Every ready group, whatever its role and its weights."""
+        return list(dict.fromkeys(self.replicas + self.prefill.replicas + self.stale))
 
     @property
     def unplaced(self) -> int:
@@ -76,7 +88,7 @@ class Dispatcher:
             if output.finish == "missing" and self._try_another(request, replica):
                 continue
             self.costs.read_output(request, replica, output)
-            request.pass_on(output, replica.name)
+            request.pass_on(output, replica.name, self.version)
             if output.finish:
                 self._detach(request)
                 del self.requests[request.submit.key]
@@ -84,15 +96,16 @@ class Dispatcher:
         self._place()
 
     def add(self, replica: Replica) -> None:
-        (self.prefill.replicas if replica.name in self.prefill.tallies else self.replicas).append(replica)
+        serving = self.prefill.replicas if replica.name in self.prefill.tallies else self.replicas
+        (serving if self.is_current(replica) else self.stale).append(replica)
         self._choose_decoders()
         self._place()
-        if replica in self.replicas:
+        if replica in self.replicas and not self.is_paused:
             self._even_out(replica, longest_running=self.step_tokens / self.costs.moving_cost)
         self.announce()
 
     def remove(self, replica: Replica, crashed: bool) -> None:
-        for ready in (self.replicas, self.prefill.replicas):
+        for ready in (self.replicas, self.prefill.replicas, self.stale):
             if replica in ready:
                 ready.remove(replica)
         if crashed:
@@ -103,6 +116,38 @@ class Dispatcher:
         self._choose_decoders()
         self._place()
         self.announce()
+
+    def steer(self, is_paused: bool, version: str, epoch: str) -> None:
+        """Applies a trainer's changes, and asks `is_current` again. A pause holds back only what is not yet placed."""
+        self.is_paused = True
+        if epoch != self.epoch:
+            for replica in self.connected:
+                replica.prefixes = Prefixes(replica.prefixes.cache_tokens)
+        self.version, self.epoch = version, epoch
+        for replica in self.connected:
+            if self.is_current(replica) == (replica in self.stale):
+                self.recall(replica)
+                self.remove(replica, crashed=False)
+                self.add(replica)
+        self.is_paused = is_paused
+        self._place()
+
+    def recall(self, only: Replica | None = None) -> None:
+        """Takes the requests back from every group, or from one. They keep their tokens, and wait in the queue."""
+        for request in list((only.requests if only else self.requests).values()):
+            if request.replica:
+                self._withdraw(request)
+                self.queue.add(request)
+
+    def cut_short(self, requests: list[Request]) -> None:
+        """Ends requests with the tokens that they have. One that still owes its prompt's scores has no such ending."""
+        for request in requests:
+            if request.submit.sampling.score_prompt and not request.generated:
+                self._fail(request, "An admin has aborted the request.")
+            else:
+                self._abort(request)
+                request.inbox.put([Output(request.submit.key, len(request.generated), [], "abort")])
+        self._place()
 
     def close(self, inbox: Inbox) -> None:
         self.inboxes.discard(inbox)
@@ -134,6 +179,8 @@ class Dispatcher:
                 self._requeue(request)
 
     def _place(self) -> None:
+        if self.is_paused:
+            return
         self._place_queue()
         if self.suspects:
             self._start_trials()
@@ -222,6 +269,7 @@ class Dispatcher:
     def _assign(self, request: Request, replica: Replica) -> None:
         request.attempt = request.attempt._replace(attempt=next(self.attempts))
         request.replica = replica
+        request.epoch = self.epoch
         replica.requests[request.attempt] = request
         if request.is_background:
             replica.background[request.attempt] = request

@@ -29,7 +29,7 @@ class EngineClient:
 
     @property
     def ready(self) -> bool:
-        return self.replica in self.dispatcher.replicas + self.dispatcher.prefill.replicas
+        return self.replica in self.dispatcher.connected
 
     async def run(self) -> None:
         """Keeps the group in the dispatcher while it can be reached. Raises `Unreachable` once it seems gone."""

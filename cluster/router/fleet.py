@@ -64,6 +64,8 @@ class Fleet:
         for pool in self.pools:
             if record := next((each for each in earlier if settings_key(each.key) == settings_key(pool.key)), None):
                 earlier.remove(record)
+                pool.training = record.training
+                pool.steer()
                 for number in record.groups:
                     await self._supervise(pool, number, prefills=number in record.prefill_groups)
         for record in earlier:
@@ -114,9 +116,11 @@ class Fleet:
         await self.save()
 
     async def remove_group(self, pool: Pool, among: Collection[int]) -> None:
-        """Removes a group that is not ready, or else a prefill group, or else the last. Others take its requests."""
+        """Removes a group that cannot serve, or else a prefill group, or else the last. Others take its requests."""
+        stale = {replica.name for replica in pool.dispatcher.stale}
+        serving = {number for number, each in pool.groups.items() if each.is_ready and each.placement.name not in stale}
         last_first = [number for number in reversed(pool.groups) if number in among]
-        number = max(last_first, key=lambda number: (not pool.groups[number].is_ready, number in pool.prefill_groups))
+        number = max(last_first, key=lambda number: (number not in serving, number in pool.prefill_groups))
         group = pool.groups.pop(number)
         pool.prefill_groups.discard(number)
         await group.let_go()

@@ -7,10 +7,11 @@ from typing import Any
 
 from latentserve.cluster.router.dispatch import Dispatcher
 from latentserve.cluster.router.prefill import Tally
-from latentserve.cluster.router.replicas import Inbox
+from latentserve.cluster.router.replicas import Inbox, Replica
 from latentserve.cluster.router.scaling import Demand, Scaler
 from latentserve.cluster.router.supervisor import Supervisor
 from latentserve.cluster.serve.fleet_record import PoolRecord, Version
+from latentserve.cluster.serve.training_record import Holding
 from latentserve.workers.protocol.messages import OTHER_MODEL, Delivery, Output
 
 
@@ -30,12 +31,16 @@ class Pool:
         self.dispatcher.prefill.threshold = self.settings.long_prompt
         self.scaler = Scaler()
         self.unblocked_at = time.monotonic()  # The last time that no request waited for a first group.
+        self.training = record.training
+        self.is_updating = False
+        self.dispatcher.is_current = lambda replica: self.holding(replica).stamp == self.training.stamp
+        self.steer()
 
     @property
     def record(self) -> PoolRecord:
         return PoolRecord(
             self.key, self.settings, self.is_default, self.state, self.size, tuple(self.groups), self.version,
-            tuple(sorted(self.prefill_groups)),
+            tuple(sorted(self.prefill_groups)), self.training,
         )  # fmt: skip
 
     @property
@@ -71,6 +76,22 @@ class Pool:
         """Whether the pool has no group yet by design: it is new, or has been scaled to zero."""
         by_design = self.state == "incoming" or bool(self.settings.max_groups)
         return by_design and not any(group.has_served for group in self.groups.values())
+
+    def holding(self, replica: Replica) -> Holding:
+        return self.training.holding(replica.name, replica.incarnation)
+
+    def steer(self) -> None:
+        """Call this after a change to `training`."""
+        training = self.training
+        is_paused = training.is_paused or bool(training.asleep) or self.is_updating
+        self.dispatcher.steer(is_paused, training.label if self.settings.training_api else "", training.epoch)
+
+    def hold_for_update(self, is_updating: bool) -> None:
+        """Takes every request off the groups while their weights change, or lets the requests go on."""
+        self.is_updating = is_updating
+        self.steer()
+        if is_updating:
+            self.dispatcher.recall()
 
     def accepts(self, text: str) -> bool:
         """Whether an ingress with these `TextFiles` tokenizes the way that the pool's groups do."""
@@ -118,10 +139,12 @@ class Pool:
         if len(dispatcher.inboxes) > 1:
             others = sum(not (each.inbox is inbox or each.is_background) for each in dispatcher.requests.values())
         on_demand = self.awaits_first_group and not self.start_error
+        # With only stale groups the server counts as healthy, since a trainer waits for that before it sends weights.
+        ready = dispatcher.replicas or dispatcher.stale
         return Delivery(
             outputs,
-            longest=min((replica.longest for replica in dispatcher.replicas), default=0),
-            slots=max(len(dispatcher.replicas), on_demand) * self.group_slots,
+            longest=min((replica.longest for replica in ready), default=0),
+            slots=max(len(ready), on_demand) * self.group_slots,
             waiting=dispatcher.waiting_in_foreground,
             others=others,
             draining=draining,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from latentserve.cluster.router.affinity import Marks, Prefixes
-from latentserve.workers.protocol.messages import BACKGROUND, URGENT, Abort, Key, Load, Output, Prefix, Submit
+from latentserve.workers.protocol.messages import BACKGROUND, URGENT, Abort, Key, Load, Output, Prefix, Scope, Submit
 from latentserve.workers.protocol.tasks import Mailbox
 
 OVERLOAD = 4  # A group is skipped if it has 1.5 times the lower quartile's load, plus this many sequences.
@@ -50,6 +50,8 @@ class Replica:
     prefixes: Prefixes = field(default_factory=Prefixes)
     leader: Any = None  # The actor of its rank 0.
     name: str = ""
+    ranks: int = 1
+    incarnation: str = ""  # Tells these ranks from any that had, or will have, the group's name.
     commands: Mailbox[Submit | Abort] = field(default_factory=Mailbox)
     requests: dict[Key, "Request"] = field(default_factory=dict)  # By the keys that the group knows them by.
     background: dict[Key, "Request"] = field(default_factory=dict)  # The requests that are batch rows.
@@ -81,6 +83,7 @@ class Request:
         self.group = submit.group  # The name of the last group that gave it tokens.
         self.replica: Replica | None = None
         self.attempt = submit.key  # The key that its replica knows it by.
+        self.epoch = ""  # The epoch of the cache when it was placed there.
         self.recompute = False  # Whether that replica is to skip the tiers.
         self.expected = 0, 0  # The tokens that it should find in its own cache, and then in the tiers.
         self.lacking: set[Replica] = set()  # The replicas that do not hold its edited cache.
@@ -115,11 +118,12 @@ class Request:
             key=self.attempt,
             generated=self.generated.copy(),
             priority=URGENT if first else self.priority,
+            scope=in_epoch(self.submit.scope, self.epoch),
             weights=self.weights,
             recompute=self.recompute,
         )
 
-    def pass_on(self, output: Output, group: str) -> None:
+    def pass_on(self, output: Output, group: str, version: str = "") -> None:
         self.generated += output.tokens
         if len(self.generated) >= self.cleared_at:
             self.crashes = 0
@@ -128,7 +132,11 @@ class Request:
             self.weights = output.opening.weights
         news = "" if group == self.group else group
         self.group = group
-        self.inbox.put([output._replace(key=self.submit.key, group=news)])
+        self.inbox.put([output._replace(key=self.submit.key, group=news, version=version)])
+
+
+def in_epoch(scope: Scope, epoch: str) -> Scope:
+    return scope._replace(salt=epoch + scope.salt) if epoch else scope
 
 
 def not_overloaded(replicas: list[Replica]) -> list[Replica]:

@@ -18,9 +18,10 @@ from latentserve.cluster.router.fleet import Fleet
 from latentserve.cluster.router.metrics import GroupMetrics
 from latentserve.cluster.router.placement import Placement
 from latentserve.cluster.router.pool import Pool
-from latentserve.cluster.router.replicas import Inbox, choose
+from latentserve.cluster.router.replicas import Inbox, choose, in_epoch
 from latentserve.cluster.router.rollout import Rollout
 from latentserve.cluster.router.supervisor import Supervisor
+from latentserve.cluster.router.training import Training
 from latentserve.cluster.router.versions import admit, outdated_pools
 from latentserve.cluster.serve.directory import Directory
 from latentserve.cluster.serve.fleet_record import Change
@@ -65,6 +66,7 @@ class RouterServer:
         self.draining = False
         self.standbys: list[int] = []  # Their process IDs.
         self.reports: dict[str, tuple[float, Any]] = {}  # What each ingress last shared, and when.
+        self.trainings: dict[Pool, Training] = {}
 
     async def listen(self) -> Address:
         return await self.listener.open(ray.util.get_node_ip_address())
@@ -96,6 +98,10 @@ class RouterServer:
             async with self.fleet.lock:
                 await self._follow_change()
                 await self._follow_queues()
+        if self.settings.training_api:
+            self.trainings = {pool: self._training(pool) for pool in self.fleet.pools}
+            for training in self.trainings.values():
+                training.look_after()
         waiting = [(pool.settings.name, pool.dispatcher.unplaced) for pool in self.fleet.pools]
         self.metrics.publish(self.fleet.describe_groups(), waiting, self.fleet.take_resumed())
 
@@ -149,17 +155,40 @@ class RouterServer:
     async def edit(self, key: str, method: str, target: list, *arguments: Any) -> Any:
         """Call the cache's editor in the group that holds a prefix. None if no group answers."""
         prefix = msgspec.convert(target, Prefix)
-        replicas = [replica for pool in self.fleet.pools if pool.key == key for replica in pool.dispatcher.replicas]
-        if not replicas:
+        pool = next((pool for pool in self.fleet.pools if pool.key == key), None)
+        if not (pool and pool.dispatcher.replicas) or pool.is_updating or pool.training.asleep:
             return None
+        replicas = pool.dispatcher.replicas
+        named = prefix._replace(scope=in_epoch(prefix.scope, pool.training.epoch))
         try:
             if method == "retrieve" and len(replicas) > 1:
-                held = await asyncio.gather(*(each.leader.edit.remote("measure", prefix) for each in replicas))
+                held = await asyncio.gather(*(each.leader.edit.remote("measure", named) for each in replicas))
                 lengths = [0 if isinstance(length, Refusal) else length for length in held]
                 replicas = [replicas[lengths.index(max(lengths))]]
-            return await choose(replicas, prefix).leader.edit.remote(method, prefix, *arguments)
+            return await choose(replicas, prefix).leader.edit.remote(method, named, *arguments)
         except RayActorError:
             return None
+
+    async def train(self, key: str, method: str, *arguments: Any) -> Any:
+        """Makes a trainer's call on one model."""
+        pool = next((pool for pool in self.fleet.pools if pool.key == key and pool.state == "serving"), None)
+        if not pool:
+            return Refusal("The model is being replaced; try again once it has been.", "error")
+        try:
+            return await self._training(pool).call(method, *arguments)
+        except Refusal as refusal:
+            return refusal
+
+    def _training(self, pool: Pool) -> Training:
+        if pool not in self.trainings:
+            self.trainings[pool] = Training(pool, self.name, self._save_as_leader)
+        return self.trainings[pool]
+
+    async def _save_as_leader(self) -> None:
+        async with self.fleet.lock:
+            if not await self.still_leads():
+                raise Refusal("The router is being replaced; try again shortly.", "error")
+            await self.fleet.save()
 
     def _supervise(self, placement: Placement, pool: Pool) -> Supervisor:
         gate = functools.partial(admit, self.fleet, pool)
@@ -184,7 +213,7 @@ class RouterServer:
     async def _follow_queues(self) -> None:
         for pool in self.fleet.pools:
             pool.end_vain_waits()
-            if pool.settings.max_groups and pool.state == "serving":
+            if pool.settings.max_groups and pool.state == "serving" and not pool.dispatcher.is_paused:
                 size = pool.wanted_size()
                 await self.fleet.resize(pool, size, "requests wait" if size > pool.size else "it has had some to spare")
 

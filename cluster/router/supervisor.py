@@ -234,7 +234,10 @@ class Supervisor:
         self.start_failed = False
         await self.placement.keep_spares()
         prefixes = Prefixes(facts.cache_tokens)
-        replica = Replica(facts.longest, facts.sequences, prefixes, leader, self.placement.name)
+        incarnation = f"{self.statuses[0].node_id}/{self.statuses[0].pid}/{self.restarts}"
+        replica = Replica(
+            facts.longest, facts.sequences, prefixes, leader, self.placement.name, len(self.ranks), incarnation
+        )
         address = await call(0, leader.listen.remote(self.router))
         self.engine = EngineClient(self.dispatcher, replica, address, self.settings.heartbeat_timeout)
         self.error = None

@@ -2,9 +2,10 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from latentserve.cluster.serve.training_record import TrainingRecord
 from latentserve.cluster.settings import Settings
 from latentserve.workers.actor import signature
 
@@ -31,6 +32,7 @@ class PoolRecord:
     groups: tuple[int, ...] = ()  # The numbers of the pool's current groups.
     version: Version | None = None  # The first group that loads settles it.
     prefill_groups: tuple[int, ...] = ()  # Those of `groups` that are prefill groups.
+    training: TrainingRecord = field(default_factory=TrainingRecord)
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ Tokens = Annotated[int | None, BeforeValidator(token_count)]
 Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], NoDecode, BeforeValidator(one_or_many)]
 Keys = Annotated[tuple[Annotated[SecretStr, Field(min_length=1)], ...], NoDecode, BeforeValidator(one_or_many)]
 # An entry of `models` may set these. A change to these alone is applied while serving.
-PER_MODEL = {field.name for field in dataclasses.fields(Options) if field.name != "host_cache_gb"} | {
+PER_MODEL = {field.name for field in dataclasses.fields(Options)} - {"host_cache_gb", "training_api"} | {
     "served_model_name", "groups", "min_groups", "max_groups", "scale_down_delay", "rank_cpus", "max_output_tokens",
     "max_waiting", "override_generation_config", "chat_template", "force_think", "seed",
     "prefill_groups", "prefill_tensor_parallel", "prefill_pipeline_parallel", "prefill_threshold",
@@ -142,6 +142,7 @@ class Settings(BaseSettings):
     spill_dir: str | None = Field(None, min_length=1, description="A folder for reusable pages, on each node.")
     spill_gb: float = Field(50, gt=0, le=1e9, description="The most that --spill-dir holds, in GB.")
     cache_api: bool = Field(False, description="Let clients read and edit the cache.")
+    training_api: bool = Field(False, description="Let admins update the weights, and pause, abort and sleep.")
     data_dir: str | None = Field(None, min_length=1, description="The folder for conversations, on the head.")
     database_url: Annotated[SecretStr | None, AfterValidator(postgresql_url)] = Field(
         None, description="A PostgreSQL for conversations, in place of --data-dir."

@@ -280,5 +280,8 @@ TABLE: tuple[Row, ...] = (
         "Only text generation is served. Keep another server for embeddings and scores.",
         unless=("auto", "generate", "none"),
     ),
-    Refused("--enable-sleep-mode --enable-memory-saver", "Free idle GPUs with --min-groups 0 and --max-groups."),
+    Refused(
+        "--enable-sleep-mode --enable-memory-saver --weight-transfer-config=",
+        "Give --training-api, which offers sleep and weight updates to admins.",
+    ),
 )

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 # After "error" the server is at fault, after "invalid" the request, and after "missing" its edited cache is gone.
-# "failed" is the server's fault too, but one that another try may not mend.
-Finish = Literal["stop", "length", "error", "failed", "invalid", "missing"]
-VERSION = 9  # Raise it with any change to a message's fields or meaning.
+# "failed" is the server's fault too, but one that another try may not mend. "abort" is at an admin's request.
+Finish = Literal["stop", "length", "abort", "error", "failed", "invalid", "missing"]
+VERSION = 10  # Raise it with any change to a message's fields or meaning.
 HEARTBEAT = 1.0  # The longest that an actor stays silent, in seconds.
 SHUTTING_DOWN = "The server is shutting down."
 OTHER_MODEL = "The server has been given another model."
@@ -19,7 +19,7 @@ BACKGROUND = 2**63  # The Batch API's priority. Any other request may preempt th
 
 
 class Refusal(Exception):
-    """A call on the cache that changed nothing. Its arguments are the reason and a `Finish`."""
+    """A call on the cache or the weights that did not succeed. Its arguments are the reason and a `Finish`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +118,7 @@ class Submit:
     # If set, the request does not run. The group fetches its pages as another group writes them through. An output's
     # position is then the count of tokens fetched, and "stop" means that no more will be.
     prefetch: bool = False
+    request_id: str = ""  # The request's X-Request-ID, by which an admin can abort it.
 
     @property
     def prefix(self) -> Prefix:
@@ -202,6 +203,7 @@ class Output(NamedTuple):
     opening: Opening | None = None
     group: str = ""  # The router sets this once, when the request has reached a group.
     drafts: Drafts | None = None
+    version: str = ""  # With --training-api, the router sets this to the label of the weights that drew the tokens.
 
 
 @dataclass(frozen=True, slots=True)
@@ -250,7 +252,7 @@ class Leader(NamedTuple):
 class Call:
     """The first message on a connection to the router. After `generate` come `Commands` and `Delivery`."""
 
-    method: Literal["generate", "stand_by", "describe", "resize", "drain", "edit", "share"]
+    method: Literal["generate", "stand_by", "describe", "resize", "drain", "edit", "share", "train"]
     arguments: list[Any]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Set
 
 from latentserve.cluster.api.anthropic.inputs import InputStream, tool_input
 from latentserve.cluster.api.anthropic.signatures import sign
-from latentserve.cluster.ingress.outputs import Delta, FinishReason
+from latentserve.cluster.ingress.outputs import CUT_SHORT, Delta
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.text.calls import Call
 
@@ -21,7 +21,7 @@ def whole_content(total: Delta, hides_thinking: bool) -> list[Json]:
 
 
 def is_cut(delta: Delta) -> bool:
-    return delta.finish is FinishReason.LENGTH or delta.stop_string is not None
+    return delta.finish in CUT_SHORT or delta.stop_string is not None
 
 
 def thinking_block(thinking: str = "", signature: str = "") -> Json:

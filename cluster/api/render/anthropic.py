@@ -64,6 +64,8 @@ def stop(last: Delta, has_max_tokens: bool) -> Json:
     """`has_max_tokens` is whether the reply is as long as it was allowed to be."""
     if last.stop_string is not None:
         reason = "stop_sequence"
+    elif last.finish is FinishReason.ABORT:
+        reason = "max_tokens"
     elif last.finish is FinishReason.LENGTH:
         reason = "max_tokens" if has_max_tokens else "model_context_window_exceeded"
     else:

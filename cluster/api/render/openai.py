@@ -5,7 +5,12 @@ from latentserve.cluster.ingress.outputs import FinishReason, Usage
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.text.calls import Call
 
-FINISH_REASONS = {FinishReason.STOP: "stop", FinishReason.TOOL_CALLS: "tool_calls", FinishReason.LENGTH: "length"}
+FINISH_REASONS = {
+    FinishReason.STOP: "stop",
+    FinishReason.TOOL_CALLS: "tool_calls",
+    FinishReason.LENGTH: "length",
+    FinishReason.ABORT: "abort",
+}
 STORED_ERROR_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 
 

@@ -4,7 +4,7 @@ import dataclasses
 
 from latentserve.cluster.api.chat.logprobs import chat_logprobs
 from latentserve.cluster.ingress.choice import Choice
-from latentserve.cluster.ingress.outputs import Delta, FinishReason
+from latentserve.cluster.ingress.outputs import CUT_SHORT, Delta
 from latentserve.cluster.parameters import MAX_LOGPROBS, Json
 from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.workers.protocol.messages import Finish, Logprob, Output
@@ -60,4 +60,4 @@ def finish_of(delta: Delta) -> Finish | None:
     """Returns the finish reason that the engine gave. The engine knows nothing of stop strings."""
     if delta.finish is None or delta.stop_string:
         return None
-    return "length" if delta.finish is FinishReason.LENGTH else "stop"
+    return "length" if delta.finish in CUT_SHORT else "stop"

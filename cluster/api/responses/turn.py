@@ -12,7 +12,7 @@ from latentserve.cluster.api.stateful.checkpoints import ResumableReply
 from latentserve.cluster.api.stateful.events import EventQueue
 from latentserve.cluster.api.stateful.failures import as_api_error, is_interruption, log_failure
 from latentserve.cluster.errors import ApiError
-from latentserve.cluster.ingress.outputs import Delta, FinishReason
+from latentserve.cluster.ingress.outputs import CUT_SHORT, Delta, FinishReason
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.records import Records
 from latentserve.cluster.store.tasks import LeasedTask
@@ -138,7 +138,7 @@ class ResponseTurn:
             return "failed"
         if self.finish is None:
             return "cancelled"
-        is_cut = self.finish is FinishReason.LENGTH and not self.source.start.options.prompt_only
+        is_cut = self.finish in CUT_SHORT and not self.source.start.options.prompt_only
         return "incomplete" if is_cut else "completed"
 
     def _save(self, records: Records) -> None:

@@ -14,7 +14,7 @@ from latentserve.workers.kv_cache.cache import Operation, PageOp
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, pages_for
 from latentserve.workers.kv_cache.spec import Store
 
-PARTS = 10
+PARTS = 11
 ALIGNMENT = 4  # In words.
 PADDING = array("i", [0] * ALIGNMENT)
 
@@ -47,12 +47,13 @@ class BatchMetadata:
             for kind, source, target, store in (operations.view(-1, 4).tolist() if len(operations) else [])
         ]
         self.draft_states = parts[9]  # Only in a drafter's pass: the index of each token's hidden state, if any.
+        self.adapters = parts[10]  # The number of each sequence's adapter, or 0. It is empty if none has one.
         self.tokens = len(self.positions)
 
     @classmethod
     def of(
         cls, spans: Sequence[SpanFields], operations: Iterable[Operation] = (),
-        draft_states: Iterable[int] = (),
+        draft_states: Iterable[int] = (), adapters: Iterable[int] = (),
     ) -> "BatchMetadata":  # fmt: skip
         """A step may have operations and no spans."""
         query_starts, lengths, page_starts, pages = [0], [], [0], array("i")
@@ -75,7 +76,7 @@ class BatchMetadata:
             page_starts.append(len(pages))
             states.append(state)
         table: list[Sequence[int]] = [query_starts, lengths, page_starts, pages, states]
-        return cls(pack([*table, positions, slots, wanted, chain(*operations), draft_states]))
+        return cls(pack([*table, positions, slots, wanted, chain(*operations), draft_states, adapters]))
 
     def advanced(self, page_lists: Sequence[Sequence[int]]) -> "BatchMetadata":
         """Given a step of decodes without drafts, return the next one. `page_lists` has each sequence's pages."""
@@ -99,7 +100,7 @@ class BatchMetadata:
         slots = pages[page_starts[1:] - 1] * PAGE_SIZE + offsets
         parts = [table.query_starts.numpy(), table.lengths.numpy() + 1, page_starts, pages, table.states.numpy()]
         parts += [positions, slots, self.logit_rows.numpy()]
-        return BatchMetadata(pack([*(part.tobytes() for part in parts), (), ()]))
+        return BatchMetadata(pack([*(part.tobytes() for part in parts), (), (), self.adapters.tolist()]))
 
 
 def pack(parts: Iterable[Iterable[int]]) -> Tensor:

@@ -13,6 +13,10 @@ class StartupError(Exception):
     """The server cannot start. The message is one line that names the cause and the way out."""
 
 
+class AdapterError(StartupError):
+    """An adapter cannot be served. The message is one line that names what cannot be applied."""
+
+
 @dataclass(frozen=True)
 class Options:
     """How a group runs. The fields are the flags of the same names; `model` is None for the demo."""
@@ -46,6 +50,10 @@ class Options:
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     host_cache_gb: float | None = None
+    enable_lora: bool = False
+    max_loras: int = 8
+    max_lora_rank: int = 16
+    lora_target_modules: tuple[str, ...] = ()
 
     @property
     def ranks(self) -> int:

@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, StringCo
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from latentserve.cluster.parameters import ANY_CASE
+from latentserve.cluster.settings.adapters import LoraModule, module_list
 from latentserve.cluster.settings.profiler import ProfilerConfig
 from latentserve.cluster.settings.urls import collector_url, host_names, origins, path_prefix
 from latentserve.cluster.settings.values import (
@@ -38,7 +39,7 @@ Keys = Annotated[tuple[Annotated[SecretStr, Field(min_length=1)], ...], NoDecode
 # An entry of `models` may set these. A change to these alone is applied while serving.
 PER_MODEL = {field.name for field in dataclasses.fields(Options)} - {"host_cache_gb", "training_api"} | {
     "served_model_name", "groups", "min_groups", "max_groups", "scale_down_delay", "rank_cpus", "max_output_tokens",
-    "max_waiting", "override_generation_config", "chat_template", "force_think", "seed",
+    "max_waiting", "override_generation_config", "chat_template", "force_think", "seed", "lora_modules",
     "prefill_groups", "prefill_tensor_parallel", "prefill_pipeline_parallel", "prefill_threshold",
 }  # fmt: skip
 
@@ -67,6 +68,13 @@ class Settings(BaseSettings):
     trust_remote_code: bool = Field(False, description="Run the checkpoint's tokenizer code, if it has no other.")
     override_kv: Names = Field((), description="Set a GGUF file's metadata, as KEY=TYPE:VALUE. Repeatable.")
     served_model_name: Names = Field((), description="What clients call the model. Repeatable; replies give the first.")
+    lora_modules: Annotated[tuple[LoraModule, ...], NoDecode, BeforeValidator(module_list)] = Field(
+        (), description="LoRA adapters that a request may name as its model, each as NAME=PATH. Repeatable."
+    )
+    enable_lora: bool = Field(False, description="Keep room for adapters. --lora-modules turns this on.")
+    max_loras: int = Field(8, ge=1, le=256, description="Adapters in one step. Any more take turns.")
+    max_lora_rank: int = Field(16, ge=1, le=1024, description="The highest rank of an adapter.")
+    lora_target_modules: Names = Field((), description="Keep room for adapters only in these modules. Repeatable.")
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
     api_key: Keys = Field((), description="A key that clients may send, with every right. Repeatable.")

@@ -49,6 +49,8 @@ ON_RAY = "Join the machines to one Ray, and run one command with --address auto 
 
 TABLE: tuple[Row, ...] = (
     Alias("--model= --model-path=", "model"),
+    Alias("--lora-paths=...", "lora_modules"),
+    Alias("--max-loras-per-batch=", "max_loras"),
     Alias("--tensor-parallel-size= --tp-size= --tp= -tp=", "tensor_parallel"),
     Alias("--data-parallel-size= --dp-size= --dp= -dp=", "groups"),
     Alias("--pipeline-parallel-size= --pp-size= --pp= -pp=", "pipeline_parallel"),
@@ -186,6 +188,12 @@ TABLE: tuple[Row, ...] = (
         "--disable-uvicorn-access-log --log-level-http= --decode-log-interval= --enable-log-outputs",
         "A request is one line of the log, without its text; --log-level sets how much is logged.",
     ),
+    Ignored(
+        "--max-cpu-loras= --max-loaded-loras= --lora-dtype= --fully-sharded-loras --specialize-active-lora "
+        "--enable-mixed-moe-lora-format --lora-split-k-reduction= --lora-extra-vocab-size= --lora-backend= "
+        "--lora-eviction-policy= --max-lora-chunk-size= --max-expert-lora-rank=",
+        "Every loaded adapter stays in host memory, and --max-loras and --max-lora-rank size the room on the device.",
+    ),
     Ignored("--enable-trace", "Spans are sent whenever --otlp-endpoint is given."),
     Refused(
         "--prefill-context-parallel-size= -pcp= --attention-context-parallel-size= --attn-cp-size=",
@@ -237,8 +245,9 @@ TABLE: tuple[Row, ...] = (
     ),
     Refused("--admin-api-key=", "List the key in --api-key-file, with `admin: true`."),
     Refused(
-        "--enable-lora --lora-* --max-loras= --max-lora-* --max-cpu-loras=",
-        "Merge the adapter into the weights, and serve those; a `models` list serves several.",
+        "--default-mm-loras= --enable-tower-connector-lora --enable-lora-embedding-modules --enable-moe-shared-loras "
+        "--max-lora-cls-labels=",
+        "Adapters are peft's, and apply to a text model's linear layers.",
     ),
     Refused(
         "--hf-overrides= --json-model-override-args= --rope-scaling= --rope-theta= --hf-config-path= "

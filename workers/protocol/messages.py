@@ -90,6 +90,7 @@ class Scope(NamedTuple):
 
     salt: str = ""
     edited: int = 0  # How many of the first tokens have edited rows, which no step can compute.
+    adapter: str = ""  # The digest of the files of the LoRA adapter that the request runs with.
 
 
 class Prefix(NamedTuple):
@@ -252,7 +253,7 @@ class Leader(NamedTuple):
 class Call:
     """The first message on a connection to the router. After `generate` come `Commands` and `Delivery`."""
 
-    method: Literal["generate", "stand_by", "describe", "resize", "drain", "edit", "share", "train"]
+    method: Literal["generate", "stand_by", "describe", "resize", "drain", "edit", "share", "train", "set_adapter"]
     arguments: list[Any]
 
 

@@ -20,7 +20,8 @@ from latentserve.cluster.spellings import Rules, speller_of
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_CHOICES = 128
-MAX_LOGPROBS = 20
+MAX_LOGPROBS = 20  # OpenAI's limit, and the default of --max-logprobs.
+LOGPROBS_CEILING = 1024  # The most that --max-logprobs allows, since a step's logprobs travel in one message.
 MAX_PROMPT_TOKENS = 1 << 22  # The total over all of a request's prompts.
 Json = dict[str, Any]
 Metadata = Annotated[

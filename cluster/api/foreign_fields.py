@@ -104,9 +104,9 @@ VLLM = {
     **all_refused(
         "add_special_tokens", "allowed_token_ids", "chat_template", "chat_template_kwargs", "continue_final_message",
         "documents", "enable_response_messages", "guided_whitespace_pattern", "logits_processors",
-        "previous_input_messages", "prompt_embeds", "prompt_logprobs", "repetition_detection", "return_prompt_text",
-        "return_token_ids", "return_tokens_as_token_ids", "structural_tag", "use_beam_search", "vllm_xargs",
-        "watermarking",
+        "previous_input_messages", "prompt_embeds", "prompt_logprob_start", "prompt_logprobs", "repetition_detection",
+        "return_prompt_text", "return_token_ids", "return_tokens_as_token_ids", "return_weight_versions",
+        "structural_tag", "use_beam_search", "vllm_xargs", "watermarking",
     ),
     **dict.fromkeys(
         ["guided_choice", "guided_grammar", "guided_json", "guided_regex", "structured_outputs"],

@@ -25,6 +25,7 @@ MAX_SEQUENCES = 2048  # A request's prompts times its `n`.
 # Each choice has a copy of its prompt on rank 0, and each prompt a copy of the bias and the grammar.
 MAX_CHOICE_TOKENS = 1 << 24
 MAX_BIASES = 1 << 20
+MAX_ALLOWED = 1 << 23
 MAX_GRAMMAR_BYTES = 32 << 20
 MAX_PROMPT_SCORES = 1 << 23
 BAN = -1e9  # A bias that no logit overcomes. Checkpoints are JSON, which has no infinity.
@@ -41,6 +42,9 @@ class Job:
     score_prompt: bool = False
     parsing: ParseOptions = field(default_factory=ParseOptions)
     prediction: tuple[int, ...] = ()
+    logprobs_param: str = "logprobs"  # The request field that `logprobs` came from.
+    logprob_tokens: tuple[int, ...] = ()
+    allowed_tokens: tuple[int, ...] = ()
 
 
 class Generator:
@@ -107,6 +111,13 @@ class Generator:
         check_products(job, parameters)
         self.check_tokens(parameters.logit_bias, "logit_bias")
         self.check_tokens(parameters.stop_token_ids, "stop_token_ids")
+        self.check_tokens(job.logprob_tokens, "logprob_token_ids")
+        self.check_tokens(job.allowed_tokens, "allowed_token_ids")
+        if job.allowed_tokens and job.grammar:
+            message = "allowed_token_ids cannot be used with a structured output, or with tools that are enforced."
+            raise ApiError(message, "allowed_token_ids")
+        if (job.logprobs or 0) > (most := self.settings.max_logprobs):
+            raise ApiError(f"{job.logprobs_param} is over this server's {most} (--max-logprobs).", job.logprobs_param)
         edited = edited_tokens(parameters.cache_salt)
         if edited and (job.score_prompt or min(map(len, job.prompts)) < edited):
             message = f"cache_salt names an edited cache: the prompt must begin with its {edited} tokens"
@@ -158,6 +169,9 @@ class Generator:
             grammar=job.grammar,
             logprobs=job.logprobs,
             score_prompt=job.score_prompt,
+            logprob_tokens=job.logprob_tokens,
+            processed_logprobs=job.logprobs is not None and self.settings.logprobs_mode == "processed_logprobs",
+            allowed_tokens=job.allowed_tokens,
             prediction=job.prediction,
             **self.language.defaults | parameters.given,
         )
@@ -203,6 +217,7 @@ def check_products(job: Job, parameters: Parameters) -> None:
         ("The prompts times n", prompts * parameters.n, MAX_SEQUENCES, job.param),
         ("The prompts' tokens times n", tokens, MAX_CHOICE_TOKENS, job.param),
         ("The prompts times the entries of logit_bias", prompts * len(parameters.logit_bias), MAX_BIASES, "logit_bias"),
+        ("The prompts times allowed_token_ids", prompts * len(job.allowed_tokens), MAX_ALLOWED, "allowed_token_ids"),
         ("The prompts times the grammar's bytes", prompts * len(job.grammar or ""), MAX_GRAMMAR_BYTES, job.param),
         ("The log-probabilities of the prompts", scores, MAX_PROMPT_SCORES, "logprobs"),
     ]

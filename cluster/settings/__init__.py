@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, StringConstraints
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from latentserve.cluster.parameters import ANY_CASE
+from latentserve.cluster.parameters import ANY_CASE, LOGPROBS_CEILING, MAX_LOGPROBS
 from latentserve.cluster.settings.adapters import LoraModule, module_list
 from latentserve.cluster.settings.profiler import ProfilerConfig
 from latentserve.cluster.settings.urls import collector_url, host_names, origins, path_prefix
@@ -39,6 +39,7 @@ Keys = Annotated[tuple[Annotated[SecretStr, Field(min_length=1)], ...], NoDecode
 # An entry of `models` may set these. A change to these alone is applied while serving.
 PER_MODEL = {field.name for field in dataclasses.fields(Options)} - {"host_cache_gb", "training_api"} | {
     "served_model_name", "groups", "min_groups", "max_groups", "scale_down_delay", "rank_cpus", "max_output_tokens",
+    "max_logprobs", "logprobs_mode", "return_tokens_as_token_ids",
     "max_waiting", "override_generation_config", "chat_template", "force_think", "seed", "lora_modules",
     "prefill_groups", "prefill_tensor_parallel", "prefill_pipeline_parallel", "prefill_threshold",
 }  # fmt: skip
@@ -165,6 +166,13 @@ class Settings(BaseSettings):
     )
     max_output_tokens: Tokens = count(None, "Tokens in one reply. By default only the context limits it.")
     max_waiting: int = Field(4096, ge=0, description="Sequences that may wait before requests get a 429.")
+    max_logprobs: Annotated[int, AfterValidator(lambda most: LOGPROBS_CEILING if most < 0 else most)] = Field(
+        MAX_LOGPROBS, ge=-1, le=LOGPROBS_CEILING, description="Top logprobs that a request may ask for. -1 is 1024."
+    )
+    logprobs_mode: Annotated[Literal["raw_logprobs", "processed_logprobs"], ANY_CASE] = Field(
+        "raw_logprobs", description="raw_logprobs, or processed_logprobs: after penalties, temperature and filters."
+    )
+    return_tokens_as_token_ids: bool = Field(False, description="By default, name tokens in logprobs as token_id:N.")
     override_generation_config: Annotated[dict[str, Any], NoDecode, BeforeValidator(sampling_values)] = Field(
         {}, description='Sampling defaults that override the checkpoint\'s, as JSON: {"temperature": 0.6}.'
     )

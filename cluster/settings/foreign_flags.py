@@ -274,9 +274,7 @@ TABLE: tuple[Row, ...] = (
     Refused("--additional-config=", "It is for vLLM's hardware plugins. Leave it out."),
     Refused("--allow-auto-truncate", "Shorten long prompts in the client."),
     Refused("--enable-force-include-usage", "Send stream_options.include_usage with each request."),
-    Refused("--max-logprobs=", "A request may ask for up to 20.", unless=("20",)),
     Refused("--response-role=", "A reply's role is always assistant.", unless=("assistant",)),
-    Refused("--return-tokens-as-token-ids", "Send return_token_ids with each request."),
     Refused("--enable-server-load-tracking", "Read the load from /v1/cluster or /metrics."),
     Refused("--download-dir=", "Set HF_HUB_CACHE to that folder."),
     Refused(

@@ -187,6 +187,8 @@ class Engine:
             logits = logits if step.is_uniform else drawn_rows(chunks, logits)
             process_logits(logits, self._processors(sampling) if special else {})
             sampled = self.batch.sample(step, sampling, logits)
+            if logprobs:
+                logprobs.read_draws(logits, self.batch.sampler)
         if logprobs:
             logprobs.start_download(sampled)
         return SampledStep(step, sampling, sampled, Download(sampled), logprobs, step.only_decodes and not special)

@@ -83,6 +83,10 @@ class Sampling:
     logprobs: int | None = None  # How many of the likeliest tokens to report beside each drawn one.
     score_prompt: bool = False  # Whether to report logprobs for the prompt's tokens too.
     prediction: tuple[int, ...] = ()  # What the client expects the reply to be. It is only a source of drafts.
+    allowed_tokens: tuple[int, ...] = ()  # If there are any, no other token is drawn.
+    logprob_tokens: tuple[int, ...] = ()  # If there are any, a drawn token reports these in place of the likeliest.
+    processed_logprobs: bool = False  # Whether a drawn token's logprobs follow the penalties, temperature and filters.
+    experts_from: int | None = None  # The first position whose routed experts are reported, if any are.
 
 
 class Scope(NamedTuple):
@@ -119,6 +123,7 @@ class Submit:
     # If set, the request does not run. The group fetches its pages as another group writes them through. An output's
     # position is then the count of tokens fetched, and "stop" means that no more will be.
     prefetch: bool = False
+    forced: int = 0  # How many of the last tokens in `generated` the ingress appended, which no step has computed.
     request_id: str = ""  # The request's X-Request-ID, by which an admin can abort it.
 
     @property
@@ -170,7 +175,7 @@ class Commands:
 
 
 class Logprob(NamedTuple):
-    """Log-probabilities as the model gave them, before any penalty, temperature or filter."""
+    """Log-probabilities as the model gave them, unless the request has `processed_logprobs`."""
 
     logprob: float
     likeliest: list[tuple[int, float]]
@@ -194,6 +199,15 @@ class Drafts(NamedTuple):
     predicted: bool  # Whether the drafts came from the request's prediction.
 
 
+class RoutedExperts(NamedTuple):
+    """The experts that each layer picked for consecutive tokens."""
+
+    start: int  # The first token's position, which counts the prompt too.
+    shape: tuple[int, int, int]  # Tokens, layers, and experts for each token.
+    dtype: str
+    data: bytes
+
+
 class Output(NamedTuple):
     key: Key
     position: int  # How many generated tokens come before these.
@@ -204,6 +218,7 @@ class Output(NamedTuple):
     opening: Opening | None = None
     group: str = ""  # The router sets this once, when the request has reached a group.
     drafts: Drafts | None = None
+    experts: RoutedExperts | None = None
     version: str = ""  # With --training-api, the router sets this to the label of the weights that drew the tokens.
 
 

@@ -1,4 +1,4 @@
-"""Logit processors for one request: biases, penalties, a minimum length and a grammar.
+"""Logit processors for one request: biases, penalties, a minimum length, allowed tokens and a grammar.
 
 All of it is rebuilt from the tokens when a request is submitted again.
 """
@@ -27,6 +27,7 @@ class SharedTerms:
         self.sampling = submit.sampling
         self.prompt = submit.prompt
         self.budget = budget or GrammarBudget()
+        self.allowed_bits: np.ndarray | None = None
 
     @functools.cached_property
     def bias(self) -> tuple[np.ndarray, np.ndarray]:
@@ -39,6 +40,14 @@ class SharedTerms:
         """The prompt's tokens in order, each once, if there is a penalty for repeating them."""
         penalised = self.prompt if self.sampling.repetition_penalty != 1 else []
         return np.unique(np.array(penalised, np.int64))
+
+    def allowed(self, vocabulary: int) -> np.ndarray:
+        """Return a bitmask of the request's `allowed_tokens`, or of all tokens if it lists none."""
+        if self.allowed_bits is None:
+            is_allowed = np.full(vocabulary, not self.sampling.allowed_tokens)
+            is_allowed[list(self.sampling.allowed_tokens)] = True
+            self.allowed_bits = np.packbits(is_allowed, bitorder="little")
+        return self.allowed_bits
 
 
 class LogitProcessor:
@@ -60,7 +69,8 @@ class LogitProcessor:
 
     @staticmethod
     def needed(sampling: Sampling) -> bool:
-        return bool(sampling.logit_bias or sampling.min_tokens or sampling.grammar or penalised(sampling))
+        is_masked = sampling.min_tokens or sampling.grammar or sampling.allowed_tokens
+        return bool(is_masked or sampling.logit_bias or penalised(sampling))
 
     @property
     def grammar_error(self) -> str | None:
@@ -85,15 +95,14 @@ class LogitProcessor:
     def allowed(self, vocabulary: int) -> np.ndarray | None:
         """Return a bitmask of the allowed tokens, lowest bit first, or None if all are allowed."""
         too_short = self.generated < self.sampling.min_tokens
-        if not self.matcher and not too_short:
+        if not (self.matcher or too_short or self.sampling.allowed_tokens):
             return None
-        size = -(-vocabulary // 8)
-        bitmask = b"\xff" * size
         if self.matcher and not self.budget.exhausted:  # If exhausted, the request fails before this token is sent.
             self.budget.earn(1)
             with self.budget.spending():
-                bitmask = self.matcher.compute_bitmask()
-        bits = np.frombuffer(bitmask, np.uint8)[:size]
+                bits = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)[: -(-vocabulary // 8)]
+        else:
+            bits = self.shared.allowed(vocabulary)  # A request cannot have both a grammar and allowed tokens.
         if not too_short:
             return bits
         without_stops = bits.copy()

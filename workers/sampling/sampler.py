@@ -38,6 +38,8 @@ class Sampler:
         self.kernels = kernels
         greedy = [sampling.temperature < GREEDY_BELOW for sampling in samplings]
         self.is_greedy = all(greedy)
+        self.temperatures = None
+        self.filters: list[Filter] = []
         if self.is_greedy:
             return
         self.greedy_rows = self._upload(np.array(greedy)) if any(greedy) else None
@@ -46,10 +48,9 @@ class Sampler:
             for sampling, choice in zip(samplings, choices, strict=True)
         ]
         temperatures, *columns = zip(*map(SETTINGS, samplings), strict=True)
-        self.temperatures = None
         if temperatures.count(1) < len(temperatures):
-            self.temperatures = self._upload(np.array([[max(each, GREEDY_BELOW)] for each in temperatures], np.float32))
-        self.filters = []
+            divisors = [[1 if each < GREEDY_BELOW else each] for each in temperatures]
+            self.temperatures = self._upload(np.array(divisors, np.float32))
         for (keep, off), column in zip(FILTERS.items(), columns, strict=True):
             if column.count(off) == len(column):
                 continue
@@ -66,7 +67,7 @@ class Sampler:
         return drawn if self.greedy_rows is None else torch.where(self.greedy_rows, logits.argmax(-1), drawn)
 
     def apply_filters(self, logits: Tensor) -> Tensor:
-        """Apply each row's temperature and filters. A filter costs nothing to the rows that do not use it."""
+        """Apply each row's temperature and filters, except to greedy rows. Only a filter's own rows pay for it."""
         if self.temperatures is not None:
             logits = logits / self.temperatures
         for keep, values, rows in self.filters:

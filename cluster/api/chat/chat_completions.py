@@ -3,9 +3,10 @@
 from fastapi import Response
 
 from latentserve.cluster.api.chat.bodies import TakeDeltas, new_head, stream_chunks
-from latentserve.cluster.api.chat.logprobs import chat_logprobs, prompt_logprobs
+from latentserve.cluster.api.chat.logprobs import chat_logprobs, prompt_logprobs, token_name
 from latentserve.cluster.api.chat.prompting import prepare_chat
 from latentserve.cluster.api.chat.requests import ChatRequest
+from latentserve.cluster.api.chat.rollouts import rollout_fields, start_rollout
 from latentserve.cluster.api.chat.storing import ChatCompletionRequest, Commit
 from latentserve.cluster.api.large_json import json_response
 from latentserve.cluster.api.render import openai as render
@@ -17,7 +18,6 @@ from latentserve.cluster.ingress.outputs import Delta, FinishReason
 from latentserve.cluster.ingress.reply import Reply
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.text.calls import Call
-from latentserve.cluster.text.tokenizer import Tokenizer
 
 
 async def complete_chat(
@@ -35,12 +35,12 @@ async def answer_chat(
     generator: Generator, job: Job, request: ChatCompletionRequest, context: RequestContext, commit: Commit
 ) -> Response:
     """With `store`, the chat is committed before its client can see that it has ended."""
-    reply = generator.reply(job, request, context)
+    reply = start_rollout(generator, job, request, context)
     head = new_head("chatcmpl", "chat.completion", generator.settings.name)
     prompt_ids = {"prompt_token_ids": job.prompts[0]} if request.return_token_ids else {}
 
     def completion(totals: list[Delta]) -> Json:
-        writer = ChatWriter(generator.tokenizer, request, stream=False)
+        writer = ChatWriter(generator, request, reply, stream=False)
         body = {"choices": map(writer.write, totals), "usage": render.completion_usage(reply.usage)}
         if request.prompt_logprobs is not None:
             body["prompt_logprobs"] = prompt_logprobs(generator.tokenizer, reply.choices[0], request.prompt_logprobs)
@@ -51,7 +51,7 @@ async def answer_chat(
 
     if request.stream:
         head_of_chunks = head | {"object": "chat.completion.chunk"}
-        write = ChatWriter(generator.tokenizer, request, stream=True).write
+        write = ChatWriter(generator, request, reply, stream=True).write
         gather = gathering(reply, store) if request.store else None
         return EventStream(
             stream_chunks(reply, head_of_chunks, request.stream_options, write, prompt_ids, bool(prompt_ids), gather)
@@ -78,9 +78,11 @@ def gathering(reply: Reply, at_end: TakeDeltas) -> TakeDeltas:
 class ChatWriter:
     """Writes deltas as choices. The first delta of each choice also names the role."""
 
-    def __init__(self, tokenizer: Tokenizer, request: ChatRequest, stream: bool) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, generator: Generator, request: ChatRequest, reply: Reply, stream: bool) -> None:
+        self.tokenizer = generator.tokenizer
+        self.token_name = token_name(request, generator.settings)
         self.request = request
+        self.choices = reply.choices
         self.stream = stream
         self.message_key = "delta" if stream else "message"
         self.begun: set[int] = set()
@@ -88,7 +90,8 @@ class ChatWriter:
     def write(self, delta: Delta) -> Json | None:
         request = self.request
         message = self._message(delta)
-        if not (message or delta.finish or request.logprobs or request.return_token_ids):
+        extras = rollout_fields(request, self.choices[delta.index], delta)
+        if not (message or delta.finish or request.logprobs or request.return_token_ids or extras):
             return None
         choice: Json = {
             "index": delta.index,
@@ -99,11 +102,12 @@ class ChatWriter:
         if request.functions and delta.finish is FinishReason.TOOL_CALLS:
             choice["finish_reason"] = "function_call"
         if request.logprobs:
-            entries = chat_logprobs(self.tokenizer, delta.tokens, delta.scores, request.top_logprobs)
+            count = len(request.logprob_token_ids) or request.top_logprobs
+            entries = chat_logprobs(self.tokenizer, delta.tokens, delta.scores, count, self.token_name)
             choice["logprobs"] = {"content": list(entries) if self.stream else entries}
         if request.return_token_ids:
             choice["token_ids"] = delta.tokens
-        return choice
+        return choice | extras
 
     def _message(self, delta: Delta) -> Json:
         message: Json = {}

@@ -1,12 +1,16 @@
 """Log-probabilities in the two shapes that OpenAI gives them, and in vLLM's for a prompt."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from latentserve.cluster.api.chat.requests import GenerationRequest
 from latentserve.cluster.ingress.choice import Choice
 from latentserve.cluster.parameters import MAX_LOGPROBS, Json
+from latentserve.cluster.settings import Settings
 from latentserve.cluster.text.detokenizer import Detokenizer
 from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.workers.protocol.messages import Logprob
+
+TokenName = Callable[[Tokenizer, int], str]
 
 
 def token_text(tokenizer: Tokenizer, token: int) -> str:
@@ -18,11 +22,25 @@ def token_text(tokenizer: Tokenizer, token: int) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
+def token_number(tokenizer: Tokenizer, token: int) -> str:
+    return f"token_id:{token}"
+
+
+def token_name(request: GenerationRequest, settings: Settings) -> TokenName:
+    """Returns the function that names the tokens in this request's logprobs."""
+    asked = request.return_tokens_as_token_ids
+    return token_number if (settings.return_tokens_as_token_ids if asked is None else asked) else token_text
+
+
 def chat_logprobs(
-    tokenizer: Tokenizer, tokens: list[int], scores: list[Logprob], count: int = MAX_LOGPROBS
+    tokenizer: Tokenizer,
+    tokens: list[int],
+    scores: list[Logprob],
+    count: int = MAX_LOGPROBS,
+    name: TokenName = token_text,
 ) -> Iterator[Json]:
     def entry(token: int, logprob: float) -> Json:
-        return {"token": token_text(tokenizer, token), "logprob": logprob, "bytes": list(tokenizer.bytes_of(token))}
+        return {"token": name(tokenizer, token), "logprob": logprob, "bytes": list(tokenizer.bytes_of(token))}
 
     return (
         entry(token, score.logprob) | {"top_logprobs": [entry(*other) for other in score.likeliest[:count]]}
@@ -46,8 +64,9 @@ def prompt_logprobs(tokenizer: Tokenizer, choice: Choice, count: int) -> Iterato
 class TextLogprobs:
     """Writes the logprobs of one choice of a text completion. Offsets count from the start of its text."""
 
-    def __init__(self, tokenizer: Tokenizer, context: list[int], count: int, offset: int = 0) -> None:
+    def __init__(self, tokenizer: Tokenizer, name: TokenName, context: list[int], count: int, offset: int = 0) -> None:
         self.tokenizer = tokenizer
+        self.name = name
         self.count = count  # The number of top logprobs for each token.
         self.offset = offset
         self.detokenizer = Detokenizer(tokenizer, context)
@@ -58,7 +77,7 @@ class TextLogprobs:
             offsets.append(max(0, self.offset))
             self.offset += len(self.detokenizer.push(token))
         return {
-            "tokens": [token_text(self.tokenizer, token) for token in tokens],
+            "tokens": [self.name(self.tokenizer, token) for token in tokens],
             "token_logprobs": [score and score.logprob for score in scores],
             "top_logprobs": [score and self._top(token, score) for token, score in zip(tokens, scores, strict=True)],
             "text_offset": offsets,
@@ -67,5 +86,5 @@ class TextLogprobs:
     def _top(self, token: int, score: Logprob) -> dict[str, float]:
         top: dict[str, float] = {}
         for other, logprob in [*score.likeliest[: self.count], (token, score.logprob)]:
-            top.setdefault(token_text(self.tokenizer, other), logprob)
+            top.setdefault(self.name(self.tokenizer, other), logprob)
         return top

@@ -1,5 +1,6 @@
 """Turns a chat request into a job. Every other protocol's conversations pass through here too."""
 
+import dataclasses
 import json
 
 from latentserve.cluster.api.chat.best_effort import write_best_effort
@@ -32,9 +33,9 @@ def prepare_chat(language: Language, request: ChatRequest) -> Job:
         thinking = Thinking.MAYBE  # Truncation removed the opening think tag.
     parsing = parse_options(language, request, tools, thinking)
     grammar = write_best_effort(lambda held: write_grammar(language, request, held, parsing), tools)
-    logprobs = request.most_logprobs(request.top_logprobs if request.logprobs else None)
+    job = request.job([prompt], "messages", request.top_logprobs if request.logprobs else None, "top_logprobs")
     prediction = predicted_tokens(language, request.prediction)
-    return Job([prompt], "messages", grammar, logprobs, request.prompt_logprobs is not None, parsing, prediction)
+    return dataclasses.replace(job, grammar=grammar, parsing=parsing, prediction=prediction)
 
 
 def predicted_tokens(language: Language, text: str) -> tuple[int, ...]:

@@ -18,9 +18,10 @@ from latentserve.cluster.api.chat.messages import Message, check_last_turn, text
 from latentserve.cluster.api.chat.reasoning import ReasoningFields
 from latentserve.cluster.api.chat.tools import ChatTool, ChatToolChoice, ChatTools, Function
 from latentserve.cluster.api.foreign_fields import FOREIGN
+from latentserve.cluster.errors import ApiError
+from latentserve.cluster.ingress.generation import Job
 from latentserve.cluster.parameters import (
     ANY_CASE,
-    MAX_LOGPROBS,
     MAX_PROMPT_TOKENS,
     Json,
     Lenient,
@@ -30,7 +31,8 @@ from latentserve.cluster.parameters import (
 from latentserve.cluster.spellings import Rule
 
 FALSE_IS_ABSENT = BeforeValidator(lambda value: None if value is False else value)
-LogprobCount = Annotated[Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None, FALSE_IS_ABSENT]
+LogprobCount = Annotated[Annotated[int, Field(ge=0)] | None, FALSE_IS_ABSENT]
+MAX_LOGPROB_TOKENS = 256  # As in vLLM.
 
 
 def predicted_text(prediction: Any) -> str:
@@ -54,6 +56,10 @@ class GenerationRequest(Parameters, Constraints):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None  # By default, as the server's flag says.
+    return_weight_versions: bool = False
+    allowed_token_ids: list[StrictInt] = []
+    logprob_token_ids: list[StrictInt] = Field([], max_length=MAX_LOGPROB_TOKENS)
     prompt_logprobs: LogprobCount = None
     truncate_prompt_tokens: int | None = Field(None, ge=-1)  # -1 keeps as many as leave room for the reply.
     truncation_side: Annotated[Literal["left", "right"], ANY_CASE] = "left"
@@ -93,9 +99,21 @@ class GenerationRequest(Parameters, Constraints):
             kept = context - (self.max_tokens if self.max_tokens and self.max_tokens < context else 1)
         return prompt[-kept:] if self.truncation_side == "left" else prompt[:kept]
 
-    def most_logprobs(self, for_reply: int | None) -> int | None:
-        """Returns the larger number of top logprobs, since the engine uses one number for the prompt and the reply."""
-        return max((count for count in (for_reply, self.prompt_logprobs) if count is not None), default=None)
+    def job(self, prompts: list[list[int]], param: str, logprobs: int | None, logprobs_param: str) -> Job:
+        """Returns a job with what chat and text completions have in common. `logprobs` is the count for the reply."""
+        if self.logprob_token_ids and logprobs is None:
+            raise ApiError("logprob_token_ids needs logprobs to be set.", "logprob_token_ids")
+        if self.prompt_logprobs is not None and (logprobs is None or logprobs < self.prompt_logprobs):
+            logprobs, logprobs_param = self.prompt_logprobs, "prompt_logprobs"  # The engine has one count for both.
+        return Job(
+            prompts,
+            param,
+            logprobs=logprobs,
+            logprobs_param=logprobs_param,
+            score_prompt=self.prompt_logprobs is not None,
+            allowed_tokens=tuple(self.allowed_token_ids),
+            logprob_tokens=tuple(dict.fromkeys(self.logprob_token_ids)),
+        )
 
 
 def as_tool_choice(choice: Any) -> Json:
@@ -116,7 +134,7 @@ class ChatRequest(GenerationRequest, ReasoningFields):
     system: Annotated[list[str], BeforeValidator(texts, json_schema_input_type=str | list[Json])] = []
     max_tokens: int | None = Field(None, ge=1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0)
     tools: ChatTools = []
     tool_choice: ChatToolChoice = "auto"
     parallel_tool_calls: bool = True

@@ -1,13 +1,15 @@
 """POST /v1/completions."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from fastapi import Response
 
 from latentserve.cluster.api.chat.bodies import choices_and_usage, new_head, stream_chunks
-from latentserve.cluster.api.chat.logprobs import TextLogprobs, prompt_logprobs
+from latentserve.cluster.api.chat.logprobs import TextLogprobs, prompt_logprobs, token_name
 from latentserve.cluster.api.chat.requests import CompletionRequest
+from latentserve.cluster.api.chat.rollouts import rollout_fields, start_rollout
 from latentserve.cluster.api.large_json import json_response
 from latentserve.cluster.api.render import openai as render
 from latentserve.cluster.api.transport import EventStream
@@ -40,11 +42,11 @@ async def text_job(language: Language, request: CompletionRequest) -> Job:
 
 
 async def answer_text(generator: Generator, job: Job, request: CompletionRequest, context: RequestContext) -> Response:
-    reply = generator.reply(job, request, context)
+    reply = start_rollout(generator, job, request, context)
     head = new_head("cmpl", "text_completion", generator.settings.name)
     prompts = request.prompts
     writers = [
-        TextWriter(generator.tokenizer, request, choice, prompts[index // request.n])
+        TextWriter(generator, request, choice, prompts[index // request.n])
         for index, choice in enumerate(reply.choices)
     ]
 
@@ -62,8 +64,11 @@ def prepare_text(language: Language, request: CompletionRequest) -> Job:
     prompts = encode_prompts(language, request)
     constraint = request.constraint()
     grammar = language.grammars.write(*constraint) if constraint else None
-    score_prompt = (request.echo and request.logprobs is not None) or request.prompt_logprobs is not None
-    return Job(prompts, "prompt", grammar, request.most_logprobs(request.logprobs), score_prompt)
+    job = request.job(prompts, "prompt", request.logprobs, "logprobs")
+    if request.echo and job.logprob_tokens:
+        raise ApiError("logprob_token_ids scores only generated tokens, so it cannot be used with echo.", "echo")
+    score_prompt = job.score_prompt or (request.echo and request.logprobs is not None)
+    return dataclasses.replace(job, grammar=grammar, score_prompt=score_prompt)
 
 
 def encode_prompts(language: Language, request: CompletionRequest) -> list[list[int]]:
@@ -102,8 +107,10 @@ def around_a_gap(tokenizer: Tokenizer, request: CompletionRequest, given: Any) -
 class TextWriter:
     """Writes one choice's deltas. The first delta also carries the prompt, if the request asks for it."""
 
-    def __init__(self, tokenizer: Tokenizer, request: CompletionRequest, choice: Choice, given_prompt: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, generator: Generator, request: CompletionRequest, choice: Choice, given_prompt: Any) -> None:
+        self.tokenizer = generator.tokenizer
+        self.token_name = token_name(request, generator.settings)
+        self.count = len(request.logprob_token_ids) or request.logprobs or 0
         self.request = request
         self.choice = choice
         self.given_prompt = given_prompt  # Text or tokens.
@@ -125,19 +132,19 @@ class TextWriter:
         finish_reason = render.finish_reason(delta.finish)
         choice: Json = {"index": delta.index, "text": text, "logprobs": None, "finish_reason": finish_reason}
         if request.logprobs is not None:
-            self.logprobs = self.logprobs or TextLogprobs(self.tokenizer, prompt, request.logprobs)
+            self.logprobs = self.logprobs or TextLogprobs(self.tokenizer, self.token_name, prompt, self.count)
             choice["logprobs"] = self.logprobs.write(tokens, scores)
         if request.prompt_logprobs is not None:
             choice["prompt_logprobs"] = prompt_logprobs(self.tokenizer, self.choice, request.prompt_logprobs)
         if request.return_token_ids:
             choice["token_ids"] = delta.tokens
             choice["prompt_token_ids"] = prompt if is_first else None
-        return choice
+        return choice | rollout_fields(request, self.choice, delta)
 
     def _echo(self) -> str:
         """The prompt's text. Offsets then count from its start, less any start token that was added."""
         decoded = self.tokenizer.decode(self.choice.submit.prompt, skip_special=False)
         is_as_given = isinstance(self.given_prompt, str) and not self.request.truncates
         echoed = self.given_prompt if is_as_given else decoded
-        self.logprobs = TextLogprobs(self.tokenizer, [], self.request.logprobs or 0, offset=len(echoed) - len(decoded))
+        self.logprobs = TextLogprobs(self.tokenizer, self.token_name, [], self.count, len(echoed) - len(decoded))
         return echoed

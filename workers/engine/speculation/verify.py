@@ -14,7 +14,7 @@ from latentserve.kernels.transfer import Download, upload
 from latentserve.workers.engine.sequence import Chunk
 from latentserve.workers.sampling.placeholders import placeholder
 from latentserve.workers.sampling.processors import LogitProcessor, process_logits
-from latentserve.workers.sampling.sampler import Draw, sample
+from latentserve.workers.sampling.sampler import Sampler
 
 
 def accept(chunk: Chunk, drawn: list[int]) -> list[int]:
@@ -52,14 +52,18 @@ def verify_in_turn(
         own = [chunks[number] for number in undecided]
         rows = logits[upload(torch.tensor([first_rows[number] + depth for number in undecided]), logits.device)]
         process_logits(rows, {row: processors[number] for row, number in enumerate(undecided)})
-        draws = [Draw(chunk.sequence.sampling, chunk.sequence.key.choice, chunk.start + depth + 1) for chunk in own]
-        drawn = Download(sample(kernels, rows, draws)).wait().tolist()
-        for number, chunk, token in zip(undecided, own, drawn, strict=True):
+        sampler = Sampler(kernels, [each.sequence.sampling for each in own], [each.sequence.key.choice for each in own])
+        drawn = Download(sampler(rows, [chunk.start + depth + 1 for chunk in own])).wait().tolist()
+        if any(chunk.sequence.sampling.processed_logprobs for chunk in own):
+            rows = sampler.apply_filters(rows)
+        for row, (number, chunk, token) in enumerate(zip(undecided, own, drawn, strict=True)):
             if not confirms(chunk, depth, token):
                 chunk.set_drafts(chunk.drafts[:depth], verified=True)
                 continue
             processors[number].advance([token])
             chunk.draws -= 1
+            if chunk.sequence.sampling.processed_logprobs:  # This row is not drawn again, and is read as it is left.
+                logits[first_rows[number] + depth] = rows[row]
         undecided = [number for number in undecided if chunks[number].draws > 1]
         depth += 1
     kept = [first + row for first, chunk in zip(first_rows, chunks, strict=False) for row in range(chunk.logit_rows)]

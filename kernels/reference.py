@@ -59,6 +59,11 @@ class Kernels:
         self.device = device
         self.dtype = dtype  # The dtype of the weights and the cache.
         self.activations = dtype
+        self.has_fixed_layouts = False
+
+    def fix_layouts(self) -> None:
+        """Let no layout depend on the weights' values or change after loading, so that new weights fit in place."""
+        self.has_fixed_layouts = True
 
     def record(self, forward: Callable[[], None]) -> Callable[[], None]:
         """Return a faster way to repeat `forward`, whose inputs and outputs must never move."""

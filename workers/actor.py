@@ -150,6 +150,8 @@ class RankActor:
 
     async def edit(self, method: str, *arguments: Any) -> Any:
         """Call a method of the `Editor`. A refusal is returned, since Ray would log one that was raised."""
+        if self.loaded.trainer and not self.loaded.trainer.updater.can_serve:
+            return Refusal("The group is asleep or awaits its weights; try again.", "error")
         try:
             return await asyncio.to_thread(getattr(self.editor, method), *arguments)
         except Refusal as refusal:
@@ -157,6 +159,14 @@ class RankActor:
         except Exception as error:
             log.exception("A call on the cache failed.")
             return Refusal(f"The cache could not do that ({type(error).__name__}); try again.", "error")
+
+    async def train(self, router: str, method: str, *arguments: Any) -> Any:
+        """Have every rank call a method of its `Updater`. Only rank 0 takes this, and it returns any refusal."""
+        self._admit(router)
+        try:
+            return await asyncio.to_thread(self.loaded.trainer.call, method, *arguments)
+        except Refusal as refusal:
+            return refusal
 
     async def start_profile(self, folder: str, options: dict[str, bool]) -> bool:
         """Start the profiler. Return False if this rank is still loading."""

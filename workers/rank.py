@@ -68,6 +68,9 @@ from latentserve.workers.tiers.disk import DiskTier
 from latentserve.workers.tiers.host import HostTier
 from latentserve.workers.tiers.node_cache import NodeCache
 from latentserve.workers.tiers.store import PageStore
+from latentserve.workers.updates.calls import TrainerCalls
+from latentserve.workers.updates.in_place import InPlace
+from latentserve.workers.updates.updater import Updater
 
 log = logging.getLogger(__name__)
 SetStatus = Callable[..., None]  # Takes fields of `RankStatus`.
@@ -87,6 +90,7 @@ class Rank:
         self.leads = context.rank == 0
         self.inventories: list[Inventory] = []  # The files of the model and any draft model, if `load` found them.
         self.text_files: TextFiles | None = None  # Only rank 0 has these.
+        self.trainer: TrainerCalls | None = None  # `load` sets it, for --training-api.
         stage = context.in_stage(options.pipeline_parallel)
         features = group_features(model, options, stage.size)
         features |= {STATEFUL_DRAFTER} if draft and draft.model.has_fixed_state else set()
@@ -116,6 +120,7 @@ class Rank:
         max_context = model.context_under(options.max_context)
         decoder = Decoder(model, kernels, ranks, max_context, cpu_experts, options.fp8_cache)
         drafter, weights = load_weights(decoder, source, draft, options, set_status)
+        self.in_place = InPlace(decoder, drafter, options) if options.training_api else None
         context.rendezvous.barrier("loaded")  # Free memory means little while a neighbour is still loading.
 
         set_status(stage="warming")
@@ -145,6 +150,10 @@ class Rank:
             inventories.append(Inventory(own))
             draft = DraftModel(read_model_spec(inventories[1].path, own), lambda: fetch_weights(inventories[1]))
         rank = cls(context, options, model, lambda: fetch_weights(inventories[0]), set_status, grammars, draft)
+        if rank.in_place:
+            path = weights_path(inventories[0])
+            updater = Updater(context, options, rank.runner, rank.in_place, path, rank.share.threads, rank._rebase)
+            rank.trainer = TrainerCalls(context.store, rank.engine, updater)
         check_same_files(context, rank.facts.weights, inventories, lambda count: set_status(hashed=count))
         rank.inventories = inventories
         rank.text_files = text_files
@@ -158,9 +167,13 @@ class Rank:
             if self.leads:
                 self.engine.serve(send)
             if isinstance(self.executor, PipelineExecutor):
-                self.executor.pass_on()
+                self.executor.pass_on(self._answer)
             while True:
-                self.runner.run(BatchMetadata(self.broadcast.receive()))
+                metadata = BatchMetadata(self.broadcast.receive())
+                if metadata.tokens or metadata.operations:
+                    self.runner.run(metadata)
+                else:
+                    self._answer()
         except Exception as error:
             self.executor.close(str(error))
             # The process group stays: destroying it waits for peers that may be dead, and the error must get out.
@@ -175,6 +188,13 @@ class Rank:
             torch.cuda.synchronize(device)
         self._free_graphs()  # NCCL waits for ever to destroy a communicator that a live graph has captured.
         self.runner.decoder.ranks.close()
+
+    def _answer(self) -> None:
+        assert self.trainer
+        self.trainer.follow()
+
+    def _rebase(self, source: Source) -> None:
+        """Bring what depends on the weights in line with new ones."""
 
     def _connect(self, context: RankContext, stage: RankContext, kernels: Kernels) -> Collectives:
         names = range(stage.first, stage.first + stage.size)
@@ -212,6 +232,8 @@ def build_kernels(
     with watching_compilers(lambda seconds: set_status(compiled=seconds)):
         kernels = open_kernels(context, options, model, threads)
         cpu_experts = open_cpu_experts(model, options, kernels, threads)
+    for each in [kernels, *([cpu_experts.kernels] if cpu_experts else [])] if options.training_api else []:
+        each.fix_layouts()
     context.rendezvous.barrier("kernels")  # The handshakes that follow have deadlines, and a build has none.
     return kernels, cpu_experts
 
@@ -245,10 +267,13 @@ def settle_features(features: set[str], leads: bool) -> tuple[set[str], list[Ker
 
 
 def fetch_weights(inventory: Inventory) -> Source:
-    """Open the weights of the commit whose config was read, even if its branch has moved since."""
-    options = inventory.options
-    pinned = dataclasses.replace(options, revision=inventory.commit)
-    return open_weights(locate(pinned) if inventory.commit else inventory.path, options)
+    return open_weights(weights_path(inventory), inventory.options)
+
+
+def weights_path(inventory: Inventory) -> Path:
+    """Find the weights of the commit whose config was read, even if its branch has moved since."""
+    pinned = dataclasses.replace(inventory.options, revision=inventory.commit)
+    return locate(pinned) if inventory.commit else inventory.path
 
 
 def check_same_files(

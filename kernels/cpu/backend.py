@@ -61,7 +61,9 @@ class CpuKernels(Kernels):
     ) -> Matrices:
         width = self.native.panel_width()
         if format is None or format == FP8:
-            data = panels.pack(matrices, count, outputs, inputs, format or self.dtype, width)
+            data = panels.pack(
+                matrices, count, outputs, inputs, format or self.dtype, width, not self.has_fixed_layouts
+            )
             return Matrices(data, count, outputs, inputs, format)
         if format not in self.codecs:
             self.codecs[format] = codecs.load(format)

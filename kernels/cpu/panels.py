@@ -24,8 +24,9 @@ MAPPED_BYTES = 32 << 20  # glibc keeps no freed block of this size.
 
 
 def pack(
-    matrices: Iterable[Weight], count: int, outputs: int, inputs: int, kind: WeightFormat | torch.dtype, width: int
-) -> Tensor:
+    matrices: Iterable[Weight], count: int, outputs: int, inputs: int, kind: WeightFormat | torch.dtype, width: int,
+    may_narrow: bool = True,
+) -> Tensor:  # fmt: skip
     """Returns [count, panels, ..., width]."""
     panels = -(-outputs // width)
     if isinstance(kind, WeightFormat):
@@ -35,7 +36,7 @@ def pack(
             fill_fp8(*piece)
         return data
     # A stack arrives one matrix at a time, so packing could not start again if one of them failed to narrow.
-    if kind == torch.bfloat16 and count == 1 and inputs and inputs % CHUNK == 0:
+    if may_narrow and kind == torch.bfloat16 and count == 1 and inputs and inputs % CHUNK == 0:
         matrices = list(matrices)
         data = huge_empty((1, panels, narrow.length(inputs), width), NARROW)
         if all(fill_narrow(*piece) for piece in pieces(data, matrices)):

@@ -103,6 +103,8 @@ class TritonKernels(Kernels):
 
     def pack_gate(self, gate: Tensor) -> Tensor:
         """Keep the router in 16 bits if that loses nothing, as in nearly every checkpoint. Sums stay in float32."""
+        if self.has_fixed_layouts:
+            return gate
         narrow = gate.to(self.dtype)
         return narrow if gate.is_meta or torch.equal(narrow.float(), gate) else gate
 

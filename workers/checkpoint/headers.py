@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,8 +42,12 @@ class Header(NamedTuple):
 
 
 def find_tensors(files: list[Path], experts: int, renames: Renames) -> dict[str, Header]:
+    return by_declared_name((header for path in files for header in read_headers(path)), experts, renames)
+
+
+def by_declared_name(headers: Iterable[Header], experts: int, renames: Renames) -> dict[str, Header]:
     found: dict[str, Header] = {}
-    for header in (header for path in files for header in read_headers(path) if not is_vision(header.name)):
+    for header in (header for header in headers if not is_vision(header.name)):
         name, *others = renamed(header.name, renames)
         if others:
             found.update(divide([name, *others], header))

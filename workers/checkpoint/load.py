@@ -25,12 +25,17 @@ def read_model_spec(path: Path, options: Options) -> ModelSpec:
 
 
 def open_weights(path: Path, options: Options) -> "Source":
-    from latentserve.workers.checkpoint.balanced import BalancedSource
     from latentserve.workers.checkpoint.gguf.reader import GgufCheckpoint
-    from latentserve.workers.checkpoint.quantizer import QuantizingSource
     from latentserve.workers.checkpoint.reader import Checkpoint
 
-    source: Source = GgufCheckpoint(path, options.override_kv) if is_gguf_model(path) else Checkpoint(path)
+    return quantizing(GgufCheckpoint(path, options.override_kv) if is_gguf_model(path) else Checkpoint(path), options)
+
+
+def quantizing(source: "Source", options: Options) -> "Source":
+    """Apply --quantization, if it is set."""
+    from latentserve.workers.checkpoint.balanced import BalancedSource
+    from latentserve.workers.checkpoint.quantizer import QuantizingSource
+
     quantized = quantized_model(source.model, options)
     return source if quantized is source.model else QuantizingSource(BalancedSource(source), quantized)
 

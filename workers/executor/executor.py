@@ -38,6 +38,9 @@ class Executor(Protocol):
     def finish_transfers(self) -> None:
         """Do rank 0's part of the transfers that are not queued behind a step."""
 
+    def summon(self) -> None:
+        """Send an empty step, at which every other rank answers a trainer's call."""
+
     def close(self, reason: str) -> None:
         """Tell the other ranks why this one is stopping."""
 
@@ -80,6 +83,9 @@ class LocalExecutor:
 
     def finish_transfers(self) -> None:
         """Do nothing, since each transfer was finished as it was submitted."""
+
+    def summon(self) -> None:
+        self.broadcast.send(BatchMetadata.of([]).words)
 
     def close(self, reason: str) -> None:
         self.broadcast.close(reason)

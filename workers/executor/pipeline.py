@@ -1,6 +1,7 @@
 """Pipeline stages. Each stage's first rank takes what the previous stage has sent, and leads its own stage's ranks."""
 
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NoReturn
 
@@ -58,6 +59,10 @@ class PipelineExecutor:
             pages.set_result(self._move_pages(self.ring.receive(self.stage.broadcast.deadline)))
             self.sent.popleft()
 
+    def summon(self) -> None:
+        self.transfer(BatchMetadata.of([]), None)
+        self.stage.summon()
+
     def close(self, reason: str) -> None:
         """Stop the pipeline, and wake the threads that wait for pages."""
         self.stage.close(reason)
@@ -67,8 +72,11 @@ class PipelineExecutor:
                 pages.set_exception(GroupError(reason))
 
     @torch.inference_mode()
-    def pass_on(self) -> NoReturn:
-        """Compute each message and pass it on. This is the loop of every stage but the last."""
+    def pass_on(self, answer: Callable[[], None]) -> NoReturn:
+        """Compute each message and pass it on. This is the loop of every stage but the last.
+
+        `answer` is called when rank 0 summons the ranks.
+        """
         states = self.runner.decoder.states
         assert states is not None
         while True:
@@ -80,6 +88,9 @@ class PipelineExecutor:
                 self.ring.send(message.metadata, torch.cat([ids, rows]))
             else:
                 self.ring.send(message.metadata, self._move_pages(message))
+                if not message.metadata.operations:
+                    self.stage.summon()
+                    answer()
 
     def _compute(self, message: Message) -> Tensor | None:
         """A step's payload is its token IDs, and then the previous stage's hidden states, if there is one."""
@@ -94,6 +105,8 @@ class PipelineExecutor:
     def _move_pages(self, message: Message) -> Tensor:
         """Whole pages go round the ring, and each stage reads or fills in its own layers."""
         metadata, payload = message
+        if not metadata.operations:
+            return payload
         first = metadata.operations[0]
         spec = self.runner.stores[first.store].spec
         whole = self.runner.whole_specs[first.store]

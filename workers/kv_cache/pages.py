@@ -146,6 +146,12 @@ class PagePool:
         """Give these pages a second chance, so that they outlast newer ones, though not for ever."""
         self.favoured.update(page for page in pages if page in self.hashes)
 
+    def forget(self) -> None:
+        """Make every page that is here a miss. One that is held stays with its holder."""
+        self.empty.extend(self.evictable)
+        for known in (self.index, self.hashes, self.evictable, self.unwritten, self.favoured):
+            known.clear()
+
     def _evict(self) -> int:
         while (page := self.evictable.popitem(last=False)[0]) in self.favoured:
             self.favoured.remove(page)

@@ -31,6 +31,11 @@ class FlashInferKernels(KernelsWithWorkspace):
         self.expert_layouts = Layouts(self.selection.kinds[EXPERTS])
         fp4.offer(self, self.matmul_layouts, self.expert_layouts)
 
+    def fix_layouts(self) -> None:
+        super().fix_layouts()
+        self.matmul_layouts.offered.clear()
+        self.expert_layouts.offered.clear()
+
     def operations(self, most_tokens: int) -> list[Operation]:
         in_own_layouts = self.matmul_layouts.operations(most_tokens) + self.expert_layouts.operations(most_tokens)
         return super().operations(most_tokens) + in_own_layouts

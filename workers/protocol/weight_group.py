@@ -1,0 +1,41 @@
+"""The process group over which a trainer, as its rank 0, broadcasts weights to a server's ranks."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+BACKENDS = ("gloo", "nccl")
+
+
+class WeightGroup:
+    """It is apart from torch's default group, so either side may have one of its own."""
+
+    def __init__(
+        self, host: str, port: int, rank: int, size: int, backend: str, timeout: float, local_host: str
+    ) -> None:
+        """`host` and `port` are the trainer's. gloo listens on `local_host`. `timeout` bounds each wait, in seconds."""
+        self.timeout = timedelta(seconds=timeout)
+        self.store = dist.TCPStore(host, port, size, is_master=rank == 0, timeout=self.timeout, wait_for_workers=False)
+        store = dist.PrefixStore("weights", self.store)
+        self.group: dist.ProcessGroupGloo | dist.ProcessGroupNCCL
+        if backend == "nccl":
+            self.device = torch.device("cuda", torch.cuda.current_device())
+            nccl = dist.ProcessGroupNCCL.Options()
+            nccl._timeout = self.timeout
+            self.group = dist.ProcessGroupNCCL(store, rank, size, nccl)
+        else:
+            self.device = torch.device("cpu")
+            gloo = dist.ProcessGroupGloo._Options()
+            gloo._devices = [dist.ProcessGroupGloo.create_device(hostname=local_host)]
+            gloo._timeout = self.timeout
+            self.group = dist.ProcessGroupGloo(store, rank, size, gloo)
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """Rank 0 sends a contiguous tensor that is on `device`, and the others' are filled with it."""
+        self.group.broadcast([tensor.view(-1).view(torch.uint8)]).wait(self.timeout)
+
+    def close(self) -> None:
+        """Leave without waiting for the others, which may be gone."""
+        self.group.abort()
+        del self.group, self.store

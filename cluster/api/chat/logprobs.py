@@ -49,13 +49,18 @@ def chat_logprobs(
 
 
 def prompt_logprobs(tokenizer: Tokenizer, choice: Choice, count: int) -> Iterator[Json | None]:
-    """Yields None for the first prompt token, then each token's logprob and the top logprobs, keyed by token ID."""
+    """Yields None for the first prompt token, and then the others' logprobs."""
+    yield None
+    yield from ranked_logprobs(tokenizer, choice.submit.prompt[1:], choice.opening.scores, count)
+
+
+def ranked_logprobs(tokenizer: Tokenizer, tokens: list[int], scores: list[Logprob], count: int) -> Iterator[Json]:
+    """Yields each token's logprob and the top logprobs, keyed by token ID."""
 
     def entry(token: int, logprob: float, rank: int) -> Json:
         return {"logprob": logprob, "rank": rank, "decoded_token": tokenizer.bytes_of(token).decode(errors="replace")}
 
-    yield None
-    for token, score in zip(choice.submit.prompt[1:], choice.opening.scores, strict=True):
+    for token, score in zip(tokens, scores, strict=True):
         ranked = enumerate(score.likeliest[:count], 1)
         others = {str(other): entry(other, logprob, rank) for rank, (other, logprob) in ranked}
         yield {str(token): entry(token, score.logprob, score.rank)} | others

@@ -5,6 +5,9 @@ from latentserve.workers.kv_cache.pages import PAGE_SIZE, HashChain, pool_for
 from latentserve.workers.protocol.messages import Output, Prefix, Submit
 
 POLL_SECONDS = 0.02
+# A prompt may queue long for its prefill group, and each look takes the GIL from the decodes here. So looks grow rarer.
+BACKOFF = 1.1
+MAX_POLL_SECONDS = 0.5
 SMALL_PIECE = 4 << 20  # In bytes. Streams are decoding here, and wait for each import.
 SNAPSHOT_PAGES = 4  # The snapshot that it waits for lies in this many of the prompt's last pages.
 
@@ -21,14 +24,16 @@ class Prefetch(Fetch):
 
     def follow(self) -> None:
         """Go on until it has everything, is cancelled or finds no room."""
+        pause = POLL_SECONDS
         while not self.cancelled.is_set():
             has_grown = self.load_piece()
             pages = self.pages_held
             self.held = pages * PAGE_SIZE
             if pages == len(self.hashes) and (not self.earliest_snapshot or self.load_snapshot(self.earliest_snapshot)):
                 return
+            pause = POLL_SECONDS if has_grown else min(BACKOFF * pause, MAX_POLL_SECONDS)
             if not has_grown:
-                self.cancelled.wait(POLL_SECONDS)
+                self.cancelled.wait(pause)
 
     def news(self) -> Output | None:
         """Return an output whose position is the count of tokens that are here, if that has changed or is final."""

@@ -11,7 +11,7 @@ from engines import call_from_thread, flush, generate, open_rank, outputs_of, sc
 from groups import open_group
 from safetensors.torch import save
 
-from latentserve.workers.engine import rolling_snapshots, tiers
+from latentserve.workers.engine import prefetching, rolling_snapshots, tiers
 from latentserve.workers.protocol.messages import Abort, Key, Prefix, Sampling, Scope, Submit
 from latentserve.workers.tiers.host import ENTRY_BYTES, HostTier
 from latentserve.workers.tiers.node_cache import NodeCache
@@ -154,3 +154,17 @@ def test_a_prefix_larger_than_the_host_tier_keeps_its_start_there_and_is_not_wri
     monkeypatch.setattr(store, "put", lambda items, **options: written.extend(items) or put(items, **options))
     assert (use(engine), len(written)) == (96, 0)
     assert use(start().engine) == 16 * room
+
+
+def test_a_prefetch_whose_prompt_is_still_queued_elsewhere_asks_ever_less_often(start, monkeypatch):
+    prefetch = prefetching.Prefetch(start().engine.tiers.source, Submit(Key("a", 0, 0), PROMPT, Sampling(0, 2)))
+    pauses = []
+
+    def wait(seconds):
+        pauses.append(seconds)
+        if sum(pauses) > 10:
+            prefetch.cancelled.set()
+
+    monkeypatch.setattr(prefetch.cancelled, "wait", wait)
+    prefetch.follow()
+    assert len(pauses) < 50 and pauses[0] < 0.03 and max(pauses) == prefetching.MAX_POLL_SECONDS

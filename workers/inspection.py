@@ -9,6 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from latentserve.kernels.folders import cache_folder
+from latentserve.workers.checkpoint.adapter_files import AdapterFiles as AdapterFiles
+from latentserve.workers.checkpoint.adapter_files import describe_adapter as describe_adapter
+from latentserve.workers.checkpoint.adapter_files import locate_adapter as locate_adapter
+from latentserve.workers.checkpoint.files import AdapterAsModel as AdapterAsModel
+from latentserve.workers.checkpoint.files import refuse_adapter
 from latentserve.workers.checkpoint.hub import remove_abandoned
 from latentserve.workers.checkpoint.locate import commit_of, downloaded_bytes, locate, repository_of
 from latentserve.workers.protocol.startup import ModelFacts, Options, StartupError
@@ -20,7 +25,9 @@ if TYPE_CHECKING:
 
 def hub_commit(options: Options) -> str | None:
     """Download all of a model but its weights, and return the commit. Return None for a local model."""
-    return commit_of(locate(options, weights=False), options)
+    path = locate(options, weights=False)
+    refuse_adapter(path)
+    return commit_of(path, options)
 
 
 def remove_partial_downloads(options: Options) -> None:

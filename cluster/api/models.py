@@ -24,6 +24,8 @@ def model_routes(models: Models) -> APIRouter:
             "owned_by": "latentserve",
             "max_model_len": generator.model.context,
         }
+        if generator.adapter and generator.adapter.name:
+            card["parent"] = generator.base_name
         if anthropic.is_for_anthropic(request):
             return anthropic.model_card(card, generator.settings.max_output_tokens)
         return card

@@ -100,7 +100,7 @@ def note_model(request: Request, body: Any) -> None:
     """Records the model, so a refusal is logged and counted under it. An unknown name is a user's text, and is not."""
     name = body.get("model") if isinstance(body, dict) else getattr(body, "model", None)
     if isinstance(name, str) and (generator := request.app.state.models.by_name.get(name)):
-        request.scope[RECORD].model = generator.settings.name
+        request.scope[RECORD].model = generator.base_name
 
 
 def event(data: Any) -> str:

@@ -32,7 +32,8 @@ class Catalogue:
         self.change = ""  # The ID of the latest change that this ingress has followed.
         self.generators: dict[str, Generator] = {}  # By the pool's key.
         self.connections: dict[RouterClient, asyncio.Task[None]] = {}
-        self.models = Models(settings, [])
+        self.models = Models(settings, [], self.refresh)
+        self.refreshing = asyncio.Lock()
 
     @property
     def is_broken(self) -> bool:
@@ -40,6 +41,10 @@ class Catalogue:
 
     async def refresh(self) -> None:
         """Syncs the models with the router's pools. A closed pool is offered until its replacements are loaded."""
+        async with self.refreshing:
+            await self._refresh()
+
+    async def _refresh(self) -> None:
         fleet = await asyncio.to_thread(self.directory.fleet)
         change = self.change
         if fleet and fleet.deployment == self.deployment:
@@ -90,6 +95,8 @@ class Catalogue:
         old.router.settings = settings
         self.generators[pool.key] = Generator(settings, language, old.router, self.allowances)
         self.generators[pool.key].holders = old.holders
+        if settings.seed == old.settings.seed:
+            self.generators[pool.key].seeds = old.seeds
 
     def _text_files(self, pool: PoolRecord) -> TextFiles:
         of_the_groups = self.directory.text_files(pool.version.text) if pool.version else None

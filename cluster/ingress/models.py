@@ -1,6 +1,6 @@
 """Which model a request goes to. While one is being replaced, its old and new versions answer to the same name."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from latentserve.cluster.errors import ApiError
@@ -9,10 +9,17 @@ from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.settings import Settings
 
 
+async def unchanging() -> None:
+    pass
+
+
 class Models:
-    def __init__(self, settings: Settings, generators: Sequence[Generator]) -> None:
+    def __init__(
+        self, settings: Settings, generators: Sequence[Generator], refresh: Callable[[], Awaitable[None]] = unchanging
+    ) -> None:
         """`settings` are the whole server's. Each generator has its own model's settings."""
         self.settings = settings
+        self.refresh = refresh  # Catches up with what the router serves now.
         self.generators = list(generators)
         self.defaults = self.generators[:1]  # For a request that names no model.
 
@@ -22,6 +29,9 @@ class Models:
         for generator in self.generators:
             for name in generator.settings.names:
                 found.setdefault(name, generator)
+        for generator in self.generators:
+            for name, adapted in generator.adapters.items():
+                found.setdefault(name, adapted)
         return found
 
     @property
@@ -43,6 +53,8 @@ class Models:
         if name is None:
             return self.defaults
         if versions := [generator for generator in self.generators if name in generator.settings.names]:
+            return versions
+        if versions := [generator.adapters[name] for generator in self.generators if name in generator.adapters]:
             return versions
         served = ", ".join(map(repr, self.by_name))
         message = f"The model {name[:200]!r} does not exist; this server has {served}."

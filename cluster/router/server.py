@@ -13,6 +13,7 @@ import ray
 from ray.exceptions import RayActorError
 
 from latentserve.cluster.observability.events import log_event
+from latentserve.cluster.router.adapters import AdapterKeeper
 from latentserve.cluster.router.caches import Caches
 from latentserve.cluster.router.fleet import Fleet
 from latentserve.cluster.router.metrics import GroupMetrics
@@ -24,7 +25,7 @@ from latentserve.cluster.router.supervisor import Supervisor
 from latentserve.cluster.router.training import Training
 from latentserve.cluster.router.versions import admit, outdated_pools
 from latentserve.cluster.serve.directory import Directory
-from latentserve.cluster.serve.fleet_record import Change
+from latentserve.cluster.serve.fleet_record import Change, Version
 from latentserve.cluster.settings import Settings
 from latentserve.workers.protocol.connection import Connection, Listener
 from latentserve.workers.protocol.messages import (
@@ -59,6 +60,7 @@ class RouterServer:
         self.fleet = Fleet(app, deployment, directory, self._supervise)
         self.rollout = Rollout(self.fleet)
         self.caches = Caches(self.fleet, settings)
+        self.adapters = AdapterKeeper(self.fleet, self._save_as_leader, unused_seconds=2 * settings.heartbeat_timeout)
         self.checking: tuple[Change, asyncio.Task[set[str]]] | None = None  # The file check that precedes a change.
         self.listener = Listener(self._serve)
         self.metrics = GroupMetrics()
@@ -102,6 +104,7 @@ class RouterServer:
             self.trainings = {pool: self._training(pool) for pool in self.fleet.pools}
             for training in self.trainings.values():
                 training.look_after()
+        self.adapters.look_after()
         waiting = [(pool.settings.name, pool.dispatcher.unplaced) for pool in self.fleet.pools]
         self.metrics.publish(self.fleet.describe_groups(), waiting, self.fleet.take_resumed())
 
@@ -171,13 +174,31 @@ class RouterServer:
 
     async def train(self, key: str, method: str, *arguments: Any) -> Any:
         """Makes a trainer's call on one model."""
-        pool = next((pool for pool in self.fleet.pools if pool.key == key and pool.state == "serving"), None)
-        if not pool:
-            return Refusal("The model is being replaced; try again once it has been.", "error")
         try:
-            return await self._training(pool).call(method, *arguments)
+            return await self._training(self._serving(key)).call(method, *arguments)
         except Refusal as refusal:
             return refusal
+
+    async def set_adapter(self, key: str, name: str, path: str | None, may_replace: bool) -> Refusal | None:
+        """Loads an adapter onto one model, or with no path unloads it."""
+        try:
+            pool = self._serving(key)
+            await (self.adapters.load(pool, name, path, may_replace) if path else self.adapters.unload(pool, name))
+        except Refusal as refusal:
+            return refusal
+        return None
+
+    def _serving(self, key: str) -> Pool:
+        pool = next((pool for pool in self.fleet.pools if pool.key == key and pool.state == "serving"), None)
+        if not pool:
+            raise Refusal("The model is being replaced; try again once it has been.", "error")
+        return pool
+
+    async def _admit(self, pool: Pool, group: Supervisor, version: Version) -> bool:
+        is_admitted = await admit(self.fleet, pool, group, version)
+        if is_admitted and pool.settings.enable_lora:
+            await self.adapters.equip(pool, group)
+        return is_admitted
 
     def _training(self, pool: Pool) -> Training:
         if pool not in self.trainings:
@@ -191,7 +212,7 @@ class RouterServer:
             await self.fleet.save()
 
     def _supervise(self, placement: Placement, pool: Pool) -> Supervisor:
-        gate = functools.partial(admit, self.fleet, pool)
+        gate = functools.partial(self._admit, pool)
         is_new_pool = pool.version is None
         settings = placement.settings
         return Supervisor(placement, settings, self.name, pool.dispatcher, self.still_leads, gate, is_new_pool)

@@ -71,7 +71,8 @@ def pools_for(models: Iterable[Settings]) -> list[PoolRecord]:
     digests: list[str] = []
     for settings in models:
         splits = b"".join(dict.fromkeys(signature(each.options) for each in (settings, settings.for_prefill)))
-        digest = hashlib.sha256(splits + str(settings.rank_cpus).encode()).hexdigest()[:16]
+        adapters = "".join(sorted(module.digest for module in settings.lora_modules))  # New groups try new ones.
+        digest = hashlib.sha256(splits + f"{settings.rank_cpus}{adapters}".encode()).hexdigest()[:16]
         key = f"{digest}.{digests.count(digest)}"
         pools.append(PoolRecord(key, settings, is_default=not pools, size=settings.first_groups))
         digests.append(digest)

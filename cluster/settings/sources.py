@@ -130,6 +130,9 @@ def listed_models(entries: Any, shared: Translation) -> tuple[Settings, ...]:
     if problems:
         raise SettingsError("\n".join(problems))
     names = [name for model in models for name in model.names]
+    adapters = [module.name for model in models for module in model.lora_modules]
+    if twice := [name for name in adapters if adapters.count(name) + names.count(name) > 1]:
+        raise StartupError(f"{twice[0]!r} names two things in `models`; give each entry its own lora-modules.")
     if twice := [name for name in names if names.count(name) > 1]:
         raise StartupError(f"Two entries of `models` are called {twice[0]!r}; give each its own served-model-name.")
     return tuple(models)

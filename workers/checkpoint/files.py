@@ -104,8 +104,12 @@ def inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
+class AdapterAsModel(StartupError):
+    """What was named as a model is an adapter. `latentserve serve` then serves it on its base."""
+
+
 def refuse_adapter(folder: Path) -> None:
-    """Refuse a peft adapter, even one beside a whole model, because transformers would apply it there."""
+    """Refuse a peft adapter as a model, even one beside a whole model, because transformers would apply it there."""
     config = folder / "adapter_config.json"
     if not config.exists():
         return
@@ -113,8 +117,9 @@ def refuse_adapter(folder: Path) -> None:
     if is_whole and not any(folder.glob("adapter_model.*")):
         return
     base = read_json(config).get("base_model_name_or_path") or "its base model"
-    merged = " If the weights beside it are merged already, remove the adapter_* files." if is_whole else ""
+    if not is_whole:
+        raise AdapterAsModel(f"{folder} holds a LoRA or other peft adapter for {base}; name that model here.")
     raise StartupError(
-        f"{folder} holds a LoRA or other peft adapter for {base}, and adapters are not served. "
-        f"Merge it with peft's merge_and_unload(), and serve the folder that save_pretrained() then writes.{merged}"
+        f"{folder} holds both a model and a LoRA or other peft adapter for {base}. Move the adapter_* files to a "
+        "folder of their own and serve that, or remove them if the weights beside them are merged already."
     )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from latentserve.workers.engine.adapter_turns import GONE, AdapterTurns
 from latentserve.workers.engine.sequence import Chunk, Sequence
 from latentserve.workers.kv_cache.manager import PagedManager, PrefixHit, choose_rank
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool
@@ -83,6 +84,7 @@ class Scheduler:
         self.steps_in_flight = 0
         self.preemptions = 0
         self.tier: Tier | None = None
+        self.adapters = AdapterTurns()
         self.before_release: Callable[[Sequence], None] = lambda _: None  # The sequence still has its pages and state.
 
     @property
@@ -99,6 +101,8 @@ class Scheduler:
         sequence = Sequence(submit, self.capacity, next(self.numbers))
         if len(sequence.tokens) >= sequence.max_length:
             return Output(submit.key, sequence.generated, [], "length")
+        if submit.scope.adapter and not self.adapters.assign(sequence):
+            return Output(submit.key, sequence.generated, [], "error", GONE)
         self._share_hashes(sequence)
         self.sequences[submit.key] = sequence
         self.waiting.add(sequence)
@@ -123,6 +127,9 @@ class Scheduler:
         budget = self.max_tokens
         has_decodes = False
         candidates = self._candidates(plan)
+        if self.adapters.numbers:
+            self.adapters.begin_step(self._contenders())
+            candidates = filter(self.adapters.may_run, candidates)
         for sequence in self._one_microbatch(candidates) if self.stages > 1 else candidates:
             if sequence.stops and sequence.stops[-1] == sequence.planned:  # The copy travels with the next chunk.
                 plan.state_copies += self.managers[sequence.rank].take_snapshot(sequence)
@@ -197,6 +204,11 @@ class Scheduler:
             self.skipped_steps = 0
             yield from list(self.background.values())
         yield from self._admit(plan, background=True)
+
+    def _contenders(self) -> Iterator[Sequence]:
+        yield from self.running.values()
+        if self.waiting and self._has_slot:
+            yield self.waiting.peek()
 
     def _one_microbatch(self, candidates: Iterator[Sequence]) -> Iterator[Sequence]:
         """Divide the decodes among the stages. The first stage needs a decode's token, but prefill need not wait."""
@@ -289,7 +301,7 @@ class Scheduler:
             if hit is None:
                 plan.refused.append(Output(sequence.key, sequence.generated, [], "missing", MISSING))
                 self.abort(sequence.key)
-            elif fits and not manager.should_wait(sequence, hit):
+            elif fits and not manager.should_wait(sequence, hit) and self.adapters.may_run(sequence):
                 self.waiting.pop()
                 self._start(sequence, hit, plan)
                 yield sequence

@@ -16,6 +16,7 @@ class Sequence(PagedSequence):
         self.sampling = submit.sampling
         self.prompt = submit.prompt
         self.scope = submit.scope
+        self.adapter = 0  # The number by which the ranks know its adapter, if it has one.
         self.tenant = submit.tenant
         self.arrival = (submit.arrived, number)
         self.cached: int | None = None  # Tokens that it found in the cache when it first started.

@@ -83,7 +83,8 @@ class PersistentBatch:
             if self.decodes == expected and starts == (self.last.positions + 1).tolist():
                 self.last = self.last.advanced(pages)
                 return self.last
-        self.last = BatchMetadata.of(spans_of(step.chunks), operations)
+        adapters = [sequence.adapter for sequence in step.sequences]
+        self.last = BatchMetadata.of(spans_of(step.chunks), operations, adapters=adapters if any(adapters) else ())
         return self.last
 
     def sample(self, step: Step, sampling: list[Chunk], logits: Tensor) -> Tensor:

@@ -239,7 +239,8 @@ async def resume_run(models: Models, task: LeasedTask) -> None:
 
 def generator_for(models: Models, name: str, context: RequestContext) -> Generator:
     """Returns the run's generator. If the server has only one model, a run continues after that model is renamed."""
-    is_renamed = name not in models.by_name and len(models.generators) == 1
+    has_one = len(models.generators) == 1 and not models.generators[0].settings.enable_lora
+    is_renamed = has_one and name not in models.by_name
     return models.choose(None if is_renamed else name, context)
 
 

@@ -64,7 +64,7 @@ class Admission:
         self.preparing = asyncio.Semaphore(PREPARING_ROWS)
 
     def window_of(self, model: str | None) -> Window:
-        name = self.models.versions_of(model)[0].settings.name
+        name = self.models.versions_of(model)[0].base_name
         if name not in self.windows:
             self.windows[name] = Window(functools.partial(self._size, name))
         return self.windows[name]

@@ -8,7 +8,7 @@ from pydantic import Field, StrictInt
 from latentserve.cluster.api.transport import JsonRoute, read_bytes
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.generation import Generator
-from latentserve.cluster.ingress.handles import edited_tokens, new_handle, scope_of
+from latentserve.cluster.ingress.handles import edited_tokens, new_handle
 from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.ingress.reply import engine_error
 from latentserve.cluster.parameters import MAX_PROMPT_TOKENS, Json, Lenient
@@ -47,7 +47,7 @@ def cache_routes(models: Models) -> APIRouter:
         generator = models.choose(model, context)
         tokens = body.tokens[: generator.model.context]
         generator.check_tokens(tokens, "tokens")
-        prefix = Prefix(scope_of(body.cache_salt, context.caller.name), tokens)
+        prefix = Prefix(generator.scope(body.cache_salt, context.caller.name), tokens)
         found = await edit(generator, "retrieve", prefix, body.start)
         return Response(found, media_type="application/octet-stream")
 
@@ -66,7 +66,7 @@ def cache_routes(models: Models) -> APIRouter:
         if not handle_fits:
             raise ApiError("Each piece but the first names the handle that the first was given.", "handle")
         handle = handle or new_handle(length)
-        prefix = Prefix(scope_of(handle, context.caller.name), [])
+        prefix = Prefix(generator.scope(handle, context.caller.name), [])
         await edit(generator, "store", prefix, await read_bytes(request), start)
         return {"handle": handle}
 

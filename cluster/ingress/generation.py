@@ -1,11 +1,13 @@
 """The one generation path: prompts' tokens and parameters in, a reply out."""
 
+import copy
 import dataclasses
 import random
 import secrets
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from latentserve.cluster.errors import ApiError, ContextOverflow, naming_prompt
 from latentserve.cluster.ingress.allowances import Allowances
@@ -17,9 +19,10 @@ from latentserve.cluster.ingress.reply import Reply
 from latentserve.cluster.ingress.router_client import RouterClient
 from latentserve.cluster.parameters import Parameters
 from latentserve.cluster.settings import Settings
+from latentserve.cluster.settings.adapters import OWN
 from latentserve.cluster.text.reasoning import Thinking
 from latentserve.workers.protocol.grammar_limits import prompt_name
-from latentserve.workers.protocol.messages import BACKGROUND, Key, Sampling, Submit
+from latentserve.workers.protocol.messages import BACKGROUND, Key, Sampling, Scope, Submit
 
 MAX_SEQUENCES = 2048  # A request's prompts times its `n`.
 # Each choice has a copy of its prompt on rank 0, and each prompt a copy of the bias and the grammar.
@@ -61,6 +64,22 @@ class Generator:
         self.tokenizer = language.tokenizer
         self.seeds = random.SystemRandom() if settings.seed is None else random.Random(settings.seed)
         self.holders: set[object] = set()
+        self.base_name = settings.name  # An adapter's requests are counted and paced under its model's name.
+        self.adapter = next((module for module in settings.lora_modules if module.name == OWN), None)
+
+    @cached_property
+    def adapters(self) -> dict[str, "Generator"]:
+        """A generator for each of the model's adapters, by name. It shares all else with this one."""
+        found = {}
+        for module in self.settings.lora_modules:
+            if module.name != OWN:
+                adapted = found[module.name] = copy.copy(self)
+                adapted.settings = self.settings.model_copy(update={"served_model_name": (module.name,)})
+                adapted.adapter = module
+        return found
+
+    def scope(self, salt: str, tenant: str) -> Scope:
+        return scope_of(salt, tenant)._replace(adapter=self.adapter.digest if self.adapter else "")
 
     def hold(self, context: RequestContext) -> None:
         """Keeps this version in service, even if it is being replaced, until the request that chose it has ended."""
@@ -68,7 +87,7 @@ class Generator:
         self.holders.add(holder)
         context.cleanup.callback(self.holders.remove, holder)
         if context.record:
-            context.record.model = self.settings.name
+            context.record.model = self.base_name
 
     def admit(self, context: RequestContext) -> None:
         if not context.in_batch:
@@ -127,7 +146,7 @@ class Generator:
         options = self._parse_options(job.parsing, parameters)
         tenant = context.caller.name
         priority = BACKGROUND if context.in_batch else parameters.priority
-        scope = scope_of(parameters.cache_salt, tenant)
+        scope = self.scope(parameters.cache_salt, tenant)
         logit_bias = tuple((parameters.logit_bias | dict.fromkeys(options.banned, BAN)).items())
         batch = secrets.token_hex(12)
         choices = []

@@ -54,11 +54,11 @@ def adapter_routes(models: Models) -> APIRouter:
     async def load(body: Load, model: str | None = None) -> PlainTextResponse:
         """Loads an adapter onto `model`, which is by default the first."""
         name = body.lora_name
-        base = models.versions_of(model)[0]
+        base = models.versions_of(models.versions_of(model)[0].base_name)[0]
         if not base.settings.enable_lora:
             raise ApiError(f"{base.base_name} has no room for adapters; start it with --enable-lora.")
-        if taken := models.by_name.get(name):
-            if name not in {module.name for module in taken.settings.lora_modules} or taken.router is not base.router:
+        if name in models.by_name:
+            if name not in base.adapters:
                 raise ApiError(f"{name!r} already names a model, or another model's adapter.", "lora_name")
             if not body.load_inplace:
                 raise ApiError(f"The adapter {name!r} is loaded already; replace it with load_inplace.", "lora_name")

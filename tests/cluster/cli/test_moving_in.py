@@ -203,11 +203,11 @@ def test_so_it_is_for_the_other_commands():
 
 def test_every_problem_is_told_at_once_with_its_way_out(config, capsys):
     file = config("hf-overrides: {a: 1}")
-    line = f"org/model {file} --ssl-keyfile k.pem --lora-modules a=b c=d -pcp 2 --max-modle-len 1 --tp x --block-size 1"
+    line = f"org/model {file} --ssl-keyfile k.pem --middleware m -pcp 2 --max-modle-len 1 --tp x --block-size 1"
     with pytest.raises(SystemExit, match="1"):
         commands.run(["serve", *shlex.split(line)])
     expected = [
-        "6 things to change", "--hf-overrides .*config.json", "--ssl-keyfile .*TLS", "--lora-modules .*Merge",
+        "6 things to change", "--hf-overrides .*config.json", "--ssl-keyfile .*TLS", "--middleware .*proxy",
         "-pcp .*divided by heads.*--tensor-parallel", "did you mean --max-model-len", "--tp cannot be 'x'",
     ]  # fmt: skip
     for pattern, told in zip(expected, capsys.readouterr().err.splitlines(), strict=True):
@@ -270,8 +270,8 @@ def test_entries_of_models_and_arguments_of_serve_deploy_take_their_names_too(ca
     assert (first.model, first.tensor_parallel, first.max_context) == ("org/a", 2, 1000)
     assert (second.model, second.tensor_parallel, second.max_context) == ("org/b", None, 1000)
     assert capsys.readouterr().err.count("--block-size") == 1
-    with pytest.raises(StartupError, match=r"Entry 1 .* --enable-lora .*\nEntry 2 .* is the whole server's"):
-        gather({"models": [{"enable-lora": True}, {"model": "org/b", "fastapi-root-path": "/a"}]})
+    with pytest.raises(StartupError, match=r"Entry 1 .* --headless .*\nEntry 2 .* is the whole server's"):
+        gather({"models": [{"headless": True}, {"model": "org/b", "fastapi-root-path": "/a"}]})
 
 
 def test_vllms_variable_is_the_key_unless_another_is_given(monkeypatch):

@@ -187,5 +187,5 @@ def test_ctrl_c_neither_waits_for_a_download_nor_leaves_its_file(mirror, tmp_pat
 def test_an_adapter_is_named_as_one(mirror, monkeypatch):
     monkeypatch.delitem(FILES, "config.json")
     monkeypatch.setitem(FILES, "adapter_config.json", b"{}")
-    with pytest.raises(StartupError, match=r"adapter.*merge_and_unload"):
+    with pytest.raises(StartupError, match=r"adapter.*base model"):
         locate(Options("owner/model"))

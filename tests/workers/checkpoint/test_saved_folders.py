@@ -282,8 +282,8 @@ REFUSED = {
     r"has the shape \[300, 80\]": configured("llama", vocab_size=307),
     "outside that folder": configured("llama", transformers_weights="../model.safetensors"),
     "code is never run": pickled_code,
-    "adapter .* merge_and_unload": adapter,
-    "remove the adapter_": adapter_beside_its_base,
+    "peft adapter for": adapter,
+    "Move the adapter_": adapter_beside_its_base,
     "pre_quant_scale.* no place": unknown_tensor_of_a_quantized_matrix,
 }
 

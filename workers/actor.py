@@ -168,6 +168,10 @@ class RankActor:
         except Refusal as refusal:
             return refusal
 
+    async def manage_adapters(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the `AdapterLoader`."""
+        return await asyncio.to_thread(getattr(self.loaded.adapter_loader, method), *arguments)
+
     async def start_profile(self, folder: str, options: dict[str, bool]) -> bool:
         """Start the profiler. Return False if this rank is still loading."""
         if not self.status.facts:

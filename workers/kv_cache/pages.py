@@ -15,13 +15,14 @@ def pages_for(tokens: int) -> int:
 
 
 class HashChain:
-    """The hashes of one sequence's pages. A hash stands for the salt and for every token up to the page's end."""
+    """The hashes of one sequence's pages. A hash stands for the scope and for every token up to the page's end."""
 
     def __init__(self, prefix: Prefix) -> None:
         """The prefix's list of tokens may grow."""
         self.tokens = prefix.tokens
         self.edited = prefix.scope.edited
-        self.hashes = [hashlib.blake2b(prefix.scope.salt.encode(), digest_size=20, person=b"salt").digest()]
+        salt, adapter = prefix.scope.salt.encode(), prefix.scope.adapter.encode()
+        self.hashes = [hashlib.blake2b(salt, digest_size=20, key=adapter, person=b"salt").digest()]
 
     def inherit(self, sibling: "HashChain", pages: int) -> None:
         """Copy the first pages' hashes from a chain that has the same scope and the same tokens in those pages."""

@@ -7,9 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
+import tiny_k3
+import tiny_v41
 import torch
 from engines import call_from_thread, open_rank, outputs_of, scored
 from groups import open_group
+from safetensors.torch import load_file, save_file
+from speculating import write_predicting
 
 from latentserve.workers.protocol.messages import Key, Refusal, Sampling, Submit
 from latentserve.workers.protocol.weight_group import WeightGroup
@@ -111,6 +115,38 @@ def test_a_folder_gives_the_log_probabilities_of_transformers_and_may_then_be_de
     torch.testing.assert_close(torch.tensor(scores[0]), expected, atol=1e-3, rtol=0)
     call(rank, "load", None)
     assert scored(rank.engine, PROMPT) == first
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_an_mtp_layer_is_updated_and_outlives_a_folder_that_has_none(tmp_path, stages):
+    old, new = (write_predicting("v3", tmp_path / name) for name in ("old", "new"))
+    for path in new.glob("*.safetensors"):
+        tensors = {name: each * (1 + torch.randn_like(each) / 8) for name, each in load_file(path).items()}
+        save_file(tensors, path, metadata={"format": "pt"})
+    options = {"speculate": "mtp", "pipeline_parallel": stages}
+
+    def weights_of(rank):
+        held = in_place.leaves(rank.runner.drafter.decoder)
+        return {path: each for path, each in held if torch.is_tensor(each) and not path.endswith(("states", "given"))}
+
+    with open_group(old, stages, training_api=True, **options) as group, open_group(new, stages, **options) as fresh:
+        call(group[0], "load", str(new))
+        torch.testing.assert_close(weights_of(group[0]), weights_of(fresh[0]), atol=0, rtol=0)
+        call(group[0], "load", str(without := saved(trained("v3"), tmp_path / "without")))
+        scores = scored(group[0].engine, PROMPT)
+    torch.testing.assert_close(scores, fresh_scores(without), atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["v3-fp8", "v3-desc-act", "v4", "v41", "k3"])
+def test_a_published_checkpoint_is_the_same_after_it_was_discarded_and_loaded_again(tmp_path, name):
+    folder = tiny_v41.write(tmp_path) if name == "v41" else (tiny_k3 if name == "k3" else tiny).write(name, tmp_path)
+    rank = open_rank(folder, training_api=True)
+    before = scored(rank.engine, PROMPT)
+    call(rank, "sleep", 2)
+    call(rank, "load", str(folder))
+    call(rank, "wake")
+    assert scored(rank.engine, PROMPT) == before
 
 
 def test_what_cannot_be_applied_is_refused_by_name_and_changes_nothing(tmp_path):

@@ -1,11 +1,12 @@
 """One version of the weights: a checkpoint's files, with the tensors that a trainer has sent since in their place."""
 
 import copy
+import dataclasses
 import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from latentserve.workers.checkpoint.manifest import UNUSED
 from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.checkpoint.schemes.readers import as_slice
 from latentserve.workers.checkpoint.validation import unexpected_tensors
+from latentserve.workers.layers.rotary import Rotary
 from latentserve.workers.layers.weight_spec import Role, WeightSpec
 from latentserve.workers.models.registry import family_of
 from latentserve.workers.protocol.startup import StartupError
@@ -75,7 +77,7 @@ class Version(Checkpoint):
             ("residual", "norms"),
             ("vocabulary", "vocabulary, or tying of the head"),
         ):
-            if getattr(new, name) != getattr(old, name):
+            if comparable(getattr(new, name)) != comparable(getattr(old, name)):
                 raise StartupError(f"{self.manifest.folder} differs from the served model in its {title}.")
         for weight in old.weights():
             if new.format_of(weight) != old.format_of(weight):
@@ -115,6 +117,16 @@ class Version(Checkpoint):
     def _stamps(self) -> list[tuple[int, int]]:
         stats = (os.fstat(file.descriptor) for file in self.files.values())
         return [(stat.st_size, stat.st_mtime_ns) for stat in stats]
+
+
+def comparable(spec: Any) -> object:
+    """A rotary embedding is compared by its effect, since each saver spells its parameters in its own way."""
+    if isinstance(spec, Rotary):
+        frequencies, amplitude = spec.waves()
+        return frequencies.tolist(), amplitude, spec.softmax_factor, spec.interleaved, spec.learned
+    if dataclasses.is_dataclass(spec):
+        return type(spec), [comparable(getattr(spec, field.name)) for field in dataclasses.fields(spec)]
+    return list(map(comparable, spec)) if isinstance(spec, tuple) else spec
 
 
 def cut(values: Tensor, rows: range | None, columns: range | None) -> Tensor:

@@ -26,6 +26,7 @@ from latentserve.kernels.types import (
     AttentionShape,
     Candidates,
     Capacity,
+    Factors,
     Gating,
     IndexShape,
     Matrices,
@@ -43,7 +44,7 @@ SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 OPERATIONS = (
     "lookup", "linear", "head_linear", "norm", "mlp", "route", "moe", "rotate_and_store", "plain_attention",
     "prefill_attention", "choose_rows", "pool_rows", "read_streams", "attend_over_depth", "norm_and_rotate",
-    "copy_rows", "merge_heads", "kda", "threshold", "draw",
+    "copy_rows", "merge_heads", "kda", "threshold", "draw", "add_low_rank", "activate", "expert_linear", "mix_experts",
 )  # fmt: skip
 Partial = tuple[Tensor, Tensor]  # The output of an `Attention` and its log-sum-exp.
 
@@ -156,14 +157,15 @@ class Kernels:
         return gate
 
     def route(
-        self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing, given: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+        self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing, given: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         """Return each token's experts (int32) and their weights (float32), both [tokens, chosen].
 
         gate: [experts, hidden], from `pack_gate`; bias: [experts] in float32. If the experts are `given`, as the
-        result has them, they are only weighed.
+        result has them, they are only weighed. `offsets` [tokens, experts], in float32, are added to the logits.
         """
-        logits = F.linear(x.float(), gate)
+        logits = F.linear(x.float(), gate) + (0 if offsets is None else offsets)
         if routing.scoring == Scoring.SQRT_SOFTPLUS:
             scores = F.softplus(logits).sqrt()
         else:
@@ -191,6 +193,41 @@ class Kernels:
                 hidden = activate(matmul(x[tokens], gate_up, expert), gate_up.activation)
                 out.index_add_(0, tokens, matmul(hidden, down, expert) * weights[tokens, places, None])
         return out.to(x.dtype)
+
+    # Adapters, and the parts of `mlp` and `moe` between which their updates are added.
+
+    def add_low_rank(self, y: Tensor, x: Tensor, factors: Factors, slots: Tensor, picks: Tensor | None = None) -> None:
+        """Add each token's own update of x [tokens, members, inputs] to y [tokens, members, outputs].
+
+        slots: [at least tokens], with `NO_SLOT` for no adapter. A member is a head, and uses the matrix of its number,
+        unless the dense `picks` [tokens, members] name its matrix. A pick out of range adds nothing. Both are in int32.
+        """
+        picks = torch.arange(y.shape[1], device=y.device).expand(y.shape[:2]) if picks is None else picks
+        for slot, rank in enumerate(factors.ranks.tolist()):
+            for pick in picks[slots[: len(y)] == slot].unique().tolist():
+                if 0 <= pick < factors.a.shape[1]:
+                    rows = (slots[: len(y), None] == slot) & (picks == pick)
+                    y[rows] += F.linear(x[rows], factors.a[slot, pick, :rank]) @ factors.b[slot, pick, :rank]
+
+    def activate(self, x: Tensor, activation: Activation, halves: bool = False) -> Tensor:
+        """Combine the gate and up columns of the dense x [rows, 2 * width]. `halves` is as `Matrices` has it."""
+        return activate(x, activation)
+
+    def expert_linear(self, x: Tensor, experts: Tensor, matrices: Matrices) -> Tensor:
+        """Map the dense x [tokens, 1 or chosen, inputs] to [tokens, chosen, outputs], each pick through its expert.
+
+        Gate and up columns alternate. The row of an expert outside the stack is undefined.
+        """
+        out = x.new_zeros(*experts.shape, matrices.outputs)
+        for expert in experts.unique().tolist():
+            if 0 <= expert < matrices.count:
+                out[experts == expert] = matmul(x.expand(*experts.shape, -1)[experts == expert], matrices, expert)
+        return out
+
+    def mix_experts(self, results: Tensor, experts: Tensor, weights: Tensor, count: int) -> Tensor:
+        """Return each token's weighted sum of the dense `results` [tokens, chosen, width] of the stack's experts."""
+        is_own = (experts >= 0) & (experts < count)
+        return (results * weights[..., None]).where(is_own[..., None], 0).sum(1).to(results.dtype)
 
     # Latent and grouped-query attention.
 

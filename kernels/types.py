@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 NO_SLOT = -1  # The write slot of a token that must leave the cache untouched, such as padding.
 NO_WINDOW = 1 << 30
+RANK_STEP = 4  # The rank of `Factors` is padded to a multiple of this.
 HELD_ROWS = 2  # Of `RowsInTurns`: the latest row, and the one before in case a rejected draft finished the latest.
 
 
@@ -58,6 +59,14 @@ class Matrices:
     activation: Activation = SWIGLU  # What follows a gate-up matrix.
     block_scales: Tensor | None = None  # [count, outputs / 128, inputs / 128], if FP8 has square blocks.
     input_scales: tuple[float, ...] = ()  # Each matrix's `Quantized.input_scale`, if the backend may use them.
+
+
+class Factors(NamedTuple):
+    """A low-rank update of `count` matrices for each adapter's slot. With a stride of 0, the matrices share a factor."""
+
+    a: Tensor  # [slots, count, capacity, inputs]
+    b: Tensor  # [slots, count, capacity, outputs]
+    ranks: Tensor  # [slots] in int32: how many of the rows are in use. The others are never read.
 
 
 class Scoring(IntEnum):

@@ -24,9 +24,11 @@ from latentserve.kernels.reference import Kernels, Partial
 from latentserve.kernels.stacks import empty_order
 from latentserve.kernels.types import (
     UNGATED,
+    Activation,
     AttentionShape,
     Candidates,
     Capacity,
+    Factors,
     IndexShape,
     Matrices,
     PagedAttention,
@@ -136,14 +138,15 @@ class CpuKernels(Kernels):
         return out
 
     def route(
-        self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing, given: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+        self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing, given: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         experts, weights = torch.empty(len(x), routing.chosen, dtype=torch.int32), torch.empty(len(x), routing.chosen)
         self.native.route(
             self.pool, x.data_ptr(), len(x), x.stride(0), gate.data_ptr(), bias.data_ptr(), *gate.shape,
             routing.chosen, routing.groups, routing.groups_chosen, routing.best_per_group, routing.scoring,
             routing.normalize, routing.scale, None if given is None else given.data_ptr(),
-            experts.data_ptr(), weights.data_ptr(),
+            None if offsets is None else offsets.data_ptr(), experts.data_ptr(), weights.data_ptr(),
         )  # fmt: skip
         return experts, weights
 
@@ -163,6 +166,35 @@ class CpuKernels(Kernels):
             down.count, down.outputs, down.inputs, *gate_up.activation, x.data_ptr(), x.shape[0],
             experts.data_ptr(), weights.data_ptr(), experts.shape[1], scratch.data_ptr(), out.data_ptr(),
         )  # fmt: skip
+        return out
+
+    def add_low_rank(self, y: Tensor, x: Tensor, factors: Factors, slots: Tensor, picks: Tensor | None = None) -> None:
+        strided = (word for each in (y, x, factors.a, factors.b) for word in (each.data_ptr(), *each.stride()[:2]))
+        self.native.add_low_rank(
+            self.pool, *strided, factors.ranks.data_ptr(), slots.data_ptr(),
+            None if picks is None else picks.data_ptr(), *y.shape[:2], *factors.a.shape[1:], y.shape[2], self.bf16,
+        )  # fmt: skip
+
+    def activate(self, x: Tensor, activation: Activation, halves: bool = False) -> Tensor:
+        out = new_result(len(x), x.shape[1] // 2)
+        self.native.activate_rows(self.pool, *activation, x.data_ptr(), *out.shape, out.data_ptr())
+        return out
+
+    def expert_linear(self, x: Tensor, experts: Tensor, matrices: Matrices) -> Tensor:
+        if "order" in matrices.parts:
+            x = self._reorder(x, x.stride(1) if x.shape[1] > 1 else 0, matrices, experts)
+        out = new_result(*experts.shape, matrices.outputs)
+        self.native.expert_linear(
+            self.pool, *self._stored(matrices), matrices.count, matrices.outputs, matrices.inputs,
+            x.data_ptr(), len(x) * x.shape[1], experts.shape[1] // x.shape[1], experts.data_ptr(), experts.numel(),
+            out.data_ptr(),
+        )  # fmt: skip
+        return out
+
+    def mix_experts(self, results: Tensor, experts: Tensor, weights: Tensor, count: int) -> Tensor:
+        out = torch.empty(len(results), results.shape[2])
+        addresses = (each.data_ptr() for each in (experts, weights, results))
+        self.native.mix_experts(self.pool, *addresses, *results.shape, count, out.data_ptr())
         return out
 
     def norm(self, x: Tensor, weight: Tensor, epsilon: float, add: Tensor | None = None) -> Tensor:

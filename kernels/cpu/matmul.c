@@ -142,6 +142,14 @@ static void mix_task(const void *argument, i64 token) {
             for (i64 i = 0; i < job->hidden; i++) y[i] += job->weights[pair] * job->results[pair * job->hidden + i];
 }
 
+// Leave in starts[e + 1] the count of pairs that chose an expert before e. `starts` has count + 2 entries.
+static void count_pairs(const int32_t *experts, i64 pairs, i64 count, i64 *starts) {
+    memset(starts, 0, (count + 2) * sizeof(i64));
+    for (i64 pair = 0; pair < pairs; pair++)
+        if (experts[pair] >= 0 && experts[pair] < count) starts[experts[pair] + 2]++;
+    for (i64 e = 0; e < count; e++) starts[e + 2] += starts[e + 1];
+}
+
 // Each expert's weights are read once, for all the tokens that chose it. scratch: tokens * chosen * (hidden + width).
 void moe(Pool *pool, const char *gate_up_data, i64 format, const Codec *codec, const char *down_data, i64 down_format,
          const Codec *down_codec, i64 count, i64 hidden, i64 width, i64 gating, double gate_limit, double up_limit,
@@ -149,10 +157,7 @@ void moe(Pool *pool, const char *gate_up_data, i64 format, const Codec *codec, c
     Weights gate_up = {gate_up_data, format, codec ?: &float_codecs[format], count, 2 * width, hidden};
     Weights down = {down_data, down_format, down_codec ?: &float_codecs[down_format], count, hidden, width};
     i64 pairs = tokens * chosen, starts[count + 2];
-    memset(starts, 0, sizeof(starts));
-    for (i64 pair = 0; pair < pairs; pair++)
-        if (experts[pair] >= 0 && experts[pair] < count) starts[experts[pair] + 2]++;
-    for (i64 e = 0; e < count; e++) starts[e + 2] += starts[e + 1];
+    count_pairs(experts, pairs, count, starts);
     Row *in = malloc((2 * pairs + 1) * sizeof(Row)), *out = in + pairs;
     Inputs first = prepare(pool, gate_up, x, tokens, hidden, 0);
     float *between = scratch + pairs * hidden;
@@ -168,4 +173,45 @@ void moe(Pool *pool, const char *gate_up_data, i64 format, const Codec *codec, c
     multiply(pool, down, (Activation){UNGATED}, out, starts);
     pool_run(pool, mix_task, &(Mix){experts, weights, scratch, y, count, chosen, hidden}, tokens);
     free(in), free(first.owned), free(second.owned);
+}
+
+// The parts of `moe`, for adapters. Here y[pair] = x[pair / per_row] times its expert's matrix.
+void expert_linear(Pool *pool, const char *data, i64 format, const Codec *codec, i64 count, i64 outputs, i64 inputs,
+                   const float *x, i64 x_rows, i64 per_row, const int32_t *experts, i64 pairs, float *y) {
+    Weights weights = {data, format, codec ?: &float_codecs[format], count, outputs, inputs};
+    i64 starts[count + 2];
+    count_pairs(experts, pairs, count, starts);
+    Inputs in = prepare(pool, weights, x, x_rows, inputs, 0);
+    Row *rows = malloc((pairs + 1) * sizeof(Row));
+    for (i64 pair = 0; pair < pairs; pair++)
+        if (experts[pair] >= 0 && experts[pair] < count)
+            rows[starts[experts[pair] + 1]++] = (Row){in.data + pair / per_row * in.token_stride, y + pair * outputs};
+    multiply(pool, weights, (Activation){UNGATED}, rows, starts);
+    free(rows), free(in.owned);
+}
+
+typedef struct { Activation activation; const float *x; i64 width; float *y; } Gated;
+
+static void activate_task(const void *argument, i64 row) {
+    const Gated *job = argument;
+    for (i64 first = 0; first < job->width; first += LANES) {
+        const float *x = job->x + 2 * (row * job->width + first);
+        float *y = job->y + row * job->width + first;
+        i64 lanes = MIN(LANES, job->width - first);
+        vec gate = {0}, up = {0};
+        if (lanes == LANES) for (int lane = 0; lane < LANES; lane++) gate[lane] = x[2 * lane], up[lane] = x[2 * lane + 1];
+        else for (int lane = 0; lane < lanes; lane++) gate[lane] = x[2 * lane], up[lane] = x[2 * lane + 1];
+        vec result = activate(job->activation, gate, up);
+        if (lanes == LANES) *(vec *)y = result;
+        else for (int lane = 0; lane < lanes; lane++) y[lane] = result[lane];
+    }
+}
+
+void activate_rows(Pool *pool, i64 gating, double gate_limit, double up_limit, const float *x, i64 rows, i64 width, float *y) {
+    pool_run(pool, activate_task, &(Gated){{gating, gate_limit, up_limit}, x, width, y}, rows);
+}
+
+void mix_experts(Pool *pool, const int32_t *experts, const float *weights, const float *results, i64 tokens, i64 chosen,
+                 i64 hidden, i64 count, float *y) {
+    pool_run(pool, mix_task, &(Mix){experts, weights, results, y, count, chosen, hidden}, tokens);
 }

@@ -7,7 +7,7 @@
 enum { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };  // As `Scoring` in types.py.
 
 typedef struct {
-    const float *x, *gate, *bias;
+    const float *x, *gate, *bias, *offsets;
     i64 tokens, stride, hidden, count, chosen, groups, groups_chosen, best_per_group, scoring, normalize;
     float scale, *scores, *weights;
     const int32_t *given;
@@ -54,6 +54,7 @@ static void route_task(const void *argument, i64 token) {
     i64 count = job->count, size = count / job->groups;
     float *scores = job->scores + token * count, merit[count], ranks[job->groups], top = -INFINITY, sum = 0;
     char taken[count], open[job->groups];
+    for (i64 e = 0; job->offsets && e < count; e++) scores[e] += job->offsets[token * count + e];
     for (i64 e = 0; e < count; e++) top = MAX(top, scores[e]);
     for (i64 e = 0; e < count; e++) sum += scores[e] = score(scores[e], top, job->scoring);
     for (i64 e = 0; e < count; e++) merit[e] = (scores[e] /= job->scoring == SOFTMAX ? sum : 1) + job->bias[e];
@@ -77,8 +78,8 @@ static void route_task(const void *argument, i64 token) {
 
 void route(Pool *pool, const float *x, i64 tokens, i64 stride, const float *gate, const float *bias, i64 count, i64 hidden,
            i64 chosen, i64 groups, i64 groups_chosen, i64 best_per_group, i64 scoring, i64 normalize, double scale,
-           const int32_t *given, int32_t *experts, float *weights) {
-    Routing job = {x, gate, bias, tokens, stride, hidden, count, chosen, groups, groups_chosen, best_per_group, scoring,
+           const int32_t *given, const float *offsets, int32_t *experts, float *weights) {
+    Routing job = {x, gate, bias, offsets, tokens, stride, hidden, count, chosen, groups, groups_chosen, best_per_group, scoring,
                    normalize, scale, malloc(tokens * count * sizeof(float) + 1), weights, given, experts};
     pool_run(pool, score_task, &job, CEIL(tokens, TOKENS_AT_ONCE) * CEIL(count, EXPERTS_AT_ONCE));
     pool_run(pool, route_task, &job, tokens);

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from latentserve.kernels.cuda import compressed, depth, hyper, indexer, matmul, pooling
+from latentserve.kernels.cuda import compressed, depth, hyper, indexer, low_rank, matmul, pooling
 from latentserve.kernels.cuda import experts as grouped
 from latentserve.kernels.cuda import rows as by_row
 from latentserve.kernels.cuda.attention import TritonAttention
@@ -26,9 +26,11 @@ from latentserve.kernels.hyper import HyperConnection
 from latentserve.kernels.kda import Kda, KdaShape
 from latentserve.kernels.reference import Kernels, Partial
 from latentserve.kernels.types import (
+    Activation,
     AttentionShape,
     Candidates,
     Capacity,
+    Factors,
     IndexShape,
     Matrices,
     PagedAttention,
@@ -119,19 +121,33 @@ class TritonKernels(Kernels):
         return matmul.head_linear(x, weights, self.chip) if weights.format else super().head_linear(x, weights)
 
     def mlp(self, x: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
-        hidden = x.new_empty(len(x), down.inputs)
-        grid = len(x), triton.cdiv(down.inputs, 1024)
-        gating, *limits = gate_up.activation
-        by_row.activate[grid](self.linear(x, gate_up), hidden, down.inputs, 1024, gate_up.halves, int(gating), *limits)
-        return self.linear(hidden, down)
+        return self.linear(self.activate(self.linear(x, gate_up), gate_up.activation, gate_up.halves), down)
+
+    def activate(self, x: Tensor, activation: Activation, halves: bool = False) -> Tensor:
+        width, (gating, *limits) = x.shape[1] // 2, activation
+        out = x.new_empty(len(x), width)
+        by_row.activate[len(x), triton.cdiv(width, 1024)](x, out, width, 1024, halves, int(gating), *limits)
+        return out
+
+    def add_low_rank(self, y: Tensor, x: Tensor, factors: Factors, slots: Tensor, picks: Tensor | None = None) -> None:
+        low_rank.add_low_rank(y, x, factors, slots, picks)
+
+    def expert_linear(self, x: Tensor, experts: Tensor, matrices: Matrices) -> Tensor:
+        out = grouped.Pairs(experts, matrices.count).multiply(x.flatten(0, 1), matrices, self.chip)
+        return out.unflatten(0, experts.shape)
+
+    def mix_experts(self, results: Tensor, experts: Tensor, weights: Tensor, count: int) -> Tensor:
+        return grouped.mix_experts(results, experts, weights, count)
 
     def route(
-        self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing, given: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+        self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing, given: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         if gate.dtype == torch.float32:
-            return grouped.route(F.linear(x.float(), gate), bias, routing, given)
-        logits = matmul.head_linear(x[:, None], Matrices(gate, 1, *gate.shape), self.chip, torch.float32)
-        return grouped.route(logits[:, 0], bias, routing, given)
+            logits = F.linear(x.float(), gate)
+        else:
+            logits = matmul.head_linear(x[:, None], Matrices(gate, 1, *gate.shape), self.chip, torch.float32)[:, 0]
+        return grouped.route(logits if offsets is None else logits.add_(offsets), bias, routing, given)
 
     def moe(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
         operands = experts.shape[1], gate_up, down

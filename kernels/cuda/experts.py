@@ -39,30 +39,47 @@ def moe(
     chip: Chip,
     fp8_activations: bool = False,
 ) -> Tensor:
-    """A pair is a token and one of its experts. Pairs are sorted by expert, multiplied in tiles, and added up."""
-    x, experts, weights = x.contiguous(), experts.contiguous(), weights.contiguous()
-    (tokens, chosen), pairs, count = experts.shape, experts.numel(), down.count
-    order, ends = experts.new_empty(pairs), experts.new_empty(count)
-    if pairs > count:  # Fewer pairs have a program each, so they need no sorting.
-        sort_pairs[(count,)](experts, pairs, order, ends, COLUMNS)
-    hidden, results = x.new_empty(pairs, down.inputs), x.new_empty(pairs, down.outputs)
-    for source, per_row, matrices, target in [(x, chosen, gate_up, hidden), (hidden, 1, down, results)]:
+    """Pairs are sorted by expert, multiplied in tiles, and added up."""
+    pairs = Pairs(experts.contiguous(), down.count)
+    hidden = pairs.multiply(x.contiguous(), gate_up, chip, fp8_activations, gated=True)
+    results = pairs.multiply(hidden, down, chip, fp8_activations)
+    return mix_experts(results, pairs.experts, weights.contiguous(), down.count)
+
+
+class Pairs:
+    """A pair is a token and one of its experts."""
+
+    def __init__(self, experts: Tensor, count: int) -> None:
+        self.experts = experts
+        self.order, self.ends = experts.new_empty(experts.numel()), experts.new_empty(count)
+        if experts.numel() > count:  # Fewer pairs have a program each, so they need no sorting.
+            sort_pairs[(count,)](experts, experts.numel(), self.order, self.ends, COLUMNS)
+
+    def multiply(
+        self, x: Tensor, matrices: Matrices, chip: Chip, fp8_activations: bool = False, gated: bool = False
+    ) -> Tensor:
+        """Return a row for each pair. `x` has one for each pair too, or for each token."""
+        pairs, count = self.experts.numel(), matrices.count
+        out = x.new_empty(pairs, matrices.outputs >> gated)
         # The matmul itself quantizes an expert's few rows, which saves a launch.
-        rows = rounded(source) if fp8_activations and pairs // count > FEW_ROWS.value else Rows(source)
+        rows = rounded(x) if fp8_activations and pairs // count > FEW_ROWS.value else Rows(x)
         stack = as_floats(Stack.of(matrices)) if fp8_activations else Stack.of(matrices)
         tiles = tiling(pairs // count, rows.data.element_size(), matrices.format, chip)
-        gating, *limits = matrices.activation if matrices is gate_up else UNGATED
+        gating, *limits = matrices.activation if gated else UNGATED
         across = triton.cdiv(matrices.outputs, tiles["OUTPUTS"])
         most = min(pairs, count + pairs // tiles["ROWS"])
         splits, parts = split_k.plan(x, across * most, matrices.inputs, tiles, chip)
         grouped_matmul[across, most, parts](
-            rows, per_row, stack, target, splits, experts, pairs, order, ends, count, matrices.outputs, matrices.inputs,
-            int(gating), *limits, matrices.halves, block(count), **tiles,
+            rows, pairs // len(x), stack, out, splits, self.experts, pairs, self.order, self.ends, count,
+            matrices.outputs, matrices.inputs, int(gating), *limits, matrices.halves, block(count), **tiles,
         )  # fmt: skip
-    out = torch.empty_like(x)
-    mix[tokens, triton.cdiv(down.outputs, COLUMNS)](
-        results, experts, weights, out, count, down.outputs, chosen, COLUMNS
-    )
+        return out
+
+
+def mix_experts(results: Tensor, experts: Tensor, weights: Tensor, count: int) -> Tensor:
+    (tokens, chosen), width = experts.shape, results.shape[-1]
+    out = results.new_empty(tokens, width)
+    mix[tokens, triton.cdiv(width, COLUMNS)](results, experts, weights, out, count, width, chosen, COLUMNS)
     return out
 
 

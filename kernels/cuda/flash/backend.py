@@ -72,10 +72,11 @@ class FlashInferKernels(KernelsWithWorkspace):
         return (self.matmul_layouts.kernel(weight) or super().linear)(x, weight)
 
     def route(
-        self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing, given: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        if given is not None or len(x) > router.MOST_TOKENS:
-            return super().route(x, gate, bias, routing, given)
+        self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing, given: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        if given is not None or offsets is not None or len(x) > router.MOST_TOKENS:
+            return super().route(x, gate, bias, routing, given, offsets)
         operands = gate, bias, routing
         return self.selection.kernel(router.ROUTER, "", (*gate.shape, routing), len(x), *operands)(x, *operands)
 

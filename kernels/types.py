@@ -62,7 +62,7 @@ class Matrices:
 
 
 class Factors(NamedTuple):
-    """A low-rank update of `count` matrices for each adapter's slot. With a stride of 0, the matrices share a factor."""
+    """A low-rank update of `count` matrices for each adapter's slot. They may share a factor, by a stride of 0."""
 
     a: Tensor  # [slots, count, capacity, inputs]
     b: Tensor  # [slots, count, capacity, outputs]

@@ -29,7 +29,7 @@ def add_low_rank(y: Tensor, x: Tensor, factors: Factors, slots: Tensor, picks: T
 def own_rows(
     ranks: tl.tensor, slots: tl.tensor, picks: tl.tensor | None, tokens: int, members: int, count: int
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Return the tile's tokens, which of them to compute, and the member, slot, pick and rank. An idle one's rank is 0."""
+    """Return the tile's tokens, which of them to compute, and the member, slot, pick and rank. If idle, that is 0."""
     own, member = (tl.program_id(0) // members).to(tl.int64), (tl.program_id(0) % members).to(tl.int64)
     token = own // TILE * TILE + tl.arange(0, TILE)
     slot, pick = tl.load(slots + own).to(tl.int64), member

@@ -26,6 +26,7 @@ from latentserve.kernels.types import (
     Activation,
     AttentionShape,
     Capacity,
+    Factors,
     Gating,
     IndexShape,
     Matrices,
@@ -198,6 +199,35 @@ def unsorted_experts(kernels: Kernels) -> None:
         (x, same), shares = values(kernels, len(picks), 600), torch.rand(picks.shape)
         found = kernels.moe(x, *on(kernels, picks.int(), shares), gate_up[0], down[0])
         close(kernels, found, REFERENCE.moe(same, picks, shares, gate_up[1], down[1]))
+
+
+def experts_in_parts(kernels: Kernels) -> None:
+    """The parts between which adapters are applied give what the whole does."""
+    gate_up, down = weights(kernels, 6, 2 * 77, 150), weights(kernels, 6, 150, 77)
+    arranged = kernels.arrange_gated(gate_up[0])
+    for tokens in (1, 9):
+        (x, same), shares = values(kernels, tokens, 150), torch.rand(tokens, 3)
+        picks = torch.rand(tokens, 10).topk(3).indices.int() - 2
+        own_picks, own_shares = on(kernels, picks, shares)
+        both = kernels.expert_linear(x[:, None], own_picks, arranged).flatten(0, 1)
+        hidden = kernels.activate(both, arranged.activation).unflatten(0, picks.shape)
+        found = kernels.mix_experts(kernels.expert_linear(hidden, own_picks, down[0]), own_picks, own_shares, 6)
+        close(kernels, found, REFERENCE.moe(same, picks, shares, gate_up[1], down[1]))
+
+
+def low_rank_updates(kernels: Kernels) -> None:
+    """Slots of several ranks, by head with a shared factor, and by expert. Rows past a slot's rank are not numbers."""
+    ranks, slots = torch.tensor([20, 0, 4], dtype=torch.int32), torch.tensor([2, 0, 0, NO_SLOT, 1, 2] * 3).int()
+    for picks in (None, torch.randint(-1, 4, (18, 2), dtype=torch.int32)):
+        a, b = torch.randn(3, 1 if picks is None else 3, 24, 300) / 17, torch.randn(3, 3, 24, 270) / 5
+        is_unused = torch.arange(24)[:, None] >= ranks.view(3, 1, 1, 1)
+        a, b = (each.to(kernels.dtype).masked_fill(is_unused, math.nan) for each in (a, b))
+        (x, same), (y, expected) = values(kernels, 18, 2, 303), values(kernels, 18, 2, 275)
+        own = Factors(on(kernels, a)[0].expand(-1, 3, -1, -1), *on(kernels, b, ranks))
+        plain = Factors(a.float().expand(-1, 3, -1, -1), b.float(), ranks)
+        kernels.add_low_rank(y[..., 5:], x[..., 3:], own, *on(kernels, slots, *([] if picks is None else [picks])))
+        REFERENCE.add_low_rank(expected[..., 5:], same[..., 3:], plain, slots, picks)
+        close(kernels, y, expected)
 
 
 def fp8_layers_and_experts(kernels: Kernels) -> None:
@@ -532,6 +562,8 @@ CHECKS = [
     routing,
     experts,
     unsorted_experts,
+    experts_in_parts,
+    low_rank_updates,
     norms,
     attention_over_depth,
     paged_attention,

@@ -24,7 +24,7 @@ def logits_of(oracle: Any) -> torch.Tensor:
         return torch.cat([oracle(torch.tensor([tokens])).logits[0] for tokens in SEQUENCES]).float()
 
 
-def score(rank: Rank, schedule: list[tuple[int, int]]) -> torch.Tensor:
+def score(rank: Rank, schedule: list[tuple[int, int]], adapters: tuple[int, ...] = ()) -> torch.Tensor:
     """Data-parallel ranks get the sequences from the last rank down, so that on three, rank 0 has none."""
     logits: list[list[torch.Tensor]] = [[], []]
     done, pools = [0, 0], len(rank.engine.scheduler.pools)
@@ -32,7 +32,8 @@ def score(rank: Rank, schedule: list[tuple[int, int]]) -> torch.Tensor:
     states = [(1 - index) * pools + (-1 - index) % pools for index in (0, 1)]
     for counts in schedule:
         order = sorted((index for index in (0, 1) if counts[index]), key=lambda index: counts[index])
-        layout = BatchMetadata.of([Span(pages[i], done[i], counts[i], counts[i], state=states[i]) for i in order])
+        spans = [Span(pages[i], done[i], counts[i], counts[i], state=states[i]) for i in order]
+        layout = BatchMetadata.of(spans, adapters=[adapters[i] for i in order if adapters])
         found = compute(rank, layout, [token for i in order for token in SEQUENCES[i][done[i] : done[i] + counts[i]]])
         for index, part in zip(order, found.to("cpu", copy=True).split([counts[i] for i in order]), strict=True):
             logits[index].append(part)

@@ -14,6 +14,7 @@ from torch import Tensor
 from latentserve.kernels.quantized import Weight, dequantize
 from latentserve.workers.checkpoint.schemes.readers import as_slice
 from latentserve.workers.layers.loading import Table
+from latentserve.workers.layers.lora import Basis
 from latentserve.workers.layers.weight_spec import by_name
 from latentserve.workers.models.source import Source
 
@@ -26,6 +27,7 @@ class BalancedSource:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.model = model = source.model
+        self.renames = source.renames
         self.weights = by_name([*model.weights(), *model.mtp_weights()])
         self.producers = {
             name: each.reads.format(each.expert)
@@ -42,9 +44,12 @@ class BalancedSource:
         if (shifts := self._shifts(name.replace(".bias", ".weight"))) is not None:
             own = shifts[as_slice(rows)]
             weight = dequantize(weight).float().ldexp(own if len(weight.shape) == 1 else own[:, None])
-        if name in self.producers and (shifts := self._shifts(self.producers[name])) is not None:
-            weight = dequantize(weight).float().ldexp(-shifts[self._rows_read_by(name)][as_slice(columns)])
+        if (shifts := self._column_shifts(name)) is not None:
+            weight = dequantize(weight).float().ldexp(shifts[as_slice(columns)])
         return weight
+
+    def basis(self, name: str) -> Basis:
+        return self.source.basis(name)._replace(row_shifts=self._shifts(name), column_shifts=self._column_shifts(name))
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
         self.source.prefetch(name, rows)
@@ -60,6 +65,10 @@ class BalancedSource:
 
     def fingerprint(self, thorough: bool, progress: Callable[[int], object]) -> str:
         return self.source.fingerprint(thorough, progress)
+
+    def _column_shifts(self, name: str) -> Tensor | None:
+        shifts = self._shifts(self.producers[name]) if name in self.producers else None
+        return None if shifts is None else -shifts[self._rows_read_by(name)]
 
     def _rows_read_by(self, consumer: str) -> Tensor:
         """The producer's row for each of the consumer's columns."""

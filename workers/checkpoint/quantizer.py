@@ -12,6 +12,7 @@ from torch import Tensor
 from latentserve.kernels.formats import CHUNK, WeightFormat
 from latentserve.kernels.quantized import Quantized, Weight, dequantize
 from latentserve.workers.layers.loading import Table
+from latentserve.workers.layers.lora import Basis
 from latentserve.workers.layers.weight_spec import by_name
 from latentserve.workers.models.source import Source
 from latentserve.workers.models.spec import ModelSpec
@@ -28,6 +29,7 @@ class QuantizingSource:
         """`model` is the spec of the quantized model."""
         self.source = source
         self.model = model
+        self.renames = source.renames
         self.weights = by_name([*model.weights(), *model.mtp_weights()])
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weight:
@@ -41,6 +43,9 @@ class QuantizingSource:
         skipped = columns.start % format.block
         blocks = range(columns.start - skipped, min(inputs, format.blocks(columns.stop) * format.block))
         return self._quantize(name, format, rows, blocks).columns(range(skipped, skipped + len(columns)))
+
+    def basis(self, name: str) -> Basis:
+        return self.source.basis(name)
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
         self.source.prefetch(name, rows)

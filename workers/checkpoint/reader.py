@@ -14,13 +14,16 @@ from latentserve.workers.checkpoint.manifest import Manifest
 from latentserve.workers.checkpoint.mapped import READ_AHEAD_THREADS, SafetensorsFile
 from latentserve.workers.checkpoint.schemes.readers import StoredMatrix, as_slice
 from latentserve.workers.layers.loading import Table
+from latentserve.workers.layers.lora import Basis
 from latentserve.workers.layers.weight_spec import WeightSpec
+from latentserve.workers.models.registry import family_of
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.manifest = Manifest(folder)
         self.model = self.manifest.model
+        self.renames = family_of(self.manifest.config).renames
         paths = {header.path for header in self.manifest.found.values()}
         self.files = {path: SafetensorsFile(path) for path in paths}
         self.readers = ThreadPoolExecutor(READ_AHEAD_THREADS, "read-ahead")
@@ -29,16 +32,19 @@ class Checkpoint:
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weight:
         """A sortable matrix whose columns were reordered is read sorted, and so are the rows that feed it."""
-        sorter = self.sorters.get(name)
-        if not (sorter and self._has_usual_groups(self.manifest.weights[sorter])):
+        if not (sorter := self._sorter(name)):
             return self._read(name, rows, columns)
         if sorter != name:
-            order = self._matrix(sorter).column_groups.argsort(stable=True)
-            return self._read(name, None, columns)[order[as_slice(rows)]]
+            return self._read(name, None, columns)[self._order(sorter)[as_slice(rows)]]
         whole = self._read(name, rows, None)
         assert isinstance(whole, Quantized)
         in_place = replace(whole, format=replace(whole.format, reordered=False), order=None)
         return in_place if columns is None else in_place.columns(columns)
+
+    def basis(self, name: str) -> Basis:
+        if not (sorter := self._sorter(name)):
+            return Basis()
+        return Basis(column_order=self._order(sorter)) if sorter == name else Basis(row_order=self._order(sorter))
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
         self.readers.submit(self._prefetch, name, rows)
@@ -58,6 +64,13 @@ class Checkpoint:
         hashes_tokens = self.model.mapped_bytes and self.tokenizer_file().exists()
         files = [*self.manifest.files, self.tokenizer_file()] if hashes_tokens else self.manifest.files
         return fingerprint(self.manifest.config, files, thorough, progress)
+
+    def _sorter(self, name: str) -> str | None:
+        sorter = self.sorters.get(name)
+        return sorter if sorter and self._has_usual_groups(self.manifest.weights[sorter]) else None
+
+    def _order(self, sorter: str) -> Tensor:
+        return self._matrix(sorter).column_groups.argsort(stable=True)
 
     def _read(self, name: str, rows: range | None, columns: range | None) -> Weight:
         encoding = self.manifest.encoding(name)

@@ -3,6 +3,7 @@
 import itertools
 from operator import attrgetter
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,6 +63,9 @@ class Runner:
             ids = torch.zeros(metadata.tokens, dtype=torch.int64, device=self.kernels.device)
         if self.decoder.engrams:
             self._look_up(metadata, ids)
+        if self.decoder.adapters:
+            table, is_own = metadata.table, self._own_tokens(metadata)
+            self.decoder.adapters.select(metadata.adapters, table.query_starts, metadata.logit_rows, is_own)
         if self.graphs and self.graphs.can_run(metadata):
             return self.graphs.run(metadata, ids)
         if self.prefill_graphs and metadata.tokens <= self.prefill_graphs.sizes[-1]:
@@ -89,11 +93,14 @@ class Runner:
 
     def _look_up(self, metadata: BatchMetadata, ids: Tensor) -> None:
         """Bring Engram's rows from the host. This comes before the step, so that no graph is interrupted."""
-        ranks, is_own = self.decoder.ranks, None
-        if self.decoder.model.data_parallel:
-            is_own = token_owners(metadata, ranks) == ranks.rank
-            metadata = own_metadata(metadata, ranks)
-        self.decoder.look_up(ids, is_own, metadata.table, self.cache.layers)
+        is_own = self._own_tokens(metadata)
+        own = metadata if is_own is None else own_metadata(metadata, self.decoder.ranks)
+        self.decoder.look_up(ids, is_own, own.table, self.cache.layers)
+
+    def _own_tokens(self, metadata: BatchMetadata) -> np.ndarray | None:
+        """With data-parallel attention, mark this rank's tokens."""
+        ranks = self.decoder.ranks
+        return token_owners(metadata, ranks) == ranks.rank if self.decoder.model.data_parallel else None
 
 
 def open_cache(decoder: Decoder, store: Store, count: int, sharded: bool = False) -> KvCache:

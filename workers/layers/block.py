@@ -15,6 +15,7 @@ from latentserve.workers.kv_cache.cache import LayerState
 from latentserve.workers.layers.batch import Batch
 from latentserve.workers.layers.cpu_experts import CpuExperts
 from latentserve.workers.layers.loading import Weights
+from latentserve.workers.layers.lora import Sites
 from latentserve.workers.layers.shard import Shard
 from latentserve.workers.layers.spec import MixerSpec
 
@@ -59,6 +60,9 @@ class Mixer(Generic[Spec]):
         if weights.has("o_proj", "bias"):
             self.output_bias = weights.exact("o_proj", "bias").to(self.kernels.activations)
 
+    def adapt(self, sites: Sites) -> None:
+        """Open the updates of the loaded matrices. An adapter that changes any other matrix is refused."""
+
     def open_plan(self, sharded_cache: bool, fixed: Capacity | None) -> Plan | None:
         """With `fixed`, the plan is for decode graphs, so its buffers must never move."""
         return None
@@ -89,6 +93,10 @@ class FeedForward(ABC):
 
     @abstractmethod
     def load(self, weights: Weights) -> None: ...
+
+    @abstractmethod
+    def adapt(self, sites: Sites) -> None:
+        """See `Mixer.adapt`."""
 
     @abstractmethod
     def forward(self, x: Tensor, ids: Tensor | None = None) -> Tensor:

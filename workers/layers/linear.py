@@ -9,6 +9,7 @@ from latentserve.kernels.quantized import can_join, map_rows
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import Matrices
 from latentserve.workers.layers.loading import Weights
+from latentserve.workers.layers.lora import Sites, Update
 
 
 class Linear:
@@ -21,6 +22,7 @@ class Linear:
         self.arrange = arrange
         self.matrices: list[Matrices] = []
         self.order: Tensor | None = None  # The permutation of the outputs, if the matrices are not fused.
+        self.update: Update | None = None
 
     def load(self, weights: Weights) -> None:
         matrices = [weights.read(name) for name in self.names]
@@ -32,11 +34,21 @@ class Linear:
             self.order = self.arrange(*row_numbers).flatten().to(self.kernels.device)
         self.matrices = [weights.pack(matrix) for matrix in matrices]
 
+    def adapt(self, sites: Sites) -> None:
+        self.update = sites.matrix(*self.names, arrange=self.arrange)
+
     @property
     def is_quantized(self) -> bool:
         return any(matrix.format for matrix in self.matrices)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.order is None:
-            return self.kernels.linear(x, self.matrices[0])
-        return torch.cat([self.kernels.linear(x, matrix) for matrix in self.matrices], 1).index_select(1, self.order)
+            y = self.kernels.linear(x, self.matrices[0])
+        else:
+            y = torch.cat([self.kernels.linear(x, matrix) for matrix in self.matrices], 1).index_select(1, self.order)
+        return self.update.add(y, x) if self.update else y
+
+
+def adapt(sites: Sites, *linears: Linear | None) -> None:
+    for linear in filter(None, linears):
+        linear.adapt(sites)

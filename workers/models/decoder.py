@@ -22,11 +22,13 @@ from latentserve.workers.layers.block import FeedForward, LayerContext, Plan, bu
 from latentserve.workers.layers.cpu_experts import CpuExperts
 from latentserve.workers.layers.engram.module import Engram
 from latentserve.workers.layers.loading import Weights
+from latentserve.workers.layers.lora import Sites, Update
 from latentserve.workers.layers.residual.module import Residual, Stream
 from latentserve.workers.layers.rotary import Rotary
 from latentserve.workers.layers.shard import WHOLE, Shard
 from latentserve.workers.layers.vocabulary.module import Embedding, Head
 from latentserve.workers.layers.weight_spec import by_name
+from latentserve.workers.models.adapter_slots import AdapterSlots
 from latentserve.workers.models.source import Source
 from latentserve.workers.models.spec import LayerSpec, ModelSpec
 
@@ -95,6 +97,9 @@ class Decoder:
         self.states: Tensor | None = None  # The buffer for its final hidden states, for the next stage or an MTP layer.
         self.keeps_every_state = False  # Otherwise only the states of tokens that need logits are kept.
         self.taps: dict[int, Tap] = {}  # As `MtpSpec.taps` numbers them.
+        self.adapters: AdapterSlots | None = None
+        self.embedding_update: Update | None = None
+        self.head_update: Update | None = None
 
     def has_cpu_experts(self, layer: int) -> bool:
         return bool(self.cpu_experts and layer in self.cpu_experts.layers)
@@ -114,6 +119,18 @@ class Decoder:
             weights.under(f"model.layers.{index + 1}").prefetch()
             layer.load(weights.under(f"model.layers.{index}"), index)
             progress(count / len(self.layers))
+
+    def adapt(self, sites: Sites, adapters: AdapterSlots) -> None:
+        """Let every loaded matrix that can take adapters do so."""
+        self.adapters = adapters
+        if self.model.is_first_stage:
+            self.embedding_update = self.embedding.open_update(sites)
+        if self.model.is_last_stage:
+            self.head_update = sites.under("", adapters.logits).matrix("lm_head")
+        for index, layer in self.layers.items():
+            is_last = index == self.model.own_layers[-1]
+            layer.mixer.adapt(sites.under(f"model.layers.{index}.self_attn", adapters.mixers))
+            layer.mlp.adapt(sites.under(f"model.layers.{index}.mlp", adapters.last_mlp if is_last else adapters.step))
 
     def cache_spec(self, shard: Shard = WHOLE, store: Store = Store.PAGES) -> CacheSpec:
         return self.model.cache_spec(str(self.kernels.dtype).removeprefix("torch."), self.fp8_cache, shard, store)
@@ -160,7 +177,7 @@ class Decoder:
         if self.states is not None:
             kept = x if self.keeps_every_state else wanted
             self.states[: len(kept)] = kept
-        return self.head(wanted) if len(wanted) and self.model.is_last_stage else None
+        return self.head(wanted, self.head_update) if len(wanted) and self.model.is_last_stage else None
 
     def last_states(self, ids: Tensor, batch: Batch, cache: dict[int, LayerState], rows: Tensor | None) -> Tensor:
         """Run the layers, and return the final hidden states of the tokens in `rows`, or of all tokens."""
@@ -181,6 +198,8 @@ class Decoder:
             stream.keep(rows)
             if not len(rows):
                 return stream.rows
+        if self.adapters:
+            self.adapters.enter_last_mlp(only_logit_rows=rows is not None)
         last.feed_forward(stream, None)
         if not self.model.is_last_stage:
             return self.residual.settle(stream)
@@ -189,7 +208,7 @@ class Decoder:
         return x
 
     def embed(self, ids: Tensor) -> Stream:
-        return self.residual.expand(self.embedding(ids))
+        return self.residual.expand(self.embedding(ids, self.embedding_update))
 
     def real_tokens(self, count: int) -> AbstractContextManager[None]:
         """Mark the tokens after the first `count` as padding, so that experts on the CPU can skip them."""

@@ -18,7 +18,9 @@ from latentserve.workers.checkpoint.gguf.overrides import parse_overrides
 from latentserve.workers.checkpoint.gguf.types import PLAIN
 from latentserve.workers.checkpoint.mapped import READ_AHEAD_THREADS, MappedFile
 from latentserve.workers.layers.loading import Table
+from latentserve.workers.layers.lora import Basis
 from latentserve.workers.models.gguf.config import CHANGES
+from latentserve.workers.models.registry import family_of
 
 
 class GgufCheckpoint:
@@ -26,6 +28,7 @@ class GgufCheckpoint:
         self.manifest = Manifest(read_contents(path, override_kv))
         self.overrides = parse_overrides(override_kv)
         self.model = self.manifest.model
+        self.renames = family_of(self.manifest.config).renames
         self.paths = [path.with_name(name) for name in part_names(path.name)]
         self.files = {str(path): MappedFile(path) for path in self.paths}
         self.readers = ThreadPoolExecutor(READ_AHEAD_THREADS, "read-ahead")
@@ -44,6 +47,9 @@ class GgufCheckpoint:
         if not format or not isinstance(weight, Quantized):
             return dequantize(weight)
         return weight if format.codebook else weight.without_codebook()
+
+    def basis(self, name: str) -> Basis:
+        return Basis()
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
         place = self.manifest.place(name)

@@ -17,8 +17,9 @@ from latentserve.workers.layers.batch import Batch
 from latentserve.workers.layers.block import LayerContext, Mixer, Plan
 from latentserve.workers.layers.compressed.compressor import Compressor, RotaryPools
 from latentserve.workers.layers.compressed.spec import CompressedSpec, WindowSpec
-from latentserve.workers.layers.linear import Linear
+from latentserve.workers.layers.linear import Linear, adapt
 from latentserve.workers.layers.loading import Weights
+from latentserve.workers.layers.lora import Sites
 
 Spec = TypeVar("Spec", bound=WindowSpec)
 
@@ -64,6 +65,9 @@ class WindowAttention(Mixer[Spec]):
         self.group_down = weights.pack_stack(by_group, self.groups)
         # Quantized weights lose far more than attention in 16 bits does.
         self.shape = dataclasses.replace(self.shape, rounded=self.out.is_quantized)
+
+    def adapt(self, sites: Sites) -> None:
+        adapt(sites, self.down, self.query_up, self.out)
 
     def open_plan(self, sharded_cache: bool, fixed: Capacity | None) -> WindowPlan:
         return WindowPlan(Window(self.kernels, self.shape, self.spec.window, self.spec.ring, fixed))
@@ -112,6 +116,10 @@ class CompressedAttention(WindowAttention[CompressedSpec]):
         if self.spec.indexer:
             self.index_query.load(weights)
             self.head_weights.load(weights)
+
+    def adapt(self, sites: Sites) -> None:
+        super().adapt(sites)
+        adapt(sites, self.compressor.project, self.index_query, self.head_weights)
 
     def open_plan(self, sharded_cache: bool, fixed: Capacity | None) -> CompressedPlan:
         spec, indexer = self.spec, self.spec.indexer

@@ -12,8 +12,9 @@ from latentserve.workers.kv_cache.pages import PAGE_SIZE
 from latentserve.workers.layers.batch import Batch
 from latentserve.workers.layers.block import LayerContext, Mixer, Plan
 from latentserve.workers.layers.gqa.spec import GqaSpec
-from latentserve.workers.layers.linear import Linear
+from latentserve.workers.layers.linear import Linear, adapt
 from latentserve.workers.layers.loading import Weights
+from latentserve.workers.layers.lora import Sites
 
 
 class GroupedAttention(Mixer[GqaSpec]):
@@ -38,6 +39,9 @@ class GroupedAttention(Mixer[GqaSpec]):
             self.bias = bias.flatten().to(self.kernels.activations)
         norms = (weights.exact(name) for name in ("q_norm", "k_norm") if weights.has(name))
         self.norms = [self.spec.rotary.interleave(norm[:, None]).flatten() for norm in norms]
+
+    def adapt(self, sites: Sites) -> None:
+        adapt(sites, self.projection, self.out)
 
     def open_plan(self, sharded_cache: bool, fixed: Capacity | None) -> Plan:
         return Plan(self.kernels.attention(self.shape, fixed))

@@ -1,6 +1,7 @@
 """Kimi Delta Attention, for one rank's heads."""
 
 import functools
+import itertools
 
 import torch
 from torch import Tensor
@@ -14,8 +15,9 @@ from latentserve.workers.kv_cache.spec import STATE_DRAFTS
 from latentserve.workers.layers.batch import Batch
 from latentserve.workers.layers.block import LayerContext, Mixer, Plan
 from latentserve.workers.layers.kda.spec import KdaSpec
-from latentserve.workers.layers.linear import Linear
+from latentserve.workers.layers.linear import Linear, adapt
 from latentserve.workers.layers.loading import Weights
+from latentserve.workers.layers.lora import Sites, Update
 
 
 class KdaPlan(Plan):
@@ -32,6 +34,7 @@ class Projections:
     def __init__(self, kernels: Kernels, *names: str) -> None:
         self.kernels = kernels
         self.names = names
+        self.updates: list[Update | None] = []  # One for each of `matrices`, if there are adapters.
 
     def load(self, weights: Weights) -> None:
         groups: list[dict[str, Weight]] = []
@@ -44,10 +47,14 @@ class Projections:
         self.matrices = [weights.pack(concatenate(*group.values())) for group in groups]
         self.widths = [{name: len(matrix) for name, matrix in group.items()} for group in groups]
 
+    def adapt(self, sites: Sites) -> None:
+        self.updates = [sites.matrix(*widths) for widths in self.widths]
+
     def __call__(self, x: Tensor) -> list[Tensor]:
         outputs: dict[str, Tensor] = {}
-        for matrix, widths in zip(self.matrices, self.widths, strict=True):
-            parts = self.kernels.linear(x, matrix).split_with_sizes(list(widths.values()), dim=1)
+        for matrix, widths, update in itertools.zip_longest(self.matrices, self.widths, self.updates):
+            y = self.kernels.linear(x, matrix)
+            parts = (update.add(y, x) if update else y).split_with_sizes(list(widths.values()), dim=1)
             outputs.update(zip(widths, parts, strict=True))
         return [outputs[name] for name in self.names]
 
@@ -76,6 +83,10 @@ class DeltaAttention(Mixer[KdaSpec]):
             decay_bias=weights.exact("dt_bias", "").view(self.heads, spec.width),
             norm=weights.exact("o_norm"),
         )
+
+    def adapt(self, sites: Sites) -> None:
+        self.projections.adapt(sites)
+        adapt(sites, self.decay_up, self.gate_up, self.out)
 
     def open_plan(self, sharded_cache: bool, fixed: Capacity | None) -> KdaPlan:
         return KdaPlan(self.kernels.kda(self.shape, fixed))

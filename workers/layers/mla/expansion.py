@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,7 @@ class Keys(NamedTuple):
 
     rows: Callable[[Tensor], Tensor]  # Gathers these keys' rows from a layer's cache.
     attention: PrefillAttention  # Already planned.
+    tokens: Callable[[], Tensor]  # Gives, for each key, one of the step's tokens that is in its sequence.
 
 
 class Expanded(NamedTuple):
@@ -83,17 +85,20 @@ class Expansion:
         tokens = slice(starts[sequences.start], starts[sequences.stop])
         queries = [starts[sequence + 1] - starts[sequence] for sequence in sequences]
         slots = torch.cat([table.slots(sequence, PAGE_SIZE) for sequence in sequences])
+        firsts = starts[sequences.start : sequences.stop]
         latest = max(self.max_keys, sum(queries))  # Only the latest keys need a causal mask.
         if len(slots) <= latest:
-            return Expanded(tokens, [self._keys(slots, queries, lengths[sequences.start : sequences.stop])])
-        parts = [self._keys(slots[-latest:], queries, [latest], with_lse=True)]
+            return Expanded(tokens, [self._keys(slots, firsts, queries, lengths[sequences.start : sequences.stop])])
+        parts = [self._keys(slots[-latest:], firsts, queries, [latest], with_lse=True)]
         for earlier in slots[:-latest].split(self.max_keys):
-            parts.append(self._keys(earlier, queries, [len(earlier)], causal=False, with_lse=True))
+            parts.append(self._keys(earlier, firsts, queries, [len(earlier)], causal=False, with_lse=True))
         return Expanded(tokens, parts)
 
     def _keys(
-        self, slots: Tensor, queries: list[int], keys: list[int], causal: bool = True, with_lse: bool = False
-    ) -> Keys:
+        self, slots: Tensor, firsts: list[int], queries: list[int], keys: list[int], causal: bool = True,
+        with_lse: bool = False,
+    ) -> Keys:  # fmt: skip
+        """`firsts` has each sequence's first token in the step."""
         if self.used == len(self.attentions):
             self.attentions.append(self.kernels.prefill_attention(self.shape))
         attention = self.attentions[self.used]
@@ -101,7 +106,8 @@ class Expansion:
         attention.plan(queries, keys, causal, with_lse)
         if self.sharded_cache:
             slots = own_slots(slots, self.ranks.rank, self.ranks.size)
-        return Keys(functools.partial(self._rows_at, upload(slots, self.kernels.device)), attention)
+        tokens = functools.cache(lambda: upload(torch.from_numpy(np.repeat(firsts, keys)), self.kernels.device))
+        return Keys(functools.partial(self._rows_at, upload(slots, self.kernels.device)), attention, tokens)
 
     def _rows_at(self, slots: Tensor, pages: Tensor) -> Tensor:
         rows = from_stored(pages.flatten(0, 1)[slots], self.spec.latent, self.spec.rope, self.kernels.activations)

@@ -14,8 +14,9 @@ from latentserve.workers.kv_cache.cache import LayerState
 from latentserve.workers.kv_cache.pages import PAGE_SIZE
 from latentserve.workers.layers.batch import Batch
 from latentserve.workers.layers.block import LayerContext, Mixer
-from latentserve.workers.layers.linear import Linear
+from latentserve.workers.layers.linear import Linear, adapt
 from latentserve.workers.layers.loading import Weights
+from latentserve.workers.layers.lora import Delta, Deltas, Sites, Stacked, Update
 from latentserve.workers.layers.mla.expansion import Expansion, Keys, MlaPlan
 from latentserve.workers.layers.mla.sharded import ShardedAttention
 from latentserve.workers.layers.mla.spec import MlaSpec
@@ -33,6 +34,7 @@ class LatentAttention(Mixer[Spec]):
         self.query_up = Linear(self.kernels, "q_b_proj", arrange=self._interleave_heads) if spec.query_latent else None
         self.gate = Linear(self.kernels, "g_proj") if spec.output_gates else None
         self.out = Linear(self.kernels, "o_proj")
+        self.up_updates: tuple[Update, Update, Update] | None = None  # For `key_up`, `absorb` and `value_up`.
 
     def load(self, weights: Weights) -> None:
         super().load(weights)
@@ -48,6 +50,16 @@ class LatentAttention(Mixer[Spec]):
         self.out.load(weights)
         # Quantized weights lose far more than attention in 16 bits does.
         self.shape = dataclasses.replace(self.shape, rounded=self.out.is_quantized)
+
+    def adapt(self, sites: Sites) -> None:
+        adapt(sites, self.down, self.query_up, self.gate, self.out)
+
+        def open_part(part: int, width: int) -> Update | None:
+            build = functools.partial(self._up_factors, sites, part)
+            return sites.open([sites.name("kv_b_proj")], build, (1, self.spec.latent), (self.heads, width))
+
+        key, value = open_part(0, self.spec.nope), open_part(1, self.spec.value)
+        self.up_updates = (key, key.transposed(), value) if key and value else None
 
     def open_plan(self, sharded_cache: bool, fixed: Capacity | None) -> MlaPlan:
         expansion = None if fixed else Expansion(self.spec, self.context, sharded_cache, self.shape.rounded)
@@ -106,14 +118,33 @@ class LatentAttention(Mixer[Spec]):
     def absorbed(self, query: Tensor, attention: Attention, cache: Tensor) -> Tensor:
         """Take the query into the latent space, attend to the cache as it is, and bring the result back."""
         nope, rope = query.tensor_split([self.spec.nope], dim=2)
-        mixed, _ = attention.run(self.kernels.head_linear(nope, self.absorb), rope, cache)
-        return self.kernels.head_linear(mixed, self.value_up)
+        latent = self.kernels.head_linear(nope, self.absorb)
+        if self.up_updates:
+            self.up_updates[1].add(latent, nope)
+        mixed, _ = attention.run(latent, rope, cache)
+        out = self.kernels.head_linear(mixed, self.value_up)
+        return self.up_updates[2].add(out, mixed) if self.up_updates else out
 
     def expanded(self, query: Tensor, keys: Keys, cache: Tensor) -> tuple[Tensor, Tensor | None]:
         latent, rope = keys.rows(cache)[:, None].expand(-1, self.heads, -1).tensor_split([self.spec.latent], dim=2)
         key = self.kernels.head_linear(latent, self.key_up)
         value = self.kernels.head_linear(latent, self.value_up)
+        if self.up_updates:
+            self.up_updates[0].add(key, latent, tokens=keys.tokens())
+            self.up_updates[2].add(value, latent, tokens=keys.tokens())
         return keys.attention.run(query, key, rope, value)
+
+    def _up_factors(self, sites: Sites, part: int, deltas: Deltas) -> Stacked:
+        """Cut an adapter's `kv_b_proj` by head, for the keys (part 0) or the values. They share the first factor."""
+        spec, name = self.spec, sites.name("kv_b_proj")
+        if spec.key_up_transposed:
+            a, b = deltas[name]
+            keys, values = b.unflatten(0, (spec.heads, -1)).tensor_split([spec.nope], dim=1)
+            own_values = sites.own(sites.name("v_b_proj"), Delta(a, values.flatten(0, 1))).b
+            parts = keys[list(spec.own_heads(self.context.shard))], own_values.unflatten(0, (self.heads, -1))
+            return a[None], parts[part].mT
+        a, b = sites.own(name, deltas[name])
+        return a[None], b.unflatten(0, (self.heads, -1)).tensor_split([spec.nope], dim=1)[part].mT
 
     def _read_bias(self, weights: Weights) -> Tensor:
         """Read the bias of `down`. A query that has no latent has no bias."""

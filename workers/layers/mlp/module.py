@@ -1,6 +1,7 @@
 """A dense gated MLP, for one rank's columns."""
 
 import dataclasses
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +10,13 @@ from latentserve.kernels.quantized import alternate
 from latentserve.kernels.types import Activation, Matrices
 from latentserve.workers.layers.block import FeedForward, LayerContext
 from latentserve.workers.layers.loading import Weights
+from latentserve.workers.layers.lora import Sites, Update
 from latentserve.workers.layers.mlp.spec import MlpSpec
+
+
+class GatedUpdates(NamedTuple):
+    gate_up: Update | None
+    down: Update | None
 
 
 class Mlp(FeedForward):
@@ -17,12 +24,24 @@ class Mlp(FeedForward):
         super().__init__(context)
         self.activation = spec.activation
         self.columns = context.shard.columns(spec.width)
+        self.updates: GatedUpdates | None = None
 
     def load(self, weights: Weights) -> None:
         self.matrices = load_gated([weights], self.activation) if self.columns else None
 
+    def adapt(self, sites: Sites) -> None:
+        self.updates = adapt_gated([sites], self.matrices[0].halves) if self.matrices else None
+
     def forward(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
-        return self.kernels.mlp(x, *self.matrices) if self.matrices else torch.zeros_like(x)
+        if not self.matrices:
+            return torch.zeros_like(x)
+        if not self.updates:
+            return self.kernels.mlp(x, *self.matrices)
+        (gate_up, down), (first, second) = self.matrices, self.updates
+        both = self.kernels.linear(x, gate_up)
+        hidden = self.kernels.activate(first.add(both, x) if first else both, gate_up.activation, gate_up.halves)
+        out = self.kernels.linear(hidden, down)
+        return second.add(out, hidden) if second else out
 
 
 def load_gated(blocks: list[Weights], activation: Activation) -> tuple[Matrices, Matrices]:
@@ -32,3 +51,11 @@ def load_gated(blocks: list[Weights], activation: Activation) -> tuple[Matrices,
     downs = (block.read("down_proj") for block in blocks)
     gate_up = dataclasses.replace(first.pack_stack(pairs, len(blocks)), activation=activation)
     return first.kernels.arrange_gated(gate_up), first.pack_stack(downs, len(blocks))
+
+
+def adapt_gated(blocks: list[Sites], halves: bool = False) -> GatedUpdates | None:
+    """Open the updates for what `load_gated` stacked. `halves` is as `Matrices` has it."""
+    arrange = (lambda gate, up: torch.cat([up, gate])) if halves else alternate
+    gate_up = blocks[0].stack(blocks, ["gate_proj", "up_proj"], arrange)
+    down = blocks[0].stack(blocks, ["down_proj"])
+    return GatedUpdates(gate_up, down) if gate_up or down else None

@@ -9,8 +9,10 @@ from latentserve.kernels.formats import WeightFormat
 from latentserve.kernels.quantized import Weight, format_of
 from latentserve.kernels.types import Matrices
 from latentserve.workers.layers.block import FeedForward, LayerContext
+from latentserve.workers.layers.linear import Linear, adapt
 from latentserve.workers.layers.loading import Weights
-from latentserve.workers.layers.mlp.module import Mlp, load_gated
+from latentserve.workers.layers.lora import Sites, Update
+from latentserve.workers.layers.mlp.module import GatedUpdates, Mlp, adapt_gated, load_gated
 from latentserve.workers.layers.moe.spec import LATENT_DOWN, LATENT_NORM, LATENT_UP, LatentMoeSpec, MoeSpec
 from latentserve.workers.protocol.startup import StartupError
 
@@ -26,6 +28,8 @@ class Experts(FeedForward):
         self.routing = spec.routing
         self.matrices: tuple[Matrices, Matrices] | None = None
         self.shared = Mlp(spec.shared, context)
+        self.updates: GatedUpdates | None = None
+        self.gate_update: Update | None = None
 
     def load(self, weights: Weights) -> None:
         self.gate = self.kernels.pack_gate(weights.exact("gate"))
@@ -44,6 +48,15 @@ class Experts(FeedForward):
             self.matrices = load_gated(experts, self.spec.activation) if experts else None
             self.shared.load(shared)
 
+    def adapt(self, sites: Sites) -> None:
+        self.gate_update = sites.matrix("gate")
+        blocks = [sites.under(f"experts.{each}") for each in self.own]
+        if self.routing.shared:
+            blocks.append(sites.under("shared_experts"))
+        else:
+            self.shared.adapt(sites.under("shared_experts"))
+        self.updates = adapt_gated(blocks) if self.matrices and not self.cpu else None
+
     def can_join(self, experts: list[Weights], shared: Weights) -> bool:
         """Whether to stack the shared expert after the routed ones, so that it needs no launches of its own."""
         spec = self.spec
@@ -55,7 +68,7 @@ class Experts(FeedForward):
     def forward(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
         """Return the shared and the routed experts' outputs added together, so that one all-reduce serves both."""
         if self.matrices and self.routing.shared:
-            return self.kernels.moe(x, *self.route(x, ids), *self.matrices)
+            return self.routed(x, *self.route(x, ids), *self.matrices)
         shared, routed = self.shared_and_routed(x, x, ids)
         return shared if routed is None else shared.add_(routed)
 
@@ -64,15 +77,31 @@ class Experts(FeedForward):
         if not self.matrices:
             return self.shared.forward(x), None
         if not self.cpu:
-            return self.shared.forward(x), self.kernels.moe(inputs, *self.route(x, ids), *self.matrices)
+            return self.shared.forward(x), self.routed(inputs, *self.route(x, ids), *self.matrices)
         sent = self.cpu.send(inputs, *self.route(x, ids))
         shared = self.shared.forward(x)  # The device works on this while the CPU works on the rest.
         return shared, self.cpu.moe(sent, *self.matrices)
 
+    def routed(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
+        """`Kernels.moe`, with each token's adapter if there may be one."""
+        if not self.updates:
+            return self.kernels.moe(x, experts, weights, gate_up, down)
+        (first, second), x = self.updates, x.contiguous()[:, None]
+        both = self.kernels.expert_linear(x, experts, gate_up)
+        if first:
+            first.add(both, x.expand(*experts.shape, -1), experts)
+        hidden = self.kernels.activate(both.flatten(0, 1), gate_up.activation).unflatten(0, experts.shape)
+        results = self.kernels.expert_linear(hidden, experts, down)
+        if second:
+            second.add(results, hidden, experts)
+        return self.kernels.mix_experts(results, experts, weights, down.count)
+
     def route(self, x: Tensor, ids: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return each token's experts, counted from this rank's first, and their weights."""
         given = None if self.table is None else self.table[ids]
-        experts, weights = self.kernels.route(x, self.gate, self.bias, self.routing, given)
+        update = self.gate_update
+        offsets = update.add(self.bias.new_zeros(len(x), self.spec.experts), x) if update else None
+        experts, weights = self.kernels.route(x, self.gate, self.bias, self.routing, given, offsets)
         if self.picks_repeat:
             experts, weights = merge_repeats(experts, weights)
         return experts - self.own.start if self.own.start else experts, weights
@@ -91,24 +120,31 @@ class LatentExperts(Experts):
         super().__init__(spec, context)
         self.epsilon = spec.epsilon
         self.columns = context.shard.columns(spec.latent)
+        self.down = Linear(self.kernels, LATENT_DOWN)
+        self.up = Linear(self.kernels, LATENT_UP) if self.columns else None
 
     def load(self, weights: Weights) -> None:
         super().load(weights)
-        self.down = weights.pack(weights.read(LATENT_DOWN))
+        self.down.load(weights)
         self.norm = weights.exact(LATENT_NORM)
-        self.up = weights.pack(weights.read(LATENT_UP)) if self.columns else None
+        if self.up:
+            self.up.load(weights)
+
+    def adapt(self, sites: Sites) -> None:
+        super().adapt(sites)
+        adapt(sites, self.down, self.up)
 
     def can_join(self, experts: list[Weights], shared: Weights) -> bool:
         return False
 
     def forward(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
-        latent = self.kernels.linear(x, self.down)
+        latent = self.down(x)
         shared, routed = self.shared_and_routed(x, latent, ids)
         routed = self.ranks.all_reduce(torch.zeros_like(latent) if routed is None else routed.to(x.dtype))
         if not self.up:
             return shared
         normed = self.kernels.norm(routed, self.norm, self.epsilon)
-        return shared.add_(self.kernels.linear(normed[:, self.columns.start : self.columns.stop], self.up))
+        return shared.add_(self.up(normed[:, self.columns.start : self.columns.stop]))
 
 
 def has_repeats(table: Tensor) -> bool:

@@ -13,8 +13,9 @@ from latentserve.kernels.types import Candidates, Capacity, PageTable
 from latentserve.workers.kv_cache.cache import LayerState
 from latentserve.workers.layers.block import LayerContext
 from latentserve.workers.layers.compressed.module import CompressedAttention, CompressedPlan, WindowAttention
-from latentserve.workers.layers.linear import Linear
+from latentserve.workers.layers.linear import Linear, adapt
 from latentserve.workers.layers.loading import Weights
+from latentserve.workers.layers.lora import Sites
 from latentserve.workers.layers.shared_rows.spec import Blocks, SharedRowsSpec
 
 
@@ -71,6 +72,11 @@ class SharedRowsAttention(CompressedAttention):
         if spec.chooses:
             self.index_query.load(weights)
             self.head_weights.load(weights)
+
+    def adapt(self, sites: Sites) -> None:
+        """`index_key` is left out, since its rows are pools and not tokens."""
+        WindowAttention.adapt(self, sites)
+        adapt(sites, self.unpooled, self.index_query, self.head_weights)
 
     def open_plan(self, sharded_cache: bool, fixed: Capacity | None) -> CompressedPlan:
         plain = super().open_plan(sharded_cache, fixed)

@@ -12,8 +12,9 @@ from latentserve.kernels.types import Attention, Capacity, IndexShape
 from latentserve.workers.kv_cache.cache import LayerState
 from latentserve.workers.layers.batch import Batch
 from latentserve.workers.layers.block import LayerContext
-from latentserve.workers.layers.linear import Linear
+from latentserve.workers.layers.linear import Linear, adapt
 from latentserve.workers.layers.loading import Weights
+from latentserve.workers.layers.lora import Sites
 from latentserve.workers.layers.mla.module import LatentAttention
 from latentserve.workers.layers.sparse.spec import SparseSpec
 
@@ -27,6 +28,11 @@ class SparseLatentAttention(LatentAttention[SparseSpec]):
         super().load(weights)
         if self.indexer:
             self.indexer.load(weights.under("indexer"))
+
+    def adapt(self, sites: Sites) -> None:
+        super().adapt(sites)
+        if self.indexer:
+            adapt(sites.under("indexer"), self.indexer.query, self.indexer.down)
 
     def open_attention(self, sharded_cache: bool, fixed: Capacity | None) -> Attention:
         spec = self.spec

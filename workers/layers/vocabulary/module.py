@@ -9,6 +9,7 @@ from latentserve.kernels.types import Matrices
 from latentserve.workers.layers.block import LayerContext
 from latentserve.workers.layers.linear import Linear
 from latentserve.workers.layers.loading import Weights
+from latentserve.workers.layers.lora import Deltas, Sites, Stacked, Update
 from latentserve.workers.layers.vocabulary.spec import VocabularySpec
 
 
@@ -19,9 +20,9 @@ class Head:
         self.linear = Linear(context.kernels, spec.head_weight(context.shard).name.removesuffix(".weight"))
         self.widths = [len(spec.own_tokens(shard)) for shard in context.shard.of_every_rank()]
 
-    def __call__(self, x: Tensor) -> Tensor | None:
-        """Rank 0 gets the logits [tokens, vocabulary], in float32."""
-        own = self.linear(x)
+    def __call__(self, x: Tensor, update: Update | None = None) -> Tensor | None:
+        """Rank 0 gets the logits [tokens, vocabulary], in float32. A drafter shares the head, but not its `update`."""
+        own = update.add(self.linear(x), x) if update else self.linear(x)
         padding = max(self.widths) - own.shape[1]
         shares = self.ranks.gather(F.pad(own, (0, padding)) if padding else own)
         if shares is None:
@@ -51,11 +52,24 @@ class Embedding:
             self.table = torch.zeros(len(rows) + 2, rows.shape[1], dtype=self.kernels.dtype, device=self.kernels.device)
             self.table[1:-1] = rows
 
-    def __call__(self, ids: Tensor) -> Tensor:
+    def open_update(self, sites: Sites) -> Update | None:
+        """Each token is a matrix of the update, whose first factor is that token's column and multiplies a 1."""
+        name = sites.name("model.embed_tokens")
+        tokens = sites.specs[name].rows or range(0)
+
+        def build(deltas: Deltas) -> Stacked:
+            a, b = deltas[name]
+            return b[tokens.start : tokens.stop, :, None], a[None]
+
+        return sites.open([name], build, (len(tokens), 1), (1, self.spec.hidden))
+
+    def __call__(self, ids: Tensor, update: Update | None = None) -> Tensor:
         if isinstance(self.table, Matrices):
             found = self.kernels.lookup(ids - self.first if self.first else ids, self.table)
         else:
             found = self.table[(ids - (self.first - 1)).clamp_(0, len(self.table) - 1)].to(self.kernels.activations)
+        if update:
+            update.add(found, found.new_ones(len(ids), 1), (ids - self.first).int()[:, None])
         if self.spec.embedding_scale != 1:
             found.mul_(self.spec.embedding_scale)
         return self.ranks.all_reduce(found)

@@ -20,6 +20,7 @@ from latentserve.workers.checkpoint.locate import locate
 from latentserve.workers.distributed.broadcast import StepBroadcast
 from latentserve.workers.distributed.collectives import Collectives, time_all_reduce
 from latentserve.workers.distributed.connect import connect
+from latentserve.workers.engine.adapter_loader import AdapterLoader
 from latentserve.workers.engine.editing import open_editor
 from latentserve.workers.engine.engine import Engine
 from latentserve.workers.engine.scheduler import Scheduler
@@ -30,6 +31,7 @@ from latentserve.workers.engine.speculation.loading import (
     open_speculator,
     settle,
 )
+from latentserve.workers.executor.adapters import open_adapters
 from latentserve.workers.executor.context import (
     RankContext,
     building_codecs,
@@ -120,6 +122,7 @@ class Rank:
         max_context = model.context_under(options.max_context)
         decoder = Decoder(model, kernels, ranks, max_context, cpu_experts, options.fp8_cache)
         drafter, weights = load_weights(decoder, source, draft, options, set_status)
+        self.adapters = open_adapters(decoder, source, options)
         self.in_place = InPlace(decoder, drafter, options) if options.training_api else None
         context.rendezvous.barrier("loaded")  # Free memory means little while a neighbour is still loading.
 
@@ -195,6 +198,8 @@ class Rank:
 
     def _rebase(self, source: Source) -> None:
         """Bring what depends on the weights in line with new ones."""
+        if self.adapters:
+            self.adapters.rebase(source)
 
     def _connect(self, context: RankContext, stage: RankContext, kernels: Kernels) -> Collectives:
         names = range(stage.first, stage.first + stage.size)
@@ -219,6 +224,8 @@ class Rank:
         self.editor = open_editor(
             self.runner.decoder.model.whole, self.engine.transfers, self.engine.tiers, scheduler.capacity
         )
+        scheduler.adapters.slots = options.max_loras
+        self.adapter_loader = AdapterLoader(self.adapters, scheduler.adapters) if self.adapters else None
 
     def _free_graphs(self) -> None:
         for runner in self.runner.runners:

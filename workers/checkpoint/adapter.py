@@ -1,8 +1,6 @@
 """Reads a LoRA adapter's tensors, as peft saves them, into a delta for each of the model's declared matrices."""
 
-import hashlib
 import io
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,13 +12,13 @@ import torch
 from torch import Tensor
 
 from latentserve.workers.checkpoint.adapter_config import MERGE, read_config, scale_of
+from latentserve.workers.checkpoint.adapter_files import WEIGHTS
 from latentserve.workers.checkpoint.headers import renamed
 from latentserve.workers.layers.lora import Delta, Deltas
 from latentserve.workers.models.multimodal import is_vision
 from latentserve.workers.models.names import Renames
 from latentserve.workers.protocol.startup import AdapterError
 
-FILES = ("adapter_model.safetensors", "adapter_model.bin")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # If peft adapts several parameters of one module, it wraps each around the last, as its "base_layer".
 FACTOR = re.compile(r"(?P<wrapper>.+)\.lora_(embedding_)?(?P<factor>[AB])(\.default)?(\.weight)?")
@@ -30,7 +28,6 @@ WRONG_BASE = "it was probably trained on another model"
 
 @dataclass
 class Adapter:
-    digest: str  # Of the config and the tensors.
     deltas: Deltas = field(default_factory=dict)
     tables: dict[str, Tensor] = field(default_factory=dict)  # The embedding and the head, if peft saved them whole.
 
@@ -44,10 +41,9 @@ class AdapterReader:
 
     def read(self, folder: Path) -> Adapter:
         config = read_config(folder)
-        tensors, digest = read_tensors(folder)
-        adapter = Adapter(hashlib.sha256(json.dumps(config, sort_keys=True).encode() + digest).hexdigest())
+        adapter = Adapter()
         factors: dict[str, dict[str, Tensor]] = {}
-        for stored, tensor in tensors.items():
+        for stored, tensor in read_tensors(folder).items():
             name = stored.removeprefix("base_model.model.")
             if is_vision(name):  # Only text is served, and no vision tower changes that.
                 continue
@@ -110,20 +106,18 @@ class AdapterReader:
             raise AdapterError(f"The adapter's {module} needs --max-lora-rank {needed}, and it is {self.max_rank}.")
 
 
-def read_tensors(folder: Path) -> tuple[dict[str, Tensor], bytes]:
-    """Return the tensors and their digest. The file is read once and not mapped, as a trainer may write it again."""
-    path = next((folder / name for name in FILES if (folder / name).exists()), None)
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """The file is not mapped, so it may be deleted or written again once this returns."""
+    path = next((folder / name for name in WEIGHTS if (folder / name).exists()), None)
     if path is None:
-        raise AdapterError(f"{folder} has no {FILES[0]}.")
+        raise AdapterError(f"{folder} has no {WEIGHTS[0]}.")
     try:
         content = path.read_bytes()
         if path.suffix == ".safetensors":
-            tensors = safetensors.torch.load(content)
-        else:
-            tensors = dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
+            return safetensors.torch.load(content)
+        return dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
     except Exception as error:  # The two libraries raise many unrelated types.
         raise AdapterError(f"{path} is cut short or damaged ({str(error).partition(chr(10))[0]}).") from error
-    return tensors, hashlib.sha256(content).digest()
 
 
 def checked(wrapper: str, factors: dict[str, Tensor]) -> Delta:

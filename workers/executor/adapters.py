@@ -47,15 +47,14 @@ class Adapters:
     def __contains__(self, number: int) -> bool:
         return number in self.slots.prepared
 
-    def add(self, number: int, folder: Path) -> str:
-        """Read an adapter that steps may then name by this number, and return its digest. Any thread may call this."""
+    def add(self, number: int, folder: Path) -> None:
+        """Read an adapter that steps may then name by this number. Any thread may call this."""
         adapter = self.reader.read(folder)
         with self.lock:
             self._check(adapter)
             self._prepare(number, adapter.deltas)
             if self.is_quantized:
                 self.kept[number] = adapter.deltas
-        return adapter.digest
 
     def remove(self, number: int) -> None:
         """Forget an adapter. No step that is yet to run may name it."""

@@ -23,6 +23,7 @@ from latentserve.workers.layers.cpu_experts import CpuExperts
 from latentserve.workers.layers.engram.module import Engram
 from latentserve.workers.layers.loading import Weights
 from latentserve.workers.layers.lora import Sites, Update
+from latentserve.workers.layers.moe.module import Experts
 from latentserve.workers.layers.residual.module import Residual, Stream
 from latentserve.workers.layers.rotary import Rotary
 from latentserve.workers.layers.shard import WHOLE, Shard
@@ -96,6 +97,7 @@ class Decoder:
         self.received: Tensor | None = None  # The buffer for the hidden states from the previous stage.
         self.states: Tensor | None = None  # The buffer for its final hidden states, for the next stage or an MTP layer.
         self.keeps_every_state = False  # Otherwise only the states of tokens that need logits are kept.
+        self.picks: Tensor | None = None  # The latest step's routed experts: [tokens, layers, experts for each token].
         self.taps: dict[int, Tap] = {}  # As `MtpSpec.taps` numbers them.
         self.adapters: AdapterSlots | None = None
         self.embedding_update: Update | None = None
@@ -151,6 +153,16 @@ class Decoder:
         if not self.model.is_last_stage:
             self.states = self.new_rows(max_tokens, width)
             self.keeps_every_state = True
+
+    def record_experts(self, max_tokens: int) -> None:
+        """Have each step leave its routed experts in `picks`. As in vLLM, a dense layer's are zeros."""
+        sparse = {index: layer.mlp for index, layer in self.layers.items() if isinstance(layer.mlp, Experts)}
+        shape = max_tokens, len(self.model.layers), max(mlp.spec.routing.chosen for mlp in sparse.values())
+        dtype = torch.uint8 if self.model.experts <= 256 else torch.int16
+        self.picks = torch.zeros(shape, dtype=dtype, device=self.kernels.device)
+        for index, mlp in sparse.items():
+            mlp.picks = self.picks[:, index, : mlp.spec.routing.chosen]
+        self.keeps_every_state = True  # Otherwise the last layer would route only the tokens that need logits.
 
     def reserve_lookups(self, max_tokens: int) -> None:
         for engram in self.engrams.values():

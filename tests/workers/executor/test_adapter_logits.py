@@ -30,7 +30,8 @@ WEIGHTS = "adapter_model.safetensors"
 
 
 def add(group, number, folder):
-    assert len({rank.adapters.add(number, folder) for rank in group}) == 1
+    for rank in group:
+        rank.adapters.add(number, folder)
 
 
 def mixed(first, second):

@@ -73,7 +73,9 @@ class Expansion:
         first = len(lengths)
         keys = 0
         cost = self.kernels.expansion_cost(self.shape)
-        while first and self.spec.is_cheaper_expanded(starts[first] - starts[first - 1], lengths[first - 1], cost):
+        while first and self.max_keys:
+            if not self.spec.is_cheaper_expanded(starts[first] - starts[first - 1], lengths[first - 1], cost):
+                break
             keys += lengths[first - 1]
             if keys > MAX_STEP_KEYS:
                 break

@@ -27,6 +27,7 @@ class Experts(FeedForward):
         self.own, _ = spec.own_experts(context.shard)
         self.routing = spec.routing
         self.matrices: tuple[Matrices, Matrices] | None = None
+        self.picks: Tensor | None = None  # If set, each step leaves its tokens' experts here.
         self.shared = Mlp(spec.shared, context)
         self.updates: GatedUpdates | None = None
         self.gate_update: Update | None = None
@@ -75,6 +76,8 @@ class Experts(FeedForward):
     def shared_and_routed(self, x: Tensor, inputs: Tensor, ids: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The router and the shared experts read `x`. The routed experts, if the rank has any, read `inputs`."""
         if not self.matrices:
+            if self.picks is not None:
+                self.route(x, ids)
             return self.shared.forward(x), None
         if not self.cpu:
             return self.shared.forward(x), self.routed(inputs, *self.route(x, ids), *self.matrices)
@@ -102,6 +105,8 @@ class Experts(FeedForward):
         update = self.gate_update
         offsets = update.add(self.bias.new_zeros(len(x), self.spec.experts), x) if update else None
         experts, weights = self.kernels.route(x, self.gate, self.bias, self.routing, given, offsets)
+        if self.picks is not None:
+            self.picks[: len(x)] = experts[:, : self.picks.shape[1]]
         if self.picks_repeat:
             experts, weights = merge_repeats(experts, weights)
         return experts - self.own.start if self.own.start else experts, weights

@@ -258,6 +258,8 @@ def load_weights(
         max_tokens = max(options.step_tokens, options.decode_rows)
         decoder.join_pipeline(max_tokens)
         decoder.reserve_lookups(max_tokens)
+        if options.enable_return_routed_experts:
+            decoder.record_experts(max_tokens)
         drafter = load_drafter(decoder, source, draft, options) if decoder.model.is_last_stage else None
     if decoder.cpu_experts or isinstance(decoder.kernels, CpuKernels):
         torch.set_num_threads(1)  # From here torch's threads would only compete with the kernels' own.

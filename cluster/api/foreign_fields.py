@@ -106,7 +106,7 @@ VLLM = {
         "documents", "enable_response_messages", "guided_whitespace_pattern", "logits_processors",
         "previous_input_messages", "prompt_embeds", "prompt_logprob_start", "prompt_logprobs", "repetition_detection",
         "return_prompt_text", "return_token_ids", "return_tokens_as_token_ids", "return_weight_versions",
-        "structural_tag", "use_beam_search", "vllm_xargs", "watermarking",
+        "routed_experts_prompt_start", "structural_tag", "use_beam_search", "vllm_xargs", "watermarking",
     ),
     **dict.fromkeys(
         ["guided_choice", "guided_grammar", "guided_json", "guided_regex", "structured_outputs"],

@@ -1,7 +1,7 @@
 """One choice's tokens as they come, turned into reasoning, text and tool calls."""
 
 from collections.abc import Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from latentserve.cluster.ingress.outputs import Delta, FinishReason, VersionSpan
 from latentserve.cluster.text.answer import AnswerParser, Reader
@@ -12,7 +12,7 @@ from latentserve.cluster.text.formats import Format
 from latentserve.cluster.text.reasoning import K3_TAGS, ReasoningParser, Thinking, ThinkTags
 from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.cluster.text.xtml_reply import ChannelParser, ResponseReader, stand_ins
-from latentserve.workers.protocol.messages import Logprob, Opening, Output, Submit
+from latentserve.workers.protocol.messages import Logprob, Opening, Output, RoutedExperts, Submit
 
 ENDINGS = {"stop": FinishReason.STOP, "abort": FinishReason.ABORT}
 
@@ -45,6 +45,7 @@ class Choice:
         self.options = options
         self.opening = Opening(0.0, 0, [], "")
         self.generated: list[int] = []
+        self.next_routed = submit.sampling.experts_from or 0  # The first position whose experts no delta has had.
         self.reasoning_tokens = 0
         self.finished = False
         self.tokenizer = tokenizer
@@ -68,6 +69,8 @@ class Choice:
         if output.opening and not self.generated:
             self.opening = output.opening
         if self.options.prompt_only:
+            if output.experts:
+                self._add_experts(output.experts, delta)
             self._finish(FinishReason.LENGTH, delta)
             return output
         stopped = output.finish == "stop"
@@ -76,6 +79,8 @@ class Choice:
             self._add_token(token, (output.scores or [])[count - 1 : count], stopped and is_last, delta)
             if output.version:
                 delta.add_span(VersionSpan(output.version, self.generated_tokens - 1, self.generated_tokens))
+            if output.experts:
+                self._add_experts(output.experts, delta)
             if self.finished:
                 return output
             if not (is_last and output.finish) and (closing := self._closing_if_due()):
@@ -113,6 +118,14 @@ class Choice:
             reasoning, answer = self.reasoning_parser.push(self.detokenizer.push(token))
             self._write(reasoning, answer, delta)
 
+    def _add_experts(self, experts: RoutedExperts, delta: Delta) -> None:
+        """Takes the rows before the latest token. Those after it may belong to tokens that a stop string drops."""
+        start = self.next_routed
+        self.next_routed = end = max(start, len(self.submit.prompt) + self.generated_tokens - 1)
+        size = len(experts.data) // max(1, experts.shape[0])
+        data = experts.data[(start - experts.start) * size : (end - experts.start) * size]
+        delta.experts.append(RoutedExperts(start, (end - start, *experts.shape[1:]), experts.dtype, data))
+
     def _closing_if_due(self) -> list[int]:
         budget = self.options.reasoning_budget
         if budget is None or self.reasoning_tokens < budget or not self.reasoning_parser.reasoning:
@@ -124,6 +137,7 @@ class Choice:
         return closing if has_room else []
 
     def _close_reasoning(self, output: Output, kept: int, closing: list[int], delta: Delta) -> Output:
+        self.submit = replace(self.submit, forced=len(closing))
         certain = [Logprob(0.0, [])] if output.scores else []
         for token in closing:
             self._add_token(token, certain, False, delta)

@@ -48,6 +48,7 @@ class Job:
     logprobs_param: str = "logprobs"  # The request field that `logprobs` came from.
     logprob_tokens: tuple[int, ...] = ()
     allowed_tokens: tuple[int, ...] = ()
+    experts_from: int | None = None
 
 
 class Generator:
@@ -191,6 +192,7 @@ class Generator:
             logprob_tokens=job.logprob_tokens,
             processed_logprobs=job.logprobs is not None and self.settings.logprobs_mode == "processed_logprobs",
             allowed_tokens=job.allowed_tokens,
+            experts_from=job.experts_from,
             prediction=job.prediction,
             **self.language.defaults | parameters.given,
         )

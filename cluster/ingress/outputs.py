@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from latentserve.cluster.text.calls import Call, merge
-from latentserve.workers.protocol.messages import Logprob
+from latentserve.workers.protocol.messages import Logprob, RoutedExperts
 
 
 class FinishReason(Enum):
@@ -36,6 +36,7 @@ class Delta:
     calls: list[Call] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     scores: list[Logprob] = field(default_factory=list)
+    experts: list[RoutedExperts] = field(default_factory=list)
     finish: FinishReason | None = None
     stop_string: str | None = None  # The stop string that ended the choice, if any did.
     versions: list[VersionSpan] = field(default_factory=list)  # Only with --training-api.
@@ -46,6 +47,7 @@ class Delta:
         merge(self.calls, other.calls)
         self.tokens += other.tokens
         self.scores += other.scores
+        self.experts += other.experts
         self.finish = other.finish
         self.stop_string = other.stop_string
         for span in other.versions:

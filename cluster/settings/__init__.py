@@ -172,6 +172,7 @@ class Settings(BaseSettings):
     logprobs_mode: Annotated[Literal["raw_logprobs", "processed_logprobs"], ANY_CASE] = Field(
         "raw_logprobs", description="raw_logprobs, or processed_logprobs: after penalties, temperature and filters."
     )
+    enable_return_routed_experts: bool = Field(False, description="Return the experts that each token was routed to.")
     return_tokens_as_token_ids: bool = Field(False, description="By default, name tokens in logprobs as token_id:N.")
     override_generation_config: Annotated[dict[str, Any], NoDecode, BeforeValidator(sampling_values)] = Field(
         {}, description='Sampling defaults that override the checkpoint\'s, as JSON: {"temperature": 0.6}.'

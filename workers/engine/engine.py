@@ -20,6 +20,7 @@ from latentserve.workers.engine.intake import Intake
 from latentserve.workers.engine.logprobs import Logprobs, wants_logprobs
 from latentserve.workers.engine.meter import Meter
 from latentserve.workers.engine.request_state import RequestState
+from latentserve.workers.engine.routed_experts import StepExperts, why_not_reported, with_experts
 from latentserve.workers.engine.scheduler import Plan, Scheduler
 from latentserve.workers.engine.sequence import Chunk, Sequence
 from latentserve.workers.engine.speculation.speculator import Speculator
@@ -52,6 +53,7 @@ class Engine:
         self.scheduler = scheduler
         self.executor = executor
         self.kernels = executor.runner.kernels
+        self.picks = executor.runner.decoder.picks
         self.weights = weights
         self.resumable = {"", weights}  # The fingerprints under which a request may have begun.
         self.overlap = overlap
@@ -174,9 +176,12 @@ class Engine:
 
     def sample(self, step: Step, logits: Tensor | None) -> SampledStep:
         chunks = step.chunks
-        if logits is None:
-            return SampledStep(step, [], self.no_tokens, Download(self.no_tokens), None)
         special = [chunk for chunk in chunks if not chunk.sequence.is_plain]
+        experts = None
+        if self.picks is not None and any(chunk.sequence.next_routed is not None for chunk in special):
+            experts = StepExperts(chunks, self.picks)
+        if logits is None:
+            return SampledStep(step, [], self.no_tokens, Download(self.no_tokens), None, experts=experts)
         if self.speculator and any(chunk.drafts and self._processor(chunk) for chunk in special):
             self.speculator.read_drafts(chunks)
             processors = {n: own for n, chunk in enumerate(chunks) if chunk.drafts and (own := self._processor(chunk))}
@@ -191,7 +196,9 @@ class Engine:
                 logprobs.read_draws(logits, self.batch.sampler)
         if logprobs:
             logprobs.start_download(sampled)
-        return SampledStep(step, sampling, sampled, Download(sampled), logprobs, step.only_decodes and not special)
+        return SampledStep(
+            step, sampling, sampled, Download(sampled), logprobs, step.only_decodes and not special, experts
+        )
 
     def collect(self) -> list[Output]:
         """Wait for the step in flight, if there is one, and commit its tokens."""
@@ -207,6 +214,8 @@ class Engine:
         if sampled.logprobs:
             for chunk, scores in sampled.logprobs.wait():
                 self.states[chunk.sequence].add_scores(chunk, scores)
+        if sampled.experts:
+            sampled.experts.commit()
         has_guesses = bool(self.speculator and self.speculator.guesses)
         to_complete = sampled.sampling if has_guesses or not sampled.is_plain else []
         live = [chunk.sequence for chunk in to_complete if not chunk.sequence.finished]
@@ -249,11 +258,13 @@ class Engine:
             return failed_preparation(submit, error)
         if submit.weights not in self.resumable:
             return Output(submit.key, len(submit.generated), [], "error", OTHER_WEIGHTS)
+        if reason := why_not_reported(submit, self.picks):
+            return Output(submit.key, len(submit.generated), [], "invalid", reason)
         if output := self.scheduler.submit(submit):
             return output
         sequence = self.scheduler.sequences[submit.key]
         self.states[sequence] = RequestState(prepared.result())
-        sequence.is_plain &= not (prepared.result() or submit.sampling.score_prompt)
+        sequence.is_plain &= not (prepared.result() or submit.sampling.score_prompt) and sequence.next_routed is None
         if self.speculator:
             self.speculator.add(sequence, prepared.result())
         return None
@@ -274,7 +285,7 @@ class Engine:
         return {row - 1: own for row, chunk in zip(rows, sampling, strict=True) if (own := self._processor(chunk))}
 
     def _complete(self, output: Output, sequence: Sequence) -> Output:
-        """Add to an output what the scheduler does not know: drafts, timings, logprobs and grammar errors."""
+        """Add to an output what the scheduler does not know: drafts, timings, logprobs, experts and errors."""
         state = self.states[sequence]
         if state.processor:
             if not output.finish:
@@ -286,6 +297,8 @@ class Engine:
             output = self.speculator.complete(output, sequence)
         if output.position == 0:
             output = state.with_opening(output, sequence.cached or 0, self.weights)
+        if sequence.routed:
+            output = with_experts(output, sequence)
         return state.with_scores(output) if state.scores else output
 
 

@@ -3,6 +3,8 @@
 from collections import Counter, abc
 from dataclasses import dataclass
 
+import numpy as np
+
 from latentserve.workers.kv_cache.manager import PagedSequence
 from latentserve.workers.protocol.messages import BACKGROUND, Prefix, Submit
 
@@ -28,6 +30,10 @@ class Sequence(PagedSequence):
         self.steps_in_flight = 0
         self.finished = False
         self.is_plain = submit.sampling.logprobs is None  # If so, the engine adds nothing to outputs after the first.
+        self.next_routed = submit.sampling.experts_from  # The first position whose routed experts are still wanted.
+        if self.next_routed is not None and submit.generated:
+            self.next_routed = max(self.next_routed, len(self.tokens) - 1 - submit.forced)
+        self.routed: list[np.ndarray] = []  # The routed experts that have not been reported yet.
 
     def __lt__(self, other: "Sequence") -> bool:
         """Order sequences so that the greatest is the first to be preempted."""
@@ -36,6 +42,11 @@ class Sequence(PagedSequence):
     @property
     def is_background(self) -> bool:
         return self.priority == BACKGROUND
+
+    @property
+    def reusable_length(self) -> int:
+        length = super().reusable_length
+        return length if self.next_routed is None else min(length, self.next_routed)
 
     @property
     def generated(self) -> int:

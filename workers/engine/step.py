@@ -9,6 +9,7 @@ from torch import Tensor
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.transfer import Download, upload
 from latentserve.workers.engine.logprobs import Logprobs
+from latentserve.workers.engine.routed_experts import StepExperts
 from latentserve.workers.engine.scheduler import Plan
 from latentserve.workers.engine.sequence import Chunk, Sequence
 from latentserve.workers.engine.speculation.verify import accept
@@ -52,6 +53,7 @@ class SampledStep:
     download: Download
     logprobs: Logprobs | None
     is_plain: bool = False  # Whether it has only decodes, of sequences that are all plain.
+    experts: StepExperts | None = None
 
     def new_tokens(self) -> list[list[int]]:
         """Wait for the draws, cut each chunk back to its accepted drafts, and return its new tokens."""

@@ -33,7 +33,7 @@ class SnapshotManager(PagedManager):
         if sequence.edited:
             return None
         pages = self.cached_pages(sequence)
-        for length in snapshot_places(len(pages), 0 if sequence.scores_prompt() else len(sequence.tokens) - 1):
+        for length in snapshot_places(len(pages), sequence.reusable_length):
             prefix = sequence.chain.ending_at(length)
             snapshot = self.states.index.get(prefix)
             ragged = self.pool.index.get(prefix) if length % PAGE_SIZE else None
@@ -46,11 +46,11 @@ class SnapshotManager(PagedManager):
 
     def should_wait(self, sequence: PagedSequence, hit: PrefixHit) -> bool:
         """Whether a running sequence that is no less urgent is about to take a snapshot which this one could use."""
-        return not sequence.scores_prompt() and any(
+        return any(
             other.chain.ending_at(stop) == sequence.chain.ending_at(stop)
             for other in self.running
             for stop in other.stops
-            if hit.length + MIN_GAIN <= stop < len(sequence.tokens) and other.priority <= sequence.priority
+            if hit.length + MIN_GAIN <= stop <= sequence.reusable_length and other.priority <= sequence.priority
         )
 
     def allocate(self, sequence: PagedSequence, hit: PrefixHit) -> None:

@@ -16,6 +16,7 @@ IDLE_RANK = "more ranks than the model has heads for"
 CPU_KERNELS = "the CPU kernels"
 GLOO = "collectives over gloo"
 SEVERAL_INGRESSES = "--ingress-replicas above 1"
+ROUTED_EXPERTS = "--enable-return-routed-experts"
 NO_HOST_CACHE = "--host-cache-gb 0"
 # These optimizations are on wherever the device has them.
 OVERLAP = "overlapped scheduling"
@@ -42,6 +43,9 @@ EXCLUSIONS = [
     Exclusion("--prefill-groups", NO_HOST_CACHE, "a prompt is handed over through that cache"),
     Exclusion("--speculate", STATEFUL_DRAFTER, "it could not reuse a prefix, so use mtp or ngram"),
     Exclusion("--seed", SEVERAL_INGRESSES, "each replica would draw the same seeds, so send `seed` with each request"),
+    Exclusion(ROUTED_EXPERTS, NO_EXPERTS, "there are none to return"),
+    Exclusion(ROUTED_EXPERTS, "--pipeline-parallel", "rank 0 sees only the last stage's routers"),
+    Exclusion(ROUTED_EXPERTS, "--data-parallel-attention", "the routers see a step's tokens in another order"),
     Exclusion("--cpu-experts", NO_EXPERTS, "there are no experts to move", gives_way=True),
     Exclusion("--cpu-experts", CPU_KERNELS, "all the weights are in host memory already", gives_way=True),
     Exclusion(OVERLAP, "--cpu-experts", "launching a step takes as long as running it", gives_way=True),
@@ -67,6 +71,7 @@ def features_of(options: Options) -> set[str]:
         "--no-enable-prefix-caching": not options.enable_prefix_caching,
         "--speculate": options.speculate != "off",
         "--enforce-eager": options.enforce_eager,
+        ROUTED_EXPERTS: options.enable_return_routed_experts,
         CPU_KERNELS: options.on_cpu_kernels,
     }
     return {feature for feature, is_asked in asked.items() if is_asked}

@@ -50,6 +50,7 @@ class Options:
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     host_cache_gb: float | None = None
+    enable_return_routed_experts: bool = False
     training_api: bool = False
     enable_lora: bool = False
     max_loras: int = 8

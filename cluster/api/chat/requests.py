@@ -58,6 +58,8 @@ class GenerationRequest(Parameters, Constraints):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None  # By default, as the server's flag says.
     return_weight_versions: bool = False
+    return_routed_experts: bool | None = None  # SGLang's name. By default, as the server's flag says.
+    routed_experts_prompt_start: int = Field(0, ge=0)
     allowed_token_ids: list[StrictInt] = []
     logprob_token_ids: list[StrictInt] = Field([], max_length=MAX_LOGPROB_TOKENS)
     prompt_logprobs: LogprobCount = None

@@ -114,7 +114,7 @@ def test_the_model_reads_a_system_prompt_and_a_switch_by_any_name(scripted, path
 @pytest.mark.parametrize("path", BODIES)
 def test_what_cannot_be_honoured_is_refused_by_name(scripted, path):
     asked = {
-        "stop_regex": "[0-9]", "lora_path": "sql", "logprob_token_ids": [5], "mirostat": 2, "dry_multiplier": 0.8,
+        "stop_regex": "[0-9]", "lora_path": "sql", "n_probs": 5, "mirostat": 2, "dry_multiplier": 0.8,
         "xtc_probability": 0.5, "top_n_sigma": 1, "lora": [{"id": 0, "scale": 1}], "samplers": ["temperature", "top_k"],
         "separate_reasoning": False, "custom_logit_processor": "x", "repetition_detection": {"min_count": 3},
         "bad_words": ["a"], "num_beams": 4, "no_repeat_ngram_size": 3, "top_a": 0.2, "plugins": [{"id": "web"}],

@@ -6,6 +6,7 @@ import os
 import torch
 
 from latentserve.kernels.cpu.backend import CpuKernels
+from latentserve.kernels.cpu.deterministic import DeterministicCpuKernels
 from latentserve.kernels.cuda import needs
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import KernelsUnavailable
@@ -27,6 +28,16 @@ def choose(name: str, device: torch.device, dtype: torch.dtype, threads: int, fp
         except KernelsUnavailable as error:
             log.warning("%s Using slower kernels.", error)
     return Kernels(device, dtype)
+
+
+def choose_deterministic(name: str, device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
+    """Loads the kernels whose results for a token do not depend on its batch. No other backend can stand in."""
+    if device.type == "cpu" and name in ("auto", "cpu"):
+        return DeterministicCpuKernels(dtype, threads)
+    load("triton" if name == "auto" else name, device, dtype, threads, False)  # This says what is missing, if anything.
+    from latentserve.kernels.cuda.deterministic import DeterministicTritonKernels
+
+    return DeterministicTritonKernels(device, dtype)
 
 
 def load(name: str, device: torch.device, dtype: torch.dtype, threads: int, fp8_activations: bool) -> Kernels:

@@ -54,6 +54,7 @@ class Kernels:
     graph_sizes: tuple[int, ...] = ()  # The decode batch sizes that get a graph. Others are padded up to one.
     prefill_graph_sizes: tuple[int, ...] = ()  # The token counts that get a prefill graph.
     max_expanded_keys = 1 << 30  # Latent attention expands a longer context in parts.
+    deterministic = False  # Whether a token's results are the same bits in any batch and any chunk.
     joins_shared_expert = False  # Whether a shared expert is faster as one more routed expert. See `Routing.shared`.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -111,6 +112,10 @@ class Kernels:
         out = x.new_empty(len(x), weights.count, weights.outputs)
         torch.bmm(x.transpose(0, 1), weights.data.mT, out=out.transpose(0, 1))
         return out
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        """Return the sigmoid of each element. The result may reuse `x`."""
+        return x.sigmoid_()
 
     # The residual stream.
 

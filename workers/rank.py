@@ -306,7 +306,9 @@ def open_scheduler(options: Options, stage: LocalExecutor) -> Scheduler:
         for cache in stage.runner.stores.values()
     )
     sequences = sequences_at_once(options, stage.runner.stores[Store.STATES].pages)
-    limits = sequences, options.step_tokens, decoder.model.window, options.mixed_prefill
+    # Releasing the pages behind a window would shift the blocks in which attention sums the other keys.
+    window = None if options.deterministic else decoder.model.window
+    limits = sequences, options.step_tokens, window, options.mixed_prefill
     state_pools = state_pools if decoder.model.has_fixed_state else []
     return Scheduler(pools, decoder.context, *limits, stages=options.pipeline_parallel, state_pools=state_pools)
 

@@ -130,17 +130,18 @@ static i64 rows_per_task(const Job *job, i64 tokens, i64 threads) {
     return MAX(most / 4, CEIL(rows, tasks * PANEL) * PANEL);
 }
 
-static void run(Pool *pool, Job job, i64 sequences, float *out, float *lse) {
+// If `deterministic`, every query row goes through all its keys in the one kernel, whatever else is in the step.
+static void run(Pool *pool, Job job, i64 sequences, i64 deterministic, float *out, float *lse) {
     const int32_t *query_starts = job.query_starts, *lengths = job.lengths;
     i64 total = query_starts[sequences] * job.heads, groups = job.groups, per_group = job.heads / groups, causal = job.causal;
     i64 count = 0, tasks = 0, splits = 1, threads = pool_threads(pool);
-    int by_key = job.cache && (job.parts[0].width + job.parts[1].width) % PANEL == 0 && job.value_width % PANEL == 0 && per_group < LANES / 2;
+    int by_key = !deterministic && job.cache && (job.parts[0].width + job.parts[1].width) % PANEL == 0 && job.value_width % PANEL == 0 && per_group < LANES / 2;
     // With too few query rows to occupy the threads, split the keys as well. Drafts do not count here.
     for (i64 s = 0; s < sequences; s++) {
         i64 tokens = query_starts[s + 1] - query_starts[s], decodes = is_decode(tokens, causal);
         tasks += decodes && by_key ? 1 : groups * CEIL((decodes ? 1 : tokens) * per_group, rows_per_task(&job, tokens, threads));
     }
-    i64 most = 4 * (threads - 1) / MAX(1, tasks);
+    i64 most = deterministic ? 1 : 4 * (threads - 1) / MAX(1, tasks);
     Rows *work = malloc((query_starts[sequences] * groups + total / PANEL + 1) * sizeof(Rows));
     for (i64 s = 0; s < sequences; s++) {
         i64 tokens = query_starts[s + 1] - query_starts[s], decodes = is_decode(tokens, causal);
@@ -185,11 +186,11 @@ void attend(Pool *pool, const float *first, i64 first_token, i64 first_head, i64
             const float *second, i64 second_token, i64 second_head, i64 second_width, i64 heads,
             const char *cache, i64 type, i64 page_size, i64 groups, i64 width, i64 value_width,
             i64 sequences, const int32_t *query_starts, const int32_t *lengths, const int32_t *page_starts,
-            const int32_t *pages, i64 causal, i64 window, i64 terms, double scale, float *out, float *lse) {
+            const int32_t *pages, i64 causal, i64 window, i64 terms, i64 deterministic, double scale, float *out, float *lse) {
     Job job = {{{first, first_token, first_head, first_width}, {second, second_token, second_head, second_width}}, {{0}},
                cache, type, page_size, groups, group_bytes(type, width), width, value_width, heads, causal, window, terms,
                query_starts, lengths, page_starts, pages, scale};
-    run(pool, job, sequences, out, lse);
+    run(pool, job, sequences, deterministic, out, lse);
 }
 
 // Attention to keys and values that each head has for itself. The query is as wide as the key's two parts together.
@@ -204,5 +205,5 @@ void attend_expanded(Pool *pool, const float *query, i64 query_token, i64 query_
                .type = FLOAT32, .groups = heads, .width = value_width + query_width, .value_width = value_width, .heads = heads,
                .causal = causal, .window = 1 << 30, .terms = terms, .query_starts = query_starts, .lengths = lengths,
                .page_starts = key_starts, .scale = scale};
-    run(pool, job, sequences, out, lse);
+    run(pool, job, sequences, 0, out, lse);
 }

@@ -37,7 +37,8 @@ class TritonAttention:
         heads = self.shape.heads // self.shape.groups
         rows = np.diff(table.query_starts.numpy()) * heads
         is_wide = rows.mean() > 1.5 * max(heads, 16)  # This never holds in a graph, which has a query to a sequence.
-        self.causal, self.tiling = causal, self._tiling(MAX_ROWS if is_wide else heads * self.queries)
+        wanted_rows = MAX_ROWS if is_wide or self.chip.deterministic else heads * self.queries
+        self.causal, self.tiling = causal, self._tiling(wanted_rows)
         counts = -(-rows // self.tiling["ROWS"])
         busy = int(counts.sum())
         if self.fixed is not None:  # Drafts share tiles, but a graph keeps its grid. Tiles past the rows do nothing.
@@ -47,7 +48,8 @@ class TritonAttention:
         firsts = (np.arange(len(sequences)) - np.repeat(counts.cumsum() - counts, counts)) * self.tiling["ROWS"]
         parts = [sequences, firsts, table.query_starts, table.lengths, table.page_starts, table.pages]
         words = upload(torch.from_numpy(np.concatenate(parts, dtype=np.int32)), self.device)
-        self.splits = min(MAX_SPLITS, triton.cdiv(4 * self.chip.processors, busy * self.shape.groups))
+        most_splits = 1 if self.chip.deterministic else MAX_SPLITS
+        self.splits = min(most_splits, triton.cdiv(4 * self.chip.processors, busy * self.shape.groups))
         if self.fixed is None:
             self.splits = min(self.splits, int(table.lengths.max()) // MIN_SHARE + 1)
         else:  # A graph keeps its grid and its addresses, whatever the lengths.

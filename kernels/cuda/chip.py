@@ -10,6 +10,7 @@ class Chip:
     processors: int
     shared_memory: int  # Bytes that one block may use.
     capability: int
+    deterministic: bool = False  # If so, no tile and no split may depend on the batch.
 
     @classmethod
     def of(cls, device: torch.device) -> "Chip":

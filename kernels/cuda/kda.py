@@ -40,9 +40,9 @@ class LongChunks(NamedTuple):
 
 class TritonKda:
     def __init__(
-        self, shape: KdaShape, device: torch.device, fixed: Capacity | None, delta_rule: Callable[[], DeltaRule]
+        self, shape: KdaShape, device: torch.device, fixed: Capacity | None, delta_rule: Callable[[], DeltaRule] | None
     ) -> None:
-        """`delta_rule` gives the kernel that is now selected."""
+        """`delta_rule` gives the kernel that is now selected. Without it, long chunks go token by token too."""
         self.shape = shape
         self.device = device
         self.delta_rule = delta_rule
@@ -53,7 +53,8 @@ class TritonKda:
         assert table.states is not None
         starts, states = table.query_starts.numpy(), table.states.numpy()
         counts = np.diff(starts)
-        is_long = (counts >= LONG) & (self.fixed is None)  # A graph has the same launches for any lengths.
+        # A graph has the same launches for any lengths.
+        is_long = (counts >= LONG) & (self.fixed is None and self.delta_rule is not None)
         places = np.where(is_long, is_long.cumsum() - 1, -1)
         self.table = self._upload(np.stack([starts[:-1], counts, table.lengths.numpy() - counts, states, places], 1))
         if self.fixed is not None:
@@ -74,7 +75,7 @@ class TritonKda:
             *given, *state, self.table, handed, out,
             *self.sizes, shape.taps, shape.lower_bound, shape.drafts, shape.epsilon, num_warps=WARPS,
         )  # fmt: skip
-        if long:
+        if long and self.delta_rule:
             grid = len(long.tokens), shape.heads
             rows = TokenRows.empty(*grid, shape.width, out.dtype, self.device)
             activate_rows[grid](*given, long.tokens, *rows, *self.sizes, shape.taps, shape.lower_bound, num_warps=1)

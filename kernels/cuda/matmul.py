@@ -60,6 +60,7 @@ def is_packed(format: WeightFormat | None) -> bool:
 def tiling(rows: int, itemsize: int, format: WeightFormat | None, chip: Chip, dense: bool = False) -> dict[str, Any]:
     """With few rows for each matrix, the time goes to reading weights, and narrow tiles keep more reads in flight."""
     few = FEW_ROWS.value
+    rows = 64 if chip.deterministic else rows
     if rows <= few and itemsize == 2 and four_bits.takes(format):
         # Two warps get `mma.sync` on every chip, and each thread has enough weights to repay a turn of the loop.
         rows, outputs, depth, warps = few, 128, 128, 2

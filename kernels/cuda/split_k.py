@@ -30,7 +30,7 @@ class Splits(NamedTuple):
 def plan(x: Tensor, programs: int, inputs: int, tiles: dict[str, Any], chip: Chip) -> tuple[Splits, int]:
     """Return the workspace and the count of splits, which must be the grid's third dimension."""
     wanted = min(PROGRAMS_PER_PROCESSOR * chip.processors, MOST_PROGRAMS) // max(1, programs)
-    most = min(inputs // LEAST_SPLIT, MOST_ROWS // tiles["ROWS"])
+    most = 1 if chip.deterministic else min(inputs // LEAST_SPLIT, MOST_ROWS // tiles["ROWS"])
     units = triton.cdiv(inputs, UNIT.value)
     count = triton.cdiv(units, triton.cdiv(units, max(1, min(wanted, most))))
     sums = x.new_empty(programs if count > 1 else 0, count, tiles["ROWS"], tiles["OUTPUTS"], dtype=torch.float32)

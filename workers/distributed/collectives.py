@@ -142,6 +142,19 @@ class Distributed(Collectives):
         return x
 
 
+class InRankOrder(Distributed):
+    """Adds the ranks' terms in one order. A ring's order for a number depends on its place in the batch."""
+
+    def operations(self, hidden: int, dtype: torch.dtype, device: torch.device) -> list[Operation]:
+        return []
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return x.copy_(functools.reduce(torch.add, self.all_gather(x).float()))
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        return self.all_reduce(x)[self.rank]
+
+
 def time_all_reduce(ranks: Collectives, device: torch.device, size: int = TIMED_BYTES) -> float:
     """Return the milliseconds of an all-reduce of `size` bytes. This also tests the network before the weights load."""
     x = torch.zeros(size // 4, device=device)

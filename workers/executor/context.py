@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from latentserve.kernels.choose import choose
+from latentserve.kernels.choose import choose, choose_deterministic
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.cuda.needs import GpuNotReady, check_cuda
 from latentserve.kernels.reference import Kernels
@@ -131,11 +131,14 @@ def open_kernels(context: RankContext, options: Options, model: ModelSpec, threa
     torch.set_num_threads(threads)
     dtype = getattr(torch, dtype_name(model, options))
     try:
+        if options.deterministic:
+            return choose_deterministic(options.kernels, open_device(context.device), dtype, threads)
         return choose(options.kernels, open_device(context.device), dtype, threads, options.fp8_activations)
     except GpuNotReady as error:
         raise StartupError(str(error)) from error
     except KernelsUnavailable as error:
-        raise StartupError(f"{error} Leave out --kernels to use what works here.") from error
+        flag = "--deterministic" if options.deterministic else "--kernels"
+        raise StartupError(f"{error} Leave out {flag} to use what works here.") from error
 
 
 def open_device(name: str) -> torch.device:

@@ -14,6 +14,7 @@ STATEFUL_DRAFTER = "a draft model whose layers keep a state for each sequence"
 NO_EXPERTS = "a model without routed experts"
 IDLE_RANK = "more ranks than the model has heads for"
 CPU_KERNELS = "the CPU kernels"
+BATCH_DEPENDENT = "--kernels reference or flashinfer"
 GLOO = "collectives over gloo"
 SEVERAL_INGRESSES = "--ingress-replicas above 1"
 ROUTED_EXPERTS = "--enable-return-routed-experts"
@@ -46,6 +47,8 @@ EXCLUSIONS = [
     Exclusion(ROUTED_EXPERTS, NO_EXPERTS, "there are none to return"),
     Exclusion(ROUTED_EXPERTS, "--pipeline-parallel", "rank 0 sees only the last stage's routers"),
     Exclusion(ROUTED_EXPERTS, "--data-parallel-attention", "the routers see a step's tokens in another order"),
+    Exclusion("--deterministic", "--shard-cache", "which rank sums a key depends on the pages that were free"),
+    Exclusion("--deterministic", BATCH_DEPENDENT, "their sums depend on the batch"),
     Exclusion("--cpu-experts", NO_EXPERTS, "there are no experts to move", gives_way=True),
     Exclusion("--cpu-experts", CPU_KERNELS, "all the weights are in host memory already", gives_way=True),
     Exclusion(OVERLAP, "--cpu-experts", "launching a step takes as long as running it", gives_way=True),
@@ -72,6 +75,8 @@ def features_of(options: Options) -> set[str]:
         "--speculate": options.speculate != "off",
         "--enforce-eager": options.enforce_eager,
         ROUTED_EXPERTS: options.enable_return_routed_experts,
+        "--deterministic": options.deterministic,
+        BATCH_DEPENDENT: options.kernels in ("reference", "flashinfer"),
         CPU_KERNELS: options.on_cpu_kernels,
     }
     return {feature for feature, is_asked in asked.items() if is_asked}

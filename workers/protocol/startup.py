@@ -49,6 +49,7 @@ class Options:
     override_kv: tuple[str, ...] = ()  # Each is KEY=TYPE:VALUE, as for llama.cpp.
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
+    deterministic: bool = False
     host_cache_gb: float | None = None
     enable_return_routed_experts: bool = False
     training_api: bool = False

@@ -74,4 +74,4 @@ class Engram:
         keys, value = self.ranks.all_reduce(own).view(tokens, -1, hidden).float().tensor_split([count], dim=1)
         queries, keys = (F.rms_norm(each, [hidden], eps=self.spec.epsilon) for each in (streams.float(), keys))
         match = (queries * self.gate * keys).sum(2, keepdim=True)
-        streams.addcmul_(match.abs().clamp_(min=LEAST_MATCH).sqrt_().copysign_(match).sigmoid_(), value)
+        streams.addcmul_(self.kernels.sigmoid(match.abs().clamp_(min=LEAST_MATCH).sqrt_().copysign_(match)), value)

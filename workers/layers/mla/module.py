@@ -79,7 +79,7 @@ class LatentAttention(Mixer[Spec]):
     def project_out(self, x: Tensor, mixed: Tensor) -> Tensor:
         """Project the heads' outputs [tokens, heads * value], which the block's input `x` may first gate."""
         if self.gate:
-            gates = self.gate(x).sigmoid_()
+            gates = self.kernels.sigmoid(self.gate(x))
             mixed = (mixed.unflatten(1, (gates.shape[1], -1)) * gates[..., None]).flatten(1)
         return self.out(mixed)
 

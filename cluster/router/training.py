@@ -34,11 +34,12 @@ class Training:
         if self.lock.locked() or "weights" in self.pool.training.asleep:
             return
         limit = self.pool.settings.step_timeout
-        if update := self.weights.update:
-            if time.monotonic() - update.heard_at > limit:
-                self.weights.close(f"The trainer has been silent for {limit:g} s (--step-timeout).")
+        if self.weights.update and time.monotonic() - self.weights.update.heard_at > limit:
+            self.weights.close(f"The trainer has been silent for {limit:g} s (--step-timeout).")
         elif self.pool.is_updating:
             self.weights.close("The router could not save its record.")
+        elif self.weights.update:
+            return
         elif self.weights.restorable:
             spawn(self._restore(), self.restoring)
         elif self.dispatcher.stale and not (self.dispatcher.replicas or self.dispatcher.is_paused):

@@ -32,7 +32,6 @@ class Update:
     """An update from a trainer, between its start and its finish."""
 
     groups: list[Replica]
-    current: list[Replica]  # Those that held the latest version at the start.
     names: set[str] = field(default_factory=set)
     heard_at: float = field(default_factory=time.monotonic)
 
@@ -100,36 +99,37 @@ class WeightUpdates:
         if not groups or len(groups) < len(self.record.members):
             raise Refusal(NOT_JOINED, "missing")
         await self.restore()
-        self.update = Update(groups, [group for group in groups if group not in self.pool.dispatcher.stale])
-        self.pool.hold_for_update(True)
+        raise_any(await self.call_all(groups, "begin"))
+        self.update = Update(groups)
 
     async def receive(self, names: list[str], dtype_names: list[str], shapes: list[list[int]]) -> None:
+        """The ranks only stage these tensors, so the groups go on serving."""
         update = self._require_update()
-        streamed = self.record.streamed
-        torn = {group.name: self.pool.holding(group)._replace(stamp=None) for group in update.groups}
-        # A transfer that breaks off leaves the process group unusable too.
-        changes = {"streamed": streamed | set(names), "members": frozenset(), "epoch": new_epoch()}
-        results = await self._write(update.groups, torn, changes, "receive", names, dtype_names, shapes)
-        if all(map(wrote_nothing, results)):
-            await self.change(streamed=streamed)
+        results = await self.call_all(update.groups, "receive", names, dtype_names, shapes)
+        if any(isinstance(result, Refusal) for result in results):
+            await self.change(members=frozenset())  # A transfer that breaks off leaves the process group unusable.
         self._close_on_failure(results)
         update.names.update(names)
         update.heard_at = time.monotonic()
 
     async def finish(self, label: str | None) -> None:
         update = self._require_update()
-        record = self.record
         if not update.names:
-            await self.change(label=label or record.label)
-            return self.close()
-        self._close_on_failure(await self.call_all(update.groups, "finish"))
-        covers_all = update.names >= record.streamed
-        mended = [group for group in update.groups if covers_all and self.pool.holding(group).base == record.base]
-        whole = {*update.current, *mended}
+            self.close()
+            return await self.change(label=label or self.record.label)
+        record, groups = self.record, update.groups
+        whole = [group for group in groups if self._completes(update, self.pool.holding(group))]
         self._close_on_failure([] if whole else [Refusal(INCOMPLETE, "missing")])
+        self.pool.hold_for_update(True)
+        torn = {group.name: self.pool.holding(group)._replace(stamp=None) for group in groups}
+        changes = {"streamed": record.streamed | update.names, "epoch": new_epoch()}
+        results = await self._write(groups, torn, changes, "finish")
+        if all(map(wrote_nothing, results)):
+            await self.change(streamed=record.streamed)
+        self._close_on_failure(results)
         stamp = secrets.token_hex(8)
         holdings = {group.name: Holding(group.incarnation, record.base, stamp) for group in whole}
-        await self._commit(label, holdings, stamp=stamp, members=incarnations(update.groups))
+        await self._commit(label, holdings, stamp=stamp)
 
     async def load(self, folder: str, label: str | None) -> None:
         groups = self._require_groups()
@@ -158,7 +158,7 @@ class WeightUpdates:
 
     def close(self, failure: str = "") -> None:
         """Ends any update. Groups that it has written to stay out of service, unless it was committed."""
-        if failure and self.pool.is_updating:
+        if failure and (self.update or self.pool.is_updating):
             self._log(f"A weight update has been dropped. {failure}", logging.ERROR)
         self.why_closed = f"The update has been dropped. {failure}" if failure and self.update else NOT_STARTED
         self.update = None
@@ -176,6 +176,11 @@ class WeightUpdates:
             return await group.leader.train.remote(self.router, method, *arguments)
         except RayError as error:
             return Refusal(f"{group.name} has failed ({type(error).__name__}).", "failed")
+
+    def _completes(self, update: Update, holding: Holding) -> bool:
+        """Whether a group with these weights has the whole new version, once the update is written over them."""
+        record = self.record
+        return holding.stamp == record.stamp or (holding.base == record.base and update.names >= record.streamed)
 
     async def _load(self, groups: list[Replica], folder: str | None, **fields: Any) -> list[Any]:
         return await self._write(groups, emptied(groups), fields, "load", folder)

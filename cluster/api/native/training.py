@@ -105,7 +105,7 @@ def training_routes(models: Models) -> APIRouter:
             "model": settings.name,
             "dtype": "torch." + next((group["dtype"] for group in groups if group["dtype"]), settings.dtype),
             "quantization": settings.quantization,
-            "logprobs_mode": "raw_logprobs",
+            "logprobs_mode": settings.logprobs_mode,
             "return_sampling_mask": False,
         }
         parallel = {

@@ -33,7 +33,7 @@ class Pool:
         self.unblocked_at = time.monotonic()  # The last time that no request waited for a first group.
         self.training = record.training
         self.is_updating = False
-        self.dispatcher.is_current = lambda replica: self.holding(replica).stamp == self.training.stamp
+        self.dispatcher.is_current = self.is_current
         self.steer()
 
     @property
@@ -79,6 +79,11 @@ class Pool:
 
     def holding(self, replica: Replica) -> Holding:
         return self.training.holding(replica.name, replica.incarnation)
+
+    def is_current(self, replica: Replica) -> bool:
+        """Whether a group has the latest weights. One that was out of reach when the others woke is still asleep."""
+        has_overslept = not self.training.asleep and replica.incarnation in self.training.sleepers
+        return self.holding(replica).stamp == self.training.stamp and not has_overslept
 
     def steer(self) -> None:
         """Call this after a change to `training`."""

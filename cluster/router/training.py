@@ -7,6 +7,7 @@ from typing import Any
 
 from latentserve.cluster.router.pool import Pool
 from latentserve.cluster.router.weight_updates import WeightUpdates, emptied, incarnations, new_epoch, raise_any
+from latentserve.workers.protocol.messages import Refusal
 from latentserve.workers.protocol.tasks import spawn
 
 TAGS = frozenset({"weights", "kv_cache"})
@@ -40,6 +41,8 @@ class Training:
             self.weights.close("The router could not save its record.")
         elif self.weights.update:
             return
+        elif self.pool.training.sleepers & incarnations(self.dispatcher.stale) and not self.pool.training.asleep:
+            spawn(self._wake_the_rest(), self.restoring)
         elif self.weights.restorable:
             spawn(self._restore(), self.restoring)
         elif self.dispatcher.stale and not (self.dispatcher.replicas or self.dispatcher.is_paused):
@@ -89,17 +92,19 @@ class Training:
             await self._empty_groups(mode)
             if level:
                 groups = self.dispatcher.connected
-                await self.weights.note(emptied(groups) if level == 2 else {}, epoch=new_epoch())
+                await self.weights.change(sleepers=self.pool.training.sleepers | incarnations(groups))
                 raise_any(await self.weights.call_all(groups, "sleep", level))
 
     async def wake(self, tags: list[str]) -> bool:
         """Returns whether all is awake now."""
         async with self.lock:
             waking = TAGS.intersection(tags or TAGS)
-            if waking & self.pool.training.asleep:
-                raise_any(await self.weights.call_all(self.dispatcher.connected, "wake", sorted(waking)))
-            await self.weights.change(asleep=self.pool.training.asleep & (TAGS - waking))
-            return not self.pool.training.asleep
+            record, groups = self.pool.training, self.dispatcher.connected
+            raise_any(await self.weights.call_all(groups, "wake", sorted(waking)))
+            asleep = record.asleep & (TAGS - waking)
+            sleepers = record.sleepers if asleep else record.sleepers - incarnations(groups)
+            await self.weights.change(asleep=asleep, sleepers=sleepers)
+            return not asleep
 
     async def _empty_groups(self, mode: str) -> None:
         """Aborts the running requests, waits for them, or keeps them in the queue. The dispatcher must be paused."""
@@ -109,6 +114,15 @@ class Training:
             await asyncio.sleep(POLL_SECONDS)
         if self.dispatcher.is_paused:
             self.dispatcher.recall()
+
+    async def _wake_the_rest(self) -> None:
+        async with self.lock:
+            record = self.pool.training
+            groups = [group for group in self.dispatcher.stale if group.incarnation in record.sleepers]
+            if not record.asleep:
+                results = await self.weights.call_all(groups, "wake", sorted(TAGS))
+                failed = [group for group, result in zip(groups, results, strict=True) if isinstance(result, Refusal)]
+                await self.weights.note(emptied(failed), sleepers=record.sleepers - incarnations(groups))
 
     async def _restore(self) -> None:
         async with self.lock:

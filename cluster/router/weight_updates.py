@@ -63,6 +63,7 @@ class WeightUpdates:
             group
             for group in self.pool.dispatcher.stale
             if group.incarnation not in self.unrestorable
+            and self.pool.holding(group).stamp != record.stamp
             and (record.stamp == record.base or self.pool.holding(group).base != record.base)
         ]
 

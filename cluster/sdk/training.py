@@ -21,7 +21,6 @@ class WeightSender:
         self.host = host or address_towards(self.client.url)
         self.timeout = timeout
         self.group: WeightGroup | None = None
-        self.device = torch.device("cpu")
 
     def send(self, tensors: Mapping[str, torch.Tensor], version: str | None = None) -> None:
         """Replaces these tensors, which have transformers' names, as one update."""
@@ -44,9 +43,12 @@ class WeightSender:
             receiving = thread.submit(self.client.json, "/update_weights", {"update_info": info})
             try:
                 for (_, dtype, _), tensor in zip(metadata, tensors, strict=True):
-                    self.group.broadcast(tensor.detach().to(self.device, getattr(torch, dtype)).contiguous())
+                    self.group.broadcast(tensor.detach().to(self.group.device, getattr(torch, dtype)).contiguous())
             except BaseException:
+                was_refused = receiving.done()
                 self.close()  # The ranks then stop waiting.
+                if was_refused:
+                    receiving.result()
                 raise
             receiving.result()
 
@@ -56,7 +58,6 @@ class WeightSender:
     def connect(self) -> None:
         self.close()
         backend = self.client.json("/server_info")["vllm_config"]["weight_transfer_config"]["backend"]
-        self.device = torch.device("cuda" if backend == "nccl" else "cpu")
         size = self.client.json("/get_world_size")["world_size"] + 1
         port = free_port(self.host)
         info: dict[str, Any] = {"master_address": self.host, "master_port": port, "rank_offset": 1, "world_size": size}

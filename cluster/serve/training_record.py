@@ -27,6 +27,7 @@ class TrainingRecord:
     epoch: str = ""  # A part of every page's hash. A new epoch puts all older pages out of reach, in every tier.
     is_paused: bool = False
     asleep: frozenset[str] = frozenset()  # Of "weights", "kv_cache" and "scheduling".
+    sleepers: frozenset[str] = frozenset()  # The incarnations that were put to sleep, and not yet wholly woken.
 
     def holding(self, group: str, incarnation: str) -> Holding:
         """A group that has been rebuilt since the last entry holds the files that it started with."""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import tiny_adapters
 import torch
 from accelerate import PartialState
 from servers import Server, wait_for
@@ -33,7 +34,8 @@ def model(folder):
 
 @pytest.fixture(scope="module")
 def trained(folder):
-    with Server(folder, *FLAGS, "--groups", 2, "--tensor-parallel", 2, "--max-logprobs", 100) as server:
+    layout = ["--groups", 2, "--tensor-parallel", 2]
+    with Server(folder, *FLAGS, *layout, "--max-logprobs", 100, "--enable-lora") as server:
         yield server
 
 
@@ -72,6 +74,16 @@ def long_reply(server, **fields):
     reply = ThreadPoolExecutor(1).submit(server.complete, PROMPT, **fields)
     wait_for(lambda: any(group["running"] for group in server.request("/v1/cluster")[1]["groups"]), pause=0.005)
     return reply
+
+
+def test_an_adapter_is_loaded_and_unloaded(trained, client, folder, tmp_path, monkeypatch):
+    adapted = tiny_adapters.write(folder, tmp_path)
+    assert client.get_server_info()["lora_config"]["max_lora_rank"] == 16
+    client.load_lora_adapter("policy", str(tmp_path))
+    monkeypatch.setattr(client, "model", "policy")
+    check_serves(client, adapted)
+    client.unload_lora_adapter("policy")
+    assert [each.id for each in trained.client.models.list()] == [trained.model]
 
 
 def test_every_update_reaches_every_group(client, model):
@@ -133,8 +145,8 @@ def test_a_kept_reply_says_which_versions_wrote_it_and_an_aborted_one_says_so(tr
 def test_sleeping_and_waking(trained, client, model, level):
     assert trained.request(f"/sleep?level={level}", {})[0] == 200
     assert trained.request("/wake_up?tags=weights", {})[1]["status"] == "sleeping"
-    if level == 2:
-        client.update_model_params(model)
+    model.model.norm.weight.data *= 1.1
+    client.update_named_param("model.norm.weight", model.model.norm.weight)
     assert trained.request("/is_sleeping")[1] == {"is_sleeping": True}
     assert trained.request("/wake_up", {})[1]["status"] == "awake"
     check_serves(client, model)

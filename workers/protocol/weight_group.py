@@ -1,5 +1,6 @@
 """The process group over which a trainer, as its rank 0, broadcasts weights to a server's ranks."""
 
+import socket
 from datetime import timedelta
 
 import torch
@@ -16,7 +17,12 @@ class WeightGroup:
     ) -> None:
         """`host` and `port` are the trainer's. gloo listens on `local_host`. `timeout` bounds each wait, in seconds."""
         self.timeout = timedelta(seconds=timeout)
-        self.store = dist.TCPStore(host, port, size, is_master=rank == 0, timeout=self.timeout, wait_for_workers=False)
+        # Left to itself, the store would listen on every interface.
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = None if rank else socket.create_server((host, port), family=family).detach()
+        self.store = dist.TCPStore(
+            host, port, size, rank == 0, self.timeout, wait_for_workers=False, master_listen_fd=listener
+        )
         store = dist.PrefixStore("weights", self.store)
         self.group: dist.ProcessGroupGloo | dist.ProcessGroupNCCL
         if backend == "nccl":

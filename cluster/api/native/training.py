@@ -113,10 +113,11 @@ def training_routes(models: Models) -> APIRouter:
             "pipeline_parallel_size": settings.pipeline_parallel,
             "data_parallel_size": 1,  # Trainers take more to mean that a call reaches only one copy of the model.
         }
+        lora = {"max_lora_rank": settings.max_lora_rank, "max_loras": settings.max_loras}
         config = {
             "model_config": model,
             "parallel_config": parallel,
-            "lora_config": None,
+            "lora_config": lora if settings.enable_lora else None,
             "weight_transfer_config": {"backend": "nccl" if settings.device == "cuda" else "gloo"},
         }
         return {"vllm_config": config}

@@ -27,6 +27,7 @@ class Ranks:
         self.incarnation = str(next(cluster.numbers))
         self.weights = dict(cluster.folders[None])
         self.staged = {}
+        self.is_asleep = False
         self.fault = None  # How the next write ends.
         self.train = SimpleNamespace(remote=self.call)
 
@@ -36,8 +37,8 @@ class Ranks:
             self.staged = {}
         elif method == "receive":
             self.staged |= dict.fromkeys(arguments[0], self.cluster.value)
-        elif method == "sleep" and arguments == (2,):
-            self.weights = {}
+        elif method in ("sleep", "wake"):
+            self.is_asleep = method == "sleep"
         elif method in ("finish", "load"):
             new = self.staged if method == "finish" else self.cluster.folders[arguments[0]]
             fault, self.fault = self.fault, None
@@ -142,6 +143,7 @@ def test_whatever_fails_only_the_whole_of_the_latest_version_is_served(seed):
                     cluster.start_router()
                 for name in () if cluster.dispatcher.is_paused else cluster.serving:
                     assert cluster.ranks[name].weights == cluster.versions[cluster.dispatcher.version]
+                    assert not cluster.ranks[name].is_asleep
                     served.add(cluster.dispatcher.version)
             with contextlib.suppress(Refusal, asyncio.CancelledError):
                 task.result()
@@ -190,6 +192,19 @@ def test_an_update_that_fails_in_one_group_is_undone_in_all_and_an_abandoned_one
         assert all(ranks.weights == cluster.folders[None] for ranks in cluster.ranks.values())
 
     asyncio.run(scenario(Cluster(step_timeout=1e-9)))
+
+
+def test_a_group_that_was_out_of_reach_at_the_waking_is_woken_before_it_serves():
+    async def scenario(cluster):
+        await cluster.call("sleep", 1, "abort")
+        cluster.dispatcher.remove(cluster.dispatcher.replicas[0], crashed=False)
+        await cluster.call("wake", [])
+        cluster.connect("first")
+        assert "first" not in cluster.serving
+        await cluster.settle()
+        assert "first" in cluster.serving and not cluster.ranks["first"].is_asleep
+
+    asyncio.run(scenario(Cluster()))
 
 
 def test_a_kept_request_goes_on_under_the_new_version_and_can_reach_no_older_page():

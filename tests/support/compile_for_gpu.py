@@ -23,6 +23,9 @@ from latentserve.workers.checkpoint.gguf.types import lattice_format
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.executor.runner import Runner
 from latentserve.workers.executor.warmup import warm_up
+from latentserve.workers.layers.lora import Sites
+from latentserve.workers.layers.weight_spec import by_name
+from latentserve.workers.models.adapter_slots import AdapterSlots
 
 META = torch.device("meta")
 # A dense layer and a sparse one, and the ranks that would hold the model.
@@ -47,6 +50,7 @@ TWO_LEVELS = tiny_v41.TEXT | {
 }  # fmt: skip
 MODELS = {
     "v3": (shapes.V3 | THREE_LAYERS, 8),
+    "v3-adapters": (shapes.V3 | THREE_LAYERS, 8, None, False, True),
     "v3-fp8": (shapes.V3 | shapes.FP8 | THREE_LAYERS, 16),
     "v32": (shapes.V32 | TWO_LAYERS, 8),
     "v32-rounded-cache": (shapes.V32 | TWO_LAYERS, 8, None, True),
@@ -66,10 +70,15 @@ DECODE_STEPS = [[(5000, 1)], [(5000, 1)] * 256, [(5000, 4)] * 8]  # The last ver
 LATER_STEPS = [[(9, 1)] * 3, [(5000, 1)] * 17, [(700, 1), (40, 33)], [(3000, 1)] * 5 + [(6000, 777)], [(7, 7)]]
 
 
-def load(chip, config, size, formats=None, fp8_cache=False):
+def load(chip, config, size, formats=None, fp8_cache=False, adapters=False):
     source, kernels = shapes.RandomWeights(config, META, formats), TritonKernels(META, torch.bfloat16, chip)
     kernels.expanded_attention = lambda query, key, value, scale: value[: len(query)]  # torch's own, not Triton's.
-    return shapes.loaded_decoder(source, kernels, shapes.OneOfMany(0, size), source.model.context, fp8_cache=fp8_cache)
+    ranks = shapes.OneOfMany(0, size)
+    decoder = shapes.loaded_decoder(source, kernels, ranks, source.model.context, fp8_cache=fp8_cache)
+    if adapters:
+        slots, specs = AdapterSlots(8, 8192, META), by_name(source.model.weights(decoder.shard))
+        decoder.adapt(Sites(kernels, specs, 8, 16, (), slots.step), slots)
+    return decoder
 
 
 def run_steps(runner, steps):

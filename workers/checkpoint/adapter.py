@@ -22,7 +22,7 @@ from latentserve.workers.protocol.startup import AdapterError
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # If peft adapts several parameters of one module, it wraps each around the last, as its "base_layer".
 FACTOR = re.compile(r"(?P<wrapper>.+)\.lora_(embedding_)?(?P<factor>[AB])(\.default)?(\.weight)?")
-EXPERTS_UPRIGHT_SINCE = (0, 19)  # Earlier releases of peft exchanged the inputs and outputs of stacked experts.
+EXPERTS_UPRIGHT_SINCE = (0, 19, 1)  # Earlier releases of peft exchanged the inputs and outputs of stacked experts.
 WRONG_BASE = "it was probably trained on another model"
 
 
@@ -131,4 +131,4 @@ def checked(wrapper: str, factors: dict[str, Tensor]) -> Delta:
 
 def peft_release(config: dict[str, Any]) -> tuple[int, ...]:
     """The release that saved an adapter. It is empty for those that did not yet record it."""
-    return tuple(map(int, re.findall(r"\d+", str(config.get("peft_version") or ""))[:2]))
+    return tuple(map(int, re.findall(r"\d+", str(config.get("peft_version") or ""))[:3]))

@@ -7,6 +7,7 @@ import peft
 import pytest
 import tiny
 import tiny_adapters
+import tiny_gguf
 import torch
 from engines import open_rank
 from groups import open_group
@@ -80,6 +81,18 @@ def test_a_batch_of_two_adapters_gives_the_logits_of_peft(checkpoint, tmp_path, 
             assert_close(found, torch.stack([every[8], some[FIRST + 6]]))
 
 
+@pytest.mark.parametrize("family", ["llama", pytest.param("v3", marks=SLOW)])
+def test_an_adapter_follows_the_rows_that_a_gguf_converter_has_moved(tmp_path, family):
+    draft = tiny_gguf.Draft(family)
+    path = draft.write(tmp_path / "model.gguf")
+    draft.model.save_pretrained(tmp_path / "base")
+    targets = ["q_proj", "k_proj", "q_b_proj", "kv_b_proj"]
+    expected = logits_of(tiny_adapters.write(tmp_path / "base", tmp_path / "adapter", target_modules=targets))
+    with open_group(path, 2, kernels="reference", **SMALL) as group:
+        add(group, 1, tmp_path / "adapter")
+        assert_close(score(group[0], SCHEDULES["decode"], (1, 1)), expected)
+
+
 @pytest.fixture(scope="module")
 def saved(checkpoint, tmp_path_factory):
     """An adapter of every linear layer, and its logits."""
@@ -118,6 +131,21 @@ def test_experts_as_modules_of_their_own_give_the_logits_of_peft(checkpoint, sav
     assert (expected - logits_of(tiny.oracle(checkpoint("v3")))).abs().max() > 0.1
     rank.adapters.add(1, tmp_path)
     assert_close(score(rank, SCHEDULES["prefill"], (1, 1)), expected)
+
+
+def test_stacked_experts_as_earlier_releases_of_peft_wrote_them_give_the_same_logits(saved, rank, tmp_path):
+    """Those took an expert's outputs for its inputs."""
+    experts = tiny.COMMON["n_routed_experts"]
+
+    def exchanged(tensors):
+        for name in [name for name in tensors if ".experts." in name and "lora_A" in name]:
+            a, b = tensors[name], tensors[other := name.replace("lora_A", "lora_B")]
+            tensors[name] = b.unflatten(1, (-1, experts)).permute(2, 1, 0).flatten(0, 1)
+            tensors[other] = a.unflatten(0, (experts, -1)).permute(2, 1, 0).flatten(1)
+        return tensors
+
+    rank.adapters.add(2, changed(saved[0], tmp_path, exchanged, peft_version="0.18.1"))
+    assert_close(score(rank, SCHEDULES["prefill"], (2, 2)), saved[1])
 
 
 def test_an_adapter_follows_the_channels_that_quantizing_rescales(checkpoint, tmp_path):

@@ -49,7 +49,12 @@ class GgufCheckpoint:
         return weight if format.codebook else weight.without_codebook()
 
     def basis(self, name: str) -> Basis:
-        return Basis()
+        """llama.cpp's converter interleaves the two halves of each of a Llama's queries and keys."""
+        is_rotated = name.endswith((".q_proj.weight", ".k_proj.weight"))
+        if not (is_rotated and "rotary_interleaved" in self.manifest.config.get(CHANGES, ())):
+            return Basis()
+        half = self.model.layers[0].mixer.rotary.width // 2
+        return Basis(row_order=torch.arange(self.manifest.weights[name].shape[0]).view(-1, 2, half).mT.flatten())
 
     def prefetch(self, name: str, rows: range | None = None) -> None:
         place = self.manifest.place(name)

@@ -36,6 +36,7 @@ class Language:
         self.template = Template(self.tokenizer, settings.chat_template, settings.force_think)
         if settings.chat_template and (end := end_of_turn(self.tokenizer.wrapped, settings.chat_template)) is not None:
             self.model = dataclasses.replace(self.model, end_tokens=tuple(sorted({end, *self.model.end_tokens})))
+        self.none_forbids_calls = settings.exclude_tools_when_tool_choice_none
         self.grammars = GrammarWriter(self.tokenizer, self.template.switch.tags)
         self.grammar_threads = asyncio.Semaphore(GRAMMAR_THREADS)
         # Each tenant has its own queue for grammars, so that no tenant waits behind all of another's.
@@ -51,7 +52,8 @@ class Language:
 
     @staticmethod
     def depends_on(settings: Settings) -> object:
-        return settings.options, settings.chat_template, settings.force_think, settings.override_generation_config
+        for_prompts = settings.chat_template, settings.force_think, settings.exclude_tools_when_tool_choice_none
+        return settings.options, *for_prompts, settings.override_generation_config
 
     async def prepare(self, work: Callable[..., T], *arguments: Any, has_grammar: bool) -> T:
         """Calls `work` in a thread. Grammar work is limited, so that other requests still get a thread."""

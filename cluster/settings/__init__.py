@@ -39,7 +39,7 @@ Keys = Annotated[tuple[Annotated[SecretStr, Field(min_length=1)], ...], NoDecode
 # An entry of `models` may set these. A change to these alone is applied while serving.
 PER_MODEL = {field.name for field in dataclasses.fields(Options)} - {"host_cache_gb", "training_api"} | {
     "served_model_name", "groups", "min_groups", "max_groups", "scale_down_delay", "rank_cpus", "max_output_tokens",
-    "max_logprobs", "logprobs_mode", "return_tokens_as_token_ids",
+    "max_logprobs", "logprobs_mode", "return_tokens_as_token_ids", "exclude_tools_when_tool_choice_none",
     "max_waiting", "override_generation_config", "chat_template", "force_think", "seed", "lora_modules",
     "prefill_groups", "prefill_tensor_parallel", "prefill_pipeline_parallel", "prefill_threshold",
 }  # fmt: skip
@@ -183,6 +183,9 @@ class Settings(BaseSettings):
     seed: int | None = Field(None, description="Requests with no seed take theirs from this one, in order of arrival.")
     chat_template: Annotated[Verbatim | None, BeforeValidator(template_text)] = Field(
         None, description="A Jinja file to use in place of the checkpoint's chat template."
+    )
+    exclude_tools_when_tool_choice_none: bool = Field(
+        True, description="If off, tool_choice none shows the tools and leaves any calls as text, as vLLM does."
     )
     force_think: bool = Field(False, description="Open the think block for the model, unless the template has.")
     log_level: Annotated[Literal["debug", "info", "warning", "error"], ANY_CASE] = Field(

@@ -41,8 +41,9 @@ async def stream_chunks(
 ) -> AsyncGenerator[str]:
     """Yields the stream's chunks, in one write per engine step. `first` holds fields for the first chunk only.
 
-    With `repeats_prompt`, each choice's first chunk is as large as its prompt.
+    With `repeats_prompt` or routed experts, each choice's first chunk is as large as its prompt.
     """
+    repeats_prompt |= reply.choices[0].submit.sampling.experts_from is not None
     unopened = set(range(len(reply.choices)) if repeats_prompt else ())
     usage: Json = {"usage": None} if options.include_usage else {}
     written_at = time.monotonic()

@@ -27,6 +27,8 @@ def prepare_chat(language: Language, request: ChatRequest) -> Job:
     check_request(request)
     tools = callable_tools(request.all_tools, request.tool_choice)
     text, thinking = write_prompt(language, request)
+    if leaves_calls_as_text(language, request):
+        request = request.model_copy(update={"tool_choice": "auto", "tools": []})
     whole = language.encode_chat(text, request.truncates, request.cache_salt)
     prompt = request.truncated(whole, language.model.context)
     if thinking is Thinking.OPENED and request.truncation_side == "right" and len(prompt) < len(whole):
@@ -67,7 +69,14 @@ def check_request(request: ChatRequest) -> None:
         raise ApiError(message, "messages")
 
 
+def leaves_calls_as_text(language: Language, request: ChatRequest) -> bool:
+    """Whether `tool_choice: none` has vLLM's meaning, which trainers use to get calls that they parse themselves."""
+    return request.tool_choice == "none" and not language.none_forbids_calls
+
+
 def write_prompt(language: Language, request: ChatRequest) -> tuple[str, Thinking]:
+    if leaves_calls_as_text(language, request):
+        request = request.model_copy(update={"tool_choice": "auto"})
     messages, ending = messages_and_ending(language.template.habits, request)
     chat = Chat(
         messages=messages,

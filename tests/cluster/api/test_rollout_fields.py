@@ -6,6 +6,7 @@ import json
 
 import numpy as np
 import pytest
+from scripted import calling
 
 from latentserve.workers.protocol.messages import RoutedExperts
 
@@ -18,6 +19,7 @@ BODIES = {
 }
 REPLY = "One two three four five six seven"
 FOR_TRAINERS = {"max_logprobs": 100, "logprobs_mode": "processed_logprobs", "enable_return_routed_experts": True}
+FOR_TRAINERS |= {"exclude_tools_when_tool_choice_none": False}
 
 
 def post(server, path, fields):
@@ -140,6 +142,16 @@ def test_the_tokens_that_end_a_reasoning_budget_have_experts_too(trainers):
     [choice] = choices_of(trainers, CHAT, fields)
     assert choice["message"]["content"] == "Done."
     assert np.array_equal(experts_of([choice]), routed(0, len(trainers.submit.prompt) + len(choice["token_ids"]) - 1))
+
+
+def test_with_vllms_meaning_of_none_the_tools_are_shown_and_a_call_stays_text(trainers):
+    trainers.say(call := calling("clock", "{}"))
+    tools = [{"type": "function", "function": {"name": "clock", "strict": True}}]
+    [choice] = choices_of(trainers, CHAT, {"tools": tools, "tool_choice": "none"})
+    assert '"clock"' in trainers.prompt and not (
+        trainers.submit.sampling.grammar or trainers.submit.sampling.logit_bias
+    )
+    assert choice["message"] == {"role": "assistant", "content": call}
 
 
 def test_the_token_route_answers_in_vllms_shape(scripted):

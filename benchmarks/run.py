@@ -27,6 +27,7 @@ import speculation
 import speed
 import splits
 import start
+import updates
 
 SECTIONS = {
     "machine": machine.limits,
@@ -51,6 +52,7 @@ SECTIONS = {
     "crowded": caching.crowded,
     "write-through": caching.write_through,
     "shard": caching.shard,
+    "update": updates.from_a_folder,
     "stages": splits.across_hosts,
     "prefill-group": splits.prefill_group,
     "data-parallel": splits.data_parallel,

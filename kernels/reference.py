@@ -4,6 +4,7 @@ Inputs may be views, as long as their last dimension is dense.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterable
 
@@ -19,7 +20,7 @@ from latentserve.kernels.formats import WeightFormat
 from latentserve.kernels.hyper import HyperConnection
 from latentserve.kernels.kda import Kda, KdaShape, ReferenceKda
 from latentserve.kernels.prefill import PlainPrefill
-from latentserve.kernels.quantized import Weight, dequantize
+from latentserve.kernels.quantized import Weight, alternate, dequantize, format_of
 from latentserve.kernels.types import (
     NO_SLOT,
     Activation,
@@ -81,6 +82,14 @@ class Kernels:
         return [name for name in OPERATIONS if own is not Kernels and getattr(own, name) is getattr(Kernels, name)]
 
     # Linear layers and embeddings.
+
+    def pack_into(self, stacks: Iterable[Matrices]) -> None:
+        """Let the next calls of `pack` write over these stacks. They must repeat, in order, those that made them."""
+
+    def pack_pairs(self, pairs: Iterable[tuple[Weight, Weight]], count: int, first: Weight) -> Matrices:
+        """Pack matrices whose rows come from a pair in alternation. `first` is the first pair's first."""
+        outputs, inputs = first.shape
+        return self.pack(itertools.starmap(alternate, pairs), count, 2 * outputs, inputs, format_of(first))
 
     def pack(
         self, matrices: Iterable[Weight], count: int, outputs: int, inputs: int, format: WeightFormat | None = None

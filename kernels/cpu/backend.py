@@ -52,25 +52,34 @@ class CpuKernels(Kernels):
         self.pool = self.native.pool_open(threads)
         weakref.finalize(self, self.native.pool_close, self.pool).atexit = False
         self.tuner = Tuner(self.native, self.pool, threads)
+        self.packer = panels.Packer(self.native, self.pool)
         self.scratch = torch.empty(0)
         self.codecs: dict[WeightFormat, int] = {}
 
     def record(self, forward: Callable[[], None]) -> Callable[[], None]:
         return Tape(self.native, forward).replay
 
+    def pack_into(self, stacks: Iterable[Matrices]) -> None:
+        self.packer.reuse(stack.data for stack in stacks)
+
+    def pack_pairs(self, pairs: Iterable[tuple[Weight, Weight]], count: int, first: Weight) -> Matrices:
+        width, (rows, inputs) = self.native.panel_width(), first.shape
+        if isinstance(first, Quantized) or count == 1 or 2 * rows % width or inputs % panels.CHUNK:
+            return super().pack_pairs(pairs, count, first)
+        data = self.packer.pack_pairs(pairs, (count, 2 * rows // width, inputs, width), self.dtype)
+        return Matrices(data, count, 2 * rows, inputs)
+
     def pack(
         self, matrices: Iterable[Weight], count: int, outputs: int, inputs: int, format: WeightFormat | None = None
     ) -> Matrices:
         width = self.native.panel_width()
         if format is None or format == FP8:
-            data = panels.pack(
-                matrices, count, outputs, inputs, format or self.dtype, width, not self.has_fixed_layouts
-            )
+            data = self.packer.pack(matrices, count, outputs, inputs, format or self.dtype, not self.has_fixed_layouts)
             return Matrices(data, count, outputs, inputs, format)
         if format not in self.codecs:
             self.codecs[format] = codecs.load(format)
         codec = self.codecs[format]
-        data = huge_empty((count, -(-outputs // width), self.native.packed_bytes(codec, inputs)), torch.uint8)
+        data = self.packer.empty((count, -(-outputs // width), self.native.packed_bytes(codec, inputs)), torch.uint8)
         order = empty_order(format, count, inputs, self.device)
         for number, (target, matrix) in enumerate(zip(data, matrices, strict=True)):
             assert isinstance(matrix, Quantized) and matrix.format == format and matrix.shape == (outputs, inputs)

@@ -28,6 +28,7 @@ SIGNATURES = {
     "mix_experts": "v p ppp iiii p",
     "add_low_rank": "v p pii pii pii pii ppp iiiiiii",
     "reorder": "v p piiii ppii p",
+    "fill_panels": "v p ppi ii p",
     "packed_bytes": "i pi",
     "pack": "v pp pppppp ii p",
     "lookup": "v pp pii pi p",

@@ -2,6 +2,7 @@
 
 import socket
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,15 +25,15 @@ class WeightGroup:
             host, port, size, rank == 0, self.timeout, wait_for_workers=False, master_listen_fd=listener
         )
         store = dist.PrefixStore("weights", self.store)
-        self.group: dist.ProcessGroupGloo | dist.ProcessGroupNCCL
+        self.group: Any
         if backend == "nccl":
             self.device = torch.device("cuda", torch.cuda.current_device())
-            nccl = dist.ProcessGroupNCCL.Options()
+            nccl: Any = dist.ProcessGroupNCCL.Options()
             nccl._timeout = self.timeout
             self.group = dist.ProcessGroupNCCL(store, rank, size, nccl)
         else:
             self.device = torch.device("cpu")
-            gloo = dist.ProcessGroupGloo._Options()
+            gloo: Any = dist.ProcessGroupGloo._Options()
             gloo._devices = [dist.ProcessGroupGloo.create_device(hostname=local_host)]
             gloo._timeout = self.timeout
             self.group = dist.ProcessGroupGloo(store, rank, size, gloo)

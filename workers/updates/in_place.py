@@ -4,8 +4,10 @@ Each part of the model is built again and loaded as at a start, and its tensors 
 So no layer knows of updates, and the result is that of a fresh load.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator
+from enum import Enum
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +16,7 @@ from latentserve.kernels.types import Matrices
 from latentserve.workers.checkpoint.validation import LAYER
 from latentserve.workers.engine.speculation.loading import load_drafter
 from latentserve.workers.layers.loading import Weights
+from latentserve.workers.layers.lora import Update
 from latentserve.workers.layers.weight_spec import by_name
 from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.models.mtp import BundledDecoder
@@ -21,9 +24,8 @@ from latentserve.workers.models.source import Source
 from latentserve.workers.protocol.startup import Options, StartupError
 
 OUTER = -1  # A part is a layer's index, or this: the embedding, the final norm, the head and any MTP layer.
-# These attributes lead to what the layers share, or to adapters.
-NOT_WEIGHTS = {"kernels", "ranks", "context", "spec", "model", "main", "cpu", "cpu_experts"}
-NOT_WEIGHTS |= {"adapters", "update", "updates"}
+# These attributes lead to what the layers share.
+NOT_WEIGHTS = {"kernels", "ranks", "context", "spec", "model", "main", "cpu", "cpu_experts", "adapters"}
 
 
 class InPlace:
@@ -43,9 +45,8 @@ class InPlace:
 
     def matrices(self) -> Iterator[Tensor]:
         """Yield the large tensors of all the parts. An MTP layer is left out, since a checkpoint may not restore it."""
-        for _, leaf in leaves([outer_of(self.decoder), self.decoder.layers]):
-            if isinstance(leaf, Matrices):
-                yield from (leaf.data, *leaf.parts.values())
+        for stack in stacks_of([outer_of(self.decoder), self.decoder.layers]):
+            yield from (stack.data, *stack.parts.values())
         if isinstance(table := getattr(self.decoder.embedding, "table", None), Tensor):
             yield table
 
@@ -61,19 +62,38 @@ class InPlace:
             if index + 1 in parts:
                 weights.under(f"model.layers.{index + 1}").prefetch()
             layer = layers.pop(index)  # One layer at a time is held twice.
-            layer.load(weights.under(f"model.layers.{index}"), index)
+            with self._packing_over(live.layers[index]):
+                layer.load(weights.under(f"model.layers.{index}"), index)
             overwrite(live.layers[index], layer, f"layer {index}")
-            if (engram := live.layers[index].engram) and hasattr(layer.engram, "table"):
+            if (engram := live.layers[index].engram) and layer.engram and hasattr(layer.engram, "table"):
                 engram.table = layer.engram.table  # The host reads it from its file, outside any graph.
 
     def _load_outer(self, fresh: Decoder, source: Source, weights: Weights) -> None:
         """transformers saves no MTP layer. The old one then goes on drafting, which cannot change a reply."""
-        fresh.load(source)
+        with self._packing_over(outer_of(self.decoder)):
+            fresh.load(source)
         if self.mtp and source.has_mtp_layer():
             overwrite(self.mtp, load_drafter(fresh, source, None, self.options), "the MTP layer")
         elif self.mtp and not fresh.model.is_first_stage:
             fresh.embedding.load(weights, fresh.head)
         overwrite(outer_of(self.decoder), outer_of(fresh), "the embedding or the head")
+
+    @contextlib.contextmanager
+    def _packing_over(self, part: object) -> Iterator[None]:
+        """Spare a part's stacks the second copy, if their backend can."""
+        cpu_experts = self.decoder.cpu_experts
+        backends = [self.decoder.kernels, *([cpu_experts.kernels] if cpu_experts else [])]
+        for kernels in backends:
+            kernels.pack_into(stacks_of(part))
+        try:
+            yield
+        finally:
+            for kernels in backends:
+                kernels.pack_into([])
+
+
+def stacks_of(part: object) -> list[Matrices]:
+    return [leaf for _, leaf in leaves(part) if isinstance(leaf, Matrices)]
 
 
 def outer_of(decoder: Decoder) -> list[Any]:
@@ -112,7 +132,7 @@ def children(value: Any) -> Iterable[tuple[object, Any]]:
         return value.items()
     if isinstance(value, list | tuple):
         return enumerate(value)
-    if not type(value).__module__.startswith("latentserve.") or isinstance(value, int):  # An enum may be ours.
+    if not type(value).__module__.startswith("latentserve.") or isinstance(value, Enum | Update):
         return ()
     if dataclasses.is_dataclass(value):
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]

@@ -16,15 +16,23 @@ class Released:
 
     def __init__(self, tensors: Iterable[Tensor], keep: bool) -> None:
         """Host memory keeps its addresses, and with `keep` it stays as it is. A device's memory will be elsewhere."""
-        self.moved: list[tuple[UntypedStorage, int, Tensor | None]] = []
-        for storage in {each.untyped_storage().data_ptr(): each.untyped_storage() for each in tensors}.values():
-            if is_on_device(storage):
-                self.moved.append((storage, storage.nbytes(), as_bytes(storage).to("cpu", copy=True) if keep else None))
-            elif not keep:
-                discard(storage)
+        storages = {each.untyped_storage().data_ptr(): each.untyped_storage() for each in tensors}.values()
+        self.on_host = [storage for storage in storages if not is_on_device(storage)]
+        self.moved = [
+            (storage, storage.nbytes(), as_bytes(storage).to("cpu", copy=True) if keep else None)
+            for storage in filter(is_on_device, storages)
+        ]
         for storage, _, _ in self.moved:  # The host has had room for every copy by now.
             storage.resize_(0)
         torch.cuda.empty_cache()
+        if not keep:
+            self.discard()
+
+    def discard(self) -> None:
+        """Give up the contents too."""
+        self.moved = [(storage, size, None) for storage, size, _ in self.moved]
+        for storage in self.on_host:
+            discard(storage)
 
     def restore(self) -> None:
         """If the device has no room yet, this raises, and can be called again."""

@@ -44,7 +44,7 @@ class Updater:
         self.receiver = Receiver(context, weights.specs, keeps_all=bool(options.quantization))
         self.stale: set[int] = set()  # The parts that do not hold `version`.
         self.is_whole = True  # Whether no rank has such a part.
-        self.asleep: dict[str, Released] = {}
+        self.asleep: dict[str, Released | None] = {}  # By tag. The ranks have the same tags, even after a failure.
         self.graphs: FreedGraphs | None = None
         self.meetings = itertools.count()
 
@@ -153,18 +153,19 @@ class Updater:
         runners = self.runner.runners
         if self.runner.kernels.device.type != "cpu" and not self.graphs:
             self.graphs = FreedGraphs(runners)
-        if CACHE not in self.asleep:
+        self.asleep = {CACHE: None, WEIGHTS: None} | self.asleep
+        if not self.asleep[CACHE]:
             self.asleep[CACHE] = Released(cache_tensors(runners), keep=False)
-        if level == 2 and WEIGHTS in self.asleep:
-            self.asleep[WEIGHTS].restore()
-        if level == 2 or WEIGHTS not in self.asleep:
+        if not (weights := self.asleep[WEIGHTS]):
             self.asleep[WEIGHTS] = Released(self.weights.matrices(), keep=level == 1)
+        elif level == 2:
+            weights.discard()
         trim_memory()
 
     def _restore(self, tags: list[str]) -> None:
         for tag in tags:
             if tag in self.asleep:
-                self._together(self.asleep[tag].restore)
+                self._together(released.restore if (released := self.asleep[tag]) else bool)
                 del self.asleep[tag]
 
     def _together(self, work: Callable[[], T], finish: str = "invalid", opening: str = "") -> T:

@@ -19,7 +19,6 @@ from latentserve.workers.checkpoint.schemes.readers import as_slice
 from latentserve.workers.checkpoint.validation import unexpected_tensors
 from latentserve.workers.layers.rotary import Rotary
 from latentserve.workers.layers.weight_spec import Role, WeightSpec
-from latentserve.workers.models.registry import family_of
 from latentserve.workers.protocol.startup import StartupError
 
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -87,7 +86,7 @@ class Version(Checkpoint):
         """Yield the weights that one of transformers' tensors holds, under the names that the layers declare."""
         model, weights = self.model, self.manifest.weights
         header = Header(Path(), name, tuple(tensor.shape), "")
-        for own, part in by_declared_name([header], model.experts, family_of(self.manifest.config).renames).items():
+        for own, part in by_declared_name([header], model.experts, self.renames).items():
             own = EMBEDDING if own == HEAD and model.vocabulary.tied else own
             if own in weights:
                 self._check(own, part.shape, tensor.dtype)

@@ -1,6 +1,7 @@
 """A dense gated MLP, for one rank's columns."""
 
 import dataclasses
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -47,9 +48,11 @@ class Mlp(FeedForward):
 def load_gated(blocks: list[Weights], activation: Activation) -> tuple[Matrices, Matrices]:
     """Stack gated MLPs as the kernels take them: gate and up rows in alternation, and down."""
     first = blocks[0]
-    pairs = (alternate(block.read("gate_proj"), block.read("up_proj")) for block in blocks)
+    pairs = ((block.read("gate_proj"), block.read("up_proj")) for block in blocks)
     downs = (block.read("down_proj") for block in blocks)
-    gate_up = dataclasses.replace(first.pack_stack(pairs, len(blocks)), activation=activation)
+    pair = next(pairs)
+    gate_up = first.kernels.pack_pairs(itertools.chain([pair], pairs), len(blocks), pair[0])
+    gate_up = dataclasses.replace(gate_up, activation=activation)
     return first.kernels.arrange_gated(gate_up), first.pack_stack(downs, len(blocks))
 
 

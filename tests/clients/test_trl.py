@@ -117,6 +117,9 @@ def test_a_broken_off_or_refused_update_changes_nothing(client, model):
     with pytest.raises(KeyboardInterrupt), client.weight_update():
         client.update_named_param("model.norm.weight", 2 * model.model.norm.weight)
         raise KeyboardInterrupt
+    metadata = [(name, "float32", list(each.shape)) for name, each in model.named_parameters()]
+    with pytest.raises(ValueError, match="shorter"):  # The trainer hangs up after the first tensor.
+        client.update_named_params(metadata, iter([(metadata[0][0], torch.zeros(metadata[0][2]))]))
     with pytest.raises(Exception, match=r"no\.such\.weight"):
         client.update_named_param("no.such.weight", torch.ones(3))
     check_serves(client, model)

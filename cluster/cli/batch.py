@@ -1,4 +1,4 @@
-"""`latentserve batch`: from a file of requests to a file of results, through a server's Batch API."""
+"""`latentserve batch`: from a file of requests to a file of results, through a server or a private engine."""
 
 import contextlib
 import json
@@ -8,7 +8,7 @@ import shlex
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -18,8 +18,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from latentserve.cluster.cli.parsing import ApiKey
 from latentserve.cluster.client import Client, ClientError
+from latentserve.cluster.private_engine import ENGINE_STOPPED, PrivateEngine
+from latentserve.cluster.settings import DEMO_NAME
 from latentserve.cluster.terminal import plain_console, printable
 
+DEFAULT_URL = "http://127.0.0.1:8000"
 BATCH_ID = re.compile(r"batch_[0-9a-f]{32}")
 ENDED = ("completed", "failed", "expired", "cancelled")
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
@@ -35,7 +38,10 @@ T = TypeVar("T")
 
 def batch(
     source: Annotated[str, typer.Argument(help="A JSON Lines file of requests, or the ID of a batch to pick up.")],
-    url: Annotated[str, typer.Option(help="The URL of the server.")] = "http://127.0.0.1:8000",
+    url: Annotated[
+        str | None, typer.Option(help=f"The URL of the server. [default: {DEFAULT_URL}, or else no server]")
+    ] = None,
+    config: Annotated[Path | None, typer.Option(help="Use no server, and load the model with these settings.")] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Output file, or - for stdout. [default: SOURCE.output.jsonl]")
     ] = None,
@@ -45,16 +51,21 @@ def batch(
     endpoint: Annotated[str | None, typer.Option(help="The API path. By default, the url that most rows have.")] = None,
     cancel: Annotated[bool, typer.Option("--cancel", help="Cancel the batch, and write what it has.")] = False,
 ) -> None:
-    """Run a file of requests at the lowest priority. After Ctrl-C the batch goes on, and its ID picks it up again."""
-    client = Client(url, api_key)
+    """Run a file of requests on a server, at the lowest priority. With no server running, load the model here."""
     console = plain_console(stderr=True)
     is_new = not BATCH_ID.fullmatch(source)
     if is_new and cancel:
         raise ClientError("--cancel takes a batch's ID, and not a file.")
+    if config and (url or not is_new):
+        raise ClientError("--config runs a file with no server, so it takes neither --url nor a batch's ID.")
     output = output or Path(f"{source.removesuffix('.jsonl')}.output.jsonl")
     errors = errors or errors_path(source, output)
     check_paths(Path(source), output, errors)
-    name = submit(client, Path(source), endpoint, model) if is_new else source
+    data = read(Path(source)) if is_new else b""
+    client = Client(url or DEFAULT_URL, api_key)
+    if config or (is_new and not url and is_absent(client)):
+        client = start_engine(data, model, config, console)
+    name = submit(client, Path(source).name, data, endpoint, model) if is_new else source
     client.json(f"/batches/{name}")  # Fail now on a wrong address or key, since `follow` would retry.
     if cancel:
         client.json(f"/batches/{name}/cancel", method="POST")
@@ -63,11 +74,35 @@ def batch(
         ended = follow(client, name, console)
         write_results(client, ended, output, errors, console)
     except KeyboardInterrupt:
-        again = shlex.join(["latentserve", "batch", name, "--url", url, "--output", str(output)])
-        console.print(printable(f"The batch goes on. Pick it up with this, or add --cancel to stop it:\n  {again}"))
+        if isinstance(client, PrivateEngine):  # Its batch ends with this command.
+            client.json(f"/batches/{name}/cancel", method="POST")
+            write_results(client, follow(client, name, console), output, errors, console)
+        else:
+            again = shlex.join(["latentserve", "batch", name, "--url", url or DEFAULT_URL, "--output", str(output)])
+            message = f"The batch goes on. Pick it up with this, or add --cancel to stop it:\n  {again}"
+            console.print(printable(message))
         raise typer.Exit(INTERRUPTED) from None
     if ended["status"] != "completed" or not ended["request_counts"]["completed"]:
         raise typer.Exit(1)
+
+
+def is_absent(client: Client) -> bool:
+    """Whether nothing listens at the client's address. Any other failure is a server's, and is raised."""
+    try:
+        client.json("/models")
+    except ClientError as error:
+        if not isinstance(getattr(error.__cause__, "reason", None), ConnectionRefusedError):
+            raise
+        return True
+    return False
+
+
+def start_engine(data: bytes, model: str | None, config: Path | None, console: Console) -> PrivateEngine:
+    """Loads --model, or else the model of --config, or else the one that most rows name."""
+    if not config:
+        model = model or commonest_model(data)
+        console.print(printable(f"No server is running at {DEFAULT_URL}, so this command loads {model}."))
+    return PrivateEngine({"model": None if model == DEMO_NAME else model}, config)
 
 
 def errors_path(source: str, output: Path) -> Path:
@@ -85,26 +120,39 @@ def check_paths(source: Path, output: Path, errors: Path) -> None:
             raise ClientError(f"{path} cannot be written; choose another --output or --errors.")
 
 
-def submit(client: Client, source: Path, endpoint: str | None, model: str | None) -> str:
+def read(source: Path) -> bytes:
     try:
-        data = source.read_bytes()
+        return source.read_bytes()
     except OSError as error:
         raise ClientError(f"{source} cannot be read: {error.strerror}.") from error
+
+
+def submit(client: Client, filename: str, data: bytes, endpoint: str | None, model: str | None) -> str:
     client.json("/models")  # A refusal in the middle of a large upload would read as a broken connection.
-    file = client.upload(source.name, data, "batch")
+    file = client.upload(filename, data, "batch")
     request = {"input_file_id": file["id"], "endpoint": endpoint or commonest_endpoint(data), "model": model}
     return str(client.json("/batches", request | {"completion_window": "24h"})["id"])
 
 
-def commonest_endpoint(data: bytes) -> str:
-    """Guesses the batch's endpoint from how the first rows' urls end. The server validates the rows."""
-    votes: Counter[str] = Counter()
+def sampled(data: bytes, pick: Callable[[Any], str]) -> Iterator[str]:
+    """Yields what `pick` finds in each of the first rows that it can read. The server validates the rows."""
     lines = data.decode(json.detect_encoding(data), "replace").replace("\r", "\n").split("\n")
     for line in list(filter(None, lines))[:SAMPLED_ROWS]:
-        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError, StopIteration):
-            url = "/" + json.loads(line)["url"].strip().lower().strip("/")
-            votes[next(each for each in ENDPOINTS if url.endswith(each.removeprefix("/v1")))] += 1
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            yield pick(json.loads(line))
+
+
+def commonest_endpoint(data: bytes) -> str:
+    """Guesses the batch's endpoint from how the first rows' urls end."""
+    urls = sampled(data, lambda row: "/" + row["url"].strip().lower().strip("/"))
+    votes = Counter(next((each for each in ENDPOINTS if url.endswith(each.removeprefix("/v1"))), "") for url in urls)
     return max(ENDPOINTS, key=votes.__getitem__)
+
+
+def commonest_model(data: bytes) -> str:
+    for model, _ in Counter(filter(None, sampled(data, lambda row: row["body"]["model"].strip()))).most_common(1):
+        return model
+    raise ClientError(f"No server is running at {DEFAULT_URL}, and the rows name no model; give --url or --model.")
 
 
 def follow(client: Client, name: str, console: Console) -> Json:
@@ -133,7 +181,7 @@ def with_retries(call: Callable[[], T], console: Console) -> T:
         try:
             return call()
         except ClientError as error:
-            if error.status and error.status < 500:
+            if error.code == ENGINE_STOPPED or (error.status and error.status < 500):
                 raise
             if not has_warned:
                 console.print(printable(f"{error} Trying again until Ctrl-C."))

@@ -8,6 +8,7 @@ from pathlib import Path
 import caching
 import codebooks
 import compressed
+import deterministic
 import divergence
 import features
 import floods
@@ -35,6 +36,7 @@ SECTIONS = {
     "gguf": gguf_files.against_peers,
     "codebooks": codebooks.against_a_peer,
     "kl": divergence.divergences,
+    "deterministic": deterministic.against_the_default,
     "fp8-cache": divergence.of_an_fp8_cache,
     "sparse": sparse.against_dense,
     "compressed": compressed.by_context,

@@ -65,6 +65,8 @@ def against_the_base() -> dict[str, float]:
             (plain, Spread(WORKLOADS["batch"], [Target(plain.url).model])),
             (adapted, Spread(WORKLOADS["batch"], names)),
         )
-        _, *rounds = ([speed_of(*each) for each in loads] for _ in range(1 + REPEATS))
+        for server, load in loads:
+            speed_of(server, Spread(Workload(ADAPTERS, 8, 2), load.models))
+        rounds = [[speed_of(*each) for each in loads] for _ in range(REPEATS)]
     base, spread = map(statistics.median, zip(*rounds, strict=True))
     return {"16 streams, no adapter": base, f"16 streams, {ADAPTERS} adapters": spread, "ratio": spread / base}

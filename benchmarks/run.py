@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import adapters
 import caching
 import codebooks
 import compressed
@@ -47,6 +48,7 @@ SECTIONS = {
     "start": start.first_token,
     "demo": speed.demo,
     "fp8": speed.fp8,
+    "adapters": adapters.against_the_base,
     "stall": speed.stall,
     "batch": sharing.beside_a_batch,
     "context": overheads.context,

@@ -68,3 +68,12 @@ def test_the_checks_catch_planted_faults():
     assert found["tall grid"] == ["scale: CUDA refuses the grid (1, 65536)"]
     assert [fault.split()[:2] for fault in found["spill"]] == [["iterate", "spills"]]
     assert found["sines"] == [32, 96]  # A thread has 32 of the 1,024 values, and takes one or three sines of each.
+
+
+def test_with_deterministic_no_launch_follows_the_batch():
+    for report in printed_by(SUPPORT / "deterministic_launches.py").values():
+        assert all(each == report["tilings"][0] for each in report["tilings"])
+        assert report["splits"] == [1]
+        assert not {"merge", "solve_chunks"} & set(report["kernels"])
+        assert not {"mm", "bmm", "addmm", "linear", "matmul"} & set(report["torch"])
+        assert report["code"] == []

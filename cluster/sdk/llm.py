@@ -130,10 +130,11 @@ class LLM:
                 results[index] = as_output(answer | {"request_id": names[index]})
                 advance(results[index])
 
+        connections = min(self.engine.sequences * 5 // 4 + 4, os.sysconf("SC_OPEN_MAX") // 2)
         connector = aiohttp.TCPConnector(limit=0)
         timeout = aiohttp.ClientTimeout()
         async with aiohttp.ClientSession(connector=connector, headers=self.engine.headers, timeout=timeout) as session:
-            await together(*(work() for _ in range(self.engine.sequences * 5 // 4 + 4)))
+            await together(*(work() for _ in range(connections)))
         return [results[index] for index in range(len(bodies))]
 
 

@@ -143,8 +143,9 @@ class TritonKernels(Kernels):
         self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing, given: Tensor | None = None,
         offsets: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        if gate.dtype == torch.float32:
-            logits = F.linear(x.float(), gate)
+        x = x.to(gate.dtype)
+        if gate.dtype == torch.float32 and not self.deterministic:
+            logits = F.linear(x, gate)
         else:
             logits = matmul.head_linear(x[:, None], Matrices(gate, 1, *gate.shape), self.chip, torch.float32)[:, 0]
         return grouped.route(logits if offsets is None else logits.add_(offsets), bias, routing, given)

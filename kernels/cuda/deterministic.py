@@ -5,12 +5,12 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from latentserve.kernels.cuda import experts, matmul
+from latentserve.kernels.cuda import matmul
 from latentserve.kernels.cuda.backend import TritonKernels
 from latentserve.kernels.cuda.chip import Chip
 from latentserve.kernels.cuda.kda import TritonKda
 from latentserve.kernels.kda import Kda, KdaShape
-from latentserve.kernels.types import Capacity, Matrices, Routing
+from latentserve.kernels.types import Capacity, Matrices
 
 
 class DeterministicTritonKernels(TritonKernels):
@@ -26,13 +26,6 @@ class DeterministicTritonKernels(TritonKernels):
 
     def head_linear(self, x: Tensor, weights: Matrices) -> Tensor:
         return matmul.head_linear(x, weights, self.chip)
-
-    def route(
-        self, x: Tensor, gate: Tensor, bias: Tensor, routing: Routing, given: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        matrix = Matrices(gate, 1, *gate.shape)
-        logits = matmul.head_linear(x[:, None].to(gate.dtype), matrix, self.chip, torch.float32)
-        return experts.route(logits[:, 0], bias, routing, given)
 
     def kda(self, shape: KdaShape, fixed: Capacity | None = None) -> Kda:
         return TritonKda(shape, self.device, fixed, None)

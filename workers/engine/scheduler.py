@@ -182,7 +182,8 @@ class Scheduler:
         """`counts` are the fields that others keep."""
         tokens_in_use = sum(pool.count - pool.free for pool in self.pools) * PAGE_SIZE
         hits = {f"{tier}_hit_tokens": tokens for tier, tokens in self.hits.items()}
-        return Load(len(self.running), len(self.waiting), self.preemptions, tokens_in_use, **hits, **counts)
+        running = len(self.running) + len(self.fetching)  # These have a slot, so the router must not move them.
+        return Load(running, len(self.waiting), self.preemptions, tokens_in_use, **hits, **counts)
 
     @property
     def _has_slot(self) -> bool:

@@ -42,7 +42,7 @@ class CacheActor:
         self.lease = lease
         self.silence = 0.0  # Seconds since the last call that renewed the lease.
         self.total = total_host_memory()
-        self.host = HostTier(host_cache_size(gigabytes, self.total, free_host_memory()))
+        self.host = HostTier(self._size(held=0))
         self.servers: dict[tuple[str | None, float], asyncio.Future[CacheServer]] = {}  # By --spill-dir and its size.
         self.tending = asyncio.create_task(self._tend())
 
@@ -61,6 +61,11 @@ class CacheActor:
         self.silence = 0
         return CacheStatus(self.node, os.getpid(), self.host.held, self.host.size)
 
+    def _size(self, held: int) -> int:
+        """The default size gives way to mapped files too, such as Engram tables and experts."""
+        free = free_host_memory(keep_mapped=self.gigabytes is None)
+        return host_cache_size(self.gigabytes, self.total, free + held)
+
     def _open(self, spill_dir: str | None, spill_gb: float) -> CacheServer:
         disk = None
         try:
@@ -76,7 +81,7 @@ class CacheActor:
             await asyncio.sleep(TICK_SECONDS)
             self.silence += TICK_SECONDS
             if self.host.held or not self.host.size:
-                self.host.resize(host_cache_size(self.gigabytes, self.total, free_host_memory() + self.host.held))
+                self.host.resize(self._size(self.host.held))
             if self.host.freed != trimmed_at:
                 trimmed_at = self.host.freed
                 release_free_memory()

@@ -6,28 +6,38 @@ Ray and psutil read only the root of /sys/fs/cgroup, and so miss the limits of a
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 PROC = Path("/proc/self")
 MEMINFO = Path("/proc/meminfo")
 RAY_KILL_THRESHOLD = 0.95
 
 
-def free_host_memory() -> int:
-    """Return the free bytes. The page cache can be reclaimed, so it counts as free."""
-    return max(0, min(free - int(total * share_kept_by_ray()) for total, free in memory_pools()))
+class MemoryPool(NamedTuple):
+    total: int
+    free: int
+    mapped: int  # The resident bytes of mapped files. They are page cache, so `free` includes them.
+
+
+def free_host_memory(keep_mapped: bool = False) -> int:
+    """Return the free bytes. The page cache can be reclaimed, so it counts, unless it is mapped and to be kept."""
+    share = share_kept_by_ray()
+    return max(0, min(pool.free - keep_mapped * pool.mapped - int(pool.total * share) for pool in memory_pools()))
 
 
 def total_host_memory() -> int:
-    return min(total for total, _ in memory_pools())
+    return min(pool.total for pool in memory_pools())
 
 
-def memory_pools() -> list[tuple[int, int]]:
-    """Return the total and the free bytes of the machine, and of each cgroup that limits this process."""
+def memory_pools() -> list[MemoryPool]:
+    """Describe the memory of the machine, and of each cgroup that limits this process."""
     host = {name: int(size) << 10 for name, size in re.findall(r"(\w+): +(\d+) kB", read(MEMINFO))}
-    pools = [(host["MemTotal"], host["MemAvailable"])]
+    pools = [MemoryPool(host["MemTotal"], host["MemAvailable"], host.get("Mapped", 0))]
     for folder in cgroup_folders("memory"):
         if limit := memory_limit(folder):
-            pools.append((limit, limit - used_memory(folder)))
+            statistics = memory_statistics(folder)
+            mapped = statistics.get("file_mapped") or statistics.get("total_mapped_file", 0)  # Versions 2 and 1.
+            pools.append(MemoryPool(limit, limit - used_memory(folder), int(mapped)))
     return pools
 
 

@@ -12,8 +12,10 @@ V1 = (
     "40 36 0:36 {root} {{0}}/memory rw - cgroup cgroup rw,memory\n"
     "41 36 0:37 {root} {{0}}/cpu rw - cgroup cgroup rw,cpu,cpuacct\n42 36 0:42 / {{0}}/unified rw - cgroup2 cgroup2 rw"
 )
-V2_USE = {"memory.current": 3 * GIB, "memory.stat": f"anon 5\nactive_file {GIB}\ninactive_file {GIB}"}
-V1_USE = {"memory.usage_in_bytes": 3 * GIB, "memory.stat": f"inactive_file 0\ntotal_inactive_file {2 * GIB}"}
+V2_STAT = f"anon 5\nfile_mapped {GIB}\nactive_file {GIB}\ninactive_file {GIB}"
+V1_STAT = f"mapped_file 0\ninactive_file 0\ntotal_mapped_file {GIB}\ntotal_inactive_file {2 * GIB}"
+V2_USE = {"memory.current": 3 * GIB, "memory.stat": V2_STAT}
+V1_USE = {"memory.usage_in_bytes": 3 * GIB, "memory.stat": V1_STAT}
 V1_MEMORY = V1_USE | {"memory.limit_in_bytes": 8 * GIB}
 V1_CPU = {"cpu.cfs_quota_us": 250000, "cpu.cfs_period_us": 100000}
 UNLIMITED = V2_USE | {"memory.max": "max", "memory.high": "max", "cpu.max": "max 100000"}
@@ -40,7 +42,8 @@ MACHINES = {
 def host(monkeypatch, tmp_path):
     monkeypatch.setattr(cgroups, "PROC", tmp_path)
     monkeypatch.setattr(cgroups, "MEMINFO", tmp_path / "meminfo")
-    cgroups.MEMINFO.write_text(f"MemTotal:  {100 << 20} kB\nMemFree:  5 kB\nMemAvailable:  {60 << 20} kB\n")
+    sizes = {"MemTotal": 100, "MemFree": 1, "MemAvailable": 60, "Mapped": 20}
+    cgroups.MEMINFO.write_text("".join(f"{name}:  {size << 20} kB\n" for name, size in sizes.items()))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
     monkeypatch.setenv("RAY_memory_monitor_refresh_ms", "0")
 
@@ -55,10 +58,12 @@ def test_the_tightest_limit_above_the_process_holds(tmp_path, machine):
         for name, content in files.items():
             (tmp_path / folder / name).write_text(f"{content}\n")
     assert (cgroups.free_host_memory(), cgroups.usable_cores()) == (7 * GIB, 2)
+    assert cgroups.free_host_memory(keep_mapped=True) == 6 * GIB
 
 
 def test_without_cgroups_the_host_and_the_affinity_are_the_limits():
     assert (cgroups.free_host_memory(), cgroups.usable_cores()) == (60 * GIB, 16)
+    assert cgroups.free_host_memory(keep_mapped=True) == 40 * GIB
 
 
 def test_memory_that_ray_would_kill_a_rank_for_is_not_free(monkeypatch):

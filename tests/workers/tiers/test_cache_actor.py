@@ -27,7 +27,7 @@ def test_it_takes_memory_as_it_fills_gives_it_back_when_the_node_runs_short_and_
         store.links["a"].close()
         assert 98 * MB < (await actor.report_status()).held_bytes <= 100 * MB
         full = psutil.Process().memory_info().rss
-        free.side_effect = lambda: 40 * MB - actor.host.held  # Other programs now leave only 40 MB.
+        free.side_effect = lambda keep_mapped: (40 if keep_mapped else 900) * MB - actor.host.held  # Mapped files grow.
         await asyncio.sleep(0.05)
         assert 18 * MB < (await actor.report_status()).held_bytes <= 20 * MB
         assert psutil.Process().memory_info().rss < full - 60 * MB

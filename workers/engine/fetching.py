@@ -1,7 +1,6 @@
 """Brings prefixes from the tiers into the group's cache. Each fetch has a thread, so none waits for another."""
 
 import contextlib
-import functools
 import itertools
 import logging
 import threading
@@ -10,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from latentserve.workers.engine.transfers import PIECE_BYTES, Transfers
-from latentserve.workers.kv_cache.connector import KvConnector
+from latentserve.workers.kv_cache.connector import KvConnector, Loaded
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool
 from latentserve.workers.kv_cache.spec import Store
 
@@ -68,17 +67,17 @@ class Fetch:
         self.is_done = True
 
     def load_all(self) -> None:
-        while self.load_piece():
+        while self.load_pieces(READERS):
             pass
         self.load_snapshot()
 
-    def load_piece(self) -> bool:
-        """Load the next pages that the pool lacks. Return False if none was loaded."""
+    def load_pieces(self, most: int) -> bool:
+        """Load the next pages that the pool lacks, and import them between two steps. Return False if none came."""
         absent = (page_hash for page_hash in self.hashes if page_hash not in self.pool.index)
-        piece = list(itertools.islice(absent, self.piece_pages))
-        found = self._contains(Store.PAGES, piece)
-        piece = piece[: found.index(False)] if False in found else piece
-        return bool(piece) and self._load(self.pool, self.hashes, piece)
+        wanted = list(itertools.islice(absent, min(MAX_KEYS, most * self.piece_pages)))
+        found = self._contains(Store.PAGES, wanted)
+        wanted = wanted[: found.index(False)] if False in found else wanted
+        return bool(wanted) and self._load(self.pool, self.hashes, wanted)
 
     def load_snapshot(self, earliest: int = 0) -> bool:
         """Load the last snapshot that the pool has the pages for. Return whether it now has one from that page on."""
@@ -103,25 +102,42 @@ class Fetch:
 
     def _load(self, pool: PagePool, prefix: list[bytes], hashes: list[bytes]) -> bool:
         transfers = self.source.transfers
-        store = transfers.store_of(pool)
-        with self.source.readers:
+
+        def add_pieces() -> bool:
+            return all(transfers.import_pages(pool, prefix, piece, loaded.rows) for piece, loaded in pieces)
+
+        with contextlib.ExitStack() as readers:
+            pieces = list(self._read(pool, hashes, readers))
             if self.cancelled.is_set():
                 return False
-            if not (hashes := [each for each in hashes if each not in pool.index]):  # Another fetch brought them.
-                return True
-            with self._timed():
-                loaded = self.source.connector.load(store, hashes)
-            if not loaded or self.cancelled.is_set():
-                return False
-            add = functools.partial(transfers.import_pages, pool, prefix, hashes[: len(loaded.rows)], loaded.rows)
-            if not transfers.call_between_steps(add):
+            if not pieces:
+                return hashes[0] in pool.index  # Another fetch may have brought them.
+            if not transfers.call_between_steps(add_pieces):
                 self.cancelled.set()  # There is no room.
                 return False
             if transfers.importing:  # Otherwise pieces would queue up in a pipeline, and steps would wait for them all.
                 transfers.importing.wait()
-        if store is Store.PAGES:  # The engine's thread may be reading the old counter.
-            self.tokens = self.tokens + Counter(loaded.tiers * PAGE_SIZE)
+        if pool is self.pool:  # The engine's thread may be reading the old counter.
+            self.tokens = sum((Counter(loaded.tiers * PAGE_SIZE) for _, loaded in pieces), self.tokens)
         return True
+
+    def _read(
+        self, pool: PagePool, hashes: list[bytes], readers: contextlib.ExitStack
+    ) -> Iterator[tuple[list[bytes], Loaded]]:
+        """Read pieces for as long as a reader is free. Only the first piece waits for one."""
+        for first in range(0, len(hashes), self.piece_pages):
+            if not self.source.readers.acquire(blocking=not first):
+                return
+            readers.callback(self.source.readers.release)
+            piece = [each for each in hashes[first : first + self.piece_pages] if each not in pool.index]
+            if self.cancelled.is_set() or not piece:
+                return
+            with self._timed():
+                loaded = self.source.connector.load(self.source.transfers.store_of(pool), piece)
+            if loaded:
+                yield piece[: len(loaded.rows)], loaded
+            if not loaded or len(loaded.rows) < len(piece):
+                return
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:

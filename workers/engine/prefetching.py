@@ -26,7 +26,7 @@ class Prefetch(Fetch):
         """Go on until it has everything, is cancelled or finds no room."""
         pause = POLL_SECONDS
         while not self.cancelled.is_set():
-            has_grown = self.load_piece()
+            has_grown = self.load_pieces(1)
             pages = self.pages_held
             self.held = pages * PAGE_SIZE
             if pages == len(self.hashes) and (not self.earliest_snapshot or self.load_snapshot(self.earliest_snapshot)):

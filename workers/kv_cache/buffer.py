@@ -1,6 +1,9 @@
 """One rank's part of one buffer of the cache, and the import and export of its pages through rank 0."""
 
-from collections.abc import Sequence
+import contextlib
+import ctypes
+import mmap
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -77,7 +80,8 @@ class Buffer:
         whole = self.ranks.broadcast(given.contiguous())
         own = self._held(pages, self.ranks.rank)
         places = slice(None) if len(own.places) == len(pages) else self._index(own.places)  # A slice copies nothing.
-        self.rows.transpose(0, 1)[self._index(own.local_pages)] = whole[places, ..., own.columns]
+        with small_pages(self.rows):
+            self.rows.transpose(0, 1)[self._index(own.local_pages)] = whole[places, ..., own.columns]
 
     def clear(self, pages: Sequence[int]) -> None:
         self.rows.index_fill_(1, self._index(self._held(pages, self.ranks.rank).local_pages), 0)
@@ -89,3 +93,22 @@ class Buffer:
 
     def _index(self, numbers: Sequence[int]) -> Tensor:
         return upload(torch.tensor(numbers, dtype=torch.int64), self.device)
+
+
+@contextlib.contextmanager
+def small_pages(rows: Tensor) -> Iterator[None]:
+    """Back the rows that are first touched meanwhile with small pages, which Linux later merges into huge ones.
+
+    A virtual machine gives its free huge pages back to its host, so it takes twice as long to touch those.
+    """
+
+    def advise(advice: str) -> None:
+        if rows.is_cpu and hasattr(mmap, advice):
+            span = ctypes.c_void_p(rows.data_ptr()), ctypes.c_size_t(rows.nbytes)
+            ctypes.CDLL(None).madvise(*span, getattr(mmap, advice))
+
+    advise("MADV_NOHUGEPAGE")
+    try:
+        yield
+    finally:
+        advise("MADV_HUGEPAGE")

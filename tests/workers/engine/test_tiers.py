@@ -12,6 +12,8 @@ from groups import open_group
 from safetensors.torch import save
 
 from latentserve.workers.engine import prefetching, rolling_snapshots, tiers
+from latentserve.workers.engine.fetching import Fetch
+from latentserve.workers.kv_cache.pages import HashChain
 from latentserve.workers.protocol.messages import Abort, Key, Prefix, Sampling, Scope, Submit
 from latentserve.workers.tiers.host import ENTRY_BYTES, HostTier
 from latentserve.workers.tiers.node_cache import NodeCache
@@ -108,12 +110,34 @@ def test_a_stuck_fetch_holds_up_nobody_and_gives_way_or_is_cancelled(start, stor
     while not any(output.finish for output in outputs):
         outputs += engine.turn()
     assert {output.key for output in outputs} == {other.key}
+    assert (engine.load().running, engine.load().waiting) == (1, 0)
     engine.handle([Abort(stuck.key)])
     assert not (engine.busy or engine.tiers.fetches or engine.scheduler.managers[0].promised)
     monkeypatch.setattr(tiers, "GRACE_SECONDS", 0)
     [outputs] = outputs_of(engine, [stuck])
     answers.set()
     assert (outputs[0].opening.cached, engine.load().cache_tokens_in_use) == (0, 0)
+
+
+@pytest.mark.parametrize(("free", "pages"), [(8, [6]), (2, [2, 2, 2]), (1, [1] * 6)])
+def test_a_fetch_imports_a_piece_for_each_free_reader_between_two_steps(start, monkeypatch, free, pages):
+    use(start().engine)
+    engine, imported = start().engine, []
+    engine.tiers.source.readers = readers = threading.Semaphore(free)
+    hashes = HashChain(Prefix(Scope(), PROMPT)).reusable(len(PROMPT))
+    fetch = Fetch(engine.tiers.source, engine.transfers.pools[0], hashes, piece_bytes=1)
+
+    def between_steps(call):
+        before = fetch.pages_held
+        with torch.inference_mode():
+            has_room = call()
+        imported.append(fetch.pages_held - before)
+        return has_room
+
+    monkeypatch.setattr(engine.transfers, "call_between_steps", between_steps)
+    fetch.load_all()
+    assert (imported, fetch.tokens) == (pages, {"host": 96})
+    assert all(readers.acquire(blocking=False) for _ in range(free))
 
 
 def test_pages_that_the_tiers_lost_are_written_again_when_their_prefix_is_used(start, store):

@@ -10,9 +10,11 @@ from unittest import mock
 
 import pytest
 import tiny
+import tiny_adapters
 import tiny_drafters
 import tiny_v41
 import torch
+from adapting import offer
 from engines import flush, open_rank, outputs_of, set_draft_lengths
 from groups import open_group
 from speculating import write_draft_model, write_predicting
@@ -30,7 +32,7 @@ from latentserve.workers.protocol.features import (
     features_of,
     resolve,
 )
-from latentserve.workers.protocol.messages import BACKGROUND, Key, Sampling, Submit
+from latentserve.workers.protocol.messages import BACKGROUND, Key, Sampling, Scope, Submit
 from latentserve.workers.protocol.startup import Options, StartupError
 from latentserve.workers.tiers.disk import DiskTier
 from latentserve.workers.tiers.host import HostTier
@@ -53,6 +55,7 @@ SETTINGS = {
     "kernels": ["reference", "cpu"],
     "dtype": ["float32", "auto"],  # The checkpoints are in float32. Any other dtype makes another model.
     "quantization": [None, "int4"],  # It makes another model too, which has a plain path of its own.
+    "enable_lora": [False, True],  # So do adapters. The requests then mix the base with three, which share two slots.
     "cpu_experts": [None, 1],
     "cache_tokens": [2048, 128],
     "max_num_batched_tokens": [256, 19],
@@ -74,6 +77,7 @@ PLAIN = {name: values[0] for name, values in SETTINGS.items()}
 MAY_GIVE_WAY = {"--cpu-experts": "cpu_experts", OVERLAP: "overlap"}  # Each feature's row in `SETTINGS`.
 NEED_TWO_RANKS = {"data_parallel_attention", "shard_cache"}
 FIELDS = {field.name for field in dataclasses.fields(Options)} - {"model"}
+ADAPTED = r".*\.(q_proj|q_b_proj|kv_b_proj|o_proj|o_b_proj)"
 SAMPLINGS = [
     {"temperature": 0},
     {},
@@ -84,7 +88,7 @@ SAMPLINGS = [
 
 
 def options_of(case):
-    return {name: value for name, value in case.items() if name in FIELDS}
+    return {name: value for name, value in case.items() if name in FIELDS} | {"max_loras": 2, "max_lora_rank": 4}
 
 
 def features(case):
@@ -139,13 +143,15 @@ PAIRS = [(one, other) for one, other in itertools.combinations(VALUES, 2) if one
 REFUSED = [pair for pair in PAIRS if refusals(simplest_case(pair))]
 
 
-def requests(logprobs=None):
+def requests(logprobs=None, digests=()):
     """They share a prefix, and together they overflow the small cache."""
+    adapters = itertools.cycle([*digests, ""])
     rng = random.Random(0)
     shared = rng.choices(range(tiny.VOCABULARY), k=35)
     for number, fields in enumerate(SAMPLINGS):
         prompt = shared[: rng.choice([1, 35])] + rng.choices(range(tiny.VOCABULARY), k=rng.randint(0, 20))
-        yield Submit(Key(str(number), 0, 0), prompt, Sampling(number, 24, logprobs=logprobs, **fields))
+        sampling = Sampling(number, 24, logprobs=logprobs, **fields)
+        yield Submit(Key(str(number), 0, 0), prompt, sampling, scope=Scope(adapter=next(adapters)))
 
 
 def outputs_beside_batch(engine, submits):
@@ -204,7 +210,20 @@ def draft_model(checkpoint, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def attempts(checkpoint, draft_model):
+def adapt(checkpoint, tmp_path_factory):
+    """Gives a group the adapters of its case, and returns their digests."""
+
+    @functools.cache
+    def folder(model, seed):
+        path = tmp_path_factory.mktemp("adapter")
+        tiny_adapters.write(checkpoint(model), path, seed, target_modules=ADAPTED)
+        return path
+
+    return lambda group, case: [offer(group, folder(case["model"], seed)) for seed in range(3 * case["enable_lora"])]
+
+
+@pytest.fixture(scope="module")
+def attempts(checkpoint, draft_model, adapt):
     """Serves a case. Returns the replies of the first attempt, and those of the second if the case is resumed."""
 
     def serve(case, logprobs=None, **more):
@@ -222,21 +241,26 @@ def attempts(checkpoint, draft_model):
             disk = DiskTier(Path(scratch), 1 << 30) if case["spill_dir"] and case["host_cache"] else None
             tiers = NodeCache(HostTier(1 << 20), disk) if case["host_cache"] else None
             size = Options(**options).ranks
-            with open_group(checkpoint(case["model"]), size, page_store=tiers, **options) as [leader, *_]:
+            with open_group(checkpoint(case["model"]), size, page_store=tiers, **options) as group:
+                leader = group[0]
                 assert leader.engine.overlap == (case["overlap"] and "overlap" not in without_effect(case))
-                return replies_of(set_draft_lengths(leader.engine), case, list(requests(logprobs)))
+                return replies_of(set_draft_lengths(leader.engine), case, list(requests(logprobs, adapt(group, case))))
 
     return serve
 
 
 @pytest.fixture(scope="module")
 def plain(attempts):
-    return functools.cache(lambda model, flag: attempts(PLAIN | {"model": model, "quantization": flag})[0])
+    @functools.cache
+    def replies(model, quantization, enable_lora):
+        return attempts(PLAIN | {"model": model, "quantization": quantization, "enable_lora": enable_lora})[0]
+
+    return replies
 
 
 @pytest.mark.parametrize("model", MODELS)
 def test_the_plain_path_gives_transformers_greedy_reply(checkpoint, plain, model):
-    prompt, reply = next(requests()).prompt, [token for token, _ in plain(model, None)[0]]
+    prompt, reply = next(requests()).prompt, [token for token, _ in plain(model, None, False)[0]]
     logits = tiny.oracle(checkpoint(model))(torch.tensor([prompt + reply[:-1]])).logits[0, len(prompt) - 1 :]
     assert len(reply) == 24 and reply == logits.argmax(-1).tolist()
 
@@ -244,7 +268,7 @@ def test_the_plain_path_gives_transformers_greedy_reply(checkpoint, plain, model
 @cases(covering([pair for pair in PAIRS if pair not in REFUSED]))
 def test_any_two_settings_give_the_plain_paths_replies(attempts, plain, case):
     for replies in attempts(case):
-        assert replies == plain(case["model"], case["quantization"])
+        assert replies == plain(case["model"], case["quantization"], case["enable_lora"])
 
 
 CROWDED = {"model": "glm5-next", "kernels": "cpu", "speculate": "auto", "max_num_seqs": 5, "cache_tokens": 128}
@@ -255,14 +279,14 @@ SPLITS = [{"overlap": True}, {"pipeline_parallel": 2}, {"tensor_parallel": 2, "d
 @cases(PLAIN | CROWDED | split for split in SPLITS)
 def test_a_hybrids_mtp_layer_changes_no_reply_as_snapshots_come_and_go(attempts, plain, case):
     for replies in attempts(case):
-        assert replies == plain(case["model"], None)
+        assert replies == plain(case["model"], None, False)
 
 
 @pytest.mark.slow
 @cases(PLAIN | CROWDED | {"model": model} | split for model in RELATIVES for split in SPLITS)
 def test_a_crowd_changes_no_reply_of_a_relative(attempts, plain, case):
     for replies in attempts(case):
-        assert replies == plain(case["model"], None)
+        assert replies == plain(case["model"], None, False)
 
 
 @cases(map(simplest_case, REFUSED))
@@ -277,24 +301,27 @@ def logprobs_of(scores):
     return torch.tensor([[logprob for _, logprob in sorted(score.likeliest)] for score in scores])
 
 
-def teacher_forced(engine, prompt, reply):
+def teacher_forced(engine, submit, reply):
     """The log-probabilities before each token of the reply, from one prefill."""
     sampling = Sampling(0, 1, logprobs=tiny.VOCABULARY, score_prompt=True)
-    [[output]] = outputs_of(engine, [Submit(Key("forced", 0, 0), prompt + reply, sampling)])
+    [[output]] = outputs_of(engine, [Submit(Key("forced", 0, 0), submit.prompt + reply, sampling, scope=submit.scope)])
     return logprobs_of(output.opening.scores[-len(reply) :])
 
 
 @cases(covering([(value,) for value in VALUES]))
-def test_an_fp8_cache_gives_the_plain_fp8_paths_log_probabilities_beside_every_setting(checkpoint, attempts, case):
+def test_an_fp8_cache_gives_the_plain_fp8_paths_log_probabilities_beside_every_setting(
+    checkpoint, attempts, adapt, case
+):
     """The last bit of a sum can decide which way a value is rounded, so a reply may differ, but its scores barely."""
-    options = options_of(PLAIN | {"quantization": case["quantization"]})
-    rounded = open_rank(checkpoint(case["model"]), kv_cache_dtype="fp8", **options).engine
-    exact = open_rank(checkpoint(case["model"]), **options).engine
+    options = options_of(PLAIN | {name: case[name] for name in ("quantization", "enable_lora")})
+    rounded = open_rank(checkpoint(case["model"]), kv_cache_dtype="fp8", **options)
+    exact = open_rank(checkpoint(case["model"]), **options)
+    digests, _ = adapt([rounded], case), adapt([exact], case)
     for replies in attempts(case, logprobs=tiny.VOCABULARY, kv_cache_dtype="fp8"):
-        for submit, reply in zip(requests(), replies, strict=True):
+        for submit, reply in zip(requests(digests=digests), replies, strict=True):
             tokens, scores = map(list, zip(*reply, strict=True))
-            expected = teacher_forced(rounded, submit.prompt, tokens)
-            rounding = (teacher_forced(exact, submit.prompt, tokens) - expected).abs().mean(1)
+            expected = teacher_forced(rounded.engine, submit, tokens)
+            rounding = (teacher_forced(exact.engine, submit, tokens) - expected).abs().mean(1)
             errors = (logprobs_of(scores) - expected).abs().mean(1)
             # A value that rounds the other way may change one token's experts, so the largest error says little.
             assert len(tokens) == 24 and errors.quantile(0.9) < rounding.median() / 10

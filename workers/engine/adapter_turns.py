@@ -37,7 +37,7 @@ class AdapterTurns:
             return self.numbers.pop(digest, None)
 
     def begin_step(self, sequences: Iterable[Sequence]) -> None:
-        """Seat the adapters of the sequences that could run now, in the order in which they have waited."""
+        """Seat the adapters of the running sequences, in the order in which they have waited."""
         self.step += 1
         wanted = dict.fromkeys(sequence.adapter for sequence in sequences if sequence.adapter)
         seated = self.seated = {number: began for number, began in self.seated.items() if number in wanted}

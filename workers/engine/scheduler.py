@@ -128,7 +128,7 @@ class Scheduler:
         has_decodes = False
         candidates = self._candidates(plan)
         if self.adapters.numbers:
-            self.adapters.begin_step(self._contenders())
+            self.adapters.begin_step(self.running.values())
             candidates = filter(self.adapters.may_run, candidates)
         for sequence in self._one_microbatch(candidates) if self.stages > 1 else candidates:
             if sequence.stops and sequence.stops[-1] == sequence.planned:  # The copy travels with the next chunk.
@@ -205,11 +205,6 @@ class Scheduler:
             self.skipped_steps = 0
             yield from list(self.background.values())
         yield from self._admit(plan, background=True)
-
-    def _contenders(self) -> Iterator[Sequence]:
-        yield from self.running.values()
-        if self.waiting and self._has_slot:
-            yield self.waiting.peek()
 
     def _one_microbatch(self, candidates: Iterator[Sequence]) -> Iterator[Sequence]:
         """Divide the decodes among the stages. The first stage needs a decode's token, but prefill need not wait."""
@@ -302,7 +297,10 @@ class Scheduler:
             if hit is None:
                 plan.refused.append(Output(sequence.key, sequence.generated, [], "missing", MISSING))
                 self.abort(sequence.key)
-            elif fits and not manager.should_wait(sequence, hit) and self.adapters.may_run(sequence):
+            elif fits and not manager.should_wait(sequence, hit):
+                # It may start before its adapter's turn, but its copies travel only in a plan that has chunks.
+                if not (plan.chunks or self.adapters.may_run(sequence)):
+                    return
                 self.waiting.pop()
                 self._start(sequence, hit, plan)
                 yield sequence

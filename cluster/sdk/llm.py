@@ -43,7 +43,7 @@ class LLM:
     ) -> list[RequestOutput]:  # fmt: skip
         """Continues each prompt, and returns the results in the prompts' order."""
         if isinstance(prompts, str | dict) or (len(prompts) and isinstance(next(iter(prompts)), int)):
-            prompts = [prompts]  # type: ignore[list-item]
+            prompts = [prompts]  # type: ignore[assignment]
         given = [prompt_fields(prompt) for prompt in prompts]
         bodies = self._bodies(given, sampling_params, lora_request)
         results = self._run("generate", bodies, use_tqdm)

@@ -83,8 +83,12 @@ class Kernels:
 
     # Linear layers and embeddings.
 
-    def pack_into(self, stacks: Iterable[Matrices]) -> None:
-        """Let the next calls of `pack` write over these stacks. They must repeat, in order, those that made them."""
+    def pack_into(self, weights: Iterable[Tensor]) -> None:
+        """Let the next calls of `pack` and `new_table` reuse these tensors, by repeating those that made them."""
+
+    def new_table(self, rows: int, width: int) -> Tensor:
+        """Allocate weights that are not packed."""
+        return torch.empty(rows, width, dtype=self.dtype, device=self.device)
 
     def pack_pairs(self, pairs: Iterable[tuple[Weight, Weight]], count: int, first: Weight) -> Matrices:
         """Pack matrices whose rows come from a pair in alternation. `first` is the first pair's first."""

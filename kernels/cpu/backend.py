@@ -59,8 +59,11 @@ class CpuKernels(Kernels):
     def record(self, forward: Callable[[], None]) -> Callable[[], None]:
         return Tape(self.native, forward).replay
 
-    def pack_into(self, stacks: Iterable[Matrices]) -> None:
-        self.packer.reuse(stack.data for stack in stacks)
+    def pack_into(self, weights: Iterable[Tensor]) -> None:
+        self.packer.reuse(weights)
+
+    def new_table(self, rows: int, width: int) -> Tensor:
+        return self.packer.empty((rows, width), self.dtype)
 
     def pack_pairs(self, pairs: Iterable[tuple[Weight, Weight]], count: int, first: Weight) -> Matrices:
         width, (rows, inputs) = self.native.panel_width(), first.shape

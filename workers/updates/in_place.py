@@ -45,8 +45,9 @@ class InPlace:
 
     def matrices(self) -> Iterator[Tensor]:
         """Yield the large tensors of all the parts. An MTP layer is left out, since a checkpoint may not restore it."""
-        for stack in stacks_of([outer_of(self.decoder), self.decoder.layers]):
-            yield from (stack.data, *stack.parts.values())
+        for _, leaf in leaves([outer_of(self.decoder), self.decoder.layers]):
+            if isinstance(leaf, Matrices):
+                yield from (leaf.data, *leaf.parts.values())
         if isinstance(table := getattr(self.decoder.embedding, "table", None), Tensor):
             yield table
 
@@ -84,16 +85,12 @@ class InPlace:
         cpu_experts = self.decoder.cpu_experts
         backends = [self.decoder.kernels, *([cpu_experts.kernels] if cpu_experts else [])]
         for kernels in backends:
-            kernels.pack_into(stacks_of(part))
+            kernels.pack_into(leaf for _, leaf in leaves(part) if isinstance(leaf, Tensor))
         try:
             yield
         finally:
             for kernels in backends:
                 kernels.pack_into([])
-
-
-def stacks_of(part: object) -> list[Matrices]:
-    return [leaf for _, leaf in leaves(part) if isinstance(leaf, Matrices)]
 
 
 def outer_of(decoder: Decoder) -> list[Any]:

@@ -49,7 +49,8 @@ class Embedding:
         elif isinstance(rows := weights.read("model.embed_tokens"), Quantized):
             self.table = weights.pack(rows)
         else:  # A row of zeros at each end stands for the tokens of the other ranks.
-            self.table = torch.zeros(len(rows) + 2, rows.shape[1], dtype=self.kernels.dtype, device=self.kernels.device)
+            self.table = self.kernels.new_table(len(rows) + 2, rows.shape[1])
+            self.table[0] = self.table[-1] = 0
             self.table[1:-1] = rows
 
     def open_update(self, sites: Sites) -> Update | None:

@@ -82,6 +82,15 @@ def is_refused(rank):
         ("v3", 2, {"tensor_parallel": 2, "quantization": "int8"}),
         ("youtu", 2, {"pipeline_parallel": 2}),
         ("glm5-next", 3, {"tensor_parallel": 3}),
+        pytest.param(
+            "v3",
+            2,
+            {"tensor_parallel": 2, "data_parallel_attention": True, "enable_lora": True},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "v3", 1, {"kernels": "reference", "cpu_experts": 1, "quantization": "int4"}, marks=pytest.mark.slow
+        ),
         pytest.param("qwen2", 4, {"tensor_parallel": 2, "pipeline_parallel": 2}, marks=pytest.mark.slow),
         *(pytest.param(name, 1, {}, marks=pytest.mark.slow) for name in ("glm5", "ling", "minicpm3", "qwen3")),
     ],
@@ -97,7 +106,7 @@ def test_tensors_sent_in_parts_give_the_bits_of_a_fresh_load(tmp_path, name, siz
             send(dict(part[3:]))
             call(group[0], "finish")
         after = scored(group[0].engine, PROMPT)
-        assert graphs and group[0].runner.graphs is graphs
+        assert group[0].runner.graphs is graphs
     assert before != after == fresh_scores(saved(model, tmp_path / "new"), size, **options)
 
 

@@ -28,6 +28,11 @@ def llm(checkpoint):
         yield llm
 
 
+def ranks_of(llm):
+    children = psutil.Process(llm.engine.process.pid).children()
+    return [child for child in children if "latentserve.workers.process" in child.cmdline()]
+
+
 def assert_follows(model, result):
     [output] = result.outputs
     tokens = result.prompt_token_ids + output.token_ids
@@ -98,7 +103,7 @@ def test_a_bad_prompt_is_named_and_ctrl_c_frees_the_slots(llm):
 
 def test_a_dead_rank_fails_the_call_with_its_cause(llm):
     """This comes last, since it ends the module's engine."""
-    [rank] = psutil.Process(llm.engine.process.pid).children()
+    [rank] = ranks_of(llm)
     threading.Timer(0.2, rank.kill).start()
     with pytest.raises(ClientError, match="Rank 0 has ended with the status -9"):
         llm.generate(["a"] * 1000, SamplingParams(max_tokens=2000, ignore_eos=True))
@@ -109,7 +114,7 @@ def test_two_ranks_agree_with_transformers_and_end_with_their_owner(checkpoint, 
     tuned = tiny_adapters.write(checkpoint("v3"), tmp_path)
     llm = LLM(checkpoint("v3"), tensor_parallel_size=2, lora_modules=[f"tuned={tmp_path}"])
     assert_follows(tuned, llm.generate(PROMPTS[1], GREEDY, lora_request=LoRARequest("tuned"))[0])
-    ranks = psutil.Process(llm.engine.process.pid).children()
+    ranks = ranks_of(llm)
     assert len(ranks) == 2
     llm.engine.process.stdin.close()  # As the system does when the owner is killed.
     wait_for(lambda: all(not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE for rank in ranks))

@@ -45,6 +45,7 @@ class PrivateEngine(Client):
             raise
         super().__init__(f"127.0.0.1:{ready['port']}", key)
         self.sequences: int = ready["sequences"]  # The most that the engine runs at once.
+        self.tokenizer_folder: str = ready["tokenizer"]
 
     @contextlib.contextmanager
     def open(self, *arguments: Any, **options: Any) -> Iterator[http.client.HTTPResponse]:

@@ -8,6 +8,7 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from numbers import Integral
 from typing import Any, Self, TypeVar
 
 import aiohttp
@@ -42,7 +43,7 @@ class LLM:
         lora_request: Adapters = None,
     ) -> list[RequestOutput]:  # fmt: skip
         """Continues each prompt, and returns the results in the prompts' order."""
-        if isinstance(prompts, str | dict) or (len(prompts) and isinstance(next(iter(prompts)), int)):
+        if isinstance(prompts, str | dict) or (len(prompts) and isinstance(next(iter(prompts)), Integral)):
             prompts = [prompts]  # type: ignore[assignment]
         given = [prompt_fields(prompt) for prompt in prompts]
         bodies = self._bodies(given, sampling_params, lora_request)
@@ -62,6 +63,12 @@ class LLM:
             if "logprobs" in body:
                 body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
         return self._run("chat", bodies, use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        """Returns the checkpoint's tokenizer, as transformers loads it."""
+        from transformers import PreTrainedTokenizerFast
+
+        return PreTrainedTokenizerFast.from_pretrained(self.engine.tokenizer_folder)
 
     def close(self) -> None:
         """Ends the engine's processes. They also end when this object is collected, or its process ends."""
@@ -150,7 +157,10 @@ def prompt_fields(prompt: Any) -> Json:
     fields = dict(prompt) if isinstance(prompt, dict) else {"prompt": prompt}
     given = fields.pop("prompt_token_ids", fields.get("prompt"))
     given = given.tolist() if hasattr(given, "tolist") else given
-    if not (isinstance(given, str) or (isinstance(given, Sequence) and all(isinstance(each, int) for each in given))):
+    if fields.get("multi_modal_data"):
+        raise ValueError("multi_modal_data is not supported, since `generate` takes only text and token IDs.")
+    are_ids = isinstance(given, Sequence) and all(isinstance(each, Integral) for each in given)
+    if not (isinstance(given, str) or are_ids):
         raise TypeError("A prompt is a string, a list of token IDs, or a dict with `prompt` or `prompt_token_ids`.")
     return fields | {"prompt": given}
 

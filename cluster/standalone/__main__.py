@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import shutil
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,9 @@ from pathlib import Path
 from typing import Any, cast
 
 import uvicorn
+from fastapi import Response
 from pydantic import SecretStr
+from starlette.requests import ClientDisconnect
 
 from latentserve.cluster.api.routes import create_api
 from latentserve.cluster.ingress.generation import Generator
@@ -43,6 +46,7 @@ log = logging.getLogger("latentserve.standalone")
 async def main() -> None:
     parent = Parent()
     launch = parent.receive(dict)
+    parent.on_end = lambda: shutil.rmtree(launch["folder"], ignore_errors=True)  # A killed owner cannot remove it.
     try:
         await serve(settings_of(**launch), Path(launch["folder"]), parent)
     except StartupError as error:
@@ -90,11 +94,13 @@ async def run_ingress(settings: Settings, ranks: Ranks, parent: Parent) -> None:
 
     api = create_api(models)
     api.include_router(offline_routes(models, adapters))
+    api.add_exception_handler(ClientDisconnect, lambda *_: Response())  # An aborted call leaves bodies half read.
     listener = socket.create_server(("127.0.0.1", 0), backlog=BACKLOG)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(api, lifespan="off", log_config=None, backlog=BACKLOG, timeout_keep_alive=UNLIMITED)
     assert leader.facts
-    parent.send({"port": listener.getsockname()[1], "sequences": leader.facts.sequences})
+    port = listener.getsockname()[1]
+    parent.send({"port": port, "sequences": leader.facts.sequences, "tokenizer": language.model.folder})
     await together(router.exchange(leader), uvicorn.Server(config).serve([listener]))
 
 

@@ -10,12 +10,13 @@ from latentserve.cluster.api.chat.logprobs import prompt_logprobs, ranked_logpro
 from latentserve.cluster.api.chat.requests import ChatRequest, CompletionRequest, GenerationRequest
 from latentserve.cluster.api.chat.rollouts import rollout_fields, start_rollout
 from latentserve.cluster.api.chat.text_completions import text_job
+from latentserve.cluster.api.chat.token_completions import stop_reason
 from latentserve.cluster.api.large_json import json_response
 from latentserve.cluster.api.render import openai as render
 from latentserve.cluster.api.transport import JsonRoute
 from latentserve.cluster.ingress.generation import Generator, Job
 from latentserve.cluster.ingress.models import Models
-from latentserve.cluster.ingress.outputs import Delta, FinishReason
+from latentserve.cluster.ingress.outputs import Delta
 from latentserve.cluster.parameters import Json, Lenient
 from latentserve.cluster.settings.adapters import LoraModule
 from latentserve.cluster.standalone.adapters import Adapters
@@ -54,20 +55,19 @@ async def answer(
     tokenizer = generator.tokenizer
 
     def completion(total: Delta) -> Json:
-        last = total.tokens[-1] if total.tokens else None
-        stop_token = last if total.finish is FinishReason.STOP and last in request.stop_token_ids else None
         written = {
             "index": total.index,
             "text": total.text,
             "token_ids": total.tokens,
             "finish_reason": render.finish_reason(total.finish),
-            "stop_reason": total.stop_string or stop_token,
+            "stop_reason": stop_reason(request, total),
             "reasoning": total.reasoning or None,
             "tool_calls": [render.tool_call(call) for call in total.calls],
         }
         if top_logprobs is not None:
-            count = len(request.logprob_token_ids) or top_logprobs
-            written["logprobs"] = list(ranked_logprobs(tokenizer, total.tokens, total.scores, count))
+            named = len(request.logprob_token_ids)
+            ranked = ranked_logprobs(tokenizer, total.tokens, total.scores, named or top_logprobs, named > 0)
+            written["logprobs"] = list(ranked)
             written["cumulative_logprob"] = sum(score.logprob for score in total.scores)
         return written | rollout_fields(request, reply.choices[total.index], total)
 

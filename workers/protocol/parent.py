@@ -4,6 +4,7 @@ import os
 import queue
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -41,6 +42,7 @@ class Parent:
         self.answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         self.lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self.on_end: Callable[[], None] = lambda: None
         threading.Thread(target=self._read, daemon=True).start()
 
     def receive(self, kind: type[T]) -> T:
@@ -52,4 +54,5 @@ class Parent:
     def _read(self) -> None:
         for line in os.fdopen(os.dup(sys.stdin.fileno()), "rb"):  # A thread that held `sys.stdin` would abort an exit.
             self.lines.put(line)
+        self.on_end()
         os._exit(0)

@@ -54,16 +54,19 @@ def prompt_logprobs(tokenizer: Tokenizer, choice: Choice, count: int) -> Iterato
     yield from ranked_logprobs(tokenizer, choice.submit.prompt[1:], choice.opening.scores, count)
 
 
-def ranked_logprobs(tokenizer: Tokenizer, tokens: list[int], scores: list[Logprob], count: int) -> Iterator[Json]:
-    """Yields each token's logprob and the top logprobs, keyed by token ID."""
+def ranked_logprobs(
+    tokenizer: Tokenizer, tokens: list[int], scores: list[Logprob], count: int, are_named: bool = False
+) -> Iterator[Json]:
+    """Yields each token's logprob and the top logprobs, keyed by token ID. Tokens that a request named have no rank."""
 
-    def entry(token: int, logprob: float, rank: int) -> Json:
+    def entry(token: int, logprob: float, rank: int | None) -> Json:
         return {"logprob": logprob, "rank": rank, "decoded_token": tokenizer.bytes_of(token).decode(errors="replace")}
 
     for token, score in zip(tokens, scores, strict=True):
         ranked = enumerate(score.likeliest[:count], 1)
-        others = {str(other): entry(other, logprob, rank) for rank, (other, logprob) in ranked}
-        yield {str(token): entry(token, score.logprob, score.rank)} | others
+        others = {str(other): entry(other, logprob, None if are_named else rank) for rank, (other, logprob) in ranked}
+        own = {str(token): entry(token, score.logprob, score.rank)}
+        yield own | others | (own if are_named else {})
 
 
 class TextLogprobs:

@@ -80,7 +80,7 @@ def prepare_tokens(language: Language, request: TokensRequest) -> Job:
     return dataclasses.replace(job, grammar=language.grammars.write(*constraint)) if constraint else job
 
 
-def stop_reason(request: TokensRequest, delta: Delta) -> str | int | None:
+def stop_reason(request: GenerationRequest, delta: Delta) -> str | int | None:
     """Returns the stop string or stop token that ended the choice. As in vLLM, the model's own end token is None."""
     if delta.stop_string is None and delta.finish is FinishReason.STOP and delta.tokens:
         return delta.tokens[-1] if delta.tokens[-1] in request.stop_token_ids else None

@@ -1,12 +1,18 @@
 """`LLM` and `latentserve batch` with no server: real child processes, and transformers as the oracle."""
 
 import asyncio
+import functools
 import json
 import os
 import signal
 import socket
+import subprocess
+import tempfile
 import threading
+from unittest import mock
+from urllib.parse import urlsplit
 
+import numpy as np
 import psutil
 import pytest
 import tiny
@@ -22,9 +28,16 @@ GREEDY = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True, logprobs=2
 
 
 @pytest.fixture(scope="module")
-def llm(checkpoint):
+def engine_log(tmp_path_factory):
+    return tmp_path_factory.mktemp("engine") / "stderr"
+
+
+@pytest.fixture(scope="module")
+def llm(checkpoint, engine_log):
     flags = {"enable_lora": True, "enable_return_routed_experts": True, "max_num_seqs": 2}
-    with LLM(checkpoint("v3"), max_model_len=2048, **flags) as llm:
+    with engine_log.open("w") as log, mock.patch("subprocess.Popen", functools.partial(subprocess.Popen, stderr=log)):
+        llm = LLM(checkpoint("v3"), max_model_len=2048, **flags)
+    with llm:
         yield llm
 
 
@@ -73,6 +86,19 @@ def test_a_trainers_fields_work(llm):
         assert len(output.routed_experts) == len(PROMPTS[0]) + 3
 
 
+def test_a_named_token_has_no_rank_unless_it_was_drawn(llm):
+    [best] = llm.generate(PROMPTS[0], GREEDY)[0].outputs[0].token_ids[:1]
+    params = SamplingParams(temperature=0, max_tokens=1, logprob_token_ids=[best + 1, best], detokenize=False)
+    [found] = llm.generate(PROMPTS[0], params)[0].outputs[0].logprobs
+    assert {token: entry.rank for token, entry in found.items()} == {best: 1, best + 1: None}
+
+
+def test_the_tokenizers_ids_are_a_prompt_as_a_list_or_an_array(llm):
+    ids = llm.get_tokenizer().encode("Hello there")
+    for prompt in ("Hello there", ids, np.array(ids), list(np.array(ids))):
+        assert [result.prompt_token_ids for result in llm.generate(prompt, GREEDY)] == [ids]
+
+
 def test_a_chat_has_the_text_of_the_openai_route_even_in_a_running_loop(llm):
     messages = [{"role": "user", "content": "Hello"}]
     pattern = StructuredOutputsParams(regex="[a-z]{9}!!")
@@ -88,17 +114,23 @@ def test_a_chat_has_the_text_of_the_openai_route_even_in_a_running_loop(llm):
     assert "Hello" in result.prompt
 
 
-def test_a_bad_prompt_is_named_and_ctrl_c_frees_the_slots(llm):
+def test_a_bad_prompt_is_named_and_ctrl_c_frees_the_slots_quietly(llm, engine_log):
     with pytest.raises(ClientError, match=r"Prompt 1: .*vocabulary"):
         llm.generate([[1], [10**6]])
     with pytest.raises(TypeError, match="A prompt is"):
         llm.generate([["two", "texts"]])
     with pytest.raises(ValueError, match="2 prompts, and 1 entries"):
         llm.generate(["a", "b"], [GREEDY])
+    with pytest.raises(ValueError, match="multi_modal_data"):
+        llm.generate({"prompt": "a", "multi_modal_data": {"image": "cat.png"}})
+    with socket.create_connection(("127.0.0.1", urlsplit(llm.engine.url).port)) as cut_off:
+        head = "POST /v1/offline/generate HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: 9\r\n"
+        cut_off.sendall(f"{head}Authorization: {llm.engine.headers['Authorization']}\r\n\r\n{{".encode())
     threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["a"] * 1000, SamplingParams(n=100, max_tokens=2000, ignore_eos=True))
     assert len(llm.generate("a", GREEDY)[0].outputs[0].token_ids) == 5
+    assert "Traceback" not in engine_log.read_text()
 
 
 def test_a_dead_rank_fails_the_call_with_its_cause(llm):
@@ -110,14 +142,17 @@ def test_a_dead_rank_fails_the_call_with_its_cause(llm):
 
 
 @pytest.mark.slow
-def test_two_ranks_agree_with_transformers_and_end_with_their_owner(checkpoint, tmp_path):
+def test_two_ranks_agree_with_transformers_and_end_with_their_owner(checkpoint, tmp_path, monkeypatch):
     tuned = tiny_adapters.write(checkpoint("v3"), tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     llm = LLM(checkpoint("v3"), tensor_parallel_size=2, lora_modules=[f"tuned={tmp_path}"])
     assert_follows(tuned, llm.generate(PROMPTS[1], GREEDY, lora_request=LoRARequest("tuned"))[0])
     ranks = ranks_of(llm)
     assert len(ranks) == 2
+    [folder] = tmp_path.glob("latentserve-*")
     llm.engine.process.stdin.close()  # As the system does when the owner is killed.
     wait_for(lambda: all(not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE for rank in ranks))
+    assert not folder.exists()
 
 
 @pytest.mark.slow

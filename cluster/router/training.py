@@ -6,7 +6,14 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from latentserve.cluster.router.pool import Pool
-from latentserve.cluster.router.weight_updates import WeightUpdates, emptied, incarnations, new_epoch, raise_any
+from latentserve.cluster.router.weight_updates import (
+    WeightUpdates,
+    emptied,
+    incarnations,
+    new_epoch,
+    raise_any,
+    wrote_nothing,
+)
 from latentserve.workers.protocol.messages import Refusal
 from latentserve.workers.protocol.tasks import spawn
 
@@ -88,19 +95,24 @@ class Training:
         """Level 0 only stops scheduling, level 1 moves the weights to the host, and level 2 discards them."""
         async with self.lock:
             self.weights.close("The server has been put to sleep.")
-            await self.weights.change(asleep=self.pool.training.asleep | (TAGS if level else {"scheduling"}))
+            before = self.pool.training
+            await self.weights.change(asleep=before.asleep | (TAGS if level else {"scheduling"}))
             await self._empty_groups(mode)
             if level:
                 groups = self.dispatcher.connected
-                await self.weights.change(sleepers=self.pool.training.sleepers | incarnations(groups))
-                raise_any(await self.weights.call_all(groups, "sleep", level))
+                await self.weights.change(sleepers=before.sleepers | incarnations(groups))
+                results = await self.weights.call_all(groups, "sleep", level)
+                if results and all(map(wrote_nothing, results)):
+                    await self.weights.change(asleep=before.asleep, sleepers=before.sleepers)
+                raise_any(results)
 
     async def wake(self, tags: list[str]) -> bool:
         """Returns whether all is awake now."""
         async with self.lock:
             waking = TAGS.intersection(tags or TAGS)
             record, groups = self.pool.training, self.dispatcher.connected
-            raise_any(await self.weights.call_all(groups, "wake", sorted(waking)))
+            if waking:  # To the ranks, no tags would mean all.
+                raise_any(await self.weights.call_all(groups, "wake", sorted(waking)))
             asleep = record.asleep & (TAGS - waking)
             sleepers = record.sleepers if asleep else record.sleepers - incarnations(groups)
             await self.weights.change(asleep=asleep, sleepers=sleepers)

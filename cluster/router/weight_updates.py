@@ -90,8 +90,7 @@ class WeightUpdates:
 
     async def leave(self) -> None:
         self.close("The trainer has left.")
-        await self.change(members=frozenset())
-        raise_any(await self.call_all(self.groups, "leave"))
+        raise_any(await self._hang_up())
 
     async def start(self) -> None:
         self._require_groups()
@@ -105,6 +104,8 @@ class WeightUpdates:
 
     async def receive(self, names: list[str], dtype_names: list[str], shapes: list[list[int]]) -> None:
         """The ranks only stage these tensors, so the groups go on serving."""
+        if not self.update:  # The trainer is broadcasting already, and stops only when the ranks hang up.
+            await self._hang_up()
         update = self._require_update()
         results = await self.call_all(update.groups, "receive", names, dtype_names, shapes)
         if any(isinstance(result, Refusal) for result in results):
@@ -138,19 +139,21 @@ class WeightUpdates:
         self.pool.hold_for_update(True)
         results = await self._load(groups, folder, epoch=new_epoch())
         self._close_on_failure(results)
-        base = results[0]
-        if set(results) != {base}:
+        fingerprints, mtimes = zip(*results, strict=True)
+        if len(set(fingerprints)) > 1:
             self._close_on_failure([Refusal(f"The groups have read different files in {folder}.", "failed")])
         self.unrestorable.clear()
+        base = secrets.token_hex(8)
         holdings = {group.name: Holding(group.incarnation, base, base) for group in groups}
-        await self._commit(label, holdings, folder=folder, base=base, stamp=base, streamed=frozenset())
+        files = {"folder": folder, "fingerprint": fingerprints[0], "mtimes": frozenset().union(*mtimes)}
+        await self._commit(label, holdings, **files, base=base, stamp=base, streamed=frozenset())
 
     async def restore(self) -> None:
         """Has the groups in `restorable` load the latest folder."""
         record, groups = self.record, self.restorable
         results = await self._load(groups, record.folder) if groups else []
         for group, result in zip(groups, results, strict=True):
-            if isinstance(result, Refusal) or (record.folder and result != record.base):
+            if isinstance(result, Refusal) or (record.folder and not record.has_files(*result)):
                 reason = result.args[0] if isinstance(result, Refusal) else f"{record.folder} has changed since."
                 self._log(f"{group.name} cannot load the latest weights, and stays idle. {reason}", logging.ERROR)
                 self.unrestorable.add(group.incarnation)
@@ -177,6 +180,10 @@ class WeightUpdates:
             return await group.leader.train.remote(self.router, method, *arguments)
         except RayError as error:
             return Refusal(f"{group.name} has failed ({type(error).__name__}).", "failed")
+
+    async def _hang_up(self) -> list[Any]:
+        await self.change(members=frozenset())
+        return await self.call_all(self.groups, "leave")
 
     def _completes(self, update: Update, holding: Holding) -> bool:
         """Whether a group with these weights has the whole new version, once the update is written over them."""

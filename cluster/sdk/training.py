@@ -44,11 +44,10 @@ class WeightSender:
             try:
                 for (_, dtype, _), tensor in zip(metadata, tensors, strict=True):
                     self.group.broadcast(tensor.detach().to(self.group.device, getattr(torch, dtype)).contiguous())
-            except BaseException:
-                was_refused = receiving.done()
+            except BaseException as error:
                 self.close()  # The ranks then stop waiting.
-                if was_refused:
-                    receiving.result()
+                if refusal := receiving.exception():
+                    error.add_note(f"The server answered: {refusal}")
                 raise
             receiving.result()
 
@@ -64,8 +63,12 @@ class WeightSender:
         with ThreadPoolExecutor(1) as thread:
             body = {"init_info": info | {"backend": backend, "packed": False}}
             joining = thread.submit(self.client.json, "/init_weight_transfer_engine", body)
+
+            def is_refused() -> bool:
+                return joining.done() and joining.exception() is not None
+
             try:
-                self.group = WeightGroup(self.host, port, 0, size, backend, self.timeout, self.host)
+                self.group = WeightGroup(self.host, port, 0, size, backend, self.timeout, self.host, is_refused)
             finally:
                 joining.result()  # The server's reason says more than a timeout here.
 

@@ -13,10 +13,12 @@ import tiny
 import tiny_adapters
 import torch
 from accelerate import PartialState
-from servers import Server, wait_for
+from servers import Server, free_port, wait_for
 from trl.generation.async_vllm_client import AsyncVLLMClient
 
+from latentserve.cluster.client import ClientError
 from latentserve.cluster.sdk.trl import patch_trl
+from latentserve.workers.protocol.weight_group import WeightGroup
 
 PROMPT = list(range(5, 45))  # It fills pages, so that an older version's could be hit.
 FLAGS = ["--training-api", "--dtype", "float32", "--logprobs-mode", "processed_logprobs"]
@@ -122,6 +124,34 @@ def test_a_broken_off_or_refused_update_changes_nothing(client, model):
         client.update_named_params(metadata, iter([(metadata[0][0], torch.zeros(metadata[0][2]))]))
     with pytest.raises(Exception, match=r"no\.such\.weight"):
         client.update_named_param("no.such.weight", torch.ones(3))
+    check_serves(client, model)
+
+
+def test_a_refused_trainer_is_told_why_and_can_send_again(trained, client, model):
+    client.sender.start()
+    assert trained.request("/sleep", {})[0] == 200
+    with pytest.raises(RuntimeError, match="put to sleep"):
+        client.sender.stream([("model.norm.weight", "float32", [3])], [torch.ones(3)])
+    with pytest.raises(ClientError, match="asleep"):
+        client.sender.connect()
+    assert trained.request("/wake_up", {})[0] == 200
+    client.update_model_params(model)
+    check_serves(client, model)
+
+
+def test_the_asynchronous_client_makes_each_call_of_an_update(client, steering, model):
+    client.close_communicator()
+    port, size = free_port(), steering.get_world_size() + 1
+    info = {"master_address": "127.0.0.1", "master_port": port, "rank_offset": 1, "world_size": size}
+    norm = model.model.norm.weight.data.mul_(0.8)
+    with ThreadPoolExecutor(1) as thread:
+        joining = thread.submit(WeightGroup, "127.0.0.1", port, 0, size, "gloo", 60, "127.0.0.1")
+        steering.init_weight_transfer_engine(info | {"backend": "gloo"})
+        steering.start_weight_update()
+        thread.submit(joining.result().broadcast, norm)
+        steering.update_weights({"names": ["model.norm.weight"], "dtype_names": ["float32"], "shapes": [norm.shape]})
+        steering.finish_weight_update()
+    joining.result().close()
     check_serves(client, model)
 
 

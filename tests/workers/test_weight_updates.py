@@ -1,6 +1,7 @@
 """New weights in a running group, against a fresh start with those weights and against transformers."""
 
 import contextlib
+import os
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -124,6 +125,21 @@ def test_a_folder_gives_the_log_probabilities_of_transformers_and_may_then_be_de
     torch.testing.assert_close(torch.tensor(scores[0]), expected, atol=1e-3, rtol=0)
     call(rank, "load", None)
     assert scored(rank.engine, PROMPT) == first
+
+
+def test_discarded_weights_are_not_woken_from_files_that_were_written_over(tmp_path):
+    rank = open_rank(folder := tiny.write("v3", tmp_path), training_api=True)
+    before = scored(rank.engine, PROMPT)
+    first = call(rank, "load", str(folder))
+    call(rank, "sleep", 2)
+    os.utime(folder / "model.safetensors", (1, 1))
+    with pytest.raises(Refusal, match="have been written to"):
+        call(rank, "wake")
+    call(rank, "wake", ["weights"])
+    assert is_refused(rank)
+    assert call(rank, "load", str(folder)) == (first[0], [10**9]) != first
+    call(rank, "wake")
+    assert scored(rank.engine, PROMPT) == before
 
 
 @pytest.mark.parametrize("stages", [1, 2])

@@ -1,6 +1,8 @@
 """The process group over which a trainer, as its rank 0, broadcasts weights to a server's ranks."""
 
 import socket
+import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -8,15 +10,20 @@ import torch
 import torch.distributed as dist
 
 BACKENDS = ("gloo", "nccl")
+ARRIVED = "arrived"
 
 
 class WeightGroup:
     """It is apart from torch's default group, so either side may have one of its own."""
 
     def __init__(
-        self, host: str, port: int, rank: int, size: int, backend: str, timeout: float, local_host: str
-    ) -> None:
-        """`host` and `port` are the trainer's. gloo listens on `local_host`. `timeout` bounds each wait, in seconds."""
+        self, host: str, port: int, rank: int, size: int, backend: str, timeout: float, local_host: str,
+        is_called_off: Callable[[], bool] = bool,
+    ) -> None:  # fmt: skip
+        """`host` and `port` are the trainer's. gloo listens on `local_host`. `timeout` bounds each wait, in seconds.
+
+        The trainer stops waiting for the ranks once `is_called_off` says that they will not come.
+        """
         self.timeout = timedelta(seconds=timeout)
         # Left to itself, the store would listen on every interface.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -25,6 +32,12 @@ class WeightGroup:
             host, port, size, rank == 0, self.timeout, wait_for_workers=False, master_listen_fd=listener
         )
         store = dist.PrefixStore("weights", self.store)
+        store.add(ARRIVED, 1)
+        deadline = time.monotonic() + timeout
+        while rank == 0 and store.add(ARRIVED, 0) < size:
+            if is_called_off() or time.monotonic() > deadline:
+                raise TimeoutError(f"The server's ranks have not connected to {host}:{port}.")
+            time.sleep(0.01)
         self.group: Any
         if backend == "nccl":
             self.device = torch.device("cuda", torch.cuda.current_device())

@@ -79,8 +79,11 @@ class Updater:
         tensors, self.receiver.tensors = self.receiver.tensors, {}
         self._change_to(self._current().with_tensors(tensors), self.weights.parts_with(tensors))
 
-    def load(self, folder: str | None) -> str:
-        """Load a whole checkpoint, or else the first again. Return a fingerprint of samples of its files."""
+    def load(self, folder: str | None) -> tuple[str, list[int]]:
+        """Load a whole checkpoint, or else the first again.
+
+        Return a fingerprint of samples of its files, and their modification times, since samples can miss a change.
+        """
         served = self._current()
 
         def read() -> tuple[Version, str]:
@@ -93,7 +96,7 @@ class Updater:
         if len(set(self._gather(fingerprint))) > 1:
             raise Refusal(f"The ranks have read different files in {folder}; give every node the same ones.", "invalid")
         self._change_to(version, self.weights.parts)
-        return fingerprint
+        return fingerprint, [mtime for stamps in self._gather(version.stamps) for _, mtime in stamps]
 
     def sleep(self, level: int) -> None:
         """Free the cache. Level 1 moves the weights to host memory, and level 2 discards them."""
@@ -104,7 +107,10 @@ class Updater:
 
     def wake(self, tags: list[str] | None = None) -> None:
         """Once all is awake, the parts that no update has replaced since a sleep at level 2 are loaded again."""
-        self._restore(tags or [WEIGHTS, CACHE])
+        tags = tags or [WEIGHTS, CACHE]
+        if not self.is_whole and self.asleep.keys() <= set(tags):  # A refusal must leave the tags asleep.
+            self._together(lambda: self._check(self._current(), self.stale))
+        self._restore(tags)
         if self.asleep:
             return
         if not self.is_whole:
@@ -182,7 +188,7 @@ class Updater:
             raise Refusal(opening + problems[0], finish)
         return result
 
-    def _gather(self, value: str) -> list[str]:
+    def _gather(self, value: T) -> list[T]:
         number = next(self.meetings)
         values = self.ranks.all_gather(f"update {number}", json.dumps(value))
         self.ranks.store.delete_key(f"update {number - 1}/{self.ranks.rank}")  # Every rank has read that by now.

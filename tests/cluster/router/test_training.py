@@ -28,6 +28,7 @@ class Ranks:
         self.weights = dict(cluster.folders[None])
         self.staged = {}
         self.is_asleep = False
+        self.has_joined = False
         self.fault = None  # How the next write ends.
         self.train = SimpleNamespace(remote=self.call)
 
@@ -37,6 +38,10 @@ class Ranks:
             self.staged = {}
         elif method == "receive":
             self.staged |= dict.fromkeys(arguments[0], self.cluster.value)
+        elif method in ("join", "leave"):
+            self.has_joined = method == "join"
+        elif method == "sleep" and self.cluster.refuses_sleep:
+            return Refusal("It cannot sleep.", "invalid")
         elif method in ("sleep", "wake"):
             self.is_asleep = method == "sleep"
         elif method in ("finish", "load"):
@@ -45,7 +50,7 @@ class Ranks:
             if fault != "invalid":
                 self.weights |= dict(itertools.islice(new.items(), 1 if fault else None))
             await asyncio.sleep(0)
-            return Refusal("It broke.", fault) if fault else str(new)
+            return Refusal("It broke.", fault) if fault else ("samples that miss every change", list(new.values()))
 
 
 class Cluster:
@@ -54,6 +59,7 @@ class Cluster:
     def __init__(self, **settings):
         self.settings = Settings(training_api=True, **settings)
         self.numbers = itertools.count(1)
+        self.refuses_sleep = False
         self.folders = {None: dict.fromkeys(NAMES, 0)}
         self.versions = {"default": self.folders[None]}
         self.ranks = {name: Ranks(self) for name in ("first", "second", "prefill")}
@@ -205,6 +211,43 @@ def test_a_group_that_was_out_of_reach_at_the_waking_is_woken_before_it_serves()
         assert "first" in cluster.serving and not cluster.ranks["first"].is_asleep
 
     asyncio.run(scenario(Cluster()))
+
+
+@pytest.mark.parametrize("mtime", [1000, -1000])
+def test_a_rebuilt_group_does_not_serve_a_folder_that_was_replaced_even_if_its_samples_are_the_same(mtime):
+    async def scenario(cluster):
+        await cluster.load()
+        cluster.folders[cluster.pool.training.folder] = dict.fromkeys(NAMES, mtime)
+        cluster.rebuild("first")
+        await cluster.settle()
+        assert cluster.serving == ["prefill", "second"]
+
+    asyncio.run(scenario(Cluster()))
+
+
+def test_a_refused_sleep_leaves_the_server_awake_and_waking_the_scheduler_wakes_no_weights():
+    async def scenario(cluster):
+        cluster.refuses_sleep = True
+        with pytest.raises(Refusal, match="cannot sleep"):
+            await cluster.call("sleep", 2, "keep")
+        assert cluster.submit("served").replica
+        cluster.refuses_sleep = False
+        await cluster.call("sleep", 2, "keep")
+        assert not await cluster.call("wake", ["scheduling"])
+        assert all(ranks.is_asleep for ranks in cluster.ranks.values())
+
+    asyncio.run(scenario(Cluster()))
+
+
+def test_the_ranks_hang_up_on_a_trainer_that_sends_to_a_dropped_update():
+    async def scenario(cluster):
+        await cluster.begin()
+        await cluster.settle()
+        with pytest.raises(Refusal, match="silent"):
+            await cluster.call("receive", NAMES, [], [])
+        assert not any(ranks.has_joined for ranks in cluster.ranks.values())
+
+    asyncio.run(scenario(Cluster(step_timeout=1e-9)))
 
 
 def test_a_kept_request_goes_on_under_the_new_version_and_can_reach_no_older_page():

@@ -38,6 +38,8 @@ class WeightSender:
     def stream(self, metadata: list[tuple[str, str, list[int]]], tensors: Iterable[torch.Tensor]) -> None:
         """Sends tensors as they are yielded. `metadata` has the name, the type's name and the shape of each."""
         assert self.group
+        if not metadata:
+            return
         info = dict(zip(("names", "dtype_names", "shapes"), zip(*metadata, strict=True), strict=True))
         with ThreadPoolExecutor(1) as thread:
             receiving = thread.submit(self.client.json, "/update_weights", {"update_info": info})

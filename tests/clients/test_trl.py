@@ -100,6 +100,7 @@ def test_every_update_reaches_every_group(client, model):
     with client.weight_update():
         client.update_named_param("model.norm.weight", model.model.norm.weight)
         client.update_named_param("lm_head.weight", model.lm_head.weight)
+        client.update_named_params([], iter([]))
     client.reset_prefix_cache()
     client.reset_encoder_cache()
     check_serves(client, model)

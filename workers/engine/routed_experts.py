@@ -45,7 +45,8 @@ def with_experts(output: Output, sequence: Sequence) -> Output:
     start = sequence.next_routed - len(rows)
     rows = rows[: max(0, len(sequence.tokens) - 1 - start)]
     dtype = f"uint{8 * rows.itemsize}"
-    return output._replace(experts=RoutedExperts(start, (len(rows), *rows.shape[1:]), dtype, rows.tobytes()))
+    tokens, layers, chosen = rows.shape
+    return output._replace(experts=RoutedExperts(start, (tokens, layers, chosen), dtype, rows.tobytes()))
 
 
 def why_not_reported(submit: Submit, picks: Tensor | None) -> str | None:

@@ -29,7 +29,7 @@ class Adapters:
         self.tables = {EMBEDDING: vocabulary.embedding_weight(shard)} if model.is_first_stage else {}
         self.tables |= {HEAD: vocabulary.head_weight(shard)} if model.is_last_stage else {}
         whole = by_name([*model.whole.weights(), *model.unused_weights()])
-        shapes = {name: spec.shape for name, spec in whole.items() if len(spec.shape) == 2}
+        shapes: dict[str, tuple[int, ...]] = {name: spec.shape for name, spec in whole.items() if len(spec.shape) == 2}
         shapes |= dict.fromkeys([EMBEDDING, HEAD], (vocabulary.size, vocabulary.hidden))
         self.reader = AdapterReader(shapes, source.renames, model.experts, options.max_lora_rank)
         own = by_name(spec for index in model.own_layers for spec in model.layer_weights(index, shard)) | self.tables

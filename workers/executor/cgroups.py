@@ -36,8 +36,8 @@ def memory_pools() -> list[MemoryPool]:
     for folder in cgroup_folders("memory"):
         if limit := memory_limit(folder):
             statistics = memory_statistics(folder)
-            mapped = statistics.get("file_mapped") or statistics.get("total_mapped_file", 0)  # Versions 2 and 1.
-            pools.append(MemoryPool(limit, limit - used_memory(folder), int(mapped)))
+            mapped = statistics.get("file_mapped") or statistics.get("total_mapped_file")  # Versions 2 and 1.
+            pools.append(MemoryPool(limit, limit - used_memory(folder), int(mapped or 0)))
     return pools
 
 

@@ -104,7 +104,7 @@ def overwrite(live: object, fresh: object, title: str) -> None:
         if layout_of(old) != layout_of(new):
             raise StartupError(f"The new weights of {title} need another layout ({path}); restart with them.")
     for _, old, new in pairs:
-        if isinstance(old, Tensor) and old is not new:
+        if isinstance(old, Tensor) and isinstance(new, Tensor) and old is not new:
             old.copy_(new)
 
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -58,7 +59,7 @@ def load_gated(blocks: list[Weights], activation: Activation) -> tuple[Matrices,
 
 def adapt_gated(blocks: list[Sites], halves: bool = False) -> GatedUpdates | None:
     """Open the updates for what `load_gated` stacked. `halves` is as `Matrices` has it."""
-    arrange = (lambda gate, up: torch.cat([up, gate])) if halves else alternate
+    arrange: Callable[..., Any] = (lambda gate, up: torch.cat([up, gate])) if halves else alternate
     gate_up = blocks[0].stack(blocks, ["gate_proj", "up_proj"], arrange)
     down = blocks[0].stack(blocks, ["down_proj"])
     return GatedUpdates(gate_up, down) if gate_up or down else None

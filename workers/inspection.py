@@ -12,6 +12,7 @@ from latentserve.kernels.folders import cache_folder
 from latentserve.workers.checkpoint.adapter_files import AdapterFiles as AdapterFiles
 from latentserve.workers.checkpoint.adapter_files import describe_adapter as describe_adapter
 from latentserve.workers.checkpoint.adapter_files import locate_adapter as locate_adapter
+from latentserve.workers.checkpoint.adapter_files import saved_template as saved_template
 from latentserve.workers.checkpoint.files import AdapterAsModel as AdapterAsModel
 from latentserve.workers.checkpoint.files import refuse_adapter
 from latentserve.workers.checkpoint.hub import remove_abandoned

@@ -9,7 +9,14 @@ from pydantic import SecretStr
 
 from latentserve.cluster.settings import Settings
 from latentserve.cluster.settings.adapters import OWN, LoraModule
-from latentserve.workers.inspection import AdapterAsModel, AdapterFiles, describe_adapter, hub_commit, locate_adapter
+from latentserve.workers.inspection import (
+    AdapterAsModel,
+    AdapterFiles,
+    describe_adapter,
+    hub_commit,
+    locate_adapter,
+    saved_template,
+)
 from latentserve.workers.protocol.startup import StartupError
 
 
@@ -18,9 +25,8 @@ def pinned(settings: Settings) -> Settings:
     try:
         commit = hub_commit(settings.options)
     except AdapterAsModel:
-        if any(module.name == OWN for module in settings.lora_modules):
-            raise StartupError(f"The adapter's base, {settings.model}, is an adapter too; merge that one.") from None
-        return pinned(on_its_base(settings))
+        settings = on_its_base(settings)
+        commit = commit_of_base(settings)
     settings = with_adapters_pinned(settings)
     if commit or any(module.revision for module in settings.lora_modules):
         token = settings.hf_token or ((own := huggingface_hub.get_token()) and SecretStr(own))
@@ -31,14 +37,26 @@ def pinned(settings: Settings) -> Settings:
 def on_its_base(settings: Settings) -> Settings:
     """Turns an adapter that was given as the model into its base model, with the adapter applied to every request."""
     module = LoraModule(OWN, str(settings.model), settings.revision)
-    facts = describe_adapter(folder_of(module, settings)[0])
+    folder = folder_of(module, settings)[0]
+    facts = describe_adapter(folder)
     if not facts.base:
         raise StartupError(
             f"{settings.model} is an adapter that names no base model; serve the base, with --lora-modules NAME=PATH."
         )
     changes = {"model": facts.base, "revision": facts.revision, "served_model_name": settings.names}
-    changes |= {"chat_template": settings.chat_template or facts.template}
+    changes |= {"chat_template": settings.chat_template or saved_template(folder)}
     return settings.model_copy(update={**changes, "lora_modules": (module, *settings.lora_modules)})
+
+
+def commit_of_base(settings: Settings) -> str | None:
+    """The user never typed the base's name, so an error says where it came from."""
+    try:
+        return hub_commit(settings.options)
+    except StartupError as error:
+        raise StartupError(
+            f"The adapter's base is {settings.model}. {error} "
+            "To use another copy of the base, serve that, with --lora-modules NAME=PATH."
+        ) from error
 
 
 def with_adapters_pinned(settings: Settings) -> Settings:

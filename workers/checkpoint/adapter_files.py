@@ -10,20 +10,21 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 
 from latentserve.workers.checkpoint.adapter_config import CONFIG, read_config
+from latentserve.workers.checkpoint.files import read_json
 from latentserve.workers.checkpoint.hub import refusal
 from latentserve.workers.checkpoint.hub_outages import retried
 from latentserve.workers.protocol.startup import AdapterError
 
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-TEMPLATE = "chat_template.jinja"
+TEMPLATE, TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
+FUSED_EXPERTS = r".*\.gate_up_proj"  # peft doubles the rank for this pattern, and a slot has room for that.
 PEFT_RANK = 8  # peft's default.
 
 
 class AdapterFacts(NamedTuple):
     base: str | None  # The model that it was trained on, and that model's revision.
     revision: str | None
-    rank: int  # The highest of its ranks.
-    template: str | None  # The chat template that was saved beside it.
+    rank: int  # The --max-lora-rank that it needs.
 
 
 @dataclass(frozen=True)
@@ -82,16 +83,25 @@ def download(repository: str, revision: str | None, token: str | None) -> Path:
     assert config
     folder = config.parent
     any(fetch(name, folder.name) for name in WEIGHTS)
-    fetch(TEMPLATE, folder.name)
+    any(fetch(name, folder.name) for name in (TEMPLATE, TOKENIZER_CONFIG))
     return folder
 
 
 def describe_adapter(folder: Path) -> AdapterFacts:
     config = read_config(folder)
     patterns = config.get("rank_pattern")
-    ranks = [config.get("r"), *(patterns.values() if isinstance(patterns, dict) else ())]
+    by_pattern = dict(patterns) if isinstance(patterns, dict) else {}
+    if config.get("target_parameters") and isinstance(doubled := by_pattern.get(FUSED_EXPERTS), int):
+        by_pattern[FUSED_EXPERTS] = -(-doubled // 2)
+    ranks = [config.get("r"), *by_pattern.values()]
     rank = max((rank for rank in ranks if isinstance(rank, int) and rank > 0), default=PEFT_RANK)
     base, revision = (str(config.get(key) or "") or None for key in ("base_model_name_or_path", "revision"))
-    template = folder / TEMPLATE
-    text = template.read_text(encoding="utf-8-sig", errors="replace") if template.is_file() else None
-    return AdapterFacts(base, revision, rank, text)
+    return AdapterFacts(base, revision, rank)
+
+
+def saved_template(folder: Path) -> str | None:
+    """The chat template that was saved beside an adapter. transformers used to put it in the tokenizer's config."""
+    if (folder / TEMPLATE).is_file():
+        return (folder / TEMPLATE).read_text(encoding="utf-8-sig", errors="replace")
+    saved = read_json(folder / TOKENIZER_CONFIG).get("chat_template") if (folder / TOKENIZER_CONFIG).is_file() else None
+    return saved if isinstance(saved, str) else None  # A list of named templates is the base's own.

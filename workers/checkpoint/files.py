@@ -1,6 +1,7 @@
 """The files of a checkpoint folder."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -108,16 +109,24 @@ class AdapterAsModel(StartupError):
     """What was named as a model is an adapter. `latentserve serve` then serves it on its base."""
 
 
+def is_only_adapter(names: Iterable[str]) -> bool:
+    """Whether these files are a peft adapter with no model. Some trainers leave the base's config.json beside it."""
+    own = set(names)
+    weights = {name for name in own if name in ENTRY_FILES or name.endswith(".safetensors")}
+    has_model = bool(weights - {"adapter_model.safetensors"}) or not any("adapter_model." in name for name in own)
+    return "adapter_config.json" in own and not ("config.json" in own and has_model)
+
+
 def refuse_adapter(folder: Path) -> None:
     """Refuse a peft adapter as a model, even one beside a whole model, because transformers would apply it there."""
     config = folder / "adapter_config.json"
     if not config.exists():
         return
-    is_whole = (folder / "config.json").exists()
-    if is_whole and not any(folder.glob("adapter_model.*")):
+    is_alone = is_only_adapter(path.name for path in folder.iterdir())
+    if not is_alone and not any(folder.glob("adapter_model.*")):
         return
     base = read_json(config).get("base_model_name_or_path") or "its base model"
-    if not is_whole:
+    if is_alone:
         raise AdapterAsModel(f"{folder} holds a LoRA or other peft adapter for {base}; name that model here.")
     raise StartupError(
         f"{folder} holds both a model and a LoRA or other peft adapter for {base}. Move the adapter_* files to a "

@@ -15,7 +15,7 @@ from huggingface_hub import HfApi, RepoFile, constants
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
 from huggingface_hub.utils import build_hf_headers, paginate, validate_repo_id
 
-from latentserve.workers.checkpoint.files import AdapterAsModel
+from latentserve.workers.checkpoint.files import AdapterAsModel, is_only_adapter
 from latentserve.workers.checkpoint.gguf.files import tag_advice, tags_of
 from latentserve.workers.checkpoint.hub_outages import retried, tree_url
 from latentserve.workers.protocol.startup import StartupError
@@ -47,7 +47,7 @@ def download(
         raise refusal(repository, error) from error
     if not any(name.endswith(".safetensors") for name in listed):
         offer_gguf(hub, repository, revision)
-    if "config.json" not in listed and "adapter_config.json" in listed:
+    if is_only_adapter(listed):
         raise AdapterAsModel(f"{repository} holds a LoRA or other peft adapter; name its base model here.")
     if "config.json" not in listed:
         raise StartupError(f"{repository} has no config.json; name a repository of .safetensors weights.")

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import tiny_adapters
 
 from latentserve.cluster.cli.arguments import read_arguments
 from latentserve.cluster.serve.adapter_store import AdapterStore
@@ -59,16 +60,38 @@ def test_a_bad_module_is_refused_with_its_cause(checkpoint, adapter, module, cau
         settings_of(checkpoint("llama"), "--served-model-name", "base", "--lora-modules", "first=sql", module)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_the_rank_that_peft_doubles_for_fused_experts_does_not_double_the_slots(checkpoint, tmp_path):
+    assert tiny_adapters.write(checkpoint("v3"), tmp_path, r=16).active_peft_config.rank_pattern
+    assert settings_of(checkpoint("v3"), "--lora-modules", f"a={tmp_path}").max_lora_rank == 16
+
+
 def test_two_models_cannot_have_an_adapter_of_one_name():
     with pytest.raises(StartupError, match="'sql' names two things"):
         gather({"lora-modules": "sql=sql", "models": ["org/a", "org/b"]})
 
 
-def test_an_adapter_as_the_model_is_its_base_under_its_own_name_and_template(checkpoint, adapter):
-    (adapter / "chat_template.jinja").write_text("{{ messages }}")
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"chat_template.jinja": "{{ messages }}", "tokenizer_config.json": '{"chat_template": "{{ stale }}"}'},
+        {"tokenizer_config.json": '{"chat_template": "{{ messages }}"}'},
+        {"chat_template.jinja": "{{ messages }}", "config.json": "{}", "training_args.bin": ""},
+    ],
+)
+def test_an_adapter_as_the_model_is_its_base_under_its_own_name_and_template(checkpoint, adapter, files):
+    for name, text in files.items():
+        (adapter / name).write_text(text)
     settings = settings_of(adapter)
     assert (settings.model, settings.names) == (str(checkpoint("llama")), (str(adapter),))
     assert settings.enable_lora and settings.chat_template == "{{ messages }}"
+
+
+@pytest.mark.parametrize(("base", "cause"), [("./moved", "no folder ./moved"), ("./sql", "peft adapter")])
+def test_a_base_that_cannot_be_loaded_is_named_as_the_adapters(adapter, base, cause):
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": base}))
+    with pytest.raises(StartupError, match=f"adapter's base is {base}.*{cause}.*--lora-modules"):
+        settings_of(adapter)
 
 
 def test_other_weights_in_the_same_folder_get_new_groups(adapter):

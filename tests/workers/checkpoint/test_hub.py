@@ -184,8 +184,10 @@ def test_ctrl_c_neither_waits_for_a_download_nor_leaves_its_file(mirror, tmp_pat
     assert not left
 
 
-def test_an_adapter_is_named_as_one(mirror, monkeypatch):
-    monkeypatch.delitem(FILES, "config.json")
+@pytest.mark.parametrize("absent", ["config.json", "model.safetensors"])
+def test_an_adapter_is_named_as_one(mirror, monkeypatch, absent):
+    monkeypatch.delitem(FILES, absent)
+    monkeypatch.setitem(FILES, "adapter_model.safetensors", b"factors")
     monkeypatch.setitem(FILES, "adapter_config.json", b"{}")
     with pytest.raises(StartupError, match=r"adapter.*base model"):
         locate(Options("owner/model"))

@@ -44,9 +44,6 @@ class Adapters:
         self.lock = threading.Lock()
         self.rebase(source)
 
-    def __contains__(self, number: int) -> bool:
-        return number in self.slots.prepared
-
     def add(self, number: int, folder: Path) -> None:
         """Read an adapter that steps may then name by this number. Any thread may call this."""
         adapter = self.reader.read(folder)

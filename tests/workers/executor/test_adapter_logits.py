@@ -234,7 +234,7 @@ REFUSALS = {
 def test_what_cannot_be_applied_is_refused_by_name(saved, rank, tmp_path, words):
     with pytest.raises(AdapterError, match=re.escape(words)):
         rank.adapters.add(7, changed(saved[0], tmp_path, **REFUSALS[words]))
-    assert 7 not in rank.adapters
+    assert 7 not in rank.adapters.slots.prepared
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Reads a LoRA adapter's tensors, as peft saves them, into a delta for each of the model's declared matrices."""
 
-import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -107,15 +106,14 @@ class AdapterReader:
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
-    """The file is not mapped, so it may be deleted or written again once this returns."""
+    """The tensors are copies, so the file may be deleted or written again once this returns."""
     path = next((folder / name for name in WEIGHTS if (folder / name).exists()), None)
     if path is None:
         raise AdapterError(f"{folder} has no {WEIGHTS[0]}.")
     try:
-        content = path.read_bytes()
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load(content)
-        return dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
+        if path.suffix == ".safetensors":  # `load` would hold the GIL for the whole file, and stop the heartbeats.
+            return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
     except Exception as error:  # The two libraries raise many unrelated types.
         raise AdapterError(f"{path} is cut short or damaged ({str(error).partition(chr(10))[0]}).") from error
 

@@ -72,6 +72,7 @@ SETTINGS = {
     "pipeline_parallel": [1, 2],
     "data_parallel_attention": [False, True],
     "shard_cache": [False, True],
+    "deterministic": [False, True],
 }
 PLAIN = {name: values[0] for name, values in SETTINGS.items()}
 MAY_GIVE_WAY = {"--cpu-experts": "cpu_experts", OVERLAP: "overlap"}  # Each feature's row in `SETTINGS`.
@@ -109,7 +110,8 @@ def without_effect(case):
 
 def simplest_case(values):
     """It has these values, and whatever they need to have an effect."""
-    return PLAIN | {"tensor_parallel": 2} | dict(values)
+    kernels = "cpu" if dict(values).get("deterministic") else PLAIN["kernels"]
+    return PLAIN | {"tensor_parallel": 2, "kernels": kernels} | dict(values)
 
 
 def covering(wanted):

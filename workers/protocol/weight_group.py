@@ -46,7 +46,7 @@ class WeightGroup:
             self.group = dist.ProcessGroupNCCL(store, rank, size, nccl)
         else:
             self.device = torch.device("cpu")
-            gloo: Any = dist.ProcessGroupGloo._Options()
+            gloo = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
             gloo._devices = [dist.ProcessGroupGloo.create_device(hostname=local_host)]
             gloo._timeout = self.timeout
             self.group = dist.ProcessGroupGloo(store, rank, size, gloo)

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 # After "error" the server is at fault, after "invalid" the request, and after "missing" its edited cache is gone.
 # "failed" is the server's fault too, but one that another try may not mend. "abort" is at an admin's request.
 Finish = Literal["stop", "length", "abort", "error", "failed", "invalid", "missing"]
-VERSION = 10  # Raise it with any change to a message's fields or meaning.
+VERSION = 11  # Raise it with any change to a message's fields or meaning.
 HEARTBEAT = 1.0  # The longest that an actor stays silent, in seconds.
 SHUTTING_DOWN = "The server is shutting down."
 OTHER_MODEL = "The server has been given another model."
@@ -97,11 +97,28 @@ class Scope(NamedTuple):
     adapter: str = ""  # The digest of the files of the LoRA adapter that the request runs with.
 
 
+class Image(NamedTuple):
+    """An image in a prompt. The vision tower's rows replace the embeddings at its positions, whatever their tokens."""
+
+    digest: bytes  # It covers the file and the image processor's settings.
+    spans: tuple[tuple[int, int], ...]  # The start and length of each run of positions that take the rows, in order.
+    data: bytes  # The file, as the client sent it.
+
+    @property
+    def start(self) -> int:
+        return self.spans[0][0]
+
+    @property
+    def end(self) -> int:
+        return sum(self.spans[-1])
+
+
 class Prefix(NamedTuple):
     """Names some rows of the cache."""
 
     scope: Scope
     tokens: list[int]
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,10 +142,11 @@ class Submit:
     prefetch: bool = False
     forced: int = 0  # How many of the last tokens in `generated` the ingress appended, which no step has computed.
     request_id: str = ""  # The request's X-Request-ID, by which an admin can abort it.
+    images: tuple[Image, ...] = ()  # In the order of their positions in the prompt.
 
     @property
     def prefix(self) -> Prefix:
-        return Prefix(self.scope, self.prompt)
+        return Prefix(self.scope, self.prompt, self.images)
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,7 +164,7 @@ Command = Submit | Abort | Clear
 
 @dataclass(frozen=True, slots=True)
 class Commands:
-    """One message towards the ranks. A request's prompt and sampling travel once, with the first of its choices."""
+    """One message towards the ranks. A request's inputs and sampling travel once, with the first of its choices."""
 
     submits: list[Submit]
     aborts: list[Key]  # No key is submitted twice, so these can come last.
@@ -159,7 +177,7 @@ class Commands:
             if isinstance(command, Abort):
                 packed.aborts.append(command.key)
             elif command.key.request in seen:
-                packed.submits.append(replace(command, prompt=[], sampling=Sampling(0, 0)))
+                packed.submits.append(replace(command, prompt=[], sampling=Sampling(0, 0), images=()))
             else:
                 packed.submits.append(command)
                 seen.add(command.key.request)
@@ -170,7 +188,7 @@ class Commands:
         firsts: dict[str, Submit] = {}
         for submit in self.submits:
             first = firsts.setdefault(submit.key.request, submit)
-            commands.append(replace(submit, prompt=first.prompt, sampling=first.sampling))
+            commands.append(replace(submit, prompt=first.prompt, sampling=first.sampling, images=first.images))
         return commands + [Abort(key) for key in self.aborts]
 
 

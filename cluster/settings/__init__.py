@@ -14,7 +14,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from latentserve.cluster.parameters import ANY_CASE, LOGPROBS_CEILING, MAX_LOGPROBS
 from latentserve.cluster.settings.adapters import LoraModule, module_list
 from latentserve.cluster.settings.profiler import ProfilerConfig
-from latentserve.cluster.settings.urls import collector_url, host_names, origins, path_prefix
+from latentserve.cluster.settings.urls import collector_url, host_names, media_domains, origins, path_prefix
 from latentserve.cluster.settings.values import (
     drafter_name,
     duration,
@@ -86,6 +86,9 @@ class Settings(BaseSettings):
     )
     allowed_hosts: Annotated[tuple[str, ...], NoDecode, BeforeValidator(host_names)] = Field(
         (), description="Names that clients or a proxy may call a server with no key by, or *. Repeatable, or a list."
+    )
+    allowed_media_domains: Annotated[tuple[str, ...], NoDecode, BeforeValidator(media_domains)] = Field(
+        (), description="Hosts that images may be fetched from. By default none. Repeatable, or a list."
     )
     root_path: Annotated[str, AfterValidator(path_prefix)] = Field(
         "", description="The prefix that a proxy serves this under, whether or not it strips it."

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 ORIGIN = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]*)://(?P<host>[\w.-]+|\[[0-9a-f:.]+\])(:(?P<port>[0-9]{1,5}))?/*")
-HOST = re.compile(r"(https?://)?(?P<name>(\*\.)?[\w-][\w.-]*|\*|\[[0-9a-f:.]+\])(:[0-9]{1,5})?/*")
+HOST = re.compile(r"(https?://)?(?P<name>(\*\.)?[\w-][\w.-]*|\*|\[[0-9a-f:.]+\])(?P<port>:[0-9]{1,5})?/*")
 DEFAULT_PORTS = {"http": 80, "https": 443}
 COLLECTOR = re.compile(r"(?i)(?P<scheme>(http|grpc)s?)://(?P<host>[^\s/?#]+)(?P<path>/\S*)?")
 OTLP_GRPC_PORT = 4317
@@ -17,6 +17,10 @@ def origins(value: Any) -> tuple[str, ...]:
 
 def host_names(value: Any) -> tuple[str, ...]:
     return each_listed(host_name, value)
+
+
+def media_domains(value: Any) -> tuple[str, ...]:
+    return each_listed(media_domain, value)
 
 
 def each_listed(read: Callable[[str], str], value: Any) -> tuple[str, ...]:
@@ -57,6 +61,14 @@ def host_name(text: str) -> str:
     if not parts:
         raise ValueError(f"{text!r} is not a host name; give one such as llm.example.com or *.example.com, or * alone")
     return parts["name"].rstrip(".").encode("idna").decode()
+
+
+def media_domain(text: str) -> str:
+    """Returns a host name, with its port if it has one. `*` would open the server's own network to every client."""
+    parts = HOST.fullmatch(text.lower())
+    if not parts or parts["name"] == "*":
+        raise ValueError(f"{text!r} is not a host; give one such as cdn.example.com, *.example.com or 10.0.0.5:9000")
+    return host_name(text) + (parts["port"] or "")
 
 
 def path_prefix(text: str) -> str:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field, ValidationError, WrapValidator, field_validator, model_validator
 from pydantic_core import InitErrorDetails
 
+from latentserve.cluster.api.chat.image_parts import IMAGE_PARTS, ImagePart, image_part
 from latentserve.cluster.api.chat.tools import ChatTools
 from latentserve.cluster.api.foreign_fields import FOREIGN_IN_MESSAGES
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
@@ -41,7 +42,8 @@ def type_of(part: Any) -> str:
 class JoinedText(str):
     """Text that came in parts. It remembers them, because models differ in what they put between parts."""
 
-    parts: list[str]
+    parts: list[str]  # A part that is not text has a note in its place.
+    images: dict[int, ImagePart]  # By their places among the parts.
 
 
 def readable(content: Any, as_string: Callable[[Any], str]) -> str:
@@ -51,6 +53,7 @@ def readable(content: Any, as_string: Callable[[Any], str]) -> str:
     parts = [text_of(part) if type_of(part) in TEXT_PARTS else left_out(type_of(part)) for part in content]
     text = JoinedText(as_string("\n".join(parts)))
     text.parts = parts
+    text.images = {place: image_part(part) for place, part in enumerate(content) if type_of(part) in IMAGE_PARTS}
     return text
 
 
@@ -135,6 +138,12 @@ class Message(Lenient):
     @classmethod
     def empty_is_no_tools(cls, value: Any) -> Any:
         return value or []
+
+    @property
+    def images(self) -> list[ImagePart]:
+        """The images of a user's turn or a tool's result. In other roles, an image is only noted."""
+        takes_images = isinstance(self.content, JoinedText) and self.role in ("user", *RESULT_ROLES)
+        return list(self.content.images.values()) if takes_images else []  # type: ignore[attr-defined]
 
     def for_template(self, between_parts: str = "\n") -> Json:
         """Returns the message for a template. Empty fields are left out, since templates test whether a key exists."""

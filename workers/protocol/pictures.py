@@ -1,0 +1,64 @@
+"""Decodes an image file into the picture that a viewer would show. The ingress and rank 0 must see the same one."""
+
+import io
+import math
+import struct
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Pillow reads many more, some by running other programs.
+ORIENTATION = 0x0112  # An EXIF tag. Below is what undoes each of its values.
+UPRIGHT = {
+    2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270", 7: "TRANSVERSE",
+    8: "ROTATE_90",
+}  # fmt: skip
+DAMAGE = (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error)  # What Pillow raises for a bad file.
+
+
+class BadPicture(ValueError):
+    """A file cannot be used. The message is the predicate of a sentence whose subject is the image."""
+
+
+def open_picture(data: bytes, max_pixels: float = math.inf) -> "Image.Image":
+    """Returns the file's first frame in RGB, upright and on white. Its size is checked before it is decoded."""
+    from PIL import Image
+
+    try:
+        picture = Image.open(io.BytesIO(data), formats=FORMATS)
+        if picture.width * picture.height > max_pixels:
+            size = f"{picture.width} x {picture.height}"
+            raise BadPicture(f"has {size} pixels, which is over the limit of {max_pixels:,} (--max-image-pixels)")
+        picture.load()
+        turn = upright_turn(picture)
+        flat = in_rgb(picture)
+    except BadPicture:
+        raise
+    except Image.DecompressionBombError as error:
+        raise BadPicture(f"has more pixels than the limit of {max_pixels:,} (--max-image-pixels)") from error
+    except Image.UnidentifiedImageError as error:
+        raise BadPicture("is not a PNG, JPEG, WebP or GIF file") from error
+    except DAMAGE as error:
+        raise BadPicture(f"is damaged or cut short ({error})") from error
+    flat.info = {}  # An image processor would apply the orientation again.
+    return flat.transpose(Image.Transpose[turn]) if turn else flat
+
+
+def upright_turn(picture: "Image.Image") -> str | None:
+    """Viewers ignore metadata that is damaged, where `ImageOps.exif_transpose` fails on tags that it cannot copy."""
+    try:
+        return UPRIGHT.get(picture.getexif().get(ORIENTATION, 1))
+    except DAMAGE:
+        return None
+
+
+def in_rgb(picture: "Image.Image") -> "Image.Image":
+    from PIL import Image
+
+    alpha = picture.convert("RGBA").getchannel("A") if picture.has_transparency_data else None
+    picture.info.pop("transparency", None)
+    if picture.mode == "I;16":  # Pillow scales colours of 16 bits, but clips greys.
+        picture = picture.point(lambda value: value / 256).convert("L")
+    colours = picture.convert("RGB")
+    return Image.composite(colours, Image.new("RGB", picture.size, "white"), alpha) if alpha else colours

@@ -17,7 +17,8 @@ from latentserve.workers.checkpoint.files import AdapterAsModel as AdapterAsMode
 from latentserve.workers.checkpoint.files import refuse_adapter
 from latentserve.workers.checkpoint.hub import remove_abandoned
 from latentserve.workers.checkpoint.locate import commit_of, downloaded_bytes, locate, repository_of
-from latentserve.workers.protocol.startup import ModelFacts, Options, StartupError
+from latentserve.workers.protocol.imports import import_transformers_without_torch
+from latentserve.workers.protocol.startup import ModelFacts, Options, StartupError, Vision
 from latentserve.workers.protocol.text_files import TextFiles
 
 if TYPE_CHECKING:
@@ -75,6 +76,14 @@ def check_once(check: Callable[[], None], facts: ModelFacts, settings: object) -
     from latentserve.workers.checkpoint.remembered import remembered
 
     remembered(check, lambda: ("check", settings, TextFiles.read(facts).digest))
+
+
+def image_text(vision: Vision, width: int, height: int) -> str:
+    """Return the text that replaces the placeholder of an image. Raise ValueError if the model takes no such size."""
+    import_transformers_without_torch()
+    from latentserve.workers.vision.processors import image_processor
+
+    return image_processor(vision).text(width, height)
 
 
 def quantization_of(options: Options) -> str | None:

@@ -1,5 +1,6 @@
 """Reads the facts about a checkpoint that need no weights."""
 
+import dataclasses
 import functools
 import logging
 from pathlib import Path
@@ -13,6 +14,7 @@ from latentserve.workers.checkpoint.gguf.vocabulary import Vocabulary, sampling_
 from latentserve.workers.checkpoint.locate import commit_of
 from latentserve.workers.checkpoint.manifest import declared_model
 from latentserve.workers.checkpoint.remembered import remembered
+from latentserve.workers.checkpoint.tower_files import find_vision
 from latentserve.workers.checkpoint.vocabulary import tokenizer_folder
 from latentserve.workers.models.multimodal import text_config
 from latentserve.workers.protocol.startup import ModelFacts, Options, StartupError
@@ -25,7 +27,10 @@ LEGACY_DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "typical_p": 1
 
 
 def describe(path: Path, options: Options) -> ModelFacts:
-    return describe_folder(path, options) if path.is_dir() else describe_gguf(path, options)
+    facts = describe_folder(path, options) if path.is_dir() else describe_gguf(path, options)
+    if isinstance(vision := find_vision(path, options), str):
+        return dataclasses.replace(facts, no_vision=vision)
+    return dataclasses.replace(facts, vision=vision)
 
 
 def describe_gguf(path: Path, options: Options) -> ModelFacts:

@@ -1,5 +1,6 @@
 """Opens the model that `locate` found and its weights, whichever kind of file holds them."""
 
+import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -7,6 +8,7 @@ from latentserve.workers.checkpoint.gguf.manifest import read_manifest
 from latentserve.workers.checkpoint.gguf.overrides import refuse_overrides
 from latentserve.workers.checkpoint.manifest import planned_model
 from latentserve.workers.checkpoint.quantization import quantized_model
+from latentserve.workers.checkpoint.tower_files import tower_spec
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.protocol.startup import Options
 
@@ -21,6 +23,7 @@ def read_model_spec(path: Path, options: Options) -> ModelSpec:
     else:
         refuse_overrides(options)
         model = planned_model(path / "config.json" if path.is_dir() else path)
+        model = dataclasses.replace(model, tower=tower_spec(path, options))
     return quantized_model(model, options)
 
 

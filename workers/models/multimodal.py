@@ -10,23 +10,25 @@ WRAPPERS = {
     "bailing_moe_v3_vl": "bailing_hybrid",
     "deepseek_v41": "deepseek_v41_text",
     "glm5_next": "glm5_next_text",
+    "idefics3": "llama",
     "kimi_k25": "deepseek_v3",
     "kimi_k3": "kimi_linear",
     "kimi_k31": "kimi_linear",
     "mistral3": "mistral",
     "mistral_large4": "mistral_large4_text",
+    "smolvlm": "llama",
 }
 MAY_BE_FLAT = ("deepseek_v41", "glm5_next")  # With no text_config, the outer config has the text model's keys.
 # The outer config decides these keys, as in transformers.
 OUTER_KEYS = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
 VISION = re.compile(
-    r"(model\.)?(vision_tower|mm_projector|multi_modal_projector|visual|linear_proj"
+    r"(model\.)?(vision_tower|mm_projector|multi_modal_projector|visual|linear_proj|vision_model|connector"
     r"|vision_encoder|vision_language_adapter|pre_mm_projector_norm|patch_merger|vision|aligner)\."
     r"|(model\.)?image_(start|end|newline|pad)$|.*\.gate\.bias_vl$"
 )
 # These match published names and transformers' module names. A quantization's lists may hold either in a regex.
 START = r"^(re:\^?(?:\.\*)?)?"
-DECODER = re.compile(START + r"(language_model\\?\.model|model\\?\.language_model(\\?\.model)?)\b")
+DECODER = re.compile(START + r"(language_model\\?\.model|model\\?\.(language|text)_model(\\?\.model)?)\b")
 HEAD = re.compile(START + r"language_model(\\?\.(?![*+])|(?=\.[*+]))")  # A regex's ".*" must stay whole.
 
 
@@ -49,7 +51,7 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 def text_name(name: str) -> str:
     """What a tensor or a module would be called if the text model had been published alone."""
-    if "language_model" not in name:
+    if "language_model" not in name and "text_model" not in name:
         return name
     name = HEAD.sub(r"\1", DECODER.sub(r"\1model", name))
     return name.replace("model.blocks.", "model.layers.")  # transformers saves Kimi's layers as "blocks".

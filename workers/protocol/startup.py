@@ -1,5 +1,6 @@
 """What a group is started with, what is known of its model, and how a start fails."""
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,6 +8,7 @@ STACK_BYTES = 512 << 20  # For threads that hold grammars. llguidance recurses a
 DRAFTERS = ("auto", "off", "ngram", "mtp")  # Any other --speculate names a model.
 MIN_MIXED_PREFILL = 160
 MAX_DRAFTS = 15  # The most drafts for one sequence in one step.
+NO_TOWER = "This model has no vision tower."
 
 
 class StartupError(Exception):
@@ -57,6 +59,7 @@ class Options:
     max_loras: int = 8
     max_lora_rank: int = 16
     lora_target_modules: tuple[str, ...] = ()
+    language_model_only: bool = False
 
     @property
     def ranks(self) -> int:
@@ -103,6 +106,22 @@ class Options:
 
 
 @dataclass(frozen=True, slots=True)
+class Vision:
+    """How a model takes images."""
+
+    family: str  # The model_type of config.json.
+    placeholder: str  # What a chat template writes once for each image.
+    token: int  # The placeholder's ID.
+    config: str  # The tower's and the projector's settings, as JSON.
+    processor: str  # The image processor's settings, as JSON.
+
+    @property
+    def digest(self) -> str:
+        """A name for the settings that turn a picture into the tower's inputs."""
+        return hashlib.sha256(f"{self.family} {self.processor}".encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True, slots=True)
 class ModelFacts:
     """What the ingress needs to know of a checkpoint."""
 
@@ -112,3 +131,5 @@ class ModelFacts:
     context: int
     end_tokens: tuple[int, ...]
     generation: dict[str, Any]  # generation_config.json
+    vision: Vision | None = None
+    no_vision: str = NO_TOWER  # If `vision` is None, a sentence that says why.

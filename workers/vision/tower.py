@@ -1,0 +1,65 @@
+"""Runs transformers' vision tower and projector on rank 0."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latentserve.workers.checkpoint.fingerprint import fingerprint
+from latentserve.workers.checkpoint.tower_files import tower_tensors
+from latentserve.workers.protocol.pictures import open_picture
+from latentserve.workers.protocol.startup import Vision
+from latentserve.workers.vision.loading import load_model
+from latentserve.workers.vision.processors import image_processor
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """What the tower encodes in one call: an image, or one of its tiles."""
+
+    inputs: dict[str, Tensor]
+    rows: int
+    patches: int  # The tower's own tokens, which measure its work.
+
+
+class Tower:
+    def __init__(self, model: Any, vision: Vision, dtype: torch.dtype, threads: int, fingerprint: str) -> None:
+        self.model = model
+        self.processor = image_processor(vision)
+        self.dtype = dtype  # Of the rows.
+        self.threads = threads
+        self.fingerprint = fingerprint  # The model's own fingerprint leaves the tower out.
+
+    def preprocess(self, data: bytes) -> list[Part]:
+        """Turn an image's file into parts whose rows, in order, are the image's. Any thread may call this."""
+        picture = open_picture(data)
+        parts = self.processor.parts(picture)
+        rows = self.processor.text(*picture.size).count(self.processor.placeholder) // len(parts)
+        patch = self.model.config.vision_config.patch_size
+        frames = getattr(self.model.config.vision_config, "temporal_patch_size", 1)
+        patches = parts[0]["pixel_values"].size // (3 * frames * patch**2)
+        return [Part({name: torch.from_numpy(each) for name, each in part.items()}, rows, patches) for part in parts]
+
+    @torch.inference_mode()
+    def encode(self, part: Part) -> Tensor:
+        """Return [part.rows, hidden]."""
+        inputs = {name: each.to(self.model.device) for name, each in part.inputs.items()}
+        inputs["pixel_values"] = inputs["pixel_values"].to(self.model.dtype)
+        before = torch.get_num_threads()  # The CPU kernels have their own threads, and leave torch only one.
+        torch.set_num_threads(self.threads)
+        try:
+            features = self.model.get_image_features(**inputs, return_dict=True).pooler_output
+        finally:
+            torch.set_num_threads(before)
+        return features[0].reshape(part.rows, self.model.config.text_config.hidden_size).to(self.dtype)
+
+
+def load_tower(folder: Path, vision: Vision, dtype: torch.dtype, device: torch.device, threads: int) -> Tower:
+    # Without AMX or AVX-512's bfloat16, torch multiplies bfloat16 several times slower than float32.
+    own_dtype = torch.float32 if device.type == "cpu" else dtype
+    model = load_model(folder, vision, own_dtype).to(device)
+    files = sorted(set(tower_tensors(folder).values()))
+    return Tower(model, vision, dtype, threads, fingerprint(json.loads(vision.config), files, True, bool))

@@ -30,6 +30,13 @@ class ContextOverflow(ApiError):
         self.limit = limit
 
 
+class TooManyImages(ApiError):
+    """A prompt's images are over a limit on their sum. Like an overflow, this is cured by dropping old turns."""
+
+    def __init__(self, amount: str, limit: str) -> None:
+        super().__init__(f"The prompt has {amount}, which is over the limit of {limit}.", "messages")
+
+
 @contextlib.contextmanager
 def naming_prompt(index: int, count: int) -> Iterator[None]:
     """Make a refusal say which of several prompts is at fault."""

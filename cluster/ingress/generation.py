@@ -22,7 +22,7 @@ from latentserve.cluster.settings import Settings
 from latentserve.cluster.settings.adapters import OWN
 from latentserve.cluster.text.reasoning import Thinking
 from latentserve.workers.protocol.grammar_limits import prompt_name
-from latentserve.workers.protocol.messages import BACKGROUND, Key, Sampling, Scope, Submit
+from latentserve.workers.protocol.messages import BACKGROUND, Image, Key, Sampling, Scope, Submit
 
 MAX_SEQUENCES = 2048  # A request's prompts times its `n`.
 # Each choice has a copy of its prompt on rank 0, and each prompt a copy of the bias and the grammar.
@@ -49,6 +49,7 @@ class Job:
     logprob_tokens: tuple[int, ...] = ()
     allowed_tokens: tuple[int, ...] = ()
     experts_from: int | None = None
+    images: tuple[Image, ...] = ()  # A job with images has one prompt.
 
 
 class Generator:
@@ -116,6 +117,8 @@ class Generator:
         if room < 1:
             raise ApiError(f"The prompt no longer fits this server's context of {self.model.context}.")
         self.check_tokens(submit.prompt, "input")
+        if submit.images and not self.model.vision:
+            raise ApiError(self.model.no_vision)
         sampling = dataclasses.replace(submit.sampling, max_tokens=min(submit.sampling.max_tokens, room))
         key = Key(secrets.token_hex(12), 0, 0)  # The router may still hold the old one.
         choice = Choice(dataclasses.replace(submit, key=key, sampling=sampling), self.tokenizer, options)
@@ -142,6 +145,8 @@ class Generator:
         if edited and (job.score_prompt or min(map(len, job.prompts)) < edited):
             message = f"cache_salt names an edited cache: the prompt must begin with its {edited} tokens"
             raise ApiError(f"{message}, and cannot be scored.", "cache_salt")
+        if job.images and job.images[0].start < edited:
+            raise ApiError(f"cache_salt names an edited cache: its {edited} tokens cannot hold an image.", "cache_salt")
 
     def _choices(self, job: Job, parameters: Parameters, context: RequestContext) -> list[Choice]:
         options = self._parse_options(job.parsing, parameters)
@@ -166,6 +171,7 @@ class Generator:
                 tenant=tenant,
                 request_id=context.id if self.settings.training_api else "",
                 returns=bool(options.tool_format) and not context.in_batch,
+                images=job.images,
             )
             for number in range(parameters.n):
                 submit = dataclasses.replace(first, key=Key(name, number, 0), generated=[])

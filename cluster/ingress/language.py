@@ -2,15 +2,15 @@
 
 import asyncio
 import dataclasses
-import functools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from latentserve.cluster.errors import ContextOverflow
+from latentserve.cluster.ingress.images import Images
 from latentserve.cluster.ingress.threads import TENANT, without_limit
 from latentserve.cluster.parameters import MAX_PROMPT_TOKENS, SamplingValues
 from latentserve.cluster.settings import Settings
@@ -33,7 +33,10 @@ class Language:
         import_transformers_without_torch()
         self.model = model or prepare(settings.options, weights=False)
         self.tokenizer = Tokenizer(Path(self.model.folder))
-        self.template = Template(self.tokenizer, settings.chat_template, settings.force_think)
+        vision = self.model.vision
+        self.images = Images(settings, vision, self.tokenizer) if vision else None
+        placeholder = vision.placeholder if vision else ""
+        self.template = Template(self.tokenizer, settings.chat_template, settings.force_think, placeholder)
         if settings.chat_template and (end := end_of_turn(self.tokenizer.wrapped, settings.chat_template)) is not None:
             self.model = dataclasses.replace(self.model, end_tokens=tuple(sorted({end, *self.model.end_tokens})))
         self.none_forbids_calls = settings.exclude_tools_when_tool_choice_none
@@ -53,7 +56,8 @@ class Language:
     @staticmethod
     def depends_on(settings: Settings) -> object:
         for_prompts = settings.chat_template, settings.force_think, settings.exclude_tools_when_tool_choice_none
-        return settings.options, *for_prompts, settings.override_generation_config
+        for_images = settings.limit_mm_per_prompt, settings.max_image_bytes, settings.max_image_pixels
+        return settings.options, *for_prompts, *for_images, settings.override_generation_config
 
     async def prepare(self, work: Callable[..., T], *arguments: Any, has_grammar: bool) -> T:
         """Calls `work` in a thread. Grammar work is limited, so that other requests still get a thread."""
@@ -65,18 +69,21 @@ class Language:
 
     def encode(self, text: str, add_special: bool, param: str, whole: bool = False, salt: str = "") -> list[int]:
         """Tokenizes a raw prompt, which with `whole` may be truncated later. This blocks, so call it in a thread."""
-        return self._encode(functools.partial(self.tokenizer.encode, text, add_special), param, whole, salt)
-
-    def encode_chat(self, prompt: str, whole: bool, salt: str = "") -> list[int]:
-        """Tokenizes a prompt that the chat template has rendered, as `encode` does."""
-        return self._encode(functools.partial(self.template.encoder.encode, prompt), "messages", whole, salt)
-
-    def _encode(self, encode: Callable[..., list[int]], param: str, whole: bool, salt: str) -> list[int]:
         check_client()
-        most = max(MAX_PROMPT_TOKENS if whole else 0, COUNTED_CONTEXTS * self.model.context)
-        tenant = TENANT.get()
-        # Like pages, cached tokens serve one tenant and salt, or a hit's speed would give another's prompt away.
-        tokens = encode(stop_after=most, owner=None if tenant is None else (tenant, salt))
-        if len(tokens) > most:
-            raise ContextOverflow(most, self.model.context, param, exact=False)
+        tokens = self.tokenizer.encode(text, add_special, self.most_counted(whole), cache_owner(salt))
+        self.check_counted(tokens, whole, param)
         return tokens
+
+    def most_counted(self, whole: bool) -> int:
+        return max(MAX_PROMPT_TOKENS if whole else 0, COUNTED_CONTEXTS * self.model.context)
+
+    def check_counted(self, tokens: list[int], whole: bool, param: str) -> None:
+        """Refuses a prompt so long that tokenizing stopped before its end."""
+        if len(tokens) > (most := self.most_counted(whole)):
+            raise ContextOverflow(most, self.model.context, param, exact=False)
+
+
+def cache_owner(salt: str) -> Hashable:
+    """Like pages, the ingress's caches serve one tenant and salt, or a hit's speed would give another's prompt away."""
+    tenant = TENANT.get()
+    return None if tenant is None else (tenant, salt)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, StringConstraints
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, SecretStr, StringConstraints
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from latentserve.cluster.parameters import ANY_CASE, LOGPROBS_CEILING, MAX_LOGPROBS
@@ -16,9 +16,11 @@ from latentserve.cluster.settings.adapters import LoraModule, module_list
 from latentserve.cluster.settings.profiler import ProfilerConfig
 from latentserve.cluster.settings.urls import collector_url, host_names, media_domains, origins, path_prefix
 from latentserve.cluster.settings.values import (
+    MAX_IMAGES,
     drafter_name,
     duration,
     layer_count,
+    media_limits,
     one_or_many,
     postgresql_url,
     sampling_values,
@@ -31,6 +33,7 @@ from latentserve.workers.protocol.startup import Options, StartupError
 APP_NAME = "latentserve"  # The application's name in Ray Serve.
 DEMO_NAME = "latentserve-demo"
 MAX_GROUPS = 1024
+PILLOW_PIXELS = 178_956_970  # Pillow opens no larger image.
 MODEL_FORMS = "A hub ID, a folder, a GGUF file, or OWNER/REPO:Q4_K_M for a GGUF on the hub"
 Verbatim = Annotated[str, StringConstraints(strip_whitespace=False)]
 Tokens = Annotated[int | None, BeforeValidator(token_count)]
@@ -42,6 +45,7 @@ PER_MODEL = {field.name for field in dataclasses.fields(Options)} - {"host_cache
     "max_logprobs", "logprobs_mode", "return_tokens_as_token_ids", "exclude_tools_when_tool_choice_none",
     "max_waiting", "override_generation_config", "chat_template", "force_think", "seed", "lora_modules",
     "prefill_groups", "prefill_tensor_parallel", "prefill_pipeline_parallel", "prefill_threshold",
+    "limit_mm_per_prompt", "max_image_bytes", "max_image_pixels",
 }  # fmt: skip
 
 
@@ -171,6 +175,16 @@ class Settings(BaseSettings):
         None, "Tokens in one step. By default 8192 on GPUs, and 1024 on CPUs or with --cpu-experts."
     )
     max_output_tokens: Tokens = count(None, "Tokens in one reply. By default only the context limits it.")
+    language_model_only: bool = Field(False, description="Skip the vision tower, and take no images.")
+    limit_mm_per_prompt: Annotated[dict[str, NonNegativeInt], NoDecode, BeforeValidator(media_limits)] = Field(
+        {"image": MAX_IMAGES}, description='Images in one prompt, as JSON: {"image": 4}. 0 is --language-model-only.'
+    )
+    max_image_bytes: Annotated[int, BeforeValidator(token_count)] = Field(
+        20 << 20, ge=1, le=128 << 20, description="Bytes in one image's file."
+    )
+    max_image_pixels: Annotated[int, BeforeValidator(token_count)] = Field(
+        64 << 20, ge=1, le=PILLOW_PIXELS, description="One image's width times its height."
+    )
     max_waiting: int = Field(4096, ge=0, description="Sequences that may wait before requests get a 429.")
     max_logprobs: Annotated[int, AfterValidator(lambda most: LOGPROBS_CEILING if most < 0 else most)] = Field(
         MAX_LOGPROBS, ge=-1, le=LOGPROBS_CEILING, description="Top logprobs that a request may ask for. -1 is 1024."
@@ -292,4 +306,5 @@ class Settings(BaseSettings):
     def options(self) -> Options:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
         values["hf_token"] = self.hf_token and self.hf_token.get_secret_value()
+        values["language_model_only"] = self.language_model_only or not self.limit_mm_per_prompt["image"]
         return Options(**{name: value for name, value in values.items() if value is not None})

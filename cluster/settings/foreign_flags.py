@@ -170,9 +170,8 @@ TABLE: tuple[Row, ...] = (
     Ignored("--calculate-kv-scales", "An FP8 cache always computes the scales of each row."),
     Ignored("--guided-decoding-backend= --grammar-backend=", "Structured output always uses llguidance."),
     Ignored(
-        "--language-model-only --limit-mm-per-prompt= --mm-encoder-tp-mode= --mm-processor-cache-gb= "
-        "--mm-processor-cache-type= --skip-mm-profiling",
-        "Models are served as text models, and a request with an image is refused.",
+        "--mm-encoder-tp-mode= --mm-processor-cache-gb= --mm-processor-cache-type= --skip-mm-profiling",
+        "A group's first rank runs the vision tower, and sizes its own cache of encoded images.",
     ),
     Ignored(
         "--model-loader-extra-config= --safetensors-load-strategy= --max-parallel-loading-workers= --use-tqdm-on-load",

@@ -17,6 +17,8 @@ MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}  # As vLLM reads th
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 NUMBER = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?"
 OFF = ("off", "false", "no", "none")
+MEDIA = ("image", "video", "audio", "vision_chunk")
+MAX_IMAGES = 999  # As in vLLM. A chat resends its images, so a low limit would end long conversations.
 
 
 def one_or_many(value: Any) -> Any:
@@ -69,6 +71,17 @@ def sampling_values(value: Any) -> dict[str, Any]:
     if unknown := values.keys() - SamplingValues.model_fields:
         raise ValueError(f"{unknown.pop()} is not one of {', '.join(SamplingValues.model_fields)}")
     return SamplingValues(**values).given
+
+
+def media_limits(value: Any) -> dict[str, Any]:
+    """Takes vLLM's forms: `{"image": 4}`, `{"image": {"count": 4}}` and `image=4`. Other media are never taken."""
+    if isinstance(value, str) and re.fullmatch(r"(\s*\w+\s*=\s*\d+\s*,?)+", value):
+        value = dict(re.findall(r"(\w+)\s*=\s*(\d+)", value))
+    limits = json_object(value)
+    if unknown := limits.keys() - MEDIA:
+        raise ValueError(f"{unknown.pop()} is not one of {', '.join(MEDIA)}")
+    images = limits.get("image", MAX_IMAGES)
+    return {"image": images.get("count", MAX_IMAGES) if isinstance(images, dict) else images}
 
 
 def layer_count(value: Any) -> Any:

@@ -30,9 +30,11 @@ BUILT_IN = (K3Renderer, V41Renderer, V4JulyRenderer, V4Renderer, V32Renderer)
 
 
 class Template:
-    def __init__(self, tokenizer: Tokenizer, source: str | None = None, force_think: bool = False) -> None:
-        self.renderer = choose_renderer(tokenizer, source)
-        self.habits = Habits(self.renderer)
+    def __init__(
+        self, tokenizer: Tokenizer, source: str | None = None, force_think: bool = False, placeholder: str = ""
+    ) -> None:
+        self.habits = Habits(choose_renderer(tokenizer, source), placeholder)
+        self.renderer = self.habits.renderer
         if source and MARK not in self.habits.sample(said("user", MARK)):
             raise StartupError("The template of --chat-template fails, or leaves out a user's message.")
         self.format = self.habits.format
@@ -73,9 +75,10 @@ class Template:
         if prefix and (earlier or last["content"]):
             return self._continue_reasoning(chat, earlier or [said("user", "")], prefix)
         stand_in = secrets.token_hex()
-        text = self._render_chat(dataclasses.replace(chat, messages=[*earlier, last | {"content": stand_in}]))
-        before, _, after = text.rpartition(stand_in)
-        return before + last["content"] + after, self._thinking_after(before, last["content"])
+        head, mark, begun = last["content"].rpartition(chat.images.mark)  # Only the template can write an image.
+        last = last | {"content": head + mark + stand_in}
+        before, _, after = self._render_chat(dataclasses.replace(chat, messages=[*earlier, last])).rpartition(stand_in)
+        return before + begun + after, self._thinking_after(before, begun)
 
     def _continue_reasoning(self, chat: Chat, earlier: list[Json], prefix: ReasonedPrefix) -> tuple[str, Thinking]:
         tags = self.switch.tags
@@ -105,6 +108,9 @@ class Template:
 
     def _render_chat(self, chat: Chat) -> str:
         messages = self._history(chat)
+        if chat.images.count:
+            roles, image_text = self.habits.image_roles, self.habits.image_text
+            messages = [chat.images.with_images(message, roles, image_text) for message in messages]
         tools = chat.tools if chat.tools and self.habits.takes_tools else None
         if tools and self.format is formats.KIMI:
             tools = tool_lists.with_sorted_keys(tools)

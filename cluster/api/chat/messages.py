@@ -1,5 +1,6 @@
 """The messages of a chat, as clients send them."""
 
+import itertools
 import json
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -12,6 +13,7 @@ from latentserve.cluster.api.chat.tools import ChatTools
 from latentserve.cluster.api.foreign_fields import FOREIGN_IN_MESSAGES
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
 from latentserve.cluster.text.custom_input import as_arguments
+from latentserve.cluster.text.prompts.parts import StandIns
 
 Role = Literal["system", "developer", "user", "assistant", "tool", "function", "latest_reminder"]
 ROLE_FOR_TEMPLATES = {"developer": "system", "function": "tool"}
@@ -28,7 +30,7 @@ def text_of(part: Any) -> str:
         return part
     kind = type_of(part)
     if kind not in TEXT_PARTS:
-        raise ValueError(f"Content of the type {kind[:50]!r} is not supported; this model reads text alone")
+        raise ValueError(f"Content of the type {kind[:50]!r} is not supported here")
     text = part.get(TEXT_PARTS[kind]) if isinstance(part, dict) else None
     if not isinstance(text, str):
         raise ValueError("A content part should be an object with a string as its text")
@@ -59,23 +61,27 @@ def readable(content: Any, as_string: Callable[[Any], str]) -> str:
 
 def left_out(kind: str) -> str:
     name = kind[:50].removeprefix("input_").removesuffix("_url")
-    return f"[The {name} that was here is left out: this model reads text alone.]"
+    return f"[The {name} that was here is left out: this model cannot read it.]"
+
+
+def is_new_turn(roles: list[str]) -> bool:
+    """Whether a user has just sent the last message. After a tool result, an agent may have sent it as the user."""
+    return roles[-1:] == ["user"] and RESULT_ROLES.isdisjoint(roles[-2:])
 
 
 def check_last_turn(messages: Any) -> Any:
-    """Refuses an image that the user has just sent, but not one after a tool result: agents send those as the user."""
+    """Refuses a part that the user has just sent, and that no model reads."""
     if isinstance(messages, list) and all(isinstance(message, dict) for message in messages[-2:]):
         roles = [str(message.get("role")).strip().lower() for message in messages[-2:]]
-        content = messages[-1].get("content") if roles[-1:] == ["user"] else None
-        if isinstance(content, list) and RESULT_ROLES.isdisjoint(roles):
+        if is_new_turn(roles) and isinstance(content := messages[-1].get("content"), list):
             check_parts(content, len(messages) - 1)
     return messages
 
 
 def check_parts(content: list[Any], index: int) -> None:
-    """Raises for a part that is not text, with the path of that message's content and not of the list of messages."""
+    """Raises for a part that is neither text nor an image, with the path of that message's content."""
     try:
-        texts(content)
+        texts([part for part in content if type_of(part) not in IMAGE_PARTS])
     except ValueError as error:
         details = InitErrorDetails(type="value_error", loc=(index, "content"), input=content, ctx={"error": error})
         raise ValidationError.from_exception_data("messages", [details]) from error
@@ -142,10 +148,15 @@ class Message(Lenient):
     @property
     def images(self) -> list[ImagePart]:
         """The images of a user's turn or a tool's result. In other roles, an image is only noted."""
-        takes_images = isinstance(self.content, JoinedText) and self.role in ("user", *RESULT_ROLES)
-        return list(self.content.images.values()) if takes_images else []  # type: ignore[attr-defined]
+        return [image for image in self.image_parts.values() if image.has_source]
 
-    def for_template(self, between_parts: str = "\n") -> Json:
+    @property
+    def image_parts(self) -> dict[int, ImagePart]:
+        if isinstance(self.content, JoinedText) and (self.role == "user" or self.role in RESULT_ROLES):
+            return self.content.images
+        return {}
+
+    def for_template(self, between_parts: str = "\n", stand_ins: StandIns | None = None) -> Json:
         """Returns the message for a template. Empty fields are left out, since templates test whether a key exists."""
         calls = self.tool_calls
         if self.function_call and not calls:
@@ -156,7 +167,16 @@ class Message(Lenient):
             "tool_calls": [{"id": call.id, "type": "function", "function": dict(call.function)} for call in calls],
             "tool_call_id": self.name if self.role == "function" else self.tool_call_id,
         }
-        content = between_parts.join(self.content.parts) if isinstance(self.content, JoinedText) else self.content
+        content = self._joined(between_parts, stand_ins)
         role = self.role if self.tools else ROLE_FOR_TEMPLATES.get(self.role, self.role)
         message = {"role": role, "content": content or self.refusal}
         return message | {name: value for name, value in optional.items() if value}
+
+    def _joined(self, between_parts: str, stand_ins: StandIns | None) -> str:
+        """Without `stand_ins`, each image is noted as left out. With them, nothing is put between it and its text."""
+        if not isinstance(self.content, JoinedText):
+            return self.content
+        places = [place for place, image in self.image_parts.items() if image.has_source] if stand_ins else []
+        runs = itertools.pairwise([-1, *places, len(self.content.parts)])
+        first, *rest = (between_parts.join(self.content.parts[start + 1 : end]) for start, end in runs)
+        return first + "".join(stand_ins.new() + text for text in rest) if stand_ins else first

@@ -4,16 +4,20 @@ import dataclasses
 import json
 
 from latentserve.cluster.api.chat.best_effort import write_best_effort
+from latentserve.cluster.api.chat.images import check_images, check_new_images, read_pictures
 from latentserve.cluster.api.chat.reply_form import parse_options, write_grammar
 from latentserve.cluster.api.chat.requests import ChatRequest
 from latentserve.cluster.api.chat.tools import callable_tools, forces_call
 from latentserve.cluster.api.refusals import validated
-from latentserve.cluster.errors import ApiError, ContextOverflow
+from latentserve.cluster.errors import ApiError, ContextOverflow, TooManyImages
 from latentserve.cluster.ingress.generation import Job
-from latentserve.cluster.ingress.language import Language
+from latentserve.cluster.ingress.images import Prompt
+from latentserve.cluster.ingress.language import Language, cache_owner
 from latentserve.cluster.parameters import Json
+from latentserve.cluster.text.departure import check_client
 from latentserve.cluster.text.prompts.chat import Chat, Ending, said
 from latentserve.cluster.text.prompts.habits import Habits
+from latentserve.cluster.text.prompts.parts import StandIns
 from latentserve.cluster.text.reasoning import Thinking
 
 VERBOSITY = {"low": "Keep your answers short.", "high": "Give long and thorough answers."}
@@ -26,18 +30,19 @@ def prepare_chat(language: Language, request: ChatRequest) -> Job:
     """Renders and tokenizes the chat, and builds its grammar. This blocks, so call it in a thread."""
     check_request(request)
     tools = callable_tools(request.all_tools, request.tool_choice)
-    text, thinking = write_prompt(language, request)
+    check_images(language, request)
+    whole, thinking = chat_prompt(language, request, language.most_counted(request.truncates))
+    language.check_counted(whole.tokens, request.truncates, "messages")
     if leaves_calls_as_text(language, request):
         request = request.model_copy(update={"tool_choice": "auto", "tools": []})
-    whole = language.encode_chat(text, request.truncates, request.cache_salt)
     prompt = request.truncated(whole, language.model.context)
-    if thinking is Thinking.OPENED and request.truncation_side == "right" and len(prompt) < len(whole):
+    if thinking is Thinking.OPENED and request.truncation_side == "right" and len(prompt.tokens) < len(whole.tokens):
         thinking = Thinking.MAYBE  # Truncation removed the opening think tag.
     parsing = parse_options(language, request, tools, thinking)
     grammar = write_best_effort(lambda held: write_grammar(language, request, held, parsing), tools)
-    job = request.job([prompt], "messages", request.top_logprobs if request.logprobs else None, "top_logprobs")
+    job = request.job([prompt.tokens], "messages", request.top_logprobs if request.logprobs else None, "top_logprobs")
     prediction = predicted_tokens(language, request.prediction)
-    return dataclasses.replace(job, grammar=grammar, parsing=parsing, prediction=prediction)
+    return dataclasses.replace(job, grammar=grammar, parsing=parsing, prediction=prediction, images=prompt.images)
 
 
 def predicted_tokens(language: Language, text: str) -> tuple[int, ...]:
@@ -48,11 +53,19 @@ def predicted_tokens(language: Language, text: str) -> tuple[int, ...]:
 
 def count_prompt(language: Language, request: ChatRequest) -> int:
     """Counts the prompt's tokens, even beyond the context, since that is why clients count. Call it in a thread."""
-    text, _ = write_prompt(language, request)
-    tokens = len(language.template.encoder.encode(text, stop_after=MAX_COUNTED_TOKENS))
+    tokens = len(chat_prompt(language, request, MAX_COUNTED_TOKENS)[0].tokens)
     if tokens > MAX_COUNTED_TOKENS:
         raise ContextOverflow(MAX_COUNTED_TOKENS, language.model.context, "messages", exact=False)
     return tokens
+
+
+def prompt_fits(language: Language, request: ChatRequest, room: int) -> bool:
+    """Whether the prompt is within `room` tokens, and within the limits on images. Call it in a thread."""
+    try:
+        check_images(language, request)
+        return len(chat_prompt(language, request, room)[0].tokens) <= room
+    except TooManyImages:
+        return False
 
 
 def as_chat(fields: Json, messages: list[Json]) -> ChatRequest:
@@ -74,26 +87,44 @@ def leaves_calls_as_text(language: Language, request: ChatRequest) -> bool:
     return request.tool_choice == "none" and not language.none_forbids_calls
 
 
-def write_prompt(language: Language, request: ChatRequest) -> tuple[str, Thinking]:
+def chat_prompt(
+    language: Language, request: ChatRequest, stop_after: int, add_special: bool = False
+) -> tuple[Prompt, Thinking]:
+    """Renders and tokenizes the chat with its images. A prompt of more than `stop_after` tokens may be partial."""
+    check_new_images(language, request)
+    chat = build_chat(language, request)
+    text, thinking = language.template.render(chat)
+    check_client()
+    owner = cache_owner(request.cache_salt)
+    tokens = language.template.encoder.encode(text, add_special, stop_after, owner)
+    if not (language.images and chat.images.order):
+        return Prompt(tokens), thinking
+    pictures = read_pictures(language.images, request.images, chat.images.order, owner)
+    return language.images.expand(tokens, pictures, len(chat.images.order), stop_after), thinking
+
+
+def build_chat(language: Language, request: ChatRequest) -> Chat:
     if leaves_calls_as_text(language, request):
         request = request.model_copy(update={"tool_choice": "auto"})
-    messages, ending = messages_and_ending(language.template.habits, request)
+    stand_ins = StandIns()
+    messages, ending = messages_and_ending(language.template.habits, request, stand_ins)
     chat = Chat(
         messages=messages,
         notes=[VERBOSITY[request.verbosity]] if request.verbosity in VERBOSITY else [],
         options=request.template_options(),
         reasoning=request.reasoning_wish(),
         ending=ending,
+        images=stand_ins,
     )
     show_tools(language, request, chat)
     show_schema(language, request, chat)
-    return language.template.render(chat)
+    return chat
 
 
-def shown_message(habits: Habits, request: ChatRequest, index: int) -> Json:
+def shown_message(habits: Habits, request: ChatRequest, index: int, stand_ins: StandIns) -> Json:
     """Returns a message for the template, with the fields that only DeepSeek V4's prompts have a place for."""
     message = request.messages[index]
-    shown = message.for_template(habits.between_parts)
+    shown = message.for_template(habits.between_parts, stand_ins if habits.image_text else None)
     if message.role == "latest_reminder" and not habits.takes_reminders:
         raise ApiError("This model has no latest_reminder role; use system.", f"messages.{index}.role")
     if message.tools and not (habits.takes_message_tools and message.role in ("system", "developer")):
@@ -105,8 +136,8 @@ def shown_message(habits: Habits, request: ChatRequest, index: int) -> Json:
     return shown
 
 
-def messages_and_ending(habits: Habits, request: ChatRequest) -> tuple[list[Json], Ending]:
-    messages = [shown_message(habits, request, index) for index in range(len(request.messages))]
+def messages_and_ending(habits: Habits, request: ChatRequest, stand_ins: StandIns) -> tuple[list[Json], Ending]:
+    messages = [shown_message(habits, request, index, stand_ins) for index in range(len(request.messages))]
     *earlier, last = messages
     if request.has_prefix and "tool_calls" in last:
         raise ApiError("A message with tool calls cannot be a prefix: only text can be continued.", "messages")

@@ -14,12 +14,14 @@ from pydantic import (
 )
 
 from latentserve.cluster.api.chat.constraints import Constraints
+from latentserve.cluster.api.chat.image_parts import ImagePart
 from latentserve.cluster.api.chat.messages import Message, check_last_turn, texts
 from latentserve.cluster.api.chat.reasoning import ReasoningFields
 from latentserve.cluster.api.chat.tools import ChatTool, ChatToolChoice, ChatTools, Function
 from latentserve.cluster.api.foreign_fields import FOREIGN
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.generation import Job
+from latentserve.cluster.ingress.images import Prompt
 from latentserve.cluster.parameters import (
     ANY_CASE,
     MAX_PROMPT_TOKENS,
@@ -92,14 +94,15 @@ class GenerationRequest(Parameters, Constraints):
     def truncates(self) -> bool:
         return bool(self.truncate_prompt_tokens)
 
-    def truncated(self, prompt: list[int], context: int) -> list[int]:
+    def truncated(self, prompt: Prompt, context: int) -> Prompt:
         if not self.truncate_prompt_tokens:
             return prompt
         kept = self.truncate_prompt_tokens
         if kept < 0:
             # A `max_tokens` that no prompt could leave room for is only a ceiling.
             kept = context - (self.max_tokens if self.max_tokens and self.max_tokens < context else 1)
-        return prompt[-kept:] if self.truncation_side == "left" else prompt[:kept]
+        length = len(prompt.tokens)
+        return prompt.part(max(0, length - kept), length) if self.truncation_side == "left" else prompt.part(0, kept)
 
     def job(self, prompts: list[list[int]], param: str, logprobs: int | None, logprobs_param: str) -> Job:
         """Returns a job with what chat and text completions have in common. `logprobs` is the count for the reply."""
@@ -165,6 +168,10 @@ class ChatRequest(GenerationRequest, ReasoningFields):
     @property
     def all_tools(self) -> list[ChatTool]:
         return [*self.tools, *(tool for message in self.messages for tool in message.tools)]
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [image for message in self.messages for image in message.images]
 
     @property
     def has_grammar(self) -> bool:

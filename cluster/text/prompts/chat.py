@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import Any, Protocol
 
 from latentserve.cluster.parameters import Json
+from latentserve.cluster.text.prompts.parts import StandIns, with_text_part
 from latentserve.cluster.text.thinking import ReasoningWish
 
 
@@ -25,6 +26,7 @@ class Chat:
     options: Json = field(default_factory=dict)  # The template's own variables.
     reasoning: ReasoningWish = field(default_factory=ReasoningWish)
     ending: Ending = Ending.NEW_REPLY
+    images: StandIns = field(default_factory=StandIns)
 
 
 class Renderer(Protocol):
@@ -32,6 +34,18 @@ class Renderer(Protocol):
     reserved: set[str]  # Names that no option may have.
 
     def render(self, messages: list[Json], tools: list[Json] | None, ending: Ending, options: Json) -> str: ...
+
+
+class PartsRenderer:
+    """Wraps a template that reads content only as a list of parts, as SmolVLM's does."""
+
+    def __init__(self, inner: Renderer) -> None:
+        self.inner = inner
+        self.source = inner.source
+        self.reserved = inner.reserved
+
+    def render(self, messages: list[Json], tools: list[Json] | None, ending: Ending, options: Json) -> str:
+        return self.inner.render(list(map(with_text_part, messages)), tools, ending, options)
 
 
 def said(role: str, content: Any = "text", **more: Any) -> Json:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 from latentserve.cluster.errors import SERVER_FAULTS
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.text import formats
-from latentserve.cluster.text.prompts.chat import Ending, Renderer, said
+from latentserve.cluster.text.prompts.chat import Ending, PartsRenderer, Renderer, said
 from latentserve.cluster.text.prompts.deepseek_v4 import REMINDER
+from latentserve.cluster.text.prompts.parts import IMAGE, text_part
 
 MARK = "qzxjv"  # A sentinel that shows whether a text reaches the prompt.
 SAMPLE_ID = "call12345"
@@ -31,8 +32,11 @@ CALL_STYLES = [CallStyle(True, True), CallStyle(False, True), CallStyle(True, Fa
 
 
 class Habits:
-    def __init__(self, renderer: Renderer) -> None:
+    def __init__(self, renderer: Renderer, placeholder: str = "") -> None:
+        """`placeholder` is the token that a template writes for an image, if the model takes images."""
         self.renderer = renderer
+        if MARK not in self.sample(said("user", MARK)) and MARK in self.sample(said("user", [text_part(MARK)])):
+            self.renderer = PartsRenderer(renderer)
         native = formats.detect(renderer.source)
         self.format = native or formats.HERMES
         user = said("user")
@@ -69,8 +73,9 @@ class Habits:
         self.takes_user_after_result = bool(self.sample(user, *exchange, user))
         second_round = self.sample(user, *exchange, *exchange)
         self.begins_only_once = self.format is formats.V3 and second_round.count(self.format.begin) == 1
+        self.image_roles, self.image_text = self._images(placeholder, exchange) if placeholder else ([], "")
         # A template may put its markers together from pieces, which its source then does not show.
-        samples = [self.sample(system, user), self.sample(user, said("assistant"), user), first_round]
+        samples = [self.sample(system, user), self.sample(user, said("assistant"), user), first_round, self.image_text]
         self.structure = "\n".join([renderer.source, *samples, self.sample(user, tools=[SAMPLE_TOOL])])
 
     def sample(
@@ -83,6 +88,18 @@ class Habits:
             raise
         except Exception:
             return ""
+
+    def _images(self, placeholder: str, exchange: list[Json]) -> tuple[list[str], str]:
+        """The roles in which the template takes image parts, and what it writes for one, to be used in the others."""
+        call, result = exchange
+        parts = [text_part(MARK * 2), IMAGE, text_part(MARK * 2)]
+        samples = {
+            "user": self.sample(said("user", parts)),
+            "tool": self.sample(said("user"), call, result | {"content": parts}),
+        }
+        roles = [role for role, text in samples.items() if placeholder in text and text.count(MARK * 2) == 2]
+        written = samples["user"].partition(MARK * 2)[2].partition(MARK * 2)[0]
+        return roles, written if placeholder in written else placeholder
 
     def _heeds(self, **options: Any) -> bool:
         user = said("user")

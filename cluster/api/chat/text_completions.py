@@ -17,6 +17,7 @@ from latentserve.cluster.errors import ApiError, naming_prompt
 from latentserve.cluster.ingress.choice import Choice
 from latentserve.cluster.ingress.context import RequestContext
 from latentserve.cluster.ingress.generation import MAX_SEQUENCES, Generator, Job
+from latentserve.cluster.ingress.images import Prompt
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.ingress.outputs import Delta
 from latentserve.cluster.parameters import MAX_PROMPT_TOKENS, Json
@@ -80,7 +81,7 @@ def encode_prompts(language: Language, request: CompletionRequest) -> list[list[
     for index, given in enumerate(given_prompts):
         with naming_prompt(index, len(given_prompts)):
             prompt = encode_prompt(language, request, given)
-        prompts.append(request.truncated(prompt, language.model.context))
+        prompts.append(request.truncated(Prompt(prompt), language.model.context).tokens)
         total += len(prompt)
         if total > MAX_PROMPT_TOKENS:
             raise ApiError(f"The prompts together have more tokens than the limit of {MAX_PROMPT_TOKENS:,}.", "prompt")

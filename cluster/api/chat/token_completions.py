@@ -18,6 +18,7 @@ from latentserve.cluster.api.render import openai as render
 from latentserve.cluster.api.transport import EventStream
 from latentserve.cluster.ingress.context import RequestContext
 from latentserve.cluster.ingress.generation import Generator, Job
+from latentserve.cluster.ingress.images import Prompt
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.ingress.outputs import Delta, FinishReason
 from latentserve.cluster.parameters import ANY_CASE, MAX_PROMPT_TOKENS, Json
@@ -74,7 +75,7 @@ async def generate_tokens(generator: Generator, request: TokensRequest, context:
 
 def prepare_tokens(language: Language, request: TokensRequest) -> Job:
     """Builds the grammar. This blocks, so call it in a thread."""
-    prompt = request.truncated(request.prompt, language.model.context)
+    prompt = request.truncated(Prompt(request.prompt), language.model.context).tokens
     job = request.job([prompt], "token_ids", 0 if request.logprob_token_ids else request.logprobs, "logprobs")
     constraint = request.constraint()
     return dataclasses.replace(job, grammar=language.grammars.write(*constraint)) if constraint else job

@@ -6,12 +6,13 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 
 from latentserve.cluster.api.chat.messages import Message
-from latentserve.cluster.api.chat.prompting import write_prompt
+from latentserve.cluster.api.chat.prompting import chat_prompt
 from latentserve.cluster.api.chat.requests import ChatRequest
 from latentserve.cluster.api.large_json import json_response
 from latentserve.cluster.api.transport import JsonRoute
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.generation import Generator
+from latentserve.cluster.ingress.images import Prompt
 from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.parameters import Json, Lenient
 
@@ -56,16 +57,15 @@ def tokenizer_routes(models: Models) -> APIRouter:
 
 
 def tokenize(generator: Generator, request: TokenizeRequest) -> Json:
-    has_prompt = request.prompt is not None
-    if has_prompt == bool(request.messages):
+    if (request.prompt is not None) == bool(request.messages):
         raise ApiError("Give either prompt or messages.", "prompt")
-    text = write_prompt(generator.language, request)[0] if request.prompt is None else request.prompt
-    add_special = has_prompt if request.add_special_tokens is None else request.add_special_tokens
-    encoder = generator.tokenizer if has_prompt else generator.language.template.encoder
-    tokens = encoder.encode(text, add_special, stop_after=MAX_TOKENS)
-    if len(tokens) > MAX_TOKENS:
+    if request.prompt is None:
+        prompt, _ = chat_prompt(generator.language, request, MAX_TOKENS, bool(request.add_special_tokens))
+    else:
+        prompt = Prompt(generator.tokenizer.encode(request.prompt, request.add_special_tokens is not False, MAX_TOKENS))
+    if len(prompt.tokens) > MAX_TOKENS:
         raise ApiError(f"The text has more tokens than the limit of {MAX_TOKENS:,}.", "prompt")
-    tokens = request.truncated(tokens, generator.model.context)
+    tokens = request.truncated(prompt, generator.model.context).tokens
     pieces = None
     if request.return_token_strs:
         names = {token: generator.tokenizer.backend.id_to_token(token) for token in set(tokens)}

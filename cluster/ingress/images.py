@@ -18,7 +18,7 @@ from latentserve.workers.protocol.startup import Vision
 
 MAX_TOTAL_BYTES = 128 << 20  # For a prompt's files, which travel in one message.
 MAX_TOTAL_PIXELS = 1 << 31  # This bounds the time that a prompt's files take to decode, however well they compress.
-DECODERS = 4  # Images that are decoded at once. Each takes up to 13 bytes for a pixel.
+DECODERS = 4  # Images that are decoded at once. Each takes up to 16 bytes for a pixel.
 KNOWN_FILES = 1 << 14
 KNOWN_SIZES = 256
 
@@ -65,6 +65,7 @@ class Images:
         self.layout = functools.lru_cache(KNOWN_SIZES)(self._layout)
         # Each owner and digest has a list, which holds the file's width and height once it has been decoded.
         self.known_size = functools.lru_cache(KNOWN_FILES)(lambda owner, digest: list[int]())
+        self.layout(512, 512)  # The first call imports the image processor, which takes seconds.
 
     def check_amounts(self, sizes: Sequence[int]) -> None:
         """`sizes` has the bytes of each of a prompt's files."""
@@ -77,7 +78,7 @@ class Images:
         """Raises `BadPicture`. A file is decoded once for each `owner`, since a chat sends it again on every turn."""
         if len(data) > self.max_bytes:
             raise BadPicture(f"has {len(data)} bytes, which is over the limit of {self.max_bytes} (--max-image-bytes)")
-        digest = hashlib.sha256(f"{self.vision.digest}".encode() + hashlib.sha256(data).digest()).digest()
+        digest = hashlib.sha256(self.vision.digest.encode() + hashlib.sha256(data).digest()).digest()
         size = [] if owner is None else self.known_size(owner, digest)
         if not size:
             with self.decoders:

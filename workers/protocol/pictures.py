@@ -54,11 +54,16 @@ def upright_turn(picture: "Image.Image") -> str | None:
 
 
 def in_rgb(picture: "Image.Image") -> "Image.Image":
+    import numpy as np
     from PIL import Image
 
-    alpha = picture.convert("RGBA").getchannel("A") if picture.has_transparency_data else None
-    picture.info.pop("transparency", None)
     if picture.mode == "I;16":  # Pillow scales colours of 16 bits, but clips greys.
-        picture = picture.point(lambda value: value / 256).convert("L")
-    colours = picture.convert("RGB")
-    return Image.composite(colours, Image.new("RGB", picture.size, "white"), alpha) if alpha else colours
+        greys = np.asarray(picture)
+        greys = np.where(greys == picture.info.get("transparency", -1), 255, greys >> 8)
+        picture = Image.fromarray(greys.astype(np.uint8))
+    if not picture.has_transparency_data:
+        return picture.convert("RGB")
+    colours = picture.convert("RGBA")
+    flat = Image.new("RGB", picture.size, "white")
+    flat.paste(colours, mask=colours)
+    return flat

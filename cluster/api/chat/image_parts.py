@@ -21,6 +21,7 @@ class ImagePart:
     url: str = field(default="", repr=False)
     file_id: str = ""
     data: bytes | None = field(default=None, repr=False)  # The file, once it has been fetched or decoded.
+    kind: str = "image_url"  # The part's type, as the client's protocol calls it.
 
     @property
     def is_inline(self) -> bool:
@@ -38,12 +39,13 @@ class ImagePart:
         return self.data
 
 
-def image_part(part: dict[str, Any]) -> ImagePart:
+def image_part(part: dict[str, Any], kind: str) -> ImagePart:
     """Reads a part in the form of Chat Completions, Responses or Assistants."""
     source = part.get("image_url") or part.get("image_file") or part.get("image") or part
     fields = source if isinstance(source, dict) else {"url": source}
     url, file_id = fields.get("url"), fields.get("file_id") or part.get("file_id")
-    return ImagePart(url.strip() if isinstance(url, str) else "", file_id if isinstance(file_id, str) else "")
+    url, file_id = (text.strip() if isinstance(text, str) else "" for text in (url, file_id))
+    return ImagePart(url, file_id, kind=kind)
 
 
 def decode_data_url(url: str) -> bytes:

@@ -12,11 +12,11 @@ from latentserve.cluster.ingress.language import Language
 
 def check_new_images(language: Language, request: ChatRequest) -> None:
     """Refuses an image that the user has just sent, and that the model would not see. An older one is only noted."""
-    parts = request.messages[-1].image_parts.values()
+    parts = list(request.messages[-1].image_parts.values())
     if parts and is_new_turn([message.role for message in request.messages[-2:]]):
         param = f"messages.{len(request.messages) - 1}.content"
         if not language.images:
-            raise ApiError(language.model.no_vision, param)
+            raise ApiError(f"Content of the type {parts[0].kind!r} is not supported. {language.model.no_vision}", param)
         if not all(part.has_source for part in parts):
             raise ApiError("An image needs a URL or a file_id, as a string.", param)
 

@@ -55,7 +55,8 @@ def readable(content: Any, as_string: Callable[[Any], str]) -> str:
     parts = [text_of(part) if type_of(part) in TEXT_PARTS else left_out(type_of(part)) for part in content]
     text = JoinedText(as_string("\n".join(parts)))
     text.parts = parts
-    text.images = {place: image_part(part) for place, part in enumerate(content) if type_of(part) in IMAGE_PARTS}
+    kinds = enumerate(map(type_of, content))
+    text.images = {place: image_part(content[place], kind) for place, kind in kinds if kind in IMAGE_PARTS}
     return text
 
 

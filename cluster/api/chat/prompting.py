@@ -103,10 +103,6 @@ def chat_prompt(
     return language.images.expand(tokens, pictures, len(chat.images.order), stop_after), thinking
 
 
-def write_prompt(language: Language, request: ChatRequest) -> tuple[str, Thinking]:
-    return language.template.render(build_chat(language, request))
-
-
 def build_chat(language: Language, request: ChatRequest) -> Chat:
     if leaves_calls_as_text(language, request):
         request = request.model_copy(update={"tool_choice": "auto"})

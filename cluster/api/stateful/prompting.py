@@ -7,9 +7,9 @@ import itertools
 import zlib
 
 from latentserve.cluster.api.chat.messages import Message
-from latentserve.cluster.api.chat.prompting import as_chat, count_prompt, prepare_chat, write_prompt
+from latentserve.cluster.api.chat.prompting import as_chat, count_prompt, prepare_chat, prompt_fits
 from latentserve.cluster.api.chat.requests import ChatRequest
-from latentserve.cluster.errors import ContextOverflow
+from latentserve.cluster.errors import ContextOverflow, TooManyImages
 from latentserve.cluster.ingress.generation import Generator, Job
 from latentserve.cluster.parameters import Json
 
@@ -34,7 +34,7 @@ async def prepare_turn(
     if truncate:
         room = prompt_room(generator, request.max_tokens)
         room = min(room, max_prompt_tokens or room)
-        with contextlib.suppress(ContextOverflow):  # Most histories fit, and are then rendered only once.
+        with contextlib.suppress(ContextOverflow, TooManyImages):  # Most histories fit, and are rendered only once.
             job = await prepare()
             if len(job.prompts[0]) <= room:
                 return job, request
@@ -68,15 +68,13 @@ def prompt_room(generator: Generator, max_tokens: int | None) -> int:
 def cut_to_fit(generator: Generator, request: ChatRequest, room: int) -> list[Message]:
     """Drops old messages to fit `room`. The opening instructions stay, and the rest begins with a user's message."""
     messages = request.messages
-    encoder = generator.language.template.encoder
     head = list(itertools.takewhile(lambda message: message.role in ("system", "developer"), messages))
     later_users = [at for at in range(len(head) + 1, len(messages)) if messages[at].role == "user"]
     cuts = [len(head), *later_users]
 
     def fits(cut: int) -> bool:
         shortened = request.model_copy(update={"messages": head + messages[cut:]})
-        text, _ = write_prompt(generator.language, shortened)
-        return len(encoder.encode(text, stop_after=room)) <= room
+        return prompt_fits(generator.language, shortened, room)
 
     if fits(cuts[0]):
         return messages

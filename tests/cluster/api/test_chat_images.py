@@ -86,7 +86,9 @@ def refusal(response):
 def test_tokens_and_spans_are_those_of_transformers_processor(family, tmp_path):
     language = Language(Settings(model=str(tiny_vision.write(family, tmp_path))))
     job = job_of(language, said("Is ", WIDE, " like", TALL, WIDE))
-    tokens, spans = tiny_vision.prompt(tmp_path, ["<s><turn>user: Is ", WIDE, " like", TALL, WIDE, "\n<turn>assistant: "])
+    tokens, spans = tiny_vision.prompt(
+        tmp_path, ["<s><turn>user: Is ", WIDE, " like", TALL, WIDE, "\n<turn>assistant: "]
+    )
     assert job.prompts == [tokens]
     assert [(each.spans, each.data) for each in job.images] == list(zip(spans, [WIDE, TALL, WIDE], strict=True))
 

@@ -1,4 +1,4 @@
-"""What --deterministic costs on the CPU kernels."""
+"""What reproducible replies, the default on the CPU kernels, cost against --no-deterministic."""
 
 import random
 import time
@@ -17,17 +17,17 @@ CASES = {"1 stream at 512 tokens": (1, 512), "1 stream at 4,096 tokens": (1, 409
 
 
 def against_the_default() -> dict[str, float]:
-    """Two engines in this process take turns on `lite4`. Each figure is the speed with the flag over that without."""
-    engines = [open_engine(deterministic) for deterministic in (False, True)]
+    """Two engines in this process take turns on `lite4`. Each figure is the default's speed over the other's."""
+    engines = [open_engine(deterministic) for deterministic in (False, None)]
     rows = {}
     for case, (streams, length) in CASES.items():
-        default, deterministic = (seconds_for(engine, streams, length) for engine in engines)
+        fastest, default = (seconds_for(engine, streams, length) for engine in engines)
         for phase in default:
-            rows[f"{phase}, {case}"] = default[phase] / deterministic[phase]
+            rows[f"{phase}, {case}"] = fastest[phase] / default[phase]
     return rows
 
 
-def open_engine(deterministic: bool) -> Engine:
+def open_engine(deterministic: bool | None) -> Engine:
     options = Options(str(lite4()), speculate="off", cache_tokens=8192, max_num_seqs=16, deterministic=deterministic)
     return Rank.load(RankContext(dist.HashStore(), cores=usable_cores()), options).engine
 

@@ -15,16 +15,19 @@ FASTEST_FIRST = {"cpu": ["cpu"], "cuda": ["flashinfer", "triton"]}
 log = logging.getLogger(__name__)
 
 
-def choose(name: str, device: torch.device, dtype: torch.dtype, threads: int, fp8_activations: bool = True) -> Kernels:
+def choose(
+    name: str, device: torch.device, dtype: torch.dtype, threads: int, fp8_activations: bool = True,
+    cpu_kernels: type[CpuKernels] = CpuKernels,
+) -> Kernels:  # fmt: skip
     """A named backend loads or raises. `auto` takes the fastest that loads, and says why it passed over another.
 
     Without Triton's tools even `auto` raises `GpuNotReady`: the reference would waste a GPU for want of one package.
     """
     if name != "auto":
-        return load(name, device, dtype, threads, fp8_activations)
+        return load(name, device, dtype, threads, fp8_activations, cpu_kernels)
     for candidate in FASTEST_FIRST[device.type]:
         try:
-            return load(candidate, device, dtype, threads, fp8_activations)
+            return load(candidate, device, dtype, threads, fp8_activations, cpu_kernels)
         except KernelsUnavailable as error:
             log.warning("%s Using slower kernels.", error)
     return Kernels(device, dtype)
@@ -40,11 +43,14 @@ def choose_deterministic(name: str, device: torch.device, dtype: torch.dtype, th
     return DeterministicTritonKernels(device, dtype)
 
 
-def load(name: str, device: torch.device, dtype: torch.dtype, threads: int, fp8_activations: bool) -> Kernels:
+def load(
+    name: str, device: torch.device, dtype: torch.dtype, threads: int, fp8_activations: bool,
+    cpu_kernels: type[CpuKernels] = CpuKernels,
+) -> Kernels:  # fmt: skip
     if name == "reference":
         return Kernels(device, dtype)
     if name == "cpu" and device.type == "cpu":
-        return CpuKernels(dtype, threads)
+        return cpu_kernels(dtype, threads)
     if name == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
         if dtype == torch.bfloat16:
             raise KernelsUnavailable("Triton's interpreter cannot multiply bfloat16; add --dtype float32.")

@@ -171,6 +171,7 @@ class PageTable:
     page_starts: Tensor  # [sequences + 1]
     pages: Tensor  # Every sequence's pages, end to end, and no more than its length needs.
     states: Tensor | None = None  # [sequences], the number of each one's fixed state. Padding has NO_SLOT.
+    skipped: Tensor | None = None  # [sequences], the leading keys that `lengths` and `pages` leave out.
 
     def slots(self, sequence: int, page_size: int) -> Tensor:
         """The cache rows of one sequence's keys, in order."""

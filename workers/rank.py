@@ -61,7 +61,7 @@ from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.planning.footprint import dtype_name, sequences_at_once
 from latentserve.workers.planning.layout import group_features
 from latentserve.workers.planning.stages import split_model
-from latentserve.workers.protocol.features import OVERLAP, STATEFUL_DRAFTER, resolve
+from latentserve.workers.protocol.features import OVERLAP, REPRODUCIBLE, STATEFUL_DRAFTER, resolve
 from latentserve.workers.protocol.messages import EngineFacts, KernelChoice, Report
 from latentserve.workers.protocol.startup import Options, StartupError
 from latentserve.workers.protocol.text_files import TextFiles
@@ -127,6 +127,7 @@ class Rank:
         context.rendezvous.barrier("loaded")  # Free memory means little while a neighbour is still loading.
 
         set_status(stage="warming")
+        features |= {REPRODUCIBLE} if options.deterministic is None and not options.all_on_gpu else set()
         features, turned_off = settle_features(features | device_features(decoder), self.leads)
         with watching_compilers(lambda seconds: set_status(compiled=seconds)), ranks.without_deadline():
             self.runner, choices = warm_runner(context, options, features, decoder, drafter, memory)
@@ -306,8 +307,8 @@ def open_scheduler(options: Options, stage: LocalExecutor) -> Scheduler:
         for cache in stage.runner.stores.values()
     )
     sequences = sequences_at_once(options, stage.runner.stores[Store.STATES].pages)
-    # Releasing the pages behind a window would shift the blocks in which attention sums the other keys.
-    window = None if options.deterministic else decoder.model.window
+    # A GPU's kernels count their blocks of keys from the first page that is held, so releasing one would shift them.
+    window = None if options.deterministic and not options.on_cpu_kernels else decoder.model.window
     limits = sequences, options.step_tokens, window, options.mixed_prefill
     state_pools = state_pools if decoder.model.has_fixed_state else []
     return Scheduler(pools, decoder.context, *limits, stages=options.pipeline_parallel, state_pools=state_pools)

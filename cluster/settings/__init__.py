@@ -143,8 +143,8 @@ class Settings(BaseSettings):
     )
     fp8_activations: bool = Field(True, description="On a GPU, let FP8 and NVFP4 weights take quantized activations.")
     enforce_eager: bool = Field(False, description="Run every step call by call, with no CUDA graphs or CPU replays.")
-    deterministic: bool = Field(
-        False, description="Make a seeded reply the same bits in any batch, at a cost in speed."
+    deterministic: bool | None = Field(
+        None, description="Make a seeded reply the same bits in any batch. By default on where the CPU kernels can."
     )
     gpu_memory_utilization: float | None = Field(
         None, gt=0, le=1, description="The share of each GPU's memory to use. By default nearly all that is free."

@@ -19,24 +19,23 @@ CACHE_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.uint8: 2}  # As vector
 
 class CpuAttention:
     def __init__(
-        self, native: ctypes.CDLL, pool: int, bf16: bool, shape: AttentionShape, fixed: Capacity | None,
-        deterministic: bool = False,
-    ) -> None:  # fmt: skip
-        self.deterministic = deterministic
+        self, native: ctypes.CDLL, pool: int, bf16: bool, shape: AttentionShape, fixed: Capacity | None
+    ) -> None:
         self.native = native
         self.pool = pool
         self.shape = shape
         self.terms = (1 if shape.rounded else 2) if bf16 else 0
         self.buffers: list[Tensor] = []
         if fixed:
-            sizes = fixed.sequences + 1, fixed.sequences, fixed.sequences + 1, fixed.pages
-            self.buffers = [torch.empty(size, dtype=torch.int32) for size in sizes]
+            sizes = fixed.sequences + 1, fixed.sequences, fixed.sequences + 1, fixed.pages, fixed.sequences
+            self.buffers = [torch.zeros(size, dtype=torch.int32) for size in sizes]
 
     def plan(self, table: PageTable, causal: bool) -> None:
-        parts = table.query_starts, table.lengths, table.page_starts, table.pages
+        parts = table.query_starts, table.lengths, table.page_starts, table.pages, table.skipped
         for buffer, part in zip(self.buffers, parts, strict=False):
-            buffer[: len(part)] = part
-        self.table = PageTable(*self.buffers) if self.buffers else table
+            if part is not None:
+                buffer[: len(part)] = part
+        self.table = PageTable(*self.buffers[:4], skipped=self.buffers[4]) if self.buffers else table
         self.causal = causal
 
     def use_pages(self, pages: Tensor) -> None:
@@ -45,12 +44,13 @@ class CpuAttention:
     def run(self, query: Tensor, query_rope: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
         shape, table, tokens = self.shape, self.table, query.shape[0]
         out, lse = new_result(tokens, shape.heads, shape.latent), torch.empty(tokens, shape.heads)
+        skipped = None if table.skipped is None else table.skipped.data_ptr()
         self.native.attend(
             self.pool, *part(query), *part(query_rope), shape.heads,
             cache.data_ptr(), CACHE_TYPES[cache.dtype], shape.page_size, shape.groups, shape.latent + shape.rope,
             shape.latent, table.lengths.shape[0], table.query_starts.data_ptr(), table.lengths.data_ptr(),
-            table.page_starts.data_ptr(), table.pages.data_ptr(), self.causal, shape.window, self.terms,
-            self.deterministic, shape.scale, out.data_ptr(), lse.data_ptr(),
+            table.page_starts.data_ptr(), table.pages.data_ptr(), skipped, self.causal, shape.window, self.terms,
+            shape.scale, out.data_ptr(), lse.data_ptr(),
         )  # fmt: skip
         return out, lse
 

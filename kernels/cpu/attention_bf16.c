@@ -1,5 +1,6 @@
 // Attention whose two matmuls multiply bf16 numbers and sum in float32. Both work on tiles of 16 by 16 words, where a
-// word is a sum or a pair of factors. Scores are [key][query row], so the softmax needs no sum across lanes.
+// word is a sum or a pair of factors. Scores are [query row][key], so a decode with few rows does little work, and
+// still sums as a prefill does.
 #include "amx.h"
 #include "attention.h"
 
@@ -9,9 +10,9 @@
 
 typedef struct { _Alignas(64) vec rows[LANES]; } Tile;
 
-// One tile of sums or two side by side. Each is `left` times its own part of `right`, and all those are `spans` tiles
-// long. A tile of `left` is [row][pair], and one of `right` is [pair][column].
-typedef struct { Tile *sums[2]; const Tile *left, *right; i64 spans; int add; } Product;
+// Two tiles of sums side by side, of which the first `rows` rows are wanted. Each is `left` times its own part of `right`,
+// and all those are `spans` tiles long. A tile of `left` is [row][pair], and one of `right` is [pair][column].
+typedef struct { Tile *sums; const Tile *left, *right; i64 spans, rows; int add; } Product;
 
 // Walks through the cache rows of the next block, a few lines for each tile that is multiplied.
 typedef struct { const char *const *row, *const *end; i64 at, bytes, pace; } Prefetch;
@@ -23,63 +24,57 @@ INLINE void prefetch(Prefetch *next) {
     }
 }
 
-// With one tile of sums, each pair is used once. Compilers do not fold its broadcast into the instruction.
-INLINE vec add_pair(const int wide, vec sum, const float *pair, vec pairs) {
-    if (wide == 2) return dot_pairs(sum, (uvec)pairs, (uvec)_mm512_set1_ps(*pair));
-    __asm__("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(pairs), "m"(*pair));
-    return sum;
-}
-
-INLINE void multiply_by(const int wide, Product product, Prefetch *next) {
-    const int tall = LANES / wide;
-    for (int top = 0; top < LANES; top += tall) {
-        vec sums[LANES];
+INLINE void multiply_rows(const int tall, int top, Product product, Prefetch *next) {
+    vec sums[LANES];
 #pragma GCC unroll 16
-        for (int i = 0; i < LANES; i++) sums[i] = product.add ? product.sums[i % wide]->rows[top + i / wide] : splat(0);
-        for (i64 span = 0; span < product.spans; span++) {
-            const float *left = (const float *)(product.left[span].rows + top);
-            const vec *right[2] = {product.right[span].rows, product.right[product.spans + span].rows};
-            prefetch(next);
+    for (int i = 0; i < 2 * tall; i++) sums[i] = product.add ? product.sums[i % 2].rows[top + i / 2] : splat(0);
+    for (i64 span = 0; span < product.spans; span++) {
+        const float *left = (const float *)(product.left[span].rows + top);
+        const vec *right[2] = {product.right[span].rows, product.right[product.spans + span].rows};
+        prefetch(next);
 #pragma GCC unroll 16
-            for (int pair = 0; pair < LANES; pair++)
+        for (int pair = 0; pair < LANES; pair++)
 #pragma GCC unroll 16
-                for (int i = 0; i < LANES; i++)
-                    sums[i] = add_pair(wide, sums[i], left + i / wide * LANES + pair, right[i % wide][pair]);
-        }
-#pragma GCC unroll 16
-        for (int i = 0; i < LANES; i++) product.sums[i % wide]->rows[top + i / wide] = sums[i];
+            for (int i = 0; i < 2 * tall; i++)
+                sums[i] = dot_pairs(sums[i], (uvec)right[i % 2][pair], (uvec)_mm512_set1_ps(left[i / 2 * LANES + pair]));
     }
+#pragma GCC unroll 16
+    for (int i = 0; i < 2 * tall; i++) product.sums[i % 2].rows[top + i / 2] = sums[i];
 }
 
 #if AMX
 static void multiply_tiles(Product product, Prefetch *restrict next) {
-    Tile *first = product.sums[0], *second = product.sums[1];
-    if (product.add) AMX_LOAD(0, first, sizeof(vec));
-    else AMX_ZERO(0);
-    if (product.add && second) AMX_LOAD(1, second, sizeof(vec));
-    else AMX_ZERO(1);
+    if (product.add) {
+        AMX_LOAD(0, product.sums, sizeof(vec));
+        AMX_LOAD(1, product.sums + 1, sizeof(vec));
+    } else {
+        AMX_ZERO(0);
+        AMX_ZERO(1);
+    }
     for (i64 span = 0; span < product.spans; span++) {
         prefetch(next);
         AMX_LOAD(4, product.left + span, sizeof(vec));
         AMX_LOAD(6, product.right + span, sizeof(vec));
         AMX_DOT_PAIRS(0, 4, 6);
-        if (!second) continue;
-        prefetch(next);
+        if (product.rows > LANES / 2) prefetch(next);
         AMX_LOAD(7, product.right + product.spans + span, sizeof(vec));
         AMX_DOT_PAIRS(1, 4, 7);
     }
-    AMX_STORE(0, first, sizeof(vec));
-    if (second) AMX_STORE(1, second, sizeof(vec));
+    AMX_STORE(0, product.sums, sizeof(vec));
+    AMX_STORE(1, product.sums + 1, sizeof(vec));
 }
 #endif
 
-// Each sum takes its products in the same order, whether there is one tile of sums or two.
+// Each sum takes its products in the same order, however many rows there are.
 static void multiply(Product product, Prefetch *restrict next) {
 #if AMX
     if (amx_permitted()) return multiply_tiles(product, next);
 #endif
-    if (product.sums[1]) multiply_by(2, product, next);
-    else multiply_by(1, product, next);
+    for (int top = 0; top < product.rows; top += 8) {
+        if (product.rows - top > 4) multiply_rows(8, top, product, next);
+        else if (product.rows - top > 2) multiply_rows(4, top, product, next);
+        else multiply_rows(2, top, product, next);
+    }
 }
 
 INLINE void transpose(const vec from[LANES], vec to[LANES]) {
@@ -103,11 +98,11 @@ INLINE vec power_of_two(vec x) {
     return _mm512_scalef_ps(1 + f * (0.69315136f + f * (0.24016415f + f * (0.05580045f + f * (0.00901669f + f * 0.00186718f)))), x);
 }
 
-// Return the nearest bf16 numbers as pairs, and leave behind what they miss.
-INLINE vec take_pairs(vec *even, vec *odd) {
-    vec low = rounded(*even), high = rounded(*odd);
-    *even -= low, *odd -= high;
-    return (vec)((uvec)low >> 16 | (uvec)high);
+// Return the nearest bf16 numbers to a span's two halves, and leave behind what they miss.
+INLINE vec take_span(vec halves[2]) {
+    vec low = rounded(halves[0]), high = rounded(halves[1]);
+    halves[0] -= low, halves[1] -= high;
+    return (vec)_mm512_cvtne2ps_pbh(high, low);
 }
 
 // Load the bf16 numbers from `at` on, with zeros from `end` on.
@@ -116,13 +111,13 @@ INLINE __m512i load_span(const char *row, i64 at, i64 end) {
     return _mm512_maskz_loadu_epi16((1u << (end - at)) - 1, row + 2 * at);
 }
 
-// The running softmax of 16 query rows, in base 2.
-typedef struct { ivec visible; vec peak, mass; } Softmax;
+// One query row's running softmax, in base 2. Each lane has the mass of every 16th key.
+typedef struct { vec mass; float peak; Query query; } Softmax;
 
 // One task's state. A panel is 16 query rows.
 typedef struct {
     const Job *job;
-    i64 panels, key_spans, value_spans;
+    i64 rows, panels, key_spans, value_spans;
     Tile *queries;  // [term][panel][key span]
     Tile *scores;   // [panel][BLOCK / LANES]
     Tile *shares;   // The probabilities: [panel][term][BLOCK / SPAN]
@@ -131,84 +126,68 @@ typedef struct {
 } State;
 
 // A block's rows in bf16, and the panels that see any of it. The last row is repeated to fill the last span.
-typedef struct { const char *const *rows; i64 first, count, spans, first_panel, end_panel; Prefetch next; } Block;
+typedef struct { const char *const *rows; i64 first, spans, first_panel, end_panel; Prefetch next; } Block;
+
+INLINE i64 rows_in(const State *state, i64 panel) { return MIN(LANES, state->rows - panel * LANES); }
 
 static void pack_queries(const State *state, Rows rows) {
     const Job *job = state->job;
-    _Alignas(64) float query[LANES][state->key_spans * SPAN];
+    vec query[state->key_spans][2];
     memset(query, 0, sizeof(query));
-    for (i64 p = 0; p < state->panels; p++) {
-        state->softmax[p].peak = splat(LOW), state->softmax[p].mass = splat(0);
-        for (int lane = 0; lane < LANES; lane++) {
-            Query own = query_of(job, rows, MIN(p * LANES + lane, rows.rows - 1), 0);
-            gather(job->parts, 2, own.token, own.head, job->scale * M_LOG2E, query[lane]);
-            state->softmax[p].visible[lane] = own.visible;
-        }
-        for (i64 span = 0; span < state->key_spans; span++) {
-            vec elements[SPAN];
-            for (int half = 0; half < 2; half++) {
-                vec *own = elements + half * LANES;
-                for (int lane = 0; lane < LANES; lane++) own[lane] = ((vec *)query[lane])[2 * span + half];
-                transpose(own, own);
-            }
-            for (i64 term = 0; term < job->terms; term++) {
-                Tile *tile = state->queries + (term * state->panels + p) * state->key_spans + span;
-                for (int pair = 0; pair < LANES; pair++) tile->rows[pair] = take_pairs(elements + 2 * pair, elements + 2 * pair + 1);
-            }
-        }
+    for (i64 row = 0; row < rows.rows; row++) {
+        Query own = state->softmax[row].query = query_of(job, rows, row);
+        gather(job->parts, 2, own.token, own.head, job->scale * M_LOG2E, (float *)query);
+        for (i64 term = 0; term < job->terms; term++)
+            for (i64 span = 0; span < state->key_spans; span++)
+                state->queries[(term * state->panels + row / LANES) * state->key_spans + span].rows[row % LANES] = take_span(query[span]);
     }
 }
 
 static void score(const State *state, Block *block) {
     const Job *job = state->job;
     i64 spans = state->key_spans, end = job->width, start = end - job->parts[0].width - job->parts[1].width;
-    Tile keys[spans];
-    for (i64 group = 0; group < 2 * block->spans; group++) {
-        for (int key = 0; key < LANES; key++) {
-            const char *row = block->rows[group * LANES + key];
-            for (i64 span = 0; span < spans; span++) keys[span].rows[key] = (vec)load_span(row, start + span * SPAN, end);
-        }
-        for (i64 p = block->first_panel; p < block->end_panel; p += 2)
+    Tile keys[2][spans];
+    for (i64 group = 0; group < 2 * block->spans; group += 2) {
+        for (int half = 0; half < 2; half++)
+            for (i64 span = 0; span < spans; span++) {
+                vec own[LANES];
+#pragma GCC unroll 16
+                for (int key = 0; key < LANES; key++) own[key] = (vec)load_span(block->rows[(group + half) * LANES + key], start + span * SPAN, end);
+                transpose(own, keys[half][span].rows);
+            }
+        for (i64 p = block->first_panel; p < block->end_panel; p++)
             for (i64 term = 0; term < job->terms; term++) {
                 const Tile *queries = state->queries + (term * state->panels + p) * spans;
                 Tile *own = state->scores + p * (BLOCK / LANES) + group;
-                Tile *second = p + 1 < block->end_panel ? own + BLOCK / LANES : NULL;
-                multiply((Product){{own, second}, keys, queries, spans, term}, &block->next);
+                multiply((Product){own, queries, keys[0], spans, rows_in(state, p), term}, &block->next);
             }
     }
 }
 
-// Turn one panel's scores into probabilities, and rescale the values of the rows whose peak has risen.
-INLINE void weigh(const int terms, const State *state, const Block *block, i64 p) {
-    Softmax *softmax = state->softmax + p;
-    vec *scores = (vec *)(state->scores + p * (BLOCK / LANES));
-    uint32_t window = state->job->window;
-    i64 keys = block->spans * SPAN;
-    ivec left = softmax->visible - (int)block->first;
-    if (block->count < keys || left[0] < keys || left[LANES - 1] > window)
-        for (int key = 0; key < keys; key++) {
-            uvec age = (uvec)(left - (key + 1));  // A key from the future wraps round.
-            scores[key] = choose(age < (key < block->count ? window : 0), scores[key], splat(-INFINITY));
-        }
-
-    vec top = softmax->peak, mass = splat(0);
-    for (i64 key = 0; key < keys; key += 2) top = _mm512_max_ps(top, _mm512_max_ps(scores[key], scores[key + 1]));
-    for (i64 span = 0; span < block->spans; span++) {
-        vec pairs[2][LANES];
-        for (int pair = 0; pair < LANES; pair++, scores += 2) {
-            vec even = power_of_two(scores[0] - top), odd = power_of_two(scores[1] - top);
-            mass += terms == 1 ? rounded(even) + rounded(odd) : even + odd;  // The shares that are used add up to one.
-            for (int term = 0; term < terms; term++) pairs[term][pair] = take_pairs(&even, &odd);
-        }
-        for (int term = 0; term < terms; term++) transpose(pairs[term], state->shares[(p * terms + term) * (BLOCK / SPAN) + span].rows);
+// Turn one row's scores into probabilities, and rescale its values if its peak has risen.
+INLINE void weigh(const int terms, const State *state, const Block *block, i64 p, i64 row) {
+    Softmax *softmax = state->softmax + p * LANES + row;
+    Tile *scores = state->scores + p * (BLOCK / LANES);
+    int oldest = softmax->query.oldest - block->first, visible = softmax->query.visible - block->first;
+    vec highest = splat(softmax->peak), mass = splat(0);
+    for (int group = 0; group < 2 * block->spans; group++) {
+        vec *own = scores[group].rows + row;
+        ivec keys = (ivec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} + group * LANES;
+        if (oldest > 0 || visible < BLOCK) *own = choose((keys >= oldest) & (keys < visible), *own, splat(-INFINITY));
+        highest = _mm512_max_ps(highest, *own);
     }
-    vec shrink = power_of_two(softmax->peak - top);
-    softmax->peak = top, softmax->mass = softmax->mass * shrink + mass;
 
+    float top = _mm512_reduce_max_ps(highest);
+    for (i64 span = 0; span < block->spans; span++) {
+        vec halves[2] = {power_of_two(scores[2 * span].rows[row] - top), power_of_two(scores[2 * span + 1].rows[row] - top)};
+        mass += terms == 1 ? rounded(halves[0]) + rounded(halves[1]) : halves[0] + halves[1];  // The shares that are used add up to one.
+        for (int term = 0; term < terms; term++) state->shares[(p * terms + term) * (BLOCK / SPAN) + span].rows[row] = take_span(halves);
+    }
+    vec shrink = power_of_two(splat(softmax->peak - top));
     i64 tiles = 2 * state->value_spans;
-    Tile *values = state->values + p * tiles;
-    for (unsigned risen = _mm512_cmpneq_ps_mask(shrink, splat(1)); risen; risen &= risen - 1)
-        for (i64 tile = 0, row = __builtin_ctz(risen); tile < tiles; tile++) values[tile].rows[row] *= shrink[row];
+    if (top > softmax->peak && softmax->peak > LOW)
+        for (i64 tile = 0; tile < tiles; tile++) state->values[p * tiles + tile].rows[row] *= shrink;
+    softmax->peak = top, softmax->mass = softmax->mass * shrink + mass;
 }
 
 static void mix(const State *state, Block *block) {
@@ -229,7 +208,7 @@ static void mix(const State *state, Block *block) {
             for (i64 term = 0; term < job->terms; term++) {
                 const Tile *shares = state->shares + (p * job->terms + term) * (BLOCK / SPAN);
                 Tile *own = state->values + 2 * (p * state->value_spans + column);
-                multiply((Product){{own, own + 1}, shares, values, spans, 1}, &block->next);
+                multiply((Product){own, shares, values, spans, rows_in(state, p), 1}, &block->next);
             }
     }
 }
@@ -270,9 +249,9 @@ static void attend_to_block(const State *state, Rows rows, i64 first, i64 end) {
     const Job *job = state->job;
     const char *addresses[BLOCK], *upcoming[2 * BLOCK];
     i64 count = MIN(BLOCK, end - first);
-    Block block = {addresses, first, count, CEIL(count, SPAN), 0, state->panels};
-    while (state->softmax[block.first_panel].visible[LANES - 1] <= first) block.first_panel++;
-    while (block.end_panel && state->softmax[block.end_panel - 1].visible[0] - job->window >= first + count) block.end_panel--;
+    Block block = {addresses, first, CEIL(count, SPAN), 0, state->panels};
+    while (state->softmax[MIN(block.first_panel * LANES + LANES, rows.rows) - 1].query.visible <= first) block.first_panel++;
+    while (block.end_panel && state->softmax[(block.end_panel - 1) * LANES].query.oldest >= first + count) block.end_panel--;
     if (block.first_panel >= block.end_panel) return;
 
     _Alignas(64) char converted[job->type == BF16 ? 1 : count][2 * job->width];
@@ -281,41 +260,39 @@ static void attend_to_block(const State *state, Rows rows, i64 first, i64 end) {
         else convert_row(job, rows, first + key, converted[key]), addresses[key] = converted[key];
     }
     for (i64 key = count; key % SPAN; key++) addresses[key] = addresses[count - 1];
-    i64 tiles = (block.end_panel - block.first_panel) * job->terms * (state->key_spans + state->value_spans) * BLOCK / LANES;
+    i64 passes = CEIL(MIN(rows.rows, block.end_panel * LANES) - block.first_panel * LANES, LANES / 2);
+    i64 tiles = passes * job->terms * (state->key_spans + state->value_spans) * BLOCK / SPAN;
     block.next = plan_prefetch(job, rows, first + BLOCK, MIN(first + 2 * BLOCK, end), tiles, upcoming);
 
     score(state, &block);
-    for (i64 p = block.first_panel; p < block.end_panel; p++) job->terms == 1 ? weigh(1, state, &block, p) : weigh(2, state, &block, p);
+    for (i64 p = block.first_panel; p < block.end_panel; p++)
+        for (i64 row = 0; row < rows_in(state, p); row++) job->terms == 1 ? weigh(1, state, &block, p, row) : weigh(2, state, &block, p, row);
     mix(state, &block);
 }
 
-void attend_bf16(const Job *job, Rows rows, i64 split, i64 first, i64 end) {
+void attend_bf16(const Job *job, Rows rows, i64 slot, i64 first, i64 end) {
     i64 panels = CEIL(rows.rows, LANES), value_spans = CEIL(job->value_width, SPAN);
     i64 key_spans = CEIL(job->parts[0].width + job->parts[1].width, SPAN);
     Tile queries[job->terms * panels * key_spans], values[panels][2 * value_spans];
     Tile scores[BLOCK / LANES * panels], shares[panels * job->terms * BLOCK / SPAN];
-    Softmax softmax[panels];
-    State state = {job, panels, key_spans, value_spans, queries, scores, shares, values[0], softmax};
-    memset(values, 0, sizeof(values));
+    Softmax softmax[rows.rows];
+    State state = {job, rows.rows, panels, key_spans, value_spans, queries, scores, shares, values[0], softmax};
     pack_queries(&state, rows);
-
-    first += MAX(0, softmax[0].visible[0] - job->window - first) / BLOCK * BLOCK;
 #if AMX
     if (amx_permitted()) amx_configure(sizeof(vec));
 #endif
-    for (; first < end; first += BLOCK) attend_to_block(&state, rows, first, end);
+    for (; first < end; first += SEGMENT, slot++) {
+        memset(values, 0, sizeof(values));
+        for (i64 row = 0; row < rows.rows; row++) softmax[row].peak = LOW, softmax[row].mass = splat(0);
+        for (i64 block = first; block < MIN(end, first + SEGMENT); block += BLOCK) attend_to_block(&state, rows, block, end);
+        for (i64 row = 0; row < rows.rows; row++) {
+            vec mixed[2 * value_spans];
+            for (i64 tile = 0; tile < 2 * value_spans; tile++) mixed[tile] = values[row / LANES][tile].rows[row % LANES];
+            submit(job, slot, softmax[row].query.target, (Sum){softmax[row].peak * M_LN2, across(softmax[row].mass)}, (float *)mixed);
+        }
+    }
 #if AMX
     if (amx_permitted()) amx_release();
 #endif
-
-    for (i64 row = 0; row < rows.rows; row++) {
-        i64 p = row / LANES, lane = row % LANES, target = query_of(job, rows, row, split).target;
-        float sum = softmax[p].mass[lane], inverse = sum == 0 ? 0 : 1 / sum;
-        job->lse[target] = softmax[p].peak[lane] * M_LN2 + logf(sum);
-        for (i64 at = 0; at < job->value_width; at += LANES) {
-            __mmask16 inside = (1 << MIN(LANES, job->value_width - at)) - 1;
-            _mm512_mask_storeu_ps(job->out + target * job->value_width + at, inside, values[p][at / LANES].rows[lane] * inverse);
-        }
-    }
 }
 #endif

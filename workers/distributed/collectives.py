@@ -18,6 +18,7 @@ from latentserve.workers.distributed.sockets import START_TIMEOUT
 from latentserve.workers.distributed.symmetric import GROUP_SIZES, SymmetricMemory
 
 TIMED_BYTES = 1 << 20
+GATHERED_BYTES = 1 << 16  # An ordered all-reduce of up to this size takes one round, and a larger one saves traffic.
 
 
 class Collectives:
@@ -149,10 +150,17 @@ class InRankOrder(Distributed):
         return []
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        return x.copy_(functools.reduce(torch.add, self.all_gather(x).float()))
+        if not x.is_cpu or self.size == 2 or x.nbytes <= GATHERED_BYTES:
+            return x.copy_(functools.reduce(torch.add, self.all_gather(x).float()))
+        parts = torch.nn.functional.pad(x.flatten(), (0, -x.numel() % self.size)).view(self.size, -1)
+        return self.all_gather(self.reduce_scatter(parts)).flatten()[: x.numel()].view_as(x)
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        return self.all_reduce(x)[self.rank]
+        if not x.is_cpu:
+            return self.all_reduce(x)[self.rank]
+        terms = x.new_empty(x.shape)
+        dist.all_to_all_single(terms, x.contiguous())
+        return functools.reduce(torch.add, terms.float()).to(x.dtype)
 
 
 def time_all_reduce(ranks: Collectives, device: torch.device, size: int = TIMED_BYTES) -> float:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from latentserve.kernels.choose import choose, choose_deterministic
 from latentserve.kernels.cpu.backend import CpuKernels
+from latentserve.kernels.cpu.deterministic import DeterministicCpuKernels
 from latentserve.kernels.cuda.needs import GpuNotReady, check_cuda
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import KernelsUnavailable
@@ -133,7 +134,8 @@ def open_kernels(context: RankContext, options: Options, model: ModelSpec, threa
     try:
         if options.deterministic:
             return choose_deterministic(options.kernels, open_device(context.device), dtype, threads)
-        return choose(options.kernels, open_device(context.device), dtype, threads, options.fp8_activations)
+        on_cpu = DeterministicCpuKernels if options.deterministic is None and not options.shard_cache else CpuKernels
+        return choose(options.kernels, open_device(context.device), dtype, threads, options.fp8_activations, on_cpu)
     except GpuNotReady as error:
         raise StartupError(str(error)) from error
     except KernelsUnavailable as error:

@@ -108,4 +108,5 @@ def padded(table: PageTable, size: int) -> PageTable:
         torch.cat([table.page_starts, table.page_starts[-1] + ones.cumsum(0).int()]),
         torch.cat([table.pages, ones - 1]),
         torch.cat([table.states, ones * NO_SLOT]),
+        None if table.skipped is None else torch.cat([table.skipped, ones - 1]),
     )

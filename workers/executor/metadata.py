@@ -14,7 +14,7 @@ from latentserve.workers.kv_cache.cache import Operation, PageOp
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, pages_for
 from latentserve.workers.kv_cache.spec import Store
 
-PARTS = 11
+PARTS = 12
 ALIGNMENT = 4  # In words.
 PADDING = array("i", [0] * ALIGNMENT)
 
@@ -40,7 +40,7 @@ class BatchMetadata:
         self.words = words
         sizes = [PARTS, *words[:PARTS].tolist()]
         parts = words.split_with_sizes([each for size in sizes for each in (size, -size % ALIGNMENT)])[2::2]
-        self.table = PageTable(*parts[:5])
+        self.table = PageTable(*parts[:5], skipped=parts[-1])
         self.positions, self.slots, self.logit_rows, operations = parts[5:9]
         self.operations = [
             Operation(PageOp(kind), source, target, Store(store))
@@ -76,12 +76,13 @@ class BatchMetadata:
             page_starts.append(len(pages))
             states.append(state)
         table: list[Sequence[int]] = [query_starts, lengths, page_starts, pages, states]
-        return cls(pack([*table, positions, slots, wanted, chain(*operations), draft_states, adapters]))
+        left_out = [span[4] * PAGE_SIZE for span in spans]
+        return cls(pack([*table, positions, slots, wanted, chain(*operations), draft_states, adapters, left_out]))
 
     def advanced(self, page_lists: Sequence[Sequence[int]]) -> "BatchMetadata":
         """Given a step of decodes without drafts, return the next one. `page_lists` has each sequence's pages."""
         table = self.table
-        assert table.states is not None
+        assert table.states is not None and table.skipped is not None
         positions = self.positions.numpy() + 1
         offsets = positions % PAGE_SIZE
         is_new_page = offsets == 0
@@ -100,7 +101,8 @@ class BatchMetadata:
         slots = pages[page_starts[1:] - 1] * PAGE_SIZE + offsets
         parts = [table.query_starts.numpy(), table.lengths.numpy() + 1, page_starts, pages, table.states.numpy()]
         parts += [positions, slots, self.logit_rows.numpy()]
-        return BatchMetadata(pack([*(part.tobytes() for part in parts), (), (), self.adapters.tolist()]))
+        rest = (), (), self.adapters.tolist(), table.skipped.tolist()
+        return BatchMetadata(pack([*(part.tobytes() for part in parts), *rest]))
 
 
 def pack(parts: Iterable[Iterable[int]]) -> Tensor:

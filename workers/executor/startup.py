@@ -15,7 +15,7 @@ from latentserve.workers.executor.memory import LESS_PER_STEP, MemoryShare, cach
 from latentserve.workers.executor.runner import Runner
 from latentserve.workers.executor.warmup import meet_every_operation, run_step
 from latentserve.workers.models.decoder import Decoder
-from latentserve.workers.protocol.features import DECODE_GRAPHS, GLOO, OVERLAP, PREFILL_GRAPHS
+from latentserve.workers.protocol.features import DECODE_GRAPHS, GLOO, OTHER_KERNELS, OVERLAP, PREFILL_GRAPHS
 from latentserve.workers.protocol.messages import KernelChoice
 from latentserve.workers.protocol.startup import Options
 
@@ -34,6 +34,7 @@ def device_features(decoder: Decoder) -> set[str]:
         DECODE_GRAPHS: decoder.kernels.graph_sizes,
         PREFILL_GRAPHS: on_gpu and decoder.kernels.prefill_graph_sizes,
         GLOO: not decoder.ranks.capturable,
+        OTHER_KERNELS: decoder.kernels.name != "cpu",
     }
     return {feature for feature, is_so in has.items() if is_so}
 

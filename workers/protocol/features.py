@@ -15,6 +15,7 @@ NO_EXPERTS = "a model without routed experts"
 IDLE_RANK = "more ranks than the model has heads for"
 CPU_KERNELS = "the CPU kernels"
 BATCH_DEPENDENT = "--kernels reference or flashinfer"
+OTHER_KERNELS = "kernels other than the CPU's"
 GLOO = "collectives over gloo"
 SEVERAL_INGRESSES = "--ingress-replicas above 1"
 ROUTED_EXPERTS = "--enable-return-routed-experts"
@@ -23,6 +24,7 @@ NO_HOST_CACHE = "--host-cache-gb 0"
 OVERLAP = "overlapped scheduling"
 DECODE_GRAPHS = "decode graphs"
 PREFILL_GRAPHS = "prefill graphs"
+REPRODUCIBLE = "reproducible replies"  # What --deterministic insists on, and a CPU has by default.
 
 
 class Exclusion(NamedTuple):
@@ -51,6 +53,8 @@ EXCLUSIONS = [
     Exclusion("--deterministic", BATCH_DEPENDENT, "their sums depend on the batch"),
     Exclusion("--cpu-experts", NO_EXPERTS, "there are no experts to move", gives_way=True),
     Exclusion("--cpu-experts", CPU_KERNELS, "all the weights are in host memory already", gives_way=True),
+    Exclusion(REPRODUCIBLE, "--shard-cache", "which rank sums a key depends on the free pages", gives_way=True),
+    Exclusion(REPRODUCIBLE, OTHER_KERNELS, "their sums depend on the batch", gives_way=True),
     Exclusion(OVERLAP, "--cpu-experts", "launching a step takes as long as running it", gives_way=True),
     Exclusion(OVERLAP, "--pipeline-parallel", "the stages keep several steps in flight instead", gives_way=True),
     Exclusion(OVERLAP, ENGRAM, "the host needs a step's tokens to look up their rows", gives_way=True),

@@ -51,7 +51,7 @@ class Options:
     override_kv: tuple[str, ...] = ()  # Each is KEY=TYPE:VALUE, as for llama.cpp.
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
-    deterministic: bool = False
+    deterministic: bool | None = None  # None keeps the promise wherever the CPU kernels can.
     host_cache_gb: float | None = None
     enable_return_routed_experts: bool = False
     training_api: bool = False

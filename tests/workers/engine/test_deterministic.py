@@ -1,4 +1,4 @@
-"""With --deterministic, nothing that shares or cuts a request's steps changes a bit of its reply."""
+"""By default on a CPU, nothing that shares or cuts a request's steps changes a bit of its reply."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ from latentserve.workers.protocol.features import features_of, resolve
 from latentserve.workers.protocol.messages import Key, Sampling, Scope, Submit
 from latentserve.workers.protocol.startup import Options, StartupError
 
-FLAGS = {"deterministic": True, "dtype": "bfloat16", "speculate": "ngram", "cache_tokens": 4096}
+FLAGS = {"dtype": "bfloat16", "speculate": "ngram", "cache_tokens": 4096}
 
 
 def request(name, length, seed, tokens):
@@ -34,7 +34,7 @@ def replies(engine, submits):
     return [pair for each in outputs for pair in zip(each.tokens, each.scores, strict=True)], outputs
 
 
-def ways_that_differ(engine, length=230, tokens=10, others=(1, 7, 20, 76, 2, 3, 4), adapter=""):
+def ways_that_differ(engine, length=250, tokens=10, others=(1, 7, 20, 76, 2, 3, 4), adapter=""):
     set_draft_lengths(engine, [0])
     first = dataclasses.replace(request("alone", length, 1, tokens), scope=Scope(adapter=adapter))
     alone, _ = replies(engine, [first])
@@ -76,11 +76,21 @@ def test_on_the_cpu_kernels(folder, model, quantization):
     assert not ways_that_differ(open_rank(folder(model), cores=2, quantization=quantization, **FLAGS).engine)
 
 
-def test_where_a_decode_would_have_a_kernel_of_its_own(tmp_path):
+def test_where_a_decode_has_a_kernel_of_its_own(tmp_path):
     """That kernel takes heads whose width is a multiple of two vectors."""
-    folder = tiny.write("llama", tmp_path, head_dim=32)
-    assert not ways_that_differ(open_rank(folder, cores=2, **FLAGS).engine)
-    assert ways_that_differ(open_rank(folder, cores=2, **FLAGS | {"deterministic": False}).engine)
+    assert not ways_that_differ(open_rank(tiny.write("llama", tmp_path, head_dim=32), cores=2, **FLAGS).engine)
+
+
+def test_without_the_promise_a_prefill_expands_its_keys(checkpoint):
+    assert ways_that_differ(open_rank(checkpoint("v3"), cores=2, deterministic=False, **FLAGS).engine)
+
+
+@pytest.mark.parametrize("deterministic", [None, True])
+def test_a_sliding_window_frees_its_pages_and_keeps_the_bits(checkpoint, deterministic):
+    flags = FLAGS | {"deterministic": deterministic, "max_context": 512}
+    roomy = open_rank(checkpoint("mistral"), **flags).engine
+    tight = open_rank(checkpoint("mistral"), **flags | {"cache_tokens": 128, "max_num_batched_tokens": 19}).engine
+    assert replies(tight, [request("long", 300, 1, 40)])[0] == replies(roomy, [request("long", 300, 1, 40)])[0] != []
 
 
 def test_with_an_adapter_beside_requests_that_have_none(checkpoint, tmp_path):
@@ -108,7 +118,7 @@ def test_on_three_ranks(checkpoint, flags):
 @pytest.mark.slow
 def test_in_tritons_interpreter(checkpoint):
     flags = FLAGS | {"kernels": "triton", "dtype": "float32", "max_context": 160, "max_num_seqs": 3}
-    rank = open_rank(checkpoint("v3"), max_num_batched_tokens=160, **flags)
+    rank = open_rank(checkpoint("v3"), deterministic=True, max_num_batched_tokens=160, **flags)
     assert not ways_that_differ(rank.engine, length=140, tokens=7, others=(1, 9))
 
 

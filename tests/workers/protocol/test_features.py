@@ -5,7 +5,7 @@ import logging
 import pytest
 from engines import open_rank
 
-from latentserve.workers.protocol.features import CPU_KERNELS, EXCLUSIONS, OVERLAP, resolve
+from latentserve.workers.protocol.features import CPU_KERNELS, EXCLUSIONS, OVERLAP, REPRODUCIBLE, resolve
 from latentserve.workers.protocol.startup import StartupError
 from latentserve.workers.rank import settle_features
 
@@ -41,7 +41,9 @@ def test_a_feature_that_has_given_way_excludes_nothing():
     [
         ("v3", {}, [], []),
         ("v3", {"enforce_eager": True}, ["decode graphs"], ["INFO"]),
-        ("llama", {"kernels": "reference", "cpu_experts": "all"}, ["--cpu-experts"], ["WARNING"]),
+        ("v3", {"shard_cache": True}, [REPRODUCIBLE], ["INFO"]),
+        ("v3", {"shard_cache": True, "deterministic": False}, [], []),
+        ("llama", {"kernels": "reference", "cpu_experts": "all"}, ["--cpu-experts", REPRODUCIBLE], ["WARNING", "INFO"]),
     ],
 )
 def test_a_start_reports_only_what_it_turns_off(checkpoint, caplog, model, options, off, levels):

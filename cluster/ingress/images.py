@@ -18,7 +18,7 @@ from latentserve.workers.protocol.startup import Vision
 
 MAX_TOTAL_BYTES = 128 << 20  # For a prompt's files, which travel in one message.
 MAX_TOTAL_PIXELS = 1 << 31  # This bounds the time that a prompt's files take to decode, however well they compress.
-DECODERS = 4  # Images that are decoded at once. Each takes up to 16 bytes for a pixel.
+DECODERS = 2  # Images that are decoded at once. Each takes up to 16 bytes for a pixel.
 KNOWN_FILES = 1 << 14
 KNOWN_SIZES = 256
 

@@ -70,6 +70,7 @@ TABLE: tuple[Row, ...] = (
     Alias("--max-model-len= --context-length=", "max_context", synonyms({"auto|-1": None})),
     Alias("--max-running-requests=", "max_num_seqs"),
     Alias("--max-queued-requests=", "max_waiting"),
+    Alias("--limit-mm-data-per-request=", "limit_mm_per_prompt"),
     Alias("--max-total-tokens=", "cache_tokens"),
     Alias(
         "--chunked-prefill-size=",

@@ -12,7 +12,7 @@ from latentserve.cluster.settings.yaml_file import field_name
 
 Given = Iterable[tuple[Any, Any]]  # Names as they were written, each with its value.
 # These take a JSON object, whole or as `--flag.key value`.
-OBJECTS = ("speculative_config", "override_generation_config", "profiler_config")
+OBJECTS = ("speculative_config", "override_generation_config", "profiler_config", "limit_mm_per_prompt")
 # Beside one of these, a data-parallel size divides one copy of the model. Otherwise it is the number of copies.
 ONE_COPY = ("--enable-dp-attention", "--enable-expert-parallel", "-ep")
 

@@ -58,7 +58,9 @@ def template_text(value: Any) -> Any:
 
 
 def json_object(value: Any) -> dict[str, Any]:
-    """Takes a mapping or its JSON. The keys are normalised like the names of settings."""
+    """Takes a mapping, its JSON, or counts such as `image=4,video=0`. Keys are normalised like settings' names."""
+    if isinstance(value, str) and re.fullmatch(r"\w+=[0-9]+(, ?\w+=[0-9]+)*", value):
+        value = dict(pair.strip().split("=") for pair in value.split(","))
     with contextlib.suppress(TypeError, ValueError):
         value = json.loads(value)
     if not isinstance(value, dict):
@@ -74,13 +76,11 @@ def sampling_values(value: Any) -> dict[str, Any]:
 
 
 def media_limits(value: Any) -> dict[str, Any]:
-    """Takes vLLM's forms: `{"image": 4}`, `{"image": {"count": 4}}` and `image=4`. Other media are never taken."""
-    if isinstance(value, str) and re.fullmatch(r"(\s*\w+\s*=\s*\d+\s*,?)+", value):
-        value = dict(re.findall(r"(\w+)\s*=\s*(\d+)", value))
+    """Takes vLLM's forms: `{"image": 4}` and `{"image": {"count": 4}}`. Other media are never taken."""
     limits = json_object(value)
     if unknown := limits.keys() - MEDIA:
         raise ValueError(f"{unknown.pop()} is not one of {', '.join(MEDIA)}")
-    images = limits.get("image", MAX_IMAGES)
+    images = limits.get("image", limits.get("vision_chunk", MAX_IMAGES))  # That is vLLM's name for Kimi's images.
     return {"image": images.get("count", MAX_IMAGES) if isinstance(images, dict) else images}
 
 

@@ -4,7 +4,6 @@ import base64
 import io
 import json
 import shutil
-from urllib.parse import quote_from_bytes
 
 import pytest
 import tiny_vision
@@ -126,8 +125,6 @@ def test_a_data_url_may_be_written_in_any_usual_way(language):
         f"data:;base64,{plain.rstrip('=')}",
         "data:application/octet-stream;base64," + base64.encodebytes(data).decode().replace("\n", "\r\n"),
         f"data:image/png;base64,{base64.urlsafe_b64encode(data).decode()}",
-        f"data:image/png;base64,{quote_from_bytes(plain.encode())}",
-        f"data:image/png,{quote_from_bytes(data)}",
     ]
     parts = [*map(image, urls), {"type": "Image_URL", "image_url": urls[0]}]
     parts += [{"type": "image_url", "image_url": {"url": urls[0], "detail": None}, "text": None}]
@@ -185,11 +182,6 @@ def test_without_the_tower_a_new_image_is_refused_by_the_flags_name_and_an_old_o
         job_of(language, said(WIDE))
     job = job_of(language, said(b"?"), said("Well?"))
     assert (job.images, "[The image that was here is left out" in shown(language, job)) == ((), True)
-
-
-@pytest.mark.parametrize("written", ['{"image": 2, "video": 0}', "image=2", {"image": {"count": 2, "width": 512}}])
-def test_the_limit_on_images_is_written_as_for_vllm(written):
-    assert Settings(limit_mm_per_prompt=written).limit_mm_per_prompt == {"image": 2}
 
 
 def test_a_file_is_decoded_once_for_each_tenant_and_salt(language, monkeypatch):

@@ -37,6 +37,7 @@ class AdapterReader:
     renames: Renames
     experts: int
     max_rank: int
+    takes_images: bool = False
 
     def read(self, folder: Path) -> Adapter:
         config = read_config(folder)
@@ -44,7 +45,8 @@ class AdapterReader:
         factors: dict[str, dict[str, Tensor]] = {}
         for stored, tensor in read_tensors(folder).items():
             name = stored.removeprefix("base_model.model.")
-            if is_vision(name):  # Only text is served, and no vision tower changes that.
+            if is_vision(name):
+                self._check_tower(name, tensor)
                 continue
             if found := FACTOR.fullmatch(name):
                 factors.setdefault(found["wrapper"], {})[found["factor"]] = tensor.float()
@@ -59,6 +61,15 @@ class AdapterReader:
         if not adapter.deltas:
             raise AdapterError(f"The adapter in {folder} has no LoRA factors for the text model.")
         return adapter
+
+    def _check_tower(self, name: str, tensor: Tensor) -> None:
+        """A tower's factors are skipped if they change nothing. Training on text alone leaves each B at zero."""
+        found = FACTOR.fullmatch(name)
+        if self.takes_images and (not found or (found["factor"] == "B" and tensor.any())):
+            raise AdapterError(
+                f"The adapter changes the vision tower ({name}), which takes no adapters; {MERGE}, "
+                "or start with --language-model-only."
+            )
 
     def _deltas(self, config: dict[str, Any], module: str, delta: Delta) -> Iterator[tuple[str, Delta]]:
         names = renamed(f"{module}.weight", self.renames)

@@ -17,7 +17,7 @@ NO_MTP_LAYER = "--speculate mtp needs an MTP layer, and this checkpoint has none
 def drafter_options(options: Options) -> Options:
     """Return the draft model's options: the served model's, without those that concern only that checkpoint."""
     own: dict[str, Any] = {"revision": None, "max_context": None, "quantization": None, "cpu_experts": None}
-    own |= {"shard_cache": False, "pipeline_parallel": 1, "override_kv": ()}
+    own |= {"shard_cache": False, "pipeline_parallel": 1, "override_kv": (), "language_model_only": True}
     return dataclasses.replace(options, model=options.draft_model, **own)
 
 

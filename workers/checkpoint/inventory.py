@@ -8,6 +8,7 @@ from latentserve.workers.checkpoint.files import INDEX, SIDE_FILES, weight_files
 from latentserve.workers.checkpoint.fingerprint import sampled, stamp, whole_digests
 from latentserve.workers.checkpoint.gguf.files import part_names
 from latentserve.workers.checkpoint.locate import commit_of, locate
+from latentserve.workers.checkpoint.tower_files import PROCESSOR_FILES, listed_tower_files
 from latentserve.workers.checkpoint.vocabulary import SOURCES
 from latentserve.workers.protocol.startup import Options, StartupError
 from latentserve.workers.protocol.text_files import TEXT_FILES
@@ -20,7 +21,7 @@ class Inventory:
         self.options = options
         self.path = locate(options, weights=False)
         self.commit = commit_of(self.path, options)
-        self.files = {} if self.commit else files_of(self.path)  # The files of a commit cannot change.
+        self.files = {} if self.commit else files_of(self.path, options)  # The files of a commit cannot change.
         self.stamps = {name: stamp(path) for name, path in self.files.items()}
         self.samples: dict[str, str] = {}
         self.digests: dict[str, str] = {}
@@ -54,12 +55,13 @@ class Inventory:
             return True
 
 
-def files_of(path: Path) -> dict[str, Path]:
+def files_of(path: Path, options: Options) -> dict[str, Path]:
     """Return the files of a model that `locate` found, by names that do not depend on where the model is."""
     if not path.is_dir():
         parts = {f"part {number}": path.with_name(name) for number, name in enumerate(part_names(path.name))}
         return {name: part for name, part in parts.items() if part.is_file()}
-    found = [file for pattern in (*TEXT_FILES, *SOURCES, *SIDE_FILES, INDEX) for file in path.glob(pattern)]
+    small = (*TEXT_FILES, *SOURCES, *SIDE_FILES, *PROCESSOR_FILES, INDEX)
+    found = [file for pattern in small for file in path.glob(pattern)]
     with contextlib.suppress(StartupError):  # The loader reports it, after any fault in the config.
-        found += weight_files(path)
+        found += [*weight_files(path), *listed_tower_files(path, options)]
     return {str(file).removeprefix(f"{path}/"): file for file in sorted(found) if file.is_file()}

@@ -12,6 +12,7 @@ from latentserve.workers.checkpoint.files import CONSOLIDATED, INDEX, SINGLE, in
 from latentserve.workers.checkpoint.gguf.files import is_gguf, model_in, refuse_pieces
 from latentserve.workers.checkpoint.gguf.overrides import refuse_overrides
 from latentserve.workers.checkpoint.hub_outages import is_down
+from latentserve.workers.checkpoint.tower_files import is_local, listed_tower_files
 from latentserve.workers.protocol.startup import Options, StartupError
 
 DEMO_ORIGINAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,7 +62,7 @@ def find_model(options: Options, weights: bool) -> Path:
 def download_folder(model: str, options: Options, weights: bool) -> Path:
     small = SMALL_FILES + TOKENIZER_CODE * options.trust_remote_code
     cached = hub.cached_snapshot(model, small, options.revision, CONSOLIDATED)
-    if cached and is_usable(cached, weights) and is_down(model, options.hf_token):
+    if cached and is_usable(cached, options, weights) and is_down(model, options.hf_token):
         return cached
     folder = hub.download(model, small, options.revision, options.hf_token, CONSOLIDATED)
     if not weights:
@@ -69,16 +70,17 @@ def download_folder(model: str, options: Options, weights: bool) -> Path:
     listed = ["*.safetensors"]
     if (folder / INDEX).exists():  # transformers prefers the single file, since the index may be from an earlier save.
         listed = [SINGLE, *(path.name for path in indexed_files(folder / INDEX))]
+        listed += [path.name for path in listed_tower_files(folder, options)]
     hub.download(model, listed, folder.name, options.hf_token, CONSOLIDATED)
     if not any(folder.glob("*.safetensors")):
         hub.download(model, ["pytorch_model*.bin"], folder.name, options.hf_token)
     return folder
 
 
-def is_usable(snapshot: Path, weights: bool) -> bool:
+def is_usable(snapshot: Path, options: Options, weights: bool) -> bool:
     """Whether a download got far enough to do without the hub."""
     try:
-        has_weights = all(path.exists() for path in weight_files(snapshot))
+        has_weights = all(path.exists() for path in [*weight_files(snapshot), *listed_tower_files(snapshot, options)])
     except StartupError:
         has_weights = False
     has_vocabulary = any((snapshot / name).exists() for name in VOCABULARIES)
@@ -87,7 +89,7 @@ def is_usable(snapshot: Path, weights: bool) -> bool:
 
 def commit_of(path: Path, options: Options) -> str | None:
     """Return the commit of a path that `locate` returned, if the model came from the hub."""
-    if not options.model or Path(options.model).expanduser().exists():
+    if is_local(options):
         return None
     return path.name if path.is_dir() else hub_gguf.commit_of(path)
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from latentserve.workers.checkpoint.files import INDEX, entry_file, inside, read_index, read_json, weight_files
 from latentserve.workers.checkpoint.headers import read_headers
-from latentserve.workers.checkpoint.locate import commit_of
 from latentserve.workers.checkpoint.pickled import as_safetensors
 from latentserve.workers.models.multimodal import is_vision, text_config
 from latentserve.workers.models.towers import TOWERS, TowerSpec, processor_settings, tower_config
@@ -31,13 +30,17 @@ def find_vision(path: Path, options: Options) -> Vision | str:
     if options.language_model_only:
         return "The server was started with --language-model-only."
     saved = saved_processor(folder)
-    if path.is_dir() and (reason := why_unusable(folder, saved, is_whole=not commit_of(folder, options))):
+    if path.is_dir() and (reason := why_unusable(folder, saved, is_whole=is_local(options))):
         return reason
     family = TOWERS[kind]
     config = tower_config(config, {"hidden_size": 0} | text_config(config))
     token = config.get(family.token_key, config.get("image_token_id", family.default_token))
     settings = processor_settings(config, saved or {})
     return Vision(kind, family.placeholder, token, json.dumps(config), json.dumps(settings, sort_keys=True))
+
+
+def is_local(options: Options) -> bool:
+    return not options.model or Path(options.model).expanduser().exists()
 
 
 def tower_spec(path: Path, options: Options) -> TowerSpec | None:
@@ -77,6 +80,13 @@ def tower_tensors(folder: Path) -> dict[str, Path]:
         return listed_tensors(entry)
     files = weight_files(folder)
     return {each.name: path for path in files for each in read_headers(as_safetensors(path)) if is_vision(each.name)}
+
+
+def listed_tower_files(folder: Path, options: Options) -> list[Path]:
+    """Return the files that the index names for the tower, if the tower is served."""
+    if not (folder / INDEX).exists() or isinstance(find_vision(folder, options), str):
+        return []
+    return sorted(set(listed_tensors(folder / INDEX).values()))
 
 
 def listed_tensors(index: Path) -> dict[str, Path]:

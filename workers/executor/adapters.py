@@ -31,7 +31,7 @@ class Adapters:
         whole = by_name([*model.whole.weights(), *model.unused_weights()])
         shapes: dict[str, tuple[int, ...]] = {name: spec.shape for name, spec in whole.items() if len(spec.shape) == 2}
         shapes |= dict.fromkeys([EMBEDDING, HEAD], (vocabulary.size, vocabulary.hidden))
-        self.reader = AdapterReader(shapes, source.renames, model.experts, options.max_lora_rank)
+        self.reader = AdapterReader(shapes, source.renames, model.experts, options.max_lora_rank, bool(model.tower))
         own = by_name(spec for index in model.own_layers for spec in model.layer_weights(index, shard)) | self.tables
 
         max_tokens = max(options.step_tokens, options.decode_rows)

@@ -14,7 +14,7 @@ from latentserve.workers.executor.warmup import warm_up
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, pages_for
 from latentserve.workers.kv_cache.spec import Store
 from latentserve.workers.models.decoder import Decoder
-from latentserve.workers.planning.footprint import STATE_SHARE, states_that_fit, tape_bytes, wanted_states
+from latentserve.workers.planning.footprint import STATE_SHARE, states_that_fit, tape_bytes, tower_bytes, wanted_states
 from latentserve.workers.protocol.startup import Options, StartupError
 
 LESS_PER_STEP = "lower --max-num-batched-tokens or --max-num-seqs, or raise --tensor-parallel"
@@ -51,7 +51,8 @@ def cache_size(
         tapes += tape_bytes(drafter.model, options, decoder.ranks.rank, decoder.ranks.size)
         copies = 1 if deals_pages(drafter, options) else shard_count
         page_bytes += copies * drafter.cache_spec(drafter.shard).page_bytes
-    room_bytes = (free - share.host_cache) // share.ranks - tapes - set_aside
+    _, encoding = tower_bytes(decoder.model, options, decoder.ranks.rank)  # The tower's weights are loaded by now.
+    room_bytes = (free - share.host_cache) // share.ranks - tapes - encoding - set_aside
     cache_share = 1 if on_gpu else HOST_SHARE
     asked = -(-pages_for(options.cache_tokens or 0) // shard_count)
     state_room = cache_share * (room_bytes - asked * page_bytes if asked else STATE_SHARE * room_bytes)

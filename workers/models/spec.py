@@ -90,7 +90,7 @@ class ModelSpec:
     mtp_layer: LayerSpec | None = None  # Set if that layer is not like the model's last.
     mtp_residual: ResidualSpec | None = None  # Set if it has another kind of stream than the model.
     mtp_kind: MtpSpec = MtpSpec()
-    tower: TowerSpec | None = None  # Set if images are served. Only rank 0 of the first stage holds the tower.
+    tower: TowerSpec | None = None  # Set if images are served. Only rank 0, in the last stage, holds the tower.
 
     # The fields below say how a group has split the model.
     stage: range | None = None  # The layers of one pipeline stage. None stands for all.

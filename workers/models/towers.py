@@ -45,7 +45,8 @@ def pixtral(config: Settings, processor: Settings) -> TowerSpec:
     hidden, text = vision["hidden_size"], config["text_config"]["hidden_size"]
     projector = (config.get("spatial_merge_size", 2) * hidden) ** 2 + (hidden + text) * text
     patches = (processor["size"]["longest_edge"] // vision["patch_size"]) ** 2
-    return transformer(vision, 3, projector, patches, copies=vision["num_hidden_layers"])
+    spec = transformer(vision, 3, projector, patches, copies=vision["num_hidden_layers"])
+    return TowerSpec(spec.parameters, spec.activations + patches**2)  # transformers builds a mask of all pairs.
 
 
 def kimi(config: Settings, processor: Settings) -> TowerSpec:

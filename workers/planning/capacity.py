@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from latentserve.workers.checkpoint.quantization import quantized_model
 from latentserve.workers.models.spec import ModelSpec
-from latentserve.workers.planning.footprint import Footprint, dtype_name, host_layers, sequences_at_once
+from latentserve.workers.planning.footprint import Footprint, dtype_name, host_layers, sequences_at_once, tower_bytes
 from latentserve.workers.planning.host_cache import host_cache_size, host_cache_to_come
 from latentserve.workers.planning.layout import check_layout
 from latentserve.workers.planning.stages import split_model
@@ -49,7 +49,7 @@ def sequences_that_fit(ranks: list[Footprint], options: Options, memory: float) 
 
 
 def cache_room(rank: Footprint, memory: float) -> float:
-    return memory * USABLE - rank.weight_bytes - rank.tape_bytes
+    return memory * USABLE - rank.weight_bytes - rank.tape_bytes - rank.tower_bytes
 
 
 def host_need(ranks: list[Footprint]) -> float:
@@ -63,8 +63,9 @@ def check_fit(
     own = Footprint.of(model, options, rank, size)
     if tokens_that_fit([own], memory) < 1:
         held = "weights and decode tapes" if own.tape_bytes else "weights"
+        held += " and vision tower" if own.tower_bytes else ""
         problem = (
-            f"A rank needs {(own.weight_bytes + own.tape_bytes) / GIB:,.1f} GiB for its {held}, "
+            f"A rank needs {(own.weight_bytes + own.tape_bytes + own.tower_bytes) / GIB:,.1f} GiB for its {held}, "
             f"and more for the cache and a step, but has {memory / GIB:,.1f} GiB."
         )
     elif host_need([own]) > host_memory:
@@ -92,6 +93,8 @@ def remedy(model: ModelSpec, options: Options, size: int, memory: float, host_me
     room = Room.of(model, options, memory, host_memory)
     ways = [more_ranks(model, options, size, room), fewer_bits(model, options, size, room)]
     ways.append(experts_on_host(model, options, size, room))
+    if model.tower and room.holds(ends(dataclasses.replace(model, tower=None), options, size)):
+        ways.append("--language-model-only would fit, and take no images.")
     if host_cache_to_come(options) and (options.device == "cpu" or options.cpu_experts):
         ways.append("A lower --host-cache-gb would leave it more.")
     return " ".join(filter(None, ways)) or f"No layout of up to {MOST_RANKS} ranks fits in that."
@@ -203,6 +206,9 @@ def size_rows(model: ModelSpec, options: Options, ranks: list[Footprint]) -> dic
     }
     if tapes := max(rank.tape_bytes for rank in ranks):
         rows["decode tapes per rank"] = f"{tapes / MIB:,.1f} MiB, on a CPU"
+    if model.tower:
+        held, peak = (each / GIB for each in tower_bytes(model, options, 0))
+        rows["vision tower"] = f"{held:,.2f} GiB more on rank 0, and {peak:,.2f} GiB while it encodes the largest image"
     own_token_bytes = max(rank.token_bytes for rank in ranks)
     return rows | {"cache bytes per token": f"{whole.token_bytes:,.0f}; {own_token_bytes:,.0f} on each rank"}
 

@@ -23,6 +23,7 @@ class Footprint:
 
     token_bytes: float  # The bytes of cache for each token.
     tape_bytes: int = 0
+    tower_bytes: int = 0  # The vision tower's weights, and its peak while it encodes.
     state_bytes: float = 0  # The bytes of fixed state for each of the group's sequences.
     wanted_states: int = 0
     host_step_bytes: int = 0  # For the largest step of the experts on the host.
@@ -42,6 +43,7 @@ class Footprint:
         on_host = host_layers(model, options)
         own = cls(token_bytes(model, options, shard), tape_bytes(model, options, rank, size))
         own.state_bytes = state_bytes(model, options, shard)
+        own.tower_bytes = sum(tower_bytes(model, options, rank))
         own.wanted_states = wanted_states(options)
         own.host_step_bytes = max((host_step_bytes(model, options, shard, layer) for layer in on_host), default=0)
         own.add(model, options, model.outer_weights(shard))
@@ -175,6 +177,14 @@ def tape_bytes(model: ModelSpec, options: Options, rank: int, size: int) -> int:
     each_token = 4 * (mixers + page_table + pooled * (8 * model.residual.width + mlps + logits))
     batches = [batch for batch in TAPED_BATCHES if batch <= options.decode_rows]
     return sum(batch * each_token + (len(model.own_layers) + 1) * CALL_BYTES for batch in batches)
+
+
+def tower_bytes(model: ModelSpec, options: Options, rank: int) -> tuple[int, int]:
+    """The vision tower's weights on a rank of this stage, and its peak activations. A CPU may hold them in float32."""
+    if not model.tower or rank or not model.is_last_stage:
+        return 0, 0
+    each = DTYPE_BYTES["float32" if options.device == "cpu" else dtype_name(model, options)]
+    return each * model.tower.parameters, each * model.tower.activations
 
 
 def dtype_name(model: ModelSpec, options: Options) -> str:

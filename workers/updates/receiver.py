@@ -7,19 +7,22 @@ from torch import Tensor
 
 from latentserve.workers.executor.context import RankContext
 from latentserve.workers.layers.weight_spec import Role, WeightSpec
+from latentserve.workers.models.multimodal import is_vision
 from latentserve.workers.protocol.startup import StartupError
 from latentserve.workers.protocol.weight_group import BACKENDS, WeightGroup
 from latentserve.workers.updates.versions import EMBEDDING, Received, Version
 
 
 class Receiver:
-    def __init__(self, context: RankContext, specs: dict[str, WeightSpec], keeps_all: bool) -> None:
+    def __init__(self, context: RankContext, specs: dict[str, WeightSpec], keeps_all: bool, has_tower: bool) -> None:
         """`specs` has this rank's slices. Quantizing also reads outside them, and so needs `keeps_all`."""
         self.context = context
         self.specs = specs
         self.keeps_all = keeps_all
+        self.has_tower = has_tower
         self.group: WeightGroup | None = None
         self.tensors: dict[str, Received] = {}
+        self.of_tower: dict[str, Tensor] = {}
         self.is_broken = False  # Whether a part of this update was refused or lost.
 
     def join(self, info: dict[str, Any]) -> None:
@@ -40,7 +43,7 @@ class Receiver:
             group.close()
 
     def begin(self) -> None:
-        self.tensors = {}
+        self.tensors, self.of_tower = {}, {}
         self.is_broken = False
 
     def receive(self, version: Version | None, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> None:
@@ -70,6 +73,8 @@ class Receiver:
         return tensor
 
     def _keep(self, version: Version, name: str, tensor: Tensor) -> None:
+        if self.has_tower and is_vision(name):
+            self.of_tower[name] = tensor.cpu()
         for own, values in version.declared(name, tensor):
             spec = version.manifest.weights[own]
             if self.keeps_all or spec.role is Role.VOCABULARY or own in version.manifest.mtp:

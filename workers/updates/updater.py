@@ -5,11 +5,12 @@ import json
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from latentserve.workers.checkpoint.load import is_gguf_model, quantizing
+from latentserve.workers.checkpoint.tower_reader import read_tower
 from latentserve.workers.executor.context import RankContext
 from latentserve.workers.executor.runner import Runner
 from latentserve.workers.models.source import Source
@@ -21,6 +22,9 @@ from latentserve.workers.updates.receiver import Receiver
 from latentserve.workers.updates.sleep import FreedGraphs, Released, cache_tensors
 from latentserve.workers.updates.versions import Version
 
+if TYPE_CHECKING:
+    from latentserve.workers.vision.tower import Tower
+
 WEIGHTS, CACHE = "weights", "kv_cache"  # vLLM's tags.
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -31,7 +35,7 @@ class Updater:
 
     def __init__(
         self, context: RankContext, options: Options, runner: Runner, weights: InPlace, path: Path, threads: int,
-        on_load: Callable[[Source], None],
+        on_load: Callable[[Source], None], tower: "Tower | None" = None,
     ) -> None:  # fmt: skip
         """`path` is what the rank started with. `on_load` is told of each source that the weights come from."""
         self.ranks = context.rendezvous
@@ -40,8 +44,10 @@ class Updater:
         self.weights = weights
         self.threads = threads
         self.on_load = on_load
-        self.first = self.version = None if is_gguf_model(path) else Version(path)
-        self.receiver = Receiver(context, weights.specs, keeps_all=bool(options.quantization))
+        self.tower = tower
+        self.first = self.version = None if is_gguf_model(path) else self._open(path)
+        self.in_tower = self.first  # The version that the tower holds, or None after a failure.
+        self.receiver = Receiver(context, weights.specs, keeps_all=bool(options.quantization), has_tower=bool(tower))
         self.stale: set[int] = set()  # The parts that do not hold `version`.
         self.is_whole = True  # Whether no rank has such a part.
         self.asleep: dict[str, Released | None] = {}  # By tag. The ranks have the same tags, even after a failure.
@@ -70,14 +76,15 @@ class Updater:
             self._together(lambda: self.receiver.receive(self.version, names, dtypes, shapes))
             self._current()
         except Refusal:
-            self.receiver.tensors, self.receiver.is_broken = {}, True
+            self.receiver.tensors, self.receiver.of_tower, self.receiver.is_broken = {}, {}, True
             raise
 
     def finish(self) -> None:
         if self.receiver.is_broken:
             raise Refusal("A part of this update was refused or lost; start the update again.", "invalid")
         tensors, self.receiver.tensors = self.receiver.tensors, {}
-        self._change_to(self._current().with_tensors(tensors), self.weights.parts_with(tensors))
+        of_tower, self.receiver.of_tower = self.receiver.of_tower, {}
+        self._change_to(self._current().with_tensors(tensors, of_tower), self.weights.parts_with(tensors))
 
     def load(self, folder: str | None) -> tuple[str, list[int]]:
         """Load a whole checkpoint, or else the first again.
@@ -88,7 +95,9 @@ class Updater:
 
         def read() -> tuple[Version, str]:
             assert self.first
-            version = Version(Path(folder).expanduser()) if folder else self.first
+            version = self._open(Path(folder).expanduser()) if folder else self.first
+            if not version.tower_saved:  # A folder with the text model alone leaves the tower as it is.
+                version.tower_saved, version.tower_received = served.tower_saved, served.tower_received
             version.check_same_model(served)
             return version, version.fingerprint(False, bool) if folder else ""
 
@@ -120,6 +129,11 @@ class Updater:
                 self._together(self.graphs.restore, "failed")
             self.graphs = None
 
+    def _open(self, folder: Path) -> Version:
+        version = Version(folder)
+        version.tower_saved = read_tower(folder) if self.tower else {}
+        return version
+
     def _current(self) -> Version:
         if not self.version:
             raise Refusal("The weights of a GGUF file cannot be updated or discarded; serve safetensors.", "invalid")
@@ -150,10 +164,18 @@ class Updater:
         try:
             self._check(version, self.stale)
             self.weights.load(source, self.stale)
+            self._write_tower(version)
             self.on_load(source)
             self._check(version, self.stale)  # The files may have been written to meanwhile.
         finally:
             torch.set_num_threads(serving_threads)
+
+    def _write_tower(self, version: Version) -> None:
+        held, self.in_tower = self.in_tower, None
+        is_held = held and held.tower_saved is version.tower_saved and held.tower_received is version.tower_received
+        if self.tower and not is_held:
+            self.tower.update(version.tower_saved, version.tower_received)
+        self.in_tower = version
 
     def _release(self, level: int) -> None:
         runners = self.runner.runners

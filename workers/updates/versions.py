@@ -44,11 +44,14 @@ class Version(Checkpoint):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.received: dict[str, Received] = {}
+        self.tower_saved: dict[str, Tensor] = {}  # Only a rank that serves a vision tower keeps these two.
+        self.tower_received: dict[str, Tensor] = {}
         self.stamps = self._stamps()
 
-    def with_tensors(self, received: Mapping[str, Received]) -> "Version":
+    def with_tensors(self, received: Mapping[str, Received], of_tower: Mapping[str, Tensor]) -> "Version":
         version = copy.copy(self)
         version.received = {**self.received, **received}
+        version.tower_received = {**self.tower_received, **of_tower} if of_tower else self.tower_received
         return version
 
     def read(self, name: str, rows: range | None = None, columns: range | None = None) -> Weight:

@@ -3,17 +3,13 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 from torch import Tensor
 
-from latentserve.workers.checkpoint.headers import read_headers
-from latentserve.workers.checkpoint.pickled import as_safetensors
-from latentserve.workers.checkpoint.tower_files import WAY_OUT, tower_tensors
+from latentserve.workers.checkpoint.tower_files import WAY_OUT
 from latentserve.workers.models.multimodal import is_vision
 from latentserve.workers.models.towers import TOWERS
 from latentserve.workers.protocol.startup import StartupError, Vision
@@ -21,27 +17,48 @@ from latentserve.workers.protocol.startup import StartupError, Vision
 NO_LAYERS = {"num_hidden_layers": 0, "vocab_size": 1} | dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
 
 
-def load_model(folder: Path, vision: Vision, dtype: torch.dtype) -> Any:
+def load_model(weights: dict[str, Tensor], vision: Vision, dtype: torch.dtype) -> Any:
     """Return transformers' model, for its `get_image_features`. Its text model has no layers and one token."""
-    weights = read_weights(folder)
+    model, report = from_tensors(weights, vision, dtype)
+    if missing := sorted(filter(is_vision, report["missing_keys"])):
+        raise StartupError(f"The checkpoint lacks the vision tower's {missing[0]}; download it again, {WAY_OUT}.")
+    if TOWERS[vision.family].processor == "pixtral":
+        model.model.vision_tower.transformer.register_forward_pre_hook(without_mask, with_kwargs=True)
+        # transformers squeezes the projector's first dimension, which breaks an image of one row, such as an icon.
+        model.model.multi_modal_projector.register_forward_hook(lambda module, args, rows: rows[None])
+    return model.model
+
+
+def converted(weights: dict[str, Tensor], vision: Vision, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Return some of a tower's weights as they are in the `state_dict` of what `load_model` returns."""
+    model, report = from_tensors(weights, vision, dtype)
+    if unexpected := sorted(report["unexpected_keys"]):
+        raise StartupError(f"The model has no tensor {unexpected[0]}.")
+    held = model.model.state_dict()
+    return {name: held[name] for name in held if f"model.{name}" not in report["missing_keys"]}
+
+
+def from_tensors(weights: dict[str, Tensor], vision: Vision, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
     prefix = TOWERS[vision.family].prefix
     try:
         with quietly():
             config = getattr(transformers, f"{prefix}Config").from_dict(without_text_model(vision))
             model, report = getattr(transformers, f"{prefix}ForConditionalGeneration").from_pretrained(
-                None, config=config, state_dict=weights, dtype=dtype, attn_implementation={"vision_config": "sdpa"},
-                use_kernels=False, ignore_mismatched_sizes=True, output_loading_info=True,
+                None, config=config, state_dict=dict(weights), dtype=dtype, use_kernels=False,
+                attn_implementation={"vision_config": "sdpa"}, ignore_mismatched_sizes=True, output_loading_info=True,
             )  # fmt: skip
     except Exception as error:  # transformers raises several unrelated types.
         reason = " ".join(str(error).split())
         raise StartupError(f"transformers cannot load the vision tower ({reason}); upgrade it, {WAY_OUT}.") from error
-    faulty = [*filter(is_vision, report["missing_keys"]), *(name for name, *_ in report["mismatched_keys"])]
-    if faulty:
-        raise StartupError(
-            f"The vision tower's {min(faulty)} is missing from {folder}, or has another shape than config.json says; "
-            f"download the model again, {WAY_OUT}."
-        )
-    return model.model
+    if report["mismatched_keys"]:
+        name, found, wanted = min(report["mismatched_keys"])
+        raise StartupError(f"The vision tower's {name} has the shape {list(found)}; config.json says {list(wanted)}.")
+    return model, report
+
+
+def without_mask(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Pixtral's mask keeps a batch's images apart. With one image it hides nothing, and rules out flash attention."""
+    return args, kwargs | {"attention_mask": None}
 
 
 def without_text_model(vision: Vision) -> dict[str, Any]:
@@ -50,15 +67,6 @@ def without_text_model(vision: Vision) -> dict[str, Any]:
     llama = {"model_type": "llama", "num_attention_heads": 1, "num_key_value_heads": 1}
     own = {} if vision.family in ("glm5_next", "mistral_large4") else llama
     return config | {"text_config": own | config["text_config"] | NO_LAYERS, "tie_word_embeddings": False}
-
-
-def read_weights(folder: Path) -> dict[str, Tensor]:
-    weights = {}
-    for path in map(as_safetensors, sorted(set(tower_tensors(folder).values()))):
-        names = [header.name for header in read_headers(path) if is_vision(header.name)]
-        with safe_open(path, "pt") as file:
-            weights |= {name: file.get_tensor(name).clone() for name in names}  # The file may be overwritten later.
-    return weights
 
 
 @contextlib.contextmanager

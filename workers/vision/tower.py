@@ -1,6 +1,6 @@
 """Runs transformers' vision tower and projector on rank 0."""
 
-import json
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentserve.workers.checkpoint.fingerprint import fingerprint
-from latentserve.workers.checkpoint.tower_files import tower_tensors
+from latentserve.workers.checkpoint.tower_reader import read_tower
 from latentserve.workers.protocol.pictures import open_picture
 from latentserve.workers.protocol.startup import Vision
-from latentserve.workers.vision.loading import load_model
+from latentserve.workers.vision.loading import converted, load_model
 from latentserve.workers.vision.processors import image_processor
 
 
@@ -28,6 +27,7 @@ class Part:
 class Tower:
     def __init__(self, model: Any, vision: Vision, dtype: torch.dtype, threads: int, fingerprint: str) -> None:
         self.model = model
+        self.vision = vision
         self.processor = image_processor(vision)
         self.dtype = dtype  # Of the rows.
         self.threads = threads
@@ -56,10 +56,30 @@ class Tower:
             torch.set_num_threads(before)
         return features[0].reshape(part.rows, self.model.config.text_config.hidden_size).to(self.dtype)
 
+    @torch.no_grad()
+    def update(self, saved: dict[str, Tensor], received: dict[str, Tensor]) -> None:
+        """Take a checkpoint's weights, with those that a trainer has sent since in their place."""
+        weights = load_model(saved, self.vision, self.model.dtype).state_dict()
+        self.model.load_state_dict(weights | (converted(received, self.vision, self.model.dtype) if received else {}))
+        self.fingerprint = fingerprint(self.vision, saved, received)
+
 
 def load_tower(folder: Path, vision: Vision, dtype: torch.dtype, device: torch.device, threads: int) -> Tower:
-    # Without AMX or AVX-512's bfloat16, torch multiplies bfloat16 several times slower than float32.
-    own_dtype = torch.float32 if device.type == "cpu" else dtype
-    model = load_model(folder, vision, own_dtype).to(device)
-    files = sorted(set(tower_tensors(folder).values()))
-    return Tower(model, vision, dtype, threads, fingerprint(json.loads(vision.config), files, True, bool))
+    weights = read_tower(folder)
+    model = load_model(weights, vision, tower_dtype(dtype, device)).to(device)
+    return Tower(model, vision, dtype, threads, fingerprint(vision, weights))
+
+
+def tower_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """A CPU without instructions for bfloat16 multiplies it several times slower than float32."""
+    has_bfloat16 = dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    return dtype if device.type != "cpu" or has_bfloat16 else torch.float32
+
+
+def fingerprint(vision: Vision, *sources: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(vision.config.encode())
+    for weights in sources:
+        for name in sorted(weights):
+            digest.update(name.encode())
+            digest.update(weights[name].reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]

@@ -122,6 +122,17 @@ def test_a_vision_tower_and_mistrals_second_copy_are_not_fetched(mirror, monkeyp
     assert locate(Options("owner/model")) == folder
 
 
+def test_a_tower_is_fetched_unless_only_the_language_model_is_served(mirror, monkeypatch):
+    index = {"language_model.lm_head.weight": "text.safetensors", "vision_tower.w": "vision.safetensors"}
+    config = {"model_type": "mistral3", "text_config": {}, "vision_config": {"patch_size": 14}}
+    more = {"model.safetensors.index.json": {"weight_map": index}, "config.json": config}
+    more |= {"preprocessor_config.json": {}, "text.safetensors": "words", "vision.safetensors": "eyes"}
+    for name, content in more.items():
+        monkeypatch.setitem(FILES, name, json.dumps(content).encode())
+    assert "vision.safetensors" not in names(locate(Options("owner/model", language_model_only=True)))
+    assert "vision.safetensors" in names(locate(Options("owner/model")))
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_hub_that_is_down_is_asked_once_in_a_start_of_a_cached_model(mirror, monkeypatch, fault):
     folder = locate(Options("owner/model"))

@@ -16,6 +16,7 @@ import floods
 import gguf_files
 import histories
 import host_work
+import images
 import launches
 import limits
 import machine
@@ -50,6 +51,7 @@ SECTIONS = {
     "fp8": speed.fp8,
     "adapters": adapters.against_the_base,
     "stall": speed.stall,
+    "images": images.reuse_and_gaps,
     "batch": sharing.beside_a_batch,
     "context": overheads.context,
     "reuse": caching.reuse,

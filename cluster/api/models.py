@@ -27,7 +27,7 @@ def model_routes(models: Models) -> APIRouter:
         if generator.adapter and generator.adapter.name:
             card["parent"] = generator.base_name
         if anthropic.is_for_anthropic(request):
-            return anthropic.model_card(card, generator.settings.max_output_tokens)
+            return anthropic.model_card(card, generator.settings.max_output_tokens, bool(generator.language.images))
         return card
 
     @routes.get("/models", name="models")

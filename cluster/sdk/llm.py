@@ -19,6 +19,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from latentserve.cluster.client import ClientError
 from latentserve.cluster.private_engine import EXIT_SECONDS, PrivateEngine
+from latentserve.cluster.sdk.images import with_data_urls
 from latentserve.cluster.sdk.outputs import RequestOutput
 from latentserve.cluster.sdk.sampling import LoRARequest, SamplingParams
 from latentserve.workers.protocol.tasks import together
@@ -58,7 +59,8 @@ class LLM:
     ) -> list[RequestOutput]:  # fmt: skip
         """Answers one conversation or several. `fields` are those of a chat request, such as `tools`."""
         conversations = [messages] if len(messages) and isinstance(next(iter(messages)), dict) else messages
-        bodies = self._bodies([{"messages": each} | fields for each in conversations], sampling_params, lora_request)
+        given = [{"messages": list(map(with_data_urls, each))} | fields for each in conversations]
+        bodies = self._bodies(given, sampling_params, lora_request)
         for body in bodies:
             if "logprobs" in body:
                 body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
@@ -158,7 +160,7 @@ def prompt_fields(prompt: Any) -> Json:
     given = fields.pop("prompt_token_ids", fields.get("prompt"))
     given = given.tolist() if hasattr(given, "tolist") else given
     if fields.get("multi_modal_data"):
-        raise ValueError("multi_modal_data is not supported, since `generate` takes only text and token IDs.")
+        raise ValueError("multi_modal_data is not supported in `generate`; give images to `chat`.")
     are_ids = isinstance(given, Sequence) and all(isinstance(each, Integral) for each in given)
     if not (isinstance(given, str) or are_ids):
         raise TypeError("A prompt is a string, a list of token IDs, or a dict with `prompt` or `prompt_token_ids`.")

@@ -13,6 +13,7 @@ from latentserve.cluster.api.chat.text_completions import text_job
 from latentserve.cluster.api.chat.token_completions import stop_reason
 from latentserve.cluster.api.large_json import json_response
 from latentserve.cluster.api.render import openai as render
+from latentserve.cluster.api.stateful.stored import OwnStore
 from latentserve.cluster.api.transport import JsonRoute
 from latentserve.cluster.ingress.generation import Generator, Job
 from latentserve.cluster.ingress.models import Models
@@ -37,9 +38,9 @@ def offline_routes(models: Models, adapters: Adapters) -> APIRouter:
         return await answer(generator, job, body, request, body.logprobs)
 
     @routes.post("/chat")
-    async def chat(body: ChatRequest, request: Request) -> Response:
+    async def chat(body: ChatRequest, request: Request, store: OwnStore) -> Response:
         generator = models.choose(body.model, request.state.context)
-        job = await chat_job(generator.language, body)
+        job = await chat_job(generator, body, store)
         return await answer(generator, job, body, request, body.top_logprobs if body.logprobs else None)
 
     @routes.post("/adapters")

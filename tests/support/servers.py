@@ -94,13 +94,13 @@ class Server:
             for process in filter(alive, processes):
                 process.kill()
 
-    def request(self, path, body=None, method=None, headers=None):
+    def request(self, path, body=None, method=None, headers=None, timeout=120):
         """Returns the status and the JSON. A body that is not bytes is sent as JSON."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         headers = {"Authorization": f"Bearer {self.key}"} if headers is None else headers
         try:
             reply = urllib.request.urlopen(
-                urllib.request.Request(self.url + path, data, headers, method=method), None, 120
+                urllib.request.Request(self.url + path, data, headers, method=method), None, timeout
             )
         except urllib.error.HTTPError as error:
             reply = error

@@ -76,7 +76,22 @@ class Text(Block):
     text: str
 
 
-PlainBlock = Annotated[Annotated[Text, Tag("text")] | Annotated[Block, Tag("other")], by_type("text")]
+class ImageSource(Lenient):
+    """Only one of these is given. The bytes tell their own format, so `media_type` is not read."""
+
+    data: str = ""
+    url: str = ""
+    file_id: str = ""
+
+
+class Image(Block):
+    source: ImageSource = ImageSource()
+
+
+PlainBlock = Annotated[
+    Annotated[Text, Tag("text")] | Annotated[Image, Tag("image")] | Annotated[Block, Tag("other")],
+    by_type("text", "image"),
+]
 
 
 class Source(Lenient):
@@ -103,11 +118,12 @@ class ToolReference(Block):
 
 ResultBlock = Annotated[
     Annotated[Text, Tag("text")]
+    | Annotated[Image, Tag("image")]
     | Annotated[Document, Tag("document")]
     | Annotated[SearchResult, Tag("search_result")]
     | Annotated[ToolReference, Tag("tool_reference")]
     | Annotated[Block, Tag("other")],
-    by_type("text", "document", "search_result", "tool_reference"),
+    by_type("text", "image", "document", "search_result", "tool_reference"),
 ]
 
 
@@ -153,6 +169,7 @@ class Compaction(Block):
 
 MessageBlock = Annotated[
     Annotated[Text, Tag("text")]
+    | Annotated[Image, Tag("image")]
     | Annotated[Document, Tag("document")]
     | Annotated[SearchResult, Tag("search_result")]
     | Annotated[Thinking, Tag("thinking")]
@@ -163,8 +180,8 @@ MessageBlock = Annotated[
     | Annotated[Compaction, Tag("compaction")]
     | Annotated[Block, Tag("other")],
     by_type(
-        "text", "document", "search_result", "thinking", "tool_use", "tool_result", "server_result", "tool_change",
-        "compaction",
+        "text", "image", "document", "search_result", "thinking", "tool_use", "tool_result", "server_result",
+        "tool_change", "compaction",
     ),
 ]  # fmt: skip
 

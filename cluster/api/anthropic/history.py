@@ -17,12 +17,13 @@ UNREAD = ("thinking", "redacted_thinking", "fallback", "mcp_tool_listing", "comp
 STATUS_NOTES = {"failed": "[The tool failed.]", "running": "[The tool is still running.]"}
 
 
-def chat_messages(system: list[Block], messages: list[Message]) -> list[Json]:
+def chat_messages(system: list[Block], messages: list[Message], takes_images: bool) -> list[Json]:
     writers = {"system": system_message, "user": user_messages, "assistant": assistant_messages}
     written = [*system_message(system)]
     for message in shown(since_compaction(messages)):
         written += writers[message.role](message.content)
-    return with_prefill(as_turns(written)) or [{"role": "user", "content": []}]
+    readable_types = {"text", "image"} if takes_images else {"text"}
+    return with_prefill(as_turns(written, readable_types)) or [{"role": "user", "content": []}]
 
 
 def since_compaction(messages: list[Message]) -> list[Message]:
@@ -108,10 +109,10 @@ def readable(value: Any) -> Any:
     return {key: readable(each) for key, each in value.items() if not key.startswith("encrypted_")}
 
 
-def as_turns(messages: list[Json]) -> list[Json]:
+def as_turns(messages: list[Json], readable_types: set[str]) -> list[Json]:
     """Merges consecutive messages of one role into one turn.
 
-    A message with an image ends its turn. Chat refuses an image in the last message, and would refuse later text too.
+    A part that the model cannot read ends its turn. Chat refuses one in the last message, with any later text.
     """
     turns: list[list[Json]] = []
     is_open = False
@@ -119,7 +120,7 @@ def as_turns(messages: list[Json]) -> list[Json]:
         if not is_open or turns[-1][0]["role"] != message["role"]:
             turns.append([])
         turns[-1].append(message)
-        is_open = message["role"] != "tool" and all("text" in part for part in message["content"])
+        is_open = message["role"] != "tool" and all(part["type"] in readable_types for part in message["content"])
     return list(map(joined, turns))
 
 
@@ -143,10 +144,13 @@ def parts_of(content: Iterable[Block]) -> list[Json]:
 
 
 def block_parts(block: Block) -> list[Json]:
-    """Converts a block to content parts. Chat refuses a part that is not text, or tells the model it was left out."""
+    """Converts a block to content parts. Chat refuses one that it cannot read, or notes that it was left out."""
     match block:
         case blocks.Text():
             return [text_part(block.text)]
+        case blocks.Image(source=image):
+            url = f"data:image/png;base64,{image.data}" if image.data else image.url
+            return [{"type": "image", "image_url": url, "file_id": image.file_id}]
         case blocks.Document(source=source) if source.type in ("text", "content"):
             parts = [text_part(source.data)] if source.type == "text" else parts_of(source.content)
             return enclosed("document", parts, title=block.title, context=block.context)

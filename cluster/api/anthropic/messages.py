@@ -20,14 +20,15 @@ from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.ingress.outputs import Delta
 from latentserve.cluster.ingress.reply import KEEP_ALIVE_SECONDS, Reply
 from latentserve.cluster.parameters import Json
+from latentserve.cluster.store.database import TenantStore
 
 
 async def create_message(
-    generator: Generator, request: MessagesRequest, context: RequestContext, request_id: str
+    generator: Generator, request: MessagesRequest, context: RequestContext, store: TenantStore, request_id: str
 ) -> Response:
     generator.admit(context)  # A request that is over a limit is not worth tokenizing.
     language = generator.language
-    translation = await asyncio.to_thread(translate, language, request)
+    translation = await translate(generator, request, store)
     chat = translation.chat
     job = await language.prepare(prepare_message, language, chat, has_grammar=chat.has_grammar)
     writer = MessageWriter(generator, request, translation, generator.reply(job, chat, context), request_id)

@@ -1,5 +1,6 @@
-"""Translates a Messages request to a chat request. These functions block, so call them in a thread."""
+"""Translates a Messages request to a chat request."""
 
+import asyncio
 from dataclasses import dataclass
 
 from latentserve.cluster.api.anthropic.blocks import Block, Text, Tool
@@ -8,10 +9,12 @@ from latentserve.cluster.api.anthropic.requests import MessagesRequest
 from latentserve.cluster.api.anthropic.tools import offered_tools, tool_fields
 from latentserve.cluster.api.chat.prompting import as_chat, count_prompt, prepare_chat
 from latentserve.cluster.api.chat.requests import ChatRequest
+from latentserve.cluster.api.media import load_images, share_files
 from latentserve.cluster.errors import ApiError, ContextOverflow
-from latentserve.cluster.ingress.generation import Job
+from latentserve.cluster.ingress.generation import Generator, Job
 from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.parameters import Json, Parameters
+from latentserve.cluster.store.database import TenantStore
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,16 +24,16 @@ class Translation:
     applied_edits: list[Json]
 
 
-def translate(language: Language, request: MessagesRequest) -> Translation:
-    tools = offered_tools(request)
-    fields = chat_fields(request) | tool_fields(tools, request.tool_choice)
-    messages = chat_messages(system_blocks(request), request.messages)
+async def translate(generator: Generator, request: MessagesRequest, store: TenantStore) -> Translation:
+    history = await asyncio.to_thread(History, generator.language, request)
+    await load_images(generator, history.whole, store)
+    chat = history.whole
     applied: list[Json] = []
     if request.context_management:
-        messages, applied = request.context_management.apply(messages, Counter(language, fields).count)
-    chat = as_chat(fields, messages)
+        messages, applied = await asyncio.to_thread(request.context_management.apply, history.messages, history.count)
+        chat = await asyncio.to_thread(history.as_chat, messages)
     chat.max_tokens = request.max_tokens  # Chat's own clients cannot ask for 0.
-    return Translation(chat, tools, applied)
+    return Translation(chat, history.tools, applied)
 
 
 def prepare_message(language: Language, chat: ChatRequest) -> Job:
@@ -40,9 +43,9 @@ def prepare_message(language: Language, chat: ChatRequest) -> Job:
         raise ContextOverflow(count_prompt(language, chat), error.limit, "messages") from error
 
 
-def count_tokens(language: Language, request: MessagesRequest) -> Json:
-    translation = translate(language, request)
-    tokens = count_prompt(language, translation.chat)
+async def count_tokens(generator: Generator, request: MessagesRequest, store: TenantStore) -> Json:
+    translation = await translate(generator, request, store)
+    tokens = await asyncio.to_thread(count_prompt, generator.language, translation.chat)
     if not request.context_management:
         return {"input_tokens": tokens}
     cleared = sum(edit["cleared_input_tokens"] for edit in translation.applied_edits)
@@ -74,18 +77,29 @@ def system_blocks(request: MessagesRequest) -> list[Block]:
     return [*request.system, Text(text=f"Finish the task within about {tokens} tokens, tool results included.")]
 
 
-class Counter:
-    """Counts the prompt of each version of the history once."""
+class History:
+    """A request's messages in chat's form, and the versions that its edits make of them. Use it in a thread."""
 
-    def __init__(self, language: Language, fields: Json) -> None:
+    def __init__(self, language: Language, request: MessagesRequest) -> None:
         self.language = language
-        self.fields = fields
+        self.tools = offered_tools(request)
+        self.fields = chat_fields(request) | tool_fields(self.tools, request.tool_choice)
+        self.messages = chat_messages(system_blocks(request), request.messages, bool(language.images))
+        self.whole = as_chat(self.fields, self.messages)
         self.counted: list[tuple[list[Json], int]] = []
 
+    def as_chat(self, messages: list[Json]) -> ChatRequest:
+        if messages is self.messages:
+            return self.whole
+        chat = as_chat(self.fields, messages)
+        share_files(self.whole, chat)
+        return chat
+
     def count(self, messages: list[Json]) -> int:
+        """Counts the prompt of each version once."""
         for version, tokens in self.counted:
             if version is messages:
                 return tokens
-        tokens = count_prompt(self.language, as_chat(self.fields, messages))
+        tokens = count_prompt(self.language, self.as_chat(messages))
         self.counted.append((messages, tokens))
         return tokens

@@ -32,7 +32,7 @@ def history(records: Records, run: Json, context: int) -> list[Json]:
         elif earlier := turns.get(body.get("_after_call", "")):  # It was written before the calls had outputs.
             earlier["content"] = "".join([*earlier.get("content", []), *texts_in(body)])
         else:
-            chat.append({"role": body["role"], "content": texts_in(body), "run": body["run_id"]})
+            chat.append({"role": body["role"], "content": list(map(part_of, body["content"])), "run": body["run_id"]})
     return chat
 
 
@@ -77,4 +77,11 @@ def add_calls(chat: list[Json], step: Json) -> Json:
 
 
 def texts_in(message: Json) -> list[str]:
-    return [block["text"]["value"] for block in message["content"]]
+    return [block["text"]["value"] for block in message["content"] if "text" in block]
+
+
+def part_of(block: Json) -> str | Json:
+    if "text" in block:
+        return str(block["text"]["value"])
+    image = block[block["type"]]
+    return {"type": block["type"], "image_url": image.get("url"), "file_id": image.get("file_id")}

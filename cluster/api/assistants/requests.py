@@ -7,7 +7,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from latentserve.cluster.api.assistants.tools import Resources, Tool, ToolChoice
 from latentserve.cluster.api.chat.constraints import ResponseFormat
-from latentserve.cluster.api.chat.messages import texts
+from latentserve.cluster.api.chat.messages import text_of, type_of
 from latentserve.cluster.api.chat.tools import MAX_TOOLS
 from latentserve.cluster.api.foreign_fields import FOREIGN, FOREIGN_IN_MESSAGES
 from latentserve.cluster.api.stateful.requests import TurnRequest, WithMetadata
@@ -54,14 +54,40 @@ class AssistantChange(AssistantRequest):
         return body | {"cleared": [name for name in NULLABLE if name in body and body[name] is None]}
 
 
+class ImageFile(Lenient):
+    file_id: str = Field(min_length=1)
+    detail: Annotated[Literal["auto", "low", "high"], ANY_CASE] = "auto"
+
+
+class ImageUrl(Lenient):
+    url: str = Field(min_length=1)
+    detail: Annotated[Literal["auto", "low", "high"], ANY_CASE] = "auto"
+
+
+IMAGE_BLOCKS: dict[str, type[Lenient]] = {"image_file": ImageFile, "image_url": ImageUrl}
+
+
+def as_blocks(content: Any) -> list[Json]:
+    return [as_block(part) for part in (content if isinstance(content, list) else [content])]
+
+
+def as_block(part: Any) -> Json:
+    kind = type_of(part)
+    if kind not in IMAGE_BLOCKS:
+        return text_blocks([text_of(part)])[0]
+    given = part.get(kind) or {}
+    image = IMAGE_BLOCKS[kind].model_validate({"url": given} if isinstance(given, str) else given)
+    return {"type": kind, kind: image.model_dump()}
+
+
 class MessageRequest(WithMetadata):
     foreign = FOREIGN_IN_MESSAGES | all_refused("attachments", "file_ids")
 
     role: Annotated[Literal["user", "assistant"], ANY_CASE]
-    content: Annotated[list[str], BeforeValidator(texts, json_schema_input_type=str | list[Json])]
+    content: Annotated[list[Json], BeforeValidator(as_blocks, json_schema_input_type=str | list[Json])]
 
     def to_object(self, thread: str) -> Json:
-        return new_message(thread, self.role, self.content) | {"metadata": self.metadata}
+        return new_message(thread, self.role, []) | {"content": self.content, "metadata": self.metadata}
 
 
 class ThreadChange(WithMetadata):

@@ -17,7 +17,7 @@ from latentserve.cluster.api.assistants.requests import (
 )
 from latentserve.cluster.api.assistants.turn import QUEUED, RunTurn, generator_for
 from latentserve.cluster.api.stateful.events import EventQueue
-from latentserve.cluster.api.stateful.prompting import prepare_turn
+from latentserve.cluster.api.stateful.prompting import Turn, prepare_turn
 from latentserve.cluster.api.stateful.stored import (
     OwnStore,
     Page,
@@ -42,7 +42,7 @@ def assistant_routes(models: Models, runner: TaskRunner) -> APIRouter:
     async def check(behaviour: Json, request: Request) -> None:
         """A bad schema or tool is refused now, and fails no run later."""
         generator = models.choose(behaviour.get("model"), request.state.context)
-        await prepare_turn(generator, chat_fields(behaviour), "", [], truncate=False)
+        await prepare_turn(generator, Turn(chat_fields(behaviour), "", [], truncate=False), await own_store(request))
 
     @routes.post("/assistants")
     async def create_assistant(body: AssistantRequest, request: Request, store: OwnStore) -> Response:

@@ -13,7 +13,7 @@ from latentserve.cluster.api.render import openai as render
 from latentserve.cluster.api.stateful.checkpoints import ResumableReply, context_of
 from latentserve.cluster.api.stateful.events import EventQueue
 from latentserve.cluster.api.stateful.failures import as_api_error, is_interruption, log_failure
-from latentserve.cluster.api.stateful.prompting import prepare_turn
+from latentserve.cluster.api.stateful.prompting import Turn, prepare_turn
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.context import RequestContext
 from latentserve.cluster.ingress.generation import Generator
@@ -99,8 +99,8 @@ class RunTurn:
             if reply_budget < 1:
                 return
             fields["max_tokens"] = min(reply_budget, fields.get("max_tokens", reply_budget))
-        truncate = run["truncation_strategy"]["type"] == "auto"
-        job, parameters = await prepare_turn(generator, fields, run["instructions"], messages, truncate, prompt_budget)
+        turn = Turn(fields, run["instructions"], messages, truncate=run["truncation_strategy"]["type"] == "auto")
+        job, parameters = await prepare_turn(generator, turn, self.task.store, prompt_budget)
         if prompt_budget is not None and len(job.prompts[0]) > prompt_budget:
             self.incomplete_reason = "max_prompt_tokens"
             return

@@ -59,7 +59,7 @@ async def prepare(models: Models, runner: TaskRunner, request: RowRequest, conte
         return functools.partial(finish_response, new, await new.start_unstored(context))
     generator = models.choose(request.model, context)
     if isinstance(request, ChatCompletionRequest):
-        job = await chat_job(generator.language, request)
+        job = await chat_job(generator, request, runner.store.of(context.caller.name))
         return functools.partial(finish_chat, generator, job, request, context)
     job = await text_job(generator.language, request)
     return lambda: finish(answer_text(generator, job, request, context))

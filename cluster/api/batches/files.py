@@ -13,6 +13,7 @@ from starlette.types import Message
 
 from latentserve.cluster.api.batches.requests import UploadFields
 from latentserve.cluster.api.refusals import validated
+from latentserve.cluster.api.render.anthropic import is_for_anthropic
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.contents import READ_BYTES, Piece
@@ -63,7 +64,7 @@ async def spool_and_store(request: Request, store: TenantStore) -> Json:
         size = upload.size or 0
         if size > MAX_FILE_BYTES:
             raise too_large()
-        fields = fields_of(form)
+        fields = fields_of(form, is_for_anthropic(request))
         lifetime = fields.expires_after.seconds if fields.expires_after else None
         file = file_object(new_file_id(), upload.filename or "", fields.purpose, size, lifetime)
         await store_upload(store, file, upload)
@@ -93,7 +94,10 @@ def no_room(place: str) -> ApiError:
     return ApiError(f"The server's {place} has no room for this file.", status=503, code="insufficient_storage")
 
 
-def fields_of(form: FormData) -> UploadFields:
+def fields_of(form: FormData, from_anthropic: bool) -> UploadFields:
+    if from_anthropic:  # Its files have no purpose.
+        seconds = form.get("expires_in_seconds")
+        return validated(UploadFields, {"purpose": "user_data", "expires_after": seconds and {"seconds": seconds}})
     expiry = {name: form.get(f"expires_after[{name}]") for name in ("anchor", "seconds")}
     given = {"purpose": form.get("purpose"), "expires_after": expiry if any(expiry.values()) else None}
     return validated(UploadFields, given)

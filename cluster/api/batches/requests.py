@@ -36,6 +36,7 @@ class UploadFields(Lenient):
 class FilePaging(Paging):
     limit: int = Field(10_000, ge=1, le=10_000)
     purpose: Annotated[str, ANY_CASE] = ""
+    page: str = ""  # Anthropic's name for `after`.
 
 
 class BatchRequest(Lenient):

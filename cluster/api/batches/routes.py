@@ -13,8 +13,10 @@ from latentserve.cluster.api.batches.requests import BatchRequest, FilePaging
 from latentserve.cluster.api.batches.states import add_batch, cancel_batch, new_batch
 from latentserve.cluster.api.batches.window import Admission
 from latentserve.cluster.api.large_json import json_response
-from latentserve.cluster.api.stateful.stored import OwnStore, Page, add_object_routes, deleted_response, object_response
+from latentserve.cluster.api.render import anthropic
+from latentserve.cluster.api.stateful.stored import OwnStore, Page, deleted_response, object_response
 from latentserve.cluster.api.transport import JsonRoute
+from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.records import Records
 from latentserve.cluster.store.tasks import LeasedTask, TaskRunner
 
@@ -25,12 +27,20 @@ def file_routes() -> APIRouter:
     @routes.post("/files")
     async def create_file(request: Request, store: OwnStore) -> Response:
         """A multipart form, with `file`, `purpose` and perhaps `expires_after[seconds]`."""
-        return object_response(await receive_file(request, store))
+        return object_response(shown(await receive_file(request, store), request))
 
     @routes.get("/files")
-    async def list_files(paging: Annotated[FilePaging, Query()], store: OwnStore) -> Response:
+    async def list_files(paging: Annotated[FilePaging, Query()], request: Request, store: OwnStore) -> Response:
         paging.run_id = paging.purpose
-        return await json_response(await store.read(lambda records: records.page("file", "", paging)))
+        paging.after = paging.after or paging.page
+        page = await store.read(lambda records: records.page("file", "", paging))
+        if anthropic.is_for_anthropic(request):
+            page["next_page"] = page["last_id"] if page["has_more"] else None
+        return await json_response(page | {"data": (shown(file, request) for file in page["data"])})
+
+    @routes.get("/files/{name}")
+    async def retrieve_file(name: str, request: Request, store: OwnStore) -> Response:
+        return object_response(shown(await store.read(lambda records: records.get("file", name)), request))
 
     @routes.get("/files/{name}/content")
     async def file_content(name: str, store: OwnStore) -> Response:
@@ -42,12 +52,17 @@ def file_routes() -> APIRouter:
         return StreamingResponse(read_file(store.patient, name), media_type="application/octet-stream", headers=headers)
 
     @routes.delete("/files/{name}", name="delete_file")
-    async def delete(name: str, store: OwnStore) -> Response:
+    async def delete(name: str, request: Request, store: OwnStore) -> Response:
         await store.write(partial(delete_file, name))
+        if anthropic.is_for_anthropic(request):
+            return object_response({"id": name, "type": "file_deleted"})
         return deleted_response(name, "file")
 
-    add_object_routes(routes, "file", deletes=False)
     return routes
+
+
+def shown(file: Json, request: Request) -> Json:
+    return anthropic.file_metadata(file) if anthropic.is_for_anthropic(request) else file
 
 
 def batch_routes(admission: Admission, runner: TaskRunner) -> APIRouter:

@@ -9,25 +9,29 @@ from latentserve.cluster.api.chat.requests import ChatRequest
 from latentserve.cluster.api.chat.rollouts import rollout_fields, start_rollout
 from latentserve.cluster.api.chat.storing import ChatCompletionRequest, Commit
 from latentserve.cluster.api.large_json import json_response
+from latentserve.cluster.api.media import load_images
 from latentserve.cluster.api.render import openai as render
 from latentserve.cluster.api.transport import EventStream
 from latentserve.cluster.ingress.context import RequestContext
 from latentserve.cluster.ingress.generation import Generator, Job
-from latentserve.cluster.ingress.language import Language
 from latentserve.cluster.ingress.outputs import Delta, FinishReason
 from latentserve.cluster.ingress.reply import Reply
 from latentserve.cluster.parameters import Json
+from latentserve.cluster.store.database import TenantStore
 from latentserve.cluster.text.calls import Call
 
 
 async def complete_chat(
-    generator: Generator, request: ChatCompletionRequest, context: RequestContext, commit: Commit
+    generator: Generator, request: ChatCompletionRequest, context: RequestContext, store: TenantStore
 ) -> Response:
     generator.admit(context)  # A request that is over a limit is not worth tokenizing.
-    return await answer_chat(generator, await chat_job(generator.language, request), request, context, commit)
+    job = await chat_job(generator, request, store)
+    return await answer_chat(generator, job, request, context, store.patient.write)
 
 
-async def chat_job(language: Language, request: ChatRequest) -> Job:
+async def chat_job(generator: Generator, request: ChatRequest, store: TenantStore) -> Job:
+    await load_images(generator, request, store)
+    language = generator.language
     return await language.prepare(prepare_chat, language, request, has_grammar=request.has_grammar)
 
 

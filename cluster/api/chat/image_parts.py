@@ -13,6 +13,7 @@ from latentserve.cluster.errors import ApiError
 from latentserve.workers.protocol.pictures import BadPicture
 
 IMAGE_PARTS = ("image_url", "input_image", "image", "image_file")
+FILE_PARTS = ("file", "input_file")  # These may name an upload that is an image.
 DATA_URL = re.compile(r"data:(?P<header>[^,]{0,1024}),", re.IGNORECASE)
 
 
@@ -39,9 +40,13 @@ class ImagePart:
         return self.data
 
 
+def is_image(part: Any, kind: str) -> bool:
+    return kind in IMAGE_PARTS or (kind in FILE_PARTS and bool(image_part(part, kind).file_id))
+
+
 def image_part(part: dict[str, Any], kind: str) -> ImagePart:
     """Reads a part in the form of Chat Completions, Responses or Assistants."""
-    source = part.get("image_url") or part.get("image_file") or part.get("image") or part
+    source = part.get("image_url") or part.get("image_file") or part.get("image") or part.get("file") or part
     fields = source if isinstance(source, dict) else {"url": source}
     url, file_id = fields.get("url"), fields.get("file_id") or part.get("file_id")
     url, file_id = (text.strip() if isinstance(text, str) else "" for text in (url, file_id))

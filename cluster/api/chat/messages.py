@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field, ValidationError, WrapValidator, field_validator, model_validator
 from pydantic_core import InitErrorDetails
 
-from latentserve.cluster.api.chat.image_parts import IMAGE_PARTS, ImagePart, image_part
+from latentserve.cluster.api.chat.image_parts import ImagePart, image_part, is_image
 from latentserve.cluster.api.chat.tools import ChatTools
 from latentserve.cluster.api.foreign_fields import FOREIGN_IN_MESSAGES
 from latentserve.cluster.parameters import ANY_CASE, Json, Lenient
@@ -56,7 +56,7 @@ def readable(content: Any, as_string: Callable[[Any], str]) -> str:
     text = JoinedText(as_string("\n".join(parts)))
     text.parts = parts
     kinds = enumerate(map(type_of, content))
-    text.images = {place: image_part(content[place], kind) for place, kind in kinds if kind in IMAGE_PARTS}
+    text.images = {place: image_part(content[place], kind) for place, kind in kinds if is_image(content[place], kind)}
     return text
 
 
@@ -82,7 +82,7 @@ def check_last_turn(messages: Any) -> Any:
 def check_parts(content: list[Any], index: int) -> None:
     """Raises for a part that is neither text nor an image, with the path of that message's content."""
     try:
-        texts([part for part in content if type_of(part) not in IMAGE_PARTS])
+        texts([part for part in content if not is_image(part, type_of(part))])
     except ValueError as error:
         details = InitErrorDetails(type="value_error", loc=(index, "content"), input=content, ctx={"error": error})
         raise ValidationError.from_exception_data("messages", [details]) from error

@@ -18,8 +18,7 @@ def chat_routes(models: Models, store: Store) -> APIRouter:
     @routes.post("/v1/chat/completions")
     async def chat_completions(body: ChatCompletionRequest, request: Request) -> Response:
         context = request.state.context
-        commit = store.of(context.caller.name).patient.write
-        return await complete_chat(models.choose(body.model, context), body, context, commit)
+        return await complete_chat(models.choose(body.model, context), body, context, store.of(context.caller.name))
 
     @routes.post("/v1/completions")
     async def completions(body: CompletionRequest, request: Request) -> Response:

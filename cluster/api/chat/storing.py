@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import ModelWrapValidatorHandler, PrivateAttr, model_validator
 
-from latentserve.cluster.api.chat.messages import Message
+from latentserve.cluster.api.chat.messages import JoinedText, Message
 from latentserve.cluster.api.chat.requests import ChatRequest
 from latentserve.cluster.api.large_json import encode_ascii, pieces
 from latentserve.cluster.ingress.reply import Reply
@@ -55,11 +55,19 @@ def as_stored(name: str, message: Message, sent: Json) -> Json:
     return {
         "id": name,
         "role": message.role,
-        "content": None if content is None else message.content,
+        "content": None if content is None else without_images(message),
         "content_parts": content if isinstance(content, list) else None,
         "name": message.name or None,
         **{field: sent[field] for field in MESSAGE_FIELDS if sent.get(field)},
     }
+
+
+def without_images(message: Message) -> str:
+    """Returns the message's text. Its images are in `content_parts`."""
+    content = message.content
+    if not isinstance(content, JoinedText):
+        return content
+    return "\n".join(part for place, part in enumerate(content.parts) if place not in content.images)
 
 
 def with_metadata(model: str, metadata: dict[str, str]) -> Json:

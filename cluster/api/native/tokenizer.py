@@ -9,6 +9,8 @@ from latentserve.cluster.api.chat.messages import Message
 from latentserve.cluster.api.chat.prompting import chat_prompt
 from latentserve.cluster.api.chat.requests import ChatRequest
 from latentserve.cluster.api.large_json import json_response
+from latentserve.cluster.api.media import load_images
+from latentserve.cluster.api.stateful.stored import OwnStore
 from latentserve.cluster.api.transport import JsonRoute
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.ingress.generation import Generator
@@ -38,8 +40,9 @@ def tokenizer_routes(models: Models) -> APIRouter:
     routes = APIRouter(route_class=JsonRoute)
 
     @routes.post("/tokenize")
-    async def to_tokens(body: TokenizeRequest, request: Request) -> Response:
+    async def to_tokens(body: TokenizeRequest, request: Request, store: OwnStore) -> Response:
         generator = models.choose(body.model, request.state.context)
+        await load_images(generator, body, store)
         return await json_response(await asyncio.to_thread(tokenize, generator, body))
 
     @routes.post("/detokenize")
@@ -48,8 +51,9 @@ def tokenizer_routes(models: Models) -> APIRouter:
         return await json_response(await asyncio.to_thread(detokenize, generator, body))
 
     @routes.post("/v1/tokenizers/estimate-token-count")
-    async def count(body: TokenizeRequest, request: Request) -> Json:
+    async def count(body: TokenizeRequest, request: Request, store: OwnStore) -> Json:
         generator = models.choose(body.model, request.state.context)
+        await load_images(generator, body, store)
         counted = await asyncio.to_thread(tokenize, generator, body)
         return {"data": {"total_tokens": counted["count"]}}
 

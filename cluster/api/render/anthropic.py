@@ -1,5 +1,6 @@
 """The generation path's errors, usage and finish reasons, and the model, as Anthropic writes them."""
 
+import mimetypes
 import secrets
 from collections.abc import Collection
 from datetime import UTC, datetime
@@ -21,9 +22,10 @@ ERROR_TYPES = {
 
 
 def is_for_anthropic(request: HTTPConnection) -> bool:
-    """Whether the request uses Anthropic's protocol. Both protocols have /v1/models, where only a header differs."""
+    """Whether the request uses Anthropic's protocol. On a route that both have, only a header differs."""
     path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
-    return path.startswith("/v1/messages") or (path.startswith("/v1/models") and "anthropic-version" in request.headers)
+    is_shared = path.startswith(("/v1/models", "/v1/files"))
+    return path.startswith("/v1/messages") or (is_shared and "anthropic-version" in request.headers)
 
 
 def is_stand_in(name: str | None, served: Collection[str]) -> bool:
@@ -73,14 +75,50 @@ def stop(last: Delta, has_max_tokens: bool) -> Json:
     return {"stop_reason": reason, "stop_sequence": last.stop_string}
 
 
-def model_card(card: Json, max_output_tokens: int | None) -> Json:
+def model_card(card: Json, max_output_tokens: int | None, takes_images: bool) -> Json:
     """Adds Anthropic's fields to OpenAI's model card."""
     context = card["max_model_len"]
     return card | {
         "type": "model",
         "display_name": card["id"],
-        "created_at": datetime.fromtimestamp(card["created"], UTC).isoformat(),
+        "created_at": as_date(card["created"]),
         "lifecycle": "active",
         "max_input_tokens": context,
         "max_tokens": min(context, max_output_tokens or context),
+        "capabilities": capabilities(takes_images),
     }
+
+
+def capabilities(takes_images: bool) -> Json:
+    """Says which features a request may use. Anthropic's clients expect every key."""
+
+    def supported(names: str, is_supported: bool = True) -> Json:
+        return {name: {"supported": is_supported} for name in names.split()}
+
+    edits = supported("clear_thinking_20251015 clear_tool_uses_20250919") | supported("compact_20260112", False)
+    return {
+        **supported("image_input", takes_images),
+        **supported("structured_outputs"),
+        **supported("async_tools batch citations code_execution pdf_input", False),
+        "context_management": {"supported": True} | edits,
+        "effort": {"supported": True} | supported("low medium high xhigh max"),
+        "server_tools": {"supported": False} | supported("code_execution web_search", False),
+        "thinking": {"supported": True, "types": supported("adaptive between_tools disabled enabled")},
+    }
+
+
+def file_metadata(file: Json) -> Json:
+    return {
+        "id": file["id"],
+        "type": "file",
+        "filename": file["filename"],
+        "mime_type": mimetypes.guess_type(file["filename"])[0] or "application/octet-stream",
+        "size_bytes": file["bytes"],
+        "created_at": as_date(file["created_at"]),
+        "expires_at": file["expires_at"] and as_date(file["expires_at"]),
+        "downloadable": True,
+    }
+
+
+def as_date(seconds: int) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat()

@@ -8,7 +8,8 @@ from latentserve.cluster.parameters import Json
 TEXT_FIELDS = {"refusal": "refusal"} | dict.fromkeys(
     ["text", "input_text", "output_text", "reasoning_text", "summary_text"], "text"
 )
-MEDIA_FIELDS = ("detail", "file_id", "filename")  # The data itself is never read, so it is not stored.
+MEDIA_FIELDS = ("detail", "file_id", "filename", "image_url")  # No data but an image's is ever read, or stored.
+IMAGE_TYPES = ("input_image", "image_url", "computer_screenshot")  # Clients also send chat's form.
 PACKED = "latentserve.1."
 
 
@@ -29,8 +30,10 @@ def as_part(part: Any) -> Json:
 
 
 def media_part(kind: str, part: Json) -> Json:
-    defaults = {"detail": "auto"} if kind == "input_image" else {}
-    return {"type": kind} | defaults | {name: part[name] for name in MEDIA_FIELDS if isinstance(part.get(name), str)}
+    if isinstance(inner := part.get("image_url"), dict):
+        part = inner | part | {"image_url": inner.get("url")}
+    head = {"type": "input_image", "detail": "auto"} if kind in IMAGE_TYPES else {"type": kind}
+    return head | {name: part[name] for name in MEDIA_FIELDS if isinstance(part.get(name), str)}
 
 
 def output_text(text: str) -> Json:
@@ -38,10 +41,9 @@ def output_text(text: str) -> Json:
 
 
 def for_chat(content: str | list[Json]) -> str | list[str | Json]:
-    """Converts content to chat's form. A part that is not text keeps only its type, which chat tells the model."""
     if isinstance(content, str):
         return content
-    return [part.get("text", {"type": part["type"]}) for part in content]
+    return [part.get("text", part) for part in content]
 
 
 def pack(text: str) -> str:

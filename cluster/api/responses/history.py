@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from latentserve.cluster.api.responses.built_in import BUILT_IN
-from latentserve.cluster.api.responses.content import for_chat, unpack
+from latentserve.cluster.api.responses.content import for_chat, media_part, unpack
 from latentserve.cluster.api.responses.items import COMPACTIONS
 from latentserve.cluster.api.responses.toolset import entries_of, flat_name
 from latentserve.cluster.parameters import Json
@@ -13,7 +13,6 @@ from latentserve.cluster.parameters import Json
 HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_call")
 ARGUMENT_FIELDS = ("action", "actions", "arguments", "code", "operation", "queries", "revised_prompt")
 RESULT_FIELDS = ("error", "output", "outputs", "result", "results")
-IMAGE = [{"type": "input_image"}]
 SUMMARY = "The conversation up to here has been shortened. This is a summary of it:\n\n{summary}"
 UNREADABLE_SUMMARY = "Some of the earlier conversation is missing here: its summary cannot be read."
 
@@ -130,13 +129,19 @@ def result_in(item: Json) -> str | list[Any]:
     if kind in ("function_call_output", "custom_tool_call_output"):
         return for_chat(item["output"])
     if kind in ("computer_call_output", "image_generation_call", "video_read_call_output"):
-        return IMAGE
+        return [media_part("input_image", image_in(item))]
     if kind == "tool_search_output":
         return "Found: " + ", ".join(entry.flat_name for entry in entries_of(item["tools"]))
     results = [as_text(item[name]) for name in RESULT_FIELDS if item.get(name)]
     if results and item["status"] == "completed":
         return results
     return [f"Status: {as_text(item['status'])}", *results]
+
+
+def image_in(item: Json) -> Json:
+    if isinstance(item.get("result"), str):
+        return {"image_url": f"data:image/png;base64,{item['result']}"}
+    return item["output"] if isinstance(item.get("output"), dict) else {}
 
 
 def notice_in(item: Json) -> list[Any]:

@@ -13,6 +13,7 @@ from latentserve.cluster.api.responses.items import Reference, as_stored, resolv
 from latentserve.cluster.api.responses.output import OutputOptions
 from latentserve.cluster.api.responses.requests import ResponseRequest
 from latentserve.cluster.api.responses.toolset import Toolset
+from latentserve.cluster.api.stateful.prompting import Turn
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.parameters import Json
 from latentserve.cluster.store.database import TenantStore
@@ -36,8 +37,7 @@ class History:
 @dataclass(frozen=True, slots=True)
 class Chat:
     history: History
-    fields: Json
-    messages: list[Json]
+    turn: Turn
     output: OutputOptions
 
 
@@ -78,7 +78,9 @@ def write_chat(request: ResponseRequest, history: History) -> Chat:
         summarises_reasoning=bool(request.reasoning.summary),
         compacts=request.compacts,
     )
-    return Chat(history, fields, messages, output)
+    new_messages = len(as_chat(history.new)) + request.compacts if history.earlier else len(messages)
+    turn = Turn(fields, request.instructions or "", messages, request.truncation == "auto", max(1, new_messages))
+    return Chat(history, turn, output)
 
 
 @contextlib.contextmanager

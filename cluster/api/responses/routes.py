@@ -51,9 +51,8 @@ def response_routes(models: Models, runner: TaskRunner) -> APIRouter:
     async def count_input_tokens(body: ResponseRequest, request: Request, store: OwnStore) -> Response:
         generator = models.choose(body.model, request.state.context)
         chat = await load_chat(store, body)
-        truncate = body.truncation == "auto"
         with blaming_input():
-            count = await count_turn(generator, chat.fields, body.instructions or "", chat.messages, truncate)
+            count = await count_turn(generator, chat.turn, store)
         return object_response({"object": "response.input_tokens", "input_tokens": count})
 
     @routes.post("/responses/compact")

@@ -71,12 +71,8 @@ class NewResponse:
 
     async def _submit(self, context: RequestContext) -> ResumableReply:
         self.generator.admit(context)  # A request that is over a limit is not worth tokenizing.
-        request = self.request
-        truncate = request.truncation == "auto"
-        job, parameters = await prepare_turn(
-            self.generator, self.chat.fields, request.instructions or "", self.chat.messages, truncate
-        )
-        if request.prewarms:
+        job, parameters = await prepare_turn(self.generator, self.chat.turn, self.runner.store.of(context.caller.name))
+        if self.request.prewarms:
             parameters.max_tokens = 0
         return ResumableReply.begin(self.generator, self.generator.reply(job, parameters, context))
 

@@ -5,33 +5,41 @@ import bisect
 import contextlib
 import itertools
 import zlib
+from dataclasses import dataclass
 
 from latentserve.cluster.api.chat.messages import Message
 from latentserve.cluster.api.chat.prompting import as_chat, count_prompt, prepare_chat, prompt_fits
 from latentserve.cluster.api.chat.requests import ChatRequest
+from latentserve.cluster.api.media import load_images
 from latentserve.cluster.errors import ContextOverflow, TooManyImages
 from latentserve.cluster.ingress.generation import Generator, Job
 from latentserve.cluster.parameters import Json
+from latentserve.cluster.store.database import TenantStore
 
 DEFAULT_REPLY_ROOM = 4096  # Tokens that truncation leaves for a reply with no limit.
 
 
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """What a reply is asked for with. `fields` and `history` are as for chat."""
+
+    fields: Json
+    instructions: str
+    history: list[Json]
+    truncate: bool
+    new_messages: int = 1  # The history's other messages come from the store.
+
+
 async def prepare_turn(
-    generator: Generator,
-    fields: Json,
-    instructions: str,
-    history: list[Json],
-    truncate: bool,
-    max_prompt_tokens: int | None = None,
+    generator: Generator, turn: Turn, store: TenantStore, max_prompt_tokens: int | None = None
 ) -> tuple[Job, ChatRequest]:
-    """`fields` and `history` are as for chat."""
     language = generator.language
-    request = await asyncio.to_thread(as_chat_request, fields, instructions, history)
+    request = await load_request(generator, turn, store)
 
     async def prepare() -> Job:
         return await language.prepare(prepare_chat, language, request, has_grammar=request.has_grammar)
 
-    if truncate:
+    if turn.truncate:
         room = prompt_room(generator, request.max_tokens)
         room = min(room, max_prompt_tokens or room)
         with contextlib.suppress(ContextOverflow, TooManyImages):  # Most histories fit, and are rendered only once.
@@ -42,13 +50,19 @@ async def prepare_turn(
     return await prepare(), request
 
 
-async def count_turn(generator: Generator, fields: Json, instructions: str, history: list[Json], truncate: bool) -> int:
+async def count_turn(generator: Generator, turn: Turn, store: TenantStore) -> int:
     """The tokens of the prompt that `prepare_turn` would make, even if the context is too short for it."""
-    request = await asyncio.to_thread(as_chat_request, fields, instructions, history)
-    if truncate:
+    request = await load_request(generator, turn, store)
+    if turn.truncate:
         room = prompt_room(generator, request.max_tokens)
         request.messages = await asyncio.to_thread(cut_to_fit, generator, request, room)
     return await asyncio.to_thread(count_prompt, generator.language, request)
+
+
+async def load_request(generator: Generator, turn: Turn, store: TenantStore) -> ChatRequest:
+    request = await asyncio.to_thread(as_chat_request, turn.fields, turn.instructions, turn.history)
+    await load_images(generator, request, store, len(request.messages) - turn.new_messages, turn.truncate)
+    return request
 
 
 def as_chat_request(fields: Json, instructions: str, history: list[Json]) -> ChatRequest:
@@ -81,5 +95,10 @@ def cut_to_fit(generator: Generator, request: ChatRequest, room: int) -> list[Me
     fitting = cuts[bisect.bisect_left(cuts, True, key=fits) :] or cuts[-1:]
     # A cut that moved with every turn would always miss the prefix cache. The message with the lowest hash is stable.
     earliest = fitting[: len(fitting) // 4 + 1]
-    cut = min(earliest, key=lambda at: zlib.crc32(messages[at].content.encode()))
+    cut = min(earliest, key=lambda at: checksum(messages[at]))
     return head + messages[cut:]
+
+
+def checksum(message: Message) -> int:
+    """The images' sizes tell apart messages that have no text of their own."""
+    return zlib.crc32(message.content.encode(), sum(len(image.data or b"") for image in message.images))

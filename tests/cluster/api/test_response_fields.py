@@ -167,7 +167,7 @@ def test_what_would_change_the_answer_and_cannot_is_refused_by_name(scripted, fi
         ("assistants", {"tools": [{"type": "file_search"}]}, "file_search"),
         ("assistants", {"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "custom"),
         ("threads/runs", {"assistant_id": "a", "tool_choice": {"type": "code_interpreter"}}, "code_interpreter"),
-        ("threads", {"messages": [{"role": "user", "content": [{"type": "image_file"}]}]}, "image_file"),
+        ("threads", {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "input_audio"),
     ],
 )
 def test_the_assistants_api_refuses_what_a_response_leaves_out(scripted, path, body, name):

@@ -11,6 +11,7 @@ import openai
 import psycopg
 import pytest
 import sqlalchemy as sa
+import tiny_vision
 from conversing import WEATHER, texts, writing
 from replicas import Replica, ScriptedRouter, until
 
@@ -44,7 +45,7 @@ def start(settings, language, monkeypatch):
     monkeypatch.setattr(tasks, "RENEWAL_SECONDS", 0.03)
     started = []
 
-    def start(**changes):
+    def start(language=language, **changes):
         started.append(Replica(settings.model_copy(update=changes), language))
         return started[-1]
 
@@ -476,3 +477,17 @@ async def test_the_locks_of_a_replica_that_froze_in_a_transaction_do_not_block_i
         successor = start()
         await until(lambda: successor.router.submits)
     assert isinstance(ended.value.orig, psycopg.errors.IdleInTransactionSessionTimeout)
+
+
+@on_sqlite
+@in_loop
+async def test_a_successor_submits_the_same_image_though_its_file_is_gone(start, tmp_path):
+    seeing = Language(Settings(model=str(tiny_vision.write("idefics3", tmp_path))))
+    old, data = start(seeing), tiny_vision.picture(20, 30)
+    file = await old.client.files.create(file=("a.png", data), purpose="vision")
+    asked = [{"role": "user", "content": [{"type": "input_image", "file_id": file.id}]}]
+    await old.client.responses.create(input=asked, background=True)
+    await old.client.files.delete(file.id)
+    new = await pass_along(old, lambda: start(seeing), [40, 41, 42, min(seeing.model.end_tokens)], [2])
+    [image] = new.router.submits[0].images
+    assert (image,) == old.router.submits[0].images and image.data == data

@@ -7,7 +7,7 @@ import re
 import pytest
 from families import FAMILIES, calling, result
 
-from latentserve.cluster.api.anthropic.prompting import translate
+from latentserve.cluster.api.anthropic.prompting import History
 from latentserve.cluster.api.anthropic.requests import MessagesRequest
 from latentserve.cluster.api.chat.prompting import prepare_chat
 from latentserve.cluster.api.responses.history import as_chat
@@ -67,7 +67,7 @@ def by_messages(speaker, rounds, _):
         answers = [{"type": "tool_result", "tool_use_id": each, "content": f"A{n}"} for each, n in results]
         messages += [HELLO, said("assistant", uses), *([said("user", answers)] if answers else [])]
     request = MessagesRequest.model_validate({"model": "m", "max_tokens": 1, "messages": messages})
-    job = prepare_chat(speaker.language, translate(speaker.language, request).chat)
+    job = prepare_chat(speaker.language, History(speaker.language, request).whole)
     return speaker.tokenizer.decode(job.prompts[0], skip_special=False)
 
 

@@ -21,7 +21,8 @@ class Marks:
         self.hashes = [hash(prefix.scope)]
         self.sizes = [STRIDE]  # The room that each takes in a cache.
         for start, stop in zip(self.positions, self.positions[1:], strict=False):
-            self.hashes.append(hash((self.hashes[-1], tuple(tokens[start:stop]))))
+            images = [image.digest for image in prefix.images if start <= image.start < stop]
+            self.hashes.append(hash((self.hashes[-1], tuple(tokens[start:stop]), *images)))
             self.sizes.append(stop - start)
 
 

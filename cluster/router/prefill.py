@@ -13,7 +13,7 @@ from latentserve.cluster.router import suspects
 from latentserve.cluster.router.affinity import STRIDE, Marks
 from latentserve.cluster.router.costs import Costs
 from latentserve.cluster.router.replicas import Replica, Request
-from latentserve.workers.protocol.messages import Abort, Key, Output, Prefix
+from latentserve.workers.protocol.messages import Abort, Key, Output
 
 PATIENCE_SECONDS = 2.0  # A transfer has failed if no page arrives while the prefill group decodes for this long.
 
@@ -110,7 +110,7 @@ class PrefillGroups:
         elif self.replicas and request.replica and len(request.generated) >= STRIDE:
             # The reply is cached too, and must not make the conversation's next turn seem long.
             tokens = request.submit.prompt + request.generated
-            request.replica.prefixes.note(Marks(Prefix(request.submit.scope, tokens)))
+            request.replica.prefixes.note(Marks(request.submit.prefix._replace(tokens=tokens)))
 
     def _is_long(self, request: Request, target: Replica) -> bool:
         if request.submit.scope.edited or suspects.is_suspect(request) or not self.costs.fetching_pays:

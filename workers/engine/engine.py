@@ -5,17 +5,18 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from operator import attrgetter
 from queue import Empty, SimpleQueue
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from latentserve.kernels.transfer import Download
+from latentserve.kernels.transfer import Download, Fence
+from latentserve.workers.engine.encoder import Encoder
 from latentserve.workers.engine.intake import Intake
 from latentserve.workers.engine.logprobs import Logprobs, wants_logprobs
 from latentserve.workers.engine.meter import Meter
@@ -34,6 +35,10 @@ from latentserve.workers.protocol.messages import Abort, Command, Key, Load, Out
 from latentserve.workers.sampling.grammars import GrammarError, Grammars
 from latentserve.workers.sampling.processors import LogitProcessor, process_logits
 
+if TYPE_CHECKING:
+    from latentserve.workers.vision.tower import Tower
+
+NO_TOWER = "The model that this server runs takes no images."
 OTHER_WEIGHTS = "The model's weights changed while this reply was being written."
 FETCH_CHECK_SECONDS = 0.05  # While it has only fetches to wait for, the engine looks this often for an overdue one.
 
@@ -48,6 +53,7 @@ class Engine:
         weights: str,
         overlap: bool,
         speculator: Speculator | None = None,
+        tower: "Tower | None" = None,
     ) -> None:
         """With `overlap`, a step is launched before the last one's tokens are read, so a GPU never waits for Python."""
         self.scheduler = scheduler
@@ -63,12 +69,13 @@ class Engine:
         self.transfers = Transfers(scheduler, executor, wake=lambda: self.inbox.put([]))
         self.tiers = scheduler.tier = Tiers(connector, self.transfers, self.meter) if connector else None
         self.intake = Intake(grammars, self.transfers.wake)
-        self.only_fetches = False  # Whether the latest plan was empty, because every request waits for a fetch.
+        self.encoder = scheduler.encoder = Encoder(tower, self.transfers.wake, self._outside_step) if tower else None
+        self.is_blocked = False  # Whether the latest plan was empty, as every request waits for a fetch or for pixels.
         self.states: WeakKeyDictionary[Sequence, RequestState] = WeakKeyDictionary()
         self.batch = PersistentBatch(self.kernels)
         self.submitted: deque[tuple[Step, Any]] = deque()  # Steps that await logits, with the speculator's time marks.
         self.in_flight: SampledStep | None = None  # The step that awaits its tokens.
-        self.turn_began: float | None = None  # This is None while the engine waits for commands.
+        self.turn_began: float | None = None  # This is None while the engine waits for commands or encodes an image.
         self.no_tokens = torch.empty(0, dtype=torch.int64, device=self.kernels.device)
         self.no_ids = torch.empty(0, dtype=torch.int64, device=executor.ids_device)
 
@@ -83,10 +90,10 @@ class Engine:
     def turn(self) -> list[Output]:
         self.move_pages()  # This runs after the last report is sent, so that no token waits for it.
         commands = self._take_commands()
-        self.turn_began = began = time.monotonic()
+        self.turn_began = time.monotonic()
         prefill_tokens = self.meter.prefill_tokens
         outputs = self.handle(commands) + self.step()
-        self.meter.add_turn(time.monotonic() - began, self.meter.prefill_tokens > prefill_tokens)
+        self.meter.add_turn(time.monotonic() - self.turn_began, self.meter.prefill_tokens > prefill_tokens)
         return outputs
 
     def move_pages(self) -> None:
@@ -99,13 +106,20 @@ class Engine:
     def step(self) -> list[Output]:
         """Fill the executor with steps, and finish the oldest."""
         outputs = self.collect() if self._must_collect_first() else []
+        self.is_blocked = False
         while len(self.submitted) < self.scheduler.depth:
             plan = self.scheduler.plan()
             outputs += plan.refused
             if not plan.chunks:
+                self.is_blocked = bool(self.scheduler.fetching or plan.encoding) and not (
+                    self.submitted or self.in_flight
+                )
                 break
             self.submit(plan)
-        self.only_fetches = bool(self.scheduler.fetching) and not (self.submitted or self.in_flight)
+        while self.encoder and self.encoder.failures:
+            sequence, error = self.encoder.failures.popitem()
+            self.scheduler.abort(sequence.key)
+            outputs.append(failed_preparation(sequence.key, sequence.generated, error))
         if self.submitted:
             outputs += self.finish(*self.submitted.popleft())
         else:
@@ -154,7 +168,8 @@ class Engine:
                 state.started = state.started or time.monotonic()
         self.submitted.append((step, speculator and speculator.timer.mark()))
         ids = input_ids(step, self.in_flight, self.no_ids if drafts is None else drafts)
-        self.executor.submit(self.batch.metadata(step, copies_of(plan)), ids)
+        images = self.encoder.inputs(chunks) if self.encoder and not step.only_decodes else ()
+        self.executor.submit(self.batch.metadata(step, copies_of(plan), *images), ids)
 
     def finish(self, step: Step, began: Any) -> list[Output]:
         """Get a step's logits and sample them. With overlap, the next call collects its tokens."""
@@ -237,14 +252,30 @@ class Engine:
         commands: list[Command] = []
         if not self.busy:
             commands = self.inbox.get()
-        elif self.only_fetches and not self.executor.busy:
+        elif self.is_blocked and not self.executor.busy:
             with contextlib.suppress(Empty):
                 commands = self.inbox.get(timeout=FETCH_CHECK_SECONDS)
         while not self.inbox.empty():
             commands += self.inbox.get()
         return commands
 
+    @contextlib.contextmanager
+    def _outside_step(self) -> Iterator[None]:
+        """Stop the turn's clock, so that the tower's time counts neither towards --step-timeout nor as prefill."""
+        Fence(self.kernels.device).wait()  # The step in flight may hang in a collective, which must be noticed.
+        paused, began, self.turn_began = time.monotonic(), self.turn_began, None
+        try:
+            yield
+        finally:
+            seconds = time.monotonic() - paused
+            self.meter.add_turn(seconds, has_prefill=False)
+            self.turn_began = began and began + seconds
+
     def _take_in(self, submit: Submit) -> list[Output]:
+        if submit.images:
+            if not self.encoder:
+                return [Output(submit.key, len(submit.generated), [], "invalid", NO_TOWER)]
+            submit = self.encoder.identify(submit)
         if not submit.prefetch:
             self.intake.add(submit)
         elif self.tiers:
@@ -255,7 +286,7 @@ class Engine:
 
     def _add_request(self, submit: Submit, prepared: Future[LogitProcessor | None]) -> Output | None:
         if error := prepared.exception():
-            return failed_preparation(submit, error)
+            return failed_preparation(submit.key, len(submit.generated), error)
         if submit.weights not in self.resumable:
             return Output(submit.key, len(submit.generated), [], "error", OTHER_WEIGHTS)
         if reason := why_not_reported(submit, self.picks):
@@ -302,9 +333,9 @@ class Engine:
         return state.with_scores(output) if state.scores else output
 
 
-def failed_preparation(submit: Submit, error: BaseException) -> Output:
+def failed_preparation(key: Key, position: int, error: BaseException) -> Output:
     """Return the output of a request that could not be prepared. Only a grammar error is the client's fault."""
     if isinstance(error, GrammarError):
-        return Output(submit.key, len(submit.generated), [], "invalid", str(error))
+        return Output(key, position, [], "invalid", str(error))
     logging.getLogger(__name__).error("A request could not be prepared.", exc_info=error)
-    return Output(submit.key, len(submit.generated), [], "failed", "The server failed; its log says why.")
+    return Output(key, position, [], "failed", "The server failed; its log says why.")

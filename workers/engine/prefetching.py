@@ -15,7 +15,8 @@ SNAPSHOT_PAGES = 4  # The snapshot that it waits for lies in this many of the pr
 class Prefetch(Fetch):
     def __init__(self, source: Source, submit: Submit) -> None:
         tokens = submit.prompt + submit.generated
-        hashes = HashChain(Prefix(submit.scope, tokens)).reusable(max(len(tokens) - 1, submit.scope.edited))
+        chain = HashChain(Prefix(submit.scope, tokens, submit.images))
+        hashes = chain.reusable(max(len(tokens) - 1, submit.scope.edited))
         super().__init__(source, pool_for(source.transfers.pools, hashes), hashes, SMALL_PIECE)
         self.key = submit.key
         self.earliest_snapshot = max(0, len(submit.prompt) // PAGE_SIZE - SNAPSHOT_PAGES)

@@ -20,6 +20,7 @@ from latentserve.workers.protocol.startup import MIN_MIXED_PREFILL
 
 CHUNKS_PER_STAGE = 4  # A long prompt gets this many, since stages idle while its first and last chunks pass.
 MAX_SCORED = 256  # The most prompt tokens in one step, when each needs a row of logits.
+PREPARED_AT_ONCE = 4  # The most sequences that may wait for the tower, each with the pixels of two images.
 MISSING = "The edited cache that cache_salt names is no longer held, or the prompt does not begin with its tokens."
 
 
@@ -29,6 +30,7 @@ class Plan:
     copies: list[tuple[int, int]] = field(default_factory=list)  # Source and target pages, before the chunks run.
     state_copies: list[tuple[int, int]] = field(default_factory=list)  # Likewise, to and from snapshots.
     refused: list[Output] = field(default_factory=list)
+    encoding: list[Sequence] = field(default_factory=list)  # Those that stopped short of an image's missing rows.
 
 
 class Tier(Protocol):
@@ -44,6 +46,16 @@ class Tier(Protocol):
 
     def note_use(self, sequence: Sequence) -> None:
         """Note that the sequence has started or stopped using its pages."""
+
+
+class ImageEncoder(Protocol):
+    def begin_plan(self) -> None: ...
+
+    def encode(self, sequence: Sequence, positions: range, budget: int) -> int:
+        """Return how many of these positions can be computed, having encoded parts of images for them.
+
+        It starts on no further part once this plan has had `budget` rows encoded.
+        """
 
 
 class Scheduler:
@@ -74,7 +86,7 @@ class Scheduler:
         self.max_tokens = max_tokens
         self.max_mixed_prefill = max_mixed_prefill  # The most prefill tokens in a step that also has decodes.
         self.sequences: dict[Key, Sequence] = {}
-        self.running: dict[Key, Sequence] = {}  # In order of admission.
+        self.running: dict[Key, Sequence] = {}  # In order of admission, but those that wait for the tower are last.
         self.background: dict[Key, Sequence] = {}  # The running sequences that belong to the Batch API.
         self.skipped_steps = 0  # The consecutive steps that background sequences have sat out.
         self.waiting: FairQueue[Sequence] = FairQueue()
@@ -84,6 +96,7 @@ class Scheduler:
         self.steps_in_flight = 0
         self.preemptions = 0
         self.tier: Tier | None = None
+        self.encoder: ImageEncoder | None = None
         self.adapters = AdapterTurns()
         self.before_release: Callable[[Sequence], None] = lambda _: None  # The sequence still has its pages and state.
 
@@ -124,6 +137,8 @@ class Scheduler:
             self._requeue_fetched()
         if not (self._make_room() and self._displace_background()):
             return plan
+        if self.encoder:
+            self.encoder.begin_plan()
         budget = self.max_tokens
         has_decodes = False
         candidates = self._candidates(plan)
@@ -131,16 +146,16 @@ class Scheduler:
             self.adapters.begin_step(self.running.values())
             candidates = filter(self.adapters.may_run, candidates)
         for sequence in self._one_microbatch(candidates) if self.stages > 1 else candidates:
-            if sequence.stops and sequence.stops[-1] == sequence.planned:  # The copy travels with the next chunk.
-                plan.state_copies += self.managers[sequence.rank].take_snapshot(sequence)
             if length := sequence.decode_length():
                 has_decodes = True
                 chunk = Chunk(sequence, sequence.planned, length, length)
             else:
                 budget = self._prefill_budget(sequence, budget, has_decodes)
-                chunk = prefill_chunk(sequence, budget)
-                length = chunk.length
+                length = self._encode(sequence, next_positions(sequence, budget), plan)
+                chunk = prefill_chunk(sequence, length)
             if length:
+                if sequence.stops and sequence.stops[-1] == sequence.planned:  # The copy travels with the next chunk.
+                    plan.state_copies += self.managers[sequence.rank].take_snapshot(sequence)
                 plan.chunks.append(chunk)
                 budget -= length
                 sequence.planned += length
@@ -150,6 +165,9 @@ class Scheduler:
                     self.managers[sequence.rank].commit(sequence)
             if not budget:
                 break
+        for sequence in plan.encoding:  # Any that were admitted past these will soon decode, and must go first.
+            if sequence.key in self.running:
+                self.running[sequence.key] = self.running.pop(sequence.key)
         if plan.chunks:
             self.steps_in_flight += 1
         return plan
@@ -223,7 +241,7 @@ class Scheduler:
     def _share_hashes(self, sequence: Sequence) -> None:
         """A long prompt is hashed once for all its choices, which come one after another."""
         last = next(reversed(self.sequences.values()), None)
-        if last and last.prompt is sequence.prompt and last.scope == sequence.scope:
+        if last and last.prompt is sequence.prompt and (last.scope, last.images) == (sequence.scope, sequence.images):
             sequence.chain.inherit(last.chain, sequence.prompt_length // PAGE_SIZE)
 
     def _prefill_budget(self, sequence: Sequence, budget: int, has_decodes: bool) -> int:
@@ -235,6 +253,20 @@ class Scheduler:
         if sequence.scores_prompt():
             budget = min(budget, MAX_SCORED)
         return budget
+
+    def _encode(self, sequence: Sequence, positions: range, plan: Plan) -> int:
+        """Return how many of these positions the step can compute, within its budget for encoding images."""
+        if not (self.encoder and sequence.images):
+            return len(positions)
+        budget = self.max_mixed_prefill
+        if self.has_streams and sequence.steps_in_flight:
+            budget = 0  # A stream's token waits for every step in the pipeline.
+        elif len(self.sequences) > 1 or sequence.is_background:
+            budget = 1  # Others may be waiting for this step, so it gets only one part.
+        length = self.encoder.encode(sequence, positions, budget)
+        if length < len(positions):
+            plan.encoding.append(sequence)
+        return length
 
     def _append(self, sequence: Sequence, tokens: list[int]) -> Output:
         known = sequence.tokens
@@ -297,15 +329,22 @@ class Scheduler:
             if hit is None:
                 plan.refused.append(Output(sequence.key, sequence.generated, [], "missing", MISSING))
                 self.abort(sequence.key)
-            elif fits and not manager.should_wait(sequence, hit):
-                # It may start before its adapter's turn, but its copies travel only in a plan that has chunks.
-                if not (plan.chunks or self.adapters.may_run(sequence)):
+            elif fits and not (manager.should_wait(sequence, hit) or waits_for_tower(sequence, hit, plan)):
+                # It may start before it can run, but its copies travel only in a plan that has chunks.
+                if not (plan.chunks or self._can_run(sequence, hit, plan)):
                     return
                 self.waiting.pop()
                 self._start(sequence, hit, plan)
                 yield sequence
             else:
                 return
+
+    def _can_run(self, sequence: Sequence, hit: PrefixHit, plan: Plan) -> bool:
+        """Whether the sequence has its adapter's turn, and the first row of any image in which its copies end."""
+        if not self.adapters.may_run(sequence):
+            return False
+        has_copies = hit.ragged is not None or hit.snapshot is not None
+        return not has_copies or self._encode(sequence, range(hit.length, hit.length + 1), plan) > 0
 
     def _begin_fetch(self, sequence: Sequence, hit: PrefixHit | None) -> bool:
         """Set the next sequence aside if the tiers may lengthen its hit. Those behind it need not wait."""
@@ -372,9 +411,26 @@ def hit_length(hit: PrefixHit | None) -> int:
     return hit.length if hit else -1
 
 
-def prefill_chunk(sequence: Sequence, budget: int) -> Chunk:
-    remaining = sequence.prefill_length()
-    length = min(remaining, budget, *(stop - sequence.planned for stop in sequence.stops))
-    is_last = length == remaining
+def waits_for_tower(sequence: Sequence, hit: PrefixHit, plan: Plan) -> bool:
+    """Whether to hold a sequence back because enough others are encoding, or one is about to cache pages for it."""
+    if not (plan.encoding and sequence.images and hit.length < sequence.images[-1].end):
+        return False
+    end = hit.length + PAGE_SIZE
+    return len(plan.encoding) >= PREPARED_AT_ONCE or any(
+        end <= min(sequence.reusable_length, other.prompt_length)
+        and other.chain.ending_at(end) == sequence.chain.ending_at(end)
+        for other in plan.encoding
+    )
+
+
+def next_positions(sequence: Sequence, budget: int) -> range:
+    """Return the positions that a prefill would compute next. It pauses wherever a snapshot is to be taken."""
+    start = sequence.planned
+    stops = (stop for stop in sequence.stops if stop > start)
+    return range(start, min(start + budget, len(sequence.tokens), *stops))
+
+
+def prefill_chunk(sequence: Sequence, length: int) -> Chunk:
+    is_last = length == sequence.prefill_length()
     rows = length if sequence.scores_prompt() else int(is_last)
     return Chunk(sequence, sequence.planned, length, logit_rows=rows, samples=is_last, is_decode=False)

@@ -12,11 +12,12 @@ from latentserve.workers.protocol.messages import BACKGROUND, Prefix, Submit
 class Sequence(PagedSequence):
     def __init__(self, submit: Submit, capacity: int, number: int) -> None:
         max_length = min(capacity, len(submit.prompt) + submit.sampling.max_tokens)
-        prefix = Prefix(submit.scope, submit.prompt + submit.generated)
+        prefix = Prefix(submit.scope, submit.prompt + submit.generated, submit.images)
         super().__init__(prefix, len(submit.prompt), max_length, submit.priority)
         self.key = submit.key
         self.sampling = submit.sampling
         self.prompt = submit.prompt
+        self.images = submit.images
         self.scope = submit.scope
         self.adapter = 0  # The number by which the ranks know its adapter, if it has one.
         self.tenant = submit.tenant

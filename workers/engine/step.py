@@ -1,6 +1,7 @@
 """Builds the runner's and the sampler's inputs from a step's chunks. This runs for every sequence in every step."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -75,7 +76,13 @@ class PersistentBatch:
         self.rows: list[Sequence] = []  # The sequence of each of the sampler's rows.
         self.sampler = Sampler(kernels, [], [])
 
-    def metadata(self, step: Step, operations: list[Operation]) -> BatchMetadata:
+    def metadata(
+        self,
+        step: Step,
+        operations: list[Operation],
+        image_tokens: Iterable[int] = (),
+        image_rows: Tensor | None = None,
+    ) -> BatchMetadata:
         expected, self.decodes = self.decodes, ()
         if step.is_uniform and len(step.chunks) >= MIN_ADVANCED and not operations:
             pages = [sequence.pages for sequence in step.sequences]  # A preempted sequence comes back with others.
@@ -86,7 +93,10 @@ class PersistentBatch:
                 self.last = self.last.advanced(pages)
                 return self.last
         adapters = [sequence.adapter for sequence in step.sequences]
-        self.last = BatchMetadata.of(spans_of(step.chunks), operations, adapters=adapters if any(adapters) else ())
+        self.last = BatchMetadata.of(
+            spans_of(step.chunks), operations, (), adapters if any(adapters) else (), image_tokens
+        )
+        self.last.image_rows = image_rows
         return self.last
 
     def sample(self, step: Step, sampling: list[Chunk], logits: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ def own_metadata(metadata: BatchMetadata, ranks: Collectives) -> BatchMetadata:
     lengths = table.lengths.numpy()[is_own]
     own_table = [starts_of(queries[is_own]), lengths, starts_of(page_counts[is_own]), pages, states]
     nothing = pages[:0]
-    parts = [*own_table, metadata.positions.numpy()[tokens], slots, nothing, nothing, nothing, nothing]
+    parts = [*own_table, metadata.positions.numpy()[tokens], slots, *[nothing] * 5]
     return BatchMetadata(pack(np.asarray(part, np.int32).tobytes() for part in parts))
 
 

@@ -14,7 +14,7 @@ from latentserve.workers.kv_cache.cache import Operation, PageOp
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, pages_for
 from latentserve.workers.kv_cache.spec import Store
 
-PARTS = 12
+PARTS = 13
 ALIGNMENT = 4  # In words.
 PADDING = array("i", [0] * ALIGNMENT)
 
@@ -48,12 +48,14 @@ class BatchMetadata:
         ]
         self.draft_states = parts[9]  # Only in a drafter's pass: the index of each token's hidden state, if any.
         self.adapters = parts[10]  # The number of each sequence's adapter, or 0. It is empty if none has one.
+        self.image_tokens = parts[11]  # The indices of the tokens whose embeddings are the vision tower's rows.
+        self.image_rows: Tensor | None = None  # [image tokens, hidden]. Only the first stage's first rank needs these.
         self.tokens = len(self.positions)
 
     @classmethod
     def of(
         cls, spans: Sequence[SpanFields], operations: Iterable[Operation] = (),
-        draft_states: Iterable[int] = (), adapters: Iterable[int] = (),
+        draft_states: Iterable[int] = (), adapters: Iterable[int] = (), image_tokens: Iterable[int] = (),
     ) -> "BatchMetadata":  # fmt: skip
         """A step may have operations and no spans."""
         query_starts, lengths, page_starts, pages = [0], [], [0], array("i")
@@ -77,7 +79,8 @@ class BatchMetadata:
             states.append(state)
         table: list[Sequence[int]] = [query_starts, lengths, page_starts, pages, states]
         left_out = [span[4] * PAGE_SIZE for span in spans]
-        return cls(pack([*table, positions, slots, wanted, chain(*operations), draft_states, adapters, left_out]))
+        rest = draft_states, adapters, image_tokens, left_out
+        return cls(pack([*table, positions, slots, wanted, chain(*operations), *rest]))
 
     def advanced(self, page_lists: Sequence[Sequence[int]]) -> "BatchMetadata":
         """Given a step of decodes without drafts, return the next one. `page_lists` has each sequence's pages."""
@@ -101,7 +104,7 @@ class BatchMetadata:
         slots = pages[page_starts[1:] - 1] * PAGE_SIZE + offsets
         parts = [table.query_starts.numpy(), table.lengths.numpy() + 1, page_starts, pages, table.states.numpy()]
         parts += [positions, slots, self.logit_rows.numpy()]
-        rest = (), (), self.adapters.tolist(), table.skipped.tolist()
+        rest = (), (), self.adapters.tolist(), (), table.skipped.tolist()
         return BatchMetadata(pack([*(part.tobytes() for part in parts), *rest]))
 
 

@@ -41,6 +41,8 @@ class PipelineExecutor:
 
     def submit(self, metadata: BatchMetadata, ids: Tensor) -> None:
         self.sent.append(None)
+        if metadata.image_rows is not None:
+            ids = torch.cat([ids.view(torch.uint8), metadata.image_rows.to(self.row_dtype).view(torch.uint8).flatten()])
         self.ring.send(metadata, ids)
 
     def finish_step(self) -> Tensor | None:
@@ -93,13 +95,15 @@ class PipelineExecutor:
                     answer()
 
     def _compute(self, message: Message) -> Tensor | None:
-        """A step's payload is its token IDs, and then the previous stage's hidden states, if there is one."""
+        """A step's payload is its token IDs, and then the previous stage's hidden states, or else its images' rows."""
         metadata, payload = message
         device = self.runner.kernels.device
         ids, rows = payload.tensor_split([metadata.tokens * torch.int64.itemsize])
         received = self.runner.decoder.received
         if received is not None:
             received[: metadata.tokens] = upload(rows.view(self.row_dtype).view(metadata.tokens, -1), device)
+        elif len(rows):
+            metadata.image_rows = rows.view(self.row_dtype).view(len(metadata.image_tokens), -1)
         return self.stage.run(metadata, upload(ids.view(torch.int64), device))
 
     def _move_pages(self, message: Message) -> Tensor:

@@ -1,6 +1,7 @@
 """Runs one step on one rank. Every rank runs the same code."""
 
 import itertools
+from dataclasses import replace
 from operator import attrgetter
 
 import numpy as np
@@ -14,7 +15,7 @@ from latentserve.workers.executor.metadata import BatchMetadata
 from latentserve.workers.executor.prefill_graphs import PrefillGraphs
 from latentserve.workers.kv_cache.cache import KvCache, Operation
 from latentserve.workers.kv_cache.spec import Store
-from latentserve.workers.layers.batch import Batch
+from latentserve.workers.layers.batch import Batch, ImageRows
 from latentserve.workers.models.decoder import Decoder
 
 
@@ -66,6 +67,8 @@ class Runner:
         if self.decoder.adapters:
             table, is_own = metadata.table, self._own_tokens(metadata)
             self.decoder.adapters.select(metadata.adapters, table.query_starts, metadata.logit_rows, is_own)
+        if len(metadata.image_tokens) and self.decoder.model.is_first_stage:  # No graph has an input for their rows.
+            return self.decoder(ids, self._with_images(metadata), self.cache.layers)
         if self.graphs and self.graphs.can_run(metadata):
             return self.graphs.run(metadata, ids)
         if self.prefill_graphs and metadata.tokens <= self.prefill_graphs.sizes[-1]:
@@ -90,6 +93,11 @@ class Runner:
         slots = upload(self.cache.local_slots(own.slots), device)
         logit_rows = upload(metadata.logit_rows, device) if len(metadata.logit_rows) < metadata.tokens else None
         return Batch(positions, slots, logit_rows, self.plans, data_parallel=data_parallel)
+
+    def _with_images(self, metadata: BatchMetadata) -> Batch:
+        device, rows = self.kernels.device, metadata.image_rows
+        images = ImageRows(upload(metadata.image_tokens, device), None if rows is None else upload(rows, device))
+        return replace(self.prepare_batch(metadata), images=images)
 
     def _look_up(self, metadata: BatchMetadata, ids: Tensor) -> None:
         """Bring Engram's rows from the host. This comes before the step, so that no graph is interrupted."""

@@ -2,8 +2,10 @@
 
 import hashlib
 from array import array
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable
+from operator import attrgetter
 
 from latentserve.workers.protocol.messages import Prefix
 
@@ -15,17 +17,18 @@ def pages_for(tokens: int) -> int:
 
 
 class HashChain:
-    """The hashes of one sequence's pages. A hash stands for the scope and for every token up to the page's end."""
+    """The hashes of one sequence's pages. A hash stands for the scope, and every token and image up to its page's end."""
 
     def __init__(self, prefix: Prefix) -> None:
         """The prefix's list of tokens may grow."""
         self.tokens = prefix.tokens
         self.edited = prefix.scope.edited
+        self.images = prefix.images
         salt, adapter = prefix.scope.salt.encode(), prefix.scope.adapter.encode()
         self.hashes = [hashlib.blake2b(salt, digest_size=20, key=adapter, person=b"salt").digest()]
 
     def inherit(self, sibling: "HashChain", pages: int) -> None:
-        """Copy the first pages' hashes from a chain that has the same scope and the same tokens in those pages."""
+        """Copy the first pages' hashes from a chain that has the same scope, tokens and images in those pages."""
         self.hashes[1:] = sibling.whole(0, pages)
 
     def whole(self, first: int, end: int) -> list[bytes]:
@@ -60,7 +63,14 @@ class HashChain:
 
     def _hash(self, page: int, end: int) -> bytes:
         tokens = array("i", self.tokens[page * PAGE_SIZE : end]).tobytes()
-        return hashlib.blake2b(self.hashes[page] + tokens, digest_size=20).digest()
+        key = self._images_key(page * PAGE_SIZE, end) if self.images else b""
+        return hashlib.blake2b(self.hashes[page] + tokens, digest_size=20, key=key).digest()
+
+    def _images_key(self, start: int, end: int) -> bytes:
+        """Name the images that begin among these positions. Later pages take them in through the chain."""
+        first, last = (bisect_left(self.images, position, key=attrgetter("start")) for position in (start, end))
+        names = [(image.digest, image.spans) for image in self.images[first:last]]
+        return hashlib.blake2b(repr(names).encode()).digest() if names else b""
 
 
 class PagePool:

@@ -193,7 +193,7 @@ class Decoder:
 
     def last_states(self, ids: Tensor, batch: Batch, cache: dict[int, LayerState], rows: Tensor | None) -> Tensor:
         """Run the layers, and return the final hidden states of the tokens in `rows`, or of all tokens."""
-        stream = self._first_stream(ids, batch.data_parallel)
+        stream = self._first_stream(ids, batch)
         cos_sin = [table[batch.positions] for table in self.rotary_tables]
         *others, (last_index, last) = self.layers.items()
         for index, layer in others:
@@ -219,8 +219,8 @@ class Decoder:
         self._tap(last_index + 1, stream, None)
         return x
 
-    def embed(self, ids: Tensor) -> Stream:
-        return self.residual.expand(self.embedding(ids, self.embedding_update))
+    def embed(self, ids: Tensor, batch: Batch) -> Stream:
+        return self.residual.expand(self.embedding(ids, self.embedding_update, batch.images))
 
     def real_tokens(self, count: int) -> AbstractContextManager[None]:
         """Mark the tokens after the first `count` as padding, so that experts on the CPU can skip them."""
@@ -239,14 +239,14 @@ class Decoder:
         learned = weights.exact(rotary.learned.name, kind="") if rotary.learned else None
         return rotary.table(self.context, learned).to(self.kernels.device)
 
-    def _first_stream(self, ids: Tensor, data_parallel: GatherScatter | None) -> Stream:
+    def _first_stream(self, ids: Tensor, batch: Batch) -> Stream:
         if self.received is None or self.reads_token_ids:
             ids = self.agree_on(ids)
         if self.received is None:
-            stream = self.embed(ids)
+            stream = self.embed(ids, batch)
         else:
             stream = Stream(self.ranks.broadcast(self.received[: len(ids)].clone()))
-        if data_parallel:
-            stream = Stream(data_parallel.own_rows(stream.rows))
+        if batch.data_parallel:
+            stream = Stream(batch.data_parallel.own_rows(stream.rows))
         stream.ids = ids if self.reads_token_ids else None
         return stream

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from latentserve.workers.layers.batch import Batch
 from latentserve.workers.layers.linear import Linear
 from latentserve.workers.layers.loading import Weights
 from latentserve.workers.layers.residual.module import Stream
@@ -68,7 +69,7 @@ class MtpDecoder(BundledDecoder):
         self.merge.load(first)
         self.norm = last.exact("shared_head.norm")
 
-    def embed(self, ids: Tensor) -> Stream:
+    def embed(self, ids: Tensor, batch: Batch) -> Stream:
         """Combine each token's embedding with its hidden state in `given`."""
         epsilon = self.model.residual.epsilon
         token = self.kernels.norm(self.embedding(ids), self.token_norm, epsilon)
@@ -97,7 +98,7 @@ class StreamsMtpDecoder(MtpDecoder):
         self.project_state.load(first)
         self.norm = self.residual.load_final(last, 1.0)
 
-    def embed(self, ids: Tensor) -> Stream:
+    def embed(self, ids: Tensor, batch: Batch) -> Stream:
         """Add each token's embedding to every one of its streams in `given`."""
         hidden, epsilon = self.model.hidden, self.model.residual.epsilon
         token = self.project_token(self.kernels.norm(self.embedding(ids), self.token_norm, epsilon))

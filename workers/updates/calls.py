@@ -62,3 +62,5 @@ class TrainerCalls:
             engine.step()
         for pool in (*engine.scheduler.pools, *engine.scheduler.state_pools):
             pool.forget()
+        if engine.encoder:
+            engine.encoder.forget()

@@ -7,7 +7,7 @@ import pytest
 from latentserve.cluster.router.affinity import Prefixes
 from latentserve.cluster.router.dispatch import Dispatcher
 from latentserve.cluster.router.replicas import Replica, choose
-from latentserve.workers.protocol.messages import Key, Load, Opening, Output, Prefix, Sampling, Scope, Submit
+from latentserve.workers.protocol.messages import Image, Key, Load, Opening, Output, Prefix, Sampling, Scope, Submit
 from latentserve.workers.protocol.tasks import Mailbox
 
 PROMPT = list(range(20_000))
@@ -43,6 +43,15 @@ def test_a_request_follows_its_prefix_until_that_group_is_overloaded_and_an_edit
     second.requests = dict.fromkeys(range(30))
     assert send(dispatcher, PROMPT) is first
     assert send(dispatcher, PROMPT, scope=Scope("handle", 9)) is second
+
+
+def test_a_request_follows_its_prefix_only_as_far_as_its_images_are_the_same():
+    dispatcher, first, second = two_groups()
+    seen, other = ((Image(digest, ((3, 40),), b""),) for digest in (b"seen", b"other"))
+    choose([second], Prefix(Scope(), PROMPT, seen))
+    second.requests = dict.fromkeys(range(3))
+    assert send(dispatcher, PROMPT, images=other) is first
+    assert send(dispatcher, PROMPT, images=seen) is second
 
 
 @pytest.mark.parametrize(

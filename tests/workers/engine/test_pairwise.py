@@ -17,6 +17,7 @@ import torch
 from adapting import offer
 from engines import flush, open_rank, outputs_of, set_draft_lengths
 from groups import open_group
+from seeing import noise_image, with_noise_tower
 from speculating import write_draft_model, write_predicting
 
 from latentserve.workers import rank as ranks
@@ -146,14 +147,18 @@ REFUSED = [pair for pair in PAIRS if refusals(simplest_case(pair))]
 
 
 def requests(logprobs=None, digests=()):
-    """They share a prefix, and together they overflow the small cache."""
+    """They share a prefix, and together they overflow the small cache. The second and fourth have images."""
     adapters = itertools.cycle([*digests, ""])
     rng = random.Random(0)
     shared = rng.choices(range(tiny.VOCABULARY), k=35)
     for number, fields in enumerate(SAMPLINGS):
         prompt = shared[: rng.choice([1, 35])] + rng.choices(range(tiny.VOCABULARY), k=rng.randint(0, 20))
         sampling = Sampling(number, 24, logprobs=logprobs, **fields)
-        yield Submit(Key(str(number), 0, 0), prompt, sampling, scope=Scope(adapter=next(adapters)))
+        images = ()
+        if number % 2:  # Text interrupts the first image's rows, and the second ends the prompt.
+            prompt = shared + prompt[-3:] + shared[:5]
+            images = noise_image(0, ((12, 7), (20, 13))), noise_image(number, ((len(prompt) - 6, 6),))
+        yield Submit(Key(str(number), 0, 0), prompt, sampling, scope=Scope(adapter=next(adapters)), images=images)
 
 
 def outputs_beside_batch(engine, submits):
@@ -246,7 +251,8 @@ def attempts(checkpoint, draft_model, adapt):
             with open_group(checkpoint(case["model"]), size, page_store=tiers, **options) as group:
                 leader = group[0]
                 assert leader.engine.overlap == (case["overlap"] and "overlap" not in without_effect(case))
-                return replies_of(set_draft_lengths(leader.engine), case, list(requests(logprobs, adapt(group, case))))
+                engine = with_noise_tower(set_draft_lengths(leader.engine))
+                return replies_of(engine, case, list(requests(logprobs, adapt(group, case))))
 
     return serve
 
@@ -306,7 +312,8 @@ def logprobs_of(scores):
 def teacher_forced(engine, submit, reply):
     """The log-probabilities before each token of the reply, from one prefill."""
     sampling = Sampling(0, 1, logprobs=tiny.VOCABULARY, score_prompt=True)
-    [[output]] = outputs_of(engine, [Submit(Key("forced", 0, 0), submit.prompt + reply, sampling, scope=submit.scope)])
+    forced = dataclasses.replace(submit, prompt=submit.prompt + reply, sampling=sampling)
+    [[output]] = outputs_of(with_noise_tower(engine), [forced])
     return logprobs_of(output.opening.scores[-len(reply) :])
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from latentserve.kernels.quantized import Quantized
 from latentserve.kernels.types import Matrices
+from latentserve.workers.layers.batch import ImageRows
 from latentserve.workers.layers.block import LayerContext
 from latentserve.workers.layers.linear import Linear
 from latentserve.workers.layers.loading import Weights
@@ -64,7 +65,7 @@ class Embedding:
 
         return sites.open([name], build, (len(tokens), 1), (1, self.spec.hidden))
 
-    def __call__(self, ids: Tensor, update: Update | None = None) -> Tensor:
+    def __call__(self, ids: Tensor, update: Update | None = None, images: ImageRows | None = None) -> Tensor:
         if isinstance(self.table, Matrices):
             found = self.kernels.lookup(ids - self.first if self.first else ids, self.table)
         else:
@@ -73,4 +74,6 @@ class Embedding:
             update.add(found, found.new_ones(len(ids), 1), (ids - self.first).int()[:, None])
         if self.spec.embedding_scale != 1:
             found.mul_(self.spec.embedding_scale)
+        if images:  # The sum brings them to the other ranks.
+            found[images.tokens] = 0 if images.rows is None else images.rows.to(found.dtype)
         return self.ranks.all_reduce(found)

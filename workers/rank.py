@@ -1,12 +1,13 @@
 """Start one rank. This needs only a torch.distributed store, so it runs under torchrun as it does under Ray."""
 
 import dataclasses
+import functools
 import gc
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
@@ -63,7 +64,7 @@ from latentserve.workers.planning.layout import group_features
 from latentserve.workers.planning.stages import split_model
 from latentserve.workers.protocol.features import OVERLAP, REPRODUCIBLE, STATEFUL_DRAFTER, resolve
 from latentserve.workers.protocol.messages import EngineFacts, KernelChoice, Report
-from latentserve.workers.protocol.startup import Options, StartupError
+from latentserve.workers.protocol.startup import Options, StartupError, Vision
 from latentserve.workers.protocol.text_files import TextFiles
 from latentserve.workers.sampling.grammars import Grammars
 from latentserve.workers.tiers.disk import DiskTier
@@ -73,6 +74,9 @@ from latentserve.workers.tiers.store import PageStore
 from latentserve.workers.updates.calls import TrainerCalls
 from latentserve.workers.updates.in_place import InPlace
 from latentserve.workers.updates.updater import Updater
+
+if TYPE_CHECKING:
+    from latentserve.workers.vision.tower import Tower
 
 log = logging.getLogger(__name__)
 SetStatus = Callable[..., None]  # Takes fields of `RankStatus`.
@@ -86,6 +90,7 @@ class Rank:
     def __init__(
         self, context: RankContext, options: Options, model: ModelSpec, fetch: Callable[[], Source],
         set_status: SetStatus = ignore, grammars: Grammars | None = None, draft: DraftModel | None = None,
+        fetch_tower: "Callable[[Kernels, int], Tower] | None" = None,
     ) -> None:  # fmt: skip
         """`fetch` is called once the ranks have shown that they can reach each other."""
         set_status(stage="connecting")
@@ -122,6 +127,7 @@ class Rank:
         max_context = model.context_under(options.max_context)
         decoder = Decoder(model, kernels, ranks, max_context, cpu_experts, options.fp8_cache)
         drafter, weights = load_weights(decoder, source, draft, options, set_status)
+        self.tower = fetch_tower(kernels, self.share.threads) if fetch_tower else None
         self.adapters = open_adapters(decoder, source, options)
         self.in_place = InPlace(decoder, drafter, options) if options.training_api else None
         context.rendezvous.barrier("loaded")  # Free memory means little while a neighbour is still loading.
@@ -153,7 +159,9 @@ class Rank:
             own = drafter_options(options)
             inventories.append(Inventory(own))
             draft = DraftModel(read_model_spec(inventories[1].path, own), lambda: fetch_weights(inventories[1]))
-        rank = cls(context, options, model, lambda: fetch_weights(inventories[0]), set_status, grammars, draft)
+        vision = text_files.facts.vision if text_files else None
+        tower = functools.partial(open_tower, inventories[0], vision) if vision else None
+        rank = cls(context, options, model, lambda: fetch_weights(inventories[0]), set_status, grammars, draft, tower)
         if rank.in_place:
             path = weights_path(inventories[0])
             updater = Updater(context, options, rank.runner, rank.in_place, path, rank.share.threads, rank._rebase)
@@ -219,7 +227,7 @@ class Rank:
         if self.leads and scheduler.max_sequences < options.max_num_seqs:
             log.warning("Lowering --max-num-seqs to %d, the sequences whose states fit.", scheduler.max_sequences)
         speculator = open_speculator(scheduler, local, options)
-        self.engine = Engine(scheduler, self.executor, grammars, connector, weights, overlap, speculator)
+        self.engine = Engine(scheduler, self.executor, grammars, connector, weights, overlap, speculator, self.tower)
         if self.leads:  # A stored background response may name its weights by their samples.
             self.engine.resumable.add(source.fingerprint(False, bool))
         self.editor = open_editor(
@@ -278,6 +286,13 @@ def settle_features(features: set[str], leads: bool) -> tuple[set[str], list[Ker
 
 def fetch_weights(inventory: Inventory) -> Source:
     return open_weights(weights_path(inventory), inventory.options)
+
+
+def open_tower(inventory: Inventory, vision: Vision, kernels: Kernels, threads: int) -> "Tower":
+    from latentserve.workers.vision.tower import load_tower  # It imports transformers, which a text model does without.
+
+    with memory_for("the vision tower", "use --language-model-only"):
+        return load_tower(weights_path(inventory), vision, kernels.activations, kernels.device, threads)
 
 
 def weights_path(inventory: Inventory) -> Path:

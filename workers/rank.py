@@ -164,7 +164,8 @@ class Rank:
         rank = cls(context, options, model, lambda: fetch_weights(inventories[0]), set_status, grammars, draft, tower)
         if rank.in_place:
             path = weights_path(inventories[0])
-            updater = Updater(context, options, rank.runner, rank.in_place, path, rank.share.threads, rank._rebase)
+            parts = rank.runner, rank.in_place, path, rank.share.threads
+            updater = Updater(context, options, *parts, rank._rebase, tower=rank.tower)
             rank.trainer = TrainerCalls(context.store, rank.engine, updater)
         check_same_files(context, rank.facts.weights, inventories, lambda count: set_status(hashed=count))
         rank.inventories = inventories
@@ -292,7 +293,7 @@ def open_tower(inventory: Inventory, vision: Vision, kernels: Kernels, threads: 
     from latentserve.workers.vision.tower import load_tower  # It imports transformers, which a text model does without.
 
     with memory_for("the vision tower", "use --language-model-only"):
-        return load_tower(weights_path(inventory), vision, kernels.activations, kernels.device, threads)
+        return load_tower(weights_path(inventory), vision, kernels.dtype, kernels.device, threads)
 
 
 def weights_path(inventory: Inventory) -> Path:

@@ -61,12 +61,12 @@ def own_metadata(metadata: BatchMetadata, ranks: Collectives) -> BatchMetadata:
     pages = table.pages.numpy()[is_own.repeat(page_counts)] // ranks.size
     tokens = is_own.repeat(queries)
     slots = own_slots(metadata.slots, ranks.rank, ranks.size).numpy()[tokens]
-    assert table.states is not None
+    assert table.states is not None and table.skipped is not None
     states = table.states.numpy()[is_own] // ranks.size  # NO_SLOT stays as it is.
     lengths = table.lengths.numpy()[is_own]
     own_table = [starts_of(queries[is_own]), lengths, starts_of(page_counts[is_own]), pages, states]
     nothing = pages[:0]
-    parts = [*own_table, metadata.positions.numpy()[tokens], slots, *[nothing] * 5]
+    parts = [*own_table, metadata.positions.numpy()[tokens], slots, *[nothing] * 5, table.skipped.numpy()[is_own]]
     return BatchMetadata(pack(np.asarray(part, np.int32).tobytes() for part in parts))
 
 

@@ -17,7 +17,7 @@ def pages_for(tokens: int) -> int:
 
 
 class HashChain:
-    """The hashes of one sequence's pages. A hash stands for the scope, and every token and image up to its page's end."""
+    """The hashes of one sequence's pages. A hash stands for the scope, and all tokens and images to its page's end."""
 
     def __init__(self, prefix: Prefix) -> None:
         """The prefix's list of tokens may grow."""

@@ -4,8 +4,6 @@ import dataclasses
 import functools
 import itertools
 import random
-import tempfile
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -230,7 +228,7 @@ def adapt(checkpoint, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def attempts(checkpoint, draft_model, adapt):
+def attempts(checkpoint, draft_model, adapt, tmp_path_factory):
     """Serves a case. Returns the replies of the first attempt, and those of the second if the case is resumed."""
 
     def serve(case, logprobs=None, **more):
@@ -240,12 +238,10 @@ def attempts(checkpoint, draft_model, adapt):
         if case["data_parallel_attention"]:
             options["cache_tokens"] *= case["tensor_parallel"]
         as_on_a_gpu = {OVERLAP} if case["overlap"] else set()
-        with (
-            tempfile.TemporaryDirectory() as scratch,
-            mock.patch.object(ranks, "device_features", lambda decoder: device_features(decoder) | as_on_a_gpu),
-        ):
-            options["spill_dir"] = case["spill_dir"] and scratch
-            disk = DiskTier(Path(scratch), 1 << 30) if case["spill_dir"] and case["host_cache"] else None
+        scratch = tmp_path_factory.mktemp("spill")
+        with mock.patch.object(ranks, "device_features", lambda decoder: device_features(decoder) | as_on_a_gpu):
+            options["spill_dir"] = case["spill_dir"] and str(scratch)
+            disk = DiskTier(scratch, 1 << 30) if case["spill_dir"] and case["host_cache"] else None
             tiers = NodeCache(HostTier(1 << 20), disk) if case["host_cache"] else None
             size = Options(**options).ranks
             with open_group(checkpoint(case["model"]), size, page_store=tiers, **options) as group:

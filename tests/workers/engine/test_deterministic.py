@@ -2,7 +2,11 @@
 
 import dataclasses
 import functools
+import os
 import random
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -135,3 +139,10 @@ def test_an_all_reduce_adds_in_the_ranks_order():
         ranks = InRankOrder(None, 0, 3, "gloo", 1)
     ranks.all_gather = lambda own: terms
     assert ranks.all_reduce(terms[0].clone()).tolist() == [0, 1]
+
+
+@pytest.mark.slow
+def test_sums_over_gloo_have_that_order_at_any_size(tmp_path):
+    command = [sys.executable, Path(tiny.__file__).with_name("ordered_sums.py"), tmp_path / "store"]
+    ranks = [subprocess.Popen([*command, rank], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}) for rank in "012"]
+    assert [rank.wait(120) for rank in ranks] == [0, 0, 0]

@@ -46,7 +46,7 @@ INLINE void absorb(const int halves, const Job *job, const float *query, const f
     for (i64 key = 0; key < count; key += TILE) {
         vec sums[TILE][2] = {0};
         for (int row = 0; row < TILE; row++) x[row] = keys + MIN(key + row + 1, count) * job->width - depth;
-        if (job->by_key) tile_by_lane(halves, job->type == BF16, x, (const vec *)query, depth, sums);
+        if (job->by_lane) tile_by_lane(halves, job->type == BF16, x, (const vec *)query, depth, sums);
         else tile(TILE, x, 1, query, depth, sums, (Ahead){(const char *)query + 2048, 128});
         for (int row = 0; row < TILE; row++)
             for (int half = 0; half < halves; half++) {
@@ -199,18 +199,19 @@ static i64 rows_per_task(const Job *job, i64 tokens, i64 threads) {
     return MAX(most / 4, CEIL(rows, tasks * PANEL) * PANEL);
 }
 
-static void run(Pool *pool, Job job, i64 sequences, float *out, float *lse) {
+// If `deterministic`, a decode takes `attend_by_key` only where a prefill of the same shape will match its bits.
+static void run(Pool *pool, Job job, i64 sequences, i64 deterministic, float *out, float *lse) {
     const int32_t *query_starts = job.query_starts;
     i64 groups = job.groups, per_group = job.heads / groups, tasks = 0, segments = 0, threads = pool_threads(pool);
-    // The shape alone chooses the arithmetic. With one or two heads to a group, reading the cache in order beats bf16.
     int fits = job.cache && (job.parts[0].width + job.parts[1].width) % PANEL == 0 && job.value_width % PANEL == 0;
-    job.by_key = fits && per_group < (job.terms ? 3 : LANES / 2);
-    if (job.by_key) job.terms = 0;
+    // To match, a prefill must give up bf16. That pays only with one or two heads to a group.
+    int by_key = fits && per_group < (deterministic && job.terms ? 3 : LANES / 2);
+    if (by_key && deterministic) job.by_lane = 1, job.terms = 0;
     job.total = query_starts[sequences] * job.heads;
     Rows *work = malloc((query_starts[sequences] * groups + job.total / PANEL + 1) * sizeof(Rows));
     for (i64 s = 0; s < sequences; s++) {
         i64 tokens = query_starts[s + 1] - query_starts[s], task_rows = rows_per_task(&job, tokens, threads);
-        if (job.by_key && tokens <= DECODED)
+        if (by_key && tokens <= DECODED)
             for (i64 token = 0; token < tokens; token++) work[tasks++] = (Rows){s, 0, token};
         else for (i64 group = 0; group < groups; group++)
             for (i64 row = 0; row < tokens * per_group; row += task_rows)
@@ -241,11 +242,11 @@ void attend(Pool *pool, const float *first, i64 first_token, i64 first_head, i64
             const char *cache, i64 type, i64 page_size, i64 groups, i64 width, i64 value_width,
             i64 sequences, const int32_t *query_starts, const int32_t *lengths, const int32_t *page_starts,
             const int32_t *pages, const int32_t *skipped,
-            i64 causal, i64 window, i64 terms, double scale, float *out, float *lse) {
+            i64 causal, i64 window, i64 terms, i64 deterministic, double scale, float *out, float *lse) {
     Job job = {{{first, first_token, first_head, first_width}, {second, second_token, second_head, second_width}}, {{0}},
                cache, type, page_size, groups, group_bytes(type, width), width, value_width, heads, causal, window, terms,
                query_starts, lengths, page_starts, pages, skipped, scale};
-    run(pool, job, sequences, out, lse);
+    run(pool, job, sequences, deterministic, out, lse);
 }
 
 // Attention to keys and values that each head has for itself. The query is as wide as the key's two parts together.
@@ -260,5 +261,5 @@ void attend_expanded(Pool *pool, const float *query, i64 query_token, i64 query_
                .type = FLOAT32, .groups = heads, .width = value_width + query_width, .value_width = value_width, .heads = heads,
                .causal = causal, .window = 1 << 30, .terms = terms, .query_starts = query_starts, .lengths = lengths,
                .page_starts = key_starts, .scale = scale};
-    run(pool, job, sequences, out, lse);
+    run(pool, job, sequences, 0, out, lse);
 }

@@ -23,7 +23,7 @@ typedef struct {
     const int32_t *query_starts, *lengths, *page_starts, *pages;
     const int32_t *skipped;  // How many leading keys each sequence's pages and length leave out, or NULL.
     float scale;
-    i64 by_key;  // Whether decodes take `attend_by_key`. Prefill then sums each score in that kernel's order.
+    i64 by_lane;  // Whether the float32 kernel sums each score in the order of `attend_by_key`.
     const Rows *work;
     i64 total;  // The count of query rows.
     Sum *sums;

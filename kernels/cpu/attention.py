@@ -19,8 +19,10 @@ CACHE_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.uint8: 2}  # As vector
 
 class CpuAttention:
     def __init__(
-        self, native: ctypes.CDLL, pool: int, bf16: bool, shape: AttentionShape, fixed: Capacity | None
-    ) -> None:
+        self, native: ctypes.CDLL, pool: int, bf16: bool, shape: AttentionShape, fixed: Capacity | None,
+        deterministic: bool,
+    ) -> None:  # fmt: skip
+        self.deterministic = deterministic
         self.native = native
         self.pool = pool
         self.shape = shape
@@ -50,7 +52,7 @@ class CpuAttention:
             cache.data_ptr(), CACHE_TYPES[cache.dtype], shape.page_size, shape.groups, shape.latent + shape.rope,
             shape.latent, table.lengths.shape[0], table.query_starts.data_ptr(), table.lengths.data_ptr(),
             table.page_starts.data_ptr(), table.pages.data_ptr(), skipped, self.causal, shape.window, self.terms,
-            shape.scale, out.data_ptr(), lse.data_ptr(),
+            self.deterministic, shape.scale, out.data_ptr(), lse.data_ptr(),
         )  # fmt: skip
         return out, lse
 

@@ -264,7 +264,7 @@ class CpuKernels(Kernels):
         )  # fmt: skip
 
     def plain_attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> PagedAttention:
-        return CpuAttention(self.native, self.pool, self.bf16_attention, shape, fixed)
+        return CpuAttention(self.native, self.pool, self.bf16_attention, shape, fixed, self.deterministic)
 
     def prefill_attention(self, shape: PrefillShape) -> PrefillAttention:
         return CpuPrefill(self.native, self.pool, self.bf16_attention, shape)

@@ -32,7 +32,7 @@ SIGNATURES = {
     "packed_bytes": "i pi",
     "pack": "v pp pppppp ii p",
     "lookup": "v pp pii pi p",
-    "attend": "v p piii piii i p iiiii ippppp iiid pp",
+    "attend": "v p piii piii i p iiiii ippppp iiiid pp",
     "attends_in_bf16": "i",
     "attend_expanded": "v p piii piii piii piii i ippp iid pp",
     "norm": "v p piii pp d p",

@@ -7,7 +7,7 @@ import pytest
 import torch
 from amx import emulating_compiler
 
-from latentserve.kernels.choose import choose
+from latentserve.kernels.cpu.deterministic import DeterministicCpuKernels
 from latentserve.kernels.types import AttentionShape
 from latentserve.workers.check.kernel_checks import REFERENCE, page_table, stored
 
@@ -36,7 +36,7 @@ def backends(request):
         if request.param not in ("bfloat16", "float32"):
             patch.setenv("CC", emulating_compiler() if request.param == "amx" else f"cc -march={request.param}")
         dtype = torch.float32 if request.param == "float32" else torch.bfloat16
-        return [choose("cpu", torch.device("cpu"), dtype, threads) for threads in (1, 3)]
+        return [DeterministicCpuKernels(dtype, threads) for threads in (1, 3)]
 
 
 def attend(kernels, shape, table, query, cache):

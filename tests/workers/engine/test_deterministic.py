@@ -82,7 +82,9 @@ def test_on_the_cpu_kernels(folder, model, quantization):
 
 def test_where_a_decode_has_a_kernel_of_its_own(tmp_path):
     """That kernel takes heads whose width is a multiple of two vectors."""
-    assert not ways_that_differ(open_rank(tiny.write("llama", tmp_path, head_dim=32), cores=2, **FLAGS).engine)
+    folder = tiny.write("llama", tmp_path, head_dim=32)
+    assert not ways_that_differ(open_rank(folder, cores=2, **FLAGS).engine)
+    assert ways_that_differ(open_rank(folder, cores=2, deterministic=False, **FLAGS).engine)
 
 
 def test_without_the_promise_a_prefill_expands_its_keys(checkpoint):

@@ -45,7 +45,7 @@ def expected(folder, *ends):
 @pytest.mark.parametrize("kernels", ["reference", "cpu"])
 def test_short_prompts_are_expanded_together_and_a_long_context_in_parts(checkpoint, monkeypatch, kernels):
     monkeypatch.setattr(expansion, "MAX_EXPANDED_KEYS", 150)
-    runner = open_rank(checkpoint("v3"), kernels=kernels, cache_tokens=2048).runner
+    runner = open_rank(checkpoint("v3"), kernels=kernels, cache_tokens=2048, deterministic=False).runner
     step(runner, (0, 0, 330))
     with mock.patch.object(Decoder, "__call__", autospec=True, side_effect=Decoder.__call__) as decoder:
         found = step(runner, (40, 0, 1), (50, 0, 64), (60, 0, 70), (70, 0, 90), (0, 330, 520))

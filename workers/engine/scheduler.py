@@ -417,7 +417,7 @@ def waits_for_tower(sequence: Sequence, hit: PrefixHit, plan: Plan) -> bool:
         return False
     end = hit.length + PAGE_SIZE
     return len(plan.encoding) >= PREPARED_AT_ONCE or any(
-        end <= min(sequence.reusable_length, other.prompt_length)
+        other.planned < end <= min(sequence.reusable_length, other.prompt_length)
         and other.chain.ending_at(end) == sequence.chain.ending_at(end)
         for other in plan.encoding
     )

@@ -25,6 +25,8 @@ from latentserve.workers.tiers.node_cache import NodeCache
 WIDE, TALL, OTHER = picture(56, 40), picture(24, 48, 1), picture(56, 40, 2)
 TWO = ["Compare this one, ", WIDE, " with ", TALL, " and say which is the larger."]
 TILES = 10  # Of WIDE, in Idefics3.
+RELATIVES = {"smolvlm", "mistral_large4"}
+FAMILIES = [pytest.param(name, marks=[pytest.mark.slow] * (name in RELATIVES)) for name in tiny_vision.FAMILIES]
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +39,7 @@ def tokens_of(outputs):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("family", tiny_vision.FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_logits_match_transformers_with_two_images_and_chunks_that_cut_them(folder, family, ranks):
     submit = image_submit(folder(family), TWO, sampling=Sampling(0, 4, logprobs=tiny.VOCABULARY, score_prompt=True))
     with open_group(folder(family), ranks, tensor_parallel=ranks, max_num_batched_tokens=19) as group:

@@ -35,7 +35,8 @@ def spelling_of(name: str) -> str:
 
 def own_flag(setting: str) -> Flag:
     kind = Settings.model_fields[setting].annotation
-    takes = Takes.NOTHING if kind is bool else Takes.SEVERAL if get_origin(kind) is tuple else Takes.ONE
+    is_switch = kind in (bool, bool | None)
+    takes = Takes.NOTHING if is_switch else Takes.SEVERAL if get_origin(kind) is tuple else Takes.ONE
     return Flag(spelling_of(setting), takes, Alias(spelling_of(setting), setting))
 
 

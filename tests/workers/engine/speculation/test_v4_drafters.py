@@ -172,7 +172,9 @@ def test_dspark_drafts_up_to_the_end_of_the_context(drafting):
 @BOTH
 def test_a_drafter_that_is_quantized_as_it_loads_still_drafts_well(drafting, name):
     engine = open_rank(drafting(name), dtype="bfloat16", quantization="int4", kv_cache_dtype="fp8", **LIMITS).engine
-    generate(set_draft_lengths(engine, [1]), [GREEDY])
+    set_draft_lengths(engine, [1])
+    for cut in range(4):  # In four bits, a last bit's rounding can send one reply another way.
+        generate(engine, [Submit(Key(str(cut), 0, 0), PROMPT[cut:], GREEDY.sampling)])
     assert engine.speculator.accepted > engine.speculator.drafted / 3
 
 

@@ -95,6 +95,11 @@ def test_the_flags_for_a_gpu_reach_the_ranks():
     assert settings_of("org/model").options.fp8_activations
 
 
+def test_deterministic_is_a_switch_that_may_be_left_unset():
+    lines = "org/model", "--deterministic org/model", "--no-deterministic org/model"
+    assert [settings_of(line).options.deterministic for line in lines] == [None, True, False]
+
+
 @pytest.mark.parametrize("command", ["serve", ""])
 def test_an_sglang_line_runs_with_or_without_the_command(command):
     line = (

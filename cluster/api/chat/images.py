@@ -23,8 +23,10 @@ def check_new_images(language: Language, request: ChatRequest) -> None:
 
 def check_images(language: Language, request: ChatRequest) -> None:
     """Checks the number and the bytes of the files, before any is decoded."""
-    if language.images:
-        parts = request.images
+    if language.images and (parts := request.images):
+        if request.mm_processor_kwargs:
+            message = "mm_processor_kwargs is not supported: images are processed with the checkpoint's own settings."
+            raise ApiError(message, "mm_processor_kwargs")
         language.images.check_amounts([len(read_file(part, parts)) for part in parts])
 
 

@@ -149,6 +149,7 @@ class ChatRequest(GenerationRequest, ReasoningFields):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     prediction: Annotated[str, BeforeValidator(predicted_text, json_schema_input_type=dict[str, Any])] = ""
+    mm_processor_kwargs: Any = None  # vLLM's. It is refused where it would change the answer.
     store: bool = False
     metadata: Metadata = {}
 

@@ -170,6 +170,12 @@ def test_too_many_images_are_refused_before_any_is_decoded(server, monkeypatch):
     assert "6 bytes of images" in refusal(ask(server, said(b"???", b"???")))
 
 
+def test_processor_settings_are_refused_only_with_an_image(server):
+    fields = {"mm_processor_kwargs": {"do_image_splitting": False}}
+    assert "mm_processor_kwargs is not supported" in refusal(ask(server, said(WIDE), **fields))
+    assert ask(server, said("Hello."), **fields).status_code == 200
+
+
 def test_images_past_the_context_are_not_decoded(language):
     with pytest.raises(ApiError, match="maximum context length"):
         job_of(language, said(*[WIDE] * (language.model.context // 8), b"?"))

@@ -7,14 +7,13 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote_to_bytes
 
 from latentserve.cluster.errors import ApiError
 from latentserve.workers.protocol.pictures import BadPicture
 
 IMAGE_PARTS = ("image_url", "input_image", "image", "image_file")
 FILE_PARTS = ("file", "input_file")  # These may name an upload that is an image.
-DATA_URL = re.compile(r"data:(?P<header>[^,]{0,1024}),", re.IGNORECASE)
+DATA_URL = re.compile(r"data:[^,]{0,1024}base64 ?,", re.IGNORECASE)
 
 
 @dataclass(slots=True, eq=False)
@@ -58,9 +57,7 @@ def decode_data_url(url: str) -> bytes:
     start = DATA_URL.match(url)
     if not start:
         raise BadPicture("is not a data URL of the form data:image/png;base64,...")
-    payload = unquote_to_bytes(url[start.end() :].encode(errors="replace"))
-    if not start["header"].strip().lower().endswith("base64"):
-        return payload
+    payload = url[start.end() :].encode(errors="replace")
     digits = payload.translate(bytes.maketrans(b"-_", b"+/"), delete=b" \t\r\n").rstrip(b"=")
     try:
         return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)

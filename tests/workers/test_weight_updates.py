@@ -10,6 +10,7 @@ import pytest
 import tiny
 import tiny_k3
 import tiny_v41
+import tiny_vision
 import torch
 from engines import call_from_thread, open_rank, outputs_of, scored
 from groups import open_group
@@ -240,3 +241,35 @@ def test_sleep_frees_memory_and_waking_restores_service(tmp_path, monkeypatch, a
         assert is_refused(rank)
         call(rank, "wake", ["kv_cache"])
         assert scored(rank.engine, PROMPT) == before
+
+
+@pytest.mark.parametrize("family", ["kimi_k25", "mistral3"])
+def test_a_vision_tower_follows_tensors_and_folders_and_survives_a_refusal(tmp_path, family):
+    old, new, data = tmp_path / "old", tmp_path / "new", tiny_vision.picture(30, 20)
+    old.mkdir()
+    model = tiny.oracle(tiny_vision.write(family, old))
+    sent = {name: 1.5 * each for name, each in model.state_dict().items() if "q_proj" in name and "vision" in name}
+    model.load_state_dict(sent, strict=False)
+    model.save_pretrained(shutil.copytree(old, new))
+    with open_group(old, 1, training_api=True) as group, trainer_of(group) as send:
+        tower, fingerprints = group[0].tower, []
+
+        def check(folder):
+            (part,) = tower.preprocess(data)
+            torch.testing.assert_close(tower.encode(part), tiny_vision.rows(folder, data), atol=1e-4, rtol=0)
+            fingerprints.append(tower.fingerprint)
+
+        call(group[0], "begin")
+        send(sent)
+        call(group[0], "finish")
+        check(new)
+        call(group[0], "begin")
+        send({min(sent): torch.zeros(3, 3)})
+        with pytest.raises(Refusal, match="has the shape"):
+            call(group[0], "finish")
+        check(new)
+        call(group[0], "load", None)
+        check(old)
+        call(group[0], "load", str(new))
+        check(new)
+    assert fingerprints[0] == fingerprints[1] != fingerprints[2] != fingerprints[3]

@@ -14,7 +14,7 @@ def with_data_urls(message: Any) -> Any:
 
 def as_sent(part: Any) -> Any:
     """vLLM's programs give a picture as `image_pil`, and transformers' as `image`."""
-    picture = part.get("image_pil", part.get("image")) if isinstance(part, dict) else None
+    picture: Any = part.get("image_pil", part.get("image")) if isinstance(part, dict) else None
     if not hasattr(picture, "getexif"):
         return part
     file = io.BytesIO()

@@ -11,7 +11,7 @@ from latentserve.cluster.api.chat.requests import ChatRequest
 from latentserve.cluster.api.downloads import download, too_large
 from latentserve.cluster.errors import ApiError, TooManyImages
 from latentserve.cluster.ingress.generation import Generator
-from latentserve.cluster.ingress.images import Images
+from latentserve.cluster.ingress.images import MAX_TOTAL_PIXELS, Images
 from latentserve.cluster.ingress.language import cache_owner
 from latentserve.cluster.store.database import TenantStore
 from latentserve.workers.protocol.pictures import BadPicture
@@ -57,7 +57,7 @@ async def load_images(
         for part in remote:
             part.data = part.data or b""  # Those that were not loaded are older than any prompt within the limits.
     if optional:
-        await asyncio.to_thread(leave_out_bad, images, list(optional), request.cache_salt)
+        await asyncio.to_thread(leave_out_bad, images, [part for part in parts if part in optional], request.cache_salt)
 
 
 def optional_parts(request: ChatRequest, stored: int) -> set[ImagePart]:
@@ -69,9 +69,14 @@ def optional_parts(request: ChatRequest, stored: int) -> set[ImagePart]:
 
 
 def leave_out_bad(images: Images, parts: list[ImagePart], salt: str) -> None:
-    for part in parts:
+    """Checks the newest parts first. Once they pass a limit, no prompt can hold older ones, so none is decoded."""
+    count = pixels = 0
+    for part in reversed(parts):
+        if count > images.max_count or pixels > MAX_TOTAL_PIXELS:
+            return
         try:
-            images.read(part.read(), cache_owner(salt))
+            pixels += images.read(part.read(), cache_owner(salt)).layout.pixels
+            count += 1
         except BadPicture:
             part.url, part.file_id, part.data = "", "", None
 

@@ -19,7 +19,8 @@ from latentserve.workers.protocol.startup import StartupError
 
 
 def read_tower(folder: Path) -> dict[str, Tensor]:
-    tensors, quantized = {}, {}
+    tensors: dict[str, Tensor] = {}
+    quantized: dict[str, str] = {}  # The dtypes of the tensors that are not floats.
     for path in map(as_safetensors, sorted(set(tower_tensors(folder).values()))):
         headers = [each for each in read_headers(path) if is_vision(each.name) and not UNUSED.search(each.name)]
         with safe_open(path, "pt") as file:

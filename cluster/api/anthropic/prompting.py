@@ -7,9 +7,9 @@ from latentserve.cluster.api.anthropic.blocks import Block, Text, Tool
 from latentserve.cluster.api.anthropic.history import chat_messages
 from latentserve.cluster.api.anthropic.requests import MessagesRequest
 from latentserve.cluster.api.anthropic.tools import offered_tools, tool_fields
+from latentserve.cluster.api.chat.media import load_images, share_files
 from latentserve.cluster.api.chat.prompting import as_chat, count_prompt, prepare_chat
 from latentserve.cluster.api.chat.requests import ChatRequest
-from latentserve.cluster.api.media import load_images, share_files
 from latentserve.cluster.errors import ApiError, ContextOverflow
 from latentserve.cluster.ingress.generation import Generator, Job
 from latentserve.cluster.ingress.language import Language

@@ -1,11 +1,10 @@
-"""Writes files to the store and reads them back, in chunks."""
+"""Writes uploads to the store in chunks, and deletes them."""
 
 import contextlib
 import errno
 import functools
 import secrets
 import time
-from collections.abc import AsyncIterator
 
 from fastapi import Request
 from starlette.datastructures import FormData, UploadFile
@@ -142,18 +141,6 @@ async def store_upload(store: TenantStore, file: Json, upload: UploadFile) -> No
             with contextlib.suppress(ApiError):
                 await purge(store.store)
         raise
-
-
-async def read_file(store: TenantStore, name: str) -> AsyncIterator[bytes]:
-    """Yields the file's bytes. The caller must have checked that the file belongs to this tenant."""
-    start = 0
-    while pieces := await store.read(functools.partial(pieces_from, name, start)):
-        yield b"".join(piece.body for piece in pieces)
-        start = pieces[-1].number + 1
-
-
-def pieces_from(name: str, start: int, records: Records) -> list[Piece]:
-    return records.contents.read(name, start)
 
 
 def delete_file(name: str, records: Records) -> None:

@@ -9,7 +9,6 @@ from functools import partial
 from latentserve.cluster.api.batches import results, states
 from latentserve.cluster.api.batches.answering import answer_row
 from latentserve.cluster.api.batches.endpoints import RowRequest, as_request, sequences_of
-from latentserve.cluster.api.batches.files import read_file
 from latentserve.cluster.api.batches.results import Result
 from latentserve.cluster.api.batches.rows import Line, Row, RowParser, off_loop_if_large, read_lines
 from latentserve.cluster.api.batches.validation import survey
@@ -18,6 +17,7 @@ from latentserve.cluster.api.stateful.failures import as_api_error, is_interrupt
 from latentserve.cluster.errors import ApiError
 from latentserve.cluster.observability.events import log_event
 from latentserve.cluster.parameters import Json
+from latentserve.cluster.store.files import read_file
 from latentserve.cluster.store.tasks import LeasedTask
 from latentserve.workers.protocol.tasks import spawn
 

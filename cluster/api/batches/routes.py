@@ -7,7 +7,7 @@ from urllib.parse import quote
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from latentserve.cluster.api.batches.files import delete_file, read_file, receive_file
+from latentserve.cluster.api.batches.files import delete_file, receive_file
 from latentserve.cluster.api.batches.job import run_batch
 from latentserve.cluster.api.batches.requests import BatchRequest, FilePaging
 from latentserve.cluster.api.batches.states import add_batch, cancel_batch, new_batch
@@ -17,6 +17,7 @@ from latentserve.cluster.api.render import anthropic
 from latentserve.cluster.api.stateful.stored import OwnStore, Page, deleted_response, object_response
 from latentserve.cluster.api.transport import JsonRoute
 from latentserve.cluster.parameters import Json
+from latentserve.cluster.store.files import read_file
 from latentserve.cluster.store.records import Records
 from latentserve.cluster.store.tasks import LeasedTask, TaskRunner
 

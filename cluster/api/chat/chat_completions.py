@@ -4,12 +4,12 @@ from fastapi import Response
 
 from latentserve.cluster.api.chat.bodies import TakeDeltas, new_head, stream_chunks
 from latentserve.cluster.api.chat.logprobs import chat_logprobs, prompt_logprobs, token_name
+from latentserve.cluster.api.chat.media import load_images
 from latentserve.cluster.api.chat.prompting import prepare_chat
 from latentserve.cluster.api.chat.requests import ChatRequest
 from latentserve.cluster.api.chat.rollouts import rollout_fields, start_rollout
 from latentserve.cluster.api.chat.storing import ChatCompletionRequest, Commit
 from latentserve.cluster.api.large_json import json_response
-from latentserve.cluster.api.media import load_images
 from latentserve.cluster.api.render import openai as render
 from latentserve.cluster.api.transport import EventStream
 from latentserve.cluster.ingress.context import RequestContext

@@ -5,11 +5,11 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 
+from latentserve.cluster.api.chat.media import load_images
 from latentserve.cluster.api.chat.messages import Message
 from latentserve.cluster.api.chat.prompting import chat_prompt
 from latentserve.cluster.api.chat.requests import ChatRequest
 from latentserve.cluster.api.large_json import json_response
-from latentserve.cluster.api.media import load_images
 from latentserve.cluster.api.stateful.stored import OwnStore
 from latentserve.cluster.api.transport import JsonRoute
 from latentserve.cluster.errors import ApiError

@@ -7,10 +7,10 @@ import itertools
 import zlib
 from dataclasses import dataclass
 
+from latentserve.cluster.api.chat.media import load_images
 from latentserve.cluster.api.chat.messages import Message
 from latentserve.cluster.api.chat.prompting import as_chat, count_prompt, prepare_chat, prompt_fits
 from latentserve.cluster.api.chat.requests import ChatRequest
-from latentserve.cluster.api.media import load_images
 from latentserve.cluster.errors import ContextOverflow, TooManyImages
 from latentserve.cluster.ingress.generation import Generator, Job
 from latentserve.cluster.parameters import Json

@@ -13,7 +13,7 @@ import pytest
 import tiny_vision
 from tiny_vision import picture
 
-from latentserve.cluster.api import downloads
+from latentserve.cluster.api.chat import downloads
 from latentserve.cluster.settings import Settings
 
 CAT, DOG = picture(40, 20), picture(20, 30, seed=1)

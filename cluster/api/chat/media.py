@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
-from latentserve.cluster.api.batches.files import read_file
+from latentserve.cluster.api.chat.downloads import download, too_large
 from latentserve.cluster.api.chat.image_parts import FILE_PARTS, ImagePart, naming_image
 from latentserve.cluster.api.chat.messages import is_new_turn
 from latentserve.cluster.api.chat.requests import ChatRequest
-from latentserve.cluster.api.downloads import download, too_large
 from latentserve.cluster.errors import ApiError, TooManyImages
 from latentserve.cluster.ingress.generation import Generator
 from latentserve.cluster.ingress.images import MAX_TOTAL_PIXELS, Images
 from latentserve.cluster.ingress.language import cache_owner
 from latentserve.cluster.store.database import TenantStore
+from latentserve.cluster.store.files import read_file
 from latentserve.workers.protocol.pictures import BadPicture
 from latentserve.workers.protocol.tasks import together
 

@@ -37,7 +37,10 @@ class CpuAttention:
         for buffer, part in zip(self.buffers, parts, strict=False):
             if part is not None:
                 buffer[: len(part)] = part
-        self.table = PageTable(*self.buffers[:4], skipped=self.buffers[4]) if self.buffers else table
+        self.table = table
+        if self.buffers:
+            query_starts, lengths, page_starts, pages, skipped = self.buffers
+            self.table = PageTable(query_starts, lengths, page_starts, pages, skipped=skipped)
         self.causal = causal
 
     def use_pages(self, pages: Tensor) -> None:

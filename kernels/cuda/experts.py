@@ -52,8 +52,7 @@ class Pairs:
     def __init__(self, experts: Tensor, count: int) -> None:
         self.experts = experts
         self.order, self.ends = experts.new_empty(experts.numel()), experts.new_empty(count)
-        if experts.numel() > count:  # Fewer pairs have a program each, so they need no sorting.
-            sort_pairs[(count,)](experts, experts.numel(), self.order, self.ends, COLUMNS)
+        self.is_sorted = False
 
     def multiply(
         self, x: Tensor, matrices: Matrices, chip: Chip, fp8_activations: bool = False, gated: bool = False
@@ -65,6 +64,10 @@ class Pairs:
         rows = rounded(x) if fp8_activations and pairs // count > FEW_ROWS.value else Rows(x)
         stack = as_floats(Stack.of(matrices)) if fp8_activations else Stack.of(matrices)
         tiles = tiling(pairs // count, rows.data.element_size(), matrices.format, chip)
+        needs_sorting = pairs > count or tiles["ROWS"] > FEW_ROWS.value  # Otherwise each pair has a program.
+        if needs_sorting and not self.is_sorted:
+            sort_pairs[(len(self.ends),)](self.experts, pairs, self.order, self.ends, COLUMNS)
+            self.is_sorted = True
         gating, *limits = matrices.activation if gated else UNGATED
         across = triton.cdiv(matrices.outputs, tiles["OUTPUTS"])
         most = min(pairs, count + pairs // tiles["ROWS"])

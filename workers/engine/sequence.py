@@ -2,8 +2,7 @@
 
 from collections import Counter, abc
 from dataclasses import dataclass
-
-import numpy as np
+from typing import Any
 
 from latentserve.workers.kv_cache.manager import PagedSequence
 from latentserve.workers.protocol.messages import BACKGROUND, Prefix, Submit
@@ -34,7 +33,7 @@ class Sequence(PagedSequence):
         self.next_routed = submit.sampling.experts_from  # The first position whose routed experts are still wanted.
         if self.next_routed is not None and submit.generated:
             self.next_routed = max(self.next_routed, len(self.tokens) - 1 - submit.forced)
-        self.routed: list[np.ndarray] = []  # The routed experts that have not been reported yet.
+        self.routed: list[Any] = []  # Arrays of the routed experts that have not been reported yet.
 
     def __lt__(self, other: "Sequence") -> bool:
         """Order sequences so that the greatest is the first to be preempted."""

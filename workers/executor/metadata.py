@@ -40,7 +40,7 @@ class BatchMetadata:
         self.words = words
         sizes = [PARTS, *words[:PARTS].tolist()]
         parts = words.split_with_sizes([each for size in sizes for each in (size, -size % ALIGNMENT)])[2::2]
-        self.table = PageTable(*parts[:5], skipped=parts[-1])
+        self.table = PageTable(*parts[:5], *parts[-1:])
         self.positions, self.slots, self.logit_rows, operations = parts[5:9]
         self.operations = [
             Operation(PageOp(kind), source, target, Store(store))

@@ -68,7 +68,6 @@ OPENAI_CHAT = {
     "logprobs": refused(instead=LOGPROBS),
     "max_completion_tokens": renamed("max_tokens"),
     "modalities": refused(["text"]),
-    **all_refused("mm_processor_kwargs"),
     "reasoning_effort": refused("none"),
     "tool_choice": refused("auto", "none"),
     "top_logprobs": refused(instead=LOGPROBS),

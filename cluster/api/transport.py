@@ -32,7 +32,8 @@ async def read_bytes(request: Request) -> bytes:
     async for piece in request.stream():
         body += piece
         if len(body) > MAX_BODY_BYTES:
-            raise ApiError(f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB.", status=413)
+            advice = "If it holds images, leave out old ones, or upload them and send their file IDs."
+            raise ApiError(f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB. {advice}", status=413)
     return bytes(body)
 
 

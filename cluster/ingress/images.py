@@ -2,9 +2,9 @@
 
 import functools
 import hashlib
-import threading
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from latentserve.cluster.errors import ApiError, TooManyImages
@@ -13,12 +13,11 @@ from latentserve.cluster.text.departure import check_client
 from latentserve.cluster.text.tokenizer import Tokenizer
 from latentserve.workers.inspection import image_text
 from latentserve.workers.protocol.messages import Image
-from latentserve.workers.protocol.pictures import BadPicture, open_picture
+from latentserve.workers.protocol.pictures import BadPicture, checked_size
 from latentserve.workers.protocol.startup import Vision
 
 MAX_TOTAL_BYTES = 128 << 20  # For a prompt's files, which travel in one message.
 MAX_TOTAL_PIXELS = 1 << 31  # This bounds the time that a prompt's files take to decode, however well they compress.
-DECODERS = 2  # Images that are decoded at once. Each takes up to 16 bytes for a pixel.
 KNOWN_FILES = 1 << 14
 KNOWN_SIZES = 256
 
@@ -61,7 +60,8 @@ class Images:
         self.max_count = settings.limit_mm_per_prompt["image"]
         self.max_bytes = settings.max_image_bytes
         self.max_pixels = settings.max_image_pixels
-        self.decoders = threading.Semaphore(DECODERS)
+        # One thread decodes, which bounds the memory: each thread's allocator keeps what its largest image took.
+        self.decoder = ThreadPoolExecutor(1)
         self.layout = functools.lru_cache(KNOWN_SIZES)(self._layout)
         # Each owner and digest has a list, which holds the file's width and height once it has been decoded.
         self.known_size = functools.lru_cache(KNOWN_FILES)(lambda owner, digest: list[int]())
@@ -81,9 +81,8 @@ class Images:
         digest = hashlib.sha256(self.vision.digest.encode() + hashlib.sha256(data).digest()).digest()
         size = [] if owner is None else self.known_size(owner, digest)
         if not size:
-            with self.decoders:
-                check_client()
-                size[:] = open_picture(data, self.max_pixels).size
+            check_client()
+            size[:] = self.decoder.submit(checked_size, data, self.max_pixels).result()
         return Picture(digest, data, self.layout(*size))
 
     def expand(self, tokens: list[int], pictures: Iterable[Picture], count: int, stop_after: int) -> Prompt:

@@ -18,6 +18,7 @@ from latentserve.workers.protocol.pictures import BadPicture
 from latentserve.workers.protocol.tasks import together
 
 AT_ONCE = 8  # Files that one request loads at a time.
+ALL_SECONDS = 30  # For all of a request's downloads. A long conversation may name a dead host hundreds of times.
 
 
 class Source(NamedTuple):
@@ -94,6 +95,7 @@ class Loader:
         self.store = store
         self.domains = domains
         self.files: dict[Source, bytes | BadPicture] = {}
+        self.deadline = asyncio.get_running_loop().time() + ALL_SECONDS
 
     async def newest_first(self, parts: list[ImagePart]) -> AsyncIterator[tuple[ImagePart, BadPicture]]:
         """Loads the parts, and yields those that fail. It stops with `TooManyImages` as soon as they pass a limit."""
@@ -114,11 +116,18 @@ class Loader:
     async def _load(self, source: Source) -> None:
         try:
             if source.url:
-                self.files[source] = await download(source.url, self.domains, self.images.max_bytes)
+                self.files[source] = await self._download(source.url)
             else:
                 self.files[source] = await self._read_upload(source.file_id)
         except BadPicture as problem:
             self.files[source] = problem
+
+    async def _download(self, url: str) -> bytes:
+        try:
+            async with asyncio.timeout_at(self.deadline):
+                return await download(url, self.domains, self.images.max_bytes)
+        except TimeoutError as error:
+            raise BadPicture(f"did not arrive within the {ALL_SECONDS} seconds that a request's images have") from error
 
     async def _read_upload(self, name: str) -> bytes:
         try:

@@ -1,5 +1,7 @@
 """The fields that requests for runs and for responses share."""
 
+from typing import Any
+
 from latentserve.cluster.api.chat.reasoning import ReasoningFields
 from latentserve.cluster.api.foreign_fields import FOREIGN, OTHER_INPUTS
 from latentserve.cluster.parameters import Json, Lenient, Metadata, Parameters
@@ -22,7 +24,8 @@ class TurnRequest(Parameters, ReasoningFields, WithMetadata):
     model: str | None = None
     stream: bool = False
     parallel_tool_calls: bool = True
+    mm_processor_kwargs: Any = None
 
     def for_chat(self) -> Json:
-        names = {*Parameters.model_fields, "parallel_tool_calls"} - {"n"}
+        names = {*Parameters.model_fields, "parallel_tool_calls", "mm_processor_kwargs"} - {"n"}
         return self.model_dump(include=names, exclude_unset=True) | self.reasoning_fields()

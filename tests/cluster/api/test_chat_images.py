@@ -173,7 +173,11 @@ def test_too_many_images_are_refused_before_any_is_decoded(server, monkeypatch):
 def test_processor_settings_are_refused_only_with_an_image(server):
     fields = {"mm_processor_kwargs": {"do_image_splitting": False}}
     assert "mm_processor_kwargs is not supported" in refusal(ask(server, said(WIDE), **fields))
-    assert ask(server, said("Hello."), **fields).status_code == 200
+    assert "mm_processor_kwargs" in refusal(server.http.post("/v1/responses", json={"input": [said(WIDE)], **fields}))
+    chat = {"messages": [{"role": "user", "content": "Hello."}]}
+    others = {"responses": {"input": "Hello."}, "completions": {"prompt": "Hello."}}
+    for route, body in {"chat/completions": chat, "messages": chat, **others}.items():
+        assert server.http.post(f"/v1/{route}", json=body | fields | {"max_tokens": 16}).status_code == 200
 
 
 def test_images_past_the_context_are_not_decoded(language):
@@ -191,8 +195,8 @@ def test_without_the_tower_a_new_image_is_refused_by_the_flags_name_and_an_old_o
 
 
 def test_a_file_is_decoded_once_for_each_tenant_and_salt(language, monkeypatch):
-    opened, real = [], images.open_picture
-    monkeypatch.setattr(images, "open_picture", lambda *given: opened.append(1) or real(*given))
+    opened, real = [], images.checked_size
+    monkeypatch.setattr(images, "checked_size", lambda *given: opened.append(1) or real(*given))
     counts = []
     for tenant, salt in [("a", ""), ("a", ""), ("b", ""), ("a", "salt"), ("b", "")]:
         with working_for(tenant):

@@ -13,7 +13,7 @@ import pytest
 import tiny_vision
 from tiny_vision import picture
 
-from latentserve.cluster.api.chat import downloads
+from latentserve.cluster.api.chat import downloads, media
 from latentserve.cluster.settings import Settings
 
 CAT, DOG = picture(40, 20), picture(20, 30, seed=1)
@@ -305,6 +305,20 @@ def test_a_failed_download_is_a_400_with_its_cause(seeing, listed, monkeypatch, 
         monkeypatch.setattr(downloads, "SECONDS", 0.05)
     with pytest.raises(openai.BadRequestError, match=reason):
         chat(seeing, f"{listed.url}/{name}")
+
+
+def test_a_requests_downloads_share_a_deadline(seeing, listed, monkeypatch):
+    monkeypatch.setattr(media, "ALL_SECONDS", 0.05)
+    slow = input_image(f"{listed.url}/slow")
+    with pytest.raises(openai.BadRequestError, match="seconds that a request's images have"):
+        respond(seeing, user(slow))
+    respond(seeing, user("And?"), conversation=seeing.client.conversations.create(items=[user(slow)]).id)
+    assert "left out" in seeing.prompt
+
+
+def test_a_body_that_is_too_large_says_how_to_send_images(seeing):
+    with pytest.raises(openai.APIStatusError, match=r"413.*32 MiB.*file IDs"):
+        chat(seeing, *[inline(bytes(9 << 20))] * 3)
 
 
 def test_an_upload_is_held_to_the_limit_on_bytes(seeing):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from latentserve.workers.protocol.pictures import BadPicture, open_picture
+from latentserve.workers.protocol.pictures import BadPicture, checked_size, open_picture
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 10, 3), dtype=np.uint8))
@@ -97,6 +97,7 @@ def test_every_orientation_is_undone_once(form):
         expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
         picture = ImageOps.exif_transpose(open_picture(data))
         assert (picture.size, picture.tobytes()) == (expected.size, expected.tobytes())
+        assert checked_size(data, 100) == expected.size
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
@@ -108,7 +109,7 @@ def test_damaged_metadata_is_ignored(exif):
 @pytest.mark.parametrize("side", [101, 30_000])
 def test_the_size_is_refused_from_the_header_alone(side):
     with pytest.raises(BadPicture, match=r"limit of 10,000 \(--max-image-pixels\)"):
-        open_picture(png(side, side, 8, 2, []), max_pixels=10_000)
+        checked_size(png(side, side, 8, 2, []), max_pixels=10_000)
 
 
 @pytest.mark.parametrize("data", [b"", b"<svg/>", saved(NOISE, "BMP"), saved(NOISE, "TIFF"), saved(NOISE, "EPS")])
@@ -132,7 +133,9 @@ def test_a_damaged_file_is_read_or_refused_and_raises_nothing_else(form):
         for _ in range(rng.randint(1, 3)):
             data[rng.randrange(len(data))] = rng.randrange(256)
         try:
-            assert open_picture(bytes(data), max_pixels=10_000).mode == "RGB"
+            size = checked_size(bytes(data), max_pixels=10_000)
         except BadPicture:
             refused += 1
+        else:
+            assert open_picture(bytes(data)).size == size
     assert refused

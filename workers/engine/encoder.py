@@ -13,12 +13,11 @@ from torch import Tensor
 
 from latentserve.workers.engine.scheduler import PREPARED_AT_ONCE
 from latentserve.workers.engine.sequence import Chunk, Sequence
+from latentserve.workers.models.towers import ENCODER_CACHE_BYTES
 from latentserve.workers.protocol.messages import Image, Submit
 
 if TYPE_CHECKING:
     from latentserve.workers.vision.tower import Part, Tower
-
-CACHE_BYTES = 256 << 20
 
 
 class EncoderCache:
@@ -41,7 +40,7 @@ class EncoderCache:
 
     def trim(self) -> None:
         """The latest image stays however large it is, since a prompt may be halfway through it."""
-        while self.bytes > CACHE_BYTES and len(self.images) > 1:
+        while self.bytes > ENCODER_CACHE_BYTES and len(self.images) > 1:
             self.bytes -= sum(rows.nbytes for rows in self.images.popitem(last=False)[1].values())
 
 

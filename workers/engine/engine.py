@@ -75,7 +75,7 @@ class Engine:
         self.batch = PersistentBatch(self.kernels)
         self.submitted: deque[tuple[Step, Any]] = deque()  # Steps that await logits, with the speculator's time marks.
         self.in_flight: SampledStep | None = None  # The step that awaits its tokens.
-        self.turn_began: float | None = None  # This is None while the engine waits for commands or encodes an image.
+        self.turn_began: float | None = None  # This is None while the engine waits for commands.
         self.no_tokens = torch.empty(0, dtype=torch.int64, device=self.kernels.device)
         self.no_ids = torch.empty(0, dtype=torch.int64, device=executor.ids_device)
 
@@ -261,11 +261,17 @@ class Engine:
 
     @contextlib.contextmanager
     def _outside_step(self) -> Iterator[None]:
-        """Stop the turn's clock, so that the tower's time counts neither towards --step-timeout nor as prefill."""
-        Fence(self.kernels.device).wait()  # The step in flight may hang in a collective, which must be noticed.
-        paused, began, self.turn_began = time.monotonic(), self.turn_began, None
+        """The tower's time is not prefill. A CPU may take minutes, so --step-timeout bounds each module's alone."""
+
+        def restart_clock(*_: object) -> None:
+            self.turn_began = began and time.monotonic()
+
+        Fence(self.kernels.device).wait()  # The step in flight is not the tower's time.
+        paused, began = time.monotonic(), self.turn_began
+        restart_clock()
         try:
-            yield
+            with torch.nn.modules.module.register_module_forward_hook(restart_clock):
+                yield
         finally:
             seconds = time.monotonic() - paused
             self.meter.add_turn(seconds, has_prefill=False)

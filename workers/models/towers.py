@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 Settings = dict[str, Any]
+ENCODER_CACHE_BYTES = 256 << 20  # Rank 0 keeps this much of recent images' rows on the host.
 
 
 @dataclass(frozen=True, slots=True)

@@ -83,8 +83,9 @@ def mtp_fits(model: ModelSpec, options: Options, rank: int, size: int, room: Roo
 
 
 def host_shortage(ranks: list[Footprint], host_memory: float) -> str:
+    use = "--cpu-experts" if any(rank.host_bytes for rank in ranks) else "encoded images"
     return (
-        f"A rank needs {host_need(ranks) / GIB:,.1f} GiB of host memory for --cpu-experts, "
+        f"A rank needs {host_need(ranks) / GIB:,.1f} GiB of host memory for {use}, "
         f"but has {host_memory / GIB:,.1f} GiB."
     )
 

@@ -10,6 +10,7 @@ from latentserve.workers.kv_cache.spec import DTYPE_BYTES, Store
 from latentserve.workers.layers.shard import Shard
 from latentserve.workers.layers.weight_spec import Role, WeightSpec
 from latentserve.workers.models.spec import ModelSpec
+from latentserve.workers.models.towers import ENCODER_CACHE_BYTES
 from latentserve.workers.protocol.startup import Options
 
 CALL_BYTES = 32 << 10  # The bytes of Python objects for one layer's calls on one tape.
@@ -26,7 +27,7 @@ class Footprint:
     tower_bytes: int = 0  # The vision tower's weights, and its peak while it encodes.
     state_bytes: float = 0  # The bytes of fixed state for each of the group's sequences.
     wanted_states: int = 0
-    host_step_bytes: int = 0  # For the largest step of the experts on the host.
+    host_step_bytes: int = 0  # For the largest step of the experts on the host, and for images' rows beside a GPU.
     parameters: int = 0
     active_parameters: float = 0
     weight_bytes: float = 0  # The bytes of weights on the rank's device.
@@ -46,6 +47,8 @@ class Footprint:
         own.tower_bytes = sum(tower_bytes(model, options, rank))
         own.wanted_states = wanted_states(options)
         own.host_step_bytes = max((host_step_bytes(model, options, shard, layer) for layer in on_host), default=0)
+        if own.tower_bytes and options.device != "cpu":
+            own.host_step_bytes += ENCODER_CACHE_BYTES
         own.add(model, options, model.outer_weights(shard))
         for layer in model.own_layers:
             own.add(model, options, model.layer_weights(layer, shard), layer in on_host)
@@ -180,11 +183,12 @@ def tape_bytes(model: ModelSpec, options: Options, rank: int, size: int) -> int:
 
 
 def tower_bytes(model: ModelSpec, options: Options, rank: int) -> tuple[int, int]:
-    """The vision tower's weights on a rank of this stage, and its peak activations. A CPU may hold them in float32."""
+    """The vision tower's weights on a rank of this stage, and its peak. A CPU may use float32, and holds the cache."""
     if not model.tower or rank or not model.is_last_stage:
         return 0, 0
     each = DTYPE_BYTES["float32" if options.device == "cpu" else dtype_name(model, options)]
-    return each * model.tower.parameters, each * model.tower.activations
+    cache = ENCODER_CACHE_BYTES if options.device == "cpu" else 0
+    return each * model.tower.parameters, each * model.tower.activations + cache
 
 
 def dtype_name(model: ModelSpec, options: Options) -> str:

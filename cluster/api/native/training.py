@@ -166,7 +166,7 @@ def add_scheduling_routes(routes: APIRouter) -> None:
 
     @routes.post("/reset_encoder_cache")
     async def reset_encoder_cache(target: Model) -> Json:
-        """TRL calls this after every update. A model of text alone has no encoder."""
+        """TRL calls this after every update. Encoded images are kept by the tower's weights, so none is stale."""
         return {"success": True}
 
 

@@ -131,7 +131,7 @@ def test_a_hit_whose_snapshot_lies_inside_an_image_waits_for_its_rows(folder, op
 
 
 def test_rows_are_evicted_and_a_prompt_still_gets_all_of_its_own(folder, monkeypatch):
-    monkeypatch.setattr(encoder, "CACHE_BYTES", 1)
+    monkeypatch.setattr(encoder, "ENCODER_CACHE_BYTES", 1)
     engine = open_rank(folder(), max_num_batched_tokens=19).engine
     prompts = [TWO, ["Only ", OTHER]]
     submits = [image_submit(folder(), pieces, str(number)) for number, pieces in enumerate(prompts)]
@@ -208,14 +208,19 @@ def test_an_aborted_request_leaves_no_pixels_behind(folder):
     assert pixels() is None
 
 
-def test_the_towers_time_counts_neither_as_a_step_nor_as_prefill(folder, monkeypatch):
-    engine, clocks, now = open_rank(folder()).engine, [], time.monotonic
-    encode = engine.encoder.tower.encode
-    engine.encoder.tower.encode = lambda part: clocks.append(engine.turn_began) or encode(part)
-    monkeypatch.setattr(time, "monotonic", lambda: now() + 1000 * len(clocks))
+def test_the_watchdog_times_each_of_the_towers_layers_and_none_counts_as_prefill(folder, monkeypatch):
+    engine, waits, now = open_rank(folder()).engine, [], time.monotonic
+
+    def take_1000_seconds(*_):
+        waits.append(None)
+        waits[-1] = time.monotonic() - engine.turn_began  # This is what the watchdog compares with its limit.
+
+    for layer in engine.encoder.tower.model.vision_model.encoder.layers:
+        layer.register_forward_pre_hook(take_1000_seconds)
+    monkeypatch.setattr(time, "monotonic", lambda: now() + 1000 * len(waits))
     generate(engine, [image_submit(folder(), [WIDE])])
-    assert clocks == [None] * TILES
-    assert engine.load().prefill_seconds < 1000 and engine.load().busy_seconds > 1000 * TILES
+    assert [wait // 1000 for wait in waits] == [1] * 2 * TILES
+    assert engine.load().prefill_seconds < 1000 and engine.load().busy_seconds > 2000 * TILES
 
 
 def test_a_text_only_engine_refuses_images(folder):

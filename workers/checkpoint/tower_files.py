@@ -1,5 +1,6 @@
 """Whether a checkpoint takes images, and which of its files hold the tower. This needs no torch or transformers."""
 
+import importlib.util
 import json
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,8 @@ def find_vision(path: Path, options: Options) -> Vision | str:
         return NO_TOWER
     if kind not in TOWERS:
         return f"The vision tower of {kind} is not supported, so it is served as a text model."
+    if not is_in_transformers(kind):
+        return f"The installed transformers lacks the vision tower of {kind}; upgrade it."
     if options.language_model_only:
         return "The server was started with --language-model-only."
     saved = saved_processor(folder)
@@ -37,6 +40,11 @@ def find_vision(path: Path, options: Options) -> Vision | str:
     token = config.get(family.token_key, config.get("image_token_id", family.default_token))
     settings = processor_settings(config, saved or {})
     return Vision(kind, family.placeholder, token, json.dumps(config), json.dumps(settings, sort_keys=True))
+
+
+def is_in_transformers(kind: str) -> bool:
+    package = importlib.util.find_spec("transformers")
+    return bool(package and package.origin and (Path(package.origin).parent / "models" / kind).is_dir())
 
 
 def is_local(options: Options) -> bool:

@@ -5,6 +5,7 @@ the text need torchvision or a video processor, so the few lines are repeated he
 """
 
 import functools
+import importlib
 import json
 import math
 from typing import Any
@@ -23,7 +24,8 @@ Inputs = dict[str, np.ndarray]  # The arguments of a model's `get_image_features
 
 
 class ImageProcessor:
-    name: str  # Of transformers' class.
+    family: str  # transformers' folder for it.
+    name: str  # Of its class.
 
     def __init__(self, vision: Vision) -> None:
         self.placeholder = vision.placeholder
@@ -31,7 +33,9 @@ class ImageProcessor:
         self.own = self.open(json.loads(vision.processor))
 
     def open(self, settings: dict[str, Any]) -> Any:
-        return getattr(transformers, self.name).from_dict(settings)
+        # transformers 5.17 exports Idefics3's class only if torchvision is installed, though its module needs none.
+        module = importlib.import_module(f"transformers.models.{self.family}.image_processing_pil_{self.family}")
+        return getattr(module, self.name).from_dict(settings)
 
     def text(self, width: int, height: int) -> str:
         """Return what replaces the placeholder of an image of this size."""
@@ -45,6 +49,7 @@ class ImageProcessor:
 class Idefics3(ImageProcessor):
     """An image is cut into square tiles, and a small copy of the whole follows them."""
 
+    family = "idefics3"
     name = "Idefics3ImageProcessorPil"
 
     def text(self, width: int, height: int) -> str:
@@ -77,6 +82,7 @@ class Idefics3(ImageProcessor):
 
 
 class Pixtral(ImageProcessor):
+    family = "pixtral"
     name = "PixtralImageProcessorPil"
 
     def text(self, width: int, height: int) -> str:
@@ -90,6 +96,7 @@ class Pixtral(ImageProcessor):
 
 
 class Glm(ImageProcessor):
+    family = "glm5_next"
     name = "Glm5NextImageProcessorPil"
 
     def text(self, width: int, height: int) -> str:

@@ -21,7 +21,6 @@ class Part:
 
     inputs: dict[str, Tensor]
     rows: int
-    patches: int  # The tower's own tokens, which measure its work.
 
 
 class Tower:
@@ -38,10 +37,7 @@ class Tower:
         picture = open_picture(data)
         parts = self.processor.parts(picture)
         rows = self.processor.text(*picture.size).count(self.processor.placeholder) // len(parts)
-        patch = self.model.config.vision_config.patch_size
-        frames = getattr(self.model.config.vision_config, "temporal_patch_size", 1)
-        patches = parts[0]["pixel_values"].size // (3 * frames * patch**2)
-        return [Part({name: torch.from_numpy(each) for name, each in part.items()}, rows, patches) for part in parts]
+        return [Part({name: torch.from_numpy(each) for name, each in part.items()}, rows) for part in parts]
 
     @torch.inference_mode()
     def encode(self, part: Part) -> Tensor:

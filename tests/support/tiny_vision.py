@@ -14,7 +14,8 @@ import numpy as np
 import tiny
 import torch
 import transformers
-from PIL import Image, ImageOps
+from PIL import Image
+from without_torchvision import imported
 
 from latentserve.workers.check import small_models
 
@@ -101,26 +102,30 @@ def family_of(folder):
     return json.loads(Path(folder, "config.json").read_text())["model_type"]
 
 
-def processed(folder, data):
-    """Return the tower's inputs for one image, and the text that replaces its placeholder."""
-    model, image = MODELS[family_of(folder)], Image.open(io.BytesIO(data)).convert("RGB")
-    if model.processor == "Kimi_K25":  # Its processor needs torchvision. A small image is only padded and cut up.
-        padded = ImageOps.expand(image, (0, 0, -image.width % 8, -image.height % 8))
-        patches = (torch.tensor(np.array(padded)) / 127.5 - 1).unfold(0, 4, 4).unfold(1, 4, 4)
-        inputs = {"pixel_values": patches.flatten(0, 1), "image_grid_thw": torch.tensor([[1, *patches.shape[:2]]])}
-        return inputs, model.tokens[0] * (len(inputs["pixel_values"]) // 4)
-    own = getattr(transformers, f"{model.processor}ImageProcessorPil").from_pretrained(folder)
+def processed(folder, *files):
+    """Return transformers' inputs for a tower, and its text for the placeholder of the first image."""
+    model, images = MODELS[family_of(folder)], [Image.open(io.BytesIO(data)).convert("RGB") for data in files]
+    whole = json.loads(Path(folder, "processor_config.json").read_text())
+    if model.processor == "Kimi_K25":
+        own = imported("kimi_k25.image_processing_kimi_k25").Kimi_K25ImageProcessor.from_pretrained(folder)
+    else:
+        own = getattr(transformers, f"{model.processor}ImageProcessorPil").from_pretrained(folder)
     if model.processor == "Pixtral":
-        inputs = dict(own(image, patch_size=8, return_tensors="pt"))
-        rows, columns = (inputs["image_sizes"][0] // 8).tolist()
-        return inputs, (("[IMG]" * columns + "[IMG_BREAK]") * rows).removesuffix("[IMG_BREAK]") + "[IMG_END]"
-    if model.processor == "Glm5Next":
-        inputs = dict(own(image, return_tensors="pt"))
-        return inputs, model.tokens[0] * (int(inputs["image_grid_thw"].prod()) // 4)
-    inputs = dict(own(image, return_row_col_info=True, return_tensors="pt"))
-    length = json.loads(Path(folder, "processor_config.json").read_text())["image_seq_len"]
-    text = transformers.Idefics3Processor(own, tokenizer(folder), length).replace_image_token(inputs, 0)
-    return {name: inputs[name] for name in ("pixel_values", "pixel_attention_mask")}, text
+        processor = imported("pixtral.processing_pixtral").PixtralProcessor(own, tokenizer(folder), **whole)
+        inputs = processor(images, "[IMG]" * len(images), return_tensors="pt")
+        return {name: inputs[name] for name in ("pixel_values", "image_sizes")}, processor.replace_image_token(
+            inputs, 0
+        )
+    if "<image>" in model.tokens:
+        inputs = dict(own([images], return_row_col_info=True, return_tensors="pt"))
+        text = transformers.Idefics3Processor(own, tokenizer(folder), **whole).replace_image_token(inputs, 0)
+        return {name: inputs[name] for name in ("pixel_values", "pixel_attention_mask")}, text
+    # These two processors cannot be built without one for videos.
+    kind = getattr(imported(f"{family_of(folder)}.processing_{family_of(folder)}"), f"{model.processor}Processor")
+    inputs = dict(own(images, return_tensors="pt"))
+    return inputs, kind.replace_image_token(
+        SimpleNamespace(image_processor=own, image_token=model.tokens[0]), inputs, 0
+    )
 
 
 @functools.cache

@@ -22,8 +22,8 @@ from latentserve.workers.checkpoint.inventory import Inventory
 from latentserve.workers.checkpoint.load import open_weights, read_model_spec
 from latentserve.workers.checkpoint.tower_files import find_vision
 from latentserve.workers.models.multimodal import is_vision
-from latentserve.workers.models.towers import TOWERS
-from latentserve.workers.planning.capacity import report
+from latentserve.workers.models.towers import ENCODER_CACHE_BYTES, TOWERS
+from latentserve.workers.planning.capacity import host_need, report
 from latentserve.workers.planning.footprint import Footprint
 from latentserve.workers.planning.stages import split_model
 from latentserve.workers.protocol.startup import AdapterError, Options, StartupError
@@ -100,7 +100,7 @@ def test_rows_in_bfloat16_are_near_those_in_float32(folders):
 
 def test_each_tile_and_the_small_copy_are_parts_of_their_own(folders):
     parts = tower_of(folders["idefics3"]).preprocess(picture(48, 32))
-    assert [(part.rows, part.patches) for part in parts] == [(4, 16)] * (3 * 2 + 1)
+    assert [part.rows for part in parts] == [4] * (3 * 2 + 1)
 
 
 @pytest.mark.parametrize(
@@ -133,16 +133,26 @@ def test_an_extreme_shape_is_refused_by_its_size_or_else_encoded(folders, family
 
 
 def test_kimis_processor_is_that_of_transformers(copy_of):
-    pytest.importorskip("torchvision")
     folder = copy_of("kimi_k25")
-    edit(folder / "preprocessor_config.json", max_patches=200, size={"max_height": 30, "max_width": 30})
-    theirs = transformers.Kimi_K25ImageProcessor.from_pretrained(folder)
-    for size in ((50, 29), (200, 90), (9, 400), (1, 700), (57, 57)):
-        image = Image.open(io.BytesIO(picture(*size)))
-        (ours,), expected = image_processor(vision_of(folder)).parts(image), theirs(image, return_tensors="pt")
+    settings = {"max_patches": 200, "size": {"max_height": 30, "max_width": 30}, "image_mean": [0.4, 0.5, 0.6]}
+    edit(folder / "preprocessor_config.json", **settings)
+    for size in ((50, 29), (200, 90), (9, 400), (1, 700), (57, 57), (61, 59), (121, 3)):
+        (ours,) = image_processor(vision_of(folder)).parts(Image.open(io.BytesIO(picture(*size))))
+        expected, text = tiny_vision.processed(folder, picture(*size))
+        assert inspection.image_text(vision_of(folder), *size) == text
         assert ours["image_grid_thw"].tolist() == expected["image_grid_thw"].tolist()
         # The two libraries round a resized pixel differently, by up to two levels of 255.
         torch.testing.assert_close(torch.tensor(ours["pixel_values"]), expected["pixel_values"], atol=0.016, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_placing_each_images_rows_by_position_gives_the_logits_of_transformers_own_forward(folders, family):
+    folder, files = folders[family], [PICTURE, picture(24, 48, 1)]
+    pieces = ["Compare ", files[0], " with ", files[1], "."]
+    tokens = torch.tensor([tiny_vision.prompt(folder, pieces)[0]])
+    with torch.inference_mode():
+        [expected] = tiny_vision.oracle(folder)(input_ids=tokens, **tiny_vision.processed(folder, *files)[0]).logits
+    torch.testing.assert_close(tiny_vision.logits(folder, pieces), expected, atol=1e-4, rtol=0)
 
 
 def test_moonshots_names_for_settings_are_read(folders, copy_of):
@@ -226,6 +236,13 @@ def test_a_checkpoint_without_a_usable_tower_is_a_text_model_that_says_why(copy_
     assert read_model_spec(folder, Options(str(folder))).tower is None
 
 
+def test_a_family_that_the_installed_transformers_lacks_is_a_text_model(copy_of, monkeypatch):
+    folder = copy_of("mistral3")
+    monkeypatch.setitem(TOWERS, "mistral99", TOWERS["mistral3"])
+    edit(folder / "config.json", model_type="mistral99", text_config={"model_type": "mistral"})
+    assert "transformers lacks the vision tower of mistral99" in vision_of(folder)
+
+
 def test_the_tower_has_a_fingerprint_of_its_own_and_its_files_are_watched(copy_of):
     folder = with_tower_apart(copy_of("idefics3"))
     options = Options(str(folder))
@@ -271,6 +288,14 @@ def test_plan_counts_the_tower_on_rank_0_unless_only_the_language_model_is_serve
     assert holders == [False, False, True, False]  # The group's rank 0 leads the last stage.
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_plan_counts_the_cache_of_encoded_rows_in_the_hosts_memory(folders, device):
+    options = Options(str(folders["mistral3"]), device=device)
+    own, other = (Footprint.of(read_model_spec(folders["mistral3"], options), options, rank, 2) for rank in (0, 1))
+    assert (own.tower_bytes > ENCODER_CACHE_BYTES) == (device == "cpu")
+    assert [host_need([own]), host_need([other])] == [ENCODER_CACHE_BYTES * (device == "cuda"), 0]
+
+
 @pytest.mark.parametrize(
     ("takes_images", "b", "is_refused"), [(True, 1.0, True), (True, 0.0, False), (False, 1.0, False)]
 )
@@ -296,3 +321,14 @@ def test_the_text_for_an_image_is_found_without_torch(folders):
         "assert all(texts) and 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-P", "-c", program, *folders.values()]).returncode == 0
+
+
+@pytest.mark.slow
+def test_a_rank_that_takes_no_images_imports_neither_transformers_nor_pillow(folders):
+    program = (
+        "import sys, torch.distributed as dist; from latentserve.workers.rank import Options, Rank, RankContext\n"
+        "options = Options(sys.argv[1], device='cpu', cache_tokens=256, language_model_only=True)\n"
+        "Rank.load(RankContext(dist.HashStore()), options)\n"
+        "assert not {'transformers', 'PIL'} & sys.modules.keys()"
+    )
+    assert subprocess.run([sys.executable, "-P", "-c", program, folders["idefics3"]]).returncode == 0

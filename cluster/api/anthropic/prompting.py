@@ -53,7 +53,7 @@ async def count_tokens(generator: Generator, request: MessagesRequest, store: Te
 
 
 def chat_fields(request: MessagesRequest) -> Json:
-    given = request.model_fields_set & Parameters.model_fields.keys() - {"max_tokens"}
+    given = request.model_fields_set & {*Parameters.model_fields, "mm_processor_kwargs"} - {"max_tokens"}
     fields = request.model_dump(include=given | {"verbosity"})
     fields |= request.reasoning_fields() | request.constraint_fields()
     efforts = (message.output_config.effort for message in reversed(request.messages))

@@ -55,6 +55,7 @@ class MessagesRequest(Parameters, ReasoningFields, Constraints):
     system: Annotated[list[PlainBlock], BLOCKS] = []
     max_tokens: int | None = Field(None, ge=0)  # A value of 0 only fills the prefix cache.
     stop: Stops = Field([], max_length=MAX_STOPS, validation_alias=AliasChoices("stop_sequences", "stop"))
+    mm_processor_kwargs: Any = None
     stream: bool = False
     tools: list[Tool] = []
     tool_choice: Annotated[ToolChoice, NAMES_TYPE] = ToolChoice()

@@ -174,6 +174,8 @@ def test_processor_settings_are_refused_only_with_an_image(server):
     fields = {"mm_processor_kwargs": {"do_image_splitting": False}}
     assert "mm_processor_kwargs is not supported" in refusal(ask(server, said(WIDE), **fields))
     assert "mm_processor_kwargs" in refusal(server.http.post("/v1/responses", json={"input": [said(WIDE)], **fields}))
+    block = {"type": "image", "source": {"type": "url", "url": image(WIDE)["image_url"]["url"]}}
+    assert "mm_processor_kwargs" in refusal(ask(server, said(block), route="/v1/messages", max_tokens=9, **fields))
     chat = {"messages": [{"role": "user", "content": "Hello."}]}
     others = {"responses": {"input": "Hello."}, "completions": {"prompt": "Hello."}}
     for route, body in {"chat/completions": chat, "messages": chat, **others}.items():

@@ -239,5 +239,6 @@ def test_each_field_of_any_route_is_read_or_has_a_rule_on_every_other():
     names = {name for speller in spellers for name in speller.fields}
     names |= {*ChatParams.__annotations__, *ResponseParams.__annotations__, *FOREIGN}
     harmless |= {"messages", "prompt"}  # Chat and completions each read their own input.
+    harmless |= {"mm_processor_kwargs"}  # Every route that takes images reads it.
     for speller in spellers:
         assert names - harmless - speller.fields.keys() - speller.rules.keys() == set()

@@ -1,11 +1,13 @@
-"""Spare Triton's interpreter two kinds of work that change no result and take most of its time."""
+"""Changes to Triton's interpreter, which make it quicker and make it round as a GPU does."""
 
 import dataclasses
 
+import numpy as np
 from triton.runtime import interpreter
 
 
 def speed_up():
+    """Spare it two kinds of work that change no result and take most of its time."""
     # It computes an overflow check for each integer operation, and asserts it only in debug mode.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
@@ -25,3 +27,13 @@ def speed_up():
 
     interpreter._patch_lang = patch_once
     interpreter.GridExecutor.__call__ = launch_afresh
+
+
+def sum_dots_in_one_order(monkeypatch):
+    """A GPU sums every element of a `tl.dot` in the same order. NumPy's BLAS has several, by the place in the tile."""
+
+    def create_dot(self, a, b, sums, *precision):
+        operands = (np.ascontiguousarray(each.data, sums.data.dtype) for each in (a, b))
+        return interpreter.TensorHandle(np.einsum("ik,kj->ij", *operands) + sums.data, sums.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", create_dot)

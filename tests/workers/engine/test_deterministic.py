@@ -15,6 +15,7 @@ import tiny_adapters
 import tiny_k3
 import tiny_v41
 import torch
+import triton_interpreter
 from engines import open_rank, outputs_of, set_draft_lengths
 from groups import open_group
 
@@ -122,10 +123,13 @@ def test_on_three_ranks(checkpoint, flags):
 
 
 @pytest.mark.slow
-def test_in_tritons_interpreter(checkpoint):
+def test_in_tritons_interpreter(tmp_path, monkeypatch):
+    triton_interpreter.sum_dots_in_one_order(monkeypatch)
+    monkeypatch.setattr("latentserve.kernels.cuda.attention.MIN_SHARE", 32)  # A split would show with fewer keys.
     flags = FLAGS | {"kernels": "triton", "dtype": "float32", "max_context": 160, "max_num_seqs": 3}
-    rank = open_rank(checkpoint("v3"), deterministic=True, max_num_batched_tokens=160, **flags)
-    assert not ways_that_differ(rank.engine, length=140, tokens=7, others=(1, 9))
+    folder = tiny.write("v3", tmp_path, num_hidden_layers=2, first_k_dense_replace=0)
+    rank = open_rank(folder, deterministic=True, max_num_batched_tokens=160, **flags)
+    assert not ways_that_differ(rank.engine, length=66, tokens=7, others=(1, 9))
 
 
 @pytest.mark.parametrize("flags", [{"kernels": "reference"}, {"kernels": "flashinfer"}, {"shard_cache": True}], ids=str)

@@ -21,6 +21,7 @@ HEAD_RESOURCE = "node:__internal_head__"
 PROXYS_OWN_PATHS = ("/-/healthz", "/-/routes")
 REMEMBERED_PATHS = 256
 SERVES_OWN_WARNING = "This API is deprecated"  # Serve's own use of Ray sets this one off.
+RETRY_NOTICE = "so the task will be retried. Error: "
 
 # For a Ray of the server's own. deploy/node.sh has those for a cluster.
 EMBEDDED_ENVIRONMENT = {
@@ -222,6 +223,7 @@ def forward_logs_to(show: Callable[[str, int | None, Iterable[str]], None]) -> N
     """Sends workers' logs to `show`, with each process's name and ID. Call this before `ray.init`.
 
     Ray would put a prefix before each line, fold those that look alike, and obey markers that a client can spell.
+    It also announces a retry of each call that a rank's death cuts off. The router reports the death, if it is news.
     """
     from ray._private import worker
 
@@ -231,7 +233,7 @@ def forward_logs_to(show: Callable[[str, int | None, Iterable[str]], None]) -> N
         if pid.isdigit():
             show(batch.get("actor_name") or "ray", int(pid), lines)
         else:
-            show(pid, None, lines)
+            show(pid, None, [line for line in lines if RETRY_NOTICE not in line])
 
     worker.print_to_stdstream = forward  # type: ignore[assignment]
 

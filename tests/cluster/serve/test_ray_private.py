@@ -130,3 +130,19 @@ def test_rays_driver_hands_us_each_forwarded_line(monkeypatch):
     worker.print_to_stdstream({"pid": "7", "actor_name": "rank0", "lines": ["a"]}, ignore_prefix=False)
     worker.print_to_stdstream({"pid": "autoscaler", "lines": [event, "Noise."]}, ignore_prefix=False)
     assert shown == [("rank0", 7, "a"), ("autoscaler", None, "Adding a node.")]
+
+
+def test_a_call_that_a_killed_rank_cuts_off_is_not_announced(monkeypatch):
+    from ray._private import worker
+
+    assert ray_private.RETRY_NOTICE.encode() in Path(ray._raylet.__file__).read_bytes()
+    monkeypatch.setattr(worker, "print_to_stdstream", None)
+    shown = []
+    ray_private.forward_logs_to(lambda source, pid, lines: shown.extend(lines))
+    notice = (
+        "Task RankActor.report_status failed. There are infinite retries remaining, so the task will be retried. "
+        "Error: The actor is dead because it was killed by `ray.kill`."
+    )
+    for line in (notice, "The disk is full."):
+        worker.print_to_stdstream({"pid": "raylet", "lines": [line]}, ignore_prefix=False)
+    assert shown == ["The disk is full."]

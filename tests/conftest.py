@@ -55,8 +55,10 @@ def data_home(tmp_path_factory):
 def quick_and_strict_interpreter():
     import triton_bounds
     import triton_interpreter
+    import triton_types
 
     triton_interpreter.speed_up()
+    triton_types.remember_types()
     triton_bounds.check_every_access()
 
 

@@ -149,8 +149,12 @@ def test_a_drafter_is_planned_in_the_formats_that_the_index_shows(tmp_path):
 @SLOW
 @BOTH
 @torch.inference_mode()
-def test_the_first_drafts_are_deepseeks_from_triton_kernels_in_graphs(drafting, name, monkeypatch):
-    rank = open_rank(drafting(name), kernels="triton", max_context=80, **LIMITS | {"max_num_batched_tokens": 24})
+def test_the_first_drafts_are_deepseeks_from_triton_kernels_in_graphs(drafting, name, monkeypatch, tmp_path):
+    """The interpreter is slow, so the prompt's first pages come from a spill. The rest is longer than the window."""
+    options = LIMITS | {"max_context": 80, "max_num_batched_tokens": 24, "spill_dir": str(tmp_path)}
+    generate(quick := open_rank(drafting(name), **options).engine, [GREEDY])
+    flush(quick)
+    rank = open_rank(drafting(name), kernels="triton", **options)
     runner = rank.runner
     stand_in_for_graphs(monkeypatch)
     runner.kernels.graph_pool, runner.kernels.graph_sizes, runner.kernels.prefill_graph_sizes = "a pool", (8,), (24,)
@@ -159,8 +163,8 @@ def test_the_first_drafts_are_deepseeks_from_triton_kernels_in_graphs(drafting, 
     runner.prefill_graphs.pool = "a pool"
     runner.prefill_graphs.capture()
     seen = watch_drafts(rank.engine, [2])
-    generate(rank.engine, [dataclasses.replace(GREEDY, sampling=Sampling(0, 5, temperature=0))])
-    assert seen
+    [outputs] = outputs_of(rank.engine, [dataclasses.replace(GREEDY, sampling=Sampling(0, 5, temperature=0))])
+    assert seen and outputs[0].opening.cached == 48
     compare_drafts(name, seen)
 
 

@@ -17,6 +17,25 @@ from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.protocol.startup import Options
 
 DEADLINE = 60
+CREATING = threading.RLock()
+
+
+def create_attributes_once(kind):
+    """torch makes an operator's object at its first use, and its C++ keeps a bare pointer to it.
+
+    If two threads record tapes and both make one, the first is freed and the process crashes.
+    """
+    create = kind.__getattr__
+
+    def find_or_create(self, name):
+        with CREATING:
+            return vars(self)[name] if name in vars(self) else create(self, name)
+
+    kind.__getattr__ = find_or_create
+
+
+create_attributes_once(torch._ops._OpNamespace)
+create_attributes_once(torch._ops.OpOverloadPacket)
 
 
 class AmongThreads(Collectives):

@@ -6,6 +6,7 @@
 #define PANELS 4   // Panels of query rows that share one dequantized block of keys.
 #define BF16_ROWS 256  // The query rows in one task of the bf16 kernel.
 #define DECODED 16 // The most tokens of one sequence that count as a decode with its drafts.
+#define TOGETHER_BYTES 2048  // A decode in bf16 takes neighbouring groups in one task, to read this much of a row at once.
 #define KEPT_BYTES (8 << 20)  // About how much the segments of one round may take.
 
 // Sum a tile of scores as `attend_by_key` does: each of its lanes in turn, and then those as `across` adds them.
@@ -165,7 +166,8 @@ static void attend_task(const void *argument, i64 index) {
     if (rows.rows && job->terms) kernel = attend_bf16;
 #endif
     if (first < end) kernel(job, rows, slot, first, end);
-    for (i64 row = 0; !job->kept && row < count_of(job, rows); row++) normalize(job, query_of(job, rows, row).target);
+    for (i64 last = rows.group + rows.more; !job->kept && rows.group <= last; rows.group++)
+        for (i64 row = 0; row < count_of(job, rows); row++) normalize(job, query_of(job, rows, row).target);
 }
 
 // Merge the segments that this round kept for one row. A round with nothing after it has `splits` set to zero.
@@ -211,11 +213,12 @@ static void run(Pool *pool, Job job, i64 sequences, i64 deterministic, float *ou
     Rows *work = malloc((query_starts[sequences] * groups + job.total / PANEL + 1) * sizeof(Rows));
     for (i64 s = 0; s < sequences; s++) {
         i64 tokens = query_starts[s + 1] - query_starts[s], task_rows = rows_per_task(&job, tokens, threads);
+        i64 together = job.terms && job.cache && tokens * per_group <= LANES ? CEIL(TOGETHER_BYTES, job.group_bytes) : 1;
         if (by_key && tokens <= DECODED)
             for (i64 token = 0; token < tokens; token++) work[tasks++] = (Rows){s, 0, token};
-        else for (i64 group = 0; group < groups; group++)
+        else for (i64 group = 0; group < groups; group += together)
             for (i64 row = 0; row < tokens * per_group; row += task_rows)
-                work[tasks++] = (Rows){s, group, row, MIN(task_rows, tokens * per_group - row)};
+                work[tasks++] = (Rows){s, group, row, MIN(task_rows, tokens * per_group - row), MIN(together, groups - group) - 1};
     }
     for (i64 task = 0; task < tasks; task++) segments = MAX(segments, keys_of(&job, work[task]).segments);
     job.work = work, job.out = out, job.lse = lse, job.sums = calloc(job.total, sizeof(Sum));

@@ -9,8 +9,9 @@
 
 // A float32 tensor [tokens][heads][width].
 typedef struct { const float *data; i64 token_stride, head_stride, width; } Part;
-// Query rows of one group. With no rows, this is the token `first` in every group, for `attend_by_key`.
-typedef struct { i64 sequence, group, first, rows; } Rows;
+// Query rows of one group, and the same rows of `more` groups after it, which only the bf16 kernel takes.
+// With no rows, this is the token `first` in every group, for `attend_by_key`.
+typedef struct { i64 sequence, group, first, rows, more; } Rows;
 // The softmax of some keys: their highest score, and the sum of e^(score - peak).
 typedef struct { float peak, mass; } Sum;
 // A cache row is [groups][width]. A group's value starts its row, and its key ends it.

@@ -6,6 +6,7 @@
 
 #if BF16_DOT
 #define BLOCK 128  // The keys in one step of the running softmax.
+#define ABREAST 4  // The cache rows that are prefetched side by side.
 #define SPAN 32    // The bf16 numbers in a vector, and so the products that one tile adds to each sum.
 
 typedef struct { _Alignas(64) vec rows[LANES]; } Tile;
@@ -18,9 +19,9 @@ typedef struct { Tile *sums; const Tile *left, *right; i64 spans, rows; int add;
 typedef struct { const char *const *row, *const *end; i64 at, bytes, pace; } Prefetch;
 
 INLINE void prefetch(Prefetch *next) {
-    for (i64 line = 0; line < next->pace && next->row < next->end; line++) {
-        __builtin_prefetch(*next->row + next->at);
-        if ((next->at += 64) >= next->bytes) next->at = 0, next->row++;
+    for (i64 line = 0; line < next->pace && next->row < next->end; line += ABREAST) {
+        for (int row = 0; row < ABREAST; row++) __builtin_prefetch(next->row[row] + next->at);
+        if ((next->at += 64) >= next->bytes) next->at = 0, next->row += ABREAST;
     }
 }
 
@@ -73,7 +74,8 @@ static void multiply(Product product, Prefetch *restrict next) {
     for (int top = 0; top < product.rows; top += 8) {
         if (product.rows - top > 4) multiply_rows(8, top, product, next);
         else if (product.rows - top > 2) multiply_rows(4, top, product, next);
-        else multiply_rows(2, top, product, next);
+        else if (product.rows - top > 1) multiply_rows(2, top, product, next);
+        else multiply_rows(1, top, product, next);
     }
 }
 
@@ -114,7 +116,7 @@ INLINE __m512i load_span(const char *row, i64 at, i64 end) {
 // One query row's running softmax, in base 2. Each lane has the mass of every 16th key.
 typedef struct { vec mass; float peak; Query query; } Softmax;
 
-// One task's state. A panel is 16 query rows.
+// One group's state in a task. A panel is 16 query rows.
 typedef struct {
     const Job *job;
     i64 rows, panels, key_spans, value_spans;
@@ -236,15 +238,17 @@ INLINE void convert_row(const Job *job, Rows rows, i64 key, char *row) {
 
 // Prepare to fetch the keys from `first` up to `end`, in the time that so many tiles take. `rows` has room for two each.
 static Prefetch plan_prefetch(const Job *job, Rows own, i64 first, i64 end, i64 tiles, const char **rows) {
-    i64 count = 0, bytes = job->cache ? job->group_bytes : job->value_width * sizeof(float);
+    i64 count = 0, bytes = job->cache ? (own.more + 1) * job->group_bytes : job->value_width * sizeof(float);
     for (i64 key = first; key < end; key++) {
         if (job->cache) rows[count++] = row_of(job, own.sequence, key) + own.group * job->group_bytes;
         else for (int part = 0; part < 2; part++)
             rows[count++] = (const char *)head_of(job->expanded + part, job->page_starts[own.sequence] + key, own.group);
     }
+    for (; count % ABREAST; count++) rows[count] = rows[count - 1];
     return (Prefetch){rows, rows + count, 0, bytes, CEIL(count * CEIL(bytes, 64), tiles)};
 }
 
+// The groups have a state each, and see the same keys.
 static void attend_to_block(const State *state, Rows rows, i64 first, i64 end) {
     const Job *job = state->job;
     const char *addresses[BLOCK], *upcoming[2 * BLOCK];
@@ -254,42 +258,61 @@ static void attend_to_block(const State *state, Rows rows, i64 first, i64 end) {
     while (block.end_panel && state->softmax[(block.end_panel - 1) * LANES].query.oldest >= first + count) block.end_panel--;
     if (block.first_panel >= block.end_panel) return;
 
-    _Alignas(64) char converted[job->type == BF16 ? 1 : count][2 * job->width];
-    for (i64 key = 0; key < count; key++) {
-        if (job->type == BF16) addresses[key] = row_of(job, rows.sequence, first + key) + rows.group * job->group_bytes;
-        else convert_row(job, rows, first + key, converted[key]), addresses[key] = converted[key];
-    }
-    for (i64 key = count; key % SPAN; key++) addresses[key] = addresses[count - 1];
     i64 passes = CEIL(MIN(rows.rows, block.end_panel * LANES) - block.first_panel * LANES, LANES / 2);
-    i64 tiles = passes * job->terms * (state->key_spans + state->value_spans) * BLOCK / SPAN;
+    i64 tiles = (rows.more + 1) * passes * job->terms * (state->key_spans + state->value_spans) * BLOCK / SPAN;
     block.next = plan_prefetch(job, rows, first + BLOCK, MIN(first + 2 * BLOCK, end), tiles, upcoming);
 
-    score(state, &block);
-    for (i64 p = block.first_panel; p < block.end_panel; p++)
-        for (i64 row = 0; row < rows_in(state, p); row++) job->terms == 1 ? weigh(1, state, &block, p, row) : weigh(2, state, &block, p, row);
-    mix(state, &block);
+    _Alignas(64) char converted[job->type == BF16 ? 1 : count][2 * job->width];
+    for (i64 done = 0; done <= rows.more; done++, rows.group++, state++) {
+        for (i64 key = 0; key < count; key++) {
+            if (job->type != BF16) convert_row(job, rows, first + key, converted[key]), addresses[key] = converted[key];
+            else if (done) addresses[key] += job->group_bytes;
+            else addresses[key] = row_of(job, rows.sequence, first + key) + rows.group * job->group_bytes;
+        }
+        for (i64 key = count; key % SPAN; key++) addresses[key] = addresses[count - 1];
+        score(state, &block);
+        for (i64 p = block.first_panel; p < block.end_panel; p++)
+            for (i64 row = 0; row < rows_in(state, p); row++) job->terms == 1 ? weigh(1, state, &block, p, row) : weigh(2, state, &block, p, row);
+        mix(state, &block);
+    }
+}
+
+// Submit each row's segment, unless `slot` is negative, and clear the row for the next.
+static void start_segment(const State *state, i64 slot) {
+    i64 tiles = 2 * state->value_spans;
+    for (i64 row = 0; row < state->rows; row++) {
+        Softmax *softmax = state->softmax + row;
+        Tile *values = state->values + row / LANES * tiles;
+        vec mixed[tiles];
+        for (i64 tile = 0; tile < tiles; tile++) mixed[tile] = values[tile].rows[row % LANES], values[tile].rows[row % LANES] = splat(0);
+        if (slot >= 0) submit(state->job, slot, softmax->query.target, (Sum){softmax->peak * M_LN2, across(softmax->mass)}, (float *)mixed);
+        softmax->peak = LOW, softmax->mass = splat(0);
+    }
 }
 
 void attend_bf16(const Job *job, Rows rows, i64 slot, i64 first, i64 end) {
-    i64 panels = CEIL(rows.rows, LANES), value_spans = CEIL(job->value_width, SPAN);
+    i64 groups = rows.more + 1, panels = CEIL(rows.rows, LANES), value_spans = CEIL(job->value_width, SPAN);
     i64 key_spans = CEIL(job->parts[0].width + job->parts[1].width, SPAN);
-    Tile queries[job->terms * panels * key_spans], values[panels][2 * value_spans];
+    Tile queries[groups][job->terms * panels * key_spans], values[groups][panels * 2 * value_spans];
     Tile scores[BLOCK / LANES * panels], shares[panels * job->terms * BLOCK / SPAN];
-    Softmax softmax[rows.rows];
-    State state = {job, rows.rows, panels, key_spans, value_spans, queries, scores, shares, values[0], softmax};
-    pack_queries(&state, rows);
+    Softmax softmax[groups][rows.rows];
+    State states[groups];
+    if (rows.more) {  // No block comes before the first to fetch it.
+        const char *upcoming[BLOCK];
+        Prefetch all = plan_prefetch(job, rows, first, MIN(first + BLOCK, end), 1, upcoming);
+        prefetch(&all);
+    }
+    for (i64 group = 0; group < groups; group++) {
+        states[group] = (State){job, rows.rows, panels, key_spans, value_spans, queries[group], scores, shares, values[group], softmax[group]};
+        pack_queries(states + group, (Rows){rows.sequence, rows.group + group, rows.first, rows.rows});
+        start_segment(states + group, -1);
+    }
 #if AMX
     if (amx_permitted()) amx_configure(sizeof(vec));
 #endif
     for (; first < end; first += SEGMENT, slot++) {
-        memset(values, 0, sizeof(values));
-        for (i64 row = 0; row < rows.rows; row++) softmax[row].peak = LOW, softmax[row].mass = splat(0);
-        for (i64 block = first; block < MIN(end, first + SEGMENT); block += BLOCK) attend_to_block(&state, rows, block, end);
-        for (i64 row = 0; row < rows.rows; row++) {
-            vec mixed[2 * value_spans];
-            for (i64 tile = 0; tile < 2 * value_spans; tile++) mixed[tile] = values[row / LANES][tile].rows[row % LANES];
-            submit(job, slot, softmax[row].query.target, (Sum){softmax[row].peak * M_LN2, across(softmax[row].mass)}, (float *)mixed);
-        }
+        for (i64 block = first; block < MIN(end, first + SEGMENT); block += BLOCK) attend_to_block(states, rows, block, end);
+        for (i64 group = 0; group < groups; group++) start_segment(states + group, slot);
     }
 #if AMX
     if (amx_permitted()) amx_release();

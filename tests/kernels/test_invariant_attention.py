@@ -18,6 +18,8 @@ SHAPES = {
     "rounded": AttentionShape(5, 64, 32, 16, 0.2, rounded=True),
     "grouped": GROUPED,
     "window": replace(GROUPED, window=300),
+    "more groups than a task takes": AttentionShape(3, 264, 264, 16, 0.05, 3, False, window=20, rounded=True),
+    "grouped in fp8": replace(GROUPED, fp8=True, window=20),
     "a head to a group": replace(GROUPED, heads=2, window=300),
     "fp8": replace(GROUPED, heads=2, fp8=True),
 }

@@ -27,7 +27,7 @@ ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="These are x8
 BUILDS = [
     "bfloat16",
     "float32",
-    "amx",
+    pytest.param("amx", marks=pytest.mark.slow),  # The emulator takes a signal for each instruction.
     *(pytest.param(march, marks=[ON_X86, pytest.mark.slow]) for march in ("haswell", "x86-64")),
 ]
 

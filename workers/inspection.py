@@ -18,6 +18,7 @@ from latentserve.workers.checkpoint.files import refuse_adapter
 from latentserve.workers.checkpoint.hub import remove_abandoned
 from latentserve.workers.checkpoint.locate import commit_of, downloaded_bytes, locate, repository_of
 from latentserve.workers.protocol.imports import import_transformers_without_torch
+from latentserve.workers.protocol.machine import Machine
 from latentserve.workers.protocol.startup import ModelFacts, Options, StartupError, Vision
 from latentserve.workers.protocol.text_files import TextFiles
 
@@ -105,10 +106,17 @@ def unpack(text_files: TextFiles) -> ModelFacts:
 def plan(
     options: Options, memory: float, bandwidth: float, host_memory: float, host_bandwidth: float
 ) -> tuple[dict[str, str], str | None]:
-    """See `capacity.report`."""
-    from latentserve.workers.planning.capacity import report
+    """See `report.report`."""
+    from latentserve.workers.planning.report import report
 
     return report(planned_model(options), options, memory, bandwidth, host_memory, host_bandwidth)
+
+
+def survey() -> Machine:
+    """Measure this machine. This imports torch, and takes memory on each GPU until the process ends."""
+    from latentserve.workers.executor import survey
+
+    return survey.survey()
 
 
 def compare_splits(options: Options, **hardware: Any) -> tuple[list[tuple[str, ...]], str | None]:
@@ -140,10 +148,9 @@ def numa_ranks(options: Options, groups: int, cpus: float) -> int:
     ranks, left_over = divmod(len(nodes), groups)
     if ranks < 2 or left_over or cpus < len(nodes) or cpus <= len(nodes[0].cores):
         return 1
-    from latentserve.workers.checkpoint.load import read_model_spec
     from latentserve.workers.planning.layout import repeats_cache, splits_well
 
-    model = read_model_spec(locate(options, weights=False), options)
+    model = planned_model(options)
     if options.cache_tokens and not options.shard_cache and repeats_cache(model, ranks):
         return 1  # Each rank would hold a copy of a cache whose size was chosen for one.
     return ranks if splits_well(model, ranks) else 1

@@ -39,6 +39,7 @@ from latentserve.workers.executor.context import (
     check_memory,
     open_cpu_experts,
     open_kernels,
+    place_experts,
     settle_cpu_experts,
     share_host,
 )
@@ -99,6 +100,7 @@ class Rank:
         self.text_files: TextFiles | None = None  # Only rank 0 has these.
         self.trainer: TrainerCalls | None = None  # `load` sets it, for --training-api.
         stage = context.in_stage(options.pipeline_parallel)
+        options, notice = place_experts(context, options, model, draft.model if draft else None)
         features = group_features(model, options, stage.size)
         features |= {STATEFUL_DRAFTER} if draft and draft.model.has_fixed_state else set()
         resolve(features)  # This refuses a pair that cannot work, before anything is built.
@@ -116,6 +118,7 @@ class Rank:
             check_drafter_fits(model, draft, options, stage.rendezvous, room)
         all_reduce_ms = time_all_reduce(ranks, kernels.device) if stage.size > 1 else 0.0
         advice = check_network(context, options, model, ranks, kernels.device, room, all_reduce_ms)
+        advice = " ".join(filter(None, [notice, advice])) or None
 
         set_status(stage="downloading", collectives=ranks.name, all_reduce_ms=all_reduce_ms)
         source = fetch()

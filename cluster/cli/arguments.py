@@ -39,6 +39,7 @@ def read_arguments(words: list[str]) -> list[Argument]:
 
 def split_flag(word: str) -> Argument:
     name, equals, value = re.sub(r"^-O(?=[0-9]$)", "-O=", word).partition("=")
+    name = "--cpu-mask" if name == "-C" else name  # Names have no letter case, but llama.cpp's -C is not its -c.
     return Argument(field_name(name), value if equals else None)
 
 
@@ -80,7 +81,7 @@ def is_known_flag(word: str) -> bool:
 
 def model_after_list(arguments: list[Argument]) -> list[str]:
     """Takes the model from the end of a list flag, as in `--api-key KEY MODEL`, if that word looks like a model."""
-    if any(name in ("model", "model_path") for name, _ in arguments):
+    if any(name in ("model", "model_path", "_m", "hf_repo", "_hf", "_hfr") for name, _ in arguments):
         return []
     for _, values in reversed(arguments):
         if isinstance(values, list) and len(values) > 1 and (MODEL.fullmatch(values[-1]) or os.path.exists(values[-1])):

@@ -25,17 +25,19 @@ def node_resources() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def settle(settings: Settings) -> Settings:
-    """Fill in what depends on the cluster, once, so that a node's absence later changes nothing."""
+def settle(settings: Settings, nodes: list[dict[str, float]] | None = None) -> Settings:
+    """Fill in what depends on the cluster, once, so that a node's absence later changes nothing.
+
+    `nodes` has each node's resources, if they are not to come from Ray.
+    """
     sized = [model for model in settings.served if model.prefill_tensor_parallel]
     taken = sum(model.prefill_groups * model.for_prefill.options.ranks for model in sized)
     groups = sum(model.group_range[1] + model.prefill_groups * (model not in sized) for model in settings.served)
-    return settings.with_each_model(lambda model: settle_model(model, groups, taken))
+    return settings.with_each_model(lambda model: settle_model(model, groups, taken, nodes or node_resources()))
 
 
-def settle_model(settings: Settings, groups: int, taken: int) -> Settings:
+def settle_model(settings: Settings, groups: int, taken: int, nodes: list[dict[str, float]]) -> Settings:
     """Fills in one model's device and ranks. Up to `groups` groups share the devices that are not `taken`."""
-    nodes = node_resources()
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
     ranks = settings.tensor_parallel
     stages = settings.pipeline_parallel

@@ -132,8 +132,11 @@ class Settings(BaseSettings):
     quantization: Annotated[Literal["int4", "int8", "fp8"] | None, ANY_CASE] = Field(
         None, description="Quantize a 16-bit checkpoint as it loads: int4, int8 or fp8."
     )
-    cpu_experts: Annotated[Literal["all"] | int | None, BeforeValidator(layer_count)] = Field(
-        None, description="Run routed experts on the CPU, from host memory: all, or those of the first N sparse layers."
+    cpu_experts: Annotated[int | str | None, BeforeValidator(layer_count)] = Field(
+        None, description="Run the experts of all, or of the first N, MoE layers on the CPU. By default as few as fit."
+    )
+    threads: int | None = Field(
+        None, ge=1, le=1024, description="CPU threads that a group's ranks share on each node. By default one a core."
     )
     speculate: Annotated[str, BeforeValidator(drafter_name)] = Field(
         "auto", min_length=1, description="What drafts tokens: auto, off, ngram, mtp, or a smaller model."

@@ -1,4 +1,4 @@
-"""vLLM's and SGLang's flags, and how each is handled. docs/migrating.md shows the same table.
+"""The flags of vLLM, SGLang and llama.cpp, and how each is handled. docs/migrating.md shows the same table.
 
 A row lists its flags in one string. `--flag=` takes a value, `--flag=...` takes several, and `--flag` is a switch.
 `--flag-*` stands for every flag with that prefix that has no row of its own.
@@ -10,8 +10,13 @@ from typing import Any
 
 from latentserve.cluster.settings.foreign_values import (
     CHECKPOINT_FORMATS,
+    NOT_GIVEN,
+    all_layers,
+    device_for_layers,
+    gguf_repository,
     is_off,
     is_several_ranks,
+    layers_below,
     synonyms,
     traces_endpoint,
 )
@@ -48,7 +53,9 @@ Row = Alias | Ignored | Refused
 ON_RAY = "Join the machines to one Ray, and run one command with --address auto --nodes N."
 
 TABLE: tuple[Row, ...] = (
-    Alias("--model= --model-path=", "model"),
+    Alias("--model= --model-path= -m=", "model"),
+    Alias("--hf-repo= -hf= -hfr=", "model", gguf_repository),
+    Alias("--alias= -a=", "served_model_name", lambda names: str(names).split(",")),
     Alias("--lora-paths=...", "lora_modules"),
     Alias("--max-loras-per-batch=", "max_loras"),
     Alias("--tensor-parallel-size= --tp-size= --tp= -tp=", "tensor_parallel"),
@@ -68,6 +75,23 @@ TABLE: tuple[Row, ...] = (
         "is taken as --shard-cache, which uses all of a group's ranks.",
     ),
     Alias("--max-model-len= --context-length=", "max_context", synonyms({"auto|-1": None})),
+    Alias("--ctx-size= -c=", "max_context", synonyms({"0": None})),
+    Alias("--parallel= -np=", "max_num_seqs", synonyms({"-1": NOT_GIVEN})),
+    Alias("--n-predict= --predict= -n=", "max_output_tokens", synonyms({"-1|-2": None})),
+    Alias("--threads= -t=", "threads", synonyms({"0|-1": None})),
+    Alias(
+        "--n-gpu-layers= --gpu-layers= -ngl=",
+        "device",
+        device_for_layers,
+        "is read only for whether it is 0. A GPU runs every layer, and experts that do not fit go to the host.",
+    ),
+    Alias("--n-cpu-moe= -ncmoe=", "cpu_experts", layers_below),
+    Alias("--cpu-moe -cmoe", "cpu_experts", all_layers),
+    Alias("--chat-template-file=", "chat_template"),
+    Alias("--temp= --temperature=", "override_generation_config.temperature"),
+    Alias("--top-k=", "override_generation_config.top_k"),
+    Alias("--top-p=", "override_generation_config.top_p"),
+    Alias("--min-p=", "override_generation_config.min_p"),
     Alias("--max-running-requests=", "max_num_seqs"),
     Alias("--max-queued-requests=", "max_waiting"),
     Alias("--limit-mm-data-per-request=", "limit_mm_per_prompt"),
@@ -195,6 +219,21 @@ TABLE: tuple[Row, ...] = (
         "Every loaded adapter stays in host memory, and --max-loras and --max-lora-rank size the room on the device.",
     ),
     Ignored("--enable-trace", "Spans are sent whenever --otlp-endpoint is given."),
+    Ignored("--jinja", "The model's chat template is always used."),
+    Ignored("--kv-unified -kvu", "Sequences always share one cache. With it, --ctx-size is not divided by --parallel."),
+    Ignored(
+        "--flash-attn* -fa* --batch-size= -b= --ubatch-size= -ub= --threads-batch= -tb= --cont-batching -cb --mmap "
+        "--mlock --numa= --metrics",
+        "Kernels, batches and the placement of memory are chosen here, and /metrics is always on.",
+    ),
+    Refused("--override-tensor= -ot=", "Keep experts in host memory with --cpu-moe or --n-cpu-moe N."),
+    Refused("--hf-file= -hff=", "Give the file's name as the tag: -hf OWNER/REPO:FILE."),
+    Refused("--cache-type-k= -ctk= --cache-type-v= -ctv=", "Use --kv-cache-dtype fp8.", unless=("f16", "bf16")),
+    Refused(
+        "--split-mode= -sm= --tensor-split= -ts= --main-gpu= -mg=",
+        "Choose the GPUs with CUDA_VISIBLE_DEVICES. They get equal parts, by --tensor-parallel or --pipeline-parallel.",
+    ),
+    Refused("--cpu-mask=", "Choose the cores with taskset."),
     Refused(
         "--prefill-context-parallel-size= -pcp= --attention-context-parallel-size= --attn-cp-size=",
         "Prefill is divided by heads. Use --tensor-parallel.",

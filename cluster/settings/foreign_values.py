@@ -1,9 +1,12 @@
-"""Converts the values that vLLM and SGLang write differently. A ValueError says what was expected."""
+"""Converts the values that vLLM, SGLang and llama.cpp write differently. A ValueError says what was expected."""
 
 import re
 from collections.abc import Callable
 from typing import Any
 
+from latentserve.workers.protocol.startup import BELOW
+
+NOT_GIVEN = object()  # A flag whose value is converted to this sets nothing.
 CHECKPOINT_FORMATS = (
     r"(auto.)?(awq|gptq)(.marlin)?|marlin|moe.wna16|compressed.tensors|modelopt(.fp4|.fp8|.mixed)?|gguf|none"
 )
@@ -30,6 +33,28 @@ def is_several_ranks(value: Any) -> bool:
 
 def is_count(value: Any) -> bool:
     return bool(re.fullmatch(r"[1-9][0-9]{0,8}", word(value)))
+
+
+def gguf_repository(value: Any) -> str:
+    """To llama.cpp, a repository with no tag means its usual quantization."""
+    name = str(value).strip()
+    return name if ":" in name else f"{name}:latest"
+
+
+def layers_below(value: Any) -> Any:
+    if not re.fullmatch("[0-9]{1,9}", word(value)):
+        raise ValueError("it must be a number of layers")
+    return f"{BELOW}{int(value)}" if int(value) else 0
+
+
+def all_layers(value: Any) -> Any:
+    return NOT_GIVEN if is_off(value) else "all"
+
+
+def device_for_layers(value: Any) -> Any:
+    if not re.fullmatch("-?[0-9]{1,9}|auto|all", word(value)):
+        raise ValueError("it must be a number of layers, `auto` or `all`")
+    return "cpu" if word(value) == "0" else NOT_GIVEN
 
 
 def traces_endpoint(value: Any) -> Any:

@@ -62,6 +62,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def validated(given: Translation) -> Settings:
     given.settle_data_parallel()
+    given.settle_slots()
     try:
         settings = Settings(**given.values)
     except ValidationError as error:

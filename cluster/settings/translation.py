@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from latentserve.cluster.settings.foreign_flags import Alias, Ignored, Refused
-from latentserve.cluster.settings.foreign_values import drafter_for, is_count, is_off, word
+from latentserve.cluster.settings.foreign_values import NOT_GIVEN, drafter_for, is_count, is_off, word
 from latentserve.cluster.settings.spellings import Flag, Takes, find, unknown_flag
-from latentserve.cluster.settings.values import json_object, one_or_many
+from latentserve.cluster.settings.values import json_object, one_or_many, token_count
 from latentserve.cluster.settings.yaml_file import field_name
 
 Given = Iterable[tuple[Any, Any]]  # Names as they were written, each with its value.
@@ -71,6 +71,8 @@ class Translation:
             return
         if alias.note and converted not in (value, False):
             self.notes.append(f"{flag.spelling} {value} {alias.note.format(converted)}")
+        if converted is NOT_GIVEN:
+            return
         if flag.takes is Takes.SEVERAL and setting in source:
             source[setting] = [*one_or_many(source[setting]), *one_or_many(converted)]
         else:
@@ -113,6 +115,18 @@ class Translation:
         self.values |= {"tensor_parallel": ranks, "data_parallel_attention": True}
         self.notes[:] = [note for note in self.notes if not note.startswith(f"{switch} is ignored")]
         self.notes.append(f"{size} with {switch} is taken as --tensor-parallel {ranks} --data-parallel-attention.")
+
+    def settle_slots(self) -> None:
+        """llama.cpp divides its context among its slots, in multiples of 256 tokens, unless their cache is unified."""
+        context, slots = token_count(self.values.get("max_context")), self.values.get("max_num_seqs", 1)
+        size, count = self.spellings.get("max_context"), self.spellings.get("max_num_seqs")
+        is_unified = self.ignored.get("--kv-unified") or self.ignored.get("-kvu")
+        if size not in ("--ctx-size", "-c") or count not in ("--parallel", "-np") or is_unified:
+            return
+        if is_count(context) and is_count(slots) and int(slots) > 1:
+            each = -(-int(context) // int(slots) // 256) * 256
+            self.values["max_context"], self.spellings["max_context"] = each, "--max-context"
+            self.notes.append(f"{size} {context} is shared by {count} {slots}, so it is taken as --max-context {each}.")
 
     def for_entry(self) -> "Translation":
         """An entry of `models` starts from the settings of the whole server."""

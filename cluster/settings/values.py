@@ -11,7 +11,7 @@ from pydantic import SecretStr
 
 from latentserve.cluster.parameters import SamplingValues
 from latentserve.cluster.settings.yaml_file import field_name
-from latentserve.workers.protocol.startup import DRAFTERS
+from latentserve.workers.protocol.startup import BELOW, DRAFTERS
 
 MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}  # As vLLM reads them.
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -85,11 +85,11 @@ def media_limits(value: Any) -> dict[str, Any]:
 
 
 def layer_count(value: Any) -> Any:
-    """Parses `all` or a number of layers. Pydantic's own error message would mention only `all`."""
+    """Parses `all`, a number of MoE layers, or `below:N`."""
     text = str(value).strip().lower()
-    if value is not None and not re.fullmatch(r"all|[0-9]{1,9}", text):
+    if value is not None and not re.fullmatch(rf"all|({BELOW})?[0-9]{{1,9}}", text):
         raise ValueError("it must be `all`, or a number of layers")
-    return None if value is None else text if text == "all" else int(text)
+    return None if value is None else int(text) if text.isdecimal() else text
 
 
 def drafter_name(value: Any) -> Any:

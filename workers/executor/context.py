@@ -15,13 +15,14 @@ from latentserve.kernels.cpu.deterministic import DeterministicCpuKernels
 from latentserve.kernels.cuda.needs import GpuNotReady, check_cuda
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.types import KernelsUnavailable
+from latentserve.workers.checkpoint.draft_model import drafter_options
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.executor.cgroups import free_host_memory
 from latentserve.workers.executor.memory import MemoryShare
 from latentserve.workers.executor.numa import CoreShare, take_share
 from latentserve.workers.layers.cpu_experts import CpuExperts
 from latentserve.workers.models.spec import ModelSpec
-from latentserve.workers.planning.capacity import GIB, USABLE, Room, check_fit
+from latentserve.workers.planning.capacity import GIB, USABLE, Room, check_fit, needed_host_layers
 from latentserve.workers.planning.footprint import Footprint, dtype_name, host_layers
 from latentserve.workers.planning.host_cache import host_cache_size, host_cache_to_come
 from latentserve.workers.protocol.startup import Options, StartupError
@@ -63,28 +64,58 @@ def check_memory(
     context: RankContext, options: Options, model: ModelSpec, device: torch.device, share: CoreShare
 ) -> tuple[MemoryShare, Room]:
     """Refuse a model that cannot fit, before any rank loads. Return how the memory is shared, and this rank's room."""
+    shared, memory, host_memory = free_memory(context, options, device)
+    stage = context.in_stage(options.pipeline_parallel)
+    own = Footprint.of(model, options, stage.rank, stage.size)
+    if device.type == "cuda":
+        check_fit(model, options, stage.rank, stage.size, memory, host_memory)
+        warn_unless_local(own.host_bytes, share)
+        return shared, Room.of(model, options, memory, host_memory)
+    # On a CPU, experts on the host share one memory with all the other weights.
+    check_fit(model, dataclasses.replace(options, cpu_experts=None), stage.rank, stage.size, host_memory)
+    warn_unless_local(own.weight_bytes + own.host_bytes, share)
+    return shared, Room.of(model, options, memory, host_memory)
+
+
+def free_memory(context: RankContext, options: Options, device: torch.device) -> tuple[MemoryShare, float, float]:
+    """Return how the memory is shared, and this rank's free bytes on its device and on its host."""
     on_host = context.rendezvous.count_same("host memory", context.host)
     host_cache = host_cache_to_come(options, context.host_cache_held)
     host_memory = (free_host_memory() - host_cache) / on_host
     if options.host_cache_gb and host_memory <= 0:
         most = host_cache_size(options.host_cache_gb, 0, free_host_memory() + context.host_cache_held)
         raise StartupError(f"The free memory of {context.host} holds {most / 1e9:,.1f} GB; lower --host-cache-gb.")
-    stage = context.in_stage(options.pipeline_parallel)
-    own = Footprint.of(model, options, stage.rank, stage.size)
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        share_of_gpu = options.gpu_memory_utilization or 1
-        others = total - free
-        free = int(min(free, share_of_gpu * total / USABLE))  # The flag's share leaves a margin already.
-        sharing = context.rendezvous.count_same("memory", str(torch.cuda.get_device_properties(device).uuid))
-        check_fit(model, options, stage.rank, stage.size, free / sharing, host_memory)
-        warn_unless_local(own.host_bytes, share)
-        return MemoryShare(sharing, others), Room.of(model, options, free / sharing, host_memory)
-    # On a CPU, experts on the host share one memory with all the other weights.
-    check_fit(model, dataclasses.replace(options, cpu_experts=None), stage.rank, stage.size, host_memory)
-    warn_unless_local(own.weight_bytes + own.host_bytes, share)
-    room = Room.of(model, options, host_memory / context.groups, host_memory)
-    return MemoryShare(on_host * context.groups, host_cache=host_cache), room
+    if device.type != "cuda":
+        return MemoryShare(on_host * context.groups, host_cache=host_cache), host_memory / context.groups, host_memory
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = (options.gpu_memory_utilization or 1) * total / USABLE  # The flag's share leaves a margin already.
+    sharing = context.rendezvous.count_same("memory", str(torch.cuda.get_device_properties(device).uuid))
+    return MemoryShare(sharing, total - free), int(min(free, allowed)) / sharing, host_memory
+
+
+def place_experts(
+    context: RankContext, options: Options, model: ModelSpec, draft: ModelSpec | None
+) -> tuple[Options, str | None]:
+    """Without --cpu-experts, move as many experts to the host as the GPUs need. Return a notice too, if any move."""
+    if options.cpu_experts is not None or not context.device.startswith("cuda") or not model.experts:
+        return options, None
+    _, memory, host_memory = free_memory(context, options, open_device(context.device))
+    memory, host_memory = (  # Every rank must make the same choice.
+        min(map(float, context.rendezvous.all_gather(f"room for experts/{name}", own)))
+        for name, own in [("device", memory), ("host", host_memory)]
+    )
+    size = context.size // options.pipeline_parallel
+    drafter = Footprint.of(draft, drafter_options(options), 0, size).weight_bytes if draft else 0
+    count = needed_host_layers(model, options, size, Room.of(model, options, memory - drafter / USABLE, host_memory))
+    if not count:
+        return options, None
+    notice = (
+        f"The model and its cache do not fit a GPU's {memory / GIB:,.1f} free GiB, so the experts of {count} layers "
+        f"are in host memory and run on the CPU (--cpu-experts {count})."
+    )
+    if context.rank == 0:
+        log.warning("%s", notice)
+    return dataclasses.replace(options, cpu_experts=count), notice
 
 
 def warn_unless_local(weight_bytes: float, share: CoreShare) -> None:
@@ -104,9 +135,10 @@ def settle_cpu_experts(model: ModelSpec, options: Options) -> Options:
 def share_host(context: RankContext, options: Options) -> CoreShare:
     hosts = context.rendezvous.all_gather("host", context.host)
     ranks = hosts.count(context.host)
+    cores = options.threads * context.groups if options.threads else context.cores
     if context.device != "cpu" and not options.cpu_experts:  # The rank's weights are not in host memory.
-        return CoreShare(max(1, context.cores // (ranks * context.groups)))
-    return take_share(context.cores, hosts[: context.rank].count(context.host), ranks, context.groups)
+        return CoreShare(max(1, cores // (ranks * context.groups)))
+    return take_share(cores, hosts[: context.rank].count(context.host), ranks, context.groups)
 
 
 def open_cpu_experts(model: ModelSpec, options: Options, kernels: Kernels, threads: int) -> CpuExperts | None:
@@ -146,7 +178,10 @@ def open_kernels(context: RankContext, options: Options, model: ModelSpec, threa
 def open_device(name: str) -> torch.device:
     device = torch.device(name)
     if device.type == "cuda":
-        check_cuda()
+        try:
+            check_cuda()
+        except GpuNotReady as error:
+            raise StartupError(str(error)) from error
         device = torch.device("cuda", device.index or 0)
         torch.cuda.set_device(device)
     return device

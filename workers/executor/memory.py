@@ -14,11 +14,17 @@ from latentserve.workers.executor.warmup import warm_up
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, pages_for
 from latentserve.workers.kv_cache.spec import Store
 from latentserve.workers.models.decoder import Decoder
-from latentserve.workers.planning.footprint import STATE_SHARE, states_that_fit, tape_bytes, tower_bytes, wanted_states
+from latentserve.workers.planning.footprint import (
+    HOST_SHARE,
+    STATE_SHARE,
+    states_that_fit,
+    tape_bytes,
+    tower_bytes,
+    wanted_states,
+)
 from latentserve.workers.protocol.startup import Options, StartupError
 
 LESS_PER_STEP = "lower --max-num-batched-tokens or --max-num-seqs, or raise --tensor-parallel"
-HOST_SHARE = 0.5  # The cache's share of free host memory. The rest is for activations, Ray and other programs.
 # These two are shares of a GPU's memory.
 GRAPH_SHARE = 0.03  # For the decode graphs, the driver's copy of every graph, and fragmentation.
 SPARE_SHARE = 0.02  # This share stays free, unless --gpu-memory-utilization asks for it.

@@ -1,12 +1,12 @@
 """Whether the network between a group's nodes suits its split, as the ranks measure it at the start."""
 
 import logging
-import time
 
 import torch
 
 from latentserve.workers.distributed.collectives import TIMED_BYTES, Collectives, time_all_reduce
 from latentserve.workers.executor.context import RankContext
+from latentserve.workers.executor.survey import read_bandwidth
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.planning.advice import better_split
 from latentserve.workers.planning.capacity import Room
@@ -14,7 +14,6 @@ from latentserve.workers.planning.splits import Hardware
 from latentserve.workers.protocol.startup import Options
 
 SMALL_BYTES = 4096
-COPIED_BYTES = 128 << 20  # This is more than a processor's cache holds.
 UNEVEN = (
     "This group lies unevenly on {nodes} nodes, so all-reduces cross the network. "
     "`latentserve plan --nodes {nodes}` compares the splits that use whole nodes."
@@ -39,7 +38,8 @@ def check_network(
         return None
     sent = 2 * (nodes - 1) / nodes * TIMED_BYTES
     link = sent / max(all_reduce_ms / 1e3 - round_trip, 1e-6)
-    hardware = Hardware(nodes, context.size // nodes, room.device, copy_bandwidth(device), link, round_trip, room.host)
+    bandwidth = read_bandwidth(device, room.device)
+    hardware = Hardware(nodes, context.size // nodes, room.device, bandwidth, link, round_trip, room.host)
     return told(better_split(model, options, hardware))
 
 
@@ -47,14 +47,3 @@ def told(advice: str | None) -> str | None:
     if advice:
         log.warning("%s", advice)
     return advice
-
-
-def copy_bandwidth(device: torch.device) -> float:
-    """Measure the device's memory bandwidth, as bytes read and written per second."""
-    source, target = torch.ones(2, COPIED_BYTES // 4, device=device)
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        target.copy_(source)[0].item()
-        times.append(time.perf_counter() - start)
-    return 2 * COPIED_BYTES / min(times)

@@ -1,17 +1,16 @@
-"""Whether a model fits, what would, and how fast it can be. It needs no weights and no torch."""
+"""Whether a model fits, and what would. It needs no weights and no torch."""
 
 import bisect
 import dataclasses
-import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from latentserve.workers.checkpoint.quantization import quantized_model
 from latentserve.workers.models.spec import ModelSpec
-from latentserve.workers.planning.footprint import Footprint, dtype_name, host_layers, sequences_at_once, tower_bytes
-from latentserve.workers.planning.host_cache import host_cache_size, host_cache_to_come
-from latentserve.workers.planning.layout import check_layout
+from latentserve.workers.planning.footprint import Footprint, sequences_at_once
+from latentserve.workers.planning.gguf_sizes import gguf_versions
+from latentserve.workers.planning.host_cache import host_cache_to_come
 from latentserve.workers.planning.stages import split_model
 from latentserve.workers.protocol.startup import Options, StartupError
 
@@ -19,6 +18,8 @@ GIB = 1 << 30
 MIB = 1 << 20
 USABLE = 0.9  # This share of a device's memory is usable. The rest is for activations, graphs and the driver.
 MOST_RANKS = 256
+USUAL_CONTEXT = 8192  # Without --max-context, a model fits well if its cache holds this many tokens.
+KERNEL_BYTES = GIB  # Experts are placed before the kernels are opened, which takes some of a GPU's memory.
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +32,12 @@ class Room:
 
     @classmethod
     def of(cls, model: ModelSpec, options: Options, device: float, host: float) -> "Room":
-        return cls(device, host, options.cache_tokens or min(model.context_under(options.max_context), 8192))
+        return cls(device, host, options.cache_tokens or min(model.context_under(options.max_context), USUAL_CONTEXT))
+
+    def for_context(self, options: Options, size: int) -> "Room":
+        """Ask for a whole --max-context too. With data-parallel attention, a sequence must fit on one rank."""
+        context = (options.max_context or 0) * (size if options.data_parallel_attention else 1)
+        return dataclasses.replace(self, tokens=options.cache_tokens or context or self.tokens)
 
     def holds(self, ranks: list[Footprint]) -> bool:
         return self.device_holds(ranks) and host_need(ranks) <= self.host
@@ -49,7 +55,7 @@ def sequences_that_fit(ranks: list[Footprint], options: Options, memory: float) 
 
 
 def cache_room(rank: Footprint, memory: float) -> float:
-    return memory * USABLE - rank.weight_bytes - rank.tape_bytes - rank.tower_bytes
+    return memory * USABLE - rank.weight_bytes - rank.tape_bytes - rank.tower_bytes - rank.slot_bytes
 
 
 def host_need(ranks: list[Footprint]) -> float:
@@ -64,15 +70,16 @@ def check_fit(
     if tokens_that_fit([own], memory) < 1:
         held = "weights and decode tapes" if own.tape_bytes else "weights"
         held += " and vision tower" if own.tower_bytes else ""
+        held += " and adapter slots" if own.slot_bytes else ""
         problem = (
-            f"A rank needs {(own.weight_bytes + own.tape_bytes + own.tower_bytes) / GIB:,.1f} GiB for its {held}, "
+            f"A rank needs {-cache_room(own, 0) / GIB:,.1f} GiB for its {held}, "
             f"and more for the cache and a step, but has {memory / GIB:,.1f} GiB."
         )
     elif host_need([own]) > host_memory:
         problem = host_shortage([own], host_memory)
     else:
         return
-    raise StartupError(f"{problem} {remedy(model, options, size, memory, host_memory)}")
+    raise StartupError(f"{problem} {remedy(model, options, size, Room.of(model, options, memory, host_memory))}")
 
 
 def mtp_fits(model: ModelSpec, options: Options, rank: int, size: int, room: Room) -> bool:
@@ -90,15 +97,20 @@ def host_shortage(ranks: list[Footprint], host_memory: float) -> str:
     )
 
 
-def remedy(model: ModelSpec, options: Options, size: int, memory: float, host_memory: float) -> str:
-    room = Room.of(model, options, memory, host_memory)
-    ways = [more_ranks(model, options, size, room), fewer_bits(model, options, size, room)]
-    ways.append(experts_on_host(model, options, size, room))
+def remedy(model: ModelSpec, options: Options, size: int, room: Room) -> str:
+    room = room.for_context(options, size)
+    here = [fewer_bits(model, options, size, room), experts_on_host(model, options, size, room)]
+    if fits_without_slots(model, options, size, room):
+        here.insert(0, "It would fit with fewer adapter slots: see --lora-target-modules and --max-loras.")
+    ways = [
+        more_ranks(model, options, size, room),
+        *(here if any(here) else [smaller_gguf(model, options, size, room)]),
+    ]
     if model.tower and room.holds(ends(dataclasses.replace(model, tower=None), options, size)):
         ways.append("--language-model-only would fit, and take no images.")
     if host_cache_to_come(options) and (options.device == "cpu" or options.cpu_experts):
         ways.append("A lower --host-cache-gb would leave it more.")
-    return " ".join(filter(None, ways)) or f"No layout of up to {MOST_RANKS} ranks fits in that."
+    return " ".join(filter(None, ways))
 
 
 def more_ranks(model: ModelSpec, options: Options, size: int, room: Room) -> str | None:
@@ -129,13 +141,49 @@ def experts_on_host(model: ModelSpec, options: Options, size: int, room: Room) -
     return None
 
 
+def smaller_gguf(model: ModelSpec, options: Options, size: int, room: Room) -> str:
+    """Name the largest GGUF file that fits, with as many experts on the host as it needs."""
+    for kind, file_bytes, smaller in gguf_versions(model):
+        count = 0 if options.device == "cpu" else fewest_host_layers(smaller, options, size, room)
+        if room.holds(ends(smaller, dataclasses.replace(options, cpu_experts=count), size)):
+            where = ", with experts in host memory" if count else ""
+            return f"A GGUF of about {file_bytes / 1e9:,.{int(file_bytes < 1e10)}f} GB ({kind}) would fit{where}."
+    return f"No GGUF would fit, not even one of {file_bytes / 1e9:,.1f} GB ({kind})."
+
+
+def fits_without_slots(model: ModelSpec, options: Options, size: int, room: Room) -> bool:
+    return options.enable_lora and room.holds(ends(model, dataclasses.replace(options, enable_lora=False), size))
+
+
+def needed_host_layers(model: ModelSpec, options: Options, size: int, room: Room) -> int:
+    """Choose --cpu-experts for a GPU: the fewest layers that leave room for a cache, as far as the host holds them.
+
+    It is 0 if moving experts does not help. They never move for adapter slots, since they could then take no adapter.
+    """
+
+    def ranks(count: int) -> list[Footprint]:
+        return ends(model, dataclasses.replace(options, cpu_experts=count), size)
+
+    room = room.for_context(options, size)
+    if options.speculate == "mtp" and model.has_mtp:  # With `auto`, the MTP layer gives way instead.
+        layer = Footprint.of_mtp_layer(model, options, 0, size)
+        room = dataclasses.replace(room, device=room.device - layer.weight_bytes / USABLE)
+    if room.device_holds(ranks(0)) or fits_without_slots(model, options, size, room):
+        return 0
+    wanted = fewest_host_layers(model, options, size, dataclasses.replace(room, device=room.device - KERNEL_BYTES))
+    counts = range(1, min(wanted, sum(bool(layer.experts) for layer in model.layers)) + 1)
+    count = bisect.bisect_left(counts, True, key=lambda count: host_need(ranks(count)) > room.host)
+    return count if tokens_that_fit(ranks(count), room.device) > max(0, tokens_that_fit(ranks(0), room.device)) else 0
+
+
 def fewest_host_layers(model: ModelSpec, options: Options, size: int, room: Room) -> int:
     """Return the fewest layers whose experts must move, or one more than the model has if even all are too few."""
 
     def enough(count: int) -> bool:
         return room.device_holds(ends(model, dataclasses.replace(options, cpu_experts=count), size))
 
-    return bisect.bisect_left(range(sum(bool(layer.experts) for layer in model.layers) + 1), True, key=enough)
+    counts = range(1, sum(bool(layer.experts) for layer in model.layers) + 1)
+    return 0 if enough(0) else 1 + bisect.bisect_left(counts, True, key=enough)
 
 
 def quantizations(model: ModelSpec, options: Options) -> Iterator[tuple[str, ModelSpec]]:
@@ -152,109 +200,3 @@ def ends(model: ModelSpec, options: Options, size: int) -> list[Footprint]:
     """Return the fullest ranks: rank 0 gathers the logits, and the last gets the remainder of uneven splits."""
     stages = split_model(model, options, size)
     return [Footprint.of(stage, options, rank, size) for stage in stages for rank in {0, size - 1}]
-
-
-def report(
-    model: ModelSpec, options: Options, memory: float, bandwidth: float,
-    host_memory: float = math.inf, host_bandwidth: float = math.inf,
-) -> tuple[dict[str, str], str | None]:  # fmt: skip
-    """The plan's rows, and what to do if it does not fit. All four figures are each rank's, in bytes."""
-    size = options.tensor_parallel
-    check_layout(model, options, size)
-    stages = split_model(model, options, size)
-    by_stage = [[Footprint.of(stage, options, rank, size) for rank in range(size)] for stage in stages]
-    ranks = list(itertools.chain(*by_stage))
-    fit = tokens_that_fit(ranks, memory)
-    host_cache = host_cache_row(model, options, ranks, host_memory)
-    host_memory = max(0, host_memory - host_cache_to_come(options) / len(ranks))
-    rows = size_rows(model, options, ranks) | {"tokens that fit": f"{max(0, fit):,}"}
-    if stages[0].data_parallel:
-        rows["tokens that fit"] += f"; {max(0, fit) // size:,} in one sequence"
-    if model.has_fixed_state:
-        whole = Footprint.of(model, options, 0, 1).state_bytes / MIB
-        own = max(rank.state_bytes for rank in ranks) / MIB
-        rows["state per sequence"] = f"{whole:,.1f} MiB; {own:,.1f} MiB on each rank"
-        rows["sequences at once"] = f"{max(0, sequences_that_fit(ranks, options, memory)):,}"
-    if options.enable_prefix_caching:
-        rows["host cache"] = host_cache
-    if len(stages) > 1:
-        rows["layers of each stage"] = ", ".join(f"{each.own_layers[0]} to {each.own_layers[-1]}" for each in stages)
-    if model.has_mtp and fit > 0:
-        room = Room.of(model, options, memory, host_memory)
-        rows[model.mtp_kind.title] = mtp_row(stages[-1], options, ranks, size, room)
-    if model.mapped_bytes:
-        rows["host memory for Engram"] = f"{model.mapped_bytes / GIB:,.1f} GiB, which a node's ranks map from the files"
-    if layers := host_layers(model, options):
-        rows |= host_rows(layers, by_stage, bandwidth, host_bandwidth)
-    rows["decode limit"] = speed(in_turn(by_stage, lambda rank: rank.token_seconds(bandwidth, host_bandwidth)))
-    if fit < 1:
-        problem = "The weights do not fit."
-    elif host_need(ranks) > host_memory:
-        problem = host_shortage(ranks, host_memory)
-    else:
-        return rows, None
-    return rows, f"{problem} {remedy(model, options, size, memory, host_memory)}"
-
-
-def size_rows(model: ModelSpec, options: Options, ranks: list[Footprint]) -> dict[str, str]:
-    whole = Footprint.of(model, options, 0, 1)
-    total = whole.parameters / 1e9
-    kind = model.quantization.name if model.quantization else dtype_name(model, options)
-    rows = {
-        "total parameters": f"{total:.3g}B" if total < 999.5 else f"{total / 1e3:.3g}T",
-        "active parameters": f"{whole.active_parameters / 1e9:.3g}B",
-        "weights per rank": f"{span([rank.weight_bytes for rank in ranks])}, in {kind}",
-    }
-    if tapes := max(rank.tape_bytes for rank in ranks):
-        rows["decode tapes per rank"] = f"{tapes / MIB:,.1f} MiB, on a CPU"
-    if model.tower:
-        held, peak = (each / GIB for each in tower_bytes(model, options, 0))
-        rows["vision tower"] = f"{held:,.2f} GiB more on rank 0, and {peak:,.2f} GiB while it encodes the largest image"
-    own_token_bytes = max(rank.token_bytes for rank in ranks)
-    return rows | {"cache bytes per token": f"{whole.token_bytes:,.0f}; {own_token_bytes:,.0f} on each rank"}
-
-
-def host_cache_row(model: ModelSpec, options: Options, ranks: list[Footprint], host_memory: float) -> str:
-    """Describe the cache of a node that has all these ranks."""
-    token_bytes = max(1, Footprint.of(model, options, 0, 1).token_bytes)
-    if options.host_cache_gb is None and host_memory == math.inf:
-        return f"a quarter of each node's memory; {1e9 / token_bytes:,.0f} tokens in a GB"
-    total = host_memory * len(ranks)
-    unused = total - sum(rank.host_bytes + rank.host_step_bytes for rank in ranks)
-    size = host_cache_size(options.host_cache_gb, total, max(0, unused))
-    return f"{size / 1e9:,.1f} GB on each node; {size / token_bytes:,.0f} tokens"
-
-
-def mtp_row(model: ModelSpec, options: Options, ranks: list[Footprint], count: int, room: Room) -> str:
-    """Describe the MTP layer's cost. It goes to the last `count` ranks, which form the last stage."""
-    layers = [Footprint.of_mtp_layer(model, options, rank, count) for rank in range(count)]
-    both = ranks[:-count] + [own.with_drafter(layer) for own, layer in zip(ranks[-count:], layers, strict=True)]
-    size = f"{max(layer.weight_bytes + layer.host_bytes for layer in layers) / GIB:,.2f} GiB more per rank"
-    if not room.holds(both):
-        return f"{size}, which does not fit; --speculate auto leaves it out"
-    return f"{size}; with it, {tokens_that_fit(both, room.device):,} tokens fit"
-
-
-def host_rows(
-    layers: list[int], stages: list[list[Footprint]], bandwidth: float, host_bandwidth: float
-) -> dict[str, str]:
-    held = span([rank.host_bytes + rank.host_step_bytes for ranks in stages for rank in ranks])
-    return {
-        "host memory per rank": f"{held}, for the routed experts of layers {layers[0]} to {layers[-1]}",
-        "limit of the device": speed(in_turn(stages, lambda rank: rank.active_bytes / bandwidth)),
-        "limit of the host": speed(in_turn(stages, lambda rank: rank.host_active_bytes / host_bandwidth)),
-    }
-
-
-def in_turn(stages: list[list[Footprint]], seconds: Callable[[Footprint], float]) -> float:
-    """A token passes through the stages one after another, and in each waits for the slowest rank."""
-    return sum(max(map(seconds, ranks)) for ranks in stages)
-
-
-def span(sizes: list[float]) -> str:
-    return f"{min(sizes) / GIB:,.2f} to {max(sizes) / GIB:,.2f} GiB"
-
-
-def speed(token_seconds: float) -> str:
-    rate = 1 / token_seconds if token_seconds else math.inf
-    return f"{rate:,.{1 if rate < 100 else 0}f} tokens/s for one stream"

@@ -5,15 +5,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from latentserve.kernels.cpu import TAPED_BATCHES
+from latentserve.kernels.types import RANK_STEP
 from latentserve.workers.kv_cache.pages import pages_for
 from latentserve.workers.kv_cache.spec import DTYPE_BYTES, Store
 from latentserve.workers.layers.shard import Shard
 from latentserve.workers.layers.weight_spec import Role, WeightSpec
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.models.towers import ENCODER_CACHE_BYTES
-from latentserve.workers.protocol.startup import Options
+from latentserve.workers.protocol.startup import BELOW, Options
 
 CALL_BYTES = 32 << 10  # The bytes of Python objects for one layer's calls on one tape.
+HOST_SHARE = 0.5  # On a CPU, the cache's share of free memory. The rest is for activations, Ray and other programs.
 SNAPSHOTS = 256  # A group keeps at least this many, if they fit.
 STATE_SHARE = 0.5  # Fixed states take at most this share of the cache's memory, unless --cache-tokens leaves more.
 
@@ -25,6 +27,7 @@ class Footprint:
     token_bytes: float  # The bytes of cache for each token.
     tape_bytes: int = 0
     tower_bytes: int = 0  # The vision tower's weights, and its peak while it encodes.
+    slot_bytes: int = 0  # The adapters' slots on a GPU. A CPU takes memory only for the parts that are used.
     state_bytes: float = 0  # The bytes of fixed state for each of the group's sequences.
     wanted_states: int = 0
     host_step_bytes: int = 0  # For the largest step of the experts on the host, and for images' rows beside a GPU.
@@ -81,6 +84,7 @@ class Footprint:
                 self.host_bytes += copies * held
                 self.host_active_bytes += copies * weight.used * read
             else:
+                self.slot_bytes += copies * slot_values(options, weight) * dtype_bytes
                 self.weight_bytes += copies * held
                 self.active_bytes += copies * weight.used * read
                 self.routed_bytes += copies * held if weight.stack else 0
@@ -115,7 +119,10 @@ def host_layers(model: ModelSpec, options: Options) -> list[int]:
     if not options.cpu_experts or options.on_cpu_kernels:
         return []
     with_experts = [index for index, layer in enumerate(model.layers) if layer.experts]
-    moved = with_experts if options.cpu_experts == "all" else with_experts[: int(options.cpu_experts)]
+    if str(options.cpu_experts).startswith(BELOW):
+        moved = [index for index in with_experts if index < int(str(options.cpu_experts).removeprefix(BELOW))]
+    else:
+        moved = with_experts if options.cpu_experts == "all" else with_experts[: int(options.cpu_experts)]
     return [index for index in moved if index in model.own_layers]
 
 
@@ -157,6 +164,18 @@ def tensor_bytes(model: ModelSpec, weight: WeightSpec, dtype_bytes: int) -> tupl
         packed = size // len(columns) * format.shard_row_bytes(columns, inputs)
     copy = weight.copied * size * dtype_bytes
     return packed + copy, copy + (1 - weight.copied) * packed if weight.decode_reads_copy else packed
+
+
+def slot_values(options: Options, weight: WeightSpec) -> int:
+    """Estimate a matrix's part of all the adapter slots. Gate and up are fused, so their ranks add up."""
+    targets = options.lora_target_modules
+    if not options.enable_lora or options.device == "cpu" or len(weight.shape) != 2 or not weight.size:
+        return 0
+    if targets and not any(f".{target}." in f".{weight.name}" for target in targets):
+        return 0
+    rows, columns = len(weight.rows or range(weight.shape[0])), len(weight.columns or range(weight.shape[1]))
+    rank = -(-options.max_lora_rank // RANK_STEP) * RANK_STEP
+    return options.max_loras * rank * (columns + rows * (2 if weight.fused_with else 1))
 
 
 def host_step_bytes(model: ModelSpec, options: Options, shard: Shard, layer: int) -> int:

@@ -8,6 +8,7 @@ STACK_BYTES = 512 << 20  # For threads that hold grammars. llguidance recurses a
 DRAFTERS = ("auto", "off", "ngram", "mtp")  # Any other --speculate names a model.
 MIN_MIXED_PREFILL = 160
 MAX_DRAFTS = 15  # The most drafts for one sequence in one step.
+BELOW = "below:"  # `--cpu-experts below:N` counts the dense layers too, as llama.cpp's --n-cpu-moe does.
 NO_TOWER = "This model has no vision tower."
 
 
@@ -41,7 +42,7 @@ class Options:
     spill_gb: float = 50.0
     nccl: tuple[tuple[str, str], ...] = ()  # The ranks' NCCL_* variables.
     quantization: str | None = None
-    cpu_experts: int | str | None = None  # "all", or a count of layers.
+    cpu_experts: int | str | None = None  # "all", a count of MoE layers, or "below:N". None lets a GPU's ranks choose.
     kv_cache_dtype: str = "auto"
     speculate: str = "auto"
     fp8_activations: bool = True
@@ -60,6 +61,7 @@ class Options:
     max_lora_rank: int = 16
     lora_target_modules: tuple[str, ...] = ()
     language_model_only: bool = False
+    threads: int | None = None
 
     @property
     def ranks(self) -> int:

@@ -1,4 +1,4 @@
-"""Command lines and files as people write them for vLLM and SGLang."""
+"""Command lines and files as people write them for vLLM, SGLang and llama.cpp."""
 
 import json
 import re
@@ -75,6 +75,8 @@ def test_a_switch_that_decides_the_split_is_not_also_called_ignored(line, capsys
         ("--dtype half", "--dtype half is taken as bfloat16."),
         ("--kv-cache-dtype fp8_e5m2", "is taken as fp8. The cache is in e4m3"),
         ("-q awq", "-q awq is ignored."),
+        ("-c 8192 -np 2", "is taken as --max-context 4096"),
+        ("-ngl 20", "-ngl 20 is read only for whether it is 0"),
         ("-dcp 2", "is taken as --shard-cache"),
     ],
 )
@@ -124,6 +126,19 @@ def test_an_sglang_line_runs_with_or_without_the_command(command):
         ("-dp 4 -tp 2 -ep", {"groups": 1, "tensor_parallel": 8, "data_parallel_attention": True}),
         ("--tp 8 --dp 8 --enable-dp-attention", {"groups": 1, "tensor_parallel": 8, "data_parallel_attention": True}),
         ("--attn-dp-size 8 --pp-size 2", {"pipeline_parallel": 2, "data_parallel_attention": True}),
+        ("-m a.gguf -c 8192 -ngl 99 -t 8 --jinja", {"model": "a.gguf", "max_context": 8192, "threads": 8}),
+        ("-hf org/repo:q4_0 -fa on -c 0 -t -1 -np -1 -n -1 --no-mmap", {"model": "org/repo:q4_0"}),
+        ("-fa --hf-repo org/repo -a x,y", {"model": "org/repo:latest", "served_model_name": ("x", "y")}),
+        ("-c 32768 -np 4", {"max_context": 8192, "max_num_seqs": 4}),
+        ("--parallel 3 --ctx-size 10000", {"max_context": 3584, "max_num_seqs": 3}),
+        ("-c 32768 -np 4 -kvu", {"max_context": 32768, "max_num_seqs": 4}),
+        ("--max-context 32768 -np 4", {"max_context": 32768, "max_num_seqs": 4}),
+        ("-c 0 -np 4", {"max_num_seqs": 4}),
+        ("-ngl 0", {"device": "cpu"}),
+        ("--n-gpu-layers all --device cuda --cpu-moe", {"device": "cuda", "cpu_experts": "all"}),
+        ("-ngl -1 --n-cpu-moe 40", {"cpu_experts": "below:40"}),
+        ("-ncmoe 0 -ctk f16", {"cpu_experts": 0}),
+        ("--temp 0.6 --min-p 0.01", {"override_generation_config": {"temperature": 0.6, "min_p": 0.01}}),
         ("-dcp 8", {"shard_cache": True}),
         ("--no-trust-remote-code --shard-cache true --no-enable-lora", {"shard_cache": True}),
         ("--dtype half", {"dtype": "bfloat16"}),
@@ -228,6 +243,11 @@ def test_every_problem_is_told_at_once_with_its_way_out(config, capsys):
     [
         ("-dp many --enable-expert-parallel", "-dp cannot be 'many'"),
         ("--attn-dp-size 0", "a number of ranks"),
+        ("-ngl many", "-ngl cannot be read"),
+        ("--n-cpu-moe -2", "a number of layers"),
+        ("-c x -np 2", "-c cannot be 'x'"),
+        ("-C 15", "taskset"),
+        ("-ot exps=CPU", "--cpu-moe"),
         ("--nnodes 2", "--address auto"),
         ("--default-chat-template-kwargs.thinking true", "with each request"),
         ("--generation-config vllm", "--override-generation-config"),
@@ -352,7 +372,8 @@ def documented(row):
         case Alias(setting="speculative_config"):
             return f"| {flags} | `--speculate` |"
         case Alias() if "." in row.setting:
-            return f"| {flags} | The `{row.setting.partition('.')[2]}` of `--speculative-config` |"
+            setting, _, key = row.setting.partition(".")
+            return f"| {flags} | The `{key}` of `{spelling_of(setting)}` |"
         case Alias():
             return f"| {flags} | `{spelling_of(row.setting)}` |"
         case Ignored():

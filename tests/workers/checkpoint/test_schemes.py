@@ -18,7 +18,8 @@ from latentserve.workers.checkpoint.load import open_weights, read_model_spec
 from latentserve.workers.checkpoint.manifest import Manifest, declared_model
 from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.inspection import prepare
-from latentserve.workers.planning.capacity import GIB, report
+from latentserve.workers.planning.capacity import GIB
+from latentserve.workers.planning.report import report
 from latentserve.workers.protocol.startup import Options, StartupError
 
 KIMI_K2 = shapes.V3 | {"vocab_size": 163840, "num_attention_heads": 64, "num_key_value_heads": 64}

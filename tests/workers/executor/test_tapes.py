@@ -11,7 +11,8 @@ from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.workers.checkpoint.manifest import declared_model
 from latentserve.workers.distributed.collectives import Collectives
 from latentserve.workers.executor.runner import Runner
-from latentserve.workers.planning.capacity import GIB, USABLE, Footprint, check_fit, report
+from latentserve.workers.planning.capacity import GIB, USABLE, Footprint, check_fit
+from latentserve.workers.planning.report import report
 from latentserve.workers.protocol.startup import Options, StartupError
 
 NARROW = {"num_hidden_layers": 3, "vocab_size": 8192, "hidden_size": 256, "intermediate_size": 512}

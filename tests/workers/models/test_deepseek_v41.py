@@ -18,8 +18,8 @@ from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.layers.engram.classes import classes_by_token
 from latentserve.workers.layers.weight_spec import Role
-from latentserve.workers.planning.capacity import report
 from latentserve.workers.planning.layout import group_features
+from latentserve.workers.planning.report import report
 from latentserve.workers.planning.stages import split_model
 from latentserve.workers.protocol.features import OVERLAP, resolve
 from latentserve.workers.protocol.messages import Key, Sampling, Submit

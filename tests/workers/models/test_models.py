@@ -23,7 +23,8 @@ from latentserve.workers.checkpoint.reader import Checkpoint
 from latentserve.workers.checkpoint.vocabulary import tokenizer_folder
 from latentserve.workers.inspection import prepare
 from latentserve.workers.layers.weight_spec import by_name
-from latentserve.workers.planning.capacity import GIB, check_fit, report
+from latentserve.workers.planning.capacity import GIB, check_fit
+from latentserve.workers.planning.report import report
 from latentserve.workers.protocol.messages import Key, Sampling, Submit
 from latentserve.workers.protocol.startup import Options, StartupError
 

@@ -21,8 +21,9 @@ from latentserve.workers.executor import context as seats
 from latentserve.workers.executor import memory
 from latentserve.workers.layers.cpu_experts import CpuExperts
 from latentserve.workers.models.spec import Quantization
-from latentserve.workers.planning.capacity import GIB, check_fit, report
+from latentserve.workers.planning.capacity import GIB, check_fit
 from latentserve.workers.planning.footprint import Footprint
+from latentserve.workers.planning.report import report
 from latentserve.workers.protocol.startup import Options, StartupError
 
 R1 = shapes.V3 | shapes.FP8

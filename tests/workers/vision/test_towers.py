@@ -23,8 +23,9 @@ from latentserve.workers.checkpoint.load import open_weights, read_model_spec
 from latentserve.workers.checkpoint.tower_files import find_vision
 from latentserve.workers.models.multimodal import is_vision
 from latentserve.workers.models.towers import ENCODER_CACHE_BYTES, TOWERS
-from latentserve.workers.planning.capacity import host_need, report
+from latentserve.workers.planning.capacity import host_need
 from latentserve.workers.planning.footprint import Footprint
+from latentserve.workers.planning.report import report
 from latentserve.workers.planning.stages import split_model
 from latentserve.workers.protocol.startup import AdapterError, Options, StartupError
 from latentserve.workers.vision.loading import without_text_model

@@ -74,10 +74,11 @@ def tags_of(names: Iterable[str]) -> dict[str, str]:
 
 
 def choose(repository: str, names: list[str], tag: str) -> str:
-    """The first part of the model that has this tag or name."""
+    """The first part of the model that has this tag or name. As in llama.cpp, `latest` is a usual one, or the first."""
     tags = tags_of(names)
     known = {key.upper(): name for key, name in [*tags.items(), *((name, name) for name in tags.values())]}
-    for wanted in (tag.upper(), f"UD-{tag.upper()}"):
+    usual = ["Q4_K_M", "UD-Q4_K_M", "Q8_0", *known] if tag.upper() == "LATEST" else []
+    for wanted in (tag.upper(), f"UD-{tag.upper()}", *usual):
         if wanted in known:
             return known[wanted]
     refuse_pieces(repository, (name for name in names if tag.upper() in TAG.findall(name.upper())))

@@ -74,6 +74,7 @@ class Ingress:
         api = create_api(self.models)
         api.add_middleware(QuietDisconnects)
         api.state.metrics_peer = self.metrics_peer
+        api.state.dashboard_url = ray_private.dashboard_url()
         self.relay = RelayServer(TrimAfterBursts(api), ray_private.ServeReplica().count)
         address = msgspec.msgpack.encode(await self.relay.open(ray.util.get_node_ip_address()))
         await asyncio.to_thread(self.store.put, LISTED + serve.get_replica_context().replica_id.unique_id, address)

@@ -49,6 +49,7 @@ def create_api(models: Models) -> FastAPI:
     api = Api(settings)
     api.state.models = models
     api.state.runner = runner
+    api.state.dashboard_url = None
     api.add_middleware(RequestLifetime)
     if settings.has_keys:
         api.add_middleware(KeyCheck, api.keys)

@@ -1,6 +1,8 @@
 import pytest
 from servers import Server
 
+from .browser import Browser
+
 
 @pytest.fixture(scope="package")
 def server():
@@ -8,3 +10,10 @@ def server():
     greedy = '{"temperature": 0}'
     with Server("--tensor-parallel", 2, "--dtype", "float32", "--override-generation-config", greedy) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    browser = Browser()
+    yield browser
+    browser.driver.quit()

@@ -19,6 +19,7 @@ from latentserve.cluster.observability.records import CLIENT_LEFT, REASONS, RECO
 from latentserve.cluster.observability.request_lines import log_request
 
 PROBES = ("/health", "/metrics")
+POLL = ("GET", "/v1/cluster", 200)  # An open page sends one every second.
 NO_RESPONSE = 499  # nginx's status for a client that disconnected before the response began.
 TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(-.*)?")
 
@@ -61,7 +62,7 @@ class RequestLog:
             self._report(record)
 
     def _report(self, record: RequestRecord) -> None:
-        is_probe = record.route in PROBES
+        is_probe = record.route in PROBES or (record.method, record.route, record.status) == POLL
         if record.status >= 400 and record.status != NO_RESPONSE and record.route != "/health":
             status = 503 if record.status == 529 else record.status  # Anthropic's number for the same thing.
             ingress_metrics().errors.of(record.model).inc(tags={"status": str(status)})

@@ -12,6 +12,7 @@ from latentserve.cluster.api.middleware.request_log import NamedRoutes, RequestL
 from latentserve.cluster.api.middleware.sites import SiteCheck
 from latentserve.cluster.api.middleware.turns import FairTurns
 from latentserve.cluster.api.middleware.websockets import NoWebSockets
+from latentserve.cluster.api.page.files import PageFiles
 from latentserve.cluster.api.paths import CanonicalPaths
 from latentserve.cluster.settings import Settings
 
@@ -32,7 +33,7 @@ class Api(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
         """Wraps FastAPI's stack. `add_middleware` would put these inside the 500 handler, so a 500 would lack CORS."""
         app: ASGIApp = SiteCheck(DecodedBodies(super().build_middleware_stack()), self.settings)
-        app = CanonicalPaths(NamedRoutes(app, self), self, self.settings.root_path)
+        app = CanonicalPaths(NamedRoutes(PageFiles(app), self), self, self.settings.root_path)
         app = HeadAsGet(app)
         if origins := self.settings.allowed_origins:
             app = CORSMiddleware(

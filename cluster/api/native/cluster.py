@@ -31,7 +31,7 @@ def cluster_routes(models: Models) -> APIRouter:
 
     @routes.get("/v1/cluster")
     async def cluster(request: Request) -> Json:
-        description = dict(await models.ask("describe"))
+        description = dict(await models.ask("describe"), dashboard_url=request.app.state.dashboard_url)
         store = request.app.state.runner.store.health
         return description | {"store": {"state": store.state, "error": store.fault}}
 

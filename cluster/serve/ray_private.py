@@ -213,10 +213,10 @@ def seconds_until_node_stops() -> float | None:
     return deadline / 1000 - time.time() if deadline else math.inf
 
 
-def dashboard_url() -> str:
+def dashboard_url() -> str | None:
     from ray._private.worker import get_dashboard_url
 
-    return f"http://{get_dashboard_url()}"
+    return f"http://{address}" if (address := get_dashboard_url()) else None
 
 
 def forward_logs_to(show: Callable[[str, int | None, Iterable[str]], None]) -> None:

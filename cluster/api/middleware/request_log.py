@@ -18,7 +18,7 @@ from latentserve.cluster.ingress.metrics import ingress_metrics
 from latentserve.cluster.observability.records import CLIENT_LEFT, REASONS, RECORD, Failure, RequestRecord
 from latentserve.cluster.observability.request_lines import log_request
 
-PROBES = ("/health", "/metrics")
+PROBES = ("/health", "/metrics", "/page/{name}")
 POLL = ("GET", "/v1/cluster", 200)  # An open page sends one every second.
 NO_RESPONSE = 499  # nginx's status for a client that disconnected before the response began.
 TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(-.*)?")

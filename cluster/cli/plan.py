@@ -98,10 +98,7 @@ def plan(
     # On a machine without GPUs, these flags are about another machine.
     means_gpus = figures or nodes or as_flags(split) or cpu_experts or settings.device == "cuda"
     if not most_gpus and means_gpus and settings.device != "cpu":
-        settings, each = (
-            settings.model_copy(update={"device": "cuda"}),
-            dataclasses.replace(hardware.ASSUMED, **figures),
-        )
+        settings, each = settings.model_copy(update={"device": "cuda"}), hardware.ASSUMED
     else:
         settings = hardware.settled_on(machines, settings)
         each = hardware.measured(machines, ranks_of(settings), settings.device == "cpu")

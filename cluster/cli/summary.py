@@ -23,6 +23,7 @@ def summary(settings: Settings, cluster: dict[str, Any], quantizations: dict[str
     ]
     lines += [
         f"  The API needs {key}" + (", as `Authorization: Bearer KEY`; /health needs none" * settings.has_keys),
+        f"  Open {url} in a browser to chat and to watch the cluster",
         f"  Prometheus can scrape {url}/metrics (needs {key})",
     ]
     has_token = os.environ.get("RAY_AUTH_MODE", "").lower() != "disabled"

@@ -165,15 +165,16 @@ def needed_host_layers(model: ModelSpec, options: Options, size: int, room: Room
         return ends(model, dataclasses.replace(options, cpu_experts=count), size)
 
     room = room.for_context(options, size)
+    memory = room.device
     if options.speculate == "mtp" and model.has_mtp:  # With `auto`, the MTP layer gives way instead.
         layer = Footprint.of_mtp_layer(model, options, 0, size)
-        room = dataclasses.replace(room, device=room.device - layer.weight_bytes / USABLE)
+        room = dataclasses.replace(room, device=memory - layer.weight_bytes / USABLE)
     if room.device_holds(ranks(0)) or fits_without_slots(model, options, size, room):
         return 0
     wanted = fewest_host_layers(model, options, size, dataclasses.replace(room, device=room.device - KERNEL_BYTES))
     counts = range(1, min(wanted, sum(bool(layer.experts) for layer in model.layers)) + 1)
     count = bisect.bisect_left(counts, True, key=lambda count: host_need(ranks(count)) > room.host)
-    return count if tokens_that_fit(ranks(count), room.device) > max(0, tokens_that_fit(ranks(0), room.device)) else 0
+    return count if tokens_that_fit(ranks(count), memory) > max(0, tokens_that_fit(ranks(0), memory)) else 0
 
 
 def fewest_host_layers(model: ModelSpec, options: Options, size: int, room: Room) -> int:

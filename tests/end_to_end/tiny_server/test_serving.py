@@ -157,6 +157,14 @@ def test_ray_status_reports_without_the_dashboard(server):
     assert "Resources" in subprocess.check_output(line, env=environment, text=True, timeout=120)
 
 
+@pytest.mark.slow
+def test_plan_measures_the_nodes_of_a_ray(server, checkpoint):
+    address, environment = server.ray
+    line = [Path(sys.executable).with_name("latentserve"), "plan", checkpoint("v3"), "--address", address]
+    printed = subprocess.check_output(line, env=environment, text=True, timeout=120)
+    assert re.search(r"node 1 +\d+ cores; .* GiB free", printed) and "decode limit" in printed
+
+
 def test_the_dashboard_starts_at_its_first_visit_and_shows_what_came_before(server):
     assert not server.named("ray-dashboard")
     token = Path(re.search(r"Ray's token is in ([^\s;]+)", server.log)[1]).read_text()

@@ -58,7 +58,9 @@ def test_the_plan_gives_the_published_parameter_counts(config, total, active, pl
 
 def test_the_plan_command_says_what_fits_and_what_would(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(R1))
-    result = subprocess.run([COMMAND, "plan", tmp_path, "-tp", "8"], capture_output=True, text=True)
+    result = subprocess.run(
+        [COMMAND, "plan", tmp_path, "-tp", "8", "--gpu-memory", "80"], capture_output=True, text=True
+    )
     assert "70,272" in result.stdout and result.returncode == 1
     assert "--tensor-parallel 16 would fit" in result.stderr
     assert report(declared_model(R1), Options(tensor_parallel=16), 80 * GIB, 1e12)[1] is None

@@ -27,6 +27,7 @@ from latentserve.workers.planning.report import report
 from latentserve.workers.protocol.startup import Options, StartupError
 
 R1 = shapes.V3 | shapes.FP8
+H100 = ["--gpu-memory", "80"]
 GPU = Options(device="cuda")
 # On three ranks, columns are cut inside blocks. Every count of rows fills whole panels.
 SPARSE = shapes.V3 | {
@@ -101,7 +102,7 @@ def test_the_plan_gives_the_bytes_that_a_decoder_holds_in_each_memory(changes, b
 
 def plan(folder, config, *flags):
     (folder / "config.json").write_text(json.dumps(config))
-    result = CliRunner().invoke(cli, ["plan", str(folder), *flags])
+    result = CliRunner().invoke(cli, ["plan", str(folder), *flags, *([] if "--gpu-memory" in flags else H100)])
     return {line[:24].strip(): line[24:] for line in result.stdout.splitlines()}, result.exception
 
 

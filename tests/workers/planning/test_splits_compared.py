@@ -33,7 +33,7 @@ STAGES = "--pipeline-parallel 2 --tensor-parallel 8"
 def plan(tmp_path):
     def run(flags, config=R1):
         (tmp_path / "config.json").write_text(json.dumps(config))
-        result = CliRunner().invoke(cli, ["plan", str(tmp_path), *flags.split()])
+        result = CliRunner().invoke(cli, ["plan", str(tmp_path), "--bandwidth", "3350", *flags.split()])
         rows = (re.split(r"\s{2,}", line.replace(",", "")) for line in result.stdout.splitlines())
         return {name: cells for name, *cells in rows}, result
 

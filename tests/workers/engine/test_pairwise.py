@@ -75,6 +75,9 @@ SETTINGS = {
 }
 PLAIN = {name: values[0] for name, values in SETTINGS.items()}
 MAY_GIVE_WAY = {"--cpu-experts": "cpu_experts", OVERLAP: "overlap"}  # Each feature's row in `SETTINGS`.
+# Each of these makes a case up to twice as slow, so a case has one only if it then covers more.
+COSTLY = {"kernels": "reference", "max_num_seqs": 1, "tensor_parallel": 2, "pipeline_parallel": 2}
+COSTLY |= {"resumed": True, "enable_lora": True}
 NEED_TWO_RANKS = {"data_parallel_attention", "shard_cache"}
 FIELDS = {field.name for field in dataclasses.fields(Options)} - {"model"}
 ADAPTED = r".*\.(q_proj|q_b_proj|kv_b_proj|o_proj|o_b_proj)"
@@ -125,11 +128,14 @@ def covering(wanted):
         held = itertools.combinations(case.items(), len(wanted[0]))
         return [values for values in held if values in missing and not idle & missing[values]]
 
+    def worth(case):
+        return len(covered(case)), -len(case.items() & COSTLY.items())
+
     while missing:
         case = simplest_case(next(iter(missing)))
         for name in rng.sample(list(SETTINGS), len(SETTINGS)) * 2:
             values = rng.sample(SETTINGS[name], len(SETTINGS[name]))
-            case = max((case | {name: value} for value in values), key=lambda each: len(covered(each)))
+            case = max((case | {name: value} for value in values), key=worth)
         for values in covered(case):
             del missing[values]
         yield case

@@ -104,9 +104,9 @@ def test_experts_of_two_layouts_match_the_reference(exact, rounding, tokens):
     assert (result(rounding) - expected).norm() < 0.02 * expected.norm()
 
 
-# Q4_K has offsets and long runs, Q6_K has short groups, and Q8_0 has short runs and operands that fill a byte.
-AMX_FORMATS = FORMATS | {name: lattice_format(name) for name in ("IQ1_M", "IQ3_S")}
-AMX_CASES = [pytest.param(n, marks=[] if n in ("Q4_K", "Q6_K", "Q8_0") else pytest.mark.slow) for n in AMX_FORMATS]
+# codec/amx_tile.h sees only a format's run, its group, and whether it has a base or offsets. These are all the kinds.
+AMX_FORMATS = FORMATS | {"IQ3_S": lattice_format("IQ3_S")}
+AMX_CASES = ["Q4_K", "Q6_K", "Q8_0", *(pytest.param(n, marks=pytest.mark.slow) for n in ("Q2_K", "GPTQ-8", "IQ3_S"))]
 
 
 @pytest.mark.parametrize("name", AMX_CASES)

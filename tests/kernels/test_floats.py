@@ -1,12 +1,15 @@
 """The C kernels' matmuls on bf16 and FP8 weights, with each instruction set that multiplies them."""
 
+import contextlib
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from amx import emulated_products, emulating_compiler
+from amx import emulated_products, emulating_compiler, refusing
 
+from latentserve.kernels.cpu import build
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.formats import FP8
 from latentserve.kernels.quantized import Quantized
@@ -104,10 +107,14 @@ def test_float32_rounds_no_activation_for_fp8_weights():
     assert_exact(kernels.linear(x, packed), x.double() @ values.T)
 
 
-@pytest.mark.parametrize("refused", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_amx_multiplies_even_one_row_unless_linux_refuses_it(refused):
-    kernels, x = built_by(emulating_compiler(refused)), sixteen_bits(1, 64)
-    packed, values = matrix_of(kernels, "bf16", 64)
-    before = emulated_products(kernels)
-    assert_exact(kernels.linear(x, packed), x.double() @ values.T)
+@pytest.mark.parametrize("refused", [False, True])
+def test_amx_multiplies_even_one_row_unless_linux_refuses_it(refused, monkeypatch, tmp_path):
+    """A library keeps the first answer that it gets, so this loads a copy."""
+    compiler, built = emulating_compiler(refused), build.build
+    monkeypatch.setattr(build, "build", lambda *arguments: shutil.copy(built(*arguments), tmp_path))
+    kernels, x = built_by(compiler), sixteen_bits(1, 64)
+    with refusing(kernels) if refused else contextlib.nullcontext():
+        packed, values = matrix_of(kernels, "bf16", 64)
+        before = emulated_products(kernels)
+        assert_exact(kernels.linear(x, packed), x.double() @ values.T)
     assert (emulated_products(kernels) == before) == refused

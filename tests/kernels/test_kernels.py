@@ -66,7 +66,8 @@ def test_without_a_compiler_auto_says_so_and_takes_the_reference(monkeypatch, ca
 
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_narrow_weights_lose_no_bit_and_a_matrix_with_too_many_outliers_stays_whole(lanes, monkeypatch):
-    monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} -DLANES={lanes}")
+    if choose("cpu", CPU, torch.bfloat16, 1).native.panel_width() != 2 * lanes:  # Any flag costs another build.
+        monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} -DLANES={lanes}")
     kernels, _ = choose("cpu", CPU, torch.bfloat16, 2), torch.manual_seed(0)
     matrix = (torch.randn(70, 1024) * torch.logspace(-30, 30, 70)[:, None]).bfloat16()
     matrix[3], matrix[5, ::500], matrix[69, -1], matrix[0, 0] = 0, 0, -1e-9, -1e-37

@@ -1,6 +1,6 @@
 // Runs AMX code on a processor that has only AVX-512. Each tile instruction raises SIGILL, and the handler decodes it
 // and does what Intel's manual says. What would fault on a real processor aborts here.
-// Link the kernels to it with --wrap=syscall. With -DREFUSED, the permission to use the tiles is refused.
+// Link the kernels to it with --wrap=syscall. While `refuses` is set, the permission to use the tiles is refused.
 #define _GNU_SOURCE
 #include <math.h>
 #include <signal.h>
@@ -17,6 +17,7 @@ typedef struct { uint8_t palette, reserved[15]; uint16_t bytes[16]; uint8_t rows
 static __thread Shapes shapes;
 static __thread Row tiles[8][16];
 _Atomic long emulated_products;
+int refuses;
 
 static void require(int condition) {
     if (!condition) abort();
@@ -89,9 +90,6 @@ static void emulate(int number, siginfo_t *details, void *context) {
 // The handler is installed only with the permission, so code that does not ask dies as it would on a real processor.
 long __wrap_syscall(long number, long a, long b, long c, long d, long e, long f) {
     if (number != SYS_arch_prctl || a != 0x1023 || b != 18) return syscall(number, a, b, c, d, e, f);
-#ifdef REFUSED
-    return -1;
-#else
+    if (refuses) return -1;
     return sigaction(SIGILL, &(struct sigaction){.sa_sigaction = emulate, .sa_flags = SA_SIGINFO}, NULL);
-#endif
 }

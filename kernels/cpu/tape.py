@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from latentserve.kernels.cpu.arena import Arena
 from latentserve.kernels.cpu.build import SIGNATURES
@@ -54,15 +53,15 @@ class Tape(TorchDispatchMode):
         result = operation(*arguments, **(options or {}))
         is_view = storages(result) <= storages([arguments, options])
         # The tape keeps only aliases, so that it does not stop the arena from reusing a block.
-        arguments, options = tree_map_only(Tensor, self._keep, (arguments, options or {}))
+        arguments, options = map_tensors(self._keep, (arguments, options or {}))
         if operation._schema.is_mutable:
             self.calls.append((lambda: operation(*arguments, **options), ()))
         elif not is_view:
             computed = result
-            result = tree_map_only(Tensor, self.arena.lend, computed)
+            result = map_tensors(self.arena.lend, computed)
             if operation.overloadpacket not in ALLOCATIONS:
                 copy(result, computed)
-                self.calls.append((repeat, (operation, arguments, options, tree_map_only(Tensor, self._keep, result))))
+                self.calls.append((repeat, (operation, arguments, options, map_tensors(self._keep, result))))
         return result
 
     def _keep(self, tensor: Tensor) -> Tensor:
@@ -71,8 +70,19 @@ class Tape(TorchDispatchMode):
         return alias
 
 
+def map_tensors(function: Callable[[Tensor], Any], values: Any) -> Any:
+    """An operator's values nest only in these ways. torch's general `tree_map_only` slows every recording."""
+    if isinstance(values, list | tuple):
+        return type(values)([map_tensors(function, value) for value in values])
+    if isinstance(values, dict):
+        return {name: map_tensors(function, value) for name, value in values.items()}
+    return function(values) if isinstance(values, Tensor) else values
+
+
 def storages(values: Any) -> set[int]:
-    return {value.untyped_storage().data_ptr() for value in tree_leaves(values) if isinstance(value, Tensor)}
+    found: set[int] = set()
+    map_tensors(lambda tensor: found.add(tensor.untyped_storage().data_ptr()), values)
+    return found
 
 
 def repeat(operation: Any, arguments: tuple, options: dict[str, Any], result: Any) -> None:

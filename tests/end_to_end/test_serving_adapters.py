@@ -113,6 +113,7 @@ def test_a_stream_keeps_its_weights_through_a_replacement_a_dead_rank_and_a_dead
     assert server.request("/v1/completions", {"model": "policy", "prompt": PROMPT})[0] == 404
 
 
+@pytest.mark.starts_ray
 def test_an_adapter_is_served_as_the_model_on_every_kind_of_group(adapters):
     folder, expected = adapters[0]
     with Server(folder, "--dtype", "float32", "--prefill-groups", 1, "--prefill-threshold", 16) as server:

@@ -1,6 +1,7 @@
 """What cannot start says why, in one line."""
 
 import contextlib
+import itertools
 import re
 import shutil
 import signal
@@ -109,13 +110,14 @@ def test_more_ranks_than_fit(checkpoint):
 @pytest.mark.starts_ray
 def test_no_sigterm_cuts_short_the_clean_up_after_a_failed_start(checkpoint, tmp_path):
     def cleaning_up():
-        seen.update(psutil.Process(server.process.pid).children(recursive=True))
+        if not next(polls) % 50:  # This reads all of /proc, and at every poll it would take a core from the start.
+            seen.update(psutil.Process(server.process.pid).children(recursive=True))
         status = Path(f"/proc/{server.process.pid}/status").read_text()
         return int(re.search(r"SigIgn:\s*(\w+)", status)[1], 16) >> (signal.SIGTERM - 1) & 1
 
     cut_short(folder := shutil.copytree(checkpoint("v3"), tmp_path / "model"))
-    seen, server = set(), Server(folder)
-    wait_for(cleaning_up, pause=0.005)
+    seen, polls, server = set(), itertools.count(), Server(folder)
+    wait_for(cleaning_up, 180, pause=0.005)
     while server.process.poll() is None:
         server.process.terminate()
         time.sleep(0.02)

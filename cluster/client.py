@@ -6,7 +6,7 @@ import json
 import secrets
 import urllib.error
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -46,7 +46,7 @@ class Client:
         with self.open(f"/files/{file}/content") as reply:
             return reply.read()
 
-    def events(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    def events(self, path: str, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
         with self.open(path, body | {"stream": True}) as reply:
             for line in reply:
                 if line.startswith(b"data: [DONE]"):

@@ -1,13 +1,9 @@
 """What the commands show in a terminal."""
 
-import contextlib
-import sys
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
-
-from latentserve.cluster.client import Client, ClientError
 
 
 def printable(text: str, keep: str = "\n\t") -> str:
@@ -54,25 +50,3 @@ def model_lines(cluster: dict[str, Any]) -> list[str]:
 
 def in_groups(numbers: list[int]) -> str:
     return f"in groups {', '.join(map(str, numbers))}" if numbers else "with no group running"
-
-
-def converse(client: Client, system: str | None, model: str | None = None) -> None:
-    console = plain_console()
-    model = model or client.json("/models")["data"][0]["id"]
-    messages = [{"role": "system", "content": system}] if system else []
-    with contextlib.suppress(EOFError, KeyboardInterrupt):
-        while True:
-            if not (line := input("> " if sys.stdin.isatty() else "").strip()):
-                continue
-            asked, answer = [*messages, {"role": "user", "content": line}], ""
-            try:
-                with contextlib.suppress(KeyboardInterrupt):
-                    for event in client.events("/chat/completions", {"model": model, "messages": asked}):
-                        delta = event["choices"][0]["delta"]
-                        answer += delta.get("content") or ""
-                        console.print(printable(delta.get("reasoning") or ""), style="dim", end="")
-                        console.print(printable(delta.get("content") or ""), end="")
-                messages = [*asked, {"role": "assistant", "content": answer}]
-            except ClientError as error:
-                console.print(printable(str(error)), style="red", end="")
-            console.print()

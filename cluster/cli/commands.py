@@ -15,9 +15,10 @@ import typer
 
 from latentserve.cluster.cli.batch import batch
 from latentserve.cluster.cli.bench import bench
+from latentserve.cluster.cli.chat import chat
 from latentserve.cluster.cli.check import check
 from latentserve.cluster.cli.machine import prepare_machine, settle_user
-from latentserve.cluster.cli.parsing import ApiKey, Commands, ServeCommand
+from latentserve.cluster.cli.parsing import LOCAL, ApiKey, Commands, ServeCommand, Url
 from latentserve.cluster.cli.plan import plan
 from latentserve.cluster.client import Client, ClientError
 from latentserve.cluster.loopback import exempt_loopback_from_proxies
@@ -25,15 +26,13 @@ from latentserve.cluster.serve import ray_private
 from latentserve.cluster.serve.stopping import interrupt_on_signals, leave
 from latentserve.cluster.settings import Settings
 from latentserve.cluster.settings.sources import SettingsError, gather, note_line
-from latentserve.cluster.terminal import converse, plain_console, printable, show_cluster
+from latentserve.cluster.terminal import plain_console, printable, show_cluster
 from latentserve.workers.protocol.imports import importing
 from latentserve.workers.protocol.startup import StartupError
 
 cli = typer.Typer(
     cls=Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-LOCAL = "http://127.0.0.1:8000"
-Url = Annotated[str, typer.Argument(help="The URL of the server.")]
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -138,17 +137,7 @@ def scale(
     show_cluster(Client(url, api_key).json("/cluster", {"groups": groups, "model": model}, "PUT"))
 
 
-@cli.command()
-def chat(
-    url: Url = LOCAL,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    api_key: ApiKey = None,
-    model: Annotated[str | None, typer.Option(help="The model to use. By default, the server's first.")] = None,
-) -> None:
-    """Talk to a server. Ctrl-C cuts a reply short, and Ctrl-D leaves."""
-    converse(Client(url, api_key), system, model)
-
-
+cli.command()(chat)
 cli.command()(batch)
 cli.command()(bench)
 cli.command()(check)

@@ -33,7 +33,7 @@ def line_editor(commands: list[str], keep_history: bool) -> Callable[[], str]:
         enable_suspend=True,
         output=create_output(always_prefer_tty=True),  # The prompt stays on the terminal in `chat | tee`.
     )
-    return session.prompt
+    return lambda: session.prompt().encode(errors="surrogateescape").decode(errors="replace")
 
 
 def send_or_continue(event: KeyPressEvent) -> None:
@@ -58,7 +58,7 @@ def saved_history() -> History:
 
 class PrivateHistory(FileHistory):
     def store_string(self, string: str) -> None:
-        """A message is still sent if the disk is full or its bytes are not text."""
-        with contextlib.suppress(OSError, UnicodeError):
+        """A message is still sent if the disk is full."""
+        with contextlib.suppress(OSError):
             Path(os.fsdecode(self.filename)).touch(0o600)  # The user may have deleted it since the start.
             super().store_string(string)

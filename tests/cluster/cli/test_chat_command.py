@@ -158,10 +158,10 @@ def test_a_terminal_edits_several_lines_and_recalls_them_in_a_later_chat(scripte
     for keys, message in [
         (f"one{ALT_ENTER}two\\\rthree\r", "one\ntwo\nthree"),
         ("\x1b[200~  if x:\r\n\t/clear\r\n\x1b[201~\r", "  if x:\n\t/clear"),
+        ("caf\udce9 noir\r", "caf\ufffd noir"),
         ("/etc/hosts?\r", "/etc/hosts?"),
     ]:
         assert "Yes." in chat.enter(keys) and turns(scripted)[-1] == ("user", message)
-    assert "Traceback" not in chat.enter("caf\udce9 \r")
     chat.press(CTRL_D)
     assert chat.process.wait(60) == 0
     saved = tmp_path / "latentserve/chat_history"

@@ -212,6 +212,10 @@ class Kernels:
                 out.index_add_(0, tokens, matmul(hidden, down, expert) * weights[tokens, places, None])
         return out.to(x.dtype)
 
+    def plain_moe(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
+        """`moe` with no fast path, for stacks whose contents change. A fast path may keep a layout of its own."""
+        return self.moe(x, experts, weights, gate_up, down)
+
     # Adapters, and the parts of `mlp` and `moe` between which their updates are added.
 
     def add_low_rank(self, y: Tensor, x: Tensor, factors: Factors, slots: Tensor, picks: Tensor | None = None) -> None:

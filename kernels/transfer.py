@@ -39,6 +39,21 @@ class Fence:
             torch.cuda.set_device(self.stream.device)  # A new thread would otherwise open a context on GPU 0.
             self.event.synchronize()
 
+    def hold_stream(self) -> None:
+        """Make the current stream wait for this point. The host goes on."""
+        if self.stream is not None and self.event is not None:
+            torch.cuda.current_stream(self.stream.device).wait_event(self.event)
+
+
+class SideStream:
+    """A queue of the device whose work runs beside the steps'."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
+
 
 class Download:
     """A tensor on its way to the host."""
@@ -61,7 +76,5 @@ class BulkDownload:
 
     def wait(self) -> Tensor:
         self.written.wait()
-        if not self.tensor.is_cuda:
-            return Download(self.tensor).wait()
-        with torch.cuda.stream(torch.cuda.Stream(self.tensor.device)):
+        with SideStream(self.tensor.device).current():
             return Download(self.tensor).wait()

@@ -51,7 +51,7 @@ from latentserve.workers.executor.pipeline import PipelineExecutor
 from latentserve.workers.executor.progress import watching_compilers
 from latentserve.workers.executor.ring import Ring
 from latentserve.workers.executor.runner import Runner
-from latentserve.workers.executor.startup import device_features, fit_steps_to_cpu, warm_runner
+from latentserve.workers.executor.startup import device_features, warm_runner
 from latentserve.workers.kv_cache.connector import KvConnector
 from latentserve.workers.kv_cache.page_keys import page_keys
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, PagePool
@@ -139,8 +139,7 @@ class Rank:
         features |= {REPRODUCIBLE} if options.deterministic is None and not options.all_on_gpu else set()
         features, turned_off = settle_features(features | device_features(decoder), self.leads)
         with watching_compilers(lambda seconds: set_status(compiled=seconds)), ranks.without_deadline():
-            self.runner, choices = warm_runner(context, options, features, decoder, drafter, memory)
-            options = fit_steps_to_cpu(context, options, self.runner)
+            self.runner, options, choices = warm_runner(context, options, features, decoder, drafter, memory)
         self._open_engine(options, context.page_store, grammars, source, weights, overlap=OVERLAP in features)
         self.facts = EngineFacts(
             kernels.name, dtype_name(model, options), self.runner.cache.pages * PAGE_SIZE,
@@ -252,8 +251,8 @@ def build_kernels(
     with watching_compilers(lambda seconds: set_status(compiled=seconds)):
         kernels = open_kernels(context, options, model, threads)
         cpu_experts = open_cpu_experts(model, options, kernels, threads)
-    for each in [kernels, *([cpu_experts.kernels] if cpu_experts else [])] if options.training_api else []:
-        each.fix_layouts()
+    if options.training_api:
+        kernels.fix_layouts()
     context.rendezvous.barrier("kernels")  # The handshakes that follow have deadlines, and a build has none.
     return kernels, cpu_experts
 

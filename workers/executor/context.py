@@ -25,6 +25,7 @@ from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.planning.capacity import GIB, USABLE, Room, check_fit, needed_host_layers
 from latentserve.workers.planning.footprint import Footprint, dtype_name, host_layers
 from latentserve.workers.planning.host_cache import host_cache_size, host_cache_to_come
+from latentserve.workers.protocol.features import EXPERT_CACHE, EXPERT_STREAMING, features_of, resolve
 from latentserve.workers.protocol.startup import Options, StartupError
 from latentserve.workers.tiers.store import PageStore
 
@@ -129,7 +130,13 @@ def warn_unless_local(weight_bytes: float, share: CoreShare) -> None:
 
 def settle_cpu_experts(model: ModelSpec, options: Options) -> Options:
     """Resolve `cpu_experts` to the number of layers whose experts do move to the CPU, or None."""
-    return dataclasses.replace(options, cpu_experts=len(host_layers(model, options)) or None)
+    turned_off = resolve(features_of(options))
+    return dataclasses.replace(
+        options,
+        cpu_experts=len(host_layers(model, options)) or None,
+        expert_streaming_threshold=0 if EXPERT_STREAMING in turned_off else options.expert_streaming_threshold,
+        expert_cache_gb=0 if EXPERT_CACHE in turned_off else options.expert_cache_gb,
+    )
 
 
 def share_host(context: RankContext, options: Options) -> CoreShare:
@@ -146,9 +153,11 @@ def open_cpu_experts(model: ModelSpec, options: Options, kernels: Kernels, threa
     if not layers:
         return None
     try:
-        return CpuExperts(CpuKernels(kernels.dtype, threads), kernels.device, layers)
+        on_host = CpuKernels(kernels.dtype, threads)
     except KernelsUnavailable as error:
         raise StartupError(f"--cpu-experts runs on the CPU kernels. {error}") from error
+    on_host.fix_layouts()  # New weights must fit in place, and the device must be able to read them.
+    return CpuExperts(on_host, kernels.device, layers)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from latentserve.workers.executor.runner import Runner
 from latentserve.workers.executor.warmup import warm_up
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, pages_for
 from latentserve.workers.kv_cache.spec import Store
+from latentserve.workers.layers.moe.budget import reserved_tokens
 from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.planning.footprint import (
     HOST_SHARE,
@@ -43,10 +44,21 @@ class CacheSize(NamedTuple):
     states: int
 
 
-def cache_size(
-    decoder: Decoder, drafter: Decoder | None, options: Options, share: MemoryShare, set_aside: int = 0
-) -> CacheSize:
-    """`set_aside` is the bytes that this rank will allocate after the cache."""
+class CacheRoom(NamedTuple):
+    """The bytes that a rank has for its cache, and those of one of its pages and of one fixed state."""
+
+    room_bytes: int
+    page_bytes: int
+    state_bytes: int
+    shard_count: int  # The ranks among which the pages are dealt.
+
+
+class Spare(NamedTuple):
+    bytes: int  # What is left beside the largest step and the reserved cache.
+    step_bytes: int  # What that step takes.
+
+
+def cache_room(decoder: Decoder, drafter: Decoder | None, options: Options, share: MemoryShare) -> CacheRoom:
     on_gpu = decoder.kernels.device.type == "cuda"
     free = free_gpu_memory(decoder, drafter, options, share.others) if on_gpu else free_host_memory()
     tapes = tape_bytes(decoder.model, options, decoder.ranks.rank, decoder.ranks.size)
@@ -58,7 +70,25 @@ def cache_size(
         copies = 1 if deals_pages(drafter, options) else shard_count
         page_bytes += copies * drafter.cache_spec(drafter.shard).page_bytes
     _, encoding = tower_bytes(decoder.model, options, decoder.ranks.rank)  # The tower's weights are loaded by now.
-    room_bytes = (free - share.host_cache) // share.ranks - tapes - encoding - set_aside
+    return CacheRoom((free - share.host_cache) // share.ranks - tapes - encoding, page_bytes, state_bytes, shard_count)
+
+
+def spare_memory(decoder: Decoder, drafter: Decoder | None, share: MemoryShare, options: Options) -> Spare:
+    room_bytes, page_bytes, state_bytes, shard_count = cache_room(decoder, drafter, options, share)
+    pages = page_bytes * -(-pages_for(reserved_tokens(options, decoder.context)) // shard_count)
+    states = min(wanted_states(options) * state_bytes, max(pages, int(STATE_SHARE * room_bytes)))
+    on_gpu = decoder.kernels.device.type == "cuda"
+    step_bytes = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved() if on_gpu else 0
+    return Spare(room_bytes - pages - states, step_bytes)
+
+
+def cache_size(
+    decoder: Decoder, drafter: Decoder | None, options: Options, share: MemoryShare, set_aside: int = 0
+) -> CacheSize:
+    """`set_aside` is the bytes that this rank will allocate after the cache."""
+    on_gpu = decoder.kernels.device.type == "cuda"
+    room_bytes, page_bytes, state_bytes, shard_count = cache_room(decoder, drafter, options, share)
+    room_bytes -= set_aside
     cache_share = 1 if on_gpu else HOST_SHARE
     asked = -(-pages_for(options.cache_tokens or 0) // shard_count)
     state_room = cache_share * (room_bytes - asked * page_bytes if asked else STATE_SHARE * room_bytes)

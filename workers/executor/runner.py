@@ -62,6 +62,8 @@ class Runner:
             return None
         if ids is None:  # The decoder takes rank 0's IDs in place of these.
             ids = torch.zeros(metadata.tokens, dtype=torch.int64, device=self.kernels.device)
+        if self.decoder.cpu_experts:
+            self.decoder.cpu_experts.begin_step()
         if self.decoder.engrams:
             self._look_up(metadata, ids)
         if self.decoder.adapters:

@@ -1,27 +1,20 @@
 """Turns a loaded decoder into a runner that is ready to serve."""
 
-import dataclasses
-import logging
 from collections.abc import Collection
-
-import torch
 
 from latentserve.workers.executor.autotuning.autotuner import Autotuner
 from latentserve.workers.executor.autotuning.prefill_graphs import try_prefill_graphs
 from latentserve.workers.executor.autotuning.results import results_for
 from latentserve.workers.executor.context import RankContext
 from latentserve.workers.executor.drafting import open_runner
+from latentserve.workers.executor.expert_placement import ExpertPlacement
 from latentserve.workers.executor.memory import LESS_PER_STEP, MemoryShare, cache_size, memory_for, prefill_graph_bytes
 from latentserve.workers.executor.runner import Runner
-from latentserve.workers.executor.warmup import meet_every_operation, run_step
+from latentserve.workers.executor.warmup import meet_every_operation
 from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.protocol.features import DECODE_GRAPHS, GLOO, OTHER_KERNELS, OVERLAP, PREFILL_GRAPHS
 from latentserve.workers.protocol.messages import KernelChoice
 from latentserve.workers.protocol.startup import Options
-
-STEP_SHARE = 0.25  # CPU experts may take this share of --step-timeout. The rest allows for a busy host.
-MIN_STEP_TOKENS = 16
-log = logging.getLogger(__name__)
 
 DRAFT_QUERIES = 4  # With 16 heads, a decode and three drafts fill attention's largest tile.
 
@@ -42,14 +35,19 @@ def device_features(decoder: Decoder) -> set[str]:
 def warm_runner(
     context: RankContext, options: Options, features: Collection[str], decoder: Decoder, drafter: Decoder | None,
     memory: MemoryShare,
-) -> tuple[Runner, list[KernelChoice]]:  # fmt: skip
-    """Choose the kernels, size the cache and capture the graphs. Return once every rank has done so."""
+) -> tuple[Runner, Options, list[KernelChoice]]:  # fmt: skip
+    """Choose the kernels, size the cache and capture the graphs. Return once every rank has done so.
+
+    The returned options have the size of a step that was settled on.
+    """
     device = decoder.kernels.device
     tuner = Autotuner(context.in_stage(options.pipeline_parallel).rendezvous, device, results_for(device))
     if device.type == "cuda":
         choose_kernels(tuner, options, decoder, drafter)
+    placement = ExpertPlacement(context.rendezvous, options, decoder, drafter, memory)
+    options = placement.settle() if options.cpu_experts else options
     graph_bytes = prefill_graph_bytes(decoder, options.step_tokens) if PREFILL_GRAPHS in features else 0
-    own = cache_size(decoder, drafter, options, memory, graph_bytes)
+    own = cache_size(decoder, drafter, options, memory, graph_bytes + placement.set_aside)
     pages = min(map(int, context.rendezvous.all_gather("pages", own.pages)))
     states = min(map(int, context.rendezvous.all_gather("states", own.states)))
     with memory_for("the cache and the decode graphs", "lower --cache-tokens or --max-num-seqs"):
@@ -60,7 +58,8 @@ def warm_runner(
         try_prefill_graphs(tuner, runner, options.step_tokens)
     context.rendezvous.barrier("warm")
     reason = f"the {decoder.kernels.name} backend has no kernel for it"
-    return runner, tuner.choices + [KernelChoice(name, "reference", reason) for name in decoder.kernels.fallbacks()]
+    fallbacks = [KernelChoice(name, "reference", reason) for name in decoder.kernels.fallbacks()]
+    return runner, options, tuner.choices + placement.choices + fallbacks
 
 
 def choose_kernels(tuner: Autotuner, options: Options, decoder: Decoder, drafter: Decoder | None) -> None:
@@ -70,19 +69,3 @@ def choose_kernels(tuner: Autotuner, options: Options, decoder: Decoder, drafter
     kernels = decoder.kernels
     collectives = decoder.ranks.operations(decoder.model.hidden, kernels.activations, kernels.device)
     tuner.choose(kernels.operations(options.step_tokens) + collectives)
-
-
-@torch.inference_mode()
-def fit_steps_to_cpu(context: RankContext, options: Options, runner: Runner) -> Options:
-    """Halve the default size of a step until every rank's CPU experts finish it well within --step-timeout."""
-    if not options.cpu_experts or options.max_num_batched_tokens:
-        return options
-    run_step(runner, 1, 1)  # The CPU experts learn their layers' weights from a step.
-    allowed = STEP_SHARE * options.step_timeout / options.pipeline_parallel
-    experts, tokens = runner.decoder.cpu_experts, options.step_tokens
-    while experts and tokens > MIN_STEP_TOKENS and experts.step_seconds(tokens) > allowed:
-        tokens //= 2
-    tokens = min(map(int, context.rendezvous.all_gather("step tokens", tokens)))
-    if tokens < options.step_tokens and context.rank == 0:
-        log.warning("Lowering --max-num-batched-tokens to %d, so that CPU experts stay within --step-timeout.", tokens)
-    return dataclasses.replace(options, max_num_batched_tokens=tokens)

@@ -42,7 +42,7 @@ def run_step(runner: Runner, end: int, length: int, sequences: int = 1) -> None:
     page = decoder.ranks.rank if decoder.model.data_parallel else 0
     metadata = BatchMetadata.of([Span([page] * pages_for(end), end - length, length)] * sequences)
     ids = torch.arange(metadata.tokens, device=runner.kernels.device) % decoder.model.vocabulary.size
-    with decoder.real_tokens(0):  # CPU experts are skipped: they are compiled already, and would take minutes.
+    with decoder.real_tokens(0, in_graph=False):  # CPU experts are skipped: they would take minutes.
         logits = runner.run(metadata, ids)
     if logits is not None:
         sample(runner.kernels, logits, [Draw(COSTLIEST, 0, 0)] * len(logits))

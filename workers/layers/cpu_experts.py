@@ -1,16 +1,18 @@
 """Routed experts that stay in host memory, and the transfers of a step's tokens to them and back."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from latentserve.kernels.fast_paths import host_seconds
-from latentserve.kernels.reference import Kernels
+from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.transfer import Fence
-from latentserve.kernels.types import Matrices
+from latentserve.workers.layers.moe.expert_cache import ExpertCache
+from latentserve.workers.layers.moe.streaming import ExpertStream
+from latentserve.workers.layers.moe.upload import Gated
 
 HostCall = Callable[[], None]
 
@@ -38,18 +40,58 @@ class Buffers:
 class CpuExperts:
     """All layers share the buffers. That is safe: a layer's wait also proves that the previous result was fetched."""
 
-    def __init__(self, kernels: Kernels, device: torch.device, layers: Collection[int]) -> None:
+    def __init__(self, kernels: CpuKernels, device: torch.device, layers: Collection[int]) -> None:
         self.kernels = kernels
         self.device = device
         self.layers = layers
         self.buffers: Buffers | None = None
         self.arrived: Fence | None = None
         self.wanted: int | None = None
-        self.matrices: dict[int, tuple[Matrices, Matrices]] = {}  # Those of each layer that has run, by identity.
+        self.may_stream = True
+        self.stream: ExpertStream | None = None
+        self.cache: ExpertCache | None = None
         self.call: Callable[[HostCall], None] = call_now  # Work that cannot be captured goes through this.
 
-    def send(self, x: Tensor, experts: Tensor, weights: Tensor) -> Buffers:
-        """Queue the copies to the host. Work that is queued on the device next runs while the host computes."""
+    def start(self, x: Tensor, experts: Tensor, weights: Tensor, layer: Gated) -> Callable[[], Tensor]:
+        """Begin `Kernels.moe`, and return the call that gives its result on the device, in float32.
+
+        Work that is queued on the device between the two runs while the host computes or copies.
+        """
+        if self.stream and self.may_stream and len(x) >= self.stream.threshold:
+            return functools.partial(self.stream.moe, x, experts, weights, layer, warming_up=self.wanted == 0)
+        buffers = self._send(x, experts, weights)
+        cached = self.cache.moe(x, experts, weights, layer) if self.cache else None
+
+        def finish() -> Tensor:
+            self.call(lambda: self._compute(buffers, layer))
+            out = buffers.out.to(self.device, non_blocking=True)
+            return out if cached is None else out + cached
+
+        return finish
+
+    def begin_step(self) -> None:
+        for part in (self.stream, self.cache):
+            if part:
+                part.begin_step()
+
+    def drop_copies(self) -> list[Tensor]:
+        """Forget the experts that are on the device, and return the memory that held them."""
+        if self.cache:
+            self.cache.clear()
+        buffers = [buffer.memory for buffer in self.stream.buffers] if self.stream else []
+        return buffers + (self.cache.tensors() if self.cache else [])
+
+    @contextlib.contextmanager
+    def only_first(self, tokens: int, may_stream: bool) -> Iterator[None]:
+        """Compute only these tokens, and zero the rest. Padding is costly here, as each token reads its own experts."""
+        before = self.wanted, self.may_stream
+        self.wanted, self.may_stream = tokens, may_stream
+        try:
+            yield
+        finally:
+            self.wanted, self.may_stream = before
+
+    def _send(self, x: Tensor, experts: Tensor, weights: Tensor) -> Buffers:
         if not self.buffers or len(self.buffers.x) < len(x):  # A graph keeps the smaller buffers that it captured.
             self.buffers = Buffers.of(len(x), x.shape[1], experts.shape[1], pinned=self.device.type == "cuda")
         buffers = self.buffers.first(len(x))
@@ -59,37 +101,10 @@ class CpuExperts:
         self.call(self._mark_arrival)
         return buffers
 
-    def moe(self, buffers: Buffers, gate_up: Matrices, down: Matrices) -> Tensor:
-        """Run `Kernels.moe` on what was sent, and return the result on the device, in float32."""
-        self.matrices[id(down)] = gate_up, down
-        self.call(lambda: self._compute(buffers, gate_up, down))
-        return buffers.out.to(self.device, non_blocking=True)
-
-    def step_seconds(self, tokens: int) -> float:
-        """Estimate a step's time in all layers, from one layer's time for random tokens that pick only its experts."""
-        if not self.buffers:
-            return 0.0
-        gate_up, down = next(iter(self.matrices.values()))
-        x, weights = torch.randn(tokens, gate_up.inputs), torch.ones(tokens, self.buffers.experts.shape[1])
-        experts = torch.rand(tokens, max(down.count, weights.shape[1])).topk(weights.shape[1]).indices.int()
-        # The first run may have to read the weights from disk.
-        seconds = min(host_seconds(lambda: self.kernels.moe(x, experts, weights, gate_up, down)) for _ in range(2))
-        return seconds * len(self.matrices)
-
-    @contextlib.contextmanager
-    def only_first(self, tokens: int) -> Iterator[None]:
-        """Compute only these tokens, and zero the rest. Padding is costly here, as each token reads its own experts."""
-        before = self.wanted
-        self.wanted = tokens
-        try:
-            yield
-        finally:
-            self.wanted = before
-
     def _mark_arrival(self) -> None:
         self.arrived = Fence(self.device)
 
-    def _compute(self, buffers: Buffers, gate_up: Matrices, down: Matrices) -> None:
+    def _compute(self, buffers: Buffers, layer: Gated) -> None:
         assert self.arrived
         self.arrived.wait()
         own = buffers
@@ -97,7 +112,9 @@ class CpuExperts:
             own = buffers.first(self.wanted)
             buffers.out[self.wanted :].zero_()
         if len(own.x):
-            own.out.copy_(self.kernels.moe(own.x, own.experts, own.weights, gate_up, down))
+            if self.cache:
+                self.cache.leave_to_host(own.experts, layer)
+            own.out.copy_(self.kernels.moe(own.x, own.experts, own.weights, *layer))
 
 
 def call_now(call: HostCall) -> None:

@@ -222,9 +222,9 @@ class Decoder:
     def embed(self, ids: Tensor, batch: Batch) -> Stream:
         return self.residual.expand(self.embedding(ids, self.embedding_update, batch.images))
 
-    def real_tokens(self, count: int) -> AbstractContextManager[None]:
+    def real_tokens(self, count: int, in_graph: bool = True) -> AbstractContextManager[None]:
         """Mark the tokens after the first `count` as padding, so that experts on the CPU can skip them."""
-        return self.cpu_experts.only_first(count) if self.cpu_experts else nullcontext()
+        return self.cpu_experts.only_first(count, may_stream=not in_graph) if self.cpu_experts else nullcontext()
 
     def agree_on(self, ids: Tensor) -> Tensor:
         """Return rank 0's token IDs on every rank, by an all-gather of padded rows."""

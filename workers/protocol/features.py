@@ -24,6 +24,8 @@ NO_HOST_CACHE = "--host-cache-gb 0"
 OVERLAP = "overlapped scheduling"
 DECODE_GRAPHS = "decode graphs"
 PREFILL_GRAPHS = "prefill graphs"
+EXPERT_STREAMING = "expert streaming"
+EXPERT_CACHE = "the expert cache"
 REPRODUCIBLE = "reproducible replies"  # What --deterministic insists on, and a CPU has by default.
 
 
@@ -53,6 +55,8 @@ EXCLUSIONS = [
     Exclusion("--deterministic", BATCH_DEPENDENT, "their sums depend on the batch"),
     Exclusion("--cpu-experts", NO_EXPERTS, "there are no experts to move", gives_way=True),
     Exclusion("--cpu-experts", CPU_KERNELS, "all the weights are in host memory already", gives_way=True),
+    Exclusion(EXPERT_STREAMING, "--deterministic", "a step's size would decide where an expert runs", gives_way=True),
+    Exclusion(EXPERT_CACHE, "--deterministic", "earlier requests would decide where an expert runs", gives_way=True),
     Exclusion(REPRODUCIBLE, "--shard-cache", "which rank sums a key depends on the free pages", gives_way=True),
     Exclusion(REPRODUCIBLE, OTHER_KERNELS, "their sums depend on the batch", gives_way=True),
     Exclusion(OVERLAP, "--cpu-experts", "launching a step takes as long as running it", gives_way=True),
@@ -74,6 +78,8 @@ def features_of(options: Options) -> set[str]:
         "--data-parallel-attention": options.data_parallel_attention,
         "--pipeline-parallel": options.pipeline_parallel > 1,
         "--cpu-experts": options.cpu_experts,
+        EXPERT_STREAMING: options.streams_experts,
+        EXPERT_CACHE: options.caches_experts,
         "--spill-dir": options.spill_dir,
         "--no-enable-prefix-caching": not options.enable_prefix_caching,
         "--speculate": options.speculate != "off",

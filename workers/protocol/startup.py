@@ -7,6 +7,8 @@ from typing import Any
 STACK_BYTES = 512 << 20  # For threads that hold grammars. llguidance recurses along every chain of references.
 DRAFTERS = ("auto", "off", "ngram", "mtp")  # Any other --speculate names a model.
 MIN_MIXED_PREFILL = 160
+CPU_STEP_TOKENS = 1024
+GPU_STEP_TOKENS = 8192
 MAX_DRAFTS = 15  # The most drafts for one sequence in one step.
 BELOW = "below:"  # `--cpu-experts below:N` counts the dense layers too, as llama.cpp's --n-cpu-moe does.
 NO_TOWER = "This model has no vision tower."
@@ -43,6 +45,8 @@ class Options:
     nccl: tuple[tuple[str, str], ...] = ()  # The ranks' NCCL_* variables.
     quantization: str | None = None
     cpu_experts: int | str | None = None  # "all", a count of MoE layers, or "below:N". None lets a GPU's ranks choose.
+    expert_streaming_threshold: int | None = None  # For these two, None decides at the start, and 0 is off.
+    expert_cache_gb: float | None = None
     kv_cache_dtype: str = "auto"
     speculate: str = "auto"
     fp8_activations: bool = True
@@ -98,13 +102,29 @@ class Options:
         return self.device == "cuda" and not self.cpu_experts
 
     @property
+    def streams_experts(self) -> bool:
+        return self._copies_experts(self.expert_streaming_threshold)
+
+    @property
+    def caches_experts(self) -> bool:
+        return self._copies_experts(self.expert_cache_gb)
+
+    @property
     def step_tokens(self) -> int:
-        return self.max_num_batched_tokens or (8192 if self.all_on_gpu else 1024)
+        """With --cpu-experts, the start may lower the default."""
+        prefills_on_gpu = self.all_on_gpu or self.streams_experts
+        return self.max_num_batched_tokens or (GPU_STEP_TOKENS if prefills_on_gpu else CPU_STEP_TOKENS)
 
     @property
     def mixed_prefill(self) -> int:
         """The prefill tokens in a step with decodes. Far fewer make a GPU read every expert, so more are cheap."""
+        if self.streams_experts:  # Its steps take many seconds, which no running reply should wait for.
+            return MIN_MIXED_PREFILL
         return max(MIN_MIXED_PREFILL, self.step_tokens // (4 if self.all_on_gpu else 8))
+
+    def _copies_experts(self, setting: float | None) -> bool:
+        is_asked = self.device == "cuda" if setting is None else setting > 0
+        return is_asked and bool(self.cpu_experts) and not self.on_cpu_kernels
 
 
 @dataclass(frozen=True, slots=True)

@@ -53,6 +53,8 @@ class InPlace:
 
     def load(self, source: Source, parts: Collection[int]) -> None:
         live = self.decoder
+        if live.cpu_experts:
+            live.cpu_experts.drop_copies()
         fresh = Decoder(live.model, live.kernels, live.ranks, live.context, live.cpu_experts, live.fp8_cache)
         layers, fresh.layers = fresh.layers, {}
         weights = Weights(source, live.kernels, self.specs)

@@ -183,7 +183,9 @@ class Updater:
             self.graphs = FreedGraphs(runners)
         self.asleep = {CACHE: None, WEIGHTS: None} | self.asleep
         if not self.asleep[CACHE]:
-            self.asleep[CACHE] = Released(cache_tensors(runners), keep=False)
+            experts = self.runner.decoder.cpu_experts
+            copies = experts.drop_copies() if experts else []
+            self.asleep[CACHE] = Released(cache_tensors(runners) + copies, keep=False)
         if not (weights := self.asleep[WEIGHTS]):
             self.asleep[WEIGHTS] = Released(self.weights.matrices(), keep=level == 1)
         elif level == 2:

@@ -7,8 +7,8 @@ import pytest
 from groups import load_ranks
 
 from latentserve.workers import rank
+from latentserve.workers.executor import expert_placement
 from latentserve.workers.executor.tenancy import take_over
-from latentserve.workers.layers import cpu_experts
 from latentserve.workers.protocol.startup import StartupError
 
 SMALL = {"kernels": "reference", "cache_tokens": 64, "max_context": 64, "tensor_parallel": 2}
@@ -21,7 +21,7 @@ def test_steps_shrink_until_the_cpu_experts_take_a_quarter_of_the_timeout(
     checkpoint, monkeypatch, seconds_a_token, flag, tokens
 ):
     """Two layers have experts, so 128 tokens at 0.1 s take 25.6 s of the 120."""
-    monkeypatch.setattr(cpu_experts, "host_seconds", lambda run: len(run()) * seconds_a_token)
+    monkeypatch.setattr(expert_placement, "host_seconds", lambda run: len(run()) * seconds_a_token)
     with mock.patch.object(rank, "Scheduler", wraps=rank.Scheduler) as scheduler:
         load_ranks(checkpoint("v3"), 2, cpu_experts="all", max_num_batched_tokens=flag, **SMALL)
     assert [call.args[3] for call in scheduler.call_args_list] == [tokens] * 2

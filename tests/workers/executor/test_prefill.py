@@ -139,7 +139,7 @@ def test_the_cache_leaves_room_for_the_prefill_graphs(checkpoint, monkeypatch):
 
     def cache_bytes(*features):
         context = RankContext(dist.HashStore())
-        runner, _ = startup.warm_runner(context, Options(speculate="off"), features, decoder, None, MemoryShare(1))
+        runner, *_ = startup.warm_runner(context, Options(speculate="off"), features, decoder, None, MemoryShare(1))
         return runner.cache.buffers["kv"].rows.nbytes
 
     assert cache_bytes(PREFILL_GRAPHS) <= 3 << 18 < cache_bytes() <= 1 << 20

@@ -81,9 +81,9 @@ class Experts(FeedForward):
             return self.shared.forward(x), None
         if not self.cpu:
             return self.shared.forward(x), self.routed(inputs, *self.route(x, ids), *self.matrices)
-        sent = self.cpu.send(inputs, *self.route(x, ids))
+        finish = self.cpu.start(inputs, *self.route(x, ids), self.matrices)
         shared = self.shared.forward(x)  # The device works on this while the CPU works on the rest.
-        return shared, self.cpu.moe(sent, *self.matrices)
+        return shared, finish()
 
     def routed(self, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
         """`Kernels.moe`, with each token's adapter if there may be one."""

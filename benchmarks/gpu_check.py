@@ -30,7 +30,7 @@ SIDE_BY_SIDE = [
     command.TRITON_KERNELS,
     command.QUANTIZED_KERNELS,
     command.LOGITS._replace(function="gpu_results:logits"),
-    *parts("results", "graphs", "cut_graphs", "two_ranks", "nccl_in_a_graph"),
+    *parts("results", "graphs", "cut_graphs", "expert_copies", "two_ranks", "nccl_in_a_graph"),
     *parts("paths", "fp8_activations", "trials", "faulting_path", "prefill_graphs", "keys_in_parts", "speculation"),
     *parts("paths", "all_reduce"),
     *parts("flashinfer", "kernels", "fp8", "samples"),
@@ -45,10 +45,11 @@ ROUNDS = [
     Round([command.ATTENTION], 20),
     Round([command.FLASHINFER_ATTENTION._replace(builds=False)], 15),
     Round([command.PRODUCTS], 40),
-    Round(parts("speed", "v2_lite"), 80),
-    Round(parts("speed", "v2_lite_in_4_bits"), 65),
-    Round(parts("speed", "v2_lite_in_transformers"), 60),
-    Round(parts("speed", "r1_share"), 80),
+    Round(parts("speed", "v2_lite"), 75),
+    Round(parts("speed", "v2_lite_in_4_bits"), 60),
+    Round(parts("speed", "v2_lite_in_transformers"), 45),
+    Round(parts("speed", "r1_share"), 70),
+    Round(parts("speed", "cpu_experts"), 35),
 ]
 PARTS = [command.MACHINE.name, *command.names_in([BUILD, *ROUNDS])]
 TOTAL_SECONDS = sum(each.seconds for each in ROUNDS)
@@ -102,6 +103,8 @@ def against_targets(results: dict) -> dict[str, float]:
         "V2-Lite in 4 bits / in bf16, batch 1 (target 1.5)": ("4-bit tokens/s, batch 1", "tokens/s, batch 1"),
         "a rank of R1, one stream / copy (target 0.5)": ("R1 rank GB/s", "copy GB/s"),
         "a rank of R1, prefill / FP8 peak (target 0.45)": ("R1 rank prefill TFLOP/s", "an H100's FP8 TFLOP/s"),
+        "CPU experts, prefill streamed / on the CPU": ("streamed prefill tokens/s", "CPU prefill tokens/s"),
+        "CPU experts, decode with a cache / without": ("cached decode steps/s", "CPU decode steps/s"),
         "V2-Lite / transformers, batch 1 (target 5)": ("tokens/s, batch 1", "transformers tokens/s, batch 1"),
         "V2-Lite / transformers, batch 64 (target 5)": ("tokens/s, batch 64", "transformers tokens/s, batch 64"),
     }

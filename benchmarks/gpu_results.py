@@ -13,7 +13,7 @@ import torch.distributed as dist
 from latentserve.workers.check import kernel_checks, results
 from latentserve.workers.check.cases import Cases, require
 from latentserve.workers.check.results import WIDE, open_rank
-from latentserve.workers.check.scoring import logits_of
+from latentserve.workers.check.scoring import SCHEDULES, logits_of, score
 from latentserve.workers.distributed.collectives import Distributed
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.rank import Rank
@@ -56,6 +56,24 @@ def cut_graphs(device: str) -> None:
         folder = tiny.write("v3", Path(scratch))
         same_as_transformers(open_rank(folder, device, kernels="triton", cpu_experts="all"), folder)
         same_as_eager(open_rank(folder, device, kernels="triton", cpu_experts=1, quantization="int4"))
+
+
+def expert_copies(device: str) -> None:
+    """Long chunks stream. Short ones and decodes fill the expert cache, while the graphs stay."""
+    require(device)
+    on_host = {"kernels": "triton" if device == "cuda" else "reference", "cpu_experts": "all"}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = tiny.write("v3", Path(scratch))
+        for quantization in (None, "int4"):
+            options = on_host | {"quantization": quantization}
+            plain = open_rank(folder, device, expert_streaming_threshold=0, expert_cache_gb=0, **options)
+            expected = score(plain, SCHEDULES["prefill"]) if quantization else logits_of(tiny.oracle(folder))
+            del plain
+            rank = open_rank(folder, device, expert_streaming_threshold=64, expert_cache_gb=0.01, **options)
+            for schedule in [*SCHEDULES.values(), SCHEDULES["decode"]]:
+                torch.testing.assert_close(score(rank, schedule), expected, atol=results.FLOAT32_ERROR, rtol=0)
+            cpu = rank.runner.decoder.cpu_experts
+            assert cpu.stream and any((layer.slot_of >= 0).any() for layer in cpu.cache.layers.values())
 
 
 def same_as_transformers(rank: Rank, folder: Path) -> None:

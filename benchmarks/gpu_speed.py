@@ -1,5 +1,7 @@
 """The parts of the GPU check that time whole models. Each takes the device's name."""
 
+import dataclasses
+import os
 import random
 import time
 from pathlib import Path
@@ -43,6 +45,31 @@ def decode_rates(source: shapes.RandomWeights, device: str) -> dict[str, float]:
     options = Options(device=device, cache_tokens=1 << 15, max_context=4096, max_num_seqs=64)
     engine = Rank(RankContext(dist.HashStore(), device=device), options, source.model, lambda: source).engine
     return {f"tokens/s, batch {batch}": decode_rate(engine, batch) for batch in BATCHES}
+
+
+def cpu_experts(device: str) -> dict[str, float]:
+    """Two MoE layers on the host. Random tokens pick all experts alike, which is the cache's worst case."""
+    require(device, gpu=True)
+    config = shapes.V2_LITE | {"num_hidden_layers": 3, "vocab_size": 8192}
+    source = shapes.RandomWeights(config, torch.device("cpu"), shapes.FOUR_BITS)
+    options = Options(device=device, kernels="triton", cpu_experts="all", cache_tokens=4096, max_num_seqs=1)
+    options = dataclasses.replace(options, max_context=4096, max_num_batched_tokens=4096, speculate="off")
+    tenth = Footprint.of(source.model, options, 0, 1).host_bytes / 10
+    context = RankContext(dist.HashStore(), device=device, cores=len(os.sched_getaffinity(0)))
+    rank = Rank(context, dataclasses.replace(options, expert_cache_gb=tenth / 1e9), source.model, lambda: source)
+    runner, cpu = rank.runner, rank.runner.decoder.cpu_experts
+    runner.decoder.keeps_every_state = True  # Otherwise the last layer would compute one token of a prompt.
+    prefill, decode = (BatchMetadata.of([Span(range(256), *span)]) for span in [(0, 4096), (PROMPT, 1)])
+    steps_a_second(runner, decode, 8 * STEPS)  # This fills the cache.
+    figures = {"cached decode steps/s": steps_a_second(runner, decode, 8 * STEPS)}
+    if cpu.stream:  # Otherwise the start found the CPU faster.
+        figures["streaming threshold"] = cpu.stream.threshold
+        figures["streamed prefill tokens/s"] = prefill.tokens * steps_a_second(runner, prefill, 2)
+    runner.free_graphs()
+    cpu.stream = cpu.cache = None
+    runner.capture(1)
+    figures["CPU decode steps/s"] = steps_a_second(runner, decode, 8 * STEPS)
+    return figures | {"CPU prefill tokens/s": prefill.tokens * steps_a_second(runner, prefill, 1)}
 
 
 def r1_share(device: str) -> dict[str, float]:

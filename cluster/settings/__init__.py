@@ -135,6 +135,12 @@ class Settings(BaseSettings):
     cpu_experts: Annotated[int | str | None, BeforeValidator(layer_count)] = Field(
         None, description="Run the experts of all, or of the first N, MoE layers on the CPU. By default as few as fit."
     )
+    expert_streaming_threshold: int | None = Field(
+        None, ge=0, description="Stream CPU experts to the GPU in steps of at least this many tokens. 0 is off."
+    )
+    expert_cache_gb: float | None = Field(
+        None, ge=0, le=1e6, description="GPU memory for each rank's most used CPU experts, in GB. 0 is off."
+    )
     threads: int | None = Field(
         None, ge=1, le=1024, description="CPU threads that a group's ranks share on each node. By default one a core."
     )

@@ -43,6 +43,7 @@ class ExpertPlacement:
         on_host = [mlp for mlp in mlps if isinstance(mlp, Experts) and mlp.cpu]
         self.layers = [mlp.matrices for mlp in on_host if mlp.matrices]
         self.chosen = max((mlp.routing.chosen for mlp in on_host), default=0)
+        self.activations = max((mlp.spec.routed_activations(decoder.shard) for mlp in on_host), default=0)
         # It runs steps, so all the ranks must call it together.
         self.spare = functools.partial(spare_memory, decoder, drafter, memory)
         self.stream: ExpertStream | None = None
@@ -54,7 +55,7 @@ class ExpertPlacement:
         options = self.options
         tokens = options.max_num_batched_tokens or CPU_STEP_TOKENS
         if options.streams_experts:
-            self._open_stream(self.spare(self._with(tokens)).bytes)
+            self._open_stream(self._room(tokens))
             tokens = self._grow(tokens)
             self._time_stream(tokens)
         tokens = self._least("step tokens", options.max_num_batched_tokens or self._fit_timeout(tokens))
@@ -62,14 +63,20 @@ class ExpertPlacement:
             log.warning("Lowering --max-num-batched-tokens to %d, to stay within --step-timeout.", tokens)
         self._report_stream(tokens)
         if options.caches_experts:
-            self._open_cache(self.spare(self._with(tokens)).bytes)
-        is_idle = self._least("streams nothing", not self.stream)
-        return dataclasses.replace(self._with(tokens), **{"expert_streaming_threshold": 0} if is_idle else {})
+            self._open_cache(self._room(tokens))
+        if self._least("streams nothing", not self.stream):
+            return dataclasses.replace(self._with(tokens), expert_streaming_threshold=0)
+        return self._with(tokens)
 
     @functools.cached_property
     def uploader(self) -> Uploader:
         assert self.cpu
         return Uploader(self.cpu.kernels, self.kernels.device, self.layers)
+
+    def _room(self, tokens: int) -> int:
+        """Measure the spare memory. Until something streams, no step shows the routed experts' activations."""
+        unseen = 0 if self.stream else tokens * self.activations * self.kernels.activations.itemsize
+        return self.spare(self._with(tokens)).bytes - unseen
 
     def _open_stream(self, spare: int) -> None:
         if not self.layers:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from latentserve.workers.checkpoint.quantization import quantized_model
+from latentserve.workers.layers.moe.budget import STREAMING_ROOM, reserved_tokens
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.planning.footprint import Footprint, sequences_at_once
 from latentserve.workers.planning.gguf_sizes import gguf_versions
@@ -156,7 +157,7 @@ def fits_without_slots(model: ModelSpec, options: Options, size: int, room: Room
 
 
 def needed_host_layers(model: ModelSpec, options: Options, size: int, room: Room) -> int:
-    """Choose --cpu-experts for a GPU: the fewest layers that leave room for a cache, as far as the host holds them.
+    """Choose --cpu-experts for a GPU: the fewest layers that leave room for a cache and streaming, if the host can.
 
     It is 0 if moving experts does not help. They never move for adapter slots, since they could then take no adapter.
     """
@@ -171,7 +172,11 @@ def needed_host_layers(model: ModelSpec, options: Options, size: int, room: Room
         room = dataclasses.replace(room, device=memory - layer.weight_bytes / USABLE)
     if room.device_holds(ranks(0)) or fits_without_slots(model, options, size, room):
         return 0
-    wanted = fewest_host_layers(model, options, size, dataclasses.replace(room, device=room.device - KERNEL_BYTES))
+    ample = dataclasses.replace(room, device=room.device - KERNEL_BYTES)
+    if dataclasses.replace(options, cpu_experts=1).streams_experts and not options.deterministic:
+        tokens = max(room.tokens, reserved_tokens(options, options.max_context or model.context))
+        ample = dataclasses.replace(ample, device=ample.device - STREAMING_ROOM, tokens=tokens)
+    wanted = fewest_host_layers(model, options, size, ample)
     counts = range(1, min(wanted, sum(bool(layer.experts) for layer in model.layers)) + 1)
     count = bisect.bisect_left(counts, True, key=lambda count: host_need(ranks(count)) > room.host)
     return count if tokens_that_fit(ranks(count), memory) > max(0, tokens_that_fit(ranks(0), memory)) else 0

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable
 
+from latentserve.workers.layers.moe.budget import expert_memory, reserved_tokens
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.planning.capacity import (
     GIB,
@@ -65,6 +66,7 @@ def report(
     if layers := host_layers(model, options):
         held = span([rank.host_bytes + rank.host_step_bytes for rank in ranks])
         rows["host memory per rank"] = f"{held}, for the routed experts of layers {layers[0]} to {layers[-1]}"
+        rows["experts' copies"] = copies_row(stages[0], options, ranks[0], room.device)
     if not fit:
         problem = "The weights do not fit."
     elif host_need(ranks) > room.host:
@@ -121,6 +123,13 @@ def host_cache_row(model: ModelSpec, options: Options, ranks: list[Footprint], h
         unused = (1 - HOST_SHARE) * (unused + sum(cache_room(rank, 0) for rank in ranks))
     size = host_cache_size(options.host_cache_gb, total, max(0, unused))
     return f"{size / 1e9:,.1f} GB on each node; {size / token_bytes:,.0f} tokens"
+
+
+def copies_row(model: ModelSpec, options: Options, rank: Footprint, memory: float) -> str:
+    """Describe what streaming and the expert cache would take of a rank's spare GPU memory."""
+    spare = cache_room(rank, memory) - rank.token_bytes * reserved_tokens(options, options.max_context or model.context)
+    streaming, cache = expert_memory(options, rank.host_bytes, len(host_layers(model, options)), spare)
+    return f"up to {streaming / GIB:,.1f} GiB of the GPU for streaming, and {cache / GIB:,.1f} GiB for the most used"
 
 
 def mtp_row(model: ModelSpec, options: Options, ranks: list[Footprint], count: int, room: Room) -> str:

@@ -60,7 +60,8 @@ def test_experts_go_to_the_host_that_the_gpus_ranks_share(plan):
     assert not problem and rows["ranks"] == "2, on a GPU each"
     assert rows["GPU of a rank"] == "23.0 GiB (free now), read at 900 GB/s (measured)"
     assert rows["host of a rank"] == "384.0 GiB (free now), read at 50 GB/s (measured)"
-    assert rows["experts on the host"].startswith("--cpu-experts 57")
+    assert rows["experts on the host"].startswith("--cpu-experts 58")
+    assert "GiB of the GPU for streaming" in rows["experts' copies"]
     assert "do not fit" in plan(R1, "--cpu-experts 0", gpus=[CARD])[1]
 
 

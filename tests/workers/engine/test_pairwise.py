@@ -20,6 +20,7 @@ from speculating import write_draft_model, write_predicting
 
 from latentserve.workers import rank as ranks
 from latentserve.workers.executor.startup import device_features
+from latentserve.workers.layers.moe import expert_cache
 from latentserve.workers.protocol.features import (
     COMPRESSED,
     ENGRAM,
@@ -56,6 +57,7 @@ SETTINGS = {
     "quantization": [None, "int4"],  # It makes another model too, which has a plain path of its own.
     "enable_lora": [False, True],  # So do adapters. The requests then mix the base with three, which share two slots.
     "cpu_experts": [None, 1],
+    "expert_copies": [False, True],  # Long steps stream the host's experts, and the others have a cache of a few.
     "cache_tokens": [2048, 128],
     "max_num_batched_tokens": [256, 19],
     "max_num_seqs": [1, 5],
@@ -79,6 +81,7 @@ MAY_GIVE_WAY = {"--cpu-experts": "cpu_experts", OVERLAP: "overlap"}  # Each feat
 COSTLY = {"kernels": "reference", "max_num_seqs": 1, "tensor_parallel": 2, "pipeline_parallel": 2}
 COSTLY |= {"resumed": True, "enable_lora": True}
 NEED_TWO_RANKS = {"data_parallel_attention", "shard_cache"}
+EXPERT_COPIES = {"expert_streaming_threshold": 12, "expert_cache_gb": 2e-4}
 FIELDS = {field.name for field in dataclasses.fields(Options)} - {"model"}
 ADAPTED = r".*\.(q_proj|q_b_proj|kv_b_proj|o_proj|o_b_proj)"
 SAMPLINGS = [
@@ -91,7 +94,8 @@ SAMPLINGS = [
 
 
 def options_of(case):
-    return {name: value for name, value in case.items() if name in FIELDS} | {"max_loras": 2, "max_lora_rank": 4}
+    own = {name: value for name, value in case.items() if name in FIELDS} | {"max_loras": 2, "max_lora_rank": 4}
+    return own | (EXPERT_COPIES if case["expert_copies"] else {})
 
 
 def features(case):
@@ -107,13 +111,15 @@ def refusals(case):
 def without_effect(case):
     """The settings that this case asks for in vain."""
     idle = {MAY_GIVE_WAY[feature] for feature in resolve(features(case))}
+    idle |= {"expert_copies"} if case["expert_copies"] and ("cpu_experts" in idle or not case["cpu_experts"]) else set()
     return idle | {name for name in NEED_TWO_RANKS if case[name] and case["tensor_parallel"] == 1}
 
 
 def simplest_case(values):
     """It has these values, and whatever they need to have an effect."""
     kernels = "cpu" if dict(values).get("deterministic") else PLAIN["kernels"]
-    return PLAIN | {"tensor_parallel": 2, "kernels": kernels} | dict(values)
+    cpu_experts = 1 if dict(values).get("expert_copies") else None
+    return PLAIN | {"tensor_parallel": 2, "kernels": kernels, "cpu_experts": cpu_experts} | dict(values)
 
 
 def covering(wanted):
@@ -245,7 +251,10 @@ def attempts(checkpoint, draft_model, adapt, tmp_path_factory):
             options["cache_tokens"] *= case["tensor_parallel"]
         as_on_a_gpu = {OVERLAP} if case["overlap"] else set()
         scratch = tmp_path_factory.mktemp("spill")
-        with mock.patch.object(ranks, "device_features", lambda decoder: device_features(decoder) | as_on_a_gpu):
+        with (
+            mock.patch.object(ranks, "device_features", lambda decoder: device_features(decoder) | as_on_a_gpu),
+            mock.patch.object(expert_cache, "PICKS_PER_SWAP", 8),
+        ):
             options["spill_dir"] = case["spill_dir"] and str(scratch)
             disk = DiskTier(scratch, 1 << 30) if case["spill_dir"] and case["host_cache"] else None
             tiers = NodeCache(HostTier(1 << 20), disk) if case["host_cache"] else None

@@ -36,6 +36,7 @@ from latentserve.workers.updates import sleep
 META = torch.device("meta")
 SMALL = {"cpu_experts": "all", "cache_tokens": 64, "max_num_seqs": 2, "max_context": 64}
 EXPERT_BYTES = 3 * 80 * 56 * 4  # Of the tiny V3, which has 8 experts in each of 2 layers.
+STEP_BYTES = 1024 * 3 * (80 + 56) * 4  # The activations of the 3 experts that each token picks.
 THREE_SLOTS = 7 * EXPERT_BYTES / 1e9
 TOKENS = [9, 8, 7, 100, 3, 250, 11]
 
@@ -251,7 +252,7 @@ def placed(checkpoint, monkeypatch, cpu_rate=1000, copy_seconds=0.5, spare=1 << 
         ({"copy_seconds": 3}, 8192, "steps of 3000 to 8192"),
         ({"expert_streaming_threshold": 77}, 8192, "steps of 77 to 8192"),
         ({"token_bytes": 1 << 18}, 4096, "steps of 500 to 4096"),
-        ({"spare": 34 * EXPERT_BYTES}, 8192, "3 experts at a time"),  # Converting takes the room of 14.
+        ({"spare": 34 * EXPERT_BYTES + STEP_BYTES}, 8192, "3 experts at a time"),  # Converting takes the room of 14.
         ({"spare": 0}, 1024, "no spare memory"),
         ({"copy_seconds": 9}, 1024, "would not pay"),
         ({"copy_seconds": 40, "cpu_rate": 10}, 128, "--step-timeout"),

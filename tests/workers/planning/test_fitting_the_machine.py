@@ -46,13 +46,17 @@ def test_ranks_agree_on_the_smallest_gpu(monkeypatch):
     store.set("room for experts/device/1", str(40 * GIB))
     store.set("room for experts/host/1", str(1024 * GIB))
     own = context.RankContext(store, 0, 2, device="cuda:0")
-    assert context.place_experts(own, Options(device="cuda"), R1, None)[0].cpu_experts == 54
+    for threshold, layers in [(0, 54), (None, 55)]:  # Streaming needs the room of one more layer.
+        options = Options(device="cuda", expert_streaming_threshold=threshold)
+        assert context.place_experts(own, options, R1, None)[0].cpu_experts == layers
     assert context.place_experts(own, Options(device="cuda", cpu_experts=0), R1, None)[0].cpu_experts == 0
 
 
 def test_a_rank_moves_experts_by_itself_and_says_so(checkpoint, monkeypatch, caplog):
     flags = {"model": str(checkpoint("v3")), "kernels": "reference", "cache_tokens": 64, "max_num_seqs": 2}
-    options = Options(**PLAIN | flags | {"device": "cuda", "max_num_batched_tokens": 32})
+    options = Options(
+        **PLAIN | flags | {"device": "cuda", "max_num_batched_tokens": 32, "expert_streaming_threshold": 0}
+    )
     whole = Footprint.of(planned_model(options), options, 0, 1)
     monkeypatch.setattr(capacity, "KERNEL_BYTES", 0)
     monkeypatch.setattr(context, "open_device", lambda name: torch.device("cpu"))

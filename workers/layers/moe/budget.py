@@ -5,6 +5,7 @@ from typing import NamedTuple
 from latentserve.workers.protocol.startup import Options
 
 RESERVED_TOKENS = 32768
+STREAMING_ROOM = 3 << 30  # A server that chooses --cpu-experts leaves this much spare, for buffers and larger steps.
 STREAMING_SHARE = 1 / 3
 CACHE_SHARE = 0.5
 CACHE_SHARE_BESIDE_FIXED_KV = 0.9  # With --cache-tokens, the KV cache has no use for the rest.

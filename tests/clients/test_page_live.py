@@ -55,7 +55,7 @@ def test_a_reply_goes_on_unchanged_after_a_rank_is_killed(server, browser):
 
 def test_a_model_sees_the_image_that_was_kept(browser, tmp_path):
     for colour in ("blue", "red"):
-        Image.new("RGB", (64, 64), colour).save(tmp_path / f"{colour}.png")
+        Image.new("RGB", (64, 16), colour).save(tmp_path / f"{colour}.png")  # A square would take 17 tiles, not 5.
     with Server("HuggingFaceTB/SmolVLM-256M-Instruct", "--dtype", "float32", "--cache-tokens", 4096) as server:
         page = browser.open(server.url)
         assert page.find("#attach").is_displayed()

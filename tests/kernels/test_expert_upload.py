@@ -13,7 +13,7 @@ from latentserve.kernels.reference import Kernels
 from latentserve.kernels.transfer import Fence
 from latentserve.workers.check.random_weights import FORMATS, random_quantized
 from latentserve.workers.checkpoint.gguf.types import LATTICES, lattice_format
-from latentserve.workers.layers.moe import upload
+from latentserve.workers.layers.offload import upload
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 KINDS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "FP8": FP8, **FORMATS}
@@ -54,6 +54,11 @@ def test_uploaded_experts_are_those_that_the_device_packs_from_the_checkpoint(na
         held += expected.data.nbytes + sum(part.nbytes for key, part in expected.parts.items() if key != "codebook")
     assert 4 * uploader.expert_bytes(layer) == held
 
+
+@pytest.mark.parametrize("name", ["FP8", "Q3_K", "IQ3_S", "reordered"])
+def test_a_conversion_never_makes_the_host_wait(name):
+    host, format = CpuKernels(torch.float32, 1), KINDS[name]
+    layer = (host.pack([random_matrix(format, 32, 256)], 1, 32, 256, format),) * 2
     uploader = upload.Uploader(host, META, [layer])
     targets = uploader.new_stacks(layer, 1, lambda shape, dtype: torch.empty(shape, dtype=dtype, device=META))
     with watched():  # It fails at a copy that blocks, and at any read of the device.

@@ -11,12 +11,11 @@ from latentserve.kernels.fast_paths import host_seconds
 from latentserve.kernels.transfer import Fence
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.executor.memory import MemoryShare, memory_for, spare_memory
-from latentserve.workers.layers.moe.budget import expert_memory
-from latentserve.workers.layers.moe.expert_cache import ExpertCache
-from latentserve.workers.layers.moe.module import Experts
-from latentserve.workers.layers.moe.streaming import ExpertStream
-from latentserve.workers.layers.moe.upload import Uploader
+from latentserve.workers.layers.offload.expert_cache import ExpertCache
+from latentserve.workers.layers.offload.streaming import ExpertStream
+from latentserve.workers.layers.offload.upload import Uploader
 from latentserve.workers.models.decoder import Decoder
+from latentserve.workers.planning.expert_memory import expert_memory
 from latentserve.workers.protocol.features import EXPERT_CACHE, EXPERT_STREAMING
 from latentserve.workers.protocol.messages import KernelChoice
 from latentserve.workers.protocol.startup import CPU_STEP_TOKENS, Options, StartupError
@@ -39,8 +38,7 @@ class ExpertPlacement:
         self.options = options
         self.kernels = decoder.kernels
         self.cpu = decoder.cpu_experts
-        mlps = [layer.mlp for each in (decoder, drafter) if each for layer in each.layers.values()]
-        on_host = [mlp for mlp in mlps if isinstance(mlp, Experts) and mlp.cpu]
+        on_host = [mlp for each in (decoder, drafter) if each for mlp in each.mlps_with_cpu_experts()]
         self.layers = [mlp.matrices for mlp in on_host if mlp.matrices]
         self.chosen = max((mlp.routing.chosen for mlp in on_host), default=0)
         self.activations = max((mlp.spec.routed_activations(decoder.shard) for mlp in on_host), default=0)

@@ -13,8 +13,8 @@ from latentserve.workers.executor.runner import Runner
 from latentserve.workers.executor.warmup import warm_up
 from latentserve.workers.kv_cache.pages import PAGE_SIZE, pages_for
 from latentserve.workers.kv_cache.spec import Store
-from latentserve.workers.layers.moe.budget import reserved_tokens
 from latentserve.workers.models.decoder import Decoder
+from latentserve.workers.planning.expert_memory import reserved_tokens
 from latentserve.workers.planning.footprint import (
     HOST_SHARE,
     STATE_SHARE,

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from latentserve.kernels.cpu.backend import CpuKernels
 from latentserve.kernels.transfer import Fence
-from latentserve.workers.layers.moe.expert_cache import ExpertCache
-from latentserve.workers.layers.moe.streaming import ExpertStream
-from latentserve.workers.layers.moe.upload import Gated
+from latentserve.workers.layers.offload.expert_cache import ExpertCache
+from latentserve.workers.layers.offload.streaming import ExpertStream
+from latentserve.workers.layers.offload.upload import Gated
 
 HostCall = Callable[[], None]
 

@@ -106,6 +106,9 @@ class Decoder:
     def has_cpu_experts(self, layer: int) -> bool:
         return bool(self.cpu_experts and layer in self.cpu_experts.layers)
 
+    def mlps_with_cpu_experts(self) -> list[Experts]:
+        return [layer.mlp for layer in self.layers.values() if isinstance(layer.mlp, Experts) and layer.mlp.cpu]
+
     def load(self, source: Source, progress: Callable[[float], object] = bool) -> None:
         model = self.model
         weights = Weights(source, self.kernels, by_name(model.weights(self.shard)))

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from latentserve.workers.checkpoint.quantization import quantized_model
-from latentserve.workers.layers.moe.budget import STREAMING_ROOM, reserved_tokens
 from latentserve.workers.models.spec import ModelSpec
+from latentserve.workers.planning.expert_memory import STREAMING_ROOM, reserved_tokens
 from latentserve.workers.planning.footprint import Footprint, sequences_at_once
 from latentserve.workers.planning.gguf_sizes import gguf_versions
 from latentserve.workers.planning.host_cache import host_cache_to_come

@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Callable
 
-from latentserve.workers.layers.moe.budget import expert_memory, reserved_tokens
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.planning.capacity import (
     GIB,
@@ -19,6 +18,7 @@ from latentserve.workers.planning.capacity import (
     sequences_that_fit,
     tokens_that_fit,
 )
+from latentserve.workers.planning.expert_memory import expert_memory, reserved_tokens
 from latentserve.workers.planning.footprint import HOST_SHARE, Footprint, dtype_name, host_layers, tower_bytes
 from latentserve.workers.planning.host_cache import host_cache_size, host_cache_to_come
 from latentserve.workers.planning.layout import check_layout

@@ -20,7 +20,7 @@ from speculating import write_draft_model, write_predicting
 
 from latentserve.workers import rank as ranks
 from latentserve.workers.executor.startup import device_features
-from latentserve.workers.layers.moe import expert_cache
+from latentserve.workers.layers.offload import expert_cache
 from latentserve.workers.protocol.features import (
     COMPRESSED,
     ENGRAM,

@@ -26,9 +26,9 @@ from latentserve.workers.executor.memory import Spare
 from latentserve.workers.executor.metadata import BatchMetadata, Span
 from latentserve.workers.executor.runner import Runner
 from latentserve.workers.layers.cpu_experts import CpuExperts
-from latentserve.workers.layers.moe import expert_cache, upload
-from latentserve.workers.layers.moe.expert_cache import ExpertCache
-from latentserve.workers.layers.moe.streaming import ExpertStream
+from latentserve.workers.layers.offload import expert_cache, upload
+from latentserve.workers.layers.offload.expert_cache import ExpertCache
+from latentserve.workers.layers.offload.streaming import ExpertStream
 from latentserve.workers.protocol.features import EXPERT_CACHE, EXPERT_STREAMING
 from latentserve.workers.protocol.startup import Options, StartupError
 from latentserve.workers.updates import sleep
@@ -42,7 +42,7 @@ TOKENS = [9, 8, 7, 100, 3, 250, 11]
 
 
 def layers_of(decoder):
-    return [layer.mlp.matrices for layer in decoder.layers.values() if getattr(layer.mlp, "cpu", None)]
+    return [mlp.matrices for mlp in decoder.mlps_with_cpu_experts()]
 
 
 def choice(rank, feature):

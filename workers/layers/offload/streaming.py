@@ -11,7 +11,7 @@ from torch import Tensor
 
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.transfer import Fence
-from latentserve.workers.layers.moe.upload import Gated, Uploader, piece_size
+from latentserve.workers.layers.offload.upload import Gated, Uploader, piece_size
 
 ALIGNMENT = 256  # Each part starts as a tensor of its own would.
 PADDING = 16 * ALIGNMENT  # This is enough to align every part of two stacks.

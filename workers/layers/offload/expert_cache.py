@@ -8,7 +8,7 @@ from torch import Tensor
 
 from latentserve.kernels.reference import Kernels
 from latentserve.kernels.transfer import Fence
-from latentserve.workers.layers.moe.upload import Gated, Uploader
+from latentserve.workers.layers.offload.upload import Gated, Uploader
 
 ABSENT = -1
 HALF_LIFE = 2048  # After this many tokens, a pick counts half.

@@ -1,0 +1,1 @@
+"""Copies, on the device, of the experts that are in host memory."""

@@ -37,11 +37,11 @@ class Copying(Collectives):
         return None if self.rank else self.all_gather(x)
 
 
-def tensor_bytes():
-    """Of all that are alive in this process."""
+def live_storages():
+    """All that are alive in this process, by address."""
     gc.collect()
     storages = [each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor and not each.is_meta]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    return {storage.data_ptr(): storage for storage in storages}
 
 
 def measure(config, rank=0, size=1, sharded=False):
@@ -51,11 +51,12 @@ def measure(config, rank=0, size=1, sharded=False):
     runner = Runner(decoder, 1, sharded)
     runner.capture(1)  # What torch sets up on first use is not the tapes'.
     runner.free_graphs()
-    before = tensor_bytes()
+    before = live_storages()  # Held, so that what earlier tests left behind cannot be freed meanwhile.
     tracemalloc.start()
     try:
         runner.capture(256)
-        return tensor_bytes() - before, tracemalloc.get_traced_memory()[0]
+        added = sum(storage.nbytes() for address, storage in live_storages().items() if address not in before)
+        return added, tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
 

@@ -16,13 +16,12 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from latentserve.cluster.cli.parsing import ApiKey
+from latentserve.cluster.cli.parsing import DEFAULT_URL, ApiKey
 from latentserve.cluster.client import Client, ClientError
 from latentserve.cluster.private_engine import ENGINE_STOPPED, PrivateEngine
 from latentserve.cluster.settings import DEMO_NAME
 from latentserve.cluster.terminal import plain_console, printable
 
-DEFAULT_URL = "http://127.0.0.1:8000"
 BATCH_ID = re.compile(r"batch_[0-9a-f]{32}")
 ENDED = ("completed", "failed", "expired", "cancelled")
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")

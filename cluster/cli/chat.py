@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from pydantic import ValidationError
 
-from latentserve.cluster.cli.parsing import LOCAL, ApiKey, Url
+from latentserve.cluster.cli.parsing import DEFAULT_URL, ApiKey, Url
 from latentserve.cluster.client import Client, ClientError
 from latentserve.cluster.parameters import Json, Parameters
 from latentserve.cluster.terminal import printable
@@ -29,7 +29,7 @@ COMMANDS = re.findall(r"^/\w+", HELP, re.MULTILINE)
 
 def chat(
     context: typer.Context,
-    url: Url = LOCAL,
+    url: Url = DEFAULT_URL,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     api_key: ApiKey = None,
     model: Annotated[str | None, typer.Option(help="The model to use. By default, the server's first.")] = None,
@@ -56,8 +56,8 @@ def chat(
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
     conversation = Conversation(client, {"model": model, **sampling}, system, interactive=sys.stdin.isatty())
-    read = read_piped_line
-    if conversation.interactive:
+    read = conversation.read_plain_line
+    if conversation.interactive and sys.stdout.isatty():  # In `chat | tee`, the editor would draw over late text.
         from latentserve.cluster.cli.line_editor import line_editor
 
         read = line_editor(COMMANDS, history)
@@ -82,10 +82,6 @@ def sampling_of(flags: Json) -> Json:
         raise typer.BadParameter(f"{first['msg']}.", param_hint=f"--{first['loc'][0]}".replace("_", "-")) from None
 
 
-def read_piped_line() -> str:
-    return input().removeprefix("\ufeff")
-
-
 def note(text: str) -> None:
     typer.secho(printable(text), dim=True, err=True)
 
@@ -97,6 +93,9 @@ class Conversation:
     system: str | None
     interactive: bool
     turns: list[Json] = field(default_factory=list)
+
+    def read_plain_line(self) -> str:
+        return input("> " if self.interactive else "").removeprefix("\ufeff")
 
     def take(self, entry: str) -> None:
         """Runs the entry if it is a command, and otherwise sends it. Raises EOFError to end the chat."""

@@ -18,7 +18,7 @@ from latentserve.cluster.cli.bench import bench
 from latentserve.cluster.cli.chat import chat
 from latentserve.cluster.cli.check import check
 from latentserve.cluster.cli.machine import prepare_machine, settle_user
-from latentserve.cluster.cli.parsing import LOCAL, ApiKey, Commands, ServeCommand, Url
+from latentserve.cluster.cli.parsing import DEFAULT_URL, ApiKey, Commands, ServeCommand, Url
 from latentserve.cluster.cli.plan import plan
 from latentserve.cluster.client import Client, ClientError
 from latentserve.cluster.loopback import exempt_loopback_from_proxies
@@ -121,7 +121,7 @@ def stop(address: Annotated[str, typer.Option(help="The address of the Ray clust
 
 
 @cli.command()
-def status(url: Url = LOCAL, api_key: ApiKey = None) -> None:
+def status(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
     """Show a server's groups and ranks."""
     show_cluster(Client(url, api_key).json("/cluster"))
 
@@ -129,7 +129,7 @@ def status(url: Url = LOCAL, api_key: ApiKey = None) -> None:
 @cli.command()
 def scale(
     groups: int,
-    url: Url = LOCAL,
+    url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
     model: Annotated[str | None, typer.Option(help="The model, if the server has several.")] = None,
 ) -> None:

@@ -11,7 +11,6 @@ from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
-from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from latentserve.cluster.terminal import printable
@@ -31,7 +30,6 @@ def line_editor(commands: list[str], keep_history: bool) -> Callable[[], str]:
         completer=WordCompleter(commands, sentence=True),
         complete_style=CompleteStyle.READLINE_LIKE,
         enable_suspend=True,
-        output=create_output(always_prefer_tty=True),  # The prompt stays on the terminal in `chat | tee`.
     )
     return lambda: session.prompt().encode(errors="surrogateescape").decode(errors="replace")
 
@@ -53,6 +51,8 @@ def saved_history() -> History:
     except OSError as error:
         typer.echo(printable(f"The history is not saved, since {path} cannot be opened: {error.strerror}."), err=True)
         return InMemoryHistory()
+    if not path.stat().st_size:
+        typer.secho(printable(f"What you type is kept in {path}, unless you add --no-history."), dim=True, err=True)
     return PrivateHistory(path)
 
 

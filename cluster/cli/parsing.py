@@ -9,7 +9,7 @@ from latentserve.cluster.cli.arguments import COMMAND_FLAGS, read_arguments
 from latentserve.cluster.settings.translation import given_twice
 from latentserve.workers.protocol.startup import StartupError
 
-LOCAL = "http://127.0.0.1:8000"
+DEFAULT_URL = "http://127.0.0.1:8000"
 Url = Annotated[str, typer.Argument(help="The URL of the server.")]
 ApiKey = Annotated[str | None, typer.Option(envvar=["LATENTSERVE_API_KEY", "VLLM_API_KEY"], help="The server's key.")]
 

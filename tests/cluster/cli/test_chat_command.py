@@ -103,12 +103,13 @@ def test_a_turn_that_fails_is_reported_and_left_out(scripted):
 class Terminal:
     """The command with a pty as its controlling terminal, so that Ctrl-C is a key and the kernel sends the signal."""
 
-    def __init__(self, arguments, state):
+    def __init__(self, arguments, state, stdout=None):
         self.pty, other_end = os.openpty()
         termios.tcsetwinsize(self.pty, (24, 120))
         environment = os.environ | {"TERM": "xterm", "XDG_STATE_HOME": str(state), "PROMPT_TOOLKIT_NO_CPR": "1"}
         command = ["setsid", "--ctty", "env", "--default-signal=INT", COMMAND, "chat", *arguments]
-        self.process = subprocess.Popen(command, stdin=other_end, stdout=other_end, stderr=other_end, env=environment)
+        streams = {"stdin": other_end, "stdout": stdout or other_end, "stderr": stdout or other_end}
+        self.process = subprocess.Popen(command, env=environment, **streams)
         os.close(other_end)
         self.unread = b""
 
@@ -168,6 +169,7 @@ def test_a_terminal_edits_several_lines_and_recalls_them_in_a_later_chat(scripte
     assert saved.stat().st_mode & 0o777 == 0o600
 
     later = terminal()
+    assert str(saved) in chat.greeting and str(saved) not in later.greeting
     later.recall(UP, "/etc/hosts?")
     later.enter("\r")
     later.recall(f"{CTRL_R}thr", "two")
@@ -209,6 +211,14 @@ def test_a_history_that_cannot_be_opened_does_not_stop_the_chat(terminal, tmp_pa
     (tmp_path / "latentserve").write_text("A file is in the way.")
     chat = terminal()
     assert "history is not saved" in chat.greeting and "Yes." in chat.enter("a\r")
+
+
+def test_typing_with_the_output_piped_gives_plain_prompts_in_order_with_the_replies(scripted, tmp_path):
+    scripted.say("One.", "Two.")
+    chat = Terminal([scripted.url], tmp_path, stdout=subprocess.PIPE)
+    with chat.process, open(chat.pty):
+        chat.press(f"a\rb\r{CTRL_D}")
+        assert chat.process.communicate(timeout=60)[0] == b"> One.\n> Two.\n> "
 
 
 def test_the_other_commands_do_not_import_the_line_editor():

@@ -2,20 +2,28 @@
 
 import asyncio
 import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx2
 import pytest
-from scripted import THINKER, ScriptedServer
+from scripted import THINKER, ScriptedRouter, ScriptedServer
 from selenium.webdriver import Keys
+from selenium.webdriver.support.select import Select
 from servers import wait_for
 
+from latentserve.cluster.api.routes import create_api
 from latentserve.cluster.errors import ApiError
+from latentserve.cluster.ingress.generation import Generator
+from latentserve.cluster.ingress.language import Language
+from latentserve.cluster.ingress.models import Models
 from latentserve.cluster.settings import Settings
 
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script> [a](javascript:b) ![c](/d) &amp;'
 CODE = 'if a < b and c:\n\n    print("**x** `y`")'
 MARKDOWN = f"""## Steps
 1. **Open** the `file`
-   - in *any* editor
+   - in ***any*** editor
 2. Compute 2*3*4 and a_b_c
 
 | name | size |
@@ -29,6 +37,10 @@ MARKDOWN = f"""## Steps
 ```
 ````
 Done."""
+GIVE_FILE = """const [kind, name, type] = arguments, data = new DataTransfer();
+data.items.add(new File(["bytes"], name, {type}));
+const options = {clipboardData: data, dataTransfer: data, bubbles: true};
+document.activeElement.dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options));"""
 
 
 def cluster_with(state, *ranks):
@@ -105,7 +117,7 @@ def test_markdown_is_laid_out_and_code_is_copied_as_written(page, scripted):
         "h4": ["Steps"],
         "ol > li > p": ["Open the file", "Compute 2*3*4 and a_b_c"],
         "ol ul li": ["in any editor"],
-        ":is(strong, em, p code)": ["Open", "file", "any"],
+        ":is(strong, em, p code)": ["Open", "file", "any", "any"],
         ":is(th, td)": ["name", "size", "a | b", "7"],
         "blockquote": ["Quoted"],
         "pre": [f"{CODE}\n```"],
@@ -160,6 +172,62 @@ def test_a_message_that_fails_goes_back_to_the_form(page, scripted, fault):
     page.ask("")
     assert ("context" if fault == "refusal" else "The engine broke.") in page.find("#problem").text
     assert page.find("#prompt").get_property("value") == text and page.texts("article") == []
+
+
+def test_a_chat_that_outgrows_the_context_goes_on_as_a_new_one(page, scripted):
+    for text in ("one " * 5000, "two " * 5000):
+        page.driver.execute_script("arguments[0].value = arguments[1]", page.find("#prompt"), text)
+        page.ask("")
+    assert "New chat" in page.text("#problem")
+    page.find("#clear").click()
+    assert page.ask("") == "Yes." and "two two" in scripted.prompt and "one" not in scripted.prompt
+
+
+def test_the_picker_chooses_the_model_and_whether_images_can_be_pasted_or_dropped(browser, scripted, monkeypatch):
+    settings = Settings(model=scripted.settings.model, served_model_name="<b>second</b>")
+    language = Language(settings)
+    second = Generator(settings, language, ScriptedRouter(language))
+    monkeypatch.setattr("scripted.api_of", lambda first: create_api(Models(first.settings, [first, second])))
+    server = ScriptedServer(scripted.settings)
+    try:
+        server.language.images = True  # The list of models says so. No image is sent.
+        describe(server, cluster_with("ready"))
+        page = browser.open(server.url)
+        assert page.texts("#model option") == ["model", "<b>second</b>"]
+        for given in [("paste", "a.png", "image/png"), ("drop", "b.jpg", "image/jpeg"), ("drop", "c.txt", "text/plain")]:
+            page.driver.execute_script(GIVE_FILE, *given)
+        wait_for(lambda: len(page.texts("#attachments button")) == 2)
+        assert page.text("#problem") == "c.txt is not an image."
+        Select(page.find("#model")).select_by_index(1)
+        for name in ("a.png", "b.jpg"):
+            page.find(f"[title='Remove {name}']").click()
+        assert not page.find("#attach").is_displayed()
+        assert page.ask("Who?") == "Yes." and second.router.submits and not server.router.submits
+    finally:
+        server.stop()
+
+
+def test_a_server_with_no_key_answers_its_page_behind_a_proxy(browser, scripted):
+    class Proxy(BaseHTTPRequestHandler):
+        """Strips its prefix and sends the server's address as Host, as the manual's nginx settings do."""
+
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            headers = {name: value for name, value in self.headers.items() if name != "Host"}
+            url = scripted.url + (self.path.partition("/a/b")[2] or "/outside")
+            reply = httpx2.request(self.command, url, content=body, headers=headers)
+            self.send_response(reply.status_code)
+            self.send_header("Content-Type", reply.headers["content-type"])
+            self.end_headers()
+            self.wfile.write(reply.content)
+
+        do_POST = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        page = browser.open(f"http://127.0.0.1:{proxy.server_port}/a/b/")
+        assert (page.ask("Well?"), page.text("#problem")) == ("Yes.", "")
+        proxy.shutdown()
 
 
 def test_a_text_model_offers_no_images(page, tmp_path):

@@ -46,7 +46,9 @@ class SiteCheck:
             is_other_site = headers.get("sec-fetch-site") in ("cross-site", "same-site")
             is_allowed = not is_other_site or headers.get("sec-fetch-dest", "document") == "document"
         else:
-            is_allowed = origin in self.origins or origin.partition("://")[2] == headers.get("host")
+            # A proxy may change Host. Browsers send Sec-Fetch-Site only over TLS or loopback, which nobody can rebind.
+            is_own = origin.partition("://")[2] == headers.get("host") or headers.get("sec-fetch-site") == "same-origin"
+            is_allowed = is_own or origin in self.origins
         if is_allowed or "*" in self.origins:
             return None
         page = repr(origin[:255]) if origin else "another site"

@@ -52,6 +52,11 @@ def test_another_site_may_link_to_the_server_but_not_embed_it(scripted, destinat
     assert scripted.http.get("/v1/files", headers=headers).status_code == status
 
 
+@pytest.mark.parametrize(("site", "status"), [("same-origin", 200), ("same-site", 403), ("cross-site", 403)])
+def test_behind_a_proxy_that_changes_the_host_the_browser_says_whose_page_it_is(scripted, site, status):
+    assert post(scripted, Origin="https://llm.example", **{"Sec-Fetch-Site": site}).status_code == status
+
+
 def test_listed_hosts_and_origins_are_served(listing):
     hosts = ["llm.example", "llm.example:80", "a.corp.test", "corp.test.other.example", "xllm.example"]
     assert [post(listing, Host=host).status_code for host in hosts] == [200, 200, 200, 403, 403]

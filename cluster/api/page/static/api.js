@@ -31,7 +31,7 @@ async function request(path, { headers, timeout, ...options }) {
     if (response.ok) return response;
     if (response.status !== 401) {
       const body = await response.json().catch(() => null);
-      throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
+      throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`, { cause: body?.error });
     }
     if (key === sessionStorage.getItem(KEY)) await askForKey(Boolean(key));
   }
@@ -55,7 +55,7 @@ export async function* events(path, body, signal) {
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new Error(event.error.message);
+      if (event.error) throw new Error(event.error.message, { cause: event.error });
       yield event;
     }
   }

@@ -45,7 +45,9 @@ async function stream(messages, reply) {
     for await (const event of events("v1/chat/completions", requestBody(messages), running.signal)) reply.add(event);
     reply.end();
   } catch (error) {
-    if (!running.signal.aborted) byId("problem").textContent = error.message;
+    const isFull = error.cause?.code === "context_length_exceeded" && history.length;
+    const advice = isFull ? ' "New chat" drops the earlier messages and keeps this one.' : "";
+    if (!running.signal.aborted) byId("problem").textContent = error.message + advice;
     reply.end(running.signal.aborted ? "stopped" : null);
   }
   setRunning(null);

@@ -5,8 +5,9 @@ export const count = (number) => number.toLocaleString("en", { maximumFractionDi
 
 export function element(tag, attributes, ...children) {
   const node = document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   for (const child of children.flat()) if (child) node.append(child);
+  // These come last, since with dir="auto" each new child would have the text scanned again.
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   return node;
 }
 

@@ -9,7 +9,7 @@ const QUOTE = /^> ?/;
 const RULE = /^([-*_])\1{2,} *$/;
 const TABLE_RULE = /^(?=.*\|)(?=.*-)[-|: ]+$/;
 // A star inside a word, as in 2*3*4 or a**b, is no emphasis.
-const SPAN = /``(.{1,500}?)``|`([^`\n]+)`|(?<![\w*])\*\*(?=\S)(.{1,500}?)(?<=\S)\*\*|(?<![\w*])\*([^\s*][^*\n]*)(?<=\S)\*(?![\w*])/g;
+const SPAN = /``(.{1,500}?)``|`([^`\n]+)`|(?<![\w*])\*\*(?=\S)(.{1,500}?)(?<=\S)\*\*(?!\*)|(?<![\w*])\*([^\s*][^*\n]*)(?<=\S)\*(?![\w*])/g;
 const MAX_DEPTH = 8; // Of lists and quotes. Deeper ones stay text.
 
 export function markdown(text) {

@@ -5,6 +5,7 @@ import { markdown } from "./markdown.js";
 
 const ENDINGS = { length: "cut off at the token limit", abort: "ended by the server", stopped: "stopped" };
 const PAUSE_MS = 3000;
+const REST = 4; // A long reply is slow to draw. Resting this many times as long leaves time to type and scroll.
 
 export class Reply {
   content = "";
@@ -15,6 +16,7 @@ export class Reply {
   first = null; // The time and the count of tokens when the first text came, and when the latest did.
   latest = null;
   frame = null;
+  drawMs = 0;
 
   constructor() {
     this.summary = element("summary", {});
@@ -41,7 +43,7 @@ export class Reply {
     if (!this.usage.completion_tokens) return;
     this.latest = { at: performance.now(), tokens: this.usage.completion_tokens };
     if (!this.first || this.first.at > this.latest.at - 1) this.first = this.latest; // One read may hold many steps.
-    this.frame ??= requestAnimationFrame(() => this.draw());
+    this.frame ??= setTimeout(() => requestAnimationFrame(() => this.draw()), REST * this.drawMs);
   }
 
   end(finishReason = this.finishReason) {
@@ -53,12 +55,15 @@ export class Reply {
   }
 
   draw() {
+    const start = performance.now();
     this.frame = null;
     this.fold.hidden = !this.reasoning.trim();
     this.summary.textContent = this.timer && !this.content ? "Reasoning…" : "Reasoning";
     update(this.thoughts, [new Text(this.reasoning.trim())]);
     update(this.text, markdown(this.content));
     this.drawFigures();
+    this.node.getBoundingClientRect(); // This forces the layout, so that it is timed too.
+    this.drawMs = performance.now() - start;
   }
 
   drawFigures() {

@@ -194,12 +194,12 @@ def test_the_picker_chooses_the_model_and_whether_images_can_be_pasted_or_droppe
         describe(server, cluster_with("ready"))
         page = browser.open(server.url)
         assert page.texts("#model option") == ["model", "<b>second</b>"]
-        for given in [("paste", "a.png", "image/png"), ("drop", "b.jpg", "image/jpeg"), ("drop", "c.txt", "text/plain")]:
+        for given in [("paste", "a.png", "image/png"), ("drop", "b.gif", "image/gif"), ("drop", "c.txt", "text/plain")]:
             page.driver.execute_script(GIVE_FILE, *given)
         wait_for(lambda: len(page.texts("#attachments button")) == 2)
         assert page.text("#problem") == "c.txt is not an image."
         Select(page.find("#model")).select_by_index(1)
-        for name in ("a.png", "b.jpg"):
+        for name in ("a.png", "b.gif"):
             page.find(f"[title='Remove {name}']").click()
         assert not page.find("#attach").is_displayed()
         assert page.ask("Who?") == "Yes." and second.router.submits and not server.router.submits

@@ -7,13 +7,14 @@ from collections.abc import Callable
 
 import torch
 
-from latentserve.kernels.fast_paths import host_seconds
+from latentserve.kernels.cuda.needs import summary
+from latentserve.kernels.fast_paths import host_seconds, relative_error
 from latentserve.kernels.transfer import Fence
 from latentserve.workers.distributed.rendezvous import Rendezvous
 from latentserve.workers.executor.memory import MemoryShare, memory_for, spare_memory
 from latentserve.workers.layers.offload.expert_cache import ExpertCache
 from latentserve.workers.layers.offload.streaming import ExpertStream
-from latentserve.workers.layers.offload.upload import Uploader
+from latentserve.workers.layers.offload.upload import Gated, Uploader
 from latentserve.workers.models.decoder import Decoder
 from latentserve.workers.planning.expert_memory import expert_memory
 from latentserve.workers.protocol.features import EXPERT_CACHE, EXPERT_STREAMING
@@ -24,6 +25,8 @@ from latentserve.workers.protocol.startup import CPU_STEP_TOKENS, Options, Start
 CPU_SHARE = 0.25
 STREAMING_SHARE = 0.5  # Smaller steps would not shorten the copies.
 MIN_STEP_TOKENS = 16
+TRIAL_EXPERTS = 6  # In groups of two, these use both of streaming's buffers, and one of them again.
+TRIAL_ERROR = 0.1  # This is far above the two devices' rounding, and far below the error of a wrong weight layout.
 NO_ROOM = "the GPU has no spare memory; lower --max-context or --cache-tokens, or raise --cpu-experts"
 log = logging.getLogger(__name__)
 
@@ -45,6 +48,7 @@ class ExpertPlacement:
         # It runs steps, so all the ranks must call it together.
         self.spare = functools.partial(spare_memory, decoder, drafter, memory)
         self.stream: ExpertStream | None = None
+        self.fault: str | None = None  # Why this rank's device cannot run copies of its experts.
         self.choices: list[KernelChoice] = []
         self.set_aside = 0  # The bytes of the device that are needed later, and that no warm-up shows.
 
@@ -52,6 +56,8 @@ class ExpertPlacement:
         """Return the options with the size of a step, and without streaming if no rank does it."""
         options = self.options
         tokens = options.max_num_batched_tokens or CPU_STEP_TOKENS
+        if self.layers and (options.streams_experts or options.caches_experts):
+            self.fault = self._try_copies()
         if options.streams_experts:
             self._open_stream(self._room(tokens))
             tokens = self._grow(tokens)
@@ -71,12 +77,34 @@ class ExpertPlacement:
         assert self.cpu
         return Uploader(self.cpu.kernels, self.kernels.device, self.layers)
 
+    def _try_copies(self) -> str | None:
+        """Compare the device with the CPU, on a few experts in each pair of formats. Return what is wrong."""
+        try:
+            layers = {(gate_up.format, down.format): (gate_up, down) for gate_up, down in self.layers}
+            error = max(map(self._error_of_copies, layers.values()))
+        except torch.OutOfMemoryError:
+            return NO_ROOM
+        except Exception as failure:
+            return f"a trial on the GPU failed ({summary(failure) or type(failure).__name__})"
+        return None if error <= TRIAL_ERROR else f"in a trial, the GPU's result was off by {error:.0%}"
+
+    def _error_of_copies(self, layer: Gated) -> float:
+        assert self.cpu
+        count = min(TRIAL_EXPERTS, layer[1].count)
+        few = dataclasses.replace(layer[0], count=count), dataclasses.replace(layer[1], count=count)
+        sample = self._sample(MIN_STEP_TOKENS, few)
+        x, experts, weights = self._on_device(*sample)
+        found = ExpertStream(self.kernels, self.uploader, [few], 2).moe(x, experts, weights, few)
+        return relative_error(found.cpu(), self.cpu.kernels.moe(*sample, *layer))
+
     def _room(self, tokens: int) -> int:
         """Measure the spare memory. Until something streams, no step shows the routed experts' activations."""
         unseen = 0 if self.stream else tokens * self.activations * self.kernels.activations.itemsize
         return self.spare(self._with(tokens)).bytes - unseen
 
     def _open_stream(self, spare: int) -> None:
+        if self.fault:
+            return self._report(EXPERT_STREAMING, "off", self.fault)
         if not self.layers:
             return
         largest = max(map(self.uploader.expert_bytes, self.layers))
@@ -130,6 +158,8 @@ class ExpertPlacement:
             self._use(None)
 
     def _open_cache(self, spare: int) -> None:
+        if self.fault:
+            return self._report(EXPERT_CACHE, "off", self.fault)
         if not (self.cpu and self.layers):
             return
         scratch = 0 if self.stream else self.uploader.scratch_bytes
@@ -150,11 +180,11 @@ class ExpertPlacement:
 
     def _cpu_seconds(self, tokens: int) -> float:
         assert self.cpu
-        return best_seconds(functools.partial(self.cpu.kernels.moe, *self._sample(tokens), *self.layers[0]))
+        layer = self.layers[0]
+        return best_seconds(functools.partial(self.cpu.kernels.moe, *self._sample(tokens, layer), *layer))
 
     def _stream_seconds(self, tokens: int) -> float:
-        x, experts, weights = (each.to(self.kernels.device) for each in self._sample(tokens))
-        x = x.to(self.kernels.activations)
+        x, experts, weights = self._on_device(*self._sample(tokens, self.layers[0]))
 
         def run() -> torch.Tensor:
             assert self.stream
@@ -164,11 +194,16 @@ class ExpertPlacement:
 
         return best_seconds(run)
 
-    def _sample(self, tokens: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _sample(self, tokens: int, layer: Gated) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Random tokens that pick only this rank's experts."""
-        gate_up, down = self.layers[0]
+        gate_up, down = layer
         experts = torch.rand(tokens, max(down.count, self.chosen)).topk(self.chosen).indices.int()
+        experts.masked_fill_(experts >= down.count, -1)
         return torch.randn(tokens, gate_up.inputs), experts, torch.ones(tokens, self.chosen)
+
+    def _on_device(self, x: torch.Tensor, *picks: torch.Tensor) -> list[torch.Tensor]:
+        device = self.kernels.device
+        return [x.to(device, self.kernels.activations), *(each.to(device) for each in picks)]
 
     def _use(self, stream: ExpertStream | None) -> None:
         assert self.cpu

@@ -243,7 +243,10 @@ class ModelSpec:
 
     def context_under(self, max_context: int | None) -> int:
         if max_context and max_context > self.context:
-            raise StartupError(f"--max-context is {max_context:,}, but the model's context is {self.context:,}.")
+            raise StartupError(
+                f"--max-context is {max_context:,}, but the model's context is {self.context:,}. "
+                "Lower that flag (also spelled -c or --max-model-len), or leave it out."
+            )
         return max_context or self.context
 
 

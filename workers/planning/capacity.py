@@ -87,7 +87,24 @@ def mtp_fits(model: ModelSpec, options: Options, rank: int, size: int, room: Roo
     """Whether the MTP layer fits, without crowding out a --max-context that would fit otherwise."""
     layer = Footprint.of_mtp_layer(model, options, rank, size)
     room = dataclasses.replace(room, tokens=options.cache_tokens or options.max_context or room.tokens)
-    return room.holds([Footprint.of(model, options, rank, size).with_drafter(layer)])
+    own = Footprint.of(model, options, rank, size)
+    return holds_drafter(model, options, room, [own], [own.with_drafter(layer)])
+
+
+def holds_drafter(
+    model: ModelSpec, options: Options, room: Room, alone: list[Footprint], both: list[Footprint]
+) -> bool:
+    """Whether a drafter fits too. It may not take the room that streaming would have without it."""
+    ample = beside_streaming(model, options, room)
+    return room.holds(both) and (ample.device_holds(both) or not ample.device_holds(alone))
+
+
+def beside_streaming(model: ModelSpec, options: Options, room: Room) -> Room:
+    """Set aside what streaming needs, and ask for the cache that comes before it."""
+    if options.deterministic or not options.streams_experts:
+        return room
+    tokens = max(room.tokens, reserved_tokens(options, options.max_context or model.context))
+    return dataclasses.replace(room, device=room.device - STREAMING_ROOM, tokens=tokens)
 
 
 def host_shortage(ranks: list[Footprint], host_memory: float) -> str:
@@ -173,9 +190,7 @@ def needed_host_layers(model: ModelSpec, options: Options, size: int, room: Room
     if room.device_holds(ranks(0)) or fits_without_slots(model, options, size, room):
         return 0
     ample = dataclasses.replace(room, device=room.device - KERNEL_BYTES)
-    if dataclasses.replace(options, cpu_experts=1).streams_experts and not options.deterministic:
-        tokens = max(room.tokens, reserved_tokens(options, options.max_context or model.context))
-        ample = dataclasses.replace(ample, device=ample.device - STREAMING_ROOM, tokens=tokens)
+    ample = beside_streaming(model, dataclasses.replace(options, cpu_experts=1), ample)
     wanted = fewest_host_layers(model, options, size, ample)
     counts = range(1, min(wanted, sum(bool(layer.experts) for layer in model.layers)) + 1)
     count = bisect.bisect_left(counts, True, key=lambda count: host_need(ranks(count)) > room.host)

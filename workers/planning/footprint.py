@@ -12,7 +12,7 @@ from latentserve.workers.layers.shard import Shard
 from latentserve.workers.layers.weight_spec import Role, WeightSpec
 from latentserve.workers.models.spec import ModelSpec
 from latentserve.workers.models.towers import ENCODER_CACHE_BYTES
-from latentserve.workers.protocol.startup import BELOW, CPU_STEP_TOKENS, Options
+from latentserve.workers.protocol.startup import BELOW, Options
 
 CALL_BYTES = 32 << 10  # The bytes of Python objects for one layer's calls on one tape.
 HOST_SHARE = 0.5  # On a CPU, the cache's share of free memory. The rest is for activations, Ray and other programs.
@@ -181,7 +181,7 @@ def slot_values(options: Options, weight: WeightSpec) -> int:
 def host_step_bytes(model: ModelSpec, options: Options, shard: Shard, layer: int) -> int:
     """The buffers in and out, and the CPU kernels' rows for each token's experts. All are float32."""
     width = 3 * model.hidden + model.layers[layer].mlp.routed_activations(shard)
-    return 4 * width * max(options.max_num_batched_tokens or CPU_STEP_TOKENS, options.max_num_seqs)
+    return 4 * width * max(options.step_tokens, options.max_num_seqs)  # Streaming may begin at any size.
 
 
 def tape_bytes(model: ModelSpec, options: Options, rank: int, size: int) -> int:

@@ -11,6 +11,7 @@ from latentserve.workers.planning.capacity import (
     MIB,
     Room,
     cache_room,
+    holds_drafter,
     host_need,
     host_shortage,
     needed_host_layers,
@@ -137,7 +138,7 @@ def mtp_row(model: ModelSpec, options: Options, ranks: list[Footprint], count: i
     layers = [Footprint.of_mtp_layer(model, options, rank, count) for rank in range(count)]
     both = ranks[:-count] + [own.with_drafter(layer) for own, layer in zip(ranks[-count:], layers, strict=True)]
     size = f"{max(layer.weight_bytes + layer.host_bytes for layer in layers) / GIB:,.2f} GiB more per rank"
-    if not room.holds(both):
+    if not holds_drafter(model, options, room, ranks, both):
         return f"{size}, which does not fit; --speculate auto leaves it out"
     return f"{size}; with it, {cache_tokens(both, options, room.device):,} tokens fit"
 

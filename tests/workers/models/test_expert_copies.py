@@ -275,6 +275,23 @@ def test_without_spare_memory_the_default_cache_gives_way_and_one_that_was_asked
         placed(checkpoint, monkeypatch, spare=0, expert_cache_gb=1)
 
 
+@pytest.mark.parametrize(
+    ("unpack", "said"),
+    [
+        (mock.Mock(side_effect=RuntimeError("not implemented for 'Byte'")), "failed (not implemented"),
+        (mock.Mock(side_effect=torch.OutOfMemoryError), "no spare memory"),
+        (lambda *parts, real=upload.unpack: real(*parts).flip(1), "was off by"),
+    ],
+)
+def test_copies_that_fail_their_trial_leave_the_experts_to_the_cpu(checkpoint, monkeypatch, unpack, said):
+    monkeypatch.setattr(upload, "unpack", unpack)
+    rank = placed(checkpoint, monkeypatch)
+    cpu = rank.runner.decoder.cpu_experts
+    assert cpu.stream is cpu.cache is None and rank.engine.scheduler.max_tokens == 1024
+    for kernel, why in (choice(rank, EXPERT_STREAMING), choice(rank, EXPERT_CACHE)):
+        assert kernel == "off" and said in why
+
+
 def test_both_give_way_to_determinism_by_name(checkpoint):
     copies = {"expert_streaming_threshold": 1, "expert_cache_gb": 1}
     rank = open_rank(checkpoint("v3"), kernels="triton", deterministic=True, enforce_eager=True, **SMALL | copies)

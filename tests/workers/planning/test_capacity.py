@@ -115,19 +115,20 @@ def test_the_plan_gives_both_memories_and_the_speed_that_each_allows(tmp_path):
     rows, problem = plan(tmp_path, R1, *flags, "--host-memory", "1024")
     expert = 3 * 7168 * 2048 * (1 + 4 / 128)  # In FP8, with a float32 scale for each 128.
     assert problem is None
-    assert figure(rows["host memory per rank"]) == pytest.approx(58 * 256 * expert / GIB, abs=0.5)
+    buffers = 8192 * 4 * (3 * 7168 + 8 * (7168 + 2048))  # Of the largest step, in float32.
+    assert figure(rows["host memory per rank"]) == pytest.approx((58 * 256 * expert + buffers) / GIB, abs=0.01)
     assert figure(rows["limit of the host"]) == pytest.approx(400e9 / (58 * 8 * expert), abs=0.05)
     in_turn = 1 / figure(rows["limit of the host"]) + 1 / figure(rows["limit of the device"])
     assert figure(rows["decode limit"]) == pytest.approx(1 / (in_turn - 58 * expert / 1000e9), abs=0.1)
     _, problem = plan(tmp_path, R1, *flags, "--host-memory", "512")
-    assert re.search(r"needs 628\.\d GiB of host memory for --cpu-experts, but has 512", str(problem))
+    assert re.search(r"needs 630\.\d GiB of host memory for --cpu-experts, but has 512", str(problem))
 
 
 def test_a_model_that_is_too_large_gets_the_fewest_layers_that_fit():
     # Of R1's 647 GiB, 72 may stay. Each sparse layer's routed experts take 10.83.
     model = declared_model(R1)
     assert "--cpu-experts 54 would fit" in report(model, GPU, 80 * GIB, 1e12)[1]
-    with pytest.raises(StartupError, match=r"--tensor-parallel 16 would fit.*--cpu-experts 54 would fit, with 585"):
+    with pytest.raises(StartupError, match=r"--tensor-parallel 16 would fit.*--cpu-experts 54 would fit, with 587"):
         check_fit(model, GPU, 0, 1, 80 * GIB, 1024 * GIB)
     check_fit(model, Options(device="cuda", cpu_experts=54), 0, 1, 80 * GIB, 1024 * GIB)
     with pytest.raises(StartupError, match="--cpu-experts 54"):
@@ -169,7 +170,7 @@ def test_a_gpus_rank_checks_the_hosts_memory_before_it_loads(monkeypatch):
     store.set("host memory/1", "127.0.0.1")
     store.set("memory/1", "b")
     seat, options = seats.RankContext(store, 0, 2), Options(device="cuda", cpu_experts="all")
-    with pytest.raises(StartupError, match=r"needs 609\.\d GiB of host memory for --cpu-experts, but has 500\.0"):
+    with pytest.raises(StartupError, match=r"needs 611\.\d GiB of host memory for --cpu-experts, but has 500\.0"):
         seats.check_memory(seat, options, declared_model(shapes.V3), torch.device("cuda"), seats.CoreShare(1))
 
 

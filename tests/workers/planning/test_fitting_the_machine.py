@@ -12,7 +12,7 @@ from latentserve.workers.executor import context
 from latentserve.workers.executor.memory import MemoryShare
 from latentserve.workers.inspection import planned_model
 from latentserve.workers.planning import capacity
-from latentserve.workers.planning.capacity import GIB, USABLE, Room, check_fit, needed_host_layers
+from latentserve.workers.planning.capacity import GIB, USABLE, Room, check_fit, mtp_fits, needed_host_layers
 from latentserve.workers.planning.footprint import Footprint, host_layers
 from latentserve.workers.planning.gguf_sizes import gguf_versions
 from latentserve.workers.protocol.startup import Options, StartupError
@@ -37,6 +37,32 @@ R1 = declared_model(shapes.V3 | shapes.FP8 | {"num_nextn_predict_layers": 1})
 def test_as_many_experts_move_as_must_and_none_if_that_does_not_help(gpu, host, flags, layers):
     options = Options(device="cuda", **flags)
     assert needed_host_layers(R1, options, 1, Room.of(R1, options, gpu * GIB, host * GIB)) == layers
+
+
+@pytest.mark.parametrize(
+    ("gpu", "flags", "fits"),
+    [
+        (48, {"cpu_experts": 57}, False),  # The layer would leave 14,475 tokens of cache, and nothing else.
+        (48, {"cpu_experts": 57, "expert_streaming_threshold": 0}, True),
+        (48, {"cpu_experts": 58}, True),
+        (25, {"cpu_experts": 58}, True),  # There is no room to stream either way.
+    ],
+)
+def test_the_mtp_layer_leaves_streaming_its_room(gpu, flags, fits):
+    options = Options(device="cuda", **flags)
+    assert mtp_fits(R1, options, 0, 1, Room.of(R1, options, gpu * GIB, 768 * GIB)) == fits
+
+
+def test_host_buffers_are_counted_for_the_longest_step_that_may_not_stream():
+    def buffers(**flags):
+        return Footprint.of(R1, Options(device="cuda", cpu_experts="all", **flags), 0, 1).host_step_bytes
+
+    assert buffers() == buffers(max_num_batched_tokens=8192) == 8 * buffers(expert_streaming_threshold=0)
+
+
+def test_a_context_beyond_the_models_names_llama_cpps_flag_and_the_way_out():
+    with pytest.raises(StartupError, match=r"-c or --max-model-len.*leave it out"):
+        R1.context_under(R1.context + 1)
 
 
 def test_ranks_agree_on_the_smallest_gpu(monkeypatch):

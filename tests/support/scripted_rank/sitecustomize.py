@@ -28,7 +28,8 @@ class Script:
         """Every token that goes on with the reply, the longest most: a grammar may want it split another way."""
         if sequence not in self.replies:
             self.replies[sequence] = self.reply_to(sequence.prompt)
-        rest = self.replies[sequence].removeprefix(self.decode(sequence.tokens[sequence.prompt_length :] + drafts))
+        written = [*sequence.tokens[sequence.prompt_length :], *drafts]
+        rest = self.replies[sequence].removeprefix(self.decode(written))
         logits[self.end] = FAVOUR
         for length in range(1, min(len(rest), LONGEST_TOKEN) + 1):
             tokens = self.tokenizer.encode(rest[:length], add_special_tokens=False).ids

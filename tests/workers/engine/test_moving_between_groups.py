@@ -43,10 +43,14 @@ def test_every_token_and_its_probability_are_those_of_a_group_with_no_cache(chec
         engine.overlap = overlap
     while unfinished := [name for name in submits if len(replies[name]) < len(expected[name])]:
         name = draw.choice(unfinished)
-        if name not in places or draw.random() < 0.2:
+        if name not in places or draw.random() < 0.3:
+            engine = draw.choice(engines)
             if name in places:
-                places[name][0].inbox.put([Abort(places[name][1])])
-            engine, key = places[name] = draw.choice(engines), Key(name, 0, next(attempts))
+                left, key = places[name]
+                left.inbox.put([Abort(key)])
+                left.tiers.writer.thread.submit(bool).result()  # Otherwise a hit would depend on that thread's turn.
+                engine = engines[left is engines[0]]
+            engine, key = places[name] = engine, Key(name, 0, next(attempts))
             generated = [token for token, _ in replies[name]]
             engine.inbox.put([dataclasses.replace(submits[name], key=key, generated=generated)])
         for engine in engines:

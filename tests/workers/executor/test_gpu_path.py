@@ -24,7 +24,7 @@ def test_padded_decode_in_fixed_buffers_equals_transformers_and_eager():
 def test_the_gpu_check_runs_its_parts_and_names_its_skips(tmp_path):
     script, parts = ROOT / "benchmarks" / "gpu_check.py", ["speed.attention", "results.graphs"]
     subprocess.run([sys.executable, script, "--device=cpu", f"--json={tmp_path}/check.json", *parts], check=True)
-    skipped, passed = json.loads((tmp_path / "check.json").read_text()).values()
+    skipped, passed = map(json.loads((tmp_path / "check.json").read_text()).get, parts)
     assert (skipped["state"], skipped["why"], passed["state"]) == ("skipped", "There is no GPU.", "passed")
 
 

@@ -113,12 +113,12 @@ class Images:
         except ValueError as error:
             raise BadPicture(f"{refusal} ({error})") from error
         tokens = self.tokenizer.encode(text, add_special=False)
-        if not (spans := runs_of(self.vision.token, tokens)):
+        if not (spans := spans_of(self.vision.token, tokens)):
             raise BadPicture(refusal)
         return Layout(array("i", tokens), spans, width * height)
 
 
-def runs_of(wanted: int, tokens: list[int]) -> tuple[tuple[int, int], ...]:
+def spans_of(wanted: int, tokens: list[int]) -> tuple[tuple[int, int], ...]:
     """Returns the start and length of each run of the token."""
     padded = [None, *tokens, None]
     edges = [at for at in range(len(tokens) + 1) if (padded[at] == wanted) != (padded[at + 1] == wanted)]

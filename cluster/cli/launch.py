@@ -68,7 +68,7 @@ def run_server(settings: Settings, console: Console, detach: bool) -> None:
         with polling(lambda: progress.show("Starting Ray and checking the model", only_if_slow=True), POLL_SECONDS):
             if own_ray:
                 variables = log_variables(settings.log_level, settings.log_format)
-                own_ray.start(settings.metrics_port, variables, max(60, settings.stall_timeout))
+                own_ray.start(settings.port, settings.metrics_port, variables, max(60, settings.stall_timeout))
             if settings.address:
                 stack.enter_context(joined(settings.address, logs=not detach))
             interrupt_on_signals()  # Ray has installed its own handler.

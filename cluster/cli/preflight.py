@@ -23,6 +23,8 @@ def check_listeners(settings: Settings) -> None:
     if settings.address:
         return
     check_port(settings.host, settings.port, "--host or --port")
+    if settings.metrics_port == settings.port:
+        raise StartupError("--metrics-port is Ray's, and must differ from --port, which has a /metrics of its own.")
     if settings.metrics_port:
         check_port("127.0.0.1", settings.metrics_port, "--metrics-port")
 

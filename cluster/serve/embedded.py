@@ -48,8 +48,8 @@ class EmbeddedRay:
         self.launcher = stack.enter_context(fork_server(self.folder))
         stack.callback(ignore_signals)
 
-    def start(self, metrics_port: int | None, variables: dict[str, str], patience: float) -> None:
-        """Starts Ray within `patience` seconds. Its actors get `variables`."""
+    def start(self, port: int, metrics_port: int | None, variables: dict[str, str], patience: float) -> None:
+        """Starts Ray within `patience` seconds, and leaves `port` for the server. Its actors get `variables`."""
         import ray
 
         def start_dashboard() -> None:
@@ -58,7 +58,7 @@ class EmbeddedRay:
 
         own_folders = {"HOME": str(Path.home()), "TMPDIR": tempfile.gettempdir()}
         deadline = time.monotonic() + patience
-        door = DashboardDoor(DASHBOARD_PORT)
+        door, metrics_port = ports_beside(port, metrics_port, self.stack)
         os.environ.update(HOME=self.home, TMPDIR=self.home)  # The dashboard has a socket in TMPDIR, which may be long.
         try:
             with (
@@ -74,7 +74,7 @@ class EmbeddedRay:
                     object_store_memory=OBJECT_STORE_BYTES,
                     runtime_env={"env_vars": own_folders | variables},
                     logging_level=logging.WARNING,
-                    **ray_private.metrics_on(metrics_port or free_port(METRICS_PORT, self.stack)),
+                    **ray_private.metrics_on(metrics_port),
                     **({} if has_shared_memory() else object_store_in(str(self.folder))),
                 )
             tie_agents_to_command()
@@ -165,6 +165,12 @@ def ensure_token(path: Path) -> Path:
             os.link(draft.name, path)
     path.read_bytes()  # This raises if the token is another user's.
     return path
+
+
+def ports_beside(port: int, metrics_port: int | None, held: contextlib.ExitStack) -> tuple[DashboardDoor, int]:
+    """Ray's dashboard and metrics give up their usual ports to the user's, which nothing has bound yet."""
+    door = DashboardDoor(0 if DASHBOARD_PORT in (port, metrics_port) else DASHBOARD_PORT)
+    return door, metrics_port or free_port(0 if port == METRICS_PORT else METRICS_PORT, held)
 
 
 def free_port(preferred: int, held: contextlib.ExitStack) -> int:

@@ -95,6 +95,23 @@ def test_two_servers_that_start_at_once_choose_different_ports_for_ray():
         assert embedded.free_port(preferred, held) == preferred != embedded.free_port(preferred, held)
 
 
+@pytest.mark.parametrize("usual", ["METRICS_PORT", "DASHBOARD_PORT"])
+def test_ray_leaves_its_usual_port_to_a_server_that_asks_for_it(monkeypatch, usual):
+    """llama.cpp's users write --port 8080."""
+    for name in ("METRICS_PORT", "DASHBOARD_PORT"):
+        monkeypatch.setattr(embedded, name, free_port())
+    port = getattr(embedded, usual)
+    with contextlib.ExitStack() as held:
+        door, metrics_port = embedded.ports_beside(port, None, held)
+        with door.listener:
+            assert len({port, door.port, metrics_port}) == 3
+
+
+def test_one_port_for_the_server_and_for_rays_metrics():
+    port = free_port()
+    assert "must differ from --port" in last_words("--metrics-port", port, port=port)
+
+
 def test_a_busy_port():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Address already in use" in last_words(port=taken.getsockname()[1])

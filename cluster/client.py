@@ -80,7 +80,9 @@ class Client:
             raise ClientError(f"{route} answered {error.code}.") from None
         except (OSError, ValueError, http.client.HTTPException) as error:
             reason = "the key or the reply is malformed" if isinstance(error, ValueError) else error
-            raise ClientError(f"{route} failed: {getattr(reason, 'reason', reason)}.") from error
+            reason = getattr(reason, "reason", reason)
+            hint = " Is `latentserve serve` running there?" if isinstance(reason, ConnectionRefusedError) else ""
+            raise ClientError(f"{route} failed: {reason}.{hint}") from error
 
 
 def proxies_for(url: str) -> dict[str, str]:

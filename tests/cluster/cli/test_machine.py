@@ -92,3 +92,8 @@ def test_another_host_is_reached_through_the_proxy_which_is_blamed_when_it_is_de
     environment["HTTP_PROXY"] = f"http://127.0.0.1:{free_port()}"
     with pytest.raises(ClientError, match="through the proxy in HTTP_PROXY"):
         Client("server.invalid").json("/cluster")
+
+
+def test_a_port_with_no_server_suggests_starting_one():
+    with pytest.raises(ClientError, match="Is `latentserve serve` running there"):
+        Client(f"127.0.0.1:{free_port()}").json("/cluster")

@@ -74,12 +74,13 @@ SETTINGS = {
     "data_parallel_attention": [False, True],
     "shard_cache": [False, True],
     "deterministic": [False, True],
+    "threads": [None, 4],  # A rank has one thread here unless it is given more.
 }
 PLAIN = {name: values[0] for name, values in SETTINGS.items()}
 MAY_GIVE_WAY = {"--cpu-experts": "cpu_experts", OVERLAP: "overlap"}  # Each feature's row in `SETTINGS`.
 # Each of these makes a case up to twice as slow, so a case has one only if it then covers more.
 COSTLY = {"kernels": "reference", "max_num_seqs": 1, "tensor_parallel": 2, "pipeline_parallel": 2}
-COSTLY |= {"resumed": True, "enable_lora": True}
+COSTLY |= {"resumed": True, "enable_lora": True, "threads": 4}
 NEED_TWO_RANKS = {"data_parallel_attention", "shard_cache"}
 EXPERT_COPIES = {"expert_streaming_threshold": 12, "expert_cache_gb": 2e-4}
 FIELDS = {field.name for field in dataclasses.fields(Options)} - {"model"}

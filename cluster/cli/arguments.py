@@ -1,4 +1,4 @@
-"""Splits the words after `serve` into flags and values. Typer would stop at the first flag that it does not know."""
+"""Splits a command's words into flags and values. Typer would stop at the first flag that it does not know."""
 
 import os
 import re
@@ -87,3 +87,14 @@ def model_after_list(arguments: list[Argument]) -> list[str]:
         if isinstance(values, list) and len(values) > 1 and (MODEL.fullmatch(values[-1]) or os.path.exists(values[-1])):
             return [values.pop()]
     return []
+
+
+def as_flags(values: dict[str, Any]) -> list[str]:
+    """Returns the command-line flags for the values that are set."""
+    words = []
+    for name, value in values.items():
+        if isinstance(value, list):
+            words += [word for each in value for word in (spelling_of(name), each)]
+        elif value is not False and value not in (None, "auto"):
+            words += [spelling_of(name)] if value is True else [spelling_of(name), str(value)]
+    return words

@@ -18,7 +18,7 @@ from latentserve.cluster.cli.bench import bench
 from latentserve.cluster.cli.chat import chat
 from latentserve.cluster.cli.check import check
 from latentserve.cluster.cli.machine import prepare_machine, settle_user
-from latentserve.cluster.cli.parsing import DEFAULT_URL, ApiKey, Commands, ServeCommand, Url
+from latentserve.cluster.cli.parsing import DEFAULT_URL, ApiKey, Commands, PlanCommand, ServeCommand, Url
 from latentserve.cluster.cli.plan import plan
 from latentserve.cluster.client import Client, ClientError
 from latentserve.cluster.loopback import exempt_loopback_from_proxies
@@ -109,7 +109,7 @@ def clean_up_downloads(settings: Settings) -> None:
         remove_partial_downloads(model.options)
 
 
-cli.command()(plan)
+cli.command(cls=PlanCommand)(plan)
 
 
 @cli.command()

@@ -1,12 +1,16 @@
-"""Adapts Typer's parsing to the command lines of vLLM and SGLang."""
+"""Adapts Typer's parsing to the command lines of vLLM, SGLang and llama.cpp."""
 
+import sys
+from collections import deque
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from latentserve.cluster.cli.arguments import COMMAND_FLAGS, read_arguments
-from latentserve.cluster.settings.translation import given_twice
+from latentserve.cluster.cli.arguments import COMMAND_FLAGS, FLAG, as_flags, read_arguments, split_flag, take_value
+from latentserve.cluster.settings.sources import SettingsError, listing, note_line
+from latentserve.cluster.settings.spellings import find
+from latentserve.cluster.settings.translation import Translation, given_twice
 from latentserve.workers.protocol.startup import StartupError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -27,7 +31,7 @@ class Commands(TyperGroup):
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         name, command, rest = super().resolve_command(ctx, args)
-        if command and not isinstance(command, ServeCommand):
+        if command and not isinstance(command, ServeCommand | PlanCommand):
             check_repeats(command, rest)
         return name, command, rest
 
@@ -46,9 +50,38 @@ class ServeCommand(TyperCommand):
         return super().parse_args(ctx, own)
 
 
+class PlanCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Respells the flags that only `serve` knows, so that Typer gets the command's own."""
+        own = options_of(self)
+        words, theirs, rest = [], [], deque(args)
+        while rest and rest[0] != "--":
+            name, value = split_flag(word := rest.popleft())
+            if FLAG.match(word) and word.partition("=")[0] not in own and find(name):
+                theirs.append((name, take_value(name, rest) if value is None else value))
+            else:
+                words.append(word)
+        given = Translation()
+        for name in sorted(given.add(theirs) - {option.name for option in self.params}):
+            given.problems.append(f"{given.spellings[name]} is not a flag of `plan`; leave it out.")
+        given.settle_slots()
+        if given.problems:
+            raise SettingsError(listing(given.problems))
+        for note in given.notes:
+            print(note_line(note, "text"), file=sys.stderr)
+        model = [given.values.pop("model")] if "model" in given.values else []
+        words = [*as_flags(given.values), *model, *words, *rest]
+        check_repeats(self, words)
+        return super().parse_args(ctx, words)
+
+
+def options_of(command: Any) -> dict[str, Any]:
+    return {spelling: option for option in command.params for spelling in (*option.opts, *option.secondary_opts)}
+
+
 def check_repeats(command: Any, args: list[str]) -> None:
     """Refuses a flag with two values, of which Typer would silently keep the last."""
-    options = {spelling: option for option in command.params for spelling in (*option.opts, *option.secondary_opts)}
+    options = options_of(command)
     seen: dict[str, tuple[str, str]] = {}
     words = iter(args)
     for word in words:

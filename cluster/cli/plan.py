@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from latentserve.cluster.cli import hardware
+from latentserve.cluster.cli.arguments import as_flags
 from latentserve.cluster.settings import MODEL_FORMS, Settings
 from latentserve.cluster.settings.sources import gather
-from latentserve.cluster.settings.spellings import spelling_of
 from latentserve.cluster.terminal import plain_console, printable
 from latentserve.workers import inspection
 from latentserve.workers.protocol.startup import StartupError
@@ -153,14 +153,3 @@ def command(settings: Settings, nodes: int, split: str, rest: dict[str, Any]) ->
     cluster = ["--address", settings.address or "auto", "--nodes", str(nodes)] if nodes > 1 else []
     model = (settings.model or "").removesuffix("/config.json")
     return shlex.join(["latentserve", "serve", model, *cluster, *split.split(), *as_flags(rest)])
-
-
-def as_flags(values: dict[str, Any]) -> list[str]:
-    """Returns the command-line flags for the values that are set."""
-    words = []
-    for name, value in values.items():
-        if isinstance(value, list):
-            words += [word for each in value for word in (spelling_of(name), each)]
-        elif value is not False and value not in (None, "auto"):
-            words += [spelling_of(name)] if value is True else [spelling_of(name), str(value)]
-    return words

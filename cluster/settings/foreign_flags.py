@@ -177,7 +177,7 @@ TABLE: tuple[Row, ...] = (
     Ignored(
         "--compilation-config= -cc= --optimization-level= -O= --performance-mode= "
         "--max-seq-len-to-capture= --max-cudagraph-capture-size= --cudagraph-capture-sizes=... --cuda-graph-bs=... "
-        "--cuda-graph-max-bs= --enable-torch-compile --torch-compile-max-bs= --skip-server-warmup",
+        "--cuda-graph-max-bs= --enable-torch-compile --torch-compile-max-bs= --skip-server-warmup --warmup",
         "Graphs and warm-up are automatic; --enforce-eager turns graphs off.",
     ),
     Ignored(
@@ -225,6 +225,14 @@ TABLE: tuple[Row, ...] = (
         "--flash-attn* -fa* --batch-size= -b= --ubatch-size= -ub= --threads-batch= -tb= --cont-batching -cb --mmap "
         "--mlock --numa= --metrics",
         "Kernels, batches and the placement of memory are chosen here, and /metrics is always on.",
+    ),
+    Ignored("--prio= --prio-batch=", "The ranks have the priority of the Ray that runs them; set it with nice."),
+    Ignored("--webui --ui", "The page is always served, and can do only what the API allows its user."),
+    Refused("--context-shift", "A reply ends when the context is full. Shorten the history in the client."),
+    Refused(
+        "--reasoning-format=",
+        "A chat's reasoning is always in reasoning_content. For the unparsed text, use /v1/completions.",
+        unless=("auto", "deepseek"),
     ),
     Refused("--override-tensor= -ot=", "Keep experts in host memory with --cpu-moe or --n-cpu-moe N."),
     Refused("--hf-file= -hff=", "Give the file's name as the tag: -hf OWNER/REPO:FILE."),

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 from typer.testing import CliRunner
 
-from latentserve.cluster.cli import commands
+from latentserve.cluster.cli import commands, plan
 from latentserve.cluster.settings import Settings
 from latentserve.cluster.settings.foreign_flags import TABLE, Alias, Ignored, Refused
 from latentserve.cluster.settings.sources import gather
@@ -78,6 +78,7 @@ def test_a_switch_that_decides_the_split_is_not_also_called_ignored(line, capsys
         ("-c 8192 -np 2", "is taken as --max-context 4096"),
         ("-ngl 20", "-ngl 20 is read only for whether it is 0"),
         ("-dcp 2", "is taken as --shard-cache"),
+        ("--no-webui", "--no-webui is ignored. The page is always served"),
     ],
 )
 def test_a_value_that_means_something_else_here_gets_a_note(line, note, capsys):
@@ -134,6 +135,7 @@ def test_an_sglang_line_runs_with_or_without_the_command(command):
         ("-c 32768 -np 4 -kvu", {"max_context": 32768, "max_num_seqs": 4}),
         ("--max-context 32768 -np 4", {"max_context": 32768, "max_num_seqs": 4}),
         ("-c 0 -np 4", {"max_num_seqs": 4}),
+        ("--no-warmup --no-webui --prio -1 --no-context-shift --reasoning-format deepseek", {}),
         ("-ngl 0", {"device": "cpu"}),
         ("--n-gpu-layers all --device cuda --cpu-moe", {"device": "cuda", "cpu_experts": "all"}),
         ("-ngl -1 --n-cpu-moe 40", {"cpu_experts": "below:40"}),
@@ -225,6 +227,40 @@ def test_so_it_is_for_the_other_commands():
     assert run("bench --concurrency 1 --concurrency 2 --help").exit_code == 0
 
 
+def planned(line):
+    with (
+        mock.patch.object(plan.hardware, "find_machines", return_value=[]),
+        mock.patch.object(plan, "show_plan") as show,
+    ):
+        result = run(f"plan {line}")
+    assert show.called, result.output
+    return show.call_args.args[0]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("-m a.gguf -c 8192 -np 2 -ngl 99 --jinja", "a.gguf --max-context 4096 --max-num-seqs 2"),
+        ("-hf org/repo -c 0 --cpu-moe", "org/repo:latest --cpu-experts all"),
+        (
+            "--max-model-len=32K org/model --tp 2 -pp 2 -dcp 2",
+            "org/model --max-context 32768 -tp 2 -pp 2 --shard-cache",
+        ),
+    ],
+)
+def test_plan_takes_the_aliases_of_its_flags(theirs, ours):
+    assert planned(f"--gpu-memory 24 {theirs}") == planned(f"--gpu-memory 24 {ours}")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("-c 8 --max-context 9", "twice"), ("-ot exps=CPU", "--cpu-moe"), ("-dp 2", "-dp is not a flag of `plan`")],
+)
+def test_plan_refuses_what_it_would_not_count(line, message):
+    with pytest.raises(StartupError, match=message):
+        run(f"plan org/model {line}")
+
+
 def test_every_problem_is_told_at_once_with_its_way_out(config, capsys):
     file = config("hf-overrides: {a: 1}")
     line = f"org/model {file} --ssl-keyfile k.pem --middleware m -pcp 2 --max-modle-len 1 --tp x --block-size 1"
@@ -247,6 +283,8 @@ def test_every_problem_is_told_at_once_with_its_way_out(config, capsys):
         ("--n-cpu-moe -2", "a number of layers"),
         ("-c x -np 2", "-c cannot be 'x'"),
         ("-C 15", "taskset"),
+        ("--context-shift", "ends when the context is full"),
+        ("--reasoning-format none", "always in reasoning_content"),
         ("-ot exps=CPU", "--cpu-moe"),
         ("--nnodes 2", "--address auto"),
         ("--default-chat-template-kwargs.thinking true", "with each request"),

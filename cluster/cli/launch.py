@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import logging
+import os
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +21,7 @@ from latentserve.cluster.router.placement import Placement, check_room, groups_p
 from latentserve.cluster.serve.embedded import EmbeddedRay
 from latentserve.cluster.serve.pinning import pinned
 from latentserve.cluster.serve.progress import ACTIVITIES, StartProgress
-from latentserve.cluster.serve.ray_private import forward_logs_to
+from latentserve.cluster.serve.ray_private import JOIN_ONCE, forward_logs_to
 from latentserve.cluster.serve.stopping import ignore_signals, interrupt_on_signals, until_ctrl_c
 from latentserve.cluster.settings import APP_NAME, Settings
 from latentserve.workers.inspection import bytes_downloaded
@@ -191,6 +192,7 @@ def stop(address: str, console: Console) -> None:
 
 @contextlib.contextmanager
 def joined(address: str, logs: bool) -> Iterator[None]:
+    os.environ.update(JOIN_ONCE | os.environ)
     try:
         ray.init(address=address, namespace="latentserve", logging_level=logging.WARNING, log_to_driver=logs)
     except Exception as error:  # Ray has no one type for an address that is wrong, silent or wants a token.

@@ -50,6 +50,8 @@ REPLICA_ENVIRONMENT = {
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
 }
 
+# An attempt to reach a Ray takes 40 s to fail, and the default is 20. This variable counts them, despite its name.
+JOIN_ONCE = {"RAY_gcs_server_port_wait_time_s": "1"}
 SHOW_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}  # For an actor.
 
 RAYLETS_COMMANDS = ("--python_worker_command", "--dashboard_agent_command", "--runtime_env_agent_command")

@@ -1,6 +1,7 @@
 """What can be checked of Ray's private names with no Ray running. The tiny server's tests check the rest."""
 
 import inspect
+import os
 import re
 import subprocess
 import tomllib
@@ -11,6 +12,7 @@ import ray
 import uvicorn
 from packaging.requirements import Requirement
 from paths import ROOT
+from servers import COMMAND, free_port
 
 from latentserve.cluster.serve import ray_private
 from latentserve.cluster.serve.upgrades import DecliningProtocol
@@ -146,3 +148,13 @@ def test_a_call_that_a_killed_rank_cuts_off_is_not_announced(monkeypatch):
     for line in (notice, "The disk is full."):
         worker.print_to_stdstream({"pid": "raylet", "lines": [line]}, ignore_prefix=False)
     assert shown == ["The disk is full."]
+
+
+@pytest.mark.slow
+def test_an_address_where_no_ray_answers_is_tried_once():
+    address = f"127.0.0.1:{free_port()}"
+    hurried = {"RAY_py_gcs_connect_timeout_s": "1", "RAY_gcs_rpc_server_connect_timeout_s": "1"}
+    environment = os.environ | hurried | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    ended = subprocess.run([COMMAND, "stop", "--address", address], env=environment, capture_output=True, text=True)
+    assert ended.returncode == 1 and f"Cannot join the Ray at {address}" in ended.stderr
+    assert (ended.stdout + ended.stderr).count("Failed to get cluster ID") == 1

@@ -10,7 +10,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from latentserve.kernels.cpu.panels import new_result
+from latentserve.kernels.cpu.results import Results
 from latentserve.kernels.prefill import starts_of
 from latentserve.kernels.types import AttentionShape, Capacity, PageTable, PrefillShape
 
@@ -20,9 +20,10 @@ CACHE_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.uint8: 2}  # As vector
 class CpuAttention:
     def __init__(
         self, native: ctypes.CDLL, pool: int, bf16: bool, shape: AttentionShape, fixed: Capacity | None,
-        deterministic: bool,
+        deterministic: bool, results: Results,
     ) -> None:  # fmt: skip
         self.deterministic = deterministic
+        self.results = results
         self.native = native
         self.pool = pool
         self.shape = shape
@@ -48,7 +49,7 @@ class CpuAttention:
 
     def run(self, query: Tensor, query_rope: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
         shape, table, tokens = self.shape, self.table, query.shape[0]
-        out, lse = new_result(tokens, shape.heads, shape.latent), torch.empty(tokens, shape.heads)
+        out, lse = self.results.new(tokens, shape.heads, shape.latent), torch.empty(tokens, shape.heads)
         skipped = None if table.skipped is None else table.skipped.data_ptr()
         self.native.attend(
             self.pool, *part(query), *part(query_rope), shape.heads,

@@ -13,7 +13,8 @@ from torch import Tensor
 from latentserve.kernels.cpu import TAPED_BATCHES, build, codecs, panels
 from latentserve.kernels.cpu.attention import CACHE_TYPES, CpuAttention, CpuPrefill, part
 from latentserve.kernels.cpu.kda import CpuKda
-from latentserve.kernels.cpu.panels import huge_empty, new_result
+from latentserve.kernels.cpu.panels import huge_empty
+from latentserve.kernels.cpu.results import Results
 from latentserve.kernels.cpu.tape import Tape
 from latentserve.kernels.cpu.tuning import Tuner
 from latentserve.kernels.formats import FP8, WeightFormat
@@ -54,6 +55,7 @@ class CpuKernels(Kernels):
         self.tuner = Tuner(self.native, self.pool, threads)
         self.packer = panels.Packer(self.native, self.pool)
         self.scratch = torch.empty(0)
+        self.results = Results()
         self.codecs: dict[WeightFormat, int] = {}
 
     def record(self, forward: Callable[[], None]) -> Callable[[], None]:
@@ -114,10 +116,10 @@ class CpuKernels(Kernels):
         return out
 
     def linear(self, x: Tensor, weight: Matrices) -> Tensor:
-        return self._multiply(x, 0, weight, new_result(x.shape[0], weight.outputs))
+        return self._multiply(x, 0, weight, self.results.new(x.shape[0], weight.outputs))
 
     def head_linear(self, x: Tensor, weights: Matrices) -> Tensor:
-        return self._multiply(x, x.stride(1), weights, new_result(x.shape[0], weights.count, weights.outputs))
+        return self._multiply(x, x.stride(1), weights, self.results.new(x.shape[0], weights.count, weights.outputs))
 
     def mlp(self, x: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
         between = self._scratch(x.shape[0] * down.inputs).view(x.shape[0], down.inputs)
@@ -188,14 +190,14 @@ class CpuKernels(Kernels):
         )  # fmt: skip
 
     def activate(self, x: Tensor, activation: Activation, halves: bool = False) -> Tensor:
-        out = new_result(len(x), x.shape[1] // 2)
+        out = self.results.new(len(x), x.shape[1] // 2)
         self.native.activate_rows(self.pool, *activation, x.data_ptr(), *out.shape, out.data_ptr())
         return out
 
     def expert_linear(self, x: Tensor, experts: Tensor, matrices: Matrices) -> Tensor:
         if "order" in matrices.parts:
             x = self._reorder(x, x.stride(1) if x.shape[1] > 1 else 0, matrices, experts)
-        out = new_result(*experts.shape, matrices.outputs)
+        out = self.results.new(*experts.shape, matrices.outputs)
         self.native.expert_linear(
             self.pool, *self._stored(matrices), matrices.count, matrices.outputs, matrices.inputs,
             x.data_ptr(), len(x) * x.shape[1], experts.shape[1] // x.shape[1], experts.data_ptr(), experts.numel(),
@@ -264,7 +266,7 @@ class CpuKernels(Kernels):
         )  # fmt: skip
 
     def plain_attention(self, shape: AttentionShape, fixed: Capacity | None = None) -> PagedAttention:
-        return CpuAttention(self.native, self.pool, self.bf16_attention, shape, fixed, self.deterministic)
+        return CpuAttention(self.native, self.pool, self.bf16_attention, shape, fixed, self.deterministic, self.results)
 
     def prefill_attention(self, shape: PrefillShape) -> PrefillAttention:
         return CpuPrefill(self.native, self.pool, self.bf16_attention, shape)

@@ -24,7 +24,6 @@ FP8_AS_BF16 = 6  # The layout of FP8 where activations may be rounded.
 CHUNK = 32  # The inputs of a bf16 panel are padded to a multiple of this, as in codec.h.
 FP8_SCALE_FACTOR = 2.0**80  # `tile_fp8` says why.
 PANELS_AT_ONCE = 64  # This bounds the copies that packing makes.
-MAPPED_BYTES = 32 << 20  # glibc keeps no freed block of this size.
 
 
 class Packer:
@@ -130,15 +129,14 @@ def fill_fp8(panels: Tensor, rows: Quantized) -> None:
 
 
 def huge_empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Ask for huge pages where the system has them: streaming weights through small ones thrashes the TLB."""
     if 0 in shape:
         return torch.empty(shape, dtype=dtype)
-    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(huge_pages(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
+
+
+def huge_pages(size: int) -> mmap.mmap:
+    """Ask for huge pages where the system has them: streaming weights through small ones thrashes the TLB."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
-
-
-def new_result(*shape: int) -> Tensor:
-    """Allocate a kernel's float32 result. The C library maps a large one afresh, so it would fault on every page."""
-    return huge_empty(shape, torch.float32) if 4 * math.prod(shape) >= MAPPED_BYTES else torch.empty(shape)
+    return memory

@@ -1,0 +1,31 @@
+"""Memory for the kernels' results. The C library maps each large one afresh, and the system then clears every page."""
+
+import math
+import mmap
+import weakref
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.cpu.panels import huge_pages
+
+MAPPED_BYTES = 32 << 20  # glibc keeps no freed block of this size.
+
+
+class Results:
+    """Keeps as many large blocks as were ever in use at once. A block is free when the last tensor on it is gone."""
+
+    def __init__(self) -> None:
+        self.free: list[mmap.mmap] = []
+
+    def new(self, *shape: int) -> Tensor:
+        """Return an uninitialised float32 tensor."""
+        size = 4 * math.prod(shape)
+        if size < MAPPED_BYTES:
+            return torch.empty(shape)
+        block = self.free.pop() if self.free else huge_pages(size)
+        if len(block) < size:
+            block = huge_pages(size)
+        loan = memoryview(block)[:size]  # The result and all its views refer to this, so it dies when they do.
+        weakref.finalize(loan, self.free.append, block).atexit = False
+        return torch.frombuffer(loan, dtype=torch.float32).view(shape)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import machine
 from servers import Server
-from speed import REPEATS, WORKLOADS, measure, named, peer_server, rate
+from speed import REPEATS, WORKLOADS, measure, named, peer_server, rate, warm_up
 
 from latentserve.cluster.bench.load import Target, Workload
 from latentserve.cluster.bench.replay import Replay
@@ -45,8 +45,8 @@ def decode(name: str, workload: Workload, cache_tokens: int, rounds: int = REPEA
         timings = asyncio.run(Target(url).run(repeated))
         assert all(timing.tokens == workload.tokens_out for timing in timings)
         speed = statistics.median(rate(workload, each.sent, each.chunks[0], each.chunks[-1]) for each in timings)
-        prefill = workload.tokens_in / (timings[0].chunks[0] - timings[0].sent)
-        return {name: speed} | ({f"prefill of {workload.tokens_in:,}": prefill} if workload.tokens_in > 1024 else {})
+        first = workload.tokens_in / (timings[0].chunks[0] - timings[0].sent)
+        return {name: speed} | ({f"prefill of {workload.tokens_in:,}": first} if workload.tokens_in > 1024 else {})
 
     return Trial(name, run, 1, cache_tokens, rounds)
 
@@ -59,14 +59,14 @@ def replay(url: str) -> Figures:
     return {"replay": result.tokens_per_second} | named("replay", details)
 
 
-def warm_up(url: str) -> Figures:
-    measure(url, Workload(1, 64, 8))
-    return {}
+def prefill(url: str) -> Figures:
+    """A server's first long prompt also touches its working memory for the first time."""
+    return {name: measure(url, WORKLOADS["prefill"]) for name in ("first prefill", "prefill")}
 
 
 TRIALS = [
     decode("single", WORKLOADS["single"], 4096),
-    Trial("prefill", lambda url: {"prefill": measure(url, WORKLOADS["prefill"])}),
+    Trial("prefill", prefill),
     decode("long", WORKLOADS["long"], 8192),
     decode("deep", Workload(1, 16384, 32), 32768, rounds=1),
     Trial("batch", lambda url: {"batch": measure(url, WORKLOADS["batch"])}, WORKLOADS["batch"].requests),
@@ -139,7 +139,8 @@ def in_peer(command: str, trials: list[Trial]) -> Iterator[Figures]:
 
 def run_trials(url: str, trials: list[Trial]) -> Iterator[Figures]:
     """A trial that the server fails has no figure, and does not cost the run its others."""
-    for trial in [Trial("warm-up", warm_up), *trials]:
+    warm_up(url)
+    for trial in trials:
         try:
             yield trial.run(url)
         except ClientError as error:

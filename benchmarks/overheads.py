@@ -12,7 +12,7 @@ import psutil
 import tiny
 from models import lite4
 from servers import Server
-from speed import named
+from speed import named, wait_until_idle
 
 from latentserve.cluster.bench.load import Target, Workload
 from latentserve.cluster.text.detokenizer import Detokenizer
@@ -61,6 +61,7 @@ def context() -> dict[str, float]:
     rows: dict[str, float] = {}
     with Server(lite4()) as server:
         rank = psutil.Process(server.group()["ranks"][0]["pid"])
+        wait_until_idle()
         asyncio.run(Target(server.url).run(Workload(1, 1024, 2)))  # So that a whole step's buffers exist.
         for length in (800, 8000):
             before = rank.memory_info().rss
@@ -74,6 +75,7 @@ def context() -> dict[str, float]:
 def path() -> dict[str, float]:
     """A model of one tiny layer stands in for an engine that costs nothing, so its time counts against the path."""
     with tempfile.TemporaryDirectory() as folder, Server(tiny.write("v3", Path(folder), num_hidden_layers=1)) as server:
+        wait_until_idle()
         target, greedy = Target(server.url), {"vocabulary": 300, "fields": {"temperature": 0}}
         firsts = asyncio.run(target.run(Workload(100, 4, 1, concurrency=1, **greedy)))
         start = time.perf_counter()

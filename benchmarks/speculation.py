@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from engines import outputs_of
 from servers import Server
-from speed import named, peer_server
+from speed import named, peer_server, wait_until_idle
 
 from latentserve.workers.checkpoint.locate import DEMO_ORIGINAL
 from latentserve.workers.engine.engine import Engine
@@ -91,6 +91,7 @@ def source_of(function: object) -> str:
 
 def rate(url: str, asks: list[str], most: int, temperature: float) -> float:
     """Tokens per second over all the replies, each from its first token."""
+    wait_until_idle()
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
     fields = {"model": client.models.list().data[0].id, "max_tokens": most, "temperature": temperature, "seed": 1}
     fields |= {"top_p": 1, "extra_body": {"top_k": 0, "min_p": 0}, "stream_options": {"include_usage": True}}

@@ -29,6 +29,7 @@ from latentserve.workers.protocol.startup import Options
 RECORD = {"name": {"type": "string", "maxLength": 40}, "age": {"type": "integer"}, "kind": {"enum": ["cat", "dog"]}}
 RECORDS = {"type": "array", "minItems": 99, "items": {"type": "object", "properties": RECORD, "required": list(RECORD)}}
 REPEATS = 3
+IDLE_PERCENT = 25
 WORKLOADS = {
     "single": Workload(1, 16, 64),
     "batch": Workload(16, 32, 32),
@@ -52,8 +53,18 @@ def measure(url: str, workload: Workload) -> float:
     return rate(workload, timings[0].sent, timings[0].chunks[0], max(timing.chunks[-1] for timing in timings))
 
 
+def warm_up(url: str) -> None:
+    measure(url, Workload(1, 64, 8))
+    wait_until_idle()
+
+
+def wait_until_idle() -> None:
+    """For some seconds after our server is ready, its spare process takes a core to import torch."""
+    wait_for(lambda: psutil.cpu_percent(0.5) < IDLE_PERCENT)
+
+
 def over_http(url: str, names: list[str]) -> dict[str, float]:
-    measure(url, Workload(1, 16, 4))
+    warm_up(url)
     return {name: statistics.median(measure(url, WORKLOADS[name]) for _ in range(REPEATS)) for name in names}
 
 
@@ -162,6 +173,7 @@ def stall() -> dict[str, float]:
         return list(await asyncio.gather(Target(url).run(Workload(8, 16, 200)), late()))
 
     with Server(lite4()) as server:
+        warm_up(server.url)
         alone = 4096 / measure(server.url, Workload(1, 4096, 1))
         streams, [prompt] = asyncio.run(together(server.url))
     assert all(timing.chunks[0] < prompt.sent and prompt.chunks[0] < timing.chunks[-1] for timing in streams)

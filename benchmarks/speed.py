@@ -124,7 +124,7 @@ def peer_server(command: str) -> Iterator[str]:
             assert peer.poll() is None, f"The peer ended as it started: {shlex.join(words)}"
             yield f"http://127.0.0.1:{port}"
         finally:
-            peer.terminate()
+            peer.kill()
 
 
 def answers(url: str) -> bool:

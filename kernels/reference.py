@@ -72,6 +72,10 @@ class Kernels:
         """Return a faster way to repeat `forward`, whose inputs and outputs must never move."""
         return forward
 
+    def idle_memory(self) -> list[Tensor]:
+        """Return the memory that is kept only so that the next step need not allocate it. Its contents may be lost."""
+        return []
+
     def operations(self, most_tokens: int) -> list[Operation]:
         """Return the operations that have run so far and that may have several kernels."""
         return []

@@ -61,6 +61,9 @@ class CpuKernels(Kernels):
     def record(self, forward: Callable[[], None]) -> Callable[[], None]:
         return Tape(self.native, forward).replay
 
+    def idle_memory(self) -> list[Tensor]:
+        return [self.scratch, *(torch.frombuffer(block, dtype=torch.uint8) for block in self.results.free)]
+
     def pack_into(self, weights: Iterable[Tensor]) -> None:
         self.packer.reuse(weights)
 

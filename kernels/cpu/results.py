@@ -23,9 +23,16 @@ class Results:
         size = 4 * math.prod(shape)
         if size < MAPPED_BYTES:
             return torch.empty(shape)
-        block = self.free.pop() if self.free else huge_pages(size)
-        if len(block) < size:
-            block = huge_pages(size)
+        block = self._take(size)
         loan = memoryview(block)[:size]  # The result and all its views refer to this, so it dies when they do.
         weakref.finalize(loan, self.free.append, block).atexit = False
         return torch.frombuffer(loan, dtype=torch.float32).view(shape)
+
+    def _take(self, size: int) -> mmap.mmap:
+        """Take the smallest block that fits. If small results took large blocks, every block would end up large."""
+        if fitting := [block for block in self.free if len(block) >= size]:
+            self.free.remove(block := min(fitting, key=len))
+            return block
+        if self.free:
+            self.free.remove(max(self.free, key=len))
+        return huge_pages(size)

@@ -26,6 +26,16 @@ def test_a_block_that_is_too_small_is_replaced():
     assert [len(block) for block in results.free] == [4 * MAPPED_BYTES]
 
 
+def test_one_large_result_in_each_step_does_not_make_every_block_large():
+    results = Results()
+    for _ in range(4):
+        step = [results.new(LARGE) for _ in range(3)]
+        while step:
+            del step[0]
+        results.new(8, LARGE)
+    assert sorted(len(block) // MAPPED_BYTES for block in results.free) == [1, 1, 8]
+
+
 def test_a_replay_does_not_write_to_a_later_result():
     kernels = CpuKernels(torch.float32, 1)
     tape = Tape(kernels.native, lambda: kernels.results.new(LARGE).fill_(1))

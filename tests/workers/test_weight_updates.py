@@ -17,6 +17,7 @@ from groups import open_group
 from safetensors.torch import load_file, save_file
 from speculating import write_predicting
 
+from latentserve.kernels.cpu.results import MAPPED_BYTES
 from latentserve.workers.protocol.messages import Key, Refusal, Sampling, Submit
 from latentserve.workers.protocol.weight_group import WeightGroup
 from latentserve.workers.updates import in_place, sleep
@@ -241,6 +242,17 @@ def test_sleep_frees_memory_and_waking_restores_service(tmp_path, monkeypatch, a
         assert is_refused(rank)
         call(rank, "wake", ["kv_cache"])
         assert scored(rank.engine, PROMPT) == before
+
+
+def test_sleep_frees_what_the_cpu_kernels_keep_between_steps(tmp_path):
+    rank = open_rank(tiny.write("v3", tmp_path), training_api=True, kernels="cpu")
+    before, kernels = scored(rank.engine, PROMPT), rank.runner.kernels
+    kernels.scratch.numpy().fill(1)
+    kernels.results.new(MAPPED_BYTES // 4).fill_(1)
+    call(rank, "sleep", 1)
+    assert kernels.scratch[0] == 0 and kernels.results.free[0][:4] == bytes(4)
+    call(rank, "wake")
+    assert scored(rank.engine, PROMPT) == before
 
 
 @pytest.mark.parametrize("family", ["kimi_k25", "mistral3"])

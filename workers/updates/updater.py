@@ -184,8 +184,10 @@ class Updater:
         self.asleep = {CACHE: None, WEIGHTS: None} | self.asleep
         if not self.asleep[CACHE]:
             experts = self.runner.decoder.cpu_experts
-            copies = experts.drop_copies() if experts else []
-            self.asleep[CACHE] = Released(cache_tensors(runners) + copies, keep=False)
+            spare = [tensor for runner in runners for tensor in runner.kernels.idle_memory()]
+            if experts:
+                spare += experts.drop_copies() + experts.kernels.idle_memory()
+            self.asleep[CACHE] = Released(cache_tensors(runners) + spare, keep=False)
         if not (weights := self.asleep[WEIGHTS]):
             self.asleep[WEIGHTS] = Released(self.weights.matrices(), keep=level == 1)
         elif level == 2:

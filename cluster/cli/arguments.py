@@ -5,6 +5,7 @@ import re
 from collections import deque
 from typing import Any, NamedTuple
 
+from latentserve.cluster.settings.foreign_flags import Ignored
 from latentserve.cluster.settings.spellings import Takes, find, spelling_of, without_secret
 from latentserve.cluster.settings.yaml_file import field_name
 from latentserve.workers.protocol.startup import StartupError
@@ -48,6 +49,8 @@ def take_value(name: str, rest: deque[str]) -> Any:
     takes = arity(name)
     if takes is Takes.NOTHING:
         return rest.popleft() if rest and rest[0].lower() in ("true", "false") else True
+    if takes is Takes.ANY and (flag := find(name)) and isinstance(flag.row, Ignored):  # The model may follow -fa.
+        return rest.popleft() if rest and not FLAG.match(rest[0]) and not looks_like_model(rest[0]) else True
     if takes in (None, Takes.ANY):
         return next(iter(take_plain_words(rest)), True)
     if not rest or is_known_flag(rest[0]):
@@ -84,9 +87,13 @@ def model_after_list(arguments: list[Argument]) -> list[str]:
     if any(name in ("model", "model_path", "_m", "hf_repo", "_hf", "_hfr") for name, _ in arguments):
         return []
     for _, values in reversed(arguments):
-        if isinstance(values, list) and len(values) > 1 and (MODEL.fullmatch(values[-1]) or os.path.exists(values[-1])):
+        if isinstance(values, list) and len(values) > 1 and looks_like_model(values[-1]):
             return [values.pop()]
     return []
+
+
+def looks_like_model(word: str) -> bool:
+    return bool(MODEL.fullmatch(word)) or os.path.exists(word)
 
 
 def as_flags(values: dict[str, Any]) -> list[str]:

@@ -8,6 +8,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from latentserve.cluster.cli.arguments import COMMAND_FLAGS, FLAG, as_flags, read_arguments, split_flag, take_value
+from latentserve.cluster.settings.foreign_values import is_off
 from latentserve.cluster.settings.sources import SettingsError, listing, note_line
 from latentserve.cluster.settings.spellings import find
 from latentserve.cluster.settings.translation import Translation, given_twice
@@ -53,7 +54,7 @@ class ServeCommand(TyperCommand):
 class PlanCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Respells the flags that only `serve` knows, so that Typer gets the command's own."""
-        own = options_of(self)
+        own = options_of(self).keys() - {"--tensor-parallel", "-tp"}  # A data-parallel size may change this one.
         words, theirs, rest = [], [], deque(args)
         while rest and rest[0] != "--":
             name, value = split_flag(word := rest.popleft())
@@ -62,9 +63,15 @@ class PlanCommand(TyperCommand):
             else:
                 words.append(word)
         given = Translation()
-        for name in sorted(given.add(theirs) - {option.name for option in self.params}):
-            given.problems.append(f"{given.spellings[name]} is not a flag of `plan`; leave it out.")
+        given.add(theirs)
+        given.settle_data_parallel()
         given.settle_slots()
+        options = {option.name: option for option in self.params}
+        for name, value in given.values.items():
+            if name not in options:
+                given.problems.append(f"{given.spellings[name]} is not a flag of `plan`; leave it out.")
+            elif getattr(options[name], "is_flag", False):
+                given.values[name] = not is_off(value)
         if given.problems:
             raise SettingsError(listing(given.problems))
         for note in given.notes:

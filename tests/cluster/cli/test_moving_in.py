@@ -227,6 +227,12 @@ def test_so_it_is_for_the_other_commands():
     assert run("bench --concurrency 1 --concurrency 2 --help").exit_code == 0
 
 
+@pytest.mark.parametrize("flag", ["-fa", "-fa on", "--flash-attn auto", "--flash-attn=1"])
+def test_the_model_may_follow_a_flag_whose_value_is_optional(flag):
+    line = f"{flag} org/model"
+    assert settings_of(line).model == planned(f"--gpu-memory 24 {line}").model == "org/model"
+
+
 def planned(line):
     with (
         mock.patch.object(plan.hardware, "find_machines", return_value=[]),
@@ -242,6 +248,9 @@ def planned(line):
     [
         ("-m a.gguf -c 8192 -np 2 -ngl 99 --jinja", "a.gguf --max-context 4096 --max-num-seqs 2"),
         ("-hf org/repo -c 0 --cpu-moe", "org/repo:latest --cpu-experts all"),
+        ("org/model -tp 8 --dp 8 --enable-dp-attention", "org/model -tp 8 --data-parallel-attention"),
+        ("org/model --tensor-parallel 2 -dp 4 -ep", "org/model -tp 8 --data-parallel-attention"),
+        ("org/model --enable_lora=false --shard_cache true", "org/model --shard-cache"),
         (
             "--max-model-len=32K org/model --tp 2 -pp 2 -dcp 2",
             "org/model --max-context 32768 -tp 2 -pp 2 --shard-cache",

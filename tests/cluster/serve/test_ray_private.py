@@ -51,7 +51,7 @@ def words_in_ray():
 
 
 ENVIRONMENTS = ray_private.EMBEDDED_ENVIRONMENT | ray_private.REPLICA_ENVIRONMENT | ray_private.SHOW_ALL_GPUS
-VARIABLES = [name for name in ENVIRONMENTS | ray_private.start_deadlines(60) if "RAY_" in name]
+VARIABLES = [name for name in ENVIRONMENTS | ray_private.JOIN_ONCE | ray_private.start_deadlines(60) if "RAY_" in name]
 
 
 def test_ray_reads_every_variable_that_we_set(words_in_ray):

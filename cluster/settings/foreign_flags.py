@@ -51,6 +51,7 @@ class Refused:
 
 Row = Alias | Ignored | Refused
 ON_RAY = "Join the machines to one Ray, and run one command with --address auto --nodes N."
+PENALTIES = "A penalty here has no window of 64 tokens. To set one all the same, use --override-generation-config."
 
 TABLE: tuple[Row, ...] = (
     Alias("--model= --model-path= -m=", "model"),
@@ -118,7 +119,8 @@ TABLE: tuple[Row, ...] = (
     Alias("--speculative-config= -sc=", "speculative_config"),
     Alias("--speculative-algorithm= --speculative-algo= --spec-method=", "speculative_config.method"),
     Alias(
-        "--speculative-draft-model-path= --speculative-draft-model= --speculative-model= --spec-model=",
+        "--speculative-draft-model-path= --speculative-draft-model= --speculative-model= --spec-model= "
+        "--spec-draft-model= --model-draft= -md=",
         "speculative_config.model",
     ),
     Alias("--disable-radix-cache", "enable_prefix_caching", is_off),
@@ -227,6 +229,8 @@ TABLE: tuple[Row, ...] = (
         "Kernels, batches and the placement of memory are chosen here, and /metrics is always on.",
     ),
     Ignored("--prio= --prio-batch=", "The ranks have the priority of the Ray that runs them; set it with nice."),
+    Ignored("--fit= -fit=", "Experts that do not fit always go to the host, unless --cpu-experts is given."),
+    Ignored("--cache-reuse=", "A cached prefix is always reused, and later parts of a prompt are never shifted."),
     Ignored("--webui --ui", "The page is always served, and can do only what the API allows its user."),
     Refused("--context-shift", "A reply ends when the context is full. Shorten the history in the client."),
     Refused(
@@ -234,6 +238,10 @@ TABLE: tuple[Row, ...] = (
         "A chat's reasoning is always in reasoning_content. For the unparsed text, use /v1/completions.",
         unless=("auto", "deepseek"),
     ),
+    Refused("--reasoning-budget=", "Send thinking_token_budget with each request.", unless=("-1",)),
+    Refused("--repeat-penalty=", PENALTIES, unless=("1", "1.0")),
+    Refused("--presence-penalty= --frequency-penalty=", PENALTIES, unless=("0", "0.0")),
+    Refused("--mmproj= -mm=", "A GGUF is served for text alone. For images, give the model in safetensors."),
     Refused("--override-tensor= -ot=", "Keep experts in host memory with --cpu-moe or --n-cpu-moe N."),
     Refused("--hf-file= -hff=", "Give the file's name as the tag: -hf OWNER/REPO:FILE."),
     Refused("--cache-type-k= -ctk= --cache-type-v= -ctv=", "Use --kv-cache-dtype fp8.", unless=("f16", "bf16")),
@@ -306,7 +314,7 @@ TABLE: tuple[Row, ...] = (
         "The tokenizer is the model's own. For another, put its files in a local copy of the model.",
     ),
     Refused(
-        "--default-chat-template-kwargs=",
+        "--default-chat-template-kwargs= --chat-template-kwargs=",
         "Send chat_template_kwargs with each request, or set them in a --chat-template.",
     ),
     Refused(

@@ -15,7 +15,7 @@ JSON_START = '{"time": "'
 FORMATTED = re.compile(rf"{re.escape(JSON_START)}|\d{{4}}-\d\d-\d\dT[\d:.]+Z [A-Z]+ |{re.escape(CONTINUATION)}")
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 MAX_MESSAGE = 8192  # Characters.
-RAY_LOGGERS = ("ray", "ray.serve")  # They come with handlers of their own.
+LIBRARY_LOGGERS = ("ray", "ray.serve", "huggingface_hub")  # They come with handlers of their own.
 
 
 def start_logging(source: str, level: str, style: str, quote_errors: bool = True) -> None:
@@ -27,7 +27,7 @@ def start_logging(source: str, level: str, style: str, quote_errors: bool = True
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("latentserve").setLevel(threshold)
-    for logger in map(logging.getLogger, RAY_LOGGERS):
+    for logger in map(logging.getLogger, LIBRARY_LOGGERS):
         logger.handlers.clear()
         logger.propagate = True
         logger.setLevel(logging.WARNING)

@@ -1,16 +1,18 @@
 import json
 import logging
+import subprocess
+import sys
 
 import pytest
 
 from latentserve.cluster.observability.events import log_event
 from latentserve.cluster.observability.forwarding import Forwarder
-from latentserve.workers.protocol.logs import RAY_LOGGERS, start_logging
+from latentserve.workers.protocol.logs import LIBRARY_LOGGERS, start_logging
 
 
 @pytest.fixture(autouse=True)
 def loggers_as_they_were():
-    loggers = [logging.getLogger(name) for name in ("", "latentserve", *RAY_LOGGERS)]
+    loggers = [logging.getLogger(name) for name in ("", "latentserve", *LIBRARY_LOGGERS)]
     saved = [(logger.level, logger.handlers, logger.propagate) for logger in loggers]
     for logger in loggers:
         logger.handlers = []
@@ -88,3 +90,12 @@ def test_an_ingresss_traceback_has_the_types_and_places_but_not_the_messages(cap
     log_a_failure("zanzibar")
     written = capsys.readouterr().err
     assert "KeyError" in written and "in log_a_failure" in written and "zanzibar" not in written
+
+
+def test_a_warning_from_the_hubs_library_is_one_json_line():
+    program = (
+        "from huggingface_hub import logging; from latentserve.workers.protocol.logs import start_logging;"
+        "start_logging('command', 'info', 'json'); logging.get_logger('huggingface_hub.utils').warning('Retrying.')"
+    )
+    written = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stderr
+    assert json.loads(written)["message"] == "Retrying."
